@@ -1,0 +1,50 @@
+# Each target sets up what it needs: Rust, a C compiler, make and Python 3.11 or later are enough.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
+SOURCES := Cargo.toml Cargo.lock pyproject.toml \
+	$(shell find loader-core loader-py shardtool -type f \( -name '*.rs' -o -name '*.py' -o -name '*.pyi' \
+		-o -name '*.toml' -o -name '*.html' \) -not -path '*/tests/*')
+
+.PHONY: demo test lint wheel install bench clean
+
+demo: $(VENV)/demo.done install
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/dev.done install
+	cargo test --release --locked
+	$(BIN)/pytest
+
+lint: $(VENV)/dev.done
+	cargo fmt --all --check
+	cargo clippy --workspace --all-targets --locked -- -D warnings
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+
+wheel: dist/wheel.done
+
+install: $(VENV)/install.done
+
+$(BIN)/uv:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
+
+$(VENV)/%.done: pyproject.toml | $(BIN)/uv
+	$(INSTALL) --group $*
+	touch $@
+
+dist/wheel.done: $(SOURCES) | $(VENV)/build.done
+	rm -rf dist
+	$(BIN)/maturin build --release --interpreter $(BIN)/python --out dist
+	touch $@
+
+$(VENV)/install.done: dist/wheel.done
+	$(INSTALL) --reinstall-package shardline dist/*.whl
+	touch $@
+
+clean:
+	rm -rf $(VENV) build dist target
+
+.PRECIOUS: $(VENV)/%.done

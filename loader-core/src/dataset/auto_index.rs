@@ -1,0 +1,98 @@
+//! Indexes for local tars that have none. They go to the user's cache folder, since the tars may be
+//! somebody else's.
+
+use std::fs::{self, File};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use crate::format::Digester;
+use crate::format::index::{self, Summary};
+use crate::store::{Location, local};
+use crate::{Error, Result, interrupt, parallel, write};
+
+/// How long to wait for another process that is indexing the same tar. It may be suspended.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// The index of each tar. Ranks that come at once share the work: each first takes the tars that
+/// nobody has begun, and then waits for the rest.
+pub fn ensure(tars: &[&Path]) -> Result<Vec<(Location, Summary)>> {
+    let folder = folder()?;
+    let threads = parallel::io_threads();
+    let first = parallel::map(tars, threads, |tar| index_of(tar, &folder, Duration::ZERO))?;
+    parallel::map(tars.iter().zip(first), threads, |(tar, done)| match done {
+        Some(done) => Ok(done),
+        None => Ok(index_of(tar, &folder, PATIENCE)?.expect("with patience, it is made in the end")),
+    })
+}
+
+/// Containers often have no home that can be written.
+fn folder() -> Result<PathBuf> {
+    let user = rustix::process::geteuid().as_raw();
+    let named = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    let home = named
+        .or_else(|| Some(std::env::home_dir()?.join(".cache")))
+        .map(|path| path.join("shardline/indexes"));
+    let prepare = |path: PathBuf| {
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
+        tempfile::tempfile_in(&path).map(|_| path)
+    };
+    home.and_then(|path| prepare(path).ok()).map(Ok).unwrap_or_else(|| {
+        let path = std::env::temp_dir().join(format!("shardline-indexes-{user}"));
+        let ours = |path: PathBuf| match fs::symlink_metadata(&path)?.uid() == user {
+            true => Ok(path),
+            false => Err(std::io::Error::other("it belongs to another user")),
+        };
+        let place = format!("indexes in {} (set XDG_CACHE_HOME to another folder)", path.display());
+        prepare(path).and_then(ours).map_err(|cause| Error::io("keep", place, cause))
+    })
+}
+
+/// Changes whenever the tar is written or replaced.
+fn stamp(tar: &Path) -> Result<String> {
+    let it = local::open(tar)?.1;
+    let path = fs::canonicalize(tar).unwrap_or_else(|_| tar.to_owned());
+    let mut digester = Digester::default();
+    digester.bytes(path.as_os_str().as_encoded_bytes());
+    for number in [it.len(), it.ino(), local::changed(&it) as u64, it.ctime() as u64, it.ctime_nsec() as u64]
+    {
+        digester.number(number);
+    }
+    Ok(digester.finish().to_string())
+}
+
+fn index_of(tar: &Path, folder: &Path, patience: Duration) -> Result<Option<(Location, Summary)>> {
+    let path = folder.join(stamp(tar)? + index::SUFFIX);
+    let location = Location::Local(path.clone());
+    if let Some(summary) = stored(&path) {
+        return Ok(Some((location, summary)));
+    }
+    // The lock only saves work: the rename makes two writers safe, so failing to lock is no error.
+    let (lock_path, start) = (path.with_extension("lock"), Instant::now());
+    let lock = File::create(&lock_path).ok();
+    while lock.as_ref().is_some_and(|lock| matches!(lock.try_lock(), Err(fs::TryLockError::WouldBlock))) {
+        if patience.is_zero() {
+            return Ok(None);
+        }
+        if start.elapsed() > patience {
+            break;
+        }
+        interrupt::sleep(Duration::from_millis(20))?;
+    }
+    let summary = stored(&path).map(Ok).unwrap_or_else(|| {
+        let index = write::index::scan(&Location::Local(tar.to_owned()), &())?.0;
+        location.put(&index.bytes, false).map(|()| index.summary)
+    });
+    let _ = fs::remove_file(lock_path);
+    Ok(Some((location, summary?)))
+}
+
+/// The summary of an index that is there and sound. A large one is checked as it is used instead.
+fn stored(path: &Path) -> Option<Summary> {
+    let (file, metadata) = local::open(path).ok()?;
+    let mut bytes = vec![0; if metadata.len() <= 1 << 20 { metadata.len() as usize } else { index::HEADER }];
+    local::read_at(&file, path, &mut bytes, 0).ok()?;
+    let summary = Summary::decode(&bytes).ok().filter(|summary| summary.index_length() == metadata.len())?;
+    let blocks = &bytes[index::HEADER..];
+    (blocks.is_empty() || summary.decode_blocks(0..summary.blocks(), blocks).is_ok()).then_some(summary)
+}

@@ -1,0 +1,294 @@
+//! What a source's text names: lists, braces and globs, folders, manifests and tars.
+
+use serde::Deserialize;
+
+use crate::format::manifest::{self, Listing, Manifest};
+use crate::store::{Location, Locator, redact};
+use crate::{Result, ensure, error, text};
+
+/// The most names that braces may stand for.
+const MAX_NAMES: usize = 10_000_000;
+const TAR_SUFFIXES: [&str; 6] = [".tar", ".tar.gz", ".tgz", ".tar.zst", ".tar.zstd", ".tzst"];
+
+pub enum Item {
+    /// A folder or prefix.
+    Folder(Location),
+    /// A JSON file that lists shards.
+    Listing(Location),
+    Tar(Location),
+    /// A shell command that prints a tar. Only a caller's own text becomes one, never a file's.
+    Command(String),
+}
+
+/// What a JSON file lists.
+pub enum Listed {
+    Manifest(Manifest),
+    /// The tars of a wids descriptor.
+    Tars(Vec<Location>),
+}
+
+pub fn is_tar_name(name: &str) -> bool {
+    TAR_SUFFIXES.iter().any(|suffix| name.to_ascii_lowercase().ends_with(suffix))
+}
+
+/// The items that `sources` name, in order.
+pub fn expand(sources: &[String], locator: &mut Locator) -> Result<Vec<Item>> {
+    ensure!(!sources.is_empty(), Usage, "the list of sources is empty");
+    let mut items = Vec::new();
+    for source in sources {
+        // A local name that exists means itself, whatever characters it has.
+        let exists = |name: &str| std::path::Path::new(name).exists();
+        let names = match exists(source) {
+            true => vec![source.clone()],
+            false => split_list(source).into_iter().map(expand_braces).collect::<Result<Vec<_>>>()?.concat(),
+        };
+        for name in names {
+            if let Some(command) = name.strip_prefix("pipe:") {
+                items.push(Item::Command(command.to_owned()));
+                continue;
+            }
+            let location = locator.parse(&name)?;
+            match name.find(['*', '?', '[']).filter(|_| !location.is_web() && !exists(&name)) {
+                Some(at) => items.extend(expand_glob(&name, at, locator)?),
+                None => items.push(classify(location)?),
+            }
+        }
+    }
+    Ok(items)
+}
+
+fn classify(location: Location) -> Result<Item> {
+    let name = location.split().1;
+    let is_file = match location.path() {
+        Some(path) => !path.metadata().map_err(|cause| crate::Error::io("open", &location, cause))?.is_dir(),
+        None => is_tar_name(&name) || name.ends_with(".json"),
+    };
+    Ok(match is_file {
+        true if name.ends_with(".json") => Item::Listing(location),
+        true => Item::Tar(location),
+        false => Item::Folder(location),
+    })
+}
+
+/// Splits at each `::` that is not part of an IPv6 address.
+fn split_list(source: &str) -> Vec<&str> {
+    let (mut parts, mut start) = (Vec::new(), 0);
+    for (at, _) in source.match_indices("::") {
+        if source[start..at].rfind('[') <= source[start..at].rfind(']') {
+            parts.push(&source[start..at]);
+            start = at + 2;
+        }
+    }
+    parts.push(&source[start..]);
+    parts
+}
+
+/// Expands `{a,b}` and `{000..123}` as a shell does. Other braces stand for themselves.
+fn expand_braces(pattern: &str) -> Result<Vec<String>> {
+    let too_many =
+        || error!(Usage, "{} stands for over {MAX_NAMES} names; check its braces", redact(pattern));
+    ensure!(pattern.matches('{').count() <= 64, Usage, "{} has too many braces", redact(pattern));
+    for (open, _) in pattern.match_indices('{') {
+        let (mut depth, mut cuts) = (0, vec![open]);
+        for (at, byte) in pattern.bytes().enumerate().skip(open) {
+            depth += i32::from(byte == b'{') - i32::from(byte == b'}');
+            if depth == 0 || (depth == 1 && byte == b',') {
+                cuts.push(at);
+            }
+            if depth == 0 {
+                break;
+            }
+        }
+        let choices: Vec<&str> = cuts.windows(2).map(|cut| &pattern[cut[0] + 1..cut[1]]).collect();
+        let middles = match choices[..] {
+            _ if depth != 0 => continue,
+            [only] => match numbers(only) {
+                Some((count, _)) if count > MAX_NAMES as u64 => return Err(too_many()),
+                Some((_, numbers)) => numbers.collect(),
+                None => continue,
+            },
+            _ => choices.into_iter().map(expand_braces).collect::<Result<Vec<_>>>()?.concat(),
+        };
+        let ends = expand_braces(&pattern[cuts[cuts.len() - 1] + 1..])?;
+        if middles.len().saturating_mul(ends.len()) > MAX_NAMES {
+            return Err(too_many());
+        }
+        return Ok(middles
+            .iter()
+            .flat_map(|middle| ends.iter().map(move |end| format!("{}{middle}{end}", &pattern[..open])))
+            .collect());
+    }
+    Ok(vec![pattern.to_owned()])
+}
+
+/// `FIRST..LAST` or `FIRST..LAST..STEP`, padded with zeros if either end is.
+fn numbers(range: &str) -> Option<(u64, impl Iterator<Item = String>)> {
+    let parts: Vec<&str> = range.split("..").collect();
+    let values: Vec<u64> = parts.iter().map(|part| part.parse().ok()).collect::<Option<_>>()?;
+    let (first, last, step) = match values[..] {
+        [first, last] => (first, last, 1),
+        [first, last, step] => (first, last, step.max(1)),
+        _ => return None,
+    };
+    let padded = parts[..2].iter().any(|part| part.len() > 1 && part.starts_with('0'));
+    let width = if padded { parts[0].len().max(parts[1].len()) } else { 0 };
+    let count = (first.abs_diff(last) / step).saturating_add(1);
+    let value = move |at| if first <= last { first + at * step } else { first - at * step };
+    Some((count, (0..count).map(move |at| format!("{:0width$}", value(at)))))
+}
+
+fn expand_glob(pattern: &str, first_wildcard: usize, locator: &mut Locator) -> Result<Vec<Item>> {
+    let (folder, rest) = pattern.split_at(pattern[..first_wildcard].rfind('/').map_or(0, |slash| slash + 1));
+    let glob = globset::GlobBuilder::new(rest).literal_separator(true).build();
+    let glob = glob
+        .map_err(|cause| error!(Usage, "{pattern} is not a valid pattern: {}", cause.kind()))?
+        .compile_matcher();
+    let folder = locator.parse(if folder.is_empty() { "." } else { folder })?;
+    let files = folder.list(rest.contains('/'))?;
+    let mut names: Vec<_> =
+        files.iter().map(|file| text::name(&file.name)).filter(|name| glob.is_match(&**name)).collect();
+    ensure!(!names.is_empty(), NotFound, "no file matches {pattern}; check the pattern");
+    // `shard-*` also matches indexes and other tools' files, which are not meant.
+    if names.iter().any(|name| is_tar_name(name)) {
+        names.retain(|name| is_tar_name(name));
+    }
+    names.into_iter().map(|name| classify(folder.join(&*name))).collect()
+}
+
+/// Where a file that was read from `from` says that a shard is. Somebody else's listing must not
+/// make us read local files, or send a token to another server.
+fn follow(from: &Location, url: &str, locator: &mut Locator) -> Result<Location> {
+    let to = locator.parse(url)?;
+    let allowed =
+        from.path().is_some() || (to.path().is_none() && (!from.is_web() || from.shares_store(&to)));
+    ensure!(
+        allowed,
+        Data,
+        "{from} points outside its dataset, to {to}; if you trust it, download it and name your copy"
+    );
+    Ok(to)
+}
+
+/// The tar that a manifest in `folder` lists.
+pub fn tar_of(folder: &Location, listing: &Listing, locator: &mut Locator) -> Result<Location> {
+    match &listing.url {
+        Some(url) if !url.contains("://") && !url.starts_with('/') => {
+            Err(error!(Data, "the manifest in {folder} has the invalid url {url:?}"))
+        }
+        Some(url) => follow(folder, url, locator),
+        None => Ok(folder.join(&listing.name)),
+    }
+}
+
+pub fn read_listing(file: &Location, locator: &mut Locator) -> Result<Listed> {
+    #[derive(Deserialize)]
+    struct Wids {
+        shardlist: Vec<WidsShard>,
+    }
+    #[derive(Deserialize)]
+    struct WidsShard {
+        url: String,
+    }
+    let bytes = file.read(manifest::MAX_SIZE)?;
+    let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+    if memchr::memmem::find(text, b"\"shardlist\"").is_none() {
+        return Manifest::decode(&bytes).map(Listed::Manifest).map_err(|error| error.at(file));
+    }
+    let wids: Wids = serde_json::from_slice(text)
+        .map_err(|cause| error!(Data, "{file} is not a valid wids descriptor ({cause})"))?;
+    ensure!(!wids.shardlist.is_empty(), Data, "{file} lists no shards");
+    let tar = |WidsShard { url }| {
+        let name = url.trim_start_matches("./");
+        if name.contains("://") && !name.starts_with("pipe:") && !name.starts_with("file:") {
+            return follow(file, name, locator);
+        }
+        let inside = manifest::is_inside(name) && !name.starts_with("pipe:");
+        ensure!(
+            inside,
+            Data,
+            "{file} points outside its dataset, to {:?}; name the shards themselves as the source",
+            redact(name)
+        );
+        Ok(file.split().0.join(name))
+    };
+    wids.shardlist.into_iter().map(tar).collect::<Result<_>>().map(Listed::Tars)
+}
+
+/// The tars that a JSON file lists.
+pub fn tars_listed(file: &Location, locator: &mut Locator) -> Result<Vec<Location>> {
+    match read_listing(file, locator)? {
+        Listed::Tars(tars) => Ok(tars),
+        Listed::Manifest(manifest) => {
+            manifest.shards.iter().map(|listing| tar_of(&file.split().0, listing, locator)).collect()
+        }
+    }
+}
+
+/// The manifest in a folder. A folder that is still being written is an error.
+pub fn manifest_in(folder: &Location) -> Result<Option<Manifest>> {
+    let location = folder.join(manifest::NAME);
+    if let Some(bytes) = location.read_if_present(manifest::MAX_SIZE)? {
+        return Manifest::decode(&bytes).map(Some).map_err(|error| error.at(location));
+    }
+    refuse_unfinished(folder).map(|()| None)
+}
+
+pub fn refuse_unfinished(folder: &Location) -> Result<()> {
+    ensure!(
+        folder.join(manifest::UNFINISHED).size()?.is_none(),
+        Data,
+        "{folder} holds an unfinished dataset; wait for the command that is writing it, or run that command again"
+    );
+    Ok(())
+}
+
+/// The tars in a folder that has no manifest.
+pub fn tars_in(folder: &Location) -> Result<Vec<Location>> {
+    let files = if folder.is_web() { Vec::new() } else { folder.list(false)? };
+    let names =
+        files.iter().filter(|file| !file.name.starts_with(b".") && is_tar_name(&text::name(&file.name)));
+    let tars: Vec<_> = names.map(|file| folder.join(&file.name)).collect();
+    if !tars.is_empty() {
+        return Ok(tars);
+    }
+    // Only a request can tell a remote file with an unusual name from a prefix.
+    if folder.path().is_none() && files.is_empty() {
+        let absent =
+            || error!(NotFound, "there is no {} or tar file at {folder}; check the name", manifest::NAME);
+        return folder.size()?.map(|_| vec![folder.clone()]).ok_or_else(absent);
+    }
+    Err(error!(
+        Data,
+        "{folder} holds no {} and no tar files; name the folder that the shards are in, or make shards with \
+         `shardtool pack`",
+        manifest::NAME
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn braces_expand_as_in_a_shell() {
+        let cases = [
+            ("s-{08..10}.tar", "s-08.tar s-09.tar s-10.tar"),
+            ("{9..11}", "9 10 11"),
+            ("{3..1}{a,b}", "3a 3b 2a 2b 1a 1b"),
+            ("{0..6..3}", "0 3 6"),
+            ("{a,b{1..2}}/x", "a/x b1/x b2/x"),
+            ("{x}{1,2}", "{x}1 {x}2"),
+            ("{a,b", "{a,b"),
+        ];
+        for (pattern, names) in cases {
+            assert_eq!(expand_braces(pattern).unwrap().join(" "), names);
+        }
+        assert!(expand_braces("{0..99999999999}").is_err());
+        assert!(expand_braces("{0..9999}{0..9999}").is_err());
+    }
+
+    #[test]
+    fn lists_split_outside_addresses() {
+        assert_eq!(split_list("a::http://[::1]:80/b::c"), ["a", "http://[::1]:80/b", "c"]);
+    }
+}

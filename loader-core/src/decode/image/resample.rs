@@ -1,0 +1,134 @@
+//! Scales, crops and flips pixels as Pillow does.
+
+use fast_image_resize::images::{TypedCroppedImage, TypedCroppedImageMut, TypedImage, TypedImageRef};
+use fast_image_resize::pixels::{U8, U8x3, U8x4};
+use fast_image_resize::{FilterType, PixelTrait, ResizeAlg, ResizeOptions, Resizer};
+use serde::Deserialize;
+
+use super::geometry::{Axis, View};
+use super::pixels::Pixels;
+use crate::{Result, error};
+
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Interpolation {
+    Nearest,
+    Bilinear,
+    Bicubic,
+}
+
+impl Interpolation {
+    pub fn radius(self) -> f64 {
+        if self == Self::Bicubic { 2.0 } else { 1.0 }
+    }
+}
+
+#[derive(Default)]
+pub struct Resampler(Resizer);
+
+impl Resampler {
+    /// Writes all of `out`, which has the size of the view's window.
+    pub fn run(
+        &mut self,
+        pixels: &Pixels<'_>,
+        view: &View,
+        interpolation: Interpolation,
+        out: &mut [u8],
+    ) -> Result<()> {
+        if [view.x, view.y].iter().any(|axis| axis.visible().len() < axis.window as usize) {
+            out.fill(0);
+        }
+        let done = match (interpolation, pixels.channels) {
+            (Interpolation::Nearest, _) => {
+                nearest(pixels, view, out);
+                Some(())
+            }
+            (_, 1) => self.filter::<U8>(pixels, view, interpolation, out),
+            (_, 3) => self.filter::<U8x3>(pixels, view, interpolation, out),
+            _ => self.filter::<U8x4>(pixels, view, interpolation, out),
+        };
+        done.ok_or_else(|| error!(Internal, "internal error (cannot resample {view:?}); please report it"))?;
+        if view.flip {
+            out.chunks_exact_mut(view.x.window as usize * pixels.channels)
+                .for_each(|row| flip(row, pixels.channels));
+        }
+        Ok(())
+    }
+
+    fn filter<P: PixelTrait>(
+        &mut self,
+        pixels: &Pixels<'_>,
+        view: &View,
+        interpolation: Interpolation,
+        out: &mut [u8],
+    ) -> Option<()> {
+        // The filter sees only the stretch that is scaled, as if it had been cut out first.
+        let [columns, rows] = [view.x, view.y].map(|axis| axis.needed(interpolation.radius()));
+        let source = TypedImageRef::<P>::from_buffer(pixels.width, pixels.height, pixels.data).ok()?;
+        let (width, height) = (columns.len() as u32, rows.len() as u32);
+        let source = TypedCroppedImage::from_ref(
+            &source,
+            columns.start - pixels.left,
+            rows.start - pixels.top,
+            width,
+            height,
+        )
+        .ok()?;
+        let mut target = TypedImage::<P>::from_buffer(view.x.window, view.y.window, out).ok()?;
+        let [across, down] = [view.x, view.y].map(|axis| axis.visible().len() as u32);
+        let mut target = TypedCroppedImageMut::from_ref(
+            &mut target,
+            view.x.margin() as u32,
+            view.y.margin() as u32,
+            across,
+            down,
+        )
+        .ok()?;
+
+        let edges = |axis: Axis, held: &std::ops::Range<u32>| {
+            let edge = |scaled: u32| {
+                f64::from(scaled) * f64::from(axis.length) / f64::from(axis.scaled)
+                    - f64::from(held.start - axis.start)
+            };
+            let start = edge(axis.visible().start);
+            // Rounding must not put the end a hair outside the image.
+            let length = edge(axis.visible().end) - start;
+            (start, if start + length > held.len() as f64 { length - 1e-6 } else { length })
+        };
+        let ((left, width), (top, height)) = (edges(view.x, &columns), edges(view.y, &rows));
+        let filter = if interpolation == Interpolation::Bicubic {
+            FilterType::CatmullRom
+        } else {
+            FilterType::Bilinear
+        };
+        let options =
+            ResizeOptions::new().resize_alg(ResizeAlg::Convolution(filter)).crop(left, top, width, height);
+        self.0.resize_typed(&source, &mut target, &options).ok()
+    }
+}
+
+fn nearest(pixels: &Pixels<'_>, view: &View, out: &mut [u8]) {
+    // Pillow adds up its steps, and a product would round differently on the edges of pixels.
+    let picks = |axis: Axis, origin: u32| -> Vec<usize> {
+        let centres = std::iter::successors(Some(axis.step() / 2.0), |centre| Some(centre + axis.step()));
+        let visible = centres.skip(axis.visible().start as usize).take(axis.visible().len());
+        visible.map(|centre| (axis.start + (centre as u32).min(axis.length - 1) - origin) as usize).collect()
+    };
+    let (columns, size) = (picks(view.x, pixels.left), pixels.channels);
+    let rows = out.chunks_exact_mut(view.x.window as usize * size).skip(view.y.margin());
+    for (out, row) in rows.zip(picks(view.y, pixels.top)) {
+        let row = &pixels.data[row * pixels.width as usize * size..];
+        for (out, column) in out.chunks_exact_mut(size).skip(view.x.margin()).zip(&columns) {
+            out.iter_mut().zip(&row[column * size..]).for_each(|(out, byte)| *out = *byte);
+        }
+    }
+}
+
+fn flip(row: &mut [u8], channels: usize) {
+    match channels {
+        1 => row.reverse(),
+        2 => row.as_chunks_mut::<2>().0.reverse(),
+        3 => row.as_chunks_mut::<3>().0.reverse(),
+        _ => row.as_chunks_mut::<4>().0.reverse(),
+    }
+}

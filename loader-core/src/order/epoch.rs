@@ -1,0 +1,185 @@
+//! The sample at each position of one epoch.
+
+use std::ops::Range;
+
+use foldhash::HashMap;
+
+use super::Shuffle;
+use super::random::{Key, Permutation, Purpose};
+
+/// The fewest strands. With fewer, training on data sorted by class loses accuracy: see
+/// `docs/guarantees.md`.
+pub const STRANDS: u64 = 1024;
+/// A run covers about this much, which an object store serves efficiently.
+const RUN_BYTES: u64 = 8 << 20;
+/// A strand has at least this many runs, so that its order differs between epochs.
+const RUNS_IN_A_STRAND: u64 = 8;
+
+pub fn strand_count(lanes: u64) -> u64 {
+    STRANDS.next_multiple_of(lanes)
+}
+
+/// The samples in a run of the longest strand.
+pub fn run_length(samples: u64, mean_size: u64, lanes: u64) -> u64 {
+    (RUN_BYTES / mean_size.max(1)).min(samples.div_ceil(strand_count(lanes)) / RUNS_IN_A_STRAND).max(1)
+}
+
+/// `0..samples` cut into contiguous parts, of which the first few hold one more.
+#[derive(Clone, Copy)]
+struct Cut {
+    short: u64,
+    longer: u64,
+}
+
+impl Cut {
+    fn new(samples: u64, parts: u64) -> Self {
+        Self { short: samples / parts, longer: samples % parts }
+    }
+
+    fn part(self, number: u64) -> Range<u64> {
+        let start = number * self.short + number.min(self.longer);
+        start..start + self.short + u64::from(number < self.longer)
+    }
+
+    fn part_of(self, sample: u64) -> Range<u64> {
+        let in_longer = sample < self.longer * (self.short + 1);
+        self.part(if in_longer { sample / (self.short + 1) } else { (sample - self.longer) / self.short })
+    }
+}
+
+/// Everything that an epoch's order depends on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shape {
+    pub samples: u64,
+    pub shuffle: Shuffle,
+    pub seed: u64,
+    pub epoch: u64,
+    pub lanes: u64,
+    pub run: u64,
+}
+
+impl Shape {
+    fn strands(&self) -> Cut {
+        let shuffled = self.shuffle != Shuffle::Off;
+        Cut::new(self.samples, if shuffled { strand_count(self.lanes) } else { self.lanes })
+    }
+
+    /// The samples to try, in order, in place of a bad one: the rest of its strand from the next
+    /// sample on, then the rest of the dataset.
+    pub fn substitutes(&self, sample: u64) -> impl Iterator<Item = u64> + use<> {
+        let strand = self.strands().part_of(sample);
+        (sample + 1..strand.end)
+            .chain(strand.start..sample)
+            .chain(strand.end..self.samples)
+            .chain(0..strand.start)
+    }
+
+    /// The strands whose positions `rank` takes, when `world_size` divides the lanes.
+    pub fn share(&self, rank: u64, world_size: u64) -> impl Iterator<Item = Range<u64>> + use<> {
+        let (strands, samples) = (self.strands(), self.samples);
+        (rank..)
+            .step_by(world_size as usize)
+            .map(move |t| strands.part(t))
+            .take_while(move |part| part.start < samples && !part.is_empty())
+    }
+}
+
+/// A pure function from position to sample. It remembers each lane's round and each strand's run,
+/// which makes walking it cheap and changes no result.
+pub struct EpochOrder {
+    shape: Shape,
+    strands: Cut,
+    strands_in_a_lane: u64,
+    key: Key,
+    strand_key: Key,
+    lanes: HashMap<u64, Lane>,
+}
+
+struct Lane {
+    round: u64,
+    /// The lane's strands, in the order of this round.
+    turns: Vec<u16>,
+    runs: Vec<Run>,
+}
+
+/// The draws `draws` from a strand give consecutive samples from `first`.
+#[derive(Clone, Default)]
+struct Run {
+    draws: Range<u64>,
+    first: u64,
+}
+
+impl EpochOrder {
+    pub fn new(shape: Shape) -> Self {
+        let key = |purpose| Key::new(shape.seed, shape.epoch, purpose);
+        Self {
+            shape,
+            strands: shape.strands(),
+            strands_in_a_lane: STRANDS.div_ceil(shape.lanes),
+            key: key(if shape.shuffle == Shuffle::Full { Purpose::Full } else { Purpose::Round }),
+            strand_key: key(Purpose::Strand),
+            lanes: HashMap::default(),
+        }
+    }
+
+    pub fn shape(&self) -> Shape {
+        self.shape
+    }
+
+    pub fn sample(&mut self, position: u64) -> u64 {
+        let (lane, draw) = (position % self.shape.lanes, position / self.shape.lanes);
+        match self.shape.shuffle {
+            Shuffle::Off => self.strands.part(lane).start + draw,
+            Shuffle::Strands => self.draw(lane, draw),
+            Shuffle::Full => Permutation::new(self.key, self.shape.samples).get(position),
+        }
+    }
+
+    fn draw(&mut self, number: u64, draw: u64) -> u64 {
+        let (lanes, width) = (self.shape.lanes, self.strands_in_a_lane);
+        let (round, turn) = (draw / width, draw % width);
+        let new = || Lane { round: u64::MAX, turns: Vec::new(), runs: vec![Run::default(); width as usize] };
+        let lane = self.lanes.entry(number).or_insert_with(new);
+        if lane.round != round {
+            // Only the longer strands take part in the last round.
+            let whole = round < self.strands.short;
+            let unfinished = if whole { width } else { (self.strands.longer - number).div_ceil(lanes) };
+            lane.round = round;
+            lane.turns.clear();
+            lane.turns.extend(0..unfinished as u16);
+            self.key.with(number).with(round).generator().shuffle(&mut lane.turns);
+        }
+        let column = lane.turns[turn as usize];
+        let run = &mut lane.runs[usize::from(column)];
+        if !run.draws.contains(&round) {
+            let strand = number + u64::from(column) * lanes;
+            *run = find_run(self.strands.part(strand), self.shape.run, self.strand_key.with(strand), round);
+        }
+        run.first + (round - run.draws.start)
+    }
+}
+
+/// The run that gives a strand's `draw`th sample.
+fn find_run(strand: Range<u64>, longest: u64, key: Key, draw: u64) -> Run {
+    let samples = strand.end - strand.start;
+    let length = longest.min(samples / RUNS_IN_A_STRAND).max(1);
+    let first_cut = 1 + key.with(0).generator().below(length);
+    let count = 1 + (samples - first_cut).div_ceil(length);
+    let bounds =
+        |run: u64| (first_cut + run * length).saturating_sub(length)..samples.min(first_cut + run * length);
+    let visits = Permutation::new(key.with(1), count);
+
+    // Only the first and last runs can be short. Pretend that they are not, and move the draw past
+    // what each lacks if it is visited earlier.
+    let mut short =
+        [0, count - 1].map(|run| (visits.find(run), length - (bounds(run).end - bounds(run).start)));
+    short.sort_unstable();
+    let padded = short.iter().fold(
+        draw,
+        |at, &(visit, lacks)| {
+            if at >= (visit + 1) * length - lacks { at + lacks } else { at }
+        },
+    );
+    let (run, start) = (bounds(visits.get(padded / length)), draw - padded % length);
+    Run { draws: start..start + (run.end - run.start), first: strand.start + run.start }
+}

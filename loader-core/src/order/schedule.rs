@@ -1,0 +1,268 @@
+//! Cuts epochs into one rank's steps, and moves through them.
+
+use serde::{Deserialize, Serialize};
+
+use super::Shuffle;
+use super::epoch::{EpochOrder, Shape, run_length, strand_count};
+use super::random::{Key, Purpose};
+use crate::{Result, ensure};
+
+/// The most lanes, and so the largest global batch.
+pub const MAX_LANES: u64 = 1 << 32;
+/// The bound on epochs, iterations and steps, which keeps their arithmetic in range.
+pub const MAX_COUNT: u64 = 1 << 48;
+
+/// The caller's choices that shape the order.
+#[derive(Clone, Copy, Debug, Deserialize)]
+pub struct Batching {
+    pub batch_size: u64,
+    pub rank: u64,
+    pub world_size: u64,
+    pub global_batch_size: Option<u64>,
+    pub shuffle: Shuffle,
+    pub seed: u64,
+    pub drop_last: bool,
+    pub steps: Option<u64>,
+}
+
+impl Batching {
+    /// One rank that reads everything in storage order.
+    pub fn new(batch_size: u64) -> Self {
+        let (global_batch_size, steps, shuffle) = (None, None, Shuffle::Off);
+        Self {
+            batch_size,
+            rank: 0,
+            world_size: 1,
+            global_batch_size,
+            shuffle,
+            seed: 0,
+            drop_last: false,
+            steps,
+        }
+    }
+
+    pub fn check(&self) -> Result<()> {
+        let Self { batch_size, rank, world_size, .. } = *self;
+        ensure!(batch_size > 0, Usage, "batch_size must be at least 1");
+        ensure!(rank < world_size, Usage, "rank must be less than world_size, not {rank} of {world_size}");
+        let stride = batch_size.saturating_mul(world_size);
+        let global = self.global_batch_size.unwrap_or(stride);
+        ensure!(
+            global.max(stride) <= MAX_LANES,
+            Usage,
+            "a global batch may hold at most {MAX_LANES} samples"
+        );
+        ensure!(
+            global > 0 && global.is_multiple_of(stride),
+            Usage,
+            "global_batch_size ({global}) must be a multiple of batch_size times world_size ({stride})"
+        );
+        let steps = self.steps.unwrap_or(1);
+        ensure!((1..MAX_COUNT).contains(&steps), Usage, "steps must be between 1 and 2**48, not {steps}");
+        Ok(())
+    }
+
+    /// The positions that all ranks take in one step.
+    pub fn stride(&self) -> u64 {
+        self.batch_size * self.world_size
+    }
+
+    pub fn global(&self) -> u64 {
+        self.global_batch_size.unwrap_or(self.stride())
+    }
+}
+
+/// A place between two steps. It is the same on every rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cursor {
+    pub epoch: u64,
+    pub position: u64,
+    /// Lanes and run length stay with an epoch, whatever batch size it is resumed at.
+    pub lanes: u64,
+    pub run: u64,
+    /// The epoch, or under `steps` the number of the loop.
+    pub iteration: u64,
+    /// The steps taken in this iteration.
+    pub step: u64,
+    /// Where the epoch stops: short of its last sample under `drop_last`.
+    pub(crate) end: u64,
+}
+
+/// One row of a batch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Row {
+    pub sample: u64,
+    pub epoch: u64,
+    /// Whether it only fills the batch, and so must not be counted.
+    pub pad: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Schedule {
+    pub batching: Batching,
+    pub samples: u64,
+    mean_size: u64,
+}
+
+impl Schedule {
+    pub fn new(batching: Batching, samples: u64, mean_size: u64) -> Result<Self> {
+        batching.check()?;
+        ensure!(samples > 0, Data, "the dataset has no samples; check the source");
+        ensure!(
+            !batching.drop_last || batching.steps.is_some() || samples >= batching.global(),
+            Usage,
+            "drop_last would drop all {samples} samples, since a global batch holds {}; use a smaller \
+             batch, or drop_last=False",
+            batching.global()
+        );
+        Ok(Self { batching, samples, mean_size })
+    }
+
+    /// The steps in a whole iteration.
+    pub fn steps(&self) -> u64 {
+        self.batching.steps.unwrap_or_else(|| self.epoch_start(0).end.div_ceil(self.batching.stride()))
+    }
+
+    fn lanes(&self) -> u64 {
+        if self.batching.shuffle == Shuffle::Off { self.batching.world_size } else { self.batching.global() }
+    }
+
+    /// The strands that this rank reads at once.
+    pub fn open_strands(&self) -> u64 {
+        match self.batching.shuffle {
+            Shuffle::Off => 1,
+            _ => strand_count(self.lanes()) / self.batching.world_size,
+        }
+    }
+
+    pub(super) fn epoch_start(&self, epoch: u64) -> Cursor {
+        let (lanes, end) = (self.lanes(), self.end(0, self.lanes()));
+        let run = run_length(self.samples, self.mean_size, lanes);
+        Cursor { epoch, position: 0, lanes, run, iteration: epoch, step: 0, end }
+    }
+
+    /// Where an epoch stops that is entered at `position`.
+    pub(super) fn end(&self, position: u64, lanes: u64) -> u64 {
+        let (global, stride) = (self.batching.global(), self.batching.stride());
+        if !self.batching.drop_last || self.batching.steps.is_some() {
+            return self.samples;
+        }
+        // A state from the middle of a global batch keeps the boundaries that it had, if it can.
+        let aligned =
+            position.is_multiple_of(stride) && (lanes == global || self.batching.shuffle == Shuffle::Off);
+        let origin = if aligned { 0 } else { position };
+        (self.samples - (self.samples - origin) % global).max(position)
+    }
+
+    /// The first step of an iteration, in a run that began with this schedule.
+    pub fn start(&self, iteration: u64) -> Cursor {
+        match self.batching.steps {
+            None => self.epoch_start(iteration),
+            Some(steps) => {
+                let taken = u128::from(iteration) * u128::from(steps) * u128::from(self.batching.stride());
+                Cursor { iteration, ..self.moved(self.epoch_start(0), taken) }
+            }
+        }
+    }
+
+    /// The first step of an iteration, in the run that `from` belongs to. Under `steps` that run
+    /// may have had other batch sizes, so later iterations count on from `from`.
+    pub fn seek(&self, from: Cursor, iteration: u64) -> Cursor {
+        let ahead =
+            iteration.checked_sub(from.iteration).zip(self.batching.steps).and_then(|(loops, steps)| {
+                (u128::from(loops) * u128::from(steps)).checked_sub(from.step.min(steps).into())
+            });
+        match ahead {
+            Some(steps) => {
+                Cursor { iteration, step: 0, ..self.moved(from, steps * u128::from(self.batching.stride())) }
+            }
+            None => self.start(iteration),
+        }
+    }
+
+    /// Moves along the endless stream of joined epochs.
+    fn moved(&self, from: Cursor, positions: u128) -> Cursor {
+        let reached = u128::from(from.position) + positions;
+        let (epochs, position) =
+            (reached / u128::from(self.samples), (reached % u128::from(self.samples)) as u64);
+        let base = if epochs == 0 { from } else { self.epoch_start(from.epoch.wrapping_add(epochs as u64)) };
+        Cursor { position, iteration: from.iteration, step: from.step, ..base }
+    }
+
+    /// Whether no step is left of the iteration, as when a larger batch resumes near its end.
+    pub fn is_spent(&self, at: Cursor) -> bool {
+        at.position >= at.end || self.batching.steps.is_some_and(|steps| at.step >= steps)
+    }
+
+    /// The place after the step at `at`. After an iteration's last step, it is the next one's start.
+    pub fn advance(&self, at: Cursor) -> Cursor {
+        let stepped = Cursor { step: at.step + 1, ..at };
+        let next = match self.batching.steps {
+            Some(_) => self.moved(stepped, self.batching.stride().into()),
+            None => Cursor { position: at.position + self.batching.stride(), ..stepped },
+        };
+        if self.is_spent(next) { self.seek(next, at.iteration + 1) } else { next }
+    }
+
+    /// The order of `epoch`, which is the cursor's own or a later one.
+    pub fn shape(&self, at: Cursor, epoch: u64) -> Shape {
+        let Cursor { lanes, run, .. } = if epoch == at.epoch { at } else { self.epoch_start(epoch) };
+        Shape {
+            samples: self.samples,
+            shuffle: self.batching.shuffle,
+            seed: self.batching.seed,
+            epoch,
+            lanes,
+            run,
+        }
+    }
+}
+
+/// Lists the rows of steps.
+pub struct Steps {
+    schedule: Schedule,
+    order: EpochOrder,
+}
+
+impl Steps {
+    pub fn new(schedule: Schedule) -> Self {
+        Self { schedule, order: EpochOrder::new(schedule.shape(schedule.start(0), 0)) }
+    }
+
+    /// This rank's rows in the step at `at`.
+    pub fn rows(&mut self, at: Cursor) -> Vec<Row> {
+        let Schedule { batching, samples, .. } = self.schedule;
+        let Batching { rank, world_size, .. } = batching;
+        let whole = at.position + batching.stride();
+        let stop = if batching.steps.is_some() { whole } else { whole.min(at.end) };
+        let first = at.position + (rank + world_size - at.position % world_size) % world_size;
+
+        let height = (stop - at.position).div_ceil(world_size) as usize;
+        let mut rows = Vec::with_capacity(height);
+        let mut shape = self.schedule.shape(at, at.epoch);
+        let mut origin = 0;
+        for position in (first..stop).step_by(world_size as usize) {
+            if position - origin >= samples {
+                origin = position - position % samples;
+                shape = self.schedule.shape(at, at.epoch + position / samples);
+            }
+            rows.push(self.row(shape, position - origin, false));
+        }
+        if batching.shuffle == Shuffle::Strands {
+            Key::new(batching.seed, at.epoch, Purpose::Rows).with(first).generator().shuffle(&mut rows);
+        }
+        if rows.len() < height {
+            // The rank's own latest position, so that it reads nothing outside its share.
+            let next = first + rows.len() as u64 * world_size;
+            rows.push(self.row(shape, next.checked_sub(world_size).unwrap_or(next % samples), true));
+        }
+        rows
+    }
+
+    fn row(&mut self, shape: Shape, position: u64, pad: bool) -> Row {
+        if self.order.shape() != shape {
+            self.order = EpochOrder::new(shape);
+        }
+        Row { sample: self.order.sample(position), epoch: shape.epoch, pad }
+    }
+}

@@ -1,0 +1,113 @@
+//! The saved state: a cursor, and what is needed to refuse it in another run.
+
+use serde::{Deserialize, Serialize};
+
+use super::schedule::{MAX_COUNT, MAX_LANES};
+use super::{Batching, Cursor, Schedule, Shuffle};
+use crate::format::Digest;
+use crate::{Result, ensure, error};
+
+const VERSION: u64 = 1;
+
+/// Its keys never vary and none is null, since torch.distributed.checkpoint loads into the keys of
+/// a fresh state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct State {
+    pub version: u64,
+    pub dataset: Digest,
+    pub seed: u64,
+    pub shuffle: Shuffle,
+    pub epoch: u64,
+    pub position: u64,
+    pub lanes: u64,
+    pub run: u64,
+    pub iteration: u64,
+    pub step: u64,
+    /// The world size for a streamed dataset, and otherwise 0.
+    pub world_size: u64,
+}
+
+impl State {
+    pub fn new(dataset: Digest, batching: &Batching, at: Cursor) -> Self {
+        let Cursor { epoch, position, lanes, run, iteration, step, .. } = at;
+        let Batching { seed, shuffle, .. } = *batching;
+        Self {
+            version: VERSION,
+            dataset,
+            seed,
+            shuffle,
+            epoch,
+            position,
+            lanes,
+            run,
+            iteration,
+            step,
+            world_size: 0,
+        }
+    }
+
+    pub fn from_json(text: &str) -> Result<Self> {
+        let invalid =
+            |cause| error!(Usage, "this is not a Shardline state ({cause}); pass what state_dict() returned");
+        let value: serde_json::Value = serde_json::from_str(text).map_err(invalid)?;
+        if let Some(version) = value["version"].as_u64().filter(|&version| version != VERSION) {
+            return Err(error!(
+                Usage,
+                "the state has version {version}, and this release reads {VERSION}; upgrade Shardline"
+            ));
+        }
+        serde_json::from_value(value).map_err(invalid)
+    }
+
+    /// Refuses a state that would mean other samples here than where it was saved.
+    pub fn check(&self, dataset: Digest, batching: &Batching) -> Result<()> {
+        ensure!(
+            self.dataset == dataset,
+            Usage,
+            "the state is for another dataset (digest {}, not {dataset}): the shards, their order, a subset \
+             or a mix differ; open the same data, or start afresh with set_epoch({})",
+            self.dataset,
+            self.iteration
+        );
+        let (seed, shuffle) = (self.seed, self.shuffle);
+        ensure!(
+            (seed, shuffle) == (batching.seed, batching.shuffle),
+            Usage,
+            "the state was saved with seed={seed} and shuffle={shuffle}, but this loader has seed={} and \
+             shuffle={}; make the loader with the saved values",
+            batching.seed,
+            batching.shuffle
+        );
+        let counts = [self.epoch, self.iteration, self.step, self.run];
+        let in_range = counts.iter().all(|&count| count < MAX_COUNT) && (1..=MAX_LANES).contains(&self.lanes);
+        ensure!(
+            in_range && self.run > 0,
+            Usage,
+            "the state holds numbers that no loader saves; use another checkpoint"
+        );
+        Ok(())
+    }
+}
+
+impl Schedule {
+    /// The place that a [checked](State::check) state stands for under this schedule.
+    pub fn resume(&self, state: &State) -> Result<Cursor> {
+        let State { epoch, position, lanes, run, iteration, step, .. } = *state;
+        ensure!(position < self.samples, Usage, "the state's position is past the end of the dataset");
+        let Batching { world_size, steps, shuffle, .. } = self.batching;
+        let (iteration, step) = match steps {
+            Some(_) => (iteration, step),
+            None => (epoch, position.div_ceil(self.batching.stride())),
+        };
+        // An epoch that has not begun is free to take the new batch size.
+        let fresh = self.epoch_start(epoch);
+        let (lanes, run) = if position == 0 { (fresh.lanes, fresh.run) } else { (lanes, run) };
+        if !lanes.is_multiple_of(world_size) && shuffle != Shuffle::Full {
+            log::warn!(
+                "epoch {epoch} began with {lanes} lanes, which {world_size} ranks cannot divide; until it \
+                 ends, ranks share lanes and read more than their own share"
+            );
+        }
+        Ok(Cursor { epoch, position, lanes, run, iteration, step, end: self.end(position, lanes) })
+    }
+}

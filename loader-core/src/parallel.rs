@@ -1,0 +1,73 @@
+//! Blocking work on several threads, with results in order.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use crossbeam::channel::{Sender, bounded, unbounded};
+
+use crate::error::guarded;
+use crate::{Error, Result, interrupt};
+
+/// Threads for work that mostly waits on storage.
+pub fn io_threads() -> usize {
+    (crate::process::cores() * 2).clamp(4, 32)
+}
+
+/// Hands `take` the result of `work` on each item, in order. At most twice `threads` results exist
+/// at once, and the first error stops the rest.
+pub fn ordered<I: Send, O: Send>(
+    items: impl IntoIterator<Item = I>,
+    threads: usize,
+    work: impl Fn(I) -> Result<O> + Sync,
+    mut take: impl FnMut(O) -> Result<()>,
+) -> Result<()> {
+    let stop = Arc::new(AtomicBool::new(false));
+    let (jobs, queue) = unbounded::<(I, Sender<Result<O>>)>();
+    let serve = || {
+        let stop = stop.clone();
+        interrupt::scope(
+            move || stop.load(Ordering::Relaxed),
+            || {
+                for (item, reply) in &queue {
+                    let _ = reply.send(interrupt::check().and_then(|()| guarded(|| work(item))));
+                }
+            },
+        );
+    };
+    std::thread::scope(|scope| {
+        let (jobs, mut items) = (jobs, items.into_iter().fuse());
+        let (mut replies, mut started) = (std::collections::VecDeque::new(), 0);
+        let mut drive = || loop {
+            for item in items.by_ref().take(2 * threads - replies.len()) {
+                if started < threads {
+                    let thread = std::thread::Builder::new().spawn_scoped(scope, serve);
+                    thread.map_err(|cause| Error::io("start", "a thread", cause))?;
+                    started += 1;
+                }
+                let (reply, answer) = bounded(1);
+                let _ = jobs.send((item, reply));
+                replies.push_back(answer);
+            }
+            let Some(answer) = replies.pop_front() else { return Ok(()) };
+            interrupt::check()?;
+            take(interrupt::receive(&answer)?.ok_or_else(Error::interrupted)??)?;
+        };
+        let result = drive();
+        stop.store(true, Ordering::Relaxed);
+        result
+    })
+}
+
+/// Collects the results of [`ordered`].
+pub fn map<I: Send, O: Send>(
+    items: impl IntoIterator<Item = I>,
+    threads: usize,
+    work: impl Fn(I) -> Result<O> + Sync,
+) -> Result<Vec<O>> {
+    let mut results = Vec::new();
+    ordered(items, threads, work, |result| {
+        results.push(result);
+        Ok(())
+    })?;
+    Ok(results)
+}

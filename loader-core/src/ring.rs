@@ -1,0 +1,312 @@
+//! Slots: the memory that decoders write and callers see.
+//!
+//! A slot goes back to its ring only when it is dropped, which Python does when nothing refers to
+//! it. A caller that keeps batches therefore makes the ring map new memory; it never waits, and never
+//! sees its data change.
+
+use std::any::Any;
+use std::ops::Range;
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
+
+use memmap2::MmapMut;
+use parking_lot::Mutex;
+
+use crate::{Error, Result, error, text};
+
+const PAGE: usize = 4096;
+const HUGE_PAGE: usize = 2 << 20;
+
+fn no_memory(bytes: u64) -> Error {
+    error!(Storage, "cannot allocate {}; use a smaller batch_size or memory", text::size(bytes))
+}
+
+/// An empty vector with room for `bytes`. Running out of memory is an error, not an abort.
+pub fn reserved(bytes: u64) -> Result<Vec<u8>> {
+    let mut buffer = Vec::new();
+    buffer.try_reserve_exact(bytes as usize).map_err(|_| no_memory(bytes))?;
+    Ok(buffer)
+}
+
+pub fn zeroed(bytes: u64) -> Result<Vec<u8>> {
+    let mut buffer = reserved(bytes)?;
+    buffer.resize(bytes as usize, 0);
+    Ok(buffer)
+}
+
+/// The first `length` bytes of a buffer that is reused, whatever they hold.
+pub fn scratch(buffer: &mut Vec<u8>, length: usize) -> Result<&mut [u8]> {
+    // One huge sample must not keep its memory for the rest of the run.
+    if buffer.len() < length || buffer.len() > (4 * length).max(64 << 20) {
+        *buffer = Vec::new();
+        *buffer = zeroed(length as u64 + length.min(1 << 20) as u64 / 4)?;
+    }
+    Ok(&mut buffer[..length])
+}
+
+/// Memory from another allocator, such as torch's pinned one, for one use.
+pub struct Loan {
+    start: NonNull<u8>,
+    length: usize,
+    owner: Box<dyn Any + Send + Sync>,
+}
+
+#[allow(unsafe_code)]
+impl Loan {
+    /// # Safety
+    /// `length` initialised bytes at `start` must stay valid while `owner` lives, and nothing else
+    /// may use them until the slot is handed back to the caller.
+    pub unsafe fn new(start: NonNull<u8>, length: usize, owner: Box<dyn Any + Send + Sync>) -> Self {
+        Self { start, length, owner }
+    }
+}
+
+// SAFETY: a loan is the only way to its bytes, as `Loan::new` demands, and its owner is Send.
+#[allow(unsafe_code)]
+unsafe impl Send for Loan {}
+// SAFETY: a shared loan gives no access to its bytes.
+#[allow(unsafe_code)]
+unsafe impl Sync for Loan {}
+
+pub struct Ring {
+    pid: u32,
+    /// The most that is kept for reuse.
+    spare_limit: u64,
+    spare: Mutex<Vec<MmapMut>>,
+    loans: Mutex<Vec<Loan>>,
+    mapped: AtomicU64,
+}
+
+impl Ring {
+    pub fn new(spare_limit: u64) -> Arc<Self> {
+        let (spare, loans, mapped) = Default::default();
+        Arc::new(Self { pid: std::process::id(), spare_limit, spare, loans, mapped })
+    }
+
+    /// The bytes of slots in use, kept by the caller, or spare.
+    pub fn mapped(&self) -> u64 {
+        self.mapped.load(Ordering::Relaxed)
+    }
+
+    pub fn lend(&self, loan: Loan) {
+        self.loans.lock().push(loan);
+    }
+
+    /// The loans of `length` bytes that have not been used yet.
+    pub fn loans_of(&self, length: usize) -> usize {
+        self.loans.lock().iter().filter(|loan| loan.length == length).count()
+    }
+
+    /// A loan of just `length` bytes if there is one, and otherwise a slot of the ring's own.
+    pub fn borrow(self: &Arc<Self>, length: usize) -> Result<Slot> {
+        let mut loans = self.loans.lock();
+        let Some(at) = loans.iter().position(|loan| loan.length == length) else {
+            drop(loans);
+            return self.take(length);
+        };
+        let loan = loans.remove(at);
+        Ok(Slot { start: loan.start, length, capacity: length, memory: Memory::Lent(loan) })
+    }
+
+    /// A slot of `length` bytes, which hold whatever its last user left.
+    pub fn take(self: &Arc<Self>, length: usize) -> Result<Slot> {
+        let needed = length.max(1).next_multiple_of(PAGE);
+        let mut spare = self.spare.lock();
+        // The latest is the likeliest to be in the CPU's cache.
+        let found = spare.iter().rposition(|map| (needed..=2 * needed).contains(&map.len()));
+        let reused = found.map(|at| spare.remove(at));
+        drop(spare);
+        let mut map = reused.map_or_else(|| self.map(needed), Ok)?;
+        let (start, capacity) = (NonNull::from(&mut map[..]).cast(), map.len());
+        Ok(Slot { start, length, capacity, memory: Memory::Own(Some(map), Arc::downgrade(self)) })
+    }
+
+    fn map(&self, length: usize) -> Result<MmapMut> {
+        let length = if length >= HUGE_PAGE { length.next_multiple_of(HUGE_PAGE) } else { length };
+        let map = MmapMut::map_anon(length).map_err(|_| no_memory(length as u64))?;
+        // Both only make it faster, and the limit on locked memory is often 8 MiB.
+        #[cfg(target_os = "linux")]
+        let _ = map.advise(memmap2::Advice::HugePage);
+        let _ = map.lock();
+        self.mapped.fetch_add(length as u64, Ordering::Relaxed);
+        Ok(map)
+    }
+
+    fn give_back(&self, map: MmapMut) {
+        // After a fork the lock may be held by a thread that is gone.
+        if self.pid != std::process::id() {
+            return;
+        }
+        let mut spare = self.spare.lock();
+        spare.push(map);
+        let mut bytes: u64 = spare.iter().map(|map| map.len() as u64).sum();
+        while bytes > self.spare_limit || spare.len() > 256 {
+            let oldest = spare.remove(0).len() as u64;
+            self.mapped.fetch_sub(oldest, Ordering::Relaxed);
+            bytes -= oldest;
+        }
+    }
+}
+
+enum Memory {
+    Own(Option<MmapMut>, Weak<Ring>),
+    Lent(Loan),
+    /// Words, so that it is aligned for any element.
+    Ordinary(#[expect(dead_code, reason = "it is reached through the slot's pointer")] Vec<u64>),
+}
+
+pub struct Slot {
+    start: NonNull<u8>,
+    length: usize,
+    capacity: usize,
+    memory: Memory,
+}
+
+// SAFETY: a slot owns its bytes as a vector does, and they do not move when it does.
+#[allow(unsafe_code)]
+unsafe impl Send for Slot {}
+// SAFETY: writing needs `&mut Slot`, or a `Part`, which exists only while nobody else has the slot.
+#[allow(unsafe_code)]
+unsafe impl Sync for Slot {}
+
+#[allow(unsafe_code)]
+impl Slot {
+    /// Zeros from the allocator, for a column too small to be worth whole pages.
+    pub fn ordinary(length: usize) -> Self {
+        let mut words = vec![0u64; length.div_ceil(8)];
+        let start = NonNull::new(words.as_mut_ptr().cast()).expect("a vector's pointer is never null");
+        Self { start, length, capacity: words.len() * 8, memory: Memory::Ordinary(words) }
+    }
+
+    /// A private view of a file that no process will change again.
+    pub fn of_file(file: &std::fs::File) -> Result<Self> {
+        // SAFETY: the caller's file is ours alone and finished, so it cannot shrink under the map.
+        let map = unsafe { memmap2::MmapOptions::new().map_copy(file) };
+        let mut map = map.map_err(|cause| Error::io("map", "a batch from another process", cause))?;
+        let (start, length) = (NonNull::from(&mut map[..]).cast(), map.len());
+        Ok(Self { start, length, capacity: length, memory: Memory::Own(Some(map), Weak::new()) })
+    }
+
+    /// An ordinary slot that holds these elements.
+    pub fn of<const N: usize>(elements: impl ExactSizeIterator<Item = [u8; N]>) -> Self {
+        let mut slot = Self::ordinary(elements.len() * N);
+        slot.bytes_mut()
+            .as_chunks_mut::<N>()
+            .0
+            .iter_mut()
+            .zip(elements)
+            .for_each(|(out, element)| *out = element);
+        slot
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: `memory` keeps `capacity` initialised bytes at `start` alive.
+        unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.length) }
+    }
+
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `bytes`, and the borrow is exclusive.
+        unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr(), self.length) }
+    }
+
+    /// The address and length, for handing to another language.
+    pub fn raw(&self) -> (NonNull<u8>, usize) {
+        (self.start, self.length)
+    }
+
+    /// Changes the length, if there is room.
+    pub fn resize(&mut self, length: usize) -> bool {
+        let fits = length <= self.capacity;
+        if fits {
+            self.length = length;
+        }
+        fits
+    }
+
+    /// What [`Loan::new`] was given, if the memory is lent.
+    pub fn owner(&self) -> Option<&(dyn Any + Send + Sync)> {
+        match &self.memory {
+            Memory::Lent(loan) => Some(&*loan.owner),
+            _ => None,
+        }
+    }
+
+    /// Cuts the slot into consecutive parts of these lengths, for several threads to write.
+    pub fn split(self, lengths: impl Iterator<Item = usize>) -> Vec<Part> {
+        let (slot, mut end) = (Arc::new(self), 0);
+        let part = |length| {
+            end += length;
+            assert!(end <= slot.length, "the parts are longer than their slot");
+            Part { slot: slot.clone(), range: end - length..end }
+        };
+        lengths.map(part).collect()
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        if let Memory::Own(map, ring) = &mut self.memory
+            && let (Some(map), Some(ring)) = (map.take(), ring.upgrade())
+        {
+            ring.give_back(map);
+        }
+    }
+}
+
+/// The right to write one range of a slot.
+pub struct Part {
+    slot: Arc<Slot>,
+    range: Range<usize>,
+}
+
+impl Part {
+    #[allow(unsafe_code)]
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: `split` made the ranges disjoint and inside the slot, parts cannot be cloned, and
+        // the slot is out of reach until `join` has consumed them all.
+        unsafe {
+            std::slice::from_raw_parts_mut(self.slot.start.as_ptr().add(self.range.start), self.range.len())
+        }
+    }
+
+    /// The slot, if these are all of its parts.
+    pub fn join(parts: impl Iterator<Item = Self>) -> Option<Slot> {
+        parts.map(|part| Arc::into_inner(part.slot)).last()?
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slot_is_reused_only_after_it_is_dropped() {
+        let ring = Ring::new(1 << 20);
+        let first = ring.take(5000).unwrap();
+        let address = first.raw().0;
+        assert!((address.as_ptr() as usize).is_multiple_of(PAGE));
+        let second = ring.take(5000).unwrap();
+        assert_ne!(second.raw().0, address);
+        drop(first);
+        assert_eq!(ring.take(6000).unwrap().raw().0, address);
+    }
+
+    #[test]
+    fn spare_slots_stay_within_their_limit() {
+        let ring = Ring::new(3 * PAGE as u64);
+        drop((0..10).map(|_| ring.take(PAGE).unwrap()).collect::<Vec<_>>());
+        assert_eq!(ring.mapped(), 3 * PAGE as u64);
+    }
+
+    #[test]
+    fn parts_written_on_threads_join_into_the_slot() {
+        let mut parts = Ring::new(0).take(6).unwrap().split([1, 2, 3].into_iter());
+        std::thread::scope(|scope| {
+            for (value, part) in (1..).zip(&mut parts) {
+                scope.spawn(move || part.bytes_mut().fill(value));
+            }
+        });
+        assert_eq!(Part::join(parts.into_iter()).unwrap().bytes(), [1, 2, 2, 3, 3, 3]);
+    }
+}

@@ -1,0 +1,169 @@
+//! The figures as users get them, with a verdict and advice.
+
+use std::fmt;
+
+use serde::Serialize;
+
+use super::{Percentiles, TrafficReport};
+use crate::text::size;
+
+/// Under this share of the time, waiting is not worth anyone's effort.
+const NEGLIGIBLE: f64 = 0.05;
+
+/// Seconds, by what was waited on.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Causes {
+    pub storage: f64,
+    pub decode: f64,
+    pub python: f64,
+    pub device: f64,
+}
+
+impl Causes {
+    pub(super) fn plus(self, other: Self, times: f64) -> Self {
+        Self {
+            storage: self.storage + times * other.storage,
+            decode: self.decode + times * other.decode,
+            python: self.python + times * other.python,
+            device: self.device + times * other.device,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Bottleneck {
+    #[default]
+    None,
+    Storage,
+    Decode,
+    Python,
+    Device,
+    /// Somebody else's loader, which cannot be seen into.
+    Loader,
+}
+
+impl Bottleneck {
+    pub fn of(wait_share: f64, Causes { storage, decode, python, device }: Causes) -> Self {
+        let causes = [
+            (1e-12, Self::Loader),
+            (storage, Self::Storage),
+            (decode, Self::Decode),
+            (python, Self::Python),
+            (device, Self::Device),
+        ];
+        let largest = causes.into_iter().max_by(|a, b| a.0.total_cmp(&b.0));
+        largest.filter(|_| wait_share >= NEGLIGIBLE).map_or(Self::None, |(_, cause)| cause)
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Report {
+    pub batches: u64,
+    pub samples: u64,
+    pub bytes: u64,
+    pub bad_samples: u64,
+    pub wall_s: f64,
+    pub wait_s: f64,
+    pub wait_share: f64,
+    /// The same, leaving out the first batch.
+    pub steady_wait_share: f64,
+    pub wait_ms: Percentiles,
+    pub wait_on_s: Causes,
+    pub first_batch_s: f64,
+    pub samples_per_s: f64,
+    pub bytes_per_s: f64,
+    pub remote: TrafficReport,
+    pub file: TrafficReport,
+    pub cache: TrafficReport,
+    pub cache_hit_rate: f64,
+    pub memory_bytes: u64,
+    pub memory_limit_bytes: u64,
+    /// 0 for somebody else's loader.
+    pub threads: usize,
+    pub bottleneck: Bottleneck,
+    pub advice: String,
+}
+
+impl Report {
+    #[must_use]
+    pub fn advise(mut self) -> Self {
+        let has_cache = self.cache.requests > 0;
+        let mend = match self.bottleneck {
+            _ if self.batches < 2 => "Too few batches have been taken to tell.".into(),
+            Bottleneck::None => "Data is not the bottleneck.".into(),
+            Bottleneck::Storage if has_cache && self.cache_hit_rate < 0.9 => {
+                "Storage is the bottleneck: raise cache_size until this node's share fits, or fill the cache first with `shardtool stage`.".into()
+            }
+            Bottleneck::Storage if self.remote.bytes > self.file.bytes + self.cache.bytes => {
+                "Storage is the bottleneck: set cache= to a local disk, or raise memory so that requests are longer.".into()
+            }
+            Bottleneck::Storage => "Storage is the bottleneck: keep the shards or a cache on a faster disk, or store smaller samples.".into(),
+            Bottleneck::Decode => format!("Decoding is the bottleneck: give it more cores and raise threads from {}, or store smaller samples.", self.threads),
+            Bottleneck::Python => "Python is the bottleneck: raise num_workers, move work from the transform into fields, or use larger batches.".into(),
+            Bottleneck::Device => "The copy to the device is the bottleneck: send uint8 images, and normalise them there.".into(),
+            Bottleneck::Loader => "The loader is the bottleneck.".into(),
+        };
+        self.advice = mend;
+        self
+    }
+}
+
+impl fmt::Display for Percentiles {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "p50 {:.3} ms, p99 {:.3} ms, p99.9 {:.3} ms", self.p50, self.p99, self.p999)
+    }
+}
+
+/// A short table.
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut row = |name: &str, value: fmt::Arguments<'_>| writeln!(f, "{name:<13}{value}");
+        row(
+            "batch wait",
+            format_args!("{:.3} s of {:.3} s ({:.1}%)", self.wait_s, self.wall_s, 100.0 * self.wait_share),
+        )?;
+        row("each batch", format_args!("{}; the first {:.3} s", self.wait_ms, self.first_batch_s))?;
+        if self.threads == 0 {
+            row("delivered", format_args!("{} batches", self.batches))?;
+            return f.write_str(&self.advice);
+        }
+        let Causes { storage, decode, python, device } = self.wait_on_s;
+        row(
+            "waiting on",
+            format_args!(
+                "storage {storage:.3} s, decode {decode:.3} s, Python {python:.3} s, device {device:.3} s"
+            ),
+        )?;
+        let (batches, samples, bad) = (self.batches, self.samples, self.bad_samples);
+        let speed = size(self.bytes_per_s as u64);
+        row(
+            "delivered",
+            format_args!(
+                "{batches} batches, {samples} samples ({bad} bad); {:.0} samples/s, {speed}/s",
+                self.samples_per_s
+            ),
+        )?;
+        for (name, tier) in
+            [("remote reads", self.remote), ("file reads", self.file), ("cache reads", self.cache)]
+        {
+            if tier.requests > 0 {
+                row(
+                    name,
+                    format_args!(
+                        "{} ({} retried), {}; {}",
+                        tier.requests,
+                        tier.retries,
+                        size(tier.bytes),
+                        tier.latency_ms
+                    ),
+                )?;
+            }
+        }
+        if self.cache.requests > 0 {
+            row("cache hits", format_args!("{:.1}% of bytes", 100.0 * self.cache_hit_rate))?;
+        }
+        row("memory", format_args!("{} of {}", size(self.memory_bytes), size(self.memory_limit_bytes)))?;
+        f.write_str(&self.advice)
+    }
+}

@@ -1,0 +1,245 @@
+//! A file or folder on any store, and the blocking operations on it.
+
+use std::fmt;
+use std::io::{ErrorKind, Read, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use super::net::block_on;
+use super::remote::{Remote, Scheme, Store};
+use super::{Reader, StorageOptions, Upload, local};
+use crate::{Error, Kind, Result, ensure, error, text};
+
+#[derive(Clone)]
+pub enum Location {
+    /// An absolute path.
+    Local(PathBuf),
+    Remote(Remote),
+}
+
+/// A file in a listing.
+#[derive(Clone, Debug)]
+pub struct Listed {
+    /// Its path under the listed folder.
+    pub name: Box<[u8]>,
+    pub size: u64,
+    /// A time that moves when the file is written.
+    pub changed: i64,
+}
+
+/// Turns text into locations, which share a client for each bucket or server.
+#[derive(Default)]
+pub struct Locator {
+    options: StorageOptions,
+    stores: HashMap<(Scheme, String), Arc<Store>>,
+}
+
+impl Locator {
+    pub fn new(options: StorageOptions) -> Self {
+        Self { options, stores: HashMap::default() }
+    }
+
+    pub fn parse(&mut self, text: &str) -> Result<Location> {
+        ensure!(!text.is_empty(), Usage, "the path is empty");
+        let text = text.strip_prefix("file://").unwrap_or(text);
+        if !text
+            .split_once("://")
+            .is_some_and(|(scheme, _)| scheme.bytes().all(|c| c.is_ascii_alphanumeric()))
+        {
+            return Location::local(Path::new(text));
+        }
+        let store = |scheme, host: &str| {
+            let new = || Arc::new(Store::new(scheme, host, self.options.clone()));
+            self.stores.entry((scheme, host.to_owned())).or_insert_with(new).clone()
+        };
+        Remote::parse(text, store).map(Location::Remote)
+    }
+}
+
+/// Never shows a URL's query.
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Local(path) => path.display().fmt(f),
+            Self::Remote(remote) => remote.fmt(f),
+        }
+    }
+}
+
+impl Location {
+    /// A local path, made absolute so that a later change of folder does not move it.
+    pub fn local(path: &Path) -> Result<Self> {
+        let home = path.strip_prefix("~").ok().zip(std::env::home_dir()).map(|(rest, home)| home.join(rest));
+        let absolute = std::path::absolute(home.as_deref().unwrap_or(path));
+        Ok(Self::Local(
+            absolute.map_err(|cause| Error::io("find", path.display(), cause))?.components().collect(),
+        ))
+    }
+
+    pub fn path(&self) -> Option<&Path> {
+        match self {
+            Self::Local(path) => Some(path),
+            Self::Remote(_) => None,
+        }
+    }
+
+    /// Whether this is on a web server, which cannot be listed or written.
+    pub fn is_web(&self) -> bool {
+        matches!(self, Self::Remote(remote) if remote.is_web())
+    }
+
+    pub fn shares_store(&self, other: &Self) -> bool {
+        matches!((self, other), (Self::Remote(a), Self::Remote(b)) if a.shares_store(b))
+    }
+
+    /// Tells this location from all others, and holds no secret.
+    pub fn identity(&self) -> String {
+        match self {
+            Self::Local(path) => path.display().to_string(),
+            Self::Remote(remote) => remote.identity(),
+        }
+    }
+
+    #[must_use]
+    pub fn join(&self, name: impl AsRef<[u8]>) -> Self {
+        match self {
+            Self::Local(path) => Self::Local(local::under(path, name.as_ref())),
+            Self::Remote(remote) => Self::Remote(remote.join(&text::name(name.as_ref()))),
+        }
+    }
+
+    /// The folder and the last part of the name.
+    pub fn split(&self) -> (Self, String) {
+        match self {
+            Self::Local(path) => {
+                let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+                (Self::Local(path.parent().unwrap_or(path).to_owned()), name)
+            }
+            Self::Remote(remote) => {
+                let (folder, name) = remote.split();
+                (Self::Remote(folder), name)
+            }
+        }
+    }
+
+    /// Waits for a request about this location, and names it in the error.
+    pub(super) fn ask<T>(&self, verb: &str, request: impl Future<Output = Result<T>>) -> Result<T> {
+        block_on(request).map_err(|error| error.at(format_args!("cannot {verb} {self}")))
+    }
+
+    /// The size of the file here, or `None` for a folder or nothing. A server that will not tell
+    /// gives `u64::MAX`.
+    pub fn size(&self) -> Result<Option<u64>> {
+        match self {
+            Self::Local(path) => match path.metadata() {
+                Ok(metadata) => Ok((!metadata.is_dir()).then_some(metadata.len())),
+                Err(cause) if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+                    Ok(None)
+                }
+                Err(cause) => Err(Error::io("read", self, cause)),
+            },
+            Self::Remote(remote) if remote.key.is_empty() => Ok(None),
+            Self::Remote(remote) => {
+                Ok(present(self.ask("read", remote.probe()))?.map(|(size, _)| size.unwrap_or(u64::MAX)))
+            }
+        }
+    }
+
+    /// Whether parts of the file can be read without the rest.
+    pub fn has_ranges(&self) -> Result<bool> {
+        match self {
+            Self::Remote(remote) if remote.is_web() => Ok(self.ask("read", remote.probe())?.1),
+            _ => Ok(true),
+        }
+    }
+
+    /// The whole file, which may hold at most `limit` bytes.
+    pub fn read(&self, limit: u64) -> Result<Vec<u8>> {
+        match self {
+            Self::Local(path) => {
+                let (file, metadata) = local::open(path)?;
+                ensure!(metadata.len() <= limit, Data, "{self} is over the limit of {}", text::size(limit));
+                let mut bytes = Vec::with_capacity(metadata.len() as usize + 1);
+                file.take(limit).read_to_end(&mut bytes).map_err(|cause| Error::io("read", self, cause))?;
+                Ok(bytes)
+            }
+            Self::Remote(remote) => self.ask("read", remote.read_all(limit)),
+        }
+    }
+
+    /// As [`read`](Self::read), but a missing file is no error.
+    pub fn read_if_present(&self, limit: u64) -> Result<Option<Vec<u8>>> {
+        if self.path().is_some() && self.size()?.is_none() {
+            return Ok(None);
+        }
+        present(self.read(limit))
+    }
+
+    /// The files in this folder, sorted. Locally, hidden files are left out.
+    pub fn list(&self, recursive: bool) -> Result<Vec<Listed>> {
+        let mut files = match self {
+            Self::Local(path) => {
+                let tree = local::walk(path, recursive)?;
+                tree.faults.into_iter().next().map_or(Ok(tree.files), Err)?
+            }
+            Self::Remote(remote) => self.ask("list", remote.list(recursive))?,
+        };
+        files.sort_unstable_by(|a, b| a.name.cmp(&b.name));
+        Ok(files)
+    }
+
+    /// Writes a whole file, which appears at once or not at all.
+    pub fn put(&self, bytes: &[u8], sync: bool) -> Result<()> {
+        let mut upload = Upload::new(self, sync)?;
+        upload.write_all(bytes).map_err(|cause| Error::io("write", self, cause))?;
+        upload.finish()
+    }
+
+    /// Removes a file, if it is there.
+    pub fn remove(&self) -> Result<()> {
+        match self {
+            Self::Local(path) => {
+                present(std::fs::remove_file(path).map_err(|cause| Error::io("remove", self, cause)))
+                    .map(drop)
+            }
+            Self::Remote(remote) => self.ask("remove", remote.remove()),
+        }
+    }
+
+    /// Gives a file a second name on the same store, replacing whatever had that name.
+    pub fn duplicate(&self, to: &Self, sync: bool) -> Result<()> {
+        /// S3 copies no more than 5 GB in one request.
+        const LARGEST_COPY: u64 = 4 << 30;
+        let size =
+            self.size()?.ok_or_else(|| error!(NotFound, "{self} has vanished; run the command again"))?;
+        match (self, to) {
+            (Self::Local(from), Self::Local(path)) => {
+                let mut builder = tempfile::Builder::new();
+                let link = builder
+                    .prefix(local::TEMPORARY)
+                    .make_in(path.parent().unwrap_or(path), |at| std::fs::hard_link(from, at));
+                if let Ok(link) = link {
+                    // Renaming onto another link of the same file leaves both; the guard removes ours.
+                    return std::fs::rename(link.path(), path).map_err(|cause| Error::io("write", to, cause));
+                }
+            }
+            (Self::Remote(from), Self::Remote(to)) if size <= LARGEST_COPY => {
+                return self.ask("copy", from.copy_to(to));
+            }
+            _ => {}
+        }
+        let mut upload = Upload::new(to, sync)?;
+        std::io::copy(&mut Reader::open(self)?, &mut upload)
+            .map_err(|cause| Error::io("copy", self, cause))?;
+        upload.finish()
+    }
+}
+
+fn present<T>(result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == Kind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}

@@ -1,0 +1,204 @@
+//! Ranges of one version of a file.
+
+use std::fs::File;
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use futures_util::{StreamExt, stream};
+
+use super::client::{Client, Reply};
+use super::failure::{Failure, replaced};
+use super::remote::Remote;
+use super::{Location, local, net};
+use crate::stats::{Meter, Traffic};
+use crate::{Result, ensure, error};
+
+/// The most that one request asks for, so that a failure repeats little and a large sample comes
+/// over several connections.
+const LARGEST_REQUEST: u64 = 16 << 20;
+
+/// Ranges in rising order that do not overlap. They are read as one, and returned apart, so that
+/// each can be freed once it has been used.
+pub type Parts = Vec<Range<u64>>;
+
+pub struct Object {
+    pub location: Location,
+    /// The size that it must have.
+    size: Option<u64>,
+    /// The tag of the first reply, which all later ones must share.
+    version: OnceLock<String>,
+}
+
+impl Object {
+    pub fn new(location: Location, size: Option<u64>) -> Self {
+        Self { location, size, version: OnceLock::new() }
+    }
+
+    fn check_size(&self, found: u64) -> Result<()> {
+        let expected = self.size.unwrap_or(found);
+        let fate = if found < expected { "cut short or replaced" } else { "added to or replaced" };
+        ensure!(
+            found == expected,
+            Data,
+            "it has {found} bytes and should have {expected}, so it was {fate}; restore it, or run \
+             `shardtool index --overwrite` if the change was meant"
+        );
+        Ok(())
+    }
+
+    /// Opens the file, if it is local.
+    pub fn open(&self) -> Result<Option<File>> {
+        let Some(path) = self.location.path() else { return Ok(None) };
+        let (file, metadata) = local::open(path)?;
+        self.check_size(metadata.len()).map_err(|error| error.at(&self.location))?;
+        Ok(Some(file))
+    }
+
+    fn read_local(&self, parts: &[Range<u64>], meter: &Meter) -> Result<Vec<Vec<u8>>> {
+        let start = Instant::now();
+        let (Some(file), Some(path)) = (self.open()?, self.location.path()) else {
+            unreachable!("it is local")
+        };
+        // The spans are all the read-ahead that is wanted: the kernel's would stray into other
+        // ranks' shares. Asking for the whole span first makes it one request to the disk.
+        #[cfg(target_os = "linux")]
+        if let (Some(first), Some(last)) = (parts.first(), parts.last()) {
+            use rustix::fs::{Advice, fadvise};
+            let _ = fadvise(&file, 0, None, Advice::Random);
+            let _ = fadvise(&file, first.start, (last.end - first.start).try_into().ok(), Advice::WillNeed);
+        }
+        let read = |part: &Range<u64>| {
+            let mut bytes = crate::ring::zeroed(part.end - part.start)?;
+            local::read_at(&file, path, &mut bytes, part.start).map(|()| bytes)
+        };
+        let buffers = parts.iter().map(read).collect::<Result<Vec<_>>>()?;
+        meter.file.request(buffers.iter().map(|bytes| bytes.len() as u64).sum(), start.elapsed());
+        Ok(buffers)
+    }
+
+    pub fn read_blocking(self: &Arc<Self>, parts: Parts, meter: &Arc<Meter>) -> Result<Vec<Vec<u8>>> {
+        match self.location {
+            Location::Local(_) => self.read_local(&parts, meter),
+            Location::Remote(_) => net::block_on(self.read(parts, meter)),
+        }
+    }
+
+    pub async fn read(self: &Arc<Self>, parts: Parts, meter: &Arc<Meter>) -> Result<Vec<Vec<u8>>> {
+        match &self.location {
+            Location::Local(_) => {
+                let (object, meter) = (self.clone(), meter.clone());
+                net::blocking(move || object.read_local(&parts, &meter)).await
+            }
+            Location::Remote(remote) => {
+                let read = self.read_remote(remote, &parts, &meter.remote).await;
+                read.map_err(|error| error.at(format_args!("cannot read {remote}")))
+            }
+        }
+    }
+
+    async fn read_remote(
+        &self,
+        remote: &Remote,
+        parts: &[Range<u64>],
+        traffic: &Traffic,
+    ) -> Result<Vec<Vec<u8>>> {
+        let whole = parts[0].start..parts[parts.len() - 1].end;
+        let requests = (whole.end - whole.start).div_ceil(LARGEST_REQUEST);
+        if requests == 1 {
+            return self.request(remote, parts, traffic).await;
+        }
+        let step = (whole.end - whole.start).div_ceil(requests);
+        let ranges = whole.clone().step_by(step as usize).map(|start| start..whole.end.min(start + step));
+        let request = |range| async move { self.request(remote, &[range], traffic).await };
+        let (mut replies, mut gather) = (stream::iter(ranges).map(request).buffered(4), Gather::new(parts)?);
+        while let Some(reply) = replies.next().await {
+            gather.add(&reply?[0]);
+        }
+        Ok(gather.buffers)
+    }
+
+    async fn request(
+        &self,
+        remote: &Remote,
+        parts: &[Range<u64>],
+        traffic: &Traffic,
+    ) -> Result<Vec<Vec<u8>>> {
+        let range = &(parts[0].start..parts[parts.len() - 1].end);
+        let attempt = |client: Arc<Client>| async move {
+            let start = Instant::now();
+            let mut reply = self.get(remote, &client, Some(range.clone())).await?;
+            if reply.start != Some(range.start) {
+                return Err(error!(
+                    Storage,
+                    "the server does not serve byte ranges; open the dataset with stream=True"
+                )
+                .into());
+            }
+            let mut gather = Gather::new(parts)?;
+            while let Some(chunk) = reply.body.next().await {
+                gather.add(&chunk?);
+                if gather.at > range.end {
+                    break;
+                }
+            }
+            if gather.at < range.end {
+                return Err(match reply.size {
+                    Some(size) if size < range.end => Failure::Unsatisfiable,
+                    _ => Failure::Transient("the reply ended early".into()),
+                });
+            }
+            traffic.request(range.end - range.start, start.elapsed());
+            Ok(gather.buffers)
+        };
+        remote.hedged(range.end - range.start, Some(traffic), attempt).await
+    }
+
+    /// One request, whose reply is checked to be about the same version as all earlier ones.
+    pub(super) async fn get(
+        &self,
+        remote: &Remote,
+        client: &Client,
+        range: Option<Range<u64>>,
+    ) -> Result<Reply, Failure> {
+        let reply = remote.get(client, range, self.version.get().map(String::as_str)).await?;
+        if reply
+            .version
+            .as_ref()
+            .is_some_and(|version| self.version.get_or_init(|| version.clone()) != version)
+        {
+            return Err(replaced().into());
+        }
+        reply.size.map(|size| self.check_size(size)).transpose()?;
+        Ok(reply)
+    }
+}
+
+/// Sorts consecutive bytes into the parts that they belong to.
+struct Gather<'a> {
+    parts: &'a [Range<u64>],
+    buffers: Vec<Vec<u8>>,
+    at: u64,
+    next: usize,
+}
+
+impl<'a> Gather<'a> {
+    fn new(parts: &'a [Range<u64>]) -> Result<Self> {
+        let buffers =
+            parts.iter().map(|part| crate::ring::reserved(part.end - part.start)).collect::<Result<_>>()?;
+        Ok(Self { parts, buffers, at: parts[0].start, next: 0 })
+    }
+
+    fn add(&mut self, bytes: &[u8]) {
+        let end = self.at + bytes.len() as u64;
+        while let Some(part) = self.parts.get(self.next).filter(|part| part.start < end) {
+            let inside = (part.start.max(self.at) - self.at) as usize..(part.end.min(end) - self.at) as usize;
+            self.buffers[self.next].extend_from_slice(&bytes[inside]);
+            if part.end > end {
+                break;
+            }
+            self.next += 1;
+        }
+        self.at = end;
+    }
+}

@@ -1,0 +1,51 @@
+//! `storage_options`: the few that are ours, and the rest for the store's own client.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crate::{Result, error};
+
+/// It has no `Debug`, since it holds secrets.
+#[derive(Clone, Default)]
+pub struct StorageOptions {
+    pub(super) anonymous: bool,
+    pub(super) profile: Option<String>,
+    pub(super) retry_timeout: Option<Duration>,
+    pub(super) read_timeout: Option<Duration>,
+    pub(super) others: BTreeMap<String, String>,
+}
+
+impl StorageOptions {
+    pub fn new(pairs: impl IntoIterator<Item = (String, String)>) -> Result<Self> {
+        let mut options = Self::default();
+        if let Some(value) = std::env::var("SHARDLINE_RETRY_TIMEOUT").ok().filter(|value| !value.is_empty()) {
+            options.retry_timeout = Some(seconds("SHARDLINE_RETRY_TIMEOUT", &value)?);
+        }
+        for (key, value) in pairs {
+            match key.to_ascii_lowercase().as_str() {
+                "anonymous" | "anon" | "skip_signature" | "aws_skip_signature" => {
+                    options.anonymous = flag(&key, &value)?
+                }
+                "profile" => options.profile = Some(value),
+                "retry_timeout" => options.retry_timeout = Some(seconds(&key, &value)?),
+                "read_timeout" => options.read_timeout = Some(seconds(&key, &value)?),
+                other => drop(options.others.insert(other.to_owned(), value)),
+            }
+        }
+        Ok(options)
+    }
+}
+
+fn flag(key: &str, value: &str) -> Result<bool> {
+    match value.to_ascii_lowercase().as_str() {
+        "true" | "1" | "yes" => Ok(true),
+        "false" | "0" | "no" => Ok(false),
+        _ => Err(error!(Usage, "the storage option {key} must be true or false")),
+    }
+}
+
+fn seconds(key: &str, value: &str) -> Result<Duration> {
+    let seconds = value.trim().parse::<f64>().ok().filter(|seconds| *seconds > 0.0);
+    let seconds = seconds.ok_or_else(|| error!(Usage, "{key} must be a number of seconds above 0"))?;
+    Ok(Duration::from_secs_f64(seconds.min(1e9)))
+}

@@ -1,0 +1,167 @@
+//! A file that appears whole or not at all: by a rename, or by completing a multipart upload.
+
+use std::collections::VecDeque;
+use std::io::{self, Write};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use object_store::multipart::PartId;
+use tempfile::NamedTempFile;
+
+use super::net::{self, Net, Task};
+use super::remote::Remote;
+use super::{Location, client, local};
+use crate::{Result, interrupt};
+
+const PART: usize = 8 << 20;
+const PARTS_IN_FLIGHT: usize = 4;
+
+/// Dropping it unfinished removes what was written.
+pub struct Upload {
+    location: Location,
+    sink: Sink,
+}
+
+enum Sink {
+    File { file: NamedTempFile, sync: bool },
+    Remote(Multipart),
+}
+
+struct Multipart {
+    remote: Remote,
+    net: Arc<Net>,
+    buffer: Vec<u8>,
+    /// Set while there is an upload to abort.
+    id: Option<String>,
+    sent: Vec<PartId>,
+    sending: VecDeque<Task<Result<PartId>>>,
+}
+
+impl Upload {
+    /// With `sync`, a finished local file outlasts a power cut.
+    pub fn new(location: &Location, sync: bool) -> Result<Self> {
+        let sink = match location {
+            Location::Local(path) => Sink::File { file: local::temporary(path)?, sync },
+            Location::Remote(remote) => {
+                let (buffer, sent, sending) = Default::default();
+                Sink::Remote(Multipart {
+                    remote: remote.clone(),
+                    net: net::lease(),
+                    buffer,
+                    id: None,
+                    sent,
+                    sending,
+                })
+            }
+        };
+        Ok(Self { location: location.clone(), sink })
+    }
+
+    pub fn finish(self) -> Result<()> {
+        match (self.sink, &self.location) {
+            (Sink::File { file, sync }, Location::Local(path)) => local::publish(file, path, sync),
+            (Sink::Remote(mut upload), location) => {
+                upload.finish().map_err(|error| error.at(format_args!("cannot write {location}")))
+            }
+            (Sink::File { .. }, _) => unreachable!("a file is only made for a path"),
+        }
+    }
+}
+
+impl Write for Upload {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        match &mut self.sink {
+            Sink::File { file, .. } => file.as_file_mut().write(bytes),
+            Sink::Remote(upload) => Ok(upload
+                .write(bytes)
+                .map_err(|error| error.at(format_args!("cannot write {}", self.location)))?),
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Multipart {
+    fn write(&mut self, bytes: &[u8]) -> Result<usize> {
+        // An upload may have 10,000 parts, so they grow after the first 8 GB.
+        let part = PART << (self.sent.len() + self.sending.len()).div_euclid(1000).min(8);
+        let count = bytes.len().min(part - self.buffer.len());
+        self.buffer.extend_from_slice(&bytes[..count]);
+        if self.buffer.len() == part {
+            self.send()?;
+        }
+        Ok(count)
+    }
+
+    fn send(&mut self) -> Result<()> {
+        let (remote, path) = (self.remote.clone(), client::path(&self.remote.key)?);
+        let id = match &self.id {
+            Some(id) => id.clone(),
+            None => {
+                let path = &path;
+                let create = remote.retried(None, |client| async move {
+                    Ok(client.bucket()?.create_multipart(path).await?)
+                });
+                self.id.insert(net::block_on(create)?).clone()
+            }
+        };
+        self.settle(PARTS_IN_FLIGHT - 1)?;
+        let (number, bytes) =
+            (self.sent.len() + self.sending.len(), Bytes::from(std::mem::take(&mut self.buffer)));
+        self.sending.push_back(self.net.spawn(async move {
+            let (path, id, bytes) = (&path, &id, &bytes);
+            let put = |client: Arc<client::Client>| async move {
+                Ok(client.bucket()?.put_part(path, id, number, bytes.clone().into()).await?)
+            };
+            remote.retried(None, put).await
+        })?);
+        Ok(())
+    }
+
+    /// Waits until at most `left` parts are on their way.
+    fn settle(&mut self, left: usize) -> Result<()> {
+        for task in self.sending.drain(..self.sending.len().saturating_sub(left)) {
+            self.sent.push(task.wait()?);
+        }
+        Ok(())
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        let Some(id) = &self.id.clone() else {
+            return net::block_on(self.remote.put(std::mem::take(&mut self.buffer).into()));
+        };
+        if !self.buffer.is_empty() {
+            self.send()?;
+        }
+        self.settle(0)?;
+        let (path, parts) = (&client::path(&self.remote.key)?, &self.sent);
+        net::block_on(self.remote.retried(None, |client| async move {
+            Ok(client.bucket()?.complete_multipart(path, id, parts.clone()).await?)
+        }))?;
+        self.id = None;
+        Ok(())
+    }
+}
+
+impl Drop for Multipart {
+    fn drop(&mut self) {
+        self.sending.clear();
+        let (Some(id), Ok(path)) = (&self.id, &client::path(&self.remote.key)) else { return };
+        let abort = self
+            .remote
+            .retried(None, |client| async move { Ok(client.bucket()?.abort_multipart(path, id).await?) });
+        // This must run even when an interrupt is what ended the upload, but not for long.
+        let start = std::time::Instant::now();
+        if interrupt::scope(move || start.elapsed() > Duration::from_secs(5), || net::block_on(abort))
+            .is_err()
+        {
+            log::warn!(
+                "could not abort the upload of {}; its parts are billed until a lifecycle rule removes them",
+                self.remote
+            );
+        }
+    }
+}

@@ -1,0 +1,39 @@
+//! Sizes and names as people write and read them.
+
+use std::borrow::Cow;
+
+use bytesize::ByteSize;
+
+use crate::{Result, error};
+
+/// Reads a size such as `4096`, `256MB` or `1.5GiB`.
+pub fn parse_size(text: &str) -> Result<u64> {
+    match text.trim().parse::<ByteSize>() {
+        Ok(size) if size.0 < 1 << 62 => Ok(size.0),
+        _ => Err(error!(Usage, "{text:?} is not a size; write bytes, or text such as 256MB or 1GiB")),
+    }
+}
+
+/// Writes a size in decimal units.
+pub fn size(bytes: u64) -> String {
+    ByteSize(bytes).display().si().to_string()
+}
+
+/// Writes `1 sample` or `2 samples`.
+pub fn count(number: u64, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// A member's name or key, which may hold any bytes, for a message.
+pub fn name(bytes: &[u8]) -> Cow<'_, str> {
+    String::from_utf8_lossy(bytes)
+}
+
+/// Escapes control characters, so that a name inside the text cannot drive a terminal.
+pub fn printable(text: &str) -> Cow<'_, str> {
+    if !text.contains(char::is_control) {
+        return text.into();
+    }
+    let show = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.to_string() };
+    text.chars().map(show).collect::<String>().into()
+}

@@ -1,0 +1,210 @@
+//! Indexes and a manifest for tars that exist. The tars themselves are only read.
+
+use std::io::{self, BufRead, Read};
+
+use foldhash::{HashMap, HashSet};
+use serde::Serialize;
+
+use crate::dataset::source::{self, Item};
+use crate::format::compression::Compression;
+use crate::format::index::{self, Index, SUFFIX, Summary};
+use crate::format::manifest::{self, Listing, Manifest};
+use crate::progress::Progress;
+use crate::store::{Location, Locator, Reader, net};
+use crate::{Error, Result, ensure, error, parallel};
+
+#[derive(Default)]
+pub struct Options {
+    /// Where the manifest and indexes go, if not beside the tars.
+    pub output: Option<Location>,
+    pub overwrite: bool,
+    /// Index only the Ith of each N tars, and write no manifest.
+    pub part: Option<(usize, usize)>,
+}
+
+#[derive(Serialize)]
+pub struct Indexed {
+    pub manifest: Option<String>,
+    pub shards: u64,
+    pub samples: u64,
+    pub bytes: u64,
+    /// Shards whose index an earlier run had finished.
+    pub kept_shards: u64,
+    /// Members of no sample, in the shards that were read.
+    pub stray_members: u64,
+}
+
+/// Reports what passes through it, a buffer at a time.
+struct Watched<'a>(Reader, &'a dyn Progress, u64);
+
+impl Read for Watched<'_> {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        self.0.read(out)
+    }
+}
+
+impl BufRead for Watched<'_> {
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        self.0.fill_buf()
+    }
+
+    fn consume(&mut self, count: usize) {
+        self.0.consume(count);
+        self.2 += count as u64;
+        if self.2 >= 1 << 20 {
+            self.1.advance(std::mem::take(&mut self.2));
+        }
+    }
+}
+
+/// Reads a whole tar, and gives its index and the count of its stray members.
+pub fn scan(tar: &Location, progress: &dyn Progress) -> Result<(Index, u64)> {
+    let mut reader = Watched(Reader::open(tar)?, progress, 0);
+    let start = reader.fill_buf().map_err(|cause| Error::io("read", tar, cause))?;
+    ensure!(
+        Compression::of(start).is_none(),
+        Data,
+        "{tar} is compressed, so it cannot be indexed; stream it as it is, or make plain shards of it with `shardtool pack`"
+    );
+    let built = index::build(&mut reader).map_err(|error| error.at(tar));
+    progress.advance(reader.2);
+    built
+}
+
+/// The summary of an index that is there and sound.
+pub(super) fn stored(index: &Location) -> Result<Option<Summary>> {
+    let Some(bytes) = index.read_if_present(u64::MAX)? else { return Ok(None) };
+    let sound =
+        |summary: &Summary| summary.decode_blocks(0..summary.blocks(), &bytes[index::HEADER..]).is_ok();
+    Ok(Summary::decode(&bytes).ok().filter(sound))
+}
+
+fn tars(sources: &[String], locator: &mut Locator) -> Result<Vec<Location>> {
+    let mut tars = Vec::new();
+    for item in source::expand(sources, locator)? {
+        match item {
+            Item::Tar(tar) => tars.push(tar),
+            Item::Folder(folder) => {
+                tars.extend(source::refuse_unfinished(&folder).and_then(|()| source::tars_in(&folder))?)
+            }
+            Item::Listing(file) => tars.extend(source::tars_listed(&file, locator)?),
+            Item::Command(_) => {
+                return Err(error!(
+                    Usage,
+                    "the output of a command cannot be indexed; save it as a file first"
+                ));
+            }
+        }
+    }
+    Ok(tars)
+}
+
+/// The deepest folder that holds all the tars, and their names under it.
+fn common_folder(tars: &[Location]) -> Option<(Location, Vec<String>)> {
+    let name_under = |tar: &Location, top: &str| {
+        let (mut folder, mut name) = tar.split();
+        while folder.to_string() != top {
+            let (parent, part) = folder.split();
+            (folder, name) = (parent, format!("{}/{name}", Some(part).filter(|part| !part.is_empty())?));
+        }
+        Some(name)
+    };
+    let mut folder = tars.first()?.split().0;
+    loop {
+        let top = folder.to_string();
+        if let Some(names) = tars.iter().map(|tar| name_under(tar, &top)).collect() {
+            return Some((folder, names));
+        }
+        folder = Some(folder.split()).filter(|(_, part)| !part.is_empty())?.0;
+    }
+}
+
+/// The size of each file in the folders of `files`, and when it was written.
+fn survey<'a>(files: impl Iterator<Item = &'a Location>) -> HashMap<String, (u64, i64)> {
+    let (mut seen, mut found) = (HashSet::default(), HashMap::default());
+    for folder in
+        files.map(|file| file.split().0).filter(|folder| !folder.is_web() && seen.insert(folder.to_string()))
+    {
+        // Local times are in nanoseconds and remote ones in microseconds.
+        let unit = if folder.path().is_some() { 1 } else { 1000 };
+        // A folder that cannot be listed only means that nothing in it is kept.
+        let listed = folder.list(false).unwrap_or_default().into_iter();
+        found.extend(listed.map(|file| {
+            (folder.join(&file.name).to_string(), (file.size, file.changed.saturating_mul(unit)))
+        }));
+    }
+    found
+}
+
+pub fn index(
+    sources: &[String],
+    locator: &mut Locator,
+    options: &Options,
+    progress: &dyn Progress,
+) -> Result<Indexed> {
+    let _net = net::lease();
+    let tars = tars(sources, locator)?;
+    let (home, names) = common_folder(&tars)
+        .ok_or_else(|| error!(Usage, "the tars are on several stores; index each store's apart"))?;
+    ensure!(names.iter().collect::<HashSet<_>>().len() == names.len(), Usage, "the source names a tar twice");
+    let folder = options.output.as_ref().unwrap_or(&home);
+    ensure!(
+        !folder.is_web(),
+        Usage,
+        "{folder} cannot be written to; choose a place for the indexes with --output"
+    );
+    let target = folder.join(manifest::NAME);
+    let old = target.read_if_present(manifest::MAX_SIZE)?;
+    ensure!(
+        old.is_none() || options.overwrite,
+        Exists,
+        "{target} exists; to index the tars again, add --overwrite"
+    );
+
+    let indexes: Vec<_> = names.iter().map(|name| folder.join(format!("{name}{SUFFIX}"))).collect();
+    let found = survey(tars.iter().chain(&indexes).chain([&target]));
+    let look = |file: &Location| found.get(&file.to_string()).copied();
+    let ours = |at: &usize| options.part.is_none_or(|(part, parts)| at % parts == part);
+    let chosen: Vec<usize> = (0..tars.len()).filter(ours).collect();
+    progress.begin("indexing", chosen.iter().filter_map(|&at| look(&tars[at])).map(|(size, _)| size).sum());
+    let results = parallel::map(chosen, parallel::io_threads(), |at| {
+        // The manifest is written last, so an index that is newer comes from a run that stopped.
+        let is_newest =
+            |(_, made)| [&tars[at], &target].into_iter().filter_map(look).all(|(_, changed)| changed < made);
+        if look(&indexes[at]).is_some_and(is_newest)
+            && let Some(summary) = stored(&indexes[at])?
+            && tars[at].size()? == Some(summary.size)
+        {
+            progress.advance(summary.size);
+            return Ok((summary, None));
+        }
+        let (index, strays) = scan(&tars[at], progress)?;
+        indexes[at].put(&index.bytes, true).map(|()| (index.summary, Some(strays)))
+    })?;
+
+    let total = |of: fn(&(Summary, Option<u64>)) -> u64| results.iter().map(of).sum();
+    let samples = total(|it| it.0.samples);
+    if options.part.is_none() {
+        ensure!(
+            samples > 0,
+            Data,
+            "the tars in {home} hold no samples; a sample's files are named KEY.EXTENSION"
+        );
+        let elsewhere = folder.identity() != home.identity();
+        let listings = names.into_iter().zip(&results).zip(&tars).map(|((name, (summary, _)), tar)| {
+            let mut listing = Listing::new(name, *summary);
+            listing.url = elsewhere.then(|| tar.to_string());
+            listing
+        });
+        let classes = old.and_then(|bytes| Manifest::decode(&bytes).ok()?.classes);
+        target.put(&Manifest::new(listings.collect(), classes).encode(), true)?;
+    }
+    Ok(Indexed {
+        manifest: options.part.is_none().then(|| target.to_string()),
+        shards: results.len() as u64,
+        samples,
+        bytes: total(|it| it.0.size),
+        kept_shards: total(|it| it.1.is_none().into()),
+        stray_members: total(|it| it.1.unwrap_or(0)),
+    })
+}

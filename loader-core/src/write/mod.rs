@@ -1,0 +1,23 @@
+//! Makes datasets: shards, then their indexes, and last the manifest that publishes them.
+
+mod destination;
+pub mod index;
+pub mod pack;
+mod shard;
+mod writer;
+
+pub use writer::Writer;
+
+use crate::text;
+
+pub const DEFAULT_SHARD_SIZE: u64 = 256_000_000;
+
+fn warn_of_shard_size(size: u64) {
+    if !(100_000_000..=1 << 30).contains(&size) {
+        log::warn!(
+            "a shard size of {} is outside 100 MB to 1 GB: smaller shards cost more requests, and larger \
+             ones are slow to copy and to write again",
+            text::size(size)
+        );
+    }
+}

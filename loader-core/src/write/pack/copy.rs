@@ -1,0 +1,237 @@
+//! Carries out a plan: many threads read files into blocks, and one writes the blocks in order.
+
+use std::io::{BufRead, Read};
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::input::{File, Input, Origin};
+use super::plan::{Plan, Sample};
+use super::{Options, Packed};
+use crate::format::index::Summary;
+use crate::format::{Crc, tar};
+use crate::progress::Progress;
+use crate::store::{Reader, local};
+use crate::write::destination::Destination;
+use crate::write::shard::{Block, ShardFile};
+use crate::{Error, Kind, Result, ensure, error, interrupt, parallel, text};
+
+/// A block of this size is still in the CPU's cache when it is written.
+const BLOCK: u64 = 1 << 20;
+/// A sample over this size is copied piece by piece, and never held whole.
+const LARGE: u64 = 16 << 20;
+/// Each remote file is a round trip, so many are read at once.
+const REMOTE_THREADS: usize = 48;
+const REMOTE_BLOCK_SAMPLES: usize = 8;
+
+struct Job {
+    shard: usize,
+    samples: Range<usize>,
+}
+
+/// Writes these shards of the plan.
+pub fn write(
+    plan: &Plan,
+    shards: &[usize],
+    destination: &Destination,
+    options: &Options,
+    packed: &mut Packed,
+    progress: &dyn Progress,
+) -> Result<Vec<Summary>> {
+    progress.begin("packing", shards.iter().map(|&shard| plan.shards[shard].size).sum());
+    let (threads, most) = match plan.input.root.path() {
+        Some(_) => (parallel::io_threads(), usize::MAX),
+        None => (REMOTE_THREADS, REMOTE_BLOCK_SAMPLES),
+    };
+    let read = |job: Job| {
+        let (samples, mut block, mut faults) =
+            (&plan.samples[job.samples.clone()], Block::default(), Vec::new());
+        if samples[0].length <= LARGE {
+            block.bytes = crate::ring::reserved(samples.iter().map(|sample| sample.length).sum::<u64>() + 1)?;
+            for sample in samples {
+                match copy_sample(plan, sample, &mut block.bytes) {
+                    Ok(()) => block.end_sample(),
+                    Err(fault) if is_about_a_file(&fault) => {
+                        block.abandon_sample();
+                        faults.push(fault);
+                    }
+                    Err(error) => return Err(error),
+                }
+            }
+        }
+        Ok((job, block, faults))
+    };
+    let (mut open, mut summaries) = (None, Vec::new());
+    parallel::ordered(
+        shards.iter().flat_map(|&shard| jobs(plan, shard, most)),
+        threads,
+        read,
+        |(job, block, faults)| {
+            packed.skip(faults, options)?;
+            let mut shard = open.take().map_or_else(|| destination.create(job.shard), Ok)?;
+            let first = &plan.samples[job.samples.start];
+            if first.length <= LARGE {
+                shard.append(&block)?;
+                progress.advance(block.bytes.len() as u64);
+            } else if let Some(fault) =
+                plan.files(first).iter().find_map(|file| probe(&plan.input, file).err())
+            {
+                packed.skip(vec![fault], options)?;
+            } else {
+                let (offset, mut sink) =
+                    (shard.size(), Direct { shard: &mut shard, crc: Crc::default(), progress });
+                copy_sample(plan, first, &mut sink)?;
+                let crc = sink.crc.value();
+                shard.end_sample(offset, crc);
+            }
+            match job.samples.end == plan.shards[job.shard].samples.end {
+                true => summaries.push(shard.finish()?),
+                false => open = Some(shard),
+            }
+            Ok(())
+        },
+    )?;
+    Ok(summaries)
+}
+
+fn is_about_a_file(error: &Error) -> bool {
+    matches!(error.kind(), Kind::Data | Kind::NotFound | Kind::Denied)
+}
+
+/// Blocks of at most `most` samples. A sample that is larger than a block is a job of its own.
+fn jobs(plan: &Plan, shard: usize, most: usize) -> impl Iterator<Item = Job> {
+    let mut left = plan.shards[shard].samples.clone();
+    std::iter::from_fn(move || {
+        let start = left.next()?;
+        let mut size = plan.samples[start].length;
+        while !left.is_empty() && left.start - start < most && size + plan.samples[left.start].length <= BLOCK
+        {
+            size += plan.samples[left.next()?].length;
+        }
+        Some(Job { shard, samples: start..left.start })
+    })
+}
+
+/// Where a sample's bytes go.
+trait Sink {
+    fn put(&mut self, bytes: &[u8]) -> Result<()>;
+
+    /// Copies all of `from`, and says how much that was.
+    fn drain(&mut self, from: &mut impl Read, failed: impl Fn(std::io::Error) -> Error) -> Result<u64>;
+}
+
+impl Sink for Vec<u8> {
+    fn put(&mut self, bytes: &[u8]) -> Result<()> {
+        self.extend_from_slice(bytes);
+        Ok(())
+    }
+
+    fn drain(&mut self, from: &mut impl Read, failed: impl Fn(std::io::Error) -> Error) -> Result<u64> {
+        from.read_to_end(self).map(|count| count as u64).map_err(failed)
+    }
+}
+
+struct Direct<'a> {
+    shard: &'a mut ShardFile,
+    crc: Crc,
+    progress: &'a dyn Progress,
+}
+
+impl Sink for Direct<'_> {
+    fn put(&mut self, bytes: &[u8]) -> Result<()> {
+        interrupt::check()?;
+        self.crc.update(bytes);
+        self.progress.advance(bytes.len() as u64);
+        self.shard.write(bytes)
+    }
+
+    fn drain(&mut self, from: &mut impl Read, failed: impl Fn(std::io::Error) -> Error) -> Result<u64> {
+        let (mut from, start) = (std::io::BufReader::with_capacity(BLOCK as usize, from), self.shard.size());
+        while let piece @ [_, ..] = from.fill_buf().map_err(&failed)? {
+            let count = piece.len();
+            self.put(piece)?;
+            from.consume(count);
+        }
+        Ok(self.shard.size() - start)
+    }
+}
+
+fn copy_sample(plan: &Plan, sample: &Sample, sink: &mut impl Sink) -> Result<()> {
+    let mut header = Vec::with_capacity(tar::BLOCK);
+    let mut begin = |sink: &mut dyn FnMut(&[u8]) -> Result<()>, name: &[u8], size| {
+        header.clear();
+        tar::write_header(&mut header, name, size);
+        sink(&header)
+    };
+    for file in plan.files(sample) {
+        begin(&mut |bytes| sink.put(bytes), &file.member_name(), file.size)?;
+        copy_file(&plan.input, file, sink)?;
+        sink.put(tar::padding(file.size))?;
+    }
+    for (name, data) in plan.added(sample) {
+        begin(&mut |bytes| sink.put(bytes), &name, data.len() as u64)?;
+        sink.put(data)?;
+        sink.put(tar::padding(data.len() as u64))?;
+    }
+    Ok(())
+}
+
+fn changed_while_packing(file: impl std::fmt::Display) -> Error {
+    error!(Data, "{file} changed while it was being packed; run the command again once nothing writes to it")
+}
+
+/// Finds the faults of a large file that can be found before any of it is written.
+fn probe(input: &Input, file: &File) -> Result<()> {
+    if let (Some(root), Origin::Loose { changed }) = (input.root.path(), file.origin) {
+        let path = local::under(root, &file.name);
+        let now = local::open(&path)?.1;
+        ensure!(
+            (now.len(), local::changed(&now)) == (file.size, changed),
+            Data,
+            "{}",
+            changed_while_packing(path.display())
+        );
+    }
+    Ok(())
+}
+
+fn copy_file(input: &Input, file: &File, sink: &mut impl Sink) -> Result<()> {
+    let unchanged = match (file.origin, input.root.path()) {
+        (Origin::Loose { changed }, Some(root)) => {
+            let path = local::under(root, &file.name);
+            let failed = |cause| Error::io("read", path.display(), cause);
+            let opened = local::open_any(&path)?;
+            let count = sink.drain(&mut (&opened).take(file.size), failed)?;
+            let now = opened.metadata().map_err(failed)?;
+            (count, now.len(), local::changed(&now)) == (file.size, file.size, changed)
+        }
+        (Origin::Loose { .. }, None) if file.size <= LARGE => {
+            let bytes = input.root.join(&file.name).read(2 * LARGE)?;
+            sink.put(&bytes)?;
+            bytes.len() as u64 == file.size
+        }
+        (Origin::Loose { .. }, None) => {
+            let location = input.root.join(&file.name);
+            sink.drain(&mut Reader::open(&location)?, |cause| Error::io("read", &location, cause))?
+                == file.size
+        }
+        (Origin::Inside { container, offset }, _) => {
+            let (container, meter) = (&input.containers[container as usize], Arc::default());
+            for start in (offset..offset + file.size).step_by(LARGE as usize) {
+                sink.put(
+                    &container
+                        .object
+                        .read_blocking(vec![start..(start + LARGE).min(offset + file.size)], &meter)?[0],
+                )?;
+            }
+            let now = || container.object.location.path()?.metadata().ok().map(|now| local::changed(&now));
+            container.changed.is_none_or(|changed| now() == Some(changed))
+        }
+    };
+    ensure!(
+        unchanged,
+        Data,
+        "{}",
+        changed_while_packing(format_args!("{} in {}", text::name(&file.name), input.root))
+    );
+    Ok(())
+}

@@ -1,0 +1,76 @@
+"""A batch's column of bytes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any, overload
+
+import numpy as np
+
+
+class ByteColumn(Sequence[memoryview | None]):
+    """A sequence of memoryviews into one buffer, with `None` for a sample that lacks the member.
+
+    Row `i` is `data[offsets[i]:offsets[i + 1]]`.
+    """
+
+    def __init__(self, data: Any, offsets: Any, missing: Sequence[int], as_tensors: bool) -> None:
+        self._data, self._offsets = memoryview(data), memoryview(offsets).cast("q")
+        self._missing, self._as_tensors = frozenset(missing), as_tensors
+
+    def _array(self, view: memoryview, dtype: str) -> Any:
+        return wrapper(self._as_tensors)(np.frombuffer(view, dtype))
+
+    @cached_property
+    def data(self) -> Any:
+        """All rows end to end, as a uint8 array."""
+        return self._array(self._data, "u1")
+
+    @cached_property
+    def offsets(self) -> Any:
+        """Where each row starts and the last one ends, as an int64 array."""
+        return self._array(self._offsets, "i8")
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    @overload
+    def __getitem__(self, index: int) -> memoryview | None: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[memoryview | None]: ...
+    def __getitem__(self, index: int | slice) -> memoryview | list[memoryview | None] | None:
+        rows = range(len(self))[index]
+        if isinstance(rows, range):
+            return [self[row] for row in rows]
+        return None if rows in self._missing else self._data[self._offsets[rows] : self._offsets[rows + 1]]
+
+    def __iter__(self) -> Iterator[memoryview | None]:
+        if self._missing:
+            return map(self.__getitem__, range(len(self)))
+        return map(self._data.__getitem__, map(slice, self._offsets, self._offsets[1:]))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ByteColumn | list | tuple) and list(self) == list(other)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (
+            bytearray(self._data),
+            bytearray(self._offsets),
+            list(self._missing),
+            self._as_tensors,
+        )
+
+    def __repr__(self) -> str:
+        return f"<ByteColumn of {len(self)} rows and {len(self._data)} bytes>"
+
+
+def wrapper(as_tensors: bool) -> Callable[[Any], Any]:
+    """What makes the caller's kind of array from a numpy array, without a copy."""
+    if not as_tensors:
+        return np.asarray
+    try:
+        import torch
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            'batches are torch tensors; install torch, or pass arrays="numpy"'
+        ) from error
+    return torch.from_numpy

@@ -1,0 +1,78 @@
+"""Turns callers' arguments into plain values, or says what is wrong with them."""
+
+import math
+import numbers
+import operator
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from . import _native
+
+T = TypeVar("T")
+Size = int | float | str
+
+
+def integer(name: str, value: Any, least: int = 0, most: int = 2**63 - 1) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    number = operator.index(value)
+    if not least <= number <= most:
+        bound = f"at least {least}" if number < least else f"at most {most}"
+        raise ValueError(f"{name} must be {bound}, not {number}")
+    return number
+
+
+def optional_integer(name: str, value: Any, least: int = 0) -> int | None:
+    return None if value is None else integer(name, value, least)
+
+
+def real(name: str, value: Any) -> float:
+    if isinstance(value, str | bytes) or not hasattr(value, "__float__"):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not math.isfinite(value):
+        raise ValueError(f"{name} must be finite, not {value!r}")
+    return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def choice(name: str, value: T, *allowed: object) -> T:
+    if value not in allowed:
+        raise ValueError(
+            f"{name} must be {', '.join(map(repr, allowed[:-1]))} or {allowed[-1]!r}, not {value!r}"
+        )
+    return value
+
+
+def size(name: str, value: Size) -> int:
+    """Bytes, from a number or from text such as "256MB"."""
+    if isinstance(value, str):
+        try:
+            return _native.parse_size(value)
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from None
+    return integer(name, int(value) if isinstance(value, float) and math.isfinite(value) else value, 0, 2**62)
+
+
+def number_text(name: str, value: Any) -> str:
+    """A number as text, which carries NaN and 64-bit integers through JSON."""
+    if isinstance(value, numbers.Integral):
+        return str(int(value))
+    if isinstance(value, numbers.Real):
+        return repr(float(value))
+    raise TypeError(f"{name} must be a number, not {value!r}")
+
+
+def storage_options(options: Mapping[str, object] | None) -> list[tuple[str, str]]:
+    """Its errors never quote a value, which may be a secret."""
+    if not isinstance(options, Mapping | None):
+        raise TypeError("storage_options must be a dict")
+    pairs = [(str(key), value) for key, value in (options or {}).items() if value is not None]
+    for key, value in pairs:
+        if not isinstance(value, str | int | float):
+            raise TypeError(f"the storage option {key!r} must be text, a number or a bool")
+    return [(key, str(value).lower() if isinstance(value, bool) else str(value)) for key, value in pairs]

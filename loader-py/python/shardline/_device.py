@@ -1,0 +1,168 @@
+"""Pinned slots, and copies to the device."""
+
+import collections
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping
+from time import perf_counter
+from typing import Any
+
+from . import _native
+from ._stages import Delivery, Stage
+
+
+def map_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
+    """The value with `change` applied to each tensor, inside dicts, lists, tuples and dataclasses too."""
+    import torch
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return change(value)
+        if isinstance(value, Mapping) and hasattr(value, "__setitem__"):
+            changed: Any = copy.copy(value)
+            for key, item in value.items():
+                changed[key] = item if key == "__key__" else visit(item)
+            return changed
+        if isinstance(value, tuple) and hasattr(value, "_fields"):
+            return type(value)(*map(visit, value))
+        if type(value) in (list, tuple):
+            return type(value)(map(visit, value))
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            changed = copy.copy(value)
+            for field in dataclasses.fields(value):
+                object.__setattr__(changed, field.name, visit(getattr(value, field.name)))
+            return changed
+        return value
+
+    return visit(value)
+
+
+def pinned_allocator() -> Callable[[int], Any] | None:
+    """What makes a pinned tensor of so many bytes, if there is a GPU."""
+    import torch
+
+    if not torch.cuda.is_available():
+        return None
+    return lambda size: torch.empty(size, dtype=torch.uint8, pin_memory=True)
+
+
+def pin(batch: Any) -> Any:
+    return map_tensors(batch, lambda tensor: tensor.pin_memory() if tensor.device.type == "cpu" else tensor)
+
+
+class Lender:
+    """Keeps the core supplied with fresh tensors to use as slots.
+
+    Each is used once and then dropped. torch's pinned allocator holds a freed block back until the
+    copies from it have finished, on whatever stream; a ring of our own could not know of them.
+    """
+
+    SPARE = 2
+
+    def __init__(self, engine: _native.Engine, allocate: Callable[[int], Any]) -> None:
+        sizes, self._depth = engine.loans()
+        self._engine, self._allocate, self._sizes = engine, allocate, collections.Counter(sizes)
+
+    def top_up(self, starting: bool = False) -> None:
+        batches = self.SPARE + (self._depth if starting else 0)
+        for size, fields in self._sizes.items():
+            for _ in range(batches * fields - self._engine.unused_loans(size)):
+                tensor = self._allocate(size)
+                self._engine.lend(tensor.data_ptr(), size, tensor)
+
+
+class Pinned:
+    """Lends a new slot for each one that leaves, and pins the columns that had none."""
+
+    def __init__(self, inner: Stage, lender: Lender) -> None:
+        self._inner, self._lender = inner, lender
+        self.close = inner.close
+
+    def _pin(self, delivery: Delivery) -> Delivery:
+        start = perf_counter()
+        self._lender.top_up()
+        delivery.batch = pin(delivery.batch)
+        delivery.device_s += perf_counter() - start
+        return delivery
+
+    def next(self) -> Delivery:
+        return self._pin(self._inner.next())
+
+    def poll(self) -> Delivery | None:
+        delivery = self._inner.poll()
+        return delivery and self._pin(delivery)
+
+
+class Copier:
+    """Copies at once, which is all that most devices allow."""
+
+    def __init__(self, device: Any) -> None:
+        self._device = device
+
+    def begin(self, batch: Any) -> Callable[[], Any]:
+        """Starts a copy. The result gives the batch, safe to use on the caller's stream."""
+        moved = map_tensors(batch, lambda tensor: tensor.to(self._device))
+        return lambda: moved
+
+
+class CudaCopier(Copier):
+    """Copies on a stream of its own, beside the training step."""
+
+    def __init__(self, device: Any) -> None:
+        import torch
+
+        self._cuda, self._stream = torch.cuda, torch.cuda.Stream(device)
+        super().__init__(self._stream.device)
+
+    def begin(self, batch: Any) -> Callable[[], Any]:
+        with self._cuda.stream(self._stream):
+            moved = map_tensors(batch, lambda tensor: tensor.to(self._device, non_blocking=True))
+            copied = self._stream.record_event()
+
+        def finish() -> Any:
+            stream = self._cuda.current_stream(self._device)
+            stream.wait_event(copied)
+            # The memory belongs to the side stream, which could otherwise reuse it during the step.
+            map_tensors(moved, lambda tensor: tensor.record_stream(stream))
+            return moved
+
+        return finish
+
+
+def copier(device: Any) -> Copier:
+    return CudaCopier(device) if device.type == "cuda" else Copier(device)
+
+
+class OnDevice:
+    """Starts the next batch's copy as it hands one over, if that batch is ready."""
+
+    def __init__(self, inner: Stage, copier: Copier, iteration: int) -> None:
+        self._inner, self._copier, self._iteration = inner, copier, iteration
+        self._ahead: Delivery | Exception | None = None
+
+    def _begin(self, delivery: Delivery) -> Delivery:
+        delivery.batch = self._copier.begin(delivery.batch)
+        return delivery
+
+    def next(self) -> Delivery:
+        ahead, self._ahead = self._ahead, None
+        if isinstance(ahead, Exception):
+            raise ahead
+        delivery = ahead or self._inner.next()
+        start = perf_counter()
+        delivery.batch = (ahead or self._begin(delivery)).batch()
+        if delivery.after.iteration == self._iteration:
+            try:
+                following = self._inner.poll()
+                self._ahead = following and self._begin(following)
+            except Exception as error:
+                self._ahead = error
+        delivery.device_s = (0.0 if ahead else delivery.device_s) + perf_counter() - start
+        return delivery
+
+    def poll(self) -> Delivery | None:
+        return self.next() if self._ahead else None
+
+    def close(self) -> None:
+        self._ahead = None
+        self._inner.close()

@@ -1,0 +1,169 @@
+"""Runs the caller's `transform` and `collate_fn` on a batch."""
+
+import copy
+import itertools
+import random
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from . import _native
+from ._bytes import ByteColumn
+from ._collate import Collator
+from ._columns import Columns, Row, rows_of
+from ._errors import BadSampleError, ClosedError, DataError, Skip
+from ._fields import Float, Int
+from ._stages import Background, Fed
+
+Sample = dict[str, Any]
+_Found = tuple[Sample, Row]
+
+
+class Transformer:
+    def __init__(
+        self,
+        engine: _native.Engine,
+        columns: Columns,
+        transform: Callable[[Sample], Any] | None,
+        collate_fn: Callable[[list[Any]], Any] | None,
+        skip_bad: bool,
+    ) -> None:
+        self.engine, self._columns, self._skip_bad = engine, columns, skip_bad
+        self._transform, self._collate_fn = transform, collate_fn
+        self.collator = Collator(columns)
+        self.seeds_globally = False
+        """True in a worker process, whose global generators nothing else draws from."""
+        self.cancelled: Callable[[], bool] = bool
+
+    def __call__(self, batch: _native.Batch) -> tuple[Any, list[str]]:
+        """The finished batch, and why each sample that the transform skipped was skipped."""
+        results, origins, skipped = [], [], []
+        for at, (sample, row) in enumerate(self._samples(batch)):
+            if self.cancelled():
+                raise ClosedError("the loader was closed")
+            reserved = _reserved(sample)
+            try:
+                result = self._apply(sample, row)
+            except Skip as skip:
+                fault = f"{self._place(reserved, row)}: the transform skipped it" + (
+                    f" ({skip})" if skip.args else ""
+                )
+                skipped += [] if row[3] else [fault]
+                result, reserved = self._replace(batch, at, row, fault)
+            results.append(result)
+            origins.append(reserved)
+        return self._collate(results, origins, batch), skipped
+
+    def _samples(self, batch: _native.Batch) -> Iterator[_Found]:
+        columns = {name: self._rows(name, column) for name, column in self._columns.values(batch).items()}
+        for at, (key, row) in enumerate(zip(batch.keys, rows_of(batch), strict=True)):
+            sample = {name: column[at] for name, column in columns.items()}
+            sample.update(
+                __key__=key, __index__=row[0], __pad__=row[3], __seed__=self.engine.sample_seed(row)
+            )
+            if self._columns.is_mix:
+                sample["__source__"] = row[2]
+            yield sample, row
+
+    def _rows(self, name: str, column: Any) -> Any:
+        if isinstance(column, ByteColumn):
+            return [None if row is None else bytes(row) for row in column]
+        field = self._columns.fields.get(name)
+        # A column with no field of its own holds the lengths of a padded array.
+        return column.tolist() if isinstance(field, Int | Float | None) else column
+
+    def _place(self, reserved: Sample, row: Row) -> str:
+        return f"{self.engine.shard_of(row)}, sample {reserved['__key__']!r}"
+
+    def _seed(self, seed: int) -> None:
+        if self.seeds_globally:
+            random.seed(seed)
+            np.random.seed(seed)
+            if torch := sys.modules.get("torch"):
+                torch.default_generator.manual_seed(seed)
+
+    def _apply(self, sample: Sample, row: Row) -> Any:
+        if self._transform is None:
+            return sample
+        reserved = _reserved(sample)
+        self._seed(sample["__seed__"])
+        try:
+            result = self._transform(sample)
+            if result is None:
+                raise TypeError(
+                    "the transform returned None; return the sample, or raise shardline.Skip to drop it"
+                )
+        except Skip:
+            raise
+        except Exception as error:
+            error.add_note(f"It was raised by the transform, on {self._place(reserved, row)}.")
+            raise
+        return {**result, **reserved} if type(result) is dict else result
+
+    def _replace(self, batch: _native.Batch, at: int, row: Row, fault: str) -> tuple[Any, Sample]:
+        for sample, other in self._substitutes(batch, at, row):
+            if self.cancelled():
+                raise ClosedError("the loader was closed")
+            sample["__pad__"] = True
+            reserved = _reserved(sample)
+            try:
+                return self._apply(sample, other), reserved
+            except Skip:
+                continue
+        raise DataError(f"{fault}; and no good sample was found to take its place")
+
+    def _substitutes(self, batch: _native.Batch, at: int, row: Row) -> Iterator[_Found]:
+        for attempt in itertools.count():
+            try:
+                found = self.engine.substitute(batch.at, row, attempt)
+            except BadSampleError:
+                if self._skip_bad:
+                    continue
+                raise
+            if found is None:
+                break
+            yield from self._samples(found)
+        if attempt == 0:
+            # A stream has only the rest of the batch at hand. Its later rows are copied, since a
+            # transform may change a sample in place.
+            rest = list(self._samples(batch))
+            yield from map(copy.deepcopy, rest[at + 1 :] + rest[:at])
+
+    def _collate(self, results: list[Any], origins: list[Sample], batch: _native.Batch) -> Any:
+        if self._collate_fn is None:
+            collated = self.collator(results, [origin["__key__"] for origin in origins])
+        else:
+            self._seed(self.engine.step_seed(batch.at))
+            try:
+                collated = self._collate_fn(results)
+            except Exception as error:
+                first = self._place(origins[0], rows_of(batch)[0])
+                error.add_note(f"It was raised by collate_fn, on the batch that begins with {first}.")
+                raise
+        if isinstance(collated, Mapping) and hasattr(collated, "__setitem__"):
+            for name in origins[0]:
+                values = [origin[name] for origin in origins]
+                collated[name] = values if name == "__key__" else self._columns.wrap(np.array(values))
+        return collated
+
+
+def _reserved(sample: Sample) -> Sample:
+    return {
+        name: sample[name] for name in ("__key__", "__index__", "__pad__", "__source__") if name in sample
+    }
+
+
+class OnThread(Background):
+    """Transforms on one thread of this process."""
+
+    def __init__(self, run: _native.Run, transformer: Transformer, finish: Callable[[Any], Any]) -> None:
+        super().__init__(run, ahead=3)
+        transformer.cancelled = lambda: self._closed
+
+        def take(fed: Fed) -> None:
+            batch, skipped = transformer(fed.batch)
+            self._done.put(fed.deliver(finish(batch), skipped))
+
+        self._start(lambda: self._feed(take))

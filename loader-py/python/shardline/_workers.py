@@ -1,0 +1,223 @@
+"""Transforms in forked processes.
+
+This process reads and checks the samples, once, and sends them on undecoded, which is far less than
+their pixels. Workers are forked anew for each iteration, so they see the transform as it then is.
+"""
+
+import contextlib
+import itertools
+import multiprocessing
+import os
+import pickle
+import queue
+import signal
+import socket
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from multiprocessing.process import BaseProcess
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from . import _native, _wire
+from ._bytes import ByteColumn
+from ._columns import rows_of
+from ._errors import ShardlineError
+from ._stages import Background, Fed
+from ._transform import Transformer
+
+_LOOK_EVERY_S = 0.2
+
+
+class WorkerTraceback(Exception):
+    """Where in a worker process an exception was raised."""
+
+
+def _portable(error: BaseException) -> tuple[Any, ...]:
+    """An exception in parts, since many classes cannot be pickled, or come back changed."""
+
+    def survivor(value: Any) -> Any:
+        try:
+            pickle.loads(pickle.dumps(value))
+        except Exception:
+            return repr(value)
+        return value
+
+    slots = {
+        name: getattr(error, name) for name in ("errno", "strerror", "filename") if getattr(error, name, None)
+    }
+    attributes = {name: survivor(value) for name, value in {**slots, **vars(error)}.items()}
+    names = [(id(kind), kind.__qualname__) for kind in type(error).__mro__]
+    return (
+        survivor(error),
+        names,
+        [survivor(it) for it in error.args],
+        attributes,
+        "".join(traceback.format_exception(error)),
+    )
+
+
+def _rebuilt(
+    whole: Any, names: list[tuple[int, str]], args: list[Any], attributes: dict[str, Any], trace: str
+) -> BaseException:
+    def family(kind: type[BaseException]) -> Iterator[type[BaseException]]:
+        yield kind
+        for child in type.__subclasses__(kind):
+            yield from family(child)
+
+    if isinstance(whole, BaseException):
+        error = whole
+    else:
+        # The worker is a fork, so a class that existed before it has the same address here.
+        known = {(id(kind), kind.__qualname__): kind for kind in family(BaseException)}
+        kind = next(known[name] for name in names if name in known)
+        error = kind.__new__(kind)
+    error.args = tuple(args)
+    for name, value in attributes.items():
+        with contextlib.suppress(AttributeError):
+            setattr(error, name, value)
+    error.__cause__ = WorkerTraceback(f"\n{trace}")
+    return error
+
+
+def _serve(
+    channel: socket.socket,
+    inherited: list[socket.socket],
+    transformer: Transformer,
+    threads: int,
+    parent: int,
+) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    for other in inherited:
+        other.close()
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
+    transformer.seeds_globally, transformer.collator.stack = True, _wire.stack_later
+    channel.settimeout(_LOOK_EVERY_S)
+    # Other children of the parent may hold its end of the socket open after it has died.
+    while os.getppid() == parent:
+        try:
+            at, rows, data, offsets = _wire.receive(channel)
+        except TimeoutError:
+            continue
+        except EOFError:
+            return
+        try:
+            start = perf_counter()
+            samples = [bytes(row or b"") for row in ByteColumn(data, offsets, (), False)]
+            decoded = transformer.engine.decode(at, rows, samples, threads)
+            del samples, data
+            middle = perf_counter()
+            batch, skipped = transformer(decoded)
+            decode_share = (middle - start) / (perf_counter() - start)
+            _wire.send(channel, (None, (batch, [*decoded.skipped, *skipped], decode_share)))
+            del batch, decoded
+        except BaseException as error:
+            with contextlib.suppress(OSError):
+                _wire.send(channel, (_portable(error), None))
+
+
+class InWorkers(Background):
+    """Gives batches to the workers in turn, and takes their answers in the same order."""
+
+    def __init__(
+        self, run: _native.Run, transformer: Transformer, finish: Callable[[Any], Any], count: int
+    ) -> None:
+        super().__init__(run, ahead=2 * count + 1)
+        self._finish = finish
+        self._workers: list[tuple[BaseProcess, socket.socket]] = []
+        self._sent: queue.SimpleQueue[tuple[Fed, int] | BaseException | None] = queue.SimpleQueue()
+        self._awaited: BaseProcess | None = None
+        try:
+            for _ in range(count):
+                self._fork(transformer, max(1, transformer.engine.threads // count))
+        except BaseException:
+            self.close()
+            raise
+        self._start(self._send_all)
+        self._start(self._receive_all)
+
+    def _fork(self, transformer: Transformer, threads: int) -> None:
+        ours, theirs = socket.socketpair()
+        arguments = (
+            theirs,
+            [ours, *(channel for _, channel in self._workers)],
+            transformer,
+            threads,
+            os.getpid(),
+        )
+        process = multiprocessing.get_context("fork").Process(target=_serve, args=arguments, daemon=True)
+        with theirs, warnings.catch_warnings():
+            # Python warns of forking beside threads. The core's are built for it.
+            warnings.filterwarnings("ignore", ".*multi-threaded.*fork", DeprecationWarning)
+            process.start()
+        ours.settimeout(_LOOK_EVERY_S)
+        self._workers.append((process, ours))
+
+    def _send_all(self) -> None:
+        turns = itertools.cycle(range(len(self._workers)))
+
+        def take(fed: Fed) -> None:
+            turn, (_, (data, offsets, _, _)) = next(turns), fed.batch.columns.pop()
+            # If the worker has died, the receiver says so in its turn.
+            with contextlib.suppress(ConnectionError):
+                work = (fed.batch.at, rows_of(fed.batch), np.frombuffer(data, "u1"), bytes(offsets))
+                _wire.send(self._workers[turn][1], work)
+            self._sent.put((fed, turn))
+
+        try:
+            self._feed(take)
+            self._sent.put(None)
+        except BaseException as error:
+            self._sent.put(error)
+
+    def _receive_all(self) -> None:
+        while (sent := self._sent.get()) is not None:
+            if isinstance(sent, BaseException):
+                raise sent
+            failure, answer = self._answer(*self._workers[sent[1]])
+            if failure:
+                raise _rebuilt(*failure)
+            delivered = sent[0].deliver(self._finish(answer[0]), answer[1])
+            delivered[0].decode_share = answer[2]
+            self._done.put(delivered)
+            del answer, delivered
+
+    def _answer(self, process: BaseProcess, channel: socket.socket) -> Any:
+        self._awaited = process
+        with contextlib.suppress(EOFError):
+            while not self._closed:
+                try:
+                    return _wire.receive(channel)
+                except TimeoutError:
+                    if not process.is_alive():
+                        break
+        process.join(1)
+        code = process.exitcode or 0
+        fate = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+        hint = (
+            "it may have run out of memory"
+            if code == -signal.SIGKILL
+            else "run with num_workers=0 to see why"
+        )
+        raise ShardlineError(f"transform worker {process.pid} {fate}; {hint}")
+
+    def _stuck_on(self) -> str:
+        return (
+            f"{super()._stuck_on()}, in worker {self._awaited.pid}" if self._awaited else super()._stuck_on()
+        )
+
+    def close(self) -> None:
+        self._closed = True
+        self._sent.put(None)
+        for process, _ in self._workers:
+            process.kill()
+        super().close()
+        for process, channel in self._workers:
+            process.join()
+            channel.close()
+        self._workers, self._awaited = [], None

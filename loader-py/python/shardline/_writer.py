@@ -1,0 +1,121 @@
+"""Writes shards from Python values."""
+
+import gzip
+import io
+import json
+import numbers
+import os
+from collections.abc import Iterable, Mapping
+from types import TracebackType
+from typing import Any, Self
+
+import numpy as np
+
+from . import _checks as checks
+from . import _native
+from ._dataset import Path
+
+_IMAGE_FORMATS = {"jpg": "JPEG", "jpeg": "JPEG", "png": "PNG", "webp": "WEBP", "tif": "TIFF", "tiff": "TIFF"}
+
+
+class Writer:
+    """Writes samples, in the order given, to shards with indexes and a manifest.
+
+    The dataset appears when the `with` block ends, or at `close()`. If the block raises, what was
+    written is removed.
+    """
+
+    def __init__(
+        self,
+        destination: Path,
+        *,
+        shard_size: checks.Size = "256MB",
+        classes: Iterable[str] | None = None,
+        overwrite: bool = False,
+        storage_options: Mapping[str, object] | None = None,
+    ) -> None:
+        self._classes = None if classes is None else [str(name) for name in classes]
+        size, options = checks.size("shard_size", shard_size), checks.storage_options(storage_options)
+        self._writer = _native.Writer(
+            os.fspath(destination), size, checks.flag("overwrite", overwrite), options
+        )
+
+    def write(self, sample: Mapping[str, Any]) -> None:
+        """Adds a sample: its `__key__`, and a value for each extension. `None` adds no member."""
+        if not isinstance(sample, Mapping):
+            raise TypeError(f"a sample must be a dict, not {type(sample).__name__}")
+        key = sample.get("__key__")
+        if not isinstance(key, str | numbers.Integral):
+            raise ValueError(f'a sample needs a "__key__" that is text, not {key!r}')
+        members = []
+        for extension, value in sample.items():
+            if not isinstance(extension, str):
+                raise TypeError(f"sample {key!r}: {extension!r} is not an extension")
+            if value is not None and not extension.startswith("__"):
+                try:
+                    members.append((extension, _encode(extension.lower(), value)))
+                except (TypeError, ValueError, OSError) as error:
+                    raise TypeError(f"sample {key!r}, member {extension!r}: {error}") from error
+        self._writer.write(str(key).encode("utf-8", "surrogateescape"), members)
+
+    def close(self) -> None:
+        """Finishes the last shard, and publishes the dataset."""
+        self._writer.finish(self._classes)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        if error is None:
+            self.close()
+        else:
+            self._writer.abandon()
+
+
+def _encode(extension: str, value: Any) -> bytes:
+    stem, _, last = extension.rpartition(".")
+    if last == "gz":
+        plain = _encode(stem, value)
+        is_zipped = isinstance(value, bytes | bytearray | memoryview) and plain.startswith(b"\x1f\x8b")
+        return plain if is_zipped else gzip.compress(plain, mtime=0)
+    if isinstance(value, bytes | bytearray | memoryview):
+        return bytes(value)
+    if isinstance(value, str):
+        return value.encode()
+    if hasattr(value, "detach"):
+        value = value.detach().cpu().numpy()
+    if last == "json":
+        return json.dumps(value, default=_plain).encode()
+    file = io.BytesIO()
+    if last == "npy":
+        np.save(file, np.asarray(value), allow_pickle=False)
+    elif last in _IMAGE_FORMATS and hasattr(value, "__array_interface__"):
+        import PIL.Image
+
+        image = value if isinstance(value, PIL.Image.Image) else PIL.Image.fromarray(value)
+        image.save(file, _IMAGE_FORMATS[last], quality=95) if last in ("jpg", "jpeg", "webp") else image.save(
+            file, _IMAGE_FORMATS[last]
+        )
+    elif isinstance(value, numbers.Real | np.bool_) or (isinstance(value, np.ndarray) and value.ndim == 0):
+        number = np.asarray(value).item()
+        return str(int(number) if isinstance(number, bool) else number).encode()
+    elif (
+        isinstance(value, np.ndarray)
+        and value.dtype.kind in "biuf"
+        and last in ("bin", "raw", "tokens", "tok")
+    ):
+        return value.astype(value.dtype.newbyteorder("<")).tobytes()
+    else:
+        raise TypeError(
+            f"cannot store {type(value).__name__} under this extension; use json for dicts and lists, "
+            "npy or bin for arrays, jpg or png for images, or pass bytes"
+        )
+    return file.getvalue()
+
+
+def _plain(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"{type(value).__name__} cannot be written as JSON")
+    return value.tolist()

@@ -1,0 +1,47 @@
+//! `shardline._native`: a thin binding. The package's Python code checks arguments and builds tensors.
+
+mod batch;
+mod buffer;
+mod call;
+mod data;
+mod engine;
+mod stats;
+mod writer;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+mod _native {
+    use std::ffi::OsString;
+
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use crate::{
+        batch::Batch,
+        buffer::Buffer,
+        data::Data,
+        engine::{Cursor, Engine, Run},
+        stats::Recorder,
+        writer::Writer,
+    };
+
+    #[pymodule_init]
+    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        crate::call::install_logger();
+        module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
+        module.add("IS_DEBUG_BUILD", cfg!(debug_assertions))
+    }
+
+    #[pyfunction]
+    fn parse_size(py: Python<'_>, text: &str) -> PyResult<u64> {
+        loader_core::text::parse_size(text).map_err(|error| crate::call::exception(py, &error))
+    }
+
+    /// Runs `shardtool`, which then owns the process's signals and warnings.
+    #[pyfunction]
+    fn command(py: Python<'_>, program: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
+        crate::call::log_to_terminal();
+        py.detach(|| shardtool::run(program, arguments))
+    }
+}

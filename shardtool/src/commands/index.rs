@@ -1,0 +1,48 @@
+use loader_core::Result;
+use loader_core::text::{count, size};
+use loader_core::write::index::{self, Options};
+
+use crate::arguments::{self, Source};
+use crate::terminal::Terminal;
+
+/// Write indexes and a manifest for tars that exist
+#[derive(clap::Args)]
+#[command(
+    after_help = "Example:\n  shardtool index 's3://bucket/train-{000..127}.tar' --output indexes/train"
+)]
+pub struct Index {
+    #[command(flatten)]
+    source: Source,
+    /// Write them here, not beside the tars; this folder is then a source
+    #[arg(long, value_name = "DIR")]
+    output: Option<String>,
+    /// Replace the manifest, and read every tar again
+    #[arg(long)]
+    overwrite: bool,
+    /// Index only the Ith of each N tars, counting from 0; a last run without it writes the manifest
+    #[arg(long, value_name = "I/N", value_parser = arguments::part)]
+    part: Option<(usize, usize)>,
+}
+
+impl Index {
+    pub fn run(self, terminal: &Terminal) -> Result<()> {
+        let mut locator = self.source.storage.locator()?;
+        let output = self.output.map(|output| locator.parse(&output)).transpose()?;
+        let options = Options { output, overwrite: self.overwrite, part: self.part };
+        let indexed = index::index(&self.source.names, &mut locator, &options, terminal)?;
+        let lines = [
+            Some(format!(
+                "Indexed {} in {} ({})",
+                count(indexed.samples, "sample"),
+                count(indexed.shards, "shard"),
+                size(indexed.bytes)
+            )),
+            indexed.manifest.as_ref().map(|manifest| format!("  manifest: {manifest}")),
+            (indexed.kept_shards > 0)
+                .then(|| format!("  indexes kept from an earlier run: {}", indexed.kept_shards)),
+            (indexed.stray_members > 0)
+                .then(|| format!("  stray members skipped: {}", indexed.stray_members)),
+        ];
+        terminal.show(&indexed, lines.into_iter().flatten())
+    }
+}

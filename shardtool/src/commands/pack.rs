@@ -1,0 +1,130 @@
+use loader_core::Result;
+use loader_core::text::{count, size};
+use loader_core::write::pack::{self, Keys, Labels, Options, Share};
+
+use crate::arguments::{self, Storage};
+use crate::terminal::Terminal;
+
+/// Pack files, archives or another format into shards, with their indexes and a manifest
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  shardtool pack photos/train s3://bucket/train --labels folder")]
+pub struct Pack {
+    /// A folder or prefix of files; or tar, zip, Parquet, TFRecord or MDS files, by folder or pattern
+    #[arg(value_name = "SRC")]
+    source: String,
+    /// The folder or prefix for the shards
+    #[arg(value_name = "DST")]
+    destination: String,
+    /// The size to aim for; shards are evened out below it
+    #[arg(long, value_name = "SIZE", default_value = "256MB", value_parser = arguments::size)]
+    shard_size: u64,
+    /// `folder` numbers the top folders as classes; a CSV, TSV or JSON Lines table is joined by file name
+    #[arg(long, value_name = "folder|FILE")]
+    labels: Option<String>,
+    /// The seed of the shuffle
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
+    /// Keep the files in the order of their names
+    #[arg(long, conflicts_with = "seed")]
+    no_shuffle: bool,
+    /// Where a file's key ends
+    #[arg(long, value_enum, default_value = "auto")]
+    keys: KeyRule,
+    /// Join parallel trees: images/a.jpg and masks/a.png become a.images.jpg and a.masks.png
+    #[arg(long)]
+    join: bool,
+    /// Take only files or folders that match, by name or path; may be repeated
+    #[arg(long, value_name = "GLOB")]
+    include: Vec<String>,
+    /// Leave out files or folders that match; may be repeated
+    #[arg(long, value_name = "GLOB")]
+    exclude: Vec<String>,
+    /// Extensions that every sample needs, such as jpg,txt; a sample without them is bad
+    #[arg(long, value_name = "EXT", value_delimiter = ',')]
+    require: Vec<String>,
+    /// Leave out and list bad samples, where they would stop the command
+    #[arg(long)]
+    skip_bad: bool,
+    /// Report what would be packed, and write nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Replace the dataset at DST, which stays whole until the new one is
+    #[arg(long)]
+    overwrite: bool,
+    /// Do not wait for the disk; a power cut may then lose shards
+    #[arg(long)]
+    no_sync: bool,
+    /// Write only the Ith of N shares of the shards, counting from 0
+    #[arg(long, value_name = "I/N", value_parser = arguments::part)]
+    part: Option<(usize, usize)>,
+    /// Check that the parts have written every shard, and write the manifest
+    #[arg(long, conflicts_with = "part")]
+    finish: bool,
+    #[command(flatten)]
+    storage: Storage,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum KeyRule {
+    /// At the last dot, but .nii.gz stays whole and 0001.seg.png joins 0001.jpg
+    Auto,
+    FirstDot,
+    LastDot,
+}
+
+impl Pack {
+    pub fn run(self, terminal: &Terminal) -> Result<()> {
+        let mut locator = self.storage.locator()?;
+        let options = Options {
+            shard_size: self.shard_size,
+            seed: (!self.no_shuffle).then_some(self.seed),
+            labels: match self.labels.as_deref() {
+                None => Labels::None,
+                Some("folder") => Labels::Folder,
+                Some(table) => Labels::Table(locator.parse(table)?),
+            },
+            keys: match self.keys {
+                KeyRule::Auto => Keys::Auto,
+                KeyRule::FirstDot => Keys::FirstDot,
+                KeyRule::LastDot => Keys::LastDot,
+            },
+            join: self.join,
+            include: self.include,
+            exclude: self.exclude,
+            require: self.require,
+            skip_bad: self.skip_bad,
+            dry_run: self.dry_run,
+            overwrite: self.overwrite,
+            sync: !self.no_sync,
+            share: self.part.map_or(if self.finish { Share::Finish } else { Share::All }, |(part, parts)| {
+                Share::Part(part, parts)
+            }),
+        };
+        let folder = locator.parse(&self.destination)?;
+        let packed = pack::pack(&self.source, &folder, &mut locator, &options, terminal)?;
+        packed.skipped.iter().for_each(|fault| log::warn!("skipped: {fault}"));
+
+        let verb = if self.dry_run { "Would pack" } else { "Packed" };
+        let (samples, shards) = (count(packed.samples, "sample"), count(packed.shards, "shard"));
+        let notes = [
+            ("classes", packed.classes.unwrap_or(0) as u64),
+            ("shards kept from an earlier run", packed.kept_shards),
+            ("hidden and system files skipped", packed.junk),
+            ("files excluded", packed.excluded),
+            ("files left out", packed.left_out),
+            ("rows with no file", packed.rows_without_file),
+            ("samples with no row", packed.samples_without_row),
+            ("bad samples or files skipped", packed.skipped.len() as u64),
+        ];
+        let notes = notes
+            .iter()
+            .filter(|(_, number)| *number > 0)
+            .map(|(what, number)| format!("  {what}: {number}"));
+        terminal.show(
+            &packed,
+            [format!("{verb} {samples} into {shards} ({}) in {folder}", size(packed.bytes))]
+                .into_iter()
+                .chain(notes),
+        )
+    }
+}

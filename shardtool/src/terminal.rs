@@ -1,0 +1,108 @@
+//! Results go to stdout. Progress, warnings and errors go to stderr.
+
+use std::ffi::OsString;
+use std::fmt::Display;
+use std::io::{IsTerminal, Write, stderr, stdout};
+use std::sync::{LazyLock, Mutex};
+use std::time::{Duration, Instant};
+
+use indicatif::{ProgressBar, ProgressStyle};
+use loader_core::progress::Progress;
+use loader_core::{Error, Result, text};
+use serde::Serialize;
+
+/// How often a log file, which cannot hold a bar, gets a line of progress.
+const LOG_INTERVAL: Duration = Duration::from_secs(10);
+
+static BAR: LazyLock<ProgressBar> = LazyLock::new(ProgressBar::no_length);
+
+fn say(line: impl Display) {
+    BAR.suspend(|| drop(writeln!(stderr(), "{}", text::printable(&line.to_string()))));
+}
+
+/// Prints the core's warnings.
+pub struct Warnings;
+
+impl log::Log for Warnings {
+    fn enabled(&self, metadata: &log::Metadata<'_>) -> bool {
+        // Other crates' messages may quote URLs and keys.
+        ["loader_core", "shardtool"].iter().any(|ours| metadata.target().starts_with(ours))
+    }
+
+    fn log(&self, record: &log::Record<'_>) {
+        if self.enabled(record.metadata()) {
+            say(format_args!("warning: {}", record.args()));
+        }
+    }
+
+    fn flush(&self) {}
+}
+
+pub struct Terminal {
+    json: bool,
+    /// The words that started this command.
+    pub invocation: Vec<OsString>,
+    logged: Mutex<Instant>,
+}
+
+impl Terminal {
+    pub fn new(json: bool, invocation: Vec<OsString>) -> Self {
+        Self { json, invocation, logged: Mutex::new(Instant::now()) }
+    }
+
+    /// Prints the result, as JSON or as these lines.
+    pub fn show(&self, result: &impl Serialize, lines: impl IntoIterator<Item = String>) -> Result<()> {
+        BAR.finish_and_clear();
+        let text = match self.json {
+            true => serde_json::to_string_pretty(result).expect("results hold only text and numbers") + "\n",
+            false => lines.into_iter().map(|line| format!("{}\n", text::printable(&line))).collect(),
+        };
+        match stdout().write_all(text.as_bytes()).and_then(|()| stdout().flush()) {
+            Err(cause) if cause.kind() != std::io::ErrorKind::BrokenPipe => {
+                Err(Error::io("write", "the result", cause))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn fail(&self, error: &Error) {
+        BAR.finish_and_clear();
+        say(format_args!("error: {error}"));
+    }
+}
+
+impl Progress for Terminal {
+    fn begin(&self, stage: &str, total: u64) {
+        let template = match total {
+            0 => "{msg} {spinner} {elapsed}",
+            _ => {
+                "{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes}, {decimal_bytes_per_sec}, {eta} left"
+            }
+        };
+        BAR.set_style(ProgressStyle::with_template(template).expect("the templates are valid"));
+        BAR.reset();
+        BAR.set_length(total);
+        BAR.set_message(stage.to_owned());
+        if stderr().is_terminal() {
+            BAR.enable_steady_tick(Duration::from_millis(200));
+        }
+    }
+
+    fn advance(&self, bytes: u64) {
+        BAR.inc(bytes);
+        if let Ok(mut logged) = self.logged.try_lock()
+            && logged.elapsed() > LOG_INTERVAL
+            && BAR.is_hidden()
+        {
+            *logged = Instant::now();
+            let total =
+                BAR.length().filter(|&total| total > 0).map(|total| format!(" of {}", text::size(total)));
+            say(format_args!(
+                "{}: {}{}",
+                BAR.message(),
+                text::size(BAR.position()),
+                total.unwrap_or_default()
+            ));
+        }
+    }
+}
