@@ -12,7 +12,7 @@ SOURCES := Cargo.toml Cargo.lock pyproject.toml \
 demo: $(VENV)/demo.done install
 	$(BIN)/python examples/demo.py
 
-test: $(VENV)/dev.done install
+test: $(VENV)/dev.done build/writers/done install
 	cargo test --release --locked
 	$(BIN)/pytest
 
@@ -33,6 +33,11 @@ $(BIN)/uv:
 
 $(VENV)/%.done: pyproject.toml | $(BIN)/uv
 	$(INSTALL) --group $*
+	touch $@
+
+build/writers/done: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python build/writers
+	$(BIN)/uv pip install --quiet --python build/writers/bin/python --group writers
 	touch $@
 
 dist/wheel.done: $(SOURCES) | $(VENV)/build.done

@@ -16,6 +16,7 @@ pub mod parallel;
 pub mod pipeline;
 pub mod process;
 pub mod progress;
+pub mod review;
 pub mod ring;
 pub mod stats;
 pub mod store;

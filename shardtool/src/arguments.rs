@@ -1,11 +1,13 @@
 //! Arguments that several subcommands share.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use clap::Args;
 use loader_core::cache::Settings;
 use loader_core::dataset::{Data, OpenOptions};
 use loader_core::store::{Locator, StorageOptions};
+use loader_core::stream::Stream;
 use loader_core::{Result, error};
 
 pub use loader_core::text::parse_size as size;
@@ -48,6 +50,14 @@ pub struct Source {
 }
 
 impl Source {
+    /// The shards, to be read whole. None is indexed first, so a bad one stops nothing.
+    pub fn shards(&self) -> Result<Arc<Stream>> {
+        let Data::Streamed(stream) = self.open(None, Some(true))? else {
+            unreachable!("streaming was asked for")
+        };
+        Ok(stream)
+    }
+
     pub fn open(&self, cache: Option<Settings>, stream: Option<bool>) -> Result<Data> {
         Data::open(&self.names, &OpenOptions { cache, storage: self.storage.options()?, stream })
     }

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 
 pub use self::open::{Data, OpenOptions};
 use self::pages::IndexPages;
-pub use self::shard::Shard;
+pub use self::shard::{Shard, damaged};
 use crate::format::{Digest, Digester, manifest};
 use crate::process::PerProcess;
 use crate::stats::Meter;

@@ -82,9 +82,12 @@ impl Data {
         }
         let classes = opener.classes();
         if opener.must_stream(options)? {
+            if options.cache.is_some() {
+                log::warn!("a streamed dataset does not use the cache");
+            }
             let shard = |(origin, found): (Origin, Option<Indexed>)| StreamedShard {
                 origin,
-                listed: found.map(|found| found.summary),
+                listed: found.map(|found| (found.summary, found.index)),
             };
             return Ok(Self::Streamed(Arc::new(Stream {
                 shards: opener.tars.into_iter().map(shard).collect(),
@@ -217,6 +220,9 @@ impl Opener {
     }
 
     fn must_stream(&self, options: &OpenOptions) -> Result<bool> {
+        if options.stream == Some(true) {
+            return Ok(true);
+        }
         let mut asked = Vec::new();
         let mut obstacles = self
             .tars
@@ -224,18 +230,14 @@ impl Opener {
             .map(|(tar, found)| Ok(obstacle(tar, found.is_some(), &mut asked)?.map(|why| (tar, why))));
         let found: Option<_> = obstacles.find_map(Result::transpose).transpose()?;
         match (found, options.stream) {
-            (None, None | Some(false)) => return Ok(false),
+            (None, _) => return Ok(false),
             (Some((tar, why)), Some(false)) => {
                 return Err(error!(Data, "{tar} {why}, it could be read without streaming"));
             }
-            (Some((tar, why)), None) => log::warn!(
+            (Some((tar, why)), _) => log::warn!(
                 "the dataset is streamed, since {tar} {why}, it would have a length, checksums, a full shuffle, and \
                  instant resume at any world size"
             ),
-            (_, Some(true)) => {}
-        }
-        if options.cache.is_some() {
-            log::warn!("a streamed dataset does not use the cache");
         }
         Ok(true)
     }

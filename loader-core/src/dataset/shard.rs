@@ -144,18 +144,19 @@ impl Shard {
     pub fn sample_again(&self, entry: &Entry, meter: &Arc<Meter>) -> Result<Vec<u8>> {
         self.data.forget(&entry.range());
         let bytes = self.data.object.read_blocking(vec![entry.range()], meter)?.swap_remove(0);
-        if crc32c(&bytes) == entry.crc { Ok(bytes) } else { Err(self.damaged(entry, &bytes)) }
+        if crc32c(&bytes) == entry.crc { Ok(bytes) } else { Err(damaged(self.location(), entry, &bytes)) }
     }
+}
 
-    fn damaged(&self, entry: &Entry, bytes: &[u8]) -> Error {
-        let key = Layout::default().parse(bytes).map(|sample| format!(" {:?}", text::name(sample.key())));
-        error!(
-            Sample,
-            "{}, sample{} at byte {}: its checksum is wrong, so the shard was damaged or altered after it \
+/// The error for a sample whose bytes do not have its checksum.
+pub fn damaged(shard: &Location, entry: &Entry, bytes: &[u8]) -> Error {
+    let key = Layout::default().parse(bytes).map(|sample| format!(" {:?}", text::name(sample.key())));
+    error!(
+        Sample,
+        "{}, sample{} at byte {}: its checksum is wrong, so the shard was damaged or altered after it \
              was indexed; restore it, or run `shardtool index --overwrite` if the change was meant",
-            self.location(),
-            key.unwrap_or_default(),
-            entry.offset
-        )
-    }
+        shard,
+        key.unwrap_or_default(),
+        entry.offset
+    )
 }

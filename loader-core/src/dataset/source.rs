@@ -224,6 +224,26 @@ pub fn tars_listed(file: &Location, locator: &mut Locator) -> Result<Vec<Locatio
     }
 }
 
+/// The deepest folder that holds all the tars, and their names under it.
+pub fn common_folder(tars: &[Location]) -> Option<(Location, Vec<String>)> {
+    let name_under = |tar: &Location, top: &str| {
+        let (mut folder, mut name) = tar.split();
+        while folder.to_string() != top {
+            let (parent, part) = folder.split();
+            (folder, name) = (parent, format!("{}/{name}", Some(part).filter(|part| !part.is_empty())?));
+        }
+        Some(name)
+    };
+    let mut folder = tars.first()?.split().0;
+    loop {
+        let top = folder.to_string();
+        if let Some(names) = tars.iter().map(|tar| name_under(tar, &top)).collect() {
+            return Some((folder, names));
+        }
+        folder = Some(folder.split()).filter(|(_, part)| !part.is_empty())?.0;
+    }
+}
+
 /// The manifest in a folder. A folder that is still being written is an error.
 pub fn manifest_in(folder: &Location) -> Result<Option<Manifest>> {
     let location = folder.join(manifest::NAME);

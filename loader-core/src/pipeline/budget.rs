@@ -37,7 +37,8 @@ impl Budget {
             text::size(memory),
             text::size(2 * larger)
         );
-        Ok(Self { memory, batch, threads })
+        // A slot that grows is made with room to spare.
+        Ok(Self { memory, batch: batch + rows.saturating_mul(decoded_row.min(stored_row)) / 2, threads })
     }
 
     /// How many batches may be ready or in the making, given the size of the latest.
@@ -49,7 +50,7 @@ impl Budget {
 
     /// The slots that are kept for reuse.
     pub fn spare(&self) -> u64 {
-        self.memory / 2
+        ((self.depth(0) as u64 + 2) * self.batch).max(self.memory / 8).min(self.memory / 2)
     }
 
     pub fn spans(&self) -> u64 {

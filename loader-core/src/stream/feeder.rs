@@ -112,7 +112,7 @@ impl Pass {
                         bytes = 0;
                         sender.send(Ok(std::mem::take(&mut chunk))).map_err(|_| Error::interrupted())?;
                     }
-                    interrupt::check().map(|()| true)
+                    interrupt::check()
                 })
             };
             let end = interrupt::scope(move || stopped.load(Relaxed), || guarded(read));

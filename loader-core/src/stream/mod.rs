@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 pub use self::feeder::StreamFeeder;
 pub use self::schedule::StreamSchedule;
-use crate::format::index::{Builder, Summary};
+use crate::format::index::{Entry, HEADER, Summary};
 use crate::format::scan::{Scanned, Scanner};
 use crate::format::{Digest, Digester, compression};
 use crate::stats::Meter;
@@ -50,36 +50,43 @@ impl Origin {
 #[derive(Clone)]
 pub struct StreamedShard {
     pub origin: Origin,
-    /// What a manifest says of it.
-    pub listed: Option<Summary>,
+    /// What a manifest says of it, and where its index is.
+    pub listed: Option<(Summary, Location)>,
 }
 
 impl StreamedShard {
-    /// Hands `take` each sample, for as long as it returns true.
+    /// Its whole index, if it has one.
+    pub fn entries(&self) -> Result<Option<Vec<Entry>>> {
+        let Some((summary, index)) = &self.listed else { return Ok(None) };
+        let bytes = index.read(u64::MAX)?;
+        let blocks = bytes.get(HEADER..summary.index_length() as usize).unwrap_or_default();
+        summary.decode_blocks(0..summary.blocks(), blocks).map(Some).map_err(|error| error.at(index))
+    }
+
+    /// Hands `take` each sample, checked against the index if there is one.
     pub fn scan(
         &self,
         ahead: u64,
         meter: &Arc<Meter>,
-        mut take: impl FnMut(Scanned) -> Result<bool>,
+        mut take: impl FnMut(Scanned) -> Result<()>,
     ) -> Result<()> {
-        let (mut scanner, mut index) =
-            (Scanner::new(self.origin.open(ahead, meter)?, Some(MAX_SAMPLE)), Builder::default());
-        while let Some(sample) = scanner.sample().map_err(|error| error.at(&self.origin))? {
-            if self.listed.is_some() {
-                index.push(sample.entry);
-            }
-            if !take(sample)? {
-                return Ok(());
-            }
+        let mut listed = self.entries()?.map(Vec::into_iter);
+        let mut scanner = Scanner::new(self.origin.open(ahead, meter)?, Some(MAX_SAMPLE));
+        loop {
+            let (start, sample) =
+                (scanner.offset(), scanner.sample().map_err(|error| error.at(&self.origin))?);
+            ensure!(
+                listed
+                    .as_mut()
+                    .is_none_or(|listed| listed.next() == sample.as_ref().map(|sample| sample.entry)),
+                Data,
+                "{} differs from its index near byte {start}, so it was damaged or altered; restore it, or run \
+                 `shardtool index --overwrite` if the change was meant",
+                self.origin
+            );
+            let Some(sample) = sample else { return Ok(()) };
+            take(sample)?;
         }
-        ensure!(
-            self.listed.is_none_or(|listed| listed == index.finish(scanner.offset()).summary),
-            Data,
-            "{} is not the shard that its manifest lists, so it was damaged or altered; restore it, or run \
-             `shardtool index --overwrite` if the change was meant",
-            self.origin
-        );
-        Ok(())
     }
 }
 
@@ -94,6 +101,11 @@ impl Stream {
         (shard as u64) << 32 | row
     }
 
+    /// The size of these shards, if manifests list them all.
+    pub fn listed_bytes(shards: &[StreamedShard]) -> Option<u64> {
+        shards.iter().map(|shard| Some(shard.listed.as_ref()?.0.size)).sum()
+    }
+
     pub fn origin_of(&self, number: u64) -> &Origin {
         &self.shards[(number >> 32) as usize].origin
     }
@@ -104,7 +116,7 @@ impl Stream {
         digester.bytes("stream");
         for shard in &self.shards {
             match (&shard.listed, &shard.origin) {
-                (Some(listed), _) => digester.digest(listed.digest),
+                (Some((listed, _)), _) => digester.digest(listed.digest),
                 (None, Origin::File(file)) => digester.bytes(file.split().1),
                 (None, Origin::Command(command)) => {
                     digester.bytes(pipe::shown(command).rsplit(['/', ' ']).next().unwrap_or_default())

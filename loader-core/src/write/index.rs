@@ -99,26 +99,6 @@ fn tars(sources: &[String], locator: &mut Locator) -> Result<Vec<Location>> {
     Ok(tars)
 }
 
-/// The deepest folder that holds all the tars, and their names under it.
-fn common_folder(tars: &[Location]) -> Option<(Location, Vec<String>)> {
-    let name_under = |tar: &Location, top: &str| {
-        let (mut folder, mut name) = tar.split();
-        while folder.to_string() != top {
-            let (parent, part) = folder.split();
-            (folder, name) = (parent, format!("{}/{name}", Some(part).filter(|part| !part.is_empty())?));
-        }
-        Some(name)
-    };
-    let mut folder = tars.first()?.split().0;
-    loop {
-        let top = folder.to_string();
-        if let Some(names) = tars.iter().map(|tar| name_under(tar, &top)).collect() {
-            return Some((folder, names));
-        }
-        folder = Some(folder.split()).filter(|(_, part)| !part.is_empty())?.0;
-    }
-}
-
 /// The size of each file in the folders of `files`, and when it was written.
 fn survey<'a>(files: impl Iterator<Item = &'a Location>) -> HashMap<String, (u64, i64)> {
     let (mut seen, mut found) = (HashSet::default(), HashMap::default());
@@ -144,7 +124,7 @@ pub fn index(
 ) -> Result<Indexed> {
     let _net = net::lease();
     let tars = tars(sources, locator)?;
-    let (home, names) = common_folder(&tars)
+    let (home, names) = source::common_folder(&tars)
         .ok_or_else(|| error!(Usage, "the tars are on several stores; index each store's apart"))?;
     ensure!(names.iter().collect::<HashSet<_>>().len() == names.len(), Usage, "the source names a tar twice");
     let folder = options.output.as_ref().unwrap_or(&home);

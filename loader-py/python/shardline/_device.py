@@ -63,10 +63,11 @@ class Lender:
         sizes, self._depth = engine.loans()
         self._engine, self._allocate, self._sizes = engine, allocate, collections.Counter(sizes)
 
-    def top_up(self, starting: bool = False) -> None:
-        batches = self.SPARE + (self._depth if starting else 0)
+    def lend(self, batches: int | None = None) -> None:
+        """Lends the slots of so many batches, or of all that a new run begins with."""
+        most = self._depth + self.SPARE
         for size, fields in self._sizes.items():
-            for _ in range(batches * fields - self._engine.unused_loans(size)):
+            for _ in range(min((batches or most) * fields, most * fields - self._engine.unused_loans(size))):
                 tensor = self._allocate(size)
                 self._engine.lend(tensor.data_ptr(), size, tensor)
 
@@ -80,7 +81,7 @@ class Pinned:
 
     def _pin(self, delivery: Delivery) -> Delivery:
         start = perf_counter()
-        self._lender.top_up()
+        self._lender.lend(1)
         delivery.batch = pin(delivery.batch)
         delivery.device_s += perf_counter() - start
         return delivery

@@ -256,8 +256,8 @@ class Loader:
     def _launch(self, at: _native.Cursor, run: _native.Run | None, workers: int) -> tuple[_native.Run, Stage]:
         allocate = _device.pinned_allocator() if self._as_tensors else None
         lender = allocate and _device.Lender(self._engine, allocate)
-        if lender:
-            lender.top_up(starting=run is None)
+        if lender and run is None:
+            lender.lend()
         run = run or self._engine.run(at)
         run.open(at.iteration)
         stage: Stage

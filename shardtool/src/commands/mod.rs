@@ -3,8 +3,11 @@
 mod bench;
 mod cache;
 mod index;
+mod inspect;
 mod pack;
 mod stage;
+mod unpack;
+mod verify;
 
 use loader_core::Result;
 
@@ -14,6 +17,9 @@ use crate::terminal::Terminal;
 pub enum Command {
     Pack(pack::Pack),
     Index(index::Index),
+    Inspect(inspect::Inspect),
+    Verify(verify::Verify),
+    Unpack(unpack::Unpack),
     Stage(stage::Stage),
     Cache(cache::Cache),
     Bench(bench::Bench),
@@ -24,6 +30,9 @@ impl Command {
         match self {
             Self::Pack(command) => command.run(terminal),
             Self::Index(command) => command.run(terminal),
+            Self::Inspect(command) => command.run(terminal),
+            Self::Verify(command) => command.run(terminal),
+            Self::Unpack(command) => command.run(terminal),
             Self::Stage(command) => command.run(terminal),
             Self::Cache(command) => command.run(terminal),
             Self::Bench(command) => command.run(terminal),

@@ -1,6 +1,6 @@
 use loader_core::Result;
 use loader_core::text::{count, size};
-use loader_core::write::pack::{self, Keys, Labels, Options, Share};
+use loader_core::write::pack::{self, Format, Keys, Labels, Options, Share};
 
 use crate::arguments::{self, Storage};
 use crate::terminal::Terminal;
@@ -27,6 +27,9 @@ pub struct Pack {
     /// Keep the files in the order of their names
     #[arg(long, conflicts_with = "seed")]
     no_shuffle: bool,
+    /// What SRC holds [default: told from the names of its files]
+    #[arg(long, value_enum)]
+    format: Option<Kind>,
     /// Where a file's key ends
     #[arg(long, value_enum, default_value = "auto")]
     keys: KeyRule,
@@ -72,6 +75,16 @@ enum KeyRule {
     LastDot,
 }
 
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Kind {
+    Files,
+    Tar,
+    Zip,
+    Parquet,
+    Tfrecord,
+    Mds,
+}
+
 impl Pack {
     pub fn run(self, terminal: &Terminal) -> Result<()> {
         let mut locator = self.storage.locator()?;
@@ -88,6 +101,14 @@ impl Pack {
                 KeyRule::FirstDot => Keys::FirstDot,
                 KeyRule::LastDot => Keys::LastDot,
             },
+            format: self.format.map(|kind| match kind {
+                Kind::Files => Format::Files,
+                Kind::Tar => Format::Tar,
+                Kind::Zip => Format::Zip,
+                Kind::Parquet => Format::Parquet,
+                Kind::Tfrecord => Format::TfRecord,
+                Kind::Mds => Format::Mds,
+            }),
             join: self.join,
             include: self.include,
             exclude: self.exclude,

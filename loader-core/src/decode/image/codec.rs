@@ -148,7 +148,9 @@ fn other<'a>(data: &[u8], mode: Mode, buffer: &'a mut Vec<u8>) -> Result<(Pixels
     })?;
     let damaged =
         |cause: image::ImageError| Error::new(Kind::Sample, format!("the image cannot be decoded ({cause})"));
-    let mut reader = ImageReader::with_format(Cursor::new(data), format);
+    let indexed = super::tiff::without_palette(data);
+    let mut reader =
+        ImageReader::with_format(Cursor::new(indexed.as_ref().map_or(data, |(grey, _)| grey)), format);
     let mut limits = image::Limits::default();
     limits.max_alloc = Some(8 * MAX_PIXELS);
     reader.limits(limits);
@@ -168,10 +170,22 @@ fn other<'a>(data: &[u8], mode: Mode, buffer: &'a mut Vec<u8>) -> Result<(Pixels
         "only a PNG keeps a mask's palette indices; save it as one"
     );
     let turn = decoder.orientation().map_or(1, Orientation::to_exif);
-    let out = ring::scratch(buffer, decoder.total_bytes() as usize)?;
+    let size = decoder.total_bytes() as usize;
+    let palette = indexed
+        .as_ref()
+        .map(|(_, colours)| colours)
+        .filter(|_| colour == ColorType::L8 && mode != Mode::Labels);
+    let out = ring::scratch(buffer, if palette.is_some() { 3 * size } else { size })?;
     // An animation's first frame may not cover the canvas.
     out.fill(0);
-    decoder.read_image(out).map_err(damaged)?;
+    decoder.read_image(&mut out[..size]).map_err(damaged)?;
+    if let Some(colours) = palette {
+        for at in (0..size).rev() {
+            let colour = colours[usize::from(out[at])];
+            out[3 * at..][..3].copy_from_slice(&colour);
+        }
+        return Ok((Pixels::whole(out, 3, width, height), turn));
+    }
     let is_wide = colour.bytes_per_pixel() > colour.channel_count();
     let channels = if is_wide {
         narrow(out, channels, colour == ColorType::L16, mode, u16::from_ne_bytes)?

@@ -5,6 +5,7 @@ mod geometry;
 mod jpeg;
 mod pixels;
 mod resample;
+mod tiff;
 
 use serde::Deserialize;
 
@@ -19,6 +20,11 @@ use crate::{Result, ensure, ring};
 /// What a field with no extension takes, by priority.
 pub const EXTENSIONS: [&str; 10] = ["jpg", "jpeg", "png", "webp", "jfif", "jpe", "bmp", "gif", "tif", "tiff"];
 pub const MAX_PIXELS: u64 = 1 << 28;
+
+/// Whether an extension such as `seg.png` ends as an image's does.
+pub fn is_image(extension: &str) -> bool {
+    extension.rsplit('.').next().is_some_and(|last| EXTENSIONS.contains(&last))
+}
 
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
 pub enum Mode {

@@ -38,9 +38,9 @@ pub fn write(
     progress: &dyn Progress,
 ) -> Result<Vec<Summary>> {
     progress.begin("packing", shards.iter().map(|&shard| plan.shards[shard].size).sum());
-    let (threads, most) = match plan.input.root.path() {
-        Some(_) => (parallel::io_threads(), usize::MAX),
-        None => (REMOTE_THREADS, REMOTE_BLOCK_SAMPLES),
+    let (threads, most) = match plan.input.is_remote() {
+        false => (parallel::io_threads(), usize::MAX),
+        true => (REMOTE_THREADS, REMOTE_BLOCK_SAMPLES),
     };
     let read = |job: Job| {
         let (samples, mut block, mut faults) =
@@ -213,6 +213,15 @@ fn copy_file(input: &Input, file: &File, sink: &mut impl Sink) -> Result<()> {
             let location = input.root.join(&file.name);
             sink.drain(&mut Reader::open(&location)?, |cause| Error::io("read", &location, cause))?
                 == file.size
+        }
+        (Origin::Spooled { offset }, _) => {
+            let (spool, _) = input.spool.as_ref().expect("spooled files have a spool");
+            for start in (offset..offset + file.size).step_by(BLOCK as usize) {
+                let mut bytes = vec![0; (offset + file.size - start).min(BLOCK) as usize];
+                local::read_at(spool, "the temporary file".as_ref(), &mut bytes, start)?;
+                sink.put(&bytes)?;
+            }
+            true
         }
         (Origin::Inside { container, offset }, _) => {
             let (container, meter) = (&input.containers[container as usize], Arc::default());

@@ -5,8 +5,8 @@ use std::ops::Range;
 use foldhash::HashSet;
 use memchr::{memchr, memchr_iter, memrchr};
 
-use super::input::File;
-use crate::format::name::{base_start, escape};
+use super::input::{File, Origin};
+use crate::format::name::{base_start, escape, split};
 
 /// Where a file's key ends.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -32,18 +32,28 @@ impl File {
     }
 
     pub fn member_name(&self) -> Vec<u8> {
-        member_name(self.key(), &self.extension())
+        self.sibling_name(&self.extension())
     }
-}
 
-pub fn member_name(key: &[u8], extension: &[u8]) -> Vec<u8> {
-    [&escape(key), &b"."[..], extension].concat()
+    /// The name of this sample's member with this extension.
+    pub fn sibling_name(&self, extension: &[u8]) -> Vec<u8> {
+        let name = [self.key(), b".", extension].concat();
+        // A key that readers already take whole must survive resharding unchanged.
+        if self.is_member && split(&name) == Some(self.key().len()) {
+            return name;
+        }
+        [&escape(self.key()), &b"."[..], extension].concat()
+    }
 }
 
 /// A tag such as `seg` or `left_2`, unlike the `0 (Clean)` of a title or the `113` of a number.
 fn is_word(part: &[u8]) -> bool {
-    part.first().is_some_and(u8::is_ascii_alphabetic)
-        && part.iter().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(byte))
+    part.first().is_some_and(u8::is_ascii_alphabetic) && is_tag(part)
+}
+
+/// A word or a number.
+fn is_tag(part: &[u8]) -> bool {
+    part.iter().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(byte))
 }
 
 fn key_end(name: &[u8], keys: Keys) -> Option<usize> {
@@ -64,6 +74,9 @@ fn key_end(name: &[u8], keys: Keys) -> Option<usize> {
 /// Gives each file its key, and returns those that have no extension.
 pub fn find_keys(files: &mut Vec<File>, keys: Keys, join: bool) -> Vec<File> {
     let bare = files.extract_if(.., |file| {
+        if !file.key.is_empty() {
+            return false;
+        }
         let start = if join { memchr(b'/', &file.name).map_or(0, |slash| slash + 1) } else { 0 };
         key_end(&file.name, keys).map(|end| file.key = start as u32..end as u32).is_none()
     });
@@ -74,20 +87,26 @@ pub fn find_keys(files: &mut Vec<File>, keys: Keys, join: bool) -> Vec<File> {
     bare
 }
 
-/// Shortens a key that is another file's key followed by tags.
+/// Shortens a key that is another file's key followed by words. In a tar, which is probably a
+/// WebDataset, words need no such file, and numbers count too if there is one.
 fn join_tagged(files: &mut [File]) {
-    fn stems(key: &[u8]) -> impl Iterator<Item = &[u8]> {
-        let base = base_start(key);
-        let dots = memchr_iter(b'.', &key[base..]).map(move |dot| base + dot);
-        dots.filter(|&dot| key[dot + 1..].split(|&byte| byte == b'.').all(is_word)).map(|dot| &key[..dot])
+    /// Each shorter key, and whether only words follow it.
+    fn stems(file: &File) -> impl Iterator<Item = (&[u8], bool)> {
+        let (key, base) = (file.key(), base_start(file.key()));
+        memchr_iter(b'.', &key[base..]).filter_map(move |dot| {
+            let all = |test: fn(&[u8]) -> bool| key[base + dot + 1..].split(|&byte| byte == b'.').all(test);
+            (all(is_word) || (file.is_member && all(is_tag))).then(|| (&key[..base + dot], all(is_word)))
+        })
     }
-    let wanted: HashSet<&[u8]> = files.iter().flat_map(|file| stems(file.key())).collect();
+    let wanted: HashSet<&[u8]> = files.iter().flat_map(stems).map(|(stem, _)| stem).collect();
     if wanted.is_empty() {
         return;
     }
     let present: HashSet<&[u8]> = files.iter().map(File::key).filter(|key| wanted.contains(key)).collect();
     let length = |file: &File| {
-        stems(file.key()).find(|stem| present.contains(stem)).unwrap_or(file.key()).len() as u32
+        let stem =
+            stems(file).find(|(stem, are_words)| present.contains(stem) || (file.is_member && *are_words));
+        stem.map_or(file.key(), |(stem, _)| stem).len() as u32
     };
     let lengths: Vec<u32> = files.iter().map(length).collect();
     for (file, length) in files.iter_mut().zip(lengths) {
@@ -97,13 +116,25 @@ fn join_tagged(files: &mut [File]) {
 
 /// Sorts files as torchvision's ImageFolder does: by top folder, then by folder, then by name.
 pub fn sort(files: &mut [File]) {
-    fn place(file: &File) -> (&[u8], &[u8], &[u8], &[u8]) {
+    fn place(file: &File) -> (&[u8], &[u8], &[u8]) {
         let (key, base) = (file.key(), base_start(file.key()));
         // The dot after the key takes part, as it does when whole names are compared.
         let stem = &file.name[file.key.start as usize + base..=file.key.end as usize];
-        (&key[..memchr(b'/', key).unwrap_or(0)], &key[..base.saturating_sub(1)], stem, &file.name)
+        (&key[..memchr(b'/', key).unwrap_or(0)], &key[..base.saturating_sub(1)], stem)
     }
-    files.sort_unstable_by(|a, b| place(a).cmp(&place(b)));
+    // The members of a sharded sample keep their order, and loose files go by name.
+    let tie = |file: &File| {
+        if let (true, Origin::Inside { offset, .. } | Origin::Spooled { offset }) =
+            (file.is_member, file.origin)
+        {
+            offset
+        } else {
+            0
+        }
+    };
+    files.sort_unstable_by(|a, b| {
+        place(a).cmp(&place(b)).then_with(|| (tie(a), &a.name).cmp(&(tie(b), &b.name)))
+    });
 }
 
 /// The runs of sorted files that share a key.

@@ -3,12 +3,19 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use foldhash::HashMap;
 use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 
+use super::formats::{Format, Gatherer};
 use super::{Labels, Options, Packed};
+use crate::dataset::source::{self, Item};
+use crate::format::index::SUFFIX;
 use crate::format::name::{base_start, is_junk};
+use crate::progress::Progress;
+use crate::review::verify::verify;
 use crate::store::{Listed, Location, Locator, Object, local};
-use crate::{Result, ensure, error};
+use crate::stream::{self, StreamedShard};
+use crate::{Result, ensure, error, text};
 
 pub struct File {
     /// Its path in the source.
@@ -17,20 +24,29 @@ pub struct File {
     pub key: Range<u32>,
     pub size: u64,
     pub origin: Origin,
+    /// Whether it comes from a tar, and so may already be named as WebDataset names members.
+    pub is_member: bool,
 }
 
 #[derive(Clone, Copy)]
 pub enum Origin {
     /// Under the root, last written at this time.
-    Loose { changed: i64 },
-    /// Inside one of the containers.
-    Inside { container: u32, offset: u64 },
+    Loose {
+        changed: i64,
+    },
+    Inside {
+        container: u32,
+        offset: u64,
+    },
+    Spooled {
+        offset: u64,
+    },
 }
 
-/// A file that holds others, uncompressed.
+/// A plain tar.
 pub struct Container {
     pub object: Arc<Object>,
-    /// When it was last written, if it is the user's and local.
+    /// When it was last written, if it is local.
     pub changed: Option<i64>,
 }
 
@@ -38,8 +54,26 @@ pub struct Input {
     pub root: Location,
     pub files: Vec<File>,
     pub containers: Vec<Container>,
+    /// A temporary file, and the checksum of all that it holds.
+    pub spool: Option<(std::fs::File, u32)>,
     /// The folders right under the root, empty ones too.
     pub top_folders: Vec<Vec<u8>>,
+    /// The names of classes that the source has already numbered.
+    pub classes: Option<Vec<String>>,
+    /// Whether a manifest vouches that the source is WebDataset shards.
+    pub is_sharded: bool,
+}
+
+impl Input {
+    pub fn new(root: Location) -> Self {
+        let (files, containers, top_folders) = Default::default();
+        Self { root, files, containers, spool: None, top_folders, classes: None, is_sharded: false }
+    }
+
+    /// Whether reading a file is a round trip.
+    pub fn is_remote(&self) -> bool {
+        self.root.path().is_none() && self.spool.is_none()
+    }
 }
 
 fn globs(patterns: &[String]) -> Result<GlobSet> {
@@ -63,23 +97,207 @@ fn matches(set: &GlobSet, name: &[u8]) -> bool {
     paths.any(|path| is_match(path) || is_match(&path[base_start(path)..]))
 }
 
-pub fn list(
-    source: &str,
-    destination: &Location,
-    locator: &mut Locator,
-    options: &Options,
-    packed: &mut Packed,
-) -> Result<Input> {
-    let (include, exclude) = (globs(&options.include)?, globs(&options.exclude)?);
-    let mut input = folder(locator.parse(source)?, destination, options, packed)?;
-    let before = input.files.len();
-    let wanted = |name: &[u8]| {
-        (include.is_empty() || matches(&include, name)) && (exclude.is_empty() || !matches(&exclude, name))
+pub struct Lister<'a> {
+    pub destination: &'a Location,
+    pub options: &'a Options,
+    pub packed: &'a mut Packed,
+    pub progress: &'a dyn Progress,
+}
+
+impl Lister<'_> {
+    pub fn list(&mut self, source: &str, locator: &mut Locator) -> Result<Input> {
+        let (include, exclude) = (globs(&self.options.include)?, globs(&self.options.exclude)?);
+        self.progress.begin("listing", 0);
+        let mut input = match &source::expand(&[source.into()], locator)?[..] {
+            [Item::Folder(root)]
+                if root.path().is_some() || Format::of_name(&root.split().1) == Format::Files =>
+            {
+                self.folder(root, locator)?
+            }
+            items => self.named(items, locator)?,
+        };
+        let before = input.files.len();
+        let wanted = |name: &[u8]| {
+            (include.is_empty() || matches(&include, name))
+                && (exclude.is_empty() || !matches(&exclude, name))
+        };
+        input.files.retain(|file| wanted(&file.name));
+        input.top_folders.retain(|folder| !matches(&exclude, folder));
+        self.packed.excluded = (before - input.files.len()) as u64;
+        Ok(input)
+    }
+
+    fn named(&mut self, items: &[Item], locator: &mut Locator) -> Result<Input> {
+        let mut files = Vec::new();
+        for item in items {
+            match item {
+                Item::Listing(file) if file.split().1 != "index.json" => {
+                    files.extend(source::tars_listed(file, locator)?)
+                }
+                Item::Tar(file) | Item::Listing(file) => files.push(file.clone()),
+                Item::Folder(file) if file.path().is_none() => files.push(file.clone()),
+                Item::Folder(_) => {
+                    return Err(error!(
+                        Usage,
+                        "only one folder can be packed; name their parent, and choose with --include"
+                    ));
+                }
+                Item::Command(_) => {
+                    return Err(error!(
+                        Usage,
+                        "the output of a command cannot be packed; save it as a file first"
+                    ));
+                }
+            }
+        }
+        let (root, names) = source::common_folder(&files)
+            .ok_or_else(|| error!(Usage, "the files to pack must be on one store"))?;
+        let format = |name: &str| {
+            self.options.format.unwrap_or(if name.ends_with("index.json") {
+                Format::Mds
+            } else {
+                Format::of_name(name)
+            })
+        };
+        let containers =
+            files.into_iter().zip(names).map(|(file, name)| (file, format(&name), name)).collect();
+        self.gather(root, containers)
+    }
+
+    fn folder(&mut self, root: &Location, locator: &mut Locator) -> Result<Input> {
+        let mut tree = match root.path() {
+            Some(path) => local::walk(path, true)?,
+            None if root.is_web() => local::Tree::default(),
+            None => local::Tree { files: root.list(true)?, ..Default::default() },
+        };
+        // The shards and the table of labels may be inside the source, and are not part of it.
+        let shards = name_under(root, self.destination);
+        let table =
+            if let Labels::Table(table) = &self.options.labels { name_under(root, table) } else { None };
+        let is_ours = |name: &[u8]| {
+            [&shards, &table]
+                .into_iter()
+                .flatten()
+                .any(|own| name.strip_prefix(&own[..]).is_some_and(|rest| matches!(rest, [] | [b'/', ..])))
+        };
+        tree.files.retain(|file| !is_ours(&file.name));
+        tree.top_folders.retain(|folder| !is_ours(folder));
+        let before = tree.files.len();
+        tree.files.retain(|file| !file.name.split(|&byte| byte == b'/').any(is_junk));
+        self.packed.junk = tree.junk + (before - tree.files.len()) as u64;
+        self.packed.skip(tree.faults, self.options)?;
+
+        let format = self
+            .options
+            .format
+            .unwrap_or_else(|| if root.is_web() { Format::Tar } else { Format::of_folder(&tree.files) });
+        if let Some(manifest) =
+            (format == Format::Tar).then(|| source::manifest_in(root)).transpose()?.flatten()
+        {
+            let shard = |listing| Ok((source::tar_of(root, listing, locator)?, format, listing.name.clone()));
+            let shards: Vec<_> = manifest.shards.iter().map(shard).collect::<Result<_>>()?;
+            // Damage that was copied would get a new checksum, and never be noticed again.
+            let listed = manifest.shards.iter().zip(&shards).map(|(listing, (tar, ..))| StreamedShard {
+                origin: stream::Origin::File(tar.clone()),
+                listed: Some((listing.summary(), root.join(format!("{}{SUFFIX}", listing.name)))),
+            });
+            if let Some(fault) = verify(&listed.collect::<Vec<_>>(), false, self.progress)?.faults.first() {
+                return Err(error!(
+                    Data,
+                    "{fault}; `shardtool verify` lists all faults, and `unpack` saves the good samples"
+                ));
+            }
+            let input = self.gather(root.clone(), shards)?;
+            return Ok(Input { classes: manifest.classes, is_sharded: true, ..input });
+        }
+        ensure!(
+            shards.is_none_or(|name| !name.is_empty()),
+            Usage,
+            "the shards need a folder of their own, not {root}"
+        );
+        if format == Format::Files {
+            let file = |Listed { name, size, changed }| File {
+                name,
+                key: 0..0,
+                size,
+                origin: Origin::Loose { changed },
+                is_member: false,
+            };
+            return Ok(Input {
+                files: tree.files.into_iter().map(file).collect(),
+                top_folders: tree.top_folders,
+                ..Input::new(root.clone())
+            });
+        }
+
+        let mut names: Vec<String> =
+            tree.files.iter().map(|file| text::name(&file.name).into_owned()).collect();
+        names.sort_unstable();
+        let has_index = names.iter().any(|name| name == "index.json");
+        let is_named = |name: &String| match format {
+            Format::Mds => name == "index.json" || (!has_index && name.ends_with("/index.json")),
+            _ => Format::of_name(name) == format,
+        };
+        // A format that was given for files with other names means them all.
+        let all = !names.iter().any(is_named) && format != Format::Mds;
+        let (chosen, mut others): (Vec<_>, Vec<_>) =
+            names.into_iter().partition(|name| all || is_named(name));
+        others.retain(|name| Format::of_name(name) != format);
+        if let Some(first) = others.first() {
+            let count = text::count(others.len() as u64, "other file");
+            log::warn!(
+                "{root} is read as {format:?} files, leaving out {count} such as {first}; to pack its files as they are, give --format files"
+            );
+            self.packed.left_out += others.len() as u64;
+        }
+        self.gather(root.clone(), chosen.into_iter().map(|name| (root.join(&name), format, name)).collect())
+    }
+
+    fn gather(&mut self, root: Location, containers: Vec<(Location, Format, String)>) -> Result<Input> {
+        let mut gatherer = Gatherer::new(root, self.destination, self.progress);
+        self.progress.begin("reading", 0);
+        containers.iter().try_for_each(|(location, format, name)| gatherer.read(location, name, *format))?;
+        gatherer.finish()?;
+        let Gatherer { mut input, junk, faults, extents, .. } = gatherer;
+        self.packed.junk += junk;
+        self.packed.skip(faults, self.options)?;
+        keep_apart(&mut input.files, &extents);
+        if matches!(self.options.labels, Labels::Folder) || self.options.join {
+            drop_wrapping_folders(&mut input.files);
+        }
+        Ok(input)
+    }
+}
+
+/// Archives that use the same names hold different samples, so each then becomes a folder.
+fn keep_apart(files: &mut [File], extents: &[(usize, String)]) {
+    let archive_of = |at: usize| extents.partition_point(|(end, _)| *end <= at);
+    let mut seen = HashMap::default();
+    let is_repeated =
+        |&at: &usize| *seen.entry(&files[at].name[..]).or_insert(archive_of(at)) != archive_of(at);
+    let Some(file) = (0..files.len()).filter(|_| extents.len() > 1).find(is_repeated).map(|at| &files[at])
+    else {
+        return;
     };
-    input.files.retain(|file| wanted(&file.name));
-    input.top_folders.retain(|folder| !matches(&exclude, folder));
-    packed.excluded = (before - input.files.len()) as u64;
-    Ok(input)
+    log::warn!(
+        "several archives hold a {}, so each key now begins with the name of its archive",
+        text::name(&file.name)
+    );
+    for (at, file) in files.iter_mut().enumerate().filter(|(_, file)| file.key.is_empty()) {
+        file.name = [extents[archive_of(at)].1.as_bytes(), b"/", &file.name].concat().into();
+    }
+}
+
+/// An archive usually holds one folder, and the classes or trees are inside that.
+fn drop_wrapping_folders(files: &mut [File]) {
+    while let Some(slash) = files.first().and_then(|first| memchr::memchr(b'/', &first.name)) {
+        let top = files[0].name[..=slash].to_vec();
+        let is_inside = |file: &File| file.key.is_empty() && file.name.starts_with(&top);
+        if !files.iter().all(is_inside) || !files.iter().any(|file| file.name[top.len()..].contains(&b'/')) {
+            return;
+        }
+        files.iter_mut().for_each(|file| file.name = file.name[top.len()..].into());
+    }
 }
 
 /// The name of `inner` under `root`, if it is there.
@@ -90,40 +308,4 @@ fn name_under(root: &Location, inner: &Location) -> Option<Vec<u8>> {
     };
     let (root, inner) = (real(root), real(inner) + "/");
     Some(inner.strip_prefix(root.trim_end_matches('/'))?.strip_prefix('/')?.trim_end_matches('/').into())
-}
-
-fn folder(root: Location, destination: &Location, options: &Options, packed: &mut Packed) -> Result<Input> {
-    let mut tree = match root.path() {
-        Some(path) => local::walk(path, true)?,
-        None => local::Tree { files: root.list(true)?, ..Default::default() },
-    };
-    // The shards and the table of labels may be inside the source, and are not part of it.
-    let shards = name_under(&root, destination);
-    ensure!(
-        shards.as_ref().is_none_or(|name| !name.is_empty()),
-        Usage,
-        "the shards need a folder of their own, not {root}"
-    );
-    let table = if let Labels::Table(table) = &options.labels { name_under(&root, table) } else { None };
-    let is_ours = |name: &[u8]| {
-        [&shards, &table]
-            .into_iter()
-            .flatten()
-            .any(|own| name.strip_prefix(&own[..]).is_some_and(|rest| matches!(rest, [] | [b'/', ..])))
-    };
-    tree.files.retain(|file| !is_ours(&file.name));
-    tree.top_folders.retain(|folder| !is_ours(folder));
-
-    let before = tree.files.len();
-    tree.files.retain(|file| !file.name.split(|&byte| byte == b'/').any(is_junk));
-    packed.junk = tree.junk + (before - tree.files.len()) as u64;
-    packed.skip(tree.faults, options)?;
-    let file =
-        |Listed { name, size, changed }| File { name, key: 0..0, size, origin: Origin::Loose { changed } };
-    Ok(Input {
-        root,
-        files: tree.files.into_iter().map(file).collect(),
-        containers: Vec::new(),
-        top_folders: tree.top_folders,
-    })
 }

@@ -2,15 +2,19 @@
 //! input gives equal bytes whatever the threads, the machines or the interruptions.
 
 mod copy;
+pub mod formats;
 mod group;
 mod input;
+mod join;
 mod labels;
 mod plan;
+mod table;
 
 use std::ops::Range;
 
 use serde::Serialize;
 
+pub use self::formats::Format;
 pub use self::group::Keys;
 pub use self::labels::Labels;
 use self::plan::Plan;
@@ -25,6 +29,8 @@ pub struct Options {
     /// `None` keeps the files in the order of their names.
     pub seed: Option<u64>,
     pub labels: Labels,
+    /// `None` tells it from the names of the files.
+    pub format: Option<Format>,
     pub keys: Keys,
     /// Whether the top folders are parallel trees.
     pub join: bool,
@@ -54,6 +60,7 @@ impl Default for Options {
             shard_size: super::DEFAULT_SHARD_SIZE,
             seed: Some(0),
             labels: Labels::None,
+            format: None,
             keys: Keys::Auto,
             join: false,
             include: Vec::new(),
@@ -118,8 +125,8 @@ pub fn pack(
     super::warn_of_shard_size(options.shard_size);
     let (_net, mut packed) = (net::lease(), Packed::default());
     Destination::check(folder, options.overwrite)?;
-    progress.begin("listing", 0);
-    let input = input::list(source, folder, locator, options, &mut packed)?;
+    let input = input::Lister { destination: folder, options, packed: &mut packed, progress }
+        .list(source, locator)?;
     let plan = Plan::new(input, options, &mut packed)?;
     ensure!(
         !plan.samples.is_empty(),

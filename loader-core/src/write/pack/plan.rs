@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::input::{File, Input, Origin};
 use super::labels::{self, Labelling, Labels};
-use super::{Options, Packed, group};
+use super::{Keys, Options, Packed, group, join};
 use crate::format::{Digest, Digester, name, tar};
 use crate::order::random::{Key, Purpose};
 use crate::{Error, Result, ensure, error, text};
@@ -30,7 +30,8 @@ pub struct Plan {
 
 impl Plan {
     pub fn new(mut input: Input, options: &Options, packed: &mut Packed) -> Result<Self> {
-        let bare = group::find_keys(&mut input.files, options.keys, options.join);
+        let keys = if input.is_sharded && options.keys == Keys::Auto { Keys::FirstDot } else { options.keys };
+        let bare = group::find_keys(&mut input.files, keys, options.join);
         if let Some(first) = bare.iter().map(|file| &file.name).min() {
             let count = text::count(bare.len() as u64, "file");
             log::warn!(
@@ -53,9 +54,12 @@ impl Plan {
         let mut samples: Vec<Sample> = group::samples(&input.files).map(sample).collect();
         let labels = match &options.labels {
             _ if samples.is_empty() => Labelling::default(),
-            Labels::None => Labelling::default(),
+            Labels::None => Labelling { classes: input.classes.take(), labels: Vec::new() },
             Labels::Folder => labels::by_folder(&input, &mut samples, packed)?,
-            Labels::Table(_) => unimplemented!(),
+            Labels::Table(table) => {
+                let (labels, faults) = join::by_table(table, &input, &mut samples, packed)?;
+                packed.skip(faults, options).map(|()| labels)?
+            }
         };
 
         let mut plan = Self { input, labels, samples: Vec::new(), shards: Vec::new() };
@@ -80,12 +84,12 @@ impl Plan {
 
     /// The members that a sample's label adds, by name.
     pub fn added(&self, sample: &Sample) -> impl Iterator<Item = (Vec<u8>, &[u8])> {
-        let (key, added) =
-            (self.files(sample)[0].key(), sample.label.map(|label| &self.labels.labels[label as usize]));
+        let (first, added) =
+            (&self.files(sample)[0], sample.label.map(|label| &self.labels.labels[label as usize]));
         added
             .into_iter()
             .flatten()
-            .map(move |(extension, data)| (group::member_name(key, extension.as_bytes()), &data[..]))
+            .map(move |(extension, data)| (first.sibling_name(extension.as_bytes()), &data[..]))
     }
 
     /// A sample's length in a tar, if readers will see it whole.
@@ -128,7 +132,9 @@ impl Plan {
     /// Changes whenever the shards would.
     pub fn digest(&self) -> Digest {
         let mut digester = Digester::default();
-        digester.bytes(self.input.root.identity());
+        digester
+            .bytes(self.input.root.identity())
+            .number(self.input.spool.as_ref().map_or(0, |(_, crc)| (*crc).into()));
         for container in &self.input.containers {
             digester.number(container.changed.unwrap_or(0) as u64);
         }
@@ -145,6 +151,7 @@ impl Plan {
                 match file.origin {
                     Origin::Loose { changed } => digester.number(changed as u64),
                     Origin::Inside { container, offset } => digester.number(container.into()).number(offset),
+                    Origin::Spooled { offset } => digester.number(offset),
                 };
             }
             for (name, data) in self.added(sample) {

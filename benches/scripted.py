@@ -1,0 +1,172 @@
+"""A loopback server over a folder, with scripted delay, throttling and faults.
+
+It serves plain HTTP, and as much of S3, GCS and Azure as reading needs: there, the first folder is the
+bucket. It checks no signature.
+"""
+
+import contextlib
+import re
+import socket
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from email.message import Message
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import parse_qs, unquote, urlsplit
+from xml.sax.saxutils import escape
+
+DATE = "Mon, 01 Jan 2024 00:00:00 GMT"
+
+
+@dataclass
+class Request:
+    number: int
+    method: str
+    path: str
+    query: str
+    headers: Message
+    sent: int = 0
+    """The bytes of body that went out."""
+
+
+Reply = tuple[int, dict[str, str], bytes]
+Fault = Reply | int | str | None
+"""A whole reply, a status, or "cut", "stall", "drop" or "flip"; None serves the request."""
+
+
+class Scripted(ThreadingHTTPServer):
+    request_queue_size = 1024
+    daemon_threads = True
+
+    def __init__(self, folder: Path, port: int = 0) -> None:
+        super().__init__(("127.0.0.1", port), _Handler)
+        self.folder, self.url = folder, f"http://127.0.0.1:{self.server_port}"
+        self.script: Callable[[Request], Fault] = lambda request: None
+        self.delay_s = 0.0
+        self.bytes_per_s: float | None = None
+        self.ranges = True
+        self.requests: list[Request] = []
+        self.lock, self.closing = threading.Lock(), threading.Event()
+        self.connections: set[socket.socket] = set()
+
+    def sent(self, suffix: str = "") -> int:
+        return sum(request.sent for request in list(self.requests) if request.path.endswith(suffix))
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        """Clients hang up whenever they like."""
+
+    def __enter__(self) -> Self:
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self.closing.is_set():
+            self.closing.set()
+            self.shutdown()
+            self.server_close()
+            for connection in list(self.connections):
+                with contextlib.suppress(OSError):
+                    connection.shutdown(socket.SHUT_RDWR)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+    server: Scripted
+
+    def log_message(self, *_: Any) -> None:
+        pass
+
+    def handle(self) -> None:
+        self.server.connections.add(self.connection)
+        try:
+            super().handle()
+        finally:
+            self.server.connections.discard(self.connection)
+
+    def do_GET(self) -> None:
+        server, url = self.server, urlsplit(self.path)
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        with server.lock:
+            query = url.query or body[:4096].decode(errors="replace")
+            request = Request(len(server.requests), self.command, unquote(url.path), query, self.headers)
+            server.requests.append(request)
+        fault = server.script(request)
+        time.sleep(server.delay_s)
+        if fault == "drop":
+            self.close_connection = True
+        elif isinstance(fault, int | tuple):
+            self._reply(*((fault, {}, b"") if isinstance(fault, int) else fault))
+        elif "list-type" in url.query or "comp=list" in url.query:
+            self._list(request)
+        else:
+            self._file(request, fault)
+
+    do_PUT = do_POST = do_DELETE = do_GET
+
+    def _reply(
+        self, status: int, headers: dict[str, str], body: bytes = b"", length: int | None = None
+    ) -> None:
+        lines = [
+            f"{name}: {value}\r\n"
+            for name, value in {"Content-Length": length or len(body), **headers}.items()
+        ]
+        self.wfile.write(f"HTTP/1.1 {status} -\r\n{''.join(lines)}\r\n".encode() + body)
+
+    def _list(self, request: Request) -> None:
+        query, bucket = parse_qs(request.query), self.server.folder / request.path.strip("/")
+        folder = bucket / query.get("prefix", [""])[0]
+        files = [it for it in sorted(folder.glob("*" if "delimiter" in query else "**/*")) if it.is_file()]
+        if "comp" in query:
+            whole = "<EnumerationResults><Blobs>{}</Blobs></EnumerationResults>"
+            each = (
+                "<Blob><Name>{}</Name><Properties><Last-Modified>"
+                + DATE
+                + "</Last-Modified><Content-Length>{}"
+            )
+            each += "</Content-Length><Content-Type>x</Content-Type></Properties></Blob>"
+        else:
+            whole = "<ListBucketResult>{}</ListBucketResult>"
+            each = "<Contents><Key>{}</Key><Size>{}</Size><LastModified>2024-01-01T00:00:00Z</LastModified></Contents>"
+        listed = "".join(each.format(escape(str(it.relative_to(bucket))), it.stat().st_size) for it in files)
+        self._reply(200, {}, whole.format(listed).encode())
+
+    def _file(self, request: Request, fault: str | None) -> None:
+        path = self.server.folder / request.path.lstrip("/")
+        if ".." in path.parts or not path.is_file():
+            return self._reply(404, {}, b"<Error><Code>NoSuchKey</Code></Error>")
+        with path.open("rb") as file:
+            found = path.stat()
+            headers = {"ETag": f'"{found.st_mtime_ns}-{found.st_ino}"', "Last-Modified": DATE}
+            if self.headers.get("If-Match", headers["ETag"]) != headers["ETag"]:
+                return self._reply(412, {})
+            start, end = 0, found.st_size
+            if wanted := self.server.ranges and re.fullmatch(
+                r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")
+            ):
+                start, end = int(wanted[1]), min(int(wanted[2]) + 1, end)
+                if start >= end:
+                    return self._reply(416, {})
+                headers["Content-Range"] = f"bytes {start}-{end - 1}/{found.st_size}"
+            self._reply(206 if wanted else 200, headers, length=end - start)
+            if fault == "flip":
+                file.seek(start)
+                self.wfile.write(bytes(byte ^ 1 for byte in file.read(end - start)))
+                return
+            self._body(request, file, start, (start + end) // 2 if fault else end)
+        if fault == "stall":
+            self.server.closing.wait()
+        self.close_connection = bool(fault)
+
+    def _body(self, request: Request, file: Any, start: int, end: int) -> None:
+        began, rate = time.monotonic(), self.server.bytes_per_s
+        step = int(max(1024, min(rate / 50, 1 << 20))) if rate else 1 << 30
+        for at in range(start, end, step):
+            count = min(step, end - at)
+            if rate:
+                time.sleep(max(0.0, began + (at + count - start) / rate - time.monotonic()))
+            request.sent += count
+            self.connection.sendfile(file, at, count)

@@ -1,0 +1,71 @@
+//! Reads everything, and lists all faults.
+
+use serde::Serialize;
+
+use crate::decode::image;
+use crate::format::name;
+use crate::format::sample::Layout;
+use crate::progress::Progress;
+use crate::stream::{Stream, StreamedShard};
+use crate::{Kind, Result, interrupt, parallel, text};
+
+#[derive(Default, Serialize)]
+pub struct Verified {
+    pub shards: u64,
+    pub samples: u64,
+    pub images: u64,
+    /// Shards with no checksums to compare, of which only the structure was checked.
+    pub unindexed_shards: u64,
+    pub faults: Vec<String>,
+}
+
+fn shard(shard: &StreamedShard, decode: bool, progress: &dyn Progress) -> Result<Verified> {
+    let mut found =
+        Verified { shards: 1, unindexed_shards: shard.listed.is_none().into(), ..Verified::default() };
+    let (mut layout, mut scratch) = (Layout::default(), image::Scratch::default());
+    let walked = super::walk(shard, |bytes| {
+        interrupt::check()?;
+        found.samples += 1;
+        progress.advance(bytes.as_ref().map_or(0, |bytes| bytes.len() as u64));
+        match bytes.and_then(|bytes| layout.parse(bytes).map_err(|error| error.at(&shard.origin))) {
+            Err(fault) => found.faults.push(fault.to_string()),
+            Ok(sample) => {
+                for member in sample
+                    .members()
+                    .filter(|member| decode && image::is_image(&name::extension(member.extension)))
+                {
+                    found.images += 1;
+                    if let Err(fault) = image::thumbnail(member.data, 1, &mut scratch) {
+                        let (key, extension) = (text::name(sample.key()), text::name(member.extension));
+                        found.faults.push(
+                            fault
+                                .at(format_args!("{}, sample {key:?}, member {extension}", shard.origin))
+                                .to_string(),
+                        );
+                    }
+                }
+            }
+        }
+        Ok(())
+    });
+    match walked {
+        Err(error) if error.kind() == Kind::Interrupted => return Err(error),
+        Err(fault) => found.faults.push(fault.to_string()),
+        Ok(()) => {}
+    }
+    Ok(found)
+}
+
+pub fn verify(shards: &[StreamedShard], decode: bool, progress: &dyn Progress) -> Result<Verified> {
+    progress.begin("verifying", Stream::listed_bytes(shards).unwrap_or(0));
+    let mut all = Verified::default();
+    let add = |one: Verified| {
+        (all.shards, all.samples, all.images) =
+            (all.shards + one.shards, all.samples + one.samples, all.images + one.images);
+        all.unindexed_shards += one.unindexed_shards;
+        all.faults.extend(one.faults);
+        Ok(())
+    };
+    parallel::ordered(shards, parallel::io_threads(), |it| shard(it, decode, progress), add)?;
+    Ok(all)
+}

@@ -1,0 +1,243 @@
+//! MosaicML Streaming's MDS. Pickled columns are copied as bytes, and never loaded.
+
+use std::io::Read;
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::Gatherer;
+use super::record::{self, Cell};
+use crate::decode::Dtype;
+use crate::format::{compression, manifest};
+use crate::store::{Location, Reader};
+use crate::{Error, Result, ensure, error};
+
+pub const INDEX: &str = "index.json";
+/// Offsets in a shard have 32 bits.
+const MAX_SHARD: u64 = 1 << 32;
+
+#[derive(Deserialize)]
+struct Index {
+    shards: Vec<Shard>,
+}
+
+#[derive(Deserialize)]
+struct Shard {
+    #[serde(flatten)]
+    layout: Layout,
+    compression: Option<String>,
+    raw_data: Stored,
+    zip_data: Option<Stored>,
+}
+
+#[derive(Deserialize)]
+struct Layout {
+    column_names: Vec<String>,
+    column_encodings: Vec<String>,
+    column_sizes: Vec<Option<usize>>,
+}
+
+#[derive(Deserialize)]
+struct Stored {
+    basename: String,
+    bytes: u64,
+}
+
+/// Takes little-endian values off the front of some bytes.
+struct Front<'a>(&'a [u8]);
+
+impl<'a> Front<'a> {
+    fn take(&mut self, count: usize) -> Option<&'a [u8]> {
+        self.0.split_off(..count)
+    }
+
+    fn number(&mut self, size: usize) -> Option<usize> {
+        Some(self.take(size)?.iter().rev().fold(0, |value, &byte| value << 8 | usize::from(byte)))
+    }
+
+    fn numbers(&mut self, count: usize, size: usize) -> Option<Vec<usize>> {
+        (0..count).map(|_| self.number(size)).collect()
+    }
+}
+
+fn dtype(name: &str) -> Option<Dtype> {
+    serde_json::from_value(name.into()).ok()
+}
+
+fn npy(arguments: &str, bytes: &[u8]) -> Option<Vec<u8>> {
+    let (mut arguments, mut front) = (arguments.split(':').filter(|it| !it.is_empty()), Front(bytes));
+    let dtype = match arguments.next() {
+        Some(name) => dtype(name)?,
+        // The code is the width in bits, plus 1 if signed or 2 if a float.
+        None => front
+            .number(1)
+            .and_then(|code| Dtype::from_code(&format!("{}{}", ["u", "i", "f"].get(code % 8)?, code / 8)))?,
+    };
+    let shape = match arguments.next() {
+        Some(sides) => sides.split(',').map(|side| side.parse().ok()).collect::<Option<_>>()?,
+        None => front.number(1).and_then(|code| front.numbers(code >> 2, 1 << (code & 3)))?,
+    };
+    shape
+        .iter()
+        .try_fold(dtype.size(), |size, &side| size.checked_mul(side))
+        .filter(|&size| size == front.0.len())?;
+    let sides: String = shape.iter().map(|side| format!("{side},")).collect();
+    let header = format!("{{'descr': '<{}', 'fortran_order': False, 'shape': ({sides})}}", dtype.code());
+    let header = format!("{header:<width$}\n", width = (header.len() + 11).next_multiple_of(64) - 11);
+    Some(
+        [
+            b"\x93NUMPY\x01\0",
+            &u16::try_from(header.len()).ok()?.to_le_bytes()[..],
+            header.as_bytes(),
+            front.0,
+        ]
+        .concat(),
+    )
+}
+
+/// Pillow's raw pixels, as a PNG. A palette is not stored, so its indices become grey.
+fn png(bytes: &[u8]) -> Option<Vec<u8>> {
+    let mut front = Front(bytes);
+    let (width, height, mode) = (front.number(4)? as u32, front.number(4)? as u32, front.number(4)?);
+    let (colour, depth) = match front.take(mode)? {
+        b"1" => (png::ColorType::Grayscale, png::BitDepth::One),
+        b"L" | b"P" => (png::ColorType::Grayscale, png::BitDepth::Eight),
+        b"LA" => (png::ColorType::GrayscaleAlpha, png::BitDepth::Eight),
+        b"RGB" => (png::ColorType::Rgb, png::BitDepth::Eight),
+        b"RGBA" => (png::ColorType::Rgba, png::BitDepth::Eight),
+        _ => return None,
+    };
+    let mut out = Vec::new();
+    let mut encoder = png::Encoder::new(&mut out, width, height);
+    encoder.set_color(colour);
+    encoder.set_depth(depth);
+    encoder.set_compression(png::Compression::Fast);
+    (u64::from(width) * u64::from(height) <= 8 * front.0.len() as u64).then_some(())?;
+    encoder.write_header().ok()?.write_image_data(front.0).ok()?;
+    Some(out)
+}
+
+fn decode(column: String, encoding: &str, bytes: &[u8], cells: &mut Vec<(String, Cell)>) -> Option<()> {
+    let blob = |bytes: Vec<u8>, extension: &str| Cell::Blob(bytes, Some(extension.into()));
+    let text = || std::str::from_utf8(bytes).ok();
+    let cell = match encoding {
+        "bytes" => Cell::Blob(bytes.into(), None),
+        "jpeg" | "png" => blob(bytes.into(), record::sniff(bytes)?),
+        "pil" => blob(png(bytes)?, "png"),
+        "pkl" => blob(bytes.into(), "pkl"),
+        "str" | "str_decimal" => Cell::Value(text()?.into()),
+        "str_int" => Cell::Value(text()?.parse::<i64>().map_or(text()?.into(), Value::from)),
+        "str_float" => Cell::Value(record::real(text()?.parse().ok()?)),
+        // Python may have written NaN, which only `Json` reads.
+        "json" => serde_json::from_slice(bytes).map_or_else(|_| blob(bytes.into(), "json"), Cell::Value),
+        "jpeg_array" | "jpegarray" | "list[jpeg]" | "list[png]" | "list[pil]" => {
+            let (mut front, inner) =
+                (Front(bytes), encoding.strip_prefix("list[").map(|rest| rest.trim_end_matches(']')));
+            let count = front.take(if inner.is_some() { 4 } else { 0 }).and_then(|_| front.number(4))?;
+            let mut sizes = front.numbers(count, 4)?.into_iter().enumerate();
+            return sizes.try_for_each(|(at, size)| {
+                decode(format!("{column}_{at}"), inner.unwrap_or("jpeg"), front.take(size)?, cells)
+            });
+        }
+        _ if encoding.starts_with("ndarray") => blob(npy(&encoding["ndarray".len()..], bytes)?, "npy"),
+        _ => {
+            let from = dtype(if encoding == "int" { "int64" } else { encoding })
+                .filter(|from| from.size() == bytes.len())?;
+            let wide = |to| {
+                let mut out = [0; 8];
+                from.convert(bytes, to, &mut out).ok().map(|()| out)
+            };
+            Cell::Value(match from.code().as_bytes()[0] {
+                b'f' => record::real(f64::from_le_bytes(wide(Dtype::Float64)?)),
+                b'i' => i64::from_le_bytes(wide(Dtype::Int64)?).into(),
+                _ => u64::from_le_bytes(wide(Dtype::Uint64)?).into(),
+            })
+        }
+    };
+    cells.push((column, cell));
+    Some(())
+}
+
+/// A sample is the sizes of its columns that vary, and then all columns.
+fn sample(bytes: &[u8], layout: &Layout) -> Result<Vec<(String, Cell)>> {
+    let (mut front, mut cells) = (Front(bytes), Vec::new());
+    let sizes: Option<Vec<usize>> =
+        layout.column_sizes.iter().map(|size| size.or_else(|| front.number(4))).collect();
+    let sizes = sizes.filter(|sizes| {
+        sizes.iter().try_fold(0usize, |sum, &size| sum.checked_add(size)) == Some(front.0.len())
+    });
+    let sizes = sizes
+        .ok_or_else(|| error!(Data, "its columns do not add up to its size, so the shard is damaged"))?;
+    for ((column, encoding), size) in layout.column_names.iter().zip(&layout.column_encodings).zip(sizes) {
+        let decoded = front.take(size).and_then(|bytes| decode(column.clone(), encoding, bytes, &mut cells));
+        decoded.ok_or_else(|| error!(Data, "column {column} cannot be read as {encoding}"))?;
+    }
+    Ok(cells)
+}
+
+/// A shard is a count, the offset of each sample and of the end, and the samples.
+fn split(shard: &[u8]) -> Result<Vec<&[u8]>> {
+    let mut front = Front(shard);
+    let offsets = front.number(4).and_then(|count| front.numbers(count + 1, 4));
+    let samples =
+        offsets.and_then(|offsets| offsets.windows(2).map(|ends| shard.get(ends[0]..ends[1])).collect());
+    samples.ok_or_else(|| error!(Data, "its table of samples is damaged"))
+}
+
+/// The columns of each sample of a shard, whose `layout` is its entry in the index.
+pub fn samples(shard: &[u8], layout: &str) -> Result<Vec<usize>> {
+    let layout =
+        serde_json::from_str(layout).map_err(|cause| error!(Data, "the layout is not valid ({cause})"))?;
+    split(shard)?.into_iter().map(|bytes| Ok(sample(bytes, &layout)?.len())).collect()
+}
+
+pub fn read(index: &Location, stem: &str, gatherer: &mut Gatherer<'_>) -> Result<()> {
+    let listed = serde_json::from_slice(&index.read(manifest::MAX_SIZE)?);
+    let Index { shards } =
+        listed.map_err(|cause| error!(Data, "it is not the index of an MDS dataset ({cause})"))?;
+    let mut number = 0;
+    for Shard { layout, compression, raw_data, zip_data } in shards {
+        let columns = layout.column_names.len();
+        ensure!(
+            layout.column_encodings.len() == columns && layout.column_sizes.len() == columns,
+            Data,
+            "its lists of columns differ in length"
+        );
+        let name = &zip_data.as_ref().unwrap_or(&raw_data).basename;
+        ensure!(
+            manifest::is_inside(name) && raw_data.bytes <= MAX_SHARD,
+            Data,
+            "the shard {name:?} is outside the dataset, or over 4 GiB"
+        );
+        let method = compression.as_deref().and_then(|it| it.split(':').next());
+        ensure!(
+            matches!(method, None | Some("zstd" | "gz")),
+            Data,
+            "its shards use {}; only zstd and gz can be read",
+            method.unwrap_or_default()
+        );
+        let (location, mut bytes) = (index.split().0.join(name), Vec::new());
+        let input: Box<dyn Read> = if method.is_some() {
+            compression::plain(Reader::open(&location)?)?
+        } else {
+            Box::new(Reader::open(&location)?)
+        };
+        input
+            .take(raw_data.bytes + 1)
+            .read_to_end(&mut bytes)
+            .map_err(|cause| Error::io("read", &location, cause))?;
+        ensure!(
+            bytes.len() as u64 == raw_data.bytes,
+            Data,
+            "{name} does not have the size that is listed, so it was cut or replaced"
+        );
+        for (row, bytes) in split(&bytes).map_err(|error| error.at(name))?.into_iter().enumerate() {
+            match sample(bytes, &layout) {
+                Ok(cells) => gatherer.add_record(stem, number, cells)?,
+                Err(fault) => gatherer.faults.push(fault.at(format_args!("{location}, sample {row}"))),
+            }
+            number += 1;
+        }
+    }
+    Ok(())
+}
