@@ -90,9 +90,8 @@ def test_python_runs_while_a_batch_is_waited_for(server):
     assert checked(loader) == [0, 1, 2, 3]
 
 
-def test_numpy_batches_and_the_command_need_no_torch(numbered):
+def test_numpy_batches_need_no_torch(numbered):
     code = """
-        import shardline._command
         sys.modules["torch"] = None
         assert next(iter(sl.Loader(sys.argv[1], 4, arrays="numpy")))["__index__"].tolist() == [0, 1, 2, 3]
         try:

@@ -94,12 +94,13 @@ fn cut_points_and_the_order_of_runs_move_between_epochs() {
     let first_strand = |epoch| -> Vec<u64> {
         let shape =
             Shape { samples: 1024 * 64, shuffle: Shuffle::Strands, seed: 0, epoch, lanes: 1024, run: 8 };
-        whole(shape).into_iter().step_by(1024).collect()
+        let mut order = EpochOrder::new(shape);
+(0..64).map(|draw| order.sample(draw * 1024)).collect()
     };
     let jumps = |drawn: Vec<u64>| {
         drawn.windows(2).filter(|it| it[1] != it[0] + 1).map(|it| it[1]).collect::<Vec<_>>()
     };
-    let starts: BTreeSet<u64> = (0..40).flat_map(|epoch| jumps(first_strand(epoch))).collect();
+    let starts: BTreeSet<u64> = (0..400).flat_map(|epoch| jumps(first_strand(epoch))).collect();
     assert_eq!(starts.len(), 64);
 }
 

@@ -52,7 +52,7 @@ fn row((sample, epoch, _, pad): RowTuple) -> Row {
 }
 
 #[pyclass(frozen, module = "shardline._native")]
-pub struct Engine(Arc<Loader>);
+pub struct Engine(pub Arc<Loader>);
 
 #[pymethods]
 impl Engine {

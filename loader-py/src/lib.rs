@@ -6,6 +6,7 @@ mod call;
 mod data;
 mod engine;
 mod stats;
+mod telemetry;
 mod writer;
 
 use pyo3::prelude::*;
@@ -22,7 +23,7 @@ mod _native {
         buffer::Buffer,
         data::Data,
         engine::{Cursor, Engine, Run},
-        stats::Recorder,
+        stats::Recorder, telemetry::Watch,
         writer::Writer,
     };
 

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod commands;
+mod simulation;
 mod terminal;
 
 use std::ffi::OsString;

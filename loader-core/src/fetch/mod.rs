@@ -2,9 +2,11 @@
 //!
 //! The order is known, so steps are planned a window at a time (`window`). Samples of a file that is
 //! in the page cache are read by the thread that decodes them, and so never leave the CPU's cache
-//! (`files`). All others are joined into spans, and fetched ahead within a budget (`spans`).
+//! (`files`). All others are joined into spans (`joining`), and
+//! fetched ahead within a budget (`spans`).
 
 mod files;
+mod joining;
 mod spans;
 mod window;
 
@@ -20,6 +22,7 @@ use crate::format::index::Entry;
 use crate::order::{Cursor, Row};
 use crate::stats::Meter;
 use crate::store::local;
+use crate::telemetry::span;
 use crate::{Error, Result, ring};
 
 /// Plans one step after another.
@@ -96,6 +99,7 @@ impl Reading {
     fn read(&mut self, opened: &Opened, entry: &Entry) -> Result<&[u8]> {
         let weight = if entry.length > 32 << 10 { 1 } else { Self::TIMED_ONE_IN };
         let start = self.reads.is_multiple_of(weight).then(Instant::now);
+        let _span = start.and_then(|_| span!("read", shard = %opened.shard.location(), bytes = entry.length));
         let own = if opened.file.is_none() { opened.shard.data.object.open()? } else { None };
         let (Some(file), Some(path)) =
             (opened.file.as_deref().or(own.as_ref()), opened.shard.location().path())

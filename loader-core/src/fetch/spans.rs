@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
@@ -13,6 +13,7 @@ use tokio::task::JoinSet;
 use crate::dataset::Shard;
 use crate::stats::Meter;
 use crate::store::net::{self, Net, Task};
+use crate::telemetry::span;
 use crate::{Result, error, interrupt};
 
 struct Shared {
@@ -23,22 +24,15 @@ struct Shared {
     arrived: Condvar,
 }
 
-/// Lives as long as any piece of one window.
-pub struct Window(Arc<Shared>);
-
 /// Part of a span. Its bytes are freed when the last batch that needs it is done.
 pub struct Piece {
     range: Range<u64>,
     bytes: OnceLock<Result<Vec<u8>>>,
     counted: OnceLock<()>,
-    window: Arc<Window>,
+    shared: Arc<Shared>,
 }
 
 impl Piece {
-    pub fn new(range: Range<u64>, window: &Arc<Window>) -> Arc<Self> {
-        Arc::new(Self { range, bytes: OnceLock::new(), counted: OnceLock::new(), window: window.clone() })
-    }
-
     fn size(&self) -> u64 {
         self.range.end - self.range.start
     }
@@ -49,7 +43,7 @@ impl Piece {
 
     /// These bytes of the shard. Any wait for them is added to `waited`.
     pub fn wait(&self, range: Range<u64>, waited: &mut Duration) -> Result<&[u8]> {
-        let shared = &self.window.0;
+        let shared = &self.shared;
         loop {
             if let Some(bytes) = self.bytes.get() {
                 let inside =
@@ -71,9 +65,9 @@ impl Drop for Piece {
     fn drop(&mut self) {
         if self.counted.get().is_some() {
             self.bytes.take();
-            *self.window.0.held.lock() -= self.size();
-            self.window.0.meter.span_bytes.fetch_sub(self.size(), Relaxed);
-            self.window.0.freed.notify_one();
+            *self.shared.held.lock() -= self.size();
+            self.shared.meter.span_bytes.fetch_sub(self.size(), Relaxed);
+            self.shared.freed.notify_one();
         }
     }
 }
@@ -82,6 +76,8 @@ impl Drop for Piece {
 pub struct Span {
     pub shard: Arc<Shard>,
     pub pieces: Vec<Arc<Piece>>,
+    /// What its first step needs in memory. That is always allowed, since the trainer waits for it.
+    pub allowance: u64,
 }
 
 /// Dropping it abandons whatever is on its way.
@@ -108,8 +104,9 @@ impl Fetcher {
         })
     }
 
-    pub fn window(&self) -> Arc<Window> {
-        Arc::new(Window(self.shared.clone()))
+    /// A piece for a span that will be fetched.
+    pub fn piece(&self, range: Range<u64>) -> Arc<Piece> {
+        Arc::new(Piece { range, bytes: OnceLock::new(), counted: OnceLock::new(), shared: self.shared.clone() })
     }
 
     /// Queues the spans of one window.
@@ -124,20 +121,15 @@ async fn drive(
     budget: u64,
     connections: usize,
 ) {
-    let (mut reads, mut earlier) = (JoinSet::new(), Vec::<Weak<Window>>::new());
+    let mut reads = JoinSet::new();
     while let Some(spans) = queue.recv().await {
-        let window = spans.first().map(|span| Arc::downgrade(&span.pieces[0].window));
         for span in spans {
             while reads.try_join_next().is_some() {}
             if reads.len() >= connections {
                 reads.join_next().await;
             }
-            // The oldest window is always let in, since the trainer waits for it. It passes the
-            // budget only when a single batch does.
             let size: u64 = span.pieces.iter().map(|piece| piece.size()).sum();
-            while *shared.held.lock() + size > budget
-                && earlier.iter().any(|window| window.strong_count() > 0)
-            {
+            while *shared.held.lock() + size > budget.max(span.allowance) {
                 shared.freed.notified().await;
             }
             *shared.held.lock() += size;
@@ -145,18 +137,11 @@ async fn drive(
             span.pieces.iter().for_each(|piece| *piece.counted.get_or_init(|| ()));
             reads.spawn(read(span, shared.clone()));
         }
-        earlier.retain(|window| window.strong_count() > 0);
-        earlier.extend(window);
     }
 }
 
-impl Drop for Window {
-    fn drop(&mut self) {
-        self.0.freed.notify_one();
-    }
-}
-
-async fn read(Span { shard, pieces }: Span, shared: Arc<Shared>) {
+async fn read(Span { shard, pieces, .. }: Span, shared: Arc<Shared>) {
+    let _span = span!("read", shard = %shard.location(), bytes = pieces.iter().map(|piece| piece.size()).sum::<u64>());
     let read = shard.data.read(pieces.iter().map(|piece| piece.range.clone()).collect(), &shared.meter);
     let read = std::panic::AssertUnwindSafe(read).catch_unwind().await;
     match read.unwrap_or_else(|_| {

@@ -1,15 +1,15 @@
-//! Plans a window of steps: finds each row's place, and joins neighbours into spans.
+//! Plans a window of steps: finds each row's place, and decides how it will be read.
 //!
-//! Windows start at one step and double, so the first batch comes soon and later requests are long.
+//! Windows start at one step and grow, so the first batch comes soon and later requests are long.
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use foldhash::HashMap;
 use futures_util::{StreamExt, stream};
 
 use super::files::{self, OpenFiles};
-use super::spans::{Fetcher, Piece, Span};
+use super::joining::{self, Cut, Joined, Need};
+use super::spans::{Fetcher, Span};
 use super::{Feeder, Opened, Plan, Supply, Want, Way};
 use crate::dataset::Dataset;
 use crate::dataset::pages::{IndexPages, Page};
@@ -19,9 +19,11 @@ use crate::stats::Meter;
 use crate::store::net;
 use crate::{Error, Result};
 
-const LONGEST_SPAN: u64 = 16 << 20;
-/// Samples are freed in pieces of at least this size.
-const PIECE: u64 = 64 << 10;
+/// How much longer each window is than the last, at first.
+const RAMP: u64 = 6;
+/// The two windows that are planned at any time take at most one part in this many of the budget.
+const PLANS_SHARE: u64 = 8;
+const MOST_ROWS: u64 = 1 << 20;
 /// What planning a row costs in memory.
 const ROW_BYTES: u64 = 160;
 /// Direct reads gain nothing from a longer window than it takes to spread the cost of planning.
@@ -76,11 +78,6 @@ impl Planner {
             budget,
             ramp: 1,
         }
-    }
-
-    /// The rest of the budget lets the next window begin to arrive while this one is used.
-    fn window_bytes(&self) -> u64 {
-        (self.budget / 4 * 3).min(self.schedule.open_strands().max(32) * LONGEST_SPAN)
     }
 
     /// Fills in each row's index entry. Pages that are not at hand are loaded together.
@@ -153,61 +150,24 @@ impl Planner {
         files::are_warm(rows.chunks(step).filter_map(|stretch| stretch.iter().rev().find_map(place)))
     }
 
-    /// Starts to fetch these rows.
-    fn fetch(&mut self, rows: &mut [Located], mut wanted: Vec<usize>, shards: &[Opened]) -> Result<()> {
-        let bytes: u64 = wanted.iter().map(|&at| rows[at].want.entry.length).sum();
-        // Several requests share even a window that is all one stretch.
-        let longest = (bytes / 16).clamp(1 << 20, LONGEST_SPAN);
+    /// Starts to fetch what these rows need.
+    fn fetch(&mut self, rows: &mut [Located], mut needs: Vec<Need>, shards: &[Opened]) -> Result<()> {
         let gap = if self.dataset.has_gaps() { SUBSET_GAP } else { 0 };
+        // The rest of the budget holds the plans, and spans that are on their way before they are needed.
+        let joined = joining::join(&mut needs, self.budget / 10 * 7, gap);
         let fetcher = match &mut self.fetcher {
             Some(fetcher) => fetcher,
-            none => none.insert(Fetcher::start(self.budget, self.meter.clone())?),
+            none => none.insert(Fetcher::start(self.budget - self.budget / PLANS_SHARE, self.meter.clone())?),
         };
-        let window = fetcher.window();
-        wanted.sort_unstable_by_key(|&at| (rows[at].want.shard, rows[at].row));
-
-        let mut spans: Vec<(usize, u32, Range<u64>, Vec<Arc<Piece>>)> = Vec::new();
-        let (mut left, mut last_row) = (&wanted[..], 0);
-        while let [first, ..] = *left {
-            let (shard, first_row, mut range) =
-                (rows[first].want.shard, rows[first].row, rows[first].want.entry.range());
-            let mut row = first_row;
-            let joins = |&&at: &&usize| {
-                let (next, entry) = (rows[at].row, &rows[at].want.entry);
-                let has_room =
-                    range.end - range.start < PIECE && (range.end..range.end + PIECE).contains(&entry.offset);
-                let joins = rows[at].want.shard == shard && (next == row || (next == row + 1 && has_room));
-                if joins {
-                    (row, range.end) = (next, entry.range().end);
-                }
-                joins
-            };
-            let count = left.iter().take_while(joins).count();
-            let (users, piece) = (&left[..count], Piece::new(range.clone(), &window));
-            users.iter().for_each(|&at| rows[at].want.way = Way::Fetched(piece.clone()));
-            let need = users.iter().copied().min().unwrap_or(first);
-            // Stray members between two neighbours are read and dropped.
-            let reach = if first_row == last_row + 1 { gap.max(PIECE) } else { gap };
-            match spans.last_mut() {
-                Some((soonest, same, whole, pieces))
-                    if *same == shard
-                        && (whole.end..=whole.end + reach).contains(&range.start)
-                        && range.end - whole.start <= longest =>
-                {
-                    (*soonest, whole.end) = (need.min(*soonest), range.end);
-                    pieces.push(piece);
-                }
-                _ => spans.push((need, shard, range, vec![piece])),
-            }
-            (left, last_row) = (&left[count..], row);
-        }
-        spans.sort_unstable_by_key(|span| span.0);
-        fetcher.fetch(
-            spans
-                .into_iter()
-                .map(|(_, shard, _, pieces)| Span { shard: shards[shard as usize].shard.clone(), pieces })
-                .collect(),
-        );
+        let mut piece = |cut: Cut| {
+            let piece = fetcher.piece(cut.bytes);
+            needs[cut.needs].iter().for_each(|need| rows[need.user as usize].want.way = Way::Fetched(piece.clone()));
+            piece
+        };
+        let span = |Joined { shard, pieces, allowance, .. }| {
+            Span { shard: shards[shard as usize].shard.clone(), pieces: pieces.into_iter().map(&mut piece).collect(), allowance }
+        };
+        fetcher.fetch(joined.into_iter().map(span).collect());
         Ok(())
     }
 }
@@ -219,7 +179,8 @@ impl Feeder for Planner {
 
     fn plan(&mut self, most: usize) -> Result<Vec<Plan>> {
         let batch_size = self.schedule.batching.batch_size;
-        let fit = self.window_bytes() / (batch_size * (self.dataset.mean_size() + ROW_BYTES));
+        // A window's end cuts every span, so it is several budgets long if there is room to plan that.
+        let fit = (8 * self.budget / self.dataset.mean_size().max(1)).min(self.budget / PLANS_SHARE / 2 / ROW_BYTES).min(MOST_ROWS) / batch_size;
         let (count, mut at) = (self.ramp.min(fit).min(most as u64).max(1), self.at);
         let (mut plans, mut rows) = (Vec::new(), Vec::new());
         let (mut shards, mut numbers) = (Vec::new(), HashMap::default());
@@ -251,27 +212,21 @@ impl Feeder for Planner {
         }
         self.find_entries(&mut rows, &shards)?;
 
-        // These samples may be larger than the mean.
-        let (mut kept, mut bytes, limit) = (0, 0, self.window_bytes());
-        plans.retain(|plan| {
-            bytes += rows[kept..][..plan.rows.len()]
-                .iter()
-                .map(|it| it.want.entry.length + ROW_BYTES)
-                .sum::<u64>();
-            let fits = kept == 0 || bytes <= limit;
-            kept += if fits { plan.rows.len() } else { 0 };
-            fits
-        });
-        rows.truncate(kept);
-
         let warm = self.open_files(&mut rows, &mut shards);
         let is_far = |want: &Want| {
             matches!(want.way, Way::Direct)
                 && !(warm && shards[want.shard as usize].shard.data.is_plain_file())
         };
-        let far: Vec<usize> = (0..rows.len()).filter(|&at| is_far(&rows[at].want)).collect();
-        self.ramp =
-            if far.is_empty() { (2 * count).min(DIRECT_ROWS.div_ceil(batch_size)) } else { 2 * count };
+        let steps = (0..).zip(&plans).flat_map(|(step, plan)| std::iter::repeat_n(step, plan.rows.len()));
+        let need = |((user, Located { row, want }), step): ((u32, &Located), u32)| {
+            is_far(want).then_some(Need { shard: want.shard, row: *row, offset: want.entry.offset, length: want.entry.length, step, user, turn: 0 })
+        };
+        let far: Vec<Need> = (0..).zip(&rows).zip(steps).filter_map(need).collect();
+        self.ramp = match far.iter().map(|need| need.length).sum::<u64>() {
+            0 => (2 * count).min(DIRECT_ROWS.div_ceil(batch_size)),
+            bytes if bytes < self.budget / 5 => RAMP * count,
+            _ => u64::MAX,
+        };
         if !far.is_empty() {
             self.fetch(&mut rows, far, &shards)?;
         }

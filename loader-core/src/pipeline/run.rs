@@ -17,6 +17,7 @@ use super::{Batch, Course, Loader};
 use crate::error::guarded;
 use crate::fetch::Plan;
 use crate::order::Cursor;
+use crate::telemetry::span;
 use crate::{Error, Result, interrupt, process};
 
 /// The most batches that are read of an epoch which has not been asked for.
@@ -116,7 +117,7 @@ impl Run {
     }
 
     pub fn next(&self) -> Result<Batch> {
-        let (start, mut stall) = (Instant::now(), STALL);
+        let (start, mut stall, _span) = (Instant::now(), STALL, span!("wait"));
         loop {
             let mut queue = self.shared.queue.lock();
             for may_wait in [true, false] {
@@ -259,8 +260,10 @@ impl Shared {
             if let Some((number, (at, task), plan)) =
                 started.find_map(|(number, it)| Some((number, it.todo.pop_front()?, it.plan.clone()?)))
             {
-                let done =
-                    MutexGuard::unlocked(&mut queue, || guarded(|| bench.work(&plan, task, &mut tools)));
+                let done = MutexGuard::unlocked(&mut queue, || {
+                    let _span = span!("decode", step = plan.at.step);
+                    guarded(|| bench.work(&plan, task, &mut tools))
+                });
                 let batch = queue.batch(number);
                 batch.done[at] = Some(done);
                 if batch.done.iter().all(Option::is_some) {

@@ -1,6 +1,7 @@
 //! Looks through a dataset outside of training: to describe it, check it, or take it apart.
 
 pub mod inspect;
+pub mod probe;
 pub mod unpack;
 pub mod verify;
 

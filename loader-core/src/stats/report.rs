@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::{Percentiles, TrafficReport};
 use crate::text::size;
@@ -11,7 +11,7 @@ use crate::text::size;
 const NEGLIGIBLE: f64 = 0.05;
 
 /// Seconds, by what was waited on.
-#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Causes {
     pub storage: f64,
     pub decode: f64,
@@ -30,7 +30,7 @@ impl Causes {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Bottleneck {
     #[default]
@@ -57,7 +57,7 @@ impl Bottleneck {
     }
 }
 
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Report {
     pub batches: u64,
     pub samples: u64,
@@ -115,6 +115,12 @@ impl fmt::Display for Percentiles {
     }
 }
 
+impl fmt::Display for TrafficReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({} retried), {}; {}", self.requests, self.retries, size(self.bytes), self.latency_ms)
+    }
+}
+
 /// A short table.
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -148,16 +154,7 @@ impl fmt::Display for Report {
             [("remote reads", self.remote), ("file reads", self.file), ("cache reads", self.cache)]
         {
             if tier.requests > 0 {
-                row(
-                    name,
-                    format_args!(
-                        "{} ({} retried), {}; {}",
-                        tier.requests,
-                        tier.retries,
-                        size(tier.bytes),
-                        tier.latency_ms
-                    ),
-                )?;
+                row(name, format_args!("{tier}"))?;
             }
         }
         if self.cache.requests > 0 {

@@ -65,6 +65,17 @@ pub fn publish(file: NamedTempFile, path: &Path, sync: bool) -> Result<()> {
     Ok(())
 }
 
+/// Makes the next read of a file come from its disk, where the system allows that.
+pub fn drop_from_page_cache(path: &Path) {
+    #[cfg(target_os = "linux")]
+    if let Ok(file) = open_any(path) {
+        // Pages that have not been written yet are kept.
+        let _ = file.sync_data();
+        let _ = rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed);
+    }
+    let _ = path;
+}
+
 pub fn changed(metadata: &fs::Metadata) -> i64 {
     metadata.mtime().wrapping_mul(1_000_000_000).wrapping_add(metadata.mtime_nsec())
 }

@@ -8,7 +8,7 @@ from ._dataset import Dataset, Mix
 from ._errors import DataError, ShardlineError, Skip, StorageError
 from ._fields import Array, Bytes, Field, Float, Image, Int, Json, Mask, Text
 from ._loader import Loader
-from ._stats import Measured, Stats, measure
+from ._stats import Measured, Stats, measure, trace
 from ._writer import Writer
 
 __version__: str = _native.VERSION
@@ -34,6 +34,7 @@ __all__ = [
     "Text",
     "Writer",
     "measure",
+    "trace",
 ]
 
 if _native.IS_DEBUG_BUILD:

@@ -97,6 +97,7 @@ class Loader:
         self._columns = Columns(self._fields, self._as_tensors, self._dataset._data.mix_counts is not None)
         self._iterations: weakref.WeakSet[Iteration] = weakref.WeakSet()
         self._parked: tuple[_native.Run, _native.Cursor, int] | None = None
+        self._metrics: _native.Watch | None = None
         self._build(find_split(*self._placement))
         self._cursor = self._engine.resume(state) if state else self._engine.seek(None, 0)
         """Where the next batch is."""
@@ -222,11 +223,18 @@ class Loader:
         """How long batches have been waited for since the loader was made, and on what."""
         return Stats(self._engine.recorder())
 
+    def serve_metrics(self, port: int = 0, host: str = "127.0.0.1") -> str:
+        """Serves `stats()` to Prometheus until `close()`, and returns the URL. Port 0 takes any free one."""
+        self._follow_split()
+        self._metrics = None
+        self._metrics = _native.Watch.metrics(self._engine, host, checks.integer("port", port, 0, 65535))
+        return f"http://{self._metrics.address}/metrics"
+
     def close(self) -> None:
         """Stops all threads and processes. The position is kept, and iterating again starts new ones."""
         for iteration in list(self._iterations):
             iteration.cut_off("the loader was closed")
-        self._parked = None
+        self._parked = self._metrics = None
 
     def __enter__(self) -> Self:
         return self
@@ -235,7 +243,7 @@ class Loader:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        running = ("_columns", "_iterations", "_parked", "_engine", "_cursor", "_chosen")
+        running = ("_columns", "_iterations", "_parked", "_metrics", "_engine", "_cursor", "_chosen")
         kept = {name: value for name, value in vars(self).items() if name not in running}
         return {**kept, "_saved": (self._engine.state(self._cursor), self._chosen is not None)}
 

@@ -1,6 +1,8 @@
 """How long the trainer waited for data, and why."""
 
+import contextlib
 import json
+import os
 from collections.abc import Iterable, Iterator
 from time import perf_counter
 from typing import Any, Generic, TypeVar
@@ -78,3 +80,13 @@ def measure(iterable: Iterable[T]) -> Measured[T]:
     if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
         raise TypeError(f"measure takes something to iterate over, not {type(iterable).__name__}")
     return Measured(iterable)
+
+
+@contextlib.contextmanager
+def trace(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Records this process's reads, decodes and waits during a `with` block, in a file that Perfetto opens."""
+    watch = _native.Watch.trace(os.fspath(path))
+    try:
+        yield
+    finally:
+        watch.close()

@@ -5,6 +5,7 @@ mod cache;
 mod index;
 mod inspect;
 mod pack;
+mod probe;
 mod stage;
 mod unpack;
 mod verify;
@@ -23,6 +24,7 @@ pub enum Command {
     Stage(stage::Stage),
     Cache(cache::Cache),
     Bench(bench::Bench),
+    Probe(probe::Probe),
 }
 
 impl Command {
@@ -33,6 +35,7 @@ impl Command {
             Self::Inspect(command) => command.run(terminal),
             Self::Verify(command) => command.run(terminal),
             Self::Unpack(command) => command.run(terminal),
+            Self::Probe(command) => command.run(terminal),
             Self::Stage(command) => command.run(terminal),
             Self::Cache(command) => command.run(terminal),
             Self::Bench(command) => command.run(terminal),

@@ -1,0 +1,103 @@
+"""What the benchmarks share."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import textwrap
+import time
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).parents[1]
+SHARDTOOL = Path(sys.executable).with_name("shardtool")
+
+
+def arguments(description: str | None, cases: Iterable[str]) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--data", type=lambda text: Path(text).resolve(), default=ROOT / "build/data")
+    parser.add_argument("--only", nargs="+", choices=list(cases), default=list(cases))
+    parser.add_argument("--rounds", type=int, default=3)
+    return parser
+
+
+def run_cases(description: str | None, *cases: Callable[[Path, int], None]) -> None:
+    options = arguments(description, [case.__name__ for case in cases]).parse_args()
+    for case in cases:
+        if case.__name__ in options.only:
+            case(options.data, options.rounds)
+
+
+def report(name: str, value: float, unit: str = "", *, least: float | None = None, most: float | None = None) -> None:
+    is_met = (least is None or value >= least) and (most is None or value <= most)
+    target = f"at least {least:g}" if least is not None else f"at most {most:g}" if most is not None else ""
+    verdict = target and f"  [{target}: {'met' if is_met else 'MISSED'}]"
+    print(f"{name:<72}{value:>12,.{0 if abs(value) >= 1000 else 3}f} {unit}{verdict}", flush=True)
+
+
+def interleaved(runs: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    """The median of each, taken in turn so that the machine's moods fall on all alike."""
+    results = [{name: run() for name, run in runs.items()} for _ in range(rounds)]
+    return {name: statistics.median(result[name] for result in results) for name in runs}
+
+
+def shardtool(*words: object) -> Any:
+    return json.loads(subprocess.run([SHARDTOOL, *map(str, words), "--json"], check=True, stdout=subprocess.PIPE).stdout)
+
+
+def packed(data: Path, name: str) -> Path:
+    """A set's files, as `shardtool pack` packs them."""
+    if not (data / f"{name}-shards/shardline.json").exists():
+        labels = [] if name == "small" else ["--labels", "folder"]
+        shardtool("pack", data / f"{name}-files", data / f"{name}-shards", *labels)
+    return data / f"{name}-shards"
+
+
+def repeated(data: Path, name: str, times: int) -> Path:
+    """A dataset whose shards are links to a set's, many times over."""
+    source, folder = packed(data, name), data / f"{name}-times-{times}"
+    if not (folder / "shardline.json").exists():
+        folder.mkdir(exist_ok=True)
+        manifest = json.loads((source / "shardline.json").read_text())
+        listed = [(shard, f"{copy}-{shard['name']}") for copy in range(times) for shard in manifest["shards"]]
+        for shard, link in listed:
+            for suffix in ("", ".slx"):
+                os.link(source / (shard["name"] + suffix), folder / (link + suffix))
+        (folder / "shardline.json").write_text(json.dumps({**manifest, "shards": [{**shard, "name": link} for shard, link in listed]}))
+    return folder
+
+
+def files_in(folder: Path) -> list[str]:
+    return [f"{parent}/{name}" for parent, _, names in os.walk(folder) for name in names]
+
+
+def warm(folder: Path) -> None:
+    buffer = bytearray(1 << 20)
+    for path in files_in(folder):
+        with open(path, "rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+
+
+def chill(folder: Path) -> None:
+    os.sync()
+    for path in files_in(folder):
+        with open(path, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def timed(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def in_new_process(code: str, **values: object) -> Any:
+    """Runs code that has `sl` and these values, and gives the `result` that it sets."""
+    given = "".join(f"{name} = {str(value) if isinstance(value, Path) else value!r}\n" for name, value in values.items())
+    peak = "peak = lambda: 1024 * int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])\n"
+    program = f"import json, time, shardline as sl\n{given}{peak}{textwrap.dedent(code)}\nprint(json.dumps(result))"
+    return json.loads(subprocess.run([sys.executable, "-c", program], check=True, stdout=subprocess.PIPE).stdout)

@@ -1,0 +1,152 @@
+"""Memory, a dataset of a billion samples, Python transforms, Ctrl-C, and copies to a GPU."""
+
+import json
+import signal
+import struct
+import subprocess
+import sys
+import tarfile
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from common import in_new_process, interleaved, packed, repeated, report, run_cases, warm
+from scripted import Fault, Request, Scripted
+
+EPOCH = """
+    import torch
+    before = peak()
+    field = sl.Image(size=224, crop="random_resized") if decodes else sl.Bytes(extension)
+    for batch in sl.Loader(source, batch_size, fields={"x": field}, shuffle=True, memory=memory, steps=steps):
+        pass
+    result = peak() - before
+"""
+
+
+def memory(data: Path, rounds: int) -> None:
+    """Served over HTTP, the data fills the budget. From a warm file it needs almost none."""
+    with Scripted(data) as server:
+        for name, decodes in [("photos", False), ("small", False), ("photos", True)]:
+            job = {"decodes": decodes, "extension": "bin" if name == "small" else "jpg", "batch_size": 256 if name == "small" else 64}
+            for times in (1, 10):
+                folder = repeated(data, name, times)
+                for place, source, budget in [("file", folder, 128 << 20), ("HTTP", f"{server.url}/{folder.name}", 128 << 20), ("HTTP", f"{server.url}/{folder.name}", 1 << 30)][: 2 if decodes else 3]:
+                    used = in_new_process(EPOCH, source=source, memory=budget, steps=150 if decodes else None, **job)
+                    label = f"{'decoded' if decodes else 'raw'} {name} x{times}, {place}, memory={budget >> 20}MiB: peak over imports"
+                    report(label, used / 1e6, "MB", most=round(budget / 1e6 + 150))
+
+
+def crc32c(data: bytes) -> int:
+    import google_crc32c
+
+    return int(google_crc32c.value(data))
+
+
+def billion(data: Path, rounds: int) -> None:
+    """Every made-up shard holds the same sample 10,000 times, so one index serves them all."""
+    member = tarfile.TarInfo("sample.bin")
+    member.size = 3584
+    sample, count = member.tobuf(tarfile.USTAR_FORMAT) + bytes(member.size), 10_000
+    size, entries = count * len(sample) + 1024, np.zeros(count, "<u8,<u8,<u4")
+    entries["f0"], entries["f1"], entries["f2"] = np.arange(count) * len(sample), len(sample), crc32c(sample)
+    blocks = [entries[start : start + 256].tobytes() for start in range(0, count, 256)]
+    index = bytes(64) + b"".join(block + struct.pack("<I", crc32c(block) ^ number) for number, block in enumerate(blocks))
+    shards = [{"name": f"{n:06d}.tar", "size": size, "samples": count, "digest": f"{n << 32:032x}"} for n in range(100_000)]
+    manifest = json.dumps({"version": 1, "shards": shards}, indent=2).encode()
+
+    def make_up(request: Request) -> Fault:
+        if request.path.endswith(".json"):
+            return 200, {}, manifest
+        first, last = map(int, request.headers["Range"].removeprefix("bytes=").split("-"))
+        is_index, length = request.path.endswith(".slx"), last + 1 - first
+        body = index[first : last + 1] if is_index else (sample * (length // len(sample) + 1))[:length]
+        return 206, {"Content-Range": f"bytes {first}-{last}/{len(index) if is_index else size}"}, body
+
+    code = """
+        import torch
+        before, start = peak(), time.perf_counter()
+        loader = sl.Loader(url, 256, shuffle=True, rank=0, world_size=1024, memory="128MiB")
+        loader.load_state_dict({**loader.state_dict(), "position": int(0.9 * len(loader)) * 256 * 1024})
+        assert len(loader.dataset) == 10**9 and len(next(iter(loader))["bin"]) == 256
+        result = time.perf_counter() - start, peak() - before
+    """
+    with Scripted(data) as server:
+        server.script = make_up
+        seconds, used = np.median([in_new_process(code, url=f"{server.url}/made-up") for _ in range(rounds)], axis=0)
+    report("10^9 samples, rank 0 of 1,024: open and first batch at 90%", seconds, "s", most=2)
+    report("10^9 samples: peak over imports", used / 1e6, "MB", most=300)
+
+
+def transform(data: Path, rounds: int) -> None:
+    code = """
+        import torch, torchvision, torchvision.transforms as T
+        augment = T.Compose([T.RandomResizedCrop(224), T.RandomHorizontalFlip(), T.ToTensor(), T.Normalize(0.5, 0.25)])
+        if ours:
+            fields = {"image": sl.Image(output="pil"), "label": sl.Int("cls")}
+            each = lambda sample: (augment(sample["image"]), sample["label"])
+            loader = sl.Loader(sl.Dataset(shards).subset(range(0, 10_000, 3)), 64, fields=fields, shuffle=True, transform=each, num_workers=2)
+        else:
+            folder = torch.utils.data.Subset(torchvision.datasets.ImageFolder(files, augment), range(0, 10_000, 3))
+            loader = torch.utils.data.DataLoader(folder, 64, shuffle=True, num_workers=2)
+        start = time.perf_counter()
+        result = sum(len(images) for images, _ in loader if images[:, :, ::4, 0].sum().isfinite()) / (time.perf_counter() - start)
+    """
+    places = {"shards": packed(data, "photos"), "files": data / "photos-files"}
+    list(map(warm, places.values()))
+    speeds = interleaved({name: lambda name=name: in_new_process(code, ours=name == "Shardline", **places) for name in ("Shardline", "torch")}, rounds)
+    for name, speed in speeds.items():
+        report(f"Pillow and torchvision transform, 2 workers: {name}", speed, "samples/s")
+    report("Shardline over torch's DataLoader", speeds["Shardline"] / speeds["torch"], "x", least=1)
+
+
+def interrupt(data: Path, rounds: int) -> None:
+    code = """
+import sys, time, shardline as sl
+try:
+    list(sl.Loader(sys.argv[1], 64, arrays="numpy", transform=dict if int(sys.argv[2]) else None, num_workers=int(sys.argv[2])))
+except KeyboardInterrupt:
+    print(time.monotonic())
+"""
+    with Scripted(data) as server:
+        server.script, delays = lambda request: "stall" if request.path.endswith(".tar") else None, []
+        for workers in [0, 2] * rounds:
+            process = subprocess.Popen([sys.executable, "-c", code, f"{server.url}/{packed(data, 'photos').name}", str(workers)], stdout=-1)
+            time.sleep(1.5)
+            sent = time.monotonic()
+            process.send_signal(signal.SIGINT)
+            delays.append(float(process.communicate()[0]) - sent)
+    report("Ctrl-C on a stalled store, the slowest", max(delays), "s", most=0.5)
+
+
+def copy_overlap(data: Path, rounds: int) -> None:
+    import torch
+
+    if not torch.cuda.is_available():
+        return print("copy overlap: skipped, since there is no CUDA GPU")
+    code = """
+        import torch
+        fields = {"x": sl.Image(size=512, mean=0.5, std=0.25)}
+        loader = sl.Loader(source, 64, fields=fields, steps=60, device="cuda" if ours else None)
+        for step, batch in enumerate(loader):
+            if step == 10:
+                torch.cuda.synchronize()
+                start = time.perf_counter()
+            batch["x"].to("cuda", non_blocking=True).sum()
+            torch.cuda._sleep(100_000_000)
+        torch.cuda.synchronize()
+        result = 1000 * (time.perf_counter() - start) / 50
+    """
+    import shardline as sl
+
+    with tempfile.TemporaryDirectory() as folder:
+        with sl.Writer(folder) as writer:
+            for number in range(256):
+                writer.write({"__key__": number, "png": np.full((8, 8, 3), number, np.uint8)})
+        runs = {"on a side stream": True, "on the step's own stream": False}
+        for name, step_ms in interleaved({name: lambda it=it: in_new_process(code, source=folder, ours=it) for name, it in runs.items()}, rounds).items():
+            report(f"a step with a 200 MB copy {name}", step_ms, "ms")
+
+
+if __name__ == "__main__":
+    run_cases(__doc__, memory, billion, transform, interrupt, copy_overlap)

@@ -1,0 +1,178 @@
+//! What a simulated job came to. As in MLPerf Storage, the wait for the first batch is left out.
+
+use std::time::Duration;
+
+use loader_core::dataset::Data;
+use loader_core::pipeline::Loader;
+use loader_core::stats::{Bottleneck, Causes, Percentiles, Report, Times, TrafficReport};
+use loader_core::store::redact;
+use loader_core::stream::Origin;
+use loader_core::text::{count, size};
+use serde::{Deserialize, Serialize};
+
+use super::Pace;
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Step {
+    /// When the batches were all there.
+    pub at_s: f64,
+    pub wait_s: f64,
+    pub storage_s: f64,
+    pub samples: u64,
+    pub bytes: u64,
+    pub is_last: bool,
+}
+
+impl Step {
+    /// The same step with another rank's batch.
+    pub fn with(self, other: Self) -> Self {
+        let slower = if other.wait_s > self.wait_s { other } else { self };
+        Self { samples: self.samples + other.samples, bytes: self.bytes + other.bytes, ..slower }
+    }
+}
+
+#[derive(Serialize)]
+pub struct Swept {
+    pub ranks: usize,
+    pub utilization: f64,
+    pub bottleneck: Bottleneck,
+}
+
+/// What an epoch asks of a remote store.
+#[derive(Serialize)]
+pub struct EpochCost {
+    pub bytes: u64,
+    pub requests: u64,
+    /// Scaled from the steps that were taken, which were not one whole epoch.
+    pub is_estimate: bool,
+}
+
+#[derive(Default, Serialize)]
+pub struct Outcome {
+    pub source: String,
+    pub ranks: usize,
+    pub batch_size: u64,
+    pub step_ms: f64,
+    pub steps: usize,
+    pub samples: u64,
+    pub samples_per_s: f64,
+    pub bytes_per_s: f64,
+    pub utilization: f64,
+    pub target: f64,
+    pub wait_ms: Percentiles,
+    pub first_batch_s: f64,
+    pub compute_s: f64,
+    pub wait_on_s: Causes,
+    pub bottleneck: Bottleneck,
+    pub advice: String,
+    /// Summed over the ranks, with the highest of their latencies.
+    pub remote: TrafficReport,
+    pub file: TrafficReport,
+    pub cache: TrafficReport,
+    pub epoch_cost: Option<EpochCost>,
+    /// The seconds that each checkpoint took.
+    pub checkpoints: Vec<f64>,
+    pub max_ranks: Option<usize>,
+    pub sweep: Vec<Swept>,
+    #[serde(skip)]
+    pub timeline: Vec<Step>,
+}
+
+fn sum(tiers: impl Iterator<Item = TrafficReport>) -> TrafficReport {
+    tiers.fold(TrafficReport::default(), |all, one| TrafficReport {
+        requests: all.requests + one.requests,
+        bytes: all.bytes + one.bytes,
+        retries: all.retries + one.retries,
+        latency_ms: if one.latency_ms.p99 > all.latency_ms.p99 { one.latency_ms } else { all.latency_ms },
+    })
+}
+
+impl Outcome {
+    pub fn new(timeline: Vec<Step>, pace: Pace, loader: &Loader, mut reports: Vec<Report>) -> Self {
+        reports.push(loader.report());
+        let (first, steady) = (timeline[0], &timeline[usize::from(timeline.len() > 1)..]);
+        let total = |of: fn(&Step) -> f64| steady.iter().map(of).sum::<f64>();
+        let wait_s = total(|it| it.wait_s);
+        let wall_s = (timeline[timeline.len() - 1].at_s - first.at_s).max(wait_s).max(1e-9);
+        // A sleep overshoots, which is no fault of the loader's and gives it that much more time.
+        let compute_s = if pace.step.is_zero() { 0.0 } else { wall_s - wait_s };
+        let utilization = compute_s / wall_s;
+        let wait_on_s = Causes { storage: total(|it| it.storage_s), decode: wait_s - total(|it| it.storage_s), ..Causes::default() };
+        let mut times = Times::default();
+        steady.iter().for_each(|step| times.record(Duration::from_secs_f64(step.wait_s)));
+        let [remote, file, cache] = [|it: &Report| it.remote, |it: &Report| it.file, |it: &Report| it.cache].map(|tier| sum(reports.iter().map(tier)));
+        let cache_hit_rate = cache.bytes as f64 / (cache.bytes + remote.bytes + file.bytes).max(1) as f64;
+        let bottleneck = Bottleneck::of(1.0 - utilization, wait_on_s);
+        let advised = Report { batches: timeline.len() as u64, remote, file, cache, cache_hit_rate, bottleneck, ..loader.report() }.advise();
+        Self {
+            ranks: reports.len(),
+            batch_size: loader.batching().batch_size,
+            step_ms: pace.step.as_secs_f64() * 1e3,
+            steps: timeline.len(),
+            samples: timeline.iter().map(|step| step.samples).sum(),
+            samples_per_s: total(|it| it.samples as f64) / wall_s,
+            bytes_per_s: total(|it| it.bytes as f64) / wall_s,
+            utilization,
+            target: pace.target,
+            wait_ms: times.milliseconds(),
+            first_batch_s: first.wait_s,
+            compute_s,
+            wait_on_s,
+            bottleneck,
+            advice: advised.advice,
+            remote,
+            file,
+            cache,
+            timeline,
+            ..Self::default()
+        }
+    }
+
+    /// Adds what depends on the dataset. `by_epoch` says that a last step ended an epoch.
+    pub fn describe(&mut self, names: &[String], data: &Data, by_epoch: bool) {
+        let shown = |name: &String| name.strip_prefix("pipe:").map_or_else(|| redact(name), |command| Origin::Command(command.into()).to_string());
+        self.source = names.iter().take(3).map(shown).collect::<Vec<_>>().join(", ");
+        let is_whole = by_epoch && self.timeline.last().is_some_and(|step| step.is_last);
+        let scale = match data {
+            _ if is_whole => 1.0,
+            Data::Indexed(dataset) => (dataset.samples() * dataset.mean_size()) as f64 / (self.remote.bytes + self.cache.bytes).max(1) as f64,
+            Data::Streamed(_) => return,
+        };
+        let [bytes, requests] = [self.remote.bytes, self.remote.requests].map(|it| (it as f64 * scale).ceil() as u64);
+        self.epoch_cost = (requests > 0).then_some(EpochCost { bytes, requests, is_estimate: !is_whole });
+    }
+
+    pub fn verdict(&self) -> String {
+        let (busy, target) = (100.0 * self.utilization, 100.0 * self.target);
+        let at_least = if self.sweep.iter().all(|it| it.utilization >= self.target) { "at least " } else { "" };
+        match self.max_ranks {
+            Some(0) => format!("Even one accelerator is only {busy:.1}% busy, under the target of {target:.0}%."),
+            Some(most) => format!("The data keeps {at_least}{} over {target:.0}% busy.", count(most as u64, "accelerator")),
+            None if self.step_ms == 0.0 => format!("With no step to wait for, the loader gives {:.0} samples a second.", self.samples_per_s),
+            None => format!("The data keeps {} {busy:.1}% busy; the target is {target:.0}%.", count(self.ranks as u64, "accelerator")),
+        }
+    }
+
+    /// The figures, each with its name.
+    pub fn rows(&self) -> Vec<(&'static str, String)> {
+        let mut rows = vec![
+            ("run", format!("{} of {} ms on {}, batch {}", count(self.steps as u64, "step"), self.step_ms, count(self.ranks as u64, "rank"), self.batch_size)),
+            ("delivered", format!("{:.0} samples/s, {}/s", self.samples_per_s, size(self.bytes_per_s as u64))),
+            ("batch wait", format!("{}; the first {:.3} s", self.wait_ms, self.first_batch_s)),
+            ("waiting on", format!("storage {:.3} s, decode {:.3} s", self.wait_on_s.storage, self.wait_on_s.decode)),
+        ];
+        let tiers = [("remote reads", self.remote), ("file reads", self.file), ("cache reads", self.cache)];
+        rows.extend(tiers.into_iter().filter(|(_, tier)| tier.requests > 0).map(|(name, tier)| (name, tier.to_string())));
+        rows.extend(self.epoch_cost.iter().map(|it| ("an epoch", format!("{}{} in {}", if it.is_estimate { "about " } else { "" }, size(it.bytes), count(it.requests, "request")))));
+        if !self.checkpoints.is_empty() {
+            let mean = self.checkpoints.iter().sum::<f64>() / self.checkpoints.len() as f64;
+            rows.push(("checkpoints", format!("{}, of {mean:.2} s each", self.checkpoints.len())));
+        }
+        rows.extend(self.sweep.iter().map(|it| ("sweep", format!("{}: {:.1}% busy", count(it.ranks as u64, "rank"), 100.0 * it.utilization))));
+        rows
+    }
+
+    pub fn lines(&self) -> Vec<String> {
+        self.rows().into_iter().map(|(name, value)| format!("{name:<13}{value}")).chain([self.verdict(), self.advice.clone()]).collect()
+    }
+}

@@ -1,0 +1,102 @@
+//! The other ranks: this same command, started again, which takes a batch for each line that it reads.
+
+use std::ffi::OsString;
+use std::io::{BufRead, BufReader, Write};
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
+use std::time::Instant;
+
+use crossbeam::channel::{Receiver, unbounded};
+use loader_core::pipeline::{Loader, Run};
+use loader_core::stats::Report;
+use loader_core::{Error, Result, error, interrupt, process};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::Step;
+
+const SEAT: &str = "SHARDLINE_BENCH_SEAT";
+
+/// What a started rank must know beyond the command's own arguments.
+#[derive(Serialize, Deserialize)]
+pub struct Seat {
+    pub rank: usize,
+    pub ranks: usize,
+    pub cache: Option<PathBuf>,
+}
+
+impl Seat {
+    pub fn of_this_process() -> Option<Self> {
+        serde_json::from_str(&std::env::var(SEAT).ok()?).ok()
+    }
+}
+
+pub fn start(loader: &Arc<Loader>) -> Result<Run> {
+    Run::start(loader, loader.course.seek(None, 0)?)
+}
+
+pub fn take(run: &Run) -> Result<Step> {
+    let start = Instant::now();
+    let (batch, wait_s) = (run.next()?, start.elapsed().as_secs_f64());
+    let (storage_s, samples) = (batch.storage_wait.as_secs_f64().min(wait_s), batch.rows.iter().filter(|row| !row.pad).count() as u64);
+    Ok(Step { at_s: 0.0, wait_s, storage_s, samples, bytes: batch.bytes, is_last: batch.after.iteration > 0 })
+}
+
+/// Serves the leading process until it hangs up.
+pub fn follow(loader: &Arc<Loader>) -> Result<()> {
+    let say = |value: serde_json::Value| writeln!(std::io::stdout(), "{value}").map_err(|_| Error::interrupted());
+    say(true.into())?;
+    let mut run = None;
+    for _ in std::io::stdin().lines().map_while(Result::ok) {
+        let started = run.take().map_or_else(|| start(loader), Ok)?;
+        say(serde_json::json!(take(run.insert(started))?))?;
+    }
+    drop(run);
+    say(serde_json::json!(loader.report()))
+}
+
+pub struct Rank {
+    child: Child,
+    lines: Receiver<String>,
+}
+
+impl Rank {
+    pub fn spawn(invocation: &[OsString], seat: &Seat) -> Result<Self> {
+        let mut command = Command::new(&invocation[0]);
+        command.args(&invocation[1..]).env(SEAT, serde_json::json!(seat).to_string()).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut child = command.spawn().map_err(|cause| Error::io("start", "a rank", cause))?;
+        let (output, (sender, lines)) = (BufReader::new(child.stdout.take().expect("it is piped")), unbounded());
+        let rank = Self { child, lines };
+        process::spawn("rank", move || drop(output.lines().map_while(Result::ok).try_for_each(|line| sender.send(line))))?;
+        Ok(rank)
+    }
+
+    fn lost(&self) -> Error {
+        interrupt::check().err().unwrap_or_else(|| error!(Storage, "the rank in process {} ended early; see any message of its own above", self.child.id()))
+    }
+
+    pub fn answer<T: DeserializeOwned>(&mut self) -> Result<T> {
+        interrupt::receive(&self.lines)?.and_then(|line| serde_json::from_str(&line).ok()).ok_or_else(|| self.lost())
+    }
+
+    pub fn ready(&mut self) -> Result<()> {
+        self.answer::<bool>().map(drop)
+    }
+
+    pub fn ask(&mut self) -> Result<()> {
+        self.child.stdin.as_mut().and_then(|input| input.write_all(b"\n").ok()).ok_or_else(|| self.lost())
+    }
+
+    pub fn finish(mut self) -> Result<Report> {
+        self.child.stdin = None;
+        self.answer()
+    }
+}
+
+impl Drop for Rank {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
