@@ -9,7 +9,9 @@ matplotlib.use("svg")
 import matplotlib.pyplot as plt
 
 OURS, THEIRS = "#1f6feb", "#9aa4b2"
-plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "shardline", "font.family": "sans-serif", "font.size": 9})
+plt.rcParams.update(
+    {"svg.fonttype": "none", "svg.hashsalt": "shardline", "font.family": "sans-serif", "font.size": 9}
+)
 
 
 def bars(axes: Any, title: str, values: dict[str, float], ours: list[bool], unit: str = "") -> None:
@@ -28,9 +30,14 @@ def save(figure: Any, path: Path) -> None:
 
 def draw_peers(results: dict[str, dict[str, Any]], path: Path) -> None:
     shown = list(results.items())[:3]
-    figure, panels = plt.subplots(1, len(shown), figsize=(3.7 * len(shown), 2.8), layout="constrained", squeeze=False)
+    figure, panels = plt.subplots(
+        1, len(shown), figsize=(3.7 * len(shown), 2.8), layout="constrained", squeeze=False
+    )
     for axes, (title, rows) in zip(panels[0], shown, strict=True):
-        speeds = sorted(((name, row["samples_per_s"]) for name, row in rows.items() if "," not in name), key=lambda it: -it[1])
+        speeds = sorted(
+            ((name, row["samples_per_s"]) for name, row in rows.items() if "," not in name),
+            key=lambda it: -it[1],
+        )
         bars(axes, title, dict(speeds), [name == "Shardline" for name, _ in speeds])
     figure.supxlabel("Samples a second, shuffled, from the page cache", fontsize=9)
     save(figure, path)
@@ -39,5 +46,11 @@ def draw_peers(results: dict[str, dict[str, Any]], path: Path) -> None:
 def draw_waits(latency: dict[str, float], utilisation: dict[str, float], path: Path) -> None:
     figure, (left, right) = plt.subplots(1, 2, figsize=(10, 2.2), layout="constrained")
     bars(left, "Photos a second, 30 ms to each first byte", latency, ["hards" in name for name in latency])
-    bars(right, "Utilisation of one simulated accelerator, cold disk", utilisation, [True] * len(utilisation), "%")
+    bars(
+        right,
+        "Utilisation of one simulated accelerator, cold disk",
+        utilisation,
+        [True] * len(utilisation),
+        "%",
+    )
     save(figure, path)

@@ -31,7 +31,9 @@ def run_cases(description: str | None, *cases: Callable[[Path, int], None]) -> N
             case(options.data, options.rounds)
 
 
-def report(name: str, value: float, unit: str = "", *, least: float | None = None, most: float | None = None) -> None:
+def report(
+    name: str, value: float, unit: str = "", *, least: float | None = None, most: float | None = None
+) -> None:
     is_met = (least is None or value >= least) and (most is None or value <= most)
     target = f"at least {least:g}" if least is not None else f"at most {most:g}" if most is not None else ""
     verdict = target and f"  [{target}: {'met' if is_met else 'MISSED'}]"
@@ -45,7 +47,9 @@ def interleaved(runs: Mapping[str, Callable[[], float]], rounds: int) -> dict[st
 
 
 def shardtool(*words: object) -> Any:
-    return json.loads(subprocess.run([SHARDTOOL, *map(str, words), "--json"], check=True, stdout=subprocess.PIPE).stdout)
+    return json.loads(
+        subprocess.run([SHARDTOOL, *map(str, words), "--json"], check=True, stdout=subprocess.PIPE).stdout
+    )
 
 
 def packed(data: Path, name: str) -> Path:
@@ -66,7 +70,9 @@ def repeated(data: Path, name: str, times: int) -> Path:
         for shard, link in listed:
             for suffix in ("", ".slx"):
                 os.link(source / (shard["name"] + suffix), folder / (link + suffix))
-        (folder / "shardline.json").write_text(json.dumps({**manifest, "shards": [{**shard, "name": link} for shard, link in listed]}))
+        (folder / "shardline.json").write_text(
+            json.dumps({**manifest, "shards": [{**shard, "name": link} for shard, link in listed]})
+        )
     return folder
 
 
@@ -97,7 +103,13 @@ def timed(work: Callable[[], object]) -> float:
 
 def in_new_process(code: str, **values: object) -> Any:
     """Runs code that has `sl` and these values, and gives the `result` that it sets."""
-    given = "".join(f"{name} = {str(value) if isinstance(value, Path) else value!r}\n" for name, value in values.items())
+    given = "".join(
+        f"{name} = {str(value) if isinstance(value, Path) else value!r}\n" for name, value in values.items()
+    )
     peak = "peak = lambda: 1024 * int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])\n"
-    program = f"import json, time, shardline as sl\n{given}{peak}{textwrap.dedent(code)}\nprint(json.dumps(result))"
-    return json.loads(subprocess.run([sys.executable, "-c", program], check=True, stdout=subprocess.PIPE).stdout)
+    program = (
+        f"import json, time, shardline as sl\n{given}{peak}{textwrap.dedent(code)}\nprint(json.dumps(result))"
+    )
+    return json.loads(
+        subprocess.run([sys.executable, "-c", program], check=True, stdout=subprocess.PIPE).stdout
+    )

@@ -52,7 +52,10 @@ class Job:
         return str(folder)
 
     def records(self) -> Iterator[tuple[bytes, int]]:
-        return ((Path(path).read_bytes(), label) for path, label in random.Random(0).sample(self.files, len(self.files)))
+        return (
+            (Path(path).read_bytes(), label)
+            for path, label in random.Random(0).sample(self.files, len(self.files))
+        )
 
     def preparer(self) -> Callable[[Any], Any]:
         """What a Python loader does to one sample's bytes."""
@@ -73,7 +76,11 @@ class Job:
             return v2.functional.pil_to_tensor(augment(image.convert("RGB")))
 
         decode = functools.partial(torchvision.io.decode_jpeg, mode="RGB")
-        return reduced if self.variant == "fast" else lambda data: augment(decode(torch.frombuffer(data, dtype=torch.uint8)))
+        return (
+            reduced
+            if self.variant == "fast"
+            else lambda data: augment(decode(torch.frombuffer(data, dtype=torch.uint8)))
+        )
 
     def collate(self, samples: list[Any]) -> Any:
         import torch
@@ -82,10 +89,17 @@ class Job:
         if self.decodes:
             return torch.stack(rows), torch.tensor(labels)
         # One tensor crosses from a worker through shared memory, which is quicker than pickled bytes.
-        return torch.frombuffer(bytearray().join(rows), dtype=torch.uint8) if self.workers else rows, torch.tensor(labels)
+        return torch.frombuffer(
+            bytearray().join(rows), dtype=torch.uint8
+        ) if self.workers else rows, torch.tensor(labels)
 
     def options(self) -> dict[str, Any]:
-        return {"batch_size": self.batch, "num_workers": self.workers, "persistent_workers": self.workers > 0, "collate_fn": self.collate}
+        return {
+            "batch_size": self.batch,
+            "num_workers": self.workers,
+            "persistent_workers": self.workers > 0,
+            "collate_fn": self.collate,
+        }
 
 
 def counted(loader: Any) -> Epoch:
@@ -96,10 +110,20 @@ def shardline(job: Job) -> Epoch:
     import shardline as sl
 
     extra = {"fast": {"fast": True}, "cached": {"cache": True}}.get(job.variant, {})
-    field = sl.Image(size=SIDE, crop="random_resized", hflip=0.5, **extra) if job.decodes else sl.Bytes(job.extension)
+    field = (
+        sl.Image(size=SIDE, crop="random_resized", hflip=0.5, **extra)
+        if job.decodes
+        else sl.Bytes(job.extension)
+    )
     cache = job.data / f"{job.name}-pixels" if job.variant == "cached" else None
     dataset = sl.Dataset(job.data / f"{job.name}-{'wds' if job.variant == 'wds' else 'shards'}", cache=cache)
-    loader = sl.Loader(dataset, job.batch, fields={"x": field, "label": sl.Int("cls")}, shuffle=True, threads=job.workers or None)
+    loader = sl.Loader(
+        dataset,
+        job.batch,
+        fields={"x": field, "label": sl.Int("cls")},
+        shuffle=True,
+        threads=job.workers or None,
+    )
     return lambda: (len(batch["label"]) for batch in loader)
 
 
@@ -125,8 +149,12 @@ def webdataset(job: Job) -> Epoch:
 
     shards, prepare = sorted(map(str, (job.data / f"{job.name}-wds").glob("*.tar"))), job.preparer()
     samples = wds.WebDataset(shards, shardshuffle=100).shuffle(min(1000, len(job.files) // 10))
-    batches = samples.map(lambda it: (prepare(it[job.extension]), int(it["cls"]))).batched(job.batch, job.collate)
-    return counted(torch.utils.data.DataLoader(batches, **{**job.options(), "batch_size": None, "collate_fn": None}))
+    batches = samples.map(lambda it: (prepare(it[job.extension]), int(it["cls"]))).batched(
+        job.batch, job.collate
+    )
+    return counted(
+        torch.utils.data.DataLoader(batches, **{**job.options(), "batch_size": None, "collate_fn": None})
+    )
 
 
 def litdata(job: Job) -> Epoch:
@@ -140,7 +168,12 @@ def litdata(job: Job) -> Epoch:
         cache.merge()
 
     prepare, extra = job.preparer(), {} if job.name == "small" else {"batch_decode": 0}
-    dataset = ld.StreamingDataset(job.converted("litdata", write), shuffle=True, transform=lambda it: (prepare(it["data"]), it["label"]), **extra)
+    dataset = ld.StreamingDataset(
+        job.converted("litdata", write),
+        shuffle=True,
+        transform=lambda it: (prepare(it["data"]), it["label"]),
+        **extra,
+    )
     return counted(ld.StreamingDataLoader(dataset, **job.options()))
 
 
@@ -160,7 +193,11 @@ def mosaic(job: Job) -> Epoch:
             sample = super().__getitem__(at)
             return prepare(sample["data"]), sample["label"]
 
-    return counted(torch.utils.data.DataLoader(Prepared(local=job.converted("mds", write), shuffle=True, batch_size=job.batch), **job.options()))
+    return counted(
+        torch.utils.data.DataLoader(
+            Prepared(local=job.converted("mds", write), shuffle=True, batch_size=job.batch), **job.options()
+        )
+    )
 
 
 def spdl(job: Job) -> Epoch:
@@ -175,7 +212,9 @@ def spdl(job: Job) -> Epoch:
 
     def epoch() -> Iterator[int]:
         order = random.sample(files, len(files))
-        source = PipelineBuilder().add_source([order[at : at + job.batch] for at in range(0, len(order), job.batch)])
+        source = PipelineBuilder().add_source(
+            [order[at : at + job.batch] for at in range(0, len(order), job.batch)]
+        )
         pipeline = source.pipe(load, concurrency=threads).add_sink(4).build(num_threads=threads)
         with pipeline.auto_stop():
             yield from (len(labels) for _, labels in pipeline)
@@ -191,10 +230,21 @@ def dali(job: Job) -> Epoch:
     @pipeline_def(batch_size=job.batch, num_threads=max(job.workers, 1), device_id=None)
     def graph() -> Any:
         # A mapped file that nobody touches has not been read.
-        data, label = fn.readers.file(files=paths, labels=labels, shuffle_after_epoch=True, dont_use_mmap=not job.decodes)
+        data, label = fn.readers.file(
+            files=paths, labels=labels, shuffle_after_epoch=True, dont_use_mmap=not job.decodes
+        )
         if job.decodes:
-            crop = fn.decoders.image_random_crop(data, device="cpu", output_type=types.RGB, random_area=[0.08, 1], use_fast_idct=job.variant == "fast")
-            data = fn.flip(fn.resize(crop, size=[SIDE, SIDE], interp_type=types.INTERP_LINEAR, antialias=True), horizontal=fn.random.coin_flip())
+            crop = fn.decoders.image_random_crop(
+                data,
+                device="cpu",
+                output_type=types.RGB,
+                random_area=[0.08, 1],
+                use_fast_idct=job.variant == "fast",
+            )
+            data = fn.flip(
+                fn.resize(crop, size=[SIDE, SIDE], interp_type=types.INTERP_LINEAR, antialias=True),
+                horizontal=fn.random.coin_flip(),
+            )
         return data, label
 
     pipeline = graph()
@@ -217,18 +267,35 @@ def ffcv(job: Job) -> Epoch:
 
         def __getitem__(self, index: int) -> Any:
             path, label = job.files[index]
-            return np.fromfile(path, np.uint8) if kind == "bytes" else PIL.Image.open(path).convert("RGB"), label
+            return np.fromfile(path, np.uint8) if kind == "bytes" else PIL.Image.open(path).convert(
+                "RGB"
+            ), label
 
     def write(folder: str) -> None:
         # FFCV encodes images again. This quality keeps about the bytes that the others decode.
         quality = {"photos": 98, "photos85": 85, "photos12mp": 92}.get(job.name, 0)
-        field = fields.BytesField() if kind == "bytes" else fields.RGBImageField(write_mode=kind, jpeg_quality=quality)
-        DatasetWriter(f"{folder}/data.beton", {"x": field, "label": fields.IntField()}, num_workers=2).from_indexed_dataset(Source())
+        field = (
+            fields.BytesField()
+            if kind == "bytes"
+            else fields.RGBImageField(write_mode=kind, jpeg_quality=quality)
+        )
+        DatasetWriter(
+            f"{folder}/data.beton", {"x": field, "label": fields.IntField()}, num_workers=2
+        ).from_indexed_dataset(Source())
 
     augment = [decoders.RandomResizedCropRGBImageDecoder((SIDE, SIDE)), transforms.RandomHorizontalFlip()]
     pipelines = {"x": augment if job.decodes else [decoders.BytesDecoder()], "label": [decoders.IntDecoder()]}
     path = f"{job.converted(f'ffcv-{kind}', write)}/data.beton"
-    return counted(Loader(path, job.batch, max(job.workers, 1), order=OrderOption.RANDOM, pipelines=pipelines, drop_last=False))
+    return counted(
+        Loader(
+            path,
+            job.batch,
+            max(job.workers, 1),
+            order=OrderOption.RANDOM,
+            pipelines=pipelines,
+            drop_last=False,
+        )
+    )
 
 
 def family() -> list[psutil.Process]:
@@ -265,11 +332,16 @@ def measure(make: Callable[[Job], Epoch], job: Job, seconds: float, is_trial: bo
     elapsed, cpu = time.perf_counter() - began, cpu_seconds() - cpu
     result = {"samples_per_s": samples / elapsed, "cpu_us": 1e6 * cpu / samples, "first_s": began - start}
     if is_trial:
-        result["memory_mb"] = (max(held_bytes() for _ in zip(range(4), itertools.chain(batches, epoch()), strict=False)) - before) / 1e6
+        result["memory_mb"] = (
+            max(held_bytes() for _ in zip(range(4), itertools.chain(batches, epoch()), strict=False)) - before
+        ) / 1e6
     return result
 
 
 if __name__ == "__main__":
     order = json.loads(sys.argv[1])
     job = Job(**{**order["job"], "data": Path(order["job"]["data"])})
-    print("\n" + json.dumps(measure(globals()[order["contender"]], job, order["seconds"], order["is_trial"])), flush=True)
+    print(
+        "\n" + json.dumps(measure(globals()[order["contender"]], job, order["seconds"], order["is_trial"])),
+        flush=True,
+    )

@@ -28,11 +28,21 @@ def memory(data: Path, rounds: int) -> None:
     """Served over HTTP, the data fills the budget. From a warm file it needs almost none."""
     with Scripted(data) as server:
         for name, decodes in [("photos", False), ("small", False), ("photos", True)]:
-            job = {"decodes": decodes, "extension": "bin" if name == "small" else "jpg", "batch_size": 256 if name == "small" else 64}
+            job = {
+                "decodes": decodes,
+                "extension": "bin" if name == "small" else "jpg",
+                "batch_size": 256 if name == "small" else 64,
+            }
             for times in (1, 10):
                 folder = repeated(data, name, times)
-                for place, source, budget in [("file", folder, 128 << 20), ("HTTP", f"{server.url}/{folder.name}", 128 << 20), ("HTTP", f"{server.url}/{folder.name}", 1 << 30)][: 2 if decodes else 3]:
-                    used = in_new_process(EPOCH, source=source, memory=budget, steps=150 if decodes else None, **job)
+                for place, source, budget in [
+                    ("file", folder, 128 << 20),
+                    ("HTTP", f"{server.url}/{folder.name}", 128 << 20),
+                    ("HTTP", f"{server.url}/{folder.name}", 1 << 30),
+                ][: 2 if decodes else 3]:
+                    used = in_new_process(
+                        EPOCH, source=source, memory=budget, steps=150 if decodes else None, **job
+                    )
                     label = f"{'decoded' if decodes else 'raw'} {name} x{times}, {place}, memory={budget >> 20}MiB: peak over imports"
                     report(label, used / 1e6, "MB", most=round(budget / 1e6 + 150))
 
@@ -51,8 +61,13 @@ def billion(data: Path, rounds: int) -> None:
     size, entries = count * len(sample) + 1024, np.zeros(count, "<u8,<u8,<u4")
     entries["f0"], entries["f1"], entries["f2"] = np.arange(count) * len(sample), len(sample), crc32c(sample)
     blocks = [entries[start : start + 256].tobytes() for start in range(0, count, 256)]
-    index = bytes(64) + b"".join(block + struct.pack("<I", crc32c(block) ^ number) for number, block in enumerate(blocks))
-    shards = [{"name": f"{n:06d}.tar", "size": size, "samples": count, "digest": f"{n << 32:032x}"} for n in range(100_000)]
+    index = bytes(64) + b"".join(
+        block + struct.pack("<I", crc32c(block) ^ number) for number, block in enumerate(blocks)
+    )
+    shards = [
+        {"name": f"{n:06d}.tar", "size": size, "samples": count, "digest": f"{n << 32:032x}"}
+        for n in range(100_000)
+    ]
     manifest = json.dumps({"version": 1, "shards": shards}, indent=2).encode()
 
     def make_up(request: Request) -> Fault:
@@ -73,7 +88,9 @@ def billion(data: Path, rounds: int) -> None:
     """
     with Scripted(data) as server:
         server.script = make_up
-        seconds, used = np.median([in_new_process(code, url=f"{server.url}/made-up") for _ in range(rounds)], axis=0)
+        seconds, used = np.median(
+            [in_new_process(code, url=f"{server.url}/made-up") for _ in range(rounds)], axis=0
+        )
     report("10^9 samples, rank 0 of 1,024: open and first batch at 90%", seconds, "s", most=2)
     report("10^9 samples: peak over imports", used / 1e6, "MB", most=300)
 
@@ -94,7 +111,13 @@ def transform(data: Path, rounds: int) -> None:
     """
     places = {"shards": packed(data, "photos"), "files": data / "photos-files"}
     list(map(warm, places.values()))
-    speeds = interleaved({name: lambda name=name: in_new_process(code, ours=name == "Shardline", **places) for name in ("Shardline", "torch")}, rounds)
+    speeds = interleaved(
+        {
+            name: lambda name=name: in_new_process(code, ours=name == "Shardline", **places)
+            for name in ("Shardline", "torch")
+        },
+        rounds,
+    )
     for name, speed in speeds.items():
         report(f"Pillow and torchvision transform, 2 workers: {name}", speed, "samples/s")
     report("Shardline over torch's DataLoader", speeds["Shardline"] / speeds["torch"], "x", least=1)
@@ -111,7 +134,10 @@ except KeyboardInterrupt:
     with Scripted(data) as server:
         server.script, delays = lambda request: "stall" if request.path.endswith(".tar") else None, []
         for workers in [0, 2] * rounds:
-            process = subprocess.Popen([sys.executable, "-c", code, f"{server.url}/{packed(data, 'photos').name}", str(workers)], stdout=-1)
+            process = subprocess.Popen(
+                [sys.executable, "-c", code, f"{server.url}/{packed(data, 'photos').name}", str(workers)],
+                stdout=-1,
+            )
             time.sleep(1.5)
             sent = time.monotonic()
             process.send_signal(signal.SIGINT)
@@ -144,7 +170,10 @@ def copy_overlap(data: Path, rounds: int) -> None:
             for number in range(256):
                 writer.write({"__key__": number, "png": np.full((8, 8, 3), number, np.uint8)})
         runs = {"on a side stream": True, "on the step's own stream": False}
-        for name, step_ms in interleaved({name: lambda it=it: in_new_process(code, source=folder, ours=it) for name, it in runs.items()}, rounds).items():
+        for name, step_ms in interleaved(
+            {name: lambda it=it: in_new_process(code, source=folder, ours=it) for name, it in runs.items()},
+            rounds,
+        ).items():
             report(f"a step with a 200 MB copy {name}", step_ms, "ms")
 
 

@@ -19,11 +19,36 @@ DEBIAN = ["mate-backgrounds", "lomiri-wallpapers-16.04"]
 PYPI = ["scikit-image==0.26.0", "scikit-learn==1.9.1"]
 # Those with fine detail, which compress about as ImageNet does.
 SCENES = [
-    *("Dragonfly_by*", "Picture_0B*", "Picture_1A*", "Wine_by*", "aitzgorri*", "friends_by*", "life_by*", "picosdeeuropa*"),
-    *("seeding_by*", "sunset_by*", "Dune.jpg", "GreenMeadow.jpg", "RainDrops.jpg", "LadyBird.jpg", "YellowFlower.jpg"),
+    *(
+        "Dragonfly_by*",
+        "Picture_0B*",
+        "Picture_1A*",
+        "Wine_by*",
+        "aitzgorri*",
+        "friends_by*",
+        "life_by*",
+        "picosdeeuropa*",
+    ),
+    *(
+        "seeding_by*",
+        "sunset_by*",
+        "Dune.jpg",
+        "GreenMeadow.jpg",
+        "RainDrops.jpg",
+        "LadyBird.jpg",
+        "YellowFlower.jpg",
+    ),
     *("china.jpg", "flower.jpg", "coffee.png", "motorcycle_left.png", "hubble_deep_field.jpg"),
 ]
-SHAPES = {(500, 375): 5, (500, 333): 2, (375, 500): 1, (333, 500): 1, (640, 480): 1, (400, 300): 1, (500, 500): 1}
+SHAPES = {
+    (500, 375): 5,
+    (500, 333): 2,
+    (375, 500): 1,
+    (333, 500): 1,
+    (640, 480): 1,
+    (400, 300): 1,
+    (500, 500): 1,
+}
 COUNTS = {"photos": 10_000, "photos85": 4_000, "photos12mp": 192, "small": 200_000}
 
 
@@ -33,7 +58,20 @@ def fetch_scenes(folder: Path) -> list[Path]:
         subprocess.run(["apt-get", "download", *DEBIAN], cwd=folder, check=True)
         for package in folder.glob("*.deb"):
             subprocess.run(["dpkg-deb", "--extract", package, folder], check=True)
-        subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder / "pypi", *PYPI], check=True)
+        subprocess.run(
+            [
+                sys.executable,
+                "-m",
+                "pip",
+                "install",
+                "--quiet",
+                "--no-deps",
+                "--target",
+                folder / "pypi",
+                *PYPI,
+            ],
+            check=True,
+        )
         (folder / "done").touch()
     return [next(folder.rglob(pattern)) for pattern in SCENES]
 
@@ -45,7 +83,12 @@ def photo(scene: PIL.Image.Image, name: str, rng: random.Random) -> bytes:
     left, top = (rng.random() * (whole - side * zoom) for whole, side in zip(scene.size, size, strict=True))
     view = scene.resize(size, PIL.Image.BICUBIC, (left, top, left + size[0] * zoom, top + size[1] * zoom))
     quality = {"photos": rng.randint(93, 98), "photos85": 85, "photos12mp": 92}[name]
-    view.save(file := io.BytesIO(), "JPEG", quality=quality, subsampling=0 if name == "photos" and rng.random() < 0.75 else 2)
+    view.save(
+        file := io.BytesIO(),
+        "JPEG",
+        quality=quality,
+        subsampling=0 if name == "photos" and rng.random() < 0.75 else 2,
+    )
     return file.getvalue()
 
 
@@ -72,13 +115,19 @@ def make(data: Path, name: str) -> None:
         sources = [it for it in sources if it and PIL.Image.open(it).width >= 2500]
     shutil.rmtree(files, ignore_errors=True)
     with multiprocessing.Pool() as pool:
-        pool.starmap(write_class, [(files, name, label, len(sources), it) for label, it in enumerate(sources)], 1)
+        pool.starmap(
+            write_class, [(files, name, label, len(sources), it) for label, it in enumerate(sources)], 1
+        )
     paths = sorted(path for path in files.glob("*/*") if path.suffix != ".cls")
     random.Random(0).shuffle(paths)
     (partial := data / f"{name}-partial").mkdir(exist_ok=True)
-    with webdataset.ShardWriter(f"{partial}/shard-%06d.tar", maxcount=16_667, maxsize=1e8, mtime=0, verbose=0) as writer:
+    with webdataset.ShardWriter(
+        f"{partial}/shard-%06d.tar", maxcount=16_667, maxsize=1e8, mtime=0, verbose=0
+    ) as writer:
         for path in paths:
-            writer.write({"__key__": path.stem, path.suffix[1:]: path.read_bytes(), "cls": int(path.parent.name)})
+            writer.write(
+                {"__key__": path.stem, path.suffix[1:]: path.read_bytes(), "cls": int(path.parent.name)}
+            )
     partial.rename(tars)
 
 

@@ -16,13 +16,25 @@ def against_tar(data: Path, rounds: int) -> None:
         def run(*command: object, files: Path = files, out: Path = out) -> float:
             out.mkdir()
             warm(files)
-            seconds = timed(lambda: subprocess.run([*map(str, command)], check=True, stdout=subprocess.DEVNULL))
+            seconds = timed(
+                lambda: subprocess.run([*map(str, command)], check=True, stdout=subprocess.DEVNULL)
+            )
             shutil.rmtree(out)
             return seconds
 
-        commands = {"pack": [SHARDTOOL, "pack", files, out, "--no-sync"], "tar": ["tar", "cf", out / "all.tar", "-C", files, "."]}
-        seconds = interleaved({tool: lambda it=command: run(*it) for tool, command in commands.items()}, rounds)
-        report(f"{name}: pack took {seconds['pack']:.2f} s and GNU tar {seconds['tar']:.2f} s", seconds["pack"] / seconds["tar"], "x", most=1)
+        commands = {
+            "pack": [SHARDTOOL, "pack", files, out, "--no-sync"],
+            "tar": ["tar", "cf", out / "all.tar", "-C", files, "."],
+        }
+        seconds = interleaved(
+            {tool: lambda it=command: run(*it) for tool, command in commands.items()}, rounds
+        )
+        report(
+            f"{name}: pack took {seconds['pack']:.2f} s and GNU tar {seconds['tar']:.2f} s",
+            seconds["pack"] / seconds["tar"],
+            "x",
+            most=1,
+        )
 
 
 def many_files(data: Path, rounds: int) -> None:
@@ -33,7 +45,9 @@ def many_files(data: Path, rounds: int) -> None:
             (first / f"image_{number:012d}.jpg").write_bytes(b"%d" % number)
         for number in range(1, 1000):
             first.with_name(f"class{number:04d}").symlink_to(first)
-        process = subprocess.Popen([SHARDTOOL, "pack", first.parent, f"{work}/out", "--labels", "folder", "--no-sync"])
+        process = subprocess.Popen(
+            [SHARDTOOL, "pack", first.parent, f"{work}/out", "--labels", "folder", "--no-sync"]
+        )
         _, process.returncode, usage = os.wait4(process.pid, 0)
         assert process.returncode == 0
     report("two million files: peak memory", usage.ru_maxrss * 1024 / 1e6, "MB", most=500)
@@ -56,9 +70,16 @@ def streamed(data: Path, rounds: int) -> None:
 
     given = {"folder": data / "photos-wds", "count": len(sl.Dataset(packed(data, "photos")))}
     warm(data / "photos-wds")
-    speeds = interleaved({str(it): lambda it=it: in_new_process(code, workers=it, **given) for it in (None, 0, 2)}, rounds)
+    speeds = interleaved(
+        {str(it): lambda it=it: in_new_process(code, workers=it, **given) for it in (None, 0, 2)}, rounds
+    )
     report("streamed raw photos", ours := speeds.pop("None"), "samples/s")
-    report(f"over webdataset, at {max(speeds.values()):,.0f} samples/s", ours / max(speeds.values()), "x", least=5)
+    report(
+        f"over webdataset, at {max(speeds.values()):,.0f} samples/s",
+        ours / max(speeds.values()),
+        "x",
+        least=5,
+    )
 
 
 if __name__ == "__main__":

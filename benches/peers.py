@@ -39,8 +39,16 @@ CONTENDERS = {
     "DALI": ("dali", "peers"),
     "FFCV": ("ffcv", "ffcv"),
 }
-OURS_ON_THEIRS, OURS_CACHED, FFCV_RAW = "Shardline, webdataset's tars", "Shardline, cached pixels", "FFCV, raw pixels"
-VARIANTS = {OURS_ON_THEIRS: ("Shardline", "wds"), OURS_CACHED: ("Shardline", "cached"), FFCV_RAW: ("FFCV", "cached")}
+OURS_ON_THEIRS, OURS_CACHED, FFCV_RAW = (
+    "Shardline, webdataset's tars",
+    "Shardline, cached pixels",
+    "FFCV, raw pixels",
+)
+VARIANTS = {
+    OURS_ON_THEIRS: ("Shardline", "wds"),
+    OURS_CACHED: ("Shardline", "cached"),
+    FFCV_RAW: ("FFCV", "cached"),
+}
 QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "LITDATA_DISABLE_VERSION_CHECK": "1", "OMP_NUM_THREADS": "1"}
 
 
@@ -50,13 +58,33 @@ def run(data: Path, workload: Workload, title: str, workers: int, is_trial: bool
     home = ROOT / "build" / (environment or "")
     if environment and not (home / "bin/python").exists():
         return None
-    kinds = {"shardline": "wds" if variant == "wds" else "shards", "webdataset": "wds", "litdata": "litdata", "mosaic": "mds"}
+    kinds = {
+        "shardline": "wds" if variant == "wds" else "shards",
+        "webdataset": "wds",
+        "litdata": "litdata",
+        "mosaic": "mds",
+    }
     kinds["ffcv"] = f"ffcv-{'bytes' if not workload.decodes else 'raw' if variant == 'cached' else 'jpg'}"
     warm(data / f"{workload.name}-{kinds.get(contender, 'files')}")
-    job = {"data": str(data), "name": workload.name, "decodes": workload.decodes, "batch": workload.batch, "workers": workers, "variant": variant}
-    order = json.dumps({"contender": contender, "job": job, "seconds": 1.5 if is_trial else 2, "is_trial": is_trial})
+    job = {
+        "data": str(data),
+        "name": workload.name,
+        "decodes": workload.decodes,
+        "batch": workload.batch,
+        "workers": workers,
+        "variant": variant,
+    }
+    order = json.dumps(
+        {"contender": contender, "job": job, "seconds": 1.5 if is_trial else 2, "is_trial": is_trial}
+    )
     preload = {"LD_PRELOAD": f"{home}/lib-env/lib/libstdc++.so.6"} if environment == "ffcv" else {}
-    command = [home / "bin/python" if environment else sys.executable, "-W", "ignore", ROOT / "benches/contenders.py", order]
+    command = [
+        home / "bin/python" if environment else sys.executable,
+        "-W",
+        "ignore",
+        ROOT / "benches/contenders.py",
+        order,
+    ]
     done = subprocess.run(command, capture_output=True, text=True, env={**os.environ, **QUIET, **preload})
     found = [line for line in done.stdout.splitlines() if line.startswith('{"samples_per_s"')]
     if not found:
@@ -76,19 +104,39 @@ def compare(data: Path, key: str, titles: list[str], rounds: int) -> dict[str, A
     packed(data, workload.name)
     extra = [OURS_ON_THEIRS] if not workload.decodes else [OURS_CACHED, FFCV_RAW] if key == "decode" else []
     for title in [*titles, *(it for it in extra if VARIANTS[it][0] in titles)]:
-        trials = [(trial, workers) for workers in worker_counts(title, workload.decodes) if (trial := run(data, workload, title, workers, True))]
+        trials = [
+            (trial, workers)
+            for workers in worker_counts(title, workload.decodes)
+            if (trial := run(data, workload, title, workers, True))
+        ]
         if trials:
             best[title] = max(trials, key=lambda it: it[0]["samples_per_s"])
-    runs = [{title: run(data, workload, title, workers, False) for title, (_, workers) in best.items()} for _ in range(rounds)]
-    print(f"\n{workload.title}, batch {workload.batch}\n\n| Loader | Workers | Samples/s | Range | CPU µs/sample | Memory, MB | First batch, s |\n|{' --- |' * 7}")
+    runs = [
+        {title: run(data, workload, title, workers, False) for title, (_, workers) in best.items()}
+        for _ in range(rounds)
+    ]
+    print(
+        f"\n{workload.title}, batch {workload.batch}\n\n| Loader | Workers | Samples/s | Range | CPU µs/sample | Memory, MB | First batch, s |\n|{' --- |' * 7}"
+    )
     rows = {}
     for title, (trial, workers) in best.items():
         results = [result for it in runs if (result := it[title])]
         speeds = sorted(result["samples_per_s"] for result in results)
-        row = rows[title] = {name: statistics.median(result[name] for result in results) for name in results[0]}
+        row = rows[title] = {
+            name: statistics.median(result[name] for result in results) for name in results[0]
+        }
         row |= {"least": speeds[0], "most": speeds[-1], "memory_mb": trial["memory_mb"]}
-        cells = [f"{row['samples_per_s']:,.0f}", f"{speeds[0]:,.0f} to {speeds[-1]:,.0f}", f"{row['cpu_us']:,.1f}", f"{row['memory_mb']:,.0f}", f"{row['first_s']:.2f}"]
-        print(f"| {title} | {'default' if title.startswith('Shardline') else workers} | {' | '.join(cells)} |", flush=True)
+        cells = [
+            f"{row['samples_per_s']:,.0f}",
+            f"{speeds[0]:,.0f} to {speeds[-1]:,.0f}",
+            f"{row['cpu_us']:,.1f}",
+            f"{row['memory_mb']:,.0f}",
+            f"{row['first_s']:.2f}",
+        ]
+        print(
+            f"| {title} | {'default' if title.startswith('Shardline') else workers} | {' | '.join(cells)} |",
+            flush=True,
+        )
     judge(key, {title: row["samples_per_s"] for title, row in rows.items()})
     return rows
 
@@ -99,7 +147,11 @@ def judge(key: str, speeds: dict[str, float]) -> None:
     targets = {
         "raw-photos": [("Shardline", "webdataset", 8), ("Shardline", fastest, 1.15)],
         "raw-small": [("Shardline", "webdataset", 50), ("Shardline", "FFCV", 1), ("Shardline", "LitData", 7)],
-        "decode": [("Shardline", "torch DataLoader", 1.7), ("Shardline", fastest, 1.8), (OURS_CACHED, fastest, 6)],
+        "decode": [
+            ("Shardline", "torch DataLoader", 1.7),
+            ("Shardline", fastest, 1.8),
+            (OURS_CACHED, fastest, 6),
+        ],
     }.get(key, [("Shardline", fastest, 1.8)])
     print()
     for ours, theirs, least in targets:
@@ -112,7 +164,10 @@ def main() -> None:
     parser.add_argument("--loaders", nargs="+", choices=list(CONTENDERS), default=list(CONTENDERS))
     parser.add_argument("--chart", type=Path, help="an SVG file to draw the results in")
     options = parser.parse_args()
-    results = {WORKLOADS[key].title: compare(options.data, key, options.loaders, options.rounds) for key in options.only}
+    results = {
+        WORKLOADS[key].title: compare(options.data, key, options.loaders, options.rounds)
+        for key in options.only
+    }
     (ROOT / "build/peers.json").write_text(json.dumps(results, indent=1))
     if options.chart:
         from charts import draw_peers

@@ -34,17 +34,35 @@ def curl(urls: dict[str, int], size: int, connections: int) -> float:
     """Bytes a second, over 3 GB of ranges of this size."""
     ranges = [(url, start) for url, length in urls.items() for start in range(0, length - size, size)]
     ranges = random.sample(ranges, min(len(ranges), int(3e9 / size)))
-    config = "next\n".join(f"url={url}\nrange={start}-{start + size - 1}\noutput=/dev/null\nfail\nnoproxy=*\n" for url, start in ranges)
-    command = ["curl", "--silent", "--no-progress-meter", "--parallel", "--parallel-max", str(connections), "--config", "-"]
+    config = "next\n".join(
+        f"url={url}\nrange={start}-{start + size - 1}\noutput=/dev/null\nfail\nnoproxy=*\n"
+        for url, start in ranges
+    )
+    command = [
+        "curl",
+        "--silent",
+        "--no-progress-meter",
+        "--parallel",
+        "--parallel-max",
+        str(connections),
+        "--config",
+        "-",
+    ]
     return len(ranges) * size / timed(lambda: subprocess.run(command, input=config.encode(), check=True))
 
 
 def minio(data: Path, rounds: int) -> None:
     folder, ours = repeated(data, "photos", 8), []
-    with tempfile.TemporaryDirectory(dir=data) as store, Minio(Minio.find_or_install(), Path(store) / "objects") as server:
+    with (
+        tempfile.TemporaryDirectory(dir=data) as store,
+        Minio(Minio.find_or_install(), Path(store) / "objects") as server,
+    ):
         os.environ.update(server.environment)
         bucket = server.bucket(folder, public=True)
-        urls = {f"{server.url}/{bucket}/data/{tar.name}": tar.stat().st_size for tar in sorted(folder.glob("*.tar"))}
+        urls = {
+            f"{server.url}/{bucket}/data/{tar.name}": tar.stat().st_size
+            for tar in sorted(folder.glob("*.tar"))
+        }
 
         def shardline() -> float:
             ours.append(in_new_process(EPOCH, source=f"s3://{bucket}/data"))
@@ -54,13 +72,21 @@ def minio(data: Path, rounds: int) -> None:
         warm(Path(store))
         runs: dict[str, Any] = {"Shardline": shardline}
         runs |= {f"curl, {n} at once": lambda n=n: curl(urls, int(ours[-1]["request"]), n) for n in (4, 16)}
-        runs |= {f"webdataset, {n} workers": lambda n=n: in_new_process(WEBDATASET, urls=list(urls)[:4], workers=n) for n in (2, 4)}
+        runs |= {
+            f"webdataset, {n} workers": lambda n=n: in_new_process(WEBDATASET, urls=list(urls)[:4], workers=n)
+            for n in (2, 4)
+        }
         speeds = interleaved(runs, rounds)
     for name, speed in speeds.items():
         report(f"{sum(urls.values()) / 1e9:.1f} GB of photos in MinIO: {name}", speed / 1e6, "MB/s")
     report("mean request", ours[-1]["request"] / 1e3, "KB")
     for peer, least in [("webdataset", 4), ("curl", 0.75)]:
-        report(f"Shardline over {peer}", speeds["Shardline"] / max(it for name, it in speeds.items() if peer in name), "x", least=least)
+        report(
+            f"Shardline over {peer}",
+            speeds["Shardline"] / max(it for name, it in speeds.items() if peer in name),
+            "x",
+            least=least,
+        )
 
 
 def latency(data: Path, rounds: int) -> None:
@@ -76,7 +102,12 @@ def latency(data: Path, rounds: int) -> None:
 
     speeds = interleaved({"free": lambda: epoch(False), "slow": lambda: epoch(True)}, rounds)
     report("the scripted server, without limits", speeds["free"] / 1e6, "MB/s", least=500)
-    report("with 50 ms to first byte and 90 MB/s a connection", speeds["slow"] / speeds["free"], "of that", least=0.7)
+    report(
+        "with 50 ms to first byte and 90 MB/s a connection",
+        speeds["slow"] / speeds["free"],
+        "of that",
+        least=0.7,
+    )
     report("the first batch, the slowest", max(firsts), "s", most=1)
 
 
@@ -98,12 +129,29 @@ def fetched(data: Path, rounds: int) -> None:
     folder = packed(data, "photos")
     total = sum(tar.stat().st_size for tar in folder.glob("*.tar"))
 
-    def share(ranks: int, cache: str | None = None, limit: float | None = None, epoch: int = 0, start: float = 0, apart: bool = False) -> float:
+    def share(
+        ranks: int,
+        cache: str | None = None,
+        limit: float | None = None,
+        epoch: int = 0,
+        start: float = 0,
+        apart: bool = False,
+    ) -> float:
         with Scripted(data, port) as server:
             ahead = 0
             for rank in range(ranks):
                 own = f"{cache}/{rank}" if apart else cache
-                ahead += in_new_process(ONE_EPOCH, folder=folder, source=f"{server.url}/{folder.name}", cache=own, limit=limit, rank=rank, ranks=ranks, epoch=epoch, start=start)
+                ahead += in_new_process(
+                    ONE_EPOCH,
+                    folder=folder,
+                    source=f"{server.url}/{folder.name}",
+                    cache=own,
+                    limit=limit,
+                    rank=rank,
+                    ranks=ranks,
+                    epoch=epoch,
+                    start=start,
+                )
             return (server.sent() - ahead) / total
 
     with Scripted(data) as probe:
@@ -112,8 +160,18 @@ def fetched(data: Path, rounds: int) -> None:
         report(f"fetched in an epoch by {ranks} ranks, no cache", share(ranks), "of the data", most=1.05)
         with tempfile.TemporaryDirectory(dir=data) as cache:
             own = {"cache": cache, "limit": 1.3 * total / ranks, "apart": True}
-            report(f"fetched in an epoch by {ranks} ranks, cold caches", share(ranks, **own), "of the data", most=1.15)
-            report("  in the second epoch, each with 1.3 times its share", share(ranks, epoch=1, **own), "of the data", most=0.01)
+            report(
+                f"fetched in an epoch by {ranks} ranks, cold caches",
+                share(ranks, **own),
+                "of the data",
+                most=1.15,
+            )
+            report(
+                "  in the second epoch, each with 1.3 times its share",
+                share(ranks, epoch=1, **own),
+                "of the data",
+                most=0.01,
+            )
     with tempfile.TemporaryDirectory(dir=data) as cache:
         sizes, done = [0], threading.Event()
 
@@ -123,7 +181,12 @@ def fetched(data: Path, rounds: int) -> None:
 
         threading.Thread(target=watch, daemon=True).start()
         share(1, cache, total / 2)
-        report("the second epoch, with a cache of half the data", share(1, cache, total / 2, epoch=1), "of the data", most=0.6)
+        report(
+            "the second epoch, with a cache of half the data",
+            share(1, cache, total / 2, epoch=1),
+            "of the data",
+            most=0.6,
+        )
         done.set()
         report("  the most that the cache took on disk", max(sizes) / (total / 2), "of its limit", most=1.05)
     report("resuming at 90%", share(1, start=0.9), "of the data", most=0.15)
@@ -140,7 +203,9 @@ def faults(data: Path, rounds: int) -> None:
     script = lambda request: rng.choice(["cut", "stall", 503]) if rng.random() < 0.1 else None  # noqa: E731
     with Scripted(data) as first:
         first.script = script
-        job = threading.Thread(target=lambda: results.append(in_new_process(code, source=f"{first.url}/{folder.name}")))
+        job = threading.Thread(
+            target=lambda: results.append(in_new_process(code, source=f"{first.url}/{folder.name}"))
+        )
         job.start()
         while len(first.requests) < 5000 and job.is_alive():
             job.join(0.05)
@@ -148,7 +213,9 @@ def faults(data: Path, rounds: int) -> None:
     with Scripted(data, first.server_port) as second:
         second.script = script
         job.join()
-    differing = sum(ours != clean for ours, clean in zip(results[0], in_new_process(code, source=folder), strict=True))
+    differing = sum(
+        ours != clean for ours, clean in zip(results[0], in_new_process(code, source=folder), strict=True)
+    )
     report("batches that differ, with one request in ten failing and a restart", differing, most=0)
 
 

@@ -22,20 +22,26 @@ def draw(folder: Path, count: int, seed: int) -> None:
         image = PIL.Image.new("RGB", (64, 64), tuple(rng.randrange(90) for _ in range(3)))
         pen, colour = PIL.ImageDraw.Draw(image), tuple(rng.randrange(150, 256) for _ in range(3))
         circle = (rng.randint(24, 40), rng.randint(24, 40), rng.randint(14, 22))
-        pen.regular_polygon(circle, {"disc": 60, "square": 4, "triangle": 3}[shape], rng.randint(-10, 10), colour)
+        pen.regular_polygon(
+            circle, {"disc": 60, "square": 4, "triangle": 3}[shape], rng.randint(-10, 10), colour
+        )
         (folder / shape).mkdir(parents=True, exist_ok=True)
         image.save(folder / shape / f"{number}.jpg")
 
 
 def layer(inputs: int, outputs: int) -> nn.Module:
-    return nn.Sequential(nn.Conv2d(inputs, outputs, 3, stride=2, padding=1), nn.BatchNorm2d(outputs), nn.ReLU())
+    return nn.Sequential(
+        nn.Conv2d(inputs, outputs, 3, stride=2, padding=1), nn.BatchNorm2d(outputs), nn.ReLU()
+    )
 
 
 def main(work: Path) -> None:
     for seed, (split, count) in enumerate({"train": 4500, "test": 600}.items()):
         draw(work / "files" / split, count, seed)
         shardtool = Path(sys.executable).with_name("shardtool")
-        subprocess.run([shardtool, "pack", work / "files" / split, work / split, "--labels", "folder"], check=True)
+        subprocess.run(
+            [shardtool, "pack", work / "files" / split, work / split, "--labels", "folder"], check=True
+        )
 
     scaled = {"size": 32, "mean": 0.3, "std": 0.3}
     augmented = sl.Image(crop="random_resized", scale=(0.8, 1.0), hflip=0.5, **scaled)
@@ -43,7 +49,9 @@ def main(work: Path) -> None:
     test = sl.Loader(work / "test", 200, fields={"image": sl.Image(**scaled), "label": sl.Int("cls")})
 
     torch.manual_seed(0)
-    model = nn.Sequential(layer(3, 16), layer(16, 32), layer(32, 32), nn.Flatten(), nn.Linear(512, len(SHAPES)))
+    model = nn.Sequential(
+        layer(3, 16), layer(16, 32), layer(32, 32), nn.Flatten(), nn.Linear(512, len(SHAPES))
+    )
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
     for epoch in range(4):
         for batch in train:

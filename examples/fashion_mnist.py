@@ -31,7 +31,9 @@ FIELDS = {"image": sl.Image(size=28, mode="L", mean=MEAN, std=STD), "label": sl.
 
 def prepare(work: Path, idx: Path) -> None:
     for split, prefix in {"train": "train", "test": "t10k"}.items():
-        images = np.frombuffer(gzip.decompress((idx / f"{prefix}-images-idx3-ubyte.gz").read_bytes())[16:], np.uint8)
+        images = np.frombuffer(
+            gzip.decompress((idx / f"{prefix}-images-idx3-ubyte.gz").read_bytes())[16:], np.uint8
+        )
         labels = gzip.decompress((idx / f"{prefix}-labels-idx1-ubyte.gz").read_bytes())[8:]
         for number, (image, label) in enumerate(zip(images.reshape(-1, 28, 28), labels, strict=True)):
             (folder := work / "files" / split / str(label)).mkdir(parents=True, exist_ok=True)
@@ -43,10 +45,14 @@ def prepare(work: Path, idx: Path) -> None:
 def batches(work: Path, kind: str, seed: int, epochs: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     if kind == "shardline":
         ranks = dist.get_world_size() if dist.is_initialized() else 1
-        loader = sl.Loader(work / "train", GLOBAL_BATCH // ranks, fields=FIELDS, shuffle=True, seed=seed, drop_last=True)
+        loader = sl.Loader(
+            work / "train", GLOBAL_BATCH // ranks, fields=FIELDS, shuffle=True, seed=seed, drop_last=True
+        )
         yield from ((batch["image"], batch["label"]) for _ in range(epochs) for batch in loader)
         return
-    folder = torchvision.datasets.ImageFolder(work / "files/train", loader=lambda path: np.array(PIL.Image.open(path)))
+    folder = torchvision.datasets.ImageFolder(
+        work / "files/train", loader=lambda path: np.array(PIL.Image.open(path))
+    )
     images = (torch.from_numpy(np.stack([image for image, _ in folder]))[:, None] / 255 - MEAN) / STD
     tensors = torch.utils.data.TensorDataset(images, torch.tensor(folder.targets))
     shuffled = torch.utils.data.DataLoader(tensors, GLOBAL_BATCH, shuffle=True, drop_last=True)
@@ -57,7 +63,9 @@ def train(work: Path, kind: str, seed: int, epochs: int) -> float:
     """The test accuracy, in percent."""
     torch.manual_seed(seed)
     convolutions = [nn.Conv2d(1, 16, 5, 2, 2), nn.ReLU(), nn.Conv2d(16, 32, 3, 2, 1), nn.ReLU()]
-    model = nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(32 * 7 * 7, 64), nn.ReLU(), nn.Linear(64, 10))
+    model = nn.Sequential(
+        *convolutions, nn.Flatten(), nn.Linear(32 * 7 * 7, 64), nn.ReLU(), nn.Linear(64, 10)
+    )
     shared = nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model
     optimizer = torch.optim.Adam(model.parameters())
     steps = epochs * (len(sl.Dataset(work / "train")) // GLOBAL_BATCH)
@@ -79,7 +87,9 @@ def train(work: Path, kind: str, seed: int, epochs: int) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("action", choices=["prepare", "train"])
     parser.add_argument("work", type=Path)
     parser.add_argument("--idx", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
@@ -93,7 +103,9 @@ def main() -> None:
         dist.init_process_group("gloo")
     scores = [train(options.work, options.loader, seed, options.epochs) for seed in range(options.seeds)]
     if os.environ.get("RANK", "0") == "0":
-        print(f"test accuracy: {np.mean(scores):.2f}% (seeds: {', '.join(f'{score:.2f}' for score in scores)})")
+        print(
+            f"test accuracy: {np.mean(scores):.2f}% (seeds: {', '.join(f'{score:.2f}' for score in scores)})"
+        )
     if dist.is_initialized():
         dist.destroy_process_group()
 

@@ -33,7 +33,9 @@ class Model(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.tokens, self.places = nn.Embedding(256, WIDTH), nn.Parameter(torch.zeros(CONTEXT, WIDTH))
-        self.block = nn.TransformerEncoderLayer(WIDTH, 4, 2 * WIDTH, dropout=0.0, activation="gelu", batch_first=True)
+        self.block = nn.TransformerEncoderLayer(
+            WIDTH, 4, 2 * WIDTH, dropout=0.0, activation="gelu", batch_first=True
+        )
         self.head = nn.Linear(WIDTH, 256)
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
@@ -61,7 +63,9 @@ def train(work: Path, checkpoints: Path, epochs: int, save_every: int) -> None:
 
     for _ in range(loader.epoch, epochs):
         for batch in loader:
-            loss = nn.functional.cross_entropy(model(batch["tokens"][:, :-1]).transpose(1, 2), batch["tokens"][:, 1:])
+            loss = nn.functional.cross_entropy(
+                model(batch["tokens"][:, :-1]).transpose(1, 2), batch["tokens"][:, 1:]
+            )
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
@@ -78,17 +82,19 @@ def say(text: str) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("work", type=Path)
     parser.add_argument("--prepare", type=Path, nargs="+", metavar="TEXT_FILE")
-    parser.add_argument("--run", default="run", help="the name of the folder of checkpoints")
+    parser.add_argument("--name", default="run", help="the name of the folder of checkpoints")
     parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--save-every", type=int, default=20)
     options = parser.parse_args()
     if options.prepare:
         return prepare(options.work, options.prepare)
     dist.init_process_group("gloo")
-    train(options.work, options.work / options.run, options.epochs, options.save_every)
+    train(options.work, options.work / options.name, options.epochs, options.save_every)
     dist.destroy_process_group()
 
 

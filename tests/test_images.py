@@ -327,3 +327,67 @@ def test_mangled_images_are_bad_samples_and_nothing_worse(tmp_path):
     )
     assert sum(len(batch["x"]) for batch in loader) == len(files)
     assert 0 < loader.stats().bad_samples < len(files)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"restart_marker_rows": 1},
+        {"restart_marker_blocks": 5, "optimize": True},
+        {"quality": 100},
+        {"quality": 5},
+    ],
+)
+def test_any_crop_of_a_jpeg_has_the_pixels_of_the_whole(tmp_path, options):
+    noise = PIL.Image.fromarray(np.random.default_rng(0).integers(0, 256, (53, 75, 3), np.uint8))
+    files = [
+        encoded(image, "JPEG", subsampling=it, **options)
+        for image in (picture(75, 53), noise, noise.convert("L"))
+        for it in (0, 1, 2)
+    ]
+    columns, rows = np.meshgrid(np.arange(75, dtype=np.uint8), np.arange(53, dtype=np.uint8))
+    data = write_samples(tmp_path / "s", [{"jpg": file, "x.png": columns, "y.png": rows} for file in files])
+    whole = decoded(data, sl.Image("jpg"))
+    assert all(
+        np.abs(ours.astype(int) - opened(file)).max() <= 4 > 20 * difference(ours, opened(file))
+        for ours, file in zip(whole, files, strict=True)
+    )
+    for size in (1, (16, 17), 40):
+        found = crops(data, sl.Image("jpg", size=size, crop="random"), epochs=20)
+        assert all(
+            np.array_equal(ours, it[box[1] : box[3], box[0] : box[2]])
+            for (ours, box, _), it in zip(found, itertools.cycle(whole))
+        )
+
+
+def test_fast_stays_within_its_tolerance_and_changes_nothing_that_it_cannot_shrink(photos):
+    options = {"size": 64, "crop": "random_resized", "hflip": 0.5}
+    exact, fast = decoded(photos[0], sl.Image(**options)), decoded(photos[0], sl.Image(fast=True, **options))
+    errors = [difference(*pair) for pair in zip(exact, fast, strict=True)]
+    assert 0 < max(errors) < 4
+    assert max(errors[8:12] + errors[::4]) == 0
+
+
+@pytest.mark.parametrize("side", [None, 100])
+def test_cached_pixels_give_the_same_batches_whatever_the_cache_holds(photos, tmp_path, side):
+    def epoch(cache, cache_size=None, **more):
+        field = sl.Image(size=48, crop="random_resized", hflip=0.5, **more)
+        return np.array(decoded(sl.Dataset(photos[0], cache=tmp_path / cache, cache_size=cache_size), field))
+
+    def held():
+        return sum(path.stat().st_size for path in (tmp_path / "a").rglob("*.pages"))
+
+    plain, encoded_size = epoch("a"), held()
+    first, size = epoch("a", cache=True, cache_side=side), held()
+    assert size - encoded_size > (700_000 if side else 18_000_000)
+    assert np.array_equal(epoch("a", cache=True, cache_side=side), first) and held() == size
+    assert np.array_equal(epoch("tiny", "300KB", cache=True, cache_side=side), first)
+    for path in (tmp_path / "a").rglob("*.pages"):
+        data = np.fromfile(path, np.uint8)
+        data[5000::3001] ^= 1
+        data.tofile(path)
+    assert np.array_equal(epoch("a", cache=True, cache_side=side), first)
+    assert np.abs(first.astype(int) - plain).mean() <= (6 if side else 0)
+    with pytest.raises(ValueError, match="needs an indexed dataset with a cache"):
+        decoded(photos[0], sl.Image(cache=True))

@@ -23,9 +23,20 @@ def start(*command, ranks=None, **options):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    launcher = [BIN / "torchrun", "--nproc-per-node", ranks, "--master-addr", "127.0.0.1", "--master-port", port] if ranks else [sys.executable]
-    environment = {**os.environ, "OMP_NUM_THREADS": "1", "MASTER_ADDR": "127.0.0.1", "CUDA_VISIBLE_DEVICES": ""}
-    return subprocess.Popen([*map(str, [*launcher, *command])], stdout=-1, stderr=-1, text=True, env=environment, **options)
+    launcher = (
+        [BIN / "torchrun", "--nproc-per-node", ranks, "--master-addr", "127.0.0.1", "--master-port", port]
+        if ranks
+        else [sys.executable]
+    )
+    environment = {
+        **os.environ,
+        "OMP_NUM_THREADS": "1",
+        "MASTER_ADDR": "127.0.0.1",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+    return subprocess.Popen(
+        [*map(str, [*launcher, *command])], stdout=-1, stderr=-1, text=True, env=environment, **options
+    )
 
 
 def run(*command, **options):
@@ -48,16 +59,20 @@ def test_fashion_mnist_on_two_ranks(tmp_path):
         labels, images = np.arange(count, dtype=np.uint8) % 10, np.zeros((count, 28, 28), np.uint8)
         images[np.arange(count), 2 * labels] = 255
         files = {"images-idx3": bytes(16) + images.tobytes(), "labels-idx1": bytes(8) + labels.tobytes()}
-        write_files(tmp_path, {f"{prefix}-{name}-ubyte.gz": gzip.compress(data) for name, data in files.items()})
+        write_files(
+            tmp_path, {f"{prefix}-{name}-ubyte.gz": gzip.compress(data) for name, data in files.items()}
+        )
     run(EXAMPLES / "fashion_mnist.py", "prepare", tmp_path, "--idx", tmp_path)
-    assert "100.00%" in run(EXAMPLES / "fashion_mnist.py", "train", tmp_path, "--seeds", 1, "--epochs", 4, ranks=2)
+    assert "100.00%" in run(
+        EXAMPLES / "fashion_mnist.py", "train", tmp_path, "--seeds", 1, "--epochs", 4, ranks=2
+    )
 
 
 @pytest.mark.timeout(600)
 def test_four_ranks_killed_and_resumed_on_two_end_as_an_unbroken_run(tmp_path):
     script = [EXAMPLES / "language_model.py", tmp_path]
     run(*script, "--prepare", *sorted((ROOT / "tests").glob("test_*.py")))
-    run(*script, "--run", "unbroken", ranks=4)
+    run(*script, "--name", "unbroken", ranks=4)
     killed = start(*script, ranks=4)
     try:
         assert "saved epoch 0, step 20" in killed.stdout.readline()
@@ -85,8 +100,18 @@ def labelled(tmp_path_factory):
 def test_lightning_resumes_mid_epoch(labelled, tmp_path):
     script = [EXAMPLES / "with_lightning.py", labelled]
     run(*script, tmp_path / "unbroken", "--devices", 2, cwd=tmp_path)
-    run(*script, tmp_path / "resumed", "--devices", 2, "--resume", tmp_path / "unbroken/step=15.ckpt", cwd=tmp_path)
-    assert sorted(it.stem for it in (tmp_path / "resumed").glob("*.ckpt")) == [f"step={n}" for n in (20, 25, 30, 35)]
+    run(
+        *script,
+        tmp_path / "resumed",
+        "--devices",
+        2,
+        "--resume",
+        tmp_path / "unbroken/step=15.ckpt",
+        cwd=tmp_path,
+    )
+    assert sorted(it.stem for it in (tmp_path / "resumed").glob("*.ckpt")) == [
+        f"step={n}" for n in (20, 25, 30, 35)
+    ]
     assert_same_weights(tmp_path / "unbroken", tmp_path / "resumed")
 
 
@@ -95,7 +120,9 @@ def test_accelerate_resumes_mid_epoch(labelled, tmp_path):
     script = [EXAMPLES / "with_accelerate.py", labelled]
     run(*script, tmp_path / "unbroken", ranks=2)
     run(*script, tmp_path / "resumed", "--resume", tmp_path / "unbroken/step=15", ranks=2)
-    assert sorted(it.name for it in (tmp_path / "resumed").glob("step*")) == [f"step={n}" for n in (20, 25, 30, 35)]
+    assert sorted(it.name for it in (tmp_path / "resumed").glob("step*")) == [
+        f"step={n}" for n in (20, 25, 30, 35)
+    ]
     assert_same_weights(tmp_path / "unbroken", tmp_path / "resumed")
 
 
@@ -116,7 +143,9 @@ json.dump(seen, open(f"{sys.argv[1]}/{rank}.json", "w"))
 dist.destroy_process_group()
 """
     run(write_files(tmp_path, {"job.py": code}) / "job.py", tmp_path / "s", ranks=4)
-    whole, one_shard, grouped = zip(*(json.loads((tmp_path / f"s/{rank}.json").read_text()) for rank in range(4)), strict=True)
+    whole, one_shard, grouped = zip(
+        *(json.loads((tmp_path / f"s/{rank}.json").read_text()) for rank in range(4)), strict=True
+    )
     assert sorted(sum(whole, [])) == sorted(grouped[0] + grouped[2]) == list(range(27))
     assert sorted(sum(one_shard, [])) == list(range(7))
     assert (grouped[0], grouped[2]) == (grouped[1], grouped[3])

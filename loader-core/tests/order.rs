@@ -95,7 +95,7 @@ fn cut_points_and_the_order_of_runs_move_between_epochs() {
         let shape =
             Shape { samples: 1024 * 64, shuffle: Shuffle::Strands, seed: 0, epoch, lanes: 1024, run: 8 };
         let mut order = EpochOrder::new(shape);
-(0..64).map(|draw| order.sample(draw * 1024)).collect()
+        (0..64).map(|draw| order.sample(draw * 1024)).collect()
     };
     let jumps = |drawn: Vec<u64>| {
         drawn.windows(2).filter(|it| it[1] != it[0] + 1).map(|it| it[1]).collect::<Vec<_>>()

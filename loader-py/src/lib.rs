@@ -23,7 +23,8 @@ mod _native {
         buffer::Buffer,
         data::Data,
         engine::{Cursor, Engine, Run},
-        stats::Recorder, telemetry::Watch,
+        stats::Recorder,
+        telemetry::Watch,
         writer::Writer,
     };
 

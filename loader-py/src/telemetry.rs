@@ -28,7 +28,10 @@ impl Watch {
 
     #[staticmethod]
     fn trace(py: Python<'_>, path: PathBuf) -> PyResult<Self> {
-        Ok(Self { running: Mutex::new(Some(Box::new(attached(py, || Trace::start(&path))?))), address: String::new() })
+        Ok(Self {
+            running: Mutex::new(Some(Box::new(attached(py, || Trace::start(&path))?))),
+            address: String::new(),
+        })
     }
 
     fn close(&self, py: Python<'_>) {

@@ -8,6 +8,7 @@ mod chunk;
 mod ledger;
 mod lock;
 mod read;
+mod records;
 
 use std::fs::File;
 use std::io;
@@ -22,6 +23,7 @@ use serde::Serialize;
 use self::chunk::{PAGE, TABLE};
 use self::ledger::Folder;
 pub use self::read::Cached;
+pub use self::records::Records;
 use crate::format::Digest;
 use crate::process::PerProcess;
 use crate::store::Location;

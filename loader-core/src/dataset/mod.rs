@@ -19,7 +19,7 @@ use crate::format::{Digest, Digester, manifest};
 use crate::process::PerProcess;
 use crate::stats::Meter;
 use crate::store::net::{self, Net};
-use crate::{Result, ensure, error};
+use crate::{Result, cache, ensure, error};
 
 /// Numbered samples. It never changes, and may be used from any thread and after a fork.
 pub struct Dataset {
@@ -28,6 +28,7 @@ pub struct Dataset {
     mean_size: u64,
     digest: Digest,
     classes: Option<Vec<String>>,
+    cache: Option<cache::Settings>,
     access: PerProcess<Access>,
 }
 
@@ -55,7 +56,11 @@ pub struct Place<'a> {
 }
 
 impl Dataset {
-    fn of_shards(shards: Vec<Arc<Shard>>, classes: Option<Vec<String>>) -> Self {
+    fn of_shards(
+        shards: Vec<Arc<Shard>>,
+        classes: Option<Vec<String>>,
+        cache: Option<cache::Settings>,
+    ) -> Self {
         let mut samples = 0;
         let start = |shard: &Arc<Shard>| {
             samples += shard.summary.samples;
@@ -73,6 +78,7 @@ impl Dataset {
             mean_size,
             digest,
             classes,
+            cache,
             access: PerProcess::default(),
         }
     }
@@ -101,8 +107,9 @@ impl Dataset {
             digester.number(number);
         }
         let (samples, mean_size, classes) = (numbers.len() as u64, parent.mean_size, parent.classes.clone());
-        let (view, access) = (View::Subset { parent, numbers }, PerProcess::default());
-        Ok(Self { view, samples, mean_size, digest: digester.finish(), classes, access })
+        let (cache, view, access) =
+            (parent.cache.clone(), View::Subset { parent, numbers }, PerProcess::default());
+        Ok(Self { view, samples, mean_size, digest: digester.finish(), classes, cache, access })
     }
 
     pub fn mix(sources: Vec<Arc<Self>>, amounts: &mix::Amounts, size: Option<u64>) -> Result<Self> {
@@ -120,12 +127,14 @@ impl Dataset {
             .clone()
             .filter(|_| sources.iter().all(|source| source.classes == sources[0].classes));
         let (samples, mean_size, access) = (layout.size, layout.mean_size, PerProcess::default());
+        let cache = sources.iter().find_map(|source| source.cache.clone());
         Ok(Self {
             view: View::Mix { sources, layout },
             samples,
             mean_size,
             digest: digester.finish(),
             classes,
+            cache,
             access,
         })
     }
@@ -146,6 +155,11 @@ impl Dataset {
 
     pub fn classes(&self) -> Option<&[String]> {
         self.classes.as_deref()
+    }
+
+    /// Its cache, or that of the first source that has one.
+    pub fn cache(&self) -> Option<&cache::Settings> {
+        self.cache.as_ref()
     }
 
     /// The shards, unless this is a subset or a mix.

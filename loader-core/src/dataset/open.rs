@@ -94,7 +94,7 @@ impl Data {
                 classes,
             })));
         }
-        let dataset = Dataset::of_shards(opener.shards(options)?, classes);
+        let dataset = Dataset::of_shards(opener.shards(options)?, classes, options.cache.clone());
         ensure!(
             dataset.samples > 0,
             Data,

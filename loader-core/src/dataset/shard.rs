@@ -30,6 +30,10 @@ impl Blob {
         self.cache.is_none() && self.object.location.path().is_some()
     }
 
+    pub fn is_plain_remote(&self) -> bool {
+        self.cache.is_none() && self.object.location.path().is_none()
+    }
+
     pub async fn read(&self, parts: Parts, meter: &Arc<Meter>) -> Result<Vec<Vec<u8>>> {
         match self.cached() {
             Some(cached) => cached.read(&self.object, parts, meter).await,

@@ -21,6 +21,7 @@ pub use self::cells::{Column, Packed, Ragged};
 pub use self::dtype::Dtype;
 pub use self::field::Field;
 use self::field::{Form, Missing};
+use crate::cache::Records;
 use crate::format::sample::{Layout, Sample};
 use crate::format::{compression, name};
 use crate::order::Row;
@@ -78,6 +79,26 @@ impl Decoder {
             field::resolve(fields)?;
         }
         Ok(Self { fields, seed, stack })
+    }
+
+    /// Gives the images that ask for it a cache, which `open` makes for so many fields.
+    pub fn keep_pixels_in(&mut self, open: impl FnOnce(u64) -> Option<Records>) -> Result<()> {
+        let Fields::Named(fields) = &mut self.fields else { return Ok(()) };
+        let images = fields
+            .iter_mut()
+            .filter_map(|field| if let Form::Image(image) = &mut field.form { Some(image) } else { None });
+        let kept: Vec<_> = images.filter(|image| image.cache).collect();
+        if !kept.is_empty() {
+            let lacking = || {
+                error!(
+                    Usage,
+                    "Image(cache=True) needs an indexed dataset with a cache; pass Dataset(source, cache=DIR)"
+                )
+            };
+            let records = Arc::new(open(kept.len() as u64).ok_or_else(lacking)?);
+            kept.into_iter().for_each(|image| image.records = Some(records.clone()));
+        }
+        Ok(())
     }
 
     fn named(&self) -> &[Field] {

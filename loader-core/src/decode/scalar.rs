@@ -22,6 +22,11 @@ fn excerpt(text: &str) -> String {
 }
 
 pub fn number(data: &[u8], path: Option<&str>, dtype: Dtype, cell: &mut Cell<'_>) -> Result<bool> {
+    // Most are a label of a few digits.
+    if path.is_none() && (1..10).contains(&data.len()) && data.iter().all(u8::is_ascii_digit) {
+        let label = data.iter().fold(0u32, |value, digit| 10 * value + u32::from(digit - b'0'));
+        return dtype.write(Scalar::Int(label.into()), cell.reserve(dtype.size())?).map(|()| true);
+    }
     let text = unicode(data)?;
     let value = |text: &str| match text.trim_matches('"').trim() {
         "null" if path.is_some() => Ok(None),

@@ -16,12 +16,34 @@ use crate::store::net::{self, Net, Task};
 use crate::telemetry::span;
 use crate::{Result, error, interrupt};
 
+const FEWEST_CONNECTIONS: usize = 12;
+/// For each second of the quickest request: 15 ms, as from S3, gives 120.
+const CONNECTIONS_A_SECOND: f64 = 8000.0;
+
 struct Shared {
     meter: Arc<Meter>,
     /// The bytes of pieces that are in memory or on their way.
     held: Mutex<u64>,
     freed: Notify,
     arrived: Condvar,
+    /// The largest class of size that has been read, and the least time that one took.
+    quickest: Mutex<Option<(u32, Duration)>>,
+}
+
+impl Shared {
+    /// Many requests at once hide a store's latency. A store that has little only slows down under them.
+    fn connections(&self, shard: &Shard, most: usize) -> usize {
+        let by_latency =
+            self.quickest.lock().map_or(0, |(_, time)| (time.as_secs_f64() * CONNECTIONS_A_SECOND) as usize);
+        if shard.data.is_plain_remote() { by_latency.max(FEWEST_CONNECTIONS).min(most) } else { most }
+    }
+
+    fn note(&self, size: u64, took: Duration) {
+        let (class, mut quickest) = (size.clamp(1, 256 << 10).ilog2() / 2, self.quickest.lock());
+        *quickest = quickest
+            .filter(|&(largest, time)| largest > class || (largest == class && time < took))
+            .or(Some((class, took)));
+    }
 }
 
 /// Part of a span. Its bytes are freed when the last batch that needs it is done.
@@ -90,8 +112,13 @@ pub struct Fetcher {
 
 impl Fetcher {
     pub fn start(budget: u64, meter: Arc<Meter>) -> Result<Self> {
-        let shared =
-            Arc::new(Shared { meter, held: Mutex::new(0), freed: Notify::new(), arrived: Condvar::new() });
+        let shared = Arc::new(Shared {
+            meter,
+            held: Mutex::new(0),
+            freed: Notify::new(),
+            arrived: Condvar::new(),
+            quickest: Mutex::new(None),
+        });
         // Each connection has buffers of its own, so a small budget gets fewer.
         let connections =
             ((budget / 3_000_000) as usize).clamp(32, 256).min(super::files::descriptor_limit() / 5).max(1);
@@ -106,7 +133,12 @@ impl Fetcher {
 
     /// A piece for a span that will be fetched.
     pub fn piece(&self, range: Range<u64>) -> Arc<Piece> {
-        Arc::new(Piece { range, bytes: OnceLock::new(), counted: OnceLock::new(), shared: self.shared.clone() })
+        Arc::new(Piece {
+            range,
+            bytes: OnceLock::new(),
+            counted: OnceLock::new(),
+            shared: self.shared.clone(),
+        })
     }
 
     /// Queues the spans of one window.
@@ -125,7 +157,7 @@ async fn drive(
     while let Some(spans) = queue.recv().await {
         for span in spans {
             while reads.try_join_next().is_some() {}
-            if reads.len() >= connections {
+            while reads.len() >= shared.connections(&span.shard, connections) {
                 reads.join_next().await;
             }
             let size: u64 = span.pieces.iter().map(|piece| piece.size()).sum();
@@ -141,9 +173,13 @@ async fn drive(
 }
 
 async fn read(Span { shard, pieces, .. }: Span, shared: Arc<Shared>) {
-    let _span = span!("read", shard = %shard.location(), bytes = pieces.iter().map(|piece| piece.size()).sum::<u64>());
+    let (start, size) = (Instant::now(), pieces.iter().map(|piece| piece.size()).sum::<u64>());
+    let _span = span!("read", shard = %shard.location(), bytes = size);
     let read = shard.data.read(pieces.iter().map(|piece| piece.range.clone()).collect(), &shared.meter);
     let read = std::panic::AssertUnwindSafe(read).catch_unwind().await;
+    if shard.data.is_plain_remote() {
+        shared.note(size, start.elapsed());
+    }
     match read.unwrap_or_else(|_| {
         Err(error!(Internal, "internal error while reading {}; please report it", shard.location()))
     }) {

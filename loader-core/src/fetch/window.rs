@@ -161,11 +161,15 @@ impl Planner {
         };
         let mut piece = |cut: Cut| {
             let piece = fetcher.piece(cut.bytes);
-            needs[cut.needs].iter().for_each(|need| rows[need.user as usize].want.way = Way::Fetched(piece.clone()));
+            needs[cut.needs]
+                .iter()
+                .for_each(|need| rows[need.user as usize].want.way = Way::Fetched(piece.clone()));
             piece
         };
-        let span = |Joined { shard, pieces, allowance, .. }| {
-            Span { shard: shards[shard as usize].shard.clone(), pieces: pieces.into_iter().map(&mut piece).collect(), allowance }
+        let span = |Joined { shard, pieces, allowance, .. }| Span {
+            shard: shards[shard as usize].shard.clone(),
+            pieces: pieces.into_iter().map(&mut piece).collect(),
+            allowance,
         };
         fetcher.fetch(joined.into_iter().map(span).collect());
         Ok(())
@@ -180,7 +184,10 @@ impl Feeder for Planner {
     fn plan(&mut self, most: usize) -> Result<Vec<Plan>> {
         let batch_size = self.schedule.batching.batch_size;
         // A window's end cuts every span, so it is several budgets long if there is room to plan that.
-        let fit = (8 * self.budget / self.dataset.mean_size().max(1)).min(self.budget / PLANS_SHARE / 2 / ROW_BYTES).min(MOST_ROWS) / batch_size;
+        let fit = (8 * self.budget / self.dataset.mean_size().max(1))
+            .min(self.budget / PLANS_SHARE / 2 / ROW_BYTES)
+            .min(MOST_ROWS)
+            / batch_size;
         let (count, mut at) = (self.ramp.min(fit).min(most as u64).max(1), self.at);
         let (mut plans, mut rows) = (Vec::new(), Vec::new());
         let (mut shards, mut numbers) = (Vec::new(), HashMap::default());
@@ -219,7 +226,15 @@ impl Feeder for Planner {
         };
         let steps = (0..).zip(&plans).flat_map(|(step, plan)| std::iter::repeat_n(step, plan.rows.len()));
         let need = |((user, Located { row, want }), step): ((u32, &Located), u32)| {
-            is_far(want).then_some(Need { shard: want.shard, row: *row, offset: want.entry.offset, length: want.entry.length, step, user, turn: 0 })
+            is_far(want).then_some(Need {
+                shard: want.shard,
+                row: *row,
+                offset: want.entry.offset,
+                length: want.entry.length,
+                step,
+                user,
+                turn: 0,
+            })
         };
         let far: Vec<Need> = (0..).zip(&rows).zip(steps).filter_map(need).collect();
         self.ramp = match far.iter().map(|need| need.length).sum::<u64>() {

@@ -1,10 +1,11 @@
 //! Member names in the WebDataset convention: a key, a dot, and an extension.
 
-use memchr::{memchr, memrchr};
+use memchr::memchr;
 
 /// Where the last part of a path begins.
 pub fn base_start(path: &[u8]) -> usize {
-    memrchr(b'/', path).map_or(0, |slash| slash + 1)
+    // Names are short, so a plain loop beats a call to memchr.
+    path.iter().rposition(|&byte| byte == b'/').map_or(0, |slash| slash + 1)
 }
 
 /// Whether an operating system left this file or folder behind, rather than the data's owner.
@@ -25,7 +26,7 @@ fn is_metadata(path: &[u8]) -> bool {
 /// The place of the dot between key and extension, or `None` for a member of no sample.
 pub fn split(path: &[u8]) -> Option<usize> {
     let base = base_start(path);
-    let dot = base + memchr(b'.', &path[base..])?;
+    let dot = base + path[base..].iter().position(|&byte| byte == b'.')?;
     (!is_junk(&path[base..]) && !is_metadata(path) && !path.starts_with(b"__MACOSX/")).then_some(dot)
 }
 
@@ -35,8 +36,11 @@ pub fn extension(bytes: &[u8]) -> String {
 }
 
 /// Whether a member's extension is `wanted`, which is in lower case.
+#[inline]
 pub fn has_extension(bytes: &[u8], wanted: &str) -> bool {
-    bytes.eq_ignore_ascii_case(wanted.as_bytes()) || (!wanted.is_ascii() && extension(bytes) == wanted)
+    let is_same = bytes.len() == wanted.len()
+        && bytes.iter().zip(wanted.bytes()).all(|(byte, it)| byte.to_ascii_lowercase() == it);
+    is_same || (bytes.iter().any(|byte| !byte.is_ascii()) && extension(bytes) == wanted)
 }
 
 const ESCAPES: [(u8, &[u8]); 3] = [(b'.', b"%2E"), (b'_', b"%5F"), (b'%', b"%25")];

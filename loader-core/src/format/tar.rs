@@ -179,6 +179,12 @@ fn number(field: &[u8]) -> Option<u64> {
             .iter()
             .try_fold(0u64, |value, &byte| Some(value.checked_mul(256)? | u64::from(byte)));
     }
+    // Nearly all sizes are eleven digits and a terminator.
+    if let [ref plain @ .., 0 | b' '] = *field
+        && plain.iter().fold(true, |all, byte| all & (byte & 0xf8 == b'0'))
+    {
+        return Some(plain.iter().fold(0, |value, byte| value << 3 | u64::from(byte & 7)));
+    }
     let end = field.iter().position(|&byte| byte == 0).unwrap_or(field.len());
     digits(field[..end].trim_ascii(), 8)
 }

@@ -14,6 +14,8 @@ pub const STRANDS: u64 = 1024;
 const RUN_BYTES: u64 = 8 << 20;
 /// A strand has at least this many runs, so that its order differs between epochs.
 const RUNS_IN_A_STRAND: u64 = 8;
+/// Up to this many runs are put in order by shuffling a list of them.
+const FEW_RUNS: usize = 32;
 
 pub fn strand_count(lanes: u64) -> u64 {
     STRANDS.next_multiple_of(lanes)
@@ -167,12 +169,19 @@ fn find_run(strand: Range<u64>, longest: u64, key: Key, draw: u64) -> Run {
     let count = 1 + (samples - first_cut).div_ceil(length);
     let bounds =
         |run: u64| (first_cut + run * length).saturating_sub(length)..samples.min(first_cut + run * length);
-    let visits = Permutation::new(key.with(1), count);
+    // A keyed permutation is slow for a few items, and a short strand needs one every few samples.
+    let mut listed: [u8; FEW_RUNS] = std::array::from_fn(|run| run as u8);
+    let (listed, keyed) =
+        (listed.get_mut(..count as usize).unwrap_or_default(), Permutation::new(key.with(1), count));
+    key.with(1).generator().shuffle(listed);
+    let visit_of = |run: u64| {
+        listed.iter().position(|&it| u64::from(it) == run).map_or_else(|| keyed.find(run), |at| at as u64)
+    };
+    let run_at = |visit: u64| listed.get(visit as usize).map_or_else(|| keyed.get(visit), |&run| run.into());
 
     // Only the first and last runs can be short. Pretend that they are not, and move the draw past
     // what each lacks if it is visited earlier.
-    let mut short =
-        [0, count - 1].map(|run| (visits.find(run), length - (bounds(run).end - bounds(run).start)));
+    let mut short = [0, count - 1].map(|run| (visit_of(run), length - (bounds(run).end - bounds(run).start)));
     short.sort_unstable();
     let padded = short.iter().fold(
         draw,
@@ -180,6 +189,6 @@ fn find_run(strand: Range<u64>, longest: u64, key: Key, draw: u64) -> Run {
             if at >= (visit + 1) * length - lacks { at + lacks } else { at }
         },
     );
-    let (run, start) = (bounds(visits.get(padded / length)), draw - padded % length);
+    let (run, start) = (bounds(run_at(padded / length)), draw - padded % length);
     Run { draws: start..start + (run.end - run.start), first: strand.start + run.start }
 }

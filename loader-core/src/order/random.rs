@@ -31,8 +31,10 @@ pub enum Purpose {
 pub struct Key(u64);
 
 impl Key {
+    pub const ROOT: Self = Self(0);
+
     pub fn new(seed: u64, epoch: u64, purpose: Purpose) -> Self {
-        Self(0).with(seed).with(epoch).with(purpose as u64)
+        Self::ROOT.with(seed).with(epoch).with(purpose as u64)
     }
 
     #[must_use]

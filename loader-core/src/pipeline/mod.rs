@@ -16,6 +16,7 @@ use serde::Deserialize;
 use self::budget::Budget;
 pub use self::course::Course;
 pub use self::run::Run;
+use crate::cache::Records;
 use crate::dataset::Data;
 use crate::decode::{Column, Decoder, Fields, Packed};
 use crate::fetch::{Plan, Supply};
@@ -84,8 +85,12 @@ impl Loader {
         settings.batching.check()?;
         let threads = settings.threads.unwrap_or_else(process::default_threads);
         ensure!((1..=1024).contains(&threads), Usage, "threads must be between 1 and 1024, not {threads}");
-        let (decoder, whole) =
+        let (mut decoder, whole) =
             (Decoder::new(fields, seed, !settings.unstacked)?, Decoder::new(Fields::Whole, seed, false)?);
+        decoder.keep_pixels_in(|fields| {
+            let Data::Indexed(dataset) = &data else { return None };
+            Some(Records::open(dataset.cache()?, dataset.digest(), dataset.samples().saturating_mul(fields)))
+        })?;
         let (samples, mean_size) = match &data {
             Data::Indexed(dataset) => (
                 if settings.batching.steps.is_some() { u64::MAX } else { dataset.samples() },

@@ -71,11 +71,15 @@ pub struct Run {
 
 impl Run {
     pub fn start(loader: &Arc<Loader>, at: Cursor) -> Result<Self> {
-        // Until one batch has been seen, the size of whole images is only a guess.
+        // Until one batch has been seen, the size of whole images, or of streamed samples, is only a guess.
         let is_guess = loader.decoder.is_heavy()
             && loader.decoder.strides().next().is_none()
             && !loader.settings.undecoded;
-        let depth = if is_guess { 1 } else { loader.budget.depth(0) };
+        let depth = if is_guess || matches!(loader.course, Course::Streamed(..)) {
+            1
+        } else {
+            loader.budget.depth(0)
+        };
         let (planned, started) = Default::default();
         let queue = Mutex::new(Queue {
             planned,

@@ -69,7 +69,8 @@ impl Drop for Scratch {
 
 /// Writes `size` bytes that no store can compress or deduplicate.
 pub fn write_noise(file: &Location, size: u64, progress: &dyn Progress) -> Result<()> {
-    let (mut upload, mut block, mut random) = (Upload::new(file, true)?, vec![0; 1 << 20], fastrand::Rng::new());
+    let (mut upload, mut block, mut random) =
+        (Upload::new(file, true)?, vec![0; 1 << 20], fastrand::Rng::new());
     for start in (0..size).step_by(block.len()) {
         interrupt::check()?;
         let block = &mut block[..(size - start).min(1 << 20) as usize];
@@ -83,16 +84,24 @@ pub fn write_noise(file: &Location, size: u64, progress: &dyn Progress) -> Resul
 /// Reads each block at most once, so that none comes from the page cache.
 fn reads(file: &Location, length: u64, size: u64, concurrency: usize, in_order: bool) -> Result<Reads> {
     file.path().inspect(|path| local::drop_from_page_cache(path));
-    let (object, meter, size) = (&Arc::new(Object::new(file.clone(), None)), &Arc::<Meter>::default(), size.min(length));
+    let (object, meter, size) =
+        (&Arc::new(Object::new(file.clone(), None)), &Arc::<Meter>::default(), size.min(length));
     let mut blocks: Vec<u64> = (0..(length / size).min(1 << 20)).collect();
     if !in_order {
         fastrand::shuffle(&mut blocks);
     }
-    let (start, read) = (Instant::now(), |block: u64| async move { object.read(vec![block * size..(block + 1) * size], meter).await.map(drop) });
+    let (start, read) = (Instant::now(), |block: u64| async move {
+        object.read(vec![block * size..(block + 1) * size], meter).await.map(drop)
+    });
     let wanted = stream::iter(blocks).take_while(|_| std::future::ready(start.elapsed() < CELL_TIME));
     net::block_on(wanted.map(read).buffer_unordered(concurrency).try_collect::<()>())?;
     let traffic = if file.path().is_some() { meter.file.report() } else { meter.remote.report() };
-    Ok(Reads { size, concurrency, bytes_per_s: traffic.bytes as f64 / start.elapsed().as_secs_f64(), latency_ms: traffic.latency_ms })
+    Ok(Reads {
+        size,
+        concurrency,
+        bytes_per_s: traffic.bytes as f64 / start.elapsed().as_secs_f64(),
+        latency_ms: traffic.latency_ms,
+    })
 }
 
 fn small_files(folder: &Location) -> Result<SmallFiles> {
@@ -111,7 +120,8 @@ fn small_files(folder: &Location) -> Result<SmallFiles> {
 /// The largest file that is there already.
 fn existing(place: &Location) -> Result<Option<(Location, u64)>> {
     let largest = match place.is_web() {
-        true => source::manifest_in(place)?.and_then(|it| it.shards.into_iter().map(|it| (it.summary().size, it.name.into_bytes())).max()),
+        true => source::manifest_in(place)?
+            .and_then(|it| it.shards.into_iter().map(|it| (it.summary().size, it.name.into_bytes())).max()),
         false => place.list(false)?.into_iter().map(|file| (file.size, file.name.into())).max(),
     };
     Ok(largest.map(|(size, name)| (place.join(name), size)))
@@ -131,15 +141,23 @@ pub fn probe(place: &Location, size: u64, progress: &dyn Progress) -> Result<Pro
                 scratch.0.push(file.clone());
                 (found.small_files, target) = (Some(small_files(place)?), Some((file, size)));
             }
-            Err(error) if matches!(error.kind(), Kind::Denied | Kind::Storage) => log::warn!("{error}; reading a file that is there instead"),
+            Err(error) if matches!(error.kind(), Kind::Denied | Kind::Storage) => {
+                log::warn!("{error}; reading a file that is there instead")
+            }
             Err(error) => return Err(error),
         }
     }
-    let target = target.map_or_else(|| existing(place), |target| Ok(Some(target)))?.filter(|(_, size)| (1..u64::MAX).contains(size));
-    let (file, length) = target.ok_or_else(|| error!(NotFound, "{place} cannot be written to, and has no file to read; name a shard"))?;
+    let target = target
+        .map_or_else(|| existing(place), |target| Ok(Some(target)))?
+        .filter(|(_, size)| (1..u64::MAX).contains(size));
+    let (file, length) = target.ok_or_else(|| {
+        error!(NotFound, "{place} cannot be written to, and has no file to read; name a shard")
+    })?;
     progress.begin("reading", 0);
     for concurrency in CONCURRENCIES {
-        found.sequential.extend((concurrency <= 8).then(|| reads(&file, length, 8 << 20, concurrency, true)).transpose()?);
+        found.sequential.extend(
+            (concurrency <= 8).then(|| reads(&file, length, 8 << 20, concurrency, true)).transpose()?,
+        );
         for size in SIZES.into_iter().filter(|&size| size == SIZES[0] || size <= length) {
             found.random.push(reads(&file, length, size, concurrency, false)?);
         }
@@ -149,17 +167,27 @@ pub fn probe(place: &Location, size: u64, progress: &dyn Progress) -> Result<Pro
 }
 
 fn recommend(random: &[Reads], is_local: bool) -> Vec<String> {
-    let best_of = |most: u64| random.iter().filter(|it| it.size <= most).map(|it| it.bytes_per_s).fold(0.0, f64::max);
+    let best_of =
+        |most: u64| random.iter().filter(|it| it.size <= most).map(|it| it.bytes_per_s).fold(0.0, f64::max);
     let best = best_of(u64::MAX);
     let enough = SIZES.into_iter().find(|&size| best_of(size) >= 0.7 * best).unwrap_or(SIZES[3]);
     let is_far = !is_local || random[0].latency_ms.p50 > 1.0;
     // A window holds three quarters of the budget, shared between a rank's strands: 1,024 over the ranks.
     let memory = (enough * 1024 / 3 * 4).div_ceil(1 << 30);
     vec![
-        format!("It gives up to {}/s, which feeds about {:.1} accelerators on ResNet-50.", text::size(best as u64), best / RESNET),
+        format!(
+            "It gives up to {}/s, which feeds about {:.1} accelerators on ResNet-50.",
+            text::size(best as u64),
+            best / RESNET
+        ),
         match memory {
-            ..=1 => format!("memory: keep the default; reads of {} are already efficient.", text::size(enough)),
-            _ => format!("memory: {memory}GiB divided by world_size, if that is over the default 1GiB; reads need about {} to be efficient.", text::size(enough)),
+            ..=1 => {
+                format!("memory: keep the default; reads of {} are already efficient.", text::size(enough))
+            }
+            _ => format!(
+                "memory: {memory}GiB divided by world_size, if that is over the default 1GiB; reads need about {} to be efficient.",
+                text::size(enough)
+            ),
         },
         match is_far {
             true => "cache: set it to a folder on a local disk, with room for this node's share.".into(),

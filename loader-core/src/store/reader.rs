@@ -50,7 +50,7 @@ impl Reader {
     pub fn with(location: &Location, ahead: u64, meter: &Arc<Meter>) -> Result<Self> {
         let remote = match location {
             Location::Local(path) => {
-                return Ok(Self(Inner::File(BufReader::with_capacity(256 << 10, local::open(path)?.0))));
+                return Ok(Self(Inner::File(BufReader::with_capacity(96 << 10, local::open(path)?.0))));
             }
             Location::Remote(remote) => remote,
         };

@@ -25,7 +25,13 @@ struct Figures(Report);
 
 type Series = Vec<(Vec<(&'static str, &'static str)>, f64)>;
 
-fn family<M: EncodeMetric>(encoder: &mut DescriptorEncoder<'_>, make: fn(f64) -> M, name: &str, help: &str, series: Series) -> std::fmt::Result {
+fn family<M: EncodeMetric>(
+    encoder: &mut DescriptorEncoder<'_>,
+    make: fn(f64) -> M,
+    name: &str,
+    help: &str,
+    series: Series,
+) -> std::fmt::Result {
     let mut family = encoder.encode_descriptor(name, help, None, make(0.0).metric_type())?;
     series.into_iter().try_for_each(|(labels, value)| make(value).encode(family.encode_family(&labels)?))
 }
@@ -35,30 +41,49 @@ impl Collector for Figures {
         let it = &self.0;
         let one = |value: f64| vec![(vec![], value)];
         let tiers = [("remote", it.remote), ("file", it.file), ("cache", it.cache)];
-        let by_tier = |of: fn(TrafficReport) -> u64| tiers.iter().map(|&(tier, traffic)| (vec![("tier", tier)], of(traffic) as f64)).collect();
+        let by_tier = |of: fn(TrafficReport) -> u64| {
+            tiers.iter().map(|&(tier, traffic)| (vec![("tier", tier)], of(traffic) as f64)).collect()
+        };
         let quantiles = |times: Percentiles, tier: Option<&'static str>| -> Series {
-            let labels = |percentile| tier.map(|tier| ("tier", tier)).into_iter().chain([("percentile", percentile)]).collect();
-            [("50", times.p50), ("99", times.p99), ("99.9", times.p999)].map(|(percentile, ms)| (labels(percentile), ms / 1e3)).into()
+            let labels = |percentile| {
+                tier.map(|tier| ("tier", tier)).into_iter().chain([("percentile", percentile)]).collect()
+            };
+            [("50", times.p50), ("99", times.p99), ("99.9", times.p999)]
+                .map(|(percentile, ms)| (labels(percentile), ms / 1e3))
+                .into()
         };
         let on = it.wait_on_s;
-        let causes = [("storage", on.storage), ("decode", on.decode), ("python", on.python), ("device", on.device)];
+        let causes =
+            [("storage", on.storage), ("decode", on.decode), ("python", on.python), ("device", on.device)];
         let counters = [
             ("batches", "Batches handed out", one(it.batches as f64)),
             ("samples", "Samples handed out", one(it.samples as f64)),
             ("bad_samples", "Samples that were replaced", one(it.bad_samples as f64)),
             ("wall_seconds", "Time spent iterating", one(it.wall_s)),
-            ("wait_seconds", "Time spent waiting for batches", causes.map(|(cause, seconds)| (vec![("cause", cause)], seconds)).into()),
+            (
+                "wait_seconds",
+                "Time spent waiting for batches",
+                causes.map(|(cause, seconds)| (vec![("cause", cause)], seconds)).into(),
+            ),
             ("requests", "Reads from storage", by_tier(|it| it.requests)),
             ("retries", "Reads that were sent again", by_tier(|it| it.retries)),
             ("read_bytes", "Bytes read from storage", by_tier(|it| it.bytes)),
         ];
         let gauges = [
             ("batch_wait_seconds", "The wait for one batch", quantiles(it.wait_ms, None)),
-            ("read_seconds", "The time of one read", tiers.iter().flat_map(|(tier, it)| quantiles(it.latency_ms, Some(tier))).collect()),
+            (
+                "read_seconds",
+                "The time of one read",
+                tiers.iter().flat_map(|(tier, it)| quantiles(it.latency_ms, Some(tier))).collect(),
+            ),
             ("memory_bytes", "Spans and slots in memory", one(it.memory_bytes as f64)),
         ];
-        counters.into_iter().try_for_each(|(name, help, series)| family(&mut encoder, ConstCounter::new, name, help, series))?;
-        gauges.into_iter().try_for_each(|(name, help, series)| family(&mut encoder, ConstGauge::new, name, help, series))
+        counters.into_iter().try_for_each(|(name, help, series)| {
+            family(&mut encoder, ConstCounter::new, name, help, series)
+        })?;
+        gauges
+            .into_iter()
+            .try_for_each(|(name, help, series)| family(&mut encoder, ConstGauge::new, name, help, series))
     }
 }
 
@@ -78,11 +103,15 @@ fn answer(stream: &TcpStream, loader: &Weak<Loader>) -> std::io::Result<()> {
     BufReader::new(stream.take(16 << 10)).lines().map_while(Result::ok).find(String::is_empty);
     let Some(loader) = loader.upgrade() else { return Ok(()) };
     let rank = [("rank".into(), loader.batching().rank.to_string().into())];
-    let (mut registry, mut body) = (Registry::with_prefix_and_labels("shardline", rank.into_iter()), String::new());
+    let (mut registry, mut body) =
+        (Registry::with_prefix_and_labels("shardline", rank.into_iter()), String::new());
     registry.register_collector(Box::new(Figures(loader.report())));
     text::encode(&mut body, &registry).map_err(std::io::Error::other)?;
     let kind = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-    let reply = format!("HTTP/1.1 200 OK\r\nContent-Type: {kind}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n{body}", body.len());
+    let reply = format!(
+        "HTTP/1.1 200 OK\r\nContent-Type: {kind}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n{body}",
+        body.len()
+    );
     { stream }.write_all(reply.as_bytes())
 }
 

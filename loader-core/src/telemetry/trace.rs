@@ -39,7 +39,12 @@ impl Trace {
         ensure!(!Self::is_on(), Usage, "a trace is already being written");
         let file = std::fs::File::create(path).map_err(|cause| Error::io("write", path.display(), cause))?;
         // Reads overlap on one thread, so each span gets a track of its own.
-        let (layer, writer) = ChromeLayerBuilder::new().writer(file).trace_style(TraceStyle::Async).include_args(true).include_locations(false).build();
+        let (layer, writer) = ChromeLayerBuilder::new()
+            .writer(file)
+            .trace_style(TraceStyle::Async)
+            .include_args(true)
+            .include_locations(false)
+            .build();
         SWITCH.reload(Some(layer)).map_err(|cause| error!(Internal, "cannot start a trace ({cause})"))?;
         IS_ON.store(true, Relaxed);
         Ok(Self { writer: Some(writer), pid: std::process::id() })

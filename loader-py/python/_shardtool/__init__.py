@@ -8,7 +8,9 @@ import sys
 
 def main() -> int:
     package = importlib.util.find_spec("shardline")
-    spec = package and importlib.machinery.PathFinder.find_spec("shardline._native", package.submodule_search_locations)
+    spec = package and importlib.machinery.PathFinder.find_spec(
+        "shardline._native", package.submodule_search_locations
+    )
     if not spec or not spec.loader:
         raise ImportError("Shardline's extension module is missing; install the package again")
     spec.loader.exec_module(native := importlib.util.module_from_spec(spec))

@@ -163,6 +163,10 @@ class Image(_Picture):
     with `scale` and `ratio`; `"center"` and `"random"` crop after `Resize(resize)`, if that is given.
     `hflip` is the chance of a flip. With `mean` or `std`, pixels are float32 on the scale from 0 to 1,
     and otherwise uint8. `like` names another field whose crop and flip this one shares.
+
+    `fast` decodes a JPEG at a fraction of its size where the output is that much smaller, which changes
+    pixels slightly. `cache` keeps decoded pixels in the dataset's cache, with a shorter side of at most
+    `cache_side`.
     """
 
     def __init__(
@@ -182,6 +186,9 @@ class Image(_Picture):
         exif: bool = False,
         like: str | None = None,
         output: Literal["pil", "tensor", "array"] | None = None,
+        fast: bool = False,
+        cache: bool = False,
+        cache_side: int | None = None,
         default: Any = REQUIRED,
     ) -> None:
         self._output = checks.choice("output", output, None, "pil", "tensor", "array")
@@ -190,6 +197,8 @@ class Image(_Picture):
             raise ValueError('scale and ratio need crop="random_resized"')
         if like is not None and (hflip or any(it is not None for it in (size, crop, resize))):
             raise ValueError(f"like={like!r} takes that field's size, crop and flip; leave them out here")
+        if cache_side is not None and not cache:
+            raise ValueError("cache_side needs cache=True")
         normal = _normal(mean, std, len(checks.choice("mode", mode, "RGB", "L", "RGBA")))
         if normal and output == "pil":
             raise ValueError('a Pillow image cannot be normalised; leave out mean and std, or output="pil"')
@@ -198,6 +207,9 @@ class Image(_Picture):
             "interpolation": checks.choice("interpolation", interpolation, "bilinear", "bicubic", "nearest"),
             "mode": mode,
             "normal": normal,
+            "fast": checks.flag("fast", fast),
+            "cache": checks.flag("cache", cache),
+            "cache_side": None if cache_side is None else checks.integer("cache_side", cache_side, 1, 2**31),
             "exif": checks.flag("exif", exif),
             "like": _name(like),
         }

@@ -20,7 +20,9 @@ const MOST_SWEPT: usize = 16;
 
 /// Run the real loader against a simulated training step, and say what limits it
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  shardtool bench shards/train --image 224 --batch-size 256 --step-ms 100 --html wait.html")]
+#[command(
+    after_help = "Example:\n  shardtool bench shards/train --image 224 --batch-size 256 --step-ms 100 --html wait.html"
+)]
 pub struct Bench {
     #[command(flatten)]
     source: Source,
@@ -77,61 +79,109 @@ pub struct Bench {
 }
 
 fn milliseconds(text: &str) -> Result<Duration, &'static str> {
-    text.parse::<f64>().ok().filter(|ms| (0.0..1e9).contains(ms)).map(|ms| Duration::from_secs_f64(ms / 1e3)).ok_or("write milliseconds, from 0 up")
+    text.parse::<f64>()
+        .ok()
+        .filter(|ms| (0.0..1e9).contains(ms))
+        .map(|ms| Duration::from_secs_f64(ms / 1e3))
+        .ok_or("write milliseconds, from 0 up")
 }
 
 impl Bench {
     pub fn run(self, terminal: &Terminal) -> Result<()> {
         if let Some(seat) = simulation::Seat::of_this_process() {
-            let cache = self.cache.settings()?.map(|settings| CacheSettings { directory: seat.cache.clone().unwrap_or_default(), ..settings });
-            return simulation::follow(&self.loader(self.source.open(cache, None)?, seat.rank, seat.ranks)?);
+            let cache = self.cache.settings()?.map(|settings| CacheSettings {
+                directory: seat.cache.clone().unwrap_or_default(),
+                ..settings
+            });
+            return simulation::follow(&self.loader(
+                self.source.open(cache, None)?,
+                seat.rank,
+                seat.ranks,
+            )?);
         }
         let shape = self.workload.map(Workload::shape);
-        let (step, target) = (self.step_ms.or(shape.map(|it| it.step)).unwrap_or_default(), self.target.or(shape.map(|it| it.target)).unwrap_or(0.9));
+        let (step, target) = (
+            self.step_ms.or(shape.map(|it| it.step)).unwrap_or_default(),
+            self.target.or(shape.map(|it| it.target)).unwrap_or(0.9),
+        );
         ensure!((0.0..=1.0).contains(&target), Usage, "--target is a share, from 0 to 1");
-        ensure!(!self.sweep || !step.is_zero(), Usage, "--sweep needs a step to keep busy; give --step-ms or --workload");
+        ensure!(
+            !self.sweep || !step.is_zero(),
+            Usage,
+            "--sweep needs a step to keep busy; give --step-ms or --workload"
+        );
         if let Some((size, workload)) = self.generate.zip(self.workload) {
-            workload.generate(&self.source.storage.locator()?.parse(&self.source.names[0])?, size, terminal)?;
+            workload.generate(
+                &self.source.storage.locator()?.parse(&self.source.names[0])?,
+                size,
+                terminal,
+            )?;
         }
         let _trace = self.trace.as_deref().map(Trace::start).transpose()?;
-        let pace = Pace { step, target, longest: self.steps.is_none().then_some(if self.sweep { LONGEST / 3 } else { LONGEST }) };
+        let pace = Pace {
+            step,
+            target,
+            longest: self.steps.is_none().then_some(if self.sweep { LONGEST / 3 } else { LONGEST }),
+        };
         let simulate = |ranks| self.simulate(ranks, pace, terminal);
         let outcome = match self.sweep {
             true => simulation::sweep(self.ranks.map_or(MOST_SWEPT, usize::from), simulate)?,
             false => simulate(self.ranks.unwrap_or(1).into())?,
         };
         terminal.show(&outcome, outcome.lines())?;
-        self.html.map_or(Ok(()), |path| std::fs::write(&path, simulation::page(&outcome)).map_err(|cause| Error::io("write", path.display(), cause)))
+        self.html.map_or(Ok(()), |path| {
+            std::fs::write(&path, simulation::page(&outcome))
+                .map_err(|cause| Error::io("write", path.display(), cause))
+        })
     }
 
     fn loader(&self, data: Data, rank: usize, ranks: usize) -> Result<Arc<Loader>> {
-        let fields = self.image.map_or(Fields::Members, |side| Fields::Named(vec![Field::training_image(side)]));
+        let fields =
+            self.image.map_or(Fields::Members, |side| Fields::Named(vec![Field::training_image(side)]));
         let batch_size = self.batch_size.or(self.workload.map(|it| it.shape().batch_size)).unwrap_or(64);
         // A sweep's epochs get ever shorter, and a stream on several ranks has none.
         let is_endless = self.sweep || (ranks > 1 && matches!(data, Data::Streamed(_)));
         let steps = self.steps.or(is_endless.then_some(1 << 40));
-        let batching = Batching { rank: rank as u64, world_size: ranks as u64, shuffle: Shuffle::Strands, steps, ..Batching::new(batch_size) };
+        let batching = Batching {
+            rank: rank as u64,
+            world_size: ranks as u64,
+            shuffle: Shuffle::Strands,
+            steps,
+            ..Batching::new(batch_size)
+        };
         let threads = self.threads.unwrap_or((loader_core::process::default_threads() / ranks).max(1));
-        Ok(Arc::new(Loader::new(data, fields, Settings { threads: Some(threads), memory: self.memory, ..Settings::new(batching) })?))
+        Ok(Arc::new(Loader::new(
+            data,
+            fields,
+            Settings { threads: Some(threads), memory: self.memory, ..Settings::new(batching) },
+        )?))
     }
 
     fn simulate(&self, ranks: usize, pace: Pace, terminal: &Terminal) -> Result<Outcome> {
         // A cold run gets a cache of its own, and leaves the user's as it is.
         let mut cache = self.cache.settings()?;
         let _empty = cache.as_mut().filter(|_| self.cold).map(|settings| {
-            let made = std::fs::create_dir_all(&settings.directory).and_then(|()| tempfile::tempdir_in(&settings.directory));
-            made.inspect(|empty| settings.directory = empty.path().into()).map_err(|cause| Error::io("create", "an empty cache", cause))
+            let made = std::fs::create_dir_all(&settings.directory)
+                .and_then(|()| tempfile::tempdir_in(&settings.directory));
+            made.inspect(|empty| settings.directory = empty.path().into())
+                .map_err(|cause| Error::io("create", "an empty cache", cause))
         });
         let _empty = _empty.transpose()?;
-        let data = self.source.open(cache.clone(), None).map_err(|error| match (error.kind(), self.workload) {
-            (Kind::NotFound | Kind::Data, Some(_)) => error!(NotFound, "{error}; or add --generate to write the workload's data there"),
-            _ => error,
-        })?;
+        let data =
+            self.source.open(cache.clone(), None).map_err(|error| match (error.kind(), self.workload) {
+                (Kind::NotFound | Kind::Data, Some(_)) => {
+                    error!(NotFound, "{error}; or add --generate to write the workload's data there")
+                }
+                _ => error,
+            })?;
         let loader = self.loader(data.clone(), 0, ranks)?;
-        let _metrics = self.metrics_port.map(|port| MetricsServer::start(&loader, "127.0.0.1", port)).transpose()?;
+        let _metrics =
+            self.metrics_port.map(|port| MetricsServer::start(&loader, "127.0.0.1", port)).transpose()?;
         let disturbance = Disturbance::start(&data, self.cold, self.checkpoint)?;
-        let seat = |rank| simulation::Seat { rank, ranks, cache: cache.as_ref().map(|it| it.directory.clone()) };
-        let others = (1..ranks).map(|rank| Rank::spawn(&terminal.invocation, &seat(rank))).collect::<Result<_>>()?;
+        let seat =
+            |rank| simulation::Seat { rank, ranks, cache: cache.as_ref().map(|it| it.directory.clone()) };
+        let others =
+            (1..ranks).map(|rank| Rank::spawn(&terminal.invocation, &seat(rank))).collect::<Result<_>>()?;
         let mut outcome = simulation::lead(&loader, others, pace, terminal)?;
         outcome.describe(&self.source.names, &data, self.steps.is_none() && !self.sweep);
         outcome.checkpoints = disturbance.stop()?;

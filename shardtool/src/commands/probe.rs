@@ -21,18 +21,42 @@ pub struct Probe {
 
 fn row(kind: &str, it: &Reads) -> String {
     let (speed, times) = (size(it.bytes_per_s as u64), it.latency_ms);
-    format!("{kind:<11}{:>9}{:>9}{speed:>11}/s{:>10.2}{:>10.2}{:>10.2}", size(it.size), it.concurrency, times.p50, times.p99, times.max)
+    format!(
+        "{kind:<11}{:>9}{:>9}{speed:>11}/s{:>10.2}{:>10.2}{:>10.2}",
+        size(it.size),
+        it.concurrency,
+        times.p50,
+        times.p99,
+        times.max
+    )
 }
 
 impl Probe {
     pub fn run(self, terminal: &Terminal) -> Result<()> {
         let found = probe(&self.storage.locator()?.parse(&self.place)?, self.size, terminal)?;
-        let mut lines = vec![format!("{:<11}{:>9}{:>9}{:>13}{:>10}{:>10}{:>10}", "reads", "size", "at once", "speed", "p50 ms", "p99 ms", "max ms")];
-        lines.extend(found.sequential.iter().map(|it| row("sequential", it)).chain(found.random.iter().map(|it| row("random", it))));
-        lines.extend(found.write_bytes_per_s.map(|speed| format!("writing one file: {}/s", size(speed as u64))));
+        let mut lines = vec![format!(
+            "{:<11}{:>9}{:>9}{:>13}{:>10}{:>10}{:>10}",
+            "reads", "size", "at once", "speed", "p50 ms", "p99 ms", "max ms"
+        )];
+        lines.extend(
+            found
+                .sequential
+                .iter()
+                .map(|it| row("sequential", it))
+                .chain(found.random.iter().map(|it| row("random", it))),
+        );
+        lines.extend(
+            found.write_bytes_per_s.map(|speed| format!("writing one file: {}/s", size(speed as u64))),
+        );
         lines.extend(found.small_files.as_ref().map(|it| {
-            format!("small files a second, 16 at once: {:.0} written, {:.0} read, {:.0} removed", it.writes_per_s, it.reads_per_s, it.removals_per_s)
+            format!(
+                "small files a second, 16 at once: {:.0} written, {:.0} read, {:.0} removed",
+                it.writes_per_s, it.reads_per_s, it.removals_per_s
+            )
         }));
-        terminal.show(&found, lines.into_iter().chain([String::new()]).chain(found.recommendations.iter().cloned()))
+        terminal.show(
+            &found,
+            lines.into_iter().chain([String::new()]).chain(found.recommendations.iter().cloned()),
+        )
     }
 }

@@ -24,12 +24,20 @@ impl Disturbance {
     pub fn start(data: &Data, cold: bool, checkpoint: Option<u64>) -> Result<Self> {
         let shards: Vec<Location> = match data {
             Data::Indexed(dataset) => dataset.shards().iter().map(|shard| shard.location().clone()).collect(),
-            Data::Streamed(stream) => stream.shards.iter().filter_map(|it| if let Origin::File(file) = &it.origin { Some(file.clone()) } else { None }).collect(),
+            Data::Streamed(stream) => stream
+                .shards
+                .iter()
+                .filter_map(|it| if let Origin::File(file) = &it.origin { Some(file.clone()) } else { None })
+                .collect(),
         };
         let (written, checkpoints) = unbounded();
         let mut this = Self { stop: Arc::default(), threads: Vec::new(), checkpoints };
         if let Some(size) = checkpoint {
-            let folder = shards.first().ok_or_else(|| error!(Usage, "--checkpoint needs shards that are files"))?.split().0;
+            let folder = shards
+                .first()
+                .ok_or_else(|| error!(Usage, "--checkpoint needs shards that are files"))?
+                .split()
+                .0;
             ensure!(!folder.is_web(), Usage, "--checkpoint cannot write to a web server");
             this.repeat(move || {
                 let (file, start) = (Scratch(vec![Scratch::name_in(&folder)]), Instant::now());
@@ -40,7 +48,8 @@ impl Disturbance {
             })?;
         }
         if cold {
-            let chill = move || shards.iter().filter_map(Location::path).for_each(local::drop_from_page_cache);
+            let chill =
+                move || shards.iter().filter_map(Location::path).for_each(local::drop_from_page_cache);
             chill();
             // A small dataset would otherwise be warm from its second epoch on.
             this.repeat(move || {
@@ -54,7 +63,9 @@ impl Disturbance {
 
     fn repeat(&mut self, work: impl Fn() -> Result<()> + Send + 'static) -> Result<()> {
         let stop = self.stop.clone();
-        let thread = process::spawn("disturb", move || interrupt::scope(move || stop.load(Relaxed), || while work().is_ok() {}))?;
+        let thread = process::spawn("disturb", move || {
+            interrupt::scope(move || stop.load(Relaxed), || while work().is_ok() {})
+        })?;
         self.threads.push(thread);
         Ok(())
     }
@@ -63,7 +74,10 @@ impl Disturbance {
     pub fn stop(self) -> Result<Vec<f64>> {
         let checkpoints = self.checkpoints.clone();
         drop(self);
-        checkpoints.try_iter().filter(|result| !matches!(result, Err(error) if error.kind() == Kind::Interrupted)).collect()
+        checkpoints
+            .try_iter()
+            .filter(|result| !matches!(result, Err(error) if error.kind() == Kind::Interrupted))
+            .collect()
     }
 }
 

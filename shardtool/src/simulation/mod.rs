@@ -29,7 +29,12 @@ pub struct Pace {
 }
 
 /// Runs rank 0 here. A step begins when every rank has its batch, so it waits as long as the slowest.
-pub fn lead(loader: &Arc<Loader>, mut others: Vec<Rank>, pace: Pace, progress: &dyn Progress) -> Result<Outcome> {
+pub fn lead(
+    loader: &Arc<Loader>,
+    mut others: Vec<Rank>,
+    pace: Pace,
+    progress: &dyn Progress,
+) -> Result<Outcome> {
     others.iter_mut().try_for_each(Rank::ready)?;
     progress.begin(&format!("stepping on {}", loader_core::text::count(others.len() as u64 + 1, "rank")), 0);
     let (run, start, mut steps) = (ranks::start(loader)?, Instant::now(), Vec::<Step>::new());

@@ -97,13 +97,27 @@ impl Outcome {
         // A sleep overshoots, which is no fault of the loader's and gives it that much more time.
         let compute_s = if pace.step.is_zero() { 0.0 } else { wall_s - wait_s };
         let utilization = compute_s / wall_s;
-        let wait_on_s = Causes { storage: total(|it| it.storage_s), decode: wait_s - total(|it| it.storage_s), ..Causes::default() };
+        let wait_on_s = Causes {
+            storage: total(|it| it.storage_s),
+            decode: wait_s - total(|it| it.storage_s),
+            ..Causes::default()
+        };
         let mut times = Times::default();
         steady.iter().for_each(|step| times.record(Duration::from_secs_f64(step.wait_s)));
-        let [remote, file, cache] = [|it: &Report| it.remote, |it: &Report| it.file, |it: &Report| it.cache].map(|tier| sum(reports.iter().map(tier)));
+        let [remote, file, cache] = [|it: &Report| it.remote, |it: &Report| it.file, |it: &Report| it.cache]
+            .map(|tier| sum(reports.iter().map(tier)));
         let cache_hit_rate = cache.bytes as f64 / (cache.bytes + remote.bytes + file.bytes).max(1) as f64;
         let bottleneck = Bottleneck::of(1.0 - utilization, wait_on_s);
-        let advised = Report { batches: timeline.len() as u64, remote, file, cache, cache_hit_rate, bottleneck, ..loader.report() }.advise();
+        let advised = Report {
+            batches: timeline.len() as u64,
+            remote,
+            file,
+            cache,
+            cache_hit_rate,
+            bottleneck,
+            ..loader.report()
+        }
+        .advise();
         Self {
             ranks: reports.len(),
             batch_size: loader.batching().batch_size,
@@ -130,49 +144,104 @@ impl Outcome {
 
     /// Adds what depends on the dataset. `by_epoch` says that a last step ended an epoch.
     pub fn describe(&mut self, names: &[String], data: &Data, by_epoch: bool) {
-        let shown = |name: &String| name.strip_prefix("pipe:").map_or_else(|| redact(name), |command| Origin::Command(command.into()).to_string());
+        let shown = |name: &String| {
+            name.strip_prefix("pipe:")
+                .map_or_else(|| redact(name), |command| Origin::Command(command.into()).to_string())
+        };
         self.source = names.iter().take(3).map(shown).collect::<Vec<_>>().join(", ");
         let is_whole = by_epoch && self.timeline.last().is_some_and(|step| step.is_last);
         let scale = match data {
             _ if is_whole => 1.0,
-            Data::Indexed(dataset) => (dataset.samples() * dataset.mean_size()) as f64 / (self.remote.bytes + self.cache.bytes).max(1) as f64,
+            Data::Indexed(dataset) => {
+                (dataset.samples() * dataset.mean_size()) as f64
+                    / (self.remote.bytes + self.cache.bytes).max(1) as f64
+            }
             Data::Streamed(_) => return,
         };
-        let [bytes, requests] = [self.remote.bytes, self.remote.requests].map(|it| (it as f64 * scale).ceil() as u64);
+        let [bytes, requests] =
+            [self.remote.bytes, self.remote.requests].map(|it| (it as f64 * scale).ceil() as u64);
         self.epoch_cost = (requests > 0).then_some(EpochCost { bytes, requests, is_estimate: !is_whole });
     }
 
     pub fn verdict(&self) -> String {
         let (busy, target) = (100.0 * self.utilization, 100.0 * self.target);
-        let at_least = if self.sweep.iter().all(|it| it.utilization >= self.target) { "at least " } else { "" };
+        let at_least =
+            if self.sweep.iter().all(|it| it.utilization >= self.target) { "at least " } else { "" };
         match self.max_ranks {
-            Some(0) => format!("Even one accelerator is only {busy:.1}% busy, under the target of {target:.0}%."),
-            Some(most) => format!("The data keeps {at_least}{} over {target:.0}% busy.", count(most as u64, "accelerator")),
-            None if self.step_ms == 0.0 => format!("With no step to wait for, the loader gives {:.0} samples a second.", self.samples_per_s),
-            None => format!("The data keeps {} {busy:.1}% busy; the target is {target:.0}%.", count(self.ranks as u64, "accelerator")),
+            Some(0) => {
+                format!("Even one accelerator is only {busy:.1}% busy, under the target of {target:.0}%.")
+            }
+            Some(most) => format!(
+                "The data keeps {at_least}{} over {target:.0}% busy.",
+                count(most as u64, "accelerator")
+            ),
+            None if self.step_ms == 0.0 => format!(
+                "With no step to wait for, the loader gives {:.0} samples a second.",
+                self.samples_per_s
+            ),
+            None => format!(
+                "The data keeps {} {busy:.1}% busy; the target is {target:.0}%.",
+                count(self.ranks as u64, "accelerator")
+            ),
         }
     }
 
     /// The figures, each with its name.
     pub fn rows(&self) -> Vec<(&'static str, String)> {
         let mut rows = vec![
-            ("run", format!("{} of {} ms on {}, batch {}", count(self.steps as u64, "step"), self.step_ms, count(self.ranks as u64, "rank"), self.batch_size)),
-            ("delivered", format!("{:.0} samples/s, {}/s", self.samples_per_s, size(self.bytes_per_s as u64))),
+            (
+                "run",
+                format!(
+                    "{} of {} ms on {}, batch {}",
+                    count(self.steps as u64, "step"),
+                    self.step_ms,
+                    count(self.ranks as u64, "rank"),
+                    self.batch_size
+                ),
+            ),
+            (
+                "delivered",
+                format!("{:.0} samples/s, {}/s", self.samples_per_s, size(self.bytes_per_s as u64)),
+            ),
             ("batch wait", format!("{}; the first {:.3} s", self.wait_ms, self.first_batch_s)),
-            ("waiting on", format!("storage {:.3} s, decode {:.3} s", self.wait_on_s.storage, self.wait_on_s.decode)),
+            (
+                "waiting on",
+                format!("storage {:.3} s, decode {:.3} s", self.wait_on_s.storage, self.wait_on_s.decode),
+            ),
         ];
         let tiers = [("remote reads", self.remote), ("file reads", self.file), ("cache reads", self.cache)];
-        rows.extend(tiers.into_iter().filter(|(_, tier)| tier.requests > 0).map(|(name, tier)| (name, tier.to_string())));
-        rows.extend(self.epoch_cost.iter().map(|it| ("an epoch", format!("{}{} in {}", if it.is_estimate { "about " } else { "" }, size(it.bytes), count(it.requests, "request")))));
+        rows.extend(
+            tiers
+                .into_iter()
+                .filter(|(_, tier)| tier.requests > 0)
+                .map(|(name, tier)| (name, tier.to_string())),
+        );
+        rows.extend(self.epoch_cost.iter().map(|it| {
+            (
+                "an epoch",
+                format!(
+                    "{}{} in {}",
+                    if it.is_estimate { "about " } else { "" },
+                    size(it.bytes),
+                    count(it.requests, "request")
+                ),
+            )
+        }));
         if !self.checkpoints.is_empty() {
             let mean = self.checkpoints.iter().sum::<f64>() / self.checkpoints.len() as f64;
             rows.push(("checkpoints", format!("{}, of {mean:.2} s each", self.checkpoints.len())));
         }
-        rows.extend(self.sweep.iter().map(|it| ("sweep", format!("{}: {:.1}% busy", count(it.ranks as u64, "rank"), 100.0 * it.utilization))));
+        rows.extend(self.sweep.iter().map(|it| {
+            ("sweep", format!("{}: {:.1}% busy", count(it.ranks as u64, "rank"), 100.0 * it.utilization))
+        }));
         rows
     }
 
     pub fn lines(&self) -> Vec<String> {
-        self.rows().into_iter().map(|(name, value)| format!("{name:<13}{value}")).chain([self.verdict(), self.advice.clone()]).collect()
+        self.rows()
+            .into_iter()
+            .map(|(name, value)| format!("{name:<13}{value}"))
+            .chain([self.verdict(), self.advice.clone()])
+            .collect()
     }
 }

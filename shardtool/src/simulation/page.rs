@@ -25,19 +25,31 @@ struct Bar {
 fn chart(name: &str, bars: &[Bar], top: impl Fn(f64) -> String) -> String {
     let (most, width) = (bars.iter().map(|bar| bar.value).fold(1e-9, f64::max), WIDTH / bars.len() as f64);
     let bar = |(at, Bar { value, class, tip, label }): (usize, &Bar)| {
-        let (x, height) = (at as f64 * width, if *value > 0.0 { (value / most * HEIGHT).max(1.0) } else { 0.0 });
-        let rectangle = format!(r#"x="{x:.1}" y="{:.1}" width="{:.1}" height="{height:.1}""#, HEIGHT - height, width * 0.85);
-        format!(r#"<rect class="{class}" {rectangle}><title>{tip}</title></rect><text x="{x:.1}" y="{}">{label}</text>"#, HEIGHT + 16.0)
+        let (x, height) =
+            (at as f64 * width, if *value > 0.0 { (value / most * HEIGHT).max(1.0) } else { 0.0 });
+        let rectangle = format!(
+            r#"x="{x:.1}" y="{:.1}" width="{:.1}" height="{height:.1}""#,
+            HEIGHT - height,
+            width * 0.85
+        );
+        format!(
+            r#"<rect class="{class}" {rectangle}><title>{tip}</title></rect><text x="{x:.1}" y="{}">{label}</text>"#,
+            HEIGHT + 16.0
+        )
     };
     let drawn: String = bars.iter().enumerate().map(bar).collect();
     let frame = format!(r#"<path d="M0 0H{WIDTH}M0 {HEIGHT}H{WIDTH}"/><text y="-6">{}</text>"#, top(most));
-    format!(r#"<svg role="img" aria-label="{name}" viewBox="0 -22 {WIDTH} {}">{frame}{drawn}</svg>"#, HEIGHT + 44.0)
+    format!(
+        r#"<svg role="img" aria-label="{name}" viewBox="0 -22 {WIDTH} {}">{frame}{drawn}</svg>"#,
+        HEIGHT + 44.0
+    )
 }
 
 fn over_time(steps: &[Step]) -> String {
     let groups: Vec<_> = steps.chunks(steps.len().div_ceil(MOST_BARS)).collect();
     let bar = |(at, group): (usize, &&[Step])| {
-        let worst = group.iter().fold(group[0], |worst, step| if step.wait_s > worst.wait_s { *step } else { worst });
+        let worst =
+            group.iter().fold(group[0], |worst, step| if step.wait_s > worst.wait_s { *step } else { worst });
         let is_marked = at % groups.len().div_ceil(8) == 0 && at * 20 < groups.len() * 19;
         Bar {
             value: worst.wait_s * 1e3,
@@ -46,29 +58,52 @@ fn over_time(steps: &[Step]) -> String {
             label: if is_marked { format!("{:.2} s", group[0].at_s) } else { String::new() },
         }
     };
-    chart("Waits over time", &groups.iter().enumerate().map(bar).collect::<Vec<_>>(), |most| format!("{most:.3} ms"))
+    chart("Waits over time", &groups.iter().enumerate().map(bar).collect::<Vec<_>>(), |most| {
+        format!("{most:.3} ms")
+    })
 }
 
 fn distribution(steps: &[Step]) -> String {
     let bar = |(at, &end): (usize, &f64)| {
-        let count = steps.iter().filter(|step| BINS.partition_point(|&end| end < step.wait_s * 1e3) == at).count();
+        let count =
+            steps.iter().filter(|step| BINS.partition_point(|&end| end < step.wait_s * 1e3) == at).count();
         let label = if end.is_finite() { format!("≤ {end}") } else { "more".into() };
         Bar { value: count as f64, class: "plain", tip: format!("{count} steps"), label }
     };
-    chart("Distribution of waits", &BINS.iter().enumerate().map(bar).collect::<Vec<_>>(), |most| format!("{most:.0} steps"))
+    chart("Distribution of waits", &BINS.iter().enumerate().map(bar).collect::<Vec<_>>(), |most| {
+        format!("{most:.0} steps")
+    })
 }
 
 fn breakdown(outcome: &Outcome) -> String {
-    let parts = [("plain", "training", outcome.compute_s), ("storage", "waiting on storage", outcome.wait_on_s.storage), ("decode", "waiting on decoding", outcome.wait_on_s.decode)];
+    let parts = [
+        ("plain", "training", outcome.compute_s),
+        ("storage", "waiting on storage", outcome.wait_on_s.storage),
+        ("decode", "waiting on decoding", outcome.wait_on_s.decode),
+    ];
     let whole = parts.iter().map(|part| part.2).sum::<f64>().max(1e-12);
-    let bars: String = parts.iter().map(|(class, _, seconds)| format!(r#"<i class="{class}" style="width:{:.2}%"></i>"#, 100.0 * seconds / whole)).collect();
-    let keys: String = parts.iter().map(|(class, name, seconds)| format!(r#"<span><i class="{class}"></i>{name}: {:.1}%</span>"#, 100.0 * seconds / whole)).collect();
+    let bars: String = parts
+        .iter()
+        .map(|(class, _, seconds)| {
+            format!(r#"<i class="{class}" style="width:{:.2}%"></i>"#, 100.0 * seconds / whole)
+        })
+        .collect();
+    let keys: String = parts
+        .iter()
+        .map(|(class, name, seconds)| {
+            format!(r#"<span><i class="{class}"></i>{name}: {:.1}%</span>"#, 100.0 * seconds / whole)
+        })
+        .collect();
     format!(r#"<div class="stack">{bars}</div><p class="keys">{keys}</p>"#)
 }
 
 pub fn page(outcome: &Outcome) -> String {
     let steady = &outcome.timeline[usize::from(outcome.timeline.len() > 1)..];
-    let rows: String = outcome.rows().iter().map(|(name, value)| format!("<tr><th>{name}</th><td>{}</td></tr>", escape(value))).collect();
+    let rows: String = outcome
+        .rows()
+        .iter()
+        .map(|(name, value)| format!("<tr><th>{name}</th><td>{}</td></tr>", escape(value)))
+        .collect();
     format!(
         include_str!("page.html"),
         mood = if outcome.bottleneck == Bottleneck::None { "good" } else { "bad" },

@@ -39,13 +39,17 @@ pub fn start(loader: &Arc<Loader>) -> Result<Run> {
 pub fn take(run: &Run) -> Result<Step> {
     let start = Instant::now();
     let (batch, wait_s) = (run.next()?, start.elapsed().as_secs_f64());
-    let (storage_s, samples) = (batch.storage_wait.as_secs_f64().min(wait_s), batch.rows.iter().filter(|row| !row.pad).count() as u64);
+    let (storage_s, samples) = (
+        batch.storage_wait.as_secs_f64().min(wait_s),
+        batch.rows.iter().filter(|row| !row.pad).count() as u64,
+    );
     Ok(Step { at_s: 0.0, wait_s, storage_s, samples, bytes: batch.bytes, is_last: batch.after.iteration > 0 })
 }
 
 /// Serves the leading process until it hangs up.
 pub fn follow(loader: &Arc<Loader>) -> Result<()> {
-    let say = |value: serde_json::Value| writeln!(std::io::stdout(), "{value}").map_err(|_| Error::interrupted());
+    let say =
+        |value: serde_json::Value| writeln!(std::io::stdout(), "{value}").map_err(|_| Error::interrupted());
     say(true.into())?;
     let mut run = None;
     for _ in std::io::stdin().lines().map_while(Result::ok) {
@@ -64,20 +68,35 @@ pub struct Rank {
 impl Rank {
     pub fn spawn(invocation: &[OsString], seat: &Seat) -> Result<Self> {
         let mut command = Command::new(&invocation[0]);
-        command.args(&invocation[1..]).env(SEAT, serde_json::json!(seat).to_string()).stdin(Stdio::piped()).stdout(Stdio::piped());
+        command
+            .args(&invocation[1..])
+            .env(SEAT, serde_json::json!(seat).to_string())
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped());
         let mut child = command.spawn().map_err(|cause| Error::io("start", "a rank", cause))?;
-        let (output, (sender, lines)) = (BufReader::new(child.stdout.take().expect("it is piped")), unbounded());
+        let (output, (sender, lines)) =
+            (BufReader::new(child.stdout.take().expect("it is piped")), unbounded());
         let rank = Self { child, lines };
-        process::spawn("rank", move || drop(output.lines().map_while(Result::ok).try_for_each(|line| sender.send(line))))?;
+        process::spawn("rank", move || {
+            drop(output.lines().map_while(Result::ok).try_for_each(|line| sender.send(line)))
+        })?;
         Ok(rank)
     }
 
     fn lost(&self) -> Error {
-        interrupt::check().err().unwrap_or_else(|| error!(Storage, "the rank in process {} ended early; see any message of its own above", self.child.id()))
+        interrupt::check().err().unwrap_or_else(|| {
+            error!(
+                Storage,
+                "the rank in process {} ended early; see any message of its own above",
+                self.child.id()
+            )
+        })
     }
 
     pub fn answer<T: DeserializeOwned>(&mut self) -> Result<T> {
-        interrupt::receive(&self.lines)?.and_then(|line| serde_json::from_str(&line).ok()).ok_or_else(|| self.lost())
+        interrupt::receive(&self.lines)?
+            .and_then(|line| serde_json::from_str(&line).ok())
+            .ok_or_else(|| self.lost())
     }
 
     pub fn ready(&mut self) -> Result<()> {

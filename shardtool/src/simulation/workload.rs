@@ -35,7 +35,8 @@ impl Workload {
     /// Writes random samples of the workload's size, unless a dataset is there.
     pub fn generate(self, folder: &Location, size: Option<u64>, progress: &dyn Progress) -> Result<()> {
         let Shape { sample, batch_size, .. } = self.shape();
-        let count = size.map_or((2_000_000_000 / sample).max(8 * batch_size), |size| size.div_ceil(sample).max(1));
+        let count =
+            size.map_or((2_000_000_000 / sample).max(8 * batch_size), |size| size.div_ceil(sample).max(1));
         let mut writer = match Writer::new(folder, DEFAULT_SHARD_SIZE, false) {
             Err(error) if error.kind() == Kind::Exists => {
                 log::warn!("{folder} already holds a dataset, which is used as it is");
@@ -48,7 +49,8 @@ impl Workload {
         let written = (0..count).try_for_each(|number| {
             random.fill(&mut bytes);
             progress.advance(sample);
-            interrupt::check().and_then(|()| writer.write(format!("{number:09}").as_bytes(), &[("bin", &bytes)]))
+            interrupt::check()
+                .and_then(|()| writer.write(format!("{number:09}").as_bytes(), &[("bin", &bytes)]))
         });
         match written {
             Ok(()) => writer.finish(None),

@@ -17,6 +17,8 @@ pub struct Buffers {
     decoded: Vec<u8>,
     converted: Vec<u8>,
     upright: Vec<u8>,
+    #[cfg(target_arch = "x86_64")]
+    baseline: (super::baseline::Buffers, Vec<u8>),
 }
 
 fn check_size(width: u32, height: u32) -> Result<()> {
@@ -39,18 +41,38 @@ pub fn decode<'a>(
     data: &[u8],
     image: &Image,
     mut choose: impl FnMut(u32, u32) -> Result<View>,
-    Buffers { decoded, converted, upright }: &'a mut Buffers,
+    buffers: &'a mut Buffers,
 ) -> Result<(Pixels<'a>, View)> {
-    let mut view = None;
+    let (mut view, decoded, converted, upright) =
+        (None, &mut buffers.decoded, &mut buffers.converted, &mut buffers.upright);
+    #[cfg(target_arch = "x86_64")]
+    let baseline = &mut buffers.baseline;
     let read = guarded(|| match data {
         [0xff, 0xd8, 0xff, ..] => {
-            let jpeg = Jpeg::open(data)?;
-            check_size(jpeg.width, jpeg.height)?;
-            let turn = if image.exif { orientation(jpeg.exif()) } else { 1 };
-            let [_, rows] = match turn {
-                1 => image.needed(view.insert(choose(jpeg.width, jpeg.height)?)),
-                _ => [0..jpeg.width, 0..jpeg.height],
+            let mut plan = |size: [u32; 2], exif: Option<&[u8]>, may_shrink: bool| {
+                check_size(size[0], size[1])?;
+                let turn = if image.exif { orientation(exif) } else { 1 };
+                if turn != 1 {
+                    return Ok((size.map(|side| 0..side), 1, turn));
+                }
+                let view = *view.insert(choose(size[0], size[1])?);
+                let fits = |&shrink: &usize| {
+                    image.fast && may_shrink && view.x.step().min(view.y.step()) >= shrink as f64
+                };
+                let shrink = [8, 4, 2].into_iter().find(fits).unwrap_or(1);
+                Ok::<_, Error>((image.needed(&view, [1.0 / shrink as f64; 2]), shrink, turn))
             };
+            #[cfg(target_arch = "x86_64")]
+            if let Some(frame) = super::baseline::Frame::read(data) {
+                let (area, shrink, turn) = plan(frame.size.map(|side| side as u32), frame.exif, true)?;
+                if let Some(pixels) =
+                    super::baseline::decode(&frame, &area, shrink, &mut baseline.0, &mut baseline.1)
+                {
+                    return Ok((pixels, turn));
+                }
+            }
+            let jpeg = Jpeg::open(data)?;
+            let ([_, rows], _, turn) = plan([jpeg.width, jpeg.height], jpeg.exif(), false)?;
             Ok((jpeg.rows(rows, decoded)?, turn))
         }
         [0x89, b'P', b'N', b'G', ..] => png(data, image.mode, decoded),

@@ -70,12 +70,28 @@ impl Axis {
         f64::from(self.length) / f64::from(self.scaled)
     }
 
-    /// The image's pixels that a filter of this radius reads.
-    pub fn needed(&self, radius: f64) -> std::ops::Range<u32> {
-        let (visible, step) = (self.visible(), self.step());
-        let reach = if self.length == self.scaled { 0.0 } else { radius * step.max(1.0) + 1.0 };
-        let (first, end) = (f64::from(visible.start) * step - reach, f64::from(visible.end) * step + reach);
-        self.start + first.max(0.0) as u32..self.start + (end.ceil() as u32).min(self.length)
+    /// The pixels that a filter of this radius reads, of an image that is held at this zoom.
+    fn needed(&self, radius: f64, zoom: f64) -> std::ops::Range<u32> {
+        let reach = if self.length == self.scaled && zoom == 1.0 {
+            0.0
+        } else {
+            radius * (self.step() * zoom).max(1.0) + 1.0
+        };
+        let (visible, all) = (self.visible(), self.edge(0, zoom)..self.edge(self.scaled, zoom));
+        let first = (self.edge(visible.start, zoom) - reach).max(all.start) as u32;
+        first..(((self.edge(visible.end, zoom) + reach).min(all.end) - 1e-7).ceil() as u32).max(first + 1)
+    }
+
+    /// Where the edge before a scaled pixel lies, in an image that is held at this zoom.
+    pub fn edge(&self, scaled: u32, zoom: f64) -> f64 {
+        (f64::from(self.start) + f64::from(scaled) * f64::from(self.length) / f64::from(self.scaled)) * zoom
+    }
+}
+
+impl View {
+    /// The columns and the rows that a filter reads.
+    pub fn needed(&self, radius: f64, zoom: [f64; 2]) -> [std::ops::Range<u32>; 2] {
+        [self.x.needed(radius, zoom[0]), self.y.needed(radius, zoom[1])]
     }
 }
 

@@ -1,25 +1,33 @@
 //! Images and masks: decode what the view needs, resample it, and write it into the slot.
 
+#[cfg(target_arch = "x86_64")]
+mod baseline;
 mod codec;
 mod geometry;
 mod jpeg;
+mod kept;
 mod pixels;
 mod resample;
 mod tiff;
 
+use std::sync::Arc;
+
 use serde::Deserialize;
 
-use self::geometry::{Crop, Geometry, View};
+use self::geometry::{Crop, Geometry, Resize, View};
 use self::pixels::Pixels;
 use self::resample::Interpolation;
 use super::cells::Cell;
 use super::dtype::{Dtype, Scalar};
+use crate::cache::Records;
 use crate::order::random::Key;
 use crate::{Result, ensure, ring};
 
 /// What a field with no extension takes, by priority.
 pub const EXTENSIONS: [&str; 10] = ["jpg", "jpeg", "png", "webp", "jfif", "jpe", "bmp", "gif", "tif", "tiff"];
 pub const MAX_PIXELS: u64 = 1 << 28;
+/// For a geometry with nothing random in it.
+const NO_DRAWS: Key = Key::ROOT;
 
 /// Whether an extension such as `seg.png` ends as an image's does.
 pub fn is_image(extension: &str) -> bool {
@@ -60,6 +68,15 @@ pub struct Image {
     /// The mean and deviation of each channel, on the scale from 0 to 1.
     normal: Option<Vec<[f32; 2]>>,
     exif: bool,
+    /// Whether a JPEG may be decoded at a fraction of its size, where the output is that much smaller.
+    #[serde(default)]
+    fast: bool,
+    #[serde(default)]
+    pub(super) cache: bool,
+    /// The most that the shorter side of cached pixels may be.
+    cache_side: Option<u32>,
+    #[serde(skip)]
+    pub(super) records: Option<Arc<Records>>,
 }
 
 #[derive(Default)]
@@ -67,6 +84,7 @@ pub struct Scratch {
     buffers: codec::Buffers,
     resampler: resample::Resampler,
     finished: Vec<u8>,
+    kept: Vec<u8>,
     /// The salt, width and height of each image of this sample so far.
     sizes: Vec<(u64, u32, u32)>,
 }
@@ -94,6 +112,10 @@ impl Image {
             mode: Mode::Rgb,
             normal: None,
             exif: false,
+            fast: false,
+            cache: false,
+            cache_side: None,
+            records: None,
         }
     }
 
@@ -152,8 +174,8 @@ impl Image {
         cell: &mut Cell<'_>,
         scratch: &mut Scratch,
     ) -> Result<()> {
-        let Scratch { buffers, resampler, finished, sizes } = scratch;
-        let choose = |width, height| {
+        let Scratch { buffers, resampler, finished, kept, sizes } = scratch;
+        let mut choose = |width, height| {
             if let Some(&(_, w, h)) =
                 sizes.iter().find(|size| size.0 == salt && (size.1, size.2) != (width, height))
             {
@@ -165,7 +187,32 @@ impl Image {
             sizes.push((salt, width, height));
             self.geometry.view(width, height, key)
         };
-        let (pixels, view) = codec::decode(data, self, choose, buffers)?;
+        let mut reduced = Vec::new();
+        let (pixels, view) = match &self.records {
+            None => codec::decode(data, self, choose, buffers)?,
+            Some(records) => {
+                let how = self.mode as u64 | u64::from(self.exif) << 4 | (self.interpolation as u64) << 5;
+                let (name, mut view) = (
+                    xxhash_rust::xxh3::xxh3_128_with_seed(
+                        data,
+                        how | u64::from(self.cache_side.unwrap_or(0)) << 8,
+                    ),
+                    None,
+                );
+                let rows = |[width, height]: [u32; 2], zoom| {
+                    Some(self.needed(view.insert(choose(width, height).ok()?), zoom)[1].clone())
+                };
+                match kept::load(records, name, self.mode.bytes(), rows, kept).zip(view) {
+                    Some(found) => found,
+                    None => {
+                        let (original, pixels) =
+                            self.decode_to_keep(data, buffers, resampler, &mut reduced)?;
+                        kept::store(records, name, original, &pixels);
+                        (pixels, choose(original[0], original[1])?)
+                    }
+                }
+            }
+        };
         let out = cell.reserve_array(self.dtype(), self.shape(view.x.window, view.y.window))?;
         if self.dtype() == Dtype::Uint8 {
             return resampler.run(&pixels, &view, self.interpolation, out);
@@ -182,20 +229,47 @@ impl Image {
         }
     }
 
-    /// The columns and rows that a view reads.
-    fn needed(&self, view: &View) -> [std::ops::Range<u32>; 2] {
-        [view.x, view.y].map(|axis| axis.needed(self.interpolation.radius()))
+    /// The image's size, and all its pixels, reduced to `cache_side`.
+    fn decode_to_keep<'a>(
+        &self,
+        data: &[u8],
+        buffers: &'a mut codec::Buffers,
+        resampler: &mut resample::Resampler,
+        reduced: &'a mut Vec<u8>,
+    ) -> Result<([u32; 2], Pixels<'a>)> {
+        let mut whole =
+            Self { mode: self.mode, exif: self.exif, interpolation: self.interpolation, ..Self::plain(None) };
+        let (pixels, _) = codec::decode(
+            data,
+            &whole,
+            |width, height| whole.geometry.view(width, height, NO_DRAWS),
+            buffers,
+        )?;
+        let original = [pixels.width, pixels.height];
+        let Some(side) = self.cache_side.filter(|&side| side < pixels.width.min(pixels.height)) else {
+            return Ok((original, pixels));
+        };
+        whole.geometry.resize = Some(Resize::ShorterSide(side));
+        let view = whole.geometry.view(pixels.width, pixels.height, NO_DRAWS)?;
+        let out = ring::scratch(reduced, view.x.window as usize * view.y.window as usize * pixels.channels)?;
+        resampler.run(&pixels, &view, self.interpolation, out)?;
+        let zoom = [view.x, view.y].map(|axis| f64::from(axis.scaled) / f64::from(axis.length));
+        Ok((original, Pixels { zoom, ..Pixels::whole(out, pixels.channels, view.x.window, view.y.window) }))
+    }
+
+    /// The columns and rows that a view reads, of pixels at this zoom.
+    fn needed(&self, view: &View, zoom: [f64; 2]) -> [std::ops::Range<u32>; 2] {
+        view.needed(self.interpolation.radius(), zoom)
     }
 }
 
 /// Decodes a whole image, and writes it in RGB to fill a square of `side` pixels.
 pub fn thumbnail(data: &[u8], side: u32, scratch: &mut Scratch) -> Result<Vec<u8>> {
     let (image, mut out) = (Image::plain(Some([side, side])), vec![0; (side * side * 3) as usize]);
-    let key = Key::new(0, 0, crate::order::random::Purpose::Sample);
     let (pixels, view): (Pixels<'_>, _) = codec::decode(
         data,
         &image,
-        |width, height| image.geometry.view(width, height, key),
+        |width, height| image.geometry.view(width, height, NO_DRAWS),
         &mut scratch.buffers,
     )?;
     scratch.resampler.run(&pixels, &view, image.interpolation, &mut out).map(|()| out)

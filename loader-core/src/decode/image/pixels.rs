@@ -13,6 +13,8 @@ pub struct Pixels<'a> {
     pub top: u32,
     pub width: u32,
     pub height: u32,
+    /// These pixels for each of the image's own, across and down. All the figures above count these.
+    pub zoom: [f64; 2],
 }
 
 impl<'a> Pixels<'a> {
@@ -24,6 +26,7 @@ impl<'a> Pixels<'a> {
             top: 0,
             width,
             height,
+            zoom: [1.0; 2],
         }
     }
 

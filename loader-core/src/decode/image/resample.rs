@@ -63,7 +63,7 @@ impl Resampler {
         out: &mut [u8],
     ) -> Option<()> {
         // The filter sees only the stretch that is scaled, as if it had been cut out first.
-        let [columns, rows] = [view.x, view.y].map(|axis| axis.needed(interpolation.radius()));
+        let [columns, rows] = view.needed(interpolation.radius(), pixels.zoom);
         let source = TypedImageRef::<P>::from_buffer(pixels.width, pixels.height, pixels.data).ok()?;
         let (width, height) = (columns.len() as u32, rows.len() as u32);
         let source = TypedCroppedImage::from_ref(
@@ -85,17 +85,14 @@ impl Resampler {
         )
         .ok()?;
 
-        let edges = |axis: Axis, held: &std::ops::Range<u32>| {
-            let edge = |scaled: u32| {
-                f64::from(scaled) * f64::from(axis.length) / f64::from(axis.scaled)
-                    - f64::from(held.start - axis.start)
-            };
-            let start = edge(axis.visible().start);
+        let edges = |axis: Axis, zoom, held: &std::ops::Range<u32>| {
+            let [start, end] = [axis.visible().start, axis.visible().end]
+                .map(|edge| axis.edge(edge, zoom) - f64::from(held.start));
             // Rounding must not put the end a hair outside the image.
-            let length = edge(axis.visible().end) - start;
-            (start, if start + length > held.len() as f64 { length - 1e-6 } else { length })
+            (start, if start + (end - start) > held.len() as f64 { end - start - 1e-6 } else { end - start })
         };
-        let ((left, width), (top, height)) = (edges(view.x, &columns), edges(view.y, &rows));
+        let ((left, width), (top, height)) =
+            (edges(view.x, pixels.zoom[0], &columns), edges(view.y, pixels.zoom[1], &rows));
         let filter = if interpolation == Interpolation::Bicubic {
             FilterType::CatmullRom
         } else {
@@ -109,14 +106,19 @@ impl Resampler {
 
 fn nearest(pixels: &Pixels<'_>, view: &View, out: &mut [u8]) {
     // Pillow adds up its steps, and a product would round differently on the edges of pixels.
-    let picks = |axis: Axis, origin: u32| -> Vec<usize> {
+    let picks = |axis: Axis, origin: u32, zoom: f64| -> Vec<usize> {
         let centres = std::iter::successors(Some(axis.step() / 2.0), |centre| Some(centre + axis.step()));
         let visible = centres.skip(axis.visible().start as usize).take(axis.visible().len());
-        visible.map(|centre| (axis.start + (centre as u32).min(axis.length - 1) - origin) as usize).collect()
+        visible
+            .map(|centre| {
+                (f64::from(axis.start + (centre as u32).min(axis.length - 1)) * zoom) as usize
+                    - origin as usize
+            })
+            .collect()
     };
-    let (columns, size) = (picks(view.x, pixels.left), pixels.channels);
+    let (columns, size) = (picks(view.x, pixels.left, pixels.zoom[0]), pixels.channels);
     let rows = out.chunks_exact_mut(view.x.window as usize * size).skip(view.y.margin());
-    for (out, row) in rows.zip(picks(view.y, pixels.top)) {
+    for (out, row) in rows.zip(picks(view.y, pixels.top, pixels.zoom[1])) {
         let row = &pixels.data[row * pixels.width as usize * size..];
         for (out, column) in out.chunks_exact_mut(size).skip(view.x.margin()).zip(&columns) {
             out.iter_mut().zip(&row[column * size..]).for_each(|(out, byte)| *out = *byte);

@@ -1,0 +1,132 @@
+"""Shardline against what the machine itself can do."""
+
+import mmap
+import os
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from common import ROOT, chill, in_new_process, interleaved, packed, report, run_cases, timed, warm
+
+EPOCHS = """
+    import torch
+    field = sl.Image(size=224, crop="random_resized", hflip=0.5) if extension is None else sl.Bytes(extension)
+    loader = sl.Loader(source, batch, fields={"x": field, "y": sl.Int("cls")}, shuffle=True, threads=threads, steps=steps)
+    start, samples = time.perf_counter(), 0
+    while not samples or time.perf_counter() - start < seconds:
+        samples += sum(len(it["y"]) for it in loader)
+    result = samples / (time.perf_counter() - start)
+"""
+
+
+def speed(
+    source: Path,
+    batch: int,
+    extension: str | None,
+    threads: int | None = None,
+    seconds: float = 2,
+    steps: int | None = None,
+) -> float:
+    return float(
+        in_new_process(
+            EPOCHS,
+            source=source,
+            batch=batch,
+            extension=extension,
+            threads=threads,
+            seconds=seconds,
+            steps=steps,
+        )
+    )
+
+
+def bare_loop(data: Path, rounds: int) -> None:
+    subprocess.run(["cargo", "build", "--quiet", "--release", "--example", "bare_loop"], cwd=ROOT, check=True)
+    for name, batch, extension in [("photos", 64, "jpg"), ("small", 256, "bin")]:
+        warm(source := packed(data, name))
+        command = [ROOT / "target/release/examples/bare_loop", source, str(batch)]
+        runs = {
+            span: lambda it=[*command, span]: float(subprocess.check_output(it)) for span in ("0", "32768")
+        }
+        speeds = interleaved({**runs, "ours": lambda it=(source, batch, extension): speed(*it)}, rounds)
+        ours, bare = speeds.pop("ours"), max(speeds.values())
+        report(
+            f"raw {name}: {ours:,.0f} samples/s, over a bare loop's {bare:,.0f}", ours / bare, "x", least=0.8
+        )
+
+
+def cold_disk(data: Path, rounds: int) -> None:
+    source = packed(data, "photos")
+    shards = sorted(source.glob("*.tar"))
+
+    def read(path: Path, flags: int) -> None:
+        descriptor, buffer = os.open(path, flags), mmap.mmap(-1, 8 << 20)
+        while os.readv(descriptor, [buffer]) == len(buffer):
+            pass
+        os.close(descriptor)
+
+    def sequential(flags: int) -> float:
+        chill(source)
+        with ThreadPoolExecutor(4) as pool:
+            return 1 / timed(lambda: list(pool.map(read, shards, [flags] * len(shards))))
+
+    def ours() -> float:
+        chill(source)
+        return speed(source, 64, "jpg", seconds=0) / 10_000
+
+    rates = interleaved(
+        {
+            "buffered": lambda: sequential(os.O_RDONLY),
+            "direct": lambda: sequential(os.O_DIRECT),
+            "Shardline": ours,
+        },
+        rounds,
+    )
+    for name, epochs_per_s in rates.items():
+        report(f"cold disk: {name}", epochs_per_s * sum(it.stat().st_size for it in shards) / 1e6, "MB/s")
+    report(
+        "Shardline over the faster sequential read",
+        rates.pop("Shardline") / max(rates.values()),
+        "x",
+        least=0.8,
+    )
+
+
+def batch_wait(data: Path, rounds: int) -> None:
+    code = """
+        import numpy, torch
+        fields = {"x": sl.Image(size=224, crop="random_resized") if decodes else sl.Bytes("jpg"), "y": sl.Int("cls")}
+        batches, waits = iter(sl.Loader(source, 64, fields=fields, shuffle=True, steps=1000)), []
+        batch = next(batches)
+        time.sleep(0.5)
+        for _ in range(300 if decodes else 900):
+            start = time.perf_counter()
+            batch = next(batches)
+            waits.append(1000 * (time.perf_counter() - start))
+            time.sleep(0.04 if decodes else 0.004)
+        result = numpy.percentile(waits, [50, 99]).tolist()
+    """
+    warm(source := packed(data, "photos"))
+    for decodes in (False, True):
+        p50, p99 = in_new_process(code, source=source, decodes=decodes)
+        report(
+            f"{'decoded' if decodes else 'raw'} photos, the loader ahead: p50 {p50:.3f} ms, and p99",
+            p99,
+            "ms",
+            most=0.2,
+        )
+
+
+def scaling(data: Path, rounds: int) -> None:
+    warm(source := packed(data, "photos"))
+    speeds = interleaved({str(n): lambda n=n: speed(source, 64, None, n, steps=60) for n in (1, 2)}, rounds)
+    report(
+        f"decoding on two threads, over {speeds['1']:,.0f} samples/s on one",
+        speeds["2"] / speeds["1"],
+        "x",
+        least=1.85,
+    )
+
+
+if __name__ == "__main__":
+    run_cases(__doc__, bare_loop, cold_disk, batch_wait, scaling)
