@@ -13,8 +13,8 @@ demo: $(VENV)/demo.done install
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/dev.done build/writers/done install
-	cargo test --release --locked
-	$(BIN)/pytest
+	cargo test --release --locked --workspace --lib --tests --exclude loader-py
+	$(BIN)/pytest --numprocesses 3
 
 lint: $(VENV)/dev.done
 	cargo fmt --all --check
@@ -22,6 +22,17 @@ lint: $(VENV)/dev.done
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
+
+# It takes about an hour, and 50 GB in DATA. A peer that fails to install is left out.
+DATA ?= build/data
+bench: $(VENV)/bench.done build/writers/done install
+	-$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python build/peers
+	-$(BIN)/uv pip install --quiet --python build/peers/bin/python --group peers
+	-$(BIN)/uv pip install --quiet --python build/peers/bin/python --only-binary :all: nvidia-dali-cuda130
+	-UV=$(abspath $(BIN))/uv PYTHON=$(abspath $(BIN))/python sh benches/ffcv.sh $(abspath build/ffcv)
+	$(BIN)/python benches/make_data.py $(DATA)
+	$(BIN)/python benches/peers.py --data $(DATA) --chart docs/peers.svg
+	for name in ceilings limits remote packing waits cluster; do $(BIN)/python benches/$$name.py --data $(DATA); done
 
 wheel: dist/wheel.done
 

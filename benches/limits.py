@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+
 from common import in_new_process, interleaved, packed, repeated, report, run_cases, warm
 from scripted import Fault, Request, Scripted
 

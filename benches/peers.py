@@ -96,6 +96,8 @@ def worker_counts(title: str, decodes: bool) -> list[int]:
     cores = len(os.sched_getaffinity(0))
     if title.startswith("Shardline"):
         return [0]
+    if title.startswith("FFCV"):
+        return [cores] if decodes else [1, cores]
     return [cores, 2 * cores] if decodes or title == "DALI" else [0, cores, 2 * cores]
 
 
@@ -168,7 +170,6 @@ def main() -> None:
         WORKLOADS[key].title: compare(options.data, key, options.loaders, options.rounds)
         for key in options.only
     }
-    (ROOT / "build/peers.json").write_text(json.dumps(results, indent=1))
     if options.chart:
         from charts import draw_peers
 

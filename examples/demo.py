@@ -8,9 +8,10 @@ from pathlib import Path
 
 import PIL.Image
 import PIL.ImageDraw
-import shardline as sl
 import torch
 from torch import nn
+
+import shardline as sl
 
 SHAPES = ("disc", "square", "triangle")
 

@@ -18,11 +18,12 @@ from pathlib import Path
 
 import numpy as np
 import PIL.Image
-import shardline as sl
 import torch
 import torch.distributed as dist
 import torchvision
 from torch import nn
+
+import shardline as sl
 
 GLOBAL_BATCH = 128
 MEAN, STD = 0.286, 0.353

@@ -10,12 +10,13 @@ import argparse
 from pathlib import Path
 
 import numpy as np
-import shardline as sl
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+import shardline as sl
 
 CONTEXT, GLOBAL_BATCH, WIDTH = 32, 32, 48
 

@@ -8,10 +8,11 @@ SHARDS are images with labels, as `shardtool pack --labels folder` makes them.
 import argparse
 from pathlib import Path
 
-import shardline as sl
 import torch
 from accelerate import Accelerator
 from torch import nn
+
+import shardline as sl
 
 
 def main() -> None:

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import lightning
-import shardline as sl
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
+
+import shardline as sl
 
 
 class Classifier(lightning.LightningModule):

@@ -37,6 +37,7 @@ def sealed_environment(tmp_path_factory):
                 patch.delenv(name)
         sealed = {
             "XDG_CACHE_HOME": home / "cache",
+            "UV_CACHE_DIR": os.environ.get("UV_CACHE_DIR", Path.home() / ".cache/uv"),
             "AWS_ACCESS_KEY_ID": "testtest",
             "AWS_SECRET_ACCESS_KEY": "testtest",
             "AWS_REGION": "us-east-1",

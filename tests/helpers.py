@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import PIL.Image
+
 import shardline as sl
 
 BIN = Path(sys.executable).parent

@@ -7,6 +7,7 @@ import signal
 import stat
 
 import pytest
+
 import shardline as sl
 from helpers import (
     ROOT,

@@ -10,6 +10,7 @@ import zipfile
 
 import numpy as np
 import pytest
+
 import shardline as sl
 from helpers import ROOT, contents, load, payload, tool, tool_json, write_files, write_tar
 from write_formats import COUNT, sound

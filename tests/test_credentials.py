@@ -8,6 +8,7 @@ import sys
 import time
 
 import pytest
+
 import shardline as sl
 from helpers import checked, load, write_files
 

@@ -6,8 +6,9 @@ import weakref
 
 import numpy as np
 import pytest
-import shardline as sl
 import torch
+
+import shardline as sl
 from helpers import eventually, write_samples
 from shardline import _device
 

@@ -11,6 +11,7 @@ import tarfile
 import psutil
 import pyarrow
 import pytest
+
 import shardline as sl
 from helpers import (
     checked,

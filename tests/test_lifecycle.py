@@ -8,8 +8,9 @@ import threading
 
 import psutil
 import pytest
-import shardline as sl
 import torch
+
+import shardline as sl
 from helpers import checked, eventually, indices, load, output_of, python, write_numbered
 
 MODES = ["", "transform=dict", "transform=dict, num_workers=2"]

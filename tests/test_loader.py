@@ -8,8 +8,9 @@ import time
 
 import numpy as np
 import pytest
-import shardline as sl
 import torch
+
+import shardline as sl
 from helpers import (
     checked,
     encoded,

@@ -6,8 +6,9 @@ import pickle
 
 import numpy as np
 import pytest
-import shardline as sl
 import torch
+
+import shardline as sl
 from helpers import checked, indices, load, payload, real_rows, write_numbered
 
 

@@ -6,6 +6,7 @@ import shutil
 import threading
 
 import pytest
+
 import shardline as sl
 from helpers import checked, eventually, indices, load, write_numbered
 from scripted import Scripted

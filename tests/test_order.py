@@ -6,6 +6,7 @@ import random
 
 import numpy as np
 import pytest
+
 import shardline as sl
 from helpers import checked, indices, load, real_rows, write_numbered
 

@@ -11,8 +11,9 @@ import tarfile
 
 import numpy as np
 import pytest
-import shardline as sl
 import torchvision
+
+import shardline as sl
 from helpers import (
     BIN,
     contents,

@@ -3,6 +3,7 @@
 import os
 
 import PIL.Image
+
 import shardline as sl
 from helpers import encoded, payload, picture, tool, tool_json, write_files, write_samples, write_tar
 
@@ -36,7 +37,7 @@ def test_pack_then_unpack_gives_identical_files(tmp_path):
 
 def test_unpack_stays_inside_its_destination_and_loses_no_repeated_key(tmp_path):
     escapes = ["../up.txt", f"{tmp_path}/absolute.txt", "a/../../up2.txt", "%2E%2E/up3.txt"]
-    write_tar(tmp_path / "in/0.tar", {name: b"x" for name in [*escapes, "./same.txt"]})
+    write_tar(tmp_path / "in/0.tar", dict.fromkeys([*escapes, "./same.txt"], b"x"))
     write_tar(tmp_path / "in/1.tgz", {"same.txt": b"y"}, "w:gz")
     assert tool("unpack", tmp_path / "in", tmp_path / "out", status=1).stdout.count("points outside") == 4
     assert sorted(os.listdir(tmp_path)) == ["in", "out"]

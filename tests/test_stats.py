@@ -9,9 +9,10 @@ import time
 import urllib.request
 
 import pytest
+from prometheus_client.openmetrics.parser import text_string_to_metric_families
+
 import shardline as sl
 from helpers import encoded, load, picture, tool, tool_json, write_numbered, write_samples
-from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
 IMAGE = {"image": sl.Image(size=224)}
 
@@ -98,13 +99,13 @@ def test_measure_times_any_loader():
 
 def test_a_long_stall_says_what_it_is_stuck_on(server, numbered, caplog):
     (server.folder / "s").symlink_to(numbered)
-    start = time.monotonic()
+    start, loader = time.monotonic(), load(f"{server.url}/s", 4)
     server.script = lambda it: (
         503
         if it.path.endswith(".tar") and "has taken" not in caplog.text and time.monotonic() < start + 60
         else None
     )
-    next(iter(load(f"{server.url}/s", 4)))
+    next(iter(loader))
     assert f"has taken 10 s, and is waiting for bytes of {server.url}/s/shard-000000.tar" in caplog.text
 
 

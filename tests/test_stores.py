@@ -7,6 +7,7 @@ import subprocess
 import uuid
 
 import pytest
+
 import shardline as sl
 from helpers import (
     BIN,
@@ -46,7 +47,7 @@ def store(request, server):
         minio = request.getfixturevalue("minio")
         client, bucket = minio.client(), minio.bucket(public=True)
         url = f"s3://{bucket}" if request.param == "minio" else f"{minio.url}/{bucket}"
-        put = lambda name, data: client.put_object(Bucket=bucket, Key=name, Body=data)  # noqa: E731
+        put = lambda name, data: client.put_object(Bucket=bucket, Key=name, Body=data)
         return Store(url, put, lambda name: client.delete_object(Bucket=bucket, Key=name))
     folder, key = server.folder / "bucket", base64.b64encode(b"dummy").decode()
     url, options = {
@@ -172,7 +173,7 @@ def test_a_failed_upload_is_aborted(minio):
     bucket = minio.bucket()
     uploads = lambda: (
         minio.client().list_multipart_uploads(Bucket=bucket, Prefix="s/shard-000000.tar").get("Uploads", [])
-    )  # noqa: E731
+    )
     with pytest.raises(KeyError), sl.Writer(f"s3://{bucket}/s") as writer:
         writer.write({"__key__": "a", "bin": bytes(20_000_000)})
         assert len(uploads()) == 1
@@ -186,7 +187,7 @@ def test_an_interrupted_pack_aborts_its_upload(minio, server, tmp_path):
     bucket = minio.bucket()
     uploads = lambda: (
         minio.client().list_multipart_uploads(Bucket=bucket, Prefix="s/shard-000000.tar").get("Uploads", [])
-    )  # noqa: E731
+    )
     with subprocess.Popen([BIN / "shardtool", "pack", tmp_path, f"s3://{bucket}/s"]) as process:
         try:
             eventually(uploads)

@@ -12,8 +12,9 @@ import sys
 import numpy as np
 import psutil
 import pytest
-import shardline as sl
 import torch
+
+import shardline as sl
 from helpers import BIN, ROOT, output_of, picture, write_files
 
 EXAMPLES = ROOT / "examples"

@@ -12,9 +12,10 @@ import time
 
 import numpy as np
 import pytest
-import shardline as sl
 import torch
 import torchvision.transforms as T
+
+import shardline as sl
 from helpers import checked, encoded, indices, load, picture, real_rows, write_numbered, write_samples
 
 FIELDS = {"image": sl.Image(output="pil"), "label": sl.Int("cls")}
@@ -116,7 +117,7 @@ def test_random_transforms_replay_after_a_resume_on_other_ranks_and_workers(imag
     augment = T.Compose([T.RandomResizedCrop(16), T.ColorJitter(0.4, 0.4), T.ToTensor(), T.RandomErasing()])
 
     def make(batch_size, **options):
-        transform = lambda it: {"image": augment(it["image"]) + random.random() + np.random.rand()}  # noqa: E731
+        transform = lambda it: {"image": augment(it["image"]) + random.random() + np.random.rand()}
         return sl.Loader(images, batch_size, fields=FIELDS, shuffle=True, transform=transform, **options)
 
     def pixels(batches):

@@ -82,6 +82,14 @@ impl Engine {
         attached(py, || self.0.course.seek(origin.map(|origin| origin.0), iteration).map(Cursor))
     }
 
+    fn advance(&self, py: Python<'_>, at: &Cursor) -> PyResult<Cursor> {
+        attached(py, || Ok(Cursor(self.0.course.schedule()?.advance(at.0))))
+    }
+
+    fn owners(&self, py: Python<'_>, at: &Cursor, count: u64) -> PyResult<Vec<u64>> {
+        attached(py, || Ok(self.0.course.schedule()?.owners(at.0, count)))
+    }
+
     fn is_spent(&self, at: &Cursor) -> bool {
         self.0.course.is_spent(at.0)
     }

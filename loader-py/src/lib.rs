@@ -3,6 +3,7 @@
 mod batch;
 mod buffer;
 mod call;
+mod cluster;
 mod data;
 mod engine;
 mod stats;
@@ -21,6 +22,7 @@ mod _native {
     use crate::{
         batch::Batch,
         buffer::Buffer,
+        cluster::{Packing, call},
         data::Data,
         engine::{Cursor, Engine, Run},
         stats::Recorder,
@@ -31,6 +33,8 @@ mod _native {
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         crate::call::install_logger();
+        // A panic becomes an error at its batch, and must not be printed as well.
+        std::panic::set_hook(Box::new(|_| {}));
         module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
         module.add("IS_DEBUG_BUILD", cfg!(debug_assertions))
     }

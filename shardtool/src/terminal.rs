@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::fmt::Display;
 use std::io::{IsTerminal, Write, stderr, stdout};
-use std::sync::{LazyLock, Mutex};
+use std::sync::{LazyLock, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
@@ -43,11 +43,21 @@ pub struct Terminal {
     /// The words that started this command.
     pub invocation: Vec<OsString>,
     logged: Mutex<Instant>,
+    /// Set if the result is kept here, and nothing is printed.
+    kept: Option<OnceLock<String>>,
 }
 
 impl Terminal {
     pub fn new(json: bool, invocation: Vec<OsString>) -> Self {
-        Self { json, invocation, logged: Mutex::new(Instant::now()) }
+        Self { json, invocation, logged: Mutex::new(Instant::now()), kept: None }
+    }
+
+    pub fn silent() -> Self {
+        Self { kept: Some(OnceLock::new()), ..Self::new(true, Vec::new()) }
+    }
+
+    pub fn result(self) -> Option<String> {
+        self.kept?.into_inner()
     }
 
     /// Prints the result, as JSON or as these lines.
@@ -57,6 +67,10 @@ impl Terminal {
             true => serde_json::to_string_pretty(result).expect("results hold only text and numbers") + "\n",
             false => lines.into_iter().map(|line| format!("{}\n", text::printable(&line))).collect(),
         };
+        if let Some(kept) = &self.kept {
+            kept.get_or_init(|| text);
+            return Ok(());
+        }
         match stdout().write_all(text.as_bytes()).and_then(|()| stdout().flush()) {
             Err(cause) if cause.kind() != std::io::ErrorKind::BrokenPipe => {
                 Err(Error::io("write", "the result", cause))
@@ -73,6 +87,9 @@ impl Terminal {
 
 impl Progress for Terminal {
     fn begin(&self, stage: &str, total: u64) {
+        if self.kept.is_some() {
+            return;
+        }
         let template = match total {
             0 => "{msg} {spinner} {elapsed}",
             _ => {
@@ -93,6 +110,7 @@ impl Progress for Terminal {
         if let Ok(mut logged) = self.logged.try_lock()
             && logged.elapsed() > LOG_INTERVAL
             && BAR.is_hidden()
+            && self.kept.is_none()
         {
             *logged = Instant::now();
             let total =

@@ -23,6 +23,8 @@ pub struct Batching {
     pub seed: u64,
     pub drop_last: bool,
     pub steps: Option<u64>,
+    /// Take only the Ith of N portions of each of the rank's batches.
+    pub portion: Option<(u64, u64)>,
 }
 
 impl Batching {
@@ -38,6 +40,7 @@ impl Batching {
             seed: 0,
             drop_last: false,
             steps,
+            portion: None,
         }
     }
 
@@ -204,6 +207,35 @@ impl Schedule {
         if self.is_spent(next) { self.seek(next, at.iteration + 1) } else { next }
     }
 
+    /// This rank's positions in the step at `at`: the first, where they stop, and the rows of its batch.
+    fn positions(&self, at: Cursor) -> (u64, u64, usize) {
+        let (Batching { rank, world_size, steps, .. }, whole) =
+            (self.batching, at.position + self.batching.stride());
+        let stop = if steps.is_some() { whole } else { whole.min(at.end) };
+        let first = at.position + (rank + world_size - at.position % world_size) % world_size;
+        (first, stop, (stop - at.position).div_ceil(world_size) as usize)
+    }
+
+    /// Puts a step's rows, from the order of their positions, in the order of the batch.
+    fn shuffle_rows<T>(&self, at: Cursor, first: u64, rows: &mut [T]) {
+        if self.batching.shuffle == Shuffle::Strands {
+            Key::new(self.batching.seed, at.epoch, Purpose::Rows).with(first).generator().shuffle(rows);
+        }
+    }
+
+    /// Which of `count` portions each row of the batch at `at` is in. A portion keeps its lanes.
+    pub fn owners(&self, at: Cursor, count: u64) -> Vec<u64> {
+        let (first, stop, height) = self.positions(at);
+        let mut owners: Vec<u64> =
+            (0..height as u64).map(|row| row * count / self.batching.batch_size).collect();
+        self.shuffle_rows(
+            at,
+            first,
+            &mut owners[..stop.saturating_sub(first).div_ceil(self.batching.world_size) as usize],
+        );
+        owners
+    }
+
     /// The order of `epoch`, which is the cursor's own or a later one.
     pub fn shape(&self, at: Cursor, epoch: u64) -> Shape {
         let Cursor { lanes, run, .. } = if epoch == at.epoch { at } else { self.epoch_start(epoch) };
@@ -232,12 +264,7 @@ impl Steps {
     /// This rank's rows in the step at `at`.
     pub fn rows(&mut self, at: Cursor) -> Vec<Row> {
         let Schedule { batching, samples, .. } = self.schedule;
-        let Batching { rank, world_size, .. } = batching;
-        let whole = at.position + batching.stride();
-        let stop = if batching.steps.is_some() { whole } else { whole.min(at.end) };
-        let first = at.position + (rank + world_size - at.position % world_size) % world_size;
-
-        let height = (stop - at.position).div_ceil(world_size) as usize;
+        let (world_size, (first, stop, height)) = (batching.world_size, self.schedule.positions(at));
         let mut rows = Vec::with_capacity(height);
         let mut shape = self.schedule.shape(at, at.epoch);
         let mut origin = 0;
@@ -248,15 +275,18 @@ impl Steps {
             }
             rows.push(self.row(shape, position - origin, false));
         }
-        if batching.shuffle == Shuffle::Strands {
-            Key::new(batching.seed, at.epoch, Purpose::Rows).with(first).generator().shuffle(&mut rows);
-        }
+        self.schedule.shuffle_rows(at, first, &mut rows);
         if rows.len() < height {
             // The rank's own latest position, so that it reads nothing outside its share.
             let next = first + rows.len() as u64 * world_size;
             rows.push(self.row(shape, next.checked_sub(world_size).unwrap_or(next % samples), true));
         }
-        rows
+        let Some((portion, count)) = batching.portion else { return rows };
+        let owned = rows.iter().zip(self.schedule.owners(at, count)).filter(|(_, owner)| *owner == portion);
+        // A batch is never empty, so a portion with no row reads a stand-in.
+        Some(owned.map(|(row, _)| *row).collect::<Vec<_>>())
+            .filter(|owned| !owned.is_empty())
+            .unwrap_or_else(|| vec![Row { pad: true, ..rows[0] }])
     }
 
     fn row(&mut self, shape: Shape, position: u64, pad: bool) -> Row {

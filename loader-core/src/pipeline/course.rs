@@ -38,6 +38,16 @@ impl Course {
         }
     }
 
+    pub fn schedule(&self) -> Result<&Schedule> {
+        match self {
+            Self::Indexed(_, schedule) => Ok(schedule),
+            Self::Streamed(..) => Err(crate::error!(
+                Usage,
+                "a streamed dataset cannot be shared out; run `shardtool index` on it"
+            )),
+        }
+    }
+
     /// The steps in a whole iteration, if they are known.
     pub fn steps(&self) -> Option<u64> {
         match self {

@@ -99,7 +99,13 @@ impl Loader {
             Data::Streamed(_) => (u64::MAX, 0),
         };
         let row = if settings.undecoded { &whole } else { &decoder }.row_bytes(mean_size);
-        let budget = Budget::new(settings.memory, batch_size.min(samples), mean_size, row, threads)?;
+        let budget = Budget::new(
+            settings.memory,
+            batch_size.div_ceil(settings.batching.portion.map_or(1, |(_, count)| count)).min(samples),
+            mean_size,
+            row,
+            threads,
+        )?;
         let course = Course::new(data, settings.batching, budget.memory)?;
         Ok(Self { course, settings, decoder, whole, budget, threads, local: PerProcess::default() })
     }

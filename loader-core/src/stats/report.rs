@@ -17,6 +17,8 @@ pub struct Causes {
     pub decode: f64,
     pub python: f64,
     pub device: f64,
+    /// Between Ray actors and the trainer.
+    pub network: f64,
 }
 
 impl Causes {
@@ -26,6 +28,7 @@ impl Causes {
             decode: self.decode + times * other.decode,
             python: self.python + times * other.python,
             device: self.device + times * other.device,
+            network: self.network + times * other.network,
         }
     }
 }
@@ -39,18 +42,20 @@ pub enum Bottleneck {
     Decode,
     Python,
     Device,
+    Network,
     /// Somebody else's loader, which cannot be seen into.
     Loader,
 }
 
 impl Bottleneck {
-    pub fn of(wait_share: f64, Causes { storage, decode, python, device }: Causes) -> Self {
+    pub fn of(wait_share: f64, Causes { storage, decode, python, device, network }: Causes) -> Self {
         let causes = [
             (1e-12, Self::Loader),
             (storage, Self::Storage),
             (decode, Self::Decode),
             (python, Self::Python),
             (device, Self::Device),
+            (network, Self::Network),
         ];
         let largest = causes.into_iter().max_by(|a, b| a.0.total_cmp(&b.0));
         largest.filter(|_| wait_share >= NEGLIGIBLE).map_or(Self::None, |(_, cause)| cause)
@@ -77,6 +82,8 @@ pub struct Report {
     pub file: TrafficReport,
     pub cache: TrafficReport,
     pub cache_hit_rate: f64,
+    /// What Ray actors sent to the trainer.
+    pub network_bytes: u64,
     pub memory_bytes: u64,
     pub memory_limit_bytes: u64,
     /// 0 for somebody else's loader.
@@ -86,6 +93,33 @@ pub struct Report {
 }
 
 impl Report {
+    /// With the reads and the memory of these loaders in place of its own. Latencies are the slowest one's.
+    #[must_use]
+    pub fn served_by(self, loaders: &[Self]) -> Self {
+        let total = |of: fn(&Self) -> TrafficReport| {
+            loaders.iter().map(of).fold(TrafficReport::default(), |all, one| TrafficReport {
+                requests: all.requests + one.requests,
+                bytes: all.bytes + one.bytes,
+                retries: all.retries + one.retries,
+                latency_ms: if one.latency_ms.p99 > all.latency_ms.p99 {
+                    one.latency_ms
+                } else {
+                    all.latency_ms
+                },
+            })
+        };
+        let (remote, file, cache) = (total(|it| it.remote), total(|it| it.file), total(|it| it.cache));
+        Self {
+            remote,
+            file,
+            cache,
+            cache_hit_rate: cache.bytes as f64 / (cache.bytes + remote.bytes + file.bytes).max(1) as f64,
+            memory_bytes: loaders.iter().map(|it| it.memory_bytes).sum(),
+            memory_limit_bytes: loaders.iter().map(|it| it.memory_limit_bytes).sum(),
+            ..self
+        }
+    }
+
     #[must_use]
     pub fn advise(mut self) -> Self {
         let has_cache = self.cache.requests > 0;
@@ -102,6 +136,7 @@ impl Report {
             Bottleneck::Decode => format!("Decoding is the bottleneck: give it more cores and raise threads from {}, or store smaller samples.", self.threads),
             Bottleneck::Python => "Python is the bottleneck: raise num_workers, move work from the transform into fields, or use larger batches.".into(),
             Bottleneck::Device => "The copy to the device is the bottleneck: send uint8 images, and normalise them there.".into(),
+            Bottleneck::Network => "The way from the actors is the bottleneck: send uint8 images, or use fewer actors with more threads.".into(),
             Bottleneck::Loader => "The loader is the bottleneck.".into(),
         };
         self.advice = mend;
@@ -134,7 +169,7 @@ impl fmt::Display for Report {
             row("delivered", format_args!("{} batches", self.batches))?;
             return f.write_str(&self.advice);
         }
-        let Causes { storage, decode, python, device } = self.wait_on_s;
+        let Causes { storage, decode, python, device, network } = self.wait_on_s;
         row(
             "waiting on",
             format_args!(
@@ -156,6 +191,9 @@ impl fmt::Display for Report {
             if tier.requests > 0 {
                 row(name, format_args!("{tier}"))?;
             }
+        }
+        if self.network_bytes > 0 {
+            row("from actors", format_args!("{}, waited on for {network:.3} s", size(self.network_bytes)))?;
         }
         if self.cache.requests > 0 {
             row("cache hits", format_args!("{:.1}% of bytes", 100.0 * self.cache_hit_rate))?;

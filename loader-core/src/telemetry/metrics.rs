@@ -53,8 +53,13 @@ impl Collector for Figures {
                 .into()
         };
         let on = it.wait_on_s;
-        let causes =
-            [("storage", on.storage), ("decode", on.decode), ("python", on.python), ("device", on.device)];
+        let causes = [
+            ("storage", on.storage),
+            ("decode", on.decode),
+            ("python", on.python),
+            ("device", on.device),
+            ("network", on.network),
+        ];
         let counters = [
             ("batches", "Batches handed out", one(it.batches as f64)),
             ("samples", "Samples handed out", one(it.samples as f64)),

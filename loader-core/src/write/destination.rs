@@ -156,7 +156,11 @@ impl Destination {
     }
 
     pub fn create(&self, number: usize) -> Result<ShardFile> {
-        ShardFile::create(self.folder.join(self.first_name(number)), self.manner.sync)
+        ShardFile::create(self.location(number), self.manner.sync)
+    }
+
+    pub fn location(&self, number: usize) -> Location {
+        self.folder.join(self.first_name(number))
     }
 
     pub fn publish(mut self, shards: &[Summary], classes: Option<Vec<String>>) -> Result<Manifest> {

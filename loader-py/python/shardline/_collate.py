@@ -44,8 +44,9 @@ class Collator:
             for key, row in zip(keys, rows, strict=True):
                 if describe(row) != expected:
                     raise ValueError(
-                        f"cannot join {name or 'the samples'} into a batch: sample {keys[0]!r} has {expected}, and "
-                        f"{key!r} has {describe(row)}; make the transform give them one form, or pass a collate_fn"
+                        f"cannot join {name or 'the samples'} into a batch: sample {keys[0]!r} has "
+                        f"{expected}, and {key!r} has {describe(row)}; make the transform give them one "
+                        "form, or pass a collate_fn"
                     )
 
         if all(isinstance(row, arrays) for row in rows):

@@ -43,14 +43,16 @@ class Columns:
             if len(column) == 3:
                 values[name] = self._dense(field, *column)
             elif isinstance(field, Text | Json):
-                values[name] = self._parsed(field, ByteColumn(*column[:3], False), batch.keys)
+                values[name] = self._parsed(
+                    field, ByteColumn(column[0], column[1], column[2], False), batch.keys
+                )
             elif column[3] or isinstance(field, Image | Mask):
                 values[name] = self._arrays(field, *column)
             else:
                 values[name] = ByteColumn(column[0], column[1], column[2], self.as_tensors)
         return values
 
-    def _dense(self, field: Field | None, buffer: _native.Buffer, dtype: str, shape: list[int]) -> Any:
+    def _dense(self, field: Field | None, buffer: Any, dtype: str, shape: list[int]) -> Any:
         array = np.ndarray(shape, dtype, buffer)
         if not isinstance(field, Image | Mask):
             return self.wrap(array)

@@ -112,7 +112,8 @@ class CudaCopier(Copier):
     def __init__(self, device: Any) -> None:
         import torch
 
-        self._cuda, self._stream = torch.cuda, torch.cuda.Stream(device)
+        self._cuda: Any = torch.cuda
+        self._stream = self._cuda.Stream(device)
         super().__init__(self._stream.device)
 
     def begin(self, batch: Any) -> Callable[[], Any]:

@@ -56,9 +56,17 @@ class Iteration:
             self._run = None
             self.close()
         end = perf_counter()
-        rest = max(0.0, end - start - delivery.storage_s - delivery.decode_s - delivery.device_s)
+        rest = max(
+            0.0, end - start - delivery.storage_s - delivery.decode_s - delivery.device_s - delivery.network_s
+        )
         decode = rest * delivery.decode_share
-        causes = (delivery.storage_s, delivery.decode_s + decode, rest - decode, delivery.device_s)
+        causes = (
+            delivery.storage_s,
+            delivery.decode_s + decode,
+            rest - decode,
+            delivery.device_s,
+            delivery.network_s,
+        )
         worked = start - (self._handed or start)
         self._recorder.record(
             worked, end - start, causes, delivery.samples, delivery.size, len(delivery.skipped)
@@ -86,8 +94,8 @@ class Iteration:
             self._bad += 1
             if self._bad > math.ceil(round(share * whole, 6)):
                 raise DataError(
-                    f"{self._bad} of this rank's {whole} samples in the epoch were bad or skipped, which is over "
-                    f"max_skipped={share}; mend the data, or raise max_skipped. The latest: {fault}"
+                    f"{self._bad} of this rank's {whole} samples in the epoch were bad or skipped, which "
+                    f"is over max_skipped={share}; mend the data, or raise it. The latest: {fault}"
                 )
             if self._bad <= _LOGGED_IN_FULL:
                 log.warning("replaced a bad sample: %s", fault)

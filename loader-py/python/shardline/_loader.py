@@ -106,14 +106,14 @@ class Loader:
         self._is_loaded = self._has_begun = False
         _loaders.add(self)
 
+    def _described(self, split: Split, **more: object) -> tuple[str | None, str]:
+        """The fields and the settings, as the core takes them."""
+        specs = [field._spec(name) for name, field in (self._fields or {}).items()]
+        settings = {**self._settings, "rank": split.rank, "world_size": split.world_size, **more}
+        return None if self._fields is None else json.dumps(specs), json.dumps(settings)
+
     def _build(self, split: Split) -> None:
-        specs = (
-            None
-            if self._fields is None
-            else json.dumps([it._spec(name) for name, it in self._fields.items()])
-        )
-        settings = json.dumps({**self._settings, "rank": split.rank, "world_size": split.world_size})
-        self._engine, self._split = _native.Engine(self._dataset._data, specs, settings), split
+        self._engine, self._split = _native.Engine(self._dataset._data, *self._described(split)), split
         self._parked = None
         if split.origin and split.world_size > 1:
             log.info("reading as rank %d of %d, from %s", *split)
@@ -216,7 +216,8 @@ class Loader:
         try:
             return stage.next().batch
         finally:
-            run.stop()
+            if run:
+                run.stop()
             stage.close()
 
     def stats(self) -> Stats:
@@ -255,13 +256,16 @@ class Loader:
 
     def __repr__(self) -> str:
         rank = f"rank {self._split.rank} of {self._split.world_size}"
-        return f"<Loader over {self._dataset!r}: batch {self.batch_size}, {rank}, epoch {self.epoch}, step {self.step}>"
+        place = f"epoch {self.epoch}, step {self.step}"
+        return f"<Loader over {self._dataset!r}: batch {self.batch_size}, {rank}, {place}>"
 
     def _next_start(self) -> _native.Cursor:
         at = self._chosen or self._cursor
         return at if self._chosen or at.step == 0 else self._engine.seek(at, at.iteration + 1)
 
-    def _launch(self, at: _native.Cursor, run: _native.Run | None, workers: int) -> tuple[_native.Run, Stage]:
+    def _launch(
+        self, at: _native.Cursor, run: _native.Run | None, workers: int
+    ) -> tuple[_native.Run | None, Stage]:
         allocate = _device.pinned_allocator() if self._as_tensors else None
         lender = allocate and _device.Lender(self._engine, allocate)
         if lender and run is None:
@@ -281,22 +285,20 @@ class Loader:
             stage = (
                 _device.Pinned(Direct(run, self._columns), lender) if lender else Direct(run, self._columns)
             )
-        if self._device is not None:
-            stage = _device.OnDevice(stage, _device.copier(self._device), at.iteration)
-        return run, stage
+        return run, self._on_device(stage, at)
 
-    def _begin(self, iteration: Iteration) -> tuple[int, _native.Run, Stage, _native.Recorder] | None:
+    def _on_device(self, stage: Stage, at: _native.Cursor) -> Stage:
+        if self._device is None:
+            return stage
+        return _device.OnDevice(stage, _device.copier(self._device), at.iteration)
+
+    def _begin(self, iteration: Iteration) -> tuple[int, _native.Run | None, Stage, _native.Recorder] | None:
         """Starts an iteration, unless a loaded state has left nothing of it."""
         refuse_dataloader_worker()
         self._follow_split()
         at, parked = self._next_start(), self._parked
-        self._cursor, self._chosen, self._parked, self._is_loaded, self._has_begun = (
-            at,
-            None,
-            None,
-            False,
-            True,
-        )
+        self._cursor, self._chosen, self._parked = at, None, None
+        self._is_loaded, self._has_begun = False, True
         if self._engine.is_spent(at):
             self._cursor = self._engine.seek(at, at.iteration + 1)
             return None

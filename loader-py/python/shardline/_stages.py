@@ -25,9 +25,10 @@ class Delivery:
     size: int
     skipped: Sequence[str]
     storage_s: float = 0.0
-    """This and the next two are parts of the trainer's wait for it."""
+    """This and the next three are parts of the trainer's wait for it."""
     decode_s: float = 0.0
     device_s: float = 0.0
+    network_s: float = 0.0
     decode_share: float = 0.0
     """The part of the remaining wait that a worker spent on decoding, and not in Python."""
 
@@ -102,8 +103,8 @@ class Background:
     They stop at the iteration's end, so that a transform never runs for an epoch that has not begun.
     """
 
-    def __init__(self, run: _native.Run, ahead: int) -> None:
-        self._run, self._room = run, threading.Semaphore(ahead)
+    def __init__(self, ahead: int) -> None:
+        self._room = threading.Semaphore(ahead)
         self._done: queue.SimpleQueue[tuple[Delivery, float, float] | BaseException] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._closed = False
@@ -118,10 +119,10 @@ class Background:
         self._threads.append(threading.Thread(target=guarded, name="shardline", daemon=True))
         self._threads[-1].start()
 
-    def _feed(self, take: Callable[[Fed], None]) -> None:
+    def _feed(self, run: _native.Run, take: Callable[[Fed], None]) -> None:
         while self._room.acquire() and not self._closed:
             asked = perf_counter()
-            batch = self._run.next()
+            batch = run.next()
             take(Fed(batch, asked, perf_counter()))
             if batch.after.iteration != batch.at.iteration:
                 return
@@ -136,6 +137,7 @@ class Background:
         overlap = max(0.0, came - max(asked, since)) / max(came - asked, 1e-9)
         delivery.storage_s *= overlap
         delivery.decode_s *= overlap
+        delivery.network_s *= overlap
         return delivery
 
     def next(self) -> Delivery:

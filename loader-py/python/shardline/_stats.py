@@ -15,11 +15,13 @@ T = TypeVar("T")
 class Stats:
     """A loader's figures so far. It prints as a table, and each key of `to_dict()` is an attribute."""
 
-    def __init__(self, recorder: _native.Recorder) -> None:
-        report, self._table = recorder.report()
+    def __init__(
+        self, recorder: _native.Recorder, actors: Iterable[str] = (), network_bytes: int = 0
+    ) -> None:
+        report, self._table = recorder.report(list(actors), network_bytes)
         self._figures = dict(_flatten("", json.loads(report)))
         self.bottleneck: str = self._figures.pop("bottleneck")
-        """`"none"`, `"storage"`, `"decode"`, `"python"` or `"device"`; from `measure`, `"none"` or `"loader"`."""
+        """One of none, storage, decode, python, device and network; from `measure`, none or loader."""
         self.advice: str = self._figures.pop("advice")
         """One sentence on what to change."""
 
@@ -53,7 +55,7 @@ class Measured(Generic[T]):
         handed = start = perf_counter()
         for batch in self._iterable:
             now = perf_counter()
-            self._recorder.record(start - handed, now - start, (0, 0, 0, 0), 0, 0, 0)
+            self._recorder.record(start - handed, now - start, (0, 0, 0, 0, 0), 0, 0, 0)
             handed = now
             yield batch
             start = perf_counter()
@@ -84,7 +86,7 @@ def measure(iterable: Iterable[T]) -> Measured[T]:
 
 @contextlib.contextmanager
 def trace(path: str | os.PathLike[str]) -> Iterator[None]:
-    """Records this process's reads, decodes and waits during a `with` block, in a file that Perfetto opens."""
+    """Records this process's reads, decodes and waits during a `with` block, for Perfetto."""
     watch = _native.Watch.trace(os.fspath(path))
     try:
         yield

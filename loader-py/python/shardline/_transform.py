@@ -39,6 +39,11 @@ class Transformer:
 
     def __call__(self, batch: _native.Batch) -> tuple[Any, list[str]]:
         """The finished batch, and why each sample that the transform skipped was skipped."""
+        results, origins, skipped = self.each(batch)
+        return self.collate(results, origins, batch.at, self._place(origins[0], rows_of(batch)[0])), skipped
+
+    def each(self, batch: _native.Batch) -> tuple[list[Any], list[Sample], list[str]]:
+        """The transformed samples, their reserved keys, and the reasons for any skips."""
         results, origins, skipped = [], [], []
         for at, (sample, row) in enumerate(self._samples(batch)):
             if self.cancelled():
@@ -54,7 +59,7 @@ class Transformer:
                 result, reserved = self._replace(batch, at, row, fault)
             results.append(result)
             origins.append(reserved)
-        return self._collate(results, origins, batch), skipped
+        return results, origins, skipped
 
     def _samples(self, batch: _native.Batch) -> Iterator[_Found]:
         columns = {name: self._rows(name, column) for name, column in self._columns.values(batch).items()}
@@ -131,15 +136,14 @@ class Transformer:
             rest = list(self._samples(batch))
             yield from map(copy.deepcopy, rest[at + 1 :] + rest[:at])
 
-    def _collate(self, results: list[Any], origins: list[Sample], batch: _native.Batch) -> Any:
+    def collate(self, results: list[Any], origins: list[Sample], at: _native.Cursor, first: str) -> Any:
         if self._collate_fn is None:
             collated = self.collator(results, [origin["__key__"] for origin in origins])
         else:
-            self._seed(self.engine.step_seed(batch.at))
+            self._seed(self.engine.step_seed(at))
             try:
                 collated = self._collate_fn(results)
             except Exception as error:
-                first = self._place(origins[0], rows_of(batch)[0])
                 error.add_note(f"It was raised by collate_fn, on the batch that begins with {first}.")
                 raise
         if isinstance(collated, Mapping) and hasattr(collated, "__setitem__"):
@@ -159,11 +163,11 @@ class OnThread(Background):
     """Transforms on one thread of this process."""
 
     def __init__(self, run: _native.Run, transformer: Transformer, finish: Callable[[Any], Any]) -> None:
-        super().__init__(run, ahead=3)
+        super().__init__(ahead=3)
         transformer.cancelled = lambda: self._closed
 
         def take(fed: Fed) -> None:
             batch, skipped = transformer(fed.batch)
             self._done.put(fed.deliver(finish(batch), skipped))
 
-        self._start(lambda: self._feed(take))
+        self._start(lambda: self._feed(run, take))

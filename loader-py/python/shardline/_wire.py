@@ -11,7 +11,7 @@ import socket
 import sys
 import tempfile
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -48,7 +48,7 @@ def stack_later(rows: list[Any], as_tensors: bool) -> Any:
 
 
 class _Packer(pickle.Pickler):
-    def __init__(self, file: io.BufferedWriter) -> None:
+    def __init__(self, file: IO[bytes]) -> None:
         super().__init__(pickled := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
         self.file, self.pickled = file, pickled
 

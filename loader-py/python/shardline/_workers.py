@@ -127,7 +127,7 @@ class InWorkers(Background):
     def __init__(
         self, run: _native.Run, transformer: Transformer, finish: Callable[[Any], Any], count: int
     ) -> None:
-        super().__init__(run, ahead=2 * count + 1)
+        super().__init__(ahead=2 * count + 1)
         self._finish = finish
         self._workers: list[tuple[BaseProcess, socket.socket]] = []
         self._sent: queue.SimpleQueue[tuple[Fed, int] | BaseException | None] = queue.SimpleQueue()
@@ -138,7 +138,7 @@ class InWorkers(Background):
         except BaseException:
             self.close()
             raise
-        self._start(self._send_all)
+        self._start(lambda: self._send_all(run))
         self._start(self._receive_all)
 
     def _fork(self, transformer: Transformer, threads: int) -> None:
@@ -158,7 +158,7 @@ class InWorkers(Background):
         ours.settimeout(_LOOK_EVERY_S)
         self._workers.append((process, ours))
 
-    def _send_all(self) -> None:
+    def _send_all(self, run: _native.Run) -> None:
         turns = itertools.cycle(range(len(self._workers)))
 
         def take(fed: Fed) -> None:
@@ -170,7 +170,7 @@ class InWorkers(Background):
             self._sent.put((fed, turn))
 
         try:
-            self._feed(take)
+            self._feed(run, take)
             self._sent.put(None)
         except BaseException as error:
             self._sent.put(error)

@@ -1,6 +1,7 @@
 use loader_core::Result;
+use loader_core::progress::Progress;
 use loader_core::text::{count, size};
-use loader_core::write::pack::{self, Format, Keys, Labels, Options, Share};
+use loader_core::write::pack::{Format, Job, Keys, Labels, Options, Share};
 
 use crate::arguments::{self, Storage};
 use crate::terminal::Terminal;
@@ -86,7 +87,7 @@ enum Kind {
 }
 
 impl Pack {
-    pub fn run(self, terminal: &Terminal) -> Result<()> {
+    pub fn plan(&self, progress: &dyn Progress) -> Result<Job> {
         let mut locator = self.storage.locator()?;
         let options = Options {
             shard_size: self.shard_size,
@@ -110,9 +111,9 @@ impl Pack {
                 Kind::Mds => Format::Mds,
             }),
             join: self.join,
-            include: self.include,
-            exclude: self.exclude,
-            require: self.require,
+            include: self.include.clone(),
+            exclude: self.exclude.clone(),
+            require: self.require.clone(),
             skip_bad: self.skip_bad,
             dry_run: self.dry_run,
             overwrite: self.overwrite,
@@ -122,7 +123,12 @@ impl Pack {
             }),
         };
         let folder = locator.parse(&self.destination)?;
-        let packed = pack::pack(&self.source, &folder, &mut locator, &options, terminal)?;
+        Job::plan(&self.source, &folder, &mut locator, options, progress)
+    }
+
+    pub fn run(self, terminal: &Terminal) -> Result<()> {
+        let (packed, folder) =
+            (self.plan(terminal)?.run(terminal)?, self.storage.locator()?.parse(&self.destination)?);
         packed.skipped.iter().for_each(|fault| log::warn!("skipped: {fault}"));
 
         let verb = if self.dry_run { "Would pack" } else { "Packed" };

@@ -78,15 +78,6 @@ pub struct Outcome {
     pub timeline: Vec<Step>,
 }
 
-fn sum(tiers: impl Iterator<Item = TrafficReport>) -> TrafficReport {
-    tiers.fold(TrafficReport::default(), |all, one| TrafficReport {
-        requests: all.requests + one.requests,
-        bytes: all.bytes + one.bytes,
-        retries: all.retries + one.retries,
-        latency_ms: if one.latency_ms.p99 > all.latency_ms.p99 { one.latency_ms } else { all.latency_ms },
-    })
-}
-
 impl Outcome {
     pub fn new(timeline: Vec<Step>, pace: Pace, loader: &Loader, mut reports: Vec<Report>) -> Self {
         reports.push(loader.report());
@@ -104,20 +95,11 @@ impl Outcome {
         };
         let mut times = Times::default();
         steady.iter().for_each(|step| times.record(Duration::from_secs_f64(step.wait_s)));
-        let [remote, file, cache] = [|it: &Report| it.remote, |it: &Report| it.file, |it: &Report| it.cache]
-            .map(|tier| sum(reports.iter().map(tier)));
-        let cache_hit_rate = cache.bytes as f64 / (cache.bytes + remote.bytes + file.bytes).max(1) as f64;
         let bottleneck = Bottleneck::of(1.0 - utilization, wait_on_s);
-        let advised = Report {
-            batches: timeline.len() as u64,
-            remote,
-            file,
-            cache,
-            cache_hit_rate,
-            bottleneck,
-            ..loader.report()
-        }
-        .advise();
+        let all = Report { batches: timeline.len() as u64, bottleneck, ..loader.report() }
+            .served_by(&reports)
+            .advise();
+        let Report { remote, file, cache, advice, .. } = all;
         Self {
             ranks: reports.len(),
             batch_size: loader.batching().batch_size,
@@ -133,7 +115,7 @@ impl Outcome {
             compute_s,
             wait_on_s,
             bottleneck,
-            advice: advised.advice,
+            advice,
             remote,
             file,
             cache,

@@ -11,7 +11,6 @@ use crate::format::index::Summary;
 use crate::format::{Crc, tar};
 use crate::progress::Progress;
 use crate::store::{Reader, local};
-use crate::write::destination::Destination;
 use crate::write::shard::{Block, ShardFile};
 use crate::{Error, Kind, Result, ensure, error, interrupt, parallel, text};
 
@@ -32,7 +31,7 @@ struct Job {
 pub fn write(
     plan: &Plan,
     shards: &[usize],
-    destination: &Destination,
+    create: &dyn Fn(usize) -> Result<ShardFile>,
     options: &Options,
     packed: &mut Packed,
     progress: &dyn Progress,
@@ -67,7 +66,7 @@ pub fn write(
         read,
         |(job, block, faults)| {
             packed.skip(faults, options)?;
-            let mut shard = open.take().map_or_else(|| destination.create(job.shard), Ok)?;
+            let mut shard = open.take().map_or_else(|| create(job.shard), Ok)?;
             let first = &plan.samples[job.samples.start];
             if first.length <= LARGE {
                 shard.append(&block)?;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
+use serde::{Deserialize, Serialize};
 
 use super::formats::{Format, Gatherer};
 use super::{Labels, Options, Packed};
@@ -17,6 +18,7 @@ use crate::store::{Listed, Location, Locator, Object, local};
 use crate::stream::{self, StreamedShard};
 use crate::{Result, ensure, error, text};
 
+#[derive(Clone, Serialize, Deserialize)]
 pub struct File {
     /// Its path in the source.
     pub name: Box<[u8]>,
@@ -28,7 +30,7 @@ pub struct File {
     pub is_member: bool,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Origin {
     /// Under the root, last written at this time.
     Loose {

@@ -172,7 +172,7 @@ pub fn by_table(
             }
         };
         let object: serde_json::Map<_, _> = columns.iter().cloned().zip(row.iter().cloned()).collect();
-        let mut added = vec![(json, Value::Object(object).to_string().into_bytes())];
+        let mut added: Added = vec![(json.into(), Value::Object(object).to_string().into_bytes())];
         let label = label_column.map(|column| &row[column]).and_then(|value| match &classes {
             Some(classes) => classes
                 .binary_search(&as_text(value))
@@ -181,12 +181,12 @@ pub fn by_table(
                 .map(|class| class as i64),
             None => whole_number(value).filter(|_| is_numbered),
         });
-        added.extend(label.map(|label| (cls, label.to_string().into_bytes())));
+        added.extend(label.map(|label| (cls.into(), label.to_string().into_bytes())));
         added.extend(
             text_column
                 .map(|column| &row[column])
                 .filter(|value| !value.is_null())
-                .map(|value| (txt, as_text(value).into_bytes())),
+                .map(|value| (txt.into(), as_text(value).into_bytes())),
         );
         match sample.label.map(|earlier| earlier as usize) {
             Some(earlier) if labels[earlier] == added => {}

@@ -17,7 +17,7 @@ pub enum Labels {
 }
 
 /// The extensions and bytes that a label adds to a sample.
-pub type Added = Vec<(&'static str, Vec<u8>)>;
+pub type Added = Vec<(std::borrow::Cow<'static, str>, Vec<u8>)>;
 
 #[derive(Default)]
 pub struct Labelling {
@@ -59,7 +59,9 @@ pub fn by_folder(input: &Input, samples: &mut Vec<Sample>, packed: &mut Packed) 
         packed.left_out += count;
     }
     Ok(Labelling {
-        labels: (0..folders.len()).map(|class| vec![("cls", class.to_string().into_bytes())]).collect(),
+        labels: (0..folders.len())
+            .map(|class| vec![("cls".into(), class.to_string().into_bytes())])
+            .collect(),
         classes: Some(folders.iter().map(|folder| text::name(folder).into_owned()).collect()),
     })
 }

@@ -2,15 +2,16 @@
 //! input gives equal bytes whatever the threads, the machines or the interruptions.
 
 mod copy;
-pub mod formats;
+mod formats;
 mod group;
 mod input;
 mod join;
 mod labels;
 mod plan;
 mod table;
+mod tasks;
 
-use std::ops::Range;
+use std::sync::Arc;
 
 use serde::Serialize;
 
@@ -18,9 +19,12 @@ pub use self::formats::Format;
 pub use self::group::Keys;
 pub use self::labels::Labels;
 use self::plan::Plan;
+pub use self::tasks::{Task, Written};
 use super::destination::{Destination, Manner};
+use crate::format::index::Summary;
 use crate::progress::Progress;
-use crate::store::{Location, Locator, net};
+use crate::store::net::{self, Net};
+use crate::store::{Location, Locator};
 use crate::{Error, Result, ensure, error, parallel, text};
 
 #[derive(Clone)]
@@ -114,72 +118,116 @@ impl Packed {
     }
 }
 
-pub fn pack(
-    source: &str,
-    folder: &Location,
-    locator: &mut Locator,
-    options: &Options,
-    progress: &dyn Progress,
-) -> Result<Packed> {
-    ensure!(options.shard_size > 0, Usage, "the shard size must be more than 0");
-    super::warn_of_shard_size(options.shard_size);
-    let (_net, mut packed) = (net::lease(), Packed::default());
-    Destination::check(folder, options.overwrite)?;
-    let input = input::Lister { destination: folder, options, packed: &mut packed, progress }
-        .list(source, locator)?;
-    let plan = Plan::new(input, options, &mut packed)?;
-    ensure!(
-        !plan.samples.is_empty(),
-        Data,
-        "there is nothing to pack in {}; check the path and any filters",
-        crate::store::redact(source)
-    );
-    packed.classes = plan.labels.classes.as_ref().map(Vec::len);
-    if options.dry_run {
-        let (samples, shards) = (plan.samples.len() as u64, plan.shards.len() as u64);
-        return Ok(Packed {
-            samples,
-            shards,
-            bytes: plan.shards.iter().map(|shard| shard.size).sum(),
-            ..packed
-        });
+/// A planned pack, which holds its destination.
+pub struct Job {
+    plan: Plan,
+    options: Options,
+    packed: Packed,
+    /// `None` in a dry run.
+    destination: Option<Destination>,
+    /// This run's shards, and those that an earlier one finished.
+    shards: Vec<(usize, Option<Summary>)>,
+    _net: Arc<Net>,
+}
+
+impl Job {
+    pub fn plan(
+        source: &str,
+        folder: &Location,
+        locator: &mut Locator,
+        options: Options,
+        progress: &dyn Progress,
+    ) -> Result<Self> {
+        ensure!(options.shard_size > 0, Usage, "the shard size must be more than 0");
+        super::warn_of_shard_size(options.shard_size);
+        let (_net, mut packed) = (net::lease(), Packed::default());
+        Destination::check(folder, options.overwrite)?;
+        let input = input::Lister { destination: folder, options: &options, packed: &mut packed, progress }
+            .list(source, locator)?;
+        let plan = Plan::new(input, &options, &mut packed)?;
+        ensure!(
+            !plan.samples.is_empty(),
+            Data,
+            "there is nothing to pack in {}; check the path and any filters",
+            crate::store::redact(source)
+        );
+        packed.classes = plan.labels.classes.as_ref().map(Vec::len);
+        if options.dry_run {
+            return Ok(Self { plan, options, packed, destination: None, shards: Vec::new(), _net });
+        }
+
+        let manner = Manner {
+            overwrite: options.overwrite,
+            sync: options.sync,
+            shared: matches!(options.share, Share::Part(..)),
+        };
+        let (destination, count) = (Destination::begin(folder, plan.digest(), manner)?, plan.shards.len());
+        let ours = match options.share {
+            Share::Part(part, parts) => count * part / parts..count * (part + 1) / parts,
+            _ => 0..count,
+        };
+        let shards = parallel::map(ours, parallel::io_threads(), |number| {
+            Ok((number, destination.finished(number)?))
+        })?;
+        let job = Self { plan, options, packed, destination: Some(destination), shards, _net };
+        if let (Share::Finish, missing @ [first, ..]) = (job.options.share, &job.missing()[..]) {
+            let lacking = text::count(missing.len() as u64, "shard");
+            return Err(error!(
+                Data,
+                "{folder} lacks {lacking} of {count}, from number {first}; run the parts that failed, with the same options"
+            ));
+        }
+        Ok(job)
     }
 
-    let manner = Manner {
-        overwrite: options.overwrite,
-        sync: options.sync,
-        shared: matches!(options.share, Share::Part(..)),
-    };
-    let destination = Destination::begin(folder, plan.digest(), manner)?;
-    let count = plan.shards.len();
-    let ours: Range<usize> = match options.share {
-        Share::Part(part, parts) => count * part / parts..count * (part + 1) / parts,
-        _ => 0..count,
-    };
-    let kept = parallel::map(ours.clone(), parallel::io_threads(), |number| destination.finished(number))?;
-    let missing: Vec<usize> =
-        ours.zip(&kept).filter(|(_, kept)| kept.is_none()).map(|(number, _)| number).collect();
-    if let Some(first) = missing.first().filter(|_| options.share == Share::Finish) {
-        let lacking = text::count(missing.len() as u64, "shard");
-        return Err(error!(
-            Data,
-            "{folder} lacks {lacking} of {count}, from number {first}; run the parts that failed, with the same options"
-        ));
+    fn destination(&self) -> Result<&Destination> {
+        self.destination.as_ref().ok_or_else(|| error!(Usage, "a dry run writes nothing"))
     }
-    let mut written = copy::write(&plan, &missing, &destination, options, &mut packed, progress)?.into_iter();
-    let shards: Vec<_> = kept.iter().filter_map(|kept| kept.or_else(|| written.next())).collect();
-    packed.kept_shards = (shards.len() - missing.len()) as u64;
-    packed.shards = shards.len() as u64;
-    packed.samples = shards.iter().map(|shard| shard.samples).sum();
-    packed.bytes = shards.iter().map(|shard| shard.size).sum();
-    if !manner.shared {
-        ensure!(
-            packed.samples > 0,
-            Data,
-            "no sample could be read; the first fault: {}",
-            packed.skipped.first().map_or("", |it| it)
-        );
-        destination.publish(&shards, plan.labels.classes)?;
+
+    /// The shards that are still to be written.
+    pub fn missing(&self) -> Vec<usize> {
+        self.shards.iter().filter(|(_, kept)| kept.is_none()).map(|(number, _)| *number).collect()
     }
-    Ok(packed)
+
+    /// Writes them all in this process.
+    pub fn run(mut self, progress: &dyn Progress) -> Result<Packed> {
+        let mut packed = std::mem::take(&mut self.packed);
+        let create = |number| self.destination()?.create(number);
+        let summaries =
+            copy::write(&self.plan, &self.missing(), &create, &self.options, &mut packed, progress)?;
+        Self { packed, ..self }
+            .finish(summaries.into_iter().map(|summary| Written { summary, skipped: Vec::new() }).collect())
+    }
+
+    /// Publishes the dataset, once the [missing](Self::missing) shards have been written.
+    pub fn finish(self, written: Vec<Written>) -> Result<Packed> {
+        ensure!(written.len() == self.missing().len(), Usage, "not every shard has been written");
+        let Self { plan, options, mut packed, shards, .. } = self;
+        let Some(destination) = self.destination else {
+            let (samples, shards) = (plan.samples.len() as u64, plan.shards.len() as u64);
+            return Ok(Packed {
+                samples,
+                shards,
+                bytes: plan.shards.iter().map(|shard| shard.size).sum(),
+                ..packed
+            });
+        };
+        packed.kept_shards = (shards.len() - written.len()) as u64;
+        packed.skipped.extend(written.iter().flat_map(|it| it.skipped.clone()));
+        let mut written = written.into_iter().map(|it| it.summary);
+        let shards: Vec<_> = shards.iter().filter_map(|(_, kept)| kept.or_else(|| written.next())).collect();
+        packed.shards = shards.len() as u64;
+        packed.samples = shards.iter().map(|shard| shard.samples).sum();
+        packed.bytes = shards.iter().map(|shard| shard.size).sum();
+        if !matches!(options.share, Share::Part(..)) {
+            ensure!(
+                packed.samples > 0,
+                Data,
+                "no sample could be read; the first fault: {}",
+                packed.skipped.first().map_or("", |it| it)
+            );
+            destination.publish(&shards, plan.labels.classes)?;
+        }
+        Ok(packed)
+    }
 }

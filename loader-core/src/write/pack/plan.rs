@@ -9,6 +9,7 @@ use crate::format::{Digest, Digester, name, tar};
 use crate::order::random::{Key, Purpose};
 use crate::{Error, Result, ensure, error, text};
 
+#[derive(serde::Serialize, serde::Deserialize)]
 pub struct Sample {
     pub files: Range<u32>,
     pub label: Option<u32>,

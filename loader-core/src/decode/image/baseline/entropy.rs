@@ -125,7 +125,6 @@ impl Table {
 
 /// The latest tables, since most images have the same ones.
 #[derive(Default)]
-#[expect(clippy::vec_box, reason = "a table is 16 KB, and they change places")]
 pub struct Tables(Vec<Box<Table>>);
 
 impl Tables {

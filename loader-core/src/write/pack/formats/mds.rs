@@ -184,13 +184,6 @@ fn split(shard: &[u8]) -> Result<Vec<&[u8]>> {
     samples.ok_or_else(|| error!(Data, "its table of samples is damaged"))
 }
 
-/// The columns of each sample of a shard, whose `layout` is its entry in the index.
-pub fn samples(shard: &[u8], layout: &str) -> Result<Vec<usize>> {
-    let layout =
-        serde_json::from_str(layout).map_err(|cause| error!(Data, "the layout is not valid ({cause})"))?;
-    split(shard)?.into_iter().map(|bytes| Ok(sample(bytes, &layout)?.len())).collect()
-}
-
 pub fn read(index: &Location, stem: &str, gatherer: &mut Gatherer<'_>) -> Result<()> {
     let listed = serde_json::from_slice(&index.read(manifest::MAX_SIZE)?);
     let Index { shards } =
@@ -240,4 +233,38 @@ pub fn read(index: &Location, stem: &str, gatherer: &mut Gatherer<'_>) -> Result
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::write::pack::formats::damaged_copies;
+
+    #[test]
+    fn a_damaged_shard_is_read_or_refused() {
+        let words =
+            |numbers: &[u32]| numbers.iter().flat_map(|number| number.to_le_bytes()).collect::<Vec<u8>>();
+        let picture = [words(&[2, 1, 1]), b"Lab".to_vec()].concat();
+        let columns = [
+            ("ndarray", vec![17, 2 << 2, 1, 2, 1, 0, 2, 0]),
+            ("list[pil]", [words(&[0, 1, picture.len() as u32]), picture.clone()].concat()),
+            ("pil", picture),
+            ("float16", vec![0, 60]),
+            ("json", b"[1]".to_vec()),
+        ];
+        let names = || columns.iter().map(|(name, _)| (*name).to_owned()).collect();
+        let layout = Layout {
+            column_names: names(),
+            column_encodings: names(),
+            column_sizes: vec![None; columns.len()],
+        };
+        let sizes: Vec<u32> = columns.iter().map(|(_, bytes)| bytes.len() as u32).collect();
+        let row = [words(&sizes), columns.iter().flat_map(|(_, bytes)| bytes.clone()).collect()].concat();
+        let shard = [words(&[1, 12, 12 + row.len() as u32]), row].concat();
+        let read = |shard: &[u8]| {
+            split(shard)?.into_iter().map(|bytes| Ok(sample(bytes, &layout)?.len())).sum::<Result<usize>>()
+        };
+        assert_eq!(read(&shard), Ok(5));
+        assert!(damaged_copies(&shard).filter(|copy| read(copy).is_err()).count() > 0);
+    }
 }

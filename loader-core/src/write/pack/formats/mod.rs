@@ -7,7 +7,7 @@ mod archive;
 mod mds;
 mod parquet;
 mod record;
-pub mod tfrecord;
+mod tfrecord;
 
 use std::fs;
 use std::io::{self, BufWriter, Read, Write};
@@ -18,8 +18,6 @@ use crate::format::{Crc, manifest, tar};
 use crate::progress::Progress;
 use crate::store::{Listed, Location, Reader};
 use crate::{Error, Result, ensure, error, interrupt, text};
-
-pub use self::mds::samples as mds_samples;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
@@ -214,4 +212,19 @@ impl<'a> Gatherer<'a> {
         self.input.containers.push(container);
         self.input.containers.len() as u32 - 1
     }
+}
+
+/// Seeded damage, for the tests of the parsers. `SHARDLINE_FUZZ_ROUNDS` makes it go on for longer.
+#[cfg(test)]
+fn damaged_copies(bytes: &[u8]) -> impl Iterator<Item = Vec<u8>> {
+    let rounds = std::env::var("SHARDLINE_FUZZ_ROUNDS").ok().and_then(|rounds| rounds.parse().ok());
+    let mut random = fastrand::Rng::with_seed(1);
+    (0..rounds.unwrap_or(20_000usize)).map(move |_| {
+        let mut copy = bytes.to_vec();
+        for _ in 0..random.usize(1..4) {
+            copy[random.usize(..bytes.len())] = [0, 1, 0xff, random.u8(..)][random.usize(..4)];
+        }
+        copy.truncate(if random.u8(..8) == 0 { random.usize(1..bytes.len()) } else { bytes.len() });
+        copy
+    })
 }

@@ -63,7 +63,7 @@ fn masked(bytes: &[u8]) -> [u8; 4] {
 }
 
 /// The next record: a length and the data, each followed by its checksum.
-pub fn next_record(input: &mut impl Read) -> Result<Option<Vec<u8>>> {
+fn next_record(input: &mut impl Read) -> Result<Option<Vec<u8>>> {
     // The buffer grows with what is really there, and not with what a length claims.
     let mut read = |count: u64| {
         let mut bytes = Vec::new();
@@ -144,4 +144,31 @@ pub fn read(location: &Location, stem: &str, gatherer: &mut Gatherer<'_>) -> Res
         gatherer.add_record(stem, number, cells)?;
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::write::pack::formats::damaged_copies;
+
+    #[test]
+    fn damage_is_caught_by_a_checksum_and_is_harmless_behind_one() {
+        let feature = Feature {
+            bytes: Some(BytesList { value: vec![b"a".into(), vec![0xff]] }),
+            floats: Some(FloatList { value: vec![0.5] }),
+            integers: Some(IntegerList { value: vec![-1] }),
+        };
+        let record = Example {
+            features: Some(Features { feature: [("x".into(), feature)].into() }),
+            feature_lists: None,
+        }
+        .encode_to_vec();
+        let length = (record.len() as u64).to_le_bytes();
+        let file = [&length[..], &masked(&length), &record, &masked(&record)].concat();
+        assert!(damaged_copies(&file).all(|copy| next_record(&mut &copy[..]).is_ok() == (copy == file)));
+        assert_eq!(next_record(&mut &file[..]).unwrap(), Some(record.clone()));
+        assert!(
+            damaged_copies(&record).filter(|copy| cells(copy, &mut Default::default()).is_err()).count() > 0
+        );
+    }
 }

@@ -1,0 +1,192 @@
+"""`shardline.ray` on two real nodes, with MinIO as the store. `test_ray.py` starts this."""
+
+import itertools
+import os
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+import ray
+import torch
+import torchvision.transforms as T
+
+import shardline as sl
+import shardline.ray
+from cluster import two_nodes
+from helpers import ROOT, encoded, eventually, payload, picture, tool, tool_json, write_files, write_numbered
+from scripted import Scripted
+
+
+@pytest.fixture(scope="module")
+def store(minio_server):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_ENDPOINT_URL", minio_server.url)
+        with two_nodes():
+            yield minio_server
+
+
+def ours(title):
+    """The cluster's processes with this in their title. The namespace holds no others."""
+    return [
+        it
+        for it in psutil.process_iter(["cmdline"])
+        if (it.info["cmdline"] or [""])[0].startswith(f"ray::{title}")
+    ]
+
+
+def objects(store, bucket, prefix):
+    client = store.client()
+    names = [it["Key"] for it in client.list_objects_v2(Bucket=bucket, Prefix=prefix).get("Contents", [])]
+    return {
+        name.removeprefix(prefix): client.get_object(Bucket=bucket, Key=name)["Body"].read() for name in names
+    }
+
+
+def test_a_killed_worker_changes_nothing_in_a_pack(store, tmp_path):
+    files = write_files(tmp_path / "b/files", {f"c{n % 3}/{n:03d}.bin": payload(n) for n in range(120)})
+    tool("pack", files, tmp_path / "local", "--labels", "folder", "--shard-size", "40KB")
+    held, released = threading.Event(), threading.Event()
+    with Scripted(tmp_path) as source, ThreadPoolExecutor() as pool:
+        source.script = lambda request: (
+            (held.set() or released.wait(60)) and None if request.path.endswith("077.bin") else None
+        )
+        options = {"labels": "folder", "shard_size": "40KB", "storage_options": {"endpoint": source.url}}
+        packing = pool.submit(shardline.ray.pack, "s3://b/files", tmp_path / "out", **options)
+        eventually(lambda: held.is_set() or packing.done(), 60)
+        victims = ours("_write_shard")
+        for victim in victims:
+            victim.kill()
+        assert victims and not (tmp_path / "out/shardline.json").exists()
+        released.set()
+        assert packing.result()["samples"] == 120
+        assert sum("list-type" in request.query for request in source.requests) == 1
+    expected = {path.name: path.read_bytes() for path in (tmp_path / "local").iterdir()}
+    assert {path.name: path.read_bytes() for path in (tmp_path / "out").iterdir()} == expected
+    bucket = store.bucket(files)
+    shardline.ray.pack(f"s3://{bucket}/data", f"s3://{bucket}/out", labels="folder", shard_size="40KB")
+    assert objects(store, bucket, "out/") == expected
+    with pytest.raises(FileExistsError):
+        shardline.ray.pack(files, f"s3://{bucket}/out")
+    with pytest.raises(ValueError, match="--shardsize"):
+        shardline.ray.pack(files, tmp_path / "no", shardsize=1)
+
+
+def test_index_and_verify_agree_with_the_commands(store, copied):
+    manifest = (copied / "shardline.json").read_bytes()
+    for path in [copied / "shardline.json", *copied.glob("*.slx")]:
+        path.unlink()
+    assert shardline.ray.index(copied)["kept_shards"] == 0
+    assert (copied / "shardline.json").read_bytes() == manifest
+    assert shardline.ray.verify(copied) == tool_json("verify", copied)
+    for number in (1, 4):
+        os.truncate(copied / f"shard-00000{number}.tar", 9999)
+    with pytest.raises(sl.DataError, match=r"2 faults:\n.*000001.*\n.*000004"):
+        shardline.ray.verify(copied)
+
+
+@pytest.fixture(scope="module")
+def varied(store, tmp_path_factory):
+    with sl.Writer(folder := tmp_path_factory.mktemp("varied") / "s", classes="abc") as writer:
+        for n in range(197):
+            jpeg = encoded(picture(30 + n % 9, 30, n), "JPEG")
+            writer.write(
+                {
+                    "__key__": n,
+                    "jpg": jpeg,
+                    "cls": n % 3,
+                    "bin": payload(n, 1 + n % 50),
+                    "txt": "t" * n if n % 7 else None,
+                }
+            )
+    return f"s3://{store.bucket(folder)}/data"
+
+
+def assert_same(ours, theirs):
+    if isinstance(theirs, torch.Tensor):
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    elif isinstance(theirs, dict | list):
+        assert type(ours) is type(theirs) and len(ours) == len(theirs)
+        for key in theirs if isinstance(theirs, dict) else range(len(theirs)):
+            assert_same(ours[key], theirs[key])
+    else:
+        assert ours == theirs
+
+
+FIELDS = {
+    "image": sl.Image(size=16, crop="random_resized", hflip=0.5),
+    "whole": sl.Image(),
+    "label": sl.Int("cls"),
+    "tokens": sl.Array("bin", raw_dtype="uint8", dtype="int64", pad=-1),
+    "text": sl.Text("txt", default=None),
+}
+
+
+def test_a_killed_actor_changes_nothing_in_the_batches(varied):
+    options = {"fields": FIELDS, "shuffle": True, "rank": 1, "world_size": 2}
+    local = sl.Loader(varied, 6, **options)
+    with shardline.ray.Loader(varied, 6, actors=3, **options) as served:
+        iterator = iter(served)
+        first = list(itertools.islice(iterator, 3))
+        assert len({it.ppid() for it in ours("Actor")}) == 2
+        ours("Actor")[0].kill()
+        assert_same(first + list(iterator), list(local))
+        assert served.state_dict() == local.state_dict()
+        next(iter(local))
+        state = local.state_dict()
+        for loader in (served, local):
+            loader.load_state_dict(state)
+        assert_same(served.peek(), local.peek())
+        assert_same(list(served), list(local))
+    eventually(lambda: not ours("Actor"))
+
+
+def test_members_and_transforms_come_as_they_do_locally(varied):
+    with shardline.ray.Loader(varied, 7, actors=2) as served:
+        assert_same(list(served), list(sl.Loader(varied, 7)))
+    jitter = T.ColorJitter(0.5)
+
+    def transform(sample):
+        if sample["__index__"] == 5:
+            raise sl.Skip
+        return {"image": jitter(sample["image"]), "label": sample["label"]}
+
+    options = {
+        "fields": {name: FIELDS[name] for name in ("image", "label")},
+        "shuffle": True,
+        "transform": transform,
+    }
+    with shardline.ray.Loader(varied, 8, actors=2, **options) as served:
+        assert_same(list(served), list(sl.Loader(varied, 8, num_workers=1, **options)))
+        assert served.stats().bad_samples == 1
+    with (
+        shardline.ray.Loader(varied, 8, actors=1, fields={"x": sl.Int("txt")}) as served,
+        pytest.raises(sl.DataError, match='sample "0"'),
+    ):
+        list(served)
+
+
+def test_the_source_is_read_once_and_stats_cover_the_actors(store, tmp_path):
+    folder = write_numbered(tmp_path / "s", 4096, size=5000)
+    with shardline.ray.Loader(
+        f"s3://{store.bucket(folder)}/data", 16, actors=2, shuffle=True, arrays="numpy"
+    ) as served:
+        assert np.array_equal(
+            np.sort(np.concatenate([batch["__index__"] for batch in served])), np.arange(4096)
+        )
+        stats = served.stats()
+    assert 1 <= stats.remote_bytes / (4096 * 6656) < 1.1
+    assert stats.network_bytes > 4096 * 5000 and "from actors" in str(stats)
+
+
+def test_the_ray_train_example(varied, tmp_path):
+    sys.path.insert(0, str(ROOT / "examples"))
+    import with_ray_train
+
+    ray.cloudpickle.register_pickle_by_value(with_ray_train)
+    result = with_ray_train.train(varied, str(tmp_path))
+    assert result.metrics["samples"] == 3 * 99
+    with result.checkpoint.as_directory() as folder:
+        assert torch.load(f"{folder}/state.pt")["loader"]["epoch"] == 3

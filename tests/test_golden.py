@@ -1,0 +1,82 @@
+"""What users have stored must mean the same in every release. Nothing in `golden/` may change."""
+
+import hashlib
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import shardline as sl
+from helpers import ROOT, indices, load, tool
+
+GOLDEN = ROOT / "tests/golden"
+
+
+def digest(value):
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
+
+
+def observed():
+    """Each PNG numbers its own pixels, which gives away crops and flips."""
+    dataset = sl.Dataset(GOLDEN / "shards")
+    resumed = load(dataset, 2, shuffle=True, seed=7)
+    resumed.load_state_dict(json.loads((GOLDEN / "state.json").read_text()))
+    found = {
+        "keys": [it["__key__"] for it in dataset],
+        "classes": dataset.classes,
+        "resumed": indices(resumed),
+    }
+    for crop, size in [("random_resized", 16), ("random", 5)]:
+        fields = {"image": sl.Image(size=size, crop=crop, hflip=0.5), "mask": sl.Mask("png", like="image")}
+        found[crop] = load(dataset, 6, fields=fields, seed=7).peek()["mask"][:, [0, -1], [0, -1]].tolist()
+    found["seeds"] = load(dataset, 3, seed=7, transform=lambda it: it["__seed__"]).peek().tolist()
+    found["windows"] = digest(
+        load(dataset, 6, fields={"x": sl.Array("png", raw_dtype="uint8", length=9, truncate="random")})
+        .peek()["x"]
+        .tolist()
+    )
+    found["stream"] = indices(load(sl.Dataset(GOLDEN / "shards", stream=True), 6, shuffle=True, seed=7))
+    # Mixes make datasets long enough to have runs: a few in each strand, and very many.
+    for size in (100_000, 10**10):
+        mix = sl.Mix([dataset, dataset.subset([1, 4])], shares=[2, 1], size=size)
+        for shuffle in (False, True, "full"):
+            loader = load(mix, 100, shuffle=shuffle, seed=7, rank=1, world_size=3, steps=60)
+            loader.set_epoch(5)
+            found[f"{size} {shuffle}"] = digest(
+                [loader.state_dict(), *([it["__key__"], it["__index__"].tolist()] for it in loader)]
+            )
+    return found
+
+
+def test_the_stored_dataset_and_state_mean_what_they_did():
+    assert observed() == json.loads((GOLDEN / "expected.json").read_text())
+
+
+def test_pack_writes_the_same_bytes(tmp_path):
+    tool("unpack", GOLDEN / "shards", tmp_path / "files")
+    tool(
+        "pack",
+        tmp_path / "files",
+        tmp_path / "shards",
+        "--exclude",
+        "*.cls",
+        "--labels",
+        "folder",
+        "--shard-size",
+        "8KB",
+    )
+    assert all(
+        (tmp_path / "shards" / it.name).read_bytes() == it.read_bytes()
+        for it in (GOLDEN / "shards").iterdir()
+    )
+    assert np.array_equal(
+        load(tmp_path / "shards", 1, fields={"x": sl.Mask("png")}).peek()["x"].ravel(), np.arange(256)
+    )
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    manifest = shutil.copytree(GOLDEN / "shards", tmp_path / "shards") / "shardline.json"
+    manifest.write_text('{"version": 2, "shards": "anything"}')
+    with pytest.raises(sl.DataError, match=r"format version 2.*upgrade Shardline"):
+        sl.Dataset(manifest)
