@@ -9,6 +9,7 @@ to read them, and to write to RUN.
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import ray.train
 import ray.train.torch
@@ -19,14 +20,14 @@ import shardline as sl
 import shardline.ray
 
 
-def work(config: dict[str, str]) -> None:
+def work(config: dict[str, Any]) -> None:
     image = sl.Image(size=16, crop="random_resized", hflip=0.5, mean=0.5, std=0.25)
     # Ray Train has started the process group, from which the loader takes its rank.
     loader = shardline.ray.Loader(
         config["shards"], 8, fields={"image": image, "label": sl.Int("cls")}, shuffle=True, actors=1
     )
     model = ray.train.torch.prepare_model(
-        nn.Sequential(nn.Flatten(), nn.Linear(3 * 16 * 16, len(loader.dataset.classes or ())))
+        nn.Sequential(nn.Flatten(), nn.Linear(3 * 16 * 16, config["outputs"]))
     )
     parts = {"model": model, "optimizer": torch.optim.SGD(model.parameters(), 0.01), "loader": loader}
     if checkpoint := ray.train.get_checkpoint():
@@ -51,12 +52,13 @@ def work(config: dict[str, str]) -> None:
     loader.close()
 
 
-def train(shards: str, run: str) -> ray.train.Result:
+def fit(shards: str, run: str) -> ray.train.Result:
+    config = {"shards": shards, "outputs": len(sl.Dataset(shards).classes or ())}
     scaling, storage = ray.train.ScalingConfig(num_workers=2), ray.train.RunConfig(storage_path=run)
     return ray.train.torch.TorchTrainer(
-        work, train_loop_config={"shards": shards}, scaling_config=scaling, run_config=storage
+        work, train_loop_config=config, scaling_config=scaling, run_config=storage
     ).fit()
 
 
 if __name__ == "__main__":
-    print(train(sys.argv[1], sys.argv[2]).metrics)
+    print(fit(sys.argv[1], sys.argv[2]).metrics)

@@ -174,6 +174,8 @@ TABLES = {
         "utf-16"
     ),
     "title and blanks": 'Labels, from the lab,,\n\n,,\nimage,class,\nC:\\data\\img\\a.jpg,cat,\n,,\n\n./img/B.jpg,dog,\n"img/é.jpg","cat",\n',
+    "accents apart": "file,label\na.jpg,cat\nB.jpg,dog\ne\u0301.jpg,cat\n",
+    "old line ends": '{"file": "a.jpg", "label": " cat "}\r{"file": "B.jpg", "label": "dog"}\r{"file": "é.jpg", "label": "cat"}',
     "no header": "a,cat\nB,dog\né,cat",
     "separator hint": "sep=;\nid;species\na;cat\nB;dog\né;cat\n",
     "spaces": "img/a.jpg cat\nimg/B.jpg dog\nimg/é.jpg cat\n",
@@ -213,6 +215,12 @@ def test_a_row_keeps_its_types_and_its_caption(tmp_path):
         "caption": 'A, "b"\nc',
     }
     assert (sample["cls"], sample["txt"], sl.Dataset(tmp_path / "out").classes) == (b"7", b'A, "b"\nc', None)
+
+
+def test_labels_that_look_alike_are_joined_or_pointed_out(tmp_path):
+    done = labelled(tmp_path, "file,label\na.jpg,café\nB.jpg,cafe\u0301\né.jpg,Café.\n")
+    assert sl.Dataset(tmp_path / "out").classes == ["Café.", "café"]
+    assert "are different classes" in done.stderr
 
 
 def test_rows_and_files_without_a_partner_are_reported(tmp_path):

@@ -186,7 +186,7 @@ def test_the_ray_train_example(varied, tmp_path):
     import with_ray_train
 
     ray.cloudpickle.register_pickle_by_value(with_ray_train)
-    result = with_ray_train.train(varied, str(tmp_path))
+    result = with_ray_train.fit(varied, str(tmp_path))
     assert result.metrics["samples"] == 3 * 99
     with result.checkpoint.as_directory() as folder:
         assert torch.load(f"{folder}/state.pt")["loader"]["epoch"] == 3

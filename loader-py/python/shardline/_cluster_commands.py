@@ -42,9 +42,11 @@ def _run_all(function: Callable[..., str], arguments: Iterable[tuple[Any, ...]])
             references.append(task.remote(*given))
             running.append(references[-1])
         return list(results(references))
-    finally:
-        for reference in running:
-            ray.cancel(reference)
+    except Exception:
+        # No task may still be writing once the caller has the error. Cancelling one that is just
+        # finishing can abort the driver, so they are waited for.
+        ray.wait(running, num_returns=len(running))
+        raise
 
 
 def _absolute(place: Path) -> str:

@@ -3,6 +3,7 @@
 //! A row becomes the sample's `json`. Its label also becomes `cls`, and its caption `txt`.
 
 use foldhash::HashMap;
+use icu_normalizer::ComposingNormalizerBorrowed;
 use serde_json::Value;
 
 use super::Packed;
@@ -25,7 +26,28 @@ struct Names(HashMap<u64, Option<u32>>);
 fn spellings(name: &str, is_whole: bool) -> [u64; 2] {
     let hash =
         |name: &str, seed| xxhash_rust::xxh3::xxh3_64_with_seed(name.as_bytes(), seed + u64::from(is_whole));
-    [hash(name, 0), hash(&name.to_lowercase(), 2)]
+    [hash(name, 0), hash(&composed(name).to_lowercase(), 2)]
+}
+
+/// macOS writes an accent apart from its letter, and most programs write the two as one.
+fn composed(text: &str) -> std::borrow::Cow<'_, str> {
+    ComposingNormalizerBorrowed::new_nfc().normalize(text)
+}
+
+/// A label as the name of a class, unless it is blank.
+fn class_name(value: &Value) -> Option<String> {
+    Some(composed(as_text(value).trim()).into_owned()).filter(|name| !value.is_null() && !name.is_empty())
+}
+
+/// `Cat` and `cat` may be a slip, or may be meant, as `A` and `a` are among letters.
+fn warn_of_twins(classes: &[String]) {
+    let mut seen = HashMap::default();
+    let mut twins = classes.iter().filter_map(|class| Some((seen.insert(plain(class), class)?, class)));
+    if let Some((one, other)) = twins.next() {
+        log::warn!(
+            "the labels {one:?} and {other:?} are different classes; if they mean the same, correct the table"
+        );
+    }
 }
 
 fn tails(path: &str) -> impl Iterator<Item = &str> {
@@ -136,8 +158,13 @@ pub fn by_table(
     let classes = (values().next().is_some()
         && values().all(|value| value.is_string() || value.is_boolean()))
     .then(|| {
-        values().map(as_text).collect::<std::collections::BTreeSet<_>>().into_iter().collect::<Vec<_>>()
+        values()
+            .filter_map(class_name)
+            .collect::<std::collections::BTreeSet<_>>()
+            .into_iter()
+            .collect::<Vec<_>>()
     });
+    classes.as_deref().inspect(|classes| warn_of_twins(classes));
     let is_numbered = values().all(|value| whole_number(value).is_some());
     let is_taken = |extension: &str| {
         input.files.iter().any(|file| file.extension().eq_ignore_ascii_case(extension.as_bytes()))
@@ -174,11 +201,7 @@ pub fn by_table(
         let object: serde_json::Map<_, _> = columns.iter().cloned().zip(row.iter().cloned()).collect();
         let mut added: Added = vec![(json.into(), Value::Object(object).to_string().into_bytes())];
         let label = label_column.map(|column| &row[column]).and_then(|value| match &classes {
-            Some(classes) => classes
-                .binary_search(&as_text(value))
-                .ok()
-                .filter(|_| !value.is_null())
-                .map(|class| class as i64),
+            Some(classes) => classes.binary_search(&class_name(value)?).ok().map(|class| class as i64),
             None => whole_number(value).filter(|_| is_numbered),
         });
         added.extend(label.map(|label| (cls.into(), label.to_string().into_bytes())));

@@ -1,5 +1,6 @@
 //! Reads a table as spreadsheets and people save it: CSV, TSV or JSON Lines, in any usual encoding.
 
+use icu_normalizer::ComposingNormalizerBorrowed;
 use serde_json::{Map, Value};
 
 use crate::{Result, ensure, error};
@@ -34,9 +35,12 @@ pub struct Table {
     pub is_typed: bool,
 }
 
-/// A column's name with only its letters and digits, in lower case.
+/// A name with only its letters and digits, in lower case.
 pub fn plain(name: &str) -> String {
-    name.to_lowercase().replace(|it: char| !it.is_alphanumeric(), "")
+    ComposingNormalizerBorrowed::new_nfkc()
+        .normalize(name)
+        .to_lowercase()
+        .replace(|it: char| !it.is_alphanumeric(), "")
 }
 
 /// `is_file` says whether a cell names one of the files.
@@ -79,7 +83,10 @@ fn json(text: &str) -> Result<Table> {
             .map_err(|cause| error!(Data, "it is not a JSON list of objects ({cause})"))?;
         (1..).zip(objects).for_each(|(number, object)| add(number, object));
     } else {
-        for (line, text) in (1..).zip(text.split(['\n'])).filter(|(_, text)| !text.trim().is_empty()) {
+        for (line, text) in (1..)
+            .zip(text.replace("\r\n", "\n").split(['\n', '\r']))
+            .filter(|(_, text)| !text.trim().is_empty())
+        {
             add(
                 line,
                 serde_json::from_str(text)
