@@ -14,7 +14,8 @@ demo: $(VENV)/demo.done install
 
 test: $(VENV)/dev.done build/writers/done install
 	cargo test --release --locked --workspace --lib --tests --exclude loader-py
-	$(BIN)/pytest --numprocesses 3
+	$(BIN)/pytest --numprocesses 3 -m "not alone"
+	$(BIN)/pytest -m alone
 
 lint: $(VENV)/dev.done
 	cargo fmt --all --check

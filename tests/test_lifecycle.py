@@ -135,7 +135,7 @@ def test_a_forked_child_uses_the_dataset_and_the_loader_afresh(url, tmp_path):
         loader = sl.Loader(dataset, 100, arrays="numpy", memory="1MB")
         iterator = iter(loader)
         kept = next(iterator), dataset[1]
-        for _ in range(5):
+        for _ in range(20):
             if (child := os.fork()) == 0:
                 assert dataset[2999]["cls"] == b"2999" and bytes(kept[0]["cls"][7]) == b"7"
                 try:
@@ -143,7 +143,7 @@ def test_a_forked_child_uses_the_dataset_and_the_loader_afresh(url, tmp_path):
                 except RuntimeError:
                     sys.exit(len(list(loader)) != 30)
                 sys.exit(2)
-            assert os.waitpid(child, 0)[1] == 0
+            assert (status := os.waitpid(child, 0)[1]) == 0, status
         print(len(list(iterator)))
     """
     assert output_of(python(code, url, tmp_path / "cache")) == "29\n"

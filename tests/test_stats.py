@@ -14,6 +14,7 @@ from prometheus_client.openmetrics.parser import text_string_to_metric_families
 import shardline as sl
 from helpers import encoded, load, picture, tool, tool_json, write_numbered, write_samples
 
+pytestmark = pytest.mark.alone
 IMAGE = {"image": sl.Image(size=224)}
 
 

@@ -21,6 +21,7 @@ pub mod ring;
 pub mod stats;
 pub mod store;
 pub mod stream;
+pub mod sync;
 pub mod telemetry;
 pub mod text;
 pub mod write;

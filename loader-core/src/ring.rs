@@ -11,8 +11,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
 use memmap2::MmapMut;
-use parking_lot::Mutex;
 
+use crate::sync::Mutex;
 use crate::{Error, Result, error, text};
 
 const PAGE: usize = 4096;

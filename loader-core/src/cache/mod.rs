@@ -17,7 +17,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant, SystemTime};
 
-use parking_lot::Mutex;
 use serde::Serialize;
 
 use self::chunk::{PAGE, TABLE};
@@ -27,6 +26,7 @@ pub use self::records::Records;
 use crate::format::Digest;
 use crate::process::PerProcess;
 use crate::store::Location;
+use crate::sync::Mutex;
 use crate::{Error, Result, ensure, error, text};
 
 /// How long to leave a full or failing cache alone before looking again.

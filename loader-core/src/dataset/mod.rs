@@ -10,8 +10,6 @@ pub mod stage;
 
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::Mutex;
-
 pub use self::open::{Data, OpenOptions};
 use self::pages::IndexPages;
 pub use self::shard::{Shard, damaged};
@@ -19,6 +17,7 @@ use crate::format::{Digest, Digester, manifest};
 use crate::process::PerProcess;
 use crate::stats::Meter;
 use crate::store::net::{self, Net};
+use crate::sync::Mutex;
 use crate::{Result, cache, ensure, error};
 
 /// Numbered samples. It never changes, and may be used from any thread and after a fork.

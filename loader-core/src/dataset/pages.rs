@@ -54,7 +54,7 @@ impl IndexPages {
 
 /// The entry of one sample. The lock is not held while its page loads.
 pub fn entry(
-    pages: &parking_lot::Mutex<IndexPages>,
+    pages: &crate::sync::Mutex<IndexPages>,
     shard: &Shard,
     row: u64,
     meter: &Arc<Meter>,

@@ -41,7 +41,7 @@ pub fn share(dataset: &Dataset, batching: Batching, ranks: Range<u64>) -> Result
 pub fn stage(dataset: &Dataset, samples: &[Range<u64>], progress: &dyn Progress) -> Result<Staged> {
     let usable = dataset.shards().iter().all(|shard| shard.data.has_cache());
     ensure!(usable, Storage, "the cache cannot be used; choose a folder that you can write to");
-    let (_net, meter, index) = (net::lease(), Arc::<Meter>::default(), parking_lot::Mutex::default());
+    let (_net, meter, index) = (net::lease(), Arc::<Meter>::default(), crate::sync::Mutex::default());
     let total: u64 = samples.iter().map(|range| range.end - range.start).sum();
     progress.begin("staging", total * dataset.mean_size);
 

@@ -6,13 +6,13 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
-use parking_lot::{Condvar, Mutex};
 use tokio::sync::{Notify, mpsc};
 use tokio::task::JoinSet;
 
 use crate::dataset::Shard;
 use crate::stats::Meter;
 use crate::store::net::{self, Net, Task};
+use crate::sync::{Condvar, Mutex};
 use crate::telemetry::span;
 use crate::{Result, error, interrupt};
 
@@ -116,7 +116,7 @@ impl Fetcher {
             meter,
             held: Mutex::new(0),
             freed: Notify::new(),
-            arrived: Condvar::new(),
+            arrived: Condvar::default(),
             quickest: Mutex::new(None),
         });
         // Each connection has buffers of its own, so a small budget gets fewer.

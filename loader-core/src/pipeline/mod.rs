@@ -10,7 +10,6 @@ mod run;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use serde::Deserialize;
 
 use self::budget::Budget;
@@ -24,6 +23,7 @@ use crate::order::{Batching, Cursor, Row};
 use crate::process::{self, PerProcess};
 use crate::ring::Ring;
 use crate::stats::{Meter, Report, Waits};
+use crate::sync::Mutex;
 use crate::{Error, Result, ensure, parallel};
 
 #[derive(Clone, Copy, Deserialize)]

@@ -10,13 +10,13 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use crossbeam::channel::{Receiver, RecvTimeoutError, bounded};
-use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::assemble::{Bench, Done, Task, Tools};
 use super::{Batch, Course, Loader};
 use crate::error::guarded;
 use crate::fetch::Plan;
 use crate::order::Cursor;
+use crate::sync::{Condvar, Mutex, MutexGuard};
 use crate::telemetry::span;
 use crate::{Error, Result, interrupt, process};
 

@@ -6,10 +6,10 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use hdrhistogram::Histogram;
-use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 pub use self::report::{Bottleneck, Causes, Report};
+use crate::sync::Mutex;
 
 /// A distribution of times, to within 1%.
 pub struct Times(Histogram<u64>);

@@ -5,12 +5,12 @@ use std::pin::pin;
 use std::sync::{Arc, LazyLock, Weak};
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use tokio::runtime::{Builder, Handle, Runtime};
 use tokio::task::JoinHandle;
 
 use crate::error::guarded;
 use crate::process::{self, PerProcess};
+use crate::sync::Mutex;
 use crate::{Error, Result, error, interrupt};
 
 pub struct Net {

@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, TryStreamExt};
 use object_store::ObjectStoreExt;
-use parking_lot::Mutex;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 
 use super::client::{self, Client, Reply};
@@ -16,6 +15,7 @@ use super::retry::{self, Hedger};
 use super::{Listed, StorageOptions, aws};
 use crate::process::PerProcess;
 use crate::stats::Traffic;
+use crate::sync::Mutex;
 use crate::{Kind, Result, ensure, error, text};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -4,9 +4,9 @@ use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use parking_lot::Mutex;
 
 use super::failure::Failure;
+use crate::sync::Mutex;
 
 /// How long an outage is waited out.
 pub const RETRY_TIMEOUT: Duration = Duration::from_secs(600);
