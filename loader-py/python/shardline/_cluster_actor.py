@@ -9,6 +9,7 @@ from typing import Any
 from . import _device, _native
 from ._bytes import wrapper
 from ._columns import Columns
+from ._fields import Image
 from ._transform import Transformer
 
 
@@ -89,6 +90,10 @@ class Actor:
             skipped += more
         else:
             values = self._columns.batch(batch)
+            # Ray passes only a contiguous array without copying it, so images go as they lie in memory.
+            for name, field in self._columns.fields.items():
+                if isinstance(field, Image) and not isinstance(values[name], list):
+                    values[name] = values[name].transpose(0, 2, 3, 1)
         seconds = (batch.storage_wait, came - start - batch.storage_wait, perf_counter() - came)
         return Portion(values, batch.size, skipped, seconds)
 

@@ -214,18 +214,13 @@ class _Gathering(Background):
                 f"field {name!r}: the samples of a batch differ in type or shape, so they do not stack"
             )
         shape = [sum(map(len, places)), *map(max, zip(*(part.shape[1:] for part in parts), strict=True))]
-        # Portions of images are channels-last, and so is the whole.
-        whole = (
-            np.empty_like(first, shape=shape, order="C")
-            if not isinstance(field, Image)
-            else np.empty([shape[0], *shape[2:], shape[1]], first.dtype).transpose(0, 3, 1, 2)
-        )
+        whole = np.empty(shape, first.dtype)
         if pad:
             whole[...] = int(pad) if pad.lstrip("-").isdecimal() else float(pad)
         for part, place in zip(parts, places, strict=True):
             for row, at in zip(part, place, strict=True) if part.ndim > 1 else [(part, place)]:
                 whole[(at, slice(len(row))) if pad else at] = row
-        return self._columns.wrap(whole)
+        return self._columns.wrap(whole.transpose(0, 3, 1, 2) if isinstance(field, Image) else whole)
 
 
 def _merged(parts: list[Any], places: list[Any]) -> list[Any]:

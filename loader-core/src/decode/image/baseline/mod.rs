@@ -1,7 +1,7 @@
 //! A decoder for ordinary JPEGs that does only what a crop needs.
 //!
 //! Blocks outside the crop are stepped over, several codes at a time, and never transformed. No library
-//! that builds without nasm does that: `docs/performance.md` has the measurement. Anything unusual or
+//! that builds without nasm does that. Anything unusual or
 //! damaged gives `None`, and is left to zune-jpeg.
 
 mod colour;
