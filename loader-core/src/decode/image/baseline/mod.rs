@@ -1,8 +1,8 @@
 //! A decoder for ordinary JPEGs that does only what a crop needs.
 //!
-//! Blocks outside the crop are stepped over, several codes at a time, and never transformed. No library
-//! that builds without nasm does that. Anything unusual or
-//! damaged gives `None`, and is left to zune-jpeg.
+//! Blocks outside the crop are stepped over, several codes at a time, and never transformed. zune-jpeg
+//! has no cropped decode, and libjpeg-turbo needs nasm to build. Anything unusual or damaged gives
+//! `None`, and is left to zune-jpeg.
 
 mod colour;
 mod entropy;
