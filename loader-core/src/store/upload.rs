@@ -148,7 +148,10 @@ impl Multipart {
 
 impl Drop for Multipart {
     fn drop(&mut self) {
-        self.sending.clear();
+        // A part that arrives after the abort can bring the upload back, so those on their way may land first.
+        let start = std::time::Instant::now();
+        let land = || self.sending.drain(..).for_each(|part| drop(part.wait()));
+        interrupt::scope(move || start.elapsed() > Duration::from_secs(5), land);
         let (Some(id), Ok(path)) = (&self.id, &client::path(&self.remote.key)) else { return };
         let abort = self
             .remote
