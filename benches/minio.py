@@ -94,3 +94,12 @@ class Minio:
                 Bucket=name, Policy=f'{{"Version":"2012-10-17","Statement":[{statement % resources}]}}'
             )
         return name
+
+    def objects(self, bucket: str, prefix: str) -> dict[str, bytes]:
+        """The bytes of each object under a prefix, by the rest of its name."""
+        client = self.client()
+        names = [it["Key"] for it in client.list_objects_v2(Bucket=bucket, Prefix=prefix).get("Contents", [])]
+        return {
+            name.removeprefix(prefix): client.get_object(Bucket=bucket, Key=name)["Body"].read()
+            for name in names
+        }

@@ -126,14 +126,6 @@ def test_every_store_that_lists_takes_patterns(store, few):
     )
 
 
-def objects(minio, bucket, prefix):
-    client = minio.client()
-    names = [it["Key"] for it in client.list_objects_v2(Bucket=bucket, Prefix=prefix).get("Contents", [])]
-    return {
-        name.removeprefix(prefix): client.get_object(Bucket=bucket, Key=name)["Body"].read() for name in names
-    }
-
-
 def test_pack_reads_from_and_writes_to_s3(minio, tmp_path):
     files = write_files(
         tmp_path / "files",
@@ -147,7 +139,7 @@ def test_pack_reads_from_and_writes_to_s3(minio, tmp_path):
     tool("pack", files, f"s3://{bucket}/out", "--shard-size", "1MB")
     assert "--overwrite" in tool("pack", files, f"s3://{bucket}/out", status=1).stderr
     tool("pack", f"s3://{bucket}/data", f"s3://{bucket}/out", "--labels", "folder", "--overwrite")
-    assert objects(minio, bucket, "out/") == {
+    assert minio.objects(bucket, "out/") == {
         path.name: path.read_bytes() for path in (tmp_path / "local").iterdir()
     }
 
@@ -158,13 +150,13 @@ def test_index_and_the_writer_write_to_s3(minio, few, tmp_path):
         shutil.copy(shard, tmp_path / "bare")
     bucket = minio.bucket(tmp_path / "bare")
     tool("index", f"s3://{bucket}/data", "--output", tmp_path / "ours")
-    assert len(objects(minio, bucket, "data/")) == 4
+    assert len(minio.objects(bucket, "data/")) == 4
     assert checked(load(tmp_path / "ours", 50)) == list(range(300))
     tool("index", f"s3://{bucket}/data")
     write_numbered(f"s3://{bucket}/written", 300, shard_size="250KB")
     assert (
-        objects(minio, bucket, "data/")
-        == objects(minio, bucket, "written/")
+        minio.objects(bucket, "data/")
+        == minio.objects(bucket, "written/")
         == {it.name: it.read_bytes() for it in few.iterdir()}
     )
 
@@ -178,7 +170,7 @@ def test_a_failed_upload_is_aborted(minio):
         writer.write({"__key__": "a", "bin": bytes(20_000_000)})
         assert len(uploads()) == 1
         raise KeyError
-    assert (uploads(), objects(minio, bucket, "")) == ([], {})
+    assert (uploads(), minio.objects(bucket, "")) == ([], {})
 
 
 def test_an_interrupted_pack_aborts_its_upload(minio, server, tmp_path):
@@ -193,7 +185,7 @@ def test_an_interrupted_pack_aborts_its_upload(minio, server, tmp_path):
             eventually(uploads)
         finally:
             process.terminate()
-    assert (process.returncode, uploads(), list(objects(minio, bucket, "s/"))) == (
+    assert (process.returncode, uploads(), list(minio.objects(bucket, "s/"))) == (
         130,
         [],
         ["shardline.unfinished"],

@@ -37,14 +37,6 @@ def ours(title):
     ]
 
 
-def objects(store, bucket, prefix):
-    client = store.client()
-    names = [it["Key"] for it in client.list_objects_v2(Bucket=bucket, Prefix=prefix).get("Contents", [])]
-    return {
-        name.removeprefix(prefix): client.get_object(Bucket=bucket, Key=name)["Body"].read() for name in names
-    }
-
-
 def test_a_killed_worker_changes_nothing_in_a_pack(store, tmp_path):
     files = write_files(tmp_path / "b/files", {f"c{n % 3}/{n:03d}.bin": payload(n) for n in range(120)})
     tool("pack", files, tmp_path / "local", "--labels", "folder", "--shard-size", "40KB")
@@ -67,7 +59,7 @@ def test_a_killed_worker_changes_nothing_in_a_pack(store, tmp_path):
     assert {path.name: path.read_bytes() for path in (tmp_path / "out").iterdir()} == expected
     bucket = store.bucket(files)
     shardline.ray.pack(f"s3://{bucket}/data", f"s3://{bucket}/out", labels="folder", shard_size="40KB")
-    assert objects(store, bucket, "out/") == expected
+    assert store.objects(bucket, "out/") == expected
     with pytest.raises(FileExistsError):
         shardline.ray.pack(files, f"s3://{bucket}/out")
     with pytest.raises(ValueError, match="--shardsize"):
