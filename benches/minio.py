@@ -1,5 +1,6 @@
 """A real S3 server on loopback, for tests and benchmarks."""
 
+import fcntl
 import os
 import shutil
 import socket
@@ -23,12 +24,19 @@ class Minio:
 
     @staticmethod
     def find_or_install() -> Path:
-        if found := shutil.which("minio") or shutil.which("minio", path=HOME / "bin"):
+        if found := shutil.which("minio"):
             return Path(found)
-        if not shutil.which("micromamba"):
-            raise FileNotFoundError("put minio or micromamba on the PATH")
-        install = ["micromamba", "create", "--quiet", "--yes", "--prefix", str(HOME), "--override-channels"]
-        subprocess.run([*install, "--channel", "conda-forge", "minio-server"], check=True)
+        HOME.parent.mkdir(exist_ok=True)
+        # Test processes start together, and only one may install it.
+        with HOME.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not (HOME / "bin/minio").exists():
+                if not shutil.which("micromamba"):
+                    raise FileNotFoundError("put minio or micromamba on the PATH")
+                install = ["micromamba", "create", "--quiet", "--yes", "--prefix", str(HOME)]
+                subprocess.run(
+                    [*install, "--override-channels", "--channel", "conda-forge", "minio-server"], check=True
+                )
         return HOME / "bin/minio"
 
     def start(self) -> None:
