@@ -7,7 +7,7 @@ SOURCES := Cargo.toml Cargo.lock pyproject.toml \
 	$(shell find loader-core loader-py shardtool -type f \( -name '*.rs' -o -name '*.py' -o -name '*.pyi' \
 		-o -name '*.toml' -o -name '*.html' \) -not -path '*/tests/*')
 
-.PHONY: demo test lint wheel install bench clean
+.PHONY: demo test soak memcheck lint wheel install bench clean
 
 demo: $(VENV)/demo.done install
 	$(BIN)/python examples/demo.py
@@ -16,6 +16,10 @@ test: $(VENV)/dev.done build/writers/done install
 	cargo test --release --locked --workspace --lib --tests --exclude loader-py
 	$(BIN)/pytest --numprocesses 3 -m "not alone"
 	$(BIN)/pytest -m alone
+
+SEED ?= 0
+soak: $(VENV)/dev.done install
+	$(BIN)/python tests/soak.py 1200 $(SEED)
 
 lint: $(VENV)/dev.done
 	cargo fmt --all --check
@@ -33,7 +37,7 @@ bench: $(VENV)/bench.done build/writers/done install
 	-UV=$(abspath $(BIN))/uv PYTHON=$(abspath $(BIN))/python sh benches/ffcv.sh $(abspath build/ffcv)
 	$(BIN)/python benches/make_data.py $(DATA)
 	$(BIN)/python benches/peers.py --data $(DATA) --chart docs/peers.svg
-	for name in ceilings limits remote packing waits cluster; do $(BIN)/python benches/$$name.py --data $(DATA); done
+	for name in ceilings limits remote packing waits cluster gpu; do $(BIN)/python benches/$$name.py --data $(DATA); done
 
 wheel: dist/wheel.done
 

@@ -1,4 +1,4 @@
-"""Memory, a dataset of a billion samples, Python transforms, Ctrl-C, and copies to a GPU."""
+"""Memory, a dataset of a billion samples, Python transforms, and Ctrl-C."""
 
 import json
 import signal
@@ -6,7 +6,6 @@ import struct
 import subprocess
 import sys
 import tarfile
-import tempfile
 import time
 from pathlib import Path
 
@@ -146,37 +145,5 @@ except KeyboardInterrupt:
     report("Ctrl-C on a stalled store, the slowest", max(delays), "s", most=0.5)
 
 
-def copy_overlap(data: Path, rounds: int) -> None:
-    import torch
-
-    if not torch.cuda.is_available():
-        return print("copy overlap: skipped, since there is no CUDA GPU")
-    code = """
-        import torch
-        fields = {"x": sl.Image(size=512, mean=0.5, std=0.25)}
-        loader = sl.Loader(source, 64, fields=fields, steps=60, device="cuda" if ours else None)
-        for step, batch in enumerate(loader):
-            if step == 10:
-                torch.cuda.synchronize()
-                start = time.perf_counter()
-            batch["x"].to("cuda", non_blocking=True).sum()
-            torch.cuda._sleep(100_000_000)
-        torch.cuda.synchronize()
-        result = 1000 * (time.perf_counter() - start) / 50
-    """
-    import shardline as sl
-
-    with tempfile.TemporaryDirectory() as folder:
-        with sl.Writer(folder) as writer:
-            for number in range(256):
-                writer.write({"__key__": number, "png": np.full((8, 8, 3), number, np.uint8)})
-        runs = {"on a side stream": True, "on the step's own stream": False}
-        for name, step_ms in interleaved(
-            {name: lambda it=it: in_new_process(code, source=folder, ours=it) for name, it in runs.items()},
-            rounds,
-        ).items():
-            report(f"a step with a 200 MB copy {name}", step_ms, "ms")
-
-
 if __name__ == "__main__":
-    run_cases(__doc__, memory, billion, transform, interrupt, copy_overlap)
+    run_cases(__doc__, memory, billion, transform, interrupt)

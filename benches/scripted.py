@@ -158,7 +158,8 @@ class _Handler(BaseHTTPRequestHandler):
                 return
             self._body(request, file, start, (start + end) // 2 if fault else end)
         if fault == "stall":
-            self.server.closing.wait()
+            # It ends when the client hangs up, or the server shuts the connection.
+            self.connection.recv(1)
         self.close_connection = bool(fault)
 
     def _body(self, request: Request, file: Any, start: int, end: int) -> None:

@@ -1,0 +1,194 @@
+"""A seeded chaos run: `python tests/soak.py SECONDS [SEED]`.
+
+Two jobs read one dataset from a failing server, through one small cache that is being damaged. The
+elastic job is killed again and again, and resumes on another number of ranks. The steady job is one
+process that lives throughout, so that a leak shows. The seed fixes the draws; timing still varies.
+"""
+
+import collections
+import contextlib
+import itertools
+import json
+import os
+import random
+import signal
+import statistics
+import subprocess
+import sys
+import tarfile
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import psutil
+
+import shardline as sl
+
+SAMPLES, GLOBAL_BATCH, LARGEST = 2000, 48, 30_000
+CACHE_SIZE = 12_000_000
+FAULTS = ["cut", "stall", "drop", "flip", 429, 500, 503]
+LONGEST_SILENCE_S = 60
+
+
+def rank_main(job):
+    """Reads for ever, compares every byte with what tarfile finds, and prints a line for each batch."""
+    source = {}
+    for shard in Path(job["folder"]).glob("*.tar"):
+        with tarfile.open(shard) as tar:
+            source |= {member.name: tar.extractfile(member).read() for member in tar}
+    dataset = sl.Dataset(
+        job["url"], cache=job["cache"], cache_size=CACHE_SIZE, storage_options={"read_timeout": 1}
+    )
+    loader = sl.Loader(dataset, GLOBAL_BATCH // job["options"]["world_size"], **job["options"])
+    loader.load_state_dict(job["state"])
+    while True:
+        for batch in loader:
+            for key, number, data in zip(batch["__key__"], batch["__index__"], batch["bin"], strict=True):
+                assert int(key) == number and data == source[f"{key}.bin"], f"sample {key} is wrong"
+            print(json.dumps([loader.state_dict(), batch["__index__"][~batch["__pad__"]].tolist()]), flush=True)
+        if loader.epoch % 3 == 0:
+            loader.close()
+
+
+class Job:
+    """Takes its ranks' steps together, as a trainer would, and checks them against a clean local run."""
+
+    def __init__(self, places, seed):
+        self.places, self.options = places, {"shuffle": True, "seed": seed, "arrays": "numpy"}
+        self.clean = sl.Loader(places["folder"], GLOBAL_BATCH, **self.options)
+        self.expected = itertools.chain.from_iterable(itertools.repeat(self.clean))
+        self.state, self.seen, self.epochs = self.clean.state_dict(), [], 0
+        self.ranks, self.heard = [], time.monotonic()
+
+    def start(self, world_size, memory):
+        for rank in range(world_size):
+            options = {**self.options, "rank": rank, "world_size": world_size, "memory": memory}
+            job = json.dumps({**self.places, "options": options, "state": self.state})
+            self.ranks.append(subprocess.Popen([sys.executable, __file__, job], stdout=subprocess.PIPE))
+
+    def step(self):
+        lines = [rank.stdout.readline() for rank in self.ranks]
+        assert all(lines), f"a rank ended or hung after {self.state}"
+        states, rows = zip(*map(json.loads, lines), strict=True)
+        rows, self.heard = sum(rows, []), time.monotonic()
+        assert sorted(rows) == sorted(next(self.expected)["__index__"]), f"another batch after {self.state}"
+        assert all(state == self.clean.state_dict() for state in states), states
+        self.state = states[0]
+        self.seen += rows
+        if self.state["epoch"] > self.epochs:
+            assert sorted(self.seen) == list(range(SAMPLES)), f"epoch {self.epochs} was not exact"
+            self.seen, self.epochs = [], self.epochs + 1
+
+    def kill(self):
+        for rank in list(self.ranks):
+            rank.send_signal(signal.SIGKILL)
+
+    def stop(self):
+        self.kill()
+        while self.ranks:
+            self.ranks.pop().communicate()
+
+
+def run_elastic(job, rng, is_over, counts):
+    while not is_over():
+        job.start(rng.choice([1, 2, 3, 4]), rng.choice(["3MB", "8MB", "64MB"]))
+        for _ in range(rng.randint(1, 120)):
+            job.step()
+        time.sleep(rng.uniform(0, 0.05))
+        job.stop()
+        counts["kills"] += 1
+
+
+def run_steady(job, is_over, usage):
+    job.start(1, "8MB")
+    process = psutil.Process(job.ranks[0].pid)
+    while not is_over() or job.epochs < 4:
+        for _ in range(10):
+            job.step()
+        usage.append((process.memory_info().rss, process.num_threads(), process.num_fds()))
+
+
+def chunks_in(cache):
+    return sorted(path for path in cache.glob("*/*/**/*") if path.is_file())
+
+
+def damage(cache, rng, counts):
+    with contextlib.suppress(FileNotFoundError, IndexError), (path := rng.choice(chunks_in(cache))).open("r+b") as file:
+        size, way = os.fstat(file.fileno()).st_size, rng.choice(["page", "page", "page", "table", "cut", "delete"])
+        if way == "delete":
+            path.unlink()
+        elif way == "cut":
+            file.truncate(rng.randint(0, size))
+        elif size:
+            file.seek(rng.randrange(min(size, 4096) if way == "table" else size))
+            file.write(rng.randbytes(min(64, size - file.tell())))
+        counts[f"cache {way}"] += 1
+
+
+def script(rng, counts):
+    def fault(request):
+        chosen = rng.choice(FAULTS) if rng.random() < 0.05 else None
+        first, _, last = request.headers.get("Range", "bytes=0-0").removeprefix("bytes=").partition("-")
+        # A sample that fails its checksum is read once more by itself, and a second failure is an error.
+        if chosen == "flip" and int(last) - int(first) < LARGEST + 1024:
+            return None
+        counts["requests"] += 1
+        counts.update([f"store {chosen}"] if chosen else [])
+        return chosen
+
+    return fault
+
+
+def check_flat(usage):
+    """The median of the last quarter against the second's. Pools of threads and connections come and go."""
+    quarter, found = len(usage) // 4, {}
+    for at, (name, slack) in enumerate([("memory", 20e6), ("threads", 16), ("descriptors", 24)]):
+        early, late = (statistics.median(it[at] for it in part) for part in (usage[quarter : 2 * quarter], usage[-quarter:]))
+        assert late <= early + slack, f"{name} grew from {early} to {late}"
+        found[name] = [early, late]
+    return found
+
+
+def soak(work, seconds, seed):
+    from concurrent.futures import ThreadPoolExecutor
+
+    from scripted import Scripted
+
+    rng, counts, usage, cache = random.Random(seed), collections.Counter(), [], work / "cache"
+    with sl.Writer(work / "shards", shard_size="5MB") as writer:
+        for number in range(SAMPLES):
+            writer.write({"__key__": f"{number:06d}", "bin": rng.randbytes(rng.randint(1, LARGEST))})
+    end = time.monotonic() + seconds
+    with Scripted(work) as server, ThreadPoolExecutor(2) as pool:
+        server.script = script(random.Random(seed + 1), counts)
+        places = {"folder": str(work / "shards"), "url": f"{server.url}/shards", "cache": str(cache)}
+        jobs, is_over = [Job(places, seed), Job(places, seed + 1)], lambda: time.monotonic() > end
+        running = [
+            pool.submit(run_elastic, jobs[0], random.Random(seed + 2), is_over, counts),
+            pool.submit(run_steady, jobs[1], is_over, usage),
+        ]
+        try:
+            while live := [job for job, it in zip(jobs, running, strict=True) if not it.done() or it.result()]:
+                time.sleep(0.1)
+                damage(cache, rng, counts)
+                server.requests.clear()
+                assert all(time.monotonic() - job.heard < LONGEST_SILENCE_S for job in live), "a job hangs"
+        finally:
+            end = 0
+            for job in jobs:
+                job.kill()
+    for job in jobs:
+        job.stop()
+    held = sum(path.stat().st_size for path in chunks_in(cache))
+    assert held <= 1.05 * CACHE_SIZE, f"the cache holds {held} bytes"
+    return {"epochs": [job.epochs for job in jobs], **dict(sorted(counts.items())), **check_flat(usage)}
+
+
+if __name__ == "__main__":
+    if sys.argv[1].startswith("{"):
+        rank_main(json.loads(sys.argv[1]))
+    sys.path.append(str(Path(__file__).parents[1] / "benches"))
+    os.environ["NO_PROXY"] = os.environ["no_proxy"] = "127.0.0.1"
+    with tempfile.TemporaryDirectory() as folder:
+        print(json.dumps(soak(Path(folder), float(sys.argv[1]), int([*sys.argv, 0][2])), indent=1))
