@@ -58,23 +58,33 @@ def test_every_way_of_stopping_leaves_nothing_running(numbered, url, mode, remot
     output_of(python(code, url if remote else numbered))
 
 
-def test_many_broken_epochs_keep_memory_threads_and_descriptors_flat(tmp_path):
+@pytest.mark.parametrize("remote", [False, True])
+def test_many_broken_epochs_keep_memory_threads_and_descriptors_flat(server, remote):
     code = """
-        import psutil
-        loader, me = sl.Loader(sys.argv[1], 8, shuffle=True, arrays="numpy"), psutil.Process()
+        import psutil, time
+        me = psutil.Process()
+        idle = me.num_threads()
+        # The first read through the I/O threads leaves tokio's one pair of signal sockets open for good.
+        # A local file takes that way only when it happens to be slow, so it is taken here for certain.
+        sl.Dataset(sys.argv[2])[0]
+        loader = sl.Loader(sys.argv[1], 8, shuffle=True, arrays="numpy", memory="8MB")
         for epoch in range(230):
             for _ in zip(range(3), loader):
                 pass
             if epoch in (29, 229):
+                deadline = time.monotonic() + 10
+                while me.num_threads() > idle and time.monotonic() < deadline:
+                    time.sleep(0.01)
                 print(me.memory_info().rss, me.num_threads(), me.num_fds())
     """
+    folder, url = write_numbered(server.folder / "s", 300, size=100_000), f"{server.url}/s"
     early, late = (
         list(map(int, line.split()))
-        for line in output_of(python(code, write_numbered(tmp_path / "s", 300, size=100_000))).splitlines()
+        for line in output_of(python(code, url if remote else folder, url)).splitlines()
     )
     # Each epoch maps over 3 MB of slots, so keeping even a tenth of them would show.
     assert late[0] - early[0] < 30e6
-    assert late[1] <= early[1] + 1 and late[2] <= early[2]
+    assert late[1] <= early[1] and late[2] <= early[2]
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -159,6 +169,14 @@ def test_going_on_after_close_or_a_loaded_state_is_an_error_and_not_an_early_end
             next(iterator)
 
 
+def test_loading_its_own_state_finishes_an_epoch_that_was_closed(numbered):
+    loader = load(numbered, 500, shuffle=True)
+    seen = checked([next(iter(loader))])
+    loader.close()
+    loader.load_state_dict(loader.state_dict())
+    assert sorted(seen + checked(loader)) == list(range(3000))
+
+
 def test_a_look_at_another_batch_does_not_shorten_the_epoch(numbered):
     loader, seen = load(numbered, 500, shuffle=True), []
     for batch in loader:
@@ -170,7 +188,7 @@ def test_a_look_at_another_batch_does_not_shorten_the_epoch(numbered):
 def test_a_copy_goes_on_from_the_same_place(numbered):
     loader = load(numbered, 500, shuffle=True)
     list(loader)
-    assert indices(copy.deepcopy(loader)) == indices(loader)
+    assert indices(copy.deepcopy(copy.deepcopy(loader))) == indices(loader)
 
 
 class Wrapped(torch.utils.data.IterableDataset):
