@@ -393,3 +393,16 @@ def test_cached_pixels_give_the_same_batches_whatever_the_cache_holds(photos, tm
     assert np.abs(first.astype(int) - plain).mean() <= (6 if side else 0)
     with pytest.raises(ValueError, match="needs an indexed dataset with a cache"):
         decoded(photos[0], sl.Image(cache=True))
+
+
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+def test_any_size_resizes_and_flips_as_in_pillow(tmp_path, interpolation, mode):
+    rng = random.Random(0)
+    images = [picture(rng.randint(8, 400), rng.randint(1, 400), seed).convert(mode) for seed in range(12)]
+    data = write_samples(tmp_path / "s", [{"png": image} for image in images])
+    for height, width in [(1, 11), (33, 32), (64, 45), (95, 257)]:
+        field = sl.Image(size=(height, width), hflip=1, interpolation=interpolation, mode=mode)
+        for ours, image in zip(decoded(data, field), images, strict=True):
+            theirs = image.resize((width, height), getattr(PIL.Image, interpolation.upper()))
+            assert difference(ours, PIL.ImageOps.mirror(theirs)) < 0.5

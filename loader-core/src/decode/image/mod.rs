@@ -9,6 +9,8 @@ mod kept;
 mod pixels;
 mod resample;
 mod tiff;
+#[cfg(target_arch = "x86_64")]
+mod tiles;
 
 use std::sync::Arc;
 

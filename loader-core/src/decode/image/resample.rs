@@ -1,5 +1,7 @@
 //! Scales, crops and flips pixels as Pillow does.
 
+use std::ops::Range;
+
 use fast_image_resize::images::{TypedCroppedImage, TypedCroppedImageMut, TypedImage, TypedImageRef};
 use fast_image_resize::pixels::{U8, U8x3, U8x4};
 use fast_image_resize::{FilterType, PixelTrait, ResizeAlg, ResizeOptions, Resizer};
@@ -24,7 +26,11 @@ impl Interpolation {
 }
 
 #[derive(Default)]
-pub struct Resampler(Resizer);
+pub struct Resampler {
+    general: Resizer,
+    #[cfg(target_arch = "x86_64")]
+    tiles: super::tiles::Tiles,
+}
 
 impl Resampler {
     /// Writes all of `out`, which has the size of the view's window.
@@ -37,6 +43,8 @@ impl Resampler {
     ) -> Result<()> {
         if [view.x, view.y].iter().any(|axis| axis.visible().len() < axis.window as usize) {
             out.fill(0);
+        } else if self.in_tiles(pixels, view, interpolation, out).is_some() {
+            return Ok(());
         }
         let done = match (interpolation, pixels.channels) {
             (Interpolation::Nearest, _) => {
@@ -53,6 +61,37 @@ impl Resampler {
                 .for_each(|row| flip(row, pixels.channels));
         }
         Ok(())
+    }
+
+    #[cfg(not(target_arch = "x86_64"))]
+    fn in_tiles(&mut self, _: &Pixels<'_>, _: &View, _: Interpolation, _: &mut [u8]) -> Option<()> {
+        None
+    }
+
+    /// Alpha needs the general resizer, which weights colours by it.
+    #[cfg(target_arch = "x86_64")]
+    fn in_tiles(
+        &mut self,
+        pixels: &Pixels<'_>,
+        view: &View,
+        interpolation: Interpolation,
+        out: &mut [u8],
+    ) -> Option<()> {
+        use super::tiles::{Job, Scale};
+        let (channels, stride) = (pixels.channels, pixels.width as usize * pixels.channels);
+        (interpolation != Interpolation::Nearest && matches!(channels, 1 | 3)).then_some(())?;
+        let [columns, rows] = view.needed(interpolation.radius(), pixels.zoom);
+        let scale = |axis: Axis, zoom, held: &Range<u32>| {
+            let (start, length) = edges(axis, zoom, held);
+            Scale { start, length, pixels: held.len(), count: axis.window as usize }
+        };
+        let (across, down) = (scale(view.x, pixels.zoom[0], &columns), scale(view.y, pixels.zoom[1], &rows));
+        // Pixels that are only cut out are quicker copied.
+        [across, down].iter().any(|it| it.length != it.count as f64).then_some(())?;
+        let first =
+            (rows.start - pixels.top) as usize * stride + (columns.start - pixels.left) as usize * channels;
+        let job = Job { source: &pixels.data[first..], stride, channels, across, down, flip: view.flip };
+        self.tiles.run(&job, interpolation, out)
     }
 
     fn filter<P: PixelTrait>(
@@ -85,12 +124,6 @@ impl Resampler {
         )
         .ok()?;
 
-        let edges = |axis: Axis, zoom, held: &std::ops::Range<u32>| {
-            let [start, end] = [axis.visible().start, axis.visible().end]
-                .map(|edge| axis.edge(edge, zoom) - f64::from(held.start));
-            // Rounding must not put the end a hair outside the image.
-            (start, if start + (end - start) > held.len() as f64 { end - start - 1e-6 } else { end - start })
-        };
         let ((left, width), (top, height)) =
             (edges(view.x, pixels.zoom[0], &columns), edges(view.y, pixels.zoom[1], &rows));
         let filter = if interpolation == Interpolation::Bicubic {
@@ -100,8 +133,16 @@ impl Resampler {
         };
         let options =
             ResizeOptions::new().resize_alg(ResizeAlg::Convolution(filter)).crop(left, top, width, height);
-        self.0.resize_typed(&source, &mut target, &options).ok()
+        self.general.resize_typed(&source, &mut target, &options).ok()
     }
+}
+
+/// The start and length of what is visible, among the `held` pixels.
+fn edges(axis: Axis, zoom: f64, held: &Range<u32>) -> (f64, f64) {
+    let [start, end] =
+        [axis.visible().start, axis.visible().end].map(|edge| axis.edge(edge, zoom) - f64::from(held.start));
+    // Rounding must not put the end a hair outside the image.
+    (start, if start + (end - start) > held.len() as f64 { end - start - 1e-6 } else { end - start })
 }
 
 fn nearest(pixels: &Pixels<'_>, view: &View, out: &mut [u8]) {
