@@ -17,7 +17,6 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-import threading
 import time
 from pathlib import Path
 
@@ -46,7 +45,9 @@ def rank_main(job):
         for batch in loader:
             for key, number, data in zip(batch["__key__"], batch["__index__"], batch["bin"], strict=True):
                 assert int(key) == number and data == source[f"{key}.bin"], f"sample {key} is wrong"
-            print(json.dumps([loader.state_dict(), batch["__index__"][~batch["__pad__"]].tolist()]), flush=True)
+            print(
+                json.dumps([loader.state_dict(), batch["__index__"][~batch["__pad__"]].tolist()]), flush=True
+            )
         if loader.epoch % 3 == 0:
             loader.close()
 
@@ -114,8 +115,14 @@ def chunks_in(cache):
 
 
 def damage(cache, rng, counts):
-    with contextlib.suppress(FileNotFoundError, IndexError), (path := rng.choice(chunks_in(cache))).open("r+b") as file:
-        size, way = os.fstat(file.fileno()).st_size, rng.choice(["page", "page", "page", "table", "cut", "delete"])
+    with (
+        contextlib.suppress(FileNotFoundError, IndexError),
+        (path := rng.choice(chunks_in(cache))).open("r+b") as file,
+    ):
+        size, way = (
+            os.fstat(file.fileno()).st_size,
+            rng.choice(["page", "page", "page", "table", "cut", "delete"]),
+        )
         if way == "delete":
             path.unlink()
         elif way == "cut":
@@ -144,7 +151,10 @@ def check_flat(usage):
     """The median of the last quarter against the second's. Pools of threads and connections come and go."""
     quarter, found = len(usage) // 4, {}
     for at, (name, slack) in enumerate([("memory", 20e6), ("threads", 16), ("descriptors", 24)]):
-        early, late = (statistics.median(it[at] for it in part) for part in (usage[quarter : 2 * quarter], usage[-quarter:]))
+        early, late = (
+            statistics.median(it[at] for it in part)
+            for part in (usage[quarter : 2 * quarter], usage[-quarter:])
+        )
         assert late <= early + slack, f"{name} grew from {early} to {late}"
         found[name] = [early, late]
     return found
@@ -169,7 +179,9 @@ def soak(work, seconds, seed):
             pool.submit(run_steady, jobs[1], is_over, usage),
         ]
         try:
-            while live := [job for job, it in zip(jobs, running, strict=True) if not it.done() or it.result()]:
+            while live := [
+                job for job, it in zip(jobs, running, strict=True) if not it.done() or it.result()
+            ]:
                 time.sleep(0.1)
                 damage(cache, rng, counts)
                 server.requests.clear()

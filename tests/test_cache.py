@@ -99,9 +99,7 @@ def test_a_dataset_that_is_no_longer_used_makes_room(server, url, cache):
         len(checked(load(sl.Dataset(other, cache=cache, cache_size=TOTAL * 1.1), 8), SIZE, salt=1)) == COUNT
     )
     eventually(lambda: not any(it["in_use"] for it in tool_json("cache", cache)["datasets"]))
-    # Reads that race for the last room may go unstored, so filling a full cache can take two epochs.
-    for _ in range(2):
-        epoch(server, url, cache, TOTAL * 1.1)
+    epoch(server, url, cache, TOTAL * 1.1)
     assert epoch(server, url, cache, TOTAL * 1.1, number=1) < 0.01
 
 

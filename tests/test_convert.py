@@ -248,3 +248,17 @@ def test_rows_and_files_without_a_partner_are_reported(tmp_path):
 )
 def test_a_table_that_would_mislabel_is_refused(tmp_path, table, message):
     assert message in labelled(tmp_path, table, files=PICTURES | {"other/a.jpg": ""}, status=1).stderr
+
+
+def test_labels_that_only_look_like_numbers_are_not_changed_in_silence(tmp_path):
+    files = write_files(tmp_path / "files", {f"{name}.bin": "x" for name in "abc"})
+    tables = write_files(
+        tmp_path,
+        {
+            "lists.csv": 'file,labels\na.bin,"1,5"\nb.bin,"1,10"\nc.bin,2',
+            "gap.csv": "file,label\na.bin,2\nb.bin,10\nc.bin,n/a",
+        },
+    )
+    tool("pack", files, tmp_path / "lists", "--labels", tables / "lists.csv")
+    assert json.loads(contents(tmp_path / "lists")["b"]["json"])["labels"] == "1,10"
+    assert '"n/a" is not' in tool("pack", files, tmp_path / "gap", "--labels", tables / "gap.csv").stderr

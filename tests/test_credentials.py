@@ -10,7 +10,7 @@ import time
 import pytest
 
 import shardline as sl
-from helpers import checked, load, write_files
+from helpers import checked, load, tool, write_files
 
 
 def stamp(seconds):
@@ -175,3 +175,26 @@ def test_the_buckets_region_is_discovered(aws):
     )
     assert dataset[5]["cls"] == b"5"
     assert [signer(request)[1] for request in aws.requests] == ["us-east-1", *["eu-west-3"] * 3]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "s3://KEY:SECRET/x@bucket/data",
+        "s3://KEY:1/SECRET@bucket/data",
+        'pipe:AUTH="Bearer SECRET" false x.tar',
+    ],
+)
+def test_a_secret_written_into_a_source_is_not_shown(source, caplog):
+    with pytest.raises((ValueError, sl.ShardlineError)) as caught:
+        list(sl.Dataset(source))
+    assert "SECRET" not in str(caught.value) + caplog.text
+
+
+def test_a_buckets_manifest_cannot_send_its_token_to_a_web_server(server, numbered, monkeypatch):
+    (server.folder / "web").symlink_to(numbered)
+    tool("index", f"{server.url}/web/shard-000000.tar", "--output", server.folder / "bucket/index")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+    assert sl.Dataset("s3://bucket/index", storage_options={"token": "SECRET"})[5]["cls"] == b"5"
+    headers = [str(it.headers) for it in server.requests if it.path.startswith("/web")]
+    assert headers and not any("SECRET" in it for it in headers)

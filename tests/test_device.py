@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import types
 import weakref
 
 import numpy as np
@@ -35,8 +36,8 @@ def lent(monkeypatch):
         storages.append(weakref.ref(tensor.untyped_storage()))
         return tensor
 
-    monkeypatch.setattr(_device, "pinned_allocator", lambda: allocate)
-    monkeypatch.setattr(_device, "pin", lambda batch: batch)
+    pinner = types.SimpleNamespace(allocate=allocate, pin=lambda batch: batch)
+    monkeypatch.setattr(_device, "pinner", lambda device: pinner)
     return storages
 
 
@@ -134,3 +135,31 @@ def test_batches_stay_right_while_the_callers_stream_lags(images, device):
             sums.append(batch["image"].to("cuda", non_blocking=True).float().mean((1, 2, 3)))
     torch.cuda.synchronize()
     assert torch.cat(sums).tolist() == list(range(200))
+
+
+@pytest.mark.cuda
+def test_gpu_memory_stays_flat_over_epochs(images):
+    loader, reserved = sl.Loader(images, 50, fields={"x": sl.Image(size=512)}, device="cuda"), []
+    for _ in range(20):
+        for _ in loader:
+            torch.cuda.synchronize()
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] - reserved[0] < 3 * 50 * 3 * 512 * 512
+
+
+@pytest.mark.cuda
+def test_a_default_device_changes_nothing_and_the_cpu_pins_nothing(images):
+    with torch.device("cuda"):
+        assert sl.Loader(images, 4, fields=FIELDS).peek()["image"].is_pinned()
+    assert not sl.Loader(images, 4, fields=FIELDS, device="cpu").peek()["image"].is_pinned()
+
+
+@pytest.mark.cuda
+def test_a_mapping_that_shares_its_contents_with_its_copy_reaches_the_gpu(images):
+    class Shared(collections.UserDict):
+        def __copy__(self):
+            return self
+
+    assert (
+        sl.Loader(images, 4, collate_fn=lambda _: Shared(x=torch.ones(1)), device="cuda").peek()["x"].is_cuda
+    )

@@ -132,3 +132,19 @@ def test_a_pickled_dataset_notices_that_its_shards_changed(tmp_path):
     write_numbered(tmp_path / "s", 5, salt=1, overwrite=True)
     with pytest.raises(sl.DataError, match="changed since"):
         pickle.loads(pickled)
+
+
+def test_a_mix_that_moves_between_epochs_has_no_subsets(sources):
+    with pytest.raises(ValueError, match="take subsets of its sources"):
+        sl.Mix(sources, shares=[0.7, 0.3]).subset(range(100))
+    assert len(sl.Mix(sources, repeats=[1, 2]).subset(range(100))) == 100
+
+
+@pytest.mark.parametrize(
+    "pattern", ["shard-*.tar", "shard-00000{0..1}.tar", "shard-000000.tar::shard-000001.tar"]
+)
+def test_a_relative_pattern_is_unpickled_in_another_folder(numbered, monkeypatch, pattern):
+    monkeypatch.chdir(numbered)
+    pickled = pickle.dumps(sl.Dataset(pattern))
+    monkeypatch.chdir("/")
+    assert pickle.loads(pickled)[3]["cls"] == b"3"

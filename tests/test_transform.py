@@ -294,3 +294,37 @@ def test_skipping_does_not_hide_a_lost_shard(copied):
     (copied / "shard-000001.tar").unlink()
     with pytest.raises(FileNotFoundError):
         list(load(copied, 10, on_error="skip", max_skipped=1))
+
+
+@workers
+@pytest.mark.parametrize("longer", [1, 9])
+def test_a_substitute_is_padded_with_its_batch(tmp_path, num_workers, longer):
+    lengths = [2, 4, 3, 0, longer]
+    data = write_samples(tmp_path / "s", [{"bin": bytes([7] * length)} for length in lengths])
+
+    def keep(sample):
+        if sample["x_length"] == 0:
+            raise sl.Skip
+        return sample
+
+    fields = {"x": sl.Array("bin", raw_dtype="uint8", pad=1)}
+    batch = load(data, 4, fields=fields, transform=keep, num_workers=num_workers).peek()
+    assert batch["x"].tolist() == [[7] * n + [1] * (max(4, longer) - n) for n in (2, 4, 3, longer)]
+
+
+def test_a_substitute_may_have_other_members_than_its_batch(tmp_path):
+    def keep(sample):
+        if sample["__key__"] == "s1":
+            raise sl.Skip
+        return sample
+
+    batch = load(
+        write_samples(tmp_path / "s", [{"a": b"0"}, {"a": b"1"}, {"b": b"2"}]), 2, transform=keep
+    ).peek()
+    assert (batch["a"], batch["b"]) == ([b"0", None], [None, b"2"])
+
+
+def test_kept_batches_from_workers_never_change(numbered):
+    fill = lambda sample: np.full(5000, sample["__index__"])
+    batches = list(load(numbered, 100, transform=fill, num_workers=2))
+    assert (np.concatenate(batches) == np.arange(3000)[:, None]).all()

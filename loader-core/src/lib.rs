@@ -14,6 +14,7 @@ pub mod interrupt;
 pub mod order;
 pub mod parallel;
 pub mod pipeline;
+pub mod pool;
 pub mod process;
 pub mod progress;
 pub mod review;
@@ -25,5 +26,8 @@ pub mod sync;
 pub mod telemetry;
 pub mod text;
 pub mod write;
+
+// The tests of interleavings put other locks here.
+use std::sync as locks;
 
 pub use error::{Error, Kind, Result};

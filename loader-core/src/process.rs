@@ -39,6 +39,11 @@ impl<T> Drop for PerProcess<T> {
     }
 }
 
+/// An environment variable, unless it is empty.
+pub fn exported(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
 /// The cores that this process may use, by its affinity mask and cgroup.
 pub fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)

@@ -93,6 +93,11 @@ impl Ring {
         self.loans.lock().push(loan);
     }
 
+    /// Gives up the loans that have not been used.
+    pub fn recall(&self) -> Vec<Loan> {
+        std::mem::take(&mut self.loans.lock())
+    }
+
     /// The loans of `length` bytes that have not been used yet.
     pub fn loans_of(&self, length: usize) -> usize {
         self.loans.lock().iter().filter(|loan| loan.length == length).count()
@@ -177,15 +182,6 @@ impl Slot {
         let mut words = vec![0u64; length.div_ceil(8)];
         let start = NonNull::new(words.as_mut_ptr().cast()).expect("a vector's pointer is never null");
         Self { start, length, capacity: words.len() * 8, memory: Memory::Ordinary(words) }
-    }
-
-    /// A private view of a file that no process will change again.
-    pub fn of_file(file: &std::fs::File) -> Result<Self> {
-        // SAFETY: the caller's file is ours alone and finished, so it cannot shrink under the map.
-        let map = unsafe { memmap2::MmapOptions::new().map_copy(file) };
-        let mut map = map.map_err(|cause| Error::io("map", "a batch from another process", cause))?;
-        let (start, length) = (NonNull::from(&mut map[..]).cast(), map.len());
-        Ok(Self { start, length, capacity: length, memory: Memory::Own(Some(map), Weak::new()) })
     }
 
     /// An ordinary slot that holds these elements.
@@ -273,40 +269,5 @@ impl Part {
     /// The slot, if these are all of its parts.
     pub fn join(parts: impl Iterator<Item = Self>) -> Option<Slot> {
         parts.map(|part| Arc::into_inner(part.slot)).last()?
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_slot_is_reused_only_after_it_is_dropped() {
-        let ring = Ring::new(1 << 20);
-        let first = ring.take(5000).unwrap();
-        let address = first.raw().0;
-        assert!((address.as_ptr() as usize).is_multiple_of(PAGE));
-        let second = ring.take(5000).unwrap();
-        assert_ne!(second.raw().0, address);
-        drop(first);
-        assert_eq!(ring.take(6000).unwrap().raw().0, address);
-    }
-
-    #[test]
-    fn spare_slots_stay_within_their_limit() {
-        let ring = Ring::new(3 * PAGE as u64);
-        drop((0..10).map(|_| ring.take(PAGE).unwrap()).collect::<Vec<_>>());
-        assert_eq!(ring.mapped(), 3 * PAGE as u64);
-    }
-
-    #[test]
-    fn parts_written_on_threads_join_into_the_slot() {
-        let mut parts = Ring::new(0).take(6).unwrap().split([1, 2, 3].into_iter());
-        std::thread::scope(|scope| {
-            for (value, part) in (1..).zip(&mut parts) {
-                scope.spawn(move || part.bytes_mut().fill(value));
-            }
-        });
-        assert_eq!(Part::join(parts.into_iter()).unwrap().bytes(), [1, 2, 2, 3, 3, 3]);
     }
 }

@@ -1,13 +1,10 @@
 //! A slot, as Python sees it.
 
 use std::ffi::c_int;
-use std::os::fd::BorrowedFd;
 
 use loader_core::ring::Slot;
 use pyo3::ffi;
 use pyo3::prelude::*;
-
-use crate::call::attached;
 
 /// Bytes that arrays can view. The slot returns to its ring when this object dies, and not when an
 /// export is released: numpy and torch release theirs early, and keep a reference instead.
@@ -17,14 +14,6 @@ pub struct Buffer(pub Slot);
 #[allow(unsafe_code)]
 #[pymethods]
 impl Buffer {
-    /// Maps a file that another process has finished writing. The descriptor stays the caller's.
-    #[staticmethod]
-    fn of_file(py: Python<'_>, descriptor: i32) -> PyResult<Self> {
-        // SAFETY: the caller holds the descriptor open during this call.
-        let file = unsafe { BorrowedFd::borrow_raw(descriptor) }.try_clone_to_owned()?.into();
-        attached(py, || Slot::of_file(&file).map(Self))
-    }
-
     /// The object that lent this memory, if one did.
     #[getter]
     fn owner(&self, py: Python<'_>) -> Option<Py<PyAny>> {

@@ -14,6 +14,7 @@ use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 
 use crate::batch::Batch;
+use crate::buffer::Buffer;
 use crate::call::{attached, detached, from_json};
 use crate::data::Data;
 use crate::stats::Recorder;
@@ -148,6 +149,15 @@ impl Engine {
 
     fn loans(&self) -> (Vec<usize>, usize) {
         self.0.loans()
+    }
+
+    /// A slot of the ring, holding whatever its last user left.
+    fn slot(&self, py: Python<'_>, length: usize) -> PyResult<Buffer> {
+        detached(py, || self.0.ring().take(length).map(Buffer))
+    }
+
+    fn recall(&self) {
+        drop(self.0.ring().recall());
     }
 
     fn unused_loans(&self, length: usize) -> usize {

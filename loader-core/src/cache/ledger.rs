@@ -163,9 +163,14 @@ impl Ledger<'_> {
             .map(|()| total)
     }
 
+    /// The total, counted again if it is damaged.
+    pub fn total(&self) -> io::Result<u64> {
+        read_total(&self.file.0).map_or_else(|| self.evict(u64::MAX, u64::MAX), Ok)
+    }
+
     /// Adds room for `pages` to a chunk file if the limit allows, and says where the room is.
     pub fn grow(&self, chunk: &File, pages: u64, limit: u64) -> io::Result<Option<u64>> {
-        let total = read_total(&self.file.0).map_or_else(|| self.evict(u64::MAX, u64::MAX), Ok)?;
+        let total = self.total()?;
         let found = chunk.metadata()?;
         let at = TABLE + found.len().saturating_sub(TABLE).next_multiple_of(PAGE);
         let grown = total + (at + pages * PAGE - found.len());

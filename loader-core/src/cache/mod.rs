@@ -24,7 +24,7 @@ use self::ledger::Folder;
 pub use self::read::Cached;
 pub use self::records::Records;
 use crate::format::Digest;
-use crate::process::PerProcess;
+use crate::process::{PerProcess, exported};
 use crate::store::Location;
 use crate::sync::Mutex;
 use crate::{Error, Result, ensure, error, text};
@@ -43,7 +43,6 @@ pub struct Settings {
 impl Settings {
     /// The arguments, with `SHARDLINE_CACHE` and `SHARDLINE_CACHE_SIZE` for those that are missing.
     pub fn resolve(directory: Option<&Path>, limit: Option<u64>) -> Result<Option<Self>> {
-        let exported = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
         let Some(directory) =
             directory.map(Path::to_owned).or_else(|| exported("SHARDLINE_CACHE").map(Into::into))
         else {
@@ -82,6 +81,12 @@ struct State {
     failed: Mutex<Option<Instant>>,
     /// When eviction last found nothing more to remove.
     exhausted: Mutex<Option<Instant>>,
+    /// Threads queue here for the ledger, so that only another process can keep one waiting too long.
+    turn: Mutex<()>,
+}
+
+fn is_recent(event: &Mutex<Option<Instant>>) -> bool {
+    event.lock().is_some_and(|at| at.elapsed() < REST)
 }
 
 impl Cache {
@@ -121,40 +126,40 @@ impl Cache {
         }
     }
 
-    /// Whether `pages` more would fit, after evicting what may be evicted.
+    /// Whether `pages` more may fit, perhaps after evicting. It reserves nothing.
     fn admits(&self, pages: u64) -> bool {
         let state = self.state.get();
+        let fits = || self.folder.total().unwrap_or(0) + TABLE + pages * PAGE <= self.limit(&state);
+        !is_recent(&state.failed) && (!is_recent(&state.exhausted) || fits())
+    }
+
+    /// Adds room for `pages` to a file, and says where it is. Evicting and growing are one step, so that
+    /// no other reader takes the room between them.
+    fn grow(&self, file: &File, pages: u64) -> Option<u64> {
+        let state = self.state.get();
         let (limit, needed) = (self.limit(&state), TABLE + pages * PAGE);
-        let fits = || self.folder.total().unwrap_or(0) + needed <= limit;
-        if state.failed.lock().is_some_and(|at| at.elapsed() < REST) {
-            return false;
-        }
-        if fits() {
-            return true;
-        }
-        let mut exhausted = state.exhausted.lock();
-        if fits() || exhausted.is_some_and(|at| at.elapsed() < REST) {
-            return fits();
-        }
-        // Each count reads the whole folder, so it makes room for more than this once.
-        let wanted = limit.saturating_sub(needed.max(limit / 20));
-        // Only the first count enforces this process's limit on datasets in use.
-        let required = if exhausted.is_none() { limit } else { u64::MAX };
-        let total = self.with_ledger(|ledger| ledger.evict(wanted, required).map(Some));
-        if total.is_none_or(|total| total > wanted) {
-            *exhausted = Some(Instant::now());
-        }
-        fits()
+        self.with_ledger(|ledger| {
+            if ledger.total()? + needed > limit && !is_recent(&state.exhausted) {
+                // Each count reads the whole folder, so it makes room for more than this once.
+                let wanted = limit.saturating_sub(needed.max(limit / 20));
+                // Only the first count enforces this process's limit on datasets in use.
+                let required = if state.exhausted.lock().is_none() { limit } else { u64::MAX };
+                if ledger.evict(wanted.max(1), required)? > wanted {
+                    *state.exhausted.lock() = Some(Instant::now());
+                }
+            }
+            ledger.grow(file, pages, limit)
+        })
     }
 
     fn with_ledger<T>(&self, work: impl FnOnce(&ledger::Ledger<'_>) -> io::Result<Option<T>>) -> Option<T> {
-        let done = self.folder.ledger(LEDGER_PATIENCE).and_then(|ledger| match ledger {
-            Some(ledger) => work(&ledger),
-            None => {
-                *self.state.get().failed.lock() = Some(Instant::now());
-                Ok(None)
-            }
-        });
+        let state = self.state.get();
+        let _turn = state.turn.lock();
+        if is_recent(&state.failed) {
+            return None;
+        }
+        let locked = || io::Error::other("another process keeps it locked");
+        let done = self.folder.ledger(LEDGER_PATIENCE).and_then(|ledger| work(&ledger.ok_or_else(locked)?));
         done.inspect_err(|cause| self.fail(cause)).ok()?
     }
 }

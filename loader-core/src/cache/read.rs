@@ -9,10 +9,11 @@ use futures_util::future::try_join_all;
 
 use super::Cache;
 use super::chunk::{Chunk, PAGE, PAGES, Pages};
+use crate::Result;
 use crate::format::{Digest, Digester};
+use crate::pool::{Buffer, Pool};
 use crate::stats::Meter;
 use crate::store::{Object, Parts, net};
-use crate::{Result, ring};
 
 /// How long to wait for pages that another reader is fetching. It may be suspended.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -31,7 +32,8 @@ struct Read {
     /// The bytes that the caller wants.
     wanted: Range<u64>,
     /// The whole pages around them.
-    buffer: Vec<u8>,
+    buffer: Buffer,
+    pool: Pool,
     /// Pages not yet in the buffer. No range crosses from one chunk to the next.
     missing: Vec<Range<u64>>,
     /// Pages that this read has locked, and must fetch and store.
@@ -76,11 +78,18 @@ impl Cached {
         ((all - found.sum::<u64>()) * PAGE).min(bytes.end - bytes.start)
     }
 
-    pub async fn read(&self, object: &Arc<Object>, parts: Parts, meter: &Arc<Meter>) -> Result<Vec<Vec<u8>>> {
+    pub async fn read(
+        &self,
+        object: &Arc<Object>,
+        parts: Parts,
+        pool: &Pool,
+        meter: &Arc<Meter>,
+    ) -> Result<Vec<Buffer>> {
         let wanted = parts[0].start..parts[parts.len() - 1].end;
         let (missing, (buffer, locked, passing)) = (pages_by_chunk(&wanted), Default::default());
-        let mut read = Read { cached: self.clone(), wanted, buffer, missing, locked, passing };
-        let (start, parts) = (Instant::now(), Arc::new(parts));
+        let mut read =
+            Read { cached: self.clone(), wanted, buffer, pool: pool.clone(), missing, locked, passing };
+        let (mut start, parts) = (Instant::now(), Arc::new(parts));
         let mut fetched = Vec::new();
         loop {
             let (parts, own_meter) = (parts.clone(), meter.clone());
@@ -96,7 +105,7 @@ impl Cached {
                 return Ok(buffers);
             }
             let fetch = |range: Range<u64>| async move {
-                Ok((range.start, object.read(vec![range], meter).await?.swap_remove(0)))
+                Ok((range.start, object.read(vec![range], pool, meter).await?.swap_remove(0)))
             };
             fetched = try_join_all(read.to_fetch().into_iter().map(fetch)).await?;
             if fetched.is_empty() {
@@ -105,6 +114,8 @@ impl Cached {
                     (start.elapsed() / 8).clamp(Duration::from_millis(1), Duration::from_millis(50)),
                 )
                 .await;
+            } else {
+                start = Instant::now();
             }
         }
     }
@@ -146,8 +157,9 @@ impl Read {
     /// Looks for the missing pages, and decides who will fetch those that are absent.
     fn look(&mut self, patient: bool, meter: &Meter) -> Result<()> {
         if self.buffer.is_empty() {
-            self.buffer =
-                ring::zeroed(self.wanted.end.next_multiple_of(PAGE).min(self.cached.size) - self.origin())?;
+            self.buffer = self
+                .pool
+                .take(self.wanted.end.next_multiple_of(PAGE).min(self.cached.size) - self.origin())?;
         }
         for pages in std::mem::take(&mut self.missing) {
             let absent = match self.cached.chunk(pages.start, false) {
@@ -197,26 +209,23 @@ impl Read {
         ranges
     }
 
-    fn store(&mut self, fetched: Vec<(u64, Vec<u8>)>) {
+    fn store(&mut self, fetched: Vec<(u64, Buffer)>) {
         let (origin, cache) = (self.origin(), self.cached.cache.clone());
         for (start, bytes) in fetched {
             self.buffer[(start - origin) as usize..][..bytes.len()].copy_from_slice(&bytes);
         }
         self.passing.clear();
         for (chunk, pages) in std::mem::take(&mut self.locked) {
-            let (count, limit) = (pages.end - pages.start, cache.limit(&cache.state.get()));
-            let room = cache
-                .admits(count)
-                .then(|| cache.with_ledger(|ledger| ledger.grow(chunk.file(), count, limit)));
-            if let Some(Err(cause)) = room.flatten().map(|at| chunk.write(self.pages(pages), at)) {
+            let room = cache.grow(chunk.file(), pages.end - pages.start);
+            if let Some(Err(cause)) = room.map(|at| chunk.write(self.pages(pages), at)) {
                 cache.fail(&cause);
             }
         }
     }
 
-    fn cut(&self, parts: &[Range<u64>]) -> Result<Vec<Vec<u8>>> {
+    fn cut(&self, parts: &[Range<u64>]) -> Result<Vec<Buffer>> {
         let copy = |part: &Range<u64>| {
-            let mut bytes = ring::reserved(part.end - part.start)?;
+            let mut bytes = self.pool.reserved(part.end - part.start)?;
             bytes.extend_from_slice(
                 &self.buffer[(part.start - self.origin()) as usize..(part.end - self.origin()) as usize],
             );

@@ -69,8 +69,9 @@ impl Records {
         let (cache, pages) =
             (&self.cache, parts.iter().map(|part| part.len() as u64).sum::<u64>().div_ceil(PAGE));
         let write = || {
-            let (file, limit) = (cache.folder.create(&self.path(name))?, cache.limit(&cache.state.get()));
-            let Some(start) = cache.with_ledger(|ledger| ledger.grow(&file, pages, limit)) else {
+            let file = cache.folder.create(&self.path(name))?;
+            let is_listable = file.metadata()?.len() < TABLE || look_up(&file, name).is_some();
+            let Some(start) = is_listable.then(|| cache.grow(&file, pages)).flatten() else {
                 return Ok(());
             };
             parts

@@ -93,6 +93,5 @@ fn stored(path: &Path) -> Option<Summary> {
     let mut bytes = vec![0; if metadata.len() <= 1 << 20 { metadata.len() as usize } else { index::HEADER }];
     local::read_at(&file, path, &mut bytes, 0).ok()?;
     let summary = Summary::decode(&bytes).ok().filter(|summary| summary.index_length() == metadata.len())?;
-    let blocks = &bytes[index::HEADER..];
-    (blocks.is_empty() || summary.decode_blocks(0..summary.blocks(), blocks).is_ok()).then_some(summary)
+    (bytes.len() == index::HEADER || summary.decode_entries(&bytes).is_ok()).then_some(summary)
 }

@@ -84,6 +84,11 @@ impl Dataset {
 
     /// The samples with these numbers, in the parent's order.
     pub fn subset(parent: Arc<Self>, mut numbers: Vec<u64>) -> Result<Self> {
+        ensure!(
+            !parent.drifts(),
+            Usage,
+            "this Mix draws other samples in each epoch, so a subset of it would too; take subsets of its sources, and mix those"
+        );
         numbers.sort_unstable();
         let last = *numbers
             .last()
@@ -176,6 +181,15 @@ impl Dataset {
             View::Subset { parent, .. } => parent.mix_counts(),
             View::Mix { layout, .. } => Some(&layout.counts),
         }
+    }
+
+    /// Whether a number stands for different samples in different epochs.
+    fn drifts(&self) -> bool {
+        let View::Mix { sources, layout } = &self.view else { return false };
+        sources
+            .iter()
+            .zip(&layout.counts)
+            .any(|(source, count)| !count.is_multiple_of(source.samples) || source.drifts())
     }
 
     /// Whether it leaves out samples between those that it has.

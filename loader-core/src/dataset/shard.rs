@@ -8,6 +8,7 @@ use crate::cache::{Cache, Cached};
 use crate::format::index::{BLOCK_ENTRIES, Entry, Summary};
 use crate::format::sample::Layout;
 use crate::format::{Digest, crc32c};
+use crate::pool::{Buffer, Pool};
 use crate::stats::Meter;
 use crate::store::{Location, Object, Parts, net};
 use crate::{Error, Kind, Result, error, text};
@@ -34,19 +35,22 @@ impl Blob {
         self.cache.is_none() && self.object.location.path().is_none()
     }
 
-    pub async fn read(&self, parts: Parts, meter: &Arc<Meter>) -> Result<Vec<Vec<u8>>> {
+    pub async fn read(&self, parts: Parts, pool: &Pool, meter: &Arc<Meter>) -> Result<Vec<Buffer>> {
         match self.cached() {
-            Some(cached) => cached.read(&self.object, parts, meter).await,
-            None => self.object.read(parts, meter).await,
+            Some(cached) => cached.read(&self.object, parts, pool, meter).await,
+            None => self.object.read(parts, pool, meter).await,
         }
     }
 
+    async fn read_range(&self, range: Range<u64>, meter: &Arc<Meter>) -> Result<Vec<u8>> {
+        Ok(self.read(vec![range], &Pool::default(), meter).await?.swap_remove(0).into())
+    }
+
     pub fn read_blocking(&self, range: Range<u64>, meter: &Arc<Meter>) -> Result<Vec<u8>> {
-        let parts = match self.cache {
-            Some(_) => net::block_on(self.read(vec![range], meter)),
-            None => self.object.read_blocking(vec![range], meter),
-        };
-        Ok(parts?.swap_remove(0))
+        match self.cache {
+            Some(_) => net::block_on(self.read_range(range, meter)),
+            None => self.object.read_blocking(range, meter),
+        }
     }
 
     pub fn has_cache(&self) -> bool {
@@ -120,8 +124,8 @@ impl Shard {
 
     pub async fn index_page(&self, page: u64, meter: &Arc<Meter>) -> Result<Arc<[Entry]>> {
         let load = || async {
-            let read = self.index.read(vec![self.summary.block_bytes(self.blocks(page))], meter).await;
-            self.decode_page(page, read.map(|mut parts| parts.swap_remove(0)))
+            let read = self.index.read_range(self.summary.block_bytes(self.blocks(page)), meter).await;
+            self.decode_page(page, read)
         };
         match load().await {
             // As for samples, the network or the cache may be at fault.
@@ -147,7 +151,7 @@ impl Shard {
     /// have changed it, or the cache may hold bytes from before the shard was restored.
     pub fn sample_again(&self, entry: &Entry, meter: &Arc<Meter>) -> Result<Vec<u8>> {
         self.data.forget(&entry.range());
-        let bytes = self.data.object.read_blocking(vec![entry.range()], meter)?.swap_remove(0);
+        let bytes = self.data.object.read_blocking(entry.range(), meter)?;
         if crc32c(&bytes) == entry.crc { Ok(bytes) } else { Err(damaged(self.location(), entry, &bytes)) }
     }
 }

@@ -158,7 +158,10 @@ fn expand_glob(pattern: &str, first_wildcard: usize, locator: &mut Locator) -> R
 /// Where a file that was read from `from` says that a shard is. Somebody else's listing must not
 /// make us read local files, or send a token to another server.
 fn follow(from: &Location, url: &str, locator: &mut Locator) -> Result<Location> {
-    let to = locator.parse(url)?;
+    let mut to = locator.parse(url)?;
+    if to.is_web() && from.path().is_none() && !from.is_web() {
+        to = locator.parse_as_stranger(url)?;
+    }
     let allowed =
         from.path().is_some() || (to.path().is_none() && (!from.is_web() || from.shares_store(&to)));
     ensure!(

@@ -59,17 +59,22 @@ impl OpenFiles {
     }
 }
 
-/// Whether reading at these places is as fast as memory. Timing a read works on every file system,
-/// and asking the kernel does not.
+/// Whether reading at these places is as fast as memory. One may only have lost the processor.
 pub fn are_warm<'a>(places: impl Iterator<Item = (&'a File, u64)>) -> bool {
-    let mut slow = 0;
-    for (file, offset) in places {
-        let start = Instant::now();
-        slow += usize::from(file.read_at(&mut [0], offset).is_err() || start.elapsed() > SLOW);
-        // One may only have lost the processor.
-        if slow > 1 {
-            return false;
+    places.filter(|&(file, offset)| !is_warm(file, offset)).nth(1).is_none()
+}
+
+/// The kernel tells for some file systems. Timing a read works on all, but a busy machine misleads it.
+fn is_warm(file: &File, offset: u64) -> bool {
+    #[cfg(target_os = "linux")]
+    {
+        use rustix::io::{Errno, ReadWriteFlags, preadv2};
+        match preadv2(file, &mut [std::io::IoSliceMut::new(&mut [0])], offset, ReadWriteFlags::NOWAIT) {
+            Ok(1) => return true,
+            Err(Errno::AGAIN) => return false,
+            _ => {}
         }
     }
-    true
+    let start = Instant::now();
+    file.read_at(&mut [0], offset).is_ok() && start.elapsed() <= SLOW
 }

@@ -2,10 +2,12 @@
 //!
 //! The order is known, so steps are planned a window at a time (`window`). Samples of a file that is
 //! in the page cache are read by the thread that decodes them, and so never leave the CPU's cache
-//! (`files`). All others are joined into spans (`joining`), and
-//! fetched ahead within a budget (`spans`).
+//! (`files`); small ones are read several at a time (`bundles`). All others are joined into spans
+//! (`joining`), and fetched ahead (`spans`) within a budget (`held`).
 
+mod bundles;
 mod files;
+mod held;
 mod joining;
 mod spans;
 mod window;
@@ -14,12 +16,14 @@ use std::fs::File;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use self::spans::Piece;
+use self::bundles::Bundles;
+use self::held::Piece;
 pub use self::window::Planner;
 use crate::dataset::Shard;
 use crate::format::crc32c;
 use crate::format::index::Entry;
 use crate::order::{Cursor, Row};
+use crate::pool::Buffer;
 use crate::stats::Meter;
 use crate::store::local;
 use crate::telemetry::span;
@@ -48,9 +52,10 @@ pub enum Supply {
     Indexed {
         wants: Vec<Want>,
         shards: Arc<[Opened]>,
+        bundles: Arc<Bundles>,
     },
     /// Each row's bytes, already checked.
-    Held(Vec<Vec<u8>>),
+    Held(Vec<Buffer>),
 }
 
 /// A shard that a window reads, and its file if that is being kept open.
@@ -68,6 +73,7 @@ pub struct Want {
 
 enum Way {
     Direct,
+    Bundled { bundle: u32, offset: u32 },
     Fetched(Arc<Piece>),
     Failed(Arc<Error>),
 }
@@ -94,6 +100,13 @@ impl Reading {
             meter.file.timed(latest);
         }
         std::mem::take(&mut self.took)
+    }
+
+    fn read_bundle(&mut self, bundles: &Bundles, bundle: u32, shards: &[Opened]) {
+        let (start, _span) = (Instant::now(), span!("read", bundle));
+        let ((reads, bytes), took) = (bundles.read(bundle, shards), start.elapsed());
+        (self.reads, self.bytes, self.took) = (self.reads + reads, self.bytes + bytes, self.took + took);
+        self.latest = took.checked_div(reads as u32).or(self.latest);
     }
 
     fn read(&mut self, opened: &Opened, entry: &Entry) -> Result<&[u8]> {
@@ -127,12 +140,31 @@ impl Plan {
         meter: &Arc<Meter>,
         take: impl FnOnce(&[u8]) -> T,
     ) -> Result<T> {
-        let (Want { entry, way, .. }, opened) = match &self.supply {
+        let (wants, shards, bundles) = match &self.supply {
             Supply::Held(samples) => return Ok(take(&samples[row])),
-            Supply::Indexed { wants, shards } => (&wants[row], &shards[wants[row].shard as usize]),
+            Supply::Indexed { wants, shards, bundles } => (wants, shards, bundles),
+        };
+        let (Want { entry, way, .. }, opened) = (&wants[row], &shards[wants[row].shard as usize]);
+        let bundled = |want: &Want| match want.way {
+            Way::Bundled { bundle, offset } => {
+                Some(&bundles.bytes(bundle)??[offset as usize..][..want.entry.length as usize])
+            }
+            _ => None,
         };
         let bytes = match way {
             Way::Direct => reading.read(opened, entry)?,
+            Way::Bundled { bundle, .. } => {
+                if bundles.bytes(*bundle).is_none() {
+                    reading.read_bundle(bundles, *bundle, shards);
+                }
+                if let Some(later) = wants.get(row + 2).and_then(bundled) {
+                    bundles::prefetch(later);
+                }
+                match bundled(&wants[row]) {
+                    Some(checked) => return Ok(take(checked)),
+                    None => reading.read(opened, entry)?,
+                }
+            }
             Way::Fetched(piece) => piece.wait(entry.range(), &mut reading.took)?,
             Way::Failed(error) => return Err(Error::clone(error)),
         };
@@ -153,7 +185,7 @@ impl Plan {
 
     /// The first shard whose bytes have not come.
     pub fn awaited(&self) -> Option<&Shard> {
-        let Supply::Indexed { wants, shards } = &self.supply else { return None };
+        let Supply::Indexed { wants, shards, .. } = &self.supply else { return None };
         let late = wants.iter().find(|want| matches!(&want.way, Way::Fetched(piece) if !piece.has_come()))?;
         Some(&shards[late.shard as usize].shard)
     }

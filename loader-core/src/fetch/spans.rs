@@ -1,31 +1,29 @@
 //! Fetches spans in the order of their first need, within a budget of bytes.
 
 use std::ops::Range;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
-use tokio::sync::{Notify, mpsc};
+use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
+use super::held::{Held, Piece};
 use crate::dataset::Shard;
+use crate::pool::Pool;
 use crate::stats::Meter;
 use crate::store::net::{self, Net, Task};
-use crate::sync::{Condvar, Mutex};
+use crate::sync::Mutex;
 use crate::telemetry::span;
-use crate::{Result, error, interrupt};
+use crate::{Result, error};
 
 const FEWEST_CONNECTIONS: usize = 12;
 /// For each second of the quickest request: 15 ms, as from S3, gives 120.
 const CONNECTIONS_A_SECOND: f64 = 8000.0;
 
 struct Shared {
-    meter: Arc<Meter>,
-    /// The bytes of pieces that are in memory or on their way.
-    held: Mutex<u64>,
-    freed: Notify,
-    arrived: Condvar,
+    held: Arc<Held>,
+    pool: Pool,
     /// The largest class of size that has been read, and the least time that one took.
     quickest: Mutex<Option<(u32, Duration)>>,
 }
@@ -46,54 +44,6 @@ impl Shared {
     }
 }
 
-/// Part of a span. Its bytes are freed when the last batch that needs it is done.
-pub struct Piece {
-    range: Range<u64>,
-    bytes: OnceLock<Result<Vec<u8>>>,
-    counted: OnceLock<()>,
-    shared: Arc<Shared>,
-}
-
-impl Piece {
-    fn size(&self) -> u64 {
-        self.range.end - self.range.start
-    }
-
-    pub fn has_come(&self) -> bool {
-        self.bytes.get().is_some()
-    }
-
-    /// These bytes of the shard. Any wait for them is added to `waited`.
-    pub fn wait(&self, range: Range<u64>, waited: &mut Duration) -> Result<&[u8]> {
-        let shared = &self.shared;
-        loop {
-            if let Some(bytes) = self.bytes.get() {
-                let inside =
-                    (range.start - self.range.start) as usize..(range.end - self.range.start) as usize;
-                return bytes.as_ref().map(|bytes| &bytes[inside]).map_err(Clone::clone);
-            }
-            let (start, mut guard) = (Instant::now(), shared.held.lock());
-            if !self.has_come() {
-                shared.arrived.wait_for(&mut guard, interrupt::SLICE);
-            }
-            drop(guard);
-            *waited += start.elapsed();
-            interrupt::check()?;
-        }
-    }
-}
-
-impl Drop for Piece {
-    fn drop(&mut self) {
-        if self.counted.get().is_some() {
-            self.bytes.take();
-            *self.shared.held.lock() -= self.size();
-            self.shared.meter.span_bytes.fetch_sub(self.size(), Relaxed);
-            self.shared.freed.notify_one();
-        }
-    }
-}
-
 /// What one request reads.
 pub struct Span {
     pub shard: Arc<Shard>,
@@ -111,20 +61,14 @@ pub struct Fetcher {
 }
 
 impl Fetcher {
-    pub fn start(budget: u64, meter: Arc<Meter>) -> Result<Self> {
-        let shared = Arc::new(Shared {
-            meter,
-            held: Mutex::new(0),
-            freed: Notify::new(),
-            arrived: Condvar::default(),
-            quickest: Mutex::new(None),
-        });
+    pub fn start(budget: u64, pool: Pool, meter: Arc<Meter>) -> Result<Self> {
+        let shared = Arc::new(Shared { held: Held::new(budget, meter), pool, quickest: Mutex::new(None) });
         // Each connection has buffers of its own, so a small budget gets fewer.
         let connections =
             ((budget / 3_000_000) as usize).clamp(32, 256).min(super::files::descriptor_limit() / 5).max(1);
         let ((windows, queue), net) = (mpsc::unbounded_channel(), net::lease());
         Ok(Self {
-            _driver: net.spawn(drive(queue, shared.clone(), budget, connections))?,
+            _driver: net.spawn(drive(queue, shared.clone(), connections))?,
             shared,
             windows,
             _net: net,
@@ -133,12 +77,7 @@ impl Fetcher {
 
     /// A piece for a span that will be fetched.
     pub fn piece(&self, range: Range<u64>) -> Arc<Piece> {
-        Arc::new(Piece {
-            range,
-            bytes: OnceLock::new(),
-            counted: OnceLock::new(),
-            shared: self.shared.clone(),
-        })
+        self.shared.held.piece(range)
     }
 
     /// Queues the spans of one window.
@@ -147,12 +86,7 @@ impl Fetcher {
     }
 }
 
-async fn drive(
-    mut queue: mpsc::UnboundedReceiver<Vec<Span>>,
-    shared: Arc<Shared>,
-    budget: u64,
-    connections: usize,
-) {
+async fn drive(mut queue: mpsc::UnboundedReceiver<Vec<Span>>, shared: Arc<Shared>, connections: usize) {
     let mut reads = JoinSet::new();
     while let Some(spans) = queue.recv().await {
         for span in spans {
@@ -160,13 +94,7 @@ async fn drive(
             while reads.len() >= shared.connections(&span.shard, connections) {
                 reads.join_next().await;
             }
-            let size: u64 = span.pieces.iter().map(|piece| piece.size()).sum();
-            while *shared.held.lock() + size > budget.max(span.allowance) {
-                shared.freed.notified().await;
-            }
-            *shared.held.lock() += size;
-            shared.meter.span_bytes.fetch_add(size, Relaxed);
-            span.pieces.iter().for_each(|piece| *piece.counted.get_or_init(|| ()));
+            shared.held.admit(&span.pieces, span.allowance).await;
             reads.spawn(read(span, shared.clone()));
         }
     }
@@ -175,18 +103,16 @@ async fn drive(
 async fn read(Span { shard, pieces, .. }: Span, shared: Arc<Shared>) {
     let (start, size) = (Instant::now(), pieces.iter().map(|piece| piece.size()).sum::<u64>());
     let _span = span!("read", shard = %shard.location(), bytes = size);
-    let read = shard.data.read(pieces.iter().map(|piece| piece.range.clone()).collect(), &shared.meter);
+    let read = shard.data.read(
+        pieces.iter().map(|piece| piece.range.clone()).collect(),
+        &shared.pool,
+        &shared.held.meter,
+    );
     let read = std::panic::AssertUnwindSafe(read).catch_unwind().await;
     if shard.data.is_plain_remote() {
         shared.note(size, start.elapsed());
     }
-    match read.unwrap_or_else(|_| {
-        Err(error!(Internal, "internal error while reading {}; please report it", shard.location()))
-    }) {
-        Ok(parts) => pieces.iter().zip(parts).for_each(|(piece, bytes)| drop(piece.bytes.set(Ok(bytes)))),
-        Err(error) => pieces.iter().for_each(|piece| drop(piece.bytes.set(Err(error.clone())))),
-    }
-    // Taking the lock first means that no waiter is between its look and its sleep.
-    drop(shared.held.lock());
-    shared.arrived.notify_all();
+    let failed =
+        |_| Err(error!(Internal, "internal error while reading {}; please report it", shard.location()));
+    shared.held.fill(&pieces, read.unwrap_or_else(failed));
 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use futures_util::{StreamExt, stream};
 
+use super::bundles::{self, Bundles};
 use super::files::{self, OpenFiles};
 use super::joining::{self, Cut, Joined, Need};
 use super::spans::{Fetcher, Span};
@@ -15,6 +16,7 @@ use crate::dataset::Dataset;
 use crate::dataset::pages::{IndexPages, Page};
 use crate::format::index::Entry;
 use crate::order::{Cursor, Schedule, Shuffle, Steps};
+use crate::pool::Pool;
 use crate::stats::Meter;
 use crate::store::net;
 use crate::{Error, Result};
@@ -28,6 +30,8 @@ const MOST_ROWS: u64 = 1 << 20;
 const ROW_BYTES: u64 = 160;
 /// Direct reads gain nothing from a longer window than it takes to spread the cost of planning.
 const DIRECT_ROWS: u64 = 4096;
+/// Two windows' bundles may be in memory at once.
+const BUNDLES_SHARE: u64 = 3;
 /// In a subset, skipping this much costs less than another request would.
 const SUBSET_GAP: u64 = 256 << 10;
 const INDEX_REQUESTS: usize = 64;
@@ -40,6 +44,7 @@ pub struct Planner {
     meter: Arc<Meter>,
     pages: IndexPages,
     files: OpenFiles,
+    pool: Option<Pool>,
     fetcher: Option<Fetcher>,
     budget: u64,
     /// The steps in the next window, if nothing else limits it.
@@ -74,6 +79,7 @@ impl Planner {
             meter,
             pages,
             files: OpenFiles::new(),
+            pool: None,
             fetcher: None,
             budget,
             ramp: 1,
@@ -150,14 +156,39 @@ impl Planner {
         files::are_warm(rows.chunks(step).filter_map(|stretch| stretch.iter().rev().find_map(place)))
     }
 
+    fn pool(&mut self) -> Pool {
+        self.pool.get_or_insert_with(|| Pool::new(self.budget - self.budget / PLANS_SHARE)).clone()
+    }
+
+    fn has_small_samples(&self) -> bool {
+        self.dataset.mean_size() <= bundles::LARGEST_SAMPLE && self.schedule.batching.shuffle != Shuffle::Full
+    }
+
+    /// The rows in a window of warm files.
+    fn direct_rows(&self) -> u64 {
+        let mean = self.dataset.mean_size().max(1);
+        let bundled =
+            (self.schedule.open_strands() * (bundles::USUAL_STRETCH / mean).min(16)).max(DIRECT_ROWS);
+        if self.has_small_samples() {
+            bundled.min(self.budget / BUNDLES_SHARE / mean).max(1)
+        } else {
+            DIRECT_ROWS
+        }
+    }
+
     /// Starts to fetch what these rows need.
     fn fetch(&mut self, rows: &mut [Located], mut needs: Vec<Need>, shards: &[Opened]) -> Result<()> {
         let gap = if self.dataset.has_gaps() { SUBSET_GAP } else { 0 };
         // The rest of the budget holds the plans, and spans that are on their way before they are needed.
         let joined = joining::join(&mut needs, self.budget / 10 * 7, gap);
+        let pool = self.pool();
         let fetcher = match &mut self.fetcher {
             Some(fetcher) => fetcher,
-            none => none.insert(Fetcher::start(self.budget - self.budget / PLANS_SHARE, self.meter.clone())?),
+            none => none.insert(Fetcher::start(
+                self.budget - self.budget / PLANS_SHARE,
+                pool,
+                self.meter.clone(),
+            )?),
         };
         let mut piece = |cut: Cut| {
             let piece = fetcher.piece(cut.bytes);
@@ -238,12 +269,16 @@ impl Feeder for Planner {
         };
         let far: Vec<Need> = (0..).zip(&rows).zip(steps).filter_map(need).collect();
         self.ramp = match far.iter().map(|need| need.length).sum::<u64>() {
-            0 => (2 * count).min(DIRECT_ROWS.div_ceil(batch_size)),
+            0 => (2 * count).min(self.direct_rows().div_ceil(batch_size)),
             bytes if bytes < self.budget / 5 => RAMP * count,
             _ => u64::MAX,
         };
+        let mut bundles = Arc::default();
         if !far.is_empty() {
             self.fetch(&mut rows, far, &shards)?;
+        } else if self.has_small_samples() {
+            let wants = rows.iter_mut().map(|it| &mut it.want);
+            bundles = Arc::new(Bundles::plan(wants, &shards, self.pool(), self.budget / BUNDLES_SHARE));
         }
 
         let (shards, mut wants): (Arc<[Opened]>, _) = (shards.into(), rows.into_iter().map(|it| it.want));
@@ -251,6 +286,7 @@ impl Feeder for Planner {
             plan.supply = Supply::Indexed {
                 wants: wants.by_ref().take(plan.rows.len()).collect(),
                 shards: shards.clone(),
+                bundles: bundles.clone(),
             };
             self.at = plan.after;
         }

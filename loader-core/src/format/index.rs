@@ -107,6 +107,14 @@ impl Summary {
         Ok(entries)
     }
 
+    /// Reads all the entries of a whole index, which may have later columns after them.
+    pub fn decode_entries(&self, index: &[u8]) -> Result<Vec<Entry>> {
+        self.decode_blocks(
+            0..self.blocks(),
+            index.get(HEADER..self.index_length() as usize).unwrap_or_default(),
+        )
+    }
+
     fn block_checksum(&self, number: u64, body: &[u8]) -> u32 {
         crc32c(body) ^ self.digest.0 as u32 ^ number as u32
     }

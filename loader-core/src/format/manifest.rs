@@ -105,12 +105,4 @@ impl Manifest {
         bytes.push(b'\n');
         bytes
     }
-
-    pub fn samples(&self) -> u64 {
-        self.shards.iter().map(|shard| shard.samples).sum()
-    }
-
-    pub fn size(&self) -> u64 {
-        self.shards.iter().map(|shard| shard.size).sum()
-    }
 }

@@ -8,6 +8,7 @@ use xxhash_rust::xxh3::xxh3_128;
 use super::index::Entry as IndexEntry;
 use super::tar::{BLOCK, Header, Overrides, Type, padded};
 use super::{Crc, name};
+use crate::pool::{Buffer, Pool};
 use crate::{Error, Result, ensure, error, interrupt, text};
 
 const CUT: &str = "the file was cut short, so copy or download it again";
@@ -144,7 +145,15 @@ fn read_error(offset: u64, cause: io::Error) -> Error {
 pub struct Scanned {
     pub entry: IndexEntry,
     /// Its bytes, if the scanner keeps them.
-    pub bytes: Vec<u8>,
+    pub bytes: Buffer,
+}
+
+/// How to keep the bytes of samples.
+pub struct Keep {
+    pub pool: Pool,
+    pub largest: u64,
+    /// False where there is no index to compare checksums with. Entries then have none.
+    pub checksums: bool,
 }
 
 struct Open {
@@ -158,8 +167,7 @@ struct Open {
 /// Groups a tar's entries into samples, and refuses those that a reader would get wrong.
 pub struct Scanner<R> {
     walker: Walker<R>,
-    /// The largest sample whose bytes are kept, or `None` to keep none.
-    keep: Option<u64>,
+    keep: Option<Keep>,
     open: Option<Open>,
     /// For each key so far, a bit for each of its extensions.
     seen: HashMap<u128, u64>,
@@ -169,7 +177,7 @@ pub struct Scanner<R> {
 }
 
 impl<R: BufRead> Scanner<R> {
-    pub fn new(input: R, keep: Option<u64>) -> Self {
+    pub fn new(input: R, keep: Option<Keep>) -> Self {
         let (seen, bits) = Default::default();
         Self { walker: Walker::new(input), keep, open: None, seen, bits, strays: 0 }
     }
@@ -215,24 +223,37 @@ impl<R: BufRead> Scanner<R> {
     /// Reads an entry's data, into the open sample if there is one.
     fn take(&mut self, found: &Found, dot: Option<usize>) -> Result<()> {
         if let (Some(dot), None) = (dot, &self.open) {
-            let sample =
-                Scanned { entry: IndexEntry { offset: found.start, length: 0, crc: 0 }, bytes: vec![] };
+            let sample = Scanned {
+                entry: IndexEntry { offset: found.start, length: 0, crc: 0 },
+                bytes: Buffer::default(),
+            };
             let key = found.name[..dot].to_vec();
             self.open = Some(Open { key, extensions: vec![], sample, crc: Crc::default() });
         }
         let Some(open) = &mut self.open else { return self.walker.data(found, |_| {}) };
         let length = self.walker.offset + padded(found.size) - open.sample.entry.offset;
-        if let Some(limit) = self.keep {
-            let (name, limit_text) = (text::name(&found.name), text::size(limit));
-            ensure!(length <= limit, Data, "{name} is over the limit of {limit_text} for a streamed sample");
+        if let Some(Keep { pool, largest, .. }) = &self.keep {
+            ensure!(
+                length <= *largest,
+                Data,
+                "{} is over the limit of {} for a streamed sample",
+                text::name(&found.name),
+                text::size(*largest)
+            );
+            // A header may lie, so a large buffer grows only as its bytes come.
+            if (open.sample.bytes.len() + open.sample.bytes.room()) < length as usize && length <= 64 << 20 {
+                // The slack is for the small members that usually follow, and keeps many members linear.
+                let slack = if length > 16 << 10 { 4096 } else { 0 }.max(open.sample.bytes.len() as u64 / 4);
+                let mut larger = pool.reserved(length + slack)?;
+                larger.extend_from_slice(&open.sample.bytes);
+                open.sample.bytes = larger;
+            }
         }
-        if self.keep.is_some() {
-            // The slack is for the small members that usually follow.
-            let wanted = (length as usize - open.sample.bytes.len()).min(64 << 20);
-            open.sample.bytes.reserve(wanted + if wanted > 16 << 10 { 4096 } else { 0 });
-        }
+        let checksums = self.keep.as_ref().is_none_or(|keep| keep.checksums);
         let mut add = |bytes: &[u8]| {
-            open.crc.update(bytes);
+            if checksums {
+                open.crc.update(bytes);
+            }
             if self.keep.is_some() {
                 open.sample.bytes.extend_from_slice(bytes);
             }

@@ -111,7 +111,7 @@ impl Course {
                 Box::new(Planner::new(dataset.clone(), *schedule, at, budget, meter))
             }
             Self::Streamed(stream, schedule, _) => {
-                Box::new(StreamFeeder::new(stream.clone(), *schedule, at, meter))
+                Box::new(StreamFeeder::new(stream.clone(), *schedule, at, budget, meter))
             }
         }
     }

@@ -151,7 +151,13 @@ impl Loader {
         samples: Vec<Vec<u8>>,
         threads: usize,
     ) -> Result<Batch> {
-        let plan = Plan { at, after: at, rows, sources, supply: Supply::Held(samples) };
+        let plan = Plan {
+            at,
+            after: at,
+            rows,
+            sources,
+            supply: Supply::Held(samples.into_iter().map(Into::into).collect()),
+        };
         let bench = assemble::Bench::new(self, &self.decoder, self.settings.skip);
         let tasks = bench.tasks(&plan, threads)?;
         let work = |task| bench.work(&plan, task, &mut assemble::Tools::default());
@@ -172,8 +178,13 @@ impl Loader {
         let bench = assemble::Bench::new(self, &self.decoder, false);
         let row = Row { sample, pad: true, ..row };
         let (source, bytes) = bench.read(row)?;
-        let plan =
-            Plan { at, after: at, rows: vec![row], sources: vec![source], supply: Supply::Held(vec![bytes]) };
+        let plan = Plan {
+            at,
+            after: at,
+            rows: vec![row],
+            sources: vec![source],
+            supply: Supply::Held(vec![bytes.into()]),
+        };
         let done = bench
             .tasks(&plan, 1)?
             .into_iter()

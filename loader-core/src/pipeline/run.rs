@@ -26,6 +26,8 @@ const PAST_THE_END: usize = 4;
 const STALL: Duration = Duration::from_secs(10);
 /// A read from a dead mount may never return, and closing must.
 const PATIENCE: Duration = Duration::from_millis(300);
+/// A thread stops looking for room by itself once the caller has taken nothing for this long.
+const WATCH: Duration = Duration::from_secs(10);
 
 struct Shared {
     loader: Arc<Loader>,
@@ -49,6 +51,10 @@ struct Queue {
     /// The planner goes on once no more steps than this are waiting.
     low_water: usize,
     depth: usize,
+    /// The workers that have nothing to do, and whether one of them will wake by itself.
+    resting: usize,
+    is_watched: bool,
+    last_taken: Instant,
 }
 
 struct Started {
@@ -89,6 +95,9 @@ impl Run {
             opened: at.iteration,
             low_water: 0,
             depth,
+            resting: 0,
+            is_watched: false,
+            last_taken: Instant::now(),
         });
         let (stop, room, work, ready) = Default::default();
         let shared = Arc::new(Shared { loader: loader.clone(), queue, stop, room, work, ready });
@@ -184,8 +193,12 @@ impl Shared {
         };
         let (result, planned) = (front.result.take()?, front.planned);
         queue.started.pop_front();
-        queue.taken += 1;
-        self.work.notify_one();
+        (queue.taken, queue.last_taken) = (queue.taken + 1, Instant::now());
+        // Waking a thread is the larger part of the caller's wait for a batch that is ready.
+        let is_ahead = queue.started.get(queue.depth / 2).is_some_and(|it| it.result.is_some());
+        if queue.resting > 0 && !(queue.is_watched && is_ahead) {
+            self.work.notify_one();
+        }
         Some(result.map(|(mut batch, storage_share)| {
             if let Some(start) = waiting_since {
                 // Until a step is planned, it waits for an index or a stream.
@@ -282,9 +295,27 @@ impl Shared {
             {
                 self.begin(&mut queue, bench, Arc::new(plan), planned);
             } else {
-                self.work.wait(&mut queue);
+                self.rest(&mut queue);
             }
         }
+    }
+
+    /// One resting worker looks for room now and then, so that the caller need not wake it.
+    fn rest(&self, queue: &mut MutexGuard<'_, Queue>) {
+        let quiet = queue.last_taken.elapsed();
+        queue.resting += 1;
+        if queue.is_watched || quiet > WATCH {
+            self.work.wait(queue);
+        } else {
+            queue.is_watched = true;
+            self.work
+                .wait_for(queue, (quiet / 2).clamp(Duration::from_millis(1), Duration::from_millis(100)));
+            queue.is_watched = false;
+            if queue.resting > 1 && queue.started.len() < queue.depth && !queue.planned.is_empty() {
+                self.work.notify_one();
+            }
+        }
+        queue.resting -= 1;
     }
 
     fn begin(&self, queue: &mut MutexGuard<'_, Queue>, bench: &Bench<'_>, plan: Arc<Plan>, planned: Instant) {

@@ -19,7 +19,7 @@ fn walk(shard: &StreamedShard, mut take: impl FnMut(Result<&[u8]>) -> Result<()>
     let (Origin::File(tar), Some((summary, _)), Some(entries)) =
         (&shard.origin, &shard.listed, shard.entries()?)
     else {
-        return shard.scan(32 << 20, &Arc::default(), |sample| take(Ok(&sample.bytes)));
+        return shard.scan(32 << 20, &Default::default(), &Arc::default(), |sample| take(Ok(&sample.bytes)));
     };
     let (mut reader, mut at, mut buffer) = (Reader::open(tar)?, 0, Vec::new());
     let size = tar.size()?.filter(|&size| size != u64::MAX).unwrap_or(summary.size);

@@ -91,7 +91,7 @@ fn reads(file: &Location, length: u64, size: u64, concurrency: usize, in_order: 
         fastrand::shuffle(&mut blocks);
     }
     let (start, read) = (Instant::now(), |block: u64| async move {
-        object.read(vec![block * size..(block + 1) * size], meter).await.map(drop)
+        object.read_range(block * size..(block + 1) * size, meter).await.map(drop)
     });
     let wanted = stream::iter(blocks).take_while(|_| std::future::ready(start.elapsed() < CELL_TIME));
     net::block_on(wanted.map(read).buffer_unordered(concurrency).try_collect::<()>())?;

@@ -22,6 +22,7 @@ use tokio::sync::Mutex;
 
 use super::StorageOptions;
 use super::failure::{Failure, redact};
+use crate::process::exported;
 use crate::{Result, error};
 
 /// Credentials are renewed this long before they expire.
@@ -31,7 +32,6 @@ const RENEW_AHEAD: Duration = Duration::from_secs(300);
 pub fn named_endpoint(options: &StorageOptions) -> Option<String> {
     let given =
         options.others.iter().find(|(key, _)| matches!(key.parse(), Ok(Key::Endpoint | Key::S3Endpoint)));
-    let exported = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
     given
         .map(|(_, value)| value.clone())
         .or_else(|| exported("AWS_ENDPOINT_URL_S3"))

@@ -163,7 +163,7 @@ fn web_settings(
     options: &StorageOptions,
 ) -> Result<(ClientOptions, Option<header::HeaderValue>)> {
     let hub = scheme == Scheme::Https && host == "huggingface.co" && !options.anonymous;
-    let exported = std::env::var("HF_TOKEN").ok().filter(|token| hub && !token.is_empty());
+    let exported = crate::process::exported("HF_TOKEN").filter(|_| hub);
     let (mut settings, mut authorization) =
         (ClientOptions::new(), exported.map(|token| format!("Bearer {token}")));
     for (key, value) in &options.others {

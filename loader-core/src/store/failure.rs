@@ -127,7 +127,14 @@ pub fn redact(text: &str) -> String {
     let clean = |word: &str| {
         let Some((scheme, rest)) = word.split_once("://") else { return word.to_owned() };
         let rest = rest.split_once('?').map_or(rest, |(before, _)| before);
-        let host = rest[..rest.find('/').unwrap_or(rest.len())].rfind('@').map_or(0, |at| at + 1);
+        let authority = &rest[..rest.find('/').unwrap_or(rest.len())];
+        // A password may hold a slash, and then what follows its colon is no port.
+        let has_password = authority.rsplit_once(':').is_some_and(|(_, port)| {
+            !scheme.ends_with("http") && !scheme.ends_with("https") || port.parse::<u16>().is_err()
+        });
+        let host = if has_password && !authority.contains('@') { rest } else { authority }
+            .rfind('@')
+            .map_or(0, |at| at + 1);
         format!("{scheme}://{}", &rest[host..])
     };
     text.split(' ').map(clean).collect::<Vec<_>>().join(" ")

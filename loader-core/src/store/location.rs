@@ -34,11 +34,19 @@ pub struct Listed {
 pub struct Locator {
     options: StorageOptions,
     stores: HashMap<(Scheme, String), Arc<Store>>,
+    stranger: Option<Box<Self>>,
 }
 
 impl Locator {
     pub fn new(options: StorageOptions) -> Self {
-        Self { options, stores: HashMap::default() }
+        Self { options, ..Self::default() }
+    }
+
+    /// As [`parse`](Self::parse), for a server that must see none of the caller's credentials.
+    pub fn parse_as_stranger(&mut self, text: &str) -> Result<Location> {
+        let StorageOptions { retry_timeout, read_timeout, .. } = self.options;
+        let options = StorageOptions { retry_timeout, read_timeout, ..StorageOptions::default() };
+        self.stranger.get_or_insert_with(|| Box::new(Self::new(options))).parse(text)
     }
 
     pub fn parse(&mut self, text: &str) -> Result<Location> {
@@ -175,6 +183,16 @@ impl Location {
             return Ok(None);
         }
         present(self.read(limit))
+    }
+
+    /// A number that changes when the file does, if its store tells.
+    pub fn version(&self) -> Result<Option<i64>> {
+        Ok(match self {
+            Self::Local(path) => path.metadata().ok().map(|found| local::changed(&found)),
+            Self::Remote(remote) => self
+                .ask("read", remote.version())?
+                .map(|tag| xxhash_rust::xxh3::xxh3_64(tag.as_bytes()) as i64),
+        })
     }
 
     /// The files in this folder, sorted. Locally, hidden files are left out.

@@ -11,6 +11,7 @@ use super::client::{Client, Reply};
 use super::failure::{Failure, replaced};
 use super::remote::Remote;
 use super::{Location, local, net};
+use crate::pool::{Buffer, Pool};
 use crate::stats::{Meter, Traffic};
 use crate::{Result, ensure, error};
 
@@ -55,7 +56,7 @@ impl Object {
         Ok(Some(file))
     }
 
-    fn read_local(&self, parts: &[Range<u64>], meter: &Meter) -> Result<Vec<Vec<u8>>> {
+    fn read_local(&self, parts: &[Range<u64>], pool: &Pool, meter: &Meter) -> Result<Vec<Buffer>> {
         let start = Instant::now();
         let (Some(file), Some(path)) = (self.open()?, self.location.path()) else {
             unreachable!("it is local")
@@ -69,7 +70,7 @@ impl Object {
             let _ = fadvise(&file, first.start, (last.end - first.start).try_into().ok(), Advice::WillNeed);
         }
         let read = |part: &Range<u64>| {
-            let mut bytes = crate::ring::zeroed(part.end - part.start)?;
+            let mut bytes = pool.take(part.end - part.start)?;
             local::read_at(&file, path, &mut bytes, part.start).map(|()| bytes)
         };
         let buffers = parts.iter().map(read).collect::<Result<Vec<_>>>()?;
@@ -77,21 +78,32 @@ impl Object {
         Ok(buffers)
     }
 
-    pub fn read_blocking(self: &Arc<Self>, parts: Parts, meter: &Arc<Meter>) -> Result<Vec<Vec<u8>>> {
+    pub fn read_blocking(self: &Arc<Self>, range: Range<u64>, meter: &Arc<Meter>) -> Result<Vec<u8>> {
         match self.location {
-            Location::Local(_) => self.read_local(&parts, meter),
-            Location::Remote(_) => net::block_on(self.read(parts, meter)),
+            Location::Local(_) => {
+                Ok(self.read_local(&[range], &Pool::default(), meter)?.swap_remove(0).into())
+            }
+            Location::Remote(_) => net::block_on(self.read_range(range, meter)),
         }
     }
 
-    pub async fn read(self: &Arc<Self>, parts: Parts, meter: &Arc<Meter>) -> Result<Vec<Vec<u8>>> {
+    pub async fn read_range(self: &Arc<Self>, range: Range<u64>, meter: &Arc<Meter>) -> Result<Vec<u8>> {
+        Ok(self.read(vec![range], &Pool::default(), meter).await?.swap_remove(0).into())
+    }
+
+    pub async fn read(
+        self: &Arc<Self>,
+        parts: Parts,
+        pool: &Pool,
+        meter: &Arc<Meter>,
+    ) -> Result<Vec<Buffer>> {
         match &self.location {
             Location::Local(_) => {
-                let (object, meter) = (self.clone(), meter.clone());
-                net::blocking(move || object.read_local(&parts, &meter)).await
+                let (object, pool, meter) = (self.clone(), pool.clone(), meter.clone());
+                net::blocking(move || object.read_local(&parts, &pool, &meter)).await
             }
             Location::Remote(remote) => {
-                let read = self.read_remote(remote, &parts, &meter.remote).await;
+                let read = self.read_remote(remote, &parts, pool, &meter.remote).await;
                 read.map_err(|error| error.at(format_args!("cannot read {remote}")))
             }
         }
@@ -101,17 +113,19 @@ impl Object {
         &self,
         remote: &Remote,
         parts: &[Range<u64>],
+        pool: &Pool,
         traffic: &Traffic,
-    ) -> Result<Vec<Vec<u8>>> {
+    ) -> Result<Vec<Buffer>> {
         let whole = parts[0].start..parts[parts.len() - 1].end;
         let requests = (whole.end - whole.start).div_ceil(LARGEST_REQUEST);
         if requests == 1 {
-            return self.request(remote, parts, traffic).await;
+            return self.request(remote, parts, pool, traffic).await;
         }
         let step = (whole.end - whole.start).div_ceil(requests);
         let ranges = whole.clone().step_by(step as usize).map(|start| start..whole.end.min(start + step));
-        let request = |range| async move { self.request(remote, &[range], traffic).await };
-        let (mut replies, mut gather) = (stream::iter(ranges).map(request).buffered(4), Gather::new(parts)?);
+        let request = |range| async move { self.request(remote, &[range], pool, traffic).await };
+        let (mut replies, mut gather) =
+            (stream::iter(ranges).map(request).buffered(4), Gather::new(parts, pool)?);
         while let Some(reply) = replies.next().await {
             gather.add(&reply?[0]);
         }
@@ -122,8 +136,9 @@ impl Object {
         &self,
         remote: &Remote,
         parts: &[Range<u64>],
+        pool: &Pool,
         traffic: &Traffic,
-    ) -> Result<Vec<Vec<u8>>> {
+    ) -> Result<Vec<Buffer>> {
         let range = &(parts[0].start..parts[parts.len() - 1].end);
         let attempt = |client: Arc<Client>| async move {
             let start = Instant::now();
@@ -135,7 +150,7 @@ impl Object {
                 )
                 .into());
             }
-            let mut gather = Gather::new(parts)?;
+            let mut gather = Gather::new(parts, pool)?;
             while let Some(chunk) = reply.body.next().await {
                 gather.add(&chunk?);
                 if gather.at > range.end {
@@ -177,15 +192,14 @@ impl Object {
 /// Sorts consecutive bytes into the parts that they belong to.
 struct Gather<'a> {
     parts: &'a [Range<u64>],
-    buffers: Vec<Vec<u8>>,
+    buffers: Vec<Buffer>,
     at: u64,
     next: usize,
 }
 
 impl<'a> Gather<'a> {
-    fn new(parts: &'a [Range<u64>]) -> Result<Self> {
-        let buffers =
-            parts.iter().map(|part| crate::ring::reserved(part.end - part.start)).collect::<Result<_>>()?;
+    fn new(parts: &'a [Range<u64>], pool: &Pool) -> Result<Self> {
+        let buffers = parts.iter().map(|part| pool.reserved(part.end - part.start)).collect::<Result<_>>()?;
         Ok(Self { parts, buffers, at: parts[0].start, next: 0 })
     }
 

@@ -18,7 +18,7 @@ pub struct StorageOptions {
 impl StorageOptions {
     pub fn new(pairs: impl IntoIterator<Item = (String, String)>) -> Result<Self> {
         let mut options = Self::default();
-        if let Some(value) = std::env::var("SHARDLINE_RETRY_TIMEOUT").ok().filter(|value| !value.is_empty()) {
+        if let Some(value) = crate::process::exported("SHARDLINE_RETRY_TIMEOUT") {
             options.retry_timeout = Some(seconds("SHARDLINE_RETRY_TIMEOUT", &value)?);
         }
         for (key, value) in pairs {

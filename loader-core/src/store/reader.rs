@@ -125,8 +125,7 @@ impl Feed {
                     let range = *next..(*size).min(*next + (*next).clamp(64 << 10, *step));
                     let (object, meter) = (object.clone(), meter.clone());
                     *next = range.end;
-                    let read =
-                        async move { Ok(object.read(vec![range], &meter).await?.swap_remove(0).into()) };
+                    let read = async move { Ok(object.read_range(range, &meter).await?.into()) };
                     pending.push_back(net::lease().spawn(read)?);
                 }
                 pending.pop_front().map(Task::wait).transpose()

@@ -140,7 +140,7 @@ impl Remote {
         };
         let (host, key) = rest.split_once('/').unwrap_or((rest, ""));
         ensure!(
-            !host.contains('@'),
+            !host.contains('@') && shown.contains(host.split('?').next().unwrap_or_default()),
             Usage,
             "{shown}: give credentials as storage options, not inside the URL"
         );
@@ -314,6 +314,16 @@ impl Remote {
             match self.get(&client, Some(0..1), None).await {
                 Err(Failure::Unsatisfiable) => Ok((Some(0), true)),
                 reply => reply.map(|reply| (reply.size, reply.start.is_some())),
+            }
+        })
+        .await
+    }
+
+    pub async fn version(&self) -> Result<Option<String>> {
+        self.hedged(1, None, |client| async move {
+            match self.get(&client, Some(0..1), None).await {
+                Err(Failure::Unsatisfiable) => Ok(None),
+                reply => reply.map(|reply| reply.version),
             }
         })
         .await

@@ -12,6 +12,7 @@ use crate::error::guarded;
 use crate::fetch::{Feeder, Plan, Supply};
 use crate::order::random::{Generator, Key, Purpose};
 use crate::order::{Batching, Cursor, Row, Shuffle};
+use crate::pool::{Buffer, Pool};
 use crate::stats::Meter;
 use crate::store::net::{self, Net};
 use crate::{Error, Result, ensure, interrupt, process};
@@ -21,7 +22,7 @@ const MOST_BUFFERED: usize = 20_000;
 /// Samples leave once the buffer holds this share of its limits. It then fills as they do.
 const HEAD_START: u64 = 16;
 
-type Sample = (Row, Vec<u8>);
+type Sample = (Row, Buffer);
 
 /// One shard's samples, from the thread that reads it.
 struct Tap {
@@ -51,6 +52,7 @@ impl Tap {
 /// One rank's share of one epoch.
 struct Pass {
     stream: Arc<Stream>,
+    pool: Pool,
     meter: Arc<Meter>,
     batching: Batching,
     epoch: u64,
@@ -70,7 +72,14 @@ impl Drop for Pass {
 }
 
 impl Pass {
-    fn new(stream: Arc<Stream>, batching: Batching, epoch: u64, limit: u64, meter: Arc<Meter>) -> Self {
+    fn new(
+        stream: Arc<Stream>,
+        batching: Batching,
+        epoch: u64,
+        limit: u64,
+        pool: Pool,
+        meter: Arc<Meter>,
+    ) -> Self {
         let (key, ranks) = (Key::new(batching.seed, epoch, Purpose::Stream), batching.world_size as usize);
         let mut order: Vec<usize> = (0..stream.shards.len()).collect();
         if batching.shuffle != Shuffle::Off {
@@ -83,12 +92,25 @@ impl Pass {
             order.into_iter().skip(batching.rank as usize).step_by(ranks).collect()
         };
         let (taps, buffer, random) = (VecDeque::new(), Vec::new(), key.with(batching.rank).generator());
-        Self { stream, meter, batching, epoch, unopened, taps, random, buffer, buffered: 0, limit, given: 0 }
+        Self {
+            stream,
+            pool,
+            meter,
+            batching,
+            epoch,
+            unopened,
+            taps,
+            random,
+            buffer,
+            buffered: 0,
+            limit,
+            given: 0,
+        }
     }
 
     fn open(&self, shard: usize) -> Result<Tap> {
-        let (stream, meter, epoch, Batching { rank, world_size, .. }) =
-            (self.stream.clone(), self.meter.clone(), self.epoch, self.batching);
+        let (stream, pool, meter, epoch, Batching { rank, world_size, .. }) =
+            (self.stream.clone(), self.pool.clone(), self.meter.clone(), self.epoch, self.batching);
         let ((sender, chunks), stop) = (bounded(1), Arc::new(AtomicBool::new(false)));
         // Between them, the taps hold no more than the buffer may.
         let (ahead, stopped) = (self.limit / OPEN_SHARDS as u64 / 2, stop.clone());
@@ -98,7 +120,7 @@ impl Pass {
         process::spawn("stream", move || {
             let (mut chunk, mut bytes, mut row) = (Vec::new(), 0, 0);
             let read = || {
-                stream.shards[shard].scan(ahead, &meter, |sample| {
+                stream.shards[shard].scan(ahead, &pool, &meter, |sample| {
                     if is_ours(row, stream.shards.len()) {
                         bytes += sample.entry.length;
                         chunk.push((
@@ -168,6 +190,7 @@ impl Pass {
 pub struct StreamFeeder {
     stream: Arc<Stream>,
     schedule: StreamSchedule,
+    pool: Pool,
     meter: Arc<Meter>,
     at: Cursor,
     pass: Option<Pass>,
@@ -177,12 +200,34 @@ pub struct StreamFeeder {
 }
 
 impl StreamFeeder {
-    pub fn new(stream: Arc<Stream>, schedule: StreamSchedule, at: Cursor, meter: Arc<Meter>) -> Self {
-        Self { stream, schedule, meter, at, pass: None, ahead: VecDeque::new(), _net: net::lease() }
+    pub fn new(
+        stream: Arc<Stream>,
+        schedule: StreamSchedule,
+        at: Cursor,
+        budget: u64,
+        meter: Arc<Meter>,
+    ) -> Self {
+        Self {
+            stream,
+            schedule,
+            pool: Pool::new(budget),
+            meter,
+            at,
+            pass: None,
+            ahead: VecDeque::new(),
+            _net: net::lease(),
+        }
     }
 
     fn begin(&self, epoch: u64) -> Pass {
-        Pass::new(self.stream.clone(), self.schedule.batching, epoch, self.at.run, self.meter.clone())
+        Pass::new(
+            self.stream.clone(),
+            self.schedule.batching,
+            epoch,
+            self.at.run,
+            self.pool.clone(),
+            self.meter.clone(),
+        )
     }
 
     /// Under `steps`, one epoch runs into the next.

@@ -10,9 +10,10 @@ use std::sync::Arc;
 
 pub use self::feeder::StreamFeeder;
 pub use self::schedule::StreamSchedule;
-use crate::format::index::{Entry, HEADER, Summary};
-use crate::format::scan::{Scanned, Scanner};
+use crate::format::index::{Entry, Summary};
+use crate::format::scan::{Keep, Scanned, Scanner};
 use crate::format::{Digest, Digester, compression};
+use crate::pool::Pool;
 use crate::stats::Meter;
 use crate::store::{Location, Reader};
 use crate::{Result, ensure};
@@ -58,20 +59,20 @@ impl StreamedShard {
     /// Its whole index, if it has one.
     pub fn entries(&self) -> Result<Option<Vec<Entry>>> {
         let Some((summary, index)) = &self.listed else { return Ok(None) };
-        let bytes = index.read(u64::MAX)?;
-        let blocks = bytes.get(HEADER..summary.index_length() as usize).unwrap_or_default();
-        summary.decode_blocks(0..summary.blocks(), blocks).map(Some).map_err(|error| error.at(index))
+        summary.decode_entries(&index.read(u64::MAX)?).map(Some).map_err(|error| error.at(index))
     }
 
     /// Hands `take` each sample, checked against the index if there is one.
     pub fn scan(
         &self,
         ahead: u64,
+        pool: &Pool,
         meter: &Arc<Meter>,
         mut take: impl FnMut(Scanned) -> Result<()>,
     ) -> Result<()> {
         let mut listed = self.entries()?.map(Vec::into_iter);
-        let mut scanner = Scanner::new(self.origin.open(ahead, meter)?, Some(MAX_SAMPLE));
+        let keep = Keep { pool: pool.clone(), largest: MAX_SAMPLE, checksums: listed.is_some() };
+        let mut scanner = Scanner::new(self.origin.open(ahead, meter)?, Some(keep));
         loop {
             let (start, sample) =
                 (scanner.offset(), scanner.sample().map_err(|error| error.at(&self.origin))?);

@@ -12,11 +12,9 @@ use crate::{Error, Result, error, interrupt};
 
 /// The program and the shards that a command names, without its other words.
 pub fn shown(command: &str) -> String {
-    let mut words = command
-        .split_whitespace()
-        .map(|word| redact(word.trim_matches(['"', '\''])))
-        .skip_while(|word| word.contains('='));
-    let program = words.next().unwrap_or_default();
+    let mut words = command.split_whitespace().map(|word| redact(word.trim_matches(['"', '\''])));
+    // After an assignment, the next word may still be part of its value.
+    let program = words.next().filter(|word| !word.contains('=')).unwrap_or_else(|| "...".into());
     words
         .filter(|word| crate::dataset::source::is_tar_name(word))
         .fold(format!("pipe:{program}"), |text, word| text + " " + &word)

@@ -27,6 +27,8 @@ pub struct Manner {
     pub sync: bool,
     /// Whether other processes are writing other shards of the same plan.
     pub shared: bool,
+    /// Whether they have written them all, so that nothing here may be thrown away.
+    pub finishing: bool,
 }
 
 pub struct Destination {
@@ -113,9 +115,14 @@ impl Destination {
         let marker = folder.join(UNFINISHED).read_if_present(4096)?;
         if !replacing && marker.as_deref() != Some(this.marker().as_bytes()) {
             ensure!(
-                !manner.shared || marker.is_none(),
+                !(manner.shared || manner.finishing) || marker.is_none(),
                 Exists,
-                "{folder} holds parts made from other files or options; empty it, and give every part the same ones"
+                "{folder} holds parts made from other files or options; give every part and --finish the same ones, or empty it and start again"
+            );
+            ensure!(
+                !manner.finishing,
+                Data,
+                "{folder} holds no parts; run the parts first, with the same options"
             );
             if !manner.shared {
                 this.remove(is_shard_name)?;

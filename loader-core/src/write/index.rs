@@ -74,9 +74,7 @@ pub fn scan(tar: &Location, progress: &dyn Progress) -> Result<(Index, u64)> {
 /// The summary of an index that is there and sound.
 pub(super) fn stored(index: &Location) -> Result<Option<Summary>> {
     let Some(bytes) = index.read_if_present(u64::MAX)? else { return Ok(None) };
-    let sound =
-        |summary: &Summary| summary.decode_blocks(0..summary.blocks(), &bytes[index::HEADER..]).is_ok();
-    Ok(Summary::decode(&bytes).ok().filter(sound))
+    Ok(Summary::decode(&bytes).ok().filter(|summary| summary.decode_entries(&bytes).is_ok()))
 }
 
 fn tars(sources: &[String], locator: &mut Locator) -> Result<Vec<Location>> {

@@ -35,7 +35,7 @@ impl Writer {
         let destination = Destination::begin(
             folder,
             Digest(fastrand::u128(..)),
-            Manner { overwrite, sync: true, shared: false },
+            Manner { overwrite, sync: true, shared: false, finishing: false },
         )?;
         let (shards, block, last_key) = Default::default();
         Ok(Self { destination, shard_size, shards, open: None, block, last_key, broken: false, _net })

@@ -4,6 +4,8 @@ import collections
 import contextlib
 import json
 import pickle
+import weakref
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
@@ -15,6 +17,7 @@ from . import _device, _loader, _native
 from ._bytes import ByteColumn
 from ._cluster_actor import Actor, Portion
 from ._cluster_commands import results
+from ._collate import padded
 from ._columns import Columns
 from ._errors import DataError
 from ._fields import Array, Image
@@ -49,8 +52,8 @@ class Loader(_loader.Loader):
         options["threads"] = options.get("threads") or max(1, int(self._actor_options.get("num_cpus", 1)))
         super().__init__(data, batch_size, **options)
         len(self.dataset)
-        forms = [field._form["array"] for field in (self._fields or {}).values() if isinstance(field, Array)]  # type: ignore[index]
-        if self._settings["unstacked"] and any(form["pad"] and not form["length"] for form in forms):
+        arrays = [field for field in (self._fields or {}).values() if isinstance(field, Array)]
+        if self._settings["unstacked"] and any(it._pad is not None and not it._length for it in arrays):
             raise ValueError(
                 "an actor's transform cannot know a batch's longest array; give the padded Array a length"
             )
@@ -58,7 +61,7 @@ class Loader(_loader.Loader):
     def _build(self, split: Split) -> None:
         self._actors: list[Any] = []
         self._reports: list[str] = []
-        self._received = [0]
+        self._received = 0
         super()._build(split)
 
     def _hire(self) -> list[Any]:
@@ -81,8 +84,14 @@ class Loader(_loader.Loader):
             if self._settings["unstacked"]
             else None
         )
-        pins = self._as_tensors and _device.pinned_allocator() is not None
-        stage = _Gathering(self._engine, self._actors, at, self._columns, transformer, pins, self._received)
+        # The stage must not keep the loader alive, or dropping the loader would not stop it.
+        loader = weakref.ref(self)
+
+        def count(size: int) -> None:
+            if living := loader():
+                living._received += size
+
+        stage = _Gathering(self._engine, self._actors, at, self._columns, transformer, self._pinner(), count)
         return None, self._on_device(stage, at)
 
     def _actor_reports(self) -> list[str]:
@@ -95,7 +104,7 @@ class Loader(_loader.Loader):
 
     def stats(self) -> Stats:
         """As `shardline.Loader.stats`, with the actors' reads and memory, and what the network carried."""
-        return Stats(self._engine.recorder(), self._reports + self._actor_reports(), self._received[0])
+        return Stats(self._engine.recorder(), self._reports + self._actor_reports(), self._received)
 
     def close(self) -> None:
         """Ends the actors. Iterating again starts new ones."""
@@ -122,16 +131,11 @@ class _Gathering(Background):
         at: _native.Cursor,
         columns: Columns,
         transformer: Transformer | None,
-        pins: bool,
-        received: list[int],
+        pinner: _device.Pinner | None,
+        count: Callable[[int], None],
     ) -> None:
-        super().__init__(ahead=2)
-        self._engine, self._columns, self._transformer, self._received = (
-            engine,
-            columns,
-            transformer,
-            received,
-        )
+        super().__init__(2, pinner)
+        self._engine, self._columns, self._transformer, self._count = engine, columns, transformer, count
 
         def gather() -> None:
             asked: collections.deque[tuple[_native.Cursor, list[Any]]] = collections.deque()
@@ -148,7 +152,7 @@ class _Gathering(Background):
                 if not self._closed:
                     portions, came = results(references), perf_counter()
                     delivery = self._join(step, portions, came - start)
-                    delivery.batch = _device.pin(delivery.batch) if pins else delivery.batch
+                    delivery.batch = self._pinned(delivery.batch)
                     self._done.put((delivery, start, came))
 
         self._start(gather)
@@ -172,7 +176,7 @@ class _Gathering(Background):
                 name: self._column(name, [portion.values.get(name) for portion, _ in used], places)
                 for name in names
             }
-        self._received[0] += _bytes_in(batch)
+        self._count(_bytes_in(batch))
         # Whatever the slowest actor's own waits do not explain was spent on the way, or in Ray's queues.
         storage, decode, python = max((portion.seconds for portion in portions), key=sum)
         share = min(1.0, waited / max(storage + decode + python, 1e-9))
@@ -208,18 +212,15 @@ class _Gathering(Background):
                 self._columns.wrap(row.copy(order="K")) if isinstance(row, np.ndarray) else row
                 for row in _merged(parts, places)
             ]
-        pad = field._form["array"]["pad"] if isinstance(field, Array) else None  # type: ignore[index]
-        if len({(part.dtype, part.shape[2 if pad else 1 :]) for part in parts}) > 1:
+        rows = _merged(parts, places)
+        if isinstance(field, Array) and field._pad is not None:
+            longest = max(map(len, rows))
+            rows = [padded(row, longest, field._pad) for row in rows]
+        if len({(row.dtype, row.shape) for row in rows}) > 1:
             raise DataError(
                 f"field {name!r}: the samples of a batch differ in type or shape, so they do not stack"
             )
-        shape = [sum(map(len, places)), *map(max, zip(*(part.shape[1:] for part in parts), strict=True))]
-        whole = np.empty(shape, first.dtype)
-        if pad:
-            whole[...] = int(pad) if pad.lstrip("-").isdecimal() else float(pad)
-        for part, place in zip(parts, places, strict=True):
-            for row, at in zip(part, place, strict=True) if part.ndim > 1 else [(part, place)]:
-                whole[(at, slice(len(row))) if pad else at] = row
+        whole = np.stack(rows) if first.ndim > 1 else np.array(rows)
         return self._columns.wrap(whole.transpose(0, 3, 1, 2) if isinstance(field, Image) else whole)
 
 

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from ._columns import Columns
-from ._fields import Float, Image, Json, Mask
+from ._fields import Array, Float, Image, Json, Mask
+
+RESERVED = ("__key__", "__index__", "__pad__", "__source__")
 
 
 def stack(rows: list[Any], as_tensors: bool) -> Any:
@@ -18,6 +20,16 @@ def stack(rows: list[Any], as_tensors: bool) -> Any:
     if is_channels_last(rows[0]):
         return torch.stack([row.permute(1, 2, 0) for row in rows]).permute(0, 3, 1, 2)
     return torch.stack(rows)
+
+
+def padded(row: Any, length: int, pad: float) -> Any:
+    """An array or tensor, filled up to `length` along its first axis."""
+    if len(row) >= length:
+        return row
+    shape = (length, *row.shape[1:])
+    whole = np.full(shape, pad, row.dtype) if isinstance(row, np.ndarray) else row.new_full(shape, pad)
+    whole[: len(row)] = row
+    return whole
 
 
 def is_channels_last(tensor: Any) -> bool:
@@ -52,17 +64,31 @@ class Collator:
         if all(isinstance(row, arrays) for row in rows):
             if isinstance(field, Image | Mask) and any(row.shape != first.shape for row in rows):
                 return rows
+            if isinstance(field, Array) and field._pad is not None and all(row.ndim for row in rows):
+                # A sample that stands in for a skipped one may be longer than the batch's longest.
+                longest = max(map(len, rows))
+                rows = [padded(row, longest, field._pad) for row in rows]
+                first = rows[0]
             agree(lambda row: f"{row.dtype} of shape {tuple(row.shape)}")
             return self.stack(rows, self._columns.as_tensors)
         if isinstance(field, Json) and not all(isinstance(row, int | float) for row in rows):
             return rows
         if all(isinstance(row, int | float | np.number | np.bool_) for row in rows):
             array = np.array(rows)
-            wanted = field._form["number"] if isinstance(field, Float) else "float32"  # type: ignore[index]
+            wanted = field._dtype if isinstance(field, Float) else "float32"
             is_plain_float = array.dtype.kind == "f" and not isinstance(first, np.floating)
             return self._columns.wrap(array.astype(wanted) if is_plain_float else array)
         if all(isinstance(row, Mapping) for row in rows):
-            names = [it for it in dict.fromkeys(it for row in rows for it in row) if not _is_reserved(it)]
+            names = [
+                it
+                for it in dict.fromkeys(it for row in rows for it in row)
+                if it not in (*RESERVED, "__seed__")
+            ]
+            if name is None and not self._columns.fields:
+                # Such a sample may also have members that no other has.
+                members = [it for it in names if all(isinstance(row.get(it), bytes | None) for row in rows)]
+                rows = [{**dict.fromkeys(members), **row} for row in rows]
+                first = rows[0]
             agree(lambda row: f"the keys {[it for it in names if it in row]}")
             return {it: self._join([row[it] for row in rows], keys, it) for it in names}
         if all(isinstance(row, tuple) for row in rows):
@@ -70,7 +96,3 @@ class Collator:
             parts = [self._join(list(part), keys, None) for part in zip(*rows, strict=True)]
             return type(first)(*parts) if hasattr(first, "_fields") else tuple(parts)
         return rows
-
-
-def _is_reserved(name: object) -> bool:
-    return name in ("__key__", "__index__", "__pad__", "__source__", "__seed__")

@@ -1,6 +1,7 @@
 """Datasets: what exists, apart from any order."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -168,10 +169,15 @@ def _names(source: Source) -> list[str]:
     )
     if not all(isinstance(name, str | os.PathLike) for name in many):
         raise TypeError(f"a source must be a path, a URL or a list of those, not {type(source).__name__}")
-    # A path object never becomes a command, and a relative path must survive a change of folder.
-    return [
-        os.path.abspath(name)
-        if os.path.exists(name) or (name is not os.fspath(name) and str(name).startswith("pipe:"))
-        else os.fspath(name)
-        for name in many
-    ]
+    return [_anchored(name) for name in many]
+
+
+def _anchored(name: Path) -> str:
+    """A source that survives a change of folder. A path object never becomes a command."""
+    text, here = os.fspath(name), os.getcwd()
+    if os.path.exists(name) or (name is not text and text.startswith("pipe:")):
+        return os.path.abspath(name)
+    if "pipe:" in text or re.search(r"[][*?{}]|::", here):
+        return text
+    is_placed = re.compile(r"$|[/~]|.*://|\{(.*,)?[/~]").match
+    return "::".join(part if is_placed(part) else os.path.join(here, part) for part in text.split("::"))

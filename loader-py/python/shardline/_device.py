@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from time import perf_counter
 from typing import Any
@@ -37,17 +38,32 @@ def map_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
     return visit(value)
 
 
-def pinned_allocator() -> Callable[[int], Any] | None:
-    """What makes a pinned tensor of so many bytes, if there is a GPU."""
+class Pinner:
+    """Pins memory for one GPU, on any thread: a new thread's current GPU is always the first."""
+
+    def __init__(self, device: Any) -> None:
+        import torch
+
+        self._torch: Any = torch
+        self._index = device.index if device and device.index is not None else torch.cuda.current_device()
+
+    def adopt_thread(self) -> None:
+        self._torch.cuda.set_device(self._index)
+
+    def allocate(self, size: int) -> Any:
+        with self._torch.cuda.device(self._index):
+            return self._torch.empty(size, dtype=self._torch.uint8, device="cpu", pin_memory=True)
+
+    def pin(self, batch: Any) -> Any:
+        with self._torch.cuda.device(self._index):
+            return map_tensors(batch, lambda tensor: tensor.pin_memory() if tensor.is_cpu else tensor)
+
+
+def pinner(device: Any) -> Pinner | None:
+    """A pinner if there is a GPU, and batches may be bound for it."""
     import torch
 
-    if not torch.cuda.is_available():
-        return None
-    return lambda size: torch.empty(size, dtype=torch.uint8, pin_memory=True)
-
-
-def pin(batch: Any) -> Any:
-    return map_tensors(batch, lambda tensor: tensor.pin_memory() if tensor.device.type == "cpu" else tensor)
+    return Pinner(device) if (device is None or device.type == "cuda") and torch.cuda.is_available() else None
 
 
 class Lender:
@@ -59,16 +75,16 @@ class Lender:
 
     SPARE = 2
 
-    def __init__(self, engine: _native.Engine, allocate: Callable[[int], Any]) -> None:
+    def __init__(self, engine: _native.Engine, pinner: Pinner) -> None:
         sizes, self._depth = engine.loans()
-        self._engine, self._allocate, self._sizes = engine, allocate, collections.Counter(sizes)
+        self._engine, self.pinner, self._sizes = engine, pinner, collections.Counter(sizes)
 
     def lend(self, batches: int | None = None) -> None:
         """Lends the slots of so many batches, or of all that a new run begins with."""
         most = self._depth + self.SPARE
         for size, fields in self._sizes.items():
             for _ in range(min((batches or most) * fields, most * fields - self._engine.unused_loans(size))):
-                tensor = self._allocate(size)
+                tensor = self.pinner.allocate(size)
                 self._engine.lend(tensor.data_ptr(), size, tensor)
 
 
@@ -82,7 +98,7 @@ class Pinned:
     def _pin(self, delivery: Delivery) -> Delivery:
         start = perf_counter()
         self._lender.lend(1)
-        delivery.batch = pin(delivery.batch)
+        delivery.batch = self._lender.pinner.pin(delivery.batch)
         delivery.device_s += perf_counter() - start
         return delivery
 
@@ -106,6 +122,15 @@ class Copier:
         return lambda: moved
 
 
+@functools.cache
+def _side_stream(index: int) -> Any:
+    """One for each GPU: torch caches freed memory by stream, so each new one would hold more."""
+    import torch
+
+    cuda: Any = torch.cuda
+    return cuda.Stream(index)
+
+
 class CudaCopier(Copier):
     """Copies on a stream of its own, beside the training step."""
 
@@ -113,7 +138,7 @@ class CudaCopier(Copier):
         import torch
 
         self._cuda: Any = torch.cuda
-        self._stream = self._cuda.Stream(device)
+        self._stream = _side_stream(torch.cuda.current_device() if device.index is None else device.index)
         super().__init__(self._stream.device)
 
     def begin(self, batch: Any) -> Callable[[], Any]:
@@ -125,8 +150,7 @@ class CudaCopier(Copier):
             stream = self._cuda.current_stream(self._device)
             stream.wait_event(copied)
             # The memory belongs to the side stream, which could otherwise reuse it during the step.
-            map_tensors(moved, lambda tensor: tensor.record_stream(stream))
-            return moved
+            return map_tensors(moved, lambda tensor: tensor.record_stream(stream) or tensor)
 
         return finish
 

@@ -85,8 +85,8 @@ class Float(Field):
     def __init__(
         self, ext: Extensions, *, path: str | None = None, dtype: Any = "float32", default: Any = REQUIRED
     ) -> None:
-        kind = checks.choice("dtype", _dtype("dtype", dtype), "float16", "float32", "float64")
-        super().__init__(ext, {"number": kind}, default, path)
+        self._dtype = checks.choice("dtype", _dtype("dtype", dtype), "float16", "float32", "float64")
+        super().__init__(ext, {"number": self._dtype}, default, path)
 
     def _stand_in(self, default: Any) -> object:
         return {"fill": "NaN" if default is None else checks.number_text("the default of Float", default)}
@@ -133,6 +133,7 @@ class Array(Field):
             "pad": None if pad is None else checks.number_text("pad", pad),
             "truncate": checks.choice("truncate", truncate, None, "start", "random"),
         }
+        self._pad, self._length = pad, length
         super().__init__(ext, {"array": form}, default)
 
     def _stand_in(self, default: Any) -> object:
@@ -185,13 +186,13 @@ class Image(_Picture):
         std: float | Sequence[float] | None = None,
         exif: bool = False,
         like: str | None = None,
-        output: Literal["pil", "tensor", "array"] | None = None,
+        output: Literal["pil"] | None = None,
         fast: bool = False,
         cache: bool = False,
         cache_side: int | None = None,
         default: Any = REQUIRED,
     ) -> None:
-        self._output = checks.choice("output", output, None, "pil", "tensor", "array")
+        self._output = checks.choice("output", output, None, "pil")
         checks.choice("crop", crop, None, "random_resized", "center", "random")
         if crop != "random_resized" and (scale is not None or ratio is not None):
             raise ValueError('scale and ratio need crop="random_resized"')

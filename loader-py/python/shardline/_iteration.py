@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from ._loader import Loader
 
 _LOGGED_IN_FULL = 20
+_HOW_TO_GO_ON = (
+    "a new one starts the next epoch or, after load_state_dict(state_dict()), the rest of this one"
+)
 
 
 class Iteration:
@@ -46,9 +49,7 @@ class Iteration:
             self.close()
             if isinstance(error, StopIteration):
                 raise RuntimeError("the transform or collate_fn raised StopIteration") from error
-            self._broken = RuntimeError(
-                "this iteration ended with an error; begin a new one, or load a state"
-            )
+            self._broken = RuntimeError(f"this iteration ended with an error; {_HOW_TO_GO_ON}")
             raise
         is_last = delivery.after.iteration != self._number
         self._loader._moved(delivery.after, self._run if is_last else None)
@@ -105,7 +106,7 @@ class Iteration:
     def cut_off(self, reason: str) -> None:
         """Ends it so that going on is an error, and never looks like the end of the epoch."""
         if self._stage:
-            self._broken = ClosedError(f"{reason} during this iteration; begin a new one")
+            self._broken = ClosedError(f"{reason} during this iteration; {_HOW_TO_GO_ON}")
             self.close()
 
     def close(self) -> None:

@@ -232,10 +232,11 @@ class Loader:
         return f"http://{self._metrics.address}/metrics"
 
     def close(self) -> None:
-        """Stops all threads and processes. The position is kept, and iterating again starts new ones."""
+        """Stops all threads and processes. Iterating again starts new ones, at the next epoch."""
         for iteration in list(self._iterations):
             iteration.cut_off("the loader was closed")
         self._parked = self._metrics = None
+        self._engine.recall()
 
     def __enter__(self) -> Self:
         return self
@@ -252,7 +253,8 @@ class Loader:
         vars(self).update(saved)
         state, is_chosen = vars(self).pop("_saved")
         self._start(state if saved["_has_begun"] or saved["_is_loaded"] or is_chosen else None)
-        self._chosen, self._is_loaded = self._cursor if is_chosen else None, saved["_is_loaded"]
+        self._chosen = self._cursor if is_chosen else None
+        self._is_loaded, self._has_begun = saved["_is_loaded"], saved["_has_begun"]
 
     def __repr__(self) -> str:
         rank = f"rank {self._split.rank} of {self._split.world_size}"
@@ -266,8 +268,8 @@ class Loader:
     def _launch(
         self, at: _native.Cursor, run: _native.Run | None, workers: int
     ) -> tuple[_native.Run | None, Stage]:
-        allocate = _device.pinned_allocator() if self._as_tensors else None
-        lender = allocate and _device.Lender(self._engine, allocate)
+        pinner = self._pinner()
+        lender = pinner and _device.Lender(self._engine, pinner)
         if lender and run is None:
             lender.lend()
         run = run or self._engine.run(at)
@@ -275,11 +277,10 @@ class Loader:
         stage: Stage
         if self._settings["unstacked"]:
             transformer = Transformer(self._engine, self._columns, *self._functions, self._settings["skip"])
-            finish = _device.pin if lender else lambda batch: batch
             stage = (
-                InWorkers(run, transformer, finish, workers)
+                InWorkers(run, transformer, pinner, workers)
                 if workers
-                else OnThread(run, transformer, finish)
+                else OnThread(run, transformer, pinner)
             )
         else:
             stage = (
@@ -287,8 +288,11 @@ class Loader:
             )
         return run, self._on_device(stage, at)
 
+    def _pinner(self) -> _device.Pinner | None:
+        return _device.pinner(self._device) if self._as_tensors else None
+
     def _on_device(self, stage: Stage, at: _native.Cursor) -> Stage:
-        if self._device is None:
+        if self._device is None or self._device.type == "cpu":
             return stage
         return _device.OnDevice(stage, _device.copier(self._device), at.iteration)
 
@@ -354,4 +358,4 @@ def _checked_device(device: Any, as_tensors: bool) -> Any:
         raise ValueError(
             f"device={str(device)!r}, but torch finds no CUDA GPU; leave device out to stay on the CPU"
         )
-    return None if device.type == "cpu" else device
+    return device

@@ -6,11 +6,14 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from . import _native
 from ._columns import Columns
 from ._errors import ClosedError
+
+if TYPE_CHECKING:
+    from ._device import Pinner
 
 log = logging.getLogger("shardline")
 
@@ -103,8 +106,8 @@ class Background:
     They stop at the iteration's end, so that a transform never runs for an epoch that has not begun.
     """
 
-    def __init__(self, ahead: int) -> None:
-        self._room = threading.Semaphore(ahead)
+    def __init__(self, ahead: int, pinner: "Pinner | None") -> None:
+        self._room, self._pinner = threading.Semaphore(ahead), pinner
         self._done: queue.SimpleQueue[tuple[Delivery, float, float] | BaseException] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._closed = False
@@ -112,12 +115,17 @@ class Background:
     def _start(self, work: Callable[[], None]) -> None:
         def guarded() -> None:
             try:
+                if self._pinner:
+                    self._pinner.adopt_thread()
                 work()
             except BaseException as error:
                 self._done.put(error)
 
         self._threads.append(threading.Thread(target=guarded, name="shardline", daemon=True))
         self._threads[-1].start()
+
+    def _pinned(self, batch: Any) -> Any:
+        return self._pinner.pin(batch) if self._pinner else batch
 
     def _feed(self, run: _native.Run, take: Callable[[Fed], None]) -> None:
         while self._room.acquire() and not self._closed:

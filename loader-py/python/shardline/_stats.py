@@ -50,6 +50,10 @@ class Measured(Generic[T]):
 
     def __init__(self, iterable: Iterable[T]) -> None:
         self._iterable, self._recorder = iterable, _native.Recorder()
+        # From Python 3.12, a trainer's check for these no longer sees what `__getattr__` gives.
+        for name in ("state_dict", "load_state_dict"):
+            if hasattr(iterable, name):
+                setattr(self, name, getattr(iterable, name))
 
     def __iter__(self) -> Iterator[T]:
         handed = start = perf_counter()

@@ -11,10 +11,11 @@ import numpy as np
 
 from . import _native
 from ._bytes import ByteColumn
-from ._collate import Collator
+from ._collate import RESERVED, Collator, padded
 from ._columns import Columns, Row, rows_of
+from ._device import Pinner
 from ._errors import BadSampleError, ClosedError, DataError, Skip
-from ._fields import Float, Int
+from ._fields import Array, Float, Int
 from ._stages import Background, Fed
 
 Sample = dict[str, Any]
@@ -111,6 +112,7 @@ class Transformer:
         for sample, other in self._substitutes(batch, at, row):
             if self.cancelled():
                 raise ClosedError("the loader was closed")
+            self._conform(sample, batch)
             sample["__pad__"] = True
             reserved = _reserved(sample)
             try:
@@ -118,6 +120,13 @@ class Transformer:
             except Skip:
                 continue
         raise DataError(f"{fault}; and no good sample was found to take its place")
+
+    def _conform(self, sample: Sample, batch: _native.Batch) -> None:
+        """Gives a sample that was decoded alone the members and padding that it would have in the batch."""
+        for name, column in batch.columns:
+            sample.setdefault(name, None)
+            if isinstance(field := self._columns.fields.get(name), Array) and field._pad is not None:
+                sample[name] = padded(sample[name], column[2][1], field._pad)
 
     def _substitutes(self, batch: _native.Batch, at: int, row: Row) -> Iterator[_Found]:
         for attempt in itertools.count():
@@ -154,20 +163,18 @@ class Transformer:
 
 
 def _reserved(sample: Sample) -> Sample:
-    return {
-        name: sample[name] for name in ("__key__", "__index__", "__pad__", "__source__") if name in sample
-    }
+    return {name: sample[name] for name in RESERVED if name in sample}
 
 
 class OnThread(Background):
     """Transforms on one thread of this process."""
 
-    def __init__(self, run: _native.Run, transformer: Transformer, finish: Callable[[Any], Any]) -> None:
-        super().__init__(ahead=3)
+    def __init__(self, run: _native.Run, transformer: Transformer, pinner: Pinner | None) -> None:
+        super().__init__(3, pinner)
         transformer.cancelled = lambda: self._closed
 
         def take(fed: Fed) -> None:
             batch, skipped = transformer(fed.batch)
-            self._done.put(fed.deliver(finish(batch), skipped))
+            self._done.put(fed.deliver(self._pinned(batch), skipped))
 
         self._start(lambda: self._feed(run, take))

@@ -1,7 +1,8 @@
 """Carries a value between processes in an anonymous file, whose descriptor goes over a socket.
 
-Arrays are written once and then mapped. Nothing has a name, so /dev/shm may be tiny and a kill leaves
-nothing behind; and since the socket carries one byte, a sender never blocks.
+Nothing has a name, so /dev/shm may be tiny and a kill leaves nothing behind; and since the socket carries
+a few bytes, a sender never blocks. A file goes to and fro many times, and is read into a slot: copying
+through memory that is reused costs less than the page faults of mapping a new file.
 """
 
 import io
@@ -10,16 +11,44 @@ import pickle
 import socket
 import sys
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
-from . import _native
 from ._collate import is_channels_last, stack
 
 _ALIGNMENT = 64
-_WORTH_MAPPING = 16 << 10
+_SMALL = 16 << 10
+
+
+class File:
+    """An anonymous file, closed when it is dropped. Processes share its position, so that is never used."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor, self.end = descriptor, 0
+
+    @classmethod
+    def new(cls) -> "File":
+        if hasattr(os, "memfd_create"):
+            return cls(os.memfd_create("shardline"))
+        with tempfile.TemporaryFile() as file:
+            return cls(os.dup(file.fileno()))
+
+    def write(self, data: Any) -> None:
+        left = memoryview(data)
+        while left:
+            count = os.pwrite(self.descriptor, left[: 1 << 30], self.end)
+            left, self.end = left[count:], self.end + count
+
+    def read(self, out: memoryview) -> None:
+        for start in range(0, len(out), 1 << 30):
+            if os.preadv(self.descriptor, [part := out[start : start + (1 << 30)]], start) != len(part):
+                raise OSError("a batch from another process was cut short")
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        close(self.descriptor)
 
 
 @dataclass
@@ -48,13 +77,13 @@ def stack_later(rows: list[Any], as_tensors: bool) -> Any:
 
 
 class _Packer(pickle.Pickler):
-    def __init__(self, file: IO[bytes]) -> None:
+    def __init__(self, file: File) -> None:
         super().__init__(pickled := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
         self.file, self.pickled = file, pickled
 
     def _place(self, rows: list[Any]) -> int:
-        self.file.write(bytes(-self.file.tell() % _ALIGNMENT))
-        offset = self.file.tell()
+        self.file.write(bytes(-self.file.end % _ALIGNMENT))
+        offset = self.file.end
         for row in rows:
             self.file.write(np.ascontiguousarray(row).reshape(-1).view("u1").data)
         return offset
@@ -71,7 +100,7 @@ class _Packer(pickle.Pickler):
         if (
             (is_tensor or type(value) is np.ndarray)
             and (array := _plain(value)) is not None
-            and (is_tensor or array.nbytes >= _WORTH_MAPPING)
+            and (is_tensor or array.nbytes >= _SMALL)
         ):
             turned = (
                 array.ndim == 4
@@ -93,7 +122,7 @@ class _Unpacker(pickle.Unpickler):
         offset, dtype, shape, turned, is_tensor = described
         array = np.ndarray(shape, dtype, self.whole, offset)
         # A small array, such as the labels, is often kept, and must not keep the images alive.
-        array = array.copy() if array.nbytes < _WORTH_MAPPING else array
+        array = array.copy() if array.nbytes < _SMALL else array
         array = array.transpose(0, 3, 1, 2) if turned else array
         if not is_tensor:
             return array
@@ -102,29 +131,24 @@ class _Unpacker(pickle.Unpickler):
         return torch.from_numpy(array)
 
 
-def send(channel: socket.socket, value: Any) -> None:
-    has_memfd = hasattr(os, "memfd_create")
-    with open(os.memfd_create("shardline"), "wb") if has_memfd else tempfile.TemporaryFile() as file:
-        packer = _Packer(file)
-        packer.dump(value)
-        file.write(packer.pickled.getbuffer())
-        file.write(packer.pickled.tell().to_bytes(8))
-        file.flush()
-        socket.send_fds(channel, [b"."], [file.fileno()])
+def send(channel: socket.socket, file: File, value: Any) -> None:
+    file.end, packer = 0, _Packer(file)
+    packer.dump(value)
+    file.write(packer.pickled.getbuffer())
+    file.write(packer.pickled.tell().to_bytes(8))
+    socket.send_fds(channel, [file.end.to_bytes(8)], [file.descriptor])
 
 
-def receive(channel: socket.socket) -> Any:
-    """The next value. Raises `EOFError` once the other side has gone."""
+def receive(channel: socket.socket, allocate: Callable[[int], Any]) -> tuple[File, Any]:
+    """The next value, and its file to use again. Raises `EOFError` once the other side has gone."""
     try:
-        message, descriptors, _, _ = socket.recv_fds(channel, 1, 1)
+        message, descriptors, _, _ = socket.recv_fds(channel, 8, 1)
     except ConnectionError:
         raise EOFError from None
     if not message:
         raise EOFError
     if not descriptors:
         raise OSError("this process has too many open files to receive a batch; raise `ulimit -n`")
-    try:
-        whole = memoryview(_native.Buffer.of_file(descriptors[0]))
-    finally:
-        os.close(descriptors[0])
-    return _Unpacker(whole).load()
+    file, whole = File(descriptors[0]), memoryview(allocate(int.from_bytes(message)))
+    file.read(whole)
+    return file, _Unpacker(whole).load()

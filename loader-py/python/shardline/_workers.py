@@ -5,6 +5,8 @@ their pixels. Workers are forked anew for each iteration, so they see the transf
 """
 
 import contextlib
+import ctypes
+import gc
 import itertools
 import multiprocessing
 import os
@@ -15,7 +17,7 @@ import socket
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from multiprocessing.process import BaseProcess
 from time import perf_counter
 from typing import Any
@@ -25,6 +27,7 @@ import numpy as np
 from . import _native, _wire
 from ._bytes import ByteColumn
 from ._columns import rows_of
+from ._device import Pinner
 from ._errors import ShardlineError
 from ._stages import Background, Fed
 from ._transform import Transformer
@@ -83,6 +86,16 @@ def _rebuilt(
     return error
 
 
+def _keep_memory() -> None:
+    """Saves a worker page faults, which otherwise take a fifth of its time."""
+    # A collection would write to every object of the parent's, and so copy its pages.
+    gc.freeze()
+    # glibc would hand each batch's samples back to the system. These are its trim and mmap thresholds.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(-1, 512 << 20)
+        mallopt(-3, 32 << 20)
+
+
 def _serve(
     channel: socket.socket,
     inherited: list[socket.socket],
@@ -92,6 +105,7 @@ def _serve(
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    _keep_memory()
     for other in inherited:
         other.close()
     if torch := sys.modules.get("torch"):
@@ -101,7 +115,7 @@ def _serve(
     # Other children of the parent may hold its end of the socket open after it has died.
     while os.getppid() == parent:
         try:
-            at, rows, data, offsets = _wire.receive(channel)
+            file, (at, rows, data, offsets) = _wire.receive(channel, transformer.engine.slot)
         except TimeoutError:
             continue
         except EOFError:
@@ -114,21 +128,20 @@ def _serve(
             middle = perf_counter()
             batch, skipped = transformer(decoded)
             decode_share = (middle - start) / (perf_counter() - start)
-            _wire.send(channel, (None, (batch, [*decoded.skipped, *skipped], decode_share)))
+            _wire.send(channel, file, (None, (batch, [*decoded.skipped, *skipped], decode_share)))
             del batch, decoded
         except BaseException as error:
             with contextlib.suppress(OSError):
-                _wire.send(channel, (_portable(error), None))
+                _wire.send(channel, file, (_portable(error), None))
 
 
 class InWorkers(Background):
     """Gives batches to the workers in turn, and takes their answers in the same order."""
 
-    def __init__(
-        self, run: _native.Run, transformer: Transformer, finish: Callable[[Any], Any], count: int
-    ) -> None:
-        super().__init__(ahead=2 * count + 1)
-        self._finish = finish
+    def __init__(self, run: _native.Run, transformer: Transformer, pinner: Pinner | None, count: int) -> None:
+        super().__init__(2 * count + 1, pinner)
+        self._engine = transformer.engine
+        self._spare: list[_wire.File] = []
         self._workers: list[tuple[BaseProcess, socket.socket]] = []
         self._sent: queue.SimpleQueue[tuple[Fed, int] | BaseException | None] = queue.SimpleQueue()
         self._awaited: BaseProcess | None = None
@@ -166,7 +179,9 @@ class InWorkers(Background):
             # If the worker has died, the receiver says so in its turn.
             with contextlib.suppress(ConnectionError):
                 work = (fed.batch.at, rows_of(fed.batch), np.frombuffer(data, "u1"), bytes(offsets))
-                _wire.send(self._workers[turn][1], work)
+                _wire.send(
+                    self._workers[turn][1], self._spare.pop() if self._spare else _wire.File.new(), work
+                )
             self._sent.put((fed, turn))
 
         try:
@@ -182,7 +197,7 @@ class InWorkers(Background):
             failure, answer = self._answer(*self._workers[sent[1]])
             if failure:
                 raise _rebuilt(*failure)
-            delivered = sent[0].deliver(self._finish(answer[0]), answer[1])
+            delivered = sent[0].deliver(self._pinned(answer[0]), answer[1])
             delivered[0].decode_share = answer[2]
             self._done.put(delivered)
             del answer, delivered
@@ -192,7 +207,9 @@ class InWorkers(Background):
         with contextlib.suppress(EOFError):
             while not self._closed:
                 try:
-                    return _wire.receive(channel)
+                    file, answer = _wire.receive(channel, self._engine.slot)
+                    self._spare.append(file)
+                    return answer
                 except TimeoutError:
                     if not process.is_alive():
                         break
@@ -220,4 +237,4 @@ class InWorkers(Background):
         for process, channel in self._workers:
             process.join()
             channel.close()
-        self._workers, self._awaited = [], None
+        self._workers, self._spare, self._awaited = [], [], None

@@ -83,6 +83,13 @@ def _encode(extension: str, value: Any) -> bytes:
     if isinstance(value, bytes | bytearray | memoryview):
         return bytes(value)
     if isinstance(value, str):
+        if last == "json":
+            try:
+                json.loads(value)
+            except ValueError:
+                raise ValueError(
+                    "a str is stored as it is, so it must be JSON; pass json.dumps of it"
+                ) from None
         return value.encode()
     if hasattr(value, "detach"):
         value = value.detach().cpu().numpy()

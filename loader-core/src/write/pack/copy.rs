@@ -1,5 +1,6 @@
 //! Carries out a plan: many threads read files into blocks, and one writes the blocks in order.
 
+use std::fs;
 use std::io::{BufRead, Read};
 use std::ops::Range;
 use std::sync::Arc;
@@ -11,6 +12,7 @@ use crate::format::index::Summary;
 use crate::format::{Crc, tar};
 use crate::progress::Progress;
 use crate::store::{Reader, local};
+use crate::sync::Mutex;
 use crate::write::shard::{Block, ShardFile};
 use crate::{Error, Kind, Result, ensure, error, interrupt, parallel, text};
 
@@ -41,15 +43,19 @@ pub fn write(
         false => (parallel::io_threads(), usize::MAX),
         true => (REMOTE_THREADS, REMOTE_BLOCK_SAMPLES),
     };
+    // Fresh memory for each block would cost more in page faults than filling it does.
+    let spare = Mutex::new(Vec::<Vec<u8>>::new());
     let read = |job: Job| {
         let (samples, mut block, mut faults) =
             (&plan.samples[job.samples.clone()], Block::default(), Vec::new());
         if samples[0].length <= LARGE {
-            block.bytes = crate::ring::reserved(samples.iter().map(|sample| sample.length).sum::<u64>() + 1)?;
+            let size = samples.iter().map(|sample| sample.length).sum::<u64>().max(BLOCK) + 1;
+            let reused = spare.lock().pop().filter(|bytes| bytes.capacity() as u64 >= size);
+            block.bytes = reused.map_or_else(|| crate::ring::reserved(size), Ok)?;
             for sample in samples {
                 match copy_sample(plan, sample, &mut block.bytes) {
                     Ok(()) => block.end_sample(),
-                    Err(fault) if is_about_a_file(&fault) => {
+                    Err(fault) if is_about_a_file(&fault, &plan.input) => {
                         block.abandon_sample();
                         faults.push(fault);
                     }
@@ -64,13 +70,15 @@ pub fn write(
         shards.iter().flat_map(|&shard| jobs(plan, shard, most)),
         threads,
         read,
-        |(job, block, faults)| {
+        |(job, mut block, faults)| {
             packed.skip(faults, options)?;
             let mut shard = open.take().map_or_else(|| create(job.shard), Ok)?;
             let first = &plan.samples[job.samples.start];
             if first.length <= LARGE {
                 shard.append(&block)?;
                 progress.advance(block.bytes.len() as u64);
+                block.bytes.clear();
+                spare.lock().push(block.bytes);
             } else if let Some(fault) =
                 plan.files(first).iter().find_map(|file| probe(&plan.input, file).err())
             {
@@ -92,8 +100,10 @@ pub fn write(
     Ok(summaries)
 }
 
-fn is_about_a_file(error: &Error) -> bool {
-    matches!(error.kind(), Kind::Data | Kind::NotFound | Kind::Denied)
+/// A store that denies one file has more likely stopped taking the credentials.
+fn is_about_a_file(error: &Error, input: &Input) -> bool {
+    matches!(error.kind(), Kind::Data | Kind::NotFound)
+        || (error.kind() == Kind::Denied && !input.is_remote())
 }
 
 /// Blocks of at most `most` samples. A sample that is larger than a block is a job of its own.
@@ -116,6 +126,11 @@ trait Sink {
 
     /// Copies all of `from`, and says how much that was.
     fn drain(&mut self, from: &mut impl Read, failed: impl Fn(std::io::Error) -> Error) -> Result<u64>;
+
+    /// Copies a file that should have `size` bytes, and says how many were copied.
+    fn file(&mut self, file: &fs::File, size: u64, failed: impl Fn(std::io::Error) -> Error) -> Result<u64> {
+        self.drain(&mut file.take(size), failed)
+    }
 }
 
 impl Sink for Vec<u8> {
@@ -126,6 +141,19 @@ impl Sink for Vec<u8> {
 
     fn drain(&mut self, from: &mut impl Read, failed: impl Fn(std::io::Error) -> Error) -> Result<u64> {
         from.read_to_end(self).map(|count| count as u64).map_err(failed)
+    }
+
+    /// `read_to_end` would feel its way with several small reads.
+    fn file(&mut self, file: &fs::File, size: u64, failed: impl Fn(std::io::Error) -> Error) -> Result<u64> {
+        let start = self.len();
+        while ((self.len() - start) as u64) < size {
+            match rustix::io::read(file, rustix::buffer::spare_capacity(self)) {
+                Ok(0) => break,
+                Ok(_) | Err(rustix::io::Errno::INTR) => {}
+                Err(cause) => return Err(failed(cause.into())),
+            }
+        }
+        Ok((self.len() - start) as u64)
     }
 }
 
@@ -199,7 +227,7 @@ fn copy_file(input: &Input, file: &File, sink: &mut impl Sink) -> Result<()> {
             let path = local::under(root, &file.name);
             let failed = |cause| Error::io("read", path.display(), cause);
             let opened = local::open_any(&path)?;
-            let count = sink.drain(&mut (&opened).take(file.size), failed)?;
+            let count = sink.file(&opened, file.size, failed)?;
             let now = opened.metadata().map_err(failed)?;
             (count, now.len(), local::changed(&now)) == (file.size, file.size, changed)
         }
@@ -228,11 +256,11 @@ fn copy_file(input: &Input, file: &File, sink: &mut impl Sink) -> Result<()> {
                 sink.put(
                     &container
                         .object
-                        .read_blocking(vec![start..(start + LARGE).min(offset + file.size)], &meter)?[0],
+                        .read_blocking(start..(start + LARGE).min(offset + file.size), &meter)?,
                 )?;
             }
-            let now = || container.object.location.path()?.metadata().ok().map(|now| local::changed(&now));
-            container.changed.is_none_or(|changed| now() == Some(changed))
+            let location = &container.object.location;
+            location.path().is_none() || location.version()? == container.changed
         }
     };
     ensure!(

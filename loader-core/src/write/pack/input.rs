@@ -11,6 +11,7 @@ use super::formats::{Format, Gatherer};
 use super::{Labels, Options, Packed};
 use crate::dataset::source::{self, Item};
 use crate::format::index::SUFFIX;
+use crate::format::manifest::{Listing, Manifest};
 use crate::format::name::{base_start, is_junk};
 use crate::progress::Progress;
 use crate::review::verify::verify;
@@ -48,7 +49,7 @@ pub enum Origin {
 /// A plain tar.
 pub struct Container {
     pub object: Arc<Object>,
-    /// When it was last written, if it is local.
+    /// Its version when it was listed.
     pub changed: Option<i64>,
 }
 
@@ -134,7 +135,12 @@ impl Lister<'_> {
         for item in items {
             match item {
                 Item::Listing(file) if file.split().1 != "index.json" => {
-                    files.extend(source::tars_listed(file, locator)?)
+                    match source::read_listing(file, locator)? {
+                        source::Listed::Manifest(manifest) if items.len() == 1 => {
+                            return self.sharded(&file.split().0, manifest, locator);
+                        }
+                        _ => files.extend(source::tars_listed(file, locator)?),
+                    }
                 }
                 Item::Tar(file) | Item::Listing(file) => files.push(file.clone()),
                 Item::Folder(file) if file.path().is_none() => files.push(file.clone()),
@@ -154,6 +160,19 @@ impl Lister<'_> {
         }
         let (root, names) = source::common_folder(&files)
             .ok_or_else(|| error!(Usage, "the files to pack must be on one store"))?;
+        // A folder that cannot be read, as beside a presigned URL, has no manifest to go by.
+        if let Ok(Some(manifest)) = source::manifest_in(&root) {
+            let named: HashMap<_, _> = names.iter().zip(&files).collect();
+            let listed: Vec<_> =
+                manifest.shards.iter().filter_map(|it| Some((it, (*named.get(&it.name)?).clone()))).collect();
+            self.verify(&root, &listed)?;
+            if listed.len() == files.len() {
+                let shards =
+                    listed.into_iter().map(|(listing, tar)| (tar, Format::Tar, listing.name.clone()));
+                let input = self.gather(root, shards.collect())?;
+                return Ok(Input { classes: manifest.classes, is_sharded: true, ..input });
+            }
+        }
         let format = |name: &str| {
             self.options.format.unwrap_or(if name.ends_with("index.json") {
                 Format::Mds
@@ -164,6 +183,30 @@ impl Lister<'_> {
         let containers =
             files.into_iter().zip(names).map(|(file, name)| (file, format(&name), name)).collect();
         self.gather(root, containers)
+    }
+
+    /// Damage that was copied would get a new checksum, and never be noticed again.
+    fn verify(&self, folder: &Location, shards: &[(&Listing, Location)]) -> Result<()> {
+        let listed = shards.iter().map(|(listing, tar)| StreamedShard {
+            origin: stream::Origin::File(tar.clone()),
+            listed: Some((listing.summary(), folder.join(format!("{}{SUFFIX}", listing.name)))),
+        });
+        verify(&listed.collect::<Vec<_>>(), false, self.progress)?.faults.first().map_or(Ok(()), |fault| {
+            Err(error!(
+                Data,
+                "{fault}; `shardtool verify` lists all faults, and `unpack` saves the good samples"
+            ))
+        })
+    }
+
+    /// The shards of a manifest in `folder`.
+    fn sharded(&mut self, folder: &Location, manifest: Manifest, locator: &mut Locator) -> Result<Input> {
+        let shard = |listing| Ok((listing, source::tar_of(folder, listing, locator)?));
+        let shards: Vec<_> = manifest.shards.iter().map(shard).collect::<Result<_>>()?;
+        self.verify(folder, &shards)?;
+        let containers = shards.into_iter().map(|(listing, tar)| (tar, Format::Tar, listing.name.clone()));
+        let input = self.gather(folder.clone(), containers.collect())?;
+        Ok(Input { classes: manifest.classes, is_sharded: true, ..input })
     }
 
     fn folder(&mut self, root: &Location, locator: &mut Locator) -> Result<Input> {
@@ -196,21 +239,7 @@ impl Lister<'_> {
         if let Some(manifest) =
             (format == Format::Tar).then(|| source::manifest_in(root)).transpose()?.flatten()
         {
-            let shard = |listing| Ok((source::tar_of(root, listing, locator)?, format, listing.name.clone()));
-            let shards: Vec<_> = manifest.shards.iter().map(shard).collect::<Result<_>>()?;
-            // Damage that was copied would get a new checksum, and never be noticed again.
-            let listed = manifest.shards.iter().zip(&shards).map(|(listing, (tar, ..))| StreamedShard {
-                origin: stream::Origin::File(tar.clone()),
-                listed: Some((listing.summary(), root.join(format!("{}{SUFFIX}", listing.name)))),
-            });
-            if let Some(fault) = verify(&listed.collect::<Vec<_>>(), false, self.progress)?.faults.first() {
-                return Err(error!(
-                    Data,
-                    "{fault}; `shardtool verify` lists all faults, and `unpack` saves the good samples"
-                ));
-            }
-            let input = self.gather(root.clone(), shards)?;
-            return Ok(Input { classes: manifest.classes, is_sharded: true, ..input });
+            return self.sharded(root, manifest, locator);
         }
         ensure!(
             shards.is_none_or(|name| !name.is_empty()),

@@ -10,14 +10,11 @@ use super::Packed;
 use super::input::Input;
 use super::labels::{Added, Labelling};
 use super::plan::Sample;
-use super::table::{self, FILE_COLUMNS, Table, plain};
+use super::table::{self, FILE_COLUMNS, LABEL_COLUMNS, TEXT_COLUMNS, Table, plain};
 use crate::store::Location;
 use crate::{Error, Result, ensure, error, text};
 
 const MAX_SIZE: u64 = 16 << 30;
-const LABEL_COLUMNS: [&str; 9] =
-    ["label", "class", "cls", "target", "category", "labels", "classname", "classid", "labelid"];
-const TEXT_COLUMNS: [&str; 5] = ["text", "caption", "txt", "transcription", "sentence"];
 
 /// The samples that a name could mean, by the hash of each way to write one of their files.
 struct Names(HashMap<u64, Option<u32>>);
@@ -89,10 +86,15 @@ fn as_text(value: &Value) -> String {
 
 /// Makes numbers of the columns that hold nothing else. A leading zero marks a code, which stays text.
 fn find_numbers(table: &mut Table, file_column: usize) {
+    let has_decimal_commas = table.delimiter != Some(b',');
     let number = |value: &Value| match value.as_str() {
         Some(text) if text.len() > 15 && !text.contains(['.', ',']) => None,
         // Spreadsheets in much of the world write a decimal comma, which three digits would make ambiguous.
-        Some(text) if text.split_once(',').is_some_and(|(_, rest)| rest.len() == 3) => None,
+        Some(text)
+            if text.split_once(',').is_some_and(|(_, rest)| rest.len() == 3 || !has_decimal_commas) =>
+        {
+            None
+        }
         Some(text) => serde_json::from_str(&text.replacen(',', ".", 1)).ok().map(Value::Number),
         None => Some(Value::Null),
     };
@@ -145,7 +147,7 @@ pub fn by_table(
         )
     })?;
     ensure!(columns.len() > 1, Data, "{location} has only file names; add a column of labels");
-    if !table.is_typed {
+    if table.delimiter.is_some() {
         find_numbers(&mut table, file_column);
     }
 
@@ -165,6 +167,15 @@ pub fn by_table(
             .collect::<Vec<_>>()
     });
     classes.as_deref().inspect(|classes| warn_of_twins(classes));
+    let is_word = |value: &&Value| as_text(value).trim().parse::<i64>().is_err();
+    if let Some(word) = values()
+        .find(is_word)
+        .filter(|_| classes.is_some() && 2 * values().filter(is_word).count() < values().count())
+    {
+        log::warn!(
+            "most labels in {location} are numbers, but {word} is not, so all are taken as names and numbered in alphabetical order; to keep the numbers, leave such cells blank"
+        );
+    }
     let is_numbered = values().all(|value| whole_number(value).is_some());
     let is_taken = |extension: &str| {
         input.files.iter().any(|file| file.extension().eq_ignore_ascii_case(extension.as_bytes()))

@@ -160,6 +160,7 @@ impl Job {
             overwrite: options.overwrite,
             sync: options.sync,
             shared: matches!(options.share, Share::Part(..)),
+            finishing: options.share == Share::Finish,
         };
         let (destination, count) = (Destination::begin(folder, plan.digest(), manner)?, plan.shards.len());
         let ours = match options.share {
@@ -167,8 +168,21 @@ impl Job {
             _ => 0..count,
         };
         let shards = parallel::map(ours, parallel::io_threads(), |number| {
-            Ok((number, destination.finished(number)?))
+            // A shard that lacks samples is written again, so that their faults are reported again.
+            let is_whole = |kept: &Summary| kept.samples == plan.shards[number].samples.len() as u64;
+            Ok((
+                number,
+                destination
+                    .finished(number)?
+                    .filter(|kept| is_whole(kept) || (manner.finishing && options.skip_bad)),
+            ))
         })?;
+        let lacks = |(number, kept): &(usize, Option<Summary>)| {
+            Some((plan.shards[*number].samples.len() as u64).saturating_sub((*kept)?.samples))
+        };
+        if let skipped @ 1.. = shards.iter().filter_map(lacks).sum() {
+            log::warn!("the parts skipped {}, which their own output lists", text::count(skipped, "sample"));
+        }
         let job = Self { plan, options, packed, destination: Some(destination), shards, _net };
         if let (Share::Finish, missing @ [first, ..]) = (job.options.share, &job.missing()[..]) {
             let lacking = text::count(missing.len() as u64, "shard");

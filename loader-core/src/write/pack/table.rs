@@ -32,7 +32,8 @@ pub struct Table {
     pub columns: Vec<String>,
     /// Each row's line in the file, and a value for each column. In a CSV they are all text.
     pub rows: Vec<(u64, Vec<Value>)>,
-    pub is_typed: bool,
+    /// `None` for JSON, whose values have types of their own.
+    pub delimiter: Option<u8>,
 }
 
 /// A name with only its letters and digits, in lower case.
@@ -95,7 +96,7 @@ fn json(text: &str) -> Result<Table> {
         }
     }
     rows.iter_mut().for_each(|(_, row)| row.resize(columns.len(), Value::Null));
-    Ok(Table { columns, rows, is_typed: true })
+    Ok(Table { columns, rows, delimiter: None })
 }
 
 /// The rows that are not blank, with their lines.
@@ -192,5 +193,21 @@ fn delimited(text: &str, is_file: impl Fn(&str) -> bool) -> Result<Table> {
             cells.into_iter().map(|cell| if cell.is_empty() { Value::Null } else { cell.into() }).collect(),
         )
     };
-    Ok(Table { rows: rows.into_iter().map(row).collect(), columns, is_typed: false })
+    Ok(Table { rows: rows.into_iter().map(row).collect(), columns, delimiter: delimiter.or(Some(b',')) })
 }
+
+/// The columns that become `cls` and `txt`, by priority, as [`plain`] writes them.
+pub const LABEL_COLUMNS: [&str; 11] = [
+    "label",
+    "class",
+    "cls",
+    "target",
+    "category",
+    "labels",
+    "classname",
+    "classid",
+    "labelid",
+    "imageclasslabel",
+    "finelabel",
+];
+pub const TEXT_COLUMNS: [&str; 5] = ["text", "caption", "txt", "transcription", "sentence"];

@@ -10,7 +10,7 @@ use crate::format::compression::{self, Compression};
 use crate::format::name::{base_start, is_junk};
 use crate::format::scan::Walker;
 use crate::format::tar::Type;
-use crate::store::{Location, Object, Reader, local};
+use crate::store::{Location, Object, Reader};
 use crate::write::pack::input::{Container, Origin};
 use crate::{Error, Result, error, text};
 
@@ -48,7 +48,7 @@ pub fn tar(location: &Location, gatherer: &mut Gatherer<'_>) -> Result<()> {
     let mut reader = Reader::open(location)?;
     let is_plain =
         Compression::of(reader.fill_buf().map_err(|cause| Error::io("read", location, cause))?).is_none();
-    let changed = location.path().and_then(|path| path.metadata().ok()).map(|found| local::changed(&found));
+    let changed = location.version()?;
     let container = Container { object: Arc::new(Object::new(location.clone(), None)), changed };
     let container = (is_plain && location.has_ranges()?).then(|| gatherer.add_container(container));
     let (mut walker, first, mut links) =

@@ -7,9 +7,7 @@ use serde_json::{Map, Value};
 
 use super::Gatherer;
 use crate::Result;
-
-const LABELS: [&str; 7] = ["label", "cls", "class", "labels", "target", "image/class/label", "fine_label"];
-const TEXTS: [&str; 4] = ["text", "txt", "caption", "sentence"];
+use crate::write::pack::table::{LABEL_COLUMNS, TEXT_COLUMNS, plain};
 
 pub enum Cell {
     Value(Value),
@@ -47,8 +45,12 @@ pub fn sniff(bytes: &[u8]) -> Option<&'static str> {
 }
 
 /// The column that `cls` is taken from.
-pub fn label_column<'a>(columns: impl Iterator<Item = &'a str> + Clone) -> Option<&'a str> {
-    LABELS.iter().find_map(|wanted| columns.clone().find(|column| column.eq_ignore_ascii_case(wanted)))
+pub fn label_column<'a>(columns: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    let named: Vec<_> = columns.map(|column| (plain(column), column)).collect();
+    LABEL_COLUMNS
+        .iter()
+        .find_map(|wanted| named.iter().find(|(name, _)| name == wanted))
+        .map(|(_, column)| *column)
 }
 
 impl Gatherer<'_> {
@@ -77,7 +79,7 @@ impl Gatherer<'_> {
         {
             members.push(("cls".into(), label.to_string().into()));
         }
-        if let Some(text) = TEXTS.iter().find_map(|column| values.get(*column)?.as_str()) {
+        if let Some(text) = TEXT_COLUMNS.iter().find_map(|column| values.get(*column)?.as_str()) {
             members.push(("txt".into(), text.into()));
         }
         if !values.is_empty() && members.iter().any(|(extension, _)| extension == "json") {
