@@ -21,9 +21,17 @@ SEED ?= 0
 soak: $(VENV)/dev.done install
 	$(BIN)/python tests/soak.py 1200 $(SEED)
 
+# Python's own allocator would hide its objects from valgrind, and the interpreter reads undefined bytes.
+memcheck: $(VENV)/dev.done install
+	CARGO_TARGET_$(shell rustc --print host-tuple | tr a-z- A-Z_)_RUNNER="valgrind --quiet --error-exitcode=1" \
+		cargo test --release --locked --workspace --exclude loader-py --test memory
+	PYTHONMALLOC=malloc valgrind --quiet --error-exitcode=1 --undef-value-errors=no --fair-sched=yes \
+		--suppressions=tests/valgrind.supp $(BIN)/python tests/memcheck.py
+
 lint: $(VENV)/dev.done
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
+	RUSTDOCFLAGS="-D warnings" cargo doc --workspace --no-deps --locked
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy

@@ -97,18 +97,20 @@ def batch_wait(data: Path, rounds: int) -> None:
         import numpy, torch
         fields = {"x": sl.Image(size=224, crop="random_resized") if decodes else sl.Bytes("jpg"), "y": sl.Int("cls")}
         batches, waits = iter(sl.Loader(source, 64, fields=fields, shuffle=True, steps=1000)), []
-        batch = next(batches)
+        batch, memory = next(batches), bytearray(512)
         time.sleep(0.5)
         for _ in range(300 if decodes else 900):
             start = time.perf_counter()
-            batch = next(batches)
+            batch = [torch.from_numpy(numpy.ndarray(64, "i8", memory)) for _ in range(3)] if bare else next(batches)
             waits.append(1000 * (time.perf_counter() - start))
-            time.sleep(0.04 if decodes else 0.004)
+            time.sleep(0.05 if decodes else 0.008)
         result = numpy.percentile(waits, [50, 99]).tolist()
     """
     warm(source := packed(data, "photos"))
+    p50, p99 = in_new_process(code, source=source, decodes=False, bare=True)
+    report(f"making three tensors after the same pause, with no batch: p50 {p50:.3f} ms, and p99", p99, "ms")
     for decodes in (False, True):
-        p50, p99 = in_new_process(code, source=source, decodes=decodes)
+        p50, p99 = in_new_process(code, source=source, decodes=decodes, bare=False)
         report(
             f"{'decoded' if decodes else 'raw'} photos, the loader ahead: p50 {p50:.3f} ms, and p99",
             p99,

@@ -1,10 +1,16 @@
 """With a CUDA GPU: copies beside the training step, and ResNet-50 fed from JPEGs."""
 
+import itertools
 import tempfile
+import time
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+import torchvision
+from torchvision.transforms import v2
 
 import shardline as sl
 from common import in_new_process, interleaved, packed, report, run_cases, warm
@@ -25,36 +31,6 @@ COPIES = """
     torch.cuda.synchronize()
     result = 1000 * (time.perf_counter() - start) / 50
 """
-TRAINING = """
-    import itertools, torch, torchvision
-    from torchvision.transforms import v2
-    torch.backends.cudnn.benchmark = True
-    if way == "torch":
-        decode = lambda path: torchvision.io.decode_jpeg(torchvision.io.read_file(path), mode="RGB")
-        augment = v2.Compose([v2.RandomResizedCrop(224), v2.RandomHorizontalFlip()])
-        folder = torchvision.datasets.ImageFolder(files, augment, loader=decode)
-        sampler = torch.utils.data.RandomSampler(folder, num_samples=256 * 200)
-        batches = torch.utils.data.DataLoader(folder, 256, sampler=sampler, num_workers=cores, pin_memory=True)
-    else:
-        fields = {"x": sl.Image(size=224, crop="random_resized", hflip=0.5), "y": sl.Int("cls")}
-        loader = sl.Loader(shards, 256, fields=fields, shuffle=True, steps=200, device="cuda", threads=cores)
-        batches = ((it["x"], it["y"]) for it in (loader if way == "ours" else itertools.repeat(loader.peek())))
-    model = torchvision.models.resnet50().to("cuda", memory_format=torch.channels_last)
-    optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
-    for step, (x, y) in zip(range(121), batches):
-        x = x.to("cuda", non_blocking=True).to(torch.bfloat16, memory_format=torch.channels_last) / 255
-        with torch.autocast("cuda", torch.bfloat16):
-            loss = torch.nn.functional.cross_entropy(model(x), y.to("cuda", non_blocking=True))
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        # By then, what was made ahead while the GPU warmed up has been used.
-        if step == 40:
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-    torch.cuda.synchronize()
-    result = 80 * 256 / (time.perf_counter() - start)
-"""
 
 
 def copy_overlap(data: Path, rounds: int) -> None:
@@ -64,26 +40,62 @@ def copy_overlap(data: Path, rounds: int) -> None:
             for number in range(256):
                 writer.write({"__key__": number, "png": np.full((8, 8, 3), number, np.uint8)})
         runs = {
-            name: lambda way=way: in_new_process(COPIES, source=folder, way=way)
-            for name, way in ways.items()
+            name: lambda way=way: in_new_process(COPIES, source=folder, way=way) for name, way in ways.items()
         }
         for name, step_ms in interleaved(runs, rounds).items():
             report(f"a step with {name}", step_ms, "ms")
 
 
 def training(data: Path, rounds: int) -> None:
-    places = {"shards": packed(data, "photos"), "files": data / "photos-files"}
-    list(map(warm, places.values()))
-    ways = {
-        "one batch that stays on the GPU": ("resident", 1),
-        **{f"Shardline, {n} threads": ("ours", n) for n in (2, 4)},
-        **{f"torch's DataLoader, {n} workers": ("torch", n) for n in (4, 12)},
-    }
+    """One model serves all the loaders, since tuning its kernels takes longer than timing it."""
+    shards, files = packed(data, "photos"), data / "photos-files"
+    warm(shards)
+    warm(files)
+    torch.backends.cudnn.benchmark = True
+    model = torchvision.models.resnet50().to("cuda", memory_format=torch.channels_last)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
+
+    def train(batches: Iterable[tuple[Any, Any]]) -> float:
+        for step, (x, y) in zip(range(101), batches, strict=False):
+            x = x.to("cuda", non_blocking=True).to(torch.bfloat16, memory_format=torch.channels_last) / 255
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = torch.nn.functional.cross_entropy(model(x), y.to("cuda", non_blocking=True))
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            if step == 20:
+                torch.cuda.synchronize()
+                start = time.perf_counter()
+        torch.cuda.synchronize()
+        return 80 * 256 / (time.perf_counter() - start)
+
+    loaders: dict[int, sl.Loader] = {}
+
+    def ours(threads: int) -> Iterator[tuple[Any, Any]]:
+        fields = {"x": sl.Image(size=224, crop="random_resized", hflip=0.5), "y": sl.Int("cls")}
+        loader = sl.Loader(
+            shards, 256, fields=fields, shuffle=True, steps=101, device="cuda", threads=threads
+        )
+        loaders[threads] = loader
+        return ((batch["x"], batch["y"]) for batch in loader)
+
+    def theirs(workers: int) -> Iterable[tuple[Any, Any]]:
+        def decode(path: str) -> Any:
+            return torchvision.io.decode_jpeg(torchvision.io.read_file(path), mode="RGB")
+
+        augment = v2.Compose([v2.RandomResizedCrop(224), v2.RandomHorizontalFlip()])
+        folder = torchvision.datasets.ImageFolder(files, augment, loader=decode)
+        sampler = torch.utils.data.RandomSampler(folder, num_samples=256 * 101)
+        return torch.utils.data.DataLoader(folder, 256, sampler=sampler, num_workers=workers, pin_memory=True)
+
     runs = {
-        name: lambda it=it: in_new_process(TRAINING, way=it[0], cores=it[1], **places) for name, it in ways.items()
+        "one batch that stays on the GPU": lambda: train(itertools.repeat(next(ours(4)))),
+        **{f"Shardline, {n} threads": lambda n=n: train(ours(n)) for n in (2, 4, 8)},
+        **{f"torch's DataLoader, {n} workers": lambda n=n: train(theirs(n)) for n in (4, 8, 14)},
     }
     for name, speed in interleaved(runs, rounds).items():
         report(f"ResNet-50 on {torch.cuda.get_device_name()}: {name}", speed, "images/s")
+    print(f"Shardline, 8 threads:\n{loaders[8].stats()}")
 
 
 if __name__ == "__main__":

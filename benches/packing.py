@@ -5,6 +5,9 @@ import shutil
 import subprocess
 import tempfile
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from common import SHARDTOOL, in_new_process, interleaved, packed, report, run_cases, timed, warm
 
@@ -61,25 +64,31 @@ def streamed(data: Path, rounds: int) -> None:
         else:
             join = lambda rows: torch.frombuffer(bytearray().join(rows), dtype=torch.uint8) if workers else rows
             samples = wds.WebDataset(sorted(glob.glob(f"{folder}/*.tar")), shardshuffle=100).shuffle(1000)
-            loader = torch.utils.data.DataLoader(samples.map(lambda it: it["jpg"]).batched(64, join), None, num_workers=workers, collate_fn=lambda it: it)
-        start = time.perf_counter()
-        sum(1 for _ in loader)
-        result = count / (time.perf_counter() - start)
+            loader = torch.utils.data.DataLoader(samples.map(lambda it: it["jpg"]).batched(64, join), None, num_workers=workers, collate_fn=lambda it: it, persistent_workers=workers > 0)
+        ends = [time.perf_counter()]
+        while len(ends) < 3 or ends[-1] - ends[0] < 4:
+            sum(1 for _ in loader)
+            ends.append(time.perf_counter())
+        result = count / (ends[1] - ends[0]), count * (len(ends) - 1) / (ends[-1] - ends[0])
     """
     import shardline as sl
 
     given = {"folder": data / "photos-wds", "count": len(sl.Dataset(packed(data, "photos")))}
-    warm(data / "photos-wds")
-    speeds = interleaved(
-        {str(it): lambda it=it: in_new_process(code, workers=it, **given) for it in (None, 0, 2)}, rounds
-    )
-    report("streamed raw photos", ours := speeds.pop("None"), "samples/s")
-    report(
-        f"over webdataset, at {max(speeds.values()):,.0f} samples/s",
-        ours / max(speeds.values()),
-        "x",
-        least=5,
-    )
+
+    def run(workers: int | None) -> Any:
+        warm(data / "photos-wds")
+        return in_new_process(code, workers=workers, **given)
+
+    ours, *theirs = np.median([[run(workers) for workers in (None, 0, 2)] for _ in range(rounds)], axis=0)
+    for span, speed, peer in zip(
+        ("the first epoch", "whole epochs for 4 s"), ours, np.max(theirs, 0), strict=True
+    ):
+        report(
+            f"streamed raw photos, {span}: {speed:,.0f}/s, over webdataset's {peer:,.0f}",
+            speed / peer,
+            "x",
+            least=5,
+        )
 
 
 if __name__ == "__main__":

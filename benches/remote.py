@@ -14,7 +14,7 @@ from scripted import Scripted
 
 EPOCH = """
     start = time.perf_counter()
-    loader = sl.Loader(source, 64, shuffle=True, arrays="numpy")
+    loader = sl.Loader(sl.Dataset(source, storage_options=options), 64, shuffle=True, arrays="numpy")
     batches = iter(loader)
     next(batches)
     first = time.perf_counter() - start
@@ -64,13 +64,17 @@ def minio(data: Path, rounds: int) -> None:
             for tar in sorted(folder.glob("*.tar"))
         }
 
-        def shardline() -> float:
-            ours.append(in_new_process(EPOCH, source=f"s3://{bucket}/data"))
+        def shardline(**options: bool) -> float:
+            warm(Path(store))
+            ours.append(in_new_process(EPOCH, source=f"s3://{bucket}/data", options=options))
             return float(ours[-1]["speed"])
 
         os.sync()
-        warm(Path(store))
-        runs: dict[str, Any] = {"Shardline": shardline}
+        # The others do not sign their requests, which saves the server work.
+        runs: dict[str, Any] = {
+            "Shardline": shardline,
+            "Shardline, unsigned": lambda: shardline(anonymous=True),
+        }
         runs |= {f"curl, {n} at once": lambda n=n: curl(urls, int(ours[-1]["request"]), n) for n in (4, 16)}
         runs |= {
             f"webdataset, {n} workers": lambda n=n: in_new_process(WEBDATASET, urls=list(urls)[:4], workers=n)
@@ -96,7 +100,7 @@ def latency(data: Path, rounds: int) -> None:
     def epoch(is_slow: bool) -> float:
         with Scripted(data) as server:
             server.delay_s, server.bytes_per_s = (0.05, 90e6) if is_slow else (0, None)
-            result = in_new_process(EPOCH, source=f"{server.url}/{folder.name}")
+            result = in_new_process(EPOCH, source=f"{server.url}/{folder.name}", options={})
         firsts.extend([result["first"]] * is_slow)
         return float(result["speed"])
 

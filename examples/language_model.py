@@ -1,9 +1,10 @@
-"""A small language model under torchrun, which resumes mid-epoch on any number of ranks.
+"""A small language model under torchrun, which resumes mid-epoch on another number of ranks.
 
     python examples/language_model.py WORK --prepare TEXT_FILE...
     torchrun --standalone --nproc-per-node 4 examples/language_model.py WORK
 
-Stop it at any time and start it again, with other ranks if you like: it ends with the same weights.
+Stop it at any time and start it again, on any number of ranks that divides the global batch: it ends
+with the same weights.
 """
 
 import argparse

@@ -6,6 +6,7 @@ SHARDS are images with labels, as `shardtool pack --labels folder` makes them. E
 to read them, and to write to RUN.
 """
 
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -61,4 +62,4 @@ def fit(shards: str, run: str) -> ray.train.Result:
 
 
 if __name__ == "__main__":
-    print(fit(sys.argv[1], sys.argv[2]).metrics)
+    print(fit(*(it if "://" in it else os.path.abspath(it) for it in sys.argv[1:3])).metrics)
