@@ -130,6 +130,12 @@ impl Dataset {
             .classes
             .clone()
             .filter(|_| sources.iter().all(|source| source.classes == sources[0].classes));
+        let mut named = sources.iter().filter_map(|source| source.classes.as_ref());
+        if named.next().is_some_and(|first| named.any(|other| other != first)) {
+            log::warn!(
+                "the datasets of a mix number their classes differently; if their labels are to agree, pack them with --classes-from"
+            );
+        }
         let (samples, mean_size, access) = (layout.size, layout.mean_size, PerProcess::default());
         let cache = sources.iter().find_map(|source| source.cache.clone());
         Ok(Self {

@@ -136,7 +136,7 @@ fn obstacle(tar: &Origin, is_indexed: bool, asked: &mut Vec<Location>) -> Result
         asked.push(file.clone());
         if !file.has_ranges()? {
             return Ok(Some(
-                "is on a server with no byte ranges; on one that has them, and after `shardtool index`",
+                "is on a server with no byte ranges; copied by `shardtool pack URL FOLDER`, or after `shardtool index` on one that has them",
             ));
         }
     }

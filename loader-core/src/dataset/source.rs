@@ -8,6 +8,8 @@ use crate::{Result, ensure, error, text};
 
 /// The most names that braces may stand for.
 const MAX_NAMES: usize = 10_000_000;
+const BY_BRACES: &str =
+    "a web server cannot be listed, so name its shards with braces, as in shard-{000..127}.tar";
 const TAR_SUFFIXES: [&str; 6] = [".tar", ".tar.gz", ".tgz", ".tar.zst", ".tar.zstd", ".tzst"];
 
 pub enum Item {
@@ -48,6 +50,11 @@ pub fn expand(sources: &[String], locator: &mut Locator) -> Result<Vec<Item>> {
                 continue;
             }
             let location = locator.parse(&name)?;
+            ensure!(
+                !location.is_web() || !location.to_string().contains('*'),
+                Usage,
+                "{location}: {BY_BRACES}"
+            );
             match name.find(['*', '?', '[']).filter(|_| !location.is_web() && !exists(&name)) {
                 Some(at) => items.extend(expand_glob(&name, at, locator)?),
                 None => items.push(classify(location)?),
@@ -276,8 +283,8 @@ pub fn tars_in(folder: &Location) -> Result<Vec<Location>> {
     }
     // Only a request can tell a remote file with an unusual name from a prefix.
     if folder.path().is_none() && files.is_empty() {
-        let absent =
-            || error!(NotFound, "there is no {} or tar file at {folder}; check the name", manifest::NAME);
+        let mend = if folder.is_web() { BY_BRACES } else { "check the name" };
+        let absent = || error!(NotFound, "there is no {} or tar file at {folder}; {mend}", manifest::NAME);
         return folder.size()?.map(|_| vec![folder.clone()]).ok_or_else(absent);
     }
     Err(error!(

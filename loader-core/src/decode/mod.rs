@@ -196,10 +196,12 @@ impl Decoder {
             (None, Missing::Error) => {
                 let has: Vec<_> = sample.members().map(|member| name::extension(member.extension)).collect();
                 let (wanted, has) = (field.wanted(), has.join(", "));
-                return Err(error!(
-                    Sample,
-                    "there is no {wanted} member, only {has}; name one of those, or give the field a default"
-                ));
+                let mend = match matches!(field.form, Form::Image(_)) && has.split(", ").any(image::is_image)
+                {
+                    true => "list every extension, as in \"jpg;png\"",
+                    false => "name one of those, or give the field a default",
+                };
+                return Err(error!(Sample, "there is no {wanted} member, only {has}; {mend}"));
             }
             (None, _) => return field.write_default(&mut cell),
         };

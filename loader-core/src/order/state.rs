@@ -99,6 +99,11 @@ impl Schedule {
             Some(_) => (iteration, step),
             None => (epoch, position.div_ceil(self.batching.stride())),
         };
+        if let Some(steps) = steps.filter(|&steps| step >= steps) {
+            log::warn!(
+                "the state is at step {step}, so with steps={steps} its iteration is over; the next one goes on from there"
+            );
+        }
         // An epoch that has not begun is free to take the new batch size.
         let fresh = self.epoch_start(epoch);
         let (lanes, run) = if position == 0 { (fresh.lanes, fresh.run) } else { (lanes, run) };

@@ -127,7 +127,7 @@ impl Report {
             _ if self.batches < 2 => "Too few batches have been taken to tell.".into(),
             Bottleneck::None => "Data is not the bottleneck.".into(),
             Bottleneck::Storage if has_cache && self.cache_hit_rate < 0.9 => {
-                "Storage is the bottleneck: raise cache_size until this node's share fits, or fill the cache first with `shardtool stage`.".into()
+                "Storage is the bottleneck: the cache fills during the first epoch, or before it with `shardtool stage`; if it misses after that, raise cache_size.".into()
             }
             Bottleneck::Storage if self.remote.bytes > self.file.bytes + self.cache.bytes => {
                 "Storage is the bottleneck: set cache= to a local disk, or raise memory so that requests are longer.".into()

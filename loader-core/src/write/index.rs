@@ -77,11 +77,19 @@ pub(super) fn stored(index: &Location) -> Result<Option<Summary>> {
     Ok(Summary::decode(&bytes).ok().filter(|summary| summary.decode_entries(&bytes).is_ok()))
 }
 
+fn points_elsewhere(folder: &Location) -> bool {
+    matches!(source::manifest_in(folder), Ok(Some(found)) if found.shards.iter().any(|shard| shard.url.is_some()))
+}
+
 fn tars(sources: &[String], locator: &mut Locator) -> Result<Vec<Location>> {
     let mut tars = Vec::new();
     for item in source::expand(sources, locator)? {
         match item {
             Item::Tar(tar) => tars.push(tar),
+            // The folder that `--output` wrote has only a manifest, which says where the tars are.
+            Item::Folder(folder) if points_elsewhere(&folder) => {
+                tars.extend(source::tars_listed(&folder.join(manifest::NAME), locator)?)
+            }
             Item::Folder(folder) => {
                 tars.extend(source::refuse_unfinished(&folder).and_then(|()| source::tars_in(&folder))?)
             }
@@ -138,6 +146,12 @@ pub fn index(
         Exists,
         "{target} exists; to index the tars again, add --overwrite"
     );
+
+    if tars[0].is_web() && !tars[0].has_ranges()? {
+        log::warn!(
+            "{home} is on a server with no byte ranges, so an index adds only checksums; for a length and exact resume, copy the shards with `shardtool pack`"
+        );
+    }
 
     let indexes: Vec<_> = names.iter().map(|name| folder.join(format!("{name}{SUFFIX}"))).collect();
     let found = survey(tars.iter().chain(&indexes).chain([&target]));

@@ -69,7 +69,7 @@ class Dataset:
     def __len__(self) -> int:
         if self._data.samples is None:
             raise TypeError(
-                "a streamed dataset has no length or numbered samples; run `shardtool index` on it"
+                "a streamed dataset has no length or numbered samples; `shardtool index` or `pack` it"
             )
         return self._data.samples
 

@@ -35,7 +35,8 @@ class Field:
     def __init__(self, ext: Extensions | None, form: object, default: Any, path: str | None = None) -> None:
         choices = [ext] if isinstance(ext, str) else ext
         if not isinstance(choices, Sequence | None) or not all(isinstance(it, str) for it in choices or ()):
-            raise TypeError(f'ext must be an extension such as "jpg", not {ext!r}')
+            hint = f"; for a size, write size={ext!r}" if isinstance(self, Image) else ""
+            raise TypeError(f'ext must be an extension such as "jpg", not {ext!r}{hint}')
         self._extensions = [
             it.strip().lstrip(".").lower() for text in choices or () for it in text.split(";")
         ]
@@ -290,6 +291,8 @@ def _normal(mean: Any, std: Any, channels: int) -> list[tuple[float, float]] | N
         values = [checks.real(name, it) for it in np.ravel(value).tolist()]
         if len(values) not in (1, channels):
             raise ValueError(f"{name} must be one number, or one for each of the {channels} channels")
+        if name == "mean" and max(values) > 1:
+            raise ValueError(f"mean and std are on the scale from 0 to 1, not {value!r}; divide both by 255")
         return values * (channels // len(values))
 
     if mean is None and std is None:

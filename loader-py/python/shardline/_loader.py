@@ -165,7 +165,9 @@ class Loader:
         """The steps in a whole epoch, which are the same on every rank."""
         self._follow_split()
         if self._engine.steps is None:
-            raise TypeError("a streamed dataset has no length; pass steps=, or run `shardtool index` on it")
+            raise TypeError(
+                "a streamed dataset has no length; pass steps=, or `shardtool index` or `pack` it"
+            )
         return self._engine.steps
 
     def __bool__(self) -> bool:

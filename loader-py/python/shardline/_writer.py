@@ -5,6 +5,7 @@ import io
 import json
 import numbers
 import os
+import re
 from collections.abc import Iterable, Mapping
 from types import TracebackType
 from typing import Any, Self
@@ -14,7 +15,9 @@ import numpy as np
 from . import _checks as checks
 from . import _native
 from ._dataset import Path
+from ._stages import log
 
+_BARE = ("bin", "raw", "tokens", "tok")
 _IMAGE_FORMATS = {"jpg": "JPEG", "jpeg": "JPEG", "png": "PNG", "webp": "WEBP", "tif": "TIFF", "tiff": "TIFF"}
 
 
@@ -34,6 +37,9 @@ class Writer:
         overwrite: bool = False,
         storage_options: Mapping[str, object] | None = None,
     ) -> None:
+        if re.search(r"%\d*d.*\.tar", os.fspath(destination)):
+            raise ValueError("a Writer names its shards itself, so give it a folder and not a pattern")
+        self._bare: dict[str, np.dtype[Any]] = {}
         self._classes = None if classes is None else [str(name) for name in classes]
         size, options = checks.size("shard_size", shard_size), checks.storage_options(storage_options)
         self._writer = _native.Writer(
@@ -53,10 +59,22 @@ class Writer:
                 raise TypeError(f"sample {key!r}: {extension!r} is not an extension")
             if value is not None and not extension.startswith("__"):
                 try:
-                    members.append((extension, _encode(extension.lower(), value)))
+                    members.append((extension, self._encode(extension.lower(), value)))
                 except (TypeError, ValueError, OSError) as error:
                     raise TypeError(f"sample {key!r}, member {extension!r}: {error}") from error
         self._writer.write(str(key).encode("utf-8", "surrogateescape"), members)
+
+    def _encode(self, extension: str, value: Any) -> bytes:
+        value = value.detach().cpu().numpy() if hasattr(value, "detach") else value
+        is_bare = extension.removesuffix(".gz").rpartition(".")[2] in _BARE
+        if is_bare and isinstance(value, np.ndarray) and value.ndim and value.dtype.kind in "biuf":
+            dtype = value.dtype.newbyteorder("<")
+            # It is numpy's default, so the caller may not know that it is what a reader must ask for.
+            if extension not in self._bare and dtype == np.int64:
+                log.warning('%s is written as bare int64, so read it with raw_dtype="int64"', extension)
+            if (first := self._bare.setdefault(extension, dtype)) != dtype:
+                raise ValueError(f"earlier ones are {first}, not {dtype}; give them one dtype, or use npy")
+        return _encode(extension, value)
 
     def close(self) -> None:
         """Finishes the last shard, and publishes the dataset."""
@@ -91,8 +109,6 @@ def _encode(extension: str, value: Any) -> bytes:
                     "a str is stored as it is, so it must be JSON; pass json.dumps of it"
                 ) from None
         return value.encode()
-    if hasattr(value, "detach"):
-        value = value.detach().cpu().numpy()
     if last == "json":
         return json.dumps(value, default=_plain).encode()
     file = io.BytesIO()
@@ -108,16 +124,12 @@ def _encode(extension: str, value: Any) -> bytes:
     elif isinstance(value, numbers.Real | np.bool_) or (isinstance(value, np.ndarray) and value.ndim == 0):
         number = np.asarray(value).item()
         return str(int(number) if isinstance(number, bool) else number).encode()
-    elif (
-        isinstance(value, np.ndarray)
-        and value.dtype.kind in "biuf"
-        and last in ("bin", "raw", "tokens", "tok")
-    ):
+    elif isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and last in _BARE:
         return value.astype(value.dtype.newbyteorder("<")).tobytes()
     else:
         raise TypeError(
             f"cannot store {type(value).__name__} under this extension; use json for dicts and lists, "
-            "npy or bin for arrays, jpg or png for images, or pass bytes"
+            "npy or bin for np.asarray(tokens, dtype), jpg or png for images, or pass bytes"
         )
     return file.getvalue()
 

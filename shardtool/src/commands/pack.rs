@@ -1,7 +1,9 @@
-use loader_core::Result;
+use loader_core::dataset::source::manifest_in;
 use loader_core::progress::Progress;
+use loader_core::store::Location;
 use loader_core::text::{count, size};
 use loader_core::write::pack::{Format, Job, Keys, Labels, Options, Share};
+use loader_core::{Result, ensure, error};
 
 use crate::arguments::{self, Storage};
 use crate::terminal::Terminal;
@@ -22,6 +24,9 @@ pub struct Pack {
     /// `folder` numbers the top folders as classes; a CSV, TSV or JSON Lines table is joined by file name
     #[arg(long, value_name = "folder|FILE")]
     labels: Option<String>,
+    /// Number the classes as this folder of shards does, such as the training split
+    #[arg(long, value_name = "SHARDS", requires = "labels")]
+    classes_from: Option<String>,
     /// The seed of the shuffle
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
@@ -86,6 +91,13 @@ enum Kind {
     Mds,
 }
 
+fn classes_in(folder: &Location) -> Result<Vec<String>> {
+    let classes = manifest_in(folder)?.and_then(|manifest| manifest.classes);
+    classes.ok_or_else(|| {
+        error!(Data, "{folder} names no classes; give --classes-from shards that were packed with --labels")
+    })
+}
+
 impl Pack {
     pub fn plan(&self, progress: &dyn Progress) -> Result<Job> {
         let mut locator = self.storage.locator()?;
@@ -95,8 +107,21 @@ impl Pack {
             labels: match self.labels.as_deref() {
                 None => Labels::None,
                 Some("folder") => Labels::Folder,
-                Some(table) => Labels::Table(locator.parse(table)?),
+                Some(table) => {
+                    let file = locator.parse(table)?;
+                    ensure!(
+                        file.path().is_none_or(|path| path.exists()),
+                        NotFound,
+                        "there is no table {file}; give --labels a table, or the word folder"
+                    );
+                    Labels::Table(file)
+                }
             },
+            classes: self
+                .classes_from
+                .as_ref()
+                .map(|shards| classes_in(&locator.parse(shards)?))
+                .transpose()?,
             keys: match self.keys {
                 KeyRule::Auto => Keys::Auto,
                 KeyRule::FirstDot => Keys::FirstDot,

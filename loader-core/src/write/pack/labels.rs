@@ -1,12 +1,13 @@
 //! Labels, which become members that no file stands behind.
 
+use foldhash::HashMap;
 use memchr::memchr;
 
 use super::Packed;
 use super::input::{File, Input};
 use super::plan::Sample;
 use crate::store::Location;
-use crate::{Result, ensure, text};
+use crate::{Result, ensure, error, text};
 
 #[derive(Clone)]
 pub enum Labels {
@@ -23,6 +24,24 @@ pub type Added = Vec<(std::borrow::Cow<'static, str>, Vec<u8>)>;
 pub struct Labelling {
     pub classes: Option<Vec<String>>,
     pub labels: Vec<Added>,
+}
+
+impl Labelling {
+    /// Numbers the classes as another dataset does, so that a split which lacks one keeps the others' labels.
+    pub fn renumber(&mut self, known: &[String]) -> Result<()> {
+        let own = self.classes.as_ref().filter(|_| !self.labels.is_empty());
+        let own =
+            own.ok_or_else(|| error!(Usage, "--classes-from needs --labels that are names, not numbers"))?;
+        let numbers: HashMap<_, _> = known.iter().zip(0..).collect();
+        for (_, label) in self.labels.iter_mut().flatten().filter(|(extension, _)| extension.ends_with("cls"))
+        {
+            let name = &own[text::name(label).parse::<usize>().expect("labels are class numbers")];
+            let number: &u32 = numbers.get(name).ok_or_else(|| error!(Data, "the dataset of --classes-from has no class {name:?}; rename it, or leave it out with --exclude"))?;
+            *label = number.to_string().into_bytes();
+        }
+        self.classes = Some(known.to_vec());
+        Ok(())
+    }
 }
 
 fn top_folder(file: &File) -> Option<&[u8]> {
@@ -43,6 +62,19 @@ pub fn by_folder(input: &Input, samples: &mut Vec<Sample>, packed: &mut Packed) 
         "{} has no class folders; --labels folder needs ROOT/CLASS/FILE",
         input.root
     );
+
+    let is_split = |folder: &[u8]| {
+        ["train", "val", "valid", "validation", "test"]
+            .iter()
+            .any(|split| folder.eq_ignore_ascii_case(split.as_bytes()))
+    };
+    if let [one, other, ..] = folders.iter().filter(|folder| is_split(folder)).collect::<Vec<_>>()[..] {
+        log::warn!(
+            "{} and {} are taken as classes; if they are splits, pack each one by itself",
+            text::name(one),
+            text::name(other)
+        );
+    }
 
     let loose: Vec<Sample> = samples
         .extract_if(.., |sample| {

@@ -33,6 +33,8 @@ pub struct Options {
     /// `None` keeps the files in the order of their names.
     pub seed: Option<u64>,
     pub labels: Labels,
+    /// The classes by number, if they are not to be numbered afresh.
+    pub classes: Option<Vec<String>>,
     /// `None` tells it from the names of the files.
     pub format: Option<Format>,
     pub keys: Keys,
@@ -64,6 +66,7 @@ impl Default for Options {
             shard_size: super::DEFAULT_SHARD_SIZE,
             seed: Some(0),
             labels: Labels::None,
+            classes: None,
             format: None,
             keys: Keys::Auto,
             join: false,

@@ -53,7 +53,7 @@ impl Plan {
             length: 0,
         };
         let mut samples: Vec<Sample> = group::samples(&input.files).map(sample).collect();
-        let labels = match &options.labels {
+        let mut labels = match &options.labels {
             _ if samples.is_empty() => Labelling::default(),
             Labels::None => Labelling { classes: input.classes.take(), labels: Vec::new() },
             Labels::Folder => labels::by_folder(&input, &mut samples, packed)?,
@@ -62,6 +62,10 @@ impl Plan {
                 packed.skip(faults, options).map(|()| labels)?
             }
         };
+
+        if let Some(known) = options.classes.as_ref().filter(|_| !samples.is_empty()) {
+            labels.renumber(known)?;
+        }
 
         let mut plan = Self { input, labels, samples: Vec::new(), shards: Vec::new() };
         let mut faults = Vec::new();

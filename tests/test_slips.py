@@ -1,0 +1,88 @@
+"""What a new user gets wrong: each slip is refused or warned of, with what to do."""
+
+import numpy as np
+import pytest
+
+import shardline as sl
+from helpers import contents, load, tool, write_files, write_numbered, write_samples, write_tar
+
+
+@pytest.fixture
+def splits(tmp_path):
+    names = ["train/ant/0", "train/bee/1", "train/cat/2", "val/ant/3", "val/cat/4"]
+    write_files(tmp_path / "files", {f"{name}.bin": "x" for name in names})
+    tool("pack", tmp_path / "files/train", tmp_path / "train", "--labels", "folder")
+    return tmp_path
+
+
+def test_a_split_that_lacks_a_class_can_keep_the_numbers(splits, caplog):
+    table = write_files(splits, {"val.csv": "file,label\n3.bin,ant\n4.bin,cat"}) / "val.csv"
+    for labels in ("folder", table):
+        options = ["--labels", labels, "--classes-from", splits / "train", "--overwrite"]
+        tool("pack", splits / "files/val", splits / "val", *options)
+        assert {key: it["cls"] for key, it in contents(splits / "val").items()} == {
+            "ant/3": b"0",
+            "cat/4": b"2",
+        }
+        assert sl.Mix([splits / "train", splits / "val"]).classes == ["ant", "bee", "cat"]
+    assert "--classes-from" not in caplog.text
+
+    tool("pack", splits / "files/val", splits / "own", "--labels", "folder")
+    assert sl.Mix([splits / "train", splits / "own"]).classes is None and "--classes-from" in caplog.text
+    options = ["--labels", "folder", "--classes-from", splits / "own"]
+    assert 'no class "bee"' in tool("pack", splits / "files/train", splits / "no", *options, status=1).stderr
+
+
+def test_packing_from_too_high_or_with_a_misspelt_word(splits):
+    assert "if they are splits" in tool("pack", splits / "files", splits / "all", "--labels", "folder").stderr
+    assert (
+        "the word folder"
+        in tool("pack", splits / "files", splits / "no", "--labels", "folders", status=1).stderr
+    )
+
+
+def test_a_server_with_no_ranges_is_not_advised_in_a_circle(server, tmp_path, caplog):
+    server.ranges, url = False, f"{server.url}/s.tar"
+    write_tar(server.folder / "s.tar", {"a.txt": b"x"})
+    assert "shardtool pack" in tool("index", url, "--output", tmp_path / "index").stderr
+    tool("index", tmp_path / "index", "--output", tmp_path / "again")
+    sl.Dataset(tmp_path / "again")
+    assert "shardtool pack URL" in caplog.text
+    tool("pack", url, tmp_path / "copy")
+    assert len(sl.Dataset(tmp_path / "copy")) == 1
+
+
+@pytest.mark.parametrize("name", ["", "s-*.tar"])
+def test_a_web_server_cannot_be_listed(server, name):
+    with pytest.raises((ValueError, FileNotFoundError), match="name its shards with braces"):
+        sl.Dataset(f"{server.url}/{name}")
+
+
+def test_bare_arrays_have_one_type_and_a_default_one_is_pointed_out(tmp_path, caplog):
+    with sl.Writer(tmp_path / "s") as writer:
+        writer.write({"__key__": "a", "tokens": np.arange(3)})
+        assert 'raw_dtype="int64"' in caplog.text
+        with pytest.raises(TypeError, match="give them one dtype"):
+            writer.write({"__key__": "b", "tokens": np.arange(3, dtype="uint16")})
+        with pytest.raises(TypeError, match="must be JSON"):
+            writer.write({"__key__": "b", "json": "hello"})
+    with pytest.raises(ValueError, match="not a pattern"):
+        sl.Writer(tmp_path / "s-%06d.tar")
+
+
+def test_image_arguments(tmp_path):
+    with pytest.raises(ValueError, match="divide both by 255"):
+        sl.Image(size=8, mean=(123, 116, 103), std=58)
+    with pytest.raises(TypeError, match="size=224"):
+        sl.Image(224)
+    data = write_samples(tmp_path / "s", [{"png": np.zeros((2, 2), np.uint8)}])
+    with pytest.raises(sl.DataError, match=r"jpg;png"):
+        load(data, 1, fields={"x": sl.Image("jpg")}).peek()
+
+
+def test_resuming_past_a_shorter_iteration_says_so(tmp_path, caplog):
+    data = write_numbered(tmp_path / "s", 50)
+    loader = load(data, 1, steps=10)
+    list(zip(range(5), loader, strict=False))
+    load(data, 1, steps=4).load_state_dict(loader.state_dict())
+    assert "its iteration is over" in caplog.text
