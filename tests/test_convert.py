@@ -9,6 +9,7 @@ import tarfile
 import zipfile
 
 import numpy as np
+import pyarrow
 import pytest
 
 import shardline as sl
@@ -69,10 +70,16 @@ def test_scattered_members_are_mended_and_links_resolved(tmp_path):
     assert tool_json("pack", tmp_path / "in", tmp_path / "whole", "--format", "files")["samples"] == 2
 
 
-def test_archives_that_share_names_stay_apart(tmp_path):
+@pytest.mark.parametrize(
+    ("suffix", "codec"),
+    [("tar", None), ("tar.gz", "gzip"), ("tgz", "gzip"), ("tar.zst", "zstd"), ("tzst", "zstd")],
+)
+def test_archives_that_share_names_stay_apart(tmp_path, suffix, codec):
     for name in "ab":
-        write_tar(tmp_path / f"{name}.tar", {"0.txt": name.encode()})
-    assert "several archives" in tool("pack", f"{tmp_path}/{{a,b}}.tar", tmp_path / "out").stderr
+        path = write_tar(tmp_path / f"{name}.{suffix}", {"0.txt": name.encode()})
+        if codec:
+            path.write_bytes(pyarrow.Codec(codec).compress(path.read_bytes()))
+    assert "several archives" in tool("pack", f"{tmp_path}/{{a,b}}.{suffix}", tmp_path / "out").stderr
     assert contents(tmp_path / "out") == {"a/0": {"txt": b"a"}, "b/0": {"txt": b"b"}}
 
 

@@ -220,8 +220,12 @@ class _Gathering(Background):
             raise DataError(
                 f"field {name!r}: the samples of a batch differ in type or shape, so they do not stack"
             )
-        whole = np.stack(rows) if first.ndim > 1 else np.array(rows)
-        return self._columns.wrap(whole.transpose(0, 3, 1, 2) if isinstance(field, Image) else whole)
+        if not isinstance(field, Image):
+            return self._columns.wrap(np.stack(rows) if first.ndim > 1 else np.array(rows))
+        # A slot has been touched before, and faulting in fresh pages would cost more than the copy.
+        slot = self._engine.slot(len(rows) * rows[0].nbytes)
+        whole = np.stack(rows, out=np.ndarray((len(rows), *rows[0].shape), rows[0].dtype, slot))
+        return self._columns.wrap(whole.transpose(0, 3, 1, 2))
 
 
 def _merged(parts: list[Any], places: list[Any]) -> list[Any]:

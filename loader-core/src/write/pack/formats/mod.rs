@@ -172,6 +172,7 @@ impl<'a> Gatherer<'a> {
             ".zstd",
             ".tar",
             ".tgz",
+            ".tzst",
             ".zip",
             ".parquet",
             ".tfrecord",
