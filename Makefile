@@ -36,7 +36,7 @@ lint: $(VENV)/dev.done
 	$(BIN)/ruff check
 	$(BIN)/mypy
 
-# It takes about an hour, and 50 GB in DATA. A peer that fails to install is left out.
+# It takes about an hour and a half, and 50 GB in DATA. A peer that fails to install is left out.
 DATA ?= build/data
 bench: $(VENV)/bench.done build/writers/done install
 	-$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python build/peers

@@ -124,6 +124,8 @@ def transform(data: Path, rounds: int) -> None:
 
 
 def interrupt(data: Path, rounds: int) -> None:
+    # A shell's background job ignores SIGINT, and so would its children.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     code = """
 import sys, time, shardline as sl
 try:

@@ -66,6 +66,8 @@ def run(data: Path, workload: Workload, title: str, workers: int, is_trial: bool
     }
     kinds["ffcv"] = f"ffcv-{'bytes' if not workload.decodes else 'raw' if variant == 'cached' else 'jpg'}"
     warm(data / f"{workload.name}-{kinds.get(contender, 'files')}")
+    if title == OURS_CACHED:
+        warm(data / f"{workload.name}-pixels")
     job = {
         "data": str(data),
         "name": workload.name,
