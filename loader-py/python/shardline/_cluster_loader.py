@@ -223,7 +223,7 @@ class _Gathering(Background):
         if not isinstance(field, Image):
             return self._columns.wrap(np.stack(rows) if first.ndim > 1 else np.array(rows))
         # A slot has been touched before, and faulting in fresh pages would cost more than the copy.
-        slot = self._engine.slot(len(rows) * rows[0].nbytes)
+        slot = memoryview(self._engine.slot(len(rows) * rows[0].nbytes))
         whole = np.stack(rows, out=np.ndarray((len(rows), *rows[0].shape), rows[0].dtype, slot))
         return self._columns.wrap(whole.transpose(0, 3, 1, 2))
 

@@ -55,8 +55,10 @@ pub fn read(bytes: &[u8], is_file: impl Fn(&str) -> bool) -> Result<Table> {
     let encoding =
         if std::str::from_utf8(bytes).is_ok() { encoding_rs::UTF_8 } else { encoding_rs::WINDOWS_1252 };
     let text = encoding.decode(bytes).0;
-    let table =
-        if text.trim_start().starts_with(['{', '[']) { json(&text)? } else { delimited(&text, is_file)? };
+    // JSON Lines under a comment or a code fence must be refused as JSON, and not searched for columns.
+    let is_object = |line| serde_json::from_str::<Map<String, Value>>(line).is_ok_and(|it| !it.is_empty());
+    let is_json = text.trim_start().starts_with(['{', '[']) || text.lines().take(4).any(is_object);
+    let table = if is_json { json(&text)? } else { delimited(&text, is_file)? };
     ensure!(
         !table.rows.is_empty(),
         Data,
