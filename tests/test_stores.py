@@ -4,6 +4,7 @@ import base64
 import json
 import shutil
 import subprocess
+import time
 import uuid
 
 import pytest
@@ -190,6 +191,34 @@ def test_an_interrupted_pack_aborts_its_upload(minio, server, tmp_path):
         [],
         ["shardline.unfinished"],
     )
+
+
+@pytest.mark.parametrize("slow", ["uploads", "partNumber=1&"])
+def test_an_interrupt_lets_a_slow_request_land_before_the_abort(server, tmp_path, monkeypatch, slow):
+    (files := tmp_path / "files").mkdir()
+    with (files / "huge.bin").open("wb") as file:
+        file.truncate(1 << 30)
+    events = []
+
+    def script(request):
+        if request.query.startswith(slow):
+            time.sleep(0.5)
+            events.append("interrupted")
+            process.terminate()
+            time.sleep(1)
+            events.append("landed")
+        if request.method == "DELETE":
+            events.append(request.query)
+            return 204
+        if request.method == "GET":
+            return None
+        created = b"<InitiateMultipartUploadResult><UploadId>ID</UploadId></InitiateMultipartUploadResult>"
+        return 200, {"ETag": '"e"'}, created if request.method == "POST" else b""
+
+    server.script = script
+    monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+    process = subprocess.Popen([BIN / "shardtool", "pack", files, "s3://bucket/s"])
+    assert (process.wait(), events) == (130, ["interrupted", "landed", "uploadId=ID"])
 
 
 def test_an_object_replaced_during_a_run_fails_at_once(minio, few):

@@ -71,7 +71,12 @@ pub struct Task<T>(JoinHandle<T>);
 
 impl<T> Task<Result<T>> {
     pub fn wait(mut self) -> Result<T> {
-        block_on(async { (&mut self.0).await.map_err(lost)? })
+        self.outcome()?
+    }
+
+    /// What the work gave, which can be had once. An interrupt ends only the wait, with the outer error.
+    pub fn outcome(&mut self) -> Result<Result<T>> {
+        block_on(async { Ok((&mut self.0).await.map_err(lost).flatten()) })
     }
 }
 

@@ -32,6 +32,8 @@ struct Multipart {
     remote: Remote,
     net: Arc<Net>,
     buffer: Vec<u8>,
+    /// The request for an id. It outlives an interrupted wait, since only its answer can abort the upload.
+    creating: Option<Task<Result<String>>>,
     /// Set while there is an upload to abort.
     id: Option<String>,
     sent: Vec<PartId>,
@@ -49,6 +51,7 @@ impl Upload {
                     remote: remote.clone(),
                     net: net::lease(),
                     buffer,
+                    creating: None,
                     id: None,
                     sent,
                     sending,
@@ -96,18 +99,29 @@ impl Multipart {
         Ok(count)
     }
 
-    fn send(&mut self) -> Result<()> {
+    /// The upload's id, which the store is asked for at first.
+    fn begin(&mut self) -> Result<String> {
+        if let Some(id) = &self.id {
+            return Ok(id.clone());
+        }
         let (remote, path) = (self.remote.clone(), client::path(&self.remote.key)?);
-        let id = match &self.id {
-            Some(id) => id.clone(),
-            None => {
-                let path = &path;
-                let create = remote.retried(None, |client| async move {
-                    Ok(client.bucket()?.create_multipart(path).await?)
-                });
-                self.id.insert(net::block_on(create)?).clone()
-            }
+        let create = async move {
+            let path = &path;
+            remote
+                .retried(None, |client| async move { Ok(client.bucket()?.create_multipart(path).await?) })
+                .await
         };
+        let creating = match &mut self.creating {
+            Some(creating) => creating,
+            none => none.insert(self.net.spawn(create)?),
+        };
+        let created = creating.outcome()?;
+        self.creating = None;
+        Ok(self.id.insert(created?).clone())
+    }
+
+    fn send(&mut self) -> Result<()> {
+        let (remote, path, id) = (self.remote.clone(), client::path(&self.remote.key)?, self.begin()?);
         self.settle(PARTS_IN_FLIGHT - 1)?;
         let (number, bytes) =
             (self.sent.len() + self.sending.len(), Bytes::from(std::mem::take(&mut self.buffer)));
@@ -123,8 +137,10 @@ impl Multipart {
 
     /// Waits until at most `left` parts are on their way.
     fn settle(&mut self, left: usize) -> Result<()> {
-        for task in self.sending.drain(..self.sending.len().saturating_sub(left)) {
-            self.sent.push(task.wait()?);
+        while self.sending.len() > left {
+            let part = self.sending[0].outcome()?;
+            self.sending.pop_front();
+            self.sent.push(part?);
         }
         Ok(())
     }
@@ -150,7 +166,10 @@ impl Drop for Multipart {
     fn drop(&mut self) {
         // A part that arrives after the abort can bring the upload back, so those on their way may land first.
         let start = std::time::Instant::now();
-        let land = || self.sending.drain(..).for_each(|part| drop(part.wait()));
+        let land = || {
+            self.id = self.id.take().or_else(|| self.creating.take()?.wait().ok());
+            self.sending.drain(..).for_each(|part| drop(part.wait()));
+        };
         interrupt::scope(move || start.elapsed() > Duration::from_secs(5), land);
         let (Some(id), Ok(path)) = (&self.id, &client::path(&self.remote.key)) else { return };
         let abort = self
