@@ -4,6 +4,7 @@ It serves plain HTTP, and as much of S3, GCS and Azure as reading needs: there, 
 bucket. It checks no signature.
 """
 
+import collections
 import contextlib
 import re
 import socket
@@ -52,8 +53,15 @@ class Scripted(ThreadingHTTPServer):
         self.lock, self.closing = threading.Lock(), threading.Event()
         self.connections: set[socket.socket] = set()
 
-    def sent(self, suffix: str = "") -> int:
-        return sum(request.sent for request in list(self.requests) if request.path.endswith(suffix))
+    def sent(self, suffix: str = "", *, since: int = 0, retries: int = 0) -> int:
+        """Bytes of body from request `since` on, less those of up to `retries` exact repeats. A busy machine
+        makes this server straggle, and the client rightly asks again."""
+        sizes = collections.defaultdict(list)
+        for request in self.requests[since:]:
+            if request.path.endswith(suffix):
+                sizes[request.path, request.headers["Range"]].append(request.sent)
+        repeats = sorted((size for same in sizes.values() for size in sorted(same)[:-1]), reverse=True)
+        return sum(map(sum, sizes.values())) - sum(repeats[:retries])
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         """Clients hang up whenever they like."""

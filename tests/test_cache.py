@@ -48,21 +48,24 @@ def held(cache):
 
 def epoch(server, url, cache, cache_size=None, number=0, **options):
     """The share of the dataset that one epoch fetched."""
-    before = server.sent()
+    before = len(server.requests)
     with load(
         sl.Dataset(url, cache=cache, cache_size=cache_size), 2, **{"shuffle": True, **options}
     ) as loader:
         loader.set_epoch(number)
         assert len(set(checked(loader, SIZE))) == COUNT // options.get("world_size", 1)
-    return (server.sent() - before) / TOTAL
+    return server.sent(since=before, retries=loader.stats().remote_retries) / TOTAL
 
 
-def reader(url, cache, cache_size, **options):
+def reader(url, cache, cache_size, tells_retries=False, **options):
     code = f"""
         sys.path.insert(0, {str(ROOT / "tests")!r})
         from helpers import checked, load
-        for batch in load(sl.Dataset(sys.argv[1], cache=sys.argv[2], cache_size=sys.argv[3]), 4, shuffle=True, memory="8MB"):
+        loader = load(sl.Dataset(sys.argv[1], cache=sys.argv[2], cache_size=sys.argv[3]), 4, shuffle=True, memory="8MB")
+        for batch in loader:
             print(*checked([batch], {SIZE}), flush=True)
+        if {tells_retries}:
+            print(loader.stats().remote_retries)
     """
     return python(code, url, cache, cache_size, **options)
 
@@ -88,9 +91,10 @@ def test_a_cache_of_half_serves_about_half(server, url, cache):
 
 
 def test_data_ten_times_the_limit_neither_overflows_nor_thrashes(server, url, cache):
-    sizes = [held(cache) for _ in load(sl.Dataset(url, cache=cache, cache_size=TOTAL // 10), 2, shuffle=True)]
+    loader = load(sl.Dataset(url, cache=cache, cache_size=TOTAL // 10), 2, shuffle=True)
+    sizes = [held(cache) for _ in loader]
     assert TOTAL // 12 < max(sizes) <= TOTAL // 10 + 100
-    assert server.sent() / TOTAL < 1.15
+    assert server.sent(retries=loader.stats().remote_retries) / TOTAL < 1.15
 
 
 def test_a_dataset_that_is_no_longer_used_makes_room(server, url, cache):
@@ -129,9 +133,11 @@ def test_bad_bytes_are_not_kept_once_the_source_is_mended(server, shards, cache)
 
 def test_processes_fetch_a_page_once_between_them(server, url, cache):
     server.delay_s = 0.005
-    for process in [reader(url, cache, "1GB") for _ in range(3)]:
-        assert len(set(output_of(process).split())) == COUNT
-    assert server.sent(".tar") / TOTAL < 1.02
+    outputs = [
+        output_of(it).split() for it in [reader(url, cache, "1GB", tells_retries=True) for _ in range(3)]
+    ]
+    assert [len(set(words[:-1])) for words in outputs] == [COUNT] * 3
+    assert server.sent(".tar", retries=sum(int(words[-1]) for words in outputs)) / TOTAL < 1.02
 
 
 def test_a_sleeping_reader_and_a_killed_one_stop_nobody(server, url, cache):

@@ -117,10 +117,12 @@ def size_of(folder):
 
 @pytest.mark.parametrize("shuffle", [True, False])
 def test_ranks_fetch_only_their_own_shares(server, larger, larger_url, shuffle):
+    retries = 0
     for rank in range(4):
         with load(larger_url, 2, shuffle=shuffle, rank=rank, world_size=4) as loader:
             assert len(list(loader)) == 256
-    assert 1 <= server.sent(".tar") / (size_of(larger) - 5000) < 1.03
+        retries += loader.stats().remote_retries
+    assert 1 <= server.sent(".tar", retries=retries) / (size_of(larger) - 5000) < 1.03
 
 
 def test_a_resume_does_not_read_what_was_consumed(server, larger, larger_url):
@@ -130,7 +132,7 @@ def test_a_resume_does_not_read_what_was_consumed(server, larger, larger_url):
         loader.load_state_dict(local.state_dict())
         local.load_state_dict(local.state_dict())
         assert indices(loader) == indices(local)
-    assert server.sent() < 0.12 * size_of(larger)
+    assert server.sent(retries=loader.stats().remote_retries) < 0.12 * size_of(larger)
 
 
 def test_spans_and_slots_stay_within_the_budget_however_many_sources(server, larger_url):

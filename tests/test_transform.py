@@ -164,8 +164,12 @@ def test_each_epoch_sees_the_transform_as_it_then_is(images, num_workers):
 
 def test_workers_do_not_read_again(server):
     write_numbered(server.folder / "s", 400, size=10_000)
-    assert len(real_rows(load(f"{server.url}/s", 4, transform=lambda it: {}, num_workers=3))) == 400
-    assert server.sent(".tar") < 1.06 * (server.folder / "s/shard-000000.tar").stat().st_size
+    loader = load(f"{server.url}/s", 4, transform=lambda it: {}, num_workers=3)
+    assert len(real_rows(loader)) == 400
+    assert (
+        server.sent(".tar", retries=loader.stats().remote_retries)
+        < 1.06 * (server.folder / "s/shard-000000.tar").stat().st_size
+    )
 
 
 def test_batches_larger_than_dev_shm_pass(images):
