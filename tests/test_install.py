@@ -22,7 +22,7 @@ def test_the_wheel_gives_the_package_and_the_command_with_numpy_alone(tmp_path):
 
 PERMISSIVE = {
     *("0BSD", "Apache-2.0", "BSD-2-Clause", "BSD-3-Clause", "BSL-1.0", "CC0-1.0", "CDLA-Permissive-2.0"),
-    *("ISC", "LLVM-exception", "MIT", "MIT-0", "Unicode-3.0", "Unlicense", "Zlib"),
+    *("ISC", "LLVM-exception", "MIT", "MIT-0", "Unicode-3.0", "Unlicense", "Zlib", "bzip2-1.0.6"),
 }
 
 

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use arc_swap::ArcSwap;
 
@@ -74,6 +75,19 @@ pub fn yield_to_the_trainer() {
     unsafe {
         libc::sched_setscheduler(0, libc::SCHED_BATCH, &std::mem::zeroed());
     }
+}
+
+/// Kills this process once it is no longer a child of `parent`, whatever its own threads are doing. The
+/// kernel's signal for that would also come when only the thread that forked it ends.
+pub fn end_with_parent(parent: u32) -> Result<()> {
+    const LOOK_EVERY: Duration = Duration::from_millis(200);
+    let watch = move || {
+        while std::os::unix::process::parent_id() == parent {
+            std::thread::sleep(LOOK_EVERY);
+        }
+        let _ = rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL);
+    };
+    spawn("orphan", watch).map(drop)
 }
 
 pub fn spawn(role: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {

@@ -37,3 +37,19 @@ pub fn printable(text: &str) -> Cow<'_, str> {
     let show = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.to_string() };
     text.chars().map(show).collect::<String>().into()
 }
+
+/// The start of some text, in quotes, for a message.
+pub fn excerpt(text: &str) -> String {
+    const LETTERS: usize = 60;
+    let start: String = text.chars().take(LETTERS).collect();
+    let rest = if start.len() < text.len() { "..." } else { "" };
+    format!("\"{start}\"{rest}")
+}
+
+/// The first few items, with commas between them.
+pub fn first_few(items: impl IntoIterator<Item = impl std::fmt::Display>) -> String {
+    const SHOWN: usize = 5;
+    let mut items = items.into_iter();
+    let shown: Vec<_> = items.by_ref().take(SHOWN).map(|item| item.to_string()).collect();
+    shown.join(", ") + if items.next().is_some() { ", ..." } else { "" }
+}

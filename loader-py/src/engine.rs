@@ -83,6 +83,14 @@ impl Engine {
         attached(py, || self.0.course.seek(origin.map(|origin| origin.0), iteration).map(Cursor))
     }
 
+    fn seek_step(&self, py: Python<'_>, origin: &Cursor, step: u64) -> PyResult<Cursor> {
+        attached(py, || self.0.course.seek_step(origin.0, step).map(Cursor))
+    }
+
+    fn samples_before(&self, at: &Cursor) -> Option<u128> {
+        self.0.course.samples_before(at.0)
+    }
+
     fn advance(&self, py: Python<'_>, at: &Cursor) -> PyResult<Cursor> {
         attached(py, || Ok(Cursor(self.0.course.schedule()?.advance(at.0))))
     }

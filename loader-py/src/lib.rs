@@ -44,6 +44,11 @@ mod _native {
         loader_core::text::parse_size(text).map_err(|error| crate::call::exception(py, &error))
     }
 
+    #[pyfunction]
+    fn end_with_parent(py: Python<'_>, parent: u32) -> PyResult<()> {
+        crate::call::attached(py, || loader_core::process::end_with_parent(parent))
+    }
+
     /// Runs `shardtool`, which then owns the process's signals and warnings.
     #[pyfunction]
     fn command(py: Python<'_>, program: Vec<OsString>, arguments: Vec<OsString>) -> u8 {

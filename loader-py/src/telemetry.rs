@@ -34,6 +34,15 @@ impl Watch {
         })
     }
 
+    /// Makes a server of metrics report on another engine.
+    fn follow(&self, engine: &Engine) {
+        if let Ok(running) = self.running.lock()
+            && let Some(server) = running.as_ref().and_then(|it| it.downcast_ref::<MetricsServer>())
+        {
+            server.follow(&engine.0);
+        }
+    }
+
     fn close(&self, py: Python<'_>) {
         let running = self.running.lock().map(|mut running| running.take()).unwrap_or_default();
         py.detach(|| drop(running));

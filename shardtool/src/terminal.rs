@@ -20,6 +20,20 @@ fn say(line: impl Display) {
     BAR.suspend(|| drop(writeln!(stderr(), "{}", text::printable(&line.to_string()))));
 }
 
+fn printable_lines(lines: impl IntoIterator<Item = String>) -> String {
+    lines.into_iter().map(|line| format!("{}\n", text::printable(&line))).collect()
+}
+
+/// A closed pipe is no error.
+fn print(text: &str) -> Result<()> {
+    match stdout().write_all(text.as_bytes()).and_then(|()| stdout().flush()) {
+        Err(cause) if cause.kind() != std::io::ErrorKind::BrokenPipe => {
+            Err(Error::io("write", "the result", cause))
+        }
+        _ => Ok(()),
+    }
+}
+
 /// Prints the core's warnings.
 pub struct Warnings;
 
@@ -60,23 +74,23 @@ impl Terminal {
         self.kept?.into_inner()
     }
 
+    /// Prints lines ahead of the result, unless that is JSON.
+    pub fn preface(&self, lines: Vec<String>) -> Result<()> {
+        if self.json { Ok(()) } else { BAR.suspend(|| print(&printable_lines(lines))) }
+    }
+
     /// Prints the result, as JSON or as these lines.
     pub fn show(&self, result: &impl Serialize, lines: impl IntoIterator<Item = String>) -> Result<()> {
         BAR.finish_and_clear();
         let text = match self.json {
             true => serde_json::to_string_pretty(result).expect("results hold only text and numbers") + "\n",
-            false => lines.into_iter().map(|line| format!("{}\n", text::printable(&line))).collect(),
+            false => printable_lines(lines),
         };
         if let Some(kept) = &self.kept {
             kept.get_or_init(|| text);
             return Ok(());
         }
-        match stdout().write_all(text.as_bytes()).and_then(|()| stdout().flush()) {
-            Err(cause) if cause.kind() != std::io::ErrorKind::BrokenPipe => {
-                Err(Error::io("write", "the result", cause))
-            }
-            _ => Ok(()),
-        }
+        print(&text)
     }
 
     pub fn fail(&self, error: &Error) {

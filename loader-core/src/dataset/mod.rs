@@ -7,6 +7,7 @@ pub mod pages;
 mod shard;
 pub mod source;
 pub mod stage;
+mod wids;
 
 use std::sync::{Arc, OnceLock};
 

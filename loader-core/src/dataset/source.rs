@@ -1,7 +1,8 @@
 //! What a source's text names: lists, braces and globs, folders, manifests and tars.
 
-use serde::Deserialize;
+use foldhash::HashSet;
 
+use super::wids;
 use crate::format::manifest::{self, Listing, Manifest};
 use crate::store::{Location, Locator, redact};
 use crate::{Result, ensure, error, text};
@@ -10,7 +11,9 @@ use crate::{Result, ensure, error, text};
 const MAX_NAMES: usize = 10_000_000;
 const BY_BRACES: &str =
     "a web server cannot be listed, so name its shards with braces, as in shard-{000..127}.tar";
-const TAR_SUFFIXES: [&str; 6] = [".tar", ".tar.gz", ".tgz", ".tar.zst", ".tar.zstd", ".tzst"];
+const SHARD_SUFFIXES: [&str; 6] = [".tar", ".tar.gz", ".tgz", ".tar.zst", ".tar.zstd", ".tzst"];
+/// These are too slow to train from, so one that lies among shards is a download or a backup.
+const ARCHIVE_SUFFIXES: [&str; 5] = [".tar.xz", ".txz", ".tar.bz2", ".tbz2", ".tbz"];
 
 pub enum Item {
     /// A folder or prefix.
@@ -29,8 +32,32 @@ pub enum Listed {
     Tars(Vec<Location>),
 }
 
+/// The name without its suffix, if that is a tar's.
+pub fn tar_stem(name: &str) -> Option<&str> {
+    let lower = name.to_ascii_lowercase();
+    let suffix = SHARD_SUFFIXES.iter().chain(&ARCHIVE_SUFFIXES).find(|suffix| lower.ends_with(*suffix))?;
+    Some(&name[..name.len() - suffix.len()])
+}
+
 pub fn is_tar_name(name: &str) -> bool {
-    TAR_SUFFIXES.iter().any(|suffix| name.to_ascii_lowercase().ends_with(suffix))
+    tar_stem(name).is_some()
+}
+
+/// Whether it is a tar that is plain, or quick to decompress.
+pub fn is_shard_name(name: &str) -> bool {
+    SHARD_SUFFIXES.iter().any(|suffix| name.to_ascii_lowercase().ends_with(suffix))
+}
+
+/// If some of these names are those of tars, keeps only those, and shards before archives.
+fn keep_tars(names: &mut Vec<impl AsRef<str>>) {
+    if names.iter().any(|name| is_tar_name(name.as_ref())) {
+        names.retain(|name| is_tar_name(name.as_ref()));
+    }
+    let archive = names.iter().find(|name| !is_shard_name(name.as_ref()));
+    if let Some(archive) = archive.filter(|_| names.iter().any(|name| is_shard_name(name.as_ref()))) {
+        log::warn!("{} is left out, since other tars lie beside it; to read it, name it", archive.as_ref());
+        names.retain(|name| is_shard_name(name.as_ref()));
+    }
 }
 
 /// The items that `sources` name, in order.
@@ -156,15 +183,13 @@ fn expand_glob(pattern: &str, first_wildcard: usize, locator: &mut Locator) -> R
         files.iter().map(|file| text::name(&file.name)).filter(|name| glob.is_match(&**name)).collect();
     ensure!(!names.is_empty(), NotFound, "no file matches {pattern}; check the pattern");
     // `shard-*` also matches indexes and other tools' files, which are not meant.
-    if names.iter().any(|name| is_tar_name(name)) {
-        names.retain(|name| is_tar_name(name));
-    }
+    keep_tars(&mut names);
     names.into_iter().map(|name| classify(folder.join(&*name))).collect()
 }
 
 /// Where a file that was read from `from` says that a shard is. Somebody else's listing must not
 /// make us read local files, or send a token to another server.
-fn follow(from: &Location, url: &str, locator: &mut Locator) -> Result<Location> {
+pub(super) fn follow(from: &Location, url: &str, locator: &mut Locator) -> Result<Location> {
     let mut to = locator.parse(url)?;
     if to.is_web() && from.path().is_none() && !from.is_web() {
         to = locator.parse_as_stranger(url)?;
@@ -191,37 +216,11 @@ pub fn tar_of(folder: &Location, listing: &Listing, locator: &mut Locator) -> Re
 }
 
 pub fn read_listing(file: &Location, locator: &mut Locator) -> Result<Listed> {
-    #[derive(Deserialize)]
-    struct Wids {
-        shardlist: Vec<WidsShard>,
-    }
-    #[derive(Deserialize)]
-    struct WidsShard {
-        url: String,
-    }
     let bytes = file.read(manifest::MAX_SIZE)?;
-    let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-    if memchr::memmem::find(text, b"\"shardlist\"").is_none() {
-        return Manifest::decode(&bytes).map(Listed::Manifest).map_err(|error| error.at(file));
+    if wids::is_descriptor(&bytes) {
+        return wids::tars(file, &bytes, locator).map(Listed::Tars);
     }
-    let wids: Wids = serde_json::from_slice(text)
-        .map_err(|cause| error!(Data, "{file} is not a valid wids descriptor ({cause})"))?;
-    ensure!(!wids.shardlist.is_empty(), Data, "{file} lists no shards");
-    let tar = |WidsShard { url }| {
-        let name = url.trim_start_matches("./");
-        if name.contains("://") && !name.starts_with("pipe:") && !name.starts_with("file:") {
-            return follow(file, name, locator);
-        }
-        let inside = manifest::is_inside(name) && !name.starts_with("pipe:");
-        ensure!(
-            inside,
-            Data,
-            "{file} points outside its dataset, to {:?}; name the shards themselves as the source",
-            redact(name)
-        );
-        Ok(file.split().0.join(name))
-    };
-    wids.shardlist.into_iter().map(tar).collect::<Result<_>>().map(Listed::Tars)
+    Manifest::decode(&bytes).map(Listed::Manifest).map_err(|error| error.at(file))
 }
 
 /// The tars that a JSON file lists.
@@ -275,9 +274,13 @@ pub fn refuse_unfinished(folder: &Location) -> Result<()> {
 /// The tars in a folder that has no manifest.
 pub fn tars_in(folder: &Location) -> Result<Vec<Location>> {
     let files = if folder.is_web() { Vec::new() } else { folder.list(false)? };
-    let names =
-        files.iter().filter(|file| !file.name.starts_with(b".") && is_tar_name(&text::name(&file.name)));
-    let tars: Vec<_> = names.map(|file| folder.join(&file.name)).collect();
+    let is_tar = |name: &str| !name.starts_with('.') && is_tar_name(name);
+    let mut names: Vec<_> =
+        files.iter().map(|file| text::name(&file.name)).filter(|name| is_tar(name)).collect();
+    keep_tars(&mut names);
+    let names: HashSet<_> = names.into_iter().collect();
+    let kept = files.iter().filter(|file| names.contains(&text::name(&file.name)));
+    let tars: Vec<_> = kept.map(|file| folder.join(&file.name)).collect();
     if !tars.is_empty() {
         return Ok(tars);
     }

@@ -18,7 +18,7 @@ use foldhash::HashMap;
 
 use self::cells::{Cells, Growing};
 pub use self::cells::{Column, Packed, Ragged};
-pub use self::dtype::Dtype;
+pub use self::dtype::{Dtype, Scalar};
 pub use self::field::Field;
 use self::field::{Form, Missing};
 use crate::cache::Records;

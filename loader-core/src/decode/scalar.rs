@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use super::cells::Cell;
 use super::dtype::{Dtype, Scalar};
 use super::json;
+use crate::text::excerpt;
 use crate::{Result, error};
 
 /// UTF-8, or whatever a byte-order mark says, without the mark.
@@ -14,11 +15,6 @@ fn unicode(data: &[u8]) -> Result<Cow<'_, str>> {
     text.ok_or_else(|| {
         error!(Sample, "it is not valid {} text; read it with Bytes and decode it yourself", encoding.name())
     })
-}
-
-fn excerpt(text: &str) -> String {
-    let start: String = text.chars().take(40).collect();
-    if start.len() < text.len() { format!("{start:?}...") } else { format!("{start:?}") }
 }
 
 pub fn number(data: &[u8], path: Option<&str>, dtype: Dtype, cell: &mut Cell<'_>) -> Result<bool> {

@@ -2,9 +2,12 @@
 //! `docs/formats.md` specifies them.
 
 pub mod compression;
+pub mod encoding;
 pub mod index;
+pub mod json;
 pub mod manifest;
 pub mod name;
+pub mod npy;
 pub mod sample;
 pub mod scan;
 pub mod tar;

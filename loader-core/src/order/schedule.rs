@@ -12,6 +12,9 @@ pub const MAX_LANES: u64 = 1 << 32;
 /// The bound on epochs, iterations and steps, which keeps their arithmetic in range.
 pub const MAX_COUNT: u64 = 1 << 48;
 
+/// A sample that is left out of one epoch in this many is seen markedly less than the others.
+const OFTEN_DROPPED: u64 = 10;
+
 /// The caller's choices that shape the order.
 #[derive(Clone, Copy, Debug, Deserialize)]
 pub struct Batching {
@@ -118,7 +121,32 @@ impl Schedule {
              batch, or drop_last=False",
             batching.global()
         );
-        Ok(Self { batching, samples, mean_size })
+        let schedule = Self { batching, samples, mean_size };
+        schedule.warn_of_uneven_drops();
+        Ok(schedule)
+    }
+
+    /// The last round of an epoch holds only the longer strands, which come first in storage, so
+    /// `drop_last` always drops from those.
+    fn warn_of_uneven_drops(&self) {
+        let global = self.batching.global();
+        let dropped = self.samples % global;
+        let is_dropping = self.batching.drop_last && self.batching.steps.is_none() && dropped > 0;
+        if !is_dropping || self.batching.shuffle != Shuffle::Strands || self.batching.portion.is_some() {
+            return;
+        }
+        let strands = strand_count(global);
+        let strand_length = self.samples.div_ceil(strands);
+        let longer_in_a_lane = (self.samples % strands).div_ceil(global);
+        let one_in = strand_length * longer_in_a_lane;
+        if one_in <= OFTEN_DROPPED {
+            log::warn!(
+                "drop_last leaves out {dropped} of {} samples in each epoch, and always from the same {}, each of \
+                 which is missing from one epoch in {one_in}; shuffle=\"full\" spreads that over all samples",
+                self.samples,
+                dropped * one_in
+            );
+        }
     }
 
     /// The steps in a whole iteration.
@@ -181,6 +209,28 @@ impl Schedule {
             }
             None => self.start(iteration),
         }
+    }
+
+    /// Another step of the iteration that `from` is in.
+    pub fn seek_step(&self, from: Cursor, step: u64) -> Cursor {
+        let stride = self.batching.stride();
+        if let Some(ahead) = step.checked_sub(from.step) {
+            return match self.batching.steps {
+                Some(_) => Cursor { step, ..self.moved(from, u128::from(ahead) * u128::from(stride)) },
+                None => Cursor { step, position: (from.position + ahead * stride).min(from.end - 1), ..from },
+            };
+        }
+        let back = u128::from(from.step - step) * u128::from(stride);
+        if self.batching.steps.is_none() || back <= u128::from(from.position) {
+            return Cursor { step, position: u128::from(from.position).saturating_sub(back) as u64, ..from };
+        }
+        let reached = self.samples_before(from).saturating_sub(back);
+        Cursor { step, iteration: from.iteration, ..self.moved(self.epoch_start(0), reached) }
+    }
+
+    /// The positions before this one, in all epochs and on all ranks.
+    pub fn samples_before(&self, at: Cursor) -> u128 {
+        u128::from(at.epoch) * u128::from(self.samples) + u128::from(at.position)
     }
 
     /// Moves along the endless stream of joined epochs.

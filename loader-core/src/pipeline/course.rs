@@ -69,6 +69,30 @@ impl Course {
         })
     }
 
+    /// Another step of the iteration that `from` is in.
+    pub fn seek_step(&self, from: Cursor, step: u64) -> Result<Cursor> {
+        let steps = self.steps().unwrap_or(MAX_COUNT);
+        ensure!(
+            step < steps,
+            Usage,
+            "there is no step {step} in an epoch of {steps}; set_epoch chooses the epoch"
+        );
+        Ok(match self {
+            Self::Indexed(_, schedule) => schedule.seek_step(from, step),
+            Self::Streamed(_, schedule, _) => schedule.seek_step(from, step),
+        })
+    }
+
+    /// The samples before this place, in all epochs and on all ranks, if that is known.
+    pub fn samples_before(&self, at: Cursor) -> Option<u128> {
+        match self {
+            Self::Indexed(_, schedule) => Some(schedule.samples_before(at)),
+            Self::Streamed(_, StreamSchedule { batching, .. }, _) => {
+                batching.steps.map(|_| u128::from(at.position) * u128::from(batching.world_size))
+            }
+        }
+    }
+
     pub fn is_spent(&self, at: Cursor) -> bool {
         match self {
             Self::Indexed(_, schedule) => schedule.is_spent(at),

@@ -96,7 +96,7 @@ pub fn inspect(
             (extension.samples, extension.bytes) =
                 (extension.samples + 1, extension.bytes + member.len() as u64);
             extension.largest = extension.largest.max(member.len() as u64);
-            set.push(if image::EXTENSIONS.contains(&&**name) { "an image".into() } else { name.clone() });
+            set.push(if image::EXTENSIONS.contains(&&**name) { "image".into() } else { name.clone() });
             if let Some(label) = (name == "cls").then(|| text::name(member).trim().parse().ok()).flatten() {
                 *it.labels.entry(label).or_default() += 1;
             }

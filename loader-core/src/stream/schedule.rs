@@ -60,6 +60,13 @@ impl StreamSchedule {
         }
     }
 
+    /// Another step of the iteration that `from` is in.
+    pub fn seek_step(&self, from: Cursor, step: u64) -> Cursor {
+        let rows = |steps: u64| steps.saturating_mul(self.batching.batch_size);
+        let position = from.position.saturating_add(rows(step)).saturating_sub(rows(from.step));
+        Cursor { position, step, ..from }
+    }
+
     pub fn is_spent(&self, at: Cursor) -> bool {
         self.batching.steps.is_some_and(|steps| at.step >= steps)
     }

@@ -12,7 +12,7 @@ use foldhash::HashSet;
 
 use super::index::stored;
 use super::shard::{ShardFile, index_of};
-use crate::dataset::source::is_tar_name;
+use crate::dataset::source;
 use crate::format::Digest;
 use crate::format::index::{SUFFIX, Summary};
 use crate::format::manifest::{self, Listing, Manifest, UNFINISHED};
@@ -74,7 +74,8 @@ fn names(folder: &Location) -> Result<HashSet<String>> {
 /// Whether these files are a dataset, which is an error without leave to replace it.
 fn holds_dataset(folder: &Location, found: &HashSet<String>, overwrite: bool) -> Result<bool> {
     let unfinished = |name: &str| found.contains(UNFINISHED) && is_shard_name(name);
-    let tars = found.iter().any(|name| is_tar_name(name) && !name.starts_with('.') && !unfinished(name));
+    let tars =
+        found.iter().any(|name| source::is_shard_name(name) && !name.starts_with('.') && !unfinished(name));
     let holds = tars || found.contains(manifest::NAME);
     ensure!(
         !holds || overwrite,

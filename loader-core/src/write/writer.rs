@@ -8,7 +8,7 @@ use crate::format::index::Summary;
 use crate::format::{Digest, name, tar};
 use crate::store::Location;
 use crate::store::net::{self, Net};
-use crate::{Result, ensure, error, text};
+use crate::{Error, Result, ensure, error, text};
 
 /// Small samples are gathered up to this size, to save system calls.
 const BLOCK: usize = 1 << 20;
@@ -36,7 +36,10 @@ impl Writer {
             folder,
             Digest(fastrand::u128(..)),
             Manner { overwrite, sync: true, shared: false, finishing: false },
-        )?;
+        )
+        .map_err(|error| {
+            Error::new(error.kind(), error.to_string().replace("--overwrite", "overwrite=True"))
+        })?;
         let (shards, block, last_key) = Default::default();
         Ok(Self { destination, shard_size, shards, open: None, block, last_key, broken: false, _net })
     }

@@ -1,12 +1,16 @@
 """A batch's column of bytes."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, overload
+from typing import Any, Self, overload
 
 import numpy as np
 
 
+# Lightning rebuilds each sequence in a batch from its items, which memoryviews do not survive. It leaves
+# alone what has a `to` when it moves a batch, and copies a dataclass whole when it changes the precision.
+@dataclass(init=False, eq=False, repr=False)
 class ByteColumn(Sequence[memoryview | None]):
     """A sequence of memoryviews into one buffer, with `None` for a sample that lacks the member.
 
@@ -29,6 +33,10 @@ class ByteColumn(Sequence[memoryview | None]):
     def offsets(self) -> Any:
         """Where each row starts and the last one ends, as an int64 array."""
         return self._array(self._offsets, "i8")
+
+    def to(self, *_arguments: object, **_options: object) -> Self:
+        """The column itself: bytes stay on the host when a trainer moves their batch."""
+        return self
 
     def __len__(self) -> int:
         return len(self._offsets) - 1

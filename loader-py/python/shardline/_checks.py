@@ -1,5 +1,7 @@
 """Turns callers' arguments into plain values, or says what is wrong with them."""
 
+import functools
+import inspect
 import math
 import numbers
 import operator
@@ -76,3 +78,24 @@ def storage_options(options: Mapping[str, object] | None) -> list[tuple[str, str
         if not isinstance(value, str | int | float):
             raise TypeError(f"the storage option {key!r} must be text, a number or a bool")
     return [(key, str(value).lower() if isinstance(value, bool) else str(value)) for key, value in pairs]
+
+
+@functools.cache
+def _argument_names(kind: type) -> frozenset[str]:
+    # A user's subclass may keep its arguments under their own names.
+    if not kind.__module__.startswith(f"{__package__}."):
+        return frozenset()
+    makers = [vars(base)["__init__"] for base in kind.__mro__[:-1] if "__init__" in vars(base)]
+    return frozenset(name for maker in makers for name in inspect.signature(maker).parameters)
+
+
+class FixedArguments:
+    """Refuses `thing.argument = value`, which would change nothing. Other names are the caller's to use."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if not name.startswith("_") and name in _argument_names(type(self)):  # type: ignore[arg-type]
+            kind = type(self).__name__
+            raise AttributeError(
+                f"{name} is fixed when the {kind} is made; make a new {kind}(..., {name}=...)"
+            )
+        super().__setattr__(name, value)

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
-from . import _device, _native
+from . import _native
 from ._bytes import wrapper
 from ._columns import Columns
 from ._fields import Image
-from ._transform import Transformer
+from ._tensors import map_tensors
+from ._transform import Functions, Transformer
 
 
 @dataclass
@@ -80,11 +81,11 @@ class Actor:
         batch = run.next()
         self._running, came, skipped = (run, batch.after), perf_counter(), batch.skipped
         if self._per_sample:
-            transformer = Transformer(engine, self._columns, self._transform, None, self._skip_bad)
+            transformer = Transformer(engine, self._columns, Functions(self._transform), self._skip_bad)
             transformer.seeds_globally = True
             results, origins, more = transformer.each(batch)
             values: Any = (
-                (_device.map_tensors(results, _for_travel) if "torch" in sys.modules else results),
+                (map_tensors(results, _for_travel, "to") if "torch" in sys.modules else results),
                 origins,
             )
             skipped += more

@@ -1,7 +1,9 @@
 """`shardtool`'s long jobs, as Ray tasks that may be run again at any time."""
 
+import contextlib
 import json
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -10,9 +12,11 @@ import ray
 from . import _checks as checks
 from . import _native
 from ._dataset import Path, Source, _names
-from ._errors import DataError
+from ._errors import DataError, ShardlineError
 
 Options = Mapping[str, object] | None
+
+_SWITCHES = {"dry_run", "join", "no_header", "no_shuffle", "numbered_classes", "overwrite", "skip_bad"}
 
 
 def results(references: Any) -> Any:
@@ -64,6 +68,25 @@ def _flags(storage_options: Options, options: Mapping[str, Any]) -> Iterator[str
                 yield flag if each is True else f"{flag}={each}"
 
 
+@contextlib.contextmanager
+def _naming_keywords() -> Iterator[None]:
+    """The core's advice names the command's flags, which are keywords here."""
+
+    def keyword(match: re.Match[str]) -> str:
+        if match["flag"] is None:
+            return match[0]
+        name = match["flag"].replace("-", "_")
+        return f"{name}=True" if name in _SWITCHES else f"{name}="
+
+    try:
+        yield
+    except (ShardlineError, ValueError) as error:
+        # A whole command, in backticks, is for the shell, and text in quotes is the user's.
+        pattern = r'`[^`]*`|"[^"]*"|(?<= )--(?P<flag>[a-z][a-z-]*)'
+        error.args = (re.sub(pattern, keyword, str(error)),)
+        raise
+
+
 def _call(arguments: list[str]) -> str:
     return _native.call(arguments)
 
@@ -78,6 +101,7 @@ def _in_parts(command: list[str]) -> list[Any]:
     return [json.loads(result) for result in _run_all(_call, tasks)]
 
 
+@_naming_keywords()
 def pack(
     source: Path, destination: Path, *, storage_options: Options = None, **options: Any
 ) -> dict[str, Any]:
@@ -96,6 +120,7 @@ def pack(
         packing.close()
 
 
+@_naming_keywords()
 def index(
     source: Source, *, output: Path | None = None, overwrite: bool = False, storage_options: Options = None
 ) -> dict[str, Any]:

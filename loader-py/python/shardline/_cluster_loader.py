@@ -33,7 +33,8 @@ class Loader(_loader.Loader):
     """`shardline.Loader`, with the same batches and state, served by `actors` Ray actors.
 
     Each actor owns some of this rank's lanes, and has `threads` and `memory` of its own. `actor_options`
-    go to Ray, such as `{"resources": {"cpu_node": 1}}`. `collate_fn` runs on a thread of this process.
+    go to Ray, such as `{"resources": {"cpu_node": 1}}`. `collate_fn` and `batch_transform` run on a
+    thread of this process.
     """
 
     def __init__(
@@ -71,7 +72,7 @@ class Loader(_loader.Loader):
         )
         per_sample, dataset = self._settings["unstacked"], pickle.dumps(self.dataset)
         columns = Columns(self._fields, self._as_tensors and per_sample, self._columns.is_mix)
-        shared = (columns, self._functions[0], per_sample, self._settings["skip"])
+        shared = (columns, self._functions.transform, per_sample, self._settings["skip"])
         return [
             kind.remote(dataset, *self._described(self._split, portion=(number, self._count)), *shared)
             for number in range(self._count)
@@ -79,11 +80,7 @@ class Loader(_loader.Loader):
 
     def _launch(self, at: _native.Cursor, run: _native.Run | None, workers: int) -> tuple[None, Stage]:
         self._actors = self._actors or self._hire()
-        transformer = (
-            Transformer(self._engine, self._columns, *self._functions, False)
-            if self._settings["unstacked"]
-            else None
-        )
+        transformer = Transformer(self._engine, self._columns, self._functions, False)
         # The stage must not keep the loader alive, or dropping the loader would not stop it.
         loader = weakref.ref(self)
 
@@ -130,7 +127,7 @@ class _Gathering(Background):
         actors: list[Any],
         at: _native.Cursor,
         columns: Columns,
-        transformer: Transformer | None,
+        transformer: Transformer,
         pinner: _device.Pinner | None,
         count: Callable[[int], None],
     ) -> None:
@@ -151,9 +148,7 @@ class _Gathering(Background):
                     pass
                 if not self._closed:
                     portions, came = results(references), perf_counter()
-                    delivery = self._join(step, portions, came - start)
-                    delivery.batch = self._pinned(delivery.batch)
-                    self._done.put((delivery, start, came))
+                    self._hand_over(self._join(step, portions, came - start), start, came)
 
         self._start(gather)
 
@@ -165,24 +160,30 @@ class _Gathering(Background):
         owners = np.array(self._engine.owners(at, len(portions)))
         used = [(portions[owner], np.flatnonzero(owners == owner)) for owner in np.unique(owners)]
         places = [place for _, place in used]
-        if self._transformer:
+        if self._transformer.functions.take_samples:
             samples, origins = (
                 _merged([portion.values[part] for portion, _ in used], places) for part in (0, 1)
             )
-            batch = self._transformer.collate(samples, origins, at, f"sample {origins[0]['__key__']!r}")
+            first = f"sample {origins[0]['__key__']!r}"
+            pad = np.array([origin["__pad__"] for origin in origins])
+            batch = self._transformer.collate(samples, origins, at, first)
         else:
             names = dict.fromkeys(name for portion, _ in used for name in portion.values)
             batch = {
                 name: self._column(name, [portion.values.get(name) for portion, _ in used], places)
                 for name in names
             }
+            first = f"sample {batch['__key__'][0]!r}"
+            pad = np.asarray(batch["__pad__"])
         self._count(_bytes_in(batch))
+        batch = self._transformer.transform_batch(batch, at, first)
         # Whatever the slowest actor's own waits do not explain was spent on the way, or in Ray's queues.
         storage, decode, python = max((portion.seconds for portion in portions), key=sum)
         share = min(1.0, waited / max(storage + decode + python, 1e-9))
         skipped = [fault for portion, _ in used for fault in portion.skipped]
         delivery = Delivery(
             batch,
+            pad,
             self._engine.advance(at),
             len(owners),
             sum(portion.size for portion, _ in used),

@@ -16,9 +16,13 @@ Row = tuple[int, int, int, bool]
 """A sample's number, epoch and source, and whether it only fills the batch."""
 
 
+def pad_of(batch: _native.Batch) -> Any:
+    return np.ndarray(len(batch.keys), "?", batch.pad)
+
+
 def rows_of(batch: _native.Batch) -> list[Row]:
     numbers = np.ndarray((3, len(batch.keys)), "i8", batch.numbers).tolist()
-    return list(zip(*numbers, np.ndarray(len(batch.keys), "?", batch.pad).tolist(), strict=True))
+    return list(zip(*numbers, pad_of(batch).tolist(), strict=True))
 
 
 class Columns:
@@ -31,7 +35,7 @@ class Columns:
         keys, wrap = batch.keys, self.wrap
         values["__key__"] = keys
         values["__index__"] = wrap(np.ndarray(len(keys), "i8", batch.numbers))
-        values["__pad__"] = wrap(np.ndarray(len(keys), "?", batch.pad))
+        values["__pad__"] = wrap(pad_of(batch))
         if self.is_mix:
             values["__source__"] = wrap(np.ndarray(len(keys), "i8", batch.numbers, 16 * len(keys)))
         return values

@@ -15,7 +15,7 @@ Path = str | os.PathLike[str]
 Source = Path | Sequence[Path]
 
 
-class Dataset:
+class Dataset(checks.FixedArguments):
     """The samples of WebDataset shards, by number.
 
     `source` is a folder or prefix, a manifest, a tar, a glob, a brace pattern or a list of those: local,

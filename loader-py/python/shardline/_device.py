@@ -1,41 +1,34 @@
 """Pinned slots, and copies to the device."""
 
 import collections
-import copy
-import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
 from . import _native
 from ._stages import Delivery, Stage
+from ._tensors import is_cuda_started, map_tensors
 
 
-def map_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
-    """The value with `change` applied to each tensor, inside dicts, lists, tuples and dataclasses too."""
-    import torch
+def _pinned(tensor: Any) -> Any:
+    if not tensor.is_cpu or tensor.is_sparse:
+        return tensor
+    # Pinning keeps the strides, and cannot write to elements that share their memory, as after `expand`.
+    is_expanded = any(
+        stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True)
+    )
+    return (tensor.contiguous() if is_expanded else tensor).pin_memory()
 
-    def visit(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            return change(value)
-        if isinstance(value, Mapping) and hasattr(value, "__setitem__"):
-            changed: Any = copy.copy(value)
-            for key, item in value.items():
-                changed[key] = item if key == "__key__" else visit(item)
-            return changed
-        if isinstance(value, tuple) and hasattr(value, "_fields"):
-            return type(value)(*map(visit, value))
-        if type(value) in (list, tuple):
-            return type(value)(map(visit, value))
-        if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            changed = copy.copy(value)
-            for field in dataclasses.fields(value):
-                object.__setattr__(changed, field.name, visit(getattr(value, field.name)))
-            return changed
-        return value
 
-    return visit(value)
+def _pin_whole(value: Any) -> Any:
+    return value if getattr(value, "is_cuda", False) else value.pin_memory()
+
+
+def _gpu_in_use(cuda: Any) -> int:
+    """A rank may have moved its model to its GPU without making that the current one."""
+    candidates = [cuda.current_device(), *range(cuda.device_count())]
+    return int(next((index for index in candidates if cuda.memory_reserved(index)), candidates[0]))
 
 
 class Pinner:
@@ -45,7 +38,10 @@ class Pinner:
         import torch
 
         self._torch: Any = torch
-        self._index = device.index if device and device.index is not None else torch.cuda.current_device()
+        if device is None:
+            self._index = _gpu_in_use(torch.cuda)
+        else:
+            self._index = torch.cuda.current_device() if device.index is None else device.index
 
     def adopt_thread(self) -> None:
         self._torch.cuda.set_device(self._index)
@@ -56,14 +52,13 @@ class Pinner:
 
     def pin(self, batch: Any) -> Any:
         with self._torch.cuda.device(self._index):
-            return map_tensors(batch, lambda tensor: tensor.pin_memory() if tensor.is_cpu else tensor)
+            return map_tensors(batch, _pinned, "pin_memory", _pin_whole)
 
 
 def pinner(device: Any) -> Pinner | None:
-    """A pinner if there is a GPU, and batches may be bound for it."""
-    import torch
-
-    return Pinner(device) if (device is None or device.type == "cuda") and torch.cuda.is_available() else None
+    """A pinner if batches are bound for a GPU: the caller has named one, or has started CUDA."""
+    is_wanted = is_cuda_started() if device is None else device.type == "cuda"
+    return Pinner(device) if is_wanted else None
 
 
 class Lender:
@@ -118,8 +113,11 @@ class Copier:
 
     def begin(self, batch: Any) -> Callable[[], Any]:
         """Starts a copy. The result gives the batch, safe to use on the caller's stream."""
-        moved = map_tensors(batch, lambda tensor: tensor.to(self._device))
+        moved = map_tensors(batch, self._move, "to", self._move)
         return lambda: moved
+
+    def _move(self, value: Any) -> Any:
+        return value.to(self._device)
 
 
 @functools.cache
@@ -143,14 +141,15 @@ class CudaCopier(Copier):
 
     def begin(self, batch: Any) -> Callable[[], Any]:
         with self._cuda.stream(self._stream):
-            moved = map_tensors(batch, lambda tensor: tensor.to(self._device, non_blocking=True))
+            moved = map_tensors(batch, lambda tensor: tensor.to(self._device, non_blocking=True), "to")
             copied = self._stream.record_event()
 
         def finish() -> Any:
             stream = self._cuda.current_stream(self._device)
             stream.wait_event(copied)
             # The memory belongs to the side stream, which could otherwise reuse it during the step.
-            return map_tensors(moved, lambda tensor: tensor.record_stream(stream) or tensor)
+            # What moves itself does so now, on the caller's stream, since its tensors are out of sight.
+            return map_tensors(moved, lambda tensor: tensor.record_stream(stream) or tensor, "to", self._move)
 
         return finish
 

@@ -14,6 +14,8 @@ from . import _checks as checks
 Extensions = str | Sequence[str]
 Sides = int | Sequence[int]
 
+_CHANNELS = {"RGB": 3, "L": 1, "RGBA": 4, "I;16": 1}
+
 
 class _Unset(enum.Enum):
     REQUIRED = "required"
@@ -25,7 +27,7 @@ class _Unset(enum.Enum):
 REQUIRED = _Unset.REQUIRED
 
 
-class Field:
+class Field(checks.FixedArguments):
     """The base of all fields.
 
     `ext` is an extension, or choices such as `"jpg;png"`. `default` stands in for a missing member,
@@ -164,7 +166,8 @@ class Image(_Picture):
     `size` alone resizes to exactly that. `crop="random_resized"` is torchvision's RandomResizedCrop,
     with `scale` and `ratio`; `"center"` and `"random"` crop after `Resize(resize)`, if that is given.
     `hflip` is the chance of a flip. With `mean` or `std`, pixels are float32 on the scale from 0 to 1,
-    and otherwise uint8. `like` names another field whose crop and flip this one shares.
+    and otherwise uint8, or uint16 in the 16-bit grey mode `"I;16"`. `like` names another field whose
+    crop and flip this one shares.
 
     `fast` decodes a JPEG at a fraction of its size where the output is that much smaller, which changes
     pixels slightly. `cache` keeps decoded pixels in the dataset's cache, with a shorter side of at most
@@ -182,7 +185,7 @@ class Image(_Picture):
         ratio: Sequence[float] | None = None,
         hflip: float = 0.0,
         interpolation: Literal["bilinear", "bicubic", "nearest"] = "bilinear",
-        mode: Literal["RGB", "L", "RGBA"] = "RGB",
+        mode: Literal["RGB", "L", "RGBA", "I;16"] = "RGB",
         mean: float | Sequence[float] | None = None,
         std: float | Sequence[float] | None = None,
         exif: bool = False,
@@ -201,7 +204,7 @@ class Image(_Picture):
             raise ValueError(f"like={like!r} takes that field's size, crop and flip; leave them out here")
         if cache_side is not None and not cache:
             raise ValueError("cache_side needs cache=True")
-        normal = _normal(mean, std, len(checks.choice("mode", mode, "RGB", "L", "RGBA")))
+        normal = _normal(mean, std, _CHANNELS[checks.choice("mode", mode, *_CHANNELS)])
         if normal and output == "pil":
             raise ValueError('a Pillow image cannot be normalised; leave out mean and std, or output="pil"')
         form = {

@@ -48,9 +48,10 @@ class Iteration:
         except BaseException as error:
             self.close()
             if isinstance(error, StopIteration):
-                raise RuntimeError("the transform or collate_fn raised StopIteration") from error
+                raise RuntimeError("a transform or collate_fn raised StopIteration") from error
             self._broken = RuntimeError(f"this iteration ended with an error; {_HOW_TO_GO_ON}")
             raise
+        self._loader._note_padding(delivery)
         is_last = delivery.after.iteration != self._number
         self._loader._moved(delivery.after, self._run if is_last else None)
         if is_last:

@@ -14,9 +14,9 @@ from ._dataset import Dataset, Source
 from ._fields import Field
 from ._iteration import Iteration
 from ._ranks import Split, find_split, refuse_dataloader_worker
-from ._stages import Direct, Stage, log
+from ._stages import Delivery, Direct, Stage, log
 from ._stats import Stats
-from ._transform import OnThread, Transformer
+from ._transform import Functions, OnThread, Transformer
 from ._workers import InWorkers
 
 _loaders: "weakref.WeakSet[Loader]" = weakref.WeakSet()
@@ -28,7 +28,7 @@ def _close_all() -> None:
         loader.close()
 
 
-class Loader:
+class Loader(checks.FixedArguments):
     """Batches from shards: each sample once an epoch, in an order that a saved state resumes.
 
     A batch is a dict with an entry for each of `fields`, and `__key__`, `__index__` and `__pad__`.
@@ -47,6 +47,7 @@ class Loader:
         drop_last: bool = False,
         transform: Callable[[dict[str, Any]], Any] | None = None,
         collate_fn: Callable[[list[Any]], Any] | None = None,
+        batch_transform: Callable[[Any], Any] | None = None,
         num_workers: int = 0,
         on_error: Literal["raise", "skip"] = "raise",
         max_skipped: float = 0.01,
@@ -60,13 +61,9 @@ class Loader:
         device: Any = None,
         arrays: Literal["torch", "numpy"] = "torch",
     ) -> None:
-        for name, function in (("transform", transform), ("collate_fn", collate_fn)):
-            if function is not None and not callable(function):
-                raise TypeError(f"{name} must be a function, not {function!r}")
-        self._functions = transform, collate_fn
-        has_functions = transform is not None or collate_fn is not None
+        self._functions = Functions(transform, collate_fn, batch_transform)
         # With no Python to run, workers would only add copies to what threads already do.
-        self._workers = checks.integer("num_workers", num_workers, 0, 1024) * has_functions
+        self._workers = checks.integer("num_workers", num_workers, 0, 1024) * bool(self._functions)
         self._max_skipped = checks.real("max_skipped", max_skipped)
         if not 0 <= self._max_skipped <= 1:
             raise ValueError(f"max_skipped is a share of the samples, from 0 to 1, not {max_skipped!r}")
@@ -82,7 +79,7 @@ class Loader:
             "threads": checks.optional_integer("threads", threads, 1),
             "memory": None if memory is None else checks.size("memory", memory),
             "skip": checks.choice("on_error", on_error, "raise", "skip") == "skip",
-            "unstacked": has_functions,
+            "unstacked": self._functions.take_samples,
             "undecoded": self._workers > 0,
         }
         self._fields = _checked_fields(fields)
@@ -98,6 +95,8 @@ class Loader:
         self._iterations: weakref.WeakSet[Iteration] = weakref.WeakSet()
         self._parked: tuple[_native.Run, _native.Cursor, int] | None = None
         self._metrics: _native.Watch | None = None
+        self._pad: Any = None
+        self._has_warned_of_padding = False
         self._build(find_split(*self._placement))
         self._cursor = self._engine.resume(state) if state else self._engine.seek(None, 0)
         """Where the next batch is."""
@@ -115,6 +114,8 @@ class Loader:
     def _build(self, split: Split) -> None:
         self._engine, self._split = _native.Engine(self._dataset._data, *self._described(split)), split
         self._parked = None
+        if self._metrics:
+            self._metrics.follow(self._engine)
         if split.origin and split.world_size > 1:
             log.info("reading as rank %d of %d, from %s", *split)
 
@@ -153,13 +154,32 @@ class Loader:
 
     @property
     def step(self) -> int:
-        """The batches of that epoch that have been handed out."""
+        """The batches of that epoch that have been handed out, counted at the present batch size."""
         return self._cursor.step
+
+    @property
+    def samples_seen(self) -> int | None:
+        """The samples before the next batch, over all epochs and ranks.
+
+        Unlike `step`, it never goes back when a run resumes with a larger batch. It counts the samples that
+        an epoch left out too, and is None for a streamed dataset without `steps=`.
+        """
+        return self._engine.samples_before(self._cursor)
+
+    @property
+    def pad(self) -> Any:
+        """The latest batch's `__pad__`, on the CPU, whatever shape a transform gave the batch."""
+        return None if self._pad is None else self._columns.wrap(self._pad)
 
     @property
     def sampler(self) -> "Sampler":
         """For trainers that call `loader.sampler.set_epoch`."""
         return Sampler(self)
+
+    @property
+    def batch_sampler(self) -> "BatchSampler":
+        """For trainers that look at a DataLoader's. It cannot be iterated."""
+        return BatchSampler()
 
     def __len__(self) -> int:
         """The steps in a whole epoch, which are the same on every rank."""
@@ -179,7 +199,7 @@ class Loader:
     def __getitem__(self, index: object) -> NoReturn:
         raise TypeError(
             "a Loader makes batches itself, so iterate over it and do not wrap it in a DataLoader; "
-            "for single samples, index loader.dataset"
+            "for single samples, index loader.dataset; for transformers, use shardline.transformers.Trainer"
         )
 
     def set_epoch(self, epoch: int) -> None:
@@ -187,6 +207,19 @@ class Loader:
         epoch = checks.integer("epoch", epoch)
         if not (self._is_loaded and self._chosen and self._chosen.iteration == epoch):
             self._cursor = self._chosen = self._engine.seek(self._cursor, epoch)
+
+    def seek(self, step: int) -> None:
+        """Makes the next iteration begin at this step of the present epoch. What lies before is not read."""
+        self._follow_split()
+        self._choose(
+            self._engine.seek_step(self._cursor, checks.integer("step", step)), "the loader was moved"
+        )
+
+    def _choose(self, at: _native.Cursor, reason: str) -> None:
+        self._cursor = self._chosen = at
+        self._is_loaded = True
+        for iteration in list(self._iterations):
+            iteration.cut_off(reason)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out: a few plain values, the same on every rank."""
@@ -202,10 +235,7 @@ class Loader:
         text = json.dumps(
             dict(state), default=lambda value: value.item() if hasattr(value, "item") else repr(value)
         )
-        self._cursor = self._chosen = self._engine.resume(text)
-        self._is_loaded = True
-        for iteration in list(self._iterations):
-            iteration.cut_off("a state was loaded")
+        self._choose(self._engine.resume(text), "a state was loaded")
 
     def peek(self) -> Any:
         """The next batch, without moving."""
@@ -216,7 +246,9 @@ class Loader:
         at = self._engine.seek(at, at.iteration + 1) if self._engine.is_spent(at) else at
         run, stage = self._launch(at, None, min(self._workers, 1))
         try:
-            return stage.next().batch
+            delivery = stage.next()
+            self._note_padding(delivery)
+            return delivery.batch
         finally:
             if run:
                 run.stop()
@@ -247,12 +279,15 @@ class Loader:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        running = ("_columns", "_iterations", "_parked", "_metrics", "_engine", "_cursor", "_chosen")
+        running = ("_columns", "_iterations", "_parked", "_metrics", "_engine", "_cursor", "_chosen", "_pad")
         kept = {name: value for name, value in vars(self).items() if name not in running}
         return {**kept, "_saved": (self._engine.state(self._cursor), self._chosen is not None)}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         vars(self).update(saved)
+        # Loaders of release 0.1 were pickled with a pair.
+        if isinstance(self._functions, tuple):
+            self._functions = Functions(*self._functions)
         state, is_chosen = vars(self).pop("_saved")
         self._start(state if saved["_has_begun"] or saved["_is_loaded"] or is_chosen else None)
         self._chosen = self._cursor if is_chosen else None
@@ -271,14 +306,14 @@ class Loader:
         self, at: _native.Cursor, run: _native.Run | None, workers: int
     ) -> tuple[_native.Run | None, Stage]:
         pinner = self._pinner()
-        lender = pinner and _device.Lender(self._engine, pinner)
+        lender = _device.Lender(self._engine, pinner) if pinner and not self._functions else None
         if lender and run is None:
             lender.lend()
         run = run or self._engine.run(at)
         run.open(at.iteration)
         stage: Stage
-        if self._settings["unstacked"]:
-            transformer = Transformer(self._engine, self._columns, *self._functions, self._settings["skip"])
+        if self._functions:
+            transformer = Transformer(self._engine, self._columns, self._functions, self._settings["skip"])
             stage = (
                 InWorkers(run, transformer, pinner, workers)
                 if workers
@@ -313,6 +348,17 @@ class Loader:
         self._iterations.add(iteration)
         return at.iteration, *self._launch(at, run, self._workers), self._engine.recorder()
 
+    def _note_padding(self, delivery: Delivery) -> None:
+        self._pad = delivery.pad
+        if self._has_warned_of_padding or isinstance(delivery.batch, Mapping) or not delivery.pad.any():
+            return
+        self._has_warned_of_padding = True
+        log.warning(
+            "this batch is filled up with a repeated sample, and as a %s it has no __pad__ to say so; to count "
+            "each sample once, leave out the rows where loader.pad is true",
+            type(delivery.batch).__name__,
+        )
+
     def _moved(self, after: _native.Cursor, finished: _native.Run | None) -> None:
         self._cursor = after
         if finished:
@@ -328,6 +374,22 @@ class Sampler:
 
     def __init__(self, loader: Loader) -> None:
         self.set_epoch = loader.set_epoch
+
+
+class BatchSampler:
+    """Stands where trainers look for a DataLoader's, and tells one that would use it what to do instead."""
+
+    def _refuse(self) -> NoReturn:
+        raise TypeError(
+            "a Loader cannot be rebuilt as a DataLoader, which Accelerate's skip_first_batches does; call "
+            "loader.seek(batches) instead, or nothing if the loader is registered for checkpointing. For "
+            "transformers, use shardline.transformers.Trainer"
+        )
+
+    __iter__ = __len__ = _refuse
+
+    def __bool__(self) -> bool:
+        return True
 
 
 def _checked_fields(fields: Mapping[str, Field] | None) -> dict[str, Field] | None:

@@ -9,8 +9,9 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any, Protocol
 
 from . import _native
-from ._columns import Columns
+from ._columns import Columns, pad_of
 from ._errors import ClosedError
+from ._tensors import claim, finish_gpu_work
 
 if TYPE_CHECKING:
     from ._device import Pinner
@@ -23,6 +24,8 @@ STALL_S = 10.0
 @dataclass(slots=True)
 class Delivery:
     batch: Any
+    pad: Any
+    """Which rows only fill the batch, as a numpy array."""
     after: _native.Cursor
     samples: int
     size: int
@@ -34,6 +37,17 @@ class Delivery:
     network_s: float = 0.0
     decode_share: float = 0.0
     """The part of the remaining wait that a worker spent on decoding, and not in Python."""
+    gpu_tensors: Sequence[Any] = ()
+    """Those that a transform made, on a stream of its own."""
+
+
+@dataclass(slots=True)
+class Transformed:
+    """A batch after the caller's functions."""
+
+    batch: Any
+    pad: Any
+    skipped: list[str]
 
 
 class Stage(Protocol):
@@ -56,7 +70,14 @@ class Direct:
         storage = batch.storage_wait
         values = self._columns.batch(batch)
         return Delivery(
-            values, batch.after, len(batch.keys), batch.size, batch.skipped, storage, waited - storage
+            values,
+            pad_of(batch),
+            batch.after,
+            len(batch.keys),
+            batch.size,
+            batch.skipped,
+            storage,
+            waited - storage,
         )
 
     def next(self) -> Delivery:
@@ -82,21 +103,17 @@ class Fed:
     asked: float
     came: float
 
-    def deliver(self, batch: Any, skipped: Sequence[str]) -> "tuple[Delivery, float, float]":
-        source, storage = self.batch, self.batch.storage_wait
-        decode = self.came - self.asked - storage
-        return (
-            Delivery(
-                batch,
-                source.after,
-                len(source.keys),
-                source.size,
-                [*source.skipped, *skipped],
-                storage,
-                decode,
-            ),
-            self.asked,
-            self.came,
+    def delivery(self, result: Transformed) -> Delivery:
+        source = self.batch
+        return Delivery(
+            result.batch,
+            result.pad,
+            source.after,
+            len(source.keys),
+            source.size,
+            [*source.skipped, *result.skipped],
+            storage_s=source.storage_wait,
+            decode_s=self.came - self.asked - source.storage_wait,
         )
 
 
@@ -124,8 +141,12 @@ class Background:
         self._threads.append(threading.Thread(target=guarded, name="shardline", daemon=True))
         self._threads[-1].start()
 
-    def _pinned(self, batch: Any) -> Any:
-        return self._pinner.pin(batch) if self._pinner else batch
+    def _hand_over(self, delivery: Delivery, asked: float, came: float) -> None:
+        """Queues a batch, whose samples were waited for between these times."""
+        if self._pinner:
+            delivery.batch = self._pinner.pin(delivery.batch)
+        delivery.gpu_tensors = finish_gpu_work(delivery.batch)
+        self._done.put((delivery, asked, came))
 
     def _feed(self, run: _native.Run, take: Callable[[Fed], None]) -> None:
         while self._room.acquire() and not self._closed:
@@ -140,8 +161,9 @@ class Background:
         if isinstance(item, BaseException):
             raise item
         self._room.release()
-        # Of the wait for the core, only what overlapped the trainer's own wait counts.
         delivery, asked, came = item
+        claim(delivery.gpu_tensors)
+        # Of the wait for the core, only what overlapped the trainer's own wait counts.
         overlap = max(0.0, came - max(asked, since)) / max(came - asked, 1e-9)
         delivery.storage_s *= overlap
         delivery.decode_s *= overlap
@@ -164,7 +186,7 @@ class Background:
         raise ClosedError("the loader was closed")
 
     def _stuck_on(self) -> str:
-        return "the transform or collate_fn, or for the samples that they need"
+        return "the transform, collate_fn or batch_transform, or for the samples that they need"
 
     def poll(self) -> Delivery | None:
         return None if self._done.empty() else self._take(self._done.get(), perf_counter())

@@ -1,10 +1,11 @@
-"""Runs the caller's `transform` and `collate_fn` on a batch."""
+"""Runs the caller's `transform`, `collate_fn` and `batch_transform` on a batch."""
 
 import copy
 import itertools
 import random
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,36 +13,57 @@ import numpy as np
 from . import _native
 from ._bytes import ByteColumn
 from ._collate import RESERVED, Collator, padded
-from ._columns import Columns, Row, rows_of
+from ._columns import Columns, Row, pad_of, rows_of
 from ._device import Pinner
 from ._errors import BadSampleError, ClosedError, DataError, Skip
 from ._fields import Array, Float, Int
-from ._stages import Background, Fed
+from ._stages import Background, Fed, Transformed
 
 Sample = dict[str, Any]
 _Found = tuple[Sample, Row]
 
 
+@dataclass(frozen=True)
+class Functions:
+    """The caller's functions, in the order in which they run."""
+
+    transform: Callable[[Sample], Any] | None = None
+    collate_fn: Callable[[list[Any]], Any] | None = None
+    batch_transform: Callable[[Any], Any] | None = None
+
+    def __post_init__(self) -> None:
+        for name, function in vars(self).items():
+            if function is not None and not callable(function):
+                raise TypeError(f"{name} must be a function, not {function!r}")
+
+    def __bool__(self) -> bool:
+        return self.take_samples or self.batch_transform is not None
+
+    @property
+    def take_samples(self) -> bool:
+        """Whether batches must be taken apart for them."""
+        return self.transform is not None or self.collate_fn is not None
+
+
 class Transformer:
     def __init__(
-        self,
-        engine: _native.Engine,
-        columns: Columns,
-        transform: Callable[[Sample], Any] | None,
-        collate_fn: Callable[[list[Any]], Any] | None,
-        skip_bad: bool,
+        self, engine: _native.Engine, columns: Columns, functions: Functions, skip_bad: bool
     ) -> None:
         self.engine, self._columns, self._skip_bad = engine, columns, skip_bad
-        self._transform, self._collate_fn = transform, collate_fn
+        self.functions = functions
         self.collator = Collator(columns)
         self.seeds_globally = False
         """True in a worker process, whose global generators nothing else draws from."""
         self.cancelled: Callable[[], bool] = bool
 
-    def __call__(self, batch: _native.Batch) -> tuple[Any, list[str]]:
-        """The finished batch, and why each sample that the transform skipped was skipped."""
+    def __call__(self, batch: _native.Batch) -> Transformed:
+        first = self._place({"__key__": batch.keys[0]}, rows_of(batch)[0])
+        if not self.functions.take_samples:
+            whole = self.transform_batch(self._columns.batch(batch), batch.at, first)
+            return Transformed(whole, pad_of(batch).copy(), [])
         results, origins, skipped = self.each(batch)
-        return self.collate(results, origins, batch.at, self._place(origins[0], rows_of(batch)[0])), skipped
+        whole = self.transform_batch(self.collate(results, origins, batch.at, first), batch.at, first)
+        return Transformed(whole, np.array([origin["__pad__"] for origin in origins]), skipped)
 
     def each(self, batch: _native.Batch) -> tuple[list[Any], list[Sample], list[str]]:
         """The transformed samples, their reserved keys, and the reasons for any skips."""
@@ -91,12 +113,12 @@ class Transformer:
                 torch.default_generator.manual_seed(seed)
 
     def _apply(self, sample: Sample, row: Row) -> Any:
-        if self._transform is None:
+        if self.functions.transform is None:
             return sample
         reserved = _reserved(sample)
         self._seed(sample["__seed__"])
         try:
-            result = self._transform(sample)
+            result = self.functions.transform(sample)
             if result is None:
                 raise TypeError(
                     "the transform returned None; return the sample, or raise shardline.Skip to drop it"
@@ -146,12 +168,12 @@ class Transformer:
             yield from map(copy.deepcopy, rest[at + 1 :] + rest[:at])
 
     def collate(self, results: list[Any], origins: list[Sample], at: _native.Cursor, first: str) -> Any:
-        if self._collate_fn is None:
+        if self.functions.collate_fn is None:
             collated = self.collator(results, [origin["__key__"] for origin in origins])
         else:
             self._seed(self.engine.step_seed(at))
             try:
-                collated = self._collate_fn(results)
+                collated = self.functions.collate_fn(results)
             except Exception as error:
                 error.add_note(f"It was raised by collate_fn, on the batch that begins with {first}.")
                 raise
@@ -161,8 +183,34 @@ class Transformer:
                 collated[name] = values if name == "__key__" else self._columns.wrap(np.array(values))
         return collated
 
+    def transform_batch(self, batch: Any, at: _native.Cursor, first: str) -> Any:
+        if self.functions.batch_transform is None:
+            return batch
+        seed = self.engine.step_seed(at)
+        reserved = {}
+        if isinstance(batch, MutableMapping):
+            reserved = _reserved(batch)
+            batch["__seed__"] = seed
+        self._seed(seed)
+        try:
+            result = self.functions.batch_transform(batch)
+        except Skip:
+            raise TypeError(
+                "a batch_transform cannot skip a batch; raise Skip in a transform instead"
+            ) from None
+        except Exception as error:
+            error.add_note(f"It was raised by batch_transform, on the batch that begins with {first}.")
+            raise
+        if result is None:
+            raise TypeError("the batch_transform returned None; return the batch")
+        if isinstance(result, MutableMapping):
+            result.pop("__seed__", None)
+            for name, column in reserved.items():
+                result.setdefault(name, column)
+        return result
 
-def _reserved(sample: Sample) -> Sample:
+
+def _reserved(sample: Mapping[str, Any]) -> Sample:
     return {name: sample[name] for name in RESERVED if name in sample}
 
 
@@ -174,7 +222,6 @@ class OnThread(Background):
         transformer.cancelled = lambda: self._closed
 
         def take(fed: Fed) -> None:
-            batch, skipped = transformer(fed.batch)
-            self._done.put(fed.deliver(self._pinned(batch), skipped))
+            self._hand_over(fed.delivery(transformer(fed.batch)), fed.asked, fed.came)
 
         self._start(lambda: self._feed(run, take))

@@ -86,6 +86,11 @@ def _rebuilt(
     return error
 
 
+def _signal_name(number: int) -> str:
+    """Most real-time signals have no name."""
+    return next((known.name for known in signal.Signals if known == number), f"signal {number}")
+
+
 def _keep_memory() -> None:
     """Saves a worker page faults, which otherwise take a fifth of its time."""
     # A collection would write to every object of the parent's, and so copy its pages.
@@ -105,19 +110,18 @@ def _serve(
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    _native.end_with_parent(parent)
     _keep_memory()
     for other in inherited:
         other.close()
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)
-    transformer.seeds_globally, transformer.collator.stack = True, _wire.stack_later
-    channel.settimeout(_LOOK_EVERY_S)
-    # Other children of the parent may hold its end of the socket open after it has died.
-    while os.getppid() == parent:
+    transformer.seeds_globally = True
+    if transformer.functions.batch_transform is None:
+        transformer.collator.stack = _wire.stack_later
+    while True:
         try:
             file, (at, rows, data, offsets) = _wire.receive(channel, transformer.engine.slot)
-        except TimeoutError:
-            continue
         except EOFError:
             return
         try:
@@ -126,10 +130,11 @@ def _serve(
             decoded = transformer.engine.decode(at, rows, samples, threads)
             del samples, data
             middle = perf_counter()
-            batch, skipped = transformer(decoded)
+            result = transformer(decoded)
+            result.skipped[:0] = decoded.skipped
             decode_share = (middle - start) / (perf_counter() - start)
-            _wire.send(channel, file, (None, (batch, [*decoded.skipped, *skipped], decode_share)))
-            del batch, decoded
+            _wire.send(channel, file, (None, (result, decode_share)))
+            del result, decoded
         except BaseException as error:
             with contextlib.suppress(OSError):
                 _wire.send(channel, file, (_portable(error), None))
@@ -197,10 +202,11 @@ class InWorkers(Background):
             failure, answer = self._answer(*self._workers[sent[1]])
             if failure:
                 raise _rebuilt(*failure)
-            delivered = sent[0].deliver(self._pinned(answer[0]), answer[1])
-            delivered[0].decode_share = answer[2]
-            self._done.put(delivered)
-            del answer, delivered
+            fed = sent[0]
+            delivery = fed.delivery(answer[0])
+            delivery.decode_share = answer[1]
+            self._hand_over(delivery, fed.asked, fed.came)
+            del answer, delivery, fed
 
     def _answer(self, process: BaseProcess, channel: socket.socket) -> Any:
         self._awaited = process
@@ -215,7 +221,7 @@ class InWorkers(Background):
                         break
         process.join(1)
         code = process.exitcode or 0
-        fate = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+        fate = f"was killed by {_signal_name(-code)}" if code < 0 else f"exited with status {code}"
         hint = (
             "it may have run out of memory"
             if code == -signal.SIGKILL

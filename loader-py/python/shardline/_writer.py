@@ -21,7 +21,7 @@ _BARE = ("bin", "raw", "tokens", "tok")
 _IMAGE_FORMATS = {"jpg": "JPEG", "jpeg": "JPEG", "png": "PNG", "webp": "WEBP", "tif": "TIFF", "tiff": "TIFF"}
 
 
-class Writer:
+class Writer(checks.FixedArguments):
     """Writes samples, in the order given, to shards with indexes and a manifest.
 
     The dataset appears when the `with` block ends, or at `close()`. If the block raises, what was

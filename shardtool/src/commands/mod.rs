@@ -4,6 +4,7 @@ mod bench;
 mod cache;
 mod index;
 mod inspect;
+mod labelling;
 mod pack;
 mod probe;
 mod stage;

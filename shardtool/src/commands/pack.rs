@@ -1,10 +1,9 @@
-use loader_core::dataset::source::manifest_in;
+use loader_core::Result;
 use loader_core::progress::Progress;
-use loader_core::store::Location;
 use loader_core::text::{count, size};
-use loader_core::write::pack::{Format, Job, Keys, Labels, Options, Share};
-use loader_core::{Result, ensure, error};
+use loader_core::write::pack::{Format, Job, Keys, LabelReport, Options, Share};
 
+use super::labelling::Labelling;
 use crate::arguments::{self, Storage};
 use crate::terminal::Terminal;
 
@@ -21,12 +20,6 @@ pub struct Pack {
     /// The size to aim for; shards are evened out below it
     #[arg(long, value_name = "SIZE", default_value = "256MB", value_parser = arguments::size)]
     shard_size: u64,
-    /// `folder` numbers the top folders as classes; a CSV, TSV or JSON Lines table is joined by file name
-    #[arg(long, value_name = "folder|FILE")]
-    labels: Option<String>,
-    /// Number the classes as this folder of shards does, such as the training split
-    #[arg(long, value_name = "SHARDS", requires = "labels")]
-    classes_from: Option<String>,
     /// The seed of the shuffle
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
@@ -71,6 +64,8 @@ pub struct Pack {
     finish: bool,
     #[command(flatten)]
     storage: Storage,
+    #[command(flatten)]
+    labelling: Labelling,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -79,6 +74,8 @@ enum KeyRule {
     Auto,
     FirstDot,
     LastDot,
+    /// Each file is a sample of its own
+    Whole,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -91,41 +88,21 @@ enum Kind {
     Mds,
 }
 
-fn classes_in(folder: &Location) -> Result<Vec<String>> {
-    let classes = manifest_in(folder)?.and_then(|manifest| manifest.classes);
-    classes.ok_or_else(|| {
-        error!(Data, "{folder} names no classes; give --classes-from shards that were packed with --labels")
-    })
-}
-
 impl Pack {
     pub fn plan(&self, progress: &dyn Progress) -> Result<Job> {
         let mut locator = self.storage.locator()?;
         let options = Options {
             shard_size: self.shard_size,
             seed: (!self.no_shuffle).then_some(self.seed),
-            labels: match self.labels.as_deref() {
-                None => Labels::None,
-                Some("folder") => Labels::Folder,
-                Some(table) => {
-                    let file = locator.parse(table)?;
-                    ensure!(
-                        file.path().is_none_or(|path| path.exists()),
-                        NotFound,
-                        "there is no table {file}; give --labels a table, or the word folder"
-                    );
-                    Labels::Table(file)
-                }
-            },
-            classes: self
-                .classes_from
-                .as_ref()
-                .map(|shards| classes_in(&locator.parse(shards)?))
-                .transpose()?,
+            labels: self.labelling.labels(&self.source, &mut locator)?,
+            table: self.labelling.table_options(),
+            classes: self.labelling.class_options(&mut locator)?,
+            arrays: self.labelling.array.clone(),
             keys: match self.keys {
                 KeyRule::Auto => Keys::Auto,
                 KeyRule::FirstDot => Keys::FirstDot,
                 KeyRule::LastDot => Keys::LastDot,
+                KeyRule::Whole => Keys::Whole,
             },
             format: self.format.map(|kind| match kind {
                 Kind::Files => Format::Files,
@@ -152,8 +129,10 @@ impl Pack {
     }
 
     pub fn run(self, terminal: &Terminal) -> Result<()> {
-        let (packed, folder) =
-            (self.plan(terminal)?.run(terminal)?, self.storage.locator()?.parse(&self.destination)?);
+        let folder = self.storage.locator()?.parse(&self.destination)?;
+        let job = self.plan(terminal)?;
+        terminal.preface(job.label_report().map(LabelReport::lines).unwrap_or_default())?;
+        let packed = job.run(terminal)?;
         packed.skipped.iter().for_each(|fault| log::warn!("skipped: {fault}"));
 
         let verb = if self.dry_run { "Would pack" } else { "Packed" };

@@ -148,10 +148,15 @@ impl Geometry {
             }
             (Some(crop), Some([rows, columns])) => {
                 let fits = crop == Crop::Center || (rows <= y.scaled && columns <= x.scaled);
+                let advice = if self.resize.is_some() {
+                    "make resize at least as large as size"
+                } else {
+                    "give resize="
+                };
                 ensure!(
                     fits,
                     Sample,
-                    "at {} by {} pixels it is smaller than the crop; give resize=",
+                    "at {} by {} pixels it is smaller than the crop; {advice}",
                     y.scaled,
                     x.scaled
                 );

@@ -3,16 +3,16 @@
 #[cfg(target_arch = "x86_64")]
 mod baseline;
 mod codec;
+mod formats;
 mod geometry;
-mod jpeg;
 mod kept;
 mod pixels;
 mod resample;
-mod tiff;
 #[cfg(target_arch = "x86_64")]
 mod tiles;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use serde::Deserialize;
 
@@ -28,6 +28,8 @@ use crate::{Result, ensure, ring};
 /// What a field with no extension takes, by priority.
 pub const EXTENSIONS: [&str; 10] = ["jpg", "jpeg", "png", "webp", "jfif", "jpe", "bmp", "gif", "tif", "tiff"];
 pub const MAX_PIXELS: u64 = 1 << 28;
+/// Raised when a file decodes to other pixels than before, so that those in a cache are not used.
+const DECODERS_REVISION: u64 = 1;
 /// For a geometry with nothing random in it.
 const NO_DRAWS: Key = Key::ROOT;
 
@@ -47,14 +49,25 @@ pub enum Mode {
     /// A mask's values, which are 16-bit until they are written.
     #[serde(rename = "labels")]
     Labels,
+    #[serde(rename = "I;16")]
+    Grey16,
 }
 
 impl Mode {
+    /// Whether a pixel is one 16-bit value.
+    fn is_wide(self) -> bool {
+        matches!(self, Self::Labels | Self::Grey16)
+    }
+
+    fn channels(self) -> usize {
+        if self.is_wide() { 1 } else { self.bytes() }
+    }
+
     /// The bytes of a decoded pixel.
     fn bytes(self) -> usize {
         match self {
             Self::Grey => 1,
-            Self::Labels => 2,
+            Self::Labels | Self::Grey16 => 2,
             Self::Rgb => 3,
             Self::Rgba => 4,
         }
@@ -79,6 +92,8 @@ pub struct Image {
     cache_side: Option<u32>,
     #[serde(skip)]
     pub(super) records: Option<Arc<Records>>,
+    #[serde(skip)]
+    has_warned_of_clipping: Arc<AtomicBool>,
 }
 
 #[derive(Default)]
@@ -118,6 +133,7 @@ impl Image {
             cache: false,
             cache_side: None,
             records: None,
+            has_warned_of_clipping: Arc::new(true.into()),
         }
     }
 
@@ -127,7 +143,7 @@ impl Image {
     }
 
     pub(super) fn check(&self) -> Result<()> {
-        let channels = self.mode.bytes();
+        let channels = self.mode.channels();
         if let Some(normal) = &self.normal {
             ensure!(
                 normal.len() == channels,
@@ -145,7 +161,11 @@ impl Image {
 
     /// The type of the number that may stand in for a missing image.
     pub(super) fn fill_dtype(&self) -> Dtype {
-        if self.is_mask() { Dtype::Int64 } else { Dtype::Uint8 }
+        match self.mode {
+            Mode::Labels => Dtype::Int64,
+            Mode::Grey16 => Dtype::Uint16,
+            _ => Dtype::Uint8,
+        }
     }
 
     pub(super) fn dtype(&self) -> Dtype {
@@ -155,7 +175,7 @@ impl Image {
     pub(super) fn shape(&self, width: u32, height: u32) -> Vec<usize> {
         [height as usize, width as usize]
             .into_iter()
-            .chain((!self.is_mask()).then_some(self.mode.bytes()))
+            .chain((!self.is_mask()).then_some(self.mode.channels()))
             .collect()
     }
 
@@ -164,8 +184,10 @@ impl Image {
         let [height, width] = self.geometry.size.unwrap_or([1, 1]);
         let out = cell.reserve_array(self.dtype(), self.shape(width, height))?;
         let Some(normal) = &self.normal else { return self.dtype().fill(value, out) };
-        let mut levels = vec![0; out.len() / 4];
-        Dtype::Uint8.fill(value, &mut levels).map(|()| pixels::normalise(&levels, normal, out))
+        let mut levels = vec![0; out.len() / 4 * self.fill_dtype().size()];
+        self.fill_dtype().fill(value, &mut levels)?;
+        pixels::normalise(&levels, self.mode, normal, out);
+        Ok(())
     }
 
     pub(super) fn decode(
@@ -194,6 +216,7 @@ impl Image {
             None => codec::decode(data, self, choose, buffers)?,
             Some(records) => {
                 let how = self.mode as u64 | u64::from(self.exif) << 4 | (self.interpolation as u64) << 5;
+                let how = how | DECODERS_REVISION << 40;
                 let (name, mut view) = (
                     xxhash_rust::xxh3::xxh3_128_with_seed(
                         data,
@@ -224,10 +247,10 @@ impl Image {
         resampler.run(&pixels, &view, self.interpolation, finished)?;
         match &self.normal {
             Some(normal) => {
-                pixels::normalise(finished, normal, out);
+                pixels::normalise(finished, self.mode, normal, out);
                 Ok(())
             }
-            None => Dtype::Uint16.convert(finished, Dtype::Int64, out),
+            None => Dtype::Uint16.convert(finished, self.dtype(), out),
         }
     }
 
@@ -239,8 +262,7 @@ impl Image {
         resampler: &mut resample::Resampler,
         reduced: &'a mut Vec<u8>,
     ) -> Result<([u32; 2], Pixels<'a>)> {
-        let mut whole =
-            Self { mode: self.mode, exif: self.exif, interpolation: self.interpolation, ..Self::plain(None) };
+        let mut whole = Self { geometry: Self::plain(None).geometry, fast: false, ..self.clone() };
         let (pixels, _) = codec::decode(
             data,
             &whole,

@@ -48,13 +48,13 @@ impl<'a> Pixels<'a> {
         }
         let (data, out) = (self.data, ring::scratch(buffer, self.data.len() / self.channels * mode.bytes())?);
         match (self.channels, mode) {
-            (1, Mode::Labels) => each(data, out, |[label]| [label, 0]),
-            (channels, Mode::Labels) => {
+            (1, Mode::Labels | Mode::Grey16) => each(data, out, |[label]| [label, 0]),
+            (channels, Mode::Labels | Mode::Grey16) => {
                 for (pixel, out) in data.chunks_exact(channels).zip(out.as_chunks_mut::<2>().0) {
                     ensure!(
                         pixel[0] == pixel[1] && pixel[1] == pixel[2],
                         Sample,
-                        "its pixels are colours, not labels; save it as a grey or palette PNG"
+                        "its pixels are colours, not labels or grey; save it as a grey or palette PNG"
                     );
                     *out = [pixel[0], 0];
                 }
@@ -90,8 +90,15 @@ impl<'a> Pixels<'a> {
     }
 }
 
-/// Writes `(level / 255 - mean) / deviation` as float32.
-pub fn normalise(levels: &[u8], normal: &[[f32; 2]], out: &mut [u8]) {
+/// Writes `(level / white - mean) / deviation` as float32, where white is 255 or 65,535.
+pub fn normalise(levels: &[u8], mode: Mode, normal: &[[f32; 2]], out: &mut [u8]) {
+    if mode.is_wide() {
+        let [mean, deviation] = normal[0];
+        for (level, out) in levels.as_chunks::<2>().0.iter().zip(out.as_chunks_mut::<4>().0) {
+            *out = ((f32::from(u16::from_le_bytes(*level)) / 65535.0 - mean) / deviation).to_le_bytes();
+        }
+        return;
+    }
     /// A multiple of every channel count and vector width, so that the loop needs no shuffles.
     const LANES: usize = 48;
     let gain: [f32; LANES] = std::array::from_fn(|at| 1.0 / (255.0 * normal[at % normal.len()][1]));

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use fast_image_resize::images::{TypedCroppedImage, TypedCroppedImageMut, TypedImage, TypedImageRef};
-use fast_image_resize::pixels::{U8, U8x3, U8x4};
+use fast_image_resize::pixels::{U8, U8x3, U8x4, U16};
 use fast_image_resize::{FilterType, PixelTrait, ResizeAlg, ResizeOptions, Resizer};
 use serde::Deserialize;
 
@@ -52,6 +52,7 @@ impl Resampler {
                 Some(())
             }
             (_, 1) => self.filter::<U8>(pixels, view, interpolation, out),
+            (_, 2) => self.filter::<U16>(pixels, view, interpolation, out),
             (_, 3) => self.filter::<U8x3>(pixels, view, interpolation, out),
             _ => self.filter::<U8x4>(pixels, view, interpolation, out),
         };

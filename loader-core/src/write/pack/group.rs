@@ -15,6 +15,8 @@ pub enum Keys {
     Auto,
     FirstDot,
     LastDot,
+    /// After the extension, so that each file is a sample.
+    Whole,
 }
 
 impl File {
@@ -24,7 +26,11 @@ impl File {
 
     /// The folder that the key leaves out, if trees are joined, and then the name's own extension.
     pub fn extension(&self) -> Vec<u8> {
-        let own = &self.name[self.key.end as usize + 1..];
+        let dot = match self.key.end as usize {
+            end if end < self.name.len() => end,
+            whole => key_end(&self.name, Keys::Auto).unwrap_or(whole - 1),
+        };
+        let own = &self.name[dot + 1..];
         match self.key.start as usize {
             0 => own.to_vec(),
             start => [&self.name[..start - 1], b".", own].concat(),
@@ -63,6 +69,7 @@ fn key_end(name: &[u8], keys: Keys) -> Option<usize> {
     let is_compressed =
         [&b"gz"[..], b"zst", b"bz2", b"xz"].iter().any(|it| name[last + 1..].eq_ignore_ascii_case(it));
     Some(match keys {
+        Keys::Whole => name.len(),
         Keys::FirstDot => base + memchr(b'.', &name[base..])?,
         Keys::Auto if is_compressed => {
             last_dot(last).filter(|&dot| is_word(&name[dot + 1..last])).unwrap_or(last)
@@ -119,7 +126,7 @@ pub fn sort(files: &mut [File]) {
     fn place(file: &File) -> (&[u8], &[u8], &[u8]) {
         let (key, base) = (file.key(), base_start(file.key()));
         // The dot after the key takes part, as it does when whole names are compared.
-        let stem = &file.name[file.key.start as usize + base..=file.key.end as usize];
+        let stem = &file.name[file.key.start as usize + base..file.name.len().min(file.key.end as usize + 1)];
         (&key[..memchr(b'/', key).unwrap_or(0)], &key[..base.saturating_sub(1)], stem)
     }
     // The members of a sharded sample keep their order, and loose files go by name.

@@ -3,11 +3,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 use serde::{Deserialize, Serialize};
 
 use super::formats::{Format, Gatherer};
+use super::plan::Sample;
 use super::{Labels, Options, Packed};
 use crate::dataset::source::{self, Item};
 use crate::format::index::SUFFIX;
@@ -65,12 +66,26 @@ pub struct Input {
     pub classes: Option<Vec<String>>,
     /// Whether a manifest vouches that the source is WebDataset shards.
     pub is_sharded: bool,
+    /// Whether the samples are the rows of Parquet, TFRecord or MDS.
+    pub has_records: bool,
 }
 
 impl Input {
     pub fn new(root: Location) -> Self {
-        let (files, containers, top_folders) = Default::default();
-        Self { root, files, containers, spool: None, top_folders, classes: None, is_sharded: false }
+        Self {
+            root,
+            files: Vec::new(),
+            containers: Vec::new(),
+            spool: None,
+            top_folders: Vec::new(),
+            classes: None,
+            is_sharded: false,
+            has_records: false,
+        }
+    }
+
+    pub fn files_of(&self, sample: &Sample) -> &[File] {
+        &self.files[sample.files.start as usize..sample.files.end as usize]
     }
 
     /// Whether reading a file is a round trip.
@@ -217,13 +232,13 @@ impl Lister<'_> {
         };
         // The shards and the table of labels may be inside the source, and are not part of it.
         let shards = name_under(root, self.destination);
-        let table =
-            if let Labels::Table(table) = &self.options.labels { name_under(root, table) } else { None };
+        let tables: HashSet<Vec<u8>> = match &self.options.labels {
+            Labels::Tables(tables) => tables.iter().filter_map(|table| name_under(root, table)).collect(),
+            _ => HashSet::default(),
+        };
         let is_ours = |name: &[u8]| {
-            [&shards, &table]
-                .into_iter()
-                .flatten()
-                .any(|own| name.strip_prefix(&own[..]).is_some_and(|rest| matches!(rest, [] | [b'/', ..])))
+            let rest = shards.as_ref().and_then(|shards| name.strip_prefix(&shards[..]));
+            matches!(rest, Some([] | [b'/', ..])) || tables.contains(name)
         };
         tree.files.retain(|file| !is_ours(&file.name));
         tree.top_folders.retain(|folder| !is_ours(folder));
@@ -285,13 +300,10 @@ impl Lister<'_> {
     }
 
     fn gather(&mut self, root: Location, containers: Vec<(Location, Format, String)>) -> Result<Input> {
-        let mut gatherer = Gatherer::new(root, self.destination, self.progress);
+        let mut gatherer = Gatherer::new(root, self.destination, self.options, self.progress);
         self.progress.begin("reading", 0);
         containers.iter().try_for_each(|(location, format, name)| gatherer.read(location, name, *format))?;
-        gatherer.finish()?;
-        let Gatherer { mut input, junk, faults, extents, .. } = gatherer;
-        self.packed.junk += junk;
-        self.packed.skip(faults, self.options)?;
+        let (mut input, extents) = gatherer.finish(self.packed)?;
         keep_apart(&mut input.files, &extents);
         if matches!(self.options.labels, Labels::Folder) || self.options.join {
             drop_wrapping_folders(&mut input.files);
@@ -332,7 +344,7 @@ fn drop_wrapping_folders(files: &mut [File]) {
 }
 
 /// The name of `inner` under `root`, if it is there.
-fn name_under(root: &Location, inner: &Location) -> Option<Vec<u8>> {
+pub fn name_under(root: &Location, inner: &Location) -> Option<Vec<u8>> {
     let real = |location: &Location| match location.path().and_then(|path| path.canonicalize().ok()) {
         Some(path) => path.display().to_string(),
         None => location.to_string(),

@@ -5,9 +5,9 @@ mod copy;
 mod formats;
 mod group;
 mod input;
-mod join;
 mod labels;
 mod plan;
+mod surprises;
 mod table;
 mod tasks;
 
@@ -17,8 +17,10 @@ use serde::Serialize;
 
 pub use self::formats::Format;
 pub use self::group::Keys;
-pub use self::labels::Labels;
+pub use self::labels::classes::ClassOptions;
+pub use self::labels::{LabelReport, Labels};
 use self::plan::Plan;
+pub use self::table::TableOptions;
 pub use self::tasks::{Task, Written};
 use super::destination::{Destination, Manner};
 use crate::format::index::Summary;
@@ -33,8 +35,10 @@ pub struct Options {
     /// `None` keeps the files in the order of their names.
     pub seed: Option<u64>,
     pub labels: Labels,
-    /// The classes by number, if they are not to be numbered afresh.
-    pub classes: Option<Vec<String>>,
+    pub table: TableOptions,
+    pub classes: ClassOptions,
+    /// The columns of Parquet, TFRecord or MDS that are stored as arrays.
+    pub arrays: Vec<String>,
     /// `None` tells it from the names of the files.
     pub format: Option<Format>,
     pub keys: Keys,
@@ -66,7 +70,9 @@ impl Default for Options {
             shard_size: super::DEFAULT_SHARD_SIZE,
             seed: Some(0),
             labels: Labels::None,
-            classes: None,
+            table: TableOptions::default(),
+            classes: ClassOptions::default(),
+            arrays: Vec::new(),
             format: None,
             keys: Keys::Auto,
             join: false,
@@ -79,6 +85,38 @@ impl Default for Options {
             sync: true,
             share: Share::All,
         }
+    }
+}
+
+impl Options {
+    /// A flag about columns that nothing has would otherwise be passed over in silence.
+    fn check_columns_exist(&self, input: &input::Input) -> Result<()> {
+        ensure!(
+            self.arrays.is_empty() || input.has_records,
+            Usage,
+            "--array is for Parquet, TFRecord or MDS as SRC"
+        );
+        let TableOptions { file_column, label_column, text_column, delimiter, no_header, .. } = &self.table;
+        let has_table = matches!(self.labels, Labels::Tables(_));
+        ensure!(
+            has_table || (file_column.is_none() && delimiter.is_none() && !no_header),
+            Usage,
+            "--file-column, --delimiter and --no-header need --labels with a table"
+        );
+        let has_columns = has_table || (input.has_records && matches!(self.labels, Labels::None));
+        ensure!(
+            has_columns
+                || (label_column.is_none() && text_column.is_none() && self.classes.separator.is_none()),
+            Usage,
+            "--label-column, --text-column and --label-separator need --labels with a table, or Parquet, \
+             TFRecord or MDS as SRC"
+        );
+        ensure!(
+            has_columns || matches!(self.labels, Labels::Folder) || !self.classes.renumbers(),
+            Usage,
+            "--classes-from and --numbered-classes need --labels"
+        );
+        Ok(())
     }
 }
 
@@ -98,6 +136,8 @@ pub struct Packed {
     pub left_out: u64,
     pub rows_without_file: u64,
     pub samples_without_row: u64,
+    /// How a table, or the rows of the source, were understood.
+    pub labels: Option<LabelReport>,
     /// What was wrong with each sample or file that `skip_bad` passed over.
     pub skipped: Vec<String>,
 }
@@ -147,6 +187,7 @@ impl Job {
         Destination::check(folder, options.overwrite)?;
         let input = input::Lister { destination: folder, options: &options, packed: &mut packed, progress }
             .list(source, locator)?;
+        options.check_columns_exist(&input)?;
         let plan = Plan::new(input, &options, &mut packed)?;
         ensure!(
             !plan.samples.is_empty(),
@@ -195,6 +236,10 @@ impl Job {
             ));
         }
         Ok(job)
+    }
+
+    pub fn label_report(&self) -> Option<&LabelReport> {
+        self.packed.labels.as_ref()
     }
 
     fn destination(&self) -> Result<&Destination> {

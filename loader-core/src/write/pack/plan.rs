@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use super::input::{File, Input, Origin};
-use super::labels::{self, Labelling, Labels};
-use super::{Keys, Options, Packed, group, join};
+use super::labels::{self, Labelling, Labels, classes};
+use super::{Keys, Options, Packed, group, surprises};
 use crate::format::{Digest, Digester, name, tar};
 use crate::order::random::{Key, Purpose};
 use crate::{Error, Result, ensure, error, text};
@@ -53,18 +53,15 @@ impl Plan {
             length: 0,
         };
         let mut samples: Vec<Sample> = group::samples(&input.files).map(sample).collect();
-        let mut labels = match &options.labels {
+        surprises::warn(&input, &samples, options);
+        let labels = match &options.labels {
             _ if samples.is_empty() => Labelling::default(),
             Labels::None => Labelling { classes: input.classes.take(), labels: Vec::new() },
-            Labels::Folder => labels::by_folder(&input, &mut samples, packed)?,
-            Labels::Table(table) => {
-                let (labels, faults) = join::by_table(table, &input, &mut samples, packed)?;
-                packed.skip(faults, options).map(|()| labels)?
-            }
+            Labels::Folder => labels::by_folder(&input, &mut samples, &options.classes, packed)?,
+            Labels::Tables(tables) => labels::by_table(tables, &input, &mut samples, options, packed)?,
         };
-
-        if let Some(known) = options.classes.as_ref().filter(|_| !samples.is_empty()) {
-            labels.renumber(known)?;
+        if !samples.is_empty() {
+            classes::check_renumbered(labels.classes.as_deref(), &options.classes)?;
         }
 
         let mut plan = Self { input, labels, samples: Vec::new(), shards: Vec::new() };
@@ -84,7 +81,7 @@ impl Plan {
     }
 
     pub fn files(&self, sample: &Sample) -> &[File] {
-        &self.input.files[sample.files.start as usize..sample.files.end as usize]
+        self.input.files_of(sample)
     }
 
     /// The members that a sample's label adds, by name.

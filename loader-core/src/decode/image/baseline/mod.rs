@@ -69,6 +69,13 @@ fn decode_area<'a>(
         (area[axis].start as usize).saturating_sub(margin) / unit
             ..(area[axis].end as usize + margin).div_ceil(unit).min(all[axis])
     });
+    // A block takes two bits or more. A file that is too short for its size, or has lost a restart marker,
+    // is bad whatever the crop.
+    let interval = if frame.restart == 0 { usize::MAX } else { frame.restart };
+    (4 * frame.scan.len() >= all[0] * all[1] * count).then_some(())?;
+    scan.read(frame.scan)?;
+    scan.interval((all[0] * all[1] - 1) / interval)?;
+
     let shape = |component: usize| if component == 0 { sampling } else { [1, 1] };
     let mut planes = (planes.iter_mut().take(count).enumerate())
         .map(|(component, buffer)| {
@@ -85,7 +92,6 @@ fn decode_area<'a>(
         })
         .collect::<Option<Vec<_>>>()?;
 
-    scan.read(frame.scan)?;
     let codes = tables.prepare(frame)?;
     // The component of each block of a unit, and its place in that unit.
     let blocks: Vec<(usize, [usize; 2])> = (0..count)
@@ -99,7 +105,6 @@ fn decode_area<'a>(
     coefficients.clear();
     coefficients.resize((columns.len() * blocks.len() + 1) * 64, 0);
 
-    let interval = if frame.restart == 0 { usize::MAX } else { frame.restart };
     let first = (rows.start * all[0] + columns.start) / interval * interval;
     let (mut bits, mut predicted, mut left) = (Bits::default(), [0; 3], 0);
     let (mut column, mut row) = (first % all[0], first / all[0]);

@@ -7,6 +7,7 @@ use foldhash::HashMap;
 
 use super::Gatherer;
 use crate::format::compression::{self, Compression};
+use crate::format::encoding::{self, Encoding};
 use crate::format::name::{base_start, is_junk};
 use crate::format::scan::Walker;
 use crate::format::tar::Type;
@@ -59,12 +60,12 @@ pub fn tar(location: &Location, gatherer: &mut Gatherer<'_>) -> Result<()> {
         let copies = name.is_some() && container.is_none();
         let origin = match container {
             Some(container) => Origin::Inside { container, offset: walker.offset() },
-            None => gatherer.spool(&[])?,
+            None => gatherer.spool.write(&[])?,
         };
         let mut copied = Ok(origin);
         walker.data(&found, |bytes| {
             if copies && copied.is_ok() {
-                copied = gatherer.spool(bytes);
+                copied = gatherer.spool.write(bytes);
             }
         })?;
         copied?;
@@ -100,13 +101,35 @@ pub fn tar(location: &Location, gatherer: &mut Gatherer<'_>) -> Result<()> {
     Ok(())
 }
 
+/// Each member's name. Those that are not marked as UTF-8 are in the code page of whoever made the archive,
+/// which only all of them together can tell.
+fn zip_names(
+    archive: &zip::ZipArchive<BufReader<std::fs::File>>,
+    location: &Location,
+    given: Option<&'static Encoding>,
+) -> Result<Vec<String>> {
+    const UTF8_FLAG: u16 = 1 << 11;
+    let is_marked =
+        |number| archive.by_index_data(number).is_ok_and(|it| it.flags().as_u16() & UTF8_FLAG != 0);
+    let raw: Vec<&[u8]> = archive.file_names_raw().collect();
+    let mut names: Vec<String> = raw.iter().map(|name| text::name(name).into_owned()).collect();
+    let unmarked: Vec<usize> = (0..raw.len()).filter(|&it| !raw[it].is_ascii() && !is_marked(it)).collect();
+    let listed = unmarked.iter().map(|&number| raw[number]).collect::<Vec<_>>().join(&b'\n');
+    let (_, encoding) = encoding::decode(&listed, given, format_args!("the list of names in {location}"))?;
+    for number in unmarked {
+        names[number] = encoding.decode_without_bom_handling(raw[number]).0.into_owned();
+    }
+    Ok(names)
+}
+
 pub fn zip(location: &Location, gatherer: &mut Gatherer<'_>) -> Result<()> {
-    let file = BufReader::new(gatherer.seekable(location)?);
+    let file = BufReader::new(gatherer.spool.seekable(location)?);
     let mut archive = zip::ZipArchive::new(file)
         .map_err(|cause| error!(Data, "it is not a whole zip archive ({cause})"))?;
-    for number in 0..archive.len() {
+    let names = zip_names(&archive, location, gatherer.options.table.encoding)?;
+    for (number, name) in names.into_iter().enumerate() {
         let mut member = match archive.by_index(number) {
-            Ok(member) if member.is_dir() => continue,
+            Ok(_) if name.ends_with(['/', '\\']) => continue,
             Ok(member) => member,
             Err(cause) => {
                 gatherer.faults.push(error!(
@@ -116,17 +139,14 @@ pub fn zip(location: &Location, gatherer: &mut Gatherer<'_>) -> Result<()> {
                 continue;
             }
         };
-        // Many programs write UTF-8 without saying so, and some on Windows write backslashes.
-        let raw = member.name_raw();
-        let name = std::str::from_utf8(raw)
-            .map_or_else(|_| encoding_rs::WINDOWS_1252.decode(raw).0, Into::into)
-            .replace('\\', "/");
+        // Some programs on Windows write backslashes.
+        let name = name.replace('\\', "/");
         let Some(name) = gatherer.admit(location, name.as_bytes()) else { continue };
         let size = member.size();
         let spooled = if member.is_symlink() {
             Err(error!(Data, "it is a link"))
         } else {
-            gatherer.spool_from(&mut member, size)
+            gatherer.spool.copy(&mut member, size)
         };
         gatherer.progress.advance(size);
         match spooled {

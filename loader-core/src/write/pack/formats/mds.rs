@@ -8,13 +8,15 @@ use serde_json::Value;
 use super::Gatherer;
 use super::record::{self, Cell};
 use crate::decode::Dtype;
-use crate::format::{compression, manifest};
+use crate::format::{compression, json, manifest};
 use crate::store::{Location, Reader};
 use crate::{Error, Result, ensure, error};
 
 pub const INDEX: &str = "index.json";
 /// Offsets in a shard have 32 bits.
 const MAX_SHARD: u64 = 1 << 32;
+/// numpy's limit.
+const MAX_AXES: usize = 64;
 
 #[derive(Deserialize)]
 struct Index {
@@ -81,18 +83,7 @@ fn npy(arguments: &str, bytes: &[u8]) -> Option<Vec<u8>> {
         .iter()
         .try_fold(dtype.size(), |size, &side| size.checked_mul(side))
         .filter(|&size| size == front.0.len())?;
-    let sides: String = shape.iter().map(|side| format!("{side},")).collect();
-    let header = format!("{{'descr': '<{}', 'fortran_order': False, 'shape': ({sides})}}", dtype.code());
-    let header = format!("{header:<width$}\n", width = (header.len() + 11).next_multiple_of(64) - 11);
-    Some(
-        [
-            b"\x93NUMPY\x01\0",
-            &u16::try_from(header.len()).ok()?.to_le_bytes()[..],
-            header.as_bytes(),
-            front.0,
-        ]
-        .concat(),
-    )
+    (shape.len() <= MAX_AXES).then(|| crate::format::npy::encode(dtype.code(), &shape, front.0))
 }
 
 /// Pillow's raw pixels, as a PNG. A palette is not stored, so its indices become grey.
@@ -127,9 +118,8 @@ fn decode(column: String, encoding: &str, bytes: &[u8], cells: &mut Vec<(String,
         "pkl" => blob(bytes.into(), "pkl"),
         "str" | "str_decimal" => Cell::Value(text()?.into()),
         "str_int" => Cell::Value(text()?.parse::<i64>().map_or(text()?.into(), Value::from)),
-        "str_float" => Cell::Value(record::real(text()?.parse().ok()?)),
-        // Python may have written NaN, which only `Json` reads.
-        "json" => serde_json::from_slice(bytes).map_or_else(|_| blob(bytes.into(), "json"), Cell::Value),
+        "str_float" => Cell::Value(json::real(text()?.parse().ok()?)),
+        "json" => Cell::Value(json::parse(text()?)?),
         "jpeg_array" | "jpegarray" | "list[jpeg]" | "list[png]" | "list[pil]" => {
             let (mut front, inner) =
                 (Front(bytes), encoding.strip_prefix("list[").map(|rest| rest.trim_end_matches(']')));
@@ -148,7 +138,7 @@ fn decode(column: String, encoding: &str, bytes: &[u8], cells: &mut Vec<(String,
                 from.convert(bytes, to, &mut out).ok().map(|()| out)
             };
             Cell::Value(match from.code().as_bytes()[0] {
-                b'f' => record::real(f64::from_le_bytes(wide(Dtype::Float64)?)),
+                b'f' => json::real(f64::from_le_bytes(wide(Dtype::Float64)?)),
                 b'i' => i64::from_le_bytes(wide(Dtype::Int64)?).into(),
                 _ => u64::from_le_bytes(wide(Dtype::Uint64)?).into(),
             })
@@ -204,9 +194,9 @@ pub fn read(index: &Location, stem: &str, gatherer: &mut Gatherer<'_>) -> Result
         );
         let method = compression.as_deref().and_then(|it| it.split(':').next());
         ensure!(
-            matches!(method, None | Some("zstd" | "gz")),
+            matches!(method, None | Some("zstd" | "gz" | "bz2")),
             Data,
-            "its shards use {}; only zstd and gz can be read",
+            "its shards use {}; only zstd, gz and bz2 can be read",
             method.unwrap_or_default()
         );
         let (location, mut bytes) = (index.split().0.join(name), Vec::new());

@@ -5,19 +5,36 @@
 
 mod archive;
 mod mds;
-mod parquet;
+pub mod parquet;
 mod record;
+mod spool;
 mod tfrecord;
 
-use std::fs;
-use std::io::{self, BufWriter, Read, Write};
-use std::path::PathBuf;
-
+use self::record::{Cell, Records};
+use self::spool::Spool;
 use super::input::{Container, File, Input, Origin};
-use crate::format::{Crc, manifest, tar};
+use super::{Options, Packed};
+use crate::dataset::source;
+use crate::format::manifest;
 use crate::progress::Progress;
-use crate::store::{Listed, Location, Reader};
-use crate::{Error, Result, ensure, error, interrupt, text};
+use crate::store::{Listed, Location};
+use crate::{Error, Result, error, text};
+
+/// What is taken off a container's name, in this order, to leave the start of its keys.
+const SUFFIXES: [&str; 12] = [
+    ".gz",
+    ".zst",
+    ".zstd",
+    ".zlib",
+    ".zz",
+    ".tar",
+    ".zip",
+    ".parquet",
+    ".tfrecord",
+    ".tfrecords",
+    ".tfrec",
+    mds::INDEX,
+];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
@@ -33,7 +50,7 @@ impl Format {
     pub fn of_name(name: &str) -> Self {
         let name = name.rsplit('/').next().unwrap_or(name).to_ascii_lowercase();
         match name {
-            _ if crate::dataset::source::is_tar_name(&name) => Self::Tar,
+            _ if source::is_tar_name(&name) => Self::Tar,
             _ if name.ends_with(".zip") => Self::Zip,
             _ if name.ends_with(".parquet") => Self::Parquet,
             _ if name.contains(".tfrec") || name.ends_with(".record") => Self::TfRecord,
@@ -77,112 +94,68 @@ impl Format {
 
 /// Gathers the members of containers.
 pub struct Gatherer<'a> {
-    pub input: Input,
-    pub junk: u64,
-    pub faults: Vec<Error>,
+    input: Input,
+    options: &'a Options,
+    junk: u64,
+    faults: Vec<Error>,
     /// Where each container's members end, and its name without an extension.
-    pub extents: Vec<(usize, String)>,
+    extents: Vec<(usize, String)>,
     progress: &'a dyn Progress,
-    spool_folder: PathBuf,
-    spool: Option<BufWriter<fs::File>>,
-    spooled: u64,
-    crc: Crc,
-    columns: record::Columns,
+    spool: Spool,
+    records: Option<Records>,
+}
+
+/// A container's name without its extension.
+fn stem(name: &str) -> &str {
+    let base = name.rfind('/').map_or(0, |slash| slash + 1);
+    let strip =
+        |name: &'_ str, suffix: &str| name.strip_suffix(suffix).map(str::len).filter(|&end| end >= base);
+    let stripped =
+        || SUFFIXES.iter().fold(name, |name, suffix| strip(name, suffix).map_or(name, |end| &name[..end]));
+    source::tar_stem(name).unwrap_or_else(stripped)
 }
 
 impl<'a> Gatherer<'a> {
-    pub fn new(root: Location, destination: &Location, progress: &'a dyn Progress) -> Self {
-        // The destination must have room for the data anyway, and /tmp often has not.
-        let near = destination.path().and_then(|path| path.ancestors().find(|folder| folder.is_dir()));
-        let is_named = std::env::var_os("TMPDIR").is_some();
-        let spool_folder = near.filter(|_| !is_named).map_or_else(std::env::temp_dir, Into::into);
-        let (junk, faults, extents, crc, columns) = Default::default();
+    pub fn new(
+        root: Location,
+        destination: &Location,
+        options: &'a Options,
+        progress: &'a dyn Progress,
+    ) -> Self {
         Self {
             input: Input::new(root),
-            junk,
-            faults,
-            extents,
+            options,
+            junk: 0,
+            faults: Vec::new(),
+            extents: Vec::new(),
             progress,
-            spool_folder,
-            spool: None,
-            spooled: 0,
-            crc,
-            columns,
+            spool: Spool::beside(destination),
+            records: None,
         }
-    }
-
-    fn spool_error(&self, cause: io::Error) -> Error {
-        Error::io(
-            "write",
-            format_args!("a temporary file in {} (TMPDIR chooses the folder)", self.spool_folder.display()),
-            cause,
-        )
-    }
-
-    /// Copies bytes to the spool, and says where they begin.
-    fn spool(&mut self, bytes: &[u8]) -> Result<Origin> {
-        interrupt::check()?;
-        if self.spool.is_none() {
-            let file = tempfile::tempfile_in(&self.spool_folder).map_err(|cause| self.spool_error(cause))?;
-            self.spool = Some(BufWriter::with_capacity(1 << 20, file));
-        }
-        self.spool
-            .iter_mut()
-            .try_for_each(|spool| spool.write_all(bytes))
-            .map_err(|cause| self.spool_error(cause))?;
-        self.crc.update(bytes);
-        self.spooled += bytes.len() as u64;
-        Ok(Origin::Spooled { offset: self.spooled - bytes.len() as u64 })
-    }
-
-    /// Spools all of `from`, which says that it has `size` bytes.
-    fn spool_from(&mut self, from: impl Read, size: u64) -> Result<Origin> {
-        ensure!(size <= tar::MAX_MEMBER, Data, "it is over the 1 TiB limit");
-        let (origin, start) = (self.spool(&[])?, self.spooled);
-        let (mut from, mut buffer) = (from.take(size + 1), vec![0; size.clamp(1, 1 << 20) as usize]);
-        while let count @ 1.. =
-            from.read(&mut buffer).map_err(|cause| error!(Data, "it is damaged ({cause})"))?
-        {
-            self.spool(&buffer[..count])?;
-        }
-        ensure!(self.spooled - start == size, Data, "it does not have the size that its archive says");
-        Ok(origin)
     }
 
     fn add(&mut self, name: Vec<u8>, size: u64, origin: Origin) {
         self.input.files.push(File { name: name.into(), key: 0..0, size, origin, is_member: false });
     }
 
-    /// The file, or a copy of it if it is remote, for formats that are read by seeking.
-    fn seekable(&self, location: &Location) -> Result<fs::File> {
-        if let Some(path) = location.path() {
-            return Ok(crate::store::local::open(path)?.0);
-        }
-        let mut copy = tempfile::tempfile_in(&self.spool_folder).map_err(|cause| self.spool_error(cause))?;
-        io::copy(&mut Reader::open(location)?, &mut copy).map_err(|cause| self.spool_error(cause))?;
-        Ok(copy)
+    fn records(&mut self) -> Result<&mut Records> {
+        let records = self.records.take().map_or_else(|| Records::new(&self.spool), Ok)?;
+        Ok(self.records.insert(records))
+    }
+
+    /// Adds the `row`th sample of the container named `stem`.
+    fn add_record(&mut self, stem: &str, row: u64, cells: Vec<(String, Cell)>) -> Result<()> {
+        let before = self.spool.size();
+        let mut records = self.records.take().map_or_else(|| Records::new(&self.spool), Ok)?;
+        let added = records.add(stem, row, cells, &mut self.spool);
+        self.records = Some(records);
+        self.progress.advance(self.spool.size() - before);
+        added
     }
 
     /// `name` is the container's path in the source.
     pub fn read(&mut self, location: &Location, name: &str, format: Format) -> Result<()> {
-        let base = name.rfind('/').map_or(0, |slash| slash + 1);
-        let suffixes = [
-            ".gz",
-            ".zst",
-            ".zstd",
-            ".tar",
-            ".tgz",
-            ".tzst",
-            ".zip",
-            ".parquet",
-            ".tfrecord",
-            ".tfrecords",
-            ".tfrec",
-            "index.json",
-        ];
-        let stem = suffixes.iter().fold(name, |name, suffix| {
-            name.strip_suffix(suffix).filter(|it| it.len() >= base).unwrap_or(name)
-        });
+        let stem = stem(name);
         let read = || match format {
             Format::Tar => archive::tar(location, self),
             Format::Zip => archive::zip(location, self),
@@ -201,12 +174,16 @@ impl<'a> Gatherer<'a> {
         Ok(())
     }
 
-    pub fn finish(&mut self) -> Result<()> {
-        if let Some(spool) = self.spool.take() {
-            let file = spool.into_inner().map_err(|cause| self.spool_error(cause.into_error()))?;
-            self.input.spool = Some((file, self.crc.value()));
+    /// The members, and where each container's end.
+    pub fn finish(mut self, packed: &mut Packed) -> Result<(Input, Vec<(usize, String)>)> {
+        if let Some(records) = self.records {
+            packed.labels =
+                Some(records.finish(&mut self.input, &mut self.spool, self.options, &mut self.faults)?);
         }
-        Ok(())
+        self.input.spool = self.spool.finish()?;
+        packed.junk += self.junk;
+        packed.skip(self.faults, self.options)?;
+        Ok((self.input, self.extents))
     }
 
     fn add_container(&mut self, container: Container) -> u32 {

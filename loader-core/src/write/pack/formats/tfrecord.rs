@@ -1,14 +1,14 @@
 //! TFRecord files of `tf.train.Example`.
 
 use std::collections::BTreeMap;
-use std::io::Read;
+use std::io::{Cursor, Read};
 
 use prost::Message;
-use serde_json::Value;
 
 use super::Gatherer;
-use super::record::{self, Cell};
-use crate::format::{array, compression, crc32c};
+use super::record::Cell;
+use crate::decode::Dtype;
+use crate::format::{array, compression, crc32c, json};
 use crate::store::{Location, Reader};
 use crate::{Error, Result, ensure, error};
 
@@ -88,11 +88,17 @@ fn next_record(input: &mut impl Read) -> Result<Option<Vec<u8>>> {
     Ok(Some(data))
 }
 
-fn one_or_list(mut values: Vec<Value>) -> Cell {
-    Cell::Value(if values.len() == 1 { values.remove(0) } else { values.into() })
+/// The format does not tell text from other bytes.
+fn text_or_bytes(item: Vec<u8>) -> Cell {
+    let is_text = |text: &str| !text.contains(|letter: char| letter.is_control() && !letter.is_whitespace());
+    match String::from_utf8(item) {
+        Ok(text) if is_text(&text) => Cell::MaybeText(text),
+        Ok(other) => Cell::Blob(other.into_bytes(), None),
+        Err(other) => Cell::Blob(other.into_bytes(), None),
+    }
 }
 
-fn cells(record: &[u8], columns: &mut record::Columns) -> Result<Vec<(String, Cell)>> {
+fn cells(record: &[u8]) -> Result<Vec<(String, Cell)>> {
     let example =
         Example::decode(record).map_err(|cause| error!(Data, "it is not a tf.train.Example ({cause})"))?;
     ensure!(
@@ -102,46 +108,38 @@ fn cells(record: &[u8], columns: &mut record::Columns) -> Result<Vec<(String, Ce
     );
     let mut cells = Vec::new();
     for (column, Feature { bytes, floats, integers }) in example.features.unwrap_or_default().feature {
-        let Some(BytesList { value: items }) = bytes else {
-            let floats =
-                floats.into_iter().flat_map(|list| list.value).map(|value| record::real(value.into()));
-            cells.push((
-                column,
-                one_or_list(
-                    floats.chain(integers.into_iter().flat_map(|list| list.value).map(Value::from)).collect(),
-                ),
-            ));
-            continue;
-        };
-        // The format does not tell text from other bytes. A column that has once held others stays bytes.
-        let is_text = |item: &Vec<u8>| {
-            std::str::from_utf8(item)
-                .is_ok_and(|text| !text.contains(|it: char| it.is_control() && !it.is_whitespace()))
-        };
-        if !columns.blobs.contains(&column) && items.iter().all(is_text) {
-            cells.push((
-                column,
-                one_or_list(items.iter().map(|item| String::from_utf8_lossy(item).into()).collect()),
-            ));
-            continue;
-        }
-        let name = |at: usize, count| if count == 1 { column.clone() } else { format!("{column}_{at}") };
-        let count = items.len();
-        cells.extend(
-            items.into_iter().enumerate().map(|(at, item)| (name(at, count), Cell::Blob(item, None))),
-        );
-        columns.blobs.insert(column);
+        let bytes = bytes.into_iter().flat_map(|list| list.value).map(text_or_bytes);
+        let floats = floats.into_iter().flat_map(|list| list.value);
+        let floats = floats.map(|value| Cell::Numbers(json::real(value.into()), Dtype::Float32));
+        let integers = integers.into_iter().flat_map(|list| list.value);
+        let integers = integers.map(|value| Cell::Numbers(value.into(), Dtype::Int64));
+        cells.push((column, Cell::Feature(bytes.chain(floats).chain(integers).collect())));
     }
     Ok(cells)
 }
 
+/// The records' bytes. A plain file may begin like a compressed one, so its checksum is tried first.
+fn open(location: &Location) -> Result<Box<dyn Read>> {
+    let mut input = Reader::open(location)?;
+    let mut head = Vec::new();
+    input.by_ref().take(12).read_to_end(&mut head).map_err(|cause| Error::io("read", location, cause))?;
+    let is_plain = head.len() == 12 && masked(&head[..8]) == head[8..];
+    // zlib has no signature: its first byte names the method, and its first two are a multiple of 31.
+    let is_zlib = matches!(head[..], [first, second, ..] if first & 0x0f == 8 && u16::from_be_bytes([first, second]) % 31 == 0);
+    let input = Cursor::new(head).chain(input);
+    Ok(match (is_plain, is_zlib) {
+        (true, _) => Box::new(input),
+        (false, true) => Box::new(flate2::bufread::ZlibDecoder::new(input)),
+        (false, false) => compression::plain(input)?,
+    })
+}
+
 pub fn read(location: &Location, stem: &str, gatherer: &mut Gatherer<'_>) -> Result<()> {
-    let mut input = compression::plain(Reader::open(location)?)?;
+    let mut input = open(location)?;
     for number in 0.. {
         let located = |error: Error| error.at(format_args!("record {number}"));
         let Some(record) = next_record(&mut input).map_err(located)? else { break };
-        let cells = cells(&record, &mut gatherer.columns).map_err(located)?;
-        gatherer.add_record(stem, number, cells)?;
+        gatherer.add_record(stem, number, cells(&record).map_err(located)?)?;
     }
     Ok(())
 }
@@ -167,8 +165,6 @@ mod tests {
         let file = [&length[..], &masked(&length), &record, &masked(&record)].concat();
         assert!(damaged_copies(&file).all(|copy| next_record(&mut &copy[..]).is_ok() == (copy == file)));
         assert_eq!(next_record(&mut &file[..]).unwrap(), Some(record.clone()));
-        assert!(
-            damaged_copies(&record).filter(|copy| cells(copy, &mut Default::default()).is_err()).count() > 0
-        );
+        assert!(damaged_copies(&record).filter(|copy| cells(copy).is_err()).count() > 0);
     }
 }

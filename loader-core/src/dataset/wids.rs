@@ -1,0 +1,105 @@
+//! The descriptors of wids, the indexed reader that comes with webdataset.
+//!
+//! A descriptor lists shards of its own and then those of its `datasets`, each of which is a list or the
+//! address of another descriptor. A list's names are relative to its `base`, or else to its file.
+
+use serde::Deserialize;
+
+use super::source::follow;
+use crate::format::manifest;
+use crate::store::{Location, Locator, redact};
+use crate::{Result, ensure, error};
+
+/// wids itself follows one link, and a descriptor that names itself must come to an end.
+const MAX_DEPTH: usize = 8;
+
+#[derive(Deserialize)]
+struct Descriptor {
+    base: Option<String>,
+    source_url: Option<String>,
+    #[serde(default)]
+    shardlist: Vec<Shard>,
+    #[serde(default)]
+    datasets: Vec<Descriptor>,
+}
+
+#[derive(Deserialize)]
+struct Shard {
+    url: String,
+}
+
+pub fn is_descriptor(bytes: &[u8]) -> bool {
+    ["\"shardlist\"", "\"wids_version\""]
+        .iter()
+        .any(|key| memchr::memmem::find(bytes, key.as_bytes()).is_some())
+}
+
+/// The tars that the descriptor at `file`, which holds these bytes, lists.
+pub fn tars(file: &Location, bytes: &[u8], locator: &mut Locator) -> Result<Vec<Location>> {
+    let mut descriptor = parse(file, bytes)?;
+    // wids looks for a descriptor's own shards beside it whatever its base, so a downloaded copy works.
+    let first =
+        descriptor.shardlist.first().filter(|it| descriptor.base.is_some() && manifest::is_inside(&it.url));
+    if first.is_some_and(|shard| file.split().0.join(&shard.url).size().is_ok_and(|size| size.is_some())) {
+        descriptor.base = None;
+    }
+    let mut tars = Vec::new();
+    collect(descriptor, file, 0, locator, &mut tars)?;
+    ensure!(!tars.is_empty(), Data, "{file} lists no shards");
+    Ok(tars)
+}
+
+fn parse(file: &Location, bytes: &[u8]) -> Result<Descriptor> {
+    let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+    serde_json::from_slice(text)
+        .map_err(|cause| error!(Data, "{file} is not a valid wids descriptor ({cause})"))
+}
+
+fn collect(
+    descriptor: Descriptor,
+    file: &Location,
+    depth: usize,
+    locator: &mut Locator,
+    tars: &mut Vec<Location>,
+) -> Result<()> {
+    ensure!(depth <= MAX_DEPTH, Data, "{file} is part of a circle of descriptors; check its source_url");
+    let folder = file.split().0;
+    if let Some(url) = &descriptor.source_url {
+        let other = resolve(file, &folder, url, locator)?;
+        let bytes = other.read(manifest::MAX_SIZE)?;
+        return collect(parse(&other, &bytes)?, &other, depth + 1, locator, tars);
+    }
+    let base = match descriptor.base.as_deref().filter(|base| !matches!(*base, "" | "." | "./")) {
+        Some(base) => resolve(file, &folder, base, locator)?,
+        None => folder,
+    };
+    for shard in &descriptor.shardlist {
+        tars.push(resolve(file, &base, &shard.url, locator)?);
+    }
+    for dataset in descriptor.datasets {
+        let count = tars.len();
+        collect(dataset, file, depth + 1, locator, tars)?;
+        ensure!(
+            tars.len() > count,
+            Data,
+            "{file} has a dataset that lists no shards; give it a shardlist or a source_url"
+        );
+    }
+    Ok(())
+}
+
+/// What `url`, in `file`, means under `base`. It never becomes a command.
+fn resolve(file: &Location, base: &Location, url: &str, locator: &mut Locator) -> Result<Location> {
+    let name = url.trim_start_matches("./").trim_end_matches('/');
+    let is_command = name.starts_with("pipe:");
+    if !is_command && (name.contains("://") || name.starts_with('/')) {
+        return follow(file, name.strip_prefix("file://").unwrap_or(name), locator);
+    }
+    ensure!(
+        manifest::is_inside(name) && !is_command,
+        Data,
+        "{file} points outside its dataset, to {:?}; name the shards themselves as the source",
+        redact(name)
+    );
+    Ok(base.join(name))
+}

@@ -1,0 +1,308 @@
+//! Which member each column becomes.
+//!
+//! The first column of media is stored under its plain extension, such as `jpg`, any other bytes as
+//! `COLUMN.EXTENSION`, and a chosen array as `COLUMN.npy`. All other values go in one `json`; a label is
+//! also `cls`, and a caption `txt`.
+
+use serde_json::{Map, Value};
+
+use super::{Column, Records, Staged, StagedRow, is_medium};
+use crate::format::json;
+use crate::store::Location;
+use crate::write::pack::input::Origin;
+use crate::write::pack::labels::LabelReport;
+use crate::write::pack::labels::classes::{self, ClassOptions, Classes, LabelSurvey};
+use crate::write::pack::labels::report::{ColumnReport, Example};
+use crate::write::pack::table::columns;
+use crate::write::pack::{Labels, Options};
+use crate::{Result, ensure};
+
+/// A list of more numbers than this is tokens or a vector: no labels, and slow to read from JSON.
+const LONG_LIST: usize = 256;
+/// A name of more bytes than this is text, whatever its column is called.
+const LONG_NAME: usize = 256;
+const EXAMPLES: usize = 3;
+
+pub struct Schema<'a> {
+    records: &'a Records,
+    options: &'a ClassOptions,
+    first_medium: Option<usize>,
+    arrays: Vec<usize>,
+    label: Option<Label>,
+    text: Option<usize>,
+}
+
+struct Label {
+    column: usize,
+    classes: Classes,
+    is_list: bool,
+}
+
+pub enum Member {
+    Spooled(Origin, u64),
+    Bytes(Vec<u8>),
+}
+
+#[derive(Default)]
+pub struct Sample {
+    /// By extension.
+    pub members: Vec<(String, Member)>,
+    classes: Option<Vec<i64>>,
+    text: Option<String>,
+}
+
+impl Column {
+    /// Bytes of no known kind begin like a JPEG once in a while, and are still bytes.
+    fn holds_media(&self) -> bool {
+        2 * self.media >= self.blobs.max(1)
+    }
+
+    /// The cell's value, in a column that holds no bytes.
+    fn value(&self, cell: Staged) -> Value {
+        match cell {
+            Staged::Value(value) => value,
+            Staged::MaybeText(text) => text.into(),
+            Staged::Feature(mut items) if self.feature_lengths == Some((1, 1)) => self.value(items.remove(0)),
+            Staged::Feature(items) => items.into_iter().map(|item| self.value(item)).collect(),
+            Staged::Blob { .. } => Value::Null,
+        }
+    }
+
+    fn longest_list(&self) -> usize {
+        self.feature_lengths.map_or(self.lists.longest, |(_, most)| most)
+    }
+}
+
+impl<'a> Schema<'a> {
+    pub fn settle(records: &'a Records, options: &'a Options) -> Result<Self> {
+        let in_order = || records.order.iter().copied();
+        let with_values: Vec<usize> = in_order().filter(|&it| records.columns[it].blobs == 0).collect();
+        let names: Vec<String> = with_values.iter().map(|&it| records.columns[it].name.clone()).collect();
+        let all_names: Vec<String> = in_order().map(|it| records.columns[it].name.clone()).collect();
+        let chosen = |flag, choice: Option<&str>| -> Result<Option<usize>> {
+            let Some(position) = columns::chosen(&all_names, flag, choice)? else { return Ok(None) };
+            let found = with_values.iter().position(|&it| it == records.order[position]);
+            ensure!(found.is_some(), Usage, "{flag}: column {} holds bytes", all_names[position]);
+            Ok(found)
+        };
+
+        // With --labels, the flags are about that.
+        let is_own = matches!(options.labels, Labels::None);
+        let chosen_label =
+            chosen("--label-column", options.table.label_column.as_deref().filter(|_| is_own))?;
+        let text = chosen("--text-column", options.table.text_column.as_deref().filter(|_| is_own))?;
+        let mut taken: Vec<Option<usize>> =
+            options.arrays.iter().map(|name| chosen("--array", Some(name))).collect::<Result<_>>()?;
+        let arrays = taken.iter().flatten().map(|&position| with_values[position]).collect();
+        taken.extend([chosen_label, text]);
+        let label = chosen_label.or_else(|| columns::named_for_labels(&names, &taken));
+        let text = text.or_else(|| columns::named_for_text(&names, &taken));
+
+        let mut schema = Self {
+            records,
+            options: &options.classes,
+            first_medium: in_order().find(|&it| records.columns[it].holds_media()),
+            arrays,
+            label: None,
+            text: text.map(|position| with_values[position]),
+        };
+        if let Some(position) = label {
+            schema.label = schema.survey_labels(with_values[position], chosen_label.is_some(), is_own)?;
+        }
+        schema.warn_of_long_lists();
+        Ok(schema)
+    }
+
+    /// A column that was not chosen is taken only if it looks like classes.
+    fn survey_labels(&self, number: usize, is_chosen: bool, may_number_names: bool) -> Result<Option<Label>> {
+        let column = &self.records.columns[number];
+        if !is_chosen && column.longest_list() > LONG_LIST {
+            return Ok(None);
+        }
+        let mut survey = LabelSurvey::default();
+        let mut has_names = false;
+        let mut has_text = false;
+        self.records.for_each_row(|row| {
+            for (_, cell) in row.cells.into_iter().filter(|(it, _)| *it == number) {
+                let value = column.value(cell);
+                has_names |= self.options.labels_in(&value).iter().any(|label| !label.is_number());
+                has_text |= !is_chosen && value.as_str().is_some_and(|name| name.len() > LONG_NAME);
+                if !has_text {
+                    survey.add(&value, self.options);
+                }
+            }
+            Ok(())
+        })?;
+        if has_names && !may_number_names {
+            return Ok(None);
+        }
+        if has_text || (!is_chosen && survey.is_free_text()) {
+            log::warn!(
+                "column {} looks like text, so there is no cls; --label-column takes it anyway",
+                column.name
+            );
+            return Ok(None);
+        }
+        if let Some(label) = survey.misfit() {
+            classes::warn_of_misfit(&column.name, label);
+        }
+        let listed = self.records.classes.iter().flatten().find(|(name, _)| *name == column.name);
+        let classes = survey.classes(listed.map(|(_, names)| &names[..]), self.options)?;
+        // A feature that is empty or single is a label that some rows lack.
+        let is_optional = column.feature_lengths == Some((0, 1)) && self.options.separator.is_none();
+        Ok(classes.map(|classes| Label {
+            column: number,
+            classes,
+            is_list: survey.has_lists && !is_optional,
+        }))
+    }
+
+    fn warn_of_long_lists(&self) {
+        let is_long = |(number, column): &(usize, &Column)| {
+            column.lists.has_numbers() && column.longest_list() > LONG_LIST && !self.arrays.contains(number)
+        };
+        for (_, Column { name, .. }) in self.records.columns.iter().enumerate().filter(is_long) {
+            log::warn!(
+                "the lists of column {name} are stored as JSON; --array {name} is smaller, and faster to read"
+            );
+        }
+    }
+
+    pub fn sample(&self, row: StagedRow) -> Result<Sample> {
+        let mut sample = Sample::default();
+        let mut values = Map::new();
+        for (number, cell) in row.cells {
+            let column = &self.records.columns[number];
+            if column.blobs > 0 {
+                self.add_bytes(number, &column.name, cell, &mut sample.members, &mut values);
+                continue;
+            }
+            let value = column.value(cell);
+            if let Some(label) = self.label.as_ref().filter(|label| label.column == number) {
+                sample.classes = Some(label.classes.numbers(&value, self.options)?);
+            }
+            if self.text == Some(number) {
+                sample.text = lines_of(&value);
+            }
+            if !self.arrays.contains(&number) {
+                values.insert(column.name.clone(), value);
+            } else if !value.is_null() {
+                let bytes = column
+                    .lists
+                    .encode(&value)
+                    .map_err(|it| it.at(format_args!("column {}", column.name)))?;
+                sample.members.push((format!("{}.npy", safe(&column.name)), Member::Bytes(bytes)));
+            }
+        }
+        self.add_values(&mut sample, values);
+        Ok(sample)
+    }
+
+    fn add_bytes(
+        &self,
+        number: usize,
+        name: &str,
+        cell: Staged,
+        members: &mut Vec<(String, Member)>,
+        values: &mut Map<String, Value>,
+    ) {
+        let column = &self.records.columns[number];
+        let (member, extension) = match cell {
+            Staged::Blob { origin, size, extension } => (Member::Spooled(origin, size), extension),
+            Staged::MaybeText(text) => (Member::Bytes(text.into_bytes()), None),
+            Staged::Feature(items) => {
+                for (position, item) in items.into_iter().enumerate() {
+                    let name =
+                        if column.longest_list() > 1 { format!("{name}_{position}") } else { name.into() };
+                    self.add_bytes(number, &name, item, members, values);
+                }
+                return;
+            }
+            Staged::Value(Value::Null) => return,
+            Staged::Value(value) => return drop(values.insert(name.into(), value)),
+        };
+        let extension =
+            extension.filter(|it| column.holds_media() || !is_medium(it)).unwrap_or_else(|| "bin".into());
+        let is_first_item = name == column.name || name.strip_prefix(&column.name) == Some("_0");
+        let is_first = self.first_medium == Some(number) && is_first_item && is_medium(&extension);
+        let is_plain = is_first || name == extension;
+        members.push((if is_plain { extension } else { format!("{}.{extension}", safe(name)) }, member));
+    }
+
+    fn add_values(&self, sample: &mut Sample, values: Map<String, Value>) {
+        let members = &mut sample.members;
+        match (&sample.classes, self.label.as_ref().is_some_and(|label| label.is_list)) {
+            (Some(numbers), true) => {
+                members.push(("cls.npy".into(), Member::Bytes(classes::as_array(numbers))))
+            }
+            (Some(numbers), false) => {
+                members
+                    .extend(numbers.first().map(|it| ("cls".into(), Member::Bytes(it.to_string().into()))));
+            }
+            (None, _) => {}
+        }
+        members.extend(sample.text.clone().map(|text| ("txt".into(), Member::Bytes(text.into()))));
+        if values.is_empty() && !members.is_empty() {
+            return;
+        }
+        for (extension, _) in members.iter_mut().filter(|(extension, _)| extension == "json") {
+            extension.insert_str(0, "json.");
+        }
+        members.push(("json".into(), Member::Bytes(json::to_string(&values.into()).into())));
+    }
+
+    pub fn report(&self, source: &Location) -> LabelReport {
+        let describe = |&number: &usize| {
+            let column = &self.records.columns[number];
+            let (role, member) = match &self.label {
+                Some(label) if label.column == number => {
+                    ("label", Some(if label.is_list { "cls.npy" } else { "cls" }))
+                }
+                _ if self.text == Some(number) => ("text", Some("txt")),
+                _ if self.arrays.contains(&number) => ("array", None),
+                _ if column.blobs > 0 => ("bytes", None),
+                _ => ("other", None),
+            };
+            ColumnReport { name: column.name.clone(), role, member }
+        };
+        LabelReport {
+            source: source.to_string(),
+            format: "rows".into(),
+            encoding: None,
+            columns: self.records.order.iter().map(describe).collect(),
+            rows: self.records.rows,
+            matched_rows: None,
+            has_several_rows: false,
+            class_names: self.label.as_ref().and_then(|label| label.classes.names.clone()),
+            examples: Vec::new(),
+        }
+    }
+}
+
+impl Sample {
+    pub fn add_to_examples(&self, key: &str, report: &mut LabelReport) {
+        if report.examples.len() < EXAMPLES {
+            let extensions: Vec<&str> =
+                self.members.iter().map(|(extension, _)| extension.as_str()).collect();
+            report.examples.push(Example {
+                file: format!("{key}.{{{}}}", extensions.join(",")),
+                row: format!("row {}", report.examples.len() + 1),
+                rows: 1,
+                classes: self.classes.clone(),
+                text: self.text.clone(),
+            });
+        }
+    }
+}
+
+/// A string, or a list of strings with one on each line.
+fn lines_of(value: &Value) -> Option<String> {
+    let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+    let lines: Vec<&str> = items.iter().filter_map(Value::as_str).collect();
+    (!lines.is_empty()).then(|| lines.join("\n"))
+}
+
+/// A column's name as part of an extension.
+fn safe(name: &str) -> String {
+    name.replace(['/', '\0'], "_")
+}

@@ -1,0 +1,76 @@
+//! Labels from the top folders, as torchvision's ImageFolder takes them.
+
+use memchr::memchr;
+
+use super::Labelling;
+use super::classes::{ClassOptions, Classes};
+use crate::write::pack::Packed;
+use crate::write::pack::input::{File, Input};
+use crate::write::pack::plan::Sample;
+use crate::{Result, ensure, text};
+
+const SPLITS: [&str; 5] = ["train", "val", "valid", "validation", "test"];
+
+fn top_folder(file: &File) -> Option<&[u8]> {
+    memchr(b'/', file.key()).map(|slash| &file.key()[..slash])
+}
+
+/// In the order of their names, and empty ones too.
+fn class_folders(input: &Input) -> Vec<&[u8]> {
+    let mut folders: Vec<&[u8]> = input.files.iter().filter_map(top_folder).collect();
+    folders.dedup();
+    let is_joined = input.files.iter().any(|file| file.key.start > 0);
+    if !is_joined {
+        folders.extend(input.top_folders.iter().map(Vec::as_slice));
+    }
+    folders.sort_unstable();
+    folders.dedup();
+    folders
+}
+
+fn warn_of_splits(names: &[String]) {
+    let is_split = |name: &&String| SPLITS.iter().any(|split| name.eq_ignore_ascii_case(split));
+    if let [one, other, ..] = names.iter().filter(is_split).collect::<Vec<_>>()[..] {
+        log::warn!("{one} and {other} are taken as classes; if they are splits, pack each one by itself");
+    }
+}
+
+/// Gives each sample its label, and drops those that are in no class.
+pub fn by_folder(
+    input: &Input,
+    samples: &mut Vec<Sample>,
+    options: &ClassOptions,
+    packed: &mut Packed,
+) -> Result<Labelling> {
+    let folders = class_folders(input);
+    ensure!(
+        !folders.is_empty(),
+        Data,
+        "{} has no class folders; --labels folder needs ROOT/CLASS/FILE",
+        input.root
+    );
+    let names: Vec<String> = folders.iter().map(|folder| text::name(folder).into_owned()).collect();
+    warn_of_splits(&names);
+
+    for sample in samples.iter_mut() {
+        let folder = top_folder(&input.files_of(sample)[0]);
+        sample.label =
+            folder.and_then(|folder| folders.binary_search(&folder).ok()).map(|label| label as u32);
+    }
+    let loose: Vec<Sample> = samples.extract_if(.., |sample| sample.label.is_none()).collect();
+    if let Some(first) = loose.first() {
+        let count = loose.iter().map(|sample| sample.files.len() as u64).sum();
+        let name = text::name(&input.files_of(first)[0].name);
+        log::warn!("left out {} in no class folder, such as {name}", text::count(count, "file"));
+        packed.left_out += count;
+    }
+
+    let classes = Classes::named(names.clone(), options)?;
+    let mut labels = Vec::new();
+    for (position, name) in names.iter().enumerate() {
+        // Two names that are not UTF-8 may be shown alike, and are still two classes.
+        let number = if options.renumbers() { classes.number_of_name(name)? } else { position as i64 };
+        labels.push(vec![("cls".into(), number.to_string().into_bytes())]);
+    }
+    Ok(Labelling { classes: classes.names, labels })
+}

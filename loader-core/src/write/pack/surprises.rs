@@ -1,0 +1,119 @@
+//! Warns of folders that pack into another dataset than their owner is likely to expect.
+
+use foldhash::HashMap;
+use memchr::memchr;
+
+use super::input::{File, Input};
+use super::plan::Sample;
+use super::{Labels, Options};
+use crate::decode::image;
+use crate::text;
+
+const SOUND_AND_VIDEO: [&str; 12] =
+    ["wav", "flac", "mp3", "ogg", "opus", "m4a", "aac", "mp4", "mkv", "webm", "mov", "avi"];
+/// Folders with these names hold one part of each sample, and are no classes or splits.
+const PART_FOLDERS: [&str; 8] =
+    ["mask", "masks", "label", "labels", "annotation", "annotations", "captions", "depth"];
+/// A source with more top folders than this holds classes, and no parallel trees.
+const MAX_TREES: usize = 16;
+/// The samples of each top folder whose namesakes are looked for in the others.
+const PROBES: usize = 20;
+
+pub fn warn(input: &Input, samples: &[Sample], options: &Options) {
+    // Shards and records say themselves what a sample is.
+    if input.is_sharded || input.has_records {
+        return;
+    }
+    let has_trees = !options.join && warn_of_parallel_trees(input, samples, options);
+    if !has_trees {
+        warn_of_strays(input, samples, options);
+    }
+    warn_of_two_images(input, samples, options);
+}
+
+fn last_extension(file: &File) -> &[u8] {
+    file.name.rsplit(|&byte| byte == b'.').next().unwrap_or_default()
+}
+
+fn is_among(name: &[u8], list: &[&str]) -> bool {
+    list.iter().any(|it| name.eq_ignore_ascii_case(it.as_bytes()))
+}
+
+fn is_medium(file: &File) -> bool {
+    is_among(last_extension(file), &image::EXTENSIONS) || is_among(last_extension(file), &SOUND_AND_VIDEO)
+}
+
+/// Such as a `boxes.txt` in each folder of photos.
+fn warn_of_strays(input: &Input, samples: &[Sample], options: &Options) {
+    let mut strays =
+        samples.iter().map(|sample| input.files_of(sample)).filter(|files| !files.iter().any(is_medium));
+    let Some(first) = strays.next() else { return };
+    let count = 1 + strays.count();
+    if 2 * count <= samples.len() && options.require.is_empty() {
+        log::warn!(
+            "{} will have no image, sound or video, unlike the others, such as {}; leave such files out with --exclude",
+            text::count(count as u64, "sample"),
+            text::name(&first[0].name)
+        );
+    }
+}
+
+/// `1.jpg` and `1.png` are a photo and its mask if every sample has both, and otherwise two photos.
+fn warn_of_two_images(input: &Input, samples: &[Sample], options: &Options) {
+    let images = |sample: &Sample| {
+        let mut images =
+            input.files_of(sample).iter().filter(|it| is_among(&it.extension(), &image::EXTENSIONS));
+        images.next().zip(images.next())
+    };
+    let mut pairs = samples.iter().filter(|sample| sample.files.len() > 1).filter_map(images);
+    let Some((one, other)) = pairs.next() else { return };
+    let count = 1 + pairs.count();
+    if count < samples.len() || matches!(options.labels, Labels::Folder) {
+        log::warn!(
+            "{} and {} become one sample with two images ({} in all); to make each file a sample, give --keys whole",
+            text::name(&one.name),
+            text::name(&other.name),
+            text::count(count as u64, "such sample")
+        );
+    }
+}
+
+/// A file's top folder, and its key under that.
+fn split_key(file: &File) -> (&[u8], &[u8]) {
+    let key = file.key();
+    memchr(b'/', key).map_or((&[][..], key), |slash| (&key[..slash], &key[slash + 1..]))
+}
+
+/// Such as `images/a.jpg` and `masks/a.png`. Says whether it warned.
+fn warn_of_parallel_trees(input: &Input, samples: &[Sample], options: &Options) -> bool {
+    let first_file = |sample: &Sample| &input.files_of(sample)[0];
+    let folder_of = |sample: &Sample| split_key(first_file(sample)).0;
+    let trees: Vec<&[Sample]> =
+        samples.chunk_by(|one, next| folder_of(one) == folder_of(next)).take(MAX_TREES + 1).collect();
+    if !(2..=MAX_TREES).contains(&trees.len()) {
+        return false;
+    }
+    // Classes and splits that number their files alike have namesakes too, but of the same kind.
+    let are_parts = |one: &File, other: &File| {
+        let is_other_kind = !last_extension(one).eq_ignore_ascii_case(last_extension(other));
+        let are_classes = matches!(options.labels, Labels::Folder) && is_medium(one) && is_medium(other);
+        (is_other_kind && !are_classes)
+            || [one, other].iter().any(|it| is_among(split_key(it).0, &PART_FOLDERS))
+    };
+    for (position, tree) in trees.iter().enumerate() {
+        let probes: HashMap<&[u8], &File> =
+            tree.iter().take(PROBES).map(first_file).map(|file| (split_key(file).1, file)).collect();
+        let later = trees[position + 1..].iter().copied().flatten().map(first_file);
+        let namesakes = later.filter_map(|file| Some((*probes.get(split_key(file).1)?, file)));
+        let pairs: Vec<_> = namesakes.filter(|(one, other)| are_parts(one, other)).collect();
+        if 2 * pairs.len() > probes.len() && !folder_of(&tree[0]).is_empty() {
+            log::warn!(
+                "{} and {} become separate samples; to make one sample of such files, give --join",
+                text::name(&pairs[0].0.name),
+                text::name(&pairs[0].1.name)
+            );
+            return true;
+        }
+    }
+    false
+}

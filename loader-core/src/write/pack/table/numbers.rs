@@ -1,0 +1,73 @@
+//! Makes numbers of the columns of delimited text that hold nothing else.
+
+use foldhash::HashMap;
+use serde_json::{Number, Value};
+
+use super::{Syntax, Table};
+
+/// A whole number of more digits is an identifier, which a float would round.
+const MAX_DIGITS: usize = 15;
+
+/// How freely a column's cells are read as numbers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reading {
+    /// Any spelling of a number will do.
+    Measurement,
+    /// Labels, which may be measurements: no spelling may be lost.
+    LabelOrMeasurement,
+    /// Labels, in which a comma is no decimal mark.
+    Label,
+}
+
+/// A leading zero marks a code, which stays text, as JSON has it.
+fn parse(text: &str, reading: Reading, allows_comma: bool) -> Option<Number> {
+    if let Some((_, decimals)) = text.split_once(',') {
+        // Before three digits it may mark thousands, and `3,10` may be two labels.
+        let is_lossy = reading != Reading::Measurement && decimals.ends_with('0');
+        if !allows_comma || decimals.len() == 3 || is_lossy {
+            return None;
+        }
+    }
+    let is_identifier = text.len() > MAX_DIGITS && !text.contains(['.', ',']);
+    // Programs write an exponent with a sign, so a label `1e5` was typed.
+    let is_code = reading != Reading::Measurement && text.contains(['e', 'E']) && !text.contains(['+', '-']);
+    if is_identifier || is_code {
+        return None;
+    }
+    serde_json::from_str(&text.replacen(',', ".", 1)).ok()
+}
+
+/// Whether cells that differ, such as `3.1` and `3.10`, would become one fraction.
+fn merges_cells(cells: &[&str], numbers: &[Number]) -> bool {
+    let mut spellings = HashMap::default();
+    let is_fraction = |number: &Number| number.as_f64().is_some_and(|real| real.fract() != 0.0);
+    let mut fractions = numbers.iter().zip(cells).filter(|(number, _)| is_fraction(number));
+    fractions.any(|(number, cell)| *spellings.entry(number).or_insert(cell) != cell)
+}
+
+/// Changes the column only if all its cells are numbers.
+pub fn convert(table: &mut Table, column: usize, reading: Reading) {
+    let Syntax::Delimited { delimiter, .. } = table.syntax else { return };
+    // Spreadsheets in much of the world write a decimal comma, and then split their cells by something else.
+    let allows_comma = delimiter != b',' && reading != Reading::Label;
+    let cells: Vec<&str> = table.values(column).filter_map(Value::as_str).collect();
+    let numbers: Option<Vec<Number>> = cells.iter().map(|cell| parse(cell, reading, allows_comma)).collect();
+    let Some(numbers) = numbers else { return };
+
+    let with_comma = cells.iter().find(|cell| cell.contains(','));
+    let is_label = reading != Reading::Measurement;
+    if (is_label || with_comma.is_some()) && merges_cells(&cells, &numbers) {
+        return;
+    }
+    if let Some(cell) = with_comma.filter(|_| is_label) {
+        log::warn!(
+            "{cell} in column {} is taken as a decimal number; if it is two labels, give --label-separator ,",
+            table.columns[column]
+        );
+    }
+    let filled =
+        table.rows.iter_mut().filter_map(|row| row.cells.get_mut(column)).filter(|cell| !cell.is_null());
+    for (cell, number) in filled.zip(numbers) {
+        *cell = number.into();
+    }
+}

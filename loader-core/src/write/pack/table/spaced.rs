@@ -1,0 +1,105 @@
+//! Lists whose columns are split by spaces, although their names and sentences hold spaces too.
+//!
+//! A line is a file's name and then its values. The values are columns if every line has equally many
+//! and they are numbers or have headings. Otherwise they are one cell, such as a transcript.
+
+use super::delimited::find_header;
+use super::quoting::{self, Record};
+use super::{IsFile, TableOptions, columns};
+
+/// The most words that a file's name is looked for in.
+const MAX_NAME_WORDS: usize = 16;
+/// Fewer lines than this may have equally many words by chance.
+const ROWS_FOR_A_PATTERN: usize = 5;
+
+/// A line, cut after its first cell.
+struct Line<'a> {
+    number: u64,
+    first: &'a str,
+    rest: &'a str,
+}
+
+impl<'a> Line<'a> {
+    fn new(number: u64, text: &'a str, is_file: IsFile<'_>) -> Self {
+        let cuts = || text.match_indices(' ').map(|(at, _)| at).take(MAX_NAME_WORDS);
+        let longest_file = cuts().filter(|&at| is_file(&text[..at])).last();
+        // The file of `a b.jpg 0` may be missing, but its name still ends with the extension.
+        let path_end =
+            || cuts().find(|&at| has_extension(&text[..at])).filter(|&at| !text[at + 1..].contains(' '));
+        let is_numbered = text.split(' ').nth(1).is_some_and(|word| has_extension(word) && is_file(word))
+            && text.split(' ').next().is_some_and(|word| word.parse::<u64>().is_ok());
+        let cut = longest_file.or_else(|| path_end().filter(|_| !is_numbered)).or_else(|| cuts().next());
+        let (first, rest) = text.split_at(cut.unwrap_or(text.len()));
+        Self { number, first: first.trim(), rest: rest.trim() }
+    }
+
+    fn as_words(&self) -> Record {
+        let words = [self.first].into_iter().chain(self.rest.split_whitespace());
+        Record { line: self.number, cells: words.map(str::to_owned).collect() }
+    }
+
+    fn as_pair(&self) -> Record {
+        Record { line: self.number, cells: vec![self.first.into(), self.rest.into()] }
+    }
+}
+
+fn has_extension(name: &str) -> bool {
+    let is_extension =
+        |it: &str| it.starts_with(char::is_alphabetic) && it.chars().all(char::is_alphanumeric);
+    name.rsplit_once('.').is_some_and(|(_, extension)| is_extension(extension))
+}
+
+fn lines<'a>(text: &'a str, is_file: IsFile<'_>) -> Vec<Line<'a>> {
+    let numbered = (1..).zip(text.lines().flat_map(|line| line.split('\r')).map(str::trim));
+    numbered
+        .filter(|(_, line)| !line.is_empty())
+        .map(|(number, line)| Line::new(number, line, is_file))
+        .collect()
+}
+
+/// Each line as its first cell and then its words. A list that wraps its names in quotes, as R writes
+/// one, is plain CSV.
+pub fn words(text: &str, is_file: IsFile<'_>) -> Vec<Record> {
+    let wrapped = text.trim_start().starts_with('"').then(|| quoting::split(text, b' ', is_file).ok());
+    wrapped.flatten().unwrap_or_else(|| lines(text, is_file).iter().map(Line::as_words).collect())
+}
+
+/// The header, if there is one, and the rows.
+pub fn split(text: &str, options: &TableOptions, is_file: IsFile<'_>) -> (Option<Vec<String>>, Vec<Record>) {
+    let mut records = words(text, is_file);
+    let is_even =
+        |records: &[Record]| records.windows(2).all(|pair| pair[0].cells.len() == pair[1].cells.len());
+    let is_heading =
+        |&at: &usize| columns::may_be_for_files(&records[at].cells[0]) || is_even(&records[at..]);
+    let position = find_header(&records, options, is_file).filter(is_heading);
+    let header = position.map(|position| records[position].cells.clone());
+    let is_title = |record: &&Record| record.cells.len() < 2;
+    let start = position.map_or_else(|| records.iter().take_while(is_title).count(), |position| position + 1);
+    records.drain(..start);
+
+    let are_columns = match &header {
+        Some(header) => header.len() > 2,
+        None => is_even(&records) && (options.delimiter.is_some() || are_mostly_numbers(&records)),
+    };
+    if are_columns || text.trim_start().starts_with('"') {
+        return (header, records);
+    }
+    if header.is_none()
+        && is_even(&records)
+        && records.len() >= ROWS_FOR_A_PATTERN
+        && records[0].cells.len() > 2
+    {
+        log::warn!(
+            "the {} words after each file's name are taken as one cell; if they are columns, give --delimiter space",
+            records[0].cells.len() - 1
+        );
+    }
+    (header, lines(text, is_file)[start..].iter().map(Line::as_pair).collect())
+}
+
+/// Whether more than half of the cells beside the names are numbers.
+fn are_mostly_numbers(records: &[Record]) -> bool {
+    let cells = records.iter().flat_map(|record| &record.cells);
+    let numbers = cells.clone().filter(|cell| cell.parse::<f64>().is_ok()).count();
+    2 * numbers > cells.count() - records.len()
+}

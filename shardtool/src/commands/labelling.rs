@@ -1,0 +1,96 @@
+//! The flags of `pack` about labels and columns.
+
+use loader_core::dataset::source::manifest_in;
+use loader_core::format::encoding::{self, Encoding};
+use loader_core::store::Locator;
+use loader_core::write::pack::{ClassOptions, Labels, TableOptions};
+use loader_core::{Result, error};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Labels and columns")]
+pub struct Labelling {
+    /// `folder` takes the top folders as classes; a table (CSV, TSV, JSON Lines, COCO or Parquet), or a quoted
+    /// pattern of tables, is joined by file name
+    #[arg(long, value_name = "folder|TABLE")]
+    labels: Option<String>,
+    /// The column that names the files, by name or by number from 1
+    #[arg(long, value_name = "COLUMN")]
+    file_column: Option<String>,
+    /// The column that becomes cls
+    #[arg(long, value_name = "COLUMN")]
+    label_column: Option<String>,
+    /// The column that becomes txt
+    #[arg(long, value_name = "COLUMN")]
+    text_column: Option<String>,
+    /// What stands between the labels of one cell, such as , or space; they are stored in cls.npy
+    #[arg(long, value_name = "TEXT", value_parser = separator)]
+    label_separator: Option<String>,
+    /// What stands between the table's columns: one character, tab or space
+    #[arg(long, value_name = "CHAR", value_parser = delimiter)]
+    delimiter: Option<u8>,
+    /// The table's first row is data
+    #[arg(long)]
+    no_header: bool,
+    /// The encoding of the table, and of the names in a zip, such as utf-8, gbk or windows-1251
+    #[arg(long, value_name = "NAME", value_parser = encoding::by_name)]
+    encoding: Option<&'static Encoding>,
+    /// Number the classes as this folder of shards does, such as the training split
+    #[arg(long, value_name = "SHARDS")]
+    classes_from: Option<String>,
+    /// Classes that are called by numbers keep them, so that folder 10 is class 10
+    #[arg(long, conflicts_with = "classes_from")]
+    numbered_classes: bool,
+    /// Store this column of Parquet, TFRecord or MDS as COLUMN.npy, and not in json; may be repeated
+    #[arg(long, value_name = "COLUMN")]
+    pub array: Vec<String>,
+}
+
+fn separator(text: &str) -> Result<String, &'static str> {
+    match text {
+        "" => Err("it must not be empty"),
+        "tab" | "\\t" => Ok("\t".into()),
+        "space" => Ok(" ".into()),
+        other => Ok(other.into()),
+    }
+}
+
+fn delimiter(text: &str) -> Result<u8, &'static str> {
+    match separator(text)?.as_bytes() {
+        [byte] if !b"\"\r\n".contains(byte) => Ok(*byte),
+        _ => Err("write one ASCII character other than a quote, or the word tab or space"),
+    }
+}
+
+impl Labelling {
+    pub fn labels(&self, source: &str, locator: &mut Locator) -> Result<Labels> {
+        match self.labels.as_deref() {
+            None => Ok(Labels::None),
+            Some("folder") => Ok(Labels::Folder),
+            Some(pattern) => Labels::tables(pattern, source, locator),
+        }
+    }
+
+    pub fn table_options(&self) -> TableOptions {
+        TableOptions {
+            file_column: self.file_column.clone(),
+            label_column: self.label_column.clone(),
+            text_column: self.text_column.clone(),
+            delimiter: self.delimiter,
+            no_header: self.no_header,
+            encoding: self.encoding,
+        }
+    }
+
+    pub fn class_options(&self, locator: &mut Locator) -> Result<ClassOptions> {
+        let known = self.classes_from.as_ref().map(|shards| classes_in(shards, locator)).transpose()?;
+        Ok(ClassOptions { known, numbered: self.numbered_classes, separator: self.label_separator.clone() })
+    }
+}
+
+fn classes_in(shards: &str, locator: &mut Locator) -> Result<Vec<String>> {
+    let folder = locator.parse(shards)?;
+    let classes = manifest_in(&folder)?.and_then(|manifest| manifest.classes);
+    classes.ok_or_else(|| {
+        error!(Data, "{folder} names no classes; give --classes-from shards that were packed with --labels")
+    })
+}
