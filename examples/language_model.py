@@ -72,7 +72,8 @@ def train(work: Path, checkpoints: Path, epochs: int, save_every: int) -> None:
             loss.backward()
             optimizer.step()
             if loader.step % save_every == 0:
-                dcp.save(everything(), checkpoint_id=checkpoints / f"{loader.epoch:04d}-{loader.step:08d}")
+                # Steps are counted anew when the batch size changes, but this never goes back.
+                dcp.save(everything(), checkpoint_id=checkpoints / f"samples-{loader.samples_seen:015d}")
                 say(f"saved epoch {loader.epoch}, step {loader.step}: loss {loss.item():.3f}")
     if dist.get_rank() == 0:
         torch.save(model.module.state_dict(), checkpoints / "final.pt")

@@ -22,7 +22,7 @@ def tool(*arguments, status=0, **options):
     done = subprocess.run(
         [BIN / "shardtool", *map(str, arguments)], capture_output=True, text=True, **options
     )
-    assert done.returncode == status, done.stderr
+    assert status is None or done.returncode == status, done.stderr
     assert "internal error" not in done.stderr
     return done
 

@@ -1,6 +1,12 @@
-"""`pack` from archives and other formats, and with a table of labels."""
+"""`pack` from archives and other formats."""
 
+import bz2
+import decimal
+import gzip
+import io
 import json
+import lzma
+import math
 import os
 import pickle
 import shutil
@@ -10,11 +16,12 @@ import zipfile
 
 import numpy as np
 import pyarrow
+import pyarrow.parquet
 import pytest
 
 import shardline as sl
 from helpers import ROOT, contents, load, payload, tool, tool_json, write_files, write_tar
-from write_formats import COUNT, sound
+from write_formats import COUNT, saved, sound
 
 FILES = {f"train/{name}/{n}.v{n}.{n}.jpg": payload(n) for name in ("cat", "dog") for n in range(5)}
 
@@ -172,101 +179,128 @@ def test_a_cut_file_of_any_format_is_named(formats, tmp_path, name):
     assert name.split("/")[-1] in tool("pack", source, tmp_path / "out", status=1).stderr
 
 
-PICTURES = {"img/a.jpg": "a", "img/B.jpg": "b", "img/é.jpg": "e"}
-TABLES = {
-    "plain": "file_name,label\nimg/a.jpg,cat\nimg/B.jpg,dog\nimg/é.jpg,cat\n",
-    "mark and crlf": "\ufefffile_name,label\r\nimg/a.jpg,cat\r\nimg/B.jpg,dog\r\nimg/é.jpg,cat\r\n",
-    "semicolons": "File Name;LABEL;note\na.JPG;cat;1,5\nb.jpg; dog ;x\né.jpg;cat;\n".encode("cp1252"),
-    "unicode text": "label\tpath\r\ncat\timg\\a.jpg\r\ndog\timg\\B.jpg\r\ncat\timg\\é.jpg\r\n".encode(
-        "utf-16"
-    ),
-    "title and blanks": 'Labels, from the lab,,\n\n,,\nimage,class,\nC:\\data\\img\\a.jpg,cat,\n,,\n\n./img/B.jpg,dog,\n"img/é.jpg","cat",\n',
-    "accents apart": "file,label\na.jpg,cat\nB.jpg,dog\ne\u0301.jpg,cat\n",
-    "old line ends": '{"file": "a.jpg", "label": " cat "}\r{"file": "B.jpg", "label": "dog"}\r{"file": "é.jpg", "label": "cat"}',
-    "no header": "a,cat\nB,dog\né,cat",
-    "separator hint": "sep=;\nid;species\na;cat\nB;dog\né;cat\n",
-    "spaces": "img/a.jpg cat\nimg/B.jpg dog\nimg/é.jpg cat\n",
-    "json lines": '\ufeff{"file_name": "img/a.jpg", "label": "cat"}\r\n\n{"label": "dog", "file_name": "img/B.jpg"}\n{"file_name": "img/é.jpg", "label": "cat", "x": 1}',
+def test_a_tfrecord_column_has_one_type_in_all_rows(formats, tmp_path):
+    tool("pack", formats / "uneven", tmp_path / "out", "--no-shuffle")
+    samples = list(sl.Dataset(tmp_path / "out"))
+    assert [json.loads(it["json"]) for it in samples] == [
+        {"ids": [7], "label": "b", "tags": ["t"]},
+        {"ids": [7, 8], "label": "a", "tags": ["t"] * 2},
+        {"ids": [], "label": "b", "tags": ["t"] * 3},
+    ]
+    assert [it["blob.bin"] for it in samples] == [b"text", b"\xff\0", b""]
+    assert [("jpg" in it, "mask.png" in it, it["cls"]) for it in samples] == [
+        (False, True, b"1"),
+        (True, True, b"0"),
+        (True, True, b"1"),
+    ]
+    tool("pack", formats / "uneven", tmp_path / "arrays", "--no-shuffle", "--array", "ids")
+    batch = load(tmp_path / "arrays", 3, fields={"ids": sl.Array("ids.npy", pad=0)}).peek()
+    assert batch["ids"].tolist() == [[7, 0], [7, 8], [0, 0]]
+
+
+def packed_parquet(tmp_path, columns, *flags, status=0):
+    pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "a.parquet")
+    done = tool(
+        "pack", tmp_path / "a.parquet", tmp_path / "out", "--no-shuffle", "--overwrite", *flags, status=status
+    )
+    return done if status else list(sl.Dataset(tmp_path / "out"))
+
+
+def test_parquet_values_are_kept(tmp_path):
+    columns = {
+        "list": [[1.5, math.nan, -math.inf]],
+        "group": [{"x": math.nan}],
+        "whole": pyarrow.array([decimal.Decimal(12)], pyarrow.decimal128(5, 0)),
+        "cents": [[decimal.Decimal("-0.50")]],
+    }
+    (sample,) = packed_parquet(tmp_path, columns)
+    assert sample["json"] == b'{"list":[1.5,NaN,-Infinity],"group":{"x":NaN},"whole":12,"cents":[-0.50]}'
+    assert math.isnan(load(tmp_path / "out", 1, fields={"x": sl.Float("json", path="list.1")}).peek()["x"][0])
+
+
+def test_parquet_members_are_named_by_the_schema_and_not_by_the_first_row(tmp_path):
+    columns = {"image": [None, saved(1, "JPEG")], "mask": [saved(2, "PNG")] * 2, "noise": [b"a", b"b"]}
+    assert [sorted(it) for it in packed_parquet(tmp_path, columns)] == [
+        ["__key__", "mask.png", "noise.bin"],
+        ["__key__", "jpg", "mask.png", "noise.bin"],
+    ]
+
+
+def test_parquet_labels_that_are_names_are_numbered(tmp_path):
+    columns = {"label": ["dog", "cat", None], "kind": ["x", "y", "y"]}
+    assert [it.get("cls") for it in packed_parquet(tmp_path, columns)] == [b"1", b"0", None]
+    assert sl.Dataset(tmp_path / "out").classes == ["cat", "dog"]
+    shutil.copytree(tmp_path / "out", tmp_path / "train")
+    assert (
+        packed_parquet(tmp_path, {"label": ["dog"]}, "--classes-from", tmp_path / "train")[0]["cls"] == b"1"
+    )
+    assert [it["cls"] for it in packed_parquet(tmp_path, columns, "--label-column", "kind")] == [
+        b"0",
+        b"1",
+        b"1",
+    ]
+    translations = packed_parquet(tmp_path, {"target": [f"sentence {n}" for n in range(30)]})
+    assert not any("cls" in it for it in translations)
+
+
+def test_a_parquet_list_becomes_an_array_on_request(tmp_path):
+    columns = {
+        "tokens": pyarrow.array([[], [1, 2, 65535]], pyarrow.list_(pyarrow.uint16())),
+        "boxes": pyarrow.array([[], [[1, math.inf]]], pyarrow.list_(pyarrow.list_(pyarrow.float32()))),
+    }
+    samples = packed_parquet(tmp_path, columns, "--array", "tokens", "--array", "boxes")
+    arrays = [np.load(io.BytesIO(it[f"{name}.npy"])) for name in columns for it in samples]
+    assert [(it.dtype.name, it.shape) for it in arrays] == [
+        ("uint16", (0,)),
+        ("uint16", (3,)),
+        ("float32", (0, 2)),
+        ("float32", (1, 2)),
+    ]
+    assert (arrays[1].tolist(), arrays[3].tolist()) == ([1, 2, 65535], [[1, math.inf]])
+    for rows, message in [([[[1], [2, 3]]], "differ in length"), ([[1, None]], '"null" is not a number')]:
+        assert message in packed_parquet(tmp_path, {"x": rows}, "--array", "x", status=1).stderr
+
+
+COMPRESSORS = {
+    "gz": gzip.compress,
+    "zst": lambda data: bytes(pyarrow.Codec("zstd").compress(data)),
+    "xz": lzma.compress,
+    "bz2": bz2.compress,
 }
 
 
-def labelled(tmp_path, table, *flags, files=PICTURES, status=0):
-    source = write_files(tmp_path / "files", {**files, "metadata.csv": table})
-    return tool(
-        "pack", source, tmp_path / "out", "--labels", source / "metadata.csv", "--json", *flags, status=status
+@pytest.mark.parametrize("suffix", COMPRESSORS)
+def test_a_compressed_tar_is_read_in_several_streams_and_padded_with_zeros(tmp_path, suffix):
+    plain = write_tar(tmp_path / "a.tar", {f"{n}.bin": payload(n) for n in range(9)}).read_bytes()
+    squeezed = COMPRESSORS[suffix](plain[:3000]) + COMPRESSORS[suffix](plain[3000:])
+    path = (
+        write_files(tmp_path, {f"in/a.tar.{suffix}": squeezed + bytes(10240 - len(squeezed) % 10240)}) / "in"
     )
+    tool("pack", path, tmp_path / "out")
+    assert contents(tmp_path / "out") == contents(path) == contents(tmp_path / "a.tar")
+    (path / f"a.tar.{suffix}").write_bytes(squeezed[:-100])
+    assert f"a.tar.{suffix}" in tool("pack", path, tmp_path / "cut", status=1).stderr
 
 
-@pytest.mark.parametrize("name", TABLES)
-def test_a_table_joins_however_it_was_saved(tmp_path, name):
-    assert labelled(tmp_path, TABLES[name]).stderr == ""
-    assert {key: sample["cls"] for key, sample in contents(tmp_path / "out").items()} == {
-        "img/a": b"0",
-        "img/B": b"1",
-        "img/é": b"0",
-    }
-    assert sl.Dataset(tmp_path / "out").classes == ["cat", "dog"]
-
-
-def test_a_row_keeps_its_types_and_its_caption(tmp_path):
-    labelled(
-        tmp_path,
-        'file,label,score,code,caption\na.jpg,7,0.5,007,"A, ""b""\nc"\nB.jpg,2,,1,d\né.jpg,2,1,2,e\n',
-    )
-    sample = contents(tmp_path / "out")["img/a"]
-    assert json.loads(sample["json"]) == {
-        "file": "a.jpg",
-        "label": 7,
-        "score": 0.5,
-        "code": "007",
-        "caption": 'A, "b"\nc',
-    }
-    assert (sample["cls"], sample["txt"], sl.Dataset(tmp_path / "out").classes) == (b"7", b'A, "b"\nc', None)
-
-
-def test_labels_that_look_alike_are_joined_or_pointed_out(tmp_path):
-    done = labelled(tmp_path, "file,label\na.jpg,café\nB.jpg,cafe\u0301\né.jpg,Café.\n")
-    assert sl.Dataset(tmp_path / "out").classes == ["Café.", "café"]
-    assert "are different classes" in done.stderr
-
-
-def test_rows_and_files_without_a_partner_are_reported(tmp_path):
-    done = labelled(tmp_path, "file_name,label\ngone.jpg,1\nother/B.jpg,1\na.jpg,0\n")
-    assert (json.loads(done.stdout)["rows_without_file"], json.loads(done.stdout)["samples_without_row"]) == (
-        2,
-        2,
-    )
-    assert "gone.jpg on line 2" in done.stderr and "img/é.jpg" in done.stderr
-    assert len(contents(tmp_path / "out")) == 3
+def test_an_archive_beside_shards_does_not_join_them(tmp_path, caplog):
+    write_tar(tmp_path / "a.tar", {"a.txt": b""})
+    write_tar(tmp_path / "download.tar.xz", {"b.txt": b""}, "w:xz")
+    assert list(contents(tmp_path)) == ["a"]
+    assert "download.tar.xz is left out" in caplog.text
 
 
 @pytest.mark.parametrize(
-    ("table", "message"),
-    [
-        ("file,label\nimg/a.jpg,1\nimg/a.jpg,2\n", "lines 2 and 3 say different things"),
-        ("file,label\na.jpg,1\n", "several files are called a.jpg"),
-        ("file,label\nx.jpg,1\n", "no column of"),
-        ("file,label\nB.jpg,big, red\n", "line 2 has more cells"),
-        ('file,label\nB.jpg,"big\nimg/a.jpg,small\n', "quote on line 2 is not closed"),
-        ('{"file": "B.jpg"}\n{"file": \n', "line 2 is not one JSON object"),
-        ('// exported\n{"file": "B.jpg", "label": 1}\n', "line 1 is not one JSON object"),
-        ("file,label\n", "has no rows"),
-        (b"PK\x03\x04", "save the sheet as CSV"),
-    ],
+    ("encoding", "folder"), [("gbk", "训练数据中的猫和狗"), ("shift_jis", "表示するソースの写真")]
 )
-def test_a_table_that_would_mislabel_is_refused(tmp_path, table, message):
-    assert message in labelled(tmp_path, table, files=PICTURES | {"other/a.jpg": ""}, status=1).stderr
-
-
-def test_labels_that_only_look_like_numbers_are_not_changed_in_silence(tmp_path):
-    files = write_files(tmp_path / "files", {f"{name}.bin": "x" for name in "abc"})
-    tables = write_files(
-        tmp_path,
-        {
-            "lists.csv": 'file,labels\na.bin,"1,5"\nb.bin,"1,10"\nc.bin,2',
-            "gap.csv": "file,label\na.bin,2\nb.bin,10\nc.bin,n/a",
-        },
+def test_names_in_a_zip_are_decoded_from_their_code_page(tmp_path, encoding, folder):
+    raw = folder.encode(encoding)
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        for name in ("#" * len(raw) + "/1.jpg", "marked é/2.jpg"):
+            archive.writestr(name, "x")
+    source = write_files(tmp_path, {"a.zip": file.getvalue().replace(b"#" * len(raw), raw)}) / "a.zip"
+    warnings = tool("pack", source, tmp_path / "out").stderr
+    assert folder in warnings and "--encoding" in warnings
+    assert tool("pack", source, tmp_path / "told", "--encoding", encoding).stderr == ""
+    assert (
+        set(contents(tmp_path / "out")) == set(contents(tmp_path / "told")) == {f"{folder}/1", "marked é/2"}
     )
-    tool("pack", files, tmp_path / "lists", "--labels", tables / "lists.csv")
-    assert json.loads(contents(tmp_path / "lists")["b"]["json"])["labels"] == "1,10"
-    assert '"n/a" is not' in tool("pack", files, tmp_path / "gap", "--labels", tables / "gap.csv").stderr

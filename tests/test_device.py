@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import threading
 import types
 import weakref
 
@@ -10,7 +11,7 @@ import pytest
 import torch
 
 import shardline as sl
-from helpers import eventually, write_samples
+from helpers import eventually, output_of, python, write_samples
 from shardline import _device
 
 FIELDS = {"image": sl.Image(size=64), "label": sl.Int("cls")}
@@ -112,9 +113,112 @@ def test_device_reaches_into_containers(images):
     assert (batch["a"][0].y, batch["__key__"]) == ("text", ["s0", "s1"])
 
 
+def collated(images, value, **options):
+    return sl.Loader(images, 2, collate_fn=lambda _: value, **options).peek()
+
+
+def test_device_treats_objects_as_lightning_does(images):
+    from transformers import BatchEncoding
+
+    @dataclasses.dataclass
+    class Derived:
+        x: torch.Tensor
+
+        def __post_init__(self):
+            self.doubled = 2 * self.x
+
+    class Own:
+        def to(self, device):
+            self.device = device
+
+    values = (
+        torch.nn.utils.rnn.pack_sequence([torch.ones(2), torch.ones(1)]),
+        BatchEncoding({"ids": torch.ones(2)}),
+        Derived(torch.ones(1)),
+        Own(),
+        types.MappingProxyType({"x": collections.deque([torch.ones(1)])}),
+    )
+    packed, encoding, derived, own, frozen = collated(images, values, device="meta")
+    moved = [packed.data, encoding.ids, derived.x, derived.doubled, own, frozen["x"][0]]
+    assert {it.device.type for it in moved} == {"meta"}
+    assert (packed.batch_sizes.tolist(), type(encoding)) == ([2, 1], BatchEncoding)
+
+
+def test_pinning_treats_objects_as_torchs_dataloader_does(monkeypatch):
+    # Like the real one, this keeps the strides, and so fails on elements that share their memory.
+    pin = lambda tensor: torch.empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", pin)
+    monkeypatch.setattr(torch.cuda, "device", lambda index: torch.no_grad())
+    own = types.SimpleNamespace(pin_memory=lambda: "pinned")
+    expanded, pinned = _device.Pinner(torch.device("cuda:0")).pin([torch.arange(2.0).expand(3, 2), own])
+    assert (expanded.tolist(), pinned) == ([[0, 1]] * 3, "pinned")
+
+
+@pytest.mark.parametrize("options", [{}, {"transform": dict}])
+def test_cuda_is_untouched_until_the_caller_has_started_it(images, monkeypatch, options):
+    touched = []
+    for name in ("is_available", "current_device", "set_device", "device_count"):
+        monkeypatch.setattr(torch.cuda, name, lambda *_, name=name: touched.append(name))
+    assert all(map(is_right, sl.Loader(images, 50, fields=FIELDS, **options)))
+    assert touched == []
+
+
+def test_pinning_follows_the_gpu_that_the_caller_uses(monkeypatch):
+    stand_ins = {"is_initialized": lambda: True, "current_device": lambda: 0, "device_count": lambda: 4}
+    for name, function in {**stand_ins, "memory_reserved": lambda index: index == 2}.items():
+        monkeypatch.setattr(torch.cuda, name, function)
+    assert _device.pinner(None)._index == 2
+
+
+def test_gpu_tensors_of_a_transform_are_finished_on_its_thread_and_claimed_on_the_callers(
+    images, monkeypatch
+):
+    events = []
+    note = lambda what: events.append((what, threading.current_thread() is threading.main_thread()))
+
+    class OnGpu(torch.Tensor):
+        is_cuda = True
+
+        def record_stream(self, stream):
+            note("claimed")
+
+    event = types.SimpleNamespace(synchronize=lambda: note("finished"))
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(
+        torch.cuda, "current_stream", lambda _: types.SimpleNamespace(record_event=lambda: event)
+    )
+    list(sl.Loader(images, 200, collate_fn=lambda _: torch.ones(1).as_subclass(OnGpu), device="cpu"))
+    assert events == [("finished", False), ("claimed", True)]
+
+
+@pytest.mark.cuda
+def test_a_loader_leaves_cuda_for_a_later_fork_to_start(images):
+    code = """
+        import os, torch
+        list(sl.Loader(sys.argv[1], 50, fields={"x": sl.Image(size=8)}))
+        if os.fork() == 0:
+            os._exit(int(torch.ones(1, device="cuda").item()) - 1)
+        print(os.wait()[1])
+    """
+    assert output_of(python(code, images)) == "0\n"
+
+
+@pytest.mark.cuda
+def test_gpu_tensors_of_a_transform_are_ready_on_any_stream(images):
+    def slow(batch):
+        torch.cuda._sleep(20_000_000)
+        return batch["label"].cuda() + 0
+
+    with torch.cuda.stream(torch.cuda.Stream()):
+        labels = [it.clone() for it in sl.Loader(images, 4, fields=FIELDS, batch_transform=slow)]
+    torch.cuda.synchronize()
+    assert torch.cat(labels).tolist() == list(range(200))
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("options", [{}, {"transform": dict}, {"transform": dict, "num_workers": 2}])
 def test_slots_are_pinned_and_batches_reach_the_gpu(images, options):
+    torch.cuda.init()
     assert all(
         batch["image"].is_pinned() and is_right(batch)
         for batch in sl.Loader(images, 7, fields=FIELDS, **options)
@@ -149,6 +253,7 @@ def test_gpu_memory_stays_flat_over_epochs(images):
 
 @pytest.mark.cuda
 def test_a_default_device_changes_nothing_and_the_cpu_pins_nothing(images):
+    torch.cuda.init()
     with torch.device("cuda"):
         assert sl.Loader(images, 4, fields=FIELDS).peek()["image"].is_pinned()
     assert not sl.Loader(images, 4, fields=FIELDS, device="cpu").peek()["image"].is_pinned()

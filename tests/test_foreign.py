@@ -177,6 +177,32 @@ def test_patterns_lists_and_wids_descriptors_are_sources(tmp_path):
             sl.Dataset(tmp_path / "wids.json")
 
 
+def test_a_wids_descriptor_gives_all_its_datasets_from_their_bases(tmp_path):
+    for name in ("base/0", "1", "far/2", "other/3"):
+        write_tar(tmp_path / f"{name}.tar", {f"{name[-1]}.txt": b""})
+    listed = lambda n: {"shardlist": [{"url": f"{n}.tar", "nsamples": 1}]}
+    datasets = [
+        listed(1),
+        {"base": f"{tmp_path}/far/", **listed(2)},
+        {"source_url": f"{tmp_path}/other/d.json"},
+    ]
+    descriptors = {
+        "all.json": {"wids_version": 1, "base": "base", **listed(0), "datasets": datasets},
+        "only.json": {"wids_version": 1, "datasets": datasets},
+        "other/d.json": listed(3),
+        "copy.json": {"base": "http://127.0.0.1:1/gone", **listed(1)},
+        "circle.json": {"wids_version": 1, "datasets": [{"source_url": "circle.json"}]},
+    }
+    write_files(tmp_path, {name: json.dumps(it) for name, it in descriptors.items()})
+    assert [list(contents(tmp_path / f"{name}.json")) for name in ("all", "only", "copy")] == [
+        ["0", "1", "2", "3"],
+        ["1", "2", "3"],
+        ["1"],
+    ]
+    with pytest.raises(sl.DataError, match="circle"):
+        sl.Dataset(tmp_path / "circle.json")
+
+
 @pytest.fixture(params=["gzip named tar", "zstd", "remote", "no ranges", "pipe"])
 def streamed(request, numbered, server):
     shards = sorted(numbered.glob("*.tar"))

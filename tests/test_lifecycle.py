@@ -1,5 +1,6 @@
 """Starting and stopping: nothing is left running, and nothing hangs."""
 
+import contextlib
 import copy
 import gc
 import os
@@ -128,6 +129,25 @@ def test_workers_end_when_their_parent_is_killed(numbered):
     process.communicate(timeout=20)
     assert len(workers) == 2
     eventually(lambda: not any(it.is_running() and it.status() != "zombie" for it in workers))
+
+
+@pytest.mark.parametrize(
+    "work", ["time.sleep(600)", "re.match('(a*)*b', 'a' * 99)"], ids=["sleeps", "holds the GIL"]
+)
+def test_workers_end_with_their_parent_in_the_middle_of_a_transform(numbered, work):
+    code = f"""
+        import os, re, time
+        stuck = lambda _: (print(os.getpid(), flush=True), {work})
+        next(iter(sl.Loader(sys.argv[1], 1, transform=stuck, num_workers=1, arrays="numpy")))
+    """
+    with python(code, numbered) as parent:
+        worker = psutil.Process(int(parent.stdout.readline()))
+        parent.kill()
+    try:
+        eventually(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            worker.kill()
 
 
 def test_close_from_another_thread_ends_a_wait(server, url):

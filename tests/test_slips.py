@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import shardline as sl
-from helpers import contents, load, tool, write_files, write_numbered, write_samples, write_tar
+from helpers import contents, load, real_rows, tool, write_files, write_numbered, write_samples, write_tar
 
 
 @pytest.fixture
@@ -86,3 +86,92 @@ def test_resuming_past_a_shorter_iteration_says_so(tmp_path, caplog):
     list(zip(range(5), loader, strict=False))
     load(data, 1, steps=4).load_state_dict(loader.state_dict())
     assert "its iteration is over" in caplog.text
+
+
+def test_numbered_folders_are_pointed_out_and_can_keep_their_numbers(tmp_path):
+    files = write_files(tmp_path / "files", {f"{n}/a.jpg": "" for n in range(12)})
+    warnings = tool("pack", files, tmp_path / "named", "--labels", "folder").stderr
+    assert '"9" is class 11' in warnings and "--numbered-classes" in warnings
+    assert tool("pack", files, tmp_path / "out", "--labels", "folder", "--numbered-classes").stderr == ""
+    assert {key: int(it["cls"]) for key, it in contents(tmp_path / "out").items()} == {
+        f"{n}/a": n for n in range(12)
+    }
+    assert sl.Dataset(tmp_path / "out").classes == [str(n) for n in range(12)]
+
+
+CLASSES = [f"{name}/{n}.jpg" for name in ("cat", "dog") for n in range(3)]
+TREES = [f"images/{n}.jpg" for n in range(3)]
+
+
+@pytest.mark.parametrize(
+    ("names", "flags", "message", "remedy", "samples"),
+    [
+        ([*CLASSES, "cat/1.png"], ["--labels", "folder"], "cat/1.jpg and cat/1.png", ["--keys", "whole"], 7),
+        (
+            [*CLASSES, "cat/boxes.txt", "dog/boxes.txt"],
+            ["--labels", "folder"],
+            "cat/boxes.txt",
+            ["--exclude", "*.txt"],
+            6,
+        ),
+        ([*TREES, *(f"masks/{n}.png" for n in range(3))], [], "images/0.jpg and masks/0.png", ["--join"], 3),
+        ([*TREES, *(f"masks/{n}.jpg" for n in range(3))], [], "images/0.jpg and masks/0.jpg", ["--join"], 3),
+        ([*TREES, *(f"texts/{n}.txt" for n in range(3))], [], "images/0.jpg and texts/0.txt", ["--join"], 3),
+    ],
+)
+def test_a_surprising_layout_is_pointed_out_with_its_flag(tmp_path, names, flags, message, remedy, samples):
+    command = ["pack", write_files(tmp_path / "files", dict.fromkeys(names, "")), tmp_path / "out", *flags]
+    warnings = tool(*command, "--dry-run").stderr
+    assert message in warnings and remedy[0] in warnings
+    assert tool(*command, *remedy).stderr == ""
+    assert len(sl.Dataset(tmp_path / "out")) == samples
+
+
+@pytest.mark.parametrize(
+    "names", [CLASSES, [f"{n}.{it}" for n in range(3) for it in ("jpg", "png")], ["a.txt", "b.bin"]]
+)
+def test_an_ordinary_layout_gets_no_warning(tmp_path, names):
+    assert (
+        tool("pack", write_files(tmp_path / "files", dict.fromkeys(names, "")), tmp_path / "out").stderr == ""
+    )
+
+
+def test_advice_fits_the_case(tmp_path):
+    data = write_samples(tmp_path / "s", [{"png": np.zeros((9, 9), np.uint8)}] * 2 + [{"txt": "x"}])
+    with pytest.raises(sl.DataError, match="make resize at least as large as size"):
+        load(data, 1, fields={"x": sl.Image(size=8, crop="random", resize=4)}).peek()
+    with pytest.raises(FileExistsError, match="replace it with overwrite=True"):
+        sl.Writer(data)
+    assert "1 sample had no image;" in tool("inspect", data).stdout
+
+
+def test_arguments_cannot_be_changed_afterwards(numbered):
+    field = sl.Image(size=8)
+    loader = load(numbered, 1)
+    for thing, name in [
+        (field, "size"),
+        (field, "default"),
+        (loader, "fields"),
+        (loader, "seed"),
+        (loader.dataset, "cache"),
+    ]:
+        with pytest.raises(AttributeError, match=rf"make a new \w+\(\.\.\., {name}="):
+            setattr(thing, name, 128)
+    # Trainers note their own things on a loader, and so may a subclass.
+    loader.num_samples = 3
+    own = type("Own", (sl.Loader,), {})(numbered, 1)
+    own.seed = 4
+    assert (loader.num_samples, own.seed) == (3, 4)
+
+
+@pytest.mark.parametrize(
+    ("batch_size", "shuffle", "is_uneven"), [(2048, True, True), (2048, "full", False), (64, True, False)]
+)
+def test_drop_last_that_always_drops_from_the_same_samples_is_pointed_out(
+    numbered, caplog, batch_size, shuffle, is_uneven
+):
+    loader = load(numbered, batch_size, shuffle=shuffle, drop_last=True)
+    assert ('shuffle="full"' in caplog.text) == is_uneven
+    if is_uneven:
+        missed = {n for _ in range(30) for n in set(range(3000)) - set(real_rows(loader))}
+        assert f"from the same {len(missed)}, each of which is missing from one epoch in 2" in caplog.text

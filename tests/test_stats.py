@@ -128,6 +128,17 @@ def test_prometheus_scrapes_on_loopback_until_close(numbered):
         socket.create_connection(("127.0.0.1", int(url.split(":")[2].split("/")[0])))
 
 
+def test_metrics_go_on_when_the_process_group_starts_later(numbered, monkeypatch):
+    with load(numbered, 100) as loader:
+        url = loader.serve_metrics()
+        monkeypatch.setenv("RANK", "1")
+        monkeypatch.setenv("WORLD_SIZE", "2")
+        list(loader)
+        assert 'shardline_batches_total{rank="1"} 15' in urllib.request.urlopen(url).read().decode().replace(
+            ",}", "}"
+        )
+
+
 def test_a_trace_holds_reads_decodes_and_waits_and_no_secret(server, numbered, tmp_path):
     (server.folder / "s").symlink_to(numbered)
     for name in ("first.json", "second.json"):

@@ -228,7 +228,11 @@ def test_mistakes_that_would_drop_samples_are_errors(images, num_workers):
 
 @pytest.mark.parametrize(
     ("die", "fate"),
-    [(lambda: os.kill(os.getpid(), signal.SIGKILL), "killed by SIGKILL"), (lambda: os._exit(3), "status 3")],
+    [
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), "killed by SIGKILL"),
+        (lambda: os.kill(os.getpid(), 36), "killed by signal 36"),
+        (lambda: os._exit(3), "status 3"),
+    ],
 )
 def test_a_dead_worker_is_an_error(images, die, fate):
     with pytest.raises(sl.ShardlineError, match=fate):

@@ -71,6 +71,27 @@ def tfrecord(folder):
                 )
 
 
+def uneven_tfrecord(folder):
+    """Features whose length and content differ between rows, in zlib."""
+    import tensorflow as tf
+
+    with tf.io.TFRecordWriter(str(folder / "a.tfrecord"), "ZLIB") as writer:
+        for n, (ids, blob) in enumerate([([7], b"text"), ([7, 8], b"\xff\0"), ([], b"")]):
+            strings = {
+                "blob": [blob],
+                "mask": [saved(n, "PNG")],
+                "label": [b"ba"[n % 2 :][:1]],
+                "tags": [b"t"] * (n + 1),
+            }
+            strings |= {"image": [saved(n, "JPEG")]} if n else {}
+            features = {
+                name: tf.train.Feature(bytes_list=tf.train.BytesList(value=it))
+                for name, it in strings.items()
+            }
+            features["ids"] = tf.train.Feature(int64_list=tf.train.Int64List(value=ids))
+            writer.write(tf.train.Example(features=tf.train.Features(feature=features)).SerializeToString())
+
+
 def mds(folder, compression):
     from streaming import MDSWriter
 
@@ -111,9 +132,10 @@ def mds(folder, compression):
 
 if __name__ == "__main__":
     root = Path(sys.argv[1])
-    for name in ("parquet/data", "tfrecord"):
+    for name in ("parquet/data", "tfrecord", "uneven"):
         (root / name).mkdir(parents=True)
     parquet(root / "parquet")
     mds(root / "mds", None)
     mds(root / "mds-zstd", "zstd")
     tfrecord(root / "tfrecord")
+    uneven_tfrecord(root / "uneven")

@@ -60,7 +60,7 @@ def test_a_killed_worker_changes_nothing_in_a_pack(store, tmp_path):
     bucket = store.bucket(files)
     shardline.ray.pack(f"s3://{bucket}/data", f"s3://{bucket}/out", labels="folder", shard_size="40KB")
     assert store.objects(bucket, "out/") == expected
-    with pytest.raises(FileExistsError):
+    with pytest.raises(FileExistsError, match="with overwrite=True"):
         shardline.ray.pack(files, f"s3://{bucket}/out")
     with pytest.raises(ValueError, match="--shardsize"):
         shardline.ray.pack(files, tmp_path / "no", shardsize=1)
@@ -114,6 +114,19 @@ FIELDS = {
     "tokens": sl.Array("bin", raw_dtype="uint8", dtype="int64", pad=-1),
     "text": sl.Text("txt", default=None),
 }
+
+
+def test_a_batch_transform_and_pad_are_as_without_actors(varied):
+    options = {
+        "fields": FIELDS,
+        "rank": 1,
+        "world_size": 2,
+        "batch_transform": lambda it: [it["label"] + it["__seed__"]],
+    }
+    local = sl.Loader(varied, 6, **options)
+    with shardline.ray.Loader(varied, 6, actors=2, **options) as served:
+        assert_same(*([[batch, it.pad] for batch in it] for it in (served, local)))
+        assert served.pad.any()
 
 
 def test_a_killed_actor_changes_nothing_in_the_batches(varied):

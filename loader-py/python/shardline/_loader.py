@@ -36,6 +36,9 @@ class Loader(checks.FixedArguments):
     `docs/python.md` describes every argument.
     """
 
+    # Accelerate copies this into the DataLoader that it rebuilds, which must get as far as `BatchSampler`.
+    prefetch_factor = None
+
     def __init__(
         self,
         data: Dataset | Source,
@@ -354,8 +357,8 @@ class Loader(checks.FixedArguments):
             return
         self._has_warned_of_padding = True
         log.warning(
-            "this batch is filled up with a repeated sample, and as a %s it has no __pad__ to say so; to count "
-            "each sample once, leave out the rows where loader.pad is true",
+            "this batch is filled up with a repeated sample, and as a %s it has no __pad__ to say so; to "
+            "count each sample once, leave out the rows where loader.pad is true",
             type(delivery.batch).__name__,
         )
 

@@ -90,6 +90,6 @@ def finish_gpu_work(batch: Any) -> list[Any]:
 
 
 def claim(tensors: Iterable[Any]) -> None:
-    """Keeps the stream that made these tensors from reusing their memory while the caller's stream reads it."""
+    """Keeps the stream that made these tensors from reusing their memory while the caller's reads it."""
     for tensor in tensors:
         tensor.record_stream(sys.modules["torch"].cuda.current_stream(tensor.device))

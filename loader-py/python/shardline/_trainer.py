@@ -44,9 +44,9 @@ class TrainingBatches:
             loader.seek(self.skipped)
         elif (loader.epoch, loader.step) != (epoch, self.skipped):
             raise ValueError(
-                f"the checkpoint's data stands at epoch {loader.epoch}, batch {loader.step}, but by its steps the "
-                f"Trainer is at epoch {epoch}, batch {self.skipped}; keep batch size times ranks times gradient "
-                "accumulation as it was, or pass ignore_data_skip=True to begin the epoch again"
+                f"the checkpoint's data stands at epoch {loader.epoch}, batch {loader.step}, but by its "
+                f"steps the Trainer is at epoch {epoch}, batch {self.skipped}; keep batch size times ranks "
+                "times gradient accumulation as it was, or pass ignore_data_skip=True to begin the epoch anew"
             )
         self._is_restored = False
         self.skipped = 0
@@ -64,6 +64,9 @@ class Trainer(transformers.Trainer):
         super().__init__(*arguments, **options)
         self._is_position_restored = False
         self._evaluation: EvaluationBatches | None = None
+        if isinstance(self.train_dataset, Loader):
+            # The Trainer's logs, and DeepSpeed's automatic settings, go by this.
+            self.args.per_device_train_batch_size = self.train_dataset.batch_size
         given = inspect.signature(super().__init__).bind(*arguments, **options).arguments
         if given.get("data_collator") and isinstance(self.train_dataset or self.eval_dataset, Loader):
             log.warning("data_collator is not used with a Loader; give it to the Loader as collate_fn")
@@ -71,8 +74,8 @@ class Trainer(transformers.Trainer):
     def _model_inputs(self, batch: Any) -> dict[str, Any]:
         if not isinstance(batch, Mapping):
             raise TypeError(
-                f"the Trainer needs each batch as a dict of the model's arguments, not a {type(batch).__name__}; "
-                "make the Loader's transform or collate_fn return one"
+                f"the Trainer needs each batch as a dict of the model's arguments, not a "
+                f"{type(batch).__name__}; make the Loader's transform or collate_fn return one"
             )
         inputs = {name: value for name, value in batch.items() if name not in RESERVED}
         # transformers' own collators rename it so.
@@ -82,7 +85,7 @@ class Trainer(transformers.Trainer):
             return inputs
         self._set_signature_columns_if_needed()
         # Arguments that the model takes through **kwargs are as a collator's output, which is never filtered.
-        wanted = self._signature_columns or []
+        wanted: list[str] = self._signature_columns or []
         takes_any = any(name.endswith("kwargs") for name in wanted)
         return {name: it for name, it in inputs.items() if name in wanted or (takes_any and _is_numeric(it))}
 

@@ -28,8 +28,9 @@ def _take_rows(value: Any, rows: Any, count: int) -> Any:
         return value
     if len(value) != count:
         raise ValueError(
-            f"an array of shape {tuple(value.shape)} does not have a row for each of {count} samples, so the "
-            "padding cannot be left out of the evaluation; keep one row for each sample, or evaluate on one rank"
+            f"an array of shape {tuple(value.shape)} does not have a row for each of {count} samples, so "
+            "the padding cannot be left out of the evaluation; keep one row for each sample, or evaluate on "
+            "one rank"
         )
     return value[rows]
 

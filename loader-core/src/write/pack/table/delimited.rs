@@ -76,46 +76,46 @@ fn take_header(
     (header, records)
 }
 
+/// Whether a flag names this cell as a column, or it is a usual heading.
+fn is_heading(cell: &str, options: &TableOptions) -> bool {
+    let choices = [&options.file_column, &options.label_column, &options.text_column];
+    let is_chosen = cell.parse::<usize>().is_err() && choices.iter().any(|it| it.as_deref() == Some(cell));
+    is_chosen || columns::may_be_for_files(cell) || columns::is_for_values(cell)
+}
+
 /// The header is above the first row that names a file, and is made of names.
 pub fn find_header(records: &[Record], options: &TableOptions, is_file: IsFile<'_>) -> Option<usize> {
     if options.no_header {
         return None;
     }
-    let is_chosen = |cell: &String| {
-        let choices = [&options.file_column, &options.label_column, &options.text_column];
-        cell.parse::<usize>().is_err() && choices.iter().any(|choice| choice.as_ref() == Some(cell))
+    let file_cell = |record: &Record| {
+        // `image,label` is a header even beside a file called image.jpg.
+        let has_headings = record.cells.iter().filter(|cell| is_heading(cell, options)).count() > 1;
+        let is_name = |cell: &String| is_file(cell) && !(has_headings && is_heading(cell, options));
+        record.cells.iter().position(is_name).filter(|_| record.cells.len() > 1)
     };
-    // `image,label` is a header even beside a file called image.jpg.
-    let is_certain = |record: &Record| {
-        let has_value_heading = record.cells.iter().any(|cell| columns::is_for_values(cell));
-        record.cells.iter().any(is_chosen) || (has_file_heading(&record.cells) && has_value_heading)
-    };
-    let top = &records[..records.len().min(TITLE_ROWS)];
-    if let Some(position) = top.iter().position(is_certain) {
-        return Some(position);
-    }
+    let first_data = records.iter().enumerate().find_map(|(row, record)| Some((row, file_cell(record)?)));
+    let above = &records[..first_data.map_or(records.len(), |(row, _)| row).min(TITLE_ROWS)];
 
-    let file_cell = |record: &Record| record.cells.iter().position(|cell| is_file(cell));
-    let first_data = records.iter().position(|record| record.cells.len() > 1 && file_cell(record).is_some());
-    let file_column = first_data.and_then(|row| file_cell(&records[row]));
-    let above = &top[..first_data.unwrap_or(top.len()).min(top.len())];
-    let has_known_heading = |record: &Record| {
-        let is_known = |cell: &String| columns::may_be_for_files(cell) || columns::is_for_values(cell);
-        record.cells.len() > 1
-            && filled(&record.cells) + 1 >= record.cells.len().min(3)
-            && record.cells.iter().any(is_known)
+    // A row whose file happens to be missing is data, and its name has a digit.
+    let may_be_header = |record: &Record| {
+        let name = first_data.and_then(|(_, column)| record.cells.get(column));
+        let is_numbered =
+            |name: &String| name.contains(|it: char| it.is_ascii_digit()) && !is_heading(name, options);
+        record.cells.len() > 1 && !name.is_some_and(is_numbered)
     };
-    // A row whose file happens to be missing is data, and its name has a dot or a digit.
-    let is_words = |record: &Record| {
-        let is_word = |cell: &String| !cell.contains('.') && cell.parse::<f64>().is_err();
-        let name = file_column.and_then(|column| record.cells.get(column));
-        let is_numbered = name.is_some_and(|name| name.contains(|letter: char| letter.is_ascii_digit()));
-        filled(&record.cells) > 1 && record.cells.iter().all(is_word) && !is_numbered
+    let names_files = |cells: &[String]| filled(cells) > 1 && has_file_heading(cells);
+    let has_heading = |cells: &[String]| cells.iter().any(|cell| is_heading(cell, options));
+    let is_word = |cell: &String| !cell.contains('.') && cell.parse::<f64>().is_err();
+    let is_words = |cells: &[String]| filled(cells) > 1 && cells.iter().all(is_word);
+    let last =
+        |test: &dyn Fn(&[String]) -> bool| above.iter().rposition(|it| may_be_header(it) && test(&it.cells));
+    let has_dot = |cells: &[String]| {
+        first_data.and_then(|(_, column)| cells.get(column)).is_some_and(|it| it.contains('.'))
     };
-    let with_file_heading = above.iter().rposition(|it| filled(&it.cells) > 1 && has_file_heading(&it.cells));
-    with_file_heading
-        .or_else(|| above.iter().rposition(has_known_heading))
-        .or_else(|| above.iter().rposition(is_words))
+    last(&names_files)
+        .or_else(|| last(&|cells| has_heading(cells) && !has_dot(cells)))
+        .or_else(|| last(&is_words))
 }
 
 /// A name of its own for each column that is in use.
