@@ -173,6 +173,66 @@ def test_row_numbers_are_not_taken_when_the_ids_match_nothing(tmp_path):
     assert '"img_id" names no file' in labelled(tmp_path, table, files=numbered(range(6)), status=1).stderr
 
 
+@pytest.mark.parametrize("header", ["id,file_name", ",subject", "index,PetID"])
+@pytest.mark.parametrize("spelling", ["{}.jpeg", "{:04d}", "{}.0"])
+def test_a_counter_does_not_win_over_names_that_are_misspelt(tmp_path, header, spelling):
+    rows = "".join(f"{row},{spelling.format(n)},{n}\n" for row, n in enumerate(IDS))
+    refusal = labelled(tmp_path, f"{header},label\n{rows}", files=numbered(range(6)), status=1).stderr
+    assert f'has "{spelling.format(3)}" where the file is 3.png' in refusal
+
+
+@pytest.mark.parametrize("table", ["7,a\n8,b", "7.0,a\n8.0,b", "007.png#0\tA cat.\n007.png#1\tA pet."])
+def test_names_that_all_but_match_are_shown_beside_their_file(tmp_path, table):
+    assert "where the file is 007.png" in labelled(tmp_path, table, files={"007.png": ""}, status=1).stderr
+
+
+@pytest.mark.parametrize("header", [",id", "index,id", '"","Id"', "Unnamed: 0,name"])
+def test_ids_win_over_the_row_numbers_of_a_data_frame(tmp_path, header):
+    rows = "".join(f"{row},{n},{10 * n}\n" for row, n in enumerate(IDS))
+    labelled(tmp_path, f"{header},label\n{rows}", files=numbered(range(6)))
+    assert members(tmp_path, "cls") == {str(n): 10 * n for n in IDS}
+
+
+def test_labels_that_repeat_are_not_taken_for_a_few_files(tmp_path):
+    labelled(tmp_path, "".join(f"{n},{(n + 1) % 3}\n" for n in range(30)), files=numbered(range(3)))
+    assert members(tmp_path, "cls") == {"0": 1, "1": 2, "2": 0}
+
+
+@pytest.mark.parametrize(
+    ("table", "column"),
+    [
+        ("2\n5_o_Clock_Shadow Male Young \n0.png -1  7  1\n1.png  1  8 -1\n", "Male"),
+        ("#Image CLASS-ID SPECIES BREED ID\n#ID: 1:37 Class ids\n#NOTE: cats first\n0 7 1 1\n1 8 1 1\n", 2),
+        ('"file" "breed"\n"1" "0.png" 7\n"2" "1.png" 8\n', "breed"),
+        ("0,1\n0.png,7\n1.png,8\n", 2),
+    ],
+    ids=["celeba", "oxford pets", "r", "pandas without names"],
+)
+def test_headers_that_do_not_line_up_with_the_rows(tmp_path, table, column):
+    labelled(tmp_path, table, "--label-column", column, files=numbered(range(2)))
+    assert members(tmp_path, "cls") == {"0": 7, "1": 8}
+
+
+def test_the_table_of_another_split_is_pointed_out(tmp_path):
+    write_files(tmp_path, {"val/1.jpg": "", "t.csv": "train2017/1.jpg,6\ntrain2017/2.jpg,7"})
+    done = tool("pack", tmp_path / "val", tmp_path / "out", "--labels", tmp_path / "t.csv")
+    assert "is not train2017" in done.stderr
+
+
+def test_row_numbers_as_classes_are_pointed_out(tmp_path):
+    table = "".join(f"{n + 1} b{n}.png\n" for n in range(20))
+    assert (
+        "only counts the rows" in labelled(tmp_path, table, files={f"b{n}.png": "" for n in range(20)}).stderr
+    )
+
+
+def test_each_of_several_texts_is_one_line(tmp_path):
+    labelled(
+        tmp_path, json.dumps([{"file": "a.jpg", "caption": it} for it in ["A dog. \n", "Two\nlines.\n"]])
+    )
+    assert members(tmp_path, "txt") == {"img/a": "A dog.\nTwo lines."}
+
+
 @pytest.mark.parametrize(
     "table",
     [

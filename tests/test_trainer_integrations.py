@@ -195,6 +195,16 @@ def test_trainer_tells_metrics_of_the_last_batch(splits, tmp_path, job):
     assert calls == [(6, False)] * 16 + [(5, True)]
 
 
+def test_trainer_asks_for_a_loader_in_place_of_a_dataset(splits, tmp_path):
+    import transformers
+
+    from shardline.transformers import Trainer
+
+    trainer = Trainer(torch.nn.Linear(1, 1), transformers.TrainingArguments(tmp_path))
+    with pytest.raises(TypeError, match="give the Trainer a Loader"):
+        trainer.predict(sl.Dataset(splits[0]))
+
+
 def test_skip_first_batches_says_what_to_do(splits):
     with pytest.raises(TypeError, match=r"loader\.seek\(batches\)"):
         next(iter(skip_first_batches(sl.Loader(splits[0], 8), 3)))

@@ -12,6 +12,7 @@ import transformers
 from transformers.trainer_utils import get_last_checkpoint
 
 from ._collate import RESERVED
+from ._dataset import Dataset
 from ._loader import Loader
 from ._stages import log
 from ._trainer_evaluation import EvaluationBatches, ModelInputs
@@ -64,6 +65,7 @@ class Trainer(transformers.Trainer):
         super().__init__(*arguments, **options)
         self._is_position_restored = False
         self._evaluation: EvaluationBatches | None = None
+        _refuse_dataset(self.train_dataset)
         if isinstance(self.train_dataset, Loader):
             # The Trainer's logs, and DeepSpeed's automatic settings, go by this.
             self.args.per_device_train_batch_size = self.train_dataset.batch_size
@@ -144,23 +146,18 @@ class Trainer(transformers.Trainer):
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         """The batches of a dataset, of a name in `eval_dataset`, or of `eval_dataset` itself."""
         own: Any = self.eval_dataset
-        data = (
-            own[eval_dataset]
-            if isinstance(eval_dataset, str)
-            else own
-            if eval_dataset is None
-            else eval_dataset
-        )
-        return (
-            self._evaluation_batches(data)
-            if isinstance(data, Loader)
-            else super().get_eval_dataloader(eval_dataset)
-        )
+        given = own if eval_dataset is None else eval_dataset
+        data = own[given] if isinstance(given, str) else given
+        if isinstance(data, Loader):
+            return self._evaluation_batches(data)
+        _refuse_dataset(data)
+        return super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         """The batches to predict on."""
         if isinstance(test_dataset, Loader):
             return self._evaluation_batches(test_dataset)
+        _refuse_dataset(test_dataset)
         return super().get_test_dataloader(test_dataset)
 
     def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
@@ -201,6 +198,14 @@ class Trainer(transformers.Trainer):
         )
         batches.expects_loss = loss is not None
         return loss, batches.all_rows(logits), batches.all_rows(labels)
+
+
+def _refuse_dataset(data: object) -> None:
+    if isinstance(data, Dataset):
+        raise TypeError(
+            "a shardline.Dataset holds undecoded samples; give the Trainer a Loader over it, as in "
+            "sl.Loader(dataset, 32, fields=...)"
+        )
 
 
 def _is_numeric(value: Any) -> bool:

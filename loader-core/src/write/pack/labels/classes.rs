@@ -18,7 +18,7 @@ const LIST_SEPARATORS: [char; 4] = [',', ';', '|', ' '];
 /// Classes that are numbered by their names are listed from 0, so a huge number would be a huge list.
 const MAX_CLASS_NUMBER: i64 = 10_000_000;
 /// With fewer labels than this, each may well be of its own class.
-const LABELS_FOR_A_PATTERN: u64 = 20;
+pub const LABELS_FOR_A_PATTERN: u64 = 20;
 
 #[derive(Clone, Default)]
 pub struct ClassOptions {

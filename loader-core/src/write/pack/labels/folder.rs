@@ -2,14 +2,12 @@
 
 use memchr::memchr;
 
-use super::Labelling;
 use super::classes::{ClassOptions, Classes};
+use super::{Labelling, SPLITS};
 use crate::write::pack::Packed;
 use crate::write::pack::input::{File, Input};
 use crate::write::pack::plan::Sample;
 use crate::{Result, ensure, text};
-
-const SPLITS: [&str; 5] = ["train", "val", "valid", "validation", "test"];
 
 fn top_folder(file: &File) -> Option<&[u8]> {
     memchr(b'/', file.key()).map(|slash| &file.key()[..slash])
@@ -51,6 +49,9 @@ pub fn by_folder(
     );
     let names: Vec<String> = folders.iter().map(|folder| text::name(folder).into_owned()).collect();
     warn_of_splits(&names);
+    if let ([only], false) = (&names[..], options.renumbers()) {
+        log::warn!("{only} is the only class; if the labels are in a table, give that to --labels");
+    }
 
     for sample in samples.iter_mut() {
         let folder = top_folder(&input.files_of(sample)[0]);

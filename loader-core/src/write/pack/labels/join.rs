@@ -5,7 +5,7 @@
 
 use serde_json::Value;
 
-use super::classes::{self, ClassOptions, Classes, LabelSurvey};
+use super::classes::{self, ClassOptions, Classes, LABELS_FOR_A_PATTERN, LabelSurvey};
 use super::names::{Match, Names, as_path};
 use super::report::{ColumnReport, Example, LabelReport};
 use super::roles::Roles;
@@ -50,6 +50,7 @@ pub fn by_table(
     let mut table = Table::read(files, &options.table, &|cell| names.is_file(cell))?;
     let roles = Roles::find(&table, &names, &options.table, &example)?;
     let matches = names.match_rows(&table, &table.rows, roles.file);
+    names.warn_of_other_split(&table, roles.file, &matches);
     drop(names);
     ensure!(
         matches.iter().any(|found| *found != Match::None),
@@ -166,6 +167,12 @@ fn survey_labels(table: &Table, column: usize, options: &ClassOptions) -> Result
             "nearly every row of column {name} is a class of its own; if it is text, give --text-column"
         );
     }
+    if !columns::is_for_values(name)
+        && table.rows.len() as u64 >= LABELS_FOR_A_PATTERN
+        && table.counts_rows(column)
+    {
+        log::warn!("column {name} only counts the rows, so each is a class of its own; check the table");
+    }
     if let Some(label) = survey.misfit().filter(|_| columns::is_for_values(name)) {
         classes::warn_of_misfit(name, label);
     }
@@ -230,7 +237,10 @@ impl<'a> Joiner<'a> {
         let column = self.roles.text?;
         let cells = group.rows.iter().map(|row| row.cell(column));
         let items = cells.flat_map(|cell| cell.as_array().map_or(std::slice::from_ref(cell), Vec::as_slice));
-        let lines: Vec<_> = items.filter(|item| !json::is_missing(item)).map(json::as_text).collect();
+        let mut lines: Vec<_> = items.filter(|item| !json::is_missing(item)).map(json::as_text).collect();
+        if self.has_several_rows || group.rows[0].cell(column).is_array() {
+            lines.iter_mut().for_each(|line| *line = on_one_line(line).into());
+        }
         (!lines.is_empty()).then(|| lines.join("\n"))
     }
 
@@ -290,6 +300,12 @@ impl<'a> Joiner<'a> {
             examples,
         })
     }
+}
+
+/// Where `txt` has a line for each text, a text's own line ends would count as further texts.
+fn on_one_line(text: &str) -> String {
+    let parts = text.split(['\r', '\n']).map(str::trim).filter(|part| !part.is_empty());
+    parts.collect::<Vec<_>>().join(" ")
 }
 
 /// Whether some sample's rows give it different labels, which is meant for boxes and tags, or is a slip.

@@ -8,6 +8,7 @@ pub mod classes;
 mod folder;
 mod join;
 mod names;
+mod near;
 pub mod report;
 pub mod roles;
 
@@ -19,6 +20,8 @@ pub use self::report::LabelReport;
 use crate::dataset::source::{self, Item};
 use crate::store::{Location, Locator};
 use crate::{Kind, Result, error};
+
+const SPLITS: [&str; 5] = ["train", "val", "valid", "validation", "test"];
 
 #[derive(Clone)]
 pub enum Labels {

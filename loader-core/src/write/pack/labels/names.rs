@@ -7,6 +7,7 @@
 use foldhash::HashMap;
 use serde_json::Value;
 
+use super::SPLITS;
 use super::classes::composed;
 use crate::format::json;
 use crate::text;
@@ -68,7 +69,7 @@ impl<'a> Spellings<'a> {
 }
 
 pub struct Names<'a> {
-    input: &'a Input,
+    pub input: &'a Input,
     samples: &'a [Sample],
     paths: Spellings<'a>,
     /// Paths without their first folders.
@@ -110,6 +111,24 @@ impl<'a> Names<'a> {
         }
         let shortened = |(slash, _)| (self.paths.find(&path[slash + 1..]), &path[..slash]);
         path.match_indices('/').map(shortened).find(|(found, _)| *found != Match::None).unwrap_or_default()
+    }
+
+    /// A table of `train/1.jpg` matches the folder `val` too, if both number their files.
+    pub fn warn_of_other_split(&self, table: &Table, column: usize, matches: &[Match]) {
+        let root = self.input.root.to_string();
+        let is_other_split = |folder: &&str| {
+            SPLITS.iter().any(|split| fold(folder).starts_with(split)) && !root.contains(folder)
+        };
+        let Some((row, _)) = table.rows.iter().zip(matches).find(|(_, found)| **found != Match::None) else {
+            return;
+        };
+        let path = as_path(row.cell(column));
+        if let Some(split) = self.find(&path).1.rsplit('/').take(1).find(is_other_split) {
+            log::warn!(
+                "{} names {path}, but {root} is not {split}; check that this is the table of these files",
+                table.place(row)
+            );
+        }
     }
 
     /// The sample that each of these rows names in this column.

@@ -4,8 +4,9 @@ use foldhash::HashSet;
 use serde_json::Value;
 
 use super::names::{Match, Names, as_path};
+use super::near::{self, NearMiss, NearNames};
 use crate::write::pack::table::{Row, Syntax, Table, TableOptions, columns};
-use crate::{Result, ensure, error, text};
+use crate::{Error, Result, ensure, error, text};
 
 /// The rows on which columns are compared, unless no file is named in them.
 const TRIAL_ROWS: usize = 50_000;
@@ -79,9 +80,11 @@ impl Roles {
     }
 }
 
-/// pandas writes its index first, under an empty heading.
+/// pandas and R write their row numbers first, under an empty heading or one of their own.
 fn is_pandas_index(table: &Table, column: usize) -> bool {
-    let is_unnamed = ["column1", "Unnamed: 0", "__index_level_0__"].contains(&table.columns[column].as_str());
+    let name = table.columns[column].as_str();
+    let is_unnamed =
+        ["column1", "index", "__index_level_0__"].contains(&name) || name.starts_with("Unnamed: 0");
     table.has_header() && is_unnamed
 }
 
@@ -134,7 +137,8 @@ impl<'a> Candidate<'a> {
         let is_close = 2 * self.reach > widest.reach;
         // Beside a column of ids, or as the only other one, a column with repeats holds values.
         let holds_values = self.has_repeats && (columns::may_be_for_files(widest.name) || width == 2);
-        self.reach == widest.reach || columns::may_be_for_files(self.name) || (is_close && !holds_values)
+        let is_as_wide = self.reach == widest.reach && (widest.has_repeats || !holds_values);
+        is_as_wide || columns::may_be_for_files(self.name) || (is_close && !holds_values)
     }
 
     fn agrees_with(&self, other: &Self) -> bool {
@@ -169,15 +173,10 @@ fn find_file_column(
         candidates = candidates_in(&table.rows);
     }
     prefer(&mut candidates, |it| !columns::is_for_values(it.name));
-    candidates.sort_by_key(|it| std::cmp::Reverse(it.reach));
-    ensure!(
-        !candidates.is_empty(),
-        Data,
-        "no column of {table} ({}) names a file such as {example}; it was read as {}. Add a column called \
-         file_name, or give --delimiter",
-        table.columns.join(", "),
-        table.syntax
-    );
+    candidates.sort_by_key(|it| (std::cmp::Reverse(it.reach), it.has_repeats));
+    if candidates.is_empty() {
+        return Err(no_file_column(table, names, example));
+    }
 
     let rivals: Vec<bool> =
         candidates.iter().map(|it| it.rivals(&candidates[0], table.columns.len())).collect();
@@ -191,6 +190,9 @@ fn find_file_column(
         prefer(&mut candidates, |it| {
             columns::is_for_files(it.name) && (!it.is_numeric || 2 * it.reach > widest)
         });
+        if candidates.iter().any(|it| columns::may_be_for_files(it.name) && 2 * it.reach > widest) {
+            candidates.retain(|it| !is_pandas_index(table, it.column));
+        }
     }
 
     let best = &candidates[0];
@@ -205,8 +207,54 @@ fn find_file_column(
             other.column + 1
         ));
     }
+    check_no_column_is_misspelt(table, best, names)?;
     check_not_by_chance(table, best, example)?;
     Ok(best.column)
+}
+
+/// The columns that all but name files, apart from those that are called for values.
+fn near_misses(table: &Table, names: &Names<'_>) -> Vec<NearMiss> {
+    let near = NearNames::new(names.input);
+    let rows = &table.rows[..table.rows.len().min(TRIAL_ROWS)];
+    let unnamed = (0..table.columns.len()).filter(|&column| !columns::is_for_values(&table.columns[column]));
+    unnamed.filter_map(|column| near.in_column(table, rows, column)).collect()
+}
+
+fn no_file_column(table: &Table, names: &Names<'_>, example: &str) -> Error {
+    let nearest = near_misses(table, names).into_iter().max_by_key(|miss| miss.reach);
+    let advice =
+        nearest.map_or("add a column called file_name, or give --delimiter".into(), |miss| miss.cause);
+    error!(
+        Data,
+        "no column of {table} ({}), read as {}, names a file such as {example}: {advice}",
+        table.columns.join(", "),
+        table.syntax
+    )
+}
+
+/// Row numbers match numbered files where the column that was meant has lost its zeros or its extension.
+fn check_no_column_is_misspelt(table: &Table, best: &Candidate<'_>, names: &Names<'_>) -> Result<()> {
+    if !best.is_numeric || columns::is_for_files(best.name) {
+        return Ok(());
+    }
+    let is_doubtful = table.counts_rows(best.column) || is_pandas_index(table, best.column);
+    let is_meant = |miss: &NearMiss| {
+        let name = &table.columns[miss.column];
+        let same_file = |row: &Row| {
+            near::stem(&as_path(row.cell(miss.column))) == near::stem(&as_path(row.cell(best.column)))
+        };
+        let looks_meant = columns::is_for_files(name) || (is_doubtful && !miss.has_repeats);
+        let is_index = is_pandas_index(table, miss.column);
+        looks_meant && !is_index && 2 * miss.reach > best.reach && !table.rows.iter().all(same_file)
+    };
+    let Some(miss) = near_misses(table, names).into_iter().find(is_meant) else { return Ok(()) };
+    Err(error!(
+        Data,
+        "{table}: {}. The numbers in column {} match other files; only if those are meant, give --file-column {}",
+        miss.cause,
+        text::excerpt(best.name),
+        best.column + 1
+    ))
 }
 
 /// Row numbers, labels and sizes match numbered files by chance, where the column that was meant matches none.
@@ -219,8 +267,8 @@ fn check_not_by_chance(table: &Table, best: &Candidate<'_>, example: &str) -> Re
     ensure!(
         table.rows.iter().all(is_alike),
         Data,
-        "{table}: column {} names no file such as {example}, but the numbers in column {} do; if those are \
-         meant, give --file-column {}",
+        "{table}: column {} names no file such as {example}, but the numbers in column {} do; only if those are \
+         meant, and do not just count the rows, give --file-column {}",
         text::excerpt(&table.columns[meant]),
         text::excerpt(best.name),
         best.column + 1

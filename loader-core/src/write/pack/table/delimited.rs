@@ -68,19 +68,31 @@ fn take_header(
     options: &TableOptions,
     is_file: IsFile<'_>,
 ) -> (Option<Vec<String>>, Vec<Record>) {
+    if !options.no_header && has_column_numbers(&records, is_file) {
+        records.remove(0);
+    }
     let position = find_header(&records, options, is_file);
     let header = position.map(|position| records[position].cells.clone());
-    let is_title = |record: &&Record| filled(&record.cells) < 2 && !is_file(&record.cells[0]);
-    let start = position.map_or_else(|| records.iter().take_while(is_title).count(), |position| position + 1);
+    let first_row = records.iter().position(|record| filled(&record.cells) > 1 || is_file(&record.cells[0]));
+    let start = position.map_or_else(|| first_row.unwrap_or(0), |position| position + 1);
     records.drain(..start);
     (header, records)
+}
+
+/// pandas heads unnamed columns `0,1,2`. That is a row only where files are named by bare numbers.
+fn has_column_numbers(records: &[Record], is_file: IsFile<'_>) -> bool {
+    let [first, rows @ ..] = records else { return false };
+    let is_name = |cell: &String| is_file(cell) && cell.contains('.');
+    let counts = first.cells.iter().enumerate().all(|(number, cell)| *cell == number.to_string());
+    counts && rows.iter().any(|row| row.cells.iter().any(is_name))
 }
 
 /// Whether a flag names this cell as a column, or it is a usual heading.
 fn is_heading(cell: &str, options: &TableOptions) -> bool {
     let choices = [&options.file_column, &options.label_column, &options.text_column];
     let is_chosen = cell.parse::<usize>().is_err() && choices.iter().any(|it| it.as_deref() == Some(cell));
-    is_chosen || columns::may_be_for_files(cell) || columns::is_for_values(cell)
+    let is_from_pandas = cell.starts_with("Unnamed: ");
+    is_chosen || is_from_pandas || columns::may_be_for_files(cell) || columns::is_for_values(cell)
 }
 
 /// The header is above the first row that names a file, and is made of names.

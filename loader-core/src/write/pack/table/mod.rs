@@ -180,6 +180,14 @@ impl Table {
             .filter(|value| !crate::format::json::is_missing(value))
     }
 
+    /// Whether a column goes 0, 1, 2 or 1, 2, 3.
+    pub fn counts_rows(&self, column: usize) -> bool {
+        let as_text = |row: &Row| crate::format::json::as_text(row.cell(column)).into_owned();
+        let counts_from =
+            |first: u64| (first..).zip(&self.rows).all(|(n, row)| as_text(row) == n.to_string());
+        counts_from(0) || counts_from(1)
+    }
+
     /// Such as `line 7`, with the file if there are several.
     pub fn place(&self, row: &Row) -> String {
         let unit = match self.syntax {

@@ -67,8 +67,12 @@ pub fn words(text: &str, is_file: IsFile<'_>) -> Vec<Record> {
 /// The header, if there is one, and the rows.
 pub fn split(text: &str, options: &TableOptions, is_file: IsFile<'_>) -> (Option<Vec<String>>, Vec<Record>) {
     let mut records = words(text, is_file);
-    let is_even =
-        |records: &[Record]| records.windows(2).all(|pair| pair[0].cells.len() == pair[1].cells.len());
+    let comments = count_comments(&records, is_file);
+    records.drain(..comments);
+    if let Some(position) = find_short_header(&records, is_file).filter(|_| !options.no_header) {
+        let header = [&[String::new()], &records[position].cells[..]].concat();
+        return (Some(header), records.split_off(position + 1));
+    }
     let is_heading =
         |&at: &usize| columns::may_be_for_files(&records[at].cells[0]) || is_even(&records[at..]);
     let position = find_header(&records, options, is_file).filter(is_heading);
@@ -94,7 +98,36 @@ pub fn split(text: &str, options: &TableOptions, is_file: IsFile<'_>) -> (Option
             records[0].cells.len() - 1
         );
     }
-    (header, lines(text, is_file)[start..].iter().map(Line::as_pair).collect())
+    (header, lines(text, is_file)[comments + start..].iter().map(Line::as_pair).collect())
+}
+
+fn is_even(records: &[Record]) -> bool {
+    records.windows(2).all(|pair| pair[0].cells.len() == pair[1].cells.len())
+}
+
+/// The lines at the top that start with `#`, but for a last one that may be the header.
+fn count_comments(records: &[Record], is_file: IsFile<'_>) -> usize {
+    let is_comment = |record: &&Record| record.cells[0].starts_with('#') && !is_file(&record.cells[0]);
+    let count = records.iter().take_while(is_comment).count();
+    let is_header =
+        |last: &usize| columns::may_be_for_files(&records[*last].cells[0]) && is_even(&records[*last..]);
+    count.checked_sub(1).filter(is_header).unwrap_or(count)
+}
+
+/// CelebA and R give the first column no heading, so that the header is a cell short.
+fn find_short_header(records: &[Record], is_file: IsFile<'_>) -> Option<usize> {
+    let position = records.iter().position(|record| record.cells.len() > 1)?;
+    let (header, rows) = (&records[position].cells, &records[position + 1..]);
+    let is_number = |cell: &String| cell.parse::<f64>().is_ok();
+    let is_short = rows.len() > 1 && rows[0].cells.len() == header.len() + 1 && is_even(rows);
+    if !is_short || header.iter().any(|cell| is_number(cell) || is_file(cell)) {
+        return None;
+    }
+    let fits = match header.iter().position(|cell| columns::may_be_for_files(cell)) {
+        Some(column) => rows.iter().any(|row| is_file(&row.cells[column + 1]) && is_number(&row.cells[0])),
+        None => rows.iter().all(|row| row.cells[1..].iter().all(is_number)),
+    };
+    fits.then_some(position)
 }
 
 /// Whether more than half of the cells beside the names are numbers.
