@@ -97,6 +97,10 @@ def test_rows_and_files_without_a_partner_are_reported(tmp_path):
         ('file,label\nB.jpg,"big\nimg/a.jpg,small\n', "quote on line 2 is not closed"),
         ('{"file": "B.jpg"}\n{"file": \n', "line 2 is not one JSON object"),
         ('// exported\n{"file": "B.jpg", "label": 1}\n', "line 1 is not one JSON object"),
+        (
+            '{"images": [{"id": 1, "file_name": "B.jpg"}], "categories": [{"id": 3, "name": ""}]}',
+            "3 has no name",
+        ),
         ("file,label\n", "has no rows"),
         (b"PK\x03\x04", "save the sheet as CSV"),
     ],

@@ -27,7 +27,15 @@ struct Coco<'a> {
 #[derive(Deserialize)]
 struct Category {
     id: Value,
-    name: String,
+    name: Option<String>,
+}
+
+impl Category {
+    /// A blank name would be no label, and shift those of the annotations after it.
+    fn name(&self) -> Result<&str> {
+        let name = self.name.as_deref().filter(|name| !name.trim().is_empty());
+        name.ok_or_else(|| error!(Data, "category {} has no name; give it one", self.id))
+    }
 }
 
 #[derive(Default)]
@@ -61,7 +69,8 @@ fn to_table(mut coco: Coco<'_>) -> Result<Table> {
         table.push_object(number, image);
     }
     coco.categories.sort_by_key(|category| category.id.as_i64());
-    table.classes.push((LABELS.into(), coco.categories.into_iter().map(|category| category.name).collect()));
+    let names = coco.categories.iter().map(|category| category.name().map(String::from));
+    table.classes.push((LABELS.into(), names.collect::<Result<_>>()?));
     Ok(table)
 }
 
@@ -73,8 +82,7 @@ fn group_by_image(coco: &Coco<'_>) -> Result<Vec<Annotations>> {
         ensure!(!images.contains_key(&id), Data, "two images have the id {id}; give each its own");
         images.insert(id, position);
     }
-    let categories: HashMap<_, _> =
-        coco.categories.iter().map(|it| (json::as_text(&it.id), &it.name)).collect();
+    let categories: HashMap<_, _> = coco.categories.iter().map(|it| (json::as_text(&it.id), it)).collect();
 
     let mut by_image: Vec<Annotations> = coco.images.iter().map(|_| Annotations::default()).collect();
     let mut orphans = 0;
@@ -87,13 +95,13 @@ fn group_by_image(coco: &Coco<'_>) -> Result<Vec<Annotations>> {
         };
         let own = &mut by_image[position];
         if let Some(id) = annotation.get("category_id").map(json::as_text) {
-            let name = categories.get(&id).ok_or_else(|| {
+            let category = categories.get(&id).ok_or_else(|| {
                 error!(
                     Data,
                     "annotation {number} has category_id {id}, which categories does not list; add it there"
                 )
             })?;
-            own.labels.push(name.as_str().into());
+            own.labels.push(category.name()?.into());
         }
         own.captions.extend(annotation.get("caption").cloned());
         own.records.push(json::verbatim(json::to_string(&annotation)));
