@@ -6,11 +6,13 @@ import struct
 import subprocess
 import sys
 import tarfile
+import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
 
+import shardline as sl
 from common import in_new_process, interleaved, packed, repeated, report, run_cases, warm
 from scripted import Fault, Request, Scripted
 
@@ -45,6 +47,49 @@ def memory(data: Path, rounds: int) -> None:
                     )
                     label = f"{'decoded' if decodes else 'raw'} {name} x{times}, {place}, memory={budget >> 20}MiB: peak over imports"
                     report(label, used / 1e6, "MB", most=round(budget / 1e6 + 150))
+
+
+def large_batches(data: Path, rounds: int) -> None:
+    """Few such batches fit in memory, and all threads must work all the same."""
+    code = """
+        sizes = [len(row["jpg"]) for row in map(sl.Dataset(source).__getitem__, range(0, 2000, 10))]
+        batch_size = megabytes * 10**6 * len(sizes) // sum(sizes)
+        batches = iter(sl.Loader(source, batch_size, shuffle=True, steps=1000, threads=2, arrays="numpy"))
+        for _ in range(5):
+            next(batches)
+        start, cpu = time.perf_counter(), time.process_time()
+        for _ in range(30):
+            next(batches)
+        seconds = time.perf_counter() - start
+        result = (time.process_time() - cpu) / seconds, 30 * megabytes / seconds
+    """
+    warm(source := packed(data, "photos"))
+    for megabytes in (200, 400):
+        busy, speed = in_new_process(code, source=source, megabytes=megabytes)
+        report(f"raw batches of {megabytes} MB, at {speed:,.0f} MB/s: threads busy, of two", busy, least=1.6)
+
+
+def uneven_sizes(data: Path, rounds: int) -> None:
+    """A few samples are thousands of times the mean size. One batch is made while the caller has another."""
+    large, budget = 150 << 20, 256 * 10**6
+    batch = 2 * large
+    code = """
+        before = peak()
+        for batch in sl.Loader(source, 2, memory=budget, threads=16, arrays="numpy"):
+            del batch
+        result = peak() - before
+    """
+    with tempfile.TemporaryDirectory(dir=data) as folder:
+        with sl.Writer(folder) as writer:
+            for number, size in enumerate([large] * 16 + [2000] * 100_000):
+                writer.write({"__key__": str(number), "bin": bytes(size)})
+        used = in_new_process(code, source=folder, budget=budget)
+    report(
+        "batches of two 150 MiB samples, memory=256MB: peak",
+        used / 1e6,
+        "MB",
+        most=(budget + 2 * batch) // 1e6,
+    )
 
 
 def crc32c(data: bytes) -> int:
@@ -148,4 +193,4 @@ except KeyboardInterrupt:
 
 
 if __name__ == "__main__":
-    run_cases(__doc__, memory, billion, transform, interrupt)
+    run_cases(__doc__, memory, large_batches, uneven_sizes, billion, transform, interrupt)

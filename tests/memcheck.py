@@ -10,7 +10,7 @@ import numpy as np
 
 import shardline as sl
 from helpers import checked, encoded, load, picture, write_numbered, write_samples
-from shardline import _device
+from shardline._stages import device
 
 
 def slots_bundles_and_pooled_spans(work):
@@ -48,11 +48,13 @@ def lent_memory(work):
 
     def allocate(size):
         array = np.zeros(size, np.uint8)
-        return types.SimpleNamespace(array=array, data_ptr=lambda: array.ctypes.data)
+        storage = types.new_class("Storage")()
+        storage.nbytes = lambda: size
+        return types.SimpleNamespace(data_ptr=lambda: array.ctypes.data, untyped_storage=lambda: storage)
 
-    _device.Lender(loader._engine, types.SimpleNamespace(allocate=allocate)).lend()
-    run = loader._engine.run(loader._cursor)
-    buffers = [run.next().columns[0][1][0] for _ in range(4)]
+    device.Lender(loader._driver.pipeline, types.SimpleNamespace(allocate=allocate)).stock()
+    run = loader._driver.pipeline.run(loader._driver.cursor)
+    buffers = [run.next().columns["x"].data for _ in range(4)]
     del run, loader
     gc.collect()
     assert all(it.owner for it in buffers) and [memoryview(it)[-1] for it in buffers] == [1, 3, 5, 7]

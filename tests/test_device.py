@@ -12,7 +12,8 @@ import torch
 
 import shardline as sl
 from helpers import eventually, output_of, python, write_samples
-from shardline import _device
+from shardline._stages import device as devices
+from shardline._stages.direct import Direct
 
 FIELDS = {"image": sl.Image(size=64), "label": sl.Int("cls")}
 
@@ -38,7 +39,7 @@ def lent(monkeypatch):
         return tensor
 
     pinner = types.SimpleNamespace(allocate=allocate, pin=lambda batch: batch)
-    monkeypatch.setattr(_device, "pinner", lambda device: pinner)
+    monkeypatch.setattr(devices, "pinner", lambda device, pipeline: pinner)
     return storages
 
 
@@ -53,11 +54,41 @@ def test_each_loan_is_used_once_and_batches_share_its_storage(images, lent):
 
 def test_loans_are_bounded_and_all_go_back(images, lent):
     loader = sl.Loader(images, 4, fields=FIELDS, threads=2, memory="500KB")
-    assert max(sum(storage() is not None for storage in lent) for _ in loader) <= 10
+    assert max(sum(storage() is not None for storage in lent) for _ in loader) <= 10 * len(FIELDS)
     kept = next(iter(loader))
     del loader
-    eventually(lambda: sl.Dataset(images) and sum(storage() is not None for storage in lent) == 1)
+    eventually(lambda: sl.Dataset(images) and sum(storage() is not None for storage in lent) == len(FIELDS))
     assert is_right(kept)
+
+
+def test_every_kind_of_array_is_decoded_into_a_loan_that_counts_as_memory(tmp_path, lent):
+    def sample(n):
+        return {
+            "png": np.full((8, 9, 3), n, np.uint8),
+            "cls": n,
+            "npy": np.full(1 + n % 3, n),
+            "a.npy": np.full(5, n),
+        }
+
+    fields = {
+        "whole": sl.Image(),
+        "n": sl.Int("cls"),
+        "padded": sl.Array("npy", pad=0),
+        "a": sl.Array("a.npy"),
+    }
+    loader = sl.Loader(write_samples(tmp_path / "s", map(sample, range(240))), 2, fields=fields)
+    batches = list(loader)
+    loans = {id(storage()) for storage in lent}
+    for name in fields:
+        rows = [row for batch in batches for row in batch[name]]
+        assert [int(row.max()) for row in rows] == list(range(240))
+        assert id(rows[-1].untyped_storage()) in loans
+    alive = sum(storage().nbytes() for storage in lent if storage() is not None)
+    assert loader.stats().memory_bytes >= loader.stats().pinned_bytes == alive > 0
+
+    del batches, rows
+    loader.close()
+    eventually(lambda: sl.Dataset(tmp_path / "s") and loader.stats().pinned_bytes == 0)
 
 
 def test_a_short_last_batch_needs_no_loan(images, lent):
@@ -72,9 +103,9 @@ def test_copies_begin_a_batch_ahead_and_the_state_does_not(images, monkeypatch):
             events.append(("begin", step := int(batch["label"][0]) // 50))
             return lambda: events.append(("finish", step)) or batch
 
-    monkeypatch.setattr(_device, "copier", lambda device: Recording())
+    monkeypatch.setattr(devices, "copier", lambda device: Recording())
     # Waiting in place of polling makes every next batch a ready one.
-    monkeypatch.setattr(sl._stages.Direct, "poll", sl._stages.Direct.next)
+    monkeypatch.setattr(Direct, "poll", Direct.next)
     loader = sl.Loader(images, 50, fields=FIELDS, device="meta")
     iterator = iter(loader)
     next(iterator)
@@ -84,7 +115,7 @@ def test_copies_begin_a_batch_ahead_and_the_state_does_not(images, monkeypatch):
 
 
 def test_an_error_met_while_copying_ahead_waits_for_its_own_batch(tmp_path, monkeypatch):
-    monkeypatch.setattr(sl._stages.Direct, "poll", sl._stages.Direct.next)
+    monkeypatch.setattr(Direct, "poll", Direct.next)
     iterator = iter(
         sl.Loader(
             write_samples(tmp_path / "s", [{"cls": 1}, {"cls": "x"}]),
@@ -144,14 +175,16 @@ def test_device_treats_objects_as_lightning_does(images):
     assert (packed.batch_sizes.tolist(), type(encoding)) == ([2, 1], BatchEncoding)
 
 
-def test_pinning_treats_objects_as_torchs_dataloader_does(monkeypatch):
+def test_pinning_treats_objects_as_torchs_dataloader_does(images, monkeypatch):
     # Like the real one, this keeps the strides, and so fails on elements that share their memory.
     pin = lambda tensor: torch.empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
     monkeypatch.setattr(torch.Tensor, "pin_memory", pin)
     monkeypatch.setattr(torch.cuda, "device", lambda index: torch.no_grad())
     own = types.SimpleNamespace(pin_memory=lambda: "pinned")
-    expanded, pinned = _device.Pinner(torch.device("cuda:0")).pin([torch.arange(2.0).expand(3, 2), own])
-    assert (expanded.tolist(), pinned) == ([[0, 1]] * 3, "pinned")
+    loader = sl.Loader(images, 4)
+    pinner = devices.Pinner(torch.device("cuda:0"), loader._driver.pipeline)
+    expanded, pinned = pinner.pin([torch.arange(2.0).expand(3, 2), own])
+    assert (expanded.tolist(), pinned, loader.stats().pinned_bytes) == ([[0, 1]] * 3, "pinned", 24)
 
 
 @pytest.mark.parametrize("options", [{}, {"transform": dict}])
@@ -167,7 +200,7 @@ def test_pinning_follows_the_gpu_that_the_caller_uses(monkeypatch):
     stand_ins = {"is_initialized": lambda: True, "current_device": lambda: 0, "device_count": lambda: 4}
     for name, function in {**stand_ins, "memory_reserved": lambda index: index == 2}.items():
         monkeypatch.setattr(torch.cuda, name, function)
-    assert _device.pinner(None)._index == 2
+    assert devices.pinner(None, None)._index == 2
 
 
 def test_gpu_tensors_of_a_transform_are_finished_on_its_thread_and_claimed_on_the_callers(

@@ -3,6 +3,8 @@
 import itertools
 import json
 import random
+import shutil
+import time
 
 import numpy as np
 import pytest
@@ -68,6 +70,18 @@ def test_global_batches_do_not_depend_on_ranks_or_tuning(numbered, shuffle):
             global_batches(ranks(numbered, 48 // world_size, world_size, shuffle=shuffle, seed=5, **tuning))
             == expected
         )
+
+
+@pytest.mark.parametrize("shuffle", [False, True, "full"])
+def test_a_remote_store_and_its_tuning_never_change_the_order(numbered, server, tmp_path, shuffle):
+    shutil.copytree(numbered, server.folder / "s")
+    options = {"shuffle": shuffle, "seed": 5, "rank": 1, "world_size": 2}
+    expected = checked(load(numbered, 24, **options))
+    rng = random.Random(0)
+    server.script = lambda request: time.sleep(rng.random() / 500)
+    for threads, memory, cache in [(1, "400KB", None), (5, None, None), (3, "2MB", tmp_path / "cache")]:
+        dataset = sl.Dataset(f"{server.url}/s", cache=cache)
+        assert checked(load(dataset, 24, threads=threads, memory=memory, **options)) == expected
 
 
 def test_accumulated_steps_make_up_the_same_global_batches(numbered):

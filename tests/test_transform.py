@@ -266,7 +266,8 @@ def test_bad_samples_are_replaced_and_ranks_stay_in_step(spoiled, options, caplo
     assert [(batch["image"].shape, len(batch["raw"])) for batch in batches] == [((50, 3, 8, 8), 50)] * 60
     assert all(np.array_equal(batch["label"], batch["__index__"]) for batch in batches)
     assert set(range(3000)) - set(real_rows(batches)) == {0, 1, 1500}
-    assert sorted(n for batch in batches for n in batch["__index__"][batch["__pad__"]]) == [2, 2, 1501]
+    substitutes = {n for batch in batches for n in batch["__index__"][batch["__pad__"]]}
+    assert len(substitutes - {0, 1, 1500}) == 3
     assert (
         sum(loader.stats().bad_samples for loader in loaders)
         == caplog.text.count("replaced a bad sample")
@@ -284,7 +285,8 @@ def test_a_transform_may_skip(numbered, num_workers):
 
     loader = load(numbered, 100, shuffle=True, transform=transform, num_workers=num_workers)
     batches = list(loader)
-    assert collections.Counter(checked(batches)).most_common(2) == [(8, 3), (checked(batches)[0], 1)]
+    counts = collections.Counter(checked(batches))
+    assert (counts[6], counts[7], [count for _, count in counts.most_common(3)]) == (0, 0, [2, 2, 1])
     assert (len(real_rows(batches)), loader.stats().bad_samples) == (2998, 2)
 
 
@@ -307,7 +309,8 @@ def test_skipping_does_not_hide_a_lost_shard(copied):
 @workers
 @pytest.mark.parametrize("longer", [1, 9])
 def test_a_substitute_is_padded_with_its_batch(tmp_path, num_workers, longer):
-    lengths = [2, 4, 3, 0, longer]
+    # A substitute comes from far away, and so from past the first batch.
+    lengths = [2, 4, 3, 0] + [longer] * 40
     data = write_samples(tmp_path / "s", [{"bin": bytes([7] * length)} for length in lengths])
 
     def keep(sample):
@@ -326,9 +329,8 @@ def test_a_substitute_may_have_other_members_than_its_batch(tmp_path):
             raise sl.Skip
         return sample
 
-    batch = load(
-        write_samples(tmp_path / "s", [{"a": b"0"}, {"a": b"1"}, {"b": b"2"}]), 2, transform=keep
-    ).peek()
+    data = write_samples(tmp_path / "s", [{"a": b"0"}, {"a": b"1"}] + [{"b": b"2"}] * 20)
+    batch = load(data, 2, transform=keep).peek()
     assert (batch["a"], batch["b"]) == ([b"0", None], [None, b"2"])
 
 

@@ -107,6 +107,12 @@ pub fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     })
 }
 
+/// Calls another crate's decoder. One that panics on a hostile file has only met a bad sample, whereas a
+/// panic of our own code stays an internal error.
+pub fn foreign<T>(call: impl FnOnce() -> T) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(call)).map_err(|_| error!(Sample, "it is damaged, and its decoder gave up"))
+}
+
 fn panic_message(panic: &dyn Any) -> &str {
     let owned = panic.downcast_ref::<String>().map(String::as_str);
     owned.or_else(|| panic.downcast_ref::<&str>().copied()).unwrap_or("no message")

@@ -55,9 +55,60 @@ pub fn default_threads() -> usize {
     let read = |name| std::env::var(name).ok()?.parse::<usize>().ok().filter(|&ranks| ranks > 0);
     let launchers = ["LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE"];
     let ranks = launchers.into_iter().find_map(read).unwrap_or(1);
-    // A launcher that binds each rank to its own cores has divided the machine already.
-    let share = if cores() * ranks <= online_cores() { cores() } else { cores() / ranks };
-    share.clamp(1, 64)
+    threads_for(
+        Cores { usable: cores(), in_affinity_mask: cores_in_affinity_mask(), in_cpuset: cores_in_cpuset() },
+        ranks,
+    )
+}
+
+const MAX_DEFAULT_THREADS: usize = 64;
+
+struct Cores {
+    /// The least of the affinity mask and the cgroup's quota.
+    usable: usize,
+    /// This may be one rank's own, from a launcher that binds ranks.
+    in_affinity_mask: usize,
+    /// The cores of the cgroup, or else of the machine.
+    in_cpuset: usize,
+}
+
+/// A quota and a cpuset are shared by all ranks of the node.
+fn threads_for(cores: Cores, ranks: usize) -> usize {
+    let has_quota = cores.usable < cores.in_affinity_mask;
+    let shared = if has_quota { cores.usable } else { cores.in_cpuset };
+    (shared / ranks).min(cores.usable).clamp(1, MAX_DEFAULT_THREADS)
+}
+
+fn cores_in_affinity_mask() -> usize {
+    #[cfg(target_os = "linux")]
+    if let Ok(mask) = rustix::thread::sched_getaffinity(None) {
+        return mask.count() as usize;
+    }
+    online_cores()
+}
+
+fn cores_in_cpuset() -> usize {
+    let own = std::fs::read_to_string("/proc/self/cpuset").unwrap_or_default();
+    let own = own.trim();
+    // Versions 2 and 1 of cgroups, and version 1 as a container sees it.
+    let files = [
+        format!("/sys/fs/cgroup{own}/cpuset.cpus.effective"),
+        format!("/sys/fs/cgroup/cpuset{own}/cpuset.effective_cpus"),
+        "/sys/fs/cgroup/cpuset/cpuset.effective_cpus".into(),
+    ];
+    files
+        .iter()
+        .find_map(|file| count_listed(&std::fs::read_to_string(file).ok()?))
+        .unwrap_or_else(online_cores)
+}
+
+/// The cores in a list such as `0-3,8`.
+fn count_listed(list: &str) -> Option<usize> {
+    let count = |item: &str| {
+        let (first, last) = item.split_once('-').unwrap_or((item, item));
+        (last.parse::<usize>().ok()? + 1).checked_sub(first.parse().ok()?)
+    };
+    list.trim().split(',').map(count).sum()
 }
 
 #[allow(unsafe_code)]
@@ -93,4 +144,22 @@ pub fn end_with_parent(parent: u32) -> Result<()> {
 pub fn spawn(role: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
     let builder = std::thread::Builder::new().name(format!("sl-{role}"));
     builder.spawn(work).map_err(|cause| Error::io("start", "a thread", cause))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn eight_ranks_share_what_their_cgroup_has_of_128_cores() {
+        let threads = |usable, in_affinity_mask, in_cpuset| {
+            threads_for(Cores { usable, in_affinity_mask, in_cpuset }, 8)
+        };
+        assert_eq!(threads(16, 128, 128), 2, "a quota of 16");
+        assert_eq!(threads(16, 16, 16), 2, "a cpuset of 16");
+        assert_eq!(threads(16, 16, 128), 16, "each rank bound to 16");
+        assert_eq!(threads(128, 128, 128), 16, "the whole machine");
+        assert_eq!(threads(4, 128, 128), 1, "fewer cores than ranks");
+        assert_eq!(count_listed("0-3,8,64-74\n"), Some(16));
+    }
 }

@@ -17,6 +17,18 @@ use crate::{Error, Result, error, text};
 
 const PAGE: usize = 4096;
 const HUGE_PAGE: usize = 2 << 20;
+/// A slot under this size takes ordinary memory, and not pages of the ring.
+const SMALL_SLOT: usize = 16 << 10;
+/// Locking a mapping faults all of it in at once, on one thread, and a larger one may be only partly used.
+const MAX_LOCKED: usize = 64 << 20;
+const MAX_SPARE_SLOTS: usize = 256;
+/// torch's pinned allocator rounds up to a power of two, and to this at least.
+const MIN_LOAN: usize = 512;
+
+/// The size of a loan that serves a slot of `length` bytes, and others of about that length.
+pub fn loan_size(length: usize) -> usize {
+    length.max(MIN_LOAN).next_power_of_two()
+}
 
 fn no_memory(bytes: u64) -> Error {
     error!(Storage, "cannot allocate {}; use a smaller batch_size or memory", text::size(bytes))
@@ -80,8 +92,13 @@ pub struct Ring {
 
 impl Ring {
     pub fn new(spare_limit: u64) -> Arc<Self> {
-        let (spare, loans, mapped) = Default::default();
-        Arc::new(Self { pid: std::process::id(), spare_limit, spare, loans, mapped })
+        Arc::new(Self {
+            pid: std::process::id(),
+            spare_limit,
+            spare: Mutex::default(),
+            loans: Mutex::default(),
+            mapped: AtomicU64::new(0),
+        })
     }
 
     /// The bytes of slots in use, kept by the caller, or spare.
@@ -89,8 +106,13 @@ impl Ring {
         self.mapped.load(Ordering::Relaxed)
     }
 
-    pub fn lend(&self, loan: Loan) {
-        self.loans.lock().push(loan);
+    /// Offers memory for one slot. Past `most` unused loans, it gives the oldest back, since their sizes are
+    /// no longer asked for.
+    pub fn lend(&self, loan: Loan, most: usize) -> Vec<Loan> {
+        let mut loans = self.loans.lock();
+        loans.push(loan);
+        let surplus = loans.len().saturating_sub(most);
+        loans.drain(..surplus).collect()
     }
 
     /// Gives up the loans that have not been used.
@@ -98,20 +120,30 @@ impl Ring {
         std::mem::take(&mut self.loans.lock())
     }
 
-    /// The loans of `length` bytes that have not been used yet.
-    pub fn loans_of(&self, length: usize) -> usize {
-        self.loans.lock().iter().filter(|loan| loan.length == length).count()
+    pub fn has_loans(&self) -> bool {
+        !self.loans.lock().is_empty()
     }
 
-    /// A loan of just `length` bytes if there is one, and otherwise a slot of the ring's own.
+    /// A slot for an array: the smallest loan that fits it closely, or else as [`allocate`](Self::allocate).
     pub fn borrow(self: &Arc<Self>, length: usize) -> Result<Slot> {
-        let mut loans = self.loans.lock();
-        let Some(at) = loans.iter().position(|loan| loan.length == length) else {
-            drop(loans);
-            return self.take(length);
+        let mut slot = match self.take_loan(length) {
+            Some(loan) => Slot::new(loan.start, length, loan.length, Memory::Lent(loan)),
+            None => self.allocate(length)?,
         };
-        let loan = loans.remove(at);
-        Ok(Slot { start: loan.start, length, capacity: length, memory: Memory::Lent(loan) })
+        slot.wanted_loan = (length > 0).then(|| loan_size(length));
+        Ok(slot)
+    }
+
+    fn take_loan(&self, length: usize) -> Option<Loan> {
+        let mut loans = self.loans.lock();
+        let fits = |&at: &usize| length > 0 && (length..=2 * loan_size(length)).contains(&loans[at].length);
+        let smallest = (0..loans.len()).filter(fits).min_by_key(|&at| loans[at].length)?;
+        Some(loans.remove(smallest))
+    }
+
+    /// A slot of the ring or, if it is small, of ordinary memory.
+    pub fn allocate(self: &Arc<Self>, length: usize) -> Result<Slot> {
+        if length < SMALL_SLOT { Ok(Slot::ordinary(length)) } else { self.take(length) }
     }
 
     /// A slot of `length` bytes, which hold whatever its last user left.
@@ -124,7 +156,7 @@ impl Ring {
         drop(spare);
         let mut map = reused.map_or_else(|| self.map(needed), Ok)?;
         let (start, capacity) = (NonNull::from(&mut map[..]).cast(), map.len());
-        Ok(Slot { start, length, capacity, memory: Memory::Own(Some(map), Arc::downgrade(self)) })
+        Ok(Slot::new(start, length, capacity, Memory::Own(Some(map), Arc::downgrade(self))))
     }
 
     fn map(&self, length: usize) -> Result<MmapMut> {
@@ -133,7 +165,9 @@ impl Ring {
         // Both only make it faster, and the limit on locked memory is often 8 MiB.
         #[cfg(target_os = "linux")]
         let _ = map.advise(memmap2::Advice::HugePage);
-        let _ = map.lock();
+        if length <= MAX_LOCKED {
+            let _ = map.lock();
+        }
         self.mapped.fetch_add(length as u64, Ordering::Relaxed);
         Ok(map)
     }
@@ -146,7 +180,7 @@ impl Ring {
         let mut spare = self.spare.lock();
         spare.push(map);
         let mut bytes: u64 = spare.iter().map(|map| map.len() as u64).sum();
-        while bytes > self.spare_limit || spare.len() > 256 {
+        while bytes > self.spare_limit || spare.len() > MAX_SPARE_SLOTS {
             let oldest = spare.remove(0).len() as u64;
             self.mapped.fetch_sub(oldest, Ordering::Relaxed);
             bytes -= oldest;
@@ -166,6 +200,7 @@ pub struct Slot {
     length: usize,
     capacity: usize,
     memory: Memory,
+    wanted_loan: Option<usize>,
 }
 
 // SAFETY: a slot owns its bytes as a vector does, and they do not move when it does.
@@ -177,11 +212,20 @@ unsafe impl Sync for Slot {}
 
 #[allow(unsafe_code)]
 impl Slot {
+    fn new(start: NonNull<u8>, length: usize, capacity: usize, memory: Memory) -> Self {
+        Self { start, length, capacity, memory, wanted_loan: None }
+    }
+
+    /// The size of the loan that would serve another such slot, if this one was asked for as a loan.
+    pub fn wanted_loan(&self) -> Option<usize> {
+        self.wanted_loan
+    }
+
     /// Zeros from the allocator, for a column too small to be worth whole pages.
     pub fn ordinary(length: usize) -> Self {
         let mut words = vec![0u64; length.div_ceil(8)];
         let start = NonNull::new(words.as_mut_ptr().cast()).expect("a vector's pointer is never null");
-        Self { start, length, capacity: words.len() * 8, memory: Memory::Ordinary(words) }
+        Self::new(start, length, words.len() * 8, Memory::Ordinary(words))
     }
 
     /// An ordinary slot that holds these elements.
@@ -209,6 +253,10 @@ impl Slot {
     /// The address and length, for handing to another language.
     pub fn raw(&self) -> (NonNull<u8>, usize) {
         (self.start, self.length)
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.capacity
     }
 
     /// Changes the length, if there is room.

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use loader_core::format::Digest;
-use loader_core::order::{Batching, Cursor, EpochOrder, Row, Schedule, Shape, Shuffle, State, Steps};
+use loader_core::order::{Batching, Cursor, EpochOrder, Order, Row, Schedule, Shape, Shuffle, State, Steps};
 
 const SHUFFLES: [Shuffle; 3] = [Shuffle::Off, Shuffle::Strands, Shuffle::Full];
 
@@ -154,7 +154,7 @@ fn steps_are_slices_of_the_order_dealt_to_ranks() {
         let mut order = whole(schedule.shape(schedule.start(2), 2));
         order.truncate((samples - if drop_last { samples % batching.global() } else { 0 }) as usize);
         let (steps, after) = walk(schedule, schedule.start(2), usize::MAX);
-        assert_eq!((steps.len() as u64, after), (schedule.steps(), schedule.start(3)));
+        assert_eq!((steps.len() as u64, after), (schedule.steps().unwrap(), schedule.start(3)));
         assert_eq!(steps.len(), order.len().div_ceil(batching.stride() as usize));
         for (step, slice) in steps.iter().zip(order.chunks(batching.stride() as usize)) {
             for (rank, rows) in step.iter().enumerate() {
@@ -182,7 +182,7 @@ fn an_epoch_stays_exact_through_any_changes_of_topology() {
             let at = state.map_or(schedule.start(0), |state| schedule.resume(&state).unwrap());
             let (steps, after) = walk(schedule, at, random.usize(..40));
             seen.extend(steps);
-            state = Some(State::new(Digest(0), &schedule.batching, after));
+            state = Some(State::new(Digest(0), &schedule, after));
         }
         assert!(real(&seen).into_iter().eq(0..samples));
     }

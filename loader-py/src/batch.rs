@@ -1,27 +1,84 @@
 //! A batch's parts, for the package to make tensors of.
 
-use loader_core::decode::{Column, Ragged};
-use loader_core::pipeline;
+use std::sync::Arc;
+
+use loader_core::codec::{ArrayType, Column, Ragged};
+use loader_core::plan::BatchPlan;
 use loader_core::ring::Slot;
+use loader_core::{driver, order};
+use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyList, PyString, PyTuple};
+use pyo3::types::{PyBytes, PyDict, PyList, PyString};
 
 use crate::buffer::Buffer;
-use crate::engine::Cursor;
+use crate::pipeline::Cursor;
+
+#[pyclass(frozen, module = "shardline._native")]
+pub struct Batch {
+    #[pyo3(get)]
+    at: Py<Cursor>,
+    #[pyo3(get)]
+    after: Py<Cursor>,
+    #[pyo3(get)]
+    keys: Py<PyList>,
+    /// By name, each a [`DenseColumn`] or a [`RaggedColumn`].
+    #[pyo3(get)]
+    columns: Py<PyDict>,
+    #[pyo3(get)]
+    faults: Vec<String>,
+    #[pyo3(get)]
+    size: u64,
+    #[pyo3(get)]
+    storage_wait: f64,
+    #[pyo3(get)]
+    wanted_loans: Vec<usize>,
+    rows: Vec<order::Row>,
+    sources: Vec<u32>,
+    pub plan: Option<Arc<BatchPlan>>,
+}
 
 #[pyclass(frozen, get_all, module = "shardline._native")]
-pub struct Batch {
-    at: Py<Cursor>,
-    after: Py<Cursor>,
-    keys: Py<PyList>,
-    /// Three rows of int64: sample numbers, epochs and sources.
-    numbers: Py<Buffer>,
-    pad: Py<Buffer>,
-    /// By name: `(buffer, dtype, shape)` if dense, and `(buffer, offsets, missing, shapes)` if not.
-    columns: Py<PyList>,
-    skipped: Vec<String>,
-    size: u64,
-    storage_wait: f64,
+pub struct DenseColumn {
+    data: Py<Buffer>,
+    dtype: &'static str,
+    shape: Vec<usize>,
+}
+
+#[pyclass(frozen, get_all, module = "shardline._native")]
+pub struct RaggedColumn {
+    data: Py<Buffer>,
+    /// As int64.
+    offsets: Py<Buffer>,
+    missing: Vec<usize>,
+    /// Each row's type and shape, if the rows are arrays.
+    arrays: Vec<Option<(&'static str, Vec<usize>)>>,
+}
+
+#[pyclass(frozen, get_all, module = "shardline._native")]
+pub struct Row {
+    sample: u64,
+    epoch: u64,
+    pub source: u32,
+    pad: bool,
+}
+
+impl Row {
+    pub fn core(&self) -> order::Row {
+        order::Row { sample: self.sample, epoch: self.epoch, pad: self.pad }
+    }
+}
+
+#[pymethods]
+impl Row {
+    /// This and the next are for pickle.
+    #[new]
+    fn new(sample: u64, epoch: u64, source: u32, pad: bool) -> Self {
+        Self { sample, epoch, source, pad }
+    }
+
+    fn __getnewargs__(&self) -> (u64, u64, u32, bool) {
+        (self.sample, self.epoch, self.source, self.pad)
+    }
 }
 
 /// A name from a tar, as Python's tarfile decodes it.
@@ -32,42 +89,64 @@ pub fn name<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Bound<'py, PyAny>> {
     }
 }
 
-fn column(py: Python<'_>, column: Column) -> PyResult<Bound<'_, PyTuple>> {
+fn int64s(values: impl ExactSizeIterator<Item = u64>) -> Buffer {
+    Buffer(Slot::of(values.map(u64::to_ne_bytes)))
+}
+
+fn column(py: Python<'_>, column: Column) -> PyResult<Bound<'_, PyAny>> {
     match column {
-        Column::Dense { slot, dtype, shape } => (Buffer(slot), dtype.code(), shape).into_pyobject(py),
-        Column::Ragged(Ragged { slot, offsets, missing, shapes }) => {
-            let offsets = Slot::of(offsets.iter().map(|&offset| (offset as i64).to_ne_bytes()));
-            let shapes: Vec<_> =
-                shapes.into_iter().map(|row| row.map(|(dtype, shape)| (dtype.code(), shape))).collect();
-            (Buffer(slot), Buffer(offsets), missing, shapes).into_pyobject(py)
+        Column::Dense { slot, array: ArrayType { dtype, shape } } => {
+            DenseColumn { data: Py::new(py, Buffer(slot))?, dtype: dtype.code(), shape }.into_bound_py_any(py)
+        }
+        Column::Ragged(Ragged { slot, offsets, missing, arrays }) => {
+            let offsets = Py::new(py, int64s(offsets.into_iter().map(|offset| offset as u64)))?;
+            let arrays = arrays.into_iter().map(|row| row.map(|it| (it.dtype.code(), it.shape))).collect();
+            RaggedColumn { data: Py::new(py, Buffer(slot))?, offsets, missing, arrays }.into_bound_py_any(py)
         }
     }
 }
 
 impl Batch {
-    pub fn new(py: Python<'_>, batch: pipeline::Batch) -> PyResult<Self> {
-        let (rows, count) = (&batch.rows, batch.rows.len());
-        let number = |at: usize| match at.checked_sub(count) {
-            None => rows[at].sample,
-            Some(at) if at < count => rows[at].epoch,
-            Some(at) => batch.sources[at - count].into(),
-        };
-        let keys = batch.keys.iter().map(|key| name(py, key)).collect::<PyResult<Vec<_>>>()?;
-        let columns = batch
-            .columns
-            .into_iter()
-            .map(|(name, it)| Ok((name, column(py, it)?)))
-            .collect::<PyResult<Vec<_>>>()?;
+    pub fn new(py: Python<'_>, batch: driver::Batch) -> PyResult<Self> {
+        let wanted_loans = batch.wanted_loans();
+        let keys = batch.decoded.keys.iter().map(|key| name(py, key)).collect::<PyResult<Vec<_>>>()?;
+        let columns = PyDict::new(py);
+        for (name, values) in batch.decoded.columns {
+            columns.set_item(name, column(py, values)?)?;
+        }
         Ok(Self {
             at: Py::new(py, Cursor(batch.at))?,
             after: Py::new(py, Cursor(batch.after))?,
             keys: PyList::new(py, keys)?.unbind(),
-            numbers: Py::new(py, Buffer(Slot::of((0..3 * count).map(|at| number(at).to_ne_bytes()))))?,
-            pad: Py::new(py, Buffer(Slot::of(rows.iter().map(|row| [u8::from(row.pad)]))))?,
-            columns: PyList::new(py, columns)?.unbind(),
-            skipped: batch.skipped.iter().map(ToString::to_string).collect(),
+            columns: columns.unbind(),
+            faults: batch.faults,
             size: batch.bytes,
             storage_wait: batch.storage_wait.as_secs_f64(),
+            wanted_loans,
+            rows: batch.rows,
+            sources: batch.sources,
+            plan: batch.plan,
         })
+    }
+}
+
+/// Each call makes new memory, which the caller may change.
+#[pymethods]
+impl Batch {
+    fn rows(&self) -> Vec<Row> {
+        let rows = self.rows.iter().zip(&self.sources);
+        rows.map(|(row, &source)| Row::new(row.sample, row.epoch, source, row.pad)).collect()
+    }
+
+    fn samples(&self) -> Buffer {
+        int64s(self.rows.iter().map(|row| row.sample))
+    }
+
+    fn sources(&self) -> Buffer {
+        int64s(self.sources.iter().map(|&source| source.into()))
+    }
+
+    fn pad(&self) -> Buffer {
+        Buffer(Slot::of(self.rows.iter().map(|row| [u8::from(row.pad)])))
     }
 }

@@ -106,6 +106,11 @@ pub fn attached<T>(py: Python<'_>, work: impl FnOnce() -> Result<T>) -> PyResult
     result.map_err(|error| exception(py, &error))
 }
 
+/// Drops something that may wait for its threads.
+pub fn drop_detached<T: Send>(value: T) {
+    Python::try_attach(|py| py.detach(|| drop(value)));
+}
+
 /// Reads what the package's own code has written as JSON.
 pub fn from_json<T: serde::de::DeserializeOwned>(text: &str) -> Result<T> {
     serde_json::from_str(text)

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::sync::{Mutex, PoisonError};
 
 use loader_core::store::{Locator, StorageOptions};
-use loader_core::write::pack::{Job, Task, Written};
+use loader_core::write::pack::{Job, ShardTask, Written};
 use loader_core::{Result, error};
 use pyo3::prelude::*;
 use serde_json::json;
@@ -58,7 +58,7 @@ impl Packing {
     #[staticmethod]
     fn run(py: Python<'_>, task: &str, options: Vec<(String, String)>) -> PyResult<String> {
         detached(py, || {
-            Ok(json!(from_json::<Task>(task)?.run(&mut Locator::new(StorageOptions::new(options)?))?)
+            Ok(json!(from_json::<ShardTask>(task)?.run(&mut Locator::new(StorageOptions::new(options)?))?)
                 .to_string())
         })
     }

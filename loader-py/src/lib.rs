@@ -5,7 +5,9 @@ mod buffer;
 mod call;
 mod cluster;
 mod data;
-mod engine;
+mod driver;
+mod pipeline;
+mod settings;
 mod stats;
 mod telemetry;
 mod writer;
@@ -20,12 +22,13 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
-        batch::Batch,
+        batch::{Batch, DenseColumn, RaggedColumn, Row},
         buffer::Buffer,
         cluster::{Packing, call},
         data::Data,
-        engine::{Cursor, Engine, Run},
-        stats::Recorder,
+        driver::{Driver, Iteration},
+        pipeline::{Cursor, Pipeline, Run, Substitutes},
+        stats::{Recorder, Report},
         telemetry::Watch,
         writer::Writer,
     };

@@ -1,86 +1,74 @@
-//! Records the trainer's waits, for our loader or anybody's.
+//! The figures of a loader, and a recorder of the waits for anybody else's.
 
-use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use loader_core::pipeline::Loader;
-use loader_core::stats::{Causes, Delivery, Meter, Report, Waits};
+use loader_core::stats::{self, Delivery, Meter, Waits};
 use pyo3::prelude::*;
 
 use crate::call::{attached, from_json};
 
-#[pyclass(frozen, module = "shardline._native")]
-pub struct Recorder {
-    loader: Option<Arc<Loader>>,
-    own: Mutex<Waits>,
-}
-
-fn time(seconds: f64) -> Duration {
+pub fn duration(seconds: f64) -> Duration {
     Duration::try_from_secs_f64(seconds).unwrap_or_default()
 }
 
-impl Recorder {
-    pub fn of(loader: Arc<Loader>) -> Self {
-        Self { loader: Some(loader), own: Mutex::default() }
+#[pyclass(frozen, module = "shardline._native")]
+pub struct Report(pub stats::Report);
+
+#[pymethods]
+impl Report {
+    /// This and the next are for pickle.
+    #[new]
+    fn new(py: Python<'_>, text: &str) -> PyResult<Self> {
+        attached(py, || from_json(text).map(Self))
     }
 
-    fn note(&self, note: impl FnOnce(&mut Waits)) {
-        match &self.loader {
-            Some(loader) => loader.record(note),
-            None => note(&mut self.own.lock().unwrap_or_else(PoisonError::into_inner)),
+    fn __getnewargs__(&self) -> (String,) {
+        (self.to_json(),)
+    }
+
+    fn to_json(&self) -> String {
+        serde_json::json!(self.0).to_string()
+    }
+
+    fn __str__(&self) -> String {
+        self.0.to_string()
+    }
+
+    /// With the reads and memory of the actors that did the work, and what the network carried.
+    fn served_by(&self, actors: Vec<PyRef<'_, Self>>, network_bytes: u64) -> Self {
+        if actors.is_empty() {
+            return Self(self.0.clone());
         }
+        let actors: Vec<_> = actors.iter().map(|actor| actor.0.clone()).collect();
+        Self(stats::Report { network_bytes, ..self.0.clone().served_by(&actors) }.advise())
+    }
+
+    /// For a process that has ended, whose reads still count and whose memory does not.
+    fn without_memory(&self) -> Self {
+        Self(stats::Report { memory_bytes: 0, memory_limit_bytes: 0, ..self.0.clone() })
     }
 }
+
+#[pyclass(module = "shardline._native")]
+#[derive(Default)]
+pub struct Recorder(Waits);
 
 #[pymethods]
 impl Recorder {
     #[new]
     fn new() -> Self {
-        Self { loader: None, own: Mutex::default() }
+        Self::default()
     }
 
-    fn record(
-        &self,
-        worked: f64,
-        waited: f64,
-        causes: (f64, f64, f64, f64, f64),
-        samples: u64,
-        bytes: u64,
-        bad_samples: u64,
-    ) {
-        let causes = Causes {
-            storage: causes.0,
-            decode: causes.1,
-            python: causes.2,
-            device: causes.3,
-            network: causes.4,
-        };
-        self.note(|waits| {
-            waits.record(Delivery {
-                worked: time(worked),
-                waited: time(waited),
-                causes,
-                samples,
-                bytes,
-                bad_samples,
-            })
-        });
+    fn record(&mut self, worked: f64, waited: f64) {
+        self.0.record(Delivery { worked: duration(worked), waited: duration(waited), ..Delivery::default() });
     }
 
-    fn add_time(&self, worked: f64, waited: f64) {
-        self.note(|waits| waits.add_time(time(worked), time(waited)));
+    fn add_time(&mut self, worked: f64, waited: f64) {
+        self.0.add_time(duration(worked), duration(waited));
     }
 
-    /// The report as JSON and as a table, with those of any actors that did the work.
-    fn report(&self, py: Python<'_>, actors: Vec<String>, network_bytes: u64) -> PyResult<(String, String)> {
-        let own = || self.own.lock().unwrap_or_else(PoisonError::into_inner).report(&Meter::default());
-        let mut report = self.loader.as_ref().map_or_else(own, |loader| loader.report());
-        if !actors.is_empty() {
-            let actors =
-                attached(py, || actors.iter().map(|actor| from_json(actor)).collect::<Result<Vec<_>, _>>())?;
-            report = Report { network_bytes, ..report.served_by(&actors) };
-        }
-        report = report.advise();
-        Ok((serde_json::json!(report).to_string(), report.to_string()))
+    fn report(&self) -> Report {
+        Report(self.0.report(&Meter::default()).advise())
     }
 }

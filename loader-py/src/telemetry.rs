@@ -8,7 +8,7 @@ use loader_core::telemetry::{MetricsServer, Trace};
 use pyo3::prelude::*;
 
 use crate::call::{attached, detached};
-use crate::engine::Engine;
+use crate::driver::Driver;
 
 #[pyclass(frozen, module = "shardline._native")]
 pub struct Watch {
@@ -21,8 +21,8 @@ pub struct Watch {
 #[pymethods]
 impl Watch {
     #[staticmethod]
-    fn metrics(py: Python<'_>, engine: &Engine, host: &str, port: u16) -> PyResult<Self> {
-        let server = detached(py, || MetricsServer::start(&engine.0, host, port))?;
+    fn metrics(py: Python<'_>, driver: &Driver, host: &str, port: u16) -> PyResult<Self> {
+        let server = detached(py, || MetricsServer::start(driver.core(), host, port))?;
         Ok(Self { address: server.address.to_string(), running: Mutex::new(Some(Box::new(server))) })
     }
 
@@ -32,15 +32,6 @@ impl Watch {
             running: Mutex::new(Some(Box::new(attached(py, || Trace::start(&path))?))),
             address: String::new(),
         })
-    }
-
-    /// Makes a server of metrics report on another engine.
-    fn follow(&self, engine: &Engine) {
-        if let Ok(running) = self.running.lock()
-            && let Some(server) = running.as_ref().and_then(|it| it.downcast_ref::<MetricsServer>())
-        {
-            server.follow(&engine.0);
-        }
     }
 
     fn close(&self, py: Python<'_>) {

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use clap::Args;
 use loader_core::cache::Settings;
+use loader_core::dataset::stream::Stream;
 use loader_core::dataset::{Data, OpenOptions};
 use loader_core::store::{Locator, StorageOptions};
-use loader_core::stream::Stream;
 use loader_core::{Result, error};
 
 pub use loader_core::text::parse_size as size;

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use crate::format::Digester;
 use crate::format::index::{self, Summary};
 use crate::store::{Location, local};
-use crate::{Error, Result, interrupt, parallel, write};
+use crate::{Error, Result, interrupt, parallel};
 
 /// How long to wait for another process that is indexing the same tar. It may be suspended.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -80,7 +80,7 @@ fn index_of(tar: &Path, folder: &Path, patience: Duration) -> Result<Option<(Loc
         interrupt::sleep(Duration::from_millis(20))?;
     }
     let summary = stored(&path).map(Ok).unwrap_or_else(|| {
-        let index = write::index::scan(&Location::Local(tar.to_owned()), &())?.0;
+        let index = super::indexing::scan(&Location::Local(tar.to_owned()), &())?.0;
         location.put(&index.bytes, false).map(|()| index.summary)
     });
     let _ = fs::remove_file(lock_path);

@@ -3,7 +3,7 @@
 //! The sequence is a series of short periods, each with a piece of every source in proportion. Any
 //! stretch of it therefore has the right shares, and the order can cut it like any dataset.
 
-use crate::order::run_length;
+use super::strands::run_length;
 use crate::{Result, ensure};
 
 /// The most samples that a mix may have.
@@ -24,7 +24,7 @@ pub struct Extent {
     pub mean_size: u64,
 }
 
-pub struct Layout {
+pub struct MixLayout {
     sources: Vec<Extent>,
     /// The samples that an epoch draws from each source.
     pub counts: Vec<u64>,
@@ -54,7 +54,7 @@ fn apportion(size: u64, weights: &[f64]) -> Vec<u64> {
     counts
 }
 
-impl Layout {
+impl MixLayout {
     pub fn new(sources: Vec<Extent>, amounts: &Amounts, size: Option<u64>) -> Result<Self> {
         ensure!(!sources.is_empty(), Usage, "a Mix needs at least one dataset");
         let (name, given) = match amounts {

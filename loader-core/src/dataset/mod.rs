@@ -1,12 +1,14 @@
 //! What exists: shards, the samples in them, and views that select or mix those samples.
 
 mod auto_index;
+pub mod indexing;
 pub mod mix;
 mod open;
 pub mod pages;
 mod shard;
 pub mod source;
-pub mod stage;
+pub mod strands;
+pub mod stream;
 mod wids;
 
 use std::sync::{Arc, OnceLock};
@@ -35,7 +37,7 @@ pub struct Dataset {
 enum View {
     Shards { shards: Vec<Arc<Shard>>, starts: Vec<u64> },
     Subset { parent: Arc<Dataset>, numbers: Vec<u64> },
-    Mix { sources: Vec<Arc<Dataset>>, layout: mix::Layout },
+    Mix { sources: Vec<Arc<Dataset>>, layout: mix::MixLayout },
 }
 
 /// What random access keeps between reads.
@@ -120,7 +122,7 @@ impl Dataset {
     pub fn mix(sources: Vec<Arc<Self>>, amounts: &mix::Amounts, size: Option<u64>) -> Result<Self> {
         let extents =
             sources.iter().map(|source| mix::Extent { samples: source.samples, mean_size: source.mean_size });
-        let layout = mix::Layout::new(extents.collect(), amounts, size)?;
+        let layout = mix::MixLayout::new(extents.collect(), amounts, size)?;
         let mut digester = Digester::default();
         digester.bytes("mix");
         for (source, &count) in sources.iter().zip(&layout.counts) {

@@ -8,12 +8,12 @@ use foldhash::{HashMap, HashSet};
 use super::source::{self, Item, Listed};
 use super::{Dataset, Shard, auto_index};
 use crate::cache::{self, Cache};
+use crate::dataset::stream::{Origin, Stream, StreamedShard};
 use crate::format::Digest;
 use crate::format::compression::Compression;
 use crate::format::index::{SUFFIX, Summary};
 use crate::format::manifest::{self, Listing, Manifest};
 use crate::store::{Location, Locator, StorageOptions, local, net};
-use crate::stream::{Origin, Stream, StreamedShard};
 use crate::{Kind, Result, ensure, error};
 
 #[derive(Clone, Default)]
@@ -108,6 +108,22 @@ impl Data {
         match self {
             Self::Indexed(dataset) => dataset.classes(),
             Self::Streamed(stream) => stream.classes.as_deref(),
+        }
+    }
+
+    /// The samples, unless it is streamed.
+    pub fn samples(&self) -> Option<u64> {
+        match self {
+            Self::Indexed(dataset) => Some(dataset.samples()),
+            Self::Streamed(_) => None,
+        }
+    }
+
+    /// Shard bytes for each sample, unless it is streamed.
+    pub fn mean_size(&self) -> Option<u64> {
+        match self {
+            Self::Indexed(dataset) => Some(dataset.mean_size()),
+            Self::Streamed(_) => None,
         }
     }
 

@@ -18,13 +18,13 @@ struct Descriptor {
     base: Option<String>,
     source_url: Option<String>,
     #[serde(default)]
-    shardlist: Vec<Shard>,
+    shardlist: Vec<WidsShard>,
     #[serde(default)]
     datasets: Vec<Descriptor>,
 }
 
 #[derive(Deserialize)]
-struct Shard {
+struct WidsShard {
     url: String,
 }
 

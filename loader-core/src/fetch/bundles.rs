@@ -1,133 +1,196 @@
 //! Small samples of warm files, read several at a time.
 //!
-//! A system call costs more than copying a few KB, so the neighbouring samples that a window needs are
-//! read as one stretch. The first thread to need a sample reads its bundle of stretches, and checks them
-//! while they are in the CPU's cache. If anything is wrong, each is read by itself and gives its own error.
+//! A system call costs more than copying a few KB, so each run of neighbouring samples that a window needs
+//! is read with one. The first thread to need a sample reads its whole bundle of runs, and checks them while
+//! they are in the CPU's cache. If anything is wrong, each sample is read by itself and gives its own error.
 
+use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use foldhash::{HashMap, HashMapExt};
 
-use super::{Opened, Want, Way};
+use super::Route;
 use crate::format::crc32c;
+use crate::plan::ShardRange;
 use crate::pool::{Buffer, Pool};
 
 /// Larger samples gain less from a shared call than they lose by leaving the CPU's cache.
-pub const LARGEST_SAMPLE: u64 = 12 << 10;
-/// A window is long enough for stretches of about this size. Longer ones gain no more than they cost in memory.
-pub const USUAL_STRETCH: u64 = 32 << 10;
-const LONGEST_STRETCH: u32 = 64 << 10;
-const BUNDLE: u32 = 256 << 10;
+pub const MAX_MEAN_SIZE: u64 = 12 << 10;
+const MAX_SAMPLE_SIZE: u64 = 4 * MAX_MEAN_SIZE;
+/// A window is long enough for runs of about this size. Longer ones gain no more than they cost in memory.
+pub const USUAL_RUN_BYTES: u64 = 32 << 10;
+const MAX_RUN_BYTES: u32 = 64 << 10;
+const BUNDLE_BYTES: u32 = 256 << 10;
+/// About the most runs that are open at once.
+const OPEN_RUNS: usize = 4096;
 
-/// A sample of a stretch, and the place of the next one in the list of all.
-struct Link {
+/// A sample's checksum. Those of a run form a linked list.
+struct Check {
     length: u32,
     crc: u32,
     next: Option<u32>,
 }
 
-struct Stretch {
+/// Samples that follow each other in a shard.
+struct Run {
     shard: u32,
     offset: u64,
     length: u32,
-    links: (u32, u32),
-    /// Its bundle, and its offset there.
-    place: Option<(u32, u32)>,
+    first_check: u32,
+    last_check: u32,
+    /// `None` for a lone sample, which is read by itself.
+    place: Option<Place>,
+}
+
+#[derive(Clone, Copy)]
+struct Place {
+    bundle: u32,
+    offset: u32,
 }
 
 struct Bundle {
-    stretches: Range<usize>,
+    runs: Range<usize>,
     size: u32,
+    /// `None` inside if it could not be read, or was wrong.
     bytes: OnceLock<Option<Buffer>>,
+}
+
+pub enum BundleState<'a> {
+    Unread,
+    Checked(&'a [u8]),
+    Failed,
+}
+
+/// Where in its run a read of the window is.
+struct RunMember {
+    read: usize,
+    run: usize,
+    offset: u32,
 }
 
 /// One window's bundles, which are freed together.
 #[derive(Default)]
 pub struct Bundles {
     pool: Pool,
-    links: Vec<Link>,
-    stretches: Vec<Stretch>,
+    checks: Vec<Check>,
+    runs: Vec<Run>,
     bundles: Vec<Bundle>,
 }
 
 impl Bundles {
-    /// Bundles up to `limit` bytes of the rows that would be read directly.
+    /// Bundles up to `limit` bytes of these reads, each with its place in `routes`.
     pub fn plan<'a>(
-        wants: impl ExactSizeIterator<Item = &'a mut Want>,
-        shards: &[Opened],
+        reads: impl Iterator<Item = (usize, &'a ShardRange)>,
+        routes: &mut [Route],
+        files: &[Option<Arc<File>>],
         pool: Pool,
-        mut limit: u64,
+        limit: u64,
     ) -> Self {
-        let (mut links, mut stretches) = (Vec::<Link>::with_capacity(wants.len()), Vec::<Stretch>::new());
-        let (mut ends, mut members) = (HashMap::with_capacity(4096), Vec::with_capacity(wants.len()));
-        for want in wants {
-            let (shard, entry, link) = (want.shard, want.entry, links.len() as u32);
-            let is_open = matches!(want.way, Way::Direct) && shards[shard as usize].file.is_some();
-            if !is_open || entry.length > limit.min(4 * LARGEST_SAMPLE) {
-                continue;
-            }
-            let before = ends.remove(&(shard, entry.offset));
-            let number = before.filter(|&it: &usize| stretches[it].length < LONGEST_STRETCH);
-            let number = number.unwrap_or_else(|| {
-                let links = (link, link);
-                stretches.push(Stretch { shard, offset: entry.offset, length: 0, links, place: None });
-                stretches.len() - 1
-            });
-            let stretch = &mut stretches[number];
-            if stretch.length > 0 {
-                links[std::mem::replace(&mut stretch.links.1, link) as usize].next = Some(link);
-            }
-            links.push(Link { length: entry.length as u32, crc: entry.crc, next: None });
-            members.push((want, number, stretch.length));
-            ends.insert((shard, entry.range().end), number);
-            stretch.length += entry.length as u32;
-            limit -= entry.length;
-        }
-
-        let mut bundles = Vec::<Bundle>::new();
-        for (at, stretch) in stretches.iter_mut().enumerate().filter(|(_, it)| it.links.0 != it.links.1) {
-            if bundles.last().is_none_or(|bundle| bundle.size >= BUNDLE) {
-                bundles.push(Bundle { stretches: at..at, size: 0, bytes: OnceLock::new() });
-            }
-            let number = bundles.len() - 1;
-            let bundle = &mut bundles[number];
-            stretch.place = Some((number as u32, bundle.size));
-            (bundle.stretches.end, bundle.size) = (at + 1, bundle.size + stretch.length);
-        }
-        for (want, stretch, inside) in members {
-            if let Some((bundle, start)) = stretches[stretch].place {
-                want.way = Way::Bundled { bundle, offset: start + inside };
+        let mut planned = Self { pool, checks: Vec::with_capacity(routes.len()), ..Self::default() };
+        let members =
+            planned.find_runs(reads.filter(|(_, range)| files[range.shard as usize].is_some()), limit);
+        planned.group_runs();
+        for member in members {
+            if let Some(Place { bundle, offset }) = planned.runs[member.run].place {
+                routes[member.read] = Route::Bundled { bundle, offset: offset + member.offset };
             }
         }
-        Self { pool, links, stretches, bundles }
+        planned
     }
 
-    /// A bundle's checked bytes, once it has been read. They are `None` if that failed.
-    pub fn bytes(&self, bundle: u32) -> Option<Option<&[u8]>> {
-        self.bundles[bundle as usize].bytes.get().map(Option::as_deref)
+    fn find_runs<'a>(
+        &mut self,
+        reads: impl Iterator<Item = (usize, &'a ShardRange)>,
+        mut limit: u64,
+    ) -> Vec<RunMember> {
+        let mut members = Vec::with_capacity(self.checks.capacity());
+        let mut runs_by_end = HashMap::<(u32, u64), usize>::with_capacity(OPEN_RUNS);
+        for (read, &ShardRange { shard, entry, .. }) in reads {
+            if entry.length > limit.min(MAX_SAMPLE_SIZE) {
+                continue;
+            }
+            limit -= entry.length;
+            let check = self.checks.len() as u32;
+            self.checks.push(Check { length: entry.length as u32, crc: entry.crc, next: None });
+
+            let before = runs_by_end.remove(&(shard, entry.offset));
+            let number = match before.filter(|&run| self.runs[run].length < MAX_RUN_BYTES) {
+                Some(run) => {
+                    self.checks[self.runs[run].last_check as usize].next = Some(check);
+                    run
+                }
+                None => {
+                    let offset = entry.offset;
+                    self.runs.push(Run {
+                        shard,
+                        offset,
+                        length: 0,
+                        first_check: check,
+                        last_check: check,
+                        place: None,
+                    });
+                    self.runs.len() - 1
+                }
+            };
+            let run = &mut self.runs[number];
+            members.push(RunMember { read, run: number, offset: run.length });
+            run.last_check = check;
+            run.length += entry.length as u32;
+            runs_by_end.insert((shard, entry.range().end), number);
+        }
+        members
+    }
+
+    /// Runs are in the order of their first need, so those of a bundle are needed at about the same time.
+    fn group_runs(&mut self) {
+        let of_several =
+            self.runs.iter_mut().enumerate().filter(|(_, run)| run.first_check != run.last_check);
+        for (number, run) in of_several {
+            if self.bundles.last().is_none_or(|bundle| bundle.size >= BUNDLE_BYTES) {
+                self.bundles.push(Bundle { runs: number..number, size: 0, bytes: OnceLock::new() });
+            }
+            let last = self.bundles.len() - 1;
+            let bundle = &mut self.bundles[last];
+            run.place = Some(Place { bundle: last as u32, offset: bundle.size });
+            bundle.runs.end = number + 1;
+            bundle.size += run.length;
+        }
+    }
+
+    pub fn state(&self, bundle: u32) -> BundleState<'_> {
+        match self.bundles[bundle as usize].bytes.get() {
+            None => BundleState::Unread,
+            Some(Some(bytes)) => BundleState::Checked(bytes),
+            Some(None) => BundleState::Failed,
+        }
     }
 
     /// Reads a bundle unless another thread does, and gives the calls and bytes that this took.
-    pub fn read(&self, bundle: u32, shards: &[Opened]) -> (u64, u64) {
-        let (bundle, mut calls, mut total) = (&self.bundles[bundle as usize], 0, 0);
+    pub fn read(&self, bundle: u32, files: &[Option<Arc<File>>]) -> (u64, u64) {
+        let bundle = &self.bundles[bundle as usize];
+        let mut calls = 0;
+        let mut total = 0;
         bundle.bytes.get_or_init(|| {
             let mut buffer = self.pool.take(bundle.size.into()).ok()?;
-            for stretch in &self.stretches[bundle.stretches.clone()] {
-                let Some((_, start)) = stretch.place else { continue };
-                let bytes = &mut buffer[start as usize..][..stretch.length as usize];
-                shards[stretch.shard as usize].file.as_ref()?.read_exact_at(bytes, stretch.offset).ok()?;
-                (calls, total) = (calls + 1, total + bytes.len() as u64);
-                let (mut rest, mut next) = (&bytes[..], Some(stretch.links.0));
-                while let Some(link) = next.map(|link| &self.links[link as usize]) {
-                    next = link.next;
-                    (crc32c(rest.split_off(..link.length as usize)?) == link.crc).then_some(())?;
-                }
+            for run in &self.runs[bundle.runs.clone()] {
+                let Some(place) = run.place else { continue };
+                let bytes = &mut buffer[place.offset as usize..][..run.length as usize];
+                files[run.shard as usize].as_ref()?.read_exact_at(bytes, run.offset).ok()?;
+                calls += 1;
+                total += u64::from(run.length);
+                self.is_intact(run, bytes).then_some(())?;
             }
             Some(buffer)
         });
         (calls, total)
+    }
+
+    fn is_intact(&self, run: &Run, mut bytes: &[u8]) -> bool {
+        let check = |number: u32| &self.checks[number as usize];
+        let mut checks = std::iter::successors(Some(check(run.first_check)), |it| it.next.map(check));
+        checks.all(|it| bytes.split_off(..it.length as usize).is_some_and(|sample| crc32c(sample) == it.crc))
     }
 }
 

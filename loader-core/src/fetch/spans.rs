@@ -8,21 +8,28 @@ use futures_util::FutureExt;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-use super::held::{Held, Piece};
+use super::budget::{ByteBudget, Piece};
 use crate::dataset::Shard;
 use crate::pool::Pool;
 use crate::stats::Meter;
 use crate::store::net::{self, Net, Task};
 use crate::sync::Mutex;
-use crate::telemetry::span;
+use crate::trace::span;
 use crate::{Result, error};
 
 const FEWEST_CONNECTIONS: usize = 12;
+/// Each connection has buffers of its own, so a small budget gets fewer, within these bounds.
+const BUDGET_PER_CONNECTION: u64 = 3_000_000;
+const CONNECTION_LIMITS: (usize, usize) = (32, 256);
+/// Connections take at most one part in this many of the process's descriptors.
+const DESCRIPTOR_PARTS: usize = 5;
+/// Requests of this size and more are timed as one class.
+const LARGEST_SIZE_CLASS: u64 = 256 << 10;
 /// For each second of the quickest request: 15 ms, as from S3, gives 120.
 const CONNECTIONS_A_SECOND: f64 = 8000.0;
 
 struct Shared {
-    held: Arc<Held>,
+    budget: Arc<ByteBudget>,
     pool: Pool,
     /// The largest class of size that has been read, and the least time that one took.
     quickest: Mutex<Option<(u32, Duration)>>,
@@ -37,7 +44,8 @@ impl Shared {
     }
 
     fn note(&self, size: u64, took: Duration) {
-        let (class, mut quickest) = (size.clamp(1, 256 << 10).ilog2() / 2, self.quickest.lock());
+        let class = size.clamp(1, LARGEST_SIZE_CLASS).ilog2() / 2;
+        let mut quickest = self.quickest.lock();
         *quickest = quickest
             .filter(|&(largest, time)| largest > class || (largest == class && time < took))
             .or(Some((class, took)));
@@ -53,20 +61,22 @@ pub struct Span {
 }
 
 /// Dropping it abandons whatever is on its way.
-pub struct Fetcher {
+pub struct SpanFetcher {
     shared: Arc<Shared>,
     windows: mpsc::UnboundedSender<Vec<Span>>,
     _driver: Task<()>,
     _net: Arc<Net>,
 }
 
-impl Fetcher {
+impl SpanFetcher {
     pub fn start(budget: u64, pool: Pool, meter: Arc<Meter>) -> Result<Self> {
-        let shared = Arc::new(Shared { held: Held::new(budget, meter), pool, quickest: Mutex::new(None) });
-        // Each connection has buffers of its own, so a small budget gets fewer.
-        let connections =
-            ((budget / 3_000_000) as usize).clamp(32, 256).min(super::files::descriptor_limit() / 5).max(1);
-        let ((windows, queue), net) = (mpsc::unbounded_channel(), net::lease());
+        let shared =
+            Arc::new(Shared { budget: ByteBudget::new(budget, meter), pool, quickest: Mutex::new(None) });
+        let by_memory =
+            ((budget / BUDGET_PER_CONNECTION) as usize).clamp(CONNECTION_LIMITS.0, CONNECTION_LIMITS.1);
+        let connections = by_memory.min(super::files::descriptor_limit() / DESCRIPTOR_PARTS).max(1);
+        let (windows, queue) = mpsc::unbounded_channel();
+        let net = net::lease();
         Ok(Self {
             _driver: net.spawn(drive(queue, shared.clone(), connections))?,
             shared,
@@ -77,7 +87,7 @@ impl Fetcher {
 
     /// A piece for a span that will be fetched.
     pub fn piece(&self, range: Range<u64>) -> Arc<Piece> {
-        self.shared.held.piece(range)
+        self.shared.budget.piece(range)
     }
 
     /// Queues the spans of one window.
@@ -94,19 +104,20 @@ async fn drive(mut queue: mpsc::UnboundedReceiver<Vec<Span>>, shared: Arc<Shared
             while reads.len() >= shared.connections(&span.shard, connections) {
                 reads.join_next().await;
             }
-            shared.held.admit(&span.pieces, span.allowance).await;
+            shared.budget.admit(&span.pieces, span.allowance).await;
             reads.spawn(read(span, shared.clone()));
         }
     }
 }
 
 async fn read(Span { shard, pieces, .. }: Span, shared: Arc<Shared>) {
-    let (start, size) = (Instant::now(), pieces.iter().map(|piece| piece.size()).sum::<u64>());
+    let start = Instant::now();
+    let size: u64 = pieces.iter().map(|piece| piece.size()).sum();
     let _span = span!("read", shard = %shard.location(), bytes = size);
     let read = shard.data.read(
         pieces.iter().map(|piece| piece.range.clone()).collect(),
         &shared.pool,
-        &shared.held.meter,
+        &shared.budget.meter,
     );
     let read = std::panic::AssertUnwindSafe(read).catch_unwind().await;
     if shard.data.is_plain_remote() {
@@ -114,5 +125,5 @@ async fn read(Span { shard, pieces, .. }: Span, shared: Arc<Shared>) {
     }
     let failed =
         |_| Err(error!(Internal, "internal error while reading {}; please report it", shard.location()));
-    shared.held.fill(&pieces, read.unwrap_or_else(failed));
+    shared.budget.fill(&pieces, read.unwrap_or_else(failed));
 }

@@ -10,17 +10,19 @@ use serde_json::{Map, Value};
 use crate::{Result, ensure};
 
 const MAX_DEPTH: usize = 128;
-const NON_FINITE: [&str; 3] = ["NaN", "Infinity", "-Infinity"];
+pub const NON_FINITE: [&str; 3] = ["NaN", "Infinity", "-Infinity"];
 const VERBATIM_KEY: &str = "$shardline::verbatim";
-
-/// The text with `NaN` and `Infinity` in quotes, which makes it standard JSON.
-pub fn quote_non_finite(text: &str) -> Result<Cow<'_, str>> {
-    wrap_non_finite(text, "\"", "\"")
-}
 
 /// Standard JSON in which `NaN` and `Infinity` parse to [`verbatim`] values.
 pub fn mark_non_finite(text: &str) -> Result<Cow<'_, str>> {
     wrap_non_finite(text, &format!("{{\"{VERBATIM_KEY}\":\""), "\"}")
+}
+
+/// Undoes [`mark_non_finite`], for any value of the text that it gave.
+pub fn unmark_non_finite(text: &str) -> String {
+    let unmark =
+        |text: String, word: &&str| text.replace(&format!("{{\"{VERBATIM_KEY}\":\"{word}\"}}"), word);
+    NON_FINITE.iter().fold(text.into(), unmark)
 }
 
 fn wrap_non_finite<'a>(text: &'a str, before: &str, after: &str) -> Result<Cow<'a, str>> {

@@ -5,35 +5,20 @@ use std::ops::Range;
 use foldhash::HashMap;
 
 use super::Shuffle;
-use super::random::{Key, Permutation, Purpose};
+use crate::dataset::strands::{RUNS_IN_A_STRAND, STRANDS, strand_count};
+use crate::random::{Key, Permutation, Purpose};
 
-/// The fewest strands. With fewer, training on data sorted by class loses accuracy: see
-/// `docs/guarantees.md`.
-pub const STRANDS: u64 = 1024;
-/// A run covers about this much, which an object store serves efficiently.
-const RUN_BYTES: u64 = 8 << 20;
-/// A strand has at least this many runs, so that its order differs between epochs.
-const RUNS_IN_A_STRAND: u64 = 8;
 /// Up to this many runs are put in order by shuffling a list of them.
 const FEW_RUNS: usize = 32;
 
-pub fn strand_count(lanes: u64) -> u64 {
-    STRANDS.next_multiple_of(lanes)
-}
-
-/// The samples in a run of the longest strand.
-pub fn run_length(samples: u64, mean_size: u64, lanes: u64) -> u64 {
-    (RUN_BYTES / mean_size.max(1)).min(samples.div_ceil(strand_count(lanes)) / RUNS_IN_A_STRAND).max(1)
-}
-
 /// `0..samples` cut into contiguous parts, of which the first few hold one more.
 #[derive(Clone, Copy)]
-struct Cut {
+struct Partition {
     short: u64,
     longer: u64,
 }
 
-impl Cut {
+impl Partition {
     fn new(samples: u64, parts: u64) -> Self {
         Self { short: samples / parts, longer: samples % parts }
     }
@@ -43,9 +28,10 @@ impl Cut {
         start..start + self.short + u64::from(number < self.longer)
     }
 
-    fn part_of(self, sample: u64) -> Range<u64> {
+    /// The number of the part that holds a sample.
+    fn part_of(self, sample: u64) -> u64 {
         let in_longer = sample < self.longer * (self.short + 1);
-        self.part(if in_longer { sample / (self.short + 1) } else { (sample - self.longer) / self.short })
+        if in_longer { sample / (self.short + 1) } else { (sample - self.longer) / self.short }
     }
 }
 
@@ -61,19 +47,14 @@ pub struct Shape {
 }
 
 impl Shape {
-    fn strands(&self) -> Cut {
+    fn strands(&self) -> Partition {
         let shuffled = self.shuffle != Shuffle::Off;
-        Cut::new(self.samples, if shuffled { strand_count(self.lanes) } else { self.lanes })
+        Partition::new(self.samples, if shuffled { strand_count(self.lanes) } else { self.lanes })
     }
 
-    /// The samples to try, in order, in place of a bad one: the rest of its strand from the next
-    /// sample on, then the rest of the dataset.
-    pub fn substitutes(&self, sample: u64) -> impl Iterator<Item = u64> + use<> {
-        let strand = self.strands().part_of(sample);
-        (sample + 1..strand.end)
-            .chain(strand.start..sample)
-            .chain(strand.end..self.samples)
-            .chain(0..strand.start)
+    /// The strands of the lane that a sample is in, in storage order.
+    pub(super) fn lane_of(&self, sample: u64) -> Vec<Range<u64>> {
+        self.share(self.strands().part_of(sample) % self.lanes, self.lanes).collect()
     }
 
     /// The strands whose positions `rank` takes, when `world_size` divides the lanes.
@@ -90,7 +71,7 @@ impl Shape {
 /// which makes walking it cheap and changes no result.
 pub struct EpochOrder {
     shape: Shape,
-    strands: Cut,
+    strands: Partition,
     strands_in_a_lane: u64,
     key: Key,
     strand_key: Key,

@@ -2,17 +2,51 @@
 //! dataset. `docs/guarantees.md` describes it, and golden tests pin it.
 
 mod epoch;
-pub mod random;
 mod schedule;
 mod state;
+mod streamed;
+mod substitutes;
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-pub use epoch::{EpochOrder, Shape, run_length};
+pub use epoch::{EpochOrder, Shape};
 pub use schedule::{Batching, Cursor, MAX_COUNT, Row, Schedule, Steps};
 pub use state::State;
+pub use streamed::StreamSchedule;
+
+use crate::Result;
+
+/// How a position moves. The driver knows an order only by this.
+pub trait Order {
+    fn batching(&self) -> &Batching;
+
+    /// The steps in a whole iteration, if they are known.
+    fn steps(&self) -> Option<u64>;
+
+    /// The first step of an iteration, in a run that began with this order.
+    fn start(&self, iteration: u64) -> Cursor;
+
+    /// The first step of an iteration, in the run that `from` belongs to. Under `steps` that run may have
+    /// had other batch sizes, so later iterations count on from `from`.
+    fn seek(&self, from: Cursor, iteration: u64) -> Cursor;
+
+    /// Another step of the iteration that `from` is in.
+    fn seek_step(&self, from: Cursor, step: u64) -> Cursor;
+
+    /// Whether no step is left of the iteration, as when a larger batch resumes near its end.
+    fn is_spent(&self, at: Cursor) -> bool;
+
+    /// The samples before this place, in all epochs and on all ranks, if that is known.
+    fn samples_before(&self, at: Cursor) -> Option<u128>;
+
+    /// The world size that a saved state is tied to, or 0 if it resumes on any.
+    fn tied_world_size(&self) -> u64;
+
+    /// The place that a [checked](State::check) state stands for.
+    fn resume(&self, state: &State) -> Result<Cursor>;
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]

@@ -2,9 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Shuffle;
-use super::epoch::{EpochOrder, Shape, run_length, strand_count};
-use super::random::{Key, Purpose};
+use super::epoch::{EpochOrder, Shape};
+use super::{Order, Shuffle, State};
+use crate::dataset::strands::{run_length, strand_count};
+use crate::random::{Key, Purpose};
 use crate::{Result, ensure};
 
 /// The most lanes, and so the largest global batch.
@@ -16,7 +17,7 @@ pub const MAX_COUNT: u64 = 1 << 48;
 const OFTEN_DROPPED: u64 = 10;
 
 /// The caller's choices that shape the order.
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug)]
 pub struct Batching {
     pub batch_size: u64,
     pub rank: u64,
@@ -33,16 +34,15 @@ pub struct Batching {
 impl Batching {
     /// One rank that reads everything in storage order.
     pub fn new(batch_size: u64) -> Self {
-        let (global_batch_size, steps, shuffle) = (None, None, Shuffle::Off);
         Self {
             batch_size,
             rank: 0,
             world_size: 1,
-            global_batch_size,
-            shuffle,
+            global_batch_size: None,
+            shuffle: Shuffle::Off,
             seed: 0,
             drop_last: false,
-            steps,
+            steps: None,
             portion: None,
         }
     }
@@ -95,7 +95,7 @@ pub struct Cursor {
 }
 
 /// One row of a batch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Row {
     pub sample: u64,
     pub epoch: u64,
@@ -149,11 +149,6 @@ impl Schedule {
         }
     }
 
-    /// The steps in a whole iteration.
-    pub fn steps(&self) -> u64 {
-        self.batching.steps.unwrap_or_else(|| self.epoch_start(0).end.div_ceil(self.batching.stride()))
-    }
-
     fn lanes(&self) -> u64 {
         if self.batching.shuffle == Shuffle::Off { self.batching.world_size } else { self.batching.global() }
     }
@@ -166,14 +161,14 @@ impl Schedule {
         }
     }
 
-    pub(super) fn epoch_start(&self, epoch: u64) -> Cursor {
+    fn epoch_start(&self, epoch: u64) -> Cursor {
         let (lanes, end) = (self.lanes(), self.end(0, self.lanes()));
         let run = run_length(self.samples, self.mean_size, lanes);
         Cursor { epoch, position: 0, lanes, run, iteration: epoch, step: 0, end }
     }
 
     /// Where an epoch stops that is entered at `position`.
-    pub(super) fn end(&self, position: u64, lanes: u64) -> u64 {
+    fn end(&self, position: u64, lanes: u64) -> u64 {
         let (global, stride) = (self.batching.global(), self.batching.stride());
         if !self.batching.drop_last || self.batching.steps.is_some() {
             return self.samples;
@@ -185,51 +180,8 @@ impl Schedule {
         (self.samples - (self.samples - origin) % global).max(position)
     }
 
-    /// The first step of an iteration, in a run that began with this schedule.
-    pub fn start(&self, iteration: u64) -> Cursor {
-        match self.batching.steps {
-            None => self.epoch_start(iteration),
-            Some(steps) => {
-                let taken = u128::from(iteration) * u128::from(steps) * u128::from(self.batching.stride());
-                Cursor { iteration, ..self.moved(self.epoch_start(0), taken) }
-            }
-        }
-    }
-
-    /// The first step of an iteration, in the run that `from` belongs to. Under `steps` that run
-    /// may have had other batch sizes, so later iterations count on from `from`.
-    pub fn seek(&self, from: Cursor, iteration: u64) -> Cursor {
-        let ahead =
-            iteration.checked_sub(from.iteration).zip(self.batching.steps).and_then(|(loops, steps)| {
-                (u128::from(loops) * u128::from(steps)).checked_sub(from.step.min(steps).into())
-            });
-        match ahead {
-            Some(steps) => {
-                Cursor { iteration, step: 0, ..self.moved(from, steps * u128::from(self.batching.stride())) }
-            }
-            None => self.start(iteration),
-        }
-    }
-
-    /// Another step of the iteration that `from` is in.
-    pub fn seek_step(&self, from: Cursor, step: u64) -> Cursor {
-        let stride = self.batching.stride();
-        if let Some(ahead) = step.checked_sub(from.step) {
-            return match self.batching.steps {
-                Some(_) => Cursor { step, ..self.moved(from, u128::from(ahead) * u128::from(stride)) },
-                None => Cursor { step, position: (from.position + ahead * stride).min(from.end - 1), ..from },
-            };
-        }
-        let back = u128::from(from.step - step) * u128::from(stride);
-        if self.batching.steps.is_none() || back <= u128::from(from.position) {
-            return Cursor { step, position: u128::from(from.position).saturating_sub(back) as u64, ..from };
-        }
-        let reached = self.samples_before(from).saturating_sub(back);
-        Cursor { step, iteration: from.iteration, ..self.moved(self.epoch_start(0), reached) }
-    }
-
-    /// The positions before this one, in all epochs and on all ranks.
-    pub fn samples_before(&self, at: Cursor) -> u128 {
+    /// The positions before this one, in all epochs.
+    fn absolute(&self, at: Cursor) -> u128 {
         u128::from(at.epoch) * u128::from(self.samples) + u128::from(at.position)
     }
 
@@ -240,11 +192,6 @@ impl Schedule {
             (reached / u128::from(self.samples), (reached % u128::from(self.samples)) as u64);
         let base = if epochs == 0 { from } else { self.epoch_start(from.epoch.wrapping_add(epochs as u64)) };
         Cursor { position, iteration: from.iteration, step: from.step, ..base }
-    }
-
-    /// Whether no step is left of the iteration, as when a larger batch resumes near its end.
-    pub fn is_spent(&self, at: Cursor) -> bool {
-        at.position >= at.end || self.batching.steps.is_some_and(|steps| at.step >= steps)
     }
 
     /// The place after the step at `at`. After an iteration's last step, it is the next one's start.
@@ -297,6 +244,92 @@ impl Schedule {
             lanes,
             run,
         }
+    }
+}
+
+impl Order for Schedule {
+    fn batching(&self) -> &Batching {
+        &self.batching
+    }
+
+    fn steps(&self) -> Option<u64> {
+        self.batching.steps.or_else(|| Some(self.epoch_start(0).end.div_ceil(self.batching.stride())))
+    }
+
+    fn start(&self, iteration: u64) -> Cursor {
+        match self.batching.steps {
+            None => self.epoch_start(iteration),
+            Some(steps) => {
+                let taken = u128::from(iteration) * u128::from(steps) * u128::from(self.batching.stride());
+                Cursor { iteration, ..self.moved(self.epoch_start(0), taken) }
+            }
+        }
+    }
+
+    fn seek(&self, from: Cursor, iteration: u64) -> Cursor {
+        let ahead =
+            iteration.checked_sub(from.iteration).zip(self.batching.steps).and_then(|(loops, steps)| {
+                (u128::from(loops) * u128::from(steps)).checked_sub(from.step.min(steps).into())
+            });
+        match ahead {
+            Some(steps) => {
+                Cursor { iteration, step: 0, ..self.moved(from, steps * u128::from(self.batching.stride())) }
+            }
+            None => self.start(iteration),
+        }
+    }
+
+    fn seek_step(&self, from: Cursor, step: u64) -> Cursor {
+        let stride = self.batching.stride();
+        if let Some(ahead) = step.checked_sub(from.step) {
+            return match self.batching.steps {
+                Some(_) => Cursor { step, ..self.moved(from, u128::from(ahead) * u128::from(stride)) },
+                None => Cursor { step, position: (from.position + ahead * stride).min(from.end - 1), ..from },
+            };
+        }
+        let back = u128::from(from.step - step) * u128::from(stride);
+        if self.batching.steps.is_none() || back <= u128::from(from.position) {
+            return Cursor { step, position: u128::from(from.position).saturating_sub(back) as u64, ..from };
+        }
+        let reached = self.absolute(from).saturating_sub(back);
+        Cursor { step, iteration: from.iteration, ..self.moved(self.epoch_start(0), reached) }
+    }
+
+    fn is_spent(&self, at: Cursor) -> bool {
+        at.position >= at.end || self.batching.steps.is_some_and(|steps| at.step >= steps)
+    }
+
+    fn samples_before(&self, at: Cursor) -> Option<u128> {
+        Some(self.absolute(at))
+    }
+
+    fn tied_world_size(&self) -> u64 {
+        0
+    }
+
+    fn resume(&self, state: &State) -> Result<Cursor> {
+        let State { epoch, position, lanes, run, iteration, step, .. } = *state;
+        ensure!(position < self.samples, Usage, "the state's position is past the end of the dataset");
+        let Batching { world_size, steps, shuffle, .. } = self.batching;
+        let (iteration, step) = match steps {
+            Some(_) => (iteration, step),
+            None => (epoch, position.div_ceil(self.batching.stride())),
+        };
+        if let Some(steps) = steps.filter(|&steps| step >= steps) {
+            log::warn!(
+                "the state is at step {step}, so with steps={steps} its iteration is over; the next one goes on from there"
+            );
+        }
+        // An epoch that has not begun is free to take the new batch size.
+        let fresh = self.epoch_start(epoch);
+        let (lanes, run) = if position == 0 { (fresh.lanes, fresh.run) } else { (lanes, run) };
+        if !lanes.is_multiple_of(world_size) && shuffle != Shuffle::Full {
+            log::warn!(
+                "epoch {epoch} began with {lanes} lanes, which {world_size} ranks cannot divide; until it \
+                 ends, ranks share lanes and read more than their own share"
+            );
+        }
+        Ok(Cursor { epoch, position, lanes, run, iteration, step, end: self.end(position, lanes) })
     }
 }
 

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::schedule::{MAX_COUNT, MAX_LANES};
-use super::{Batching, Cursor, Schedule, Shuffle};
+use super::{Batching, Cursor, Order, Shuffle};
 use crate::format::Digest;
 use crate::{Result, ensure, error};
 
@@ -28,9 +28,10 @@ pub struct State {
 }
 
 impl State {
-    pub fn new(dataset: Digest, batching: &Batching, at: Cursor) -> Self {
+    pub fn new(dataset: Digest, order: &dyn Order, at: Cursor) -> Self {
         let Cursor { epoch, position, lanes, run, iteration, step, .. } = at;
-        let Batching { seed, shuffle, .. } = *batching;
+        let Batching { seed, shuffle, .. } = *order.batching();
+        let world_size = order.tied_world_size();
         Self {
             version: VERSION,
             dataset,
@@ -42,7 +43,7 @@ impl State {
             run,
             iteration,
             step,
-            world_size: 0,
+            world_size,
         }
     }
 
@@ -86,33 +87,5 @@ impl State {
             "the state holds numbers that no loader saves; use another checkpoint"
         );
         Ok(())
-    }
-}
-
-impl Schedule {
-    /// The place that a [checked](State::check) state stands for under this schedule.
-    pub fn resume(&self, state: &State) -> Result<Cursor> {
-        let State { epoch, position, lanes, run, iteration, step, .. } = *state;
-        ensure!(position < self.samples, Usage, "the state's position is past the end of the dataset");
-        let Batching { world_size, steps, shuffle, .. } = self.batching;
-        let (iteration, step) = match steps {
-            Some(_) => (iteration, step),
-            None => (epoch, position.div_ceil(self.batching.stride())),
-        };
-        if let Some(steps) = steps.filter(|&steps| step >= steps) {
-            log::warn!(
-                "the state is at step {step}, so with steps={steps} its iteration is over; the next one goes on from there"
-            );
-        }
-        // An epoch that has not begun is free to take the new batch size.
-        let fresh = self.epoch_start(epoch);
-        let (lanes, run) = if position == 0 { (fresh.lanes, fresh.run) } else { (lanes, run) };
-        if !lanes.is_multiple_of(world_size) && shuffle != Shuffle::Full {
-            log::warn!(
-                "epoch {epoch} began with {lanes} lanes, which {world_size} ranks cannot divide; until it \
-                 ends, ranks share lanes and read more than their own share"
-            );
-        }
-        Ok(Cursor { epoch, position, lanes, run, iteration, step, end: self.end(position, lanes) })
     }
 }

@@ -1,14 +1,14 @@
 //! Describes a dataset from its listing and from samples spread over it.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use serde::Serialize;
 
+use crate::codec::fields::image;
+use crate::codec::{Column, Fields};
 use crate::dataset::Data;
-use crate::decode::{Column, Fields, image};
+use crate::driver::{Batch, Driver, Settings};
 use crate::order::{Batching, Shuffle};
-use crate::pipeline::{Batch, Loader, Run, Settings};
 use crate::progress::Progress;
 use crate::{Result, error, text};
 
@@ -50,15 +50,14 @@ pub struct Inspected {
 
 /// Hands `take` batches until it returns false, and says whether the epoch had ended.
 fn read(data: &Data, batching: Batching, mut take: impl FnMut(Batch) -> bool) -> Result<bool> {
-    let loader = Arc::new(Loader::new(data.clone(), Fields::Members, Settings::new(batching))?);
-    let run = Run::start(&loader, loader.course.seek(None, 0)?)?;
-    loop {
-        let batch = run.next()?;
-        let is_last = batch.after.iteration > 0;
-        if !take(batch) || is_last {
-            return Ok(is_last);
+    let driver = Driver::new(data.clone(), Fields::Members, Settings::new(batching))?;
+    let Some(mut iteration) = driver.begin() else { return Ok(true) };
+    while let Some((batch, _)) = iteration.next_batch()? {
+        if !take(batch) {
+            break;
         }
     }
+    Ok(iteration.is_over())
 }
 
 /// Reads up to `most` samples, and fewer if they pass `most_bytes`.
@@ -80,7 +79,7 @@ pub fn inspect(
         }
     }
     read(data, Batching::new(1), |batch| {
-        it.first_keys.extend(batch.keys.iter().map(|key| text::name(key).into_owned()));
+        it.first_keys.extend(batch.decoded.keys.iter().map(|key| text::name(key).into_owned()));
         (it.first_keys.len() as u64) < FIRST_KEYS
     })?;
 
@@ -90,7 +89,7 @@ pub fn inspect(
     let mut sets = BTreeMap::<Vec<String>, (u64, Vec<String>)>::new();
     let ended = read(data, Batching { shuffle: Shuffle::Strands, ..Batching::new(1) }, |batch| {
         let (mut set, tiles) = (Vec::new(), it.tiles.len());
-        for (name, column) in &batch.columns {
+        for (name, column) in &batch.decoded.columns {
             let Column::Ragged(ragged) = column else { continue };
             let (member, extension) = (ragged.slot.bytes(), it.extensions.entry(name.clone()).or_default());
             (extension.samples, extension.bytes) =
@@ -107,7 +106,7 @@ pub fn inspect(
         set.sort_unstable();
         set.dedup();
         let (count, keys) = sets.entry(set).or_default();
-        keys.extend((*count < FIRST_KEYS).then(|| text::name(batch.keys.get(0)).into_owned()));
+        keys.extend((*count < FIRST_KEYS).then(|| text::name(batch.decoded.keys.get(0)).into_owned()));
         (*count, it.examined, bytes) = (*count + 1, it.examined + 1, bytes + batch.bytes);
         progress.advance(batch.bytes);
         it.examined < most && bytes < most_bytes

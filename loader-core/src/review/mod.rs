@@ -1,16 +1,17 @@
-//! Looks through a dataset outside of training: to describe it, check it, or take it apart.
+//! Looks through a dataset outside of training: to describe it, check it, stage it, or take it apart.
 
 pub mod inspect;
 pub mod probe;
+pub mod stage;
 pub mod unpack;
 pub mod verify;
 
 use std::io::Read;
 use std::sync::Arc;
 
+use crate::dataset::stream::{Origin, StreamedShard};
 use crate::format::crc32c;
 use crate::store::Reader;
-use crate::stream::{Origin, StreamedShard};
 use crate::{Error, Result, ensure, ring};
 
 /// Hands `take` each sample of a shard in order, or what is wrong with it. With an index, one bad

@@ -6,11 +6,11 @@ use foldhash::HashMap;
 use serde::Serialize;
 use xxhash_rust::xxh3::xxh3_128;
 
+use crate::dataset::stream::Stream;
 use crate::format::name;
 use crate::format::sample::{Layout, Sample};
 use crate::progress::Progress;
 use crate::store::Location;
-use crate::stream::Stream;
 use crate::{Error, Kind, Result, ensure, interrupt, text};
 
 #[derive(Default, Serialize)]

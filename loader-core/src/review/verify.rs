@@ -2,11 +2,11 @@
 
 use serde::Serialize;
 
-use crate::decode::image;
+use crate::codec::fields::image;
+use crate::dataset::stream::{Stream, StreamedShard};
 use crate::format::name;
 use crate::format::sample::Layout;
 use crate::progress::Progress;
-use crate::stream::{Stream, StreamedShard};
 use crate::{Kind, Result, interrupt, parallel, text};
 
 #[derive(Default, Serialize)]

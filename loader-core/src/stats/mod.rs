@@ -100,6 +100,8 @@ pub struct Meter {
     pub cache: Traffic,
     /// The bytes of spans that are in memory or on their way.
     pub span_bytes: AtomicU64,
+    /// The bytes of pinned memory that the caller has made for this loader, and not yet freed.
+    pub pinned_bytes: AtomicU64,
 }
 
 /// The trainer's side: how long it waited for each batch, and worked between them.
@@ -113,7 +115,7 @@ pub struct Waits {
 }
 
 /// One batch, as the trainer met it.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Delivery {
     /// The time since the batch before it was handed over.
     pub worked: Duration,
@@ -170,7 +172,8 @@ impl Waits {
             remote,
             file,
             cache,
-            memory_bytes: meter.span_bytes.load(Relaxed),
+            memory_bytes: meter.span_bytes.load(Relaxed) + meter.pinned_bytes.load(Relaxed),
+            pinned_bytes: meter.pinned_bytes.load(Relaxed),
             bottleneck: Bottleneck::of(steady_wait_share, total.causes.plus(first.causes, -1.0)),
             ..Report::default()
         }

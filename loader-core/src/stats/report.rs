@@ -85,6 +85,8 @@ pub struct Report {
     /// What Ray actors sent to the trainer.
     pub network_bytes: u64,
     pub memory_bytes: u64,
+    /// The part of `memory_bytes` that is pinned.
+    pub pinned_bytes: u64,
     pub memory_limit_bytes: u64,
     /// 0 for somebody else's loader.
     pub threads: usize,
@@ -114,7 +116,7 @@ impl Report {
             file,
             cache,
             cache_hit_rate: cache.bytes as f64 / (cache.bytes + remote.bytes + file.bytes).max(1) as f64,
-            memory_bytes: loaders.iter().map(|it| it.memory_bytes).sum(),
+            memory_bytes: self.pinned_bytes + loaders.iter().map(|it| it.memory_bytes).sum::<u64>(),
             memory_limit_bytes: loaders.iter().map(|it| it.memory_limit_bytes).sum(),
             ..self
         }
@@ -199,6 +201,9 @@ impl fmt::Display for Report {
             row("cache hits", format_args!("{:.1}% of bytes", 100.0 * self.cache_hit_rate))?;
         }
         row("memory", format_args!("{} of {}", size(self.memory_bytes), size(self.memory_limit_bytes)))?;
+        if self.pinned_bytes > 0 {
+            row("pinned", format_args!("{}", size(self.pinned_bytes)))?;
+        }
         f.write_str(&self.advice)
     }
 }

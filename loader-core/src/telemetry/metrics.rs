@@ -13,9 +13,8 @@ use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
 
-use crate::pipeline::Loader;
+use crate::driver::Driver;
 use crate::stats::{Percentiles, Report, TrafficReport};
-use crate::sync::Mutex;
 use crate::{Error, Result, interrupt, process};
 
 /// A client that says nothing holds up the next for no longer than this.
@@ -96,23 +95,22 @@ impl Collector for Figures {
 /// It serves until it is dropped.
 pub struct MetricsServer {
     pub address: SocketAddr,
-    loader: Arc<Mutex<Weak<Loader>>>,
     stop: Arc<AtomicBool>,
     thread: Option<JoinHandle<()>>,
     pid: u32,
 }
 
-fn answer(stream: &TcpStream, loader: &Mutex<Weak<Loader>>) -> std::io::Result<()> {
+fn answer(stream: &TcpStream, driver: &Weak<Driver>) -> std::io::Result<()> {
     stream.set_nonblocking(false)?;
     stream.set_read_timeout(Some(PATIENCE))?;
     stream.set_write_timeout(Some(PATIENCE))?;
     // Every request gets the same answer, once its head has been read.
     BufReader::new(stream.take(16 << 10)).lines().map_while(Result::ok).find(String::is_empty);
-    let Some(loader) = loader.lock().upgrade() else { return Ok(()) };
-    let rank = [("rank".into(), loader.batching().rank.to_string().into())];
+    let Some(driver) = driver.upgrade() else { return Ok(()) };
+    let rank = [("rank".into(), driver.pipeline().batching().rank.to_string().into())];
     let (mut registry, mut body) =
         (Registry::with_prefix_and_labels("shardline", rank.into_iter()), String::new());
-    registry.register_collector(Box::new(Figures(loader.report())));
+    registry.register_collector(Box::new(Figures(driver.report())));
     text::encode(&mut body, &registry).map_err(std::io::Error::other)?;
     let kind = "application/openmetrics-text; version=1.0.0; charset=utf-8";
     let reply = format!(
@@ -123,13 +121,13 @@ fn answer(stream: &TcpStream, loader: &Mutex<Weak<Loader>>) -> std::io::Result<(
 }
 
 impl MetricsServer {
-    pub fn start(loader: &Arc<Loader>, host: &str, port: u16) -> Result<Self> {
+    pub fn start(driver: &Arc<Driver>, host: &str, port: u16) -> Result<Self> {
         let failed = |cause| Error::io("serve metrics on", format_args!("{host}:{port}"), cause);
         let listener = TcpListener::bind((host, port)).map_err(failed)?;
         let address = listener.set_nonblocking(true).and_then(|()| listener.local_addr()).map_err(failed)?;
         let stop = Arc::new(AtomicBool::new(false));
-        let loader = Arc::new(Mutex::new(Arc::downgrade(loader)));
-        let (stopped, served) = (stop.clone(), loader.clone());
+        let stopped = stop.clone();
+        let served = Arc::downgrade(driver);
         let thread = process::spawn("metrics", move || {
             while !stopped.load(Relaxed) {
                 match listener.accept() {
@@ -138,15 +136,7 @@ impl MetricsServer {
                 }
             }
         })?;
-        Ok(Self { address, loader, stop, thread: Some(thread), pid: std::process::id() })
-    }
-
-    /// Serves another loader's figures at the same address.
-    pub fn follow(&self, loader: &Arc<Loader>) {
-        // A forked child does not serve, and the lock may be held by a thread that it lacks.
-        if self.pid == std::process::id() {
-            *self.loader.lock() = Arc::downgrade(loader);
-        }
+        Ok(Self { address, stop, thread: Some(thread), pid: std::process::id() })
     }
 }
 

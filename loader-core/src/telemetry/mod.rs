@@ -5,4 +5,3 @@ mod trace;
 
 pub use metrics::MetricsServer;
 pub use trace::Trace;
-pub(crate) use trace::span;

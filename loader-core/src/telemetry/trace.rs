@@ -2,24 +2,14 @@
 
 use std::path::Path;
 use std::sync::LazyLock;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use tracing_chrome::{ChromeLayer, ChromeLayerBuilder, FlushGuard, TraceStyle};
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::{Registry, reload};
 
-use crate::{Error, Result, ensure, error};
+use crate::{Error, Result, ensure, error, trace};
 
-/// An interval that lasts until it is dropped. With no trace on, it costs one load.
-macro_rules! span {
-    ($($name_and_fields:tt)+) => {
-        $crate::telemetry::Trace::is_on().then(|| tracing::info_span!(target: "shardline", parent: None, $($name_and_fields)+))
-    };
-}
-pub(crate) use span;
-
-static IS_ON: AtomicBool = AtomicBool::new(false);
 static SWITCH: LazyLock<reload::Handle<Option<ChromeLayer<Registry>>, Registry>> = LazyLock::new(|| {
     let (layer, switch) = reload::Layer::new(None);
     // Other crates' spans may quote URLs and keys.
@@ -36,7 +26,7 @@ pub struct Trace {
 
 impl Trace {
     pub fn start(path: &Path) -> Result<Self> {
-        ensure!(!Self::is_on(), Usage, "a trace is already being written");
+        ensure!(!trace::is_on(), Usage, "a trace is already being written");
         let file = std::fs::File::create(path).map_err(|cause| Error::io("write", path.display(), cause))?;
         // Reads overlap on one thread, so each span gets a track of its own.
         let (layer, writer) = ChromeLayerBuilder::new()
@@ -46,18 +36,14 @@ impl Trace {
             .include_locations(false)
             .build();
         SWITCH.reload(Some(layer)).map_err(|cause| error!(Internal, "cannot start a trace ({cause})"))?;
-        IS_ON.store(true, Relaxed);
+        trace::switch(true);
         Ok(Self { writer: Some(writer), pid: std::process::id() })
-    }
-
-    pub fn is_on() -> bool {
-        IS_ON.load(Relaxed)
     }
 }
 
 impl Drop for Trace {
     fn drop(&mut self) {
-        IS_ON.store(false, Relaxed);
+        trace::switch(false);
         if self.pid == std::process::id() {
             let _ = SWITCH.reload(None);
         } else {

@@ -22,7 +22,7 @@ use crate::{Error, Result, ensure, error, parallel, text};
 const STAGED: &str = ".shardline-new-";
 
 #[derive(Clone, Copy)]
-pub struct Manner {
+pub struct WriteMode {
     pub overwrite: bool,
     pub sync: bool,
     /// Whether other processes are writing other shards of the same plan.
@@ -33,7 +33,7 @@ pub struct Manner {
 
 pub struct Destination {
     folder: Location,
-    manner: Manner,
+    mode: WriteMode,
     plan: Digest,
     /// Whether there is an old dataset to keep whole.
     replacing: bool,
@@ -105,31 +105,31 @@ impl Destination {
         holds_dataset(folder, &names(folder)?, overwrite).map(drop)
     }
 
-    pub fn begin(folder: &Location, plan: Digest, manner: Manner) -> Result<Self> {
-        let _lock = lock(folder, manner.shared)?;
+    pub fn begin(folder: &Location, plan: Digest, mode: WriteMode) -> Result<Self> {
+        let _lock = lock(folder, mode.shared)?;
         let found = names(folder)?;
-        let replacing = holds_dataset(folder, &found, manner.overwrite)?;
-        let mut this = Self { folder: folder.clone(), manner, plan, replacing, found, _lock };
-        if !manner.shared {
+        let replacing = holds_dataset(folder, &found, mode.overwrite)?;
+        let mut this = Self { folder: folder.clone(), mode, plan, replacing, found, _lock };
+        if !mode.shared {
             this.remove(|name| name.starts_with(local::TEMPORARY))?;
         }
         let marker = folder.join(UNFINISHED).read_if_present(4096)?;
         if !replacing && marker.as_deref() != Some(this.marker().as_bytes()) {
             ensure!(
-                !(manner.shared || manner.finishing) || marker.is_none(),
+                !(mode.shared || mode.finishing) || marker.is_none(),
                 Exists,
                 "{folder} holds parts made from other files or options; give every part and --finish the same ones, or empty it and start again"
             );
             ensure!(
-                !manner.finishing,
+                !mode.finishing,
                 Data,
                 "{folder} holds no parts; run the parts first, with the same options"
             );
-            if !manner.shared {
+            if !mode.shared {
                 this.remove(is_shard_name)?;
             }
             this.found.retain(|name| !is_shard_name(name));
-            folder.join(UNFINISHED).put(this.marker().as_bytes(), manner.sync)?;
+            folder.join(UNFINISHED).put(this.marker().as_bytes(), mode.sync)?;
         }
         Ok(this)
     }
@@ -164,7 +164,7 @@ impl Destination {
     }
 
     pub fn create(&self, number: usize) -> Result<ShardFile> {
-        ShardFile::create(self.location(number), self.manner.sync)
+        ShardFile::create(self.location(number), self.mode.sync)
     }
 
     pub fn location(&self, number: usize) -> Location {
@@ -172,7 +172,7 @@ impl Destination {
     }
 
     pub fn publish(mut self, shards: &[Summary], classes: Option<Vec<String>>) -> Result<Manifest> {
-        let (folder, sync) = (self.folder.clone(), self.manner.sync);
+        let (folder, sync) = (self.folder.clone(), self.mode.sync);
         let switch = |name: &dyn Fn(usize) -> String| {
             let listings =
                 shards.iter().enumerate().map(|(number, &shard)| Listing::new(name(number), shard));

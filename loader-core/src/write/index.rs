@@ -1,17 +1,15 @@
 //! Indexes and a manifest for tars that exist. The tars themselves are only read.
 
-use std::io::{self, BufRead, Read};
-
 use foldhash::{HashMap, HashSet};
 use serde::Serialize;
 
+use crate::dataset::indexing::scan;
 use crate::dataset::source::{self, Item};
-use crate::format::compression::Compression;
-use crate::format::index::{self, Index, SUFFIX, Summary};
+use crate::format::index::{SUFFIX, Summary};
 use crate::format::manifest::{self, Listing, Manifest};
 use crate::progress::Progress;
-use crate::store::{Location, Locator, Reader, net};
-use crate::{Error, Result, ensure, error, parallel};
+use crate::store::{Location, Locator, net};
+use crate::{Result, ensure, error, parallel};
 
 #[derive(Default)]
 pub struct Options {
@@ -32,43 +30,6 @@ pub struct Indexed {
     pub kept_shards: u64,
     /// Members of no sample, in the shards that were read.
     pub stray_members: u64,
-}
-
-/// Reports what passes through it, a buffer at a time.
-struct Watched<'a>(Reader, &'a dyn Progress, u64);
-
-impl Read for Watched<'_> {
-    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
-        self.0.read(out)
-    }
-}
-
-impl BufRead for Watched<'_> {
-    fn fill_buf(&mut self) -> io::Result<&[u8]> {
-        self.0.fill_buf()
-    }
-
-    fn consume(&mut self, count: usize) {
-        self.0.consume(count);
-        self.2 += count as u64;
-        if self.2 >= 1 << 20 {
-            self.1.advance(std::mem::take(&mut self.2));
-        }
-    }
-}
-
-/// Reads a whole tar, and gives its index and the count of its stray members.
-pub fn scan(tar: &Location, progress: &dyn Progress) -> Result<(Index, u64)> {
-    let mut reader = Watched(Reader::open(tar)?, progress, 0);
-    let start = reader.fill_buf().map_err(|cause| Error::io("read", tar, cause))?;
-    ensure!(
-        Compression::of(start).is_none(),
-        Data,
-        "{tar} is compressed, so it cannot be indexed; stream it as it is, or make plain shards of it with `shardtool pack`"
-    );
-    let built = index::build(&mut reader).map_err(|error| error.at(tar));
-    progress.advance(reader.2);
-    built
 }
 
 /// The summary of an index that is there and sound.

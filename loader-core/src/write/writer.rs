@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::destination::{Destination, Manner};
+use super::destination::{Destination, WriteMode};
 use super::shard::{Block, ShardFile};
 use crate::format::index::Summary;
 use crate::format::{Digest, name, tar};
@@ -35,7 +35,7 @@ impl Writer {
         let destination = Destination::begin(
             folder,
             Digest(fastrand::u128(..)),
-            Manner { overwrite, sync: true, shared: false, finishing: false },
+            WriteMode { overwrite, sync: true, shared: false, finishing: false },
         )
         .map_err(|error| {
             Error::new(error.kind(), error.to_string().replace("--overwrite", "overwrite=True"))

@@ -15,11 +15,9 @@ T = TypeVar("T")
 class Stats:
     """A loader's figures so far. It prints as a table, and each key of `to_dict()` is an attribute."""
 
-    def __init__(
-        self, recorder: _native.Recorder, actors: Iterable[str] = (), network_bytes: int = 0
-    ) -> None:
-        report, self._table = recorder.report(list(actors), network_bytes)
-        self._figures = dict(_flatten("", json.loads(report)))
+    def __init__(self, report: _native.Report) -> None:
+        self._table = str(report)
+        self._figures = dict(_flatten("", json.loads(report.to_json())))
         self.bottleneck: str = self._figures.pop("bottleneck")
         """One of none, storage, decode, python, device and network; from `measure`, none or loader."""
         self.advice: str = self._figures.pop("advice")
@@ -59,7 +57,7 @@ class Measured(Generic[T]):
         handed = start = perf_counter()
         for batch in self._iterable:
             now = perf_counter()
-            self._recorder.record(start - handed, now - start, (0, 0, 0, 0, 0), 0, 0, 0)
+            self._recorder.record(start - handed, now - start)
             handed = now
             yield batch
             start = perf_counter()
@@ -78,7 +76,7 @@ class Measured(Generic[T]):
 
     def stats(self) -> Stats:
         """The wait figures of `Loader.stats()`."""
-        return Stats(self._recorder)
+        return Stats(self._recorder.report())
 
 
 def measure(iterable: Iterable[T]) -> Measured[T]:

@@ -15,7 +15,7 @@ import numpy as np
 from . import _checks as checks
 from . import _native
 from ._dataset import Path
-from ._stages import log
+from ._stages.stage import log
 
 _BARE = ("bin", "raw", "tokens", "tok")
 _IMAGE_FORMATS = {"jpg": "JPEG", "jpeg": "JPEG", "png": "PNG", "webp": "WEBP", "tif": "TIFF", "tiff": "TIFF"}

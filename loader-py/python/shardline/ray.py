@@ -3,7 +3,7 @@
 Paths must mean the same on every node: a bucket, or a shared file system.
 """
 
-from ._cluster_commands import index, pack, verify
-from ._cluster_loader import Loader
+from ._ray.commands import index, pack, verify
+from ._ray.loader import Loader
 
 __all__ = ["Loader", "index", "pack", "verify"]

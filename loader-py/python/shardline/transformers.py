@@ -1,5 +1,5 @@
 """transformers' Trainer, for Loaders. It needs `pip install shardline[transformers]`."""
 
-from ._trainer import Trainer
+from ._transformers.trainer import Trainer
 
 __all__ = ["Trainer"]

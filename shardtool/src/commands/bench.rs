@@ -3,10 +3,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use loader_core::cache::Settings as CacheSettings;
+use loader_core::codec::fields::image::Image;
+use loader_core::codec::{Field, Fields};
 use loader_core::dataset::Data;
-use loader_core::decode::{Field, Fields};
+use loader_core::driver::{Driver, Settings};
 use loader_core::order::{Batching, Shuffle};
-use loader_core::pipeline::{Loader, Settings};
 use loader_core::telemetry::{MetricsServer, Trace};
 use loader_core::{Error, Kind, Result, ensure, error};
 
@@ -93,7 +94,7 @@ impl Bench {
                 directory: seat.cache.clone().unwrap_or_default(),
                 ..settings
             });
-            return simulation::follow(&self.loader(
+            return simulation::follow(&self.driver(
                 self.source.open(cache, None)?,
                 seat.rank,
                 seat.ranks,
@@ -135,9 +136,9 @@ impl Bench {
         })
     }
 
-    fn loader(&self, data: Data, rank: usize, ranks: usize) -> Result<Arc<Loader>> {
-        let fields =
-            self.image.map_or(Fields::Members, |side| Fields::Named(vec![Field::training_image(side)]));
+    fn driver(&self, data: Data, rank: usize, ranks: usize) -> Result<Arc<Driver>> {
+        let image = |side| Fields::Named(vec![Field::new("image", &[], Image::for_training(side))]);
+        let fields = self.image.map_or(Fields::Members, image);
         let batch_size = self.batch_size.or(self.workload.map(|it| it.shape().batch_size)).unwrap_or(64);
         // A sweep's epochs get ever shorter, and a stream on several ranks has none.
         let is_endless = self.sweep || (ranks > 1 && matches!(data, Data::Streamed(_)));
@@ -150,11 +151,11 @@ impl Bench {
             ..Batching::new(batch_size)
         };
         let threads = self.threads.unwrap_or((loader_core::process::default_threads() / ranks).max(1));
-        Ok(Arc::new(Loader::new(
+        Driver::new(
             data,
             fields,
             Settings { threads: Some(threads), memory: self.memory, ..Settings::new(batching) },
-        )?))
+        )
     }
 
     fn simulate(&self, ranks: usize, pace: Pace, terminal: &Terminal) -> Result<Outcome> {
@@ -174,15 +175,15 @@ impl Bench {
                 }
                 _ => error,
             })?;
-        let loader = self.loader(data.clone(), 0, ranks)?;
+        let driver = self.driver(data.clone(), 0, ranks)?;
         let _metrics =
-            self.metrics_port.map(|port| MetricsServer::start(&loader, "127.0.0.1", port)).transpose()?;
+            self.metrics_port.map(|port| MetricsServer::start(&driver, "127.0.0.1", port)).transpose()?;
         let disturbance = Disturbance::start(&data, self.cold, self.checkpoint)?;
         let seat =
             |rank| simulation::Seat { rank, ranks, cache: cache.as_ref().map(|it| it.directory.clone()) };
         let others =
             (1..ranks).map(|rank| Rank::spawn(&terminal.invocation, &seat(rank))).collect::<Result<_>>()?;
-        let mut outcome = simulation::lead(&loader, others, pace, terminal)?;
+        let mut outcome = simulation::lead(&driver, others, pace, terminal)?;
         outcome.describe(&self.source.names, &data, self.steps.is_none() && !self.sweep);
         outcome.checkpoints = disturbance.stop()?;
         Ok(outcome)

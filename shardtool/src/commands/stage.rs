@@ -1,5 +1,6 @@
-use loader_core::dataset::{Data, stage};
+use loader_core::dataset::Data;
 use loader_core::order::{Batching, Shuffle};
+use loader_core::review::stage;
 use loader_core::text::{count, size};
 use loader_core::{Result, ensure, error};
 

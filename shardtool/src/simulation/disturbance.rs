@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 
 use crossbeam::channel::{Receiver, unbounded};
 use loader_core::dataset::Data;
+use loader_core::dataset::stream::Origin;
 use loader_core::review::probe::{Scratch, write_noise};
 use loader_core::store::{Location, local};
-use loader_core::stream::Origin;
 use loader_core::{Kind, Result, ensure, error, interrupt, process};
 
 const BETWEEN_CHECKPOINTS: Duration = Duration::from_secs(2);

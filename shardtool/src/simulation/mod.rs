@@ -9,7 +9,7 @@ mod workload;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use loader_core::pipeline::Loader;
+use loader_core::driver::Driver;
 use loader_core::progress::Progress;
 use loader_core::{Result, interrupt};
 
@@ -30,21 +30,23 @@ pub struct Pace {
 
 /// Runs rank 0 here. A step begins when every rank has its batch, so it waits as long as the slowest.
 pub fn lead(
-    loader: &Arc<Loader>,
+    driver: &Arc<Driver>,
     mut others: Vec<Rank>,
     pace: Pace,
     progress: &dyn Progress,
 ) -> Result<Outcome> {
     others.iter_mut().try_for_each(Rank::ready)?;
     progress.begin(&format!("stepping on {}", loader_core::text::count(others.len() as u64 + 1, "rank")), 0);
-    let (run, start, mut steps) = (ranks::start(loader)?, Instant::now(), Vec::<Step>::new());
+    let mut iteration = ranks::begin(driver);
+    let start = Instant::now();
+    let mut steps = Vec::new();
     loop {
         others.iter_mut().try_for_each(Rank::ask)?;
-        let mut step = ranks::take(&run)?;
+        let mut step = ranks::take(&mut iteration)?;
         for other in &mut others {
             step = step.with(other.answer()?);
         }
-        progress.advance(step.bytes);
+        progress.advance(step.delivery.bytes);
         step.at_s = start.elapsed().as_secs_f64();
         steps.push(step);
         if step.is_last || pace.longest.is_some_and(|longest| start.elapsed() > longest) {
@@ -55,9 +57,10 @@ pub fn lead(
             interrupt::sleep(pace.step)?;
         }
     }
-    drop(run);
+    drop(iteration);
+    driver.rest();
     let reports = others.into_iter().map(Rank::finish).collect::<Result<Vec<_>>>()?;
-    Ok(Outcome::new(steps, pace, loader, reports))
+    Ok(Outcome::new(steps, pace, driver, reports))
 }
 
 /// Doubles the ranks until they fall short of the target, and then bisects.

@@ -1,12 +1,10 @@
 //! What a simulated job came to. As in MLPerf Storage, the wait for the first batch is left out.
 
-use std::time::Duration;
-
 use loader_core::dataset::Data;
-use loader_core::pipeline::Loader;
-use loader_core::stats::{Bottleneck, Causes, Percentiles, Report, Times, TrafficReport};
+use loader_core::dataset::stream::Origin;
+use loader_core::driver::Driver;
+use loader_core::stats::{Bottleneck, Causes, Delivery, Meter, Percentiles, Report, TrafficReport, Waits};
 use loader_core::store::redact;
-use loader_core::stream::Origin;
 use loader_core::text::{count, size};
 use serde::{Deserialize, Serialize};
 
@@ -16,18 +14,22 @@ use super::Pace;
 pub struct Step {
     /// When the batches were all there.
     pub at_s: f64,
-    pub wait_s: f64,
-    pub storage_s: f64,
-    pub samples: u64,
-    pub bytes: u64,
+    pub delivery: Delivery,
     pub is_last: bool,
 }
 
 impl Step {
+    pub fn wait_ms(&self) -> f64 {
+        self.delivery.waited.as_secs_f64() * 1e3
+    }
+
     /// The same step with another rank's batch.
     pub fn with(self, other: Self) -> Self {
-        let slower = if other.wait_s > self.wait_s { other } else { self };
-        Self { samples: self.samples + other.samples, bytes: self.bytes + other.bytes, ..slower }
+        let (ours, theirs) = (self.delivery, other.delivery);
+        let slower = if theirs.waited > ours.waited { theirs } else { ours };
+        let delivery =
+            Delivery { samples: ours.samples + theirs.samples, bytes: ours.bytes + theirs.bytes, ..slower };
+        Self { delivery, ..self }
     }
 }
 
@@ -79,46 +81,38 @@ pub struct Outcome {
 }
 
 impl Outcome {
-    pub fn new(timeline: Vec<Step>, pace: Pace, loader: &Loader, mut reports: Vec<Report>) -> Self {
-        reports.push(loader.report());
-        let (first, steady) = (timeline[0], &timeline[usize::from(timeline.len() > 1)..]);
-        let total = |of: fn(&Step) -> f64| steady.iter().map(of).sum::<f64>();
-        let wait_s = total(|it| it.wait_s);
-        let wall_s = (timeline[timeline.len() - 1].at_s - first.at_s).max(wait_s).max(1e-9);
+    pub fn new(timeline: Vec<Step>, pace: Pace, driver: &Driver, mut reports: Vec<Report>) -> Self {
+        reports.push(driver.report());
+        let (first, last) = (timeline[0], timeline[timeline.len() - 1]);
+        let mut waits = Waits::default();
+        timeline[usize::from(timeline.len() > 1)..].iter().for_each(|step| waits.record(step.delivery));
+        let steady = waits.report(&Meter::default());
+
+        let wall_s = (last.at_s - first.at_s).max(steady.wait_s).max(f64::MIN_POSITIVE);
         // A sleep overshoots, which is no fault of the loader's and gives it that much more time.
-        let compute_s = if pace.step.is_zero() { 0.0 } else { wall_s - wait_s };
+        let compute_s = if pace.step.is_zero() { 0.0 } else { wall_s - steady.wait_s };
         let utilization = compute_s / wall_s;
-        let wait_on_s = Causes {
-            storage: total(|it| it.storage_s),
-            decode: wait_s - total(|it| it.storage_s),
-            ..Causes::default()
-        };
-        let mut times = Times::default();
-        steady.iter().for_each(|step| times.record(Duration::from_secs_f64(step.wait_s)));
-        let bottleneck = Bottleneck::of(1.0 - utilization, wait_on_s);
-        let all = Report { batches: timeline.len() as u64, bottleneck, ..loader.report() }
-            .served_by(&reports)
-            .advise();
-        let Report { remote, file, cache, advice, .. } = all;
+        let bottleneck = Bottleneck::of(1.0 - utilization, steady.wait_on_s);
+        let all_ranks = Report { bottleneck, ..driver.report() }.served_by(&reports).advise();
         Self {
             ranks: reports.len(),
-            batch_size: loader.batching().batch_size,
+            batch_size: driver.pipeline().batching().batch_size,
             step_ms: pace.step.as_secs_f64() * 1e3,
             steps: timeline.len(),
-            samples: timeline.iter().map(|step| step.samples).sum(),
-            samples_per_s: total(|it| it.samples as f64) / wall_s,
-            bytes_per_s: total(|it| it.bytes as f64) / wall_s,
+            samples: timeline.iter().map(|step| step.delivery.samples).sum(),
+            samples_per_s: steady.samples as f64 / wall_s,
+            bytes_per_s: steady.bytes as f64 / wall_s,
             utilization,
             target: pace.target,
-            wait_ms: times.milliseconds(),
-            first_batch_s: first.wait_s,
+            wait_ms: steady.wait_ms,
+            first_batch_s: first.delivery.waited.as_secs_f64(),
             compute_s,
-            wait_on_s,
+            wait_on_s: steady.wait_on_s,
             bottleneck,
-            advice,
-            remote,
-            file,
-            cache,
+            advice: all_ranks.advice,
+            remote: all_ranks.remote,
+            file: all_ranks.file,
+            cache: all_ranks.cache,
             timeline,
             ..Self::default()
         }

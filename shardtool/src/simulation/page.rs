@@ -48,13 +48,16 @@ fn chart(name: &str, bars: &[Bar], top: impl Fn(f64) -> String) -> String {
 fn over_time(steps: &[Step]) -> String {
     let groups: Vec<_> = steps.chunks(steps.len().div_ceil(MOST_BARS)).collect();
     let bar = |(at, group): (usize, &&[Step])| {
-        let worst =
-            group.iter().fold(group[0], |worst, step| if step.wait_s > worst.wait_s { *step } else { worst });
+        let worst = group.iter().max_by_key(|step| step.delivery.waited).expect("a chunk is never empty");
         let is_marked = at % groups.len().div_ceil(8) == 0 && at * 20 < groups.len() * 19;
         Bar {
-            value: worst.wait_s * 1e3,
-            class: if 2.0 * worst.storage_s > worst.wait_s { "storage" } else { "decode" },
-            tip: format!("{:.3} ms at {:.2} s", worst.wait_s * 1e3, worst.at_s),
+            value: worst.wait_ms(),
+            class: if worst.delivery.causes.storage > worst.delivery.causes.decode {
+                "storage"
+            } else {
+                "decode"
+            },
+            tip: format!("{:.3} ms at {:.2} s", worst.wait_ms(), worst.at_s),
             label: if is_marked { format!("{:.2} s", group[0].at_s) } else { String::new() },
         }
     };
@@ -66,7 +69,7 @@ fn over_time(steps: &[Step]) -> String {
 fn distribution(steps: &[Step]) -> String {
     let bar = |(at, &end): (usize, &f64)| {
         let count =
-            steps.iter().filter(|step| BINS.partition_point(|&end| end < step.wait_s * 1e3) == at).count();
+            steps.iter().filter(|step| BINS.partition_point(|&end| end < step.wait_ms()) == at).count();
         let label = if end.is_finite() { format!("≤ {end}") } else { "more".into() };
         Bar { value: count as f64, class: "plain", tip: format!("{count} steps"), label }
     };

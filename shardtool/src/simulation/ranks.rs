@@ -5,11 +5,10 @@ use std::io::{BufRead, BufReader, Write};
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
-use std::time::Instant;
 
 use crossbeam::channel::{Receiver, unbounded};
-use loader_core::pipeline::{Loader, Run};
-use loader_core::stats::Report;
+use loader_core::driver::{Driver, Iteration};
+use loader_core::stats::{Delivery, Report};
 use loader_core::{Error, Result, error, interrupt, process};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -32,32 +31,28 @@ impl Seat {
     }
 }
 
-pub fn start(loader: &Arc<Loader>) -> Result<Run> {
-    Run::start(loader, loader.course.seek(None, 0)?)
+pub fn begin(driver: &Arc<Driver>) -> Iteration {
+    driver.begin().expect("a new driver stands at the start of an epoch")
 }
 
-pub fn take(run: &Run) -> Result<Step> {
-    let start = Instant::now();
-    let (batch, wait_s) = (run.next()?, start.elapsed().as_secs_f64());
-    let (storage_s, samples) = (
-        batch.storage_wait.as_secs_f64().min(wait_s),
-        batch.rows.iter().filter(|row| !row.pad).count() as u64,
-    );
-    Ok(Step { at_s: 0.0, wait_s, storage_s, samples, bytes: batch.bytes, is_last: batch.after.iteration > 0 })
+pub fn take(iteration: &mut Iteration) -> Result<Step> {
+    let (batch, delivery) = iteration.next_batch()?.expect("all ranks stop at the last step");
+    let samples = batch.rows.iter().filter(|row| !row.pad).count() as u64;
+    Ok(Step { at_s: 0.0, delivery: Delivery { samples, ..delivery }, is_last: iteration.is_over() })
 }
 
 /// Serves the leading process until it hangs up.
-pub fn follow(loader: &Arc<Loader>) -> Result<()> {
+pub fn follow(driver: &Arc<Driver>) -> Result<()> {
     let say =
         |value: serde_json::Value| writeln!(std::io::stdout(), "{value}").map_err(|_| Error::interrupted());
     say(true.into())?;
-    let mut run = None;
+    let mut iteration = begin(driver);
     for _ in std::io::stdin().lines().map_while(Result::ok) {
-        let started = run.take().map_or_else(|| start(loader), Ok)?;
-        say(serde_json::json!(take(run.insert(started))?))?;
+        say(serde_json::json!(take(&mut iteration)?))?;
     }
-    drop(run);
-    say(serde_json::json!(loader.report()))
+    drop(iteration);
+    driver.rest();
+    say(serde_json::json!(driver.report()))
 }
 
 pub struct Rank {

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::input::{File, Input, Origin};
-use super::plan::{Plan, Sample};
+use super::plan::{Plan, PlannedSample};
 use super::{Options, Packed};
 use crate::format::index::Summary;
 use crate::format::{Crc, tar};
@@ -24,7 +24,7 @@ const LARGE: u64 = 16 << 20;
 const REMOTE_THREADS: usize = 48;
 const REMOTE_BLOCK_SAMPLES: usize = 8;
 
-struct Job {
+struct CopyJob {
     shard: usize,
     samples: Range<usize>,
 }
@@ -45,7 +45,7 @@ pub fn write(
     };
     // Fresh memory for each block would cost more in page faults than filling it does.
     let spare = Mutex::new(Vec::<Vec<u8>>::new());
-    let read = |job: Job| {
+    let read = |job: CopyJob| {
         let (samples, mut block, mut faults) =
             (&plan.samples[job.samples.clone()], Block::default(), Vec::new());
         if samples[0].length <= LARGE {
@@ -107,7 +107,7 @@ fn is_about_a_file(error: &Error, input: &Input) -> bool {
 }
 
 /// Blocks of at most `most` samples. A sample that is larger than a block is a job of its own.
-fn jobs(plan: &Plan, shard: usize, most: usize) -> impl Iterator<Item = Job> {
+fn jobs(plan: &Plan, shard: usize, most: usize) -> impl Iterator<Item = CopyJob> {
     let mut left = plan.shards[shard].samples.clone();
     std::iter::from_fn(move || {
         let start = left.next()?;
@@ -116,7 +116,7 @@ fn jobs(plan: &Plan, shard: usize, most: usize) -> impl Iterator<Item = Job> {
         {
             size += plan.samples[left.next()?].length;
         }
-        Some(Job { shard, samples: start..left.start })
+        Some(CopyJob { shard, samples: start..left.start })
     })
 }
 
@@ -182,7 +182,7 @@ impl Sink for Direct<'_> {
     }
 }
 
-fn copy_sample(plan: &Plan, sample: &Sample, sink: &mut impl Sink) -> Result<()> {
+fn copy_sample(plan: &Plan, sample: &PlannedSample, sink: &mut impl Sink) -> Result<()> {
     let mut header = Vec::with_capacity(tar::BLOCK);
     let mut begin = |sink: &mut dyn FnMut(&[u8]) -> Result<()>, name: &[u8], size| {
         header.clear();

@@ -8,16 +8,16 @@ use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 use serde::{Deserialize, Serialize};
 
 use super::formats::{Format, Gatherer};
-use super::plan::Sample;
+use super::plan::PlannedSample;
 use super::{Labels, Options, Packed};
 use crate::dataset::source::{self, Item};
+use crate::dataset::stream::{self, StreamedShard};
 use crate::format::index::SUFFIX;
 use crate::format::manifest::{Listing, Manifest};
 use crate::format::name::{base_start, is_junk};
 use crate::progress::Progress;
 use crate::review::verify::verify;
 use crate::store::{Listed, Location, Locator, Object, local};
-use crate::stream::{self, StreamedShard};
 use crate::{Result, ensure, error, text};
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -84,7 +84,7 @@ impl Input {
         }
     }
 
-    pub fn files_of(&self, sample: &Sample) -> &[File] {
+    pub fn files_of(&self, sample: &PlannedSample) -> &[File] {
         &self.files[sample.files.start as usize..sample.files.end as usize]
     }
 

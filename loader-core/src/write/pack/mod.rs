@@ -21,8 +21,8 @@ pub use self::labels::classes::ClassOptions;
 pub use self::labels::{LabelReport, Labels};
 use self::plan::Plan;
 pub use self::table::TableOptions;
-pub use self::tasks::{Task, Written};
-use super::destination::{Destination, Manner};
+pub use self::tasks::{ShardTask, Written};
+use super::destination::{Destination, WriteMode};
 use crate::format::index::Summary;
 use crate::progress::Progress;
 use crate::store::net::{self, Net};
@@ -200,13 +200,13 @@ impl Job {
             return Ok(Self { plan, options, packed, destination: None, shards: Vec::new(), _net });
         }
 
-        let manner = Manner {
+        let mode = WriteMode {
             overwrite: options.overwrite,
             sync: options.sync,
             shared: matches!(options.share, Share::Part(..)),
             finishing: options.share == Share::Finish,
         };
-        let (destination, count) = (Destination::begin(folder, plan.digest(), manner)?, plan.shards.len());
+        let (destination, count) = (Destination::begin(folder, plan.digest(), mode)?, plan.shards.len());
         let ours = match options.share {
             Share::Part(part, parts) => count * part / parts..count * (part + 1) / parts,
             _ => 0..count,
@@ -218,7 +218,7 @@ impl Job {
                 number,
                 destination
                     .finished(number)?
-                    .filter(|kept| is_whole(kept) || (manner.finishing && options.skip_bad)),
+                    .filter(|kept| is_whole(kept) || (mode.finishing && options.skip_bad)),
             ))
         })?;
         let lacks = |(number, kept): &(usize, Option<Summary>)| {

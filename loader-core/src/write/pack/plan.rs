@@ -6,18 +6,18 @@ use super::input::{File, Input, Origin};
 use super::labels::{self, Labelling, Labels, classes};
 use super::{Keys, Options, Packed, group, surprises};
 use crate::format::{Digest, Digester, name, tar};
-use crate::order::random::{Key, Purpose};
+use crate::random::{Key, Purpose};
 use crate::{Error, Result, ensure, error, text};
 
 #[derive(serde::Serialize, serde::Deserialize)]
-pub struct Sample {
+pub struct PlannedSample {
     pub files: Range<u32>,
     pub label: Option<u32>,
     /// The bytes that it takes in a tar.
     pub length: u64,
 }
 
-pub struct Shard {
+pub struct PlannedShard {
     pub samples: Range<usize>,
     pub size: u64,
 }
@@ -25,8 +25,8 @@ pub struct Shard {
 pub struct Plan {
     pub input: Input,
     pub labels: Labelling,
-    pub samples: Vec<Sample>,
-    pub shards: Vec<Shard>,
+    pub samples: Vec<PlannedSample>,
+    pub shards: Vec<PlannedShard>,
 }
 
 impl Plan {
@@ -47,12 +47,12 @@ impl Plan {
             Usage,
             "there are over 2**32 files; pack them as several datasets"
         );
-        let sample = |files: Range<usize>| Sample {
+        let sample = |files: Range<usize>| PlannedSample {
             files: files.start as u32..files.end as u32,
             label: None,
             length: 0,
         };
-        let mut samples: Vec<Sample> = group::samples(&input.files).map(sample).collect();
+        let mut samples: Vec<PlannedSample> = group::samples(&input.files).map(sample).collect();
         surprises::warn(&input, &samples, options);
         let labels = match &options.labels {
             _ if samples.is_empty() => Labelling::default(),
@@ -80,12 +80,12 @@ impl Plan {
         Ok(plan)
     }
 
-    pub fn files(&self, sample: &Sample) -> &[File] {
+    pub fn files(&self, sample: &PlannedSample) -> &[File] {
         self.input.files_of(sample)
     }
 
     /// The members that a sample's label adds, by name.
-    pub fn added(&self, sample: &Sample) -> impl Iterator<Item = (Vec<u8>, &[u8])> {
+    pub fn added(&self, sample: &PlannedSample) -> impl Iterator<Item = (Vec<u8>, &[u8])> {
         let (first, added) =
             (&self.files(sample)[0], sample.label.map(|label| &self.labels.labels[label as usize]));
         added
@@ -95,7 +95,7 @@ impl Plan {
     }
 
     /// A sample's length in a tar, if readers will see it whole.
-    fn measure(&self, sample: &Sample, required: &[String]) -> Result<u64, Error> {
+    fn measure(&self, sample: &PlannedSample, required: &[String]) -> Result<u64, Error> {
         let files = self.files(sample);
         let own = files.iter().map(|file| (file.member_name(), file.size));
         let (mut length, mut extensions) = (0, Vec::new());
@@ -165,7 +165,7 @@ impl Plan {
 }
 
 /// As few shards as the size allows, each ending at the sample nearest to an even share of the rest.
-fn cut(samples: &[Sample], shard_size: u64) -> Vec<Shard> {
+fn cut(samples: &[PlannedSample], shard_size: u64) -> Vec<PlannedShard> {
     let marker = tar::END_MARKER.len() as u64;
     let mut left: u64 = samples.iter().map(|sample| sample.length).sum();
     let count = left.div_ceil(shard_size.saturating_sub(marker).max(1)).min(samples.len() as u64);
@@ -177,7 +177,7 @@ fn cut(samples: &[Sample], shard_size: u64) -> Vec<Shard> {
         {
             (size, end) = (size + samples[end].length, end + 1);
         }
-        shards.push(Shard { samples: start..end, size: size + marker });
+        shards.push(PlannedShard { samples: start..end, size: size + marker });
         left -= size;
     }
     shards

@@ -4,9 +4,9 @@ use foldhash::HashMap;
 use memchr::memchr;
 
 use super::input::{File, Input};
-use super::plan::Sample;
+use super::plan::PlannedSample;
 use super::{Labels, Options};
-use crate::decode::image;
+use crate::codec::fields::image;
 use crate::text;
 
 const SOUND_AND_VIDEO: [&str; 12] =
@@ -19,7 +19,7 @@ const MAX_TREES: usize = 16;
 /// The samples of each top folder whose namesakes are looked for in the others.
 const PROBES: usize = 20;
 
-pub fn warn(input: &Input, samples: &[Sample], options: &Options) {
+pub fn warn(input: &Input, samples: &[PlannedSample], options: &Options) {
     // Shards and records say themselves what a sample is.
     if input.is_sharded || input.has_records {
         return;
@@ -44,7 +44,7 @@ fn is_medium(file: &File) -> bool {
 }
 
 /// Such as a `boxes.txt` in each folder of photos.
-fn warn_of_strays(input: &Input, samples: &[Sample], options: &Options) {
+fn warn_of_strays(input: &Input, samples: &[PlannedSample], options: &Options) {
     let mut strays =
         samples.iter().map(|sample| input.files_of(sample)).filter(|files| !files.iter().any(is_medium));
     let Some(first) = strays.next() else { return };
@@ -59,8 +59,8 @@ fn warn_of_strays(input: &Input, samples: &[Sample], options: &Options) {
 }
 
 /// `1.jpg` and `1.png` are a photo and its mask if every sample has both, and otherwise two photos.
-fn warn_of_two_images(input: &Input, samples: &[Sample], options: &Options) {
-    let images = |sample: &Sample| {
+fn warn_of_two_images(input: &Input, samples: &[PlannedSample], options: &Options) {
+    let images = |sample: &PlannedSample| {
         let mut images =
             input.files_of(sample).iter().filter(|it| is_among(&it.extension(), &image::EXTENSIONS));
         images.next().zip(images.next())
@@ -85,10 +85,10 @@ fn split_key(file: &File) -> (&[u8], &[u8]) {
 }
 
 /// Such as `images/a.jpg` and `masks/a.png`. Says whether it warned.
-fn warn_of_parallel_trees(input: &Input, samples: &[Sample], options: &Options) -> bool {
-    let first_file = |sample: &Sample| &input.files_of(sample)[0];
-    let folder_of = |sample: &Sample| split_key(first_file(sample)).0;
-    let trees: Vec<&[Sample]> =
+fn warn_of_parallel_trees(input: &Input, samples: &[PlannedSample], options: &Options) -> bool {
+    let first_file = |sample: &PlannedSample| &input.files_of(sample)[0];
+    let folder_of = |sample: &PlannedSample| split_key(first_file(sample)).0;
+    let trees: Vec<&[PlannedSample]> =
         samples.chunk_by(|one, next| folder_of(one) == folder_of(next)).take(MAX_TREES + 1).collect();
     if !(2..=MAX_TREES).contains(&trees.len()) {
         return false;

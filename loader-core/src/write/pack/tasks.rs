@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::input::{Container, File, Input, Origin};
 use super::labels::{Added, Labelling};
-use super::plan::{Plan, Sample, Shard};
+use super::plan::{Plan, PlannedSample, PlannedShard};
 use super::{Job, Options, Packed, copy};
 use crate::format::index::Summary;
 use crate::store::{Locator, Object, net};
@@ -16,12 +16,12 @@ use crate::{Result, ensure};
 
 /// All that writing one shard takes. Doing it twice gives the same bytes.
 #[derive(Serialize, Deserialize)]
-pub struct Task {
+pub struct ShardTask {
     target: String,
     root: String,
     files: Vec<File>,
     containers: Vec<(String, Option<i64>)>,
-    samples: Vec<Sample>,
+    samples: Vec<PlannedSample>,
     labels: Vec<Added>,
     skip_bad: bool,
     sync: bool,
@@ -34,7 +34,7 @@ pub struct Written {
 }
 
 impl Job {
-    pub fn task(&self, shard: usize) -> Result<Task> {
+    pub fn task(&self, shard: usize) -> Result<ShardTask> {
         let (plan, Options { skip_bad, sync, .. }) = (&self.plan, &self.options);
         ensure!(
             plan.input.spool.is_none(),
@@ -44,7 +44,7 @@ impl Job {
         let (target, root) = (self.destination()?.location(shard).to_string(), plan.input.root.to_string());
         let (files, containers, samples, labels) = Default::default();
         let (mut task, mut numbers) = (
-            Task { target, root, files, containers, samples, labels, skip_bad: *skip_bad, sync: *sync },
+            ShardTask { target, root, files, containers, samples, labels, skip_bad: *skip_bad, sync: *sync },
             HashMap::default(),
         );
         for sample in &plan.samples[plan.shards[shard].samples.clone()] {
@@ -61,13 +61,17 @@ impl Job {
             }
             task.labels.extend(sample.label.map(|label| plan.labels.labels[label as usize].clone()));
             let label = sample.label.map(|_| task.labels.len() as u32 - 1);
-            task.samples.push(Sample { files: start..task.files.len() as u32, label, length: sample.length });
+            task.samples.push(PlannedSample {
+                files: start..task.files.len() as u32,
+                label,
+                length: sample.length,
+            });
         }
         Ok(task)
     }
 }
 
-impl Task {
+impl ShardTask {
     pub fn run(self, locator: &mut Locator) -> Result<Written> {
         let (_net, target, root) = (net::lease(), locator.parse(&self.target)?, locator.parse(&self.root)?);
         let container = |(name, changed): &(String, _)| {
@@ -78,7 +82,7 @@ impl Task {
             containers: self.containers.iter().map(container).collect::<Result<_>>()?,
             ..Input::new(root)
         };
-        let shards = vec![Shard { samples: 0..self.samples.len(), size: 0 }];
+        let shards = vec![PlannedShard { samples: 0..self.samples.len(), size: 0 }];
         let plan = Plan {
             input,
             labels: Labelling { classes: None, labels: self.labels },

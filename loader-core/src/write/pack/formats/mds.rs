@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::Gatherer;
 use super::record::{self, Cell};
-use crate::decode::Dtype;
+use crate::codec::Dtype;
 use crate::format::{compression, json, manifest};
 use crate::store::{Location, Reader};
 use crate::{Error, Result, ensure, error};
@@ -20,20 +20,20 @@ const MAX_AXES: usize = 64;
 
 #[derive(Deserialize)]
 struct Index {
-    shards: Vec<Shard>,
+    shards: Vec<MdsShard>,
 }
 
 #[derive(Deserialize)]
-struct Shard {
+struct MdsShard {
     #[serde(flatten)]
-    layout: Layout,
+    layout: MdsLayout,
     compression: Option<String>,
     raw_data: Stored,
     zip_data: Option<Stored>,
 }
 
 #[derive(Deserialize)]
-struct Layout {
+struct MdsLayout {
     column_names: Vec<String>,
     column_encodings: Vec<String>,
     column_sizes: Vec<Option<usize>>,
@@ -149,7 +149,7 @@ fn decode(column: String, encoding: &str, bytes: &[u8], cells: &mut Vec<(String,
 }
 
 /// A sample is the sizes of its columns that vary, and then all columns.
-fn sample(bytes: &[u8], layout: &Layout) -> Result<Vec<(String, Cell)>> {
+fn sample(bytes: &[u8], layout: &MdsLayout) -> Result<Vec<(String, Cell)>> {
     let (mut front, mut cells) = (Front(bytes), Vec::new());
     let sizes: Option<Vec<usize>> =
         layout.column_sizes.iter().map(|size| size.or_else(|| front.number(4))).collect();
@@ -179,7 +179,7 @@ pub fn read(index: &Location, stem: &str, gatherer: &mut Gatherer<'_>) -> Result
     let Index { shards } =
         listed.map_err(|cause| error!(Data, "it is not the index of an MDS dataset ({cause})"))?;
     let mut number = 0;
-    for Shard { layout, compression, raw_data, zip_data } in shards {
+    for MdsShard { layout, compression, raw_data, zip_data } in shards {
         let columns = layout.column_names.len();
         ensure!(
             layout.column_encodings.len() == columns && layout.column_sizes.len() == columns,
@@ -243,7 +243,7 @@ mod tests {
             ("json", b"[1]".to_vec()),
         ];
         let names = || columns.iter().map(|(name, _)| (*name).to_owned()).collect();
-        let layout = Layout {
+        let layout = MdsLayout {
             column_names: names(),
             column_encodings: names(),
             column_sizes: vec![None; columns.len()],

@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 
 use super::Gatherer;
 use super::record::{self, Cell};
-use crate::decode::Dtype;
+use crate::codec::Dtype;
 use crate::format::json;
 use crate::store::Location;
 use crate::{Error, Kind, Result, ensure, error};

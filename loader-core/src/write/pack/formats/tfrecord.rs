@@ -7,7 +7,7 @@ use prost::Message;
 
 use super::Gatherer;
 use super::record::Cell;
-use crate::decode::Dtype;
+use crate::codec::Dtype;
 use crate::format::{array, compression, crc32c, json};
 use crate::store::{Location, Reader};
 use crate::{Error, Result, ensure, error};

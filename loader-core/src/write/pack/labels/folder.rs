@@ -6,7 +6,7 @@ use super::classes::{ClassOptions, Classes};
 use super::{Labelling, SPLITS};
 use crate::write::pack::Packed;
 use crate::write::pack::input::{File, Input};
-use crate::write::pack::plan::Sample;
+use crate::write::pack::plan::PlannedSample;
 use crate::{Result, ensure, text};
 
 fn top_folder(file: &File) -> Option<&[u8]> {
@@ -36,7 +36,7 @@ fn warn_of_splits(names: &[String]) {
 /// Gives each sample its label, and drops those that are in no class.
 pub fn by_folder(
     input: &Input,
-    samples: &mut Vec<Sample>,
+    samples: &mut Vec<PlannedSample>,
     options: &ClassOptions,
     packed: &mut Packed,
 ) -> Result<Labelling> {
@@ -58,7 +58,7 @@ pub fn by_folder(
         sample.label =
             folder.and_then(|folder| folders.binary_search(&folder).ok()).map(|label| label as u32);
     }
-    let loose: Vec<Sample> = samples.extract_if(.., |sample| sample.label.is_none()).collect();
+    let loose: Vec<PlannedSample> = samples.extract_if(.., |sample| sample.label.is_none()).collect();
     if let Some(first) = loose.first() {
         let count = loose.iter().map(|sample| sample.files.len() as u64).sum();
         let name = text::name(&input.files_of(first)[0].name);

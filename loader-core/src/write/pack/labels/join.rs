@@ -13,7 +13,7 @@ use super::{Added, Labelling};
 use crate::format::json;
 use crate::store::Location;
 use crate::write::pack::input::Input;
-use crate::write::pack::plan::Sample;
+use crate::write::pack::plan::PlannedSample;
 use crate::write::pack::table::numbers::{self, Reading};
 use crate::write::pack::table::{Row, Table, columns};
 use crate::write::pack::{Options, Packed};
@@ -41,7 +41,7 @@ struct Joiner<'a> {
 pub fn by_table(
     files: &[Location],
     input: &Input,
-    samples: &mut [Sample],
+    samples: &mut [PlannedSample],
     options: &Options,
     packed: &mut Packed,
 ) -> Result<Labelling> {
@@ -98,7 +98,7 @@ fn group_rows<'a>(
     file_column: usize,
     matches: &[Match],
     input: &Input,
-    samples: &[Sample],
+    samples: &[PlannedSample],
 ) -> (Vec<Group<'a>>, Vec<Error>) {
     let mut groups: Vec<Group<'a>> = Vec::new();
     let mut group_of_sample: Vec<Option<u32>> = vec![None; samples.len()];
@@ -264,7 +264,7 @@ impl<'a> Joiner<'a> {
         groups: &[Group<'_>],
         unmatched: u64,
         input: &Input,
-        samples: &[Sample],
+        samples: &[PlannedSample],
     ) -> Result<LabelReport> {
         let Self { table, roles, .. } = *self;
         let column = |(column, name): (usize, &String)| {
@@ -341,7 +341,7 @@ fn warn_of_rows_without_file(table: &Table, file_column: usize, matches: &[Match
     count
 }
 
-fn warn_of_samples_without_row(joiner: &Joiner<'_>, input: &Input, samples: &[Sample]) -> u64 {
+fn warn_of_samples_without_row(joiner: &Joiner<'_>, input: &Input, samples: &[PlannedSample]) -> u64 {
     let bare = || samples.iter().filter(|sample| sample.label.is_none());
     let count = bare().count() as u64;
     if count > 0 {

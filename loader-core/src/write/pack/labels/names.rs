@@ -12,7 +12,7 @@ use super::classes::composed;
 use crate::format::json;
 use crate::text;
 use crate::write::pack::input::{Input, name_under};
-use crate::write::pack::plan::Sample;
+use crate::write::pack::plan::PlannedSample;
 use crate::write::pack::table::{Row, Table};
 
 #[derive(Clone, Copy, PartialEq, Eq, Default)]
@@ -70,7 +70,7 @@ impl<'a> Spellings<'a> {
 
 pub struct Names<'a> {
     pub input: &'a Input,
-    samples: &'a [Sample],
+    samples: &'a [PlannedSample],
     paths: Spellings<'a>,
     /// Paths without their first folders.
     tails: Spellings<'a>,
@@ -85,7 +85,7 @@ pub fn as_path(cell: &Value) -> String {
 }
 
 impl<'a> Names<'a> {
-    pub fn new(input: &'a Input, samples: &'a [Sample]) -> Self {
+    pub fn new(input: &'a Input, samples: &'a [PlannedSample]) -> Self {
         let mut names = Self { input, samples, paths: Spellings::default(), tails: Spellings::default() };
         for (number, sample) in (0..).zip(samples) {
             let files = input.files_of(sample);

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::decode::{Dtype, Scalar};
+use crate::codec::{Dtype, Scalar};
 use crate::format::{json, npy};
 use crate::{Error, Kind, Result, ensure, error, text};
 

@@ -17,7 +17,7 @@ use serde_json::Value;
 use self::array::ArraySurvey;
 use self::schema::{Member, Schema};
 use super::spool::Spool;
-use crate::decode::Dtype;
+use crate::codec::Dtype;
 use crate::write::pack::Options;
 use crate::write::pack::input::{File, Input, Origin};
 use crate::write::pack::labels::LabelReport;

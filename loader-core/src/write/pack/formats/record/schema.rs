@@ -44,7 +44,7 @@ pub enum Member {
 }
 
 #[derive(Default)]
-pub struct Sample {
+pub struct RecordSample {
     /// By extension.
     pub members: Vec<(String, Member)>,
     classes: Option<Vec<i64>>,
@@ -168,8 +168,8 @@ impl<'a> Schema<'a> {
         }
     }
 
-    pub fn sample(&self, row: StagedRow) -> Result<Sample> {
-        let mut sample = Sample::default();
+    pub fn sample(&self, row: StagedRow) -> Result<RecordSample> {
+        let mut sample = RecordSample::default();
         let mut values = Map::new();
         for (number, cell) in row.cells {
             let column = &self.records.columns[number];
@@ -229,7 +229,7 @@ impl<'a> Schema<'a> {
         members.push((if is_plain { extension } else { format!("{}.{extension}", safe(name)) }, member));
     }
 
-    fn add_values(&self, sample: &mut Sample, values: Map<String, Value>) {
+    fn add_values(&self, sample: &mut RecordSample, values: Map<String, Value>) {
         let members = &mut sample.members;
         match (&sample.classes, self.label.as_ref().is_some_and(|label| label.is_list)) {
             (Some(numbers), true) => {
@@ -279,7 +279,7 @@ impl<'a> Schema<'a> {
     }
 }
 
-impl Sample {
+impl RecordSample {
     pub fn add_to_examples(&self, key: &str, report: &mut LabelReport) {
         if report.examples.len() < EXAMPLES {
             let extensions: Vec<&str> =

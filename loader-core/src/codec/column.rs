@@ -1,0 +1,109 @@
+//! The columns of a finished batch.
+
+use serde::{Deserialize, Serialize};
+
+use super::Dtype;
+use crate::ring::Slot;
+
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ArrayType {
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+}
+
+impl ArrayType {
+    pub fn bytes(&self) -> usize {
+        self.dtype.size() * self.shape.iter().product::<usize>()
+    }
+
+    /// The type of so many such arrays, stacked.
+    pub(super) fn stacked(&self, rows: usize) -> Self {
+        Self { dtype: self.dtype, shape: [&[rows], &self.shape[..]].concat() }
+    }
+}
+
+pub enum Column {
+    /// One array, with the rows along its first axis. Images are `[B, H, W, C]`.
+    Dense {
+        slot: Slot,
+        array: ArrayType,
+    },
+    Ragged(Ragged),
+}
+
+/// Rows of any size, end to end.
+pub struct Ragged {
+    pub slot: Slot,
+    /// Row `i` is the bytes `offsets[i]..offsets[i + 1]`.
+    pub offsets: Vec<usize>,
+    /// The rows that had no member.
+    pub missing: Vec<usize>,
+    /// Each row's type, if the rows are arrays. Missing rows at the end may be left out.
+    pub arrays: Vec<Option<ArrayType>>,
+}
+
+impl Ragged {
+    pub(super) fn empty() -> Self {
+        Self { slot: Slot::ordinary(0), offsets: vec![0], missing: Vec::new(), arrays: Vec::new() }
+    }
+
+    pub fn rows(&self) -> usize {
+        self.offsets.len() - 1
+    }
+
+    /// Where the last row ends.
+    pub(super) fn end(&self) -> usize {
+        self.offsets[self.rows()]
+    }
+
+    pub fn row(&self, row: usize) -> &[u8] {
+        &self.slot.bytes()[self.offsets[row]..self.offsets[row + 1]]
+    }
+}
+
+impl Column {
+    pub fn slot(&self) -> &Slot {
+        match self {
+            Self::Dense { slot, .. } | Self::Ragged(Ragged { slot, .. }) => slot,
+        }
+    }
+}
+
+/// Short byte strings, end to end.
+#[derive(Default, Serialize, Deserialize)]
+pub struct ByteStrings {
+    bytes: Vec<u8>,
+    ends: Vec<usize>,
+}
+
+impl ByteStrings {
+    pub fn push(&mut self, item: &[u8]) {
+        self.bytes.extend_from_slice(item);
+        self.ends.push(self.bytes.len());
+    }
+
+    pub fn append(&mut self, other: Self) {
+        if self.is_empty() {
+            *self = other;
+        } else {
+            other.iter().for_each(|item| self.push(item));
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.ends.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.ends.is_empty()
+    }
+
+    pub fn get(&self, position: usize) -> &[u8] {
+        let start = position.checked_sub(1).map_or(0, |before| self.ends[before]);
+        &self.bytes[start..self.ends[position]]
+    }
+
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = &[u8]> {
+        (0..self.len()).map(|position| self.get(position))
+    }
+}

@@ -1,0 +1,230 @@
+//! One task's share of a column, and the [`Cell`] through which a codec writes to it.
+
+use std::sync::Arc;
+
+use super::{ArrayType, Column, Output, Ragged};
+use crate::ring::{Part, Ring, Slot};
+use crate::{Result, parallel};
+
+/// A slot that grows gets one part in this many more than the rows so far suggest.
+const SLACK_PARTS: usize = 4;
+/// One large row says little of the others, so a slot gets at most this many times what it holds, or
+/// `GENEROUS_ROOM` if that is more.
+const MAX_GROWTH: usize = 4;
+const GENEROUS_ROOM: usize = 256 << 20;
+/// Parts of this many bytes in all are copied together by several threads.
+const PARALLEL_COPY: usize = 32 << 20;
+
+pub enum ColumnPart {
+    /// Its rows of the batch's slot.
+    Fixed {
+        part: Part,
+        row: ArrayType,
+        row_bytes: usize,
+    },
+    Growing {
+        rows: Ragged,
+        memory: SlotSource,
+    },
+}
+
+/// Where a slot comes from.
+#[derive(Clone, Copy)]
+pub enum SlotSource {
+    Ring,
+    /// A loan if there is one, since the caller gets this very slot as an array.
+    Lendable,
+}
+
+impl SlotSource {
+    /// For a column's slot before it is stacked.
+    pub fn of(output: &Output) -> Self {
+        match output {
+            Output::Bytes | Output::Padded { .. } => Self::Ring,
+            Output::Fixed(_) | Output::Arrays | Output::Stacked { .. } => Self::Lendable,
+        }
+    }
+
+    fn slot(self, ring: &Arc<Ring>, length: usize) -> Result<Slot> {
+        match self {
+            Self::Ring => ring.allocate(length),
+            Self::Lendable => ring.borrow(length),
+        }
+    }
+}
+
+/// How far a task has come, in the stored bytes of its rows. The present row counts as done.
+#[derive(Clone, Copy, Default)]
+pub struct Progress {
+    pub done: u64,
+    pub planned: u64,
+}
+
+impl Progress {
+    /// The size for a slot that now needs `needed` bytes, so that it need not grow again.
+    fn room_for(self, needed: usize) -> usize {
+        // Substitutes can carry a task past its planned bytes, and must not make it grow at every row.
+        let Some(left) = self.planned.checked_sub(self.done) else { return needed + needed / SLACK_PARTS };
+        let likely = (needed as f64 * left as f64 / self.done.max(1) as f64) as usize;
+        let mut rest = likely + likely / SLACK_PARTS;
+        if needed as u64 <= self.done {
+            // The column is not larger than its members, so what is left of those bounds it.
+            rest = rest.min(left as usize);
+        } else {
+            rest = rest.min((MAX_GROWTH * needed).max(GENEROUS_ROOM));
+        }
+        needed + rest
+    }
+}
+
+impl ColumnPart {
+    pub fn growing(memory: SlotSource) -> Self {
+        Self::Growing { rows: Ragged::empty(), memory }
+    }
+
+    /// A part for each task, which have so many rows.
+    pub fn for_tasks(output: &Output, task_rows: &[usize], ring: &Arc<Ring>) -> Result<Vec<Self>> {
+        let Output::Fixed(row) = output else {
+            let memory = if task_rows.len() == 1 { SlotSource::of(output) } else { SlotSource::Ring };
+            return Ok(task_rows.iter().map(|_| Self::growing(memory)).collect());
+        };
+        let row_bytes = row.bytes();
+        let slot = ring.borrow(row_bytes * task_rows.iter().sum::<usize>())?;
+        let parts = slot.split(task_rows.iter().map(|rows| rows * row_bytes));
+        Ok(parts.into_iter().map(|part| Self::Fixed { part, row: row.clone(), row_bytes }).collect())
+    }
+
+    /// Forgets all but the first `count` rows.
+    pub fn truncate(&mut self, count: usize) {
+        if let Self::Growing { rows, .. } = self {
+            rows.offsets.truncate(count + 1);
+            rows.arrays.truncate(count);
+            rows.missing.retain(|&row| row < count);
+            rows.slot.resize(rows.end());
+        }
+    }
+
+    /// Marks rows as missing until there are `count`.
+    pub fn fill_with_missing(&mut self, count: usize) {
+        let Self::Growing { rows, .. } = self else { return };
+        while rows.rows() < count {
+            rows.missing.push(rows.rows());
+            rows.offsets.push(rows.end());
+        }
+    }
+
+    /// Makes a column of `rows` rows from all its parts, in their order.
+    pub fn join(
+        parts: Vec<Self>,
+        rows: usize,
+        memory: SlotSource,
+        ring: &Arc<Ring>,
+        threads: usize,
+    ) -> Result<Column> {
+        let mut array = None;
+        let mut fixed = Vec::new();
+        let mut growing = Vec::new();
+        for part in parts {
+            match part {
+                Self::Fixed { part, row, .. } => {
+                    array.get_or_insert_with(|| row.stacked(rows));
+                    fixed.push(part);
+                }
+                Self::Growing { rows, .. } => growing.push(rows),
+            }
+        }
+        if let Some((slot, array)) = Part::join(fixed.into_iter()).zip(array) {
+            return Ok(Column::Dense { slot, array });
+        }
+        match <[Ragged; 1]>::try_from(growing) {
+            Ok([only]) => Ok(Column::Ragged(only)),
+            Err(several) => concatenate(several, memory, ring, threads).map(Column::Ragged),
+        }
+    }
+}
+
+fn concatenate(
+    mut parts: Vec<Ragged>,
+    memory: SlotSource,
+    ring: &Arc<Ring>,
+    threads: usize,
+) -> Result<Ragged> {
+    let mut whole = Ragged::empty();
+    for part in &mut parts {
+        let (first_row, start) = (whole.rows(), whole.end());
+        whole.offsets.extend(part.offsets[1..].iter().map(|offset| start + offset));
+        whole.missing.extend(part.missing.iter().map(|row| first_row + row));
+        if !part.arrays.is_empty() {
+            whole.arrays.resize(first_row, None);
+            whole.arrays.append(&mut part.arrays);
+        }
+    }
+
+    whole.slot = memory.slot(ring, whole.end())?;
+    let is_large = whole.end() >= PARALLEL_COPY;
+    let mut rest = whole.slot.bytes_mut();
+    let with_place =
+        |part: Ragged| (rest.split_off_mut(..part.end()).expect("the slot holds all parts"), part);
+    let copies = parts.into_iter().map(with_place);
+    let copy = |(out, part): (&mut [u8], Ragged)| out.copy_from_slice(part.slot.bytes());
+    if is_large && threads > 1 {
+        parallel::map(copies, threads, |part| {
+            copy(part);
+            Ok(())
+        })?;
+    } else {
+        copies.for_each(copy);
+    }
+    Ok(whole)
+}
+
+/// The place of one field of one row. A codec writes it with exactly one of these methods.
+pub struct Cell<'a> {
+    pub(super) column: &'a mut ColumnPart,
+    /// Counted from the start of the part.
+    pub(super) row: usize,
+    pub(super) progress: Progress,
+    pub(super) ring: &'a Arc<Ring>,
+}
+
+impl Cell<'_> {
+    /// The cell's bytes, all of which the caller must write.
+    pub fn reserve(&mut self, length: usize) -> Result<&mut [u8]> {
+        let (rows, memory) = match self.column {
+            ColumnPart::Growing { rows, memory } => (rows, memory),
+            ColumnPart::Fixed { part, row_bytes, .. } => {
+                assert_eq!(length, *row_bytes, "a cell has the size of its column's rows");
+                return Ok(&mut part.bytes_mut()[self.row * length..][..length]);
+            }
+        };
+        let start = rows.end();
+        let end = start + length;
+        if !rows.slot.resize(end) {
+            let mut larger = memory.slot(self.ring, self.progress.room_for(end))?;
+            larger.bytes_mut()[..start].copy_from_slice(&rows.slot.bytes()[..start]);
+            larger.resize(end);
+            rows.slot = larger;
+        }
+        rows.offsets.push(end);
+        Ok(&mut rows.slot.bytes_mut()[start..])
+    }
+
+    /// The bytes of an array, all of which the caller must write.
+    pub fn reserve_array(&mut self, array: ArrayType) -> Result<&mut [u8]> {
+        let length = array.bytes();
+        if let ColumnPart::Growing { rows, .. } = self.column {
+            rows.arrays.resize(self.row, None);
+            rows.arrays.push(Some(array));
+        }
+        self.reserve(length)
+    }
+
+    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        self.reserve(bytes.len())?.copy_from_slice(bytes);
+        Ok(())
+    }
+
+    pub(super) fn mark_missing(&mut self) {
+        self.column.fill_with_missing(self.row + 1);
+    }
+}

@@ -1,0 +1,306 @@
+//! Runs a loader's fields over the rows of a batch.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::column_part::{ColumnPart, SlotSource};
+use super::field::Stored;
+use super::{BatchPart, Cell, Column, Decoded, Field, Input, Missing, Outcome, Output, TypeMap, stack};
+use crate::cache::Records;
+use crate::format::compression;
+use crate::format::sample::{Layout, Sample};
+use crate::order::Row;
+use crate::plan::{BatchPlan, RowCost, VariableSize};
+use crate::random::{Key, Purpose};
+use crate::ring::Ring;
+use crate::{Result, ensure, error, text};
+
+/// Parsing a sample's tar headers, and keeping its key.
+const SAMPLE_NS: f64 = 200.0;
+
+/// What a batch holds of each sample.
+#[derive(Clone)]
+pub enum Fields {
+    Named(Vec<Field>),
+    /// A column of bytes for each extension.
+    Members,
+    /// The sample's bytes as they stand in the tar, for another process to decode.
+    Whole,
+}
+
+/// Which arrays of varying size become one.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stacking {
+    All,
+    /// The caller takes the batch apart again, so arrays need not agree in shape.
+    OnlyPadded,
+    /// The rows are a portion of a batch, which is stacked when it is gathered.
+    None,
+}
+
+pub struct Decoder {
+    content: Content,
+    seed: u64,
+    stacking: Stacking,
+    records: Option<Records>,
+}
+
+enum Content {
+    Named(Vec<PreparedField>),
+    Members,
+    Whole,
+}
+
+/// A field, and what is worked out once from it and its neighbours.
+struct PreparedField {
+    field: Field,
+    output: Output,
+    /// Keeps its random draws apart from those of other fields.
+    salt: u64,
+    /// The first of the fields that share its decode, if there are several.
+    shared_decode: Option<usize>,
+    is_cached: bool,
+}
+
+/// One thread's buffers.
+#[derive(Default)]
+pub struct Scratch {
+    layout: Layout,
+    codecs: CodecScratch,
+}
+
+#[derive(Default)]
+struct CodecScratch {
+    gunzipped: Vec<u8>,
+    per_thread: TypeMap,
+    per_sample: TypeMap,
+}
+
+/// The key of all random draws for a sample.
+pub fn sample_key(seed: u64, row: Row) -> Key {
+    Key::new(seed, row.epoch, Purpose::Sample).with(row.sample)
+}
+
+impl PreparedField {
+    fn new(field: &Field, all: &[Field]) -> Result<Self> {
+        field.check().map_err(|error| error.at(format_args!("field {:?}", field.name)))?;
+        let output = field.codec.output();
+        let lengths = stack::lengths_name(&field.name);
+        ensure!(
+            !matches!(output, Output::Padded { .. }) || all.iter().all(|other| other.name != lengths),
+            Usage,
+            "{lengths:?} holds the lengths of {:?}; rename that field",
+            field.name
+        );
+        let key = field.codec.decode_key();
+        let shares = |other: &Field| {
+            key.is_some() && other.codec.decode_key() == key && other.extensions == field.extensions
+        };
+        let is_shared = all.iter().filter(|other| shares(other)).count() > 1;
+        Ok(Self {
+            field: field.clone(),
+            output,
+            salt: xxh3_64(field.draws_like.as_ref().unwrap_or(&field.name).as_bytes()),
+            shared_decode: all.iter().position(shares).filter(|_| is_shared),
+            is_cached: field.codec.cache_option().is_some(),
+        })
+    }
+
+    fn cost(&self) -> RowCost {
+        let cost = self.field.codec.cost();
+        RowCost {
+            fixed_bytes: self.output.row_bytes().unwrap_or(0) as u64,
+            variable: self.output.variable_size(cost),
+            fixed_ns: cost.fixed_ns,
+            ns_per_stored_byte: cost.ns_per_stored_byte,
+        }
+    }
+}
+
+impl Decoder {
+    pub fn new(fields: &Fields, seed: u64, stacking: Stacking) -> Result<Self> {
+        let content = match fields {
+            Fields::Named(all) => {
+                Content::Named(all.iter().map(|field| PreparedField::new(field, all)).collect::<Result<_>>()?)
+            }
+            Fields::Members => Content::Members,
+            Fields::Whole => Content::Whole,
+        };
+        Ok(Self { content, seed, stacking, records: None })
+    }
+
+    /// Gives the fields that ask for it a cache, which `open` makes for so many fields.
+    pub fn open_cache(&mut self, open: impl FnOnce(u64) -> Option<Records>) -> Result<()> {
+        let options: Vec<_> = self.named().iter().filter_map(|it| it.field.codec.cache_option()).collect();
+        let Some(option) = options.first() else { return Ok(()) };
+        let records = open(options.len() as u64).ok_or_else(|| {
+            error!(Usage, "{option} needs an indexed dataset with a cache; pass Dataset(source, cache=DIR)")
+        })?;
+        self.records = Some(records);
+        Ok(())
+    }
+
+    fn named(&self) -> &[PreparedField] {
+        match &self.content {
+            Content::Named(fields) => fields,
+            Content::Members | Content::Whole => &[],
+        }
+    }
+
+    pub fn stacking(&self) -> Stacking {
+        self.stacking
+    }
+
+    pub fn cost(&self) -> RowCost {
+        let sample = RowCost { fixed_ns: SAMPLE_NS, ..RowCost::default() };
+        match &self.content {
+            Content::Named(fields) => fields.iter().fold(sample, |sum, field| sum + field.cost()),
+            Content::Members | Content::Whole => RowCost { variable: VariableSize::AsStored, ..sample },
+        }
+    }
+
+    /// The bytes of a row in each column whose size is known beforehand.
+    pub fn fixed_row_bytes(&self) -> impl Iterator<Item = usize> {
+        self.named().iter().filter_map(|field| field.output.row_bytes())
+    }
+
+    /// An empty part for each of these consecutive ranges of a plan's rows.
+    pub fn parts(
+        &self,
+        plan: &BatchPlan,
+        tasks: &[Range<usize>],
+        ring: &Arc<Ring>,
+    ) -> Result<Vec<BatchPart>> {
+        let parts = tasks.iter().map(|rows| BatchPart::new(plan.stored_bytes(rows.clone()))).collect();
+        let task_rows: Vec<usize> = tasks.iter().map(Range::len).collect();
+        self.with_columns(parts, &task_rows, ring)
+    }
+
+    pub(super) fn with_columns(
+        &self,
+        mut parts: Vec<BatchPart>,
+        task_rows: &[usize],
+        ring: &Arc<Ring>,
+    ) -> Result<Vec<BatchPart>> {
+        for PreparedField { field, output, .. } in self.named() {
+            for (part, column) in parts.iter_mut().zip(ColumnPart::for_tasks(output, task_rows, ring)?) {
+                part.columns.push((field.name.clone(), column));
+            }
+        }
+        Ok(parts)
+    }
+
+    /// Adds a row from its tar members. After an error, the part is as it was.
+    pub fn add(
+        &self,
+        part: &mut BatchPart,
+        bytes: &[u8],
+        row: Row,
+        ring: &Arc<Ring>,
+        scratch: &mut Scratch,
+    ) -> Result<()> {
+        let sample = scratch.layout.parse(bytes)?;
+        part.begin_row(bytes.len() as u64);
+        let written = match &self.content {
+            Content::Named(_) => self.write_fields(part, sample, row, ring, &mut scratch.codecs),
+            Content::Members => {
+                sample.members().try_for_each(|it| write_member(part, it.extension, it.data, ring))
+            }
+            Content::Whole => write_member(part, b"", bytes, ring),
+        };
+        if let Err(error) = written {
+            part.abandon_row(bytes.len() as u64);
+            return Err(error.at(format_args!("sample {:?}", text::name(sample.key()))));
+        }
+        part.end_row(sample.key());
+        Ok(())
+    }
+
+    fn write_fields(
+        &self,
+        part: &mut BatchPart,
+        sample: Sample<'_>,
+        row: Row,
+        ring: &Arc<Ring>,
+        scratch: &mut CodecScratch,
+    ) -> Result<()> {
+        scratch.per_sample.clear();
+        let key = sample_key(self.seed, row);
+        for (column, prepared) in self.named().iter().enumerate() {
+            let written = self.write_field(prepared, sample, key, &mut part.cell(column, ring), scratch);
+            written.map_err(|error| error.at(format_args!("field {:?}", prepared.field.name)))?;
+        }
+        Ok(())
+    }
+
+    fn write_field(
+        &self,
+        prepared: &PreparedField,
+        sample: Sample<'_>,
+        key: Key,
+        cell: &mut Cell<'_>,
+        scratch: &mut CodecScratch,
+    ) -> Result<()> {
+        let field = &prepared.field;
+        let member = field.member(sample);
+        let shared_decode = prepared.shared_decode.filter(|_| member.is_some());
+        let data = match (member, &field.missing) {
+            (Some(Stored::Plain(data)), _) => data,
+            (Some(Stored::Gzipped(data)), _) => {
+                compression::gunzip(data, &mut scratch.gunzipped)?;
+                &scratch.gunzipped
+            }
+            (None, Missing::Member(stand_in)) => stand_in,
+            (None, Missing::Error) => return Err(field.no_member_error(sample)),
+            (None, Missing::Mark | Missing::Fill(_)) => return field.write_default(cell),
+        };
+        let input = Input {
+            data,
+            path: field.path.as_deref(),
+            key: key.with(prepared.salt),
+            shared_decode,
+            records: self.records.as_ref().filter(|_| prepared.is_cached),
+            per_thread: &mut scratch.per_thread,
+            per_sample: &mut scratch.per_sample,
+        };
+        match field.codec.decode(input, cell)? {
+            Outcome::Written => Ok(()),
+            Outcome::NoValue => field.write_default(cell),
+        }
+    }
+
+    /// Joins the parts of one batch, and stacks its arrays. Large copies are shared among `threads`.
+    pub fn finish(&self, parts: Vec<BatchPart>, ring: &Arc<Ring>, threads: usize) -> Result<Decoded> {
+        let (keys, column_parts) = BatchPart::by_column(parts);
+        let mut columns = Vec::with_capacity(column_parts.len());
+        for (position, (name, parts)) in column_parts.into_iter().enumerate() {
+            let output = self.named().get(position).map(|field| &field.output);
+            let memory = output.map_or(SlotSource::Ring, SlotSource::of);
+            match (ColumnPart::join(parts, keys.len(), memory, ring, threads)?, output) {
+                (Column::Ragged(rows), Some(output)) if self.stacks(output) => {
+                    let stacked = stack::stack(rows, &name, output, &keys, ring);
+                    columns.extend(stacked.map_err(|error| error.at(format_args!("field {name:?}")))?);
+                }
+                // Only a sample that was then skipped can have left such a column of members.
+                (Column::Ragged(rows), None) if rows.missing.len() == keys.len() => {}
+                (column, _) => columns.push((name, column)),
+            }
+        }
+        Ok(Decoded { keys, columns })
+    }
+
+    fn stacks(&self, output: &Output) -> bool {
+        match output {
+            Output::Stacked { .. } => self.stacking == Stacking::All,
+            Output::Padded { .. } => self.stacking != Stacking::None,
+            Output::Fixed(_) | Output::Bytes | Output::Arrays => false,
+        }
+    }
+}
+
+fn write_member(part: &mut BatchPart, extension: &[u8], data: &[u8], ring: &Arc<Ring>) -> Result<()> {
+    let column = part.member_column(extension);
+    part.cell(column, ring).write(data)
+}

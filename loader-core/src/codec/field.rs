@@ -1,0 +1,140 @@
+//! What the caller asks of each sample: a member, a codec for it, and what to do where it is missing.
+
+use std::sync::Arc;
+
+use serde::Deserialize;
+
+use super::{Cell, Codec, Output, Scalar, fields};
+use crate::format::name::{self, has_extension};
+use crate::format::sample::Sample;
+use crate::{Error, Result, ensure, error};
+
+#[derive(Clone, Deserialize)]
+pub struct Field {
+    pub name: String,
+    /// In lower case, by priority. With none, the codec's usual members are taken.
+    pub extensions: Vec<String>,
+    /// The place of the value inside a JSON member.
+    pub path: Option<String>,
+    pub missing: Missing,
+    /// The field whose random draws this one shares, if it has none of its own.
+    pub draws_like: Option<String>,
+    #[serde(deserialize_with = "fields::deserialize")]
+    pub codec: Arc<dyn Codec>,
+}
+
+/// What stands in for a member that is not there.
+#[derive(Clone, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Missing {
+    Error,
+    /// Nothing: the row is marked, and the caller fills it.
+    Mark,
+    /// This number, as text so that it may be NaN, in every element.
+    Fill(String),
+    /// These bytes, decoded as the member would be.
+    Member(Vec<u8>),
+}
+
+/// A member's bytes.
+pub(super) enum Stored<'a> {
+    Plain(&'a [u8]),
+    Gzipped(&'a [u8]),
+}
+
+impl Field {
+    /// A field that every sample must have.
+    pub fn new(name: &str, extensions: &[&str], codec: impl Codec + 'static) -> Self {
+        Self {
+            name: name.into(),
+            extensions: extensions.iter().map(|&extension| extension.into()).collect(),
+            path: None,
+            missing: Missing::Error,
+            draws_like: None,
+            codec: Arc::new(codec),
+        }
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        self.codec.check()?;
+        match &self.missing {
+            Missing::Mark => {
+                let is_list = matches!(self.codec.output(), Output::Bytes | Output::Arrays);
+                ensure!(is_list, Usage, "its rows form one array, so its default cannot be None");
+            }
+            Missing::Fill(number) => {
+                let dtype =
+                    self.codec.fill_dtype().ok_or_else(|| error!(Usage, "its default cannot be a number"))?;
+                dtype.check(number).map_err(|error| error.at("default"))?;
+            }
+            Missing::Error | Missing::Member(_) => {}
+        }
+        Ok(())
+    }
+
+    pub(super) fn member<'a>(&self, sample: Sample<'a>) -> Option<Stored<'a>> {
+        if self.extensions.is_empty() {
+            return self
+                .codec
+                .usual_members()?
+                .extensions
+                .iter()
+                .find_map(|wanted| self.find(sample, wanted));
+        }
+        self.extensions.iter().find_map(|wanted| self.find(sample, wanted))
+    }
+
+    /// The member with this extension, or with this and `.gz`.
+    fn find<'a>(&self, sample: Sample<'a>, wanted: &str) -> Option<Stored<'a>> {
+        let exact = sample.member(wanted).map(|member| member.data);
+        if self.codec.takes_stored_bytes() {
+            return exact.map(Stored::Plain);
+        }
+        if let Some(data) = exact {
+            let is_gzipped = wanted == "gz" || wanted.ends_with(".gz");
+            return Some(if is_gzipped { Stored::Gzipped(data) } else { Stored::Plain(data) });
+        }
+        let is_gzipped = |extension: &[u8]| {
+            let parts = extension.split_last_chunk::<3>();
+            parts.is_some_and(|(start, end)| end.eq_ignore_ascii_case(b".gz") && has_extension(start, wanted))
+        };
+        sample
+            .members()
+            .find(|member| is_gzipped(member.extension))
+            .map(|member| Stored::Gzipped(member.data))
+    }
+
+    pub(super) fn no_member_error(&self, sample: Sample<'_>) -> Error {
+        let present: Vec<String> = sample.members().map(|member| name::extension(member.extension)).collect();
+        let usual = self.codec.usual_members();
+        let wanted = match usual {
+            Some(usual) if self.extensions.is_empty() => usual.noun.into(),
+            _ => self.extensions.join(" or "),
+        };
+        let is_usual = |extension: &String| {
+            let last = extension.rsplit('.').next().unwrap_or(extension);
+            usual.is_some_and(|usual| usual.extensions.contains(&last))
+        };
+        let advice = match present.iter().any(is_usual) {
+            true => "list every extension, as in \"jpg;png\"",
+            false => "name one of those, or give the field a default",
+        };
+        error!(Sample, "there is no {wanted} member, only {}; {advice}", present.join(", "))
+    }
+
+    /// For a member, or a value in it, that is not there.
+    pub(super) fn write_default(&self, cell: &mut Cell<'_>) -> Result<()> {
+        match &self.missing {
+            Missing::Error => Err(error!(
+                Sample,
+                "the JSON has no value at {:?}; correct the path, or give the field a default",
+                self.path.as_deref().unwrap_or_default()
+            )),
+            Missing::Fill(number) => self.codec.fill(Scalar::parse(number).expect("it was checked"), cell),
+            Missing::Mark | Missing::Member(_) => {
+                cell.mark_missing();
+                Ok(())
+            }
+        }
+    }
+}

@@ -1,0 +1,28 @@
+//! A member as it is stored.
+
+use serde::Deserialize;
+
+use crate::Result;
+use crate::codec::{Cell, Codec, Cost, Input, Outcome, Output};
+
+#[derive(Deserialize)]
+pub struct Bytes;
+
+impl Codec for Bytes {
+    fn output(&self) -> Output {
+        Output::Bytes
+    }
+
+    fn cost(&self) -> Cost {
+        Cost::default()
+    }
+
+    fn decode(&self, input: Input<'_>, cell: &mut Cell<'_>) -> Result<Outcome> {
+        cell.write(input.data)?;
+        Ok(Outcome::Written)
+    }
+
+    fn takes_stored_bytes(&self) -> bool {
+        true
+    }
+}

@@ -1,0 +1,198 @@
+//! Crops, sizes and flips, with torchvision's arithmetic. Golden tests pin the draws.
+
+use serde::Deserialize;
+
+use super::MAX_PIXELS;
+use crate::random::{Generator, Key};
+use crate::{Result, ensure};
+
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Crop {
+    RandomResized,
+    Center,
+    Random,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(untagged)]
+pub enum Resize {
+    ShorterSide(u32),
+    /// Height and width.
+    Exact([u32; 2]),
+}
+
+#[derive(Clone, Copy, Deserialize)]
+pub struct Geometry {
+    /// Height and width.
+    pub size: Option<[u32; 2]>,
+    pub crop: Option<Crop>,
+    pub resize: Option<Resize>,
+    pub scale: [f64; 2],
+    pub ratio: [f64; 2],
+    pub hflip: f64,
+}
+
+/// One direction of a view: a stretch of the image is scaled, and a window of that is kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Axis {
+    pub start: u32,
+    pub length: u32,
+    pub scaled: u32,
+    /// Where the window starts. Outside `0..scaled` it holds zeros.
+    pub offset: i64,
+    pub window: u32,
+}
+
+/// What is taken from one image.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct View {
+    pub x: Axis,
+    pub y: Axis,
+    pub flip: bool,
+}
+
+impl Axis {
+    fn whole(start: u32, length: u32, scaled: u32) -> Self {
+        Self { start, length, scaled, offset: 0, window: scaled }
+    }
+
+    /// The part of `0..scaled` that is in the window.
+    pub fn visible(&self) -> std::ops::Range<u32> {
+        self.offset.max(0) as u32..(self.offset + i64::from(self.window)).min(self.scaled.into()) as u32
+    }
+
+    pub fn margin(&self) -> usize {
+        (-self.offset).max(0) as usize
+    }
+
+    pub fn step(&self) -> f64 {
+        f64::from(self.length) / f64::from(self.scaled)
+    }
+
+    /// The pixels that a filter of this radius reads, of an image that is held at this zoom.
+    fn needed(&self, radius: f64, zoom: f64) -> std::ops::Range<u32> {
+        let reach = if self.length == self.scaled && zoom == 1.0 {
+            0.0
+        } else {
+            radius * (self.step() * zoom).max(1.0) + 1.0
+        };
+        let (visible, all) = (self.visible(), self.edge(0, zoom)..self.edge(self.scaled, zoom));
+        let first = (self.edge(visible.start, zoom) - reach).max(all.start) as u32;
+        first..(((self.edge(visible.end, zoom) + reach).min(all.end) - 1e-7).ceil() as u32).max(first + 1)
+    }
+
+    /// Where the edge before a scaled pixel lies, in an image that is held at this zoom.
+    pub fn edge(&self, scaled: u32, zoom: f64) -> f64 {
+        (f64::from(self.start) + f64::from(scaled) * f64::from(self.length) / f64::from(self.scaled)) * zoom
+    }
+}
+
+impl View {
+    /// The columns and the rows that a filter reads.
+    pub fn needed(&self, radius: f64, zoom: [f64; 2]) -> [std::ops::Range<u32>; 2] {
+        [self.x.needed(radius, zoom[0]), self.y.needed(radius, zoom[1])]
+    }
+}
+
+impl Geometry {
+    pub fn check(&self) -> Result<()> {
+        let resize = self.resize.map(|resize| match resize {
+            Resize::ShorterSide(side) => [side, side],
+            Resize::Exact(sides) => sides,
+        });
+        for [height, width] in [self.size, resize].into_iter().flatten() {
+            let pixels = u64::from(height) * u64::from(width);
+            ensure!(
+                (1..=MAX_PIXELS).contains(&pixels),
+                Usage,
+                "a size must have between 1 and {MAX_PIXELS} pixels, not {height} by {width}"
+            );
+        }
+        ensure!(self.crop.is_none() || self.size.is_some(), Usage, "crop needs a size");
+        let resizes = matches!((self.crop, self.size), (Some(Crop::Center | Crop::Random), _) | (None, None));
+        ensure!(
+            resizes || self.resize.is_none(),
+            Usage,
+            "with a size, resize needs crop=\"center\" or \"random\""
+        );
+        for (name, [low, high]) in [("scale", self.scale), ("ratio", self.ratio)] {
+            ensure!(
+                0.0 < low && low <= high && high.is_finite(),
+                Usage,
+                "{name} must be (low, high) with 0 < low <= high"
+            );
+        }
+        ensure!((0.0..=1.0).contains(&self.hflip), Usage, "hflip is a probability, from 0 to 1");
+        Ok(())
+    }
+
+    pub fn view(&self, width: u32, height: u32, key: Key) -> Result<View> {
+        let mut random = key.generator();
+        let flip = random.uniform(0.0, 1.0) < self.hflip;
+        let [scaled_height, scaled_width] = match (self.resize, self.crop, self.size) {
+            (Some(Resize::ShorterSide(side)), ..) => {
+                let scale = |other: u32| {
+                    (u64::from(side) * u64::from(other) / u64::from(width.min(height))).min(u32::MAX.into())
+                        as u32
+                };
+                [scale(height), scale(width)]
+            }
+            (Some(Resize::Exact(sides)), ..) | (_, None | Some(Crop::RandomResized), Some(sides)) => sides,
+            _ => [height, width],
+        };
+        let (mut x, mut y) = (Axis::whole(0, width, scaled_width), Axis::whole(0, height, scaled_height));
+        match (self.crop, self.size) {
+            (Some(Crop::RandomResized), _) => {
+                [(x.start, x.length), (y.start, y.length)] = self.random_box(width, height, &mut random)
+            }
+            (Some(crop), Some([rows, columns])) => {
+                let fits = crop == Crop::Center || (rows <= y.scaled && columns <= x.scaled);
+                let advice = if self.resize.is_some() {
+                    "make resize at least as large as size"
+                } else {
+                    "give resize="
+                };
+                ensure!(
+                    fits,
+                    Sample,
+                    "at {} by {} pixels it is smaller than the crop; {advice}",
+                    y.scaled,
+                    x.scaled
+                );
+                for (axis, window) in [(&mut y, rows), (&mut x, columns)] {
+                    let spare = i64::from(axis.scaled) - i64::from(window);
+                    axis.window = window;
+                    axis.offset = match crop {
+                        Crop::Random => random.below(spare as u64 + 1) as i64,
+                        _ if spare < 0 => spare / 2,
+                        _ => (spare as f64 / 2.0).round_ties_even() as i64,
+                    };
+                }
+            }
+            _ => ensure!(
+                u64::from(x.window) * u64::from(y.window) <= MAX_PIXELS,
+                Sample,
+                "resized, it is over the limit of {MAX_PIXELS} pixels"
+            ),
+        }
+        Ok(View { x, y, flip })
+    }
+
+    /// The start and length across and down. libm gives the same results on every platform.
+    fn random_box(&self, width: u32, height: u32, random: &mut Generator) -> [(u32, u32); 2] {
+        let (across, down) = (f64::from(width), f64::from(height));
+        for _ in 0..10 {
+            let area = across * down * random.uniform(self.scale[0], self.scale[1]);
+            let ratio = libm::exp(random.uniform(libm::log(self.ratio[0]), libm::log(self.ratio[1])));
+            let [w, h] = [area * ratio, area / ratio].map(|square| square.sqrt().round_ties_even() as u32);
+            if (1..=width).contains(&w) && (1..=height).contains(&h) {
+                let top = random.below(u64::from(height - h) + 1) as u32;
+                return [(random.below(u64::from(width - w) + 1) as u32, w), (top, h)];
+            }
+        }
+        let w = ((down * self.ratio[1]).round_ties_even() as u32).clamp(1, width);
+        let h = ((across / self.ratio[0]).round_ties_even() as u32).clamp(1, height);
+        [((width - w) / 2, w), ((height - h) / 2, h)]
+    }
+}

@@ -1,0 +1,41 @@
+//! The kinds of field, each a [`Codec`] in a file of its own.
+
+pub mod array;
+pub mod bytes;
+pub mod image;
+pub mod json;
+mod npy;
+pub mod number;
+pub mod text;
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Deserializer};
+
+use super::Codec;
+
+/// Lets callers in other languages name each codec, as `{"name": options}`.
+macro_rules! register {
+    ($($name:ident => $codec:ty,)+) => {
+        #[derive(Deserialize)]
+        #[serde(rename_all = "lowercase")]
+        enum Named {
+            $($name($codec),)+
+        }
+
+        pub(super) fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Arc<dyn Codec>, D::Error> {
+            Ok(match Named::deserialize(from)? {
+                $(Named::$name(codec) => Arc::new(codec),)+
+            })
+        }
+    };
+}
+
+register! {
+    Array => array::Array,
+    Bytes => bytes::Bytes,
+    Image => image::Image,
+    Json => json::Json,
+    Number => number::Number,
+    Text => text::Text,
+}

@@ -1,0 +1,155 @@
+//! Turns samples into the columns of a batch.
+//!
+//! A [`Field`] says which member of a sample to take. Its [`Codec`] says what that member becomes, and at
+//! what cost. The [`Decoder`] runs all fields over a row, and knows none of them by name: each lives in
+//! [`fields`].
+//!
+//! A batch is decoded in [`BatchPart`]s of consecutive rows, which any thread may take. A field whose rows
+//! have one known size writes straight into the batch's slot. Any other grows a slot for each part, and
+//! those are joined at the end.
+
+mod batch_part;
+mod column;
+mod column_part;
+mod decoder;
+mod dtype;
+mod field;
+pub mod fields;
+mod json_path;
+mod portion;
+mod stack;
+mod type_map;
+
+pub use self::batch_part::{BatchPart, Decoded};
+pub use self::column::{ArrayType, ByteStrings, Column, Ragged};
+pub use self::column_part::Cell;
+pub use self::decoder::{Decoder, Fields, Scratch, Stacking, sample_key};
+pub use self::dtype::{Dtype, Scalar};
+pub use self::field::{Field, Missing};
+pub use self::portion::{Portion, PortionLayout};
+pub use self::type_map::TypeMap;
+use crate::Result;
+use crate::cache::Records;
+use crate::plan::VariableSize;
+use crate::random::Key;
+
+/// One kind of field. Only the first three methods must be written.
+pub trait Codec: Send + Sync {
+    fn output(&self) -> Output;
+
+    fn cost(&self) -> Cost;
+
+    /// Writes one row's value. An error of kind `Sample` means that the member is bad, and may be skipped.
+    fn decode(&self, input: Input<'_>, cell: &mut Cell<'_>) -> Result<Outcome>;
+
+    /// Checks the caller's options, once.
+    fn check(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// The members to take if the caller names none.
+    fn usual_members(&self) -> Option<UsualMembers> {
+        None
+    }
+
+    /// Whether a `.gz` member is given as it is stored, and not gunzipped.
+    fn takes_stored_bytes(&self) -> bool {
+        false
+    }
+
+    /// The type of the number that may stand in for a missing member, if one may.
+    fn fill_dtype(&self) -> Option<Dtype> {
+        None
+    }
+
+    /// Writes a row whose every element is that number. A codec whose rows vary in size must say how.
+    fn fill(&self, value: Scalar, cell: &mut Cell<'_>) -> Result<()> {
+        let Output::Fixed(row) = self.output() else { unreachable!("the codec has no fill of its own") };
+        row.dtype.fill(value, cell.reserve(row.bytes())?)
+    }
+
+    /// Fields that take the same member and give the same number here can share one decode.
+    fn decode_key(&self) -> Option<u64> {
+        None
+    }
+
+    /// Whether it keeps decoded values in the dataset's cache. The name is how the caller asked for that.
+    fn cache_option(&self) -> Option<&'static str> {
+        None
+    }
+}
+
+/// The layout of a codec's rows.
+#[derive(Clone)]
+pub enum Output {
+    /// Arrays of one type and shape, which is known beforehand.
+    Fixed(ArrayType),
+    /// Byte strings.
+    Bytes,
+    /// Arrays that stay a list.
+    Arrays,
+    /// Arrays that become one, and so must agree in shape. If they do not, `advice` says what to do.
+    Stacked { advice: &'static str },
+    /// Arrays that become one by padding their first axis, to `length` or else to the longest. Their own
+    /// lengths become a further column.
+    Padded { pad: Scalar, length: Option<usize>, advice: &'static str },
+}
+
+/// What decoding a row takes. The times need only be right to a factor of two or so.
+#[derive(Clone, Copy, Default)]
+pub struct Cost {
+    pub fixed_ns: f64,
+    pub ns_per_stored_byte: f64,
+    /// Whether the output may be many times the member's size, as that of a compressed format is.
+    pub expands: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct UsualMembers {
+    /// What such a member is called, as in "there is no image member".
+    pub noun: &'static str,
+    /// By priority.
+    pub extensions: &'static [&'static str],
+}
+
+/// One member, and what a codec may need to decode it.
+pub struct Input<'a> {
+    pub data: &'a [u8],
+    /// The place of the value inside a JSON member.
+    pub path: Option<&'a str>,
+    /// The source of all random draws. Fields that must draw alike, as an image and its mask, get one key.
+    pub key: Key,
+    /// A number that the fields which can share this decode have in common, if there are others.
+    pub shared_decode: Option<usize>,
+    /// The cache, if [`Codec::cache_option`] asked for it.
+    pub records: Option<&'a Records>,
+    /// Values that last as long as the thread, such as buffers.
+    pub per_thread: &'a mut TypeMap,
+    /// Values that last for one sample, by which its fields share work.
+    pub per_sample: &'a mut TypeMap,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Outcome {
+    Written,
+    /// The member has no value at the field's path, so the field's default applies.
+    NoValue,
+}
+
+impl Output {
+    fn variable_size(&self, cost: Cost) -> VariableSize {
+        match self {
+            Self::Fixed(_) => VariableSize::None,
+            _ if cost.expands => VariableSize::Expanded,
+            _ => VariableSize::AsStored,
+        }
+    }
+
+    /// The bytes of a row, if they are known beforehand.
+    fn row_bytes(&self) -> Option<usize> {
+        match self {
+            Self::Fixed(row) => Some(row.bytes()),
+            _ => None,
+        }
+    }
+}

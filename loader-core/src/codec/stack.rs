@@ -1,0 +1,76 @@
+//! Makes one array of rows whose sizes were not known beforehand.
+
+use std::sync::Arc;
+
+use super::{ArrayType, ByteStrings, Column, Dtype, Output, Ragged, Scalar};
+use crate::ring::{Ring, Slot};
+use crate::{Result, error, text};
+
+/// The name of the column that holds the lengths of a padded one.
+pub fn lengths_name(name: &str) -> String {
+    format!("{name}_length")
+}
+
+/// The stacked column and, if it is padded, that of its lengths.
+pub fn stack(
+    rows: Ragged,
+    name: &str,
+    output: &Output,
+    keys: &ByteStrings,
+    ring: &Arc<Ring>,
+) -> Result<Vec<(String, Column)>> {
+    let arrays: Vec<&ArrayType> = rows.arrays.iter().flatten().collect();
+    match *output {
+        Output::Stacked { advice } => {
+            check_alike(&arrays, 0, keys, advice)?;
+            let array = arrays[0].stacked(arrays.len());
+            Ok(vec![(name.into(), Column::Dense { slot: rows.slot, array })])
+        }
+        Output::Padded { pad, length, advice } => {
+            check_alike(&arrays, 1, keys, advice)?;
+            let lengths = || arrays.iter().map(|array| array.shape[0]);
+            let mut array = arrays[0].stacked(arrays.len());
+            array.shape[1] = length.or_else(|| lengths().max()).unwrap_or(0);
+            let lengths = Column::Dense {
+                slot: Slot::of(lengths().map(|length| (length as i64).to_le_bytes())),
+                array: ArrayType { dtype: Dtype::Int64, shape: vec![arrays.len()] },
+            };
+            let slot = pad_rows(rows, &array, pad, ring)?;
+            Ok(vec![(name.into(), Column::Dense { slot, array }), (lengths_name(name), lengths)])
+        }
+        _ => Ok(vec![(name.into(), Column::Ragged(rows))]),
+    }
+}
+
+/// The arrays may differ only in their first `free_axes` sides.
+fn check_alike(arrays: &[&ArrayType], free_axes: usize, keys: &ByteStrings, advice: &str) -> Result<()> {
+    let first = arrays[0];
+    let differs = |other: &&ArrayType| {
+        other.dtype != first.dtype
+            || other.shape.len() != first.shape.len()
+            || other.shape[free_axes..] != first.shape[free_axes..]
+    };
+    let Some(odd) = arrays.iter().position(differs) else { return Ok(()) };
+    let advice = if arrays[odd].dtype == first.dtype { advice } else { "give dtype=" };
+    let show = |row: usize| {
+        let ArrayType { dtype, shape } = arrays[row];
+        format!("sample {:?} is {dtype} of shape {shape:?}", text::name(keys.get(row)))
+    };
+    Err(error!(Data, "{}, but {}, so they do not stack; {advice}", show(0), show(odd)))
+}
+
+fn pad_rows(rows: Ragged, whole: &ArrayType, pad: Scalar, ring: &Arc<Ring>) -> Result<Slot> {
+    let size = whole.shape.iter().try_fold(whole.dtype.size(), |size, &side| size.checked_mul(side));
+    let size = size.ok_or_else(|| error!(Data, "padded to the shape {:?}, it is too large", whole.shape))?;
+    let is_full = size == rows.end();
+    if is_full && (size == 0 || !ring.has_loans()) {
+        return Ok(rows.slot);
+    }
+    let mut slot = ring.borrow(size)?;
+    for (row, out) in slot.bytes_mut().chunks_exact_mut(size / rows.rows()).enumerate() {
+        let (data, padding) = out.split_at_mut(rows.row(row).len());
+        data.copy_from_slice(rows.row(row));
+        whole.dtype.fill(pad, padding).map_err(|error| error.at("pad"))?;
+    }
+    Ok(slot)
+}

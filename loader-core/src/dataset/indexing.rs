@@ -1,0 +1,52 @@
+//! Makes the index of a tar by reading it.
+
+use std::io::{self, BufRead, Read};
+
+use crate::format::compression::Compression;
+use crate::format::index::{self, Index};
+use crate::progress::Progress;
+use crate::store::{Location, Reader};
+use crate::{Error, Result, ensure};
+
+const REPORT_EVERY_BYTES: u64 = 1 << 20;
+
+/// Reports what passes through it.
+struct ProgressReader<'a> {
+    reader: Reader,
+    progress: &'a dyn Progress,
+    unreported: u64,
+}
+
+impl Read for ProgressReader<'_> {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        self.reader.read(out)
+    }
+}
+
+impl BufRead for ProgressReader<'_> {
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        self.reader.fill_buf()
+    }
+
+    fn consume(&mut self, count: usize) {
+        self.reader.consume(count);
+        self.unreported += count as u64;
+        if self.unreported >= REPORT_EVERY_BYTES {
+            self.progress.advance(std::mem::take(&mut self.unreported));
+        }
+    }
+}
+
+/// Reads a whole tar, and gives its index and the count of its stray members.
+pub fn scan(tar: &Location, progress: &dyn Progress) -> Result<(Index, u64)> {
+    let mut reader = ProgressReader { reader: Reader::open(tar)?, progress, unreported: 0 };
+    let start = reader.fill_buf().map_err(|cause| Error::io("read", tar, cause))?;
+    ensure!(
+        Compression::of(start).is_none(),
+        Data,
+        "{tar} is compressed, so it cannot be indexed; stream it as it is, or make plain shards of it with `shardtool pack`"
+    );
+    let built = index::build(&mut reader).map_err(|error| error.at(tar));
+    progress.advance(reader.unreported);
+    built
+}

@@ -1,0 +1,292 @@
+//! From a plan to a batch: how much memory it takes, its tasks, and the replacing of bad samples.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use super::queue::{Assembly, Need};
+use super::{OnError, Pipeline};
+use crate::codec::{BatchPart, Decoded, Decoder, Scratch, Stacking};
+use crate::fetch::{FetchedBatch, LARGE_ROW, RowReader};
+use crate::order::{Cursor, Row};
+use crate::plan::{BatchPlan, RowCost, Substitute, VariableSize};
+use crate::ring::Ring;
+use crate::stats::Meter;
+use crate::trace::span;
+use crate::{Error, Kind, Result, error, interrupt, parallel};
+
+/// The estimate of how samples expand follows a larger batch at once, and keeps this much of itself
+/// after a smaller one.
+const EXPANSION_MEMORY: f64 = 0.9;
+
+pub struct Batch {
+    pub at: Cursor,
+    pub after: Cursor,
+    pub rows: Vec<Row>,
+    /// For each row, its dataset in the outermost mix.
+    pub sources: Vec<u32>,
+    pub decoded: Decoded,
+    /// What was wrong with each sample that was replaced.
+    pub faults: Vec<String>,
+    /// The bytes of its samples in their shards.
+    pub bytes: u64,
+    /// Of the time that it took to make, the share that went to storage. The rest went to decoding.
+    pub storage_share: f64,
+    /// The part of the caller's wait for it that went to storage.
+    pub storage_wait: Duration,
+    /// Kept if the caller takes the batch apart, and so may ask for substitutes.
+    pub plan: Option<Arc<BatchPlan>>,
+}
+
+impl Batch {
+    /// The loans that another such batch would take.
+    pub fn wanted_loans(&self) -> Vec<usize> {
+        self.decoded.columns.iter().filter_map(|(_, column)| column.slot().wanted_loan()).collect()
+    }
+
+    fn slot_bytes(&self) -> u64 {
+        self.decoded.columns.iter().map(|(_, column)| column.slot().bytes().len() as u64).sum()
+    }
+}
+
+/// A plan whose bytes are on their way, with the sizes that admitting it needs.
+pub struct SizedBatch {
+    pub fetched: FetchedBatch,
+    stored_bytes: u64,
+    /// The buffer that a thread needs for its largest row, if that is worth counting.
+    read_buffer: u64,
+}
+
+impl SizedBatch {
+    pub fn new(fetched: FetchedBatch) -> Self {
+        let plan = &fetched.plan;
+        let stored_bytes = plan.stored_bytes(plan.all_rows());
+        let largest = if stored_bytes < LARGE_ROW { 0 } else { plan.largest_row() };
+        Self { stored_bytes, read_buffer: if largest < LARGE_ROW { 0 } else { largest }, fetched }
+    }
+}
+
+pub struct Assembler {
+    pipeline: Arc<Pipeline>,
+    decoder: Arc<Decoder>,
+    on_error: OnError,
+    threads: usize,
+    cost: RowCost,
+    ring: Arc<Ring>,
+    meter: Arc<Meter>,
+    /// The bytes of variable size that a stored byte has lately given, as the bits of a float.
+    expansion: AtomicU64,
+}
+
+/// One thread's buffers.
+pub struct Workspace {
+    reader: RowReader,
+    scratch: Scratch,
+}
+
+pub struct DecodeTask {
+    rows: Range<usize>,
+    part: BatchPart,
+}
+
+pub struct FinishedTask {
+    part: BatchPart,
+    replacements: Vec<Replacement>,
+    bytes: u64,
+    storage_time: Duration,
+    time: Duration,
+}
+
+struct Replacement {
+    position: usize,
+    fault: Error,
+    row: Row,
+    source: u32,
+}
+
+impl Assembler {
+    pub fn new(pipeline: &Arc<Pipeline>, decoder: &Arc<Decoder>, on_error: OnError, threads: usize) -> Self {
+        let cost = decoder.cost();
+        // Until one batch has been seen, rows that expand may take any amount of memory.
+        let expansion = if cost.variable == VariableSize::Expanded { f64::INFINITY } else { 1.0 };
+        let expansion = AtomicU64::new(expansion.to_bits());
+        Self {
+            pipeline: pipeline.clone(),
+            decoder: decoder.clone(),
+            on_error,
+            threads,
+            cost,
+            ring: pipeline.ring(),
+            meter: pipeline.meter(),
+            expansion,
+        }
+    }
+
+    /// Makes a batch on this thread, and on as many more as it was given.
+    pub fn assemble(&self, plan: BatchPlan) -> Result<Batch> {
+        let job = SizedBatch::new(FetchedBatch::direct(plan));
+        let tasks = self.split(&job)?;
+        let decode = |task| self.decode(&job, task, &mut self.workspace());
+        let finished = match tasks.len() {
+            1 => tasks.into_iter().map(decode).collect(),
+            _ => parallel::map(tasks, self.threads, decode),
+        };
+        self.finish(&job, finished?).map(|(batch, _)| batch)
+    }
+
+    fn expansion(&self) -> f64 {
+        f64::from_bits(self.expansion.load(Relaxed))
+    }
+
+    fn learn_expansion(&self, batch: &Batch) {
+        let variable = batch.slot_bytes().saturating_sub(batch.rows.len() as u64 * self.cost.fixed_bytes);
+        let latest = variable as f64 / batch.bytes.max(1) as f64;
+        let earlier = Some(self.expansion()).filter(|it| it.is_finite()).unwrap_or(0.0);
+        self.expansion.store(latest.max(earlier * EXPANSION_MEMORY).to_bits(), Relaxed);
+    }
+
+    fn output_bytes(&self, job: &SizedBatch) -> u64 {
+        self.cost.output_bytes(job.fetched.plan.rows.len() as u64, job.stored_bytes, self.expansion())
+    }
+
+    fn slot_limit(&self) -> u64 {
+        self.pipeline.budget.slots(self.meter.span_bytes.load(Relaxed) > 0)
+    }
+
+    /// Threads take a batch each where they can, so that nothing has to be joined.
+    fn most_tasks(&self, job: &SizedBatch) -> usize {
+        let output = self.output_bytes(job);
+        let fitting_batches = self.slot_limit() / output.saturating_add(job.read_buffer).max(1);
+        let has_batch_for_each_thread = fitting_batches >= self.threads as u64;
+        let splits_cheaply = self.cost.splits_cheaply(&job.fetched.plan);
+        if self.threads == 1 || (has_batch_for_each_thread && !splits_cheaply) {
+            return 1;
+        }
+        let wanted = if splits_cheaply { usize::MAX } else { self.threads };
+        if job.read_buffer == 0 {
+            return wanted;
+        }
+        // Each task holds a large row while it works, and parts are held until they have been joined.
+        let parts = if self.cost.variable == VariableSize::None { 0 } else { output };
+        let room = self.pipeline.budget.memory.saturating_sub(output.saturating_add(parts));
+        match (room / job.read_buffer) as usize {
+            fitting if fitting < self.threads => fitting.max(1),
+            _ => wanted,
+        }
+    }
+
+    /// Adds a row to a part, and gives its stored bytes.
+    fn add(&self, part: &mut BatchPart, bytes: &[u8], row: Row, scratch: &mut Scratch) -> Result<u64> {
+        let added = self.decoder.add(part, bytes, row, &self.ring, scratch);
+        added.map_err(|error| error.at(self.pipeline.shard_of(row)))?;
+        Ok(bytes.len() as u64)
+    }
+
+    /// Adds a good sample in place of the one at `position`, and gives its stored bytes too.
+    fn replace(
+        &self,
+        plan: &BatchPlan,
+        position: usize,
+        fault: Error,
+        part: &mut BatchPart,
+        scratch: &mut Scratch,
+    ) -> Result<(Replacement, u64)> {
+        let add = |Substitute { row, source, bytes }: Substitute<'_>| {
+            Ok((row, source, self.add(part, &bytes, row, scratch)?))
+        };
+        let found = self.pipeline.find_substitute(plan, position, &mut 0, add)?;
+        let (row, source, bytes) =
+            found.ok_or_else(|| error!(Data, "{fault}; and no good sample was found to take its place"))?;
+        Ok((Replacement { position, fault, row, source }, bytes))
+    }
+}
+
+impl Assembly for Assembler {
+    type Job = SizedBatch;
+    type Task = DecodeTask;
+    type Part = FinishedTask;
+    type Batch = Batch;
+    type Workspace = Workspace;
+
+    fn workspace(&self) -> Workspace {
+        Workspace {
+            reader: RowReader::new(self.ring.clone(), self.meter.clone()),
+            scratch: Scratch::default(),
+        }
+    }
+
+    fn need(&self, job: &SizedBatch) -> Need {
+        let bytes = self.output_bytes(job).saturating_add(job.read_buffer);
+        Need { bytes, max_bytes: self.slot_limit(), max_batches: self.pipeline.budget.wanted_depth(bytes) }
+    }
+
+    fn split(&self, job: &SizedBatch) -> Result<Vec<DecodeTask>> {
+        let plan = &job.fetched.plan;
+        let ranges = self.cost.split(plan, self.most_tasks(job));
+        let parts = self.decoder.parts(plan, &ranges, &self.ring)?;
+        Ok(ranges.into_iter().zip(parts).map(|(rows, part)| DecodeTask { rows, part }).collect())
+    }
+
+    fn decode(&self, job: &SizedBatch, task: DecodeTask, workspace: &mut Workspace) -> Result<FinishedTask> {
+        let DecodeTask { rows, mut part } = task;
+        let Workspace { reader, scratch } = workspace;
+        let plan = &job.fetched.plan;
+        let _span = span!("decode", step = plan.at.step);
+        let start = Instant::now();
+        let mut replacements = Vec::new();
+        let mut bytes = 0;
+        for position in rows {
+            interrupt::check()?;
+            let add = |members: &[u8]| self.add(&mut part, members, plan.rows[position].row, scratch);
+            bytes += match reader.with_row(&job.fetched, position, add).flatten() {
+                Err(fault) if fault.kind() == Kind::Sample && self.on_error == OnError::Substitute => {
+                    let (replacement, bytes) = self.replace(plan, position, fault, &mut part, scratch)?;
+                    replacements.push(replacement);
+                    bytes
+                }
+                added => added?,
+            };
+        }
+        Ok(FinishedTask { part, replacements, bytes, storage_time: reader.report(), time: start.elapsed() })
+    }
+
+    fn finish(&self, job: &SizedBatch, tasks: Vec<FinishedTask>) -> Result<(Batch, u64)> {
+        let plan = &job.fetched.plan;
+        let (mut rows, mut sources): (Vec<Row>, Vec<u32>) =
+            plan.rows.iter().map(|it| (it.row, it.source)).unzip();
+        let mut faults = Vec::new();
+        for Replacement { position, fault, row, source } in tasks.iter().flat_map(|task| &task.replacements) {
+            // A row that only fills the batch has been counted in its own turn.
+            if !rows[*position].pad {
+                faults.push(fault.to_string());
+            }
+            rows[*position] = *row;
+            sources[*position] = *source;
+        }
+        let bytes = tasks.iter().map(|task| task.bytes).sum();
+        let storage_time: Duration = tasks.iter().map(|task| task.storage_time).sum();
+        let time: Duration = tasks.iter().map(|task| task.time).sum();
+
+        let parts = tasks.into_iter().map(|task| task.part).collect();
+        let decoded = self
+            .decoder
+            .finish(parts, &self.ring, self.threads)
+            .map_err(|error| self.pipeline.in_batch(error, rows[0]))?;
+        let batch = Batch {
+            at: plan.at,
+            after: plan.after,
+            rows,
+            sources,
+            decoded,
+            faults,
+            bytes,
+            storage_share: storage_time.div_duration_f64(time.max(Duration::from_nanos(1))).min(1.0),
+            storage_wait: Duration::ZERO,
+            plan: (self.decoder.stacking() == Stacking::OnlyPadded).then(|| plan.clone()),
+        };
+        self.learn_expansion(&batch);
+        let held = batch.slot_bytes();
+        Ok((batch, held))
+    }
+}

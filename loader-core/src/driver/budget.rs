@@ -1,0 +1,93 @@
+//! Divides `memory` between the slots of batches and the spans that are fetched ahead.
+//!
+//! The mean size of a sample decides only that division. Each batch is admitted by its own real size.
+
+use crate::plan::{RowCost, VariableSize};
+use crate::{Result, ensure, text};
+
+const DEFAULT_MEMORY: u64 = 1 << 30;
+/// The default holds at least this many batches.
+const DEFAULT_BATCHES: u64 = 4;
+const MAX_BATCH_BYTES: u64 = 1 << 46;
+/// Batches are made ahead: one for each thread and this many more, and at least `MIN_DEPTH`.
+const BATCHES_BEYOND_THREADS: u64 = 2;
+const MIN_DEPTH: u64 = 4;
+/// Tiny batches are made this many bytes ahead, up to `MAX_TINY_DEPTH` of them, so that threads wake less often.
+const TINY_BATCHES_BYTES: u64 = 4 << 20;
+const MAX_TINY_DEPTH: u64 = 32;
+/// The batches that a trainer holds: the one that it works on, and the one before.
+const HELD_BATCHES: u64 = 2;
+/// The ring may keep at least one part in this many of memory for reuse.
+const SPARE_PARTS: u64 = 8;
+
+#[derive(Clone, Copy)]
+pub struct Budget {
+    pub memory: u64,
+    threads: u64,
+    /// The slots of a batch of mean size.
+    usual_batch: u64,
+    /// Whether that can be known before one is made.
+    is_batch_known: bool,
+}
+
+impl Budget {
+    /// `mean_size` is a sample's stored bytes, or 0 if that is unknown.
+    pub fn new(
+        memory: Option<u64>,
+        rows: u64,
+        mean_size: u64,
+        cost: RowCost,
+        threads: usize,
+    ) -> Result<Self> {
+        let stored = rows.saturating_mul(mean_size);
+        let decoded = cost.output_bytes(rows, stored, 1.0);
+        let batch = decoded.max(stored);
+        ensure!(
+            batch < MAX_BATCH_BYTES,
+            Usage,
+            "a batch would take {}; use a smaller batch_size",
+            text::size(batch)
+        );
+        let memory = memory.unwrap_or((DEFAULT_BATCHES * batch).max(DEFAULT_MEMORY));
+        ensure!(
+            memory >= (2 * batch).max(1),
+            Usage,
+            "memory is {}, but two batches take {}; raise it, or use a smaller batch_size",
+            text::size(memory),
+            text::size(2 * batch)
+        );
+        // Batches differ in size, and a slot that grows is made with room to spare.
+        let usual_batch = decoded + decoded.min(stored) / 2;
+        let is_batch_known = mean_size > 0 && cost.variable != VariableSize::Expanded;
+        Ok(Self { memory, threads: threads as u64, usual_batch, is_batch_known })
+    }
+
+    /// How many batches of this size are worth having ready or in the making, whatever memory allows.
+    pub fn wanted_depth(&self, batch: u64) -> usize {
+        let tiny = (TINY_BATCHES_BYTES / batch.max(1)).min(MAX_TINY_DEPTH);
+        (self.threads + BATCHES_BEYOND_THREADS).max(MIN_DEPTH).max(tiny) as usize
+    }
+
+    /// How many batches of mean size are ready or in the making.
+    pub fn usual_depth(&self) -> usize {
+        let fitting = self.memory / 2 / self.usual_batch.max(1);
+        self.wanted_depth(self.usual_batch).min(fitting.max(1) as usize)
+    }
+
+    /// The bytes of the batches that are ready or in the making. They may use what spans leave unused.
+    pub fn slots(&self, holds_spans: bool) -> u64 {
+        let usual = self.usual_depth() as u64 * self.usual_batch;
+        if holds_spans && self.is_batch_known { usual.min(self.memory / 2) } else { self.memory / 2 }
+    }
+
+    /// The bytes that plans and spans may take.
+    pub fn spans(&self) -> u64 {
+        self.memory - self.slots(true)
+    }
+
+    /// The bytes of the slots that are kept for reuse.
+    pub fn spare(&self) -> u64 {
+        let cycling = (self.usual_depth() as u64 + HELD_BATCHES) * self.usual_batch;
+        cycling.max(self.memory / SPARE_PARTS).min(self.memory / 2)
+    }
+}

@@ -1,0 +1,118 @@
+//! One pass over a loader.
+//!
+//! A caller that only takes batches uses [`Iteration::next_batch`]. One that works on them first, as the
+//! Python package does, takes them from the [`run`](Iteration::run) and reports each as it hands it to the
+//! trainer: with [`advance`](Iteration::advance), and then [`record`](Iteration::record).
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::skip_limit::SkipLimit;
+use super::{Batch, Driver, Local, Pipeline, Run};
+use crate::Result;
+use crate::order::Cursor;
+use crate::stats::{Causes, Delivery};
+
+pub struct Iteration {
+    driver: Arc<Driver>,
+    local: Arc<Local>,
+    pipeline: Arc<Pipeline>,
+    start: Cursor,
+    run: Option<Arc<Run>>,
+    skips: SkipLimit,
+    is_over: bool,
+    /// When the latest batch was handed over.
+    handed: Option<Instant>,
+}
+
+impl Iteration {
+    pub(super) fn new(
+        driver: Arc<Driver>,
+        pipeline: Arc<Pipeline>,
+        start: Cursor,
+        run: Option<Arc<Run>>,
+    ) -> Self {
+        let rows = pipeline.order().steps().map(|steps| steps.saturating_mul(pipeline.batching().batch_size));
+        let skips = SkipLimit::new(pipeline.settings().max_skipped, rows);
+        let local = driver.local.get();
+        Self { driver, local, pipeline, start, run, skips, is_over: false, handed: None }
+    }
+
+    pub fn start(&self) -> Cursor {
+        self.start
+    }
+
+    /// Whether its last batch has been handed over.
+    pub fn is_over(&self) -> bool {
+        self.is_over
+    }
+
+    /// The run that makes its batches, which is started if the last epoch left none.
+    pub fn run(&mut self) -> Result<Arc<Run>> {
+        let run = match self.run.take() {
+            Some(run) => run,
+            None => Arc::new(Run::start(&self.pipeline, self.start)?),
+        };
+        run.open(self.start.iteration);
+        Ok(self.run.insert(run).clone())
+    }
+
+    /// Moves the position past a batch, unless its `faults` are too many.
+    pub fn advance(&mut self, after: Cursor, rows: u64, faults: &[String]) -> Result<()> {
+        self.skips.count(rows, faults)?;
+        self.driver.position.lock().advance(after);
+        self.is_over = after.iteration != self.start.iteration;
+        if self.is_over {
+            let parked = self.run.take().map(|run| (after, run));
+            let earlier = std::mem::replace(&mut *self.local.parked.lock(), parked);
+            drop(earlier);
+        }
+        Ok(())
+    }
+
+    /// Counts a batch that is handed over now. How long the trainer worked before it is filled in here.
+    pub fn record(&mut self, delivery: Delivery) -> Delivery {
+        let now = Instant::now();
+        let since_last = self.handed.replace(now).map(|handed| now - handed);
+        let worked = since_last.unwrap_or_default().saturating_sub(delivery.waited);
+        let delivery = Delivery { worked, ..delivery };
+        self.local.waits.lock().record(delivery);
+        delivery
+    }
+
+    /// Counts the trainer's work on the last batch.
+    pub fn record_end(&mut self) {
+        if let Some(handed) = self.handed.take() {
+            self.local.waits.lock().add_time(handed.elapsed(), Duration::ZERO);
+        }
+    }
+
+    /// Gives up its run, if that has not been kept for the next epoch.
+    pub fn take_run(&mut self) -> Option<Arc<Run>> {
+        self.run.take()
+    }
+
+    /// The next batch and how it was waited for, or `None` after the last.
+    pub fn next_batch(&mut self) -> Result<Option<(Batch, Delivery)>> {
+        if self.is_over {
+            self.record_end();
+            return Ok(None);
+        }
+        let asked = Instant::now();
+        let batch = self.run.clone().map_or_else(|| self.run(), Ok)?.next()?;
+        let waited = asked.elapsed();
+        let samples = batch.rows.len() as u64;
+        self.advance(batch.after, samples, &batch.faults)?;
+
+        let storage = batch.storage_wait.min(waited);
+        let causes = Causes {
+            storage: storage.as_secs_f64(),
+            decode: (waited - storage).as_secs_f64(),
+            ..Causes::default()
+        };
+        let bad_samples = batch.faults.len() as u64;
+        let delivery =
+            Delivery { waited, causes, samples, bytes: batch.bytes, bad_samples, ..Delivery::default() };
+        Ok(Some((batch, self.record(delivery))))
+    }
+}

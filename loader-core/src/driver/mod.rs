@@ -1,0 +1,165 @@
+//! Runs the stages on threads, and alone holds what changes while a loader is used.
+//!
+//! | Part | Job | Lasts |
+//! | --- | --- | --- |
+//! | [`Driver`] | the position, and the statistics | as long as the loader |
+//! | [`Pipeline`] | a source, a decoder and a budget for one rank; nothing in it moves | until the rank changes |
+//! | [`Iteration`] | one pass: moves the position as batches are handed over, and counts bad samples | an epoch |
+//! | [`Run`] | threads that keep the batches after a cursor ready, in order | while nothing seeks |
+//!
+//! The position moves when the trainer gets a batch, and not when a run makes one. Whatever lies between
+//! the two, such as Python workers or Ray, therefore cannot make a saved state run ahead.
+
+mod assembler;
+mod budget;
+mod iteration;
+mod pipeline;
+mod portion;
+mod position;
+mod queue;
+mod run;
+mod settings;
+mod skip_limit;
+
+use std::sync::Arc;
+
+use arc_swap::ArcSwap;
+
+pub use self::assembler::Batch;
+pub use self::iteration::Iteration;
+pub use self::pipeline::{Pipeline, Substitutes};
+pub use self::portion::PortionHeader;
+use self::position::Position;
+pub use self::position::Snapshot;
+pub use self::run::Run;
+pub use self::settings::{OnError, Settings};
+use crate::Result;
+use crate::codec::Fields;
+use crate::dataset::Data;
+use crate::order::{Batching, Cursor, Row, State};
+use crate::process::PerProcess;
+use crate::stats::{Report, Waits};
+use crate::sync::Mutex;
+
+pub struct Driver {
+    data: Data,
+    fields: Fields,
+    pipeline: ArcSwap<Pipeline>,
+    position: Mutex<Position>,
+    local: PerProcess<Local>,
+}
+
+/// What a forked child must not share.
+#[derive(Default)]
+struct Local {
+    waits: Mutex<Waits>,
+    /// A run that has read on into the next epoch, which can then start at once, and where it stands.
+    parked: Mutex<Option<(Cursor, Arc<Run>)>>,
+}
+
+impl Driver {
+    pub fn new(data: Data, fields: Fields, settings: Settings) -> Result<Arc<Self>> {
+        let pipeline = Pipeline::new(&data, &fields, settings)?;
+        let position = Mutex::new(Position::new(pipeline.order().start(0)));
+        let pipeline = ArcSwap::from_pointee(pipeline);
+        Ok(Arc::new(Self { data, fields, pipeline, position, local: PerProcess::default() }))
+    }
+
+    pub fn pipeline(&self) -> Arc<Pipeline> {
+        self.pipeline.load_full()
+    }
+
+    /// Makes this another rank, at the same position. Launchers often tell the rank late.
+    pub fn set_rank(&self, rank: u64, world_size: u64) -> Result<()> {
+        let old = self.pipeline();
+        let batching = Batching { rank, world_size, ..old.batching() };
+        let new = Pipeline::new(&self.data, &self.fields, Settings { batching, ..old.settings() })?;
+        self.position.lock().carry_over(&old, &new)?;
+        self.pipeline.store(Arc::new(new));
+        drop(self.unpark());
+        Ok(())
+    }
+
+    /// Where the next batch is.
+    pub fn cursor(&self) -> Cursor {
+        self.position.lock().cursor()
+    }
+
+    pub fn has_begun(&self) -> bool {
+        self.position.lock().has_begun()
+    }
+
+    /// Makes the next iteration this epoch. A state just loaded for that epoch keeps its position.
+    pub fn set_epoch(&self, epoch: u64) -> Result<()> {
+        self.position.lock().set_epoch(self.pipeline().order(), epoch)
+    }
+
+    /// Makes the next iteration begin at this step of the present epoch.
+    pub fn seek(&self, step: u64) -> Result<()> {
+        let at = self.pipeline().at_step(self.cursor(), step)?;
+        self.position.lock().load(at);
+        Ok(())
+    }
+
+    /// This rank's rows at a step of the present epoch, without reading anything.
+    pub fn rows_at(&self, step: u64) -> Result<Vec<Row>> {
+        let pipeline = self.pipeline();
+        Ok(pipeline.outline(pipeline.at_step(self.cursor(), step)?, 1)?.rows)
+    }
+
+    /// The samples before the next batch, in all epochs and on all ranks, if that is known.
+    pub fn samples_seen(&self) -> Option<u128> {
+        self.pipeline().order().samples_before(self.cursor())
+    }
+
+    pub fn state(&self) -> State {
+        self.pipeline().state(self.cursor())
+    }
+
+    pub fn load_state(&self, state: &State) -> Result<()> {
+        let at = self.pipeline().resume(state)?;
+        self.position.lock().load(at);
+        Ok(())
+    }
+
+    /// All that a copy of the loader needs to go on as this one would.
+    pub fn snapshot(&self) -> Snapshot {
+        self.position.lock().snapshot(&self.pipeline())
+    }
+
+    pub fn restore(&self, snapshot: &Snapshot) -> Result<()> {
+        *self.position.lock() = Position::restore(snapshot, &self.pipeline())?;
+        Ok(())
+    }
+
+    /// The place of the next batch: in the iteration that is going on, or else in a new one.
+    pub fn upcoming(&self, is_iterating: bool) -> Cursor {
+        let pipeline = self.pipeline();
+        let position = self.position.lock();
+        let at = if is_iterating { position.cursor() } else { position.next_start(pipeline.order()) };
+        position::skip_if_spent(pipeline.order(), at)
+    }
+
+    /// Begins an iteration, unless a loaded state has left nothing of it.
+    pub fn begin(self: &Arc<Self>) -> Option<Iteration> {
+        let pipeline = self.pipeline();
+        let start = self.position.lock().begin(pipeline.order());
+        let parked = self.unpark();
+        let run = parked.filter(|(at, _)| Some(*at) == start).map(|(_, run)| run);
+        Some(Iteration::new(self.clone(), pipeline, start?, run))
+    }
+
+    fn unpark(&self) -> Option<(Cursor, Arc<Run>)> {
+        self.local.get().parked.lock().take()
+    }
+
+    /// Stops what was reading ahead for another iteration.
+    pub fn rest(&self) {
+        drop(self.unpark());
+    }
+
+    /// The figures since the loader was made.
+    pub fn report(&self) -> Report {
+        self.pipeline().report(&self.local.get().waits.lock())
+    }
+}

@@ -1,0 +1,230 @@
+//! The stages of one rank, put together. It holds no position, so that any process can make any step.
+
+use std::sync::{Arc, OnceLock};
+
+use super::assembler::Assembler;
+use super::budget::Budget;
+use super::{Batch, OnError, Settings};
+use crate::codec::{self, Decoder, Fields, Stacking};
+use crate::dataset::Data;
+use crate::order::{Batching, Cursor, MAX_COUNT, Order, Row, State};
+use crate::plan::{self, BatchPlan, Read, Source, StepOutline, Substitute};
+use crate::process::{self, PerProcess};
+use crate::random::{Key, Purpose};
+use crate::ring::{self, Ring};
+use crate::stats::{Meter, Report, Waits};
+use crate::{Error, Kind, Result, ensure, interrupt};
+
+const MAX_THREADS: usize = 1024;
+
+pub struct Pipeline {
+    pub(super) source: Box<dyn Source>,
+    settings: Settings,
+    pub(super) decoder: Arc<Decoder>,
+    /// What runs use in place of `decoder`, if other processes decode.
+    undecoded: Option<Arc<Decoder>>,
+    pub(super) budget: Budget,
+    threads: usize,
+    local: PerProcess<Local>,
+}
+
+/// What a forked child must not share.
+#[derive(Default)]
+struct Local {
+    ring: OnceLock<Arc<Ring>>,
+    meter: Arc<Meter>,
+}
+
+/// The most rows that a batch can have.
+fn batch_rows(data: &Data, batching: &Batching) -> u64 {
+    let portions = batching.portion.map_or(1, |(_, count)| count);
+    let epoch = data.samples().filter(|_| batching.steps.is_none());
+    batching.batch_size.div_ceil(portions).min(epoch.unwrap_or(u64::MAX))
+}
+
+impl Pipeline {
+    pub fn new(data: &Data, fields: &Fields, settings: Settings) -> Result<Self> {
+        let batching = settings.batching;
+        batching.check()?;
+        let threads = settings.threads.unwrap_or_else(process::default_threads);
+        ensure!(
+            (1..=MAX_THREADS).contains(&threads),
+            Usage,
+            "threads must be between 1 and {MAX_THREADS}, not {threads}"
+        );
+
+        let mut decoder = Decoder::new(fields, batching.seed, settings.stacking)?;
+        let undecoded = settings
+            .decodes_elsewhere
+            .then(|| Decoder::new(&Fields::Whole, 0, Stacking::None).map(Arc::new))
+            .transpose()?;
+        let cost = undecoded.as_deref().unwrap_or(&decoder).cost();
+        let budget = Budget::new(
+            settings.memory,
+            batch_rows(data, &batching),
+            data.mean_size().unwrap_or(0),
+            cost,
+            threads,
+        )?;
+        let source = plan::open_source(data, batching, budget.memory)?;
+        decoder.open_cache(|fields| source.records(fields))?;
+        Ok(Self {
+            source,
+            settings,
+            decoder: Arc::new(decoder),
+            undecoded,
+            budget,
+            threads,
+            local: PerProcess::default(),
+        })
+    }
+
+    pub fn settings(&self) -> Settings {
+        self.settings
+    }
+
+    pub fn batching(&self) -> Batching {
+        self.settings.batching
+    }
+
+    pub fn threads(&self) -> usize {
+        self.threads
+    }
+
+    pub fn order(&self) -> &dyn Order {
+        self.source.order()
+    }
+
+    pub fn ring(&self) -> Arc<Ring> {
+        self.local.get().ring.get_or_init(|| Ring::new(self.budget.spare())).clone()
+    }
+
+    pub fn meter(&self) -> Arc<Meter> {
+        self.local.get().meter.clone()
+    }
+
+    pub(super) fn decoder_of_runs(&self) -> &Arc<Decoder> {
+        self.undecoded.as_ref().unwrap_or(&self.decoder)
+    }
+
+    pub(super) fn state(&self, at: Cursor) -> State {
+        State::new(self.source.digest(), self.order(), at)
+    }
+
+    pub(super) fn resume(&self, state: &State) -> Result<Cursor> {
+        state.check(self.source.digest(), &self.batching())?;
+        self.order().resume(state)
+    }
+
+    /// Another step of the iteration that `from` is in.
+    pub(super) fn at_step(&self, from: Cursor, step: u64) -> Result<Cursor> {
+        let steps = self.order().steps().unwrap_or(MAX_COUNT);
+        ensure!(
+            step < steps,
+            Usage,
+            "there is no step {step} in an epoch of {steps}; set_epoch chooses the epoch"
+        );
+        Ok(self.order().seek_step(from, step))
+    }
+
+    /// The rows of the step at `at`, cut into so many portions.
+    pub fn outline(&self, at: Cursor, portions: u64) -> Result<StepOutline> {
+        self.source.outline(at, portions)
+    }
+
+    pub fn shard_of(&self, row: Row) -> String {
+        self.source.shard_of(row)
+    }
+
+    /// Says that an error is about the batch whose first row this is.
+    pub(super) fn in_batch(&self, error: Error, first: Row) -> Error {
+        error.at(format_args!("the batch that begins in {}", self.shard_of(first)))
+    }
+
+    /// For a caller's own random draws: those for one sample, and those for a whole step.
+    pub fn sample_key(&self, row: Row) -> Key {
+        codec::sample_key(self.batching().seed, row)
+    }
+
+    pub fn step_key(&self, at: Cursor) -> Key {
+        let Batching { seed, rank, .. } = self.batching();
+        Key::new(seed, at.epoch, Purpose::Step).with(at.position).with(rank)
+    }
+
+    /// The loans that a batch is known beforehand to take. [`Batch::wanted_loans`] has the others too.
+    pub fn known_loans(&self) -> Vec<usize> {
+        let rows = self.batching().batch_size as usize;
+        self.decoder.fixed_row_bytes().map(|bytes| ring::loan_size(bytes * rows)).collect()
+    }
+
+    /// How many batches of mean size are made at once.
+    pub fn depth(&self) -> usize {
+        self.budget.usual_depth()
+    }
+
+    pub fn report(&self, waits: &Waits) -> Report {
+        let mut report = waits.report(&self.meter());
+        report.memory_bytes += self.ring().mapped();
+        report.memory_limit_bytes = self.budget.memory;
+        report.threads = self.threads;
+        report.advise()
+    }
+
+    /// Decodes a plan here and now, as a worker process does with the samples that it is sent.
+    pub fn decode(self: &Arc<Self>, plan: BatchPlan, threads: usize) -> Result<Batch> {
+        Assembler::new(self, &self.decoder, self.settings.on_error, threads).assemble(plan)
+    }
+
+    /// What a caller may try in place of a row that it rejects. The batch must be for taking apart.
+    pub fn substitutes(self: &Arc<Self>, plan: Arc<BatchPlan>, row: usize) -> Substitutes {
+        Substitutes { pipeline: self.clone(), plan, row, attempts: 0 }
+    }
+
+    /// Offers `accept` the substitutes for a row from attempt number `attempts` on, until it takes one.
+    /// Those that are bad themselves are passed over, if bad samples may be.
+    pub(super) fn find_substitute<T>(
+        &self,
+        plan: &BatchPlan,
+        row: usize,
+        attempts: &mut u64,
+        mut accept: impl FnMut(Substitute<'_>) -> Result<T>,
+    ) -> Result<Option<T>> {
+        let meter = self.meter();
+        loop {
+            interrupt::check()?;
+            let substitute = self.source.substitute(plan, row, *attempts, &meter);
+            *attempts += 1;
+            match substitute.and_then(|found| found.map(&mut accept).transpose()) {
+                Err(fault)
+                    if fault.kind() == Kind::Sample && self.settings.on_error == OnError::Substitute => {}
+                outcome => return outcome,
+            }
+        }
+    }
+}
+
+/// Batches of one row, each decoded afresh.
+pub struct Substitutes {
+    pipeline: Arc<Pipeline>,
+    plan: Arc<BatchPlan>,
+    row: usize,
+    attempts: u64,
+}
+
+impl Iterator for Substitutes {
+    type Item = Result<Batch>;
+
+    fn next(&mut self) -> Option<Result<Batch>> {
+        let Self { pipeline, plan, row, attempts } = self;
+        let decode = |substitute: Substitute<'_>| {
+            let mut alone = BatchPlan::new(plan.at, plan.after);
+            alone.push(
+                substitute.row,
+                substitute.source,
+                [Read::Ready(substitute.bytes.into_owned().into())],
+            );
+            Assembler::new(pipeline, &pipeline.decoder, OnError::Raise, 1).assemble(alone)
+        };
+        pipeline.find_substitute(plan, *row, attempts, decode).transpose()
+    }
+}

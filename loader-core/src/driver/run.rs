@@ -1,0 +1,176 @@
+//! The threads of one run: a planner, which also starts the fetches, and workers that decode.
+
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use crossbeam::channel::{Receiver, RecvTimeoutError, bounded};
+
+use super::assembler::{Assembler, DecodeTask, FinishedTask, SizedBatch};
+use super::queue::{Queue, Taken};
+use super::{Batch, Pipeline};
+use crate::error::guarded;
+use crate::fetch::Fetcher;
+use crate::order::Cursor;
+use crate::plan::WindowSize;
+use crate::trace::span;
+use crate::{Error, Result, interrupt, process};
+
+/// The most batches that are read of an epoch which has not been asked for.
+const STEPS_PAST_THE_END: usize = 4;
+/// A wait of this long is logged, and again each time that it doubles.
+const STALL: Duration = Duration::from_secs(10);
+/// A read from a dead mount may never return, and closing must.
+const PATIENCE: Duration = Duration::from_millis(300);
+
+struct Shared {
+    pipeline: Arc<Pipeline>,
+    assembler: Assembler,
+    queue: Queue<SizedBatch, DecodeTask, FinishedTask, Batch>,
+}
+
+/// Dropping it stops its threads.
+pub struct Run {
+    shared: Arc<Shared>,
+    threads: Vec<JoinHandle<()>>,
+    /// Hangs up when the last thread ends.
+    alive: Receiver<()>,
+    pid: u32,
+}
+
+impl Run {
+    pub fn start(pipeline: &Arc<Pipeline>, at: Cursor) -> Result<Self> {
+        let assembler = Assembler::new(
+            pipeline,
+            pipeline.decoder_of_runs(),
+            pipeline.settings().on_error,
+            pipeline.threads(),
+        );
+        let shared =
+            Arc::new(Shared { pipeline: pipeline.clone(), assembler, queue: Queue::new(at.iteration) });
+        let (living, alive) = bounded(0);
+        let mut run = Self { shared, threads: Vec::new(), alive, pid: std::process::id() };
+        run.spawn("plan", living.clone(), move |shared| shared.plan(at))?;
+        for _ in 0..pipeline.threads() {
+            run.spawn("decode", living.clone(), |shared| shared.queue.work(&shared.assembler))?;
+        }
+        Ok(run)
+    }
+
+    fn spawn(
+        &mut self,
+        role: &str,
+        living: impl Send + 'static,
+        work: impl FnOnce(&Shared) + Send + 'static,
+    ) -> Result<()> {
+        let shared = self.shared.clone();
+        self.threads.push(process::spawn(role, move || {
+            process::yield_to_the_trainer();
+            let watched = shared.clone();
+            interrupt::scope(move || watched.queue.is_stopped(), || work(&shared));
+            drop((shared, living));
+        })?);
+        Ok(())
+    }
+
+    /// Lets the run go on into an iteration that the caller has begun.
+    pub fn open(&self, iteration: u64) {
+        self.shared.queue.open(iteration);
+    }
+
+    /// The next batch, if it is there already.
+    pub fn try_next(&self) -> Option<Result<Batch>> {
+        Some(self.shared.queue.try_take()?.map(|taken| taken.batch))
+    }
+
+    pub fn next(&self) -> Result<Batch> {
+        let _span = span!("wait");
+        let asked = Instant::now();
+        let mut stall = STALL;
+        loop {
+            if let Some(taken) = self.shared.queue.take(interrupt::SLICE) {
+                let Taken { batch, planned } = taken?;
+                // Until a step is planned, it waits for an index or a stream.
+                let unplanned = planned.saturating_duration_since(asked);
+                let making = asked.elapsed().saturating_sub(unplanned);
+                return Ok(Batch { storage_wait: unplanned + making.mul_f64(batch.storage_share), ..batch });
+            }
+            if self.shared.queue.is_stopped() {
+                return Err(Error::interrupted());
+            }
+            if asked.elapsed() > stall {
+                log::warn!(
+                    "the next batch has taken {} s, and is waiting for {}",
+                    stall.as_secs(),
+                    self.shared.stuck_on()
+                );
+                stall *= 2;
+            }
+            interrupt::check()?;
+        }
+    }
+
+    /// Ends the threads' work, and any wait in [`next`](Self::next).
+    pub fn stop(&self) {
+        if self.pid == std::process::id() {
+            self.shared.queue.stop();
+        }
+    }
+}
+
+impl Drop for Run {
+    fn drop(&mut self) {
+        let threads = std::mem::take(&mut self.threads);
+        // A forked child has none of the threads, and must not touch the locks that they may hold.
+        if self.pid != std::process::id() {
+            return std::mem::forget((threads, self.shared.clone(), self.alive.clone()));
+        }
+        self.stop();
+        if self.alive.recv_timeout(PATIENCE) == Err(RecvTimeoutError::Disconnected) {
+            threads.into_iter().for_each(|thread| drop(thread.join()));
+        }
+    }
+}
+
+impl Shared {
+    /// The planner's whole life. After a failure it still waits, since earlier steps need its fetches.
+    fn plan(&self, at: Cursor) {
+        let Pipeline { source, budget, .. } = &*self.pipeline;
+        let mut planner = source.planner(at, budget.spans(), self.pipeline.meter());
+        let mut fetcher = Fetcher::new(source.access_pattern(), budget.spans(), self.pipeline.meter());
+        loop {
+            let next = planner.at();
+            let Some(steps) = self.queue.wait_for_room(|opened| self.steps_allowed(next, opened)) else {
+                return;
+            };
+            self.queue.push(guarded(|| {
+                let plans = planner.plan(WindowSize { rows: fetcher.window_rows(), steps })?;
+                Ok(fetcher.fetch(plans)?.into_iter().map(SizedBatch::new).collect())
+            }));
+        }
+    }
+
+    /// How many steps may be planned from `next` on, while the caller is in iteration `opened`.
+    fn steps_allowed(&self, next: Cursor, opened: u64) -> u64 {
+        let pipeline = &self.pipeline;
+        let is_endless = pipeline.batching().steps.is_some();
+        if is_endless || next.iteration <= opened {
+            return u64::MAX;
+        }
+        if next.iteration > opened + 1 || !pipeline.source.access_pattern().may_read_ahead {
+            return 0;
+        }
+        (STEPS_PAST_THE_END.min(pipeline.depth()) as u64).saturating_sub(next.step)
+    }
+
+    fn stuck_on(&self) -> String {
+        let Some(job) = self.queue.awaited() else { return self.pipeline.source.planning_waits_for().into() };
+        match job.fetched.awaited_shard() {
+            Some(shard) => format!("bytes of {}", shard.location()),
+            None => {
+                let shard = self.pipeline.shard_of(job.fetched.plan.rows[0].row);
+                format!("samples to be read and decoded, the first from {shard}")
+            }
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! The byte budget: what has been fetched and not yet used, and who waits for it.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use tokio::sync::Notify;
+
+use crate::pool::Buffer;
+use crate::stats::Meter;
+use crate::sync::{Condvar, Mutex};
+use crate::{Result, interrupt};
+
+pub struct ByteBudget {
+    limit: u64,
+    pub meter: Arc<Meter>,
+    /// The bytes of pieces that are in memory or on their way.
+    bytes: Mutex<u64>,
+    freed: Notify,
+    arrived: Condvar,
+}
+
+impl ByteBudget {
+    pub fn new(limit: u64, meter: Arc<Meter>) -> Arc<Self> {
+        Arc::new(Self {
+            limit,
+            meter,
+            bytes: Mutex::new(0),
+            freed: Notify::new(),
+            arrived: Condvar::default(),
+        })
+    }
+
+    /// A piece that will be admitted, and then filled.
+    pub fn piece(self: &Arc<Self>, range: Range<u64>) -> Arc<Piece> {
+        Arc::new(Piece {
+            range,
+            bytes: OnceLock::new(),
+            is_admitted: AtomicBool::new(false),
+            budget: self.clone(),
+        })
+    }
+
+    /// Waits until the pieces fit in the budget, or in `allowance` if that is more. It has one caller.
+    pub async fn admit(&self, pieces: &[Arc<Piece>], allowance: u64) {
+        let size: u64 = pieces.iter().map(|piece| piece.size()).sum();
+        while *self.bytes.lock() + size > self.limit.max(allowance) {
+            self.freed.notified().await;
+        }
+        *self.bytes.lock() += size;
+        self.meter.span_bytes.fetch_add(size, Relaxed);
+        pieces.iter().for_each(|piece| piece.is_admitted.store(true, Relaxed));
+    }
+
+    /// Gives each piece its bytes, or all of them the error.
+    pub fn fill(&self, pieces: &[Arc<Piece>], read: Result<Vec<Buffer>>) {
+        match read {
+            Ok(parts) => pieces.iter().zip(parts).for_each(|(piece, bytes)| drop(piece.bytes.set(Ok(bytes)))),
+            Err(error) => pieces.iter().for_each(|piece| drop(piece.bytes.set(Err(error.clone())))),
+        }
+        // Taking the lock first means that no waiter is between its look and its sleep.
+        drop(self.bytes.lock());
+        self.arrived.notify_all();
+    }
+}
+
+/// Part of a span. Its bytes are freed when the last batch that needs it is done.
+pub struct Piece {
+    pub range: Range<u64>,
+    bytes: OnceLock<Result<Buffer>>,
+    is_admitted: AtomicBool,
+    budget: Arc<ByteBudget>,
+}
+
+impl Piece {
+    pub fn size(&self) -> u64 {
+        self.range.end - self.range.start
+    }
+
+    pub fn has_come(&self) -> bool {
+        self.bytes.get().is_some()
+    }
+
+    /// These bytes of the shard. Any wait for them is added to `waited`.
+    pub fn wait(&self, range: Range<u64>, waited: &mut Duration) -> Result<&[u8]> {
+        loop {
+            if let Some(bytes) = self.bytes.get() {
+                let inside =
+                    (range.start - self.range.start) as usize..(range.end - self.range.start) as usize;
+                return bytes.as_ref().map(|bytes| &bytes[inside]).map_err(Clone::clone);
+            }
+            let start = Instant::now();
+            let mut guard = self.budget.bytes.lock();
+            if !self.has_come() {
+                self.budget.arrived.wait_for(&mut guard, interrupt::SLICE);
+            }
+            drop(guard);
+            *waited += start.elapsed();
+            interrupt::check()?;
+        }
+    }
+}
+
+impl Drop for Piece {
+    fn drop(&mut self) {
+        if *self.is_admitted.get_mut() {
+            self.bytes.take();
+            self.budget.meter.span_bytes.fetch_sub(self.size(), Relaxed);
+            *self.budget.bytes.lock() -= self.size();
+            self.budget.freed.notify_one();
+        }
+    }
+}

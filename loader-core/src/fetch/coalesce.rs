@@ -1,0 +1,275 @@
+//! Merges a window's reads into spans: as long as the budget allows, since each costs a request.
+//!
+//! A span arrives whole for its first sample and is freed piece by piece, so on average it takes half
+//! its size. With their ends staggered, spans can thus be twice the budget over the open strands. How
+//! much will be held at each step is worked out beforehand, and spans are shortened until that fits.
+
+use std::ops::Range;
+
+use crate::plan::ShardRange;
+use crate::random::{Key, Purpose};
+
+/// The bounds on the longest span of a window.
+const MIN_SPAN_LIMIT: u64 = 1 << 20;
+const MAX_SPAN_LIMIT: u64 = 16 << 20;
+/// Even a window that is all one range is shared by this many requests.
+const MIN_SPANS: u64 = 16;
+/// Samples are freed in pieces of at least this size. A gap under it holds only stray members.
+const PIECE_BYTES: u64 = 64 << 10;
+/// Spans that hold too much are shortened to just under the limit, and by a tenth at least.
+const SHORTEN_TO: f64 = 0.97;
+const SHORTEN_AT_LEAST_TO: f64 = 0.9;
+/// A span that begins in the first eighth of a lifetime gets a shorter one, of a quarter at least.
+const EARLY_PARTS: u32 = 8;
+const SHORTEST_PARTS: u32 = 4;
+
+/// One read of the window.
+#[derive(Clone, Copy)]
+pub struct Request {
+    shard: u32,
+    /// The sample's number in its shard.
+    number: u64,
+    offset: u64,
+    pub length: u64,
+    /// The step of the window that needs it.
+    step: u32,
+    /// Its place among the window's reads.
+    pub index: u32,
+    /// Counts up each time that a sample is needed again too late to share the earlier read.
+    repeat: u32,
+}
+
+impl Request {
+    pub fn new(range: &ShardRange, step: u32, index: u32) -> Self {
+        let ShardRange { shard, number, entry } = *range;
+        Self { shard, number, offset: entry.offset, length: entry.length, step, index, repeat: 0 }
+    }
+
+    fn bytes(&self) -> Range<u64> {
+        self.offset..self.offset + self.length
+    }
+}
+
+/// Consecutive requests, and the bytes that serve them.
+pub struct PlannedPiece {
+    pub requests: Range<usize>,
+    pub bytes: Range<u64>,
+}
+
+pub struct PlannedSpan {
+    pub shard: u32,
+    pub pieces: Vec<PlannedPiece>,
+    /// The step and the place of the first read that needs it.
+    first_step: u32,
+    first_index: u32,
+    last_step: u32,
+    /// The most steps between its first and last use.
+    lifetime: u32,
+    /// The least that must be in memory at its first step.
+    pub allowance: u64,
+}
+
+/// What bounds the spans of a window.
+#[derive(Clone, Copy)]
+struct Limits {
+    /// The most steps between a span's first and last use.
+    lifetime: u32,
+    is_staggered: bool,
+    span_bytes: u64,
+    /// A gap of up to this size is read through.
+    gap: u64,
+}
+
+/// Sorts the requests, and gives their spans in the order of first need. Unless one step alone needs more,
+/// no step holds over `memory`. Gaps up to `gap` are read through.
+pub fn coalesce(requests: &mut [Request], memory: u64, gap: u64) -> Vec<PlannedSpan> {
+    let bytes: u64 = requests.iter().map(|request| request.length).sum();
+    let steps = requests.iter().map(|request| request.step + 1).max().unwrap_or(1);
+    let steps_in_memory = memory as f64 / bytes.max(1) as f64 * f64::from(steps);
+    let mut limits = Limits {
+        lifetime: (2.0 * steps_in_memory).min(steps.into()) as u32,
+        is_staggered: bytes > memory,
+        span_bytes: (bytes.min(memory) / MIN_SPANS).clamp(MIN_SPAN_LIMIT, MAX_SPAN_LIMIT),
+        gap,
+    };
+    sort_by_place(requests);
+    loop {
+        separate_repeats(requests, limits.lifetime);
+        let mut spans = merge(requests, limits);
+        let held = bytes_at_each_step(&spans, requests, steps);
+        let peak = held.iter().copied().max().unwrap_or(0);
+        if peak <= memory || limits.lifetime == 0 {
+            spans.iter_mut().for_each(|span| span.allowance = held[span.first_step as usize]);
+            spans.sort_unstable_by_key(|span| (span.first_step, span.first_index));
+            return spans;
+        }
+        let factor = (SHORTEN_TO * memory as f64 / peak as f64).min(SHORTEN_AT_LEAST_TO);
+        limits.lifetime = (f64::from(limits.lifetime) * factor) as u32;
+    }
+}
+
+fn sort_by_place(requests: &mut [Request]) {
+    requests.sort_unstable_by_key(|it| (it.shard, it.number, it.index));
+}
+
+/// A piece is held from its span's first step to its own last.
+fn bytes_at_each_step(spans: &[PlannedSpan], requests: &[Request], steps: u32) -> Vec<u64> {
+    let mut changes = vec![0i64; steps as usize + 1];
+    for span in spans {
+        for piece in &span.pieces {
+            let size = (piece.bytes.end - piece.bytes.start) as i64;
+            let last_step = requests[piece.requests.clone()].iter().map(|it| it.step).max().unwrap_or(0);
+            changes[span.first_step as usize] += size;
+            changes[last_step as usize + 1] -= size;
+        }
+    }
+    let mut held = 0;
+    let add = |change: i64| {
+        held += change;
+        held as u64
+    };
+    changes.into_iter().map(add).collect()
+}
+
+/// Sets apart the requests for one sample that are over a lifetime from each other.
+fn separate_repeats(requests: &mut [Request], lifetime: u32) {
+    let has_repeats = |requests: &[Request]| requests.iter().any(|request| request.repeat > 0);
+    if has_repeats(requests) {
+        sort_by_place(requests);
+    }
+    for same in requests.chunk_by_mut(|a, b| (a.shard, a.number) == (b.shard, b.number)) {
+        let mut repeat = 0;
+        let mut first_step = same[0].step;
+        for request in same {
+            if request.step - first_step > lifetime {
+                repeat += 1;
+                first_step = request.step;
+            }
+            request.repeat = repeat;
+        }
+    }
+    if has_repeats(requests) {
+        requests.sort_unstable_by_key(|it| (it.repeat, it.shard, it.number, it.index));
+    }
+}
+
+fn merge(requests: &[Request], limits: Limits) -> Vec<PlannedSpan> {
+    let mut spans: Vec<PlannedSpan> = Vec::new();
+    for (place, request) in requests.iter().enumerate() {
+        let previous = &requests[place.saturating_sub(1)];
+        match spans.last_mut().filter(|span| span.can_take(previous, request, limits)) {
+            Some(span) => span.take(previous, request, place),
+            None => spans.push(PlannedSpan::new(request, place, limits)),
+        }
+    }
+    spans
+}
+
+impl PlannedSpan {
+    fn new(request: &Request, place: usize, limits: Limits) -> Self {
+        // All strands begin a span as the window does, and must not all end it together too.
+        let mut lifetime = limits.lifetime;
+        if limits.is_staggered && request.step <= lifetime / EARLY_PARTS {
+            let mut random = Key::new(request.number, request.shard.into(), Purpose::Strand).generator();
+            lifetime = (random.below(u64::from(lifetime) + 1) as u32).max(lifetime / SHORTEST_PARTS);
+        }
+        Self {
+            shard: request.shard,
+            pieces: vec![PlannedPiece { requests: place..place + 1, bytes: request.bytes() }],
+            first_step: request.step,
+            first_index: request.index,
+            last_step: request.step,
+            lifetime,
+            allowance: 0,
+        }
+    }
+
+    /// Whether the request that follows `previous`, the span's last, may join it.
+    fn can_take(&self, previous: &Request, request: &Request, limits: Limits) -> bool {
+        if (previous.shard, previous.repeat) != (request.shard, request.repeat) {
+            return false;
+        }
+        if previous.bytes() == request.bytes() {
+            return true;
+        }
+        let gap =
+            if previous.number + 1 == request.number { limits.gap.max(PIECE_BYTES) } else { limits.gap };
+        let is_near = request.offset.checked_sub(previous.bytes().end).is_some_and(|skipped| skipped <= gap);
+        let steps = request.step.max(self.last_step) - request.step.min(self.first_step);
+        is_near
+            && steps <= self.lifetime
+            && request.bytes().end - self.pieces[0].bytes.start <= limits.span_bytes
+    }
+
+    fn take(&mut self, previous: &Request, request: &Request, place: usize) {
+        if (request.step, request.index) < (self.first_step, self.first_index) {
+            self.first_step = request.step;
+            self.first_index = request.index;
+        }
+        self.last_step = self.last_step.max(request.step);
+
+        let is_same = previous.bytes() == request.bytes();
+        let is_next = previous.number + 1 == request.number;
+        match self.pieces.last_mut() {
+            Some(open) if is_same || (is_next && open.bytes.end - open.bytes.start < PIECE_BYTES) => {
+                open.requests.end = place + 1;
+                open.bytes.end = request.bytes().end;
+            }
+            _ => self.pieces.push(PlannedPiece { requests: place..place + 1, bytes: request.bytes() }),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Plays the fetches and the steps through, in order, as the fetcher would at its slowest.
+    #[test]
+    fn every_request_is_served_within_the_limit() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..200 {
+            let (strands, batch, rows, size) =
+                (random.u64(1..60), random.u32(1..20), random.u64(1..400), random.u64(1..200_000));
+            let request = |index: u32| {
+                let row = (u64::from(index) % strands * 37 + u64::from(index) / strands) % rows;
+                Request {
+                    shard: 0,
+                    number: row,
+                    offset: row * size,
+                    length: size,
+                    step: index / batch,
+                    index,
+                    repeat: 0,
+                }
+            };
+            let (mut requests, limit): (Vec<_>, _) =
+                ((0..random.u32(1..1500)).map(request).collect(), size * random.u64(1..300));
+            let spans = coalesce(&mut requests, limit, 0);
+            assert_eq!(
+                spans.iter().flat_map(|span| &span.pieces).map(|piece| piece.requests.len()).sum::<usize>(),
+                requests.len()
+            );
+            for step in 0..=requests.len() as u32 / batch {
+                let mut held = 0;
+                for (span, PlannedPiece { requests: served, bytes }) in
+                    spans.iter().flat_map(|span| span.pieces.iter().map(move |piece| (span, piece)))
+                {
+                    let served = &requests[served.clone()];
+                    assert!(served.iter().all(|it| bytes.start <= it.offset
+                        && it.offset + size <= bytes.end
+                        && span.first_step <= it.step));
+                    held += if span.first_step <= step && served.iter().any(|it| it.step >= step) {
+                        bytes.end - bytes.start
+                    } else {
+                        0
+                    };
+                }
+                assert!(held <= limit.max(u64::from(batch) * size));
+                assert!(
+                    spans.iter().filter(|span| span.first_step == step).all(|span| span.allowance == held)
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! Hands a decoding thread the checked bytes of one row after another.
+
+use std::fs::File;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::bundles::{self, BundleState};
+use super::{FetchedBatch, Route};
+use crate::dataset::Shard;
+use crate::format::crc32c;
+use crate::format::index::Entry;
+use crate::plan::{Read, ShardRange};
+use crate::ring::{self, Ring};
+use crate::stats::Meter;
+use crate::store::local;
+use crate::trace::span;
+use crate::{Error, Result};
+
+/// A read of this size goes into a slot of the ring, which takes it back at once. Buffers of the threads'
+/// own would each stay that large.
+pub const LARGE_ROW: u64 = 8 << 20;
+/// Reading the clock would cost a sample of up to this size a few percent, so only one in so many is timed.
+const SMALL_READ: u64 = 32 << 10;
+const SMALL_READS_PER_TIMING: u32 = 16;
+/// The bytes of the read that is this far ahead are brought into the CPU's cache.
+const PREFETCH_DISTANCE: usize = 2;
+
+/// One thread's buffers and counts.
+pub struct RowReader {
+    ring: Arc<Ring>,
+    meter: Arc<Meter>,
+    buffer: Vec<u8>,
+    tally: Tally,
+}
+
+/// Reads that have not been reported yet, since that takes a lock.
+#[derive(Default)]
+struct Tally {
+    reads: u64,
+    bytes: u64,
+    /// The time spent on storage, or waiting for it.
+    storage_time: Duration,
+    latest_latency: Option<Duration>,
+}
+
+impl RowReader {
+    pub fn new(ring: Arc<Ring>, meter: Arc<Meter>) -> Self {
+        Self { ring, meter, buffer: Vec::new(), tally: Tally::default() }
+    }
+
+    /// Reports the reads since the last call, and gives the time that went to storage.
+    pub fn report(&mut self) -> Duration {
+        let tally = std::mem::take(&mut self.tally);
+        if let Some(latency) = tally.latest_latency {
+            self.meter.file.add(tally.reads, tally.bytes);
+            self.meter.file.timed(latency);
+        }
+        tally.storage_time
+    }
+
+    /// Hands `take` a row's bytes, once they have come and their checksums are right.
+    pub fn with_row<T>(
+        &mut self,
+        batch: &FetchedBatch,
+        row: usize,
+        take: impl FnOnce(&[u8]) -> T,
+    ) -> Result<T> {
+        let reads = batch.plan.reads_of(row..row + 1);
+        if reads.len() == 1 {
+            return self.with_read(batch, reads.start, take);
+        }
+        let mut joined = ring::reserved(batch.plan.stored_bytes(row..row + 1))?;
+        for read in reads {
+            self.with_read(batch, read, |bytes| joined.extend_from_slice(bytes))?;
+        }
+        Ok(take(&joined))
+    }
+
+    fn with_read<T>(
+        &mut self,
+        batch: &FetchedBatch,
+        read: usize,
+        take: impl FnOnce(&[u8]) -> T,
+    ) -> Result<T> {
+        let range = match (&batch.plan.reads[read], &batch.routes[read]) {
+            (Read::Ready(bytes), _) => return Ok(take(bytes)),
+            (Read::Failed(error), _) | (_, Route::Failed(error)) => return Err(Error::clone(error)),
+            (Read::Range(range), _) => range,
+        };
+        if let Some(checked) = self.read_bundled(batch, read) {
+            return Ok(take(checked));
+        }
+
+        let ShardRange { shard, entry, .. } = *range;
+        let file = batch.window.files.get(shard as usize).and_then(Option::as_deref);
+        let shard = &batch.plan.shards[shard as usize];
+        let mut large;
+        let bytes = match &batch.routes[read] {
+            Route::Prefetched(piece) => piece.wait(entry.range(), &mut self.tally.storage_time)?,
+            _ if entry.length >= LARGE_ROW => {
+                large = self.ring.take(entry.length as usize)?;
+                self.tally.read(shard, file, &entry, large.bytes_mut())?
+            }
+            _ => self.tally.read(
+                shard,
+                file,
+                &entry,
+                ring::scratch(&mut self.buffer, entry.length as usize)?,
+            )?,
+        };
+        if crc32c(bytes) == entry.crc {
+            return Ok(take(bytes));
+        }
+        Ok(take(&shard.sample_again(&entry, &self.meter)?))
+    }
+
+    /// The read's checked bytes, if it is in a bundle and that could be read.
+    fn read_bundled<'a>(&mut self, batch: &'a FetchedBatch, read: usize) -> Option<&'a [u8]> {
+        let Route::Bundled { bundle, .. } = batch.routes[read] else { return None };
+        if matches!(batch.window.bundles.state(bundle), BundleState::Unread) {
+            self.tally.read_bundle(batch, bundle);
+        }
+        if let Some(later) = bundled_bytes(batch, read + PREFETCH_DISTANCE) {
+            bundles::prefetch(later);
+        }
+        bundled_bytes(batch, read)
+    }
+}
+
+fn bundled_bytes(batch: &FetchedBatch, read: usize) -> Option<&[u8]> {
+    let Route::Bundled { bundle, offset } = *batch.routes.get(read)? else { return None };
+    let BundleState::Checked(bytes) = batch.window.bundles.state(bundle) else { return None };
+    Some(&bytes[offset as usize..][..batch.plan.reads[read].length() as usize])
+}
+
+impl Tally {
+    fn read_bundle(&mut self, batch: &FetchedBatch, bundle: u32) {
+        let _span = span!("read", bundle);
+        let start = Instant::now();
+        let (calls, bytes) = batch.window.bundles.read(bundle, &batch.window.files);
+        let time = start.elapsed();
+        self.reads += calls;
+        self.bytes += bytes;
+        self.storage_time += time;
+        self.latest_latency = time.checked_div(calls as u32).or(self.latest_latency);
+    }
+
+    /// Fills `out` from a local shard, which is opened for this read unless `file` is given.
+    fn read<'a>(
+        &mut self,
+        shard: &Shard,
+        file: Option<&File>,
+        entry: &Entry,
+        out: &'a mut [u8],
+    ) -> Result<&'a [u8]> {
+        let weight = if entry.length > SMALL_READ { 1 } else { SMALL_READS_PER_TIMING };
+        let start = self.reads.is_multiple_of(weight.into()).then(Instant::now);
+        let _span = start.and_then(|_| span!("read", shard = %shard.location(), bytes = entry.length));
+        let opened = if file.is_none() { shard.data.object.open()? } else { None };
+        let (Some(file), Some(path)) = (file.or(opened.as_ref()), shard.location().path()) else {
+            unreachable!("only local files are read directly")
+        };
+        local::read_at(file, path, out, entry.offset)?;
+
+        if let Some(latency) = start.map(|start| start.elapsed()) {
+            // A task's first read is always timed, and stands only for itself.
+            self.storage_time += latency * if self.reads == 0 { 1 } else { weight };
+            self.latest_latency = Some(latency);
+        }
+        self.reads += 1;
+        self.bytes += entry.length;
+        Ok(out)
+    }
+}

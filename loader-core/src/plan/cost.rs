@@ -1,0 +1,89 @@
+//! What decoding a row takes, in memory and in time.
+
+use std::ops::Range;
+
+use super::BatchPlan;
+
+/// Reading a byte, checking it and copying it once.
+const COPY_NS_PER_BYTE: f64 = 0.25;
+/// Work is handed to threads in pieces of about this length, which makes taking the queue's lock negligible.
+const TASK_NS: f64 = 4e6;
+/// Parts of a column of variable size must be copied together. That is worth it for work of this many copies.
+const WORTH_A_COPY: f64 = 8.0;
+
+/// How large the outputs are whose size is not known before a row is decoded.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum VariableSize {
+    /// There are none.
+    #[default]
+    None,
+    /// About as large as the stored bytes, at most.
+    AsStored,
+    /// Any multiple of the stored bytes, as a whole image is.
+    Expanded,
+}
+
+/// The sum over a row's fields. The times need only be right to a factor of two or so.
+#[derive(Clone, Copy, Default)]
+pub struct RowCost {
+    /// The bytes of the outputs whose size is known.
+    pub fixed_bytes: u64,
+    pub variable: VariableSize,
+    pub fixed_ns: f64,
+    pub ns_per_stored_byte: f64,
+}
+
+impl std::ops::Add for RowCost {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            fixed_bytes: self.fixed_bytes + other.fixed_bytes,
+            variable: self.variable.max(other.variable),
+            fixed_ns: self.fixed_ns + other.fixed_ns,
+            ns_per_stored_byte: self.ns_per_stored_byte + other.ns_per_stored_byte,
+        }
+    }
+}
+
+impl RowCost {
+    /// The bytes of the outputs of rows, where each stored byte gives `expansion` bytes of variable size.
+    pub fn output_bytes(&self, rows: u64, stored_bytes: u64, expansion: f64) -> u64 {
+        let variable =
+            if self.variable == VariableSize::None { 0 } else { (stored_bytes as f64 * expansion) as u64 };
+        rows.saturating_mul(self.fixed_bytes).saturating_add(variable)
+    }
+
+    fn time_ns(&self, plan: &BatchPlan, rows: Range<usize>) -> f64 {
+        let per_byte = COPY_NS_PER_BYTE + self.ns_per_stored_byte;
+        rows.len() as f64 * self.fixed_ns + plan.stored_bytes(rows) as f64 * per_byte
+    }
+
+    /// Whether splitting the plan over threads adds little to its cost.
+    pub fn splits_cheaply(&self, plan: &BatchPlan) -> bool {
+        let copy_ns = plan.stored_bytes(plan.all_rows()) as f64 * COPY_NS_PER_BYTE;
+        self.variable == VariableSize::None || self.time_ns(plan, plan.all_rows()) >= WORTH_A_COPY * copy_ns
+    }
+
+    /// Cuts the plan's rows into at most `most` tasks of about equal cost. A cheap plan stays whole.
+    pub fn split(&self, plan: &BatchPlan, most: usize) -> Vec<Range<usize>> {
+        let total_ns = self.time_ns(plan, plan.all_rows());
+        let count = ((total_ns / TASK_NS).ceil() as usize).min(most);
+        if count <= 1 {
+            return vec![plan.all_rows()];
+        }
+        let mut tasks = Vec::with_capacity(count);
+        let mut start = 0;
+        let mut spent_ns = 0.0;
+        for row in 0..plan.rows.len() - 1 {
+            spent_ns += self.time_ns(plan, row..row + 1);
+            let is_share_reached = spent_ns * count as f64 >= total_ns * (tasks.len() + 1) as f64;
+            if is_share_reached && tasks.len() + 1 < count {
+                tasks.push(start..row + 1);
+                start = row + 1;
+            }
+        }
+        tasks.push(start..plan.rows.len());
+        tasks
+    }
+}

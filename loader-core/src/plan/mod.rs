@@ -1,0 +1,193 @@
+//! Says what each batch is made of, before any of its samples is decoded.
+//!
+//! A [`BatchPlan`] is any number of rows, each a list of [`Read`]s from any shards. Since it has their real
+//! sizes, the driver can admit it to memory and split it over threads by its [`RowCost`], whatever the
+//! fields are.
+//!
+//! A [`Source`] is a dataset together with its order. Indexed and streamed data are its two
+//! implementations, and nothing after this module tells them apart: a stream must be read to be planned, so
+//! its reads simply come with their bytes.
+
+mod cost;
+mod indexed;
+mod shuffle_buffer;
+mod streamed;
+
+use std::borrow::Cow;
+use std::ops::Range;
+use std::sync::Arc;
+
+pub use self::cost::{RowCost, VariableSize};
+use crate::cache::Records;
+use crate::dataset::{Data, Shard};
+use crate::format::Digest;
+use crate::format::index::Entry;
+use crate::order::{Batching, Cursor, Order, Row};
+use crate::pool::Buffer;
+use crate::stats::Meter;
+use crate::{Error, Result};
+
+/// One step of one rank.
+pub struct BatchPlan {
+    pub at: Cursor,
+    pub after: Cursor,
+    pub rows: Vec<PlannedRow>,
+    /// The reads of all rows, in their order.
+    pub reads: Vec<Read>,
+    /// The shards that the reads name by their place here. The plans of one window share the list.
+    pub shards: Arc<[Arc<Shard>]>,
+}
+
+#[derive(Clone)]
+pub struct PlannedRow {
+    pub row: Row,
+    /// Its dataset in the outermost mix.
+    pub source: u32,
+    /// Its part of the plan's reads, whose bytes, one after another, are its members.
+    pub reads: Range<u32>,
+}
+
+pub enum Read {
+    Range(ShardRange),
+    /// Bytes that are at hand, and checked.
+    Ready(Buffer),
+    /// Its index could not be read. The error waits for its row, so that earlier batches still come.
+    Failed(Arc<Error>),
+}
+
+/// Whole members of one sample, with their tar headers.
+#[derive(Clone, Copy)]
+pub struct ShardRange {
+    pub shard: u32,
+    /// The sample's number in its shard.
+    pub number: u64,
+    pub entry: Entry,
+}
+
+/// A sample that is tried in place of a bad one.
+pub struct Substitute<'a> {
+    pub row: Row,
+    pub source: u32,
+    pub bytes: Cow<'a, [u8]>,
+}
+
+/// What is known beforehand of how a source is read.
+#[derive(Clone, Copy)]
+pub struct AccessPattern {
+    /// Shard bytes for each sample, or 0 if that is unknown.
+    pub mean_size: u64,
+    /// The places that are read from at once.
+    pub open_strands: u64,
+    /// Whether neighbouring samples are needed at about the same time.
+    pub reads_runs: bool,
+    /// Whether samples are left out between those that are read.
+    pub has_gaps: bool,
+    /// Whether the next epoch may be begun before it is asked for. A stream would run its commands.
+    pub may_read_ahead: bool,
+}
+
+/// How much a planner may plan at once. It always plans one step.
+#[derive(Clone, Copy)]
+pub struct WindowSize {
+    pub rows: u64,
+    pub steps: u64,
+}
+
+/// Plans one step after another.
+pub trait Planner: Send {
+    /// The step that will be planned next.
+    fn at(&self) -> Cursor;
+
+    /// The next window of steps, or an error that ends the run.
+    fn plan(&mut self, size: WindowSize) -> Result<Vec<BatchPlan>>;
+}
+
+/// A dataset in its order.
+pub trait Source: Send + Sync {
+    fn order(&self) -> &dyn Order;
+
+    fn digest(&self) -> Digest;
+
+    fn access_pattern(&self) -> AccessPattern;
+
+    /// Plans from `at` on, with at most `memory` bytes of its own.
+    fn planner(&self, at: Cursor, memory: u64, meter: Arc<Meter>) -> Box<dyn Planner>;
+
+    /// What a planner that is slow must be waiting for.
+    fn planning_waits_for(&self) -> &'static str;
+
+    /// The step at `at` without reading anything, which only numbered samples allow.
+    fn outline(&self, at: Cursor, portions: u64) -> Result<StepOutline>;
+
+    /// The name of the shard that a row's sample is in.
+    fn shard_of(&self, row: Row) -> String;
+
+    /// What to try in place of a plan's bad row, or `None` when nothing is left. It depends only on the
+    /// data, the position and the attempt, which counts from 0.
+    fn substitute<'a>(
+        &self,
+        plan: &'a BatchPlan,
+        row: usize,
+        attempt: u64,
+        meter: &Arc<Meter>,
+    ) -> Result<Option<Substitute<'a>>>;
+
+    /// Room in the dataset's cache for so many records of each sample, if it has a cache.
+    fn records(&self, per_sample: u64) -> Option<Records>;
+}
+
+/// A step's rows as numbers.
+pub struct StepOutline {
+    pub rows: Vec<Row>,
+    /// For each row, the portion of the batch that it is in.
+    pub owners: Vec<u64>,
+    pub after: Cursor,
+}
+
+/// `memory` is the loader's whole budget, on which the order of a stream depends.
+pub fn open_source(data: &Data, batching: Batching, memory: u64) -> Result<Box<dyn Source>> {
+    Ok(match data {
+        Data::Indexed(dataset) => Box::new(indexed::IndexedSource::new(dataset.clone(), batching)?),
+        Data::Streamed(stream) => Box::new(streamed::StreamedSource::new(stream.clone(), batching, memory)?),
+    })
+}
+
+impl Read {
+    pub fn length(&self) -> u64 {
+        match self {
+            Self::Range(range) => range.entry.length,
+            Self::Ready(bytes) => bytes.len() as u64,
+            Self::Failed(_) => 0,
+        }
+    }
+}
+
+impl BatchPlan {
+    pub fn new(at: Cursor, after: Cursor) -> Self {
+        Self { at, after, rows: Vec::new(), reads: Vec::new(), shards: Arc::default() }
+    }
+
+    pub fn push(&mut self, row: Row, source: u32, reads: impl IntoIterator<Item = Read>) {
+        let start = self.reads.len() as u32;
+        self.reads.extend(reads);
+        self.rows.push(PlannedRow { row, source, reads: start..self.reads.len() as u32 });
+    }
+
+    /// The places in `reads` of these rows' reads.
+    pub fn reads_of(&self, rows: Range<usize>) -> Range<usize> {
+        self.rows[rows.start].reads.start as usize..self.rows[rows.end - 1].reads.end as usize
+    }
+
+    /// The bytes that these rows take in their shards.
+    pub fn stored_bytes(&self, rows: Range<usize>) -> u64 {
+        self.reads[self.reads_of(rows)].iter().map(Read::length).sum()
+    }
+
+    pub fn all_rows(&self) -> Range<usize> {
+        0..self.rows.len()
+    }
+
+    pub fn largest_row(&self) -> u64 {
+        self.all_rows().map(|row| self.stored_bytes(row..row + 1)).max().unwrap_or(0)
+    }
+}

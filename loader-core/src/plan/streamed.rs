@@ -1,0 +1,200 @@
+//! Plans batches of a stream, by reading it: each step takes the next samples of the shuffle buffer.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::shuffle_buffer::{ShuffleBuffer, StreamContext, StreamedSample};
+use super::{AccessPattern, BatchPlan, Planner, Read, Source, StepOutline, Substitute, WindowSize};
+use crate::cache::Records;
+use crate::dataset::stream::Stream;
+use crate::format::Digest;
+use crate::order::{Batching, Cursor, Order, Row, StreamSchedule};
+use crate::pool::Pool;
+use crate::stats::Meter;
+use crate::store::net::{self, Net};
+use crate::{Result, ensure, error, interrupt};
+
+/// Reading this many samples again takes long enough to be worth a word.
+const LONG_REPLAY: u64 = 100_000;
+const PAST_THE_END: &str = "the position is past the end of the streamed dataset";
+
+pub struct StreamedSource {
+    stream: Arc<Stream>,
+    schedule: StreamSchedule,
+    digest: Digest,
+}
+
+impl StreamedSource {
+    pub fn new(stream: Arc<Stream>, batching: Batching, memory: u64) -> Result<Self> {
+        Ok(Self { schedule: StreamSchedule::new(batching, memory)?, digest: stream.digest(), stream })
+    }
+}
+
+impl Source for StreamedSource {
+    fn order(&self) -> &dyn Order {
+        &self.schedule
+    }
+
+    fn digest(&self) -> Digest {
+        self.digest
+    }
+
+    fn access_pattern(&self) -> AccessPattern {
+        AccessPattern {
+            mean_size: 0,
+            open_strands: 1,
+            reads_runs: true,
+            has_gaps: false,
+            may_read_ahead: false,
+        }
+    }
+
+    fn planner(&self, at: Cursor, memory: u64, meter: Arc<Meter>) -> Box<dyn Planner> {
+        let context = StreamContext {
+            stream: self.stream.clone(),
+            batching: self.schedule.batching,
+            pool: Pool::new(memory),
+            meter,
+        };
+        Box::new(StreamPlanner {
+            context,
+            schedule: self.schedule,
+            at,
+            buffer: None,
+            ahead: VecDeque::new(),
+            _net: net::lease(),
+        })
+    }
+
+    fn planning_waits_for(&self) -> &'static str {
+        "the streamed shards"
+    }
+
+    fn outline(&self, _: Cursor, _: u64) -> Result<StepOutline> {
+        Err(error!(
+            Usage,
+            "a streamed dataset's samples are known only by reading them; run `shardtool index` on it"
+        ))
+    }
+
+    fn shard_of(&self, row: Row) -> String {
+        self.stream.origin_of(row.sample).to_string()
+    }
+
+    /// A stream has only the rest of the batch at hand.
+    fn substitute<'a>(
+        &self,
+        plan: &'a BatchPlan,
+        row: usize,
+        attempt: u64,
+        _: &Arc<Meter>,
+    ) -> Result<Option<Substitute<'a>>> {
+        let Some(other) = (row + 1..plan.rows.len()).chain(0..row).nth(attempt as usize) else {
+            return Ok(None);
+        };
+        let [Read::Ready(bytes)] = &plan.reads[plan.reads_of(other..other + 1)] else { return Ok(None) };
+        Ok(Some(Substitute {
+            row: Row { pad: true, ..plan.rows[other].row },
+            source: 0,
+            bytes: bytes[..].into(),
+        }))
+    }
+
+    fn records(&self, _: u64) -> Option<Records> {
+        None
+    }
+}
+
+struct StreamPlanner {
+    context: StreamContext,
+    schedule: StreamSchedule,
+    at: Cursor,
+    /// `None` before an epoch's first step.
+    buffer: Option<ShuffleBuffer>,
+    /// Samples that were drawn to tell whether a batch is the last.
+    ahead: VecDeque<StreamedSample>,
+    _net: Arc<Net>,
+}
+
+impl StreamPlanner {
+    fn begin_epoch(&self, epoch: u64) -> ShuffleBuffer {
+        ShuffleBuffer::new(self.context.clone(), epoch, self.at.run)
+    }
+
+    /// The next sample. Under `steps`, one epoch runs into the next.
+    fn draw(&self, buffer: &mut ShuffleBuffer) -> Result<Option<StreamedSample>> {
+        loop {
+            let sample = buffer.draw()?;
+            ensure!(
+                buffer.has_given_any(),
+                Data,
+                "this rank's shards hold no samples; check the source, and that there are enough for every rank"
+            );
+            if sample.is_some() || self.schedule.batching.steps.is_none() {
+                return Ok(sample);
+            }
+            *buffer = self.begin_epoch(buffer.epoch() + 1);
+        }
+    }
+
+    /// Reads up to the position.
+    fn replay(&self) -> Result<ShuffleBuffer> {
+        let mut buffer = self.begin_epoch(self.at.epoch);
+        if self.at.position > LONG_REPLAY {
+            log::warn!(
+                "resuming a streamed dataset reads its first {} samples again; with `shardtool index` it would not",
+                self.at.position
+            );
+        }
+        for _ in 0..self.at.position {
+            interrupt::check()?;
+            ensure!(self.draw(&mut buffer)?.is_some(), Usage, "{PAST_THE_END}");
+        }
+        Ok(buffer)
+    }
+
+    /// The samples that must follow a batch for there to be another.
+    fn samples_for_another_step(&self) -> usize {
+        match self.schedule.batching {
+            Batching { steps: Some(_), .. } => 0,
+            Batching { drop_last: true, batch_size, .. } => batch_size as usize,
+            _ => 1,
+        }
+    }
+}
+
+impl Planner for StreamPlanner {
+    fn at(&self) -> Cursor {
+        self.at
+    }
+
+    fn plan(&mut self, _: WindowSize) -> Result<Vec<BatchPlan>> {
+        let batch_size = self.schedule.batching.batch_size as usize;
+        let wanted = batch_size + self.samples_for_another_step();
+        let mut buffer = self.buffer.take().map_or_else(|| self.replay(), Ok)?;
+        while self.ahead.len() < wanted {
+            let Some(sample) = self.draw(&mut buffer)? else { break };
+            self.ahead.push_back(sample);
+        }
+
+        let left = self.ahead.len();
+        ensure!(left > 0, Usage, "{PAST_THE_END}");
+        ensure!(
+            left >= batch_size || !self.schedule.batching.drop_last,
+            Usage,
+            "drop_last would drop all {left} samples; use a smaller batch, or drop_last=False"
+        );
+        let is_last = left < wanted;
+        let mut plan = BatchPlan::new(self.at, self.schedule.advance(self.at, is_last));
+        for StreamedSample { row, bytes } in self.ahead.drain(..left.min(batch_size)) {
+            plan.push(row, 0, [Read::Ready(bytes)]);
+        }
+        if is_last {
+            self.ahead.clear();
+        } else {
+            self.buffer = Some(buffer);
+        }
+        self.at = plan.after;
+        Ok(vec![plan])
+    }
+}

@@ -1,0 +1,21 @@
+//! Marks intervals for a trace. `telemetry` switches them on, and writes them out.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+static IS_ON: AtomicBool = AtomicBool::new(false);
+
+pub fn is_on() -> bool {
+    IS_ON.load(Relaxed)
+}
+
+pub fn switch(is_on: bool) {
+    IS_ON.store(is_on, Relaxed);
+}
+
+/// An interval that lasts until it is dropped. With no trace on, it costs one load.
+macro_rules! span {
+    ($($name_and_fields:tt)+) => {
+        $crate::trace::is_on().then(|| tracing::info_span!(target: "shardline", parent: None, $($name_and_fields)+))
+    };
+}
+pub(crate) use span;

@@ -1,0 +1,89 @@
+"""Joins transformed samples into a batch, when the caller gives no `collate_fn`."""
+
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from .._fields import Field
+from .columns import Columns
+
+RESERVED = ("__key__", "__index__", "__pad__", "__source__")
+
+
+def stack(rows: list[Any], as_tensors: bool) -> Any:
+    if isinstance(rows[0], np.ndarray):
+        array = np.stack(rows)
+        return sys.modules["torch"].from_numpy(array) if as_tensors and array.dtype.kind in "biufc" else array
+    torch = sys.modules["torch"]
+    if is_channels_last(rows[0]):
+        return torch.stack([row.permute(1, 2, 0) for row in rows]).permute(0, 3, 1, 2)
+    return torch.stack(rows)
+
+
+def is_channels_last(tensor: Any) -> bool:
+    return tensor.ndim == 3 and not tensor.is_contiguous() and bool(tensor.permute(1, 2, 0).is_contiguous())
+
+
+class Collator:
+    """Stacks arrays and numbers, goes into dicts and tuples, and lists everything else."""
+
+    def __init__(self, columns: Columns) -> None:
+        self._columns = columns
+        self.stack: Callable[[list[Any], bool], Any] = stack
+
+    def __call__(self, samples: list[Any], keys: list[str]) -> Any:
+        return self._join([tuple(it) if isinstance(it, list) else it for it in samples], keys, None)
+
+    def _join(self, rows: list[Any], keys: list[str], name: str | None) -> Any:
+        field = self._columns.fields.get(name or "")
+        torch = sys.modules.get("torch")
+        arrays = (np.ndarray, torch.Tensor) if torch else (np.ndarray,)
+        if field and field._stays_a_list(rows):
+            return rows
+        if all(isinstance(row, arrays) for row in rows):
+            return self._join_arrays(rows, keys, name, field)
+        if all(isinstance(row, int | float | np.number | np.bool_) for row in rows):
+            return self._join_numbers(rows, field)
+        if all(isinstance(row, Mapping) for row in rows):
+            return self._join_dicts(rows, keys, name)
+        if all(isinstance(row, tuple) for row in rows):
+            _check_alike(rows, keys, name, lambda row: f"{len(row)} parts")
+            parts = [self._join(list(part), keys, None) for part in zip(*rows, strict=True)]
+            return type(rows[0])(*parts) if hasattr(rows[0], "_fields") else tuple(parts)
+        return rows
+
+    def _join_arrays(self, rows: list[Any], keys: list[str], name: str | None, field: Field | None) -> Any:
+        if field and all(row.ndim for row in rows):
+            # A sample that stands in for a skipped one may be longer than the batch's longest.
+            longest = max(map(len, rows))
+            rows = [field._to_length(row, longest) for row in rows]
+        _check_alike(rows, keys, name, lambda row: f"{row.dtype} of shape {tuple(row.shape)}")
+        return self.stack(rows, self._columns.as_tensors)
+
+    def _join_numbers(self, rows: list[Any], field: Field | None) -> Any:
+        array = np.array(rows)
+        if array.dtype.kind == "f" and not isinstance(rows[0], np.floating):
+            array = array.astype(field._float_dtype() if field else "float32")
+        return self._columns.wrap(array)
+
+    def _join_dicts(self, rows: list[Any], keys: list[str], name: str | None) -> dict[str, Any]:
+        every_name = dict.fromkeys(it for row in rows for it in row)
+        names = [it for it in every_name if it not in (*RESERVED, "__seed__")]
+        if name is None and not self._columns.fields:
+            # Such a sample may also have members that no other has.
+            members = [it for it in names if all(isinstance(row.get(it), bytes | None) for row in rows)]
+            rows = [{**dict.fromkeys(members), **row} for row in rows]
+        _check_alike(rows, keys, name, lambda row: f"the keys {[it for it in names if it in row]}")
+        return {it: self._join([row[it] for row in rows], keys, it) for it in names}
+
+
+def _check_alike(rows: list[Any], keys: list[str], name: str | None, describe: Callable[[Any], str]) -> None:
+    expected = describe(rows[0])
+    for key, row in zip(keys, rows, strict=True):
+        if describe(row) != expected:
+            raise ValueError(
+                f"cannot join {name or 'the samples'} into a batch: sample {keys[0]!r} has {expected}, and "
+                f"{key!r} has {describe(row)}; make the transform give them one form, or pass a collate_fn"
+            )

@@ -1,0 +1,64 @@
+"""Makes the caller's values from a native batch, as views of its slots."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from .. import _native
+from .._bytes import ByteColumn, wrapper
+from .._fields import Field
+
+
+def pad_of(batch: _native.Batch) -> Any:
+    return np.frombuffer(batch.pad(), "?")
+
+
+class Columns:
+    def __init__(self, fields: Mapping[str, Field] | None, as_tensors: bool, is_mix: bool) -> None:
+        self.fields = fields or {}
+        self.as_tensors = as_tensors
+        self.is_mix = is_mix
+        self.wrap = wrapper(as_tensors)
+
+    def batch(self, batch: _native.Batch) -> dict[str, Any]:
+        values = self.values(batch)
+        values["__key__"] = batch.keys
+        values["__index__"] = self.wrap(np.frombuffer(batch.samples(), "i8"))
+        values["__pad__"] = self.wrap(pad_of(batch))
+        if self.is_mix:
+            values["__source__"] = self.wrap(np.frombuffer(batch.sources(), "i8"))
+        return values
+
+    def values(self, batch: _native.Batch) -> dict[str, Any]:
+        return {name: self._value(self.fields.get(name), it, batch) for name, it in batch.columns.items()}
+
+    def _value(
+        self, field: Field | None, column: _native.DenseColumn | _native.RaggedColumn, batch: _native.Batch
+    ) -> Any:
+        """A column with no field is a member's bytes, or the lengths of a padded array."""
+        if isinstance(column, _native.DenseColumn):
+            array = self._view(column.data, column.dtype, column.shape, 0)
+            return field._from_stacked(array) if field else array
+        if field and field._gives_arrays:
+            return self._array_rows(field, column)
+        rows = ByteColumn(column.data, column.offsets, column.missing, self.as_tensors)
+        return field._from_bytes(rows, batch.keys) if field else rows
+
+    def _array_rows(self, field: Field, column: _native.RaggedColumn) -> list[Any]:
+        starts = memoryview(column.offsets).cast("q")[:-1]
+        rows: list[Any] = [None] * len(starts)
+        for row, array in enumerate(column.arrays):
+            if array:
+                rows[row] = field._from_array_row(self._view(column.data, *array, starts[row]))
+        return rows
+
+    def _view(self, buffer: Any, dtype: str, shape: list[int], start: int) -> Any:
+        array = np.ndarray(shape, dtype, buffer, start)
+        # Rows of different types need not lie at aligned addresses.
+        if start % array.itemsize:
+            return self.wrap(array.copy())
+        if (owner := buffer.owner) is None:
+            return self.wrap(array)
+        # A view of the lender's own tensor, so that its allocator sees the copies made from it.
+        return owner[start : start + array.nbytes].view(self.wrap(array).dtype).view(shape)

@@ -1,0 +1,13 @@
+"""Fields say which member of a sample to take, and how to decode it.
+
+Each is the Python half of a codec in the core. It checks its arguments, and says through the hooks of
+`Field` how the codec's column becomes the caller's value.
+"""
+
+from .array import Array
+from .field import Field, _Unset
+from .image import Image, Mask
+from .plain import Bytes, Float, Int, Json, Text
+
+# Pickled fields name `_Unset` here.
+__all__ = ["Array", "Bytes", "Field", "Float", "Image", "Int", "Json", "Mask", "Text", "_Unset"]

@@ -1,0 +1,107 @@
+"""One pass over a loader: hands its stage's batches to the trainer, and tells the core of each."""
+
+import os
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, Self
+
+from .. import _native
+from .._errors import ClosedError
+from .._stages.stage import Delivery, Stage
+
+if TYPE_CHECKING:
+    from .loader import Loader
+
+_HOW_TO_GO_ON = (
+    "a new one starts the next epoch or, after load_state_dict(state_dict()), the rest of this one"
+)
+
+
+class Iteration:
+    """The batches of one epoch. It takes its place at the first `next`, since trainers call
+    `set_epoch` after `iter`, and it owns whatever runs for it until the last batch."""
+
+    def __init__(self, loader: "Loader") -> None:
+        self._loader = loader
+        self._core: _native.Iteration | None = None
+        self._stage: Stage | None = None
+        self._has_ended = False
+        self._error: Exception | None = None
+        """What going on raises, if it ended before its last batch."""
+        self._pid = os.getpid()
+
+    @property
+    def is_running(self) -> bool:
+        return self._stage is not None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        start = perf_counter()
+        core, stage = self._core, self._stage
+        if core is None or stage is None:
+            core, stage = self._begin()
+        if self._pid != os.getpid():
+            raise RuntimeError("an iteration cannot go on after a fork; begin a new one with iter(loader)")
+        try:
+            delivery = stage.next()
+            is_last = core.advance(delivery.after, delivery.samples, delivery.skipped)
+        except BaseException as error:
+            self.close()
+            if isinstance(error, StopIteration):
+                raise RuntimeError("a transform or collate_fn raised StopIteration") from error
+            self._error = RuntimeError(f"this iteration ended with an error; {_HOW_TO_GO_ON}")
+            raise
+        self._loader._note_padding(delivery)
+        if is_last:
+            self.close()
+        waited = perf_counter() - start
+        core.record(waited, _causes(delivery, waited), delivery.samples, delivery.size, len(delivery.skipped))
+        return delivery.batch
+
+    def _begin(self) -> tuple[_native.Iteration, Stage]:
+        if self._error:
+            raise self._error
+        if not self._has_ended:
+            self._pid = os.getpid()
+            if begun := self._loader._begin(self):
+                self._core, self._stage = begun
+                return begun
+            self._has_ended = True
+        if self._core and self._pid == os.getpid():
+            self._core.record_end()
+        raise StopIteration
+
+    def cut_off(self, reason: str) -> None:
+        """Ends it so that going on is an error, and never looks like the end of the epoch."""
+        if self._stage:
+            self._error = ClosedError(f"{reason} during this iteration; {_HOW_TO_GO_ON}")
+            self.close()
+
+    def close(self) -> None:
+        """Stops the threads and processes that work for this iteration."""
+        stage, self._stage = self._stage, None
+        self._has_ended = True
+        if self._pid != os.getpid():
+            return
+        if run := self._core and self._core.take_run():
+            run.stop()
+        if stage:
+            stage.close()
+
+    def __del__(self) -> None:
+        self.close()
+
+
+def _causes(delivery: Delivery, waited: float) -> tuple[float, float, float, float, float]:
+    """A wait's seconds on storage, decoding, Python, the device and the network."""
+    known = delivery.storage_s + delivery.decode_s + delivery.device_s + delivery.network_s
+    rest = max(0.0, waited - known)
+    decode = rest * delivery.decode_share
+    return (
+        delivery.storage_s,
+        delivery.decode_s + decode,
+        rest - decode,
+        delivery.device_s,
+        delivery.network_s,
+    )

@@ -1,0 +1,386 @@
+"""The loader. Its position, skip limit and statistics are all the core's driver's."""
+
+import atexit
+import json
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal, NoReturn, Self
+
+from .. import _checks as checks
+from .. import _native
+from .._batch.columns import Columns
+from .._dataset import Dataset, Source
+from .._fields import Field
+from .._ranks import Split, find_split, refuse_dataloader_worker
+from .._stages import device as devices
+from .._stages.direct import Direct, Pinned
+from .._stages.stage import Delivery, Stage, log
+from .._stages.transform import Functions, OnThread, Transformer
+from .._stages.workers import InWorkers
+from .._stats import Stats
+from .iteration import Iteration
+from .samplers import BatchSampler, Sampler
+
+_loaders: "weakref.WeakSet[Loader]" = weakref.WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    for loader in list(_loaders):
+        loader.close()
+
+
+class Loader(checks.FixedArguments):
+    """Batches from shards: each sample once an epoch, in an order that a saved state resumes.
+
+    A batch is a dict with an entry for each of `fields`, and `__key__`, `__index__` and `__pad__`.
+    Without `fields`, each extension is a `Bytes` field. Each new iteration starts the next epoch.
+    `docs/python.md` describes every argument.
+    """
+
+    # Accelerate copies this into the DataLoader that it rebuilds, which must get as far as `BatchSampler`.
+    prefetch_factor = None
+
+    def __init__(
+        self,
+        data: Dataset | Source,
+        batch_size: int,
+        *,
+        fields: Mapping[str, Field] | None = None,
+        shuffle: bool | Literal["full"] = False,
+        seed: int = 0,
+        drop_last: bool = False,
+        transform: Callable[[dict[str, Any]], Any] | None = None,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        batch_transform: Callable[[Any], Any] | None = None,
+        num_workers: int = 0,
+        on_error: Literal["raise", "skip"] = "raise",
+        max_skipped: float = 0.01,
+        rank: int | None = None,
+        world_size: int | None = None,
+        group: Any = None,
+        global_batch_size: int | None = None,
+        steps: int | None = None,
+        threads: int | None = None,
+        memory: checks.Size | None = None,
+        device: Any = None,
+        arrays: Literal["torch", "numpy"] = "torch",
+    ) -> None:
+        self._functions = Functions(transform, collate_fn, batch_transform)
+        # With no Python to run, workers would only add copies to what threads already do.
+        self._workers = checks.integer("num_workers", num_workers, 0, 1024) * bool(self._functions)
+        self._max_skipped = checks.real("max_skipped", max_skipped)
+        if not 0 <= self._max_skipped <= 1:
+            raise ValueError(f"max_skipped is a share of the samples, from 0 to 1, not {max_skipped!r}")
+        self._settings: _native.Options = {
+            "batch_size": checks.integer("batch_size", batch_size, 1),
+            "global_batch_size": checks.optional_integer("global_batch_size", global_batch_size, 1),
+            "shuffle": {False: "off", True: "strands", "full": "full"}[
+                checks.choice("shuffle", shuffle, False, True, "full")
+            ],
+            "seed": checks.integer("seed", seed, -(2**63), 2**64 - 1) % 2**64,
+            "drop_last": checks.flag("drop_last", drop_last),
+            "steps": checks.optional_integer("steps", steps, 1),
+            "threads": checks.optional_integer("threads", threads, 1),
+            "memory": None if memory is None else checks.size("memory", memory),
+            "skip": checks.choice("on_error", on_error, "raise", "skip") == "skip",
+            "unstacked": self._functions.take_samples,
+            "undecoded": self._workers > 0,
+        }
+        self._fields = _checked_fields(fields)
+        self._as_tensors = checks.choice("arrays", arrays, "torch", "numpy") == "torch"
+        self._device = _checked_device(device, self._as_tensors)
+        self._placement = rank, world_size, group
+        find_split(*self._placement)
+        self._dataset = data if isinstance(data, Dataset) else Dataset(data)
+        self._open()
+
+    def _open(self) -> None:
+        """Makes all that is not pickled."""
+        self._columns = Columns(self._fields, self._as_tensors, self._dataset._data.mix_counts is not None)
+        self._iterations: weakref.WeakSet[Iteration] = weakref.WeakSet()
+        self._metrics: _native.Watch | None = None
+        self._pad: Any = None
+        self._has_warned_of_padding = False
+        split = find_split(*self._placement)
+        self._driver = _native.Driver(self._dataset._data, self._field_specs(), self._core_settings(split))
+        self._adopt_split(split)
+        _loaders.add(self)
+
+    def _field_specs(self) -> list[dict[str, Any]] | None:
+        if self._fields is None:
+            return None
+        return [field._spec(name, self._fields) for name, field in self._fields.items()]
+
+    def _core_settings(self, split: Split, portion: tuple[int, int] | None = None) -> "_native.Settings":
+        return {
+            **self._settings,
+            "rank": split.rank,
+            "world_size": split.world_size,
+            "portion": portion,
+            "max_skipped": self._max_skipped,
+        }
+
+    def _adopt_split(self, split: Split) -> None:
+        self._split = split
+        if split.origin and split.world_size > 1:
+            log.info("reading as rank %d of %d, from %s", *split)
+
+    def _follow_split(self) -> None:
+        """Launchers often start the process group after the loader has been made."""
+        rank, world_size, group = self._placement
+        split = find_split(rank, world_size, None) if group is None else self._split
+        if (split.rank, split.world_size) != (self._split.rank, self._split.world_size):
+            self._driver.set_rank(split.rank, split.world_size)
+            self._adopt_split(split)
+
+    @property
+    def dataset(self) -> Dataset:
+        """The dataset that it reads."""
+        return self._dataset
+
+    @property
+    def batch_size(self) -> int:
+        """The rows in each of this rank's batches."""
+        return int(self._settings["batch_size"])
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the next batch or, under `steps=`, its iteration: what `set_epoch` sets."""
+        return self._driver.cursor.iteration
+
+    @property
+    def step(self) -> int:
+        """The batches of that epoch that have been handed out, counted at the present batch size."""
+        return self._driver.cursor.step
+
+    @property
+    def samples_seen(self) -> int | None:
+        """The samples before the next batch, over all epochs and ranks.
+
+        Unlike `step`, it never goes back when a run resumes with a larger batch. It counts the samples that
+        an epoch left out too, and is None for a streamed dataset without `steps=`.
+        """
+        return self._driver.samples_seen
+
+    @property
+    def pad(self) -> Any:
+        """The latest batch's `__pad__`, on the CPU, whatever shape a transform gave the batch."""
+        return None if self._pad is None else self._columns.wrap(self._pad)
+
+    @property
+    def sampler(self) -> Sampler:
+        """For trainers that call `loader.sampler.set_epoch`."""
+        return Sampler(self.set_epoch)
+
+    @property
+    def batch_sampler(self) -> BatchSampler:
+        """For trainers that look at a DataLoader's. It cannot be iterated."""
+        return BatchSampler()
+
+    def __len__(self) -> int:
+        """The steps in a whole epoch, which are the same on every rank."""
+        self._follow_split()
+        steps = self._driver.pipeline.steps
+        if steps is None:
+            raise TypeError(
+                "a streamed dataset has no length; pass steps=, or `shardtool index` or `pack` it"
+            )
+        return steps
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Any]:
+        return Iteration(self)
+
+    def __getitem__(self, index: object) -> NoReturn:
+        raise TypeError(
+            "a Loader makes batches itself, so iterate over it and do not wrap it in a DataLoader; "
+            "for single samples, index loader.dataset; for transformers, use shardline.transformers.Trainer"
+        )
+
+    def set_epoch(self, epoch: int) -> None:
+        """Makes the next iteration this epoch. A state just loaded for that epoch keeps its position."""
+        self._driver.set_epoch(checks.integer("epoch", epoch))
+
+    def seek(self, step: int) -> None:
+        """Makes the next iteration begin at this step of the present epoch. What lies before is not read."""
+        self._follow_split()
+        self._driver.seek(checks.integer("step", step))
+        self._cut_off("the loader was moved")
+
+    def samples_at(self, step: int) -> list[int]:
+        """The `__index__` of this rank's batch at a step of the present epoch. Nothing is read or moved.
+
+        A bad or skipped sample is listed as itself, and not as its substitute.
+        """
+        self._follow_split()
+        return self._driver.samples_at(checks.integer("step", step))
+
+    def _cut_off(self, reason: str) -> None:
+        for iteration in list(self._iterations):
+            iteration.cut_off(reason)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch handed out: a few plain values, the same on every rank."""
+        if not self._driver.has_begun:
+            self._follow_split()
+        return dict(json.loads(self._driver.state()))
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Makes the next iteration go on from a state, which any world size may have saved."""
+        if not isinstance(state, Mapping):
+            raise TypeError(f"a state is the dict that state_dict() returned, not {type(state).__name__}")
+        self._follow_split()
+        text = json.dumps(
+            dict(state), default=lambda value: value.item() if hasattr(value, "item") else repr(value)
+        )
+        self._driver.load_state(text)
+        self._cut_off("a state was loaded")
+
+    def peek(self) -> Any:
+        """The next batch, without moving."""
+        refuse_dataloader_worker()
+        self._follow_split()
+        at = self._driver.upcoming(any(iteration.is_running for iteration in self._iterations))
+        runs: list[_native.Run] = []
+
+        def start_run() -> _native.Run:
+            runs.append(self._driver.pipeline.run(at))
+            return runs[-1]
+
+        stage = self._chain_stages(at, start_run, min(self._workers, 1))
+        try:
+            delivery = stage.next()
+        finally:
+            for run in runs:
+                run.stop()
+            stage.close()
+        self._note_padding(delivery)
+        return delivery.batch
+
+    def stats(self) -> Stats:
+        """How long batches have been waited for since the loader was made, and on what."""
+        return Stats(self._driver.report())
+
+    def serve_metrics(self, port: int = 0, host: str = "127.0.0.1") -> str:
+        """Serves `stats()` to Prometheus until `close()`, and returns the URL. Port 0 takes any free one."""
+        self._follow_split()
+        self._metrics = None
+        self._metrics = _native.Watch.metrics(self._driver, host, checks.integer("port", port, 0, 65535))
+        return f"http://{self._metrics.address}/metrics"
+
+    def close(self) -> None:
+        """Stops all threads and processes. Iterating again starts new ones, at the next epoch."""
+        self._cut_off("the loader was closed")
+        self._metrics = None
+        self._driver.rest()
+        self._driver.pipeline.recall()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        running = ("_columns", "_iterations", "_metrics", "_driver", "_pad")
+        kept = {name: value for name, value in vars(self).items() if name not in running}
+        state, is_chosen, is_loaded, has_begun = self._driver.snapshot()
+        return {**kept, "_saved": (state, is_chosen), "_is_loaded": is_loaded, "_has_begun": has_begun}
+
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        attributes = vars(self)
+        attributes.update(pickled)
+        state, is_chosen = attributes.pop("_saved")
+        # Loaders of release 0.1 were pickled with a pair.
+        if isinstance(self._functions, tuple):
+            self._functions = Functions(*self._functions)
+        self._open()
+        self._driver.restore(state, is_chosen, attributes.pop("_is_loaded"), attributes.pop("_has_begun"))
+
+    def __repr__(self) -> str:
+        rank = f"rank {self._split.rank} of {self._split.world_size}"
+        place = f"epoch {self.epoch}, step {self.step}"
+        return f"<Loader over {self._dataset!r}: batch {self.batch_size}, {rank}, {place}>"
+
+    def _begin(self, iteration: Iteration) -> tuple[_native.Iteration, Stage] | None:
+        """Starts an iteration, unless a loaded state has left nothing of it."""
+        refuse_dataloader_worker()
+        self._follow_split()
+        core = self._driver.begin()
+        if core is None:
+            return None
+        self._iterations.add(iteration)
+        return core, self._chain_stages(core.start, core.run, self._workers)
+
+    def _chain_stages(self, at: _native.Cursor, start_run: Callable[[], _native.Run], workers: int) -> Stage:
+        pinner = devices.pinner(self._device, self._driver.pipeline) if self._as_tensors else None
+        stage = self._first_stage(at, start_run, workers, pinner)
+        if self._device is None or self._device.type == "cpu":
+            return stage
+        return devices.OnDevice(stage, devices.copier(self._device), at.iteration)
+
+    def _first_stage(
+        self,
+        at: _native.Cursor,
+        start_run: Callable[[], _native.Run],
+        workers: int,
+        pinner: devices.Pinner | None,
+    ) -> Stage:
+        pipeline = self._driver.pipeline
+        if self._functions:
+            transformer = Transformer(pipeline, self._columns, self._functions)
+            if workers:
+                return InWorkers(start_run(), transformer, pinner, workers)
+            return OnThread(start_run(), transformer, pinner)
+        if pinner is None:
+            return Direct(start_run(), self._columns)
+        lender = devices.Lender(pipeline, pinner)
+        lender.stock()
+        return Pinned(start_run(), self._columns, lender)
+
+    def _note_padding(self, delivery: Delivery) -> None:
+        self._pad = delivery.pad
+        if self._has_warned_of_padding or isinstance(delivery.batch, Mapping) or not delivery.pad.any():
+            return
+        self._has_warned_of_padding = True
+        log.warning(
+            "this batch is filled up with a repeated sample, and as a %s it has no __pad__ to say so; to "
+            "count each sample once, leave out the rows where loader.pad is true",
+            type(delivery.batch).__name__,
+        )
+
+
+def _checked_fields(fields: Mapping[str, Field] | None) -> dict[str, Field] | None:
+    if fields is None:
+        return None
+    if not isinstance(fields, Mapping):
+        raise TypeError(f'fields must be a dict such as {{"label": sl.Int("cls")}}, not {fields!r}')
+    for name, field in fields.items():
+        if not isinstance(name, str) or not isinstance(field, Field):
+            raise TypeError(
+                f'each field needs a name and a value such as sl.Int("cls"), not {name!r}: {field!r}'
+            )
+        if name.startswith("__") and name.endswith("__"):
+            raise ValueError(f"names like {name!r} are reserved; give the field another")
+    return dict(fields)
+
+
+def _checked_device(device: Any, as_tensors: bool) -> Any:
+    if device is None:
+        return None
+    if not as_tensors:
+        raise ValueError('device needs arrays="torch"')
+    import torch
+
+    try:
+        device = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f"device={device!r} is not a device: {error}") from None
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise ValueError(
+            f"device={str(device)!r}, but torch finds no CUDA GPU; leave device out to stay on the CPU"
+        )
+    return device

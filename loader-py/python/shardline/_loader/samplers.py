@@ -1,0 +1,27 @@
+"""What stands where trainers look for a DataLoader's samplers."""
+
+from collections.abc import Callable
+from typing import NoReturn
+
+
+class Sampler:
+    """Stands where trainers look for a DistributedSampler."""
+
+    def __init__(self, set_epoch: Callable[[int], None]) -> None:
+        self.set_epoch = set_epoch
+
+
+class BatchSampler:
+    """Stands where trainers look for a DataLoader's, and tells one that would use it what to do instead."""
+
+    def _refuse(self) -> NoReturn:
+        raise TypeError(
+            "a Loader cannot be rebuilt as a DataLoader, which Accelerate's skip_first_batches does; call "
+            "loader.seek(batches) instead, or nothing if the loader is registered for checkpointing. For "
+            "transformers, use shardline.transformers.Trainer"
+        )
+
+    __iter__ = __len__ = _refuse
+
+    def __bool__(self) -> bool:
+        return True

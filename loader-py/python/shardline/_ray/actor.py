@@ -1,0 +1,111 @@
+"""What runs in a Ray actor: one portion of each of a rank's batches."""
+
+import pickle
+import sys
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from .. import _native
+from .._batch.columns import Columns
+from .._batch.tensors import map_tensors
+from .._bytes import wrapper
+from .._stages.transform import Functions, Transformer
+
+
+@dataclass
+class Portion:
+    values: Any
+    """What `Pipeline.gather` takes or, with a transform or `collate_fn`, `Samples`."""
+    seconds: tuple[float, float, float]
+    """How long the actor waited on storage, on decoding and on Python."""
+
+
+@dataclass
+class Samples:
+    results: list[Any]
+    origins: list[dict[str, Any]]
+    """Each result's reserved keys."""
+    size: int
+    skipped: list[str]
+
+
+class _Tensor:
+    """Travels as a numpy array, which Ray does not pickle, and arrives as a tensor."""
+
+    def __init__(self, array: Any) -> None:
+        self.array = array
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _as_tensor, (self.array,)
+
+
+def _as_tensor(array: Any) -> Any:
+    return wrapper(True)(array.copy(order="K"))
+
+
+def _for_travel(tensor: Any) -> Any:
+    try:
+        return _Tensor(tensor.numpy())
+    except (TypeError, RuntimeError):
+        return tensor.clone()
+
+
+class Actor:
+    """It holds nothing but a head start: any step can be asked of a new one."""
+
+    def __init__(
+        self,
+        dataset: bytes,
+        specs: list[dict[str, Any]] | None,
+        settings: "_native.Settings",
+        columns: Columns | None,
+        transform: Any,
+    ) -> None:
+        """`columns` are given if the caller wants samples."""
+        self._dataset = dataset
+        self._specs = specs
+        self._settings = settings
+        self._columns = columns
+        self._transform = transform
+        self._pipeline: _native.Pipeline | None = None
+        self._parked: tuple[_native.Cursor, _native.Run] | None = None
+
+    def fetch(self, at: _native.Cursor) -> Portion:
+        # Opening here makes its errors those of a batch, and not the death of an actor.
+        if self._pipeline is None:
+            self._pipeline = _native.Pipeline(pickle.loads(self._dataset)._data, self._specs, self._settings)
+        run = self._unpark(at) or self._pipeline.run(at)
+        run.open(at.iteration)
+        start = perf_counter()
+        if self._columns is None:
+            header, slots, after, storage = run.next_portion()
+            self._parked = after, run
+            # Ray passes numpy arrays without pickling them.
+            values = header, [np.frombuffer(slot, "u1") for slot in slots]
+            return Portion(values, (storage, perf_counter() - start - storage, 0.0))
+
+        batch = run.next()
+        self._parked = batch.after, run
+        came = perf_counter()
+        samples = _transformed(batch, Transformer(self._pipeline, self._columns, Functions(self._transform)))
+        return Portion(
+            samples, (batch.storage_wait, came - start - batch.storage_wait, perf_counter() - came)
+        )
+
+    def _unpark(self, at: _native.Cursor) -> _native.Run | None:
+        parked, self._parked = self._parked, None
+        return parked[1] if parked and parked[0] == at else None
+
+    def report(self) -> _native.Report | None:
+        return self._pipeline.report() if self._pipeline else None
+
+
+def _transformed(batch: _native.Batch, transformer: Transformer) -> Samples:
+    transformer.seeds_globally = True
+    results, origins, skipped = transformer.each(batch)
+    if "torch" in sys.modules:
+        results = map_tensors(results, _for_travel, "to")
+    return Samples(results, origins, batch.size, batch.faults + skipped)

@@ -1,0 +1,143 @@
+"""`shardtool`'s long jobs, as Ray tasks that may be run again at any time."""
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import ray
+
+from .. import _checks as checks
+from .. import _native
+from .._dataset import Path, Source, _names
+from .._errors import DataError, ShardlineError
+
+Options = Mapping[str, object] | None
+
+_SWITCHES = {"dry_run", "join", "no_header", "no_shuffle", "numbered_classes", "overwrite", "skip_bad"}
+
+
+def results(references: Any) -> Any:
+    """`ray.get`, but a task's exception arrives as itself."""
+    try:
+        return ray.get(references)
+    except ray.exceptions.RayTaskError as error:
+        raise error.cause from error
+
+
+def _cpus() -> int:
+    if not ray.is_initialized():
+        ray.init()
+    return max(1, int(ray.cluster_resources().get("CPU", 1)))
+
+
+def _run_all(function: Callable[..., str], arguments: Iterable[tuple[Any, ...]]) -> list[str]:
+    """The results in order. Only a few tasks exist ahead of the cluster, since each carries its file list."""
+    most, task = 2 * _cpus(), ray.remote(max_retries=5, scheduling_strategy="SPREAD")(function)
+    references: list[Any] = []
+    running: list[Any] = []
+    try:
+        for given in arguments:
+            if len(running) >= most:
+                done, running = ray.wait(running)
+                results(done)
+            references.append(task.remote(*given))
+            running.append(references[-1])
+        return list(results(references))
+    except Exception:
+        # No task may still be writing once the caller has the error. Cancelling one that is just
+        # finishing can abort the driver, so they are waited for.
+        ray.wait(running, num_returns=len(running))
+        raise
+
+
+def _absolute(place: Path) -> str:
+    return os.fspath(place) if "://" in os.fspath(place) else os.path.abspath(os.path.expanduser(place))
+
+
+def _flags(storage_options: Options, options: Mapping[str, Any]) -> Iterator[str]:
+    yield from (f"--storage-option={key}={value}" for key, value in checks.storage_options(storage_options))
+    for name, value in options.items():
+        if name in ("part", "finish"):
+            raise ValueError(f"{name} is for clusters without Ray, which shares out the work itself")
+        flag = f"--{name.replace('_', '-')}"
+        for each in value if isinstance(value, list | tuple) else [value]:
+            if each is not None and each is not False:
+                yield flag if each is True else f"{flag}={each}"
+
+
+@contextlib.contextmanager
+def _naming_keywords() -> Iterator[None]:
+    """The core's advice names the command's flags, which are keywords here."""
+
+    def keyword(match: re.Match[str]) -> str:
+        if match["flag"] is None:
+            return match[0]
+        name = match["flag"].replace("-", "_")
+        return f"{name}=True" if name in _SWITCHES else f"{name}="
+
+    try:
+        yield
+    except (ShardlineError, ValueError) as error:
+        # A whole command, in backticks, is for the shell, and text in quotes is the user's.
+        pattern = r'`[^`]*`|"[^"]*"|(?<= )--(?P<flag>[a-z][a-z-]*)'
+        error.args = (re.sub(pattern, keyword, str(error)),)
+        raise
+
+
+def _call(arguments: list[str]) -> str:
+    return _native.call(arguments)
+
+
+def _write_shard(task: str, options: list[tuple[str, str]]) -> str:
+    return _native.Packing.run(task, options)
+
+
+def _in_parts(command: list[str]) -> list[Any]:
+    parts = 4 * _cpus()
+    tasks = (([command[0], f"--part={part}/{parts}", *command[1:]],) for part in range(parts))
+    return [json.loads(result) for result in _run_all(_call, tasks)]
+
+
+@_naming_keywords()
+def pack(
+    source: Path, destination: Path, *, storage_options: Options = None, **options: Any
+) -> dict[str, Any]:
+    """`shardtool pack`, with a task for each shard. Each flag is a keyword, such as `shard_size="1GB"`.
+
+    It returns what `--json` prints. The shards are byte for byte those of the command.
+    """
+    packing = _native.Packing(
+        [*_flags(storage_options, options), "--", _absolute(source), _absolute(destination)]
+    )
+    try:
+        pairs = checks.storage_options(storage_options)
+        written = _run_all(_write_shard, ((packing.task(shard), pairs) for shard in packing.missing()))
+        return dict(json.loads(packing.finish(written)))
+    finally:
+        packing.close()
+
+
+@_naming_keywords()
+def index(
+    source: Source, *, output: Path | None = None, overwrite: bool = False, storage_options: Options = None
+) -> dict[str, Any]:
+    """`shardtool index`, with the tars shared out. It returns what `--json` prints."""
+    flags = _flags(storage_options, {"output": output and _absolute(output), "overwrite": overwrite})
+    command = ["index", *flags, "--", *map(_absolute, _names(source))]
+    parts = _in_parts(command)
+    counts = {name: sum(part[name] for part in parts) for name in ("kept_shards", "stray_members")}
+    return {**json.loads(_call(command)), **counts}
+
+
+def verify(source: Source, *, decode: bool = False, storage_options: Options = None) -> dict[str, Any]:
+    """`shardtool verify`, with the shards shared out. It returns what `--json` prints, or raises
+    `DataError` with every fault."""
+    parts = _in_parts(
+        ["verify", *_flags(storage_options, {"decode": decode}), "--", *map(_absolute, _names(source))]
+    )
+    if faults := sorted(fault for part in parts for fault in part["faults"]):
+        raise DataError("\n".join([f"the dataset has {len(faults)} faults:", *faults]))
+    return {name: [] if name == "faults" else sum(part[name] for part in parts) for name in parts[0]}

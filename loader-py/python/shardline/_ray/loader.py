@@ -1,0 +1,112 @@
+"""A loader whose fetching, decoding and transforms run in Ray actors."""
+
+import contextlib
+import pickle
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import ray
+
+from .. import _checks as checks
+from .. import _loader, _native
+from .._ranks import Split
+from .._stages.device import Pinner
+from .._stages.stage import Stage
+from .._stages.transform import Transformer
+from .._stats import Stats
+from .actor import Actor
+from .gathering import Gathering
+
+_REPORT_TIMEOUT_S = 10
+
+
+class Loader(_loader.Loader):
+    """`shardline.Loader`, with the same batches and state, served by `actors` Ray actors.
+
+    Each actor owns some of this rank's lanes, and has `threads` and `memory` of its own. `actor_options`
+    go to Ray, such as `{"resources": {"cpu_node": 1}}`. `collate_fn` and `batch_transform` run on a
+    thread of this process.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        batch_size: int,
+        *,
+        actors: int,
+        actor_options: dict[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        self._count = checks.integer("actors", actors, 1, checks.integer("batch_size", batch_size, 1))
+        self._actor_options = dict(actor_options or {})
+        if options.get("num_workers"):
+            raise ValueError("the actors run the transform, so raise actors in place of num_workers")
+        options["threads"] = options.get("threads") or max(1, int(self._actor_options.get("num_cpus", 1)))
+        super().__init__(data, batch_size, **options)
+        len(self.dataset)
+        fields = (self._fields or {}).values()
+        if self._functions.take_samples and any(field._pads_to_longest() for field in fields):
+            raise ValueError(
+                "an actor's transform cannot know a batch's longest array; give the padded Array a length"
+            )
+
+    def _adopt_split(self, split: Split) -> None:
+        super()._adopt_split(split)
+        self._actors: list[Any] = []
+        self._past_reports: list[_native.Report] = []
+        self._received = 0
+
+    def _hire(self) -> list[Any]:
+        options = {
+            "num_cpus": self._settings["threads"],
+            "scheduling_strategy": "SPREAD",
+            "max_restarts": -1,
+            "max_task_retries": 5,
+            **self._actor_options,
+        }
+        kind = ray.remote(**options)(Actor)
+        dataset = pickle.dumps(self.dataset)
+        columns = self._columns if self._functions.take_samples else None
+        settings = [self._core_settings(self._split, (number, self._count)) for number in range(self._count)]
+        return [
+            kind.remote(dataset, self._field_specs(), it, columns, self._functions.transform)
+            for it in settings
+        ]
+
+    def _first_stage(
+        self, at: _native.Cursor, start_run: Callable[[], _native.Run], workers: int, pinner: Pinner | None
+    ) -> Stage:
+        self._actors = self._actors or self._hire()
+        transformer = Transformer(self._driver.pipeline, self._columns, self._functions)
+        # The stage must not keep the loader alive, or dropping the loader would not stop it.
+        loader = weakref.ref(self)
+
+        def count_received(size: int) -> None:
+            if living := loader():
+                living._received += size
+
+        return Gathering(self._actors, at, self._columns, transformer, pinner, count_received)
+
+    def _actor_reports(self) -> list[_native.Report]:
+        with contextlib.suppress(ray.exceptions.RayError):
+            if self._actors and ray.is_initialized():
+                asked = [actor.report.remote() for actor in self._actors]
+                return [report for report in ray.get(asked, timeout=_REPORT_TIMEOUT_S) if report]
+        return []
+
+    def stats(self) -> Stats:
+        """As `shardline.Loader.stats`, with the actors' reads and memory, and what the network carried."""
+        actors = self._past_reports + self._actor_reports()
+        return Stats(self._driver.report().served_by(actors, self._received))
+
+    def close(self) -> None:
+        """Ends the actors. Iterating again starts new ones."""
+        super().close()
+        self._past_reports += [report.without_memory() for report in self._actor_reports()]
+        for actor in self._actors if ray.is_initialized() else ():
+            ray.kill(actor)
+        self._actors = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_actors": []}

@@ -1,0 +1,57 @@
+"""Batches as the core makes them."""
+
+from time import perf_counter
+
+from .. import _native
+from .._batch.columns import Columns, pad_of
+from .device import Lender
+from .stage import Delivery
+
+
+class Direct:
+    def __init__(self, run: _native.Run, columns: Columns) -> None:
+        self._run, self._columns = run, columns
+
+    def _deliver(self, batch: _native.Batch, waited: float) -> Delivery:
+        storage = batch.storage_wait
+        values = self._columns.batch(batch)
+        return Delivery(
+            values,
+            pad_of(batch),
+            batch.after,
+            len(batch.keys),
+            batch.size,
+            batch.faults,
+            storage,
+            waited - storage,
+        )
+
+    def next(self) -> Delivery:
+        if batch := self._run.poll():
+            return self._deliver(batch, 0.0)
+        start = perf_counter()
+        batch = self._run.next()
+        return self._deliver(batch, perf_counter() - start)
+
+    def poll(self) -> Delivery | None:
+        batch = self._run.poll()
+        return batch and self._deliver(batch, 0.0)
+
+    def close(self) -> None:
+        pass
+
+
+class Pinned(Direct):
+    """Lends a new slot for each one that leaves, and pins the columns that had none."""
+
+    def __init__(self, run: _native.Run, columns: Columns, lender: Lender) -> None:
+        super().__init__(run, columns)
+        self._lender = lender
+
+    def _deliver(self, batch: _native.Batch, waited: float) -> Delivery:
+        delivery = super()._deliver(batch, waited)
+        start = perf_counter()
+        self._lender.lend(batch.wanted_loans)
+        delivery.batch = self._lender.pinner.pin(delivery.batch)
+        delivery.device_s = perf_counter() - start
+        return delivery

@@ -1,0 +1,40 @@
+"""What every stage gives, and must be able to do."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from .. import _native
+
+log = logging.getLogger("shardline")
+
+
+@dataclass(slots=True)
+class Delivery:
+    batch: Any
+    pad: Any
+    """Which rows only fill the batch, as a numpy array."""
+    after: _native.Cursor
+    samples: int
+    size: int
+    skipped: Sequence[str]
+    storage_s: float = 0.0
+    """This and the next three are parts of the trainer's wait for it."""
+    decode_s: float = 0.0
+    device_s: float = 0.0
+    network_s: float = 0.0
+    decode_share: float = 0.0
+    """The part of the remaining wait that a worker spent on decoding, and not in Python."""
+    gpu_tensors: Sequence[Any] = ()
+    """Those that a transform made, on a stream of its own."""
+
+
+class Stage(Protocol):
+    def next(self) -> Delivery: ...
+
+    def poll(self) -> Delivery | None:
+        """The next batch, if it is ready."""
+
+    def close(self) -> None:
+        """Ends whatever the stage started. The run is not its own."""

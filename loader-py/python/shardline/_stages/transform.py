@@ -1,0 +1,210 @@
+"""Runs the caller's `transform`, `collate_fn` and `batch_transform` on a batch."""
+
+import random
+import sys
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .. import _native
+from .._batch.collate import RESERVED, Collator
+from .._batch.columns import Columns, pad_of
+from .._bytes import ByteColumn
+from .._errors import ClosedError, DataError, Skip
+from .._native import Row
+from .background import Background, Fed, Transformed
+from .device import Pinner
+
+Sample = dict[str, Any]
+_Found = tuple[Sample, Row]
+
+_BATCHES_AHEAD = 3
+
+
+@dataclass(frozen=True)
+class Functions:
+    """The caller's functions, in the order in which they run."""
+
+    transform: Callable[[Sample], Any] | None = None
+    collate_fn: Callable[[list[Any]], Any] | None = None
+    batch_transform: Callable[[Any], Any] | None = None
+
+    def __post_init__(self) -> None:
+        for name, function in vars(self).items():
+            if function is not None and not callable(function):
+                raise TypeError(f"{name} must be a function, not {function!r}")
+
+    def __bool__(self) -> bool:
+        return self.take_samples or self.batch_transform is not None
+
+    @property
+    def take_samples(self) -> bool:
+        """Whether batches must be taken apart for them."""
+        return self.transform is not None or self.collate_fn is not None
+
+
+class Transformer:
+    def __init__(self, pipeline: _native.Pipeline, columns: Columns, functions: Functions) -> None:
+        self.pipeline = pipeline
+        self._columns = columns
+        self.functions = functions
+        self.collator = Collator(columns)
+        self.seeds_globally = False
+        """True in a worker process, whose global generators nothing else draws from."""
+        self.cancelled: Callable[[], bool] = bool
+
+    def __call__(self, batch: _native.Batch) -> Transformed:
+        first = self._place({"__key__": batch.keys[0]}, batch.rows()[0])
+        if not self.functions.take_samples:
+            whole = self.transform_batch(self._columns.batch(batch), batch.at, first)
+            return Transformed(whole, pad_of(batch), [])
+        results, origins, skipped = self.each(batch)
+        whole = self.transform_batch(self.collate(results, origins, batch.at, first), batch.at, first)
+        return Transformed(whole, np.array([origin["__pad__"] for origin in origins]), skipped)
+
+    def each(self, batch: _native.Batch) -> tuple[list[Any], list[Sample], list[str]]:
+        """The transformed samples, their reserved keys, and the reasons for any skips."""
+        results, origins, skipped = [], [], []
+        for at, (sample, row) in enumerate(self._samples(batch)):
+            if self.cancelled():
+                raise ClosedError("the loader was closed")
+            reserved = _reserved(sample)
+            try:
+                result = self._apply(sample, row)
+            except Skip as skip:
+                fault = f"{self._place(reserved, row)}: the transform skipped it" + (
+                    f" ({skip})" if skip.args else ""
+                )
+                skipped += [] if row.pad else [fault]
+                result, reserved = self._replace(batch, at, fault)
+            results.append(result)
+            origins.append(reserved)
+        return results, origins, skipped
+
+    def _samples(self, batch: _native.Batch) -> Iterator[_Found]:
+        columns = {name: self._rows(name, column) for name, column in self._columns.values(batch).items()}
+        for at, (key, row) in enumerate(zip(batch.keys, batch.rows(), strict=True)):
+            sample = {name: column[at] for name, column in columns.items()}
+            sample.update(
+                __key__=key, __index__=row.sample, __pad__=row.pad, __seed__=self.pipeline.sample_seed(row)
+            )
+            if self._columns.is_mix:
+                sample["__source__"] = row.source
+            yield sample, row
+
+    def _rows(self, name: str, column: Any) -> Any:
+        if isinstance(column, ByteColumn):
+            return [None if row is None else bytes(row) for row in column]
+        field = self._columns.fields.get(name)
+        # A column with no field of its own holds the lengths of a padded array.
+        return field._to_samples(column) if field else column.tolist()
+
+    def _place(self, reserved: Sample, row: Row) -> str:
+        return f"{self.pipeline.shard_of(row)}, sample {reserved['__key__']!r}"
+
+    def _seed(self, seed: int) -> None:
+        if self.seeds_globally:
+            random.seed(seed)
+            np.random.seed(seed)
+            if torch := sys.modules.get("torch"):
+                torch.default_generator.manual_seed(seed)
+
+    def _apply(self, sample: Sample, row: Row) -> Any:
+        if self.functions.transform is None:
+            return sample
+        reserved = _reserved(sample)
+        self._seed(sample["__seed__"])
+        try:
+            result = self.functions.transform(sample)
+            if result is None:
+                raise TypeError(
+                    "the transform returned None; return the sample, or raise shardline.Skip to drop it"
+                )
+        except Skip:
+            raise
+        except Exception as error:
+            error.add_note(f"It was raised by the transform, on {self._place(reserved, row)}.")
+            raise
+        return {**result, **reserved} if type(result) is dict else result
+
+    def _replace(self, batch: _native.Batch, at: int, fault: str) -> tuple[Any, Sample]:
+        for substitute in self.pipeline.substitutes(batch, at):
+            if self.cancelled():
+                raise ClosedError("the loader was closed")
+            sample, row = next(self._samples(substitute))
+            self._conform(sample, batch)
+            reserved = _reserved(sample)
+            try:
+                return self._apply(sample, row), reserved
+            except Skip:
+                continue
+        raise DataError(f"{fault}; and no good sample was found to take its place")
+
+    def _conform(self, sample: Sample, batch: _native.Batch) -> None:
+        """Gives a sample that was decoded alone the members and padding that it would have in the batch."""
+        for name, column in batch.columns.items():
+            sample.setdefault(name, None)
+            field = self._columns.fields.get(name)
+            if field and field._pads_to_longest() and isinstance(column, _native.DenseColumn):
+                sample[name] = field._to_length(sample[name], column.shape[1])
+
+    def collate(self, results: list[Any], origins: list[Sample], at: _native.Cursor, first: str) -> Any:
+        if self.functions.collate_fn is None:
+            collated = self.collator(results, [origin["__key__"] for origin in origins])
+        else:
+            self._seed(self.pipeline.step_seed(at))
+            try:
+                collated = self.functions.collate_fn(results)
+            except Exception as error:
+                error.add_note(f"It was raised by collate_fn, on the batch that begins with {first}.")
+                raise
+        if isinstance(collated, Mapping) and hasattr(collated, "__setitem__"):
+            for name in origins[0]:
+                values = [origin[name] for origin in origins]
+                collated[name] = values if name == "__key__" else self._columns.wrap(np.array(values))
+        return collated
+
+    def transform_batch(self, batch: Any, at: _native.Cursor, first: str) -> Any:
+        if self.functions.batch_transform is None:
+            return batch
+        seed = self.pipeline.step_seed(at)
+        reserved = {}
+        if isinstance(batch, MutableMapping):
+            reserved = _reserved(batch)
+            batch["__seed__"] = seed
+        self._seed(seed)
+        try:
+            result = self.functions.batch_transform(batch)
+        except Skip:
+            raise TypeError(
+                "a batch_transform cannot skip a batch; raise Skip in a transform instead"
+            ) from None
+        except Exception as error:
+            error.add_note(f"It was raised by batch_transform, on the batch that begins with {first}.")
+            raise
+        if result is None:
+            raise TypeError("the batch_transform returned None; return the batch")
+        if isinstance(result, MutableMapping):
+            result.pop("__seed__", None)
+            for name, column in reserved.items():
+                result.setdefault(name, column)
+        return result
+
+
+def _reserved(sample: Mapping[str, Any]) -> Sample:
+    return {name: sample[name] for name in RESERVED if name in sample}
+
+
+class OnThread(Background):
+    """Transforms on one thread of this process."""
+
+    def __init__(self, run: _native.Run, transformer: Transformer, pinner: Pinner | None) -> None:
+        super().__init__(_BATCHES_AHEAD, pinner)
+        transformer.cancelled = lambda: self._closed
+
+        def take(fed: Fed) -> None:
+            self._hand_over(fed.delivery(transformer(fed.batch)), fed.asked, fed.came)
+
+        self._start(lambda: self._feed(run, take))

@@ -1,0 +1,209 @@
+//! The core's driver, which holds the position, and its iterations.
+
+use std::sync::Arc;
+
+use loader_core::driver::{self, Snapshot};
+use loader_core::order::State;
+use loader_core::stats::{Causes, Delivery};
+use pyo3::prelude::*;
+use pyo3::types::PyString;
+
+use crate::call::{attached, detached, drop_detached};
+use crate::data::Data;
+use crate::pipeline::{Cursor, Pipeline, Run};
+use crate::settings::{self, Settings};
+use crate::stats::{Report, duration};
+
+/// It is empty only while it is dropped.
+#[pyclass(frozen, module = "shardline._native")]
+pub struct Driver(Option<Arc<driver::Driver>>);
+
+impl Driver {
+    pub fn core(&self) -> &Arc<driver::Driver> {
+        self.0.as_ref().expect("it is taken only when dropped")
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        drop_detached(self.0.take());
+    }
+}
+
+/// A state crosses as the JSON that users keep it in.
+fn state_text(state: &State) -> String {
+    serde_json::json!(state).to_string()
+}
+
+#[pymethods]
+impl Driver {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        data: &Data,
+        fields: Option<&Bound<'_, PyAny>>,
+        settings: Settings,
+    ) -> PyResult<Self> {
+        let fields = settings::fields(fields)?;
+        attached(py, || Ok(Self(Some(driver::Driver::new(data.0.clone(), fields, settings.into())?))))
+    }
+
+    #[getter]
+    fn pipeline(&self) -> Pipeline {
+        Pipeline(self.core().pipeline())
+    }
+
+    #[getter]
+    fn cursor(&self) -> Cursor {
+        Cursor(self.core().cursor())
+    }
+
+    #[getter]
+    fn has_begun(&self) -> bool {
+        self.core().has_begun()
+    }
+
+    #[getter]
+    fn samples_seen(&self) -> Option<u128> {
+        self.core().samples_seen()
+    }
+
+    fn set_rank(&self, py: Python<'_>, rank: u64, world_size: u64) -> PyResult<()> {
+        attached(py, || self.core().set_rank(rank, world_size))
+    }
+
+    fn set_epoch(&self, py: Python<'_>, epoch: u64) -> PyResult<()> {
+        attached(py, || self.core().set_epoch(epoch))
+    }
+
+    fn seek(&self, py: Python<'_>, step: u64) -> PyResult<()> {
+        attached(py, || self.core().seek(step))
+    }
+
+    fn samples_at(&self, py: Python<'_>, step: u64) -> PyResult<Vec<u64>> {
+        attached(py, || Ok(self.core().rows_at(step)?.iter().map(|row| row.sample).collect()))
+    }
+
+    fn state(&self) -> String {
+        state_text(&self.core().state())
+    }
+
+    fn load_state(&self, py: Python<'_>, state: &str) -> PyResult<()> {
+        attached(py, || self.core().load_state(&State::from_json(state)?))
+    }
+
+    /// The arguments of `restore`.
+    fn snapshot(&self) -> (String, bool, bool, bool) {
+        let Snapshot { state, is_chosen, is_loaded, has_begun } = self.core().snapshot();
+        (state_text(&state), is_chosen, is_loaded, has_begun)
+    }
+
+    fn restore(
+        &self,
+        py: Python<'_>,
+        state: &str,
+        is_chosen: bool,
+        is_loaded: bool,
+        has_begun: bool,
+    ) -> PyResult<()> {
+        attached(py, || {
+            self.core().restore(&Snapshot {
+                state: State::from_json(state)?,
+                is_chosen,
+                is_loaded,
+                has_begun,
+            })
+        })
+    }
+
+    fn upcoming(&self, is_iterating: bool) -> Cursor {
+        Cursor(self.core().upcoming(is_iterating))
+    }
+
+    fn begin(&self) -> Option<Iteration> {
+        self.core().begin().map(|iteration| Iteration(Some(iteration)))
+    }
+
+    fn rest(&self, py: Python<'_>) -> PyResult<()> {
+        detached(py, || {
+            self.core().rest();
+            Ok(())
+        })
+    }
+
+    fn report(&self) -> Report {
+        Report(self.core().report())
+    }
+}
+
+/// It is empty only while it is dropped.
+#[pyclass(module = "shardline._native")]
+pub struct Iteration(Option<driver::Iteration>);
+
+impl Iteration {
+    fn core(&mut self) -> &mut driver::Iteration {
+        self.0.as_mut().expect("it is taken only when dropped")
+    }
+}
+
+impl Drop for Iteration {
+    fn drop(&mut self) {
+        drop_detached(self.0.take());
+    }
+}
+
+#[pymethods]
+impl Iteration {
+    #[getter]
+    fn start(&mut self) -> Cursor {
+        Cursor(self.core().start())
+    }
+
+    fn run(this: &Bound<'_, Self>) -> PyResult<Run> {
+        attached(this.py(), || this.borrow_mut().core().run().map(Run::new))
+    }
+
+    fn take_run(&mut self) -> Option<Run> {
+        self.core().take_run().map(Run::new)
+    }
+
+    /// Says whether that was the last batch. Warnings run Python code, so no borrow lasts until them.
+    fn advance(
+        this: &Bound<'_, Self>,
+        after: &Cursor,
+        rows: u64,
+        faults: Vec<Bound<'_, PyString>>,
+    ) -> PyResult<bool> {
+        let faults: Vec<String> = faults.iter().map(|fault| fault.to_string_lossy().into_owned()).collect();
+        attached(this.py(), || {
+            let mut iteration = this.borrow_mut();
+            iteration.core().advance(after.0, rows, &faults)?;
+            Ok(iteration.core().is_over())
+        })
+    }
+
+    /// `causes` are the seconds on storage, decoding, Python, the device and the network.
+    fn record(
+        &mut self,
+        waited: f64,
+        causes: (f64, f64, f64, f64, f64),
+        samples: u64,
+        bytes: u64,
+        bad_samples: u64,
+    ) {
+        let (storage, decode, python, device, network) = causes;
+        let causes = Causes { storage, decode, python, device, network };
+        self.core().record(Delivery {
+            waited: duration(waited),
+            causes,
+            samples,
+            bytes,
+            bad_samples,
+            ..Delivery::default()
+        });
+    }
+
+    fn record_end(&mut self) {
+        self.core().record_end();
+    }
+}
