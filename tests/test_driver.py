@@ -1,6 +1,7 @@
 """The plan and the driver: positions, substitutes, and memory by real sizes."""
 
 import collections
+import itertools
 import pickle
 import time
 
@@ -23,6 +24,8 @@ def test_samples_at_gives_each_step_and_moves_nothing(numbered, shuffle, options
     first = indices([next(batches)])
     assert [loader.samples_at(step) for step in range(len(loader))] == foretold
     assert first + indices(batches) == foretold
+    assert [loader.samples_at(step, epoch=2) for step in range(len(loader))] == foretold
+    assert loader.samples_at(1, epoch=4) == indices(itertools.chain(loader, loader))[len(loader) + 1]
 
 
 def test_samples_at_reads_nothing_and_says_where_it_cannot_know(copied):

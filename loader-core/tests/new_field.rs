@@ -157,7 +157,7 @@ fn a_row_may_be_several_reads() {
     };
     let mut plan = BatchPlan { shards: [shard].into(), ..BatchPlan::new(driver.cursor(), driver.cursor()) };
     let reads = [Read::Range(ShardRange { shard: 0, number: 9, entry }), Read::Ready(second.to_vec().into())];
-    plan.push(driver.rows_at(0).unwrap()[9], 0, reads);
+    plan.push(driver.rows_at(None, 0).unwrap()[9], 0, reads);
     let batch = driver.pipeline().decode(plan, 1).unwrap();
     assert_eq!((counts(&batch), batch.bytes), (vec![0, 9], sample.len() as u64));
 }

@@ -80,8 +80,8 @@ impl Driver {
         attached(py, || self.core().seek(step))
     }
 
-    fn samples_at(&self, py: Python<'_>, step: u64) -> PyResult<Vec<u64>> {
-        attached(py, || Ok(self.core().rows_at(step)?.iter().map(|row| row.sample).collect()))
+    fn samples_at(&self, py: Python<'_>, epoch: Option<u64>, step: u64) -> PyResult<Vec<u64>> {
+        attached(py, || Ok(self.core().rows_at(epoch, step)?.iter().map(|row| row.sample).collect()))
     }
 
     fn state(&self) -> String {

@@ -101,10 +101,14 @@ impl Driver {
         Ok(())
     }
 
-    /// This rank's rows at a step of the present epoch, without reading anything.
-    pub fn rows_at(&self, step: u64) -> Result<Vec<Row>> {
+    /// This rank's rows at a step of an epoch, or of the present one, without reading anything.
+    pub fn rows_at(&self, epoch: Option<u64>, step: u64) -> Result<Vec<Row>> {
         let pipeline = self.pipeline();
-        Ok(pipeline.outline(pipeline.at_step(self.cursor(), step)?, 1)?.rows)
+        let mut position = *self.position.lock();
+        if let Some(epoch) = epoch.filter(|&epoch| epoch != position.cursor().iteration) {
+            position.set_epoch(pipeline.order(), epoch)?;
+        }
+        Ok(pipeline.outline(pipeline.at_step(position.cursor(), step)?, 1)?.rows)
     }
 
     /// The samples before the next batch, in all epochs and on all ranks, if that is known.

@@ -33,7 +33,7 @@ pub struct Snapshot {
 
 /// `at`, or the next iteration's start if no step is left there.
 pub fn skip_if_spent(order: &dyn Order, at: Cursor) -> Cursor {
-    if order.is_spent(at) { order.seek(at, at.iteration + 1) } else { at }
+    if order.is_spent(at) { order.seek_iteration(at, at.iteration + 1) } else { at }
 }
 
 impl Position {
@@ -62,9 +62,9 @@ impl Position {
         ensure!(epoch < MAX_COUNT, Usage, "an epoch must be less than 2**48, not {epoch}");
         match self.next_start {
             NextStart::Loaded(at) if at.iteration == epoch => {}
-            NextStart::Loaded(_) => self.load(order.seek(self.cursor, epoch)),
+            NextStart::Loaded(_) => self.load(order.seek_iteration(self.cursor, epoch)),
             NextStart::Following | NextStart::Epoch(_) => {
-                self.cursor = order.seek(self.cursor, epoch);
+                self.cursor = order.seek_iteration(self.cursor, epoch);
                 self.next_start = NextStart::Epoch(self.cursor);
             }
         }
@@ -75,7 +75,7 @@ impl Position {
         match self.next_start {
             NextStart::Epoch(at) | NextStart::Loaded(at) => at,
             NextStart::Following if self.cursor.step == 0 => self.cursor,
-            NextStart::Following => order.seek(self.cursor, self.cursor.iteration + 1),
+            NextStart::Following => order.seek_iteration(self.cursor, self.cursor.iteration + 1),
         }
     }
 

@@ -48,7 +48,7 @@ pub struct Shape {
 
 impl Shape {
     fn strands(&self) -> Partition {
-        let shuffled = self.shuffle != Shuffle::Off;
+        let shuffled = self.shuffle.is_random();
         Partition::new(self.samples, if shuffled { strand_count(self.lanes) } else { self.lanes })
     }
 
@@ -99,7 +99,10 @@ impl EpochOrder {
             shape,
             strands: shape.strands(),
             strands_in_a_lane: STRANDS.div_ceil(shape.lanes),
-            key: key(if shape.shuffle == Shuffle::Full { Purpose::Full } else { Purpose::Round }),
+            key: key(match shape.shuffle {
+                Shuffle::Off | Shuffle::Strands => Purpose::Round,
+                Shuffle::Full => Purpose::Full,
+            }),
             strand_key: key(Purpose::Strand),
             lanes: HashMap::default(),
         }

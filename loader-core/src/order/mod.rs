@@ -30,7 +30,7 @@ pub trait Order {
 
     /// The first step of an iteration, in the run that `from` belongs to. Under `steps` that run may have
     /// had other batch sizes, so later iterations count on from `from`.
-    fn seek(&self, from: Cursor, iteration: u64) -> Cursor;
+    fn seek_iteration(&self, from: Cursor, iteration: u64) -> Cursor;
 
     /// Another step of the iteration that `from` is in.
     fn seek_step(&self, from: Cursor, step: u64) -> Cursor;
@@ -57,6 +57,33 @@ pub enum Shuffle {
     Strands,
     /// A permutation of all samples.
     Full,
+}
+
+/// All that the rest of the core asks of a shuffle, so that the compiler asks it of a new one.
+impl Shuffle {
+    pub fn is_random(self) -> bool {
+        match self {
+            Self::Off => false,
+            Self::Strands | Self::Full => true,
+        }
+    }
+
+    /// Whether a lane stays within its own strands, so that neighbours are read at about the same time. A
+    /// stream can only be read so.
+    pub fn keeps_lanes(self) -> bool {
+        match self {
+            Self::Off | Self::Strands => true,
+            Self::Full => false,
+        }
+    }
+
+    /// Whether lanes take turns at their strands, which leaves the rows of a batch in an order of their own.
+    pub fn draws_in_rounds(self) -> bool {
+        match self {
+            Self::Strands => true,
+            Self::Off | Self::Full => false,
+        }
+    }
 }
 
 /// As a Python caller writes it.

@@ -132,7 +132,7 @@ impl Schedule {
         let global = self.batching.global();
         let dropped = self.samples % global;
         let is_dropping = self.batching.drop_last && self.batching.steps.is_none() && dropped > 0;
-        if !is_dropping || self.batching.shuffle != Shuffle::Strands || self.batching.portion.is_some() {
+        if !is_dropping || !self.batching.shuffle.draws_in_rounds() || self.batching.portion.is_some() {
             return;
         }
         let strands = strand_count(global);
@@ -150,14 +150,14 @@ impl Schedule {
     }
 
     fn lanes(&self) -> u64 {
-        if self.batching.shuffle == Shuffle::Off { self.batching.world_size } else { self.batching.global() }
+        if self.batching.shuffle.is_random() { self.batching.global() } else { self.batching.world_size }
     }
 
     /// The strands that this rank reads at once.
     pub fn open_strands(&self) -> u64 {
         match self.batching.shuffle {
             Shuffle::Off => 1,
-            _ => strand_count(self.lanes()) / self.batching.world_size,
+            Shuffle::Strands | Shuffle::Full => strand_count(self.lanes()) / self.batching.world_size,
         }
     }
 
@@ -175,7 +175,7 @@ impl Schedule {
         }
         // A state from the middle of a global batch keeps the boundaries that it had, if it can.
         let aligned =
-            position.is_multiple_of(stride) && (lanes == global || self.batching.shuffle == Shuffle::Off);
+            position.is_multiple_of(stride) && (lanes == global || !self.batching.shuffle.is_random());
         let origin = if aligned { 0 } else { position };
         (self.samples - (self.samples - origin) % global).max(position)
     }
@@ -201,7 +201,7 @@ impl Schedule {
             Some(_) => self.moved(stepped, self.batching.stride().into()),
             None => Cursor { position: at.position + self.batching.stride(), ..stepped },
         };
-        if self.is_spent(next) { self.seek(next, at.iteration + 1) } else { next }
+        if self.is_spent(next) { self.seek_iteration(next, at.iteration + 1) } else { next }
     }
 
     /// This rank's positions in the step at `at`: the first, where they stop, and the rows of its batch.
@@ -215,7 +215,7 @@ impl Schedule {
 
     /// Puts a step's rows, from the order of their positions, in the order of the batch.
     fn shuffle_rows<T>(&self, at: Cursor, first: u64, rows: &mut [T]) {
-        if self.batching.shuffle == Shuffle::Strands {
+        if self.batching.shuffle.draws_in_rounds() {
             Key::new(self.batching.seed, at.epoch, Purpose::Rows).with(first).generator().shuffle(rows);
         }
     }
@@ -266,7 +266,7 @@ impl Order for Schedule {
         }
     }
 
-    fn seek(&self, from: Cursor, iteration: u64) -> Cursor {
+    fn seek_iteration(&self, from: Cursor, iteration: u64) -> Cursor {
         let ahead =
             iteration.checked_sub(from.iteration).zip(self.batching.steps).and_then(|(loops, steps)| {
                 (u128::from(loops) * u128::from(steps)).checked_sub(from.step.min(steps).into())
@@ -323,7 +323,7 @@ impl Order for Schedule {
         // An epoch that has not begun is free to take the new batch size.
         let fresh = self.epoch_start(epoch);
         let (lanes, run) = if position == 0 { (fresh.lanes, fresh.run) } else { (lanes, run) };
-        if !lanes.is_multiple_of(world_size) && shuffle != Shuffle::Full {
+        if !lanes.is_multiple_of(world_size) && shuffle.keeps_lanes() {
             log::warn!(
                 "epoch {epoch} began with {lanes} lanes, which {world_size} ranks cannot divide; until it \
                  ends, ranks share lanes and read more than their own share"

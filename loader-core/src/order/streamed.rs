@@ -2,7 +2,7 @@
 //! `steps`, since the stream began. `run` holds the size of the shuffle buffer, so that a resumed
 //! stream replays the same order under any memory budget.
 
-use super::{Batching, Cursor, Order, Shuffle, State};
+use super::{Batching, Cursor, Order, State};
 use crate::{Result, ensure};
 
 const LARGEST_BUFFER: u64 = 256 << 20;
@@ -23,7 +23,7 @@ impl StreamSchedule {
              index with `shardtool index`"
         );
         ensure!(
-            batching.shuffle != Shuffle::Full,
+            batching.shuffle.keeps_lanes(),
             Usage,
             "a streamed dataset cannot have shuffle=\"full\"; use True, or run `shardtool index`"
         );
@@ -33,7 +33,7 @@ impl StreamSchedule {
     /// The place after a step. `is_last` says that the data ended with it.
     pub fn advance(&self, at: Cursor, is_last: bool) -> Cursor {
         let next = Cursor { position: at.position + self.batching.batch_size, step: at.step + 1, ..at };
-        if is_last || self.is_spent(next) { self.seek(next, at.iteration + 1) } else { next }
+        if is_last || self.is_spent(next) { self.seek_iteration(next, at.iteration + 1) } else { next }
     }
 }
 
@@ -56,10 +56,10 @@ impl Order for StreamSchedule {
             step: 0,
             end: u64::MAX,
         };
-        self.seek(origin, iteration)
+        self.seek_iteration(origin, iteration)
     }
 
-    fn seek(&self, from: Cursor, iteration: u64) -> Cursor {
+    fn seek_iteration(&self, from: Cursor, iteration: u64) -> Cursor {
         let Some(steps) = self.batching.steps else {
             return Cursor { epoch: iteration, iteration, position: 0, step: 0, run: self.buffer, ..from };
         };

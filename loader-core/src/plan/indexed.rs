@@ -58,7 +58,7 @@ impl Source for IndexedSource {
         AccessPattern {
             mean_size: self.dataset.mean_size(),
             open_strands: self.schedule.open_strands(),
-            reads_runs: self.schedule.batching.shuffle != Shuffle::Full,
+            reads_runs: self.schedule.batching.shuffle.keeps_lanes(),
             has_gaps: self.dataset.has_gaps(),
             may_read_ahead: true,
         }
@@ -69,7 +69,9 @@ impl Source for IndexedSource {
             Shuffle::Full => {
                 (memory / FULL_SHUFFLE_MEMORY_PARTS / size_of::<Entry>() as u64).max(MIN_FULL_SHUFFLE_ENTRIES)
             }
-            _ => (self.schedule.open_strands() * ENTRIES_PER_STRAND).clamp(MIN_ENTRIES, MAX_ENTRIES),
+            Shuffle::Off | Shuffle::Strands => {
+                (self.schedule.open_strands() * ENTRIES_PER_STRAND).clamp(MIN_ENTRIES, MAX_ENTRIES)
+            }
         };
         Box::new(IndexedPlanner {
             dataset: self.dataset.clone(),

@@ -9,7 +9,7 @@ use crossbeam::channel::{Receiver, Sender, bounded};
 
 use crate::dataset::stream::Stream;
 use crate::error::guarded;
-use crate::order::{Batching, Row, Shuffle};
+use crate::order::{Batching, Row};
 use crate::pool::{Buffer, Pool};
 use crate::random::{Generator, Key, Purpose};
 use crate::stats::Meter;
@@ -133,7 +133,7 @@ impl ShuffleBuffer {
         let Batching { seed, shuffle, rank, world_size, .. } = context.batching;
         let key = Key::new(seed, epoch, Purpose::Stream);
         let mut shards: Vec<usize> = (0..context.stream.shards.len()).collect();
-        if shuffle != Shuffle::Off {
+        if shuffle.is_random() {
             key.generator().shuffle(&mut shards);
         }
         let unopened = match context.shares_shards() {
@@ -162,7 +162,7 @@ impl ShuffleBuffer {
     }
 
     fn is_shuffled(&self) -> bool {
-        self.context.batching.shuffle != Shuffle::Off
+        self.context.batching.shuffle.is_random()
     }
 
     fn open_shards(&mut self) -> Result<()> {

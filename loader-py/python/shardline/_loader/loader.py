@@ -158,7 +158,7 @@ class Loader(checks.FixedArguments):
     def samples_seen(self) -> int | None:
         """The samples before the next batch, over all epochs and ranks.
 
-        Unlike `step`, it never goes back when a run resumes with a larger batch. It counts the samples that
+        Unlike `step`, it does not go back when a run resumes with a larger batch. It counts the samples that
         an epoch left out too, and is None for a streamed dataset without `steps=`.
         """
         return self._driver.samples_seen
@@ -210,13 +210,16 @@ class Loader(checks.FixedArguments):
         self._driver.seek(checks.integer("step", step))
         self._cut_off("the loader was moved")
 
-    def samples_at(self, step: int) -> list[int]:
-        """The `__index__` of this rank's batch at a step of the present epoch. Nothing is read or moved.
+    def samples_at(self, step: int, *, epoch: int | None = None) -> list[int]:
+        """The `__index__` that is planned for this rank's batch at a step. Nothing is read or moved.
 
+        Without `epoch` it is `loader.epoch`, which is already the next once an epoch's last batch is out.
         A bad or skipped sample is listed as itself, and not as its substitute.
         """
         self._follow_split()
-        return self._driver.samples_at(checks.integer("step", step))
+        return self._driver.samples_at(
+            checks.optional_integer("epoch", epoch, 0), checks.integer("step", step)
+        )
 
     def _cut_off(self, reason: str) -> None:
         for iteration in list(self._iterations):
