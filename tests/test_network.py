@@ -66,7 +66,8 @@ def test_an_outage_is_waited_out_with_a_warning_that_names_the_shard(server, url
         assert first + checked(iterator) == list(range(3000))
     finally:
         finished.set()
-    assert "shard-000000.tar is not answering" in caplog.text
+    # The next shard's index is asked for at about the same time as the rest of the first shard.
+    assert any(f"{name} is not answering" in caplog.text for name in ("000000.tar", "000001.tar.slx"))
     assert "for up to 600 s" in caplog.text
 
 

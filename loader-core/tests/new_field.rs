@@ -2,7 +2,6 @@
 //! `docs/architecture.md`.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use loader_core::codec::{ArrayType, Cell, Codec, Cost, Dtype, Field, Fields, Input, Outcome, Output};
 use loader_core::dataset::{Data, OpenOptions};
@@ -42,10 +41,10 @@ impl Codec for Histogram {
     }
 }
 
-/// Runs a function as its decode, and gives no bytes.
+/// Runs a function as its decode, and gives its result as one byte.
 struct Probe<F>(F);
 
-impl<F: Fn(Input<'_>) -> Result<()> + Send + Sync> Codec for Probe<F> {
+impl<F: Fn(Input<'_>) -> Result<bool> + Send + Sync> Codec for Probe<F> {
     fn output(&self) -> Output {
         Output::Bytes
     }
@@ -55,8 +54,8 @@ impl<F: Fn(Input<'_>) -> Result<()> + Send + Sync> Codec for Probe<F> {
     }
 
     fn decode(&self, input: Input<'_>, cell: &mut Cell<'_>) -> Result<Outcome> {
-        self.0(input)?;
-        cell.write(b"").map(|()| Outcome::Written)
+        cell.write(&[self.0(input)?.into()])?;
+        Ok(Outcome::Written)
     }
 
     fn decode_key(&self) -> Option<u64> {
@@ -110,11 +109,8 @@ fn a_new_codec_gets_batching_and_substitutes() {
 
 #[test]
 fn our_own_panic_is_never_skipped_and_a_librarys_is_a_bad_sample() {
-    let fails_on_first = |data: &[u8]| assert!(!data.is_empty(), "out of bounds");
-    let ours = Probe(move |input: Input<'_>| {
-        fails_on_first(input.data);
-        Ok(())
-    });
+    let fails_on_first = |data: &[u8]| *data.first().expect("out of bounds") > 0;
+    let ours = Probe(move |input: Input<'_>| Ok(fails_on_first(input.data)));
     let failure = first_batch(vec![Field::new("x", &["bin"], ours)]).err().unwrap();
     assert_eq!(failure.kind(), Kind::Internal);
     assert_eq!(failure.to_string(), "internal error (out of bounds); please report it");
@@ -125,18 +121,16 @@ fn our_own_panic_is_never_skipped_and_a_librarys_is_a_bad_sample() {
 
 #[test]
 fn fields_of_one_member_share_a_decode() {
-    static DECODES: AtomicUsize = AtomicUsize::new(0);
-    let decode = |input: Input<'_>| {
+    let must_decode = |input: Input<'_>| {
         let done: &mut Vec<usize> = input.per_sample.get();
-        if input.shared_decode.is_none_or(|shared| !done.contains(&shared)) {
-            DECODES.fetch_add(1, Relaxed);
-        }
+        let is_first = input.shared_decode.is_none_or(|shared| !done.contains(&shared));
         done.extend(input.shared_decode);
-        Ok(())
+        Ok(is_first)
     };
-    let field = |name, member| Field::new(name, &[member], Probe(decode));
-    first_batch(vec![field("a", "bin"), field("b", "txt"), field("c", "bin")]).unwrap();
-    assert_eq!(DECODES.load(Relaxed), 2 * usize::from(SAMPLES));
+    let field = |name, member| Field::new(name, &[member], Probe(must_decode));
+    let batch = first_batch(vec![field("a", "bin"), field("b", "txt"), field("c", "bin")]).unwrap();
+    let decodes = batch.decoded.columns.iter().map(|(_, column)| column.slot().bytes().iter().sum::<u8>());
+    assert_eq!(decodes.collect::<Vec<_>>(), [SAMPLES, SAMPLES, 0]);
 }
 
 #[test]

@@ -38,9 +38,6 @@ class Loader(checks.FixedArguments):
     `docs/python.md` describes every argument.
     """
 
-    # Accelerate copies this into the DataLoader that it rebuilds, which must get as far as `BatchSampler`.
-    prefetch_factor = None
-
     def __init__(
         self,
         data: Dataset | Source,
@@ -177,6 +174,10 @@ class Loader(checks.FixedArguments):
     def batch_sampler(self) -> BatchSampler:
         """For trainers that look at a DataLoader's. It cannot be iterated."""
         return BatchSampler()
+
+    @property
+    def prefetch_factor(self) -> None:
+        """For Accelerate, which copies it into a DataLoader before it gets to `batch_sampler`."""
 
     def __len__(self) -> int:
         """The steps in a whole epoch, which are the same on every rank."""
