@@ -88,7 +88,7 @@ def uneven_sizes(data: Path, rounds: int) -> None:
         "batches of two 150 MiB samples, memory=256MB: peak",
         used / 1e6,
         "MB",
-        most=(budget + 2 * batch) // 1e6,
+        most=(budget + batch) // 1e6,
     )
 
 
