@@ -255,10 +255,6 @@ impl Slot {
         (self.start, self.length)
     }
 
-    pub fn capacity(&self) -> usize {
-        self.capacity
-    }
-
     /// Changes the length, if there is room.
     pub fn resize(&mut self, length: usize) -> bool {
         let fits = length <= self.capacity;
