@@ -39,9 +39,23 @@ def test_samples_at_reads_nothing_and_says_where_it_cannot_know(copied):
         loader.samples_at(300)
 
 
-def test_a_loader_that_the_first_release_pickled_goes_on():
+def unpickled(name):
     golden = ROOT / "tests/golden"
-    loader = pickle.loads((golden / "loader.pickle").read_bytes().replace(b"GOLDEN", bytes(golden)))
+    return pickle.loads((golden / name).read_bytes().replace(b"GOLDEN", bytes(golden)))
+
+
+def test_a_ray_loader_that_the_first_release_pickled_keeps_its_position():
+    loader = unpickled("ray_loader.pickle")
+    assert loader.state_dict() == unpickled("loader.pickle").state_dict()
+    assert (type(loader).__module__, loader.step, loader.samples_at(1)) == (
+        "shardline._ray.loader",
+        1,
+        [2, 3],
+    )
+
+
+def test_a_loader_that_the_first_release_pickled_goes_on():
+    loader = unpickled("loader.pickle")
     found = [(it["__index__"].tolist(), it["mask"][:, 0, 0].tolist(), it["text"]) for it in loader]
     assert found == [([2, 3], [100, 80], ["-", "-"]), ([1, 0], [57, 49], ["-", "-"])]
 
