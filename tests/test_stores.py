@@ -3,6 +3,7 @@
 import base64
 import json
 import shutil
+import ssl
 import subprocess
 import time
 import uuid
@@ -24,6 +25,7 @@ from helpers import (
     write_numbered,
     write_tar,
 )
+from scripted import Scripted
 
 ODD_NAME = "a b%41+é#~=&"
 
@@ -317,3 +319,49 @@ def test_a_manifest_cannot_point_outside_its_dataset(server, few, tmp_path):
         with pytest.raises(sl.DataError, match=r"outside|invalid url"):
             sl.Dataset(source)
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_redirect_loop_and_an_unknown_certificate_are_not_retried(server, tmp_path):
+    server.script = lambda request: (302, {"Location": request.path}, b"")
+    with pytest.raises(sl.StorageError, match="too many redirects"):
+        sl.Dataset(f"{server.url}/shardline.json")
+    assert len(server.requests) <= 11
+
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=127.0.0.1"]
+    subprocess.run([*request, "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    context, greetings = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), []
+    context.load_cert_chain(certificate, key)
+    context.sni_callback = lambda *_: greetings.append("hello")
+    secure = Scripted(tmp_path)
+    secure.socket = context.wrap_socket(secure.socket, server_side=True)
+    with secure, pytest.raises(sl.StorageError, match="certificate"):
+        sl.Dataset(f"https://127.0.0.1:{secure.server_port}/shardline.json")
+    assert greetings == ["hello"]
+
+
+def test_an_upload_that_fails_inside_a_200_is_completed_again(server, monkeypatch):
+    completions = [
+        b"<CompleteMultipartUploadResult><ETag>whole</ETag></CompleteMultipartUploadResult>",
+        b"  <Error><Code>InternalError</Code></Error>",
+    ]
+
+    def script(request):
+        if request.method == "POST" and request.query.startswith("uploads"):
+            return (
+                200,
+                {},
+                b"<InitiateMultipartUploadResult><UploadId>7</UploadId></InitiateMultipartUploadResult>",
+            )
+        if request.method == "POST" and request.query.startswith("uploadId"):
+            return 200, {}, completions.pop()
+        if request.method == "POST":
+            return 200, {}, b"<DeleteResult></DeleteResult>"
+        return None if request.method == "GET" else (200, {"ETag": "part"}, b"")
+
+    (server.folder / "bucket").mkdir()
+    monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+    server.script = script
+    with sl.Writer("s3://bucket/data") as writer:
+        writer.write({"__key__": "a", "bin": bytes(20 << 20)})
+    assert completions == []

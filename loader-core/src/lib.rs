@@ -17,6 +17,7 @@
 
 pub mod cache;
 pub mod codec;
+mod cpu;
 pub mod dataset;
 pub mod driver;
 pub mod error;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 /// Each entry may use those before it. The modules of one entry may use each other.
 const LAYERS: [&[&str]; 15] = [
-    &["error", "text", "locks", "sync", "trace"],
+    &["error", "text", "locks", "sync", "trace", "cpu"],
     &["interrupt", "parallel", "process", "progress"],
     &["random", "stats", "ring", "pool"],
     &["format"],

@@ -3,11 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use loader_core::format::Digest;
-use loader_core::order::{Batching, Cursor, EpochOrder, Order, Row, Schedule, Shape, Shuffle, State, Steps};
+use loader_core::order::{
+    Batching, Cursor, EpochOrder, EpochShape, Order, Row, Schedule, Shuffle, State, Steps,
+};
 
 const SHUFFLES: [Shuffle; 3] = [Shuffle::Off, Shuffle::Strands, Shuffle::Full];
 
-fn whole(shape: Shape) -> Vec<u64> {
+fn whole(shape: EpochShape) -> Vec<u64> {
     let mut order = EpochOrder::new(shape);
     (0..shape.samples).map(|position| order.sample(position)).collect()
 }
@@ -42,7 +44,7 @@ fn a_shuffled_epoch_has_the_models_lanes_rounds_and_runs() {
     for _ in 0..60 {
         let samples = [random.u64(1..50), random.u64(1..3000), random.u64(8000..90_000)][random.usize(..3)];
         let lanes = [1, random.u64(1..40), random.u64(1..1500)][random.usize(..3)];
-        let shape = Shape {
+        let shape = EpochShape {
             samples,
             shuffle: Shuffle::Strands,
             seed: random.u64(..),
@@ -93,7 +95,7 @@ fn a_shuffled_epoch_has_the_models_lanes_rounds_and_runs() {
 fn cut_points_and_the_order_of_runs_move_between_epochs() {
     let first_strand = |epoch| -> Vec<u64> {
         let shape =
-            Shape { samples: 1024 * 64, shuffle: Shuffle::Strands, seed: 0, epoch, lanes: 1024, run: 8 };
+            EpochShape { samples: 1024 * 64, shuffle: Shuffle::Strands, seed: 0, epoch, lanes: 1024, run: 8 };
         let mut order = EpochOrder::new(shape);
         (0..64).map(|draw| order.sample(draw * 1024)).collect()
     };
@@ -108,7 +110,8 @@ fn cut_points_and_the_order_of_runs_move_between_epochs() {
 fn a_full_shuffle_puts_any_sample_anywhere_equally_often() {
     let mut counts = [[0u32; 10]; 10];
     for seed in 0..20_000 {
-        let order = whole(Shape { samples: 10, shuffle: Shuffle::Full, seed, epoch: 0, lanes: 1, run: 1 });
+        let order =
+            whole(EpochShape { samples: 10, shuffle: Shuffle::Full, seed, epoch: 0, lanes: 1, run: 1 });
         order.into_iter().enumerate().for_each(|(at, sample)| counts[at][sample as usize] += 1);
     }
     assert!(counts.as_flattened().iter().all(|count| count.abs_diff(2000) < 200), "{counts:?}");

@@ -1,27 +1,133 @@
-//! The commands, in pieces that a cluster can share out. Options are `shardtool`'s own words.
+//! `pack`, `index` and `verify`, in pieces that a cluster can share out.
 
-use std::ffi::OsString;
 use std::sync::{Mutex, PoisonError};
 
+use loader_core::dataset::{Data, OpenOptions};
+use loader_core::format::encoding;
 use loader_core::store::{Locator, StorageOptions};
-use loader_core::write::pack::{Job, ShardTask, Written};
-use loader_core::{Result, error};
+use loader_core::write::pack::{self, ClassOptions, Labels, PackJob, ShardTask, TableOptions, Written};
+use loader_core::{Result, error, review, write};
 use pyo3::prelude::*;
+use pythonize::pythonize;
 use serde_json::json;
 
 use crate::call::{detached, from_json};
+use crate::settings::from_plain_values;
 
-/// Runs a subcommand, and gives its JSON even if that lists faults.
+/// `PackOptions` of `_native.pyi`.
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+struct PackOptions {
+    shard_size: u64,
+    seed: Option<u64>,
+    #[pyo3(from_py_with = from_plain_values)]
+    format: Option<pack::Format>,
+    #[pyo3(from_py_with = from_plain_values)]
+    keys: pack::Keys,
+    join: bool,
+    include: Vec<String>,
+    exclude: Vec<String>,
+    require: Vec<String>,
+    skip_bad: bool,
+    dry_run: bool,
+    overwrite: bool,
+    sync: bool,
+    labels: Option<String>,
+    file_column: Option<String>,
+    label_column: Option<String>,
+    text_column: Option<String>,
+    label_separator: Option<String>,
+    delimiter: Option<String>,
+    no_header: bool,
+    encoding: Option<String>,
+    classes_from: Option<String>,
+    numbered_classes: bool,
+    arrays: Vec<String>,
+}
+
+/// Parses the text of an option, if it was given.
+fn parsed<T>(name: &str, text: Option<String>, parse: impl FnOnce(&str) -> Result<T>) -> Result<Option<T>> {
+    text.map(|text| parse(&text).map_err(|error| error.at(name))).transpose()
+}
+
+impl PackOptions {
+    fn resolve(self, source: &str, locator: &mut Locator) -> Result<pack::Options> {
+        let table = TableOptions {
+            file_column: self.file_column,
+            label_column: self.label_column,
+            text_column: self.text_column,
+            delimiter: parsed("delimiter", self.delimiter, TableOptions::parse_delimiter)?,
+            no_header: self.no_header,
+            encoding: parsed("encoding", self.encoding, encoding::by_name)?,
+        };
+        let classes = ClassOptions {
+            known: self.classes_from.map(|shards| ClassOptions::classes_in(&shards, locator)).transpose()?,
+            numbered: self.numbered_classes,
+            separator: parsed("label_separator", self.label_separator, TableOptions::parse_separator)?,
+        };
+        Ok(pack::Options {
+            shard_size: self.shard_size,
+            seed: self.seed,
+            labels: Labels::named(self.labels.as_deref(), source, locator)?,
+            table,
+            classes,
+            arrays: self.arrays,
+            format: self.format,
+            keys: self.keys,
+            join: self.join,
+            include: self.include,
+            exclude: self.exclude,
+            require: self.require,
+            skip_bad: self.skip_bad,
+            dry_run: self.dry_run,
+            overwrite: self.overwrite,
+            sync: self.sync,
+            share: pack::Share::All,
+        })
+    }
+}
+
 #[pyfunction]
-pub fn call(py: Python<'_>, arguments: Vec<OsString>) -> PyResult<String> {
-    detached(py, || shardtool::call(arguments))
+pub fn index(
+    py: Python<'_>,
+    sources: Vec<String>,
+    output: Option<String>,
+    overwrite: bool,
+    storage: Vec<(String, String)>,
+    part: Option<(usize, usize)>,
+) -> PyResult<Bound<'_, PyAny>> {
+    let indexed = detached(py, || {
+        let mut locator = Locator::new(StorageOptions::new(storage)?);
+        let output = output.map(|output| locator.parse(&output)).transpose()?;
+        write::index::index(&sources, &mut locator, &write::index::Options { output, overwrite, part }, &())
+    })?;
+    Ok(pythonize(py, &indexed)?)
+}
+
+/// Faults are listed in the result, and are no error.
+#[pyfunction]
+pub fn verify(
+    py: Python<'_>,
+    sources: Vec<String>,
+    decode: bool,
+    storage: Vec<(String, String)>,
+    part: (usize, usize),
+) -> PyResult<Bound<'_, PyAny>> {
+    let verified = detached(py, || {
+        let options = OpenOptions { cache: None, storage: StorageOptions::new(storage)?, stream: Some(true) };
+        let Data::Streamed(stream) = Data::open(&sources, &options)? else {
+            unreachable!("streaming was asked for")
+        };
+        review::verify::verify(&stream, part, decode, &())
+    })?;
+    Ok(pythonize(py, &verified)?)
 }
 
 #[pyclass(frozen, module = "shardline._native")]
-pub struct Packing(Mutex<Option<Job>>);
+pub struct Packing(Mutex<Option<PackJob>>);
 
 impl Packing {
-    fn with<T>(&self, work: impl FnOnce(&Job) -> Result<T>) -> Result<T> {
+    fn with<T>(&self, work: impl FnOnce(&PackJob) -> Result<T>) -> Result<T> {
         work(
             self.0
                 .lock()
@@ -31,7 +137,7 @@ impl Packing {
         )
     }
 
-    fn take(&self) -> Option<Job> {
+    fn take(&self) -> Option<PackJob> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).take()
     }
 }
@@ -39,8 +145,19 @@ impl Packing {
 #[pymethods]
 impl Packing {
     #[new]
-    fn plan(py: Python<'_>, arguments: Vec<OsString>) -> PyResult<Self> {
-        detached(py, || shardtool::plan_pack(arguments).map(|job| Self(Mutex::new(Some(job)))))
+    fn plan(
+        py: Python<'_>,
+        source: &str,
+        destination: &str,
+        options: PackOptions,
+        storage: Vec<(String, String)>,
+    ) -> PyResult<Self> {
+        detached(py, || {
+            let mut locator = Locator::new(StorageOptions::new(storage)?);
+            let options = options.resolve(source, &mut locator)?;
+            let job = PackJob::plan(source, &locator.parse(destination)?, &mut locator, options, &())?;
+            Ok(Self(Mutex::new(Some(job))))
+        })
     }
 
     fn missing(&self, py: Python<'_>) -> PyResult<Vec<usize>> {
@@ -64,12 +181,12 @@ impl Packing {
     }
 
     /// Publishes the dataset, given the result of each missing shard's task in order.
-    fn finish(&self, py: Python<'_>, results: Vec<String>) -> PyResult<String> {
-        detached(py, || {
+    fn finish<'py>(&self, py: Python<'py>, results: Vec<String>) -> PyResult<Bound<'py, PyAny>> {
+        let packed = detached(py, || {
             let written = results.iter().map(|result| from_json::<Written>(result)).collect::<Result<_>>()?;
-            Ok(json!(self.take().ok_or_else(|| error!(Usage, "the pack has ended"))?.finish(written)?)
-                .to_string())
-        })
+            self.take().ok_or_else(|| error!(Usage, "the pack has ended"))?.finish(written)
+        })?;
+        Ok(pythonize(py, &packed)?)
     }
 
     fn close(&self, py: Python<'_>) {

@@ -10,7 +10,7 @@ use pyo3::types::PyString;
 
 use crate::call::{attached, detached, drop_detached};
 use crate::data::Data;
-use crate::pipeline::{Cursor, Pipeline, Run};
+use crate::pipeline::{Cursor, Pipeline, Prefetcher};
 use crate::settings::{self, Settings};
 use crate::stats::{Report, duration};
 
@@ -159,12 +159,12 @@ impl Iteration {
         Cursor(self.core().start())
     }
 
-    fn run(this: &Bound<'_, Self>) -> PyResult<Run> {
-        attached(this.py(), || this.borrow_mut().core().run().map(Run::new))
+    fn prefetcher(this: &Bound<'_, Self>) -> PyResult<Prefetcher> {
+        attached(this.py(), || this.borrow_mut().core().prefetcher().map(Prefetcher::new))
     }
 
-    fn take_run(&mut self) -> Option<Run> {
-        self.core().take_run().map(Run::new)
+    fn take_prefetcher(&mut self) -> Option<Prefetcher> {
+        self.core().take_prefetcher().map(Prefetcher::new)
     }
 
     /// Says whether that was the last batch. Warnings run Python code, so no borrow lasts until them.

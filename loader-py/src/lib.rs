@@ -24,10 +24,10 @@ mod _native {
     use crate::{
         batch::{Batch, DenseColumn, RaggedColumn, Row},
         buffer::Buffer,
-        cluster::{Packing, call},
+        cluster::{Packing, index, verify},
         data::Data,
         driver::{Driver, Iteration},
-        pipeline::{Cursor, Pipeline, Run, Substitutes},
+        pipeline::{Cursor, Pipeline, Prefetcher, Substitutes},
         stats::{Recorder, Report},
         telemetry::Watch,
         writer::Writer,

@@ -1,4 +1,4 @@
-//! The core's pipeline, which can make any step, and its runs.
+//! The core's pipeline, which can make any step, and its prefetchers.
 
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -84,8 +84,8 @@ impl Pipeline {
         Report(self.0.report(&Waits::default()))
     }
 
-    fn run(&self, py: Python<'_>, at: &Cursor) -> PyResult<Run> {
-        attached(py, || Ok(Run::new(Arc::new(driver::Run::start(&self.0, at.0)?))))
+    fn prefetcher(&self, py: Python<'_>, at: &Cursor) -> PyResult<Prefetcher> {
+        attached(py, || Ok(Prefetcher::new(Arc::new(driver::Prefetcher::start(&self.0, at.0)?))))
     }
 
     /// The portion that each row of a step is in, and the place after that step.
@@ -109,7 +109,7 @@ impl Pipeline {
         Batch::new(py, detached(py, || self.0.decode(plan, threads))?)
     }
 
-    /// Puts together what `Run.next_portion` gave in other processes.
+    /// Puts together what `Prefetcher.next_portion` gave in other processes.
     fn gather(
         &self,
         py: Python<'_>,
@@ -213,20 +213,20 @@ impl Substitutes {
 
 /// It is empty only while it is dropped.
 #[pyclass(frozen, module = "shardline._native")]
-pub struct Run(Option<Arc<driver::Run>>);
+pub struct Prefetcher(Option<Arc<driver::Prefetcher>>);
 
-impl Run {
-    pub fn new(run: Arc<driver::Run>) -> Self {
-        Self(Some(run))
+impl Prefetcher {
+    pub fn new(prefetcher: Arc<driver::Prefetcher>) -> Self {
+        Self(Some(prefetcher))
     }
 
-    fn core(&self) -> &driver::Run {
+    fn core(&self) -> &driver::Prefetcher {
         self.0.as_ref().expect("it is taken only when dropped")
     }
 }
 
 #[pymethods]
-impl Run {
+impl Prefetcher {
     fn open(&self, iteration: u64) {
         self.core().open(iteration);
     }
@@ -258,7 +258,7 @@ impl Run {
     }
 }
 
-impl Drop for Run {
+impl Drop for Prefetcher {
     fn drop(&mut self) {
         drop_detached(self.0.take());
     }

@@ -69,7 +69,7 @@ impl From<Settings> for driver::Settings {
     }
 }
 
-fn from_plain_values<T: serde::de::DeserializeOwned>(value: &Bound<'_, PyAny>) -> PyResult<T> {
+pub fn from_plain_values<T: serde::de::DeserializeOwned>(value: &Bound<'_, PyAny>) -> PyResult<T> {
     pythonize::depythonize(value)
         .map_err(|cause| PyValueError::new_err(format!("an argument is out of range: {cause}")))
 }

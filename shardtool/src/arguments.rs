@@ -41,7 +41,7 @@ impl Storage {
 }
 
 #[derive(Args)]
-pub struct Source {
+pub struct SourceArguments {
     /// A folder, manifest, tar, glob or brace pattern: local, s3://, gs://, az:// or http(s)://
     #[arg(required = true, value_name = "SOURCE")]
     pub names: Vec<String>,
@@ -49,7 +49,7 @@ pub struct Source {
     pub storage: Storage,
 }
 
-impl Source {
+impl SourceArguments {
     /// The shards, to be read whole. None is indexed first, so a bad one stops nothing.
     pub fn shards(&self) -> Result<Arc<Stream>> {
         let Data::Streamed(stream) = self.open(None, Some(true))? else {

@@ -11,8 +11,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use clap::Parser;
 use loader_core::store::net;
-use loader_core::write::pack::Job;
-use loader_core::{Error, Kind, Result, interrupt};
+use loader_core::{Kind, interrupt};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use self::commands::Command;
@@ -64,27 +63,4 @@ pub fn run(program: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
             }
         }
     }
-}
-
-fn parse(arguments: Vec<OsString>) -> Result<Command> {
-    let cli = Cli::try_parse_from(["shardtool".into()].into_iter().chain(arguments));
-    let first_line = |usage: clap::Error| {
-        usage.to_string().lines().next().unwrap_or_default().trim_start_matches("error: ").to_owned()
-    };
-    cli.map(|cli| cli.command).map_err(|usage| Error::new(Kind::Usage, first_line(usage)))
-}
-
-/// Runs a subcommand for another program, and gives its JSON. A result that lists faults is no error.
-pub fn call(arguments: Vec<OsString>) -> Result<String> {
-    let terminal = Terminal::silent();
-    let ended = parse(arguments)?.run(&terminal);
-    terminal.result().map_or_else(|| ended.map(|()| "null".into()), Ok)
-}
-
-/// Plans what `shardtool pack` with these arguments would write, for others to carry out.
-pub fn plan_pack(arguments: Vec<OsString>) -> Result<Job> {
-    let Command::Pack(pack) = parse([vec!["pack".into()], arguments].concat())? else {
-        unreachable!("it is a pack")
-    };
-    pack.plan(&())
 }

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::fmt::Display;
 use std::io::{IsTerminal, Write, stderr, stdout};
-use std::sync::{LazyLock, Mutex, OnceLock};
+use std::sync::{LazyLock, Mutex};
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
@@ -57,21 +57,11 @@ pub struct Terminal {
     /// The words that started this command.
     pub invocation: Vec<OsString>,
     logged: Mutex<Instant>,
-    /// Set if the result is kept here, and nothing is printed.
-    kept: Option<OnceLock<String>>,
 }
 
 impl Terminal {
     pub fn new(json: bool, invocation: Vec<OsString>) -> Self {
-        Self { json, invocation, logged: Mutex::new(Instant::now()), kept: None }
-    }
-
-    pub fn silent() -> Self {
-        Self { kept: Some(OnceLock::new()), ..Self::new(true, Vec::new()) }
-    }
-
-    pub fn result(self) -> Option<String> {
-        self.kept?.into_inner()
+        Self { json, invocation, logged: Mutex::new(Instant::now()) }
     }
 
     /// Prints lines ahead of the result, unless that is JSON.
@@ -86,10 +76,6 @@ impl Terminal {
             true => serde_json::to_string_pretty(result).expect("results hold only text and numbers") + "\n",
             false => printable_lines(lines),
         };
-        if let Some(kept) = &self.kept {
-            kept.get_or_init(|| text);
-            return Ok(());
-        }
         print(&text)
     }
 
@@ -101,9 +87,6 @@ impl Terminal {
 
 impl Progress for Terminal {
     fn begin(&self, stage: &str, total: u64) {
-        if self.kept.is_some() {
-            return;
-        }
         let template = match total {
             0 => "{msg} {spinner} {elapsed}",
             _ => {
@@ -124,7 +107,6 @@ impl Progress for Terminal {
         if let Ok(mut logged) = self.logged.try_lock()
             && logged.elapsed() > LOG_INTERVAL
             && BAR.is_hidden()
-            && self.kept.is_none()
         {
             *logged = Instant::now();
             let total =

@@ -66,6 +66,39 @@ def test_a_killed_worker_changes_nothing_in_a_pack(store, tmp_path):
         shardline.ray.pack(files, tmp_path / "no", shardsize=1)
 
 
+def test_keywords_mean_what_the_flags_do(store, tmp_path):
+    write_files(tmp_path / "files", {f"{n}.bin": b"x" * n for n in range(9)} | {"junk.log": b""})
+    (table := tmp_path / "table.txt").write_text("".join(f"{n}.bin\t{n % 2} 7\n" for n in range(9)))
+    flags = [
+        "--labels",
+        table,
+        "--no-header",
+        "--delimiter=tab",
+        "--label-column=2",
+        "--label-separator=space",
+    ]
+    flags += ["--exclude=*.log", "--require=bin,cls.npy", "--seed=5", "--keys=last-dot", "--shard-size=9KB"]
+    keywords = {
+        "labels": table,
+        "no_header": True,
+        "delimiter": "tab",
+        "label_column": 2,
+        "label_separator": "space",
+    }
+    keywords |= {
+        "exclude": "*.log",
+        "require": "bin,cls.npy",
+        "seed": 5,
+        "keys": "last-dot",
+        "shard_size": 9000,
+    }
+    expected = tool_json("pack", tmp_path / "files", tmp_path / "a", *flags)
+    assert shardline.ray.pack(tmp_path / "files", tmp_path / "b", **keywords, join=False) == expected
+    assert (tmp_path / "a/shardline.json").read_text() == (tmp_path / "b/shardline.json").read_text()
+    with pytest.raises(ValueError, match="no_shuffle or seed"):
+        shardline.ray.pack(tmp_path / "files", tmp_path / "c", no_shuffle=True, seed=1)
+
+
 def test_index_and_verify_agree_with_the_commands(store, copied):
     manifest = (copied / "shardline.json").read_bytes()
     for path in [copied / "shardline.json", *copied.glob("*.slx")]:

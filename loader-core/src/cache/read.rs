@@ -27,7 +27,7 @@ pub struct Cached {
 }
 
 /// A read in progress. It moves between the runtime and the threads that do file I/O.
-struct Read {
+struct CachedRead {
     cached: Cached,
     /// The bytes that the caller wants.
     wanted: Range<u64>,
@@ -88,7 +88,7 @@ impl Cached {
         let wanted = parts[0].start..parts[parts.len() - 1].end;
         let (missing, (buffer, locked, passing)) = (pages_by_chunk(&wanted), Default::default());
         let mut read =
-            Read { cached: self.clone(), wanted, buffer, pool: pool.clone(), missing, locked, passing };
+            CachedRead { cached: self.clone(), wanted, buffer, pool: pool.clone(), missing, locked, passing };
         let (mut start, parts) = (Instant::now(), Arc::new(parts));
         let mut fetched = Vec::new();
         loop {
@@ -121,7 +121,7 @@ impl Cached {
     }
 }
 
-impl Read {
+impl CachedRead {
     fn origin(&self) -> u64 {
         self.wanted.start / PAGE * PAGE
     }

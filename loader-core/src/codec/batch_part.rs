@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::column_part::{Cell, ColumnPart, Progress, SlotSource};
+use super::column_part::{Cell, ColumnPart, SlotSource, TaskProgress};
 use super::{ByteStrings, Column};
 use crate::format::name;
 use crate::ring::Ring;
@@ -10,7 +10,7 @@ use crate::ring::Ring;
 pub struct BatchPart {
     pub(super) keys: ByteStrings,
     pub(super) columns: Vec<(String, ColumnPart)>,
-    pub(super) progress: Progress,
+    pub(super) progress: TaskProgress,
 }
 
 /// The columns of a whole batch.
@@ -25,7 +25,7 @@ impl BatchPart {
         Self {
             keys: ByteStrings::default(),
             columns: Vec::new(),
-            progress: Progress { done: 0, planned: stored_bytes },
+            progress: TaskProgress { done: 0, planned: stored_bytes },
         }
     }
 
@@ -57,6 +57,7 @@ impl BatchPart {
     }
 
     /// The column of bytes for an extension. If it is new, it is missing from all rows so far.
+    #[inline]
     pub(super) fn member_column(&mut self, extension: &[u8]) -> usize {
         let found = self.columns.iter().position(|(name, _)| name::has_extension(extension, name));
         found.unwrap_or_else(|| self.add_column(name::extension(extension)))

@@ -55,12 +55,12 @@ impl SlotSource {
 
 /// How far a task has come, in the stored bytes of its rows. The present row counts as done.
 #[derive(Clone, Copy, Default)]
-pub struct Progress {
+pub struct TaskProgress {
     pub done: u64,
     pub planned: u64,
 }
 
-impl Progress {
+impl TaskProgress {
     /// The size for a slot that now needs `needed` bytes, so that it need not grow again.
     fn room_for(self, needed: usize) -> usize {
         // Substitutes can carry a task past its planned bytes, and must not make it grow at every row.
@@ -105,6 +105,7 @@ impl ColumnPart {
     }
 
     /// Marks rows as missing until there are `count`.
+    #[inline]
     pub fn fill_with_missing(&mut self, count: usize) {
         let Self::Growing { rows, .. } = self else { return };
         while rows.rows() < count {
@@ -183,7 +184,7 @@ pub struct Cell<'a> {
     pub(super) column: &'a mut ColumnPart,
     /// Counted from the start of the part.
     pub(super) row: usize,
-    pub(super) progress: Progress,
+    pub(super) progress: TaskProgress,
     pub(super) ring: &'a Arc<Ring>,
 }
 

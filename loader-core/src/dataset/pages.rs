@@ -5,9 +5,12 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::Shard;
-use crate::Result;
 use crate::format::index::Entry;
 use crate::stats::Meter;
+use crate::{Result, cpu};
+
+/// A strand soon asks for the entries that follow, so this many are brought into the CPU's cache.
+const ENTRIES_AHEAD: usize = 4;
 
 pub type Page = Arc<[Entry]>;
 
@@ -32,9 +35,11 @@ impl IndexPages {
         Self { generation, held: 0, newer: HashMap::default(), older: HashMap::default() }
     }
 
+    #[inline]
     pub fn entry(&mut self, shard: &Shard, row: u64) -> Option<Entry> {
-        let (page, at) = (row / shard.page_entries(), (row % shard.page_entries()) as usize);
+        let (page, at) = shard.page_of(row);
         if let Some(found) = self.newer.get(&(shard.id, page)) {
+            cpu::prefetch(found.get(at + 1..=at + ENTRIES_AHEAD).unwrap_or_default());
             return Some(found[at]);
         }
         let found = self.older.remove(&(shard.id, page))?;
@@ -59,7 +64,7 @@ pub fn entry(
     row: u64,
     meter: &Arc<Meter>,
 ) -> Result<Entry> {
-    let (page, at) = (row / shard.page_entries(), (row % shard.page_entries()) as usize);
+    let (page, at) = shard.page_of(row);
     if let Some(entry) = pages.lock().entry(shard, row) {
         return Ok(entry);
     }

@@ -13,6 +13,9 @@ use crate::stats::Meter;
 use crate::store::{Location, Object, Parts, net};
 use crate::{Error, Kind, Result, error, text};
 
+/// A page of an index is this many blocks where each read is a round trip, and otherwise one.
+const REMOTE_PAGE_BLOCKS: u64 = 4;
+
 /// An object, and its place in the cache.
 pub struct Blob {
     pub object: Arc<Object>,
@@ -73,6 +76,8 @@ pub struct Shard {
     pub summary: Summary,
     pub data: Blob,
     pub index: Blob,
+    /// The base-2 logarithm of the index entries that are loaded together.
+    page_bits: u32,
 }
 
 impl Shard {
@@ -84,12 +89,15 @@ impl Shard {
             version: summary.digest,
             size,
         };
+        // An index may have columns after those that this release reads, so any size will do.
+        let index = blob(Object::new(index, None), summary.index_length());
+        let page_blocks = if index.is_plain_file() { 1 } else { REMOTE_PAGE_BLOCKS };
         Arc::new(Self {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             summary,
             data: blob(Object::new(data, Some(summary.size)), summary.size),
-            // An index may have columns after those that this release reads, so any size will do.
-            index: blob(Object::new(index, None), summary.index_length()),
+            index,
+            page_bits: (BLOCK_ENTRIES * page_blocks).ilog2(),
         })
     }
 
@@ -97,13 +105,14 @@ impl Shard {
         &self.data.object.location
     }
 
-    /// The entries that are loaded together: more where each read is a round trip.
-    pub fn page_entries(&self) -> u64 {
-        BLOCK_ENTRIES * if self.index.is_plain_file() { 1 } else { 4 }
+    /// The page of the index that has a sample's entry, and its place there.
+    #[inline]
+    pub fn page_of(&self, row: u64) -> (u64, usize) {
+        (row >> self.page_bits, (row & ((1 << self.page_bits) - 1)) as usize)
     }
 
     fn blocks(&self, page: u64) -> Range<u64> {
-        let count = self.page_entries() / BLOCK_ENTRIES;
+        let count = (1 << self.page_bits) / BLOCK_ENTRIES;
         page * count..self.summary.blocks().min((page + 1) * count)
     }
 

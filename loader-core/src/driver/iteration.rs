@@ -1,14 +1,14 @@
 //! One pass over a loader.
 //!
 //! A caller that only takes batches uses [`Iteration::next_batch`]. One that works on them first, as the
-//! Python package does, takes them from the [`run`](Iteration::run) and reports each as it hands it to the
-//! trainer: with [`advance`](Iteration::advance), and then [`record`](Iteration::record).
+//! Python package does, takes them from the [`prefetcher`](Iteration::prefetcher) and reports each as it
+//! hands it to the trainer: with [`advance`](Iteration::advance), and then [`record`](Iteration::record).
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::skip_limit::SkipLimit;
-use super::{Batch, Driver, Local, Pipeline, Run};
+use super::{Batch, Driver, Local, Pipeline, Prefetcher};
 use crate::Result;
 use crate::order::Cursor;
 use crate::stats::{Causes, Delivery};
@@ -18,7 +18,7 @@ pub struct Iteration {
     local: Arc<Local>,
     pipeline: Arc<Pipeline>,
     start: Cursor,
-    run: Option<Arc<Run>>,
+    prefetcher: Option<Arc<Prefetcher>>,
     skips: SkipLimit,
     is_over: bool,
     /// When the latest batch was handed over.
@@ -30,12 +30,12 @@ impl Iteration {
         driver: Arc<Driver>,
         pipeline: Arc<Pipeline>,
         start: Cursor,
-        run: Option<Arc<Run>>,
+        prefetcher: Option<Arc<Prefetcher>>,
     ) -> Self {
         let rows = pipeline.order().steps().map(|steps| steps.saturating_mul(pipeline.batching().batch_size));
         let skips = SkipLimit::new(pipeline.settings().max_skipped, rows);
         let local = driver.local.get();
-        Self { driver, local, pipeline, start, run, skips, is_over: false, handed: None }
+        Self { driver, local, pipeline, start, prefetcher, skips, is_over: false, handed: None }
     }
 
     pub fn start(&self) -> Cursor {
@@ -47,14 +47,14 @@ impl Iteration {
         self.is_over
     }
 
-    /// The run that makes its batches, which is started if the last epoch left none.
-    pub fn run(&mut self) -> Result<Arc<Run>> {
-        let run = match self.run.take() {
-            Some(run) => run,
-            None => Arc::new(Run::start(&self.pipeline, self.start)?),
+    /// The prefetcher that makes its batches, which is started if the last epoch left none.
+    pub fn prefetcher(&mut self) -> Result<Arc<Prefetcher>> {
+        let prefetcher = match self.prefetcher.take() {
+            Some(prefetcher) => prefetcher,
+            None => Arc::new(Prefetcher::start(&self.pipeline, self.start)?),
         };
-        run.open(self.start.iteration);
-        Ok(self.run.insert(run).clone())
+        prefetcher.open(self.start.iteration);
+        Ok(self.prefetcher.insert(prefetcher).clone())
     }
 
     /// Moves the position past a batch, unless its `faults` are too many.
@@ -63,7 +63,7 @@ impl Iteration {
         self.driver.position.lock().advance(after);
         self.is_over = after.iteration != self.start.iteration;
         if self.is_over {
-            let parked = self.run.take().map(|run| (after, run));
+            let parked = self.prefetcher.take().map(|prefetcher| (after, prefetcher));
             let earlier = std::mem::replace(&mut *self.local.parked.lock(), parked);
             drop(earlier);
         }
@@ -87,9 +87,9 @@ impl Iteration {
         }
     }
 
-    /// Gives up its run, if that has not been kept for the next epoch.
-    pub fn take_run(&mut self) -> Option<Arc<Run>> {
-        self.run.take()
+    /// Gives up its prefetcher, if that has not been kept for the next epoch.
+    pub fn take_prefetcher(&mut self) -> Option<Arc<Prefetcher>> {
+        self.prefetcher.take()
     }
 
     /// The next batch and how it was waited for, or `None` after the last.
@@ -99,7 +99,7 @@ impl Iteration {
             return Ok(None);
         }
         let asked = Instant::now();
-        let batch = self.run.clone().map_or_else(|| self.run(), Ok)?.next()?;
+        let batch = self.prefetcher.clone().map_or_else(|| self.prefetcher(), Ok)?.next()?;
         let waited = asked.elapsed();
         let samples = batch.rows.len() as u64;
         self.advance(batch.after, samples, &batch.faults)?;

@@ -5,10 +5,10 @@
 //! | [`Driver`] | the position, and the statistics | as long as the loader |
 //! | [`Pipeline`] | a source, a decoder and a budget for one rank; nothing in it moves | until the rank changes |
 //! | [`Iteration`] | one pass: moves the position as batches are handed over, and counts bad samples | an epoch |
-//! | [`Run`] | threads that keep the batches after a cursor ready, in order | while nothing seeks |
+//! | [`Prefetcher`] | threads that keep the batches after a cursor ready, in order | while nothing seeks |
 //!
-//! The position moves when the trainer gets a batch, and not when a run makes one. Whatever lies between
-//! the two, such as Python workers or Ray, therefore cannot make a saved state run ahead.
+//! The position moves when the trainer gets a batch, and not when a prefetcher makes one. Whatever lies
+//! between the two, such as Python workers or Ray, therefore cannot make a saved state run ahead.
 
 mod assembler;
 mod budget;
@@ -16,8 +16,8 @@ mod iteration;
 mod pipeline;
 mod portion;
 mod position;
+mod prefetcher;
 mod queue;
-mod run;
 mod settings;
 mod skip_limit;
 
@@ -31,7 +31,7 @@ pub use self::pipeline::{Pipeline, Substitutes};
 pub use self::portion::PortionHeader;
 use self::position::Position;
 pub use self::position::Snapshot;
-pub use self::run::Run;
+pub use self::prefetcher::Prefetcher;
 pub use self::settings::{OnError, Settings};
 use crate::Result;
 use crate::codec::Fields;
@@ -53,8 +53,8 @@ pub struct Driver {
 #[derive(Default)]
 struct Local {
     waits: Mutex<Waits>,
-    /// A run that has read on into the next epoch, which can then start at once, and where it stands.
-    parked: Mutex<Option<(Cursor, Arc<Run>)>>,
+    /// A prefetcher that has read on into the next epoch, which can then start at once, and where it stands.
+    parked: Mutex<Option<(Cursor, Arc<Prefetcher>)>>,
 }
 
 impl Driver {
@@ -149,11 +149,11 @@ impl Driver {
         let pipeline = self.pipeline();
         let start = self.position.lock().begin(pipeline.order());
         let parked = self.unpark();
-        let run = parked.filter(|(at, _)| Some(*at) == start).map(|(_, run)| run);
-        Some(Iteration::new(self.clone(), pipeline, start?, run))
+        let prefetcher = parked.filter(|(at, _)| Some(*at) == start).map(|(_, prefetcher)| prefetcher);
+        Some(Iteration::new(self.clone(), pipeline, start?, prefetcher))
     }
 
-    fn unpark(&self) -> Option<(Cursor, Arc<Run>)> {
+    fn unpark(&self) -> Option<(Cursor, Arc<Prefetcher>)> {
         self.local.get().parked.lock().take()
     }
 

@@ -21,7 +21,7 @@ pub struct Pipeline {
     pub(super) source: Box<dyn Source>,
     settings: Settings,
     pub(super) decoder: Arc<Decoder>,
-    /// What runs use in place of `decoder`, if other processes decode.
+    /// What prefetchers use in place of `decoder`, if other processes decode.
     undecoded: Option<Arc<Decoder>>,
     pub(super) budget: Budget,
     threads: usize,
@@ -103,7 +103,7 @@ impl Pipeline {
         self.local.get().meter.clone()
     }
 
-    pub(super) fn decoder_of_runs(&self) -> &Arc<Decoder> {
+    pub(super) fn decoder_of_prefetchers(&self) -> &Arc<Decoder> {
         self.undecoded.as_ref().unwrap_or(&self.decoder)
     }
 

@@ -1,4 +1,4 @@
-//! The queue between a run's planner, its workers and its caller.
+//! The queue between a prefetcher's planner, its workers and its caller.
 //!
 //! A batch is *planned*, then *started*, then *ready*, and leaves in the order in which it was planned. A
 //! worker takes the first task of the oldest batch that has one, or else starts the next batch if memory

@@ -13,7 +13,7 @@ pub struct Settings {
     /// The share of an epoch's samples that may be bad or skipped.
     pub max_skipped: f64,
     pub stacking: Stacking,
-    /// Whether runs give whole samples, which other processes then [decode](super::Pipeline::decode).
+    /// Whether prefetchers give whole samples, which other processes then [decode](super::Pipeline::decode).
     pub decodes_elsewhere: bool,
 }
 

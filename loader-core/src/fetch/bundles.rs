@@ -41,11 +41,11 @@ struct Run {
     first_check: u32,
     last_check: u32,
     /// `None` for a lone sample, which is read by itself.
-    place: Option<Place>,
+    place: Option<BundleOffset>,
 }
 
 #[derive(Clone, Copy)]
-struct Place {
+struct BundleOffset {
     bundle: u32,
     offset: u32,
 }
@@ -68,6 +68,7 @@ struct RunMember {
     read: usize,
     run: usize,
     offset: u32,
+    length: u32,
 }
 
 /// One window's bundles, which are freed together.
@@ -93,8 +94,9 @@ impl Bundles {
             planned.find_runs(reads.filter(|(_, range)| files[range.shard as usize].is_some()), limit);
         planned.group_runs();
         for member in members {
-            if let Some(Place { bundle, offset }) = planned.runs[member.run].place {
-                routes[member.read] = Route::Bundled { bundle, offset: offset + member.offset };
+            if let Some(BundleOffset { bundle, offset }) = planned.runs[member.run].place {
+                routes[member.read] =
+                    Route::Bundled { bundle, offset: offset + member.offset, length: member.length };
             }
         }
         planned
@@ -135,7 +137,7 @@ impl Bundles {
                 }
             };
             let run = &mut self.runs[number];
-            members.push(RunMember { read, run: number, offset: run.length });
+            members.push(RunMember { read, run: number, offset: run.length, length: entry.length as u32 });
             run.last_check = check;
             run.length += entry.length as u32;
             runs_by_end.insert((shard, entry.range().end), number);
@@ -153,12 +155,13 @@ impl Bundles {
             }
             let last = self.bundles.len() - 1;
             let bundle = &mut self.bundles[last];
-            run.place = Some(Place { bundle: last as u32, offset: bundle.size });
+            run.place = Some(BundleOffset { bundle: last as u32, offset: bundle.size });
             bundle.runs.end = number + 1;
             bundle.size += run.length;
         }
     }
 
+    #[inline]
     pub fn state(&self, bundle: u32) -> BundleState<'_> {
         match self.bundles[bundle as usize].bytes.get() {
             None => BundleState::Unread,
@@ -192,18 +195,4 @@ impl Bundles {
         let mut checks = std::iter::successors(Some(check(run.first_check)), |it| it.next.map(check));
         checks.all(|it| bytes.split_off(..it.length as usize).is_some_and(|sample| crc32c(sample) == it.crc))
     }
-}
-
-/// Starts to bring bytes into the CPU's cache.
-pub fn prefetch(bytes: &[u8]) {
-    #[cfg(target_arch = "x86_64")]
-    for line in bytes.chunks(64) {
-        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-        #[allow(unsafe_code)]
-        // SAFETY: every x86-64 processor has the instruction, which changes no memory and cannot fault.
-        unsafe {
-            _mm_prefetch::<_MM_HINT_T1>(line.as_ptr().cast());
-        }
-    }
-    let _ = bytes;
 }

@@ -36,6 +36,7 @@ enum Route {
     Bundled {
         bundle: u32,
         offset: u32,
+        length: u32,
     },
     Prefetched(Arc<Piece>),
     /// Its shard could not be opened.

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::bundles::{self, BundleState};
+use super::bundles::BundleState;
 use super::{FetchedBatch, Route};
 use crate::dataset::Shard;
 use crate::format::crc32c;
@@ -14,7 +14,7 @@ use crate::ring::{self, Ring};
 use crate::stats::Meter;
 use crate::store::local;
 use crate::trace::span;
-use crate::{Error, Result};
+use crate::{Error, Result, cpu};
 
 /// A read of this size goes into a slot of the ring, which takes it back at once. Buffers of the threads'
 /// own would each stay that large.
@@ -82,14 +82,14 @@ impl RowReader {
         read: usize,
         take: impl FnOnce(&[u8]) -> T,
     ) -> Result<T> {
+        if let Some(checked) = self.read_bundled(batch, read) {
+            return Ok(take(checked));
+        }
         let range = match (&batch.plan.reads[read], &batch.routes[read]) {
             (Read::Ready(bytes), _) => return Ok(take(bytes)),
             (Read::Failed(error), _) | (_, Route::Failed(error)) => return Err(Error::clone(error)),
             (Read::Range(range), _) => range,
         };
-        if let Some(checked) = self.read_bundled(batch, read) {
-            return Ok(take(checked));
-        }
 
         let ShardRange { shard, entry, .. } = *range;
         let file = batch.window.files.get(shard as usize).and_then(Option::as_deref);
@@ -121,16 +121,17 @@ impl RowReader {
             self.tally.read_bundle(batch, bundle);
         }
         if let Some(later) = bundled_bytes(batch, read + PREFETCH_DISTANCE) {
-            bundles::prefetch(later);
+            cpu::prefetch(later);
         }
         bundled_bytes(batch, read)
     }
 }
 
+#[inline]
 fn bundled_bytes(batch: &FetchedBatch, read: usize) -> Option<&[u8]> {
-    let Route::Bundled { bundle, offset } = *batch.routes.get(read)? else { return None };
+    let Route::Bundled { bundle, offset, length } = *batch.routes.get(read)? else { return None };
     let BundleState::Checked(bytes) = batch.window.bundles.state(bundle) else { return None };
-    Some(&bytes[offset as usize..][..batch.plan.reads[read].length() as usize])
+    Some(&bytes[offset as usize..][..length as usize])
 }
 
 impl Tally {

@@ -12,7 +12,7 @@ use super::budget::{ByteBudget, Piece};
 use crate::dataset::Shard;
 use crate::pool::Pool;
 use crate::stats::Meter;
-use crate::store::net::{self, Net, Task};
+use crate::store::net::{self, AbortOnDrop, Net};
 use crate::sync::Mutex;
 use crate::trace::span;
 use crate::{Result, error};
@@ -64,7 +64,7 @@ pub struct Span {
 pub struct SpanFetcher {
     shared: Arc<Shared>,
     windows: mpsc::UnboundedSender<Vec<Span>>,
-    _driver: Task<()>,
+    _driver: AbortOnDrop<()>,
     _net: Arc<Net>,
 }
 

@@ -9,6 +9,7 @@ pub fn base_start(path: &[u8]) -> usize {
 }
 
 /// Whether an operating system left this file or folder behind, rather than the data's owner.
+#[inline]
 pub fn is_junk(part: &[u8]) -> bool {
     const NAMES: [&[u8]; 5] =
         [b"__MACOSX", b"Thumbs.db", b"desktop.ini", b"$RECYCLE.BIN", b"System Volume Information"];
@@ -24,6 +25,7 @@ fn is_metadata(path: &[u8]) -> bool {
 }
 
 /// The place of the dot between key and extension, or `None` for a member of no sample.
+#[inline]
 pub fn split(path: &[u8]) -> Option<usize> {
     let base = base_start(path);
     let dot = base + path[base..].iter().position(|&byte| byte == b'.')?;
@@ -40,7 +42,7 @@ pub fn extension(bytes: &[u8]) -> String {
 pub fn has_extension(bytes: &[u8], wanted: &str) -> bool {
     let is_same = bytes.len() == wanted.len()
         && bytes.iter().zip(wanted.bytes()).all(|(byte, it)| byte.to_ascii_lowercase() == it);
-    is_same || (bytes.iter().any(|byte| !byte.is_ascii()) && extension(bytes) == wanted)
+    is_same || (!bytes.is_ascii() && extension(bytes) == wanted)
 }
 
 const ESCAPES: [(u8, &[u8]); 3] = [(b'.', b"%2E"), (b'_', b"%5F"), (b'%', b"%25")];

@@ -63,6 +63,7 @@ impl<'a> Header<'a> {
         }
     }
 
+    #[inline]
     fn size(self) -> Result<u64> {
         number(&self.0[124..136]).ok_or_else(|| error!(Data, "a tar header has no valid size"))
     }
@@ -78,6 +79,7 @@ impl<'a> Header<'a> {
         Ok(size as usize)
     }
 
+    #[inline]
     fn name(self) -> Cow<'a, [u8]> {
         let name = until_nul(&self.0[..100]);
         // GNU headers keep times where ustar keeps the prefix.
@@ -140,6 +142,7 @@ impl Overrides {
     }
 
     /// Applies the overrides to the entry that they describe, and forgets them.
+    #[inline]
     pub fn apply<'a>(&mut self, header: Header<'a>) -> Result<Entry<'a>> {
         let overrides = std::mem::take(self);
         let size = match (header.0[156], overrides.size) {
@@ -173,17 +176,22 @@ fn decimal(text: &[u8]) -> Option<u64> {
 }
 
 /// Octal text, or big-endian bytes after 0x80 for values that octal cannot hold.
+#[inline]
 fn number(field: &[u8]) -> Option<u64> {
-    if field[0] == 0x80 {
-        return field[1..]
-            .iter()
-            .try_fold(0u64, |value, &byte| Some(value.checked_mul(256)? | u64::from(byte)));
-    }
     // Nearly all sizes are eleven digits and a terminator.
     if let [ref plain @ .., 0 | b' '] = *field
         && plain.iter().fold(true, |all, byte| all & (byte & 0xf8 == b'0'))
     {
         return Some(plain.iter().fold(0, |value, byte| value << 3 | u64::from(byte & 7)));
+    }
+    unusual_number(field)
+}
+
+fn unusual_number(field: &[u8]) -> Option<u64> {
+    if field[0] == 0x80 {
+        return field[1..]
+            .iter()
+            .try_fold(0u64, |value, &byte| Some(value.checked_mul(256)? | u64::from(byte)));
     }
     let end = field.iter().position(|&byte| byte == 0).unwrap_or(field.len());
     digits(field[..end].trim_ascii(), 8)

@@ -37,7 +37,7 @@ impl Partition {
 
 /// Everything that an epoch's order depends on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Shape {
+pub struct EpochShape {
     pub samples: u64,
     pub shuffle: Shuffle,
     pub seed: u64,
@@ -46,7 +46,7 @@ pub struct Shape {
     pub run: u64,
 }
 
-impl Shape {
+impl EpochShape {
     fn strands(&self) -> Partition {
         let shuffled = self.shuffle.is_random();
         Partition::new(self.samples, if shuffled { strand_count(self.lanes) } else { self.lanes })
@@ -70,7 +70,7 @@ impl Shape {
 /// A pure function from position to sample. It remembers each lane's round and each strand's run,
 /// which makes walking it cheap and changes no result.
 pub struct EpochOrder {
-    shape: Shape,
+    shape: EpochShape,
     strands: Partition,
     strands_in_a_lane: u64,
     key: Key,
@@ -93,7 +93,7 @@ struct Run {
 }
 
 impl EpochOrder {
-    pub fn new(shape: Shape) -> Self {
+    pub fn new(shape: EpochShape) -> Self {
         let key = |purpose| Key::new(shape.seed, shape.epoch, purpose);
         Self {
             shape,
@@ -108,7 +108,7 @@ impl EpochOrder {
         }
     }
 
-    pub fn shape(&self) -> Shape {
+    pub fn shape(&self) -> EpochShape {
         self.shape
     }
 

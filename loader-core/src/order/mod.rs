@@ -11,7 +11,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-pub use epoch::{EpochOrder, Shape};
+pub use epoch::{EpochOrder, EpochShape};
 pub use schedule::{Batching, Cursor, MAX_COUNT, Row, Schedule, Steps};
 pub use state::State;
 pub use streamed::StreamSchedule;

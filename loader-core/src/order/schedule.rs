@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::epoch::{EpochOrder, Shape};
+use super::epoch::{EpochOrder, EpochShape};
 use super::{Order, Shuffle, State};
 use crate::dataset::strands::{run_length, strand_count};
 use crate::random::{Key, Purpose};
@@ -234,9 +234,9 @@ impl Schedule {
     }
 
     /// The order of `epoch`, which is the cursor's own or a later one.
-    pub fn shape(&self, at: Cursor, epoch: u64) -> Shape {
+    pub fn shape(&self, at: Cursor, epoch: u64) -> EpochShape {
         let Cursor { lanes, run, .. } = if epoch == at.epoch { at } else { self.epoch_start(epoch) };
-        Shape {
+        EpochShape {
             samples: self.samples,
             shuffle: self.batching.shuffle,
             seed: self.batching.seed,
@@ -372,7 +372,7 @@ impl Steps {
             .unwrap_or_else(|| vec![Row { pad: true, ..rows[0] }])
     }
 
-    fn row(&mut self, shape: Shape, position: u64, pad: bool) -> Row {
+    fn row(&mut self, shape: EpochShape, position: u64, pad: bool) -> Row {
         if self.order.shape() != shape {
             self.order = EpochOrder::new(shape);
         }

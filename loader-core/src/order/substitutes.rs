@@ -4,13 +4,13 @@
 //! all samples by one distance, which gives different bad samples different substitutes, and gives
 //! neighbours substitutes that share a page of the index. The distances depend only on seed and epoch.
 
-use super::Shape;
+use super::EpochShape;
 use crate::random::{Key, Permutation, Purpose};
 
 /// Past this many bad samples in a row, the fault is in the fields or the dataset.
 const MAX_ATTEMPTS: u64 = 10_000;
 
-impl Shape {
+impl EpochShape {
     /// The sample for an attempt, counting from 0, or `None` when there are no more to try.
     ///
     /// The first is in the bad sample's lane, and so in its rank's share and cache. The others may be anywhere.

@@ -209,7 +209,7 @@ impl IndexedPlanner {
             let place = self.dataset.locate(row.epoch, row.sample);
             let shard = shards.place_of(place.shard);
             let entry = self.pages.entry(place.shard, place.row).unwrap_or_else(|| {
-                let page = PageId { shard, page: place.row / place.shard.page_entries() };
+                let page = PageId { shard, page: place.shard.page_of(place.row).0 };
                 lacking.entry(page).or_default().push(ReadId { plan: number, read: plan.reads.len() });
                 Entry::default()
             });
@@ -231,9 +231,7 @@ impl IndexedPlanner {
             let loaded = loaded.map(|entries| pages.insert(shard, id.page, entries)).map_err(Arc::new);
             for ReadId { plan, read } in reads {
                 match (&mut plans[plan].reads[read], &loaded) {
-                    (Read::Range(range), Ok(page)) => {
-                        range.entry = page[(range.number % shard.page_entries()) as usize]
-                    }
+                    (Read::Range(range), Ok(page)) => range.entry = page[shard.page_of(range.number).1],
                     (read, Err(error)) => *read = Read::Failed(error.clone()),
                     _ => {}
                 }

@@ -98,7 +98,7 @@ pub trait Planner: Send {
     /// The step that will be planned next.
     fn at(&self) -> Cursor;
 
-    /// The next window of steps, or an error that ends the run.
+    /// The next window of steps, or an error that ends the iteration.
     fn plan(&mut self, size: WindowSize) -> Result<Vec<BatchPlan>>;
 }
 

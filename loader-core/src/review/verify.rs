@@ -56,7 +56,18 @@ fn shard(shard: &StreamedShard, decode: bool, progress: &dyn Progress) -> Result
     Ok(found)
 }
 
-pub fn verify(shards: &[StreamedShard], decode: bool, progress: &dyn Progress) -> Result<Verified> {
+/// Checks the Ith of each N shards, where `part` is I and N.
+pub fn verify(
+    stream: &Stream,
+    part: (usize, usize),
+    decode: bool,
+    progress: &dyn Progress,
+) -> Result<Verified> {
+    let shards: &Vec<_> = &stream.shards.iter().skip(part.0).step_by(part.1).cloned().collect();
+    verify_shards(shards, decode, progress)
+}
+
+pub fn verify_shards(shards: &[StreamedShard], decode: bool, progress: &dyn Progress) -> Result<Verified> {
     progress.begin("verifying", Stream::listed_bytes(shards).unwrap_or(0));
     let mut all = Verified::default();
     let add = |one: Verified| {

@@ -224,10 +224,26 @@ struct Classifier(HttpClient);
 #[async_trait::async_trait]
 impl HttpService for Classifier {
     async fn call(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
-        let response = self.0.execute(request).await?;
-        if response.status().is_success() {
-            return Ok(response);
+        let may_fail_late = may_fail_late(&request);
+        let mut response = self.0.execute(request).await?;
+        let mut has_failed = !response.status().is_success();
+        if may_fail_late && !has_failed {
+            let (head, body) = response.into_parts();
+            let body = body.bytes().await?;
+            has_failed = memchr::memmem::find(&body, b"<Error>").is_some();
+            response = HttpResponse::from_parts(head, body.into());
         }
-        Err(HttpError::new(HttpErrorKind::Unknown, Failure::of_response(response).await))
+        if has_failed {
+            return Err(HttpError::new(HttpErrorKind::Unknown, Failure::of_response(response).await));
+        }
+        Ok(response)
     }
+}
+
+/// S3 answers 200 as soon as it begins to copy an object or complete an upload, and tells in the body if that
+/// then fails.
+fn may_fail_late(request: &HttpRequest) -> bool {
+    let completes_upload = request.method() == http::Method::POST
+        && request.uri().query().is_some_and(|query| query.starts_with("uploadId="));
+    completes_upload || request.headers().contains_key("x-amz-copy-source")
 }

@@ -4,7 +4,7 @@
 //! quote URLs and response bodies, which can hold signatures and keys.
 
 use std::error::Error as StdError;
-use std::fmt;
+use std::{fmt, io};
 
 use object_store::client::{HttpError, HttpErrorKind, HttpResponse};
 
@@ -70,7 +70,7 @@ impl Failure {
                 Some(region),
             ) => Self::Moved(region),
             (_, "ExpiredToken" | "TokenRefreshRequired" | "InvalidToken", _) => Self::Expired(said),
-            (408 | 429 | 500 | 502..=599, ..) | (_, "RequestTimeout" | "SlowDown", _) => {
+            (408 | 429 | 500 | 502..=599, ..) | (_, "InternalError" | "RequestTimeout" | "SlowDown", _) => {
                 Self::Transient(said)
             }
             (401 | 403, ..) => error!(
@@ -87,22 +87,32 @@ impl Failure {
     }
 
     fn of(error: &(dyn StdError + 'static)) -> Self {
-        let chain = || std::iter::successors(Some(error), |error| (*error).source());
+        let chain = || std::iter::successors(Some(error), |&error| cause_of(error));
         if let Some(ours) = chain().find_map(|error| error.downcast_ref::<Self>()) {
             return ours.clone();
         }
         let cause = redact(&chain().last().unwrap_or(error).to_string());
-        let lasting = ["certificate", "redirect", "URL scheme"].iter().any(|word| cause.contains(word));
         match chain().find_map(|error| error.downcast_ref::<HttpError>()).map(HttpError::kind) {
             Some(HttpErrorKind::Timeout) => Self::Transient("the request timed out".into()),
-            Some(_) if !lasting => Self::Transient(cause),
-            // S3 can report a passing fault inside a response that began as a success.
-            None if cause.contains("InternalError") || cause.contains("SlowDown") => {
-                Self::Transient("the server failed".into())
-            }
+            Some(_) if !chain().any(is_lasting) => Self::Transient(cause),
             _ => Error::new(Kind::Storage, cause).into(),
         }
     }
+}
+
+/// `io::Error::source` passes over the error that it wraps.
+fn cause_of<'a>(error: &'a (dyn StdError + 'static)) -> Option<&'a (dyn StdError + 'static)> {
+    match error.downcast_ref::<io::Error>().and_then(io::Error::get_ref) {
+        Some(wrapped) => Some(wrapped),
+        None => error.source(),
+    }
+}
+
+/// Whether the client would refuse the same request again: for its URL, its redirects or the server's certificate.
+fn is_lasting(error: &(dyn StdError + 'static)) -> bool {
+    let is_refused = |error: &reqwest::Error| error.is_builder() || error.is_redirect();
+    error.downcast_ref().is_some_and(is_refused)
+        || matches!(error.downcast_ref(), Some(rustls::Error::InvalidCertificate(_)))
 }
 
 impl From<HttpError> for Failure {

@@ -49,8 +49,8 @@ impl Net {
     pub fn spawn<T: Send + 'static>(
         &self,
         work: impl Future<Output = T> + Send + 'static,
-    ) -> Result<Task<T>> {
-        Ok(Task(self.handle()?.spawn(work)))
+    ) -> Result<AbortOnDrop<T>> {
+        Ok(AbortOnDrop(self.handle()?.spawn(work)))
     }
 }
 
@@ -67,9 +67,9 @@ impl Drop for Net {
 }
 
 /// Work on the runtime, which stops when this is dropped.
-pub struct Task<T>(JoinHandle<T>);
+pub struct AbortOnDrop<T>(JoinHandle<T>);
 
-impl<T> Task<Result<T>> {
+impl<T> AbortOnDrop<Result<T>> {
     pub fn wait(mut self) -> Result<T> {
         self.outcome()?
     }
@@ -80,7 +80,7 @@ impl<T> Task<Result<T>> {
     }
 }
 
-impl<T> Drop for Task<T> {
+impl<T> Drop for AbortOnDrop<T> {
     fn drop(&mut self) {
         self.0.abort();
     }

@@ -10,7 +10,7 @@ use futures_util::StreamExt;
 use tokio::sync::mpsc;
 
 use super::failure::Failure;
-use super::net::{self, Net, Task};
+use super::net::{self, AbortOnDrop, Net};
 use super::remote::Remote;
 use super::{Location, Object, local};
 use crate::stats::Meter;
@@ -35,10 +35,10 @@ enum Feed {
         next: u64,
         size: u64,
         step: u64,
-        pending: VecDeque<Task<Result<Bytes>>>,
+        pending: VecDeque<AbortOnDrop<Result<Bytes>>>,
     },
     /// One response, from a server that has no ranges.
-    Whole { chunks: mpsc::Receiver<Result<Option<Bytes>>>, _task: Task<()> },
+    Whole { chunks: mpsc::Receiver<Result<Option<Bytes>>>, _task: AbortOnDrop<()> },
 }
 
 impl Reader {
@@ -128,7 +128,7 @@ impl Feed {
                     let read = async move { Ok(object.read_range(range, &meter).await?.into()) };
                     pending.push_back(net::lease().spawn(read)?);
                 }
-                pending.pop_front().map(Task::wait).transpose()
+                pending.pop_front().map(AbortOnDrop::wait).transpose()
             }
             Self::Whole { chunks, .. } => net::block_on(async { chunks.recv().await.unwrap_or(Ok(None)) }),
         }

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use object_store::multipart::PartId;
 use tempfile::NamedTempFile;
 
-use super::net::{self, Net, Task};
+use super::net::{self, AbortOnDrop, Net};
 use super::remote::Remote;
 use super::{Location, client, local};
 use crate::{Result, interrupt};
@@ -33,11 +33,11 @@ struct Multipart {
     net: Arc<Net>,
     buffer: Vec<u8>,
     /// The request for an id. It outlives an interrupted wait, since only its answer can abort the upload.
-    creating: Option<Task<Result<String>>>,
+    creating: Option<AbortOnDrop<Result<String>>>,
     /// Set while there is an upload to abort.
     id: Option<String>,
     sent: Vec<PartId>,
-    sending: VecDeque<Task<Result<PartId>>>,
+    sending: VecDeque<AbortOnDrop<Result<PartId>>>,
 }
 
 impl Upload {

@@ -11,7 +11,7 @@ use loader_core::order::{Batching, Shuffle};
 use loader_core::telemetry::{MetricsServer, Trace};
 use loader_core::{Error, Kind, Result, ensure, error};
 
-use crate::arguments::{self, Cache, Source};
+use crate::arguments::{self, Cache, SourceArguments};
 use crate::simulation::{self, Disturbance, Outcome, Pace, Rank, Workload};
 use crate::terminal::Terminal;
 
@@ -26,7 +26,7 @@ const MOST_SWEPT: usize = 16;
 )]
 pub struct Bench {
     #[command(flatten)]
-    source: Source,
+    source: SourceArguments,
     /// Each rank's batch [default: 64, or the workload's]
     #[arg(long, value_name = "N")]
     batch_size: Option<u64>,

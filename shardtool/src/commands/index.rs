@@ -2,7 +2,7 @@ use loader_core::Result;
 use loader_core::text::{count, size};
 use loader_core::write::index::{self, Options};
 
-use crate::arguments::{self, Source};
+use crate::arguments::{self, SourceArguments};
 use crate::terminal::Terminal;
 
 /// Write indexes and a manifest for tars that exist
@@ -12,7 +12,7 @@ use crate::terminal::Terminal;
 )]
 pub struct Index {
     #[command(flatten)]
-    source: Source,
+    source: SourceArguments,
     /// Write them here, not beside the tars; this folder is then a source
     #[arg(long, value_name = "DIR")]
     output: Option<String>,

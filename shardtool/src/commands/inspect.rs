@@ -2,7 +2,7 @@ use loader_core::Result;
 use loader_core::review::inspect::{Inspected, inspect};
 use loader_core::text::{count, size};
 
-use crate::arguments::Source;
+use crate::arguments::SourceArguments;
 use crate::terminal::Terminal;
 
 const SAMPLES: u64 = 20_000;
@@ -13,7 +13,7 @@ const BYTES: u64 = 500_000_000;
 #[command(after_help = "Example:\n  shardtool inspect shards/train --sheet train.png")]
 pub struct Inspect {
     #[command(flatten)]
-    source: Source,
+    source: SourceArguments,
     /// Read every sample, and not up to 20,000 or 500 MB of them spread over the dataset
     #[arg(long)]
     all: bool,

@@ -1,10 +1,9 @@
 //! The flags of `pack` about labels and columns.
 
-use loader_core::dataset::source::manifest_in;
+use loader_core::Result;
 use loader_core::format::encoding::{self, Encoding};
 use loader_core::store::Locator;
 use loader_core::write::pack::{ClassOptions, Labels, TableOptions};
-use loader_core::{Result, error};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Labels and columns")]
@@ -23,10 +22,10 @@ pub struct Labelling {
     #[arg(long, value_name = "COLUMN")]
     text_column: Option<String>,
     /// What stands between the labels of one cell, such as , or space; they are stored in cls.npy
-    #[arg(long, value_name = "TEXT", value_parser = separator)]
+    #[arg(long, value_name = "TEXT", value_parser = TableOptions::parse_separator)]
     label_separator: Option<String>,
     /// What stands between the table's columns: one character, tab or space
-    #[arg(long, value_name = "CHAR", value_parser = delimiter)]
+    #[arg(long, value_name = "CHAR", value_parser = TableOptions::parse_delimiter)]
     delimiter: Option<u8>,
     /// The table's first row is data
     #[arg(long)]
@@ -45,29 +44,9 @@ pub struct Labelling {
     pub array: Vec<String>,
 }
 
-fn separator(text: &str) -> Result<String, &'static str> {
-    match text {
-        "" => Err("it must not be empty"),
-        "tab" | "\\t" => Ok("\t".into()),
-        "space" => Ok(" ".into()),
-        other => Ok(other.into()),
-    }
-}
-
-fn delimiter(text: &str) -> Result<u8, &'static str> {
-    match separator(text)?.as_bytes() {
-        [byte] if !b"\"\r\n".contains(byte) => Ok(*byte),
-        _ => Err("write one ASCII character other than a quote, or the word tab or space"),
-    }
-}
-
 impl Labelling {
     pub fn labels(&self, source: &str, locator: &mut Locator) -> Result<Labels> {
-        match self.labels.as_deref() {
-            None => Ok(Labels::None),
-            Some("folder") => Ok(Labels::Folder),
-            Some(pattern) => Labels::tables(pattern, source, locator),
-        }
+        Labels::named(self.labels.as_deref(), source, locator)
     }
 
     pub fn table_options(&self) -> TableOptions {
@@ -82,15 +61,8 @@ impl Labelling {
     }
 
     pub fn class_options(&self, locator: &mut Locator) -> Result<ClassOptions> {
-        let known = self.classes_from.as_ref().map(|shards| classes_in(shards, locator)).transpose()?;
+        let known =
+            self.classes_from.as_ref().map(|shards| ClassOptions::classes_in(shards, locator)).transpose()?;
         Ok(ClassOptions { known, numbered: self.numbered_classes, separator: self.label_separator.clone() })
     }
-}
-
-fn classes_in(shards: &str, locator: &mut Locator) -> Result<Vec<String>> {
-    let folder = locator.parse(shards)?;
-    let classes = manifest_in(&folder)?.and_then(|manifest| manifest.classes);
-    classes.ok_or_else(|| {
-        error!(Data, "{folder} names no classes; give --classes-from shards that were packed with --labels")
-    })
 }

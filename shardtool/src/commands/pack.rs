@@ -1,7 +1,7 @@
 use loader_core::Result;
 use loader_core::progress::Progress;
 use loader_core::text::{count, size};
-use loader_core::write::pack::{Format, Job, Keys, LabelReport, Options, Share};
+use loader_core::write::pack::{Format, Keys, LabelReport, Options, PackJob, Share};
 
 use super::labelling::Labelling;
 use crate::arguments::{self, Storage};
@@ -89,7 +89,7 @@ enum Kind {
 }
 
 impl Pack {
-    pub fn plan(&self, progress: &dyn Progress) -> Result<Job> {
+    fn plan(&self, progress: &dyn Progress) -> Result<PackJob> {
         let mut locator = self.storage.locator()?;
         let options = Options {
             shard_size: self.shard_size,
@@ -125,7 +125,7 @@ impl Pack {
             }),
         };
         let folder = locator.parse(&self.destination)?;
-        Job::plan(&self.source, &folder, &mut locator, options, progress)
+        PackJob::plan(&self.source, &folder, &mut locator, options, progress)
     }
 
     pub fn run(self, terminal: &Terminal) -> Result<()> {

@@ -4,7 +4,7 @@ use loader_core::review::stage;
 use loader_core::text::{count, size};
 use loader_core::{Result, ensure, error};
 
-use crate::arguments::{self, Cache, Source};
+use crate::arguments::{self, Cache, SourceArguments};
 use crate::terminal::Terminal;
 
 /// Fill the cache ahead of a job, with a whole dataset or one node's share
@@ -14,7 +14,7 @@ use crate::terminal::Terminal;
 )]
 pub struct Stage {
     #[command(flatten)]
-    source: Source,
+    source: SourceArguments,
     #[command(flatten)]
     cache: Cache,
     /// Stage only what the Ith of N nodes reads, counting from 0

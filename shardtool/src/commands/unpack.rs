@@ -2,7 +2,7 @@ use loader_core::review::unpack::unpack;
 use loader_core::text::{count, size};
 use loader_core::{Result, ensure};
 
-use crate::arguments::Source;
+use crate::arguments::SourceArguments;
 use crate::terminal::Terminal;
 
 /// Write a dataset's members back out as files
@@ -10,7 +10,7 @@ use crate::terminal::Terminal;
 #[command(after_help = "Example:\n  shardtool unpack shards/train photos/train")]
 pub struct Unpack {
     #[command(flatten)]
-    source: Source,
+    source: SourceArguments,
     /// A new or empty folder
     #[arg(value_name = "DST")]
     destination: String,

@@ -2,7 +2,7 @@ use loader_core::review::verify::verify;
 use loader_core::text::count;
 use loader_core::{Result, ensure};
 
-use crate::arguments::{self, Source};
+use crate::arguments::{self, SourceArguments};
 use crate::terminal::Terminal;
 
 /// Check every sample against its checksum, and list all faults
@@ -10,7 +10,7 @@ use crate::terminal::Terminal;
 #[command(after_help = "Example:\n  shardtool verify s3://bucket/train --decode")]
 pub struct Verify {
     #[command(flatten)]
-    source: Source,
+    source: SourceArguments,
     /// Also decode every image
     #[arg(long)]
     decode: bool,
@@ -21,9 +21,7 @@ pub struct Verify {
 
 impl Verify {
     pub fn run(self, terminal: &Terminal) -> Result<()> {
-        let (part, parts) = self.part.unwrap_or((0, 1));
-        let shards: Vec<_> = self.source.shards()?.shards.iter().skip(part).step_by(parts).cloned().collect();
-        let found = verify(&shards, self.decode, terminal)?;
+        let found = verify(&*self.source.shards()?, self.part.unwrap_or((0, 1)), self.decode, terminal)?;
         if found.unindexed_shards > 0 {
             log::warn!(
                 "{} had no index, so only the structure was checked",

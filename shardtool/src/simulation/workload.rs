@@ -15,7 +15,7 @@ pub enum Workload {
 }
 
 #[derive(Clone, Copy)]
-pub struct Shape {
+pub struct WorkloadSizes {
     sample: u64,
     pub batch_size: u64,
     pub step: Duration,
@@ -23,18 +23,18 @@ pub struct Shape {
 }
 
 impl Workload {
-    pub fn shape(self) -> Shape {
+    pub fn shape(self) -> WorkloadSizes {
         let (sample, batch_size, micros, target) = match self {
             Self::Resnet50 => (114_660, 400, 224_000, 0.9),
             Self::Unet3d => (146_600_628, 7, 323_000, 0.9),
             Self::Cosmoflow => (2_828_486, 1, 3500, 0.7),
         };
-        Shape { sample, batch_size, step: Duration::from_micros(micros), target }
+        WorkloadSizes { sample, batch_size, step: Duration::from_micros(micros), target }
     }
 
     /// Writes random samples of the workload's size, unless a dataset is there.
     pub fn generate(self, folder: &Location, size: Option<u64>, progress: &dyn Progress) -> Result<()> {
-        let Shape { sample, batch_size, .. } = self.shape();
+        let WorkloadSizes { sample, batch_size, .. } = self.shape();
         let count =
             size.map_or((2_000_000_000 / sample).max(8 * batch_size), |size| size.div_ceil(sample).max(1));
         let mut writer = match Writer::new(folder, DEFAULT_SHARD_SIZE, false) {

@@ -9,7 +9,8 @@ use super::input::{File, Origin};
 use crate::format::name::{base_start, escape, split};
 
 /// Where a file's key ends.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, serde::Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Keys {
     /// At the last dot, but `.nii.gz` stays whole and `0001.seg.png` joins `0001.jpg`.
     Auto,

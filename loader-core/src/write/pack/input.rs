@@ -16,7 +16,7 @@ use crate::format::index::SUFFIX;
 use crate::format::manifest::{Listing, Manifest};
 use crate::format::name::{base_start, is_junk};
 use crate::progress::Progress;
-use crate::review::verify::verify;
+use crate::review::verify::verify_shards;
 use crate::store::{Listed, Location, Locator, Object, local};
 use crate::{Result, ensure, error, text};
 
@@ -206,12 +206,15 @@ impl Lister<'_> {
             origin: stream::Origin::File(tar.clone()),
             listed: Some((listing.summary(), folder.join(format!("{}{SUFFIX}", listing.name)))),
         });
-        verify(&listed.collect::<Vec<_>>(), false, self.progress)?.faults.first().map_or(Ok(()), |fault| {
-            Err(error!(
-                Data,
-                "{fault}; `shardtool verify` lists all faults, and `unpack` saves the good samples"
-            ))
-        })
+        verify_shards(&listed.collect::<Vec<_>>(), false, self.progress)?.faults.first().map_or(
+            Ok(()),
+            |fault| {
+                Err(error!(
+                    Data,
+                    "{fault}; `shardtool verify` lists all faults, and `unpack` saves the good samples"
+                ))
+            },
+        )
     }
 
     /// The shards of a manifest in `folder`.

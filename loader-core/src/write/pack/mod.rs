@@ -162,7 +162,7 @@ impl Packed {
 }
 
 /// A planned pack, which holds its destination.
-pub struct Job {
+pub struct PackJob {
     plan: Plan,
     options: Options,
     packed: Packed,
@@ -173,7 +173,7 @@ pub struct Job {
     _net: Arc<Net>,
 }
 
-impl Job {
+impl PackJob {
     pub fn plan(
         source: &str,
         folder: &Location,

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::input::{Container, File, Input, Origin};
 use super::labels::{Added, Labelling};
 use super::plan::{Plan, PlannedSample, PlannedShard};
-use super::{Job, Options, Packed, copy};
+use super::{Options, PackJob, Packed, copy};
 use crate::format::index::Summary;
 use crate::store::{Locator, Object, net};
 use crate::write::shard::ShardFile;
@@ -33,7 +33,7 @@ pub struct Written {
     pub skipped: Vec<String>,
 }
 
-impl Job {
+impl PackJob {
     pub fn task(&self, shard: usize) -> Result<ShardTask> {
         let (plan, Options { skip_bad, sync, .. }) = (&self.plan, &self.options);
         ensure!(

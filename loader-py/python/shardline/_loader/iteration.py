@@ -84,8 +84,8 @@ class Iteration:
         self._has_ended = True
         if self._pid != os.getpid():
             return
-        if run := self._core and self._core.take_run():
-            run.stop()
+        if prefetcher := self._core and self._core.take_prefetcher():
+            prefetcher.stop()
         if stage:
             stage.close()
 

@@ -248,18 +248,18 @@ class Loader(checks.FixedArguments):
         refuse_dataloader_worker()
         self._follow_split()
         at = self._driver.upcoming(any(iteration.is_running for iteration in self._iterations))
-        runs: list[_native.Run] = []
+        prefetchers: list[_native.Prefetcher] = []
 
-        def start_run() -> _native.Run:
-            runs.append(self._driver.pipeline.run(at))
-            return runs[-1]
+        def start_prefetcher() -> _native.Prefetcher:
+            prefetchers.append(self._driver.pipeline.prefetcher(at))
+            return prefetchers[-1]
 
-        stage = self._chain_stages(at, start_run, min(self._workers, 1))
+        stage = self._chain_stages(at, start_prefetcher, min(self._workers, 1))
         try:
             delivery = stage.next()
         finally:
-            for run in runs:
-                run.stop()
+            for prefetcher in prefetchers:
+                prefetcher.stop()
             stage.close()
         self._note_padding(delivery)
         return delivery.batch
@@ -317,11 +317,13 @@ class Loader(checks.FixedArguments):
         if core is None:
             return None
         self._iterations.add(iteration)
-        return core, self._chain_stages(core.start, core.run, self._workers)
+        return core, self._chain_stages(core.start, core.prefetcher, self._workers)
 
-    def _chain_stages(self, at: _native.Cursor, start_run: Callable[[], _native.Run], workers: int) -> Stage:
+    def _chain_stages(
+        self, at: _native.Cursor, start_prefetcher: Callable[[], _native.Prefetcher], workers: int
+    ) -> Stage:
         pinner = devices.pinner(self._device, self._driver.pipeline) if self._as_tensors else None
-        stage = self._first_stage(at, start_run, workers, pinner)
+        stage = self._first_stage(at, start_prefetcher, workers, pinner)
         if self._device is None or self._device.type == "cpu":
             return stage
         return devices.OnDevice(stage, devices.copier(self._device), at.iteration)
@@ -329,7 +331,7 @@ class Loader(checks.FixedArguments):
     def _first_stage(
         self,
         at: _native.Cursor,
-        start_run: Callable[[], _native.Run],
+        start_prefetcher: Callable[[], _native.Prefetcher],
         workers: int,
         pinner: devices.Pinner | None,
     ) -> Stage:
@@ -337,13 +339,13 @@ class Loader(checks.FixedArguments):
         if self._functions:
             transformer = Transformer(pipeline, self._columns, self._functions)
             if workers:
-                return InWorkers(start_run(), transformer, pinner, workers)
-            return OnThread(start_run(), transformer, pinner)
+                return InWorkers(start_prefetcher(), transformer, pinner, workers)
+            return OnThread(start_prefetcher(), transformer, pinner)
         if pinner is None:
-            return Direct(start_run(), self._columns)
+            return Direct(start_prefetcher(), self._columns)
         lender = devices.Lender(pipeline, pinner)
         lender.stock()
-        return Pinned(start_run(), self._columns, lender)
+        return Pinned(start_prefetcher(), self._columns, lender)
 
     def _note_padding(self, delivery: Delivery) -> None:
         self._pad = delivery.pad

@@ -71,31 +71,31 @@ class Actor:
         self._columns = columns
         self._transform = transform
         self._pipeline: _native.Pipeline | None = None
-        self._parked: tuple[_native.Cursor, _native.Run] | None = None
+        self._parked: tuple[_native.Cursor, _native.Prefetcher] | None = None
 
     def fetch(self, at: _native.Cursor) -> Portion:
         # Opening here makes its errors those of a batch, and not the death of an actor.
         if self._pipeline is None:
             self._pipeline = _native.Pipeline(pickle.loads(self._dataset)._data, self._specs, self._settings)
-        run = self._unpark(at) or self._pipeline.run(at)
-        run.open(at.iteration)
+        prefetcher = self._unpark(at) or self._pipeline.prefetcher(at)
+        prefetcher.open(at.iteration)
         start = perf_counter()
         if self._columns is None:
-            header, slots, after, storage = run.next_portion()
-            self._parked = after, run
+            header, slots, after, storage = prefetcher.next_portion()
+            self._parked = after, prefetcher
             # Ray passes numpy arrays without pickling them.
             values = header, [np.frombuffer(slot, "u1") for slot in slots]
             return Portion(values, (storage, perf_counter() - start - storage, 0.0))
 
-        batch = run.next()
-        self._parked = batch.after, run
+        batch = prefetcher.next()
+        self._parked = batch.after, prefetcher
         came = perf_counter()
         samples = _transformed(batch, Transformer(self._pipeline, self._columns, Functions(self._transform)))
         return Portion(
             samples, (batch.storage_wait, came - start - batch.storage_wait, perf_counter() - came)
         )
 
-    def _unpark(self, at: _native.Cursor) -> _native.Run | None:
+    def _unpark(self, at: _native.Cursor) -> _native.Prefetcher | None:
         parked, self._parked = self._parked, None
         return parked[1] if parked and parked[0] == at else None
 

@@ -1,7 +1,6 @@
 """`shardtool`'s long jobs, as Ray tasks that may be run again at any time."""
 
 import contextlib
-import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -13,9 +12,11 @@ from .. import _checks as checks
 from .. import _native
 from .._dataset import Path, Source, _names
 from .._errors import DataError, ShardlineError
+from .pack_options import Keywords, pack_options
 
 Options = Mapping[str, object] | None
 
+_PARTS_PER_CPU = 4
 _SWITCHES = {"dry_run", "join", "no_header", "no_shuffle", "numbered_classes", "overwrite", "skip_bad"}
 
 
@@ -33,7 +34,7 @@ def _cpus() -> int:
     return max(1, int(ray.cluster_resources().get("CPU", 1)))
 
 
-def _run_all(function: Callable[..., str], arguments: Iterable[tuple[Any, ...]]) -> list[str]:
+def _run_all(function: Callable[..., Any], arguments: Iterable[tuple[Any, ...]]) -> list[Any]:
     """The results in order. Only a few tasks exist ahead of the cluster, since each carries its file list."""
     most, task = 2 * _cpus(), ray.remote(max_retries=5, scheduling_strategy="SPREAD")(function)
     references: list[Any] = []
@@ -57,17 +58,6 @@ def _absolute(place: Path) -> str:
     return os.fspath(place) if "://" in os.fspath(place) else os.path.abspath(os.path.expanduser(place))
 
 
-def _flags(storage_options: Options, options: Mapping[str, Any]) -> Iterator[str]:
-    yield from (f"--storage-option={key}={value}" for key, value in checks.storage_options(storage_options))
-    for name, value in options.items():
-        if name in ("part", "finish"):
-            raise ValueError(f"{name} is for clusters without Ray, which shares out the work itself")
-        flag = f"--{name.replace('_', '-')}"
-        for each in value if isinstance(value, list | tuple) else [value]:
-            if each is not None and each is not False:
-                yield flag if each is True else f"{flag}={each}"
-
-
 @contextlib.contextmanager
 def _naming_keywords() -> Iterator[None]:
     """The core's advice names the command's flags, which are keywords here."""
@@ -87,18 +77,22 @@ def _naming_keywords() -> Iterator[None]:
         raise
 
 
-def _call(arguments: list[str]) -> str:
-    return _native.call(arguments)
+# Ray can pickle these three, and not the native functions.
+def _index(*arguments: Any) -> dict[str, Any]:
+    return _native.index(*arguments)
+
+
+def _verify(*arguments: Any) -> dict[str, Any]:
+    return _native.verify(*arguments)
 
 
 def _write_shard(task: str, options: list[tuple[str, str]]) -> str:
     return _native.Packing.run(task, options)
 
 
-def _in_parts(command: list[str]) -> list[Any]:
-    parts = 4 * _cpus()
-    tasks = (([command[0], f"--part={part}/{parts}", *command[1:]],) for part in range(parts))
-    return [json.loads(result) for result in _run_all(_call, tasks)]
+def _in_parts(function: Callable[..., dict[str, Any]], *arguments: Any) -> list[dict[str, Any]]:
+    parts = _PARTS_PER_CPU * _cpus()
+    return _run_all(function, ((*arguments, (part, parts)) for part in range(parts)))
 
 
 @_naming_keywords()
@@ -109,13 +103,12 @@ def pack(
 
     It returns what `--json` prints. The shards are byte for byte those of the command.
     """
-    packing = _native.Packing(
-        [*_flags(storage_options, options), "--", _absolute(source), _absolute(destination)]
-    )
+    keywords = Keywords(options)
+    storage = checks.storage_options(storage_options) + keywords.storage_options()
+    packing = _native.Packing(_absolute(source), _absolute(destination), pack_options(keywords), storage)
     try:
-        pairs = checks.storage_options(storage_options)
-        written = _run_all(_write_shard, ((packing.task(shard), pairs) for shard in packing.missing()))
-        return dict(json.loads(packing.finish(written)))
+        written = _run_all(_write_shard, ((packing.task(shard), storage) for shard in packing.missing()))
+        return packing.finish(written)
     finally:
         packing.close()
 
@@ -125,19 +118,22 @@ def index(
     source: Source, *, output: Path | None = None, overwrite: bool = False, storage_options: Options = None
 ) -> dict[str, Any]:
     """`shardtool index`, with the tars shared out. It returns what `--json` prints."""
-    flags = _flags(storage_options, {"output": output and _absolute(output), "overwrite": overwrite})
-    command = ["index", *flags, "--", *map(_absolute, _names(source))]
-    parts = _in_parts(command)
+    arguments = (
+        [_absolute(name) for name in _names(source)],
+        _absolute(output) if output else None,
+        bool(overwrite),
+        checks.storage_options(storage_options),
+    )
+    parts = _in_parts(_index, *arguments)
     counts = {name: sum(part[name] for part in parts) for name in ("kept_shards", "stray_members")}
-    return {**json.loads(_call(command)), **counts}
+    return {**_index(*arguments, None), **counts}
 
 
 def verify(source: Source, *, decode: bool = False, storage_options: Options = None) -> dict[str, Any]:
     """`shardtool verify`, with the shards shared out. It returns what `--json` prints, or raises
     `DataError` with every fault."""
-    parts = _in_parts(
-        ["verify", *_flags(storage_options, {"decode": decode}), "--", *map(_absolute, _names(source))]
-    )
+    names = [_absolute(name) for name in _names(source)]
+    parts = _in_parts(_verify, names, bool(decode), checks.storage_options(storage_options))
     if faults := sorted(fault for part in parts for fault in part["faults"]):
         raise DataError("\n".join([f"the dataset has {len(faults)} faults:", *faults]))
     return {name: [] if name == "faults" else sum(part[name] for part in parts) for name in parts[0]}

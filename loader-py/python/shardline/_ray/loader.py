@@ -75,7 +75,11 @@ class Loader(_loader.Loader):
         ]
 
     def _first_stage(
-        self, at: _native.Cursor, start_run: Callable[[], _native.Run], workers: int, pinner: Pinner | None
+        self,
+        at: _native.Cursor,
+        start_prefetcher: Callable[[], _native.Prefetcher],
+        workers: int,
+        pinner: Pinner | None,
     ) -> Stage:
         self._actors = self._actors or self._hire()
         transformer = Transformer(self._driver.pipeline, self._columns, self._functions)

@@ -80,10 +80,10 @@ class Background:
         delivery.gpu_tensors = finish_gpu_work(delivery.batch)
         self._done.put((delivery, asked, came))
 
-    def _feed(self, run: _native.Run, take: Callable[[Fed], None]) -> None:
+    def _feed(self, prefetcher: _native.Prefetcher, take: Callable[[Fed], None]) -> None:
         while self._room.acquire() and not self._closed:
             asked = perf_counter()
-            batch = run.next()
+            batch = prefetcher.next()
             take(Fed(batch, asked, perf_counter()))
             if batch.after.iteration != batch.at.iteration:
                 return

@@ -89,7 +89,7 @@ class Lender:
         self._batches = pipeline.depth + self.SPARE
 
     def stock(self) -> None:
-        """Lends the slots that a new run is known to begin with."""
+        """Lends the slots that a new prefetcher is known to begin with."""
         if not self._pipeline.has_loans():
             for _ in range(self._batches):
                 self.lend(self._pipeline.known_loans())

@@ -9,8 +9,8 @@ from .stage import Delivery
 
 
 class Direct:
-    def __init__(self, run: _native.Run, columns: Columns) -> None:
-        self._run, self._columns = run, columns
+    def __init__(self, prefetcher: _native.Prefetcher, columns: Columns) -> None:
+        self._prefetcher, self._columns = prefetcher, columns
 
     def _deliver(self, batch: _native.Batch, waited: float) -> Delivery:
         storage = batch.storage_wait
@@ -27,14 +27,14 @@ class Direct:
         )
 
     def next(self) -> Delivery:
-        if batch := self._run.poll():
+        if batch := self._prefetcher.poll():
             return self._deliver(batch, 0.0)
         start = perf_counter()
-        batch = self._run.next()
+        batch = self._prefetcher.next()
         return self._deliver(batch, perf_counter() - start)
 
     def poll(self) -> Delivery | None:
-        batch = self._run.poll()
+        batch = self._prefetcher.poll()
         return batch and self._deliver(batch, 0.0)
 
     def close(self) -> None:
@@ -44,8 +44,8 @@ class Direct:
 class Pinned(Direct):
     """Lends a new slot for each one that leaves, and pins the columns that had none."""
 
-    def __init__(self, run: _native.Run, columns: Columns, lender: Lender) -> None:
-        super().__init__(run, columns)
+    def __init__(self, prefetcher: _native.Prefetcher, columns: Columns, lender: Lender) -> None:
+        super().__init__(prefetcher, columns)
         self._lender = lender
 
     def _deliver(self, batch: _native.Batch, waited: float) -> Delivery:

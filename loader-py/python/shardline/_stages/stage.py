@@ -37,4 +37,4 @@ class Stage(Protocol):
         """The next batch, if it is ready."""
 
     def close(self) -> None:
-        """Ends whatever the stage started. The run is not its own."""
+        """Ends whatever the stage started. The prefetcher is not its own."""

@@ -200,11 +200,13 @@ def _reserved(sample: Mapping[str, Any]) -> Sample:
 class OnThread(Background):
     """Transforms on one thread of this process."""
 
-    def __init__(self, run: _native.Run, transformer: Transformer, pinner: Pinner | None) -> None:
+    def __init__(
+        self, prefetcher: _native.Prefetcher, transformer: Transformer, pinner: Pinner | None
+    ) -> None:
         super().__init__(_BATCHES_AHEAD, pinner)
         transformer.cancelled = lambda: self._closed
 
         def take(fed: Fed) -> None:
             self._hand_over(fed.delivery(transformer(fed.batch)), fed.asked, fed.came)
 
-        self._start(lambda: self._feed(run, take))
+        self._start(lambda: self._feed(prefetcher, take))

@@ -143,7 +143,9 @@ def _serve(
 class InWorkers(Background):
     """Gives batches to the workers in turn, and takes their answers in the same order."""
 
-    def __init__(self, run: _native.Run, transformer: Transformer, pinner: Pinner | None, count: int) -> None:
+    def __init__(
+        self, prefetcher: _native.Prefetcher, transformer: Transformer, pinner: Pinner | None, count: int
+    ) -> None:
         super().__init__(2 * count + 1, pinner)
         self._pipeline = transformer.pipeline
         self._spare: list[wire.File] = []
@@ -156,7 +158,7 @@ class InWorkers(Background):
         except BaseException:
             self.close()
             raise
-        self._start(lambda: self._send_all(run))
+        self._start(lambda: self._send_all(prefetcher))
         self._start(self._receive_all)
 
     def _fork(self, transformer: Transformer, threads: int) -> None:
@@ -176,7 +178,7 @@ class InWorkers(Background):
         ours.settimeout(_LOOK_EVERY_S)
         self._workers.append((process, ours))
 
-    def _send_all(self, run: _native.Run) -> None:
+    def _send_all(self, prefetcher: _native.Prefetcher) -> None:
         turns = itertools.cycle(range(len(self._workers)))
 
         def take(fed: Fed) -> None:
@@ -194,7 +196,7 @@ class InWorkers(Background):
             self._sent.put((fed, turn))
 
         try:
-            self._feed(run, take)
+            self._feed(prefetcher, take)
             self._sent.put(None)
         except BaseException as error:
             self._sent.put(error)

@@ -36,7 +36,8 @@ const SUFFIXES: [&str; 12] = [
     mds::INDEX,
 ];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Format {
     Files,
     Tar,

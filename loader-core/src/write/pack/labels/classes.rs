@@ -9,7 +9,9 @@ use foldhash::{HashMap, HashSet};
 use icu_normalizer::ComposingNormalizerBorrowed;
 use serde_json::Value;
 
+use crate::dataset::source::manifest_in;
 use crate::format::{json, npy};
+use crate::store::Locator;
 use crate::write::pack::table::columns::plain;
 use crate::{Result, ensure, error, text};
 
@@ -31,6 +33,18 @@ pub struct ClassOptions {
 }
 
 impl ClassOptions {
+    /// The classes of a folder of shards.
+    pub fn classes_in(shards: &str, locator: &mut Locator) -> Result<Vec<String>> {
+        let folder = locator.parse(shards)?;
+        let classes = manifest_in(&folder)?.and_then(|manifest| manifest.classes);
+        classes.ok_or_else(|| {
+            error!(
+                Data,
+                "{folder} names no classes; give --classes-from shards that were packed with --labels"
+            )
+        })
+    }
+
     pub fn renumbers(&self) -> bool {
         self.known.is_some() || self.numbered
     }

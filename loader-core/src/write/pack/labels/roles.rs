@@ -46,7 +46,7 @@ impl Roles {
 
     /// Where no name tells, sentences are text, and the only other column holds the labels.
     fn infer_from_values(&mut self, table: &Table) {
-        let is_other = |&column: &usize| column != self.file && !is_pandas_index(table, column);
+        let is_other = |&column: &usize| column != self.file && !is_row_numbers(table, column);
         let others: Vec<usize> = (0..table.columns.len()).filter(is_other).collect();
         if others.len() > 1 && table.has_header() {
             return;
@@ -81,7 +81,7 @@ impl Roles {
 }
 
 /// pandas and R write their row numbers first, under an empty heading or one of their own.
-fn is_pandas_index(table: &Table, column: usize) -> bool {
+fn is_row_numbers(table: &Table, column: usize) -> bool {
     let name = table.columns[column].as_str();
     let is_unnamed =
         ["column1", "index", "__index_level_0__"].contains(&name) || name.starts_with("Unnamed: 0");
@@ -191,7 +191,7 @@ fn find_file_column(
             columns::is_for_files(it.name) && (!it.is_numeric || 2 * it.reach > widest)
         });
         if candidates.iter().any(|it| columns::may_be_for_files(it.name) && 2 * it.reach > widest) {
-            candidates.retain(|it| !is_pandas_index(table, it.column));
+            candidates.retain(|it| !is_row_numbers(table, it.column));
         }
     }
 
@@ -237,14 +237,14 @@ fn check_no_column_is_misspelt(table: &Table, best: &Candidate<'_>, names: &Name
     if !best.is_numeric || columns::is_for_files(best.name) {
         return Ok(());
     }
-    let is_doubtful = table.counts_rows(best.column) || is_pandas_index(table, best.column);
+    let is_doubtful = table.counts_rows(best.column) || is_row_numbers(table, best.column);
     let is_meant = |miss: &NearMiss| {
         let name = &table.columns[miss.column];
         let same_file = |row: &Row| {
             near::stem(&as_path(row.cell(miss.column))) == near::stem(&as_path(row.cell(best.column)))
         };
         let looks_meant = columns::is_for_files(name) || (is_doubtful && !miss.has_repeats);
-        let is_index = is_pandas_index(table, miss.column);
+        let is_index = is_row_numbers(table, miss.column);
         looks_meant && !is_index && 2 * miss.reach > best.reach && !table.rows.iter().all(same_file)
     };
     let Some(miss) = near_misses(table, names).into_iter().find(is_meant) else { return Ok(()) };

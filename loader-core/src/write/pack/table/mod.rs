@@ -18,7 +18,7 @@ use serde_json::{Map, Value};
 use super::formats::parquet;
 use crate::format::encoding::{self, Encoding};
 use crate::store::Location;
-use crate::{Error, Result, ensure, text};
+use crate::{Error, Result, ensure, error, text};
 
 const MAX_SIZE: u64 = 16 << 30;
 
@@ -32,6 +32,25 @@ pub struct TableOptions {
     pub delimiter: Option<u8>,
     pub no_header: bool,
     pub encoding: Option<&'static Encoding>,
+}
+
+impl TableOptions {
+    /// Text that stands between values, as people type it.
+    pub fn parse_separator(text: &str) -> Result<String> {
+        match text {
+            "" => Err(error!(Usage, "it must not be empty")),
+            "tab" | "\\t" => Ok("\t".into()),
+            "space" => Ok(" ".into()),
+            other => Ok(other.into()),
+        }
+    }
+
+    pub fn parse_delimiter(text: &str) -> Result<u8> {
+        match Self::parse_separator(text)?.as_bytes() {
+            [byte] if !b"\"\r\n".contains(byte) => Ok(*byte),
+            _ => Err(error!(Usage, "write one ASCII character other than a quote, or the word tab or space")),
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

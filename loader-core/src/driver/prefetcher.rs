@@ -1,4 +1,4 @@
-//! The threads of one run: a planner, which also starts the fetches, and workers that decode.
+//! The threads of one prefetcher: a planner, which also starts the fetches, and workers that decode.
 
 use std::sync::Arc;
 use std::thread::JoinHandle;
@@ -30,7 +30,7 @@ struct Shared {
 }
 
 /// Dropping it stops its threads.
-pub struct Run {
+pub struct Prefetcher {
     shared: Arc<Shared>,
     threads: Vec<JoinHandle<()>>,
     /// Hangs up when the last thread ends.
@@ -38,23 +38,23 @@ pub struct Run {
     pid: u32,
 }
 
-impl Run {
+impl Prefetcher {
     pub fn start(pipeline: &Arc<Pipeline>, at: Cursor) -> Result<Self> {
         let assembler = Assembler::new(
             pipeline,
-            pipeline.decoder_of_runs(),
+            pipeline.decoder_of_prefetchers(),
             pipeline.settings().on_error,
             pipeline.threads(),
         );
         let shared =
             Arc::new(Shared { pipeline: pipeline.clone(), assembler, queue: Queue::new(at.iteration) });
         let (living, alive) = bounded(0);
-        let mut run = Self { shared, threads: Vec::new(), alive, pid: std::process::id() };
-        run.spawn("plan", living.clone(), move |shared| shared.plan(at))?;
+        let mut prefetcher = Self { shared, threads: Vec::new(), alive, pid: std::process::id() };
+        prefetcher.spawn("plan", living.clone(), move |shared| shared.plan(at))?;
         for _ in 0..pipeline.threads() {
-            run.spawn("decode", living.clone(), |shared| shared.queue.work(&shared.assembler))?;
+            prefetcher.spawn("decode", living.clone(), |shared| shared.queue.work(&shared.assembler))?;
         }
-        Ok(run)
+        Ok(prefetcher)
     }
 
     fn spawn(
@@ -73,7 +73,7 @@ impl Run {
         Ok(())
     }
 
-    /// Lets the run go on into an iteration that the caller has begun.
+    /// Lets the prefetcher go on into an iteration that the caller has begun.
     pub fn open(&self, iteration: u64) {
         self.shared.queue.open(iteration);
     }
@@ -118,7 +118,7 @@ impl Run {
     }
 }
 
-impl Drop for Run {
+impl Drop for Prefetcher {
     fn drop(&mut self) {
         let threads = std::mem::take(&mut self.threads);
         // A forked child has none of the threads, and must not touch the locks that they may hold.

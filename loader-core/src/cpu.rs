@@ -1,0 +1,22 @@
+//! Hints to the processor.
+
+const CACHE_LINE: usize = 64;
+
+/// Starts to bring values into the CPU's cache.
+#[inline]
+pub fn prefetch<T>(values: &[T]) {
+    for offset in (0..size_of_val(values)).step_by(CACHE_LINE) {
+        prefetch_line(values.as_ptr().cast::<i8>().wrapping_add(offset));
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+#[allow(unsafe_code)]
+fn prefetch_line(address: *const i8) {
+    use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+    // SAFETY: every x86-64 processor has the instruction, which changes no memory and cannot fault.
+    unsafe { _mm_prefetch::<_MM_HINT_T1>(address) }
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn prefetch_line(_: *const i8) {}
