@@ -68,8 +68,12 @@ def repeated(data: Path, name: str, times: int) -> Path:
         manifest = json.loads((source / "shardline.json").read_text())
         listed = [(shard, f"{copy}-{shard['name']}") for copy in range(times) for shard in manifest["shards"]]
         for shard, link in listed:
-            for suffix in ("", ".slx"):
-                os.link(source / (shard["name"] + suffix), folder / (link + suffix))
+            for pattern in ("{}", "{}.slx", "__columns__/{}.parquet"):
+                if (file := source / pattern.format(shard["name"])).exists():
+                    (folder / pattern.format(link)).parent.mkdir(exist_ok=True)
+                    os.link(file, folder / pattern.format(link))
+        for total in manifest["columns"]["built_in"].values():
+            total.update({name: times * value for name, value in total.items()})
         (folder / "shardline.json").write_text(
             json.dumps({**manifest, "shards": [{**shard, "name": link} for shard, link in listed]})
         )

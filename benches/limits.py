@@ -2,10 +2,8 @@
 
 import json
 import signal
-import struct
 import subprocess
 import sys
-import tarfile
 import tempfile
 import time
 from pathlib import Path
@@ -92,36 +90,23 @@ def uneven_sizes(data: Path, rounds: int) -> None:
     )
 
 
-def crc32c(data: bytes) -> int:
-    import google_crc32c
-
-    return int(google_crc32c.value(data))
-
-
 def billion(data: Path, rounds: int) -> None:
-    """Every made-up shard holds the same sample 10,000 times, so one index serves them all."""
-    member = tarfile.TarInfo("sample.bin")
-    member.size = 3584
-    sample, count = member.tobuf(tarfile.USTAR_FORMAT) + bytes(member.size), 10_000
-    size, entries = count * len(sample) + 1024, np.zeros(count, "<u8,<u8,<u4")
-    entries["f0"], entries["f1"], entries["f2"] = np.arange(count) * len(sample), len(sample), crc32c(sample)
-    blocks = [entries[start : start + 256].tobytes() for start in range(0, count, 256)]
-    index = bytes(64) + b"".join(
-        block + struct.pack("<I", crc32c(block) ^ number) for number, block in enumerate(blocks)
-    )
-    shards = [
-        {"name": f"{n:06d}.tar", "size": size, "samples": count, "digest": f"{n << 32:032x}"}
-        for n in range(100_000)
-    ]
-    manifest = json.dumps({"version": 1, "shards": shards}, indent=2).encode()
+    """One real shard of 10,000 samples is served under 100,000 names."""
+    with tempfile.TemporaryDirectory(dir=data) as folder:
+        with sl.Writer(folder) as writer:
+            for number in range(10_000):
+                writer.write({"__key__": f"{number:09d}", "bin": bytes(3584)})
+        files = {path.suffix: path.read_bytes() for path in Path(folder).iterdir()}
+    listed = json.loads(files[".json"])
+    listed["shards"] = [{**listed["shards"][0], "name": f"{n:06d}.tar"} for n in range(100_000)]
+    manifest = json.dumps(listed, indent=2).encode()
 
     def make_up(request: Request) -> Fault:
         if request.path.endswith(".json"):
             return 200, {}, manifest
         first, last = map(int, request.headers["Range"].removeprefix("bytes=").split("-"))
-        is_index, length = request.path.endswith(".slx"), last + 1 - first
-        body = index[first : last + 1] if is_index else (sample * (length // len(sample) + 1))[:length]
-        return 206, {"Content-Range": f"bytes {first}-{last}/{len(index) if is_index else size}"}, body
+        file = files[Path(request.path).suffix]
+        return 206, {"Content-Range": f"bytes {first}-{last}/{len(file)}"}, file[first : last + 1]
 
     code = """
         import torch

@@ -1,11 +1,14 @@
 """This build beside another, in turns. `OTHER` names a folder that the other's wheel is installed in."""
 
 import os
+import shutil
+import subprocess
 import tempfile
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
-from common import in_new_process, interleaved, packed, report, run_cases, warm
+from common import SHARDTOOL, in_new_process, interleaved, packed, report, run_cases, timed, warm
 from minio import Minio
 
 NOISE = 0.05
@@ -33,11 +36,32 @@ def compare(name: str, source: Path | str, batch_size: int, rounds: int, decodes
 
 
 def local(data: Path, rounds: int) -> None:
-    warm(photos := packed(data, "photos"))
     warm(small := packed(data, "small"))
-    compare("raw photos", photos, 256, rounds)
     compare("raw small samples", small, 256, rounds)
+    warm(photos := packed(data, "photos"))
+    compare("raw photos", photos, 256, rounds)
     compare("decoded photos", photos, 64, rounds, decodes=True)
+
+
+def packing(data: Path, rounds: int) -> None:
+    def seconds(files: Path, **environment: str) -> float:
+        warm(files)
+        command = [SHARDTOOL, "pack", files, data / "packing", "--no-sync"]
+        taken = timed(
+            lambda: subprocess.run(command, check=True, capture_output=True, env=os.environ | environment)
+        )
+        shutil.rmtree(data / "packing")
+        return taken
+
+    for name in ("photos", "small"):
+        files = data / f"{name}-files"
+        runs = {
+            "this": partial(seconds, files),
+            "other": partial(seconds, files, PYTHONPATH=os.environ["OTHER"]),
+        }
+        times = interleaved(runs, rounds)
+        label = f"pack of {name}: {times['this']:.2f} s, over the other's {times['other']:.2f} s"
+        report(label, times["this"] / times["other"], "x", most=1.1)
 
 
 def minio(data: Path, rounds: int) -> None:
@@ -49,4 +73,4 @@ def minio(data: Path, rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    run_cases(__doc__, local, minio)
+    run_cases(__doc__, local, packing, minio)

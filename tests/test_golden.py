@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shutil
 
 import numpy as np
@@ -17,9 +18,9 @@ def digest(value):
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
-def observed():
+def observed(shards):
     """Each PNG numbers its own pixels, which gives away crops and flips."""
-    dataset = sl.Dataset(GOLDEN / "shards")
+    dataset = sl.Dataset(shards)
     resumed = load(dataset, 2, shuffle=True, seed=7)
     resumed.load_state_dict(json.loads((GOLDEN / "state.json").read_text()))
     found = {
@@ -36,7 +37,7 @@ def observed():
         .peek()["x"]
         .tolist()
     )
-    found["stream"] = indices(load(sl.Dataset(GOLDEN / "shards", stream=True), 6, shuffle=True, seed=7))
+    found["stream"] = indices(load(sl.Dataset(shards, stream=True), 6, shuffle=True, seed=7))
     # Mixes make datasets long enough to have runs: a few in each strand, and very many.
     for size in (100_000, 10**10):
         mix = sl.Mix([dataset, dataset.subset([1, 4])], shares=[2, 1], size=size)
@@ -49,8 +50,9 @@ def observed():
     return found
 
 
-def test_the_stored_dataset_and_state_mean_what_they_did():
-    assert observed() == json.loads((GOLDEN / "expected.json").read_text())
+@pytest.mark.parametrize("shards", ["shards", "index-2/shards"])
+def test_the_stored_dataset_and_state_mean_what_they_did(shards):
+    assert observed(GOLDEN / shards) == json.loads((GOLDEN / "expected.json").read_text())
 
 
 def test_pack_writes_the_same_bytes(tmp_path):
@@ -66,13 +68,31 @@ def test_pack_writes_the_same_bytes(tmp_path):
         "--shard-size",
         "8KB",
     )
-    assert all(
-        (tmp_path / "shards" / it.name).read_bytes() == it.read_bytes()
-        for it in (GOLDEN / "shards").iterdir()
-    )
+    for stored in [*(GOLDEN / "shards").glob("*.tar"), *(GOLDEN / "index-2/shards").iterdir()]:
+        assert (tmp_path / "shards" / stored.name).read_bytes() == stored.read_bytes(), stored
     assert np.array_equal(
         load(tmp_path / "shards", 1, fields={"x": sl.Mask("png")}).peek()["x"].ravel(), np.arange(256)
     )
+
+
+def test_stored_columns_layers_and_subsets_mean_what_they_did():
+    base = sl.Dataset(GOLDEN / "index-2/shards")
+    joined = base.join(GOLDEN / "index-2/layer", missing="keep").load_subset(GOLDEN / "index-2/kept.subset")
+    loader = load(joined, 2, shuffle=True, seed=7, fields={"text": sl.Text("txt", default=None)})
+    found = {
+        "table": joined.table().to_pydict(),
+        "state": loader.state_dict(),
+        "texts": [it["text"] for it in loader],
+    }
+    assert found == json.loads((GOLDEN / "index-2/expected.json").read_text())
+
+
+def test_the_index_is_as_its_page_shows(tmp_path):
+    with sl.Writer(tmp_path) as writer:
+        writer.write({"__key__": "a", "cls": 7})
+    index = (tmp_path / "shard-000000.tar.slx").read_bytes()
+    shown = re.findall(r"^((?:[0-9a-f]{2} )+) |^(\{.*)", (ROOT / "docs/index.md").read_text(), re.M)
+    assert b"".join(bytes.fromhex(digits) + text.encode() for digits, text in shown) == index
 
 
 def test_a_newer_format_is_refused(tmp_path):

@@ -1,5 +1,6 @@
 """The wheel, installed apart from the checkout, and what it holds."""
 
+import importlib.metadata
 import inspect
 import re
 import subprocess
@@ -26,7 +27,7 @@ PERMISSIVE = {
 }
 
 
-def test_every_crate_in_the_wheel_has_a_permissive_licence():
+def test_every_crate_in_the_wheel_has_a_permissive_licence_or_its_notice():
     command = [
         "cargo",
         "tree",
@@ -44,7 +45,9 @@ def test_every_crate_in_the_wheel_has_a_permissive_licence():
     assert len(lines) > 100
     for line in lines:
         names = set(re.findall(r"[\w.-]+", line.split("|")[1])) - {"AND", "OR", "WITH"}
-        assert names and names <= PERMISSIVE, line
+        assert names and names <= ({"MPL-2.0"} if line.startswith("symphonia") else PERMISSIVE), line
+    shipped = {file.name: file for file in importlib.metadata.files("shardline")}
+    assert "Symphonia" in shipped["NOTICE"].read_text()
 
 
 def test_every_public_name_has_a_docstring():

@@ -100,6 +100,17 @@ def test_ctrl_c_ends_a_wait_on_a_stalled_store(server, url, mode):
     assert not any(child.is_running() for child in family)
 
 
+def test_ctrl_c_is_not_lost_while_workers_are_forked(numbered):
+    code = """
+        import os, signal
+        os.register_at_fork(after_in_parent=lambda: signal.raise_signal(signal.SIGINT))
+        list(sl.Loader(sys.argv[1], 8, arrays="numpy", transform=dict, num_workers=2))
+    """
+    process = python(code, numbered)
+    errors = process.communicate(timeout=60)[1]
+    assert process.returncode != 0 and errors.splitlines()[-1] == "KeyboardInterrupt"
+
+
 def test_ctrl_c_ends_opening(server, url):
     server.script = lambda request: "stall"
     process = python("sl.Dataset(sys.argv[1])", url)

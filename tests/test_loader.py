@@ -112,7 +112,7 @@ def test_random_access(numbered):
     with pytest.raises(IndexError, match="no sample 3000"):
         dataset[3000]
     with pytest.raises(TypeError, match="integer"):
-        dataset["a"]
+        dataset[1.5]
 
 
 @pytest.mark.parametrize(

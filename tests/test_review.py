@@ -92,7 +92,20 @@ def test_inspect_describes_and_draws(tmp_path):
     }
     assert (report["incomplete"], report["incomplete_keys"]) == (1, ["k7"])
     assert "shards are small" in report["advice"][-1]
-    assert PIL.Image.open(tmp_path / "sheet.png").size == (8 * 130, 4 * 130)
+    assert PIL.Image.open(tmp_path / "sheet.png").size == (6 * 200, 5 * 277)
     text = tool("inspect", tmp_path / "s").stdout
     assert "cat (15)" in text and "\x1b" not in text
     assert tool_json("inspect", write_tar(tmp_path / "a.tgz", {"a.txt": b""}, "w:gz"))["samples"] == 1
+
+
+def test_samples_with_other_members_are_not_incomplete(tmp_path):
+    sounds = [{ext: b"x", "txt": "a"} for ext in ["flac"] * 40 + ["wav", "mp3"]]
+    pages = [{"0.jpg": b"x", "1.png": b"x", "json": {}}] * 30 + [
+        {"0.jpg": b"x", "json": {}},
+        {"mp4": b"x", "json": {}},
+    ]
+    halves = [{"jpg": b"x", "txt": "a"}] * 6 + [{"txt": "a"}] * 4
+    for name, samples in {"sounds": sounds, "pages": pages, "halves": halves}.items():
+        report = tool_json("inspect", write_samples(tmp_path / name, samples))
+        assert (report["incomplete"], report["advice"]) == (0, [])
+        assert report["member_sets"][0]["extensions"] == sorted(samples[0])

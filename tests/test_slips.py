@@ -137,12 +137,14 @@ def test_an_ordinary_layout_gets_no_warning(tmp_path, names):
 
 
 def test_advice_fits_the_case(tmp_path):
-    data = write_samples(tmp_path / "s", [{"png": np.zeros((9, 9), np.uint8)}] * 2 + [{"txt": "x"}])
+    data = write_samples(
+        tmp_path / "s", [{"png": np.zeros((9, 9), np.uint8), "txt": "x"}] * 19 + [{"txt": "x"}]
+    )
     with pytest.raises(sl.DataError, match="make resize at least as large as size"):
         load(data, 1, fields={"x": sl.Image(size=8, crop="random", resize=4)}).peek()
     with pytest.raises(FileExistsError, match="replace it with overwrite=True"):
         sl.Writer(data)
-    assert "1 sample had no image;" in tool("inspect", data).stdout
+    assert "1 sample had no image," in tool("inspect", data).stdout
 
 
 def test_arguments_cannot_be_changed_afterwards(numbered):

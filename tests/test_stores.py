@@ -356,7 +356,11 @@ def test_an_upload_that_fails_inside_a_200_is_completed_again(server, monkeypatc
         if request.method == "POST" and request.query.startswith("uploadId"):
             return 200, {}, completions.pop()
         if request.method == "POST":
-            return 200, {}, b"<DeleteResult></DeleteResult>"
+            return (
+                200,
+                {},
+                b"<DeleteResult><Deleted><Key>data/shardline.unfinished</Key></Deleted></DeleteResult>",
+            )
         return None if request.method == "GET" else (200, {"ETag": "part"}, b"")
 
     (server.folder / "bucket").mkdir()

@@ -38,6 +38,11 @@ pub fn printable(text: &str) -> Cow<'_, str> {
     text.chars().map(show).collect::<String>().into()
 }
 
+/// One word of a command that a message tells the user to run.
+pub fn shell_word(word: &str) -> Cow<'_, str> {
+    shlex::try_quote(word).unwrap_or(word.into())
+}
+
 /// The start of some text, in quotes, for a message.
 pub fn excerpt(text: &str) -> String {
     const LETTERS: usize = 60;
@@ -49,7 +54,11 @@ pub fn excerpt(text: &str) -> String {
 /// The first few items, with commas between them.
 pub fn first_few(items: impl IntoIterator<Item = impl std::fmt::Display>) -> String {
     const SHOWN: usize = 5;
+    first_so_many(items, SHOWN)
+}
+
+pub fn first_so_many(items: impl IntoIterator<Item = impl std::fmt::Display>, most: usize) -> String {
     let mut items = items.into_iter();
-    let shown: Vec<_> = items.by_ref().take(SHOWN).map(|item| item.to_string()).collect();
+    let shown: Vec<_> = items.by_ref().take(most).map(|item| item.to_string()).collect();
     shown.join(", ") + if items.next().is_some() { ", ..." } else { "" }
 }

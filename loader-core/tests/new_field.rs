@@ -9,7 +9,7 @@ use loader_core::driver::{Batch, Driver, OnError, Settings};
 use loader_core::order::Batching;
 use loader_core::plan::{BatchPlan, Read, ShardRange};
 use loader_core::store::Location;
-use loader_core::write::Writer;
+use loader_core::write::{Writer, WriterOptions};
 use loader_core::{Kind, Result, ensure, error};
 use tempfile::TempDir;
 
@@ -66,12 +66,16 @@ impl<F: Fn(Input<'_>) -> Result<bool> + Send + Sync> Codec for Probe<F> {
 /// Sample `n` has `n` bytes of the value `20 * n`, so that the first is empty.
 fn driver(fields: Vec<Field>) -> (Arc<Driver>, Data, TempDir) {
     let folder = tempfile::tempdir().unwrap();
-    let mut writer = Writer::new(&Location::local(folder.path()).unwrap(), 1 << 20, false).unwrap();
+    let mut writer = Writer::new(
+        &Location::local(folder.path()).unwrap(),
+        WriterOptions { shard_size: 1 << 20, ..WriterOptions::default() },
+    )
+    .unwrap();
     for number in 0..SAMPLES {
         let members = [("bin", &vec![20 * number; number.into()][..]), ("txt", &[number])];
         writer.write(format!("s{number}").as_bytes(), &members).unwrap();
     }
-    writer.finish(None).unwrap();
+    writer.finish().unwrap();
     let data = Data::open(&[folder.path().display().to_string()], &OpenOptions::default()).unwrap();
     let batching = Batching::new(SAMPLES.into());
     let settings = Settings { on_error: OnError::Substitute, max_skipped: 1.0, ..Settings::new(batching) };
@@ -138,7 +142,7 @@ fn a_row_may_be_several_reads() {
     let (driver, data, _folder) = driver(vec![Field::new("x", &["bin"], Histogram { bins: 2 })]);
     let Data::Indexed(dataset) = data else { panic!("the dataset has an index") };
     let shard = dataset.shards()[0].clone();
-    let entry = shard.index_page_blocking(0, &Arc::default()).unwrap()[9];
+    let entry = dataset.entry(&shard, 9, &Arc::default()).unwrap();
     let bytes = std::fs::read(shard.location().path().unwrap()).unwrap();
     let sample = &bytes[entry.offset as usize..][..entry.length as usize];
 
@@ -150,7 +154,8 @@ fn a_row_may_be_several_reads() {
         ..entry
     };
     let mut plan = BatchPlan { shards: [shard].into(), ..BatchPlan::new(driver.cursor(), driver.cursor()) };
-    let reads = [Read::Range(ShardRange { shard: 0, number: 9, entry }), Read::Ready(second.to_vec().into())];
+    let reads =
+        [Read::Range(ShardRange { shard: 0, ordinal: 9, entry }), Read::Ready(second.to_vec().into())];
     plan.push(driver.rows_at(None, 0).unwrap()[9], 0, reads);
     let batch = driver.pipeline().decode(plan, 1).unwrap();
     assert_eq!((counts(&batch), batch.bytes), (vec![0, 9], sample.len() as u64));

@@ -2,11 +2,16 @@
 //! `SHARDLINE_FUZZ_ROUNDS` makes the damage go on for longer.
 
 use std::io::Read;
+use std::ops::Range;
 
 use loader_core::Kind;
-use loader_core::format::index::{self, HEADER, Summary};
-use loader_core::format::manifest::{Listing, Manifest};
+use loader_core::format::chosen::Footer;
+use loader_core::format::index::members::MemberPage;
+use loader_core::format::index::{self, Summary};
+use loader_core::format::manifest::{ColumnList, Listing, Manifest};
+use loader_core::format::measure::{Ends, Medium};
 use loader_core::format::sample::Layout;
+use loader_core::format::subset::{self, Step};
 use loader_core::format::{crc32c, tar::BLOCK};
 
 fn rounds() -> usize {
@@ -35,9 +40,11 @@ fn random_tar(random: &mut fastrand::Rng) -> Vec<u8> {
 
 /// Each member's name and data, by way of an index.
 fn members(tar: &[u8]) -> loader_core::Result<Vec<(Vec<u8>, Vec<u8>)>> {
-    let (index, mut layout, mut members) = (index::build(tar)?.0, Layout::default(), Vec::new());
-    assert_eq!(Summary::decode(&index.bytes).unwrap(), index.summary);
-    for entry in index.summary.decode_blocks(0..index.summary.blocks(), &index.bytes[HEADER..]).unwrap() {
+    let (index, mut layout, mut members) = (index::build(tar, &[])?.0, Layout::default(), Vec::new());
+    let summary = index.shard.summary;
+    assert_eq!(Summary::decode(&index.bytes).unwrap(), summary);
+    summary.check(&index.bytes).unwrap();
+    for entry in summary.decode_entries(&index.bytes).unwrap() {
         let bytes = &tar[entry.offset as usize..][..entry.length as usize];
         assert_eq!(crc32c(bytes), entry.crc);
         let sample = layout.parse(bytes).expect("what the scanner calls a sample parses as one");
@@ -45,7 +52,37 @@ fn members(tar: &[u8]) -> loader_core::Result<Vec<(Vec<u8>, Vec<u8>)>> {
             sample.members().map(|it| ([sample.key(), b".", it.extension].concat(), it.data.to_vec())),
         );
     }
+    assert_eq!(listed_members(&summary, &index.bytes, tar), in_lower_case(&members));
     Ok(members)
+}
+
+fn in_lower_case(members: &[(Vec<u8>, Vec<u8>)]) -> Vec<(String, Vec<u8>)> {
+    members.iter().map(|(name, data)| (String::from_utf8_lossy(name).to_lowercase(), data.clone())).collect()
+}
+
+/// The same from the index's list of members, with no look at a tar header.
+fn listed_members(summary: &Summary, index: &[u8], tar: &[u8]) -> Vec<(String, Vec<u8>)> {
+    let mut members = Vec::new();
+    for block in 0..summary.blocks() {
+        let directory = slice(index, summary.directory_bytes(block..block + 1));
+        let bytes = [directory, slice(index, summary.member_bytes(directory).unwrap())].concat();
+        let page = MemberPage::decode(summary, block..block + 1, &bytes).unwrap();
+        for row in 0..page.keys.len() {
+            for member in page.members(row) {
+                let data = slice(tar, member.entry.range());
+                assert_eq!(crc32c(data), member.entry.crc);
+                members.push((
+                    [page.keys.text_at(row), b".", member.extension.as_bytes()].concat(),
+                    data.to_vec(),
+                ));
+            }
+        }
+    }
+    in_lower_case(&members)
+}
+
+fn slice(bytes: &[u8], range: Range<u64>) -> &[u8] {
+    &bytes[range.start as usize..range.end as usize]
 }
 
 fn damage(bytes: &mut [u8], random: &mut fastrand::Rng) {
@@ -101,24 +138,115 @@ fn damaged_headers_are_read_or_refused() {
 }
 
 #[test]
-fn a_damaged_index_never_gives_other_entries() {
+fn any_damage_to_an_index_is_noticed() {
     let mut random = fastrand::Rng::with_seed(4);
-    let index = index::build(&random_tar(&mut random)[..]).unwrap().0;
+    let index = index::build(&random_tar(&mut random)[..], &[]).unwrap().0;
     for _ in 0..rounds() {
         let mut bytes = index.bytes.clone();
         damage(&mut bytes, &mut random);
-        let read = Summary::decode(&bytes)
-            .and_then(|summary| summary.decode_blocks(0..summary.blocks(), &bytes[HEADER..]));
+        let read = Summary::decode(&bytes).and_then(|summary| summary.check(&bytes));
         assert_eq!(read.is_ok(), bytes == index.bytes);
+    }
+}
+
+/// With its checksum mended, the damage reaches the code behind that check.
+#[test]
+fn an_index_that_lies_is_read_or_refused() {
+    let mut random = fastrand::Rng::with_seed(6);
+    let mut refused = 0;
+    for _ in 0..rounds() {
+        let mut index = index::build(&random_tar(&mut random)[..], &[]).unwrap().0;
+        let summary = index.shard.summary;
+        let columns = summary.check(&index.bytes).unwrap().unwrap().columns;
+        let column = columns[random.usize(..columns.len())].bytes.clone();
+        let members = summary.member_bytes(slice(&index.bytes, summary.directory_bytes(0..1))).unwrap();
+        let contents = columns[columns.len() - 1].bytes.end..summary.index_length() - 4;
+        let pieces = [(column.start, column), (0, members), (0, contents)];
+        let (number, range) = pieces[random.usize(..pieces.len())].clone();
+
+        let (body, checksum) =
+            index.bytes[range.start as usize..range.end as usize].split_last_chunk_mut().unwrap();
+        damage(body, &mut random);
+        *checksum = (crc32c(body) ^ summary.digest.0 as u32 ^ number as u32).to_le_bytes();
+        let read = summary.check(&index.bytes).inspect_err(|error| assert_eq!(error.kind(), Kind::Data));
+        refused += usize::from(read.is_err());
+    }
+    assert!((1..rounds()).contains(&refused));
+}
+
+#[test]
+fn damaged_chosen_columns_never_give_other_values() {
+    let mut tar = Vec::new();
+    for n in 0..20 {
+        let json = format!(r#"{{"a": {n}.5, "b": "text {n}", "c": {}, "d": {n}}}"#, ["true", "null"][n % 2]);
+        loader_core::format::tar::write_member(&mut tar, format!("{n}.json").as_bytes(), json.as_bytes());
+    }
+    tar.extend(loader_core::format::tar::END_MARKER);
+    let names = ["a", "b", "c", "d"].map(String::from);
+    let index = index::build(&tar[..], &names).unwrap().0;
+    let (file, summary) = (index.chosen.unwrap(), index.shard.summary);
+    let column = |file: Vec<u8>, name: &str| -> loader_core::Result<String> {
+        let values = Footer::decode(&file, &summary)?.column_of_file(name, &file.into())?;
+        Ok(format!("{:?}", values.iter().collect::<Vec<_>>()))
+    };
+
+    let mut random = fastrand::Rng::with_seed(7);
+    let mut refused = 0;
+    for _ in 0..rounds() {
+        let name = &names[random.usize(..names.len())];
+        let mut damaged = file.clone();
+        damage(&mut damaged, &mut random);
+        match column(damaged, name) {
+            Ok(values) => assert_eq!(values, column(file.clone(), name).unwrap()),
+            Err(error) => refused += usize::from(error.kind() == Kind::Data),
+        }
+    }
+    assert!((1..rounds()).contains(&refused));
+}
+
+#[test]
+fn a_subset_that_lies_is_read_or_refused() {
+    let mut random = fastrand::Rng::with_seed(8);
+    let numbers = (0..300).map(|_| random.u64(..1 << 18)).chain(1 << 33..(1 << 33) + 99).collect();
+    let file = subset::encode(&[Step { parent: Default::default(), numbers: &numbers }]);
+    assert_eq!(subset::decode(&file).unwrap()[0].numbers, numbers);
+    let mut refused = 0;
+    for _ in 0..rounds() {
+        let mut bytes = file.clone();
+        damage(&mut bytes, &mut random);
+        assert_eq!(subset::decode(&bytes).is_ok(), bytes == file);
+        let (body, checksum) = bytes.split_last_chunk_mut().unwrap();
+        *checksum = crc32c(body).to_le_bytes();
+        refused += usize::from(subset::decode(&bytes).is_err());
+    }
+    assert!((1..rounds()).contains(&refused));
+}
+
+#[test]
+fn damaged_sound_has_a_duration_or_none() {
+    let format = [1u16, 1].map(u16::to_le_bytes).concat();
+    let rates = [8000u32, 16000].map(u32::to_le_bytes).concat();
+    let widths = [2u16, 16].map(u16::to_le_bytes).concat();
+    let [all, sixteen, data] = [836u32, 16, 800].map(u32::to_le_bytes);
+    let wav =
+        [&b"RIFF"[..], &all, b"WAVEfmt ", &sixteen, &format, &rates, &widths, b"data", &data, &[0; 800]]
+            .concat();
+    assert_eq!(Medium::Audio.measure(Ends::of(&wav)).seconds, Some(0.05));
+    let mut random = fastrand::Rng::with_seed(9);
+    for _ in 0..rounds() {
+        let mut bytes = wav.clone();
+        damage(&mut bytes[..44], &mut random);
+        assert!(Medium::Audio.measure(Ends::of(&bytes)).seconds.is_none_or(|seconds| seconds >= 0.0));
     }
 }
 
 #[test]
 fn a_damaged_manifest_is_refused_or_stays_inside_its_folder() {
     let mut random = fastrand::Rng::with_seed(5);
-    let summary = index::build(&random_tar(&mut random)[..]).unwrap().0.summary;
+    let summary = index::build(&random_tar(&mut random)[..], &[]).unwrap().0.shard.summary;
     let manifest = Manifest::new(
         ["a/b.t", "a/c.t"].map(|name| Listing::new(name.into(), summary)).into(),
+        ColumnList::default(),
         Some(vec!["cat".into()]),
     );
     assert_eq!(Manifest::decode(&manifest.encode()).unwrap(), manifest);

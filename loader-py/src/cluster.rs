@@ -43,6 +43,7 @@ struct PackOptions {
     classes_from: Option<String>,
     numbered_classes: bool,
     arrays: Vec<String>,
+    columns: Vec<String>,
 }
 
 /// Parses the text of an option, if it was given.
@@ -72,6 +73,7 @@ impl PackOptions {
             table,
             classes,
             arrays: self.arrays,
+            columns: self.columns,
             format: self.format,
             keys: self.keys,
             join: self.join,
@@ -93,13 +95,19 @@ pub fn index(
     sources: Vec<String>,
     output: Option<String>,
     overwrite: bool,
+    columns: Vec<String>,
     storage: Vec<(String, String)>,
     part: Option<(usize, usize)>,
 ) -> PyResult<Bound<'_, PyAny>> {
     let indexed = detached(py, || {
         let mut locator = Locator::new(StorageOptions::new(storage)?);
         let output = output.map(|output| locator.parse(&output)).transpose()?;
-        write::index::index(&sources, &mut locator, &write::index::Options { output, overwrite, part }, &())
+        write::index::index(
+            &sources,
+            &mut locator,
+            &write::index::Options { output, overwrite, columns, part },
+            &(),
+        )
     })?;
     Ok(pythonize(py, &indexed)?)
 }

@@ -1,37 +1,52 @@
 //! Datasets.
 
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use loader_core::dataset::mix::Amounts;
-use loader_core::dataset::{self, Dataset, OpenOptions};
+use loader_core::dataset::selection::{Bitmap, bitmap_of_mask};
+use loader_core::dataset::{self, Dataset, FoundKeys, OpenOptions, subset};
 use loader_core::format::name::extension;
 use loader_core::format::sample::Layout;
-use loader_core::store::StorageOptions;
-use loader_core::{Result, cache, error};
+use loader_core::store::{Location, Locator, StorageOptions};
+use loader_core::{Result, cache, error, format};
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::{PyBytes, PyDict};
 
 use crate::batch::name;
 use crate::call::{attached, detached};
+use crate::columns::ColumnValues;
 
-#[pyclass(frozen, module = "shardline._native")]
+#[pyclass(frozen, weakref, module = "shardline._native")]
 pub struct Data(pub dataset::Data);
 
 impl Data {
     fn indexed(&self) -> Result<&Arc<Dataset>> {
         match &self.0 {
             dataset::Data::Indexed(dataset) => Ok(dataset),
-            dataset::Data::Streamed(_) => {
-                Err(error!(Usage, "a streamed dataset has no numbered samples; run `shardtool index` on it"))
-            }
+            dataset::Data::Streamed(_) => Err(error!(
+                Usage,
+                "a streamed dataset has no numbered samples or columns; run `shardtool index` on it"
+            )),
         }
+    }
+
+    fn subset_of(&self, numbers: Bitmap) -> Result<Self> {
+        Dataset::subset(self.indexed()?.clone(), numbers).map(Self::of)
     }
 
     fn of(dataset: Dataset) -> Self {
         Self(dataset::Data::Indexed(Arc::new(dataset)))
     }
 }
+
+fn locate(name: &str, options: Vec<(String, String)>) -> Result<Location> {
+    Locator::new(StorageOptions::new(options)?).parse(name)
+}
+
+/// The places in a list of the keys that are missing, listed twice, and shared by samples.
+type KeyFaults = (Vec<usize>, Vec<usize>, Vec<usize>);
 
 #[pymethods]
 impl Data {
@@ -67,10 +82,95 @@ impl Data {
         })
     }
 
-    /// `numbers` holds int64 values, none negative.
-    fn subset(&self, py: Python<'_>, numbers: &[u8]) -> PyResult<Self> {
-        let numbers = numbers.as_chunks().0.iter().map(|bytes| u64::from_ne_bytes(*bytes));
-        detached(py, || Dataset::subset(self.indexed()?.clone(), numbers.collect()).map(Self::of))
+    /// Each piece holds int64 values, none negative.
+    fn subset(&self, py: Python<'_>, pieces: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let mut bitmap = Bitmap::new();
+        for piece in pieces.try_iter()? {
+            let piece: PyBackedBytes = piece?.extract()?;
+            let numbers = piece.as_chunks().0.iter().map(|bytes| u64::from_ne_bytes(*bytes));
+            detached(py, || subset::select(&mut bitmap, numbers))?;
+        }
+        detached(py, || self.subset_of(bitmap))
+    }
+
+    /// `mask` has a bit for each sample, the lowest of each byte first.
+    fn subset_by_mask(&self, py: Python<'_>, mask: &[u8]) -> PyResult<Self> {
+        detached(py, || self.subset_of(bitmap_of_mask(mask)))
+    }
+
+    /// There is no subset if no key was found.
+    fn subset_by_keys(
+        &self,
+        py: Python<'_>,
+        keys: Vec<PyBackedBytes>,
+    ) -> PyResult<(Option<Self>, KeyFaults)> {
+        detached(py, || {
+            let FoundKeys { numbers, missing, listed_twice, shared } = self.indexed()?.find_keys(&keys)?;
+            let subset = (!numbers.is_empty()).then(|| self.subset_of(numbers)).transpose()?;
+            Ok((subset, (missing, listed_twice, shared)))
+        })
+    }
+
+    fn encode_subset(&self, py: Python<'_>) -> PyResult<Vec<u8>> {
+        detached(py, || self.indexed()?.encode_subset())
+    }
+
+    fn decode_subset(&self, py: Python<'_>, bytes: &[u8]) -> PyResult<Self> {
+        detached(py, || {
+            Ok(Self(dataset::Data::Indexed(Dataset::decode_subset(self.indexed()?.clone(), bytes)?)))
+        })
+    }
+
+    fn save_subset(&self, py: Python<'_>, name: &str, options: Vec<(String, String)>) -> PyResult<()> {
+        detached(py, || locate(name, options)?.put(&self.indexed()?.encode_subset()?, true))
+    }
+
+    fn load_subset(&self, py: Python<'_>, name: &str, options: Vec<(String, String)>) -> PyResult<Self> {
+        detached(py, || {
+            let file = locate(name, options)?;
+            let subset =
+                Dataset::decode_subset(self.indexed()?.clone(), &file.read(format::subset::MAX_SIZE)?);
+            Ok(Self(dataset::Data::Indexed(subset.map_err(|error| error.at(file))?)))
+        })
+    }
+
+    fn join(&self, py: Python<'_>, layer: &Self) -> PyResult<Self> {
+        detached(py, || self.indexed()?.join(layer.indexed()?).map(Self::of))
+    }
+
+    /// How many samples the last layer has.
+    fn count_covered(&self, py: Python<'_>) -> PyResult<u64> {
+        detached(py, || {
+            self.indexed().map(|it| it.covered_samples().map_or(it.samples(), |covered| covered.len()))
+        })
+    }
+
+    fn subset_of_covered(&self, py: Python<'_>) -> PyResult<Option<Self>> {
+        detached(py, || self.indexed()?.covered_samples().map(|covered| self.subset_of(covered)).transpose())
+    }
+
+    #[getter]
+    fn column_names(&self) -> Vec<String> {
+        self.indexed().map(|dataset| dataset.column_names()).unwrap_or_default()
+    }
+
+    fn column(&self, py: Python<'_>, name: &str) -> PyResult<ColumnValues> {
+        ColumnValues::new(py, &detached(py, || self.indexed()?.column(name))?)
+    }
+
+    fn number_of_key(&self, py: Python<'_>, key: &[u8]) -> PyResult<Option<u64>> {
+        detached(py, || self.indexed()?.number_of_key(key))
+    }
+
+    fn open_member(
+        &self,
+        py: Python<'_>,
+        epoch: u64,
+        number: u64,
+        extensions: Vec<String>,
+    ) -> PyResult<MemberFile> {
+        let file = detached(py, || self.indexed()?.open_member(epoch, number, &extensions))?;
+        Ok(MemberFile { size: file.size(), file: Mutex::new(file) })
     }
 
     #[getter]
@@ -107,5 +207,21 @@ impl Data {
             members.set_item("__source__", place.source)?;
         }
         Ok(members)
+    }
+}
+
+#[pyclass(frozen, module = "shardline._native")]
+pub struct MemberFile {
+    #[pyo3(get)]
+    size: u64,
+    file: Mutex<dataset::MemberFile>,
+}
+
+#[pymethods]
+impl MemberFile {
+    fn read(&self, py: Python<'_>, start: u64, count: u64) -> PyResult<Vec<u8>> {
+        detached(py, || {
+            Ok(self.file.lock().unwrap_or_else(PoisonError::into_inner).read(start, count)?.to_vec())
+        })
     }
 }

@@ -4,6 +4,7 @@ mod batch;
 mod buffer;
 mod call;
 mod cluster;
+mod columns;
 mod data;
 mod driver;
 mod pipeline;
@@ -25,7 +26,8 @@ mod _native {
         batch::{Batch, DenseColumn, RaggedColumn, Row},
         buffer::Buffer,
         cluster::{Packing, index, verify},
-        data::Data,
+        columns::ColumnValues,
+        data::{Data, MemberFile},
         driver::{Driver, Iteration},
         pipeline::{Cursor, Pipeline, Prefetcher, Substitutes},
         stats::{Recorder, Report},

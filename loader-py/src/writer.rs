@@ -3,7 +3,8 @@
 use std::sync::{Mutex, PoisonError};
 
 use loader_core::store::{Locator, StorageOptions};
-use loader_core::{Result, error, write};
+use loader_core::write::{self, Existing, Part, WriterOptions};
+use loader_core::{Error, Result, error};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 
@@ -13,6 +14,41 @@ use crate::call::detached;
 pub struct Writer {
     open: Mutex<Option<write::Writer>>,
     pid: u32,
+}
+
+/// `WriterSettings` of `_native.pyi`.
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+struct Settings {
+    shard_size: u64,
+    classes: Option<Vec<String>>,
+    columns: Vec<String>,
+    overwrite: bool,
+    append: bool,
+    part: Option<(u64, u64)>,
+}
+
+impl From<Settings> for WriterOptions {
+    fn from(Settings { shard_size, classes, columns, overwrite, append, part }: Settings) -> Self {
+        let existing = match (append, overwrite) {
+            (true, _) => Existing::Append,
+            (false, true) => Existing::Replace,
+            (false, false) => Existing::Refuse,
+        };
+        Self {
+            shard_size,
+            classes,
+            columns,
+            existing,
+            part: part.map(|(number, count)| Part { number, count }),
+        }
+    }
+}
+
+/// The core's advice names the command's flag.
+fn naming_keywords(error: Error) -> Error {
+    let advice = "add to it with append=True, or replace it with overwrite=True";
+    Error::new(error.kind(), error.to_string().replace("or replace it with --overwrite", advice))
 }
 
 impl Writer {
@@ -33,16 +69,12 @@ impl Writer {
     fn new(
         py: Python<'_>,
         destination: &str,
-        shard_size: u64,
-        overwrite: bool,
+        settings: Settings,
         options: Vec<(String, String)>,
     ) -> PyResult<Self> {
         let writer = detached(py, || {
-            write::Writer::new(
-                &Locator::new(StorageOptions::new(options)?).parse(destination)?,
-                shard_size,
-                overwrite,
-            )
+            let folder = Locator::new(StorageOptions::new(options)?).parse(destination)?;
+            write::Writer::new(&folder, settings.into()).map_err(naming_keywords)
         })?;
         Ok(Self { open: Mutex::new(Some(writer)), pid: std::process::id() })
     }
@@ -57,8 +89,13 @@ impl Writer {
         })
     }
 
-    fn finish(&self, py: Python<'_>, classes: Option<Vec<String>>) -> PyResult<()> {
-        detached(py, || self.with(|open| open.take().map_or(Ok(()), |writer| writer.finish(classes))))
+    fn finish(&self, py: Python<'_>) -> PyResult<()> {
+        detached(py, || self.with(|open| open.take().map_or(Ok(()), write::Writer::finish)))
+    }
+
+    #[staticmethod]
+    fn finish_parts(py: Python<'_>, destination: &str, options: Vec<(String, String)>) -> PyResult<()> {
+        detached(py, || write::finish_parts(&Locator::new(StorageOptions::new(options)?).parse(destination)?))
     }
 
     fn abandon(&self, py: Python<'_>) -> PyResult<()> {

@@ -8,6 +8,7 @@ use loader_core::cache::Settings;
 use loader_core::dataset::stream::Stream;
 use loader_core::dataset::{Data, OpenOptions};
 use loader_core::store::{Locator, StorageOptions};
+use loader_core::write::pack::Keys;
 use loader_core::{Result, error};
 
 pub use loader_core::text::parse_size as size;
@@ -37,6 +38,34 @@ impl Storage {
 
     pub fn locator(&self) -> Result<Locator> {
         self.options().map(Locator::new)
+    }
+}
+
+#[derive(Args)]
+pub struct Columns {
+    /// Keep this value of each sample's json as a column, such as quality.score; may be repeated
+    #[arg(long = "column", value_name = "PATH")]
+    pub paths: Vec<String>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum KeyRule {
+    /// At the last dot, but .nii.gz stays whole and 0001.seg.png joins 0001.jpg
+    Auto,
+    FirstDot,
+    LastDot,
+    /// Each file is a sample of its own
+    Whole,
+}
+
+impl From<KeyRule> for Keys {
+    fn from(rule: KeyRule) -> Self {
+        match rule {
+            KeyRule::Auto => Self::Auto,
+            KeyRule::FirstDot => Self::FirstDot,
+            KeyRule::LastDot => Self::LastDot,
+            KeyRule::Whole => Self::Whole,
+        }
     }
 }
 

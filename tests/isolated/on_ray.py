@@ -99,6 +99,24 @@ def test_keywords_mean_what_the_flags_do(store, tmp_path):
         shardline.ray.pack(tmp_path / "files", tmp_path / "c", no_shuffle=True, seed=1)
 
 
+def test_columns_layers_and_files_work_on_ray(store, tmp_path):
+    files = {
+        f"{n}.{ext}": data
+        for n in range(40)
+        for ext, data in (("json", f'{{"x": {n}, "y": 0.5}}'), ("big", bytes([n]) * 300_000))
+    }
+    shardline.ray.pack(write_files(tmp_path / "files", files), tmp_path / "s", shard_size="2MB", column="x")
+    assert {"x", "y"} < set(shardline.ray.index(tmp_path / "s", columns=["y"])["columns"])
+    captions = write_files(tmp_path / "captions", {f"{n}.txt": f"text {n}" for n in range(40)})
+    tool("layer", tmp_path / "s", captions, tmp_path / "layer")
+    data = sl.Dataset(tmp_path / "s").join(tmp_path / "layer")
+    fields = {"text": sl.Text("txt"), "file": sl.File("big")}
+    with shardline.ray.Loader(data.subset(data.column("x") < 9), 9, fields=fields, actors=2) as loader:
+        (batch,) = loader
+    found = {text: file.read(2) for text, file in zip(batch["text"], batch["file"], strict=True)}
+    assert found == {f"text {n}": bytes([n, n]) for n in range(9)}
+
+
 def test_index_and_verify_agree_with_the_commands(store, copied):
     manifest = (copied / "shardline.json").read_bytes()
     for path in [copied / "shardline.json", *copied.glob("*.slx")]:

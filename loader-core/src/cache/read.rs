@@ -1,4 +1,4 @@
-//! Reading an object through the cache.
+//! Reading an object through the cache. Only the pages under the wanted parts are looked for, and stored.
 
 use std::fs::File;
 use std::ops::Range;
@@ -29,9 +29,8 @@ pub struct Cached {
 /// A read in progress. It moves between the runtime and the threads that do file I/O.
 struct CachedRead {
     cached: Cached,
-    /// The bytes that the caller wants.
-    wanted: Range<u64>,
-    /// The whole pages around them.
+    segments: Vec<Segment>,
+    /// The whole pages of each segment, one after another.
     buffer: Buffer,
     pool: Pool,
     /// Pages not yet in the buffer. No range crosses from one chunk to the next.
@@ -40,6 +39,37 @@ struct CachedRead {
     locked: Vec<(Arc<Chunk>, Range<u64>)>,
     /// Pages to fetch without storing them.
     passing: Vec<Range<u64>>,
+}
+
+/// Wanted bytes whose pages follow each other.
+struct Segment {
+    wanted: Range<u64>,
+    /// Where its first page is in the buffer.
+    place: u64,
+}
+
+impl Segment {
+    fn start(&self) -> u64 {
+        self.wanted.start / PAGE * PAGE
+    }
+
+    fn end(&self) -> u64 {
+        self.wanted.end.next_multiple_of(PAGE)
+    }
+}
+
+fn segments(parts: &[Range<u64>]) -> Vec<Segment> {
+    let mut segments: Vec<Segment> = Vec::new();
+    for part in parts {
+        match segments.last_mut() {
+            Some(last) if part.start / PAGE * PAGE <= last.end() => last.wanted.end = part.end,
+            last => {
+                let place = last.map_or(0, |last| last.place + last.end() - last.start());
+                segments.push(Segment { wanted: part.clone(), place });
+            }
+        }
+    }
+    segments
 }
 
 fn pages_by_chunk(bytes: &Range<u64>) -> Vec<Range<u64>> {
@@ -85,10 +115,16 @@ impl Cached {
         pool: &Pool,
         meter: &Arc<Meter>,
     ) -> Result<Vec<Buffer>> {
-        let wanted = parts[0].start..parts[parts.len() - 1].end;
-        let (missing, (buffer, locked, passing)) = (pages_by_chunk(&wanted), Default::default());
-        let mut read =
-            CachedRead { cached: self.clone(), wanted, buffer, pool: pool.clone(), missing, locked, passing };
+        let segments = segments(&parts);
+        let mut read = CachedRead {
+            cached: self.clone(),
+            missing: segments.iter().flat_map(|segment| pages_by_chunk(&segment.wanted)).collect(),
+            segments,
+            buffer: Buffer::default(),
+            pool: pool.clone(),
+            locked: Vec::new(),
+            passing: Vec::new(),
+        };
         let (mut start, parts) = (Instant::now(), Arc::new(parts));
         let mut fetched = Vec::new();
         loop {
@@ -104,10 +140,12 @@ impl Cached {
             if let Some(buffers) = buffers {
                 return Ok(buffers);
             }
-            let fetch = |range: Range<u64>| async move {
-                Ok((range.start, object.read(vec![range], pool, meter).await?.swap_remove(0)))
+            let fetch = |parts: Parts| async move {
+                let buffers = object.read(parts.clone(), pool, meter).await?;
+                Ok(parts.into_iter().map(|part| part.start).zip(buffers))
             };
-            fetched = try_join_all(read.to_fetch().into_iter().map(fetch)).await?;
+            fetched =
+                try_join_all(read.to_fetch().into_iter().map(fetch)).await?.into_iter().flatten().collect();
             if fetched.is_empty() {
                 // No lock is held during this wait, so readers cannot deadlock.
                 tokio::time::sleep(
@@ -122,8 +160,15 @@ impl Cached {
 }
 
 impl CachedRead {
-    fn origin(&self) -> u64 {
-        self.wanted.start / PAGE * PAGE
+    fn segment_at(&self, offset: u64) -> &Segment {
+        &self.segments[self.segments.partition_point(|segment| segment.start() <= offset) - 1]
+    }
+
+    /// Where these bytes of the object are in the buffer.
+    fn in_buffer(&self, bytes: &Range<u64>) -> Range<usize> {
+        let segment = self.segment_at(bytes.start);
+        let start = segment.place + bytes.start - segment.start();
+        start as usize..(start + bytes.end - bytes.start) as usize
     }
 
     fn bytes_of(&self, pages: &Range<u64>) -> Range<u64> {
@@ -131,15 +176,13 @@ impl CachedRead {
     }
 
     fn wanted_of(&self, pages: &Range<u64>) -> Range<u64> {
-        (pages.start * PAGE).max(self.wanted.start)..(pages.end * PAGE).min(self.wanted.end)
+        let wanted = &self.segment_at(pages.start * PAGE).wanted;
+        (pages.start * PAGE).max(wanted.start)..(pages.end * PAGE).min(wanted.end)
     }
 
     fn pages(&mut self, numbers: Range<u64>) -> Pages<'_> {
-        let (bytes, origin) = (self.bytes_of(&numbers), self.origin());
-        Pages {
-            numbers,
-            bytes: &mut self.buffer[(bytes.start - origin) as usize..(bytes.end - origin) as usize],
-        }
+        let place = self.in_buffer(&self.bytes_of(&numbers));
+        Pages { numbers, bytes: &mut self.buffer[place] }
     }
 
     /// Takes what the cache has of `pages`, and returns the rest.
@@ -157,23 +200,26 @@ impl CachedRead {
     /// Looks for the missing pages, and decides who will fetch those that are absent.
     fn look(&mut self, patient: bool, meter: &Meter) -> Result<()> {
         if self.buffer.is_empty() {
-            self.buffer = self
-                .pool
-                .take(self.wanted.end.next_multiple_of(PAGE).min(self.cached.size) - self.origin())?;
+            let last = &self.segments[self.segments.len() - 1];
+            self.buffer = self.pool.take(last.place + last.end().min(self.cached.size) - last.start())?;
         }
-        for pages in std::mem::take(&mut self.missing) {
-            let absent = match self.cached.chunk(pages.start, false) {
-                Ok(chunk) => self.take(&chunk, pages.clone(), meter),
-                Err(_) => vec![pages.clone()],
+        let mut missing = std::mem::take(&mut self.missing);
+        missing.sort_unstable_by_key(|pages| pages.start);
+        for of_one_chunk in missing.chunk_by(|one, next| one.start / PAGES == next.start / PAGES) {
+            let page = of_one_chunk[0].start;
+            let absent: Vec<_> = match self.cached.chunk(page, false) {
+                Ok(chunk) => {
+                    of_one_chunk.iter().flat_map(|pages| self.take(&chunk, pages.clone(), meter)).collect()
+                }
+                Err(_) => of_one_chunk.to_vec(),
             };
             let count = absent.iter().map(|pages| pages.end - pages.start).sum();
             if count == 0 {
                 continue;
             }
             let admitted = patient && self.cached.cache.admits(count);
-            let locked = admitted.then(|| {
-                self.lock(pages.start, &absent, meter).inspect_err(|cause| self.cached.cache.fail(cause))
-            });
+            let locked = admitted
+                .then(|| self.lock(page, &absent, meter).inspect_err(|cause| self.cached.cache.fail(cause)));
             if !matches!(locked, Some(Ok(()))) {
                 self.passing.extend(absent);
             }
@@ -199,20 +245,27 @@ impl CachedRead {
         Ok(())
     }
 
-    /// Whole pages where they will be stored, and only the wanted bytes elsewhere.
-    fn to_fetch(&self) -> Vec<Range<u64>> {
+    /// Whole pages where they will be stored, and only the wanted bytes elsewhere. One request reads through
+    /// the gap between two segments, as it would without a cache, but never through pages that are stored.
+    fn to_fetch(&self) -> Vec<Parts> {
         let stored = self.locked.iter().map(|(_, pages)| self.bytes_of(pages));
         let mut ranges: Vec<_> =
             stored.chain(self.passing.iter().map(|pages| self.wanted_of(pages))).collect();
         ranges.sort_unstable_by_key(|range| range.start);
         ranges.dedup_by(|next, last| (last.end == next.start).then(|| last.end = next.end).is_some());
-        ranges
+        let has_only_a_gap = |one: &Range<u64>, next: &Range<u64>| {
+            let (before, after) = (self.segment_at(one.start), self.segment_at(next.start));
+            let are_adjacent = before.place + before.end() - before.start() == after.place;
+            are_adjacent && one.end >= before.wanted.end && next.start <= after.wanted.start
+        };
+        ranges.chunk_by(has_only_a_gap).map(<[_]>::to_vec).collect()
     }
 
     fn store(&mut self, fetched: Vec<(u64, Buffer)>) {
-        let (origin, cache) = (self.origin(), self.cached.cache.clone());
+        let cache = self.cached.cache.clone();
         for (start, bytes) in fetched {
-            self.buffer[(start - origin) as usize..][..bytes.len()].copy_from_slice(&bytes);
+            let place = self.in_buffer(&(start..start + bytes.len() as u64));
+            self.buffer[place].copy_from_slice(&bytes);
         }
         self.passing.clear();
         for (chunk, pages) in std::mem::take(&mut self.locked) {
@@ -226,9 +279,7 @@ impl CachedRead {
     fn cut(&self, parts: &[Range<u64>]) -> Result<Vec<Buffer>> {
         let copy = |part: &Range<u64>| {
             let mut bytes = self.pool.reserved(part.end - part.start)?;
-            bytes.extend_from_slice(
-                &self.buffer[(part.start - self.origin()) as usize..(part.end - self.origin()) as usize],
-            );
+            bytes.extend_from_slice(&self.buffer[self.in_buffer(part)]);
             Ok(bytes)
         };
         parts.iter().map(copy).collect()

@@ -9,8 +9,10 @@ use super::column_part::{ColumnPart, SlotSource};
 use super::field::Stored;
 use super::{BatchPart, Cell, Column, Decoded, Field, Input, Missing, Outcome, Output, TypeMap, stack};
 use crate::cache::Records;
+use crate::dataset::Dataset;
+use crate::dataset::members::MemberChoice;
 use crate::format::compression;
-use crate::format::sample::{Layout, Sample};
+use crate::format::sample::{Layout, Sample, SampleBytes};
 use crate::order::Row;
 use crate::plan::{BatchPlan, RowCost, VariableSize};
 use crate::random::{Key, Purpose};
@@ -62,6 +64,7 @@ struct PreparedField {
     /// The first of the fields that share its decode, if there are several.
     shared_decode: Option<usize>,
     is_cached: bool,
+    is_deferred: bool,
 }
 
 /// One thread's buffers.
@@ -105,6 +108,7 @@ impl PreparedField {
             salt: xxh3_64(field.draws_like.as_ref().unwrap_or(&field.name).as_bytes()),
             shared_decode: all.iter().position(shares).filter(|_| is_shared),
             is_cached: field.codec.cache_option().is_some(),
+            is_deferred: false,
         })
     }
 
@@ -140,6 +144,15 @@ impl Decoder {
         })?;
         self.records = Some(records);
         Ok(())
+    }
+
+    /// The members to read for these fields, unless it is better to read whole samples.
+    pub fn choose_members(&mut self, dataset: &Dataset) -> Option<MemberChoice> {
+        let Content::Named(fields) = &mut self.content else { return None };
+        let wanted = fields.iter().map(|prepared| prepared.field.wanted_member()).collect();
+        let choice = MemberChoice::if_worthwhile(wanted, dataset)?;
+        fields.iter_mut().for_each(|prepared| prepared.is_deferred = prepared.field.codec.defers_reading());
+        Some(choice)
     }
 
     fn named(&self) -> &[PreparedField] {
@@ -192,26 +205,29 @@ impl Decoder {
         Ok(parts)
     }
 
-    /// Adds a row from its tar members. After an error, the part is as it was.
+    /// Adds a row. After an error, the part is as it was.
     pub fn add(
         &self,
         part: &mut BatchPart,
-        bytes: &[u8],
+        bytes: SampleBytes<'_>,
         row: Row,
         ring: &Arc<Ring>,
         scratch: &mut Scratch,
     ) -> Result<()> {
-        let sample = scratch.layout.parse(bytes)?;
-        part.begin_row(bytes.len() as u64);
+        let sample = scratch.layout.read(bytes)?;
+        part.begin_row(bytes.size());
         let written = match &self.content {
             Content::Named(_) => self.write_fields(part, sample, row, ring, &mut scratch.codecs),
             Content::Members => {
                 sample.members().try_for_each(|it| write_member(part, it.extension, it.data, ring))
             }
-            Content::Whole => write_member(part, b"", bytes, ring),
+            Content::Whole => match bytes {
+                SampleBytes::Tar(tar) => write_member(part, b"", tar, ring),
+                _ => write_member(part, b"", &sample.to_tar(), ring),
+            },
         };
         if let Err(error) = written {
-            part.abandon_row(bytes.len() as u64);
+            part.abandon_row(bytes.size());
             return Err(error.at(format_args!("sample {:?}", text::name(sample.key()))));
         }
         part.end_row(sample.key());
@@ -229,7 +245,7 @@ impl Decoder {
         scratch.per_sample.clear();
         let key = sample_key(self.seed, row);
         for (column, prepared) in self.named().iter().enumerate() {
-            let written = self.write_field(prepared, sample, key, &mut part.cell(column, ring), scratch);
+            let written = self.write_field(prepared, sample, row, key, &mut part.cell(column, ring), scratch);
             written.map_err(|error| error.at(format_args!("field {:?}", prepared.field.name)))?;
         }
         Ok(())
@@ -239,6 +255,7 @@ impl Decoder {
         &self,
         prepared: &PreparedField,
         sample: Sample<'_>,
+        row: Row,
         key: Key,
         cell: &mut Cell<'_>,
         scratch: &mut CodecScratch,
@@ -258,6 +275,7 @@ impl Decoder {
         };
         let input = Input {
             data,
+            deferred: prepared.is_deferred.then_some(row),
             path: field.path.as_deref(),
             key: key.with(prepared.salt),
             shared_decode,

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use half::f16;
+use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Kind, Result, error};
@@ -23,6 +23,7 @@ pub enum Dtype {
     Float16,
     Float32,
     Float64,
+    Bfloat16,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -92,6 +93,7 @@ fn rounded<T: Copy + Into<f64>>(value: Scalar, round: fn(f64) -> T) -> Option<T>
 
 element!(u8, i8, u16, i16, u32, i32, u64, i64: Scalar::Int, |value: Scalar| value.whole().and_then(|whole| whole.try_into().ok()));
 element!(f16: Scalar::Float, |value| rounded(value, f16::from_f64));
+element!(bf16: Scalar::Float, |value| rounded(value, bf16::from_f64));
 element!(f32: Scalar::Float, |value| rounded(value, |real| real as f32));
 element!(f64: Scalar::Float, |value: Scalar| Some(value.real()));
 
@@ -111,7 +113,7 @@ impl Element for bool {
 macro_rules! with_element {
     ($dtype:expr, $T:ident => $body:expr) => {
         with_element!($dtype, $T, $body, Bool bool, Uint8 u8, Int8 i8, Uint16 u16, Int16 i16, Uint32 u32, Int32 i32,
-            Uint64 u64, Int64 i64, Float16 f16, Float32 f32, Float64 f64)
+            Uint64 u64, Int64 i64, Float16 f16, Float32 f32, Float64 f64, Bfloat16 bf16)
     };
     ($dtype:expr, $T:ident, $body:expr, $($name:ident $kind:ty),+) => {
         match $dtype {
@@ -131,12 +133,16 @@ impl Dtype {
     /// The type that numpy writes as `f4` or `u1`.
     pub fn from_code(code: &str) -> Option<Self> {
         use Dtype::*;
-        let all = [Bool, Uint8, Int8, Uint16, Int16, Uint32, Int32, Uint64, Int64, Float16, Float32, Float64];
+        let all = [
+            Bool, Uint8, Int8, Uint16, Int16, Uint32, Int32, Uint64, Int64, Float16, Float32, Float64,
+            Bfloat16,
+        ];
         all.into_iter().find(|dtype| dtype.code() == code)
     }
 
+    /// numpy has no bfloat16 of its own. That of ml_dtypes and JAX is saved as two opaque bytes.
     pub fn code(self) -> &'static str {
-        ["b1", "u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f2", "f4", "f8"][self as usize]
+        ["b1", "u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f2", "f4", "f8", "V2"][self as usize]
     }
 
     fn misfit(self, value: Scalar) -> Error {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use serde::Deserialize;
 
 use super::{Cell, Codec, Output, Scalar, fields};
+use crate::dataset::members::WantedMember;
 use crate::format::name::{self, has_extension};
 use crate::format::sample::Sample;
 use crate::{Error, Result, ensure, error};
@@ -70,6 +71,20 @@ impl Field {
             Missing::Error | Missing::Member(_) => {}
         }
         Ok(())
+    }
+
+    /// The extensions that [`member`](Self::member) looks for, in its order.
+    pub(super) fn wanted_member(&self) -> WantedMember {
+        let usual = self.codec.usual_members().filter(|_| self.extensions.is_empty());
+        let usual = usual.into_iter().flat_map(|usual| usual.extensions).copied();
+        let mut extensions = Vec::new();
+        for extension in usual.chain(self.extensions.iter().map(String::as_str)) {
+            extensions.push(extension.to_owned());
+            if !self.codec.takes_stored_bytes() {
+                extensions.push(format!("{extension}.gz"));
+            }
+        }
+        WantedMember { extensions, is_deferred: self.codec.defers_reading() }
     }
 
     pub(super) fn member<'a>(&self, sample: Sample<'a>) -> Option<Stored<'a>> {

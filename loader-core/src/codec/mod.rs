@@ -15,7 +15,6 @@ mod decoder;
 mod dtype;
 mod field;
 pub mod fields;
-mod json_path;
 mod portion;
 mod stack;
 mod type_map;
@@ -30,6 +29,7 @@ pub use self::portion::{Portion, PortionLayout};
 pub use self::type_map::TypeMap;
 use crate::Result;
 use crate::cache::Records;
+use crate::order::Row;
 use crate::plan::VariableSize;
 use crate::random::Key;
 
@@ -54,6 +54,11 @@ pub trait Codec: Send + Sync {
 
     /// Whether a `.gz` member is given as it is stored, and not gunzipped.
     fn takes_stored_bytes(&self) -> bool {
+        false
+    }
+
+    /// Whether the caller reads the member later, so that it need not be read for the batch.
+    fn defers_reading(&self) -> bool {
         false
     }
 
@@ -115,6 +120,8 @@ pub struct UsualMembers {
 /// One member, and what a codec may need to decode it.
 pub struct Input<'a> {
     pub data: &'a [u8],
+    /// The row, if the codec defers reading and the dataset allows that. `data` may then be empty.
+    pub deferred: Option<Row>,
     /// The place of the value inside a JSON member.
     pub path: Option<&'a str>,
     /// The source of all random draws. Fields that must draw alike, as an image and its mask, get one key.

@@ -2,21 +2,27 @@
 //! somebody else's.
 
 use std::fs::{self, File};
+use std::ops::Range;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use super::shard_columns;
 use crate::format::Digester;
-use crate::format::index::{self, Summary};
+use crate::format::index::{self, IndexedShard, Summary};
+use crate::format::manifest::ColumnList;
 use crate::store::{Location, local};
 use crate::{Error, Result, interrupt, parallel};
 
 /// How long to wait for another process that is indexing the same tar. It may be suspended.
 const PATIENCE: Duration = Duration::from_secs(60);
 
+/// A stored index of up to this size is checked whole, and a larger one as it is used.
+const CHECKED_WHOLE: u64 = 1 << 20;
+
 /// The index of each tar. Ranks that come at once share the work: each first takes the tars that
 /// nobody has begun, and then waits for the rest.
-pub fn ensure(tars: &[&Path]) -> Result<Vec<(Location, Summary)>> {
+pub fn ensure(tars: &[&Path]) -> Result<Vec<(Location, IndexedShard)>> {
     let folder = folder()?;
     let threads = parallel::io_threads();
     let first = parallel::map(tars, threads, |tar| index_of(tar, &folder, Duration::ZERO))?;
@@ -53,7 +59,7 @@ fn stamp(tar: &Path) -> Result<String> {
     let it = local::open(tar)?.1;
     let path = fs::canonicalize(tar).unwrap_or_else(|_| tar.to_owned());
     let mut digester = Digester::default();
-    digester.bytes(path.as_os_str().as_encoded_bytes());
+    digester.number(index::VERSION.into()).bytes(path.as_os_str().as_encoded_bytes());
     for number in [it.len(), it.ino(), local::changed(&it) as u64, it.ctime() as u64, it.ctime_nsec() as u64]
     {
         digester.number(number);
@@ -61,11 +67,11 @@ fn stamp(tar: &Path) -> Result<String> {
     Ok(digester.finish().to_string())
 }
 
-fn index_of(tar: &Path, folder: &Path, patience: Duration) -> Result<Option<(Location, Summary)>> {
+fn index_of(tar: &Path, folder: &Path, patience: Duration) -> Result<Option<(Location, IndexedShard)>> {
     let path = folder.join(stamp(tar)? + index::SUFFIX);
     let location = Location::Local(path.clone());
-    if let Some(summary) = stored(&path) {
-        return Ok(Some((location, summary)));
+    if let Some(shard) = stored(&path) {
+        return Ok(Some((location, shard)));
     }
     // The lock only saves work: the rename makes two writers safe, so failing to lock is no error.
     let (lock_path, start) = (path.with_extension("lock"), Instant::now());
@@ -79,19 +85,32 @@ fn index_of(tar: &Path, folder: &Path, patience: Duration) -> Result<Option<(Loc
         }
         interrupt::sleep(Duration::from_millis(20))?;
     }
-    let summary = stored(&path).map(Ok).unwrap_or_else(|| {
-        let index = super::indexing::scan(&Location::Local(tar.to_owned()), &())?.0;
-        location.put(&index.bytes, false).map(|()| index.summary)
+    let shard = stored(&path).map(Ok).unwrap_or_else(|| {
+        let index = super::indexing::scan(&Location::Local(tar.to_owned()), &[], &())?.0;
+        location.put(&index.bytes, false).map(|()| index.shard)
     });
     let _ = fs::remove_file(lock_path);
-    Ok(Some((location, summary?)))
+    Ok(Some((location, shard?)))
 }
 
-/// The summary of an index that is there and sound. A large one is checked as it is used instead.
-fn stored(path: &Path) -> Option<Summary> {
+/// What an index says, if it is there and sound.
+fn stored(path: &Path) -> Option<IndexedShard> {
     let (file, metadata) = local::open(path).ok()?;
-    let mut bytes = vec![0; if metadata.len() <= 1 << 20 { metadata.len() as usize } else { index::HEADER }];
-    local::read_at(&file, path, &mut bytes, 0).ok()?;
-    let summary = Summary::decode(&bytes).ok().filter(|summary| summary.index_length() == metadata.len())?;
-    (bytes.len() == index::HEADER || summary.decode_entries(&bytes).is_ok()).then_some(summary)
+    let size = metadata.len();
+    let read = |range: Range<u64>| {
+        let mut bytes = vec![0; (range.end - range.start) as usize];
+        local::read_at(&file, path, &mut bytes, range.start).map(|()| bytes)
+    };
+    let summary = Summary::decode(&read(0..index::HEADER as u64).ok()?).ok()?;
+    if summary.index_size != Some(size) {
+        return None;
+    }
+    let contents = match size <= CHECKED_WHOLE {
+        true => summary.check(&read(0..size).ok()?).ok()??,
+        false => shard_columns::contents(&summary, read).ok()?,
+    };
+    Some(IndexedShard {
+        summary,
+        columns: ColumnList { built_in: contents.totals(), ..ColumnList::default() },
+    })
 }

@@ -38,7 +38,7 @@ impl BufRead for ProgressReader<'_> {
 }
 
 /// Reads a whole tar, and gives its index and the count of its stray members.
-pub fn scan(tar: &Location, progress: &dyn Progress) -> Result<(Index, u64)> {
+pub fn scan(tar: &Location, columns: &[String], progress: &dyn Progress) -> Result<(Index, u64)> {
     let mut reader = ProgressReader { reader: Reader::open(tar)?, progress, unreported: 0 };
     let start = reader.fill_buf().map_err(|cause| Error::io("read", tar, cause))?;
     ensure!(
@@ -46,7 +46,7 @@ pub fn scan(tar: &Location, progress: &dyn Progress) -> Result<(Index, u64)> {
         Data,
         "{tar} is compressed, so it cannot be indexed; stream it as it is, or make plain shards of it with `shardtool pack`"
     );
-    let built = index::build(&mut reader).map_err(|error| error.at(tar));
+    let built = index::build(&mut reader, columns).map_err(|error| error.at(tar));
     progress.advance(reader.unreported);
     built
 }

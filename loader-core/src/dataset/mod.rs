@@ -1,51 +1,79 @@
-//! What exists: shards, the samples in them, and views that select or mix those samples.
+//! What exists: shards, the samples in them, and views that select, join or mix those samples.
 
+mod access;
 mod auto_index;
+mod catalog;
+mod columns;
 pub mod indexing;
+mod keys;
+mod layer;
+mod member_file;
+pub mod members;
 pub mod mix;
+mod neighbours;
 mod open;
 pub mod pages;
+pub mod selection;
 mod shard;
+pub mod shard_columns;
 pub mod source;
 pub mod strands;
 pub mod stream;
+pub mod subset;
 mod wids;
 
 use std::sync::{Arc, OnceLock};
 
+use self::access::Access;
+pub use self::catalog::Catalog;
+pub use self::keys::FoundKeys;
+use self::keys::KeyTable;
+use self::layer::Layer;
+pub use self::member_file::MemberFile;
 pub use self::open::{Data, OpenOptions};
-use self::pages::IndexPages;
+use self::selection::Selection;
 pub use self::shard::{Shard, damaged};
 use crate::format::{Digest, Digester, manifest};
 use crate::process::PerProcess;
-use crate::stats::Meter;
-use crate::store::net::{self, Net};
-use crate::sync::Mutex;
-use crate::{Result, cache, ensure, error};
+use crate::{Result, cache, ensure};
 
 /// Numbered samples. It never changes, and may be used from any thread and after a fork.
 pub struct Dataset {
     view: View,
     samples: u64,
+    /// Without layers, so that joining one does not change the order.
     mean_size: u64,
-    digest: Digest,
+    /// With them.
+    stored_size: u64,
+    /// Stands for the samples and their order, whatever layers they have.
+    numbering: Digest,
+    /// Stands for those layers.
+    layers: Option<Digest>,
     classes: Option<Vec<String>>,
     cache: Option<cache::Settings>,
+    key_table: OnceLock<KeyTable>,
     access: PerProcess<Access>,
 }
 
 enum View {
-    Shards { shards: Vec<Arc<Shard>>, starts: Vec<u64> },
-    Subset { parent: Arc<Dataset>, numbers: Vec<u64> },
-    Mix { sources: Vec<Arc<Dataset>>, layout: mix::MixLayout },
-}
-
-/// What random access keeps between reads.
-#[derive(Default)]
-struct Access {
-    pages: Mutex<IndexPages>,
-    meter: Arc<Meter>,
-    net: OnceLock<Arc<Net>>,
+    Shards {
+        shards: Vec<Arc<Shard>>,
+        starts: Vec<u64>,
+        catalogs: Vec<Arc<Catalog>>,
+    },
+    /// The base is always a view of shards.
+    Joined {
+        base: Arc<Dataset>,
+        layers: Vec<Layer>,
+    },
+    Subset {
+        parent: Arc<Dataset>,
+        selection: Arc<Selection>,
+    },
+    Mix {
+        sources: Vec<Arc<Dataset>>,
+        layout: mix::MixLayout,
+    },
 }
 
 /// Where a sample is.
@@ -55,6 +83,20 @@ pub struct Place<'a> {
     pub row: u64,
     /// Which dataset of the outermost mix it comes from.
     pub source: u32,
+    /// Goes up by one from a sample to the next that is used, whatever a subset leaves out between them.
+    pub ordinal: u64,
+    layers: &'a [Layer],
+    /// Its number in the dataset that the layers were made for.
+    base_number: u64,
+}
+
+impl<'a> Place<'a> {
+    /// Its shard and row, and then those in each layer that has it.
+    #[inline]
+    pub fn parts(self) -> impl Iterator<Item = (&'a Arc<Shard>, u64)> {
+        let in_layers = self.layers.iter().filter_map(move |layer| layer.locate(self.base_number));
+        std::iter::once((self.shard, self.row)).chain(in_layers)
+    }
 }
 
 impl Dataset {
@@ -70,53 +112,33 @@ impl Dataset {
         };
         let starts = shards.iter().map(start).collect();
         let bytes: u128 = shards.iter().map(|shard| u128::from(shard.summary.size)).sum();
-        let (mean_size, digest) = (
-            (bytes / u128::from(samples.max(1))) as u64,
-            manifest::digest(shards.iter().map(|shard| shard.summary)),
-        );
+        let mean_size = (bytes / u128::from(samples.max(1))) as u64;
+        let runs = shards.chunk_by(|one, next| Arc::ptr_eq(&one.catalog, &next.catalog));
+        let catalogs = runs.map(|run| run[0].catalog.clone()).collect();
         Self {
-            view: View::Shards { shards, starts },
+            numbering: manifest::digest(shards.iter().map(|shard| shard.summary)),
+            view: View::Shards { shards, starts, catalogs },
             samples,
             mean_size,
-            digest,
+            stored_size: mean_size,
+            layers: None,
             classes,
             cache,
+            key_table: OnceLock::new(),
             access: PerProcess::default(),
         }
     }
 
-    /// The samples with these numbers, in the parent's order.
-    pub fn subset(parent: Arc<Self>, mut numbers: Vec<u64>) -> Result<Self> {
-        ensure!(
-            !parent.drifts(),
-            Usage,
-            "this Mix draws other samples in each epoch, so a subset of it would too; take subsets of its sources, and mix those"
-        );
-        numbers.sort_unstable();
-        let last = *numbers
-            .last()
-            .ok_or_else(|| error!(Usage, "the subset is empty; select at least one sample"))?;
-        ensure!(
-            last < parent.samples,
-            Usage,
-            "the subset names sample {last}, but there are only {}",
-            parent.samples
-        );
-        if let Some(pair) = numbers.windows(2).find(|pair| pair[0] == pair[1]) {
-            return Err(error!(
-                Usage,
-                "the subset names sample {} twice; to repeat samples, use Mix(repeats=...)", pair[0]
-            ));
+    /// A dataset that is like this one but for its view.
+    fn with_view(&self, view: View) -> Self {
+        Self {
+            view,
+            classes: self.classes.clone(),
+            cache: self.cache.clone(),
+            key_table: OnceLock::new(),
+            access: PerProcess::default(),
+            ..*self
         }
-        let mut digester = Digester::default();
-        digester.bytes("subset").digest(parent.digest);
-        for &number in &numbers {
-            digester.number(number);
-        }
-        let (samples, mean_size, classes) = (numbers.len() as u64, parent.mean_size, parent.classes.clone());
-        let (cache, view, access) =
-            (parent.cache.clone(), View::Subset { parent, numbers }, PerProcess::default());
-        Ok(Self { view, samples, mean_size, digest: digester.finish(), classes, cache, access })
     }
 
     pub fn mix(sources: Vec<Arc<Self>>, amounts: &mix::Amounts, size: Option<u64>) -> Result<Self> {
@@ -126,8 +148,15 @@ impl Dataset {
         let mut digester = Digester::default();
         digester.bytes("mix");
         for (source, &count) in sources.iter().zip(&layout.counts) {
-            digester.digest(source.digest).number(count);
+            digester.digest(source.numbering).number(count);
         }
+        let layers = sources.iter().any(|source| source.layers.is_some()).then(|| {
+            let mut digester = Digester::default();
+            for source in &sources {
+                digester.digest(source.layers.unwrap_or_default());
+            }
+            digester.finish()
+        });
         // Labels have one meaning only if all sources agree on it.
         let classes = sources[0]
             .classes
@@ -139,16 +168,20 @@ impl Dataset {
                 "the datasets of a mix number their classes differently; if their labels are to agree, pack them with --classes-from"
             );
         }
-        let (samples, mean_size, access) = (layout.size, layout.mean_size, PerProcess::default());
-        let cache = sources.iter().find_map(|source| source.cache.clone());
+        let weighted = sources.iter().zip(&layout.counts);
+        let stored: u128 =
+            weighted.map(|(source, &count)| u128::from(count) * u128::from(source.stored_size)).sum();
         Ok(Self {
-            view: View::Mix { sources, layout },
-            samples,
-            mean_size,
-            digest: digester.finish(),
+            samples: layout.size,
+            mean_size: layout.mean_size,
+            stored_size: (stored / u128::from(layout.size)) as u64,
+            numbering: digester.finish(),
+            layers,
             classes,
-            cache,
-            access,
+            cache: sources.iter().find_map(|source| source.cache.clone()),
+            view: View::Mix { sources, layout },
+            key_table: OnceLock::new(),
+            access: PerProcess::default(),
         })
     }
 
@@ -156,14 +189,21 @@ impl Dataset {
         self.samples
     }
 
-    /// Shard bytes for each sample.
+    /// Shard bytes for each sample, on which the order depends.
     pub fn mean_size(&self) -> u64 {
         self.mean_size
     }
 
+    /// The same with the bytes of its layers.
+    pub fn stored_size(&self) -> u64 {
+        self.stored_size
+    }
+
     /// Stands for the contents and their order, wherever they are stored.
     pub fn digest(&self) -> Digest {
-        self.digest
+        let joined =
+            |layers| Digester::default().bytes("joined").digest(self.numbering).digest(layers).finish();
+        self.layers.map_or(self.numbering, joined)
     }
 
     pub fn classes(&self) -> Option<&[String]> {
@@ -179,14 +219,34 @@ impl Dataset {
     pub fn shards(&self) -> &[Arc<Shard>] {
         match &self.view {
             View::Shards { shards, .. } => shards,
-            _ => &[],
+            View::Joined { base, .. } => base.shards(),
+            View::Subset { .. } | View::Mix { .. } => &[],
+        }
+    }
+
+    /// The views of shards that it is made of, layers included.
+    fn leaves(&self) -> Vec<&Self> {
+        match &self.view {
+            View::Shards { .. } => vec![self],
+            View::Joined { base, layers } => {
+                std::iter::once(&**base).chain(layers.iter().map(|layer| &*layer.dataset)).collect()
+            }
+            View::Subset { parent, .. } => parent.leaves(),
+            View::Mix { sources, .. } => sources.iter().flat_map(|source| source.leaves()).collect(),
+        }
+    }
+
+    pub fn catalogs(&self) -> Vec<&Arc<Catalog>> {
+        match &self.view {
+            View::Shards { catalogs, .. } => catalogs.iter().collect(),
+            _ => self.leaves().into_iter().flat_map(Self::catalogs).collect(),
         }
     }
 
     /// The samples that an epoch draws from each source, if this is a mix or part of one.
     pub fn mix_counts(&self) -> Option<&[u64]> {
         match &self.view {
-            View::Shards { .. } => None,
+            View::Shards { .. } | View::Joined { .. } => None,
             View::Subset { parent, .. } => parent.mix_counts(),
             View::Mix { layout, .. } => Some(&layout.counts),
         }
@@ -201,43 +261,34 @@ impl Dataset {
             .any(|(source, count)| !count.is_multiple_of(source.samples) || source.drifts())
     }
 
-    /// Whether it leaves out samples between those that it has.
-    pub fn has_gaps(&self) -> bool {
-        match &self.view {
-            View::Shards { .. } => false,
-            View::Subset { .. } => true,
-            View::Mix { sources, .. } => sources.iter().any(|source| source.has_gaps()),
-        }
+    fn check_fixed(&self, consequence: &str) -> Result<()> {
+        ensure!(!self.drifts(), Usage, "this Mix draws other samples in each epoch, so {consequence}");
+        Ok(())
     }
 
     /// Where sample `number` is. Only a mix depends on the epoch.
     pub fn locate(&self, epoch: u64, number: u64) -> Place<'_> {
         match &self.view {
-            View::Shards { shards, starts } => {
+            View::Shards { shards, starts, .. } => {
                 let at = starts.partition_point(|&start| start <= number) - 1;
-                Place { shard: &shards[at], row: number - starts[at], source: 0 }
+                let row = number - starts[at];
+                Place {
+                    shard: &shards[at],
+                    row,
+                    source: 0,
+                    ordinal: number,
+                    layers: &[],
+                    base_number: number,
+                }
             }
-            View::Subset { parent, numbers } => parent.locate(epoch, numbers[number as usize]),
+            View::Joined { base, layers } => Place { layers, ..base.locate(epoch, number) },
+            View::Subset { parent, selection } => {
+                Place { ordinal: number, ..parent.locate(epoch, selection.number(number)) }
+            }
             View::Mix { sources, layout } => {
                 let (source, number) = layout.locate(epoch, number);
                 Place { source: source as u32, ..sources[source].locate(epoch, number) }
             }
         }
-    }
-
-    /// One sample's bytes, checked.
-    pub fn read(&self, place: Place<'_>, meter: &Arc<Meter>) -> Result<Vec<u8>> {
-        let entry = pages::entry(&self.access.get().pages, place.shard, place.row, meter)?;
-        place.shard.sample(&entry, meter)
-    }
-
-    /// As [`read`](Self::read), for a caller who will be back: connections stay open.
-    pub fn get(&self, number: u64) -> Result<(Place<'_>, Vec<u8>)> {
-        ensure!(number < self.samples, Usage, "there is no sample {number} in {}", self.samples);
-        let (access, place) = (self.access.get(), self.locate(0, number));
-        if !place.shard.data.is_plain_file() {
-            access.net.get_or_init(net::lease);
-        }
-        Ok((place, self.read(place, &access.meter)?))
     }
 }

@@ -5,16 +5,17 @@ use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 
+use super::neighbours::Neighbours;
 use super::source::{self, Item, Listed};
-use super::{Dataset, Shard, auto_index};
+use super::{Catalog, Dataset, Shard, auto_index};
 use crate::cache::{self, Cache};
 use crate::dataset::stream::{Origin, Stream, StreamedShard};
 use crate::format::Digest;
 use crate::format::compression::Compression;
-use crate::format::index::{SUFFIX, Summary};
-use crate::format::manifest::{self, Listing, Manifest};
+use crate::format::index::{IndexedShard, SUFFIX, Summary};
+use crate::format::manifest::{ColumnList, Listing, Manifest};
 use crate::store::{Location, Locator, StorageOptions, local, net};
-use crate::{Kind, Result, ensure, error};
+use crate::{Result, ensure, error};
 
 #[derive(Clone, Default)]
 pub struct OpenOptions {
@@ -27,34 +28,45 @@ pub struct OpenOptions {
 struct Indexed {
     index: Location,
     summary: Summary,
-    /// The digest of the whole manifest that lists it, under which the cache files it.
-    family: Option<Digest>,
+    catalog: Arc<Catalog>,
 }
 
-/// A folder's manifest, arranged for finding shards by name.
-struct Neighbours {
-    manifest: Manifest,
-    family: Digest,
-    by_name: HashMap<String, usize>,
+/// A folder of tars that were named one by one, and that has a manifest.
+struct ListedFolder {
+    neighbours: Arc<Neighbours>,
+    catalog: Arc<Catalog>,
 }
 
 struct Opener {
     locator: Locator,
     tars: Vec<(Origin, Option<Indexed>)>,
     classes: Vec<Option<Vec<String>>>,
-    folders: HashMap<String, Option<Neighbours>>,
+    folders: HashMap<String, Option<ListedFolder>>,
 }
 
-fn family(manifest: &Manifest) -> Digest {
-    manifest::digest(manifest.shards.iter().map(Listing::summary))
-}
-
-fn indexed(folder: &Location, listing: &Listing, family: Digest) -> Option<Indexed> {
+fn indexed(listing: &Listing, catalog: &Arc<Catalog>) -> Option<Indexed> {
     Some(Indexed {
-        index: folder.join(format!("{}{SUFFIX}", listing.name)),
+        index: catalog.folder.join(format!("{}{SUFFIX}", listing.name)),
         summary: listing.summary(),
-        family: Some(family),
+        catalog: catalog.clone(),
     })
+}
+
+/// Indexes local tars that have no manifest, and gives them one catalog.
+fn index_now(tars: &[Location]) -> Result<Vec<Indexed>> {
+    let Some((folder, _)) = source::common_folder(tars) else { return Ok(Vec::new()) };
+    let made = auto_index::ensure(&tars.iter().filter_map(Location::path).collect::<Vec<_>>())?;
+    let mut columns = ColumnList::default();
+    made.iter().for_each(|(_, shard)| columns.add_built_in(&shard.columns));
+    columns.trim();
+    let listings = made.iter().map(|(_, shard)| Listing::new(String::new(), shard.summary)).collect();
+    let catalog = Arc::new(Catalog::new(&folder, &Manifest::new(listings, columns, None)));
+    let indexed = |(index, shard): (_, IndexedShard)| Indexed {
+        index,
+        summary: shard.summary,
+        catalog: catalog.clone(),
+    };
+    Ok(made.into_iter().map(indexed).collect())
 }
 
 /// What a source turned out to be.
@@ -87,6 +99,9 @@ impl Data {
             }
             let shard = |(origin, found): (Origin, Option<Indexed>)| StreamedShard {
                 origin,
+                has_chosen_columns: found
+                    .as_ref()
+                    .is_some_and(|found| !found.catalog.columns.chosen.is_empty()),
                 listed: found.map(|found| (found.summary, found.index)),
             };
             return Ok(Self::Streamed(Arc::new(Stream {
@@ -122,7 +137,7 @@ impl Data {
     /// Shard bytes for each sample, unless it is streamed.
     pub fn mean_size(&self) -> Option<u64> {
         match self {
-            Self::Indexed(dataset) => Some(dataset.mean_size()),
+            Self::Indexed(dataset) => Some(dataset.stored_size()),
             Self::Streamed(_) => None,
         }
     }
@@ -185,11 +200,11 @@ impl Opener {
     }
 
     fn add_manifest(&mut self, folder: &Location, manifest: Manifest) -> Result<()> {
-        let family = family(&manifest);
+        let catalog = Arc::new(Catalog::new(folder, &manifest));
         for listing in &manifest.shards {
             self.tars.push((
                 Origin::File(source::tar_of(folder, listing, &mut self.locator)?),
-                indexed(folder, listing, family),
+                indexed(listing, &catalog),
             ));
         }
         self.classes.push(manifest.classes);
@@ -200,22 +215,17 @@ impl Opener {
     fn add_tar(&mut self, tar: Location) -> Result<()> {
         let (folder, name) = tar.split();
         if !self.folders.contains_key(&folder.to_string()) {
-            let manifest = match source::manifest_in(&folder) {
-                // Leave to read one object is not leave to read its neighbours.
-                Err(error) if error.kind() == Kind::Denied => None,
-                other => other?,
-            };
-            let neighbours = manifest.map(|manifest| {
-                let by_name =
-                    manifest.shards.iter().enumerate().map(|(at, shard)| (shard.name.clone(), at)).collect();
-                Neighbours { family: family(&manifest), by_name, manifest }
-            });
+            let neighbours = Neighbours::of(&folder)?;
             self.classes.push(neighbours.as_ref().and_then(|found| found.manifest.classes.clone()));
-            self.folders.insert(folder.to_string(), neighbours);
+            let listed = neighbours.map(|neighbours| ListedFolder {
+                catalog: Arc::new(Catalog::new(&folder, &neighbours.manifest)),
+                neighbours,
+            });
+            self.folders.insert(folder.to_string(), listed);
         }
         let found = match &self.folders[&folder.to_string()] {
-            Some(it) => match it.by_name.get(&name) {
-                Some(&at) => indexed(&folder, &it.manifest.shards[at], it.family),
+            Some(ListedFolder { neighbours, catalog }) => match neighbours.listing(&name) {
+                Some(listing) => indexed(listing, catalog),
                 // It may be half of a dataset that is replacing this one.
                 None => source::refuse_unfinished(&folder).map(|()| None)?,
             },
@@ -262,20 +272,18 @@ impl Opener {
         let file = |(tar, found)| if let Origin::File(file) = tar { Some((file, found)) } else { None };
         let tars: Vec<(Location, Option<Indexed>)> = self.tars.into_iter().filter_map(file).collect();
         let bare: Vec<_> =
-            tars.iter().filter(|(_, found)| found.is_none()).filter_map(|(tar, _)| tar.path()).collect();
-        let made = if bare.is_empty() { Vec::new() } else { auto_index::ensure(&bare)? };
-        let own_family = manifest::digest(made.iter().map(|(_, summary)| *summary));
-        let mut made = made.into_iter().map(|(index, summary)| Indexed { index, summary, family: None });
+            tars.iter().filter(|(_, found)| found.is_none()).map(|(tar, _)| tar.clone()).collect();
+        let mut made = index_now(&bare)?.into_iter();
 
         let (mut caches, warned) = (HashMap::default(), Arc::default());
         let shard = |(tar, found): (Location, Option<Indexed>)| {
-            let Indexed { index, summary, family } =
+            let Indexed { index, summary, catalog } =
                 found.or_else(|| made.next()).expect("each bare tar was indexed");
-            let family = family.unwrap_or(own_family);
             let cache = options.cache.as_ref().map(|settings| {
-                &*caches.entry(family).or_insert_with(|| Cache::open(settings, family, Arc::clone(&warned)))
+                let open = || Cache::open(settings, catalog.digest, Arc::clone(&warned));
+                &*caches.entry(catalog.digest).or_insert_with(open)
             });
-            Shard::new(tar, index, summary, cache.filter(|cache| cache.is_usable()))
+            Shard::new(tar, index, summary, catalog, cache.filter(|cache| cache.is_usable()))
         };
         Ok(tars.into_iter().map(shard).collect())
     }

@@ -4,10 +4,14 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use futures_util::FutureExt;
+
+use super::Catalog;
+use super::pages::Page;
 use crate::cache::{Cache, Cached};
 use crate::format::index::{BLOCK_ENTRIES, Entry, Summary};
 use crate::format::sample::Layout;
-use crate::format::{Digest, crc32c};
+use crate::format::{Digest, Digester, crc32c};
 use crate::pool::{Buffer, Pool};
 use crate::stats::Meter;
 use crate::store::{Location, Object, Parts, net};
@@ -56,6 +60,12 @@ impl Blob {
         }
     }
 
+    /// Reads past the cache, and drops what that holds: the source may have been restored since.
+    pub fn read_from_source(&self, range: Range<u64>, meter: &Arc<Meter>) -> Result<Vec<u8>> {
+        self.forget(&range);
+        self.object.read_blocking(range, meter)
+    }
+
     pub fn has_cache(&self) -> bool {
         self.cache.is_some()
     }
@@ -76,27 +86,33 @@ pub struct Shard {
     pub summary: Summary,
     pub data: Blob,
     pub index: Blob,
+    pub catalog: Arc<Catalog>,
     /// The base-2 logarithm of the index entries that are loaded together.
     page_bits: u32,
 }
 
 impl Shard {
-    pub fn new(data: Location, index: Location, summary: Summary, cache: Option<&Arc<Cache>>) -> Arc<Self> {
+    pub fn new(
+        data: Location,
+        index: Location,
+        summary: Summary,
+        catalog: Arc<Catalog>,
+        cache: Option<&Arc<Cache>>,
+    ) -> Arc<Self> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        let blob = |object, size| Blob {
-            object: Arc::new(object),
-            cache: cache.cloned(),
-            version: summary.digest,
-            size,
-        };
-        // An index may have columns after those that this release reads, so any size will do.
-        let index = blob(Object::new(index, None), summary.index_length());
+        let blob =
+            |object, version, size| Blob { object: Arc::new(object), cache: cache.cloned(), version, size };
+        // An upgraded index has the same digest, and must not be taken for the old one in the cache.
+        let upgraded = |size| Digester::default().digest(summary.digest).number(size).finish();
+        let index_version = summary.index_size.map_or(summary.digest, upgraded);
+        let index = blob(Object::replaceable(index), index_version, summary.index_length());
         let page_blocks = if index.is_plain_file() { 1 } else { REMOTE_PAGE_BLOCKS };
         Arc::new(Self {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             summary,
-            data: blob(Object::new(data, Some(summary.size)), summary.size),
+            data: blob(Object::new(data, Some(summary.size)), summary.digest, summary.size),
             index,
+            catalog,
             page_bits: (BLOCK_ENTRIES * page_blocks).ilog2(),
         })
     }
@@ -111,30 +127,49 @@ impl Shard {
         (row >> self.page_bits, (row & ((1 << self.page_bits) - 1)) as usize)
     }
 
-    fn blocks(&self, page: u64) -> Range<u64> {
+    pub fn blocks(&self, page: u64) -> Range<u64> {
         let count = (1 << self.page_bits) / BLOCK_ENTRIES;
         page * count..self.summary.blocks().min((page + 1) * count)
     }
 
-    fn decode_page(&self, page: u64, bytes: Result<Vec<u8>>) -> Result<Arc<[Entry]>> {
-        let (blocks, index) = (self.blocks(page), &self.index.object.location);
-        let bytes = bytes.map_err(|error| match error.kind() {
+    pub fn forget_index(&self) {
+        self.index.forget(&(0..self.summary.index_length()));
+    }
+
+    /// Says which index an error is about, and drops a damaged one from the cache.
+    pub fn index_error(&self, error: Error) -> Error {
+        match error.kind() {
             Kind::NotFound => {
                 error!(NotFound, "{error}, or make the index again with `shardtool index --overwrite`")
             }
+            Kind::Data => {
+                self.forget_index();
+                error.at(format_args!("{}, the index of {}", self.index.object.location, self.location()))
+            }
             _ => error,
-        })?;
-        let entries = self.summary.decode_blocks(blocks.clone(), &bytes).map_err(|error| {
-            self.index.forget(&self.summary.block_bytes(blocks));
-            error.at(format_args!("{index}, the index of {}", self.location()))
-        });
-        Ok(entries?.into())
+        }
     }
 
-    pub async fn index_page(&self, page: u64, meter: &Arc<Meter>) -> Result<Arc<[Entry]>> {
+    async fn read_blocks<P: Page>(
+        &self,
+        blocks: Range<u64>,
+        read: impl AsyncFn(Range<u64>) -> Result<Vec<u8>>,
+    ) -> Result<(P, Vec<u8>)> {
+        let bytes = if P::HAS_DIRECTORY {
+            let directory = read(self.summary.directory_bytes(blocks.clone())).await?;
+            let members = read(self.summary.member_bytes(&directory)?).await?;
+            [directory, members].concat()
+        } else {
+            read(self.summary.block_bytes(blocks.clone())).await?
+        };
+        Ok((P::decode(&self.summary, blocks, &bytes)?, bytes))
+    }
+
+    /// These blocks of the index, decoded and as they were read.
+    pub async fn load_blocks<P: Page>(&self, blocks: Range<u64>, meter: &Arc<Meter>) -> Result<(P, Vec<u8>)> {
         let load = || async {
-            let read = self.index.read_range(self.summary.block_bytes(self.blocks(page)), meter).await;
-            self.decode_page(page, read)
+            let loaded = self.read_blocks(blocks.clone(), |range| self.index.read_range(range, meter)).await;
+            loaded.map_err(|error| self.index_error(error))
         };
         match load().await {
             // As for samples, the network or the cache may be at fault.
@@ -143,14 +178,16 @@ impl Shard {
         }
     }
 
-    pub fn index_page_blocking(&self, page: u64, meter: &Arc<Meter>) -> Result<Arc<[Entry]>> {
+    pub fn blocks_blocking<P: Page>(&self, blocks: Range<u64>, meter: &Arc<Meter>) -> Result<(P, Vec<u8>)> {
         if !self.index.is_plain_file() {
-            return net::block_on(self.index_page(page, meter));
+            return net::block_on(self.load_blocks(blocks, meter));
         }
-        self.decode_page(page, self.index.read_blocking(self.summary.block_bytes(self.blocks(page)), meter))
+        let loaded =
+            self.read_blocks(blocks, async |range| self.index.read_blocking(range, meter)).now_or_never();
+        loaded.expect("local reads never yield").map_err(|error| self.index_error(error))
     }
 
-    /// A sample's bytes, checked.
+    /// The bytes of a sample or a member, checked.
     pub fn sample(&self, entry: &Entry, meter: &Arc<Meter>) -> Result<Vec<u8>> {
         let bytes = self.data.read_blocking(entry.range(), meter)?;
         if crc32c(&bytes) == entry.crc { Ok(bytes) } else { self.sample_again(entry, meter) }
@@ -159,8 +196,7 @@ impl Shard {
     /// Reads a sample that failed its checksum once more, from the source itself. The network may
     /// have changed it, or the cache may hold bytes from before the shard was restored.
     pub fn sample_again(&self, entry: &Entry, meter: &Arc<Meter>) -> Result<Vec<u8>> {
-        self.data.forget(&entry.range());
-        let bytes = self.data.object.read_blocking(entry.range(), meter)?;
+        let bytes = self.data.read_from_source(entry.range(), meter)?;
         if crc32c(&bytes) == entry.crc { Ok(bytes) } else { Err(damaged(self.location(), entry, &bytes)) }
     }
 }

@@ -9,6 +9,7 @@ use super::queue::{Assembly, Need};
 use super::{OnError, Pipeline};
 use crate::codec::{BatchPart, Decoded, Decoder, Scratch, Stacking};
 use crate::fetch::{FetchedBatch, LARGE_ROW, RowReader};
+use crate::format::sample::SampleBytes;
 use crate::order::{Cursor, Row};
 use crate::plan::{BatchPlan, RowCost, Substitute, VariableSize};
 use crate::ring::Ring;
@@ -177,10 +178,16 @@ impl Assembler {
     }
 
     /// Adds a row to a part, and gives its stored bytes.
-    fn add(&self, part: &mut BatchPart, bytes: &[u8], row: Row, scratch: &mut Scratch) -> Result<u64> {
+    fn add(
+        &self,
+        part: &mut BatchPart,
+        bytes: SampleBytes<'_>,
+        row: Row,
+        scratch: &mut Scratch,
+    ) -> Result<u64> {
         let added = self.decoder.add(part, bytes, row, &self.ring, scratch);
         added.map_err(|error| error.at(self.pipeline.shard_of(row)))?;
-        Ok(bytes.len() as u64)
+        Ok(bytes.size())
     }
 
     /// Adds a good sample in place of the one at `position`, and gives its stored bytes too.
@@ -193,7 +200,7 @@ impl Assembler {
         scratch: &mut Scratch,
     ) -> Result<(Replacement, u64)> {
         let add = |Substitute { row, source, bytes }: Substitute<'_>| {
-            Ok((row, source, self.add(part, &bytes, row, scratch)?))
+            Ok((row, source, self.add(part, SampleBytes::Tar(&bytes), row, scratch)?))
         };
         let found = self.pipeline.find_substitute(plan, position, &mut 0, add)?;
         let (row, source, bytes) =
@@ -238,7 +245,8 @@ impl Assembly for Assembler {
         let mut bytes = 0;
         for position in rows {
             interrupt::check()?;
-            let add = |members: &[u8]| self.add(&mut part, members, plan.rows[position].row, scratch);
+            let add =
+                |members: SampleBytes<'_>| self.add(&mut part, members, plan.rows[position].row, scratch);
             bytes += match reader.with_row(&job.fetched, position, add).flatten() {
                 Err(fault) if fault.kind() == Kind::Sample && self.on_error == OnError::Substitute => {
                     let (replacement, bytes) = self.replace(plan, position, fault, &mut part, scratch)?;

@@ -54,19 +54,19 @@ impl Pipeline {
         );
 
         let mut decoder = Decoder::new(fields, batching.seed, settings.stacking)?;
+        let choice = match data {
+            Data::Indexed(dataset) => decoder.choose_members(dataset),
+            Data::Streamed(_) => None,
+        };
+        let row_size = choice.as_ref().map(|choice| choice.mean_size).or(data.mean_size());
         let undecoded = settings
             .decodes_elsewhere
             .then(|| Decoder::new(&Fields::Whole, 0, Stacking::None).map(Arc::new))
             .transpose()?;
         let cost = undecoded.as_deref().unwrap_or(&decoder).cost();
-        let budget = Budget::new(
-            settings.memory,
-            batch_rows(data, &batching),
-            data.mean_size().unwrap_or(0),
-            cost,
-            threads,
-        )?;
-        let source = plan::open_source(data, batching, budget.memory)?;
+        let budget =
+            Budget::new(settings.memory, batch_rows(data, &batching), row_size.unwrap_or(0), cost, threads)?;
+        let source = plan::open_source(data, choice, batching, budget.memory)?;
         decoder.open_cache(|fields| source.records(fields))?;
         Ok(Self {
             source,

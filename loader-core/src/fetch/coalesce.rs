@@ -3,6 +3,9 @@
 //! A span arrives whole for its first sample and is freed piece by piece, so on average it takes half
 //! its size. With their ends staggered, spans can thus be twice the budget over the open strands. How
 //! much will be held at each step is worked out beforehand, and spans are shortened until that fits.
+//!
+//! A span reads through bytes that nobody wants only between neighbours: what a subset leaves out there, or
+//! members that no field names. Each such gap thus lies in the rank's own share, and is read at most once.
 
 use std::ops::Range;
 
@@ -14,8 +17,11 @@ const MIN_SPAN_LIMIT: u64 = 1 << 20;
 const MAX_SPAN_LIMIT: u64 = 16 << 20;
 /// Even a window that is all one range is shared by this many requests.
 const MIN_SPANS: u64 = 16;
-/// Samples are freed in pieces of at least this size. A gap under it holds only stray members.
+/// Reading through this much costs less than another request would.
+const MAX_GAP: u64 = 256 << 10;
+/// Samples are freed in pieces of at least this size, unless a gap that is more than headers ends one.
 const PIECE_BYTES: u64 = 64 << 10;
+const MAX_GAP_IN_A_PIECE: u64 = 4 << 10;
 /// Spans that hold too much are shortened to just under the limit, and by a tenth at least.
 const SHORTEN_TO: f64 = 0.97;
 const SHORTEN_AT_LEAST_TO: f64 = 0.9;
@@ -27,8 +33,7 @@ const SHORTEST_PARTS: u32 = 4;
 #[derive(Clone, Copy)]
 pub struct Request {
     shard: u32,
-    /// The sample's number in its shard.
-    number: u64,
+    ordinal: u64,
     offset: u64,
     pub length: u64,
     /// The step of the window that needs it.
@@ -41,8 +46,8 @@ pub struct Request {
 
 impl Request {
     pub fn new(range: &ShardRange, step: u32, index: u32) -> Self {
-        let ShardRange { shard, number, entry } = *range;
-        Self { shard, number, offset: entry.offset, length: entry.length, step, index, repeat: 0 }
+        let ShardRange { shard, ordinal, entry } = *range;
+        Self { shard, ordinal, offset: entry.offset, length: entry.length, step, index, repeat: 0 }
     }
 
     fn bytes(&self) -> Range<u64> {
@@ -76,13 +81,11 @@ struct Limits {
     lifetime: u32,
     is_staggered: bool,
     span_bytes: u64,
-    /// A gap of up to this size is read through.
-    gap: u64,
 }
 
 /// Sorts the requests, and gives their spans in the order of first need. Unless one step alone needs more,
-/// no step holds over `memory`. Gaps up to `gap` are read through.
-pub fn coalesce(requests: &mut [Request], memory: u64, gap: u64) -> Vec<PlannedSpan> {
+/// no step holds over `memory`.
+pub fn coalesce(requests: &mut [Request], memory: u64) -> Vec<PlannedSpan> {
     let bytes: u64 = requests.iter().map(|request| request.length).sum();
     let steps = requests.iter().map(|request| request.step + 1).max().unwrap_or(1);
     let steps_in_memory = memory as f64 / bytes.max(1) as f64 * f64::from(steps);
@@ -90,7 +93,6 @@ pub fn coalesce(requests: &mut [Request], memory: u64, gap: u64) -> Vec<PlannedS
         lifetime: (2.0 * steps_in_memory).min(steps.into()) as u32,
         is_staggered: bytes > memory,
         span_bytes: (bytes.min(memory) / MIN_SPANS).clamp(MIN_SPAN_LIMIT, MAX_SPAN_LIMIT),
-        gap,
     };
     sort_by_place(requests);
     loop {
@@ -109,7 +111,7 @@ pub fn coalesce(requests: &mut [Request], memory: u64, gap: u64) -> Vec<PlannedS
 }
 
 fn sort_by_place(requests: &mut [Request]) {
-    requests.sort_unstable_by_key(|it| (it.shard, it.number, it.index));
+    requests.sort_unstable_by_key(|it| (it.shard, it.offset, it.index));
 }
 
 /// A piece is held from its span's first step to its own last.
@@ -137,7 +139,7 @@ fn separate_repeats(requests: &mut [Request], lifetime: u32) {
     if has_repeats(requests) {
         sort_by_place(requests);
     }
-    for same in requests.chunk_by_mut(|a, b| (a.shard, a.number) == (b.shard, b.number)) {
+    for same in requests.chunk_by_mut(|a, b| (a.shard, a.offset) == (b.shard, b.offset)) {
         let mut repeat = 0;
         let mut first_step = same[0].step;
         for request in same {
@@ -149,7 +151,7 @@ fn separate_repeats(requests: &mut [Request], lifetime: u32) {
         }
     }
     if has_repeats(requests) {
-        requests.sort_unstable_by_key(|it| (it.repeat, it.shard, it.number, it.index));
+        requests.sort_unstable_by_key(|it| (it.repeat, it.shard, it.offset, it.index));
     }
 }
 
@@ -170,7 +172,7 @@ impl PlannedSpan {
         // All strands begin a span as the window does, and must not all end it together too.
         let mut lifetime = limits.lifetime;
         if limits.is_staggered && request.step <= lifetime / EARLY_PARTS {
-            let mut random = Key::new(request.number, request.shard.into(), Purpose::Strand).generator();
+            let mut random = Key::new(request.ordinal, request.shard.into(), Purpose::Strand).generator();
             lifetime = (random.below(u64::from(lifetime) + 1) as u32).max(lifetime / SHORTEST_PARTS);
         }
         Self {
@@ -192,8 +194,8 @@ impl PlannedSpan {
         if previous.bytes() == request.bytes() {
             return true;
         }
-        let gap =
-            if previous.number + 1 == request.number { limits.gap.max(PIECE_BYTES) } else { limits.gap };
+        let is_neighbour = matches!(request.ordinal.wrapping_sub(previous.ordinal), 0 | 1);
+        let gap = if is_neighbour { MAX_GAP } else { 0 };
         let is_near = request.offset.checked_sub(previous.bytes().end).is_some_and(|skipped| skipped <= gap);
         let steps = request.step.max(self.last_step) - request.step.min(self.first_step);
         is_near
@@ -209,7 +211,7 @@ impl PlannedSpan {
         self.last_step = self.last_step.max(request.step);
 
         let is_same = previous.bytes() == request.bytes();
-        let is_next = previous.number + 1 == request.number;
+        let is_next = request.offset.saturating_sub(previous.bytes().end) <= MAX_GAP_IN_A_PIECE;
         match self.pieces.last_mut() {
             Some(open) if is_same || (is_next && open.bytes.end - open.bytes.start < PIECE_BYTES) => {
                 open.requests.end = place + 1;
@@ -235,7 +237,7 @@ mod tests {
                 let row = (u64::from(index) % strands * 37 + u64::from(index) / strands) % rows;
                 Request {
                     shard: 0,
-                    number: row,
+                    ordinal: row,
                     offset: row * size,
                     length: size,
                     step: index / batch,
@@ -245,7 +247,7 @@ mod tests {
             };
             let (mut requests, limit): (Vec<_>, _) =
                 ((0..random.u32(1..1500)).map(request).collect(), size * random.u64(1..300));
-            let spans = coalesce(&mut requests, limit, 0);
+            let spans = coalesce(&mut requests, limit);
             assert_eq!(
                 spans.iter().flat_map(|span| &span.pieces).map(|piece| piece.requests.len()).sum::<usize>(),
                 requests.len()

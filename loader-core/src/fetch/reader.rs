@@ -1,5 +1,6 @@
 //! Hands a decoding thread the checked bytes of one row after another.
 
+use std::borrow::Cow;
 use std::fs::File;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -9,12 +10,13 @@ use super::{FetchedBatch, Route};
 use crate::dataset::Shard;
 use crate::format::crc32c;
 use crate::format::index::Entry;
+use crate::format::sample::SampleBytes;
 use crate::plan::{Read, ShardRange};
 use crate::ring::{self, Ring};
 use crate::stats::Meter;
 use crate::store::local;
 use crate::trace::span;
-use crate::{Error, Result, cpu};
+use crate::{Error, Result, cpu, text};
 
 /// A read of this size goes into a slot of the ring, which takes it back at once. Buffers of the threads'
 /// own would each stay that large.
@@ -63,67 +65,33 @@ impl RowReader {
         &mut self,
         batch: &FetchedBatch,
         row: usize,
-        take: impl FnOnce(&[u8]) -> T,
+        take: impl FnOnce(SampleBytes<'_>) -> T,
     ) -> Result<T> {
         let reads = batch.plan.reads_of(row..row + 1);
-        if reads.len() == 1 {
-            return self.with_read(batch, reads.start, take);
+        let names = batch.plan.rows[row].names.as_deref();
+        let is_one_tar = reads.len() == 1 && names.is_none();
+        if is_one_tar && let Some(checked) = self.tally.bundled(batch, reads.start) {
+            return Ok(take(SampleBytes::Tar(checked)));
         }
-        let mut joined = ring::reserved(batch.plan.stored_bytes(row..row + 1))?;
-        for read in reads {
-            self.with_read(batch, read, |bytes| joined.extend_from_slice(bytes))?;
-        }
-        Ok(take(&joined))
-    }
 
-    fn with_read<T>(
-        &mut self,
-        batch: &FetchedBatch,
-        read: usize,
-        take: impl FnOnce(&[u8]) -> T,
-    ) -> Result<T> {
-        if let Some(checked) = self.read_bundled(batch, read) {
-            return Ok(take(checked));
-        }
-        let range = match (&batch.plan.reads[read], &batch.routes[read]) {
-            (Read::Ready(bytes), _) => return Ok(take(bytes)),
-            (Read::Failed(error), _) | (_, Route::Failed(error)) => return Err(Error::clone(error)),
-            (Read::Range(range), _) => range,
-        };
-
-        let ShardRange { shard, entry, .. } = *range;
-        let file = batch.window.files.get(shard as usize).and_then(Option::as_deref);
-        let shard = &batch.plan.shards[shard as usize];
+        let room: u64 = reads.clone().map(|read| self.tally.room_for(batch, read)).sum();
         let mut large;
-        let bytes = match &batch.routes[read] {
-            Route::Prefetched(piece) => piece.wait(entry.range(), &mut self.tally.storage_time)?,
-            _ if entry.length >= LARGE_ROW => {
-                large = self.ring.take(entry.length as usize)?;
-                self.tally.read(shard, file, &entry, large.bytes_mut())?
-            }
-            _ => self.tally.read(
-                shard,
-                file,
-                &entry,
-                ring::scratch(&mut self.buffer, entry.length as usize)?,
-            )?,
+        let mut room = if room >= LARGE_ROW {
+            large = self.ring.take(room as usize)?;
+            large.bytes_mut()
+        } else {
+            ring::scratch(&mut self.buffer, room as usize)?
         };
-        if crc32c(bytes) == entry.crc {
-            return Ok(take(bytes));
+        let mut checked = |read| self.tally.checked(batch, read, &mut room, &self.meter);
+        if is_one_tar {
+            return Ok(take(SampleBytes::Tar(&checked(reads.start)?)));
         }
-        Ok(take(&shard.sample_again(&entry, &self.meter)?))
-    }
-
-    /// The read's checked bytes, if it is in a bundle and that could be read.
-    fn read_bundled<'a>(&mut self, batch: &'a FetchedBatch, read: usize) -> Option<&'a [u8]> {
-        let Route::Bundled { bundle, .. } = batch.routes[read] else { return None };
-        if matches!(batch.window.bundles.state(bundle), BundleState::Unread) {
-            self.tally.read_bundle(batch, bundle);
-        }
-        if let Some(later) = bundled_bytes(batch, read + PREFETCH_DISTANCE) {
-            cpu::prefetch(later);
-        }
-        bundled_bytes(batch, read)
+        let parts = reads.map(checked).collect::<Result<Vec<_>>>().map_err(|error| match names {
+            Some(names) => error.at(format_args!("sample {:?}", text::name(&names.key))),
+            None => error,
+        })?;
+        let parts: Vec<&[u8]> = parts.iter().map(AsRef::as_ref).collect();
+        Ok(take(names.map_or(SampleBytes::Layered(&parts), |names| SampleBytes::Members(names, &parts))))
     }
 }
 
@@ -135,6 +103,62 @@ fn bundled_bytes(batch: &FetchedBatch, read: usize) -> Option<&[u8]> {
 }
 
 impl Tally {
+    /// The read's checked bytes, if it is in a bundle and that could be read.
+    #[inline]
+    fn bundled<'a>(&mut self, batch: &'a FetchedBatch, read: usize) -> Option<&'a [u8]> {
+        let Route::Bundled { bundle, .. } = batch.routes[read] else { return None };
+        if matches!(batch.window.bundles.state(bundle), BundleState::Unread) {
+            self.read_bundle(batch, bundle);
+        }
+        if let Some(later) = bundled_bytes(batch, read + PREFETCH_DISTANCE) {
+            cpu::prefetch(later);
+        }
+        bundled_bytes(batch, read)
+    }
+
+    /// The buffer that this thread needs for a read.
+    fn room_for(&mut self, batch: &FetchedBatch, read: usize) -> u64 {
+        match (&batch.plan.reads[read], &batch.routes[read]) {
+            (Read::Range(range), Route::Direct) => range.entry.length,
+            (Read::Range(range), Route::Bundled { .. }) if self.bundled(batch, read).is_none() => {
+                range.entry.length
+            }
+            _ => 0,
+        }
+    }
+
+    /// A read's bytes. If it must be read here, it takes the start of `room`.
+    fn checked<'a>(
+        &mut self,
+        batch: &'a FetchedBatch,
+        read: usize,
+        room: &mut &'a mut [u8],
+        meter: &Arc<Meter>,
+    ) -> Result<Cow<'a, [u8]>> {
+        if let Some(checked) = bundled_bytes(batch, read) {
+            return Ok(checked.into());
+        }
+        let ShardRange { shard, entry, .. } = match (&batch.plan.reads[read], &batch.routes[read]) {
+            (Read::Ready(bytes), _) => return Ok(bytes[..].into()),
+            (Read::Failed(error), _) | (_, Route::Failed(error)) => return Err(Error::clone(error)),
+            (Read::Range(range), _) => *range,
+        };
+        let file = batch.window.files.get(shard as usize).and_then(Option::as_deref);
+        let shard = &batch.plan.shards[shard as usize];
+        let bytes = match &batch.routes[read] {
+            Route::Prefetched(piece) => piece.wait(entry.range(), &mut self.storage_time)?,
+            _ => {
+                let out = room.split_off_mut(..entry.length as usize).expect("there is room for each read");
+                self.read(shard, file, &entry, out)?
+            }
+        };
+        if crc32c(bytes) == entry.crc {
+            Ok(bytes.into())
+        } else {
+            shard.sample_again(&entry, meter).map(Into::into)
+        }
+    }
+
     fn read_bundle(&mut self, batch: &FetchedBatch, bundle: u32) {
         let _span = span!("read", bundle);
         let start = Instant::now();

@@ -26,8 +26,6 @@ const BUDGETS_PER_WINDOW: u64 = 8;
 const MAX_WINDOW_ROWS: u64 = 1 << 20;
 /// The two windows that are planned at any time take at most one part in this many of the budget.
 const PLAN_PARTS: u64 = 8;
-/// What planning a row costs in memory.
-const PLAN_BYTES_PER_ROW: u64 = 160;
 /// Direct reads gain nothing from a longer window than it takes to spread the cost of planning.
 const DIRECT_WINDOW_ROWS: u64 = 4096;
 /// A window's bundles take at most one part in this many of the budget, since two windows' may be held.
@@ -37,8 +35,6 @@ const MAX_BUNDLED_RUN: u64 = 16;
 /// The spans that one step needs take this share of the budget. The rest holds the plans, and spans that
 /// are on their way before they are needed.
 const NEEDED_SPANS_PERCENT: u64 = 70;
-/// In a subset, skipping this much costs less than another request would.
-const SUBSET_GAP: u64 = 256 << 10;
 
 pub struct Fetcher {
     pattern: AccessPattern,
@@ -102,7 +98,7 @@ impl Fetcher {
     /// The rows that the next window should have.
     pub fn window_rows(&self) -> u64 {
         let by_span_length = BUDGETS_PER_WINDOW.saturating_mul(self.budget) / self.pattern.mean_size.max(1);
-        let by_plan_size = self.budget / PLAN_PARTS / 2 / PLAN_BYTES_PER_ROW;
+        let by_plan_size = self.budget / PLAN_PARTS / 2 / self.pattern.plan_bytes_per_row;
         self.next_rows.min(by_span_length).min(by_plan_size).min(MAX_WINDOW_ROWS)
     }
 
@@ -178,8 +174,7 @@ impl Fetcher {
 
     /// Merges the requests into spans, queues those, and routes each read to its piece.
     fn prefetch(&mut self, mut requests: Vec<Request>, routing: &mut Routing) -> Result<()> {
-        let gap = if self.pattern.has_gaps { SUBSET_GAP } else { 0 };
-        let merged = coalesce::coalesce(&mut requests, self.budget / 100 * NEEDED_SPANS_PERCENT, gap);
+        let merged = coalesce::coalesce(&mut requests, self.budget / 100 * NEEDED_SPANS_PERCENT);
         let fetcher = match self.spans.take() {
             Some(fetcher) => fetcher,
             None => SpanFetcher::start(self.bytes_for_samples(), self.pool(), self.meter.clone())?,

@@ -1,15 +1,20 @@
 //! `shardline.json`: the list of a dataset's shards. Writing it is what publishes a dataset.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use foldhash::HashSet;
 use serde::{Deserialize, Serialize};
 
 use super::index::Summary;
+use super::values::ValueType;
 use super::{Digest, Digester};
 use crate::{Result, ensure, error};
 
 pub const NAME: &str = "shardline.json";
 /// Stands in a folder while it is being written, so that nobody reads the shards so far as a whole.
 pub const UNFINISHED: &str = "shardline.unfinished";
+/// With its digest after this, the file in which a layer that lacks samples keeps the subset that it has.
+pub const LAYER_SUBSET: &str = "shardline.subset-";
 pub const MAX_SIZE: u64 = 1 << 30;
 const VERSION: u64 = 1;
 
@@ -19,7 +24,66 @@ pub struct Manifest {
     /// Class names, by label.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub classes: Option<Vec<String>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub layer_of: Option<LayerBase>,
+    #[serde(default)]
+    pub columns: ColumnList,
     pub shards: Vec<Listing>,
+}
+
+/// The dataset that a layer was made for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LayerBase {
+    pub digest: Digest,
+    pub shards: u64,
+    pub samples: u64,
+}
+
+/// The columns of some shards.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ColumnList {
+    pub built_in: BTreeMap<String, Total>,
+    /// A column with no type has no value that can be used.
+    pub chosen: BTreeMap<String, Option<ValueType>>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Total {
+    /// The samples that have a value.
+    pub samples: u64,
+    /// Of the values over 0, each rounded.
+    pub sum: u64,
+}
+
+impl Total {
+    pub fn add(&mut self, other: Self) {
+        self.samples = self.samples.saturating_add(other.samples);
+        self.sum = self.sum.saturating_add(other.sum);
+    }
+}
+
+impl ColumnList {
+    /// Keys with dots in them make an extension for each sample, so only this many columns are listed.
+    const MAX_BUILT_IN: usize = 1000;
+
+    /// The columns that have values.
+    pub fn names(&self) -> Vec<String> {
+        let chosen = self.chosen.iter().filter(|(_, value_type)| value_type.is_some()).map(|(name, _)| name);
+        self.built_in.keys().chain(chosen).collect::<BTreeSet<_>>().into_iter().cloned().collect()
+    }
+
+    pub fn add_built_in(&mut self, other: &Self) {
+        for (name, &total) in &other.built_in {
+            self.built_in.entry(name.clone()).or_default().add(total);
+        }
+    }
+
+    /// Keeps the built-in columns that the most samples have.
+    pub fn trim(&mut self) {
+        let mut columns: Vec<_> = std::mem::take(&mut self.built_in).into_iter().collect();
+        columns.sort_by_key(|(_, total)| std::cmp::Reverse(total.samples));
+        self.built_in = columns.into_iter().take(Self::MAX_BUILT_IN).collect();
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -29,18 +93,20 @@ pub struct Listing {
     size: u64,
     samples: u64,
     digest: Digest,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    index_size: Option<u64>,
     /// Where the shard is, if `shardtool index --output` wrote the manifest away from it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub url: Option<String>,
 }
 
 impl Listing {
-    pub fn new(name: String, Summary { size, samples, digest }: Summary) -> Self {
-        Self { name, size, samples, digest, url: None }
+    pub fn new(name: String, Summary { size, samples, digest, index_size }: Summary) -> Self {
+        Self { name, size, samples, digest, index_size, url: None }
     }
 
     pub fn summary(&self) -> Summary {
-        Summary { size: self.size, samples: self.samples, digest: self.digest }
+        Summary { size: self.size, samples: self.samples, digest: self.digest, index_size: self.index_size }
     }
 }
 
@@ -59,8 +125,8 @@ pub fn digest(shards: impl IntoIterator<Item = Summary>) -> Digest {
 }
 
 impl Manifest {
-    pub fn new(shards: Vec<Listing>, classes: Option<Vec<String>>) -> Self {
-        Self { version: VERSION, classes, shards }
+    pub fn new(shards: Vec<Listing>, columns: ColumnList, classes: Option<Vec<String>>) -> Self {
+        Self { version: VERSION, classes, layer_of: None, columns, shards }
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self> {
@@ -98,6 +164,11 @@ impl Manifest {
             );
         }
         Ok(manifest)
+    }
+
+    /// The digest of the dataset that it lists.
+    pub fn digest(&self) -> Digest {
+        digest(self.shards.iter().map(Listing::summary))
     }
 
     pub fn encode(&self) -> Vec<u8> {

@@ -1,16 +1,22 @@
 //! The bytes on disk: tars in the WebDataset convention, their indexes, and the manifest.
 //! `docs/formats.md` specifies them.
 
+pub mod chosen;
 pub mod compression;
+pub mod describe;
 pub mod encoding;
 pub mod index;
 pub mod json;
+pub mod json_path;
 pub mod manifest;
+pub mod measure;
 pub mod name;
 pub mod npy;
 pub mod sample;
 pub mod scan;
+pub mod subset;
 pub mod tar;
+pub mod values;
 
 use std::fmt;
 

@@ -80,6 +80,11 @@ pub fn unescape(mut key: &[u8]) -> Vec<u8> {
     name
 }
 
+/// The form in which keys are compared: as it was before it was escaped, and without tar's `./`.
+pub fn plain_key(key: &[u8]) -> Vec<u8> {
+    unescape(key.strip_prefix(b"./").unwrap_or(key))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -1,11 +1,44 @@
 //! One sample's members, found in its bytes without copying them.
 
-use std::borrow::Cow;
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::name;
-use super::tar::{BLOCK, Header, Overrides, Type, padded};
-use crate::{Result, ensure, error};
+use super::tar::{self, BLOCK, Header, Overrides, Type, padded};
+use crate::{Error, Result, error};
+
+/// A sample as it was read. Its checksums have been checked.
+#[derive(Clone, Copy)]
+pub enum SampleBytes<'a> {
+    /// Members with their tar headers.
+    Tar(&'a [u8]),
+    /// The same, and then what each layer has for it.
+    Layered(&'a [&'a [u8]]),
+    /// The bare data of some members, which the index names.
+    Members(&'a MemberNames, &'a [&'a [u8]]),
+}
+
+#[derive(Clone)]
+pub struct MemberNames {
+    pub key: Box<[u8]>,
+    pub extensions: Vec<Arc<str>>,
+}
+
+impl<'a> SampleBytes<'a> {
+    pub fn size(self) -> u64 {
+        match self {
+            Self::Tar(bytes) => bytes.len() as u64,
+            Self::Layered(parts) | Self::Members(_, parts) => parts.iter().map(|it| it.len() as u64).sum(),
+        }
+    }
+
+    fn part(self, part: usize) -> &'a [u8] {
+        match self {
+            Self::Tar(bytes) => bytes,
+            Self::Layered(parts) | Self::Members(_, parts) => parts[part],
+        }
+    }
+}
 
 /// Where a sample's key and members are. It is reused, so parsing allocates nothing.
 #[derive(Default)]
@@ -13,23 +46,64 @@ pub struct Layout {
     /// The key, then each extension.
     names: Vec<u8>,
     key: usize,
-    members: Vec<(Range<usize>, Range<usize>)>,
+    members: Vec<MemberPlace>,
+}
+
+struct MemberPlace {
+    extension: Range<usize>,
+    part: usize,
+    data: Range<usize>,
+}
+
+fn not_whole() -> Error {
+    error!(Sample, "the index does not mark a whole sample; run `shardtool index --overwrite`")
+}
+
+/// The error for a layer whose sample is not the one that it should add to.
+pub fn misaligned_layer() -> Error {
+    error!(
+        Data,
+        "a layer has another key at this place, so it was altered; make it again with `shardtool layer`"
+    )
 }
 
 impl Layout {
     /// Reads the headers of a sample whose checksum has been checked.
     pub fn parse<'a>(&'a mut self, bytes: &'a [u8]) -> Result<Sample<'a>> {
-        let wrong =
-            || error!(Sample, "the index does not mark a whole sample; run `shardtool index --overwrite`");
+        self.read(SampleBytes::Tar(bytes))
+    }
+
+    #[inline]
+    pub fn read<'a>(&'a mut self, bytes: SampleBytes<'a>) -> Result<Sample<'a>> {
         self.names.clear();
         self.members.clear();
-        let (mut at, mut overrides) = (0, Overrides::default());
+        match bytes {
+            SampleBytes::Tar(bytes) => self.add_tar(0, bytes)?,
+            SampleBytes::Layered(parts) => {
+                parts.iter().enumerate().try_for_each(|(part, bytes)| self.add_tar(part, bytes))?;
+            }
+            SampleBytes::Members(names, parts) => {
+                self.set_key(&names.key);
+                for (part, (extension, data)) in names.extensions.iter().zip(parts).enumerate() {
+                    self.add(extension.as_bytes(), part, 0..data.len());
+                }
+            }
+        }
+        if self.members.is_empty() {
+            return Err(not_whole());
+        }
+        Ok(Sample { layout: self, bytes })
+    }
+
+    fn add_tar(&mut self, part: usize, bytes: &[u8]) -> Result<()> {
+        let mut at = 0;
+        let mut overrides = Overrides::default();
         while at < bytes.len() {
-            let header = Header(bytes[at..].first_chunk::<BLOCK>().ok_or_else(wrong)?);
+            let header = Header(bytes[at..].first_chunk::<BLOCK>().ok_or_else(not_whole)?);
             at += BLOCK;
             if header.entry_type() == Type::Extension {
                 let size = header.extension_size()?;
-                overrides.absorb(header, bytes.get(at..at + size).ok_or_else(wrong)?)?;
+                overrides.absorb(header, bytes.get(at..at + size).ok_or_else(not_whole)?)?;
                 at += padded(size as u64) as usize;
                 continue;
             }
@@ -37,32 +111,47 @@ impl Layout {
             let data = at..at + entry.size as usize;
             at += padded(entry.size) as usize;
             if at > bytes.len() {
-                return Err(wrong());
+                return Err(not_whole());
             }
-            if let Some(dot) = name::split(&entry.name).filter(|_| entry.entry_type == Type::File) {
-                self.add(entry.name, dot, data).ok_or_else(wrong)?;
+            let Some(dot) = name::split(&entry.name).filter(|_| entry.entry_type == Type::File) else {
+                continue;
+            };
+            let (key, extension) = (&entry.name[..dot], &entry.name[dot + 1..]);
+            if self.members.is_empty() {
+                self.set_key(key);
+            } else if *key != self.names[..self.key] {
+                return Err(if part == 0 { not_whole() } else { misaligned_layer() });
             }
+            if part > 0 {
+                self.remove(extension);
+            }
+            self.add(extension, part, data);
         }
-        ensure!(!self.members.is_empty(), Sample, "{}", wrong());
-        Ok(Sample { layout: self, bytes })
+        Ok(())
     }
 
-    fn add(&mut self, name: Cow<'_, [u8]>, dot: usize, data: Range<usize>) -> Option<()> {
-        if self.members.is_empty() {
-            self.names.extend_from_slice(&name[..dot]);
-            self.key = dot;
-        }
+    fn set_key(&mut self, key: &[u8]) {
+        self.names.extend_from_slice(key);
+        self.key = key.len();
+    }
+
+    fn add(&mut self, extension: &[u8], part: usize, data: Range<usize>) {
         let start = self.names.len();
-        self.names.extend_from_slice(&name[dot + 1..]);
-        self.members.push((start..self.names.len(), data));
-        (name[..dot] == self.names[..self.key]).then_some(())
+        self.names.extend_from_slice(extension);
+        self.members.push(MemberPlace { extension: start..self.names.len(), part, data });
+    }
+
+    /// A layer's extensions are in lower case.
+    fn remove(&mut self, extension: &[u8]) {
+        let replaced = String::from_utf8_lossy(extension);
+        self.members.retain(|member| !name::has_extension(&self.names[member.extension.clone()], &replaced));
     }
 }
 
 #[derive(Clone, Copy)]
 pub struct Sample<'a> {
     layout: &'a Layout,
-    bytes: &'a [u8],
+    bytes: SampleBytes<'a>,
 }
 
 #[derive(Clone, Copy)]
@@ -78,10 +167,19 @@ impl<'a> Sample<'a> {
     }
 
     pub fn members(self) -> impl Iterator<Item = Member<'a>> {
-        self.layout.members.iter().map(move |(extension, data)| Member {
-            extension: &self.layout.names[extension.clone()],
-            data: &self.bytes[data.clone()],
+        self.layout.members.iter().map(move |member| Member {
+            extension: &self.layout.names[member.extension.clone()],
+            data: &self.bytes.part(member.part)[member.data.clone()],
         })
+    }
+
+    /// The members as they would stand in a tar.
+    pub fn to_tar(self) -> Vec<u8> {
+        let mut out = Vec::with_capacity(self.bytes.size() as usize + 2 * BLOCK * self.layout.members.len());
+        for member in self.members() {
+            tar::write_member(&mut out, &[self.key(), b".", member.extension].concat(), member.data);
+        }
+        out
     }
 
     pub fn member(self, extension: &str) -> Option<Member<'a>> {

@@ -5,6 +5,7 @@ use std::io::{self, BufRead};
 use foldhash::HashMap;
 use xxhash_rust::xxh3::xxh3_128;
 
+use super::describe::{DescribedSample, SampleScan};
 use super::index::Entry as IndexEntry;
 use super::tar::{BLOCK, Header, Overrides, Type, padded};
 use super::{Crc, name};
@@ -146,6 +147,8 @@ pub struct Scanned {
     pub entry: IndexEntry,
     /// Its bytes, if the scanner keeps them.
     pub bytes: Buffer,
+    /// If the scanner describes samples.
+    pub described: Option<DescribedSample>,
 }
 
 /// How to keep the bytes of samples.
@@ -168,6 +171,8 @@ struct Open {
 pub struct Scanner<R> {
     walker: Walker<R>,
     keep: Option<Keep>,
+    /// The chosen columns and the open sample's description, if samples are described.
+    describer: Option<(Vec<String>, SampleScan)>,
     open: Option<Open>,
     /// For each key so far, a bit for each of its extensions.
     seen: HashMap<u128, u64>,
@@ -179,7 +184,12 @@ pub struct Scanner<R> {
 impl<R: BufRead> Scanner<R> {
     pub fn new(input: R, keep: Option<Keep>) -> Self {
         let (seen, bits) = Default::default();
-        Self { walker: Walker::new(input), keep, open: None, seen, bits, strays: 0 }
+        Self { walker: Walker::new(input), keep, describer: None, open: None, seen, bits, strays: 0 }
+    }
+
+    /// One that keeps no bytes, and says all that an index holds of each sample.
+    pub fn describing(input: R, columns: &[String]) -> Self {
+        Self { describer: Some((columns.to_vec(), SampleScan::default())), ..Self::new(input, None) }
     }
 
     /// The bytes read so far.
@@ -226,6 +236,7 @@ impl<R: BufRead> Scanner<R> {
             let sample = Scanned {
                 entry: IndexEntry { offset: found.start, length: 0, crc: 0 },
                 bytes: Buffer::default(),
+                described: None,
             };
             let key = found.name[..dot].to_vec();
             self.open = Some(Open { key, extensions: vec![], sample, crc: Crc::default() });
@@ -259,9 +270,17 @@ impl<R: BufRead> Scanner<R> {
             }
         };
         add(&self.walker.headers);
-        self.walker.data(found, add)?;
-        if let Some(dot) = dot {
-            let extension = name::extension(&found.name[dot + 1..]);
+        let extension = dot.map(|dot| name::extension(&found.name[dot + 1..]));
+        let mut scan = self.describer.as_mut().zip(extension.as_ref()).map(|((columns, scan), extension)| {
+            let offset = self.walker.offset - open.sample.entry.offset;
+            scan.begin_member(extension.clone(), offset, found.size, columns);
+            scan
+        });
+        self.walker.data(found, |bytes| {
+            add(bytes);
+            scan.iter_mut().for_each(|scan| scan.update(bytes));
+        })?;
+        if let Some(extension) = extension {
             ensure!(open.extensions.len() < 1 << 16, Data, "a sample has over 65,536 members");
             ensure!(
                 !open.extensions.contains(&extension),
@@ -292,6 +311,9 @@ impl<R: BufRead> Scanner<R> {
              or make it again with `tar --sort=name`",
             text::name(&key)
         );
+        if let Some((columns, scan)) = &mut self.describer {
+            sample.described = Some(scan.finish(key, sample.entry, columns)?);
+        }
         sample.bytes.truncate(sample.entry.length as usize);
         Ok(Some(sample))
     }

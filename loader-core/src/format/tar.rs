@@ -225,6 +225,12 @@ pub fn write_header(out: &mut Vec<u8>, name: &[u8], size: u64) {
     block(out, tar::EntryType::Regular, &name[..name.len().min(100)], size);
 }
 
+pub fn write_member(out: &mut Vec<u8>, name: &[u8], data: &[u8]) {
+    write_header(out, name, data.len() as u64);
+    out.extend_from_slice(data);
+    out.extend_from_slice(padding(data.len() as u64));
+}
+
 /// The zeros that follow `size` bytes of data.
 pub fn padding(size: u64) -> &'static [u8] {
     &END_MARKER[..(padded(size) - size) as usize]

@@ -10,6 +10,9 @@
 
 mod cost;
 mod indexed;
+mod lookup;
+mod member_reads;
+mod sample_reads;
 mod shuffle_buffer;
 mod streamed;
 
@@ -19,9 +22,11 @@ use std::sync::Arc;
 
 pub use self::cost::{RowCost, VariableSize};
 use crate::cache::Records;
+use crate::dataset::members::MemberChoice;
 use crate::dataset::{Data, Shard};
 use crate::format::Digest;
 use crate::format::index::Entry;
+use crate::format::sample::MemberNames;
 use crate::order::{Batching, Cursor, Order, Row};
 use crate::pool::Buffer;
 use crate::stats::Meter;
@@ -43,8 +48,10 @@ pub struct PlannedRow {
     pub row: Row,
     /// Its dataset in the outermost mix.
     pub source: u32,
-    /// Its part of the plan's reads, whose bytes, one after another, are its members.
+    /// Its part of the plan's reads: a whole sample, and then what each layer adds to it.
     pub reads: Range<u32>,
+    /// If each read is instead the bare data of one member.
+    pub names: Option<Box<MemberNames>>,
 }
 
 pub enum Read {
@@ -55,12 +62,11 @@ pub enum Read {
     Failed(Arc<Error>),
 }
 
-/// Whole members of one sample, with their tar headers.
 #[derive(Clone, Copy)]
 pub struct ShardRange {
     pub shard: u32,
-    /// The sample's number in its shard.
-    pub number: u64,
+    /// Reads with no other used sample between them have the same one here, or the next.
+    pub ordinal: u64,
     pub entry: Entry,
 }
 
@@ -74,14 +80,14 @@ pub struct Substitute<'a> {
 /// What is known beforehand of how a source is read.
 #[derive(Clone, Copy)]
 pub struct AccessPattern {
-    /// Shard bytes for each sample, or 0 if that is unknown.
+    /// The bytes that are read for each row, or 0 if that is unknown.
     pub mean_size: u64,
+    /// The memory that planning a row takes.
+    pub plan_bytes_per_row: u64,
     /// The places that are read from at once.
     pub open_strands: u64,
     /// Whether neighbouring samples are needed at about the same time.
     pub reads_runs: bool,
-    /// Whether samples are left out between those that are read.
-    pub has_gaps: bool,
     /// Whether the next epoch may be begun before it is asked for. A stream would run its commands.
     pub may_read_ahead: bool,
 }
@@ -144,10 +150,16 @@ pub struct StepOutline {
     pub after: Cursor,
 }
 
-/// `memory` is the loader's whole budget, on which the order of a stream depends.
-pub fn open_source(data: &Data, batching: Batching, memory: u64) -> Result<Box<dyn Source>> {
+/// `memory` is the loader's whole budget, on which the order of a stream depends. With no `choice`, samples
+/// are read whole.
+pub fn open_source(
+    data: &Data,
+    choice: Option<MemberChoice>,
+    batching: Batching,
+    memory: u64,
+) -> Result<Box<dyn Source>> {
     Ok(match data {
-        Data::Indexed(dataset) => Box::new(indexed::IndexedSource::new(dataset.clone(), batching)?),
+        Data::Indexed(dataset) => Box::new(indexed::IndexedSource::new(dataset.clone(), choice, batching)?),
         Data::Streamed(stream) => Box::new(streamed::StreamedSource::new(stream.clone(), batching, memory)?),
     })
 }
@@ -170,7 +182,7 @@ impl BatchPlan {
     pub fn push(&mut self, row: Row, source: u32, reads: impl IntoIterator<Item = Read>) {
         let start = self.reads.len() as u32;
         self.reads.extend(reads);
-        self.rows.push(PlannedRow { row, source, reads: start..self.reads.len() as u32 });
+        self.rows.push(PlannedRow { row, source, reads: start..self.reads.len() as u32, names: None });
     }
 
     /// The places in `reads` of these rows' reads.

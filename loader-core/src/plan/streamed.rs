@@ -42,9 +42,9 @@ impl Source for StreamedSource {
     fn access_pattern(&self) -> AccessPattern {
         AccessPattern {
             mean_size: 0,
+            plan_bytes_per_row: super::sample_reads::PLAN_BYTES_PER_READ,
             open_strands: 1,
             reads_runs: true,
-            has_gaps: false,
             may_read_ahead: false,
         }
     }

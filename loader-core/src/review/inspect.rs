@@ -1,21 +1,47 @@
-//! Describes a dataset from its listing and from samples spread over it.
+//! Describes a dataset from its listing, its columns, and samples spread over it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
-use crate::codec::fields::image;
+use super::distribution::Distribution;
+use super::sheet::Sheet;
 use crate::codec::{Column, Fields};
-use crate::dataset::Data;
+use crate::dataset::selection::Bitmap;
+use crate::dataset::{Data, Dataset};
 use crate::driver::{Batch, Driver, Settings};
+use crate::format::measure::Medium;
 use crate::order::{Batching, Shuffle};
 use crate::progress::Progress;
-use crate::{Result, error, text};
+use crate::{Result, text};
 
-const FIRST_KEYS: u64 = 5;
-/// A contact sheet has up to this many images each way, each of `TILE` pixels.
-const SHEET: usize = 8;
-const TILE: usize = 128;
+const FIRST_KEYS: usize = 5;
+const MAX_SAMPLES: u64 = 20_000;
+const MAX_BYTES: u64 = 500_000_000;
+/// Columns are read from this many shards, spread over the dataset.
+const COLUMN_SHARDS: usize = 64;
+const MAX_COLUMNS: usize = 60;
+const MAX_MEMBER_SETS: usize = 10;
+/// A member that this share of the samples has is expected of all.
+const USUAL_PERCENT: u64 = 90;
+const SMALL_SHARD: u64 = 50_000_000;
+const LARGE_SHARD: u64 = 2_000_000_000;
+const FEW_SHARDS: u64 = 4;
+
+#[derive(Clone, Copy)]
+pub struct Options {
+    /// Whether to read every sample, and not some that are spread over the dataset.
+    pub all: bool,
+    pub wants_sheet: bool,
+}
+
+/// Samples that have the same extensions.
+#[derive(Default, Serialize)]
+pub struct MemberSet {
+    pub extensions: Vec<String>,
+    pub samples: u64,
+    pub first_keys: Vec<String>,
+}
 
 #[derive(Default, Serialize)]
 pub struct Extension {
@@ -40,12 +66,16 @@ pub struct Inspected {
     pub extensions: BTreeMap<String, Extension>,
     /// The samples of each `cls`.
     pub labels: BTreeMap<i64, u64>,
-    /// Samples that lack an extension which at least half of them have. All images count as one.
+    /// The commonest first.
+    pub member_sets: Vec<MemberSet>,
+    /// Samples that lack a kind of member which nearly all have, and have nothing in its place.
     pub incomplete: u64,
     pub incomplete_keys: Vec<String>,
+    /// These come from the indexes, and count more samples than were read.
+    pub columns: BTreeMap<String, Distribution>,
     pub advice: Vec<String>,
     #[serde(skip)]
-    tiles: Vec<Vec<u8>>,
+    pub sheet: Sheet,
 }
 
 /// Hands `take` batches until it returns false, and says whether the epoch had ended.
@@ -60,111 +90,160 @@ fn read(data: &Data, batching: Batching, mut take: impl FnMut(Batch) -> bool) ->
     Ok(iteration.is_over())
 }
 
-/// Reads up to `most` samples, and fewer if they pass `most_bytes`.
-pub fn inspect(
-    data: &Data,
-    most: u64,
-    most_bytes: u64,
-    wants_sheet: bool,
-    progress: &dyn Progress,
-) -> Result<Inspected> {
-    let mut it = Inspected { classes: data.classes().map(Into::into), ..Inspected::default() };
+pub fn inspect(data: &Data, options: Options, progress: &dyn Progress) -> Result<Inspected> {
+    let mut found = Inspected { classes: data.classes().map(Into::into), ..Inspected::default() };
     match data {
-        Data::Streamed(stream) => (it.streamed, it.shards) = (true, stream.shards.len() as u64),
-        Data::Indexed(dataset) => {
-            let sizes = || dataset.shards().iter().map(|shard| shard.summary.size);
-            (it.shards, it.samples, it.bytes) =
-                (sizes().len() as u64, Some(dataset.samples()), Some(sizes().sum()));
-            (it.smallest_shard, it.largest_shard) = (sizes().min(), sizes().max());
+        Data::Streamed(stream) => {
+            found.streamed = true;
+            found.shards = stream.shards.len() as u64;
         }
+        Data::Indexed(dataset) => found.describe_indexed(dataset, options)?,
     }
     read(data, Batching::new(1), |batch| {
-        it.first_keys.extend(batch.decoded.keys.iter().map(|key| text::name(key).into_owned()));
-        (it.first_keys.len() as u64) < FIRST_KEYS
+        found.first_keys.extend(batch.decoded.keys.iter().map(|key| text::name(key).into_owned()));
+        found.first_keys.len() < FIRST_KEYS
     })?;
 
     progress.begin("reading", 0);
-    let (mut bytes, mut scratch) = (0, image::Scratch::default());
-    // For each set of extensions, how many samples have just those, and the first few keys.
-    let mut sets = BTreeMap::<Vec<String>, (u64, Vec<String>)>::new();
-    let ended = read(data, Batching { shuffle: Shuffle::Strands, ..Batching::new(1) }, |batch| {
-        let (mut set, tiles) = (Vec::new(), it.tiles.len());
-        for (name, column) in &batch.decoded.columns {
-            let Column::Ragged(ragged) = column else { continue };
-            let (member, extension) = (ragged.slot.bytes(), it.extensions.entry(name.clone()).or_default());
-            (extension.samples, extension.bytes) =
-                (extension.samples + 1, extension.bytes + member.len() as u64);
-            extension.largest = extension.largest.max(member.len() as u64);
-            set.push(if image::EXTENSIONS.contains(&&**name) { "image".into() } else { name.clone() });
-            if let Some(label) = (name == "cls").then(|| text::name(member).trim().parse().ok()).flatten() {
-                *it.labels.entry(label).or_default() += 1;
-            }
-            if wants_sheet && image::is_image(name) && it.tiles.len() == tiles && tiles < SHEET * SHEET {
-                it.tiles.extend(image::thumbnail(member, TILE as u32, &mut scratch).ok());
-            }
-        }
-        set.sort_unstable();
-        set.dedup();
-        let (count, keys) = sets.entry(set).or_default();
-        keys.extend((*count < FIRST_KEYS).then(|| text::name(batch.decoded.keys.get(0)).into_owned()));
-        (*count, it.examined, bytes) = (*count + 1, it.examined + 1, bytes + batch.bytes);
+    let mut bytes = 0;
+    let mut sets = BTreeMap::new();
+    let has_ended = read(data, Batching { shuffle: Shuffle::Strands, ..Batching::new(1) }, |batch| {
+        found.examine(&batch, &mut sets, options);
+        bytes += batch.bytes;
         progress.advance(batch.bytes);
-        it.examined < most && bytes < most_bytes
+        options.all || (found.examined < MAX_SAMPLES && bytes < MAX_BYTES)
     })?;
-    it.samples = it.samples.or(ended.then_some(it.examined));
+    found.samples = found.samples.or(has_ended.then_some(found.examined));
 
-    let mut having = BTreeMap::<&String, u64>::new();
-    sets.iter()
-        .for_each(|(set, (count, _))| set.iter().for_each(|name| *having.entry(name).or_default() += count));
-    for (set, (count, keys)) in &sets {
-        if let Some((lacking, _)) =
-            having.iter().find(|&(name, count)| 2 * count >= it.examined && !set.contains(name))
-        {
-            it.incomplete += count;
-            it.incomplete_keys.extend(keys.iter().cloned());
-            it.advice.push(format!(
-                "{} had no {lacking}; give that field a default, or repack with --require.",
-                text::count(*count, "sample")
-            ));
-        }
+    found.member_sets = sets.into_iter().map(|(extensions, set)| MemberSet { extensions, ..set }).collect();
+    found.member_sets.sort_by_key(|set| std::cmp::Reverse(set.samples));
+    found.find_incomplete();
+    found.member_sets.truncate(MAX_MEMBER_SETS);
+    found.advise_on_shards();
+    Ok(found)
+}
+
+/// What a member is for, so that `jpg` and `png` are alike, and so are `0.flac` and `1.wav`.
+fn kind(extension: &str) -> String {
+    let (tag, last) = extension.rsplit_once('.').unwrap_or(("", extension));
+    let noun = match Medium::of(last) {
+        Some(Medium::Image) => "image",
+        Some(Medium::Audio) => "audio",
+        Some(Medium::Video) => "video",
+        _ => last,
+    };
+    match tag.trim_matches(|letter: char| !letter.is_alphabetic()) {
+        "" => noun.into(),
+        tag => format!("{tag}.{noun}"),
     }
-    it.advice.truncate(5);
-    it.incomplete_keys.truncate(FIRST_KEYS as usize);
-    match it.bytes.map(|bytes| bytes / it.shards) {
-        None => it.advice.push(
-            "It is streamed; `shardtool index` or `shardtool pack` would give it a length and exact resume."
-                .into(),
-        ),
-        Some(mean) if mean < 50_000_000 && it.shards > 4 => it
-            .advice
-            .push("The shards are small, which costs requests; `shardtool pack` makes them 256 MB.".into()),
-        Some(mean) if mean > 2_000_000_000 => it.advice.push(
-            "The shards are large, and slow to copy or mend; `shardtool pack` makes them 256 MB.".into(),
-        ),
-        Some(_) => {}
-    }
-    Ok(it)
 }
 
 impl Inspected {
-    /// A PNG of the images that were met.
-    pub fn sheet(&self) -> Result<Vec<u8>> {
-        crate::ensure!(!self.tiles.is_empty(), Data, "no image was found to draw on the sheet");
-        let (across, cell) = (self.tiles.len().min(SHEET), TILE + 2);
-        let (width, height) = (across * cell, self.tiles.len().div_ceil(across) * cell);
-        let (mut pixels, mut out) = (vec![255; width * height * 3], Vec::new());
-        for (at, tile) in self.tiles.iter().enumerate() {
-            for (y, row) in tile.chunks(TILE * 3).enumerate() {
-                pixels[((at / across * cell + 1 + y) * width + at % across * cell + 1) * 3..][..row.len()]
-                    .copy_from_slice(row);
+    fn describe_indexed(&mut self, dataset: &Dataset, options: Options) -> Result<()> {
+        let shards = dataset.shards();
+        let sizes = || shards.iter().map(|shard| shard.summary.size);
+        self.shards = shards.len() as u64;
+        self.samples = Some(dataset.samples());
+        self.bytes = Some(sizes().sum());
+        self.smallest_shard = sizes().min();
+        self.largest_shard = sizes().max();
+        if let Some(shard) = dataset.shard_without_columns() {
+            let command = shard.catalog.index_command(None);
+            self.advice.push(format!(
+                "Its indexes have no columns, and make loaders read whole samples; run `{command}`."
+            ));
+            return Ok(());
+        }
+
+        let spacing = if options.all { 1 } else { shards.len().div_ceil(COLUMN_SHARDS) };
+        let mut numbers = Bitmap::new();
+        let mut start = 0;
+        for (position, shard) in shards.iter().enumerate() {
+            if position.is_multiple_of(spacing) {
+                numbers.insert_range(start..start + shard.summary.samples);
+            }
+            start += shard.summary.samples;
+        }
+        let mut names = dataset.column_names();
+        names.sort_by_key(|name| !dataset.catalogs().iter().any(|catalog| catalog.has_chosen(name)));
+        for name in names.into_iter().take(MAX_COLUMNS) {
+            let distribution = Distribution::of(&dataset.column_of(&name, &numbers)?);
+            self.columns.insert(name, distribution);
+        }
+        Ok(())
+    }
+
+    /// Counts a batch of one sample.
+    fn examine(&mut self, batch: &Batch, sets: &mut BTreeMap<Vec<String>, MemberSet>, options: Options) {
+        let key = batch.decoded.keys.get(0);
+        let columns = batch.decoded.columns.iter().filter(|(_, column)| matches!(column, Column::Ragged(_)));
+        let members: Vec<(&str, &[u8])> =
+            columns.map(|(name, column)| (name.as_str(), column.slot().bytes())).collect();
+        for &(name, data) in &members {
+            let extension = self.extensions.entry(name.into()).or_default();
+            extension.samples += 1;
+            extension.bytes += data.len() as u64;
+            extension.largest = extension.largest.max(data.len() as u64);
+            if let Some(label) = (name == "cls").then(|| text::name(data).trim().parse().ok()).flatten() {
+                *self.labels.entry(label).or_default() += 1;
             }
         }
-        let mut encoder = png::Encoder::new(&mut out, width as u32, height as u32);
-        encoder.set_color(png::ColorType::Rgb);
-        encoder
-            .write_header()
-            .and_then(|mut writer| writer.write_image_data(&pixels))
-            .map_err(|cause| error!(Internal, "cannot draw the sheet ({cause})"))?;
-        Ok(out)
+        if options.wants_sheet {
+            self.sheet.add(key, &members, self.classes.as_deref());
+        }
+
+        let mut extensions: Vec<String> = members.iter().map(|(name, _)| (*name).into()).collect();
+        extensions.sort_unstable();
+        let set = sets.entry(extensions).or_default();
+        set.samples += 1;
+        if set.first_keys.len() < FIRST_KEYS {
+            set.first_keys.push(text::name(key).into_owned());
+        }
+        self.examined += 1;
+    }
+
+    fn find_incomplete(&mut self) {
+        let kinds_of = |set: &MemberSet| set.extensions.iter().map(|it| kind(it)).collect::<BTreeSet<_>>();
+        let mut having = BTreeMap::<String, u64>::new();
+        for set in &self.member_sets {
+            kinds_of(set).into_iter().for_each(|kind| *having.entry(kind).or_default() += set.samples);
+        }
+        having.retain(|_, samples| 100 * *samples >= USUAL_PERCENT * self.examined);
+        let usual: BTreeSet<String> = having.into_keys().collect();
+
+        let mut lacking = BTreeMap::<&String, u64>::new();
+        for set in &self.member_sets {
+            let kinds = kinds_of(set);
+            if let Some(absent) =
+                usual.iter().find(|kind| !kinds.contains(*kind)).filter(|_| kinds.is_subset(&usual))
+            {
+                *lacking.entry(absent).or_default() += set.samples;
+                self.incomplete += set.samples;
+                self.incomplete_keys.extend(set.first_keys.iter().cloned());
+            }
+        }
+        self.incomplete_keys.truncate(FIRST_KEYS);
+        self.advice.extend(lacking.into_iter().take(FIRST_KEYS).map(|(kind, samples)| {
+            format!(
+                "{} had no {kind}, which nearly all have; a field that takes it needs a default.",
+                text::count(samples, "sample")
+            )
+        }));
+    }
+
+    fn advise_on_shards(&mut self) {
+        let advice = match self.bytes.map(|bytes| bytes / self.shards) {
+            None => {
+                "It is streamed; `shardtool index` or `shardtool pack` would give it a length and exact resume."
+            }
+            Some(..SMALL_SHARD) if self.shards > FEW_SHARDS => {
+                "The shards are small, which costs requests; `shardtool pack` makes them 256 MB."
+            }
+            Some(LARGE_SHARD..) => {
+                "The shards are large, and slow to copy or mend; `shardtool pack` makes them 256 MB."
+            }
+            Some(_) => return,
+        };
+        self.advice.push(advice.into());
     }
 }

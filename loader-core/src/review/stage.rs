@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use crate::dataset::{Dataset, Shard, pages};
+use crate::dataset::{Dataset, Shard};
 use crate::format::crc32c;
 use crate::format::index::Entry;
 use crate::order::{Batching, Order, Schedule};
@@ -41,7 +41,7 @@ pub fn share(dataset: &Dataset, batching: Batching, ranks: Range<u64>) -> Result
 pub fn stage(dataset: &Dataset, samples: &[Range<u64>], progress: &dyn Progress) -> Result<Staged> {
     let usable = dataset.shards().iter().all(|shard| shard.data.has_cache());
     ensure!(usable, Storage, "the cache cannot be used; choose a folder that you can write to");
-    let (_net, meter, index) = (net::lease(), Arc::<Meter>::default(), crate::sync::Mutex::default());
+    let (_net, meter) = (net::lease(), Arc::<Meter>::default());
     let total: u64 = samples.iter().map(|range| range.end - range.start).sum();
     progress.begin("staging", total * dataset.mean_size());
 
@@ -52,7 +52,11 @@ pub fn stage(dataset: &Dataset, samples: &[Range<u64>], progress: &dyn Progress)
     let read = |piece: Range<u64>| {
         let entry = |number| {
             let place = dataset.locate(0, number);
-            Ok((place.shard, pages::entry(&index, place.shard, place.row, &meter)?))
+            // A loader that reads only some members looks them up in another part of the index.
+            if place.shard.summary.index_size.is_some() {
+                dataset.listed(place, &meter)?;
+            }
+            Ok((place.shard, dataset.entry(place.shard, place.row, &meter)?))
         };
         let entries = piece.map(entry).collect::<Result<Vec<_>>>()?;
         entries

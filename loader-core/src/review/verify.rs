@@ -3,7 +3,9 @@
 use serde::Serialize;
 
 use crate::codec::fields::image;
+use crate::dataset::shard_columns::chosen_file;
 use crate::dataset::stream::{Stream, StreamedShard};
+use crate::format::chosen::{self, Footer};
 use crate::format::name;
 use crate::format::sample::Layout;
 use crate::progress::Progress;
@@ -17,6 +19,17 @@ pub struct Verified {
     /// Shards with no checksums to compare, of which only the structure was checked.
     pub unindexed_shards: u64,
     pub faults: Vec<String>,
+}
+
+/// The parts of the index that reading whole samples does not use, and the chosen columns.
+fn check_tables(shard: &StreamedShard) -> Result<()> {
+    let Some((summary, index)) = &shard.listed else { return Ok(()) };
+    summary.check(&index.read(u64::MAX)?).map_err(|error| error.at(index))?;
+    if shard.has_chosen_columns {
+        let file = chosen_file(index);
+        Footer::check(file.read(chosen::MAX_SIZE)?.into(), summary).map_err(|error| error.at(&file))?;
+    }
+    Ok(())
 }
 
 fn shard(shard: &StreamedShard, decode: bool, progress: &dyn Progress) -> Result<Verified> {
@@ -48,7 +61,7 @@ fn shard(shard: &StreamedShard, decode: bool, progress: &dyn Progress) -> Result
         }
         Ok(())
     });
-    match walked {
+    match walked.and_then(|()| check_tables(shard)) {
         Err(error) if error.kind() == Kind::Interrupted => return Err(error),
         Err(fault) => found.faults.push(fault.to_string()),
         Ok(()) => {}

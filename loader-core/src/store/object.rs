@@ -27,13 +27,18 @@ pub struct Object {
     pub location: Location,
     /// The size that it must have.
     size: Option<u64>,
-    /// The tag of the first reply, which all later ones must share.
-    version: OnceLock<String>,
+    /// The tag of the first reply, which all later ones must share, unless it may be replaced.
+    version: Option<OnceLock<String>>,
 }
 
 impl Object {
     pub fn new(location: Location, size: Option<u64>) -> Self {
-        Self { location, size, version: OnceLock::new() }
+        Self { location, size, version: Some(OnceLock::new()) }
+    }
+
+    /// For a file whose every piece the caller checks, and which may be upgraded while it is read.
+    pub fn replaceable(location: Location) -> Self {
+        Self { location, size: None, version: None }
     }
 
     fn check_size(&self, found: u64) -> Result<()> {
@@ -176,11 +181,10 @@ impl Object {
         client: &Client,
         range: Option<Range<u64>>,
     ) -> Result<Reply, Failure> {
-        let reply = remote.get(client, range, self.version.get().map(String::as_str)).await?;
-        if reply
-            .version
-            .as_ref()
-            .is_some_and(|version| self.version.get_or_init(|| version.clone()) != version)
+        let pinned = self.version.as_ref();
+        let reply = remote.get(client, range, pinned.and_then(OnceLock::get).map(String::as_str)).await?;
+        if let Some((pinned, found)) = pinned.zip(reply.version.as_ref())
+            && pinned.get_or_init(|| found.clone()) != found
         {
             return Err(replaced().into());
         }

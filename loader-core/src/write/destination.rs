@@ -6,20 +6,25 @@
 //! names, and the manifest switches back. Marker and hidden names both carry the plan's digest, which
 //! is how a second run knows what it may keep.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::File;
 
-use foldhash::HashSet;
-
-use super::index::stored;
-use super::shard::{ShardFile, index_of};
-use crate::dataset::source;
+use super::columns;
+use super::folder::{self, Names, STAGED, files_of, holds_dataset, is_ours, names, shard_name};
+use super::shard::{index_of, stored_index};
 use crate::format::Digest;
-use crate::format::index::{SUFFIX, Summary};
-use crate::format::manifest::{self, Listing, Manifest, UNFINISHED};
-use crate::store::{Location, local};
-use crate::{Error, Result, ensure, error, parallel, text};
+use crate::format::index::{IndexedShard, SUFFIX};
+use crate::format::manifest::{self, LAYER_SUBSET, LayerBase, Listing, Manifest, UNFINISHED};
+use crate::store::Location;
+use crate::{Result, ensure, parallel};
 
-const STAGED: &str = ".shardline-new-";
+/// What a manifest says besides its shards and columns.
+#[derive(Default)]
+pub struct Description {
+    pub classes: Option<Vec<String>>,
+    pub layer_of: Option<LayerBase>,
+    /// The saved subset of its base that a layer has, unless that is all of it.
+    pub layer_subset: Option<Vec<u8>>,
+}
 
 #[derive(Clone, Copy)]
 pub struct WriteMode {
@@ -38,65 +43,8 @@ pub struct Destination {
     /// Whether there is an old dataset to keep whole.
     replacing: bool,
     /// The files that were there at the start.
-    found: HashSet<String>,
+    found: Names,
     _lock: Option<File>,
-}
-
-fn shard_name(number: usize) -> String {
-    format!("shard-{number:06}.tar")
-}
-
-/// Whether we would give this name to a shard or an index.
-fn is_shard_name(name: &str) -> bool {
-    let number = name
-        .strip_suffix(SUFFIX)
-        .unwrap_or(name)
-        .strip_prefix("shard-")
-        .and_then(|rest| rest.strip_suffix(".tar"));
-    number.is_some_and(|number| number.len() >= 6 && number.bytes().all(|byte| byte.is_ascii_digit()))
-}
-
-/// The names in a folder, hidden ones too.
-fn names(folder: &Location) -> Result<HashSet<String>> {
-    let Some(path) = folder.path() else {
-        return Ok(folder.list(false)?.iter().map(|file| text::name(&file.name).into_owned()).collect());
-    };
-    ensure!(!path.is_file(), Usage, "{folder} is a file; name a folder for the shards");
-    match fs::read_dir(path) {
-        Ok(entries) => {
-            Ok(entries.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned()).collect())
-        }
-        Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => Ok(HashSet::default()),
-        Err(cause) => Err(Error::io("list", folder, cause)),
-    }
-}
-
-/// Whether these files are a dataset, which is an error without leave to replace it.
-fn holds_dataset(folder: &Location, found: &HashSet<String>, overwrite: bool) -> Result<bool> {
-    let unfinished = |name: &str| found.contains(UNFINISHED) && is_shard_name(name);
-    let tars =
-        found.iter().any(|name| source::is_shard_name(name) && !name.starts_with('.') && !unfinished(name));
-    let holds = tars || found.contains(manifest::NAME);
-    ensure!(
-        !holds || overwrite,
-        Exists,
-        "{folder} already holds a dataset; choose another folder, or replace it with --overwrite"
-    );
-    Ok(holds)
-}
-
-fn lock(folder: &Location, shared: bool) -> Result<Option<File>> {
-    let Some(path) = folder.path() else { return Ok(None) };
-    let file = fs::create_dir_all(path)
-        .and_then(|()| File::open(path))
-        .map_err(|cause| Error::io("create", folder, cause))?;
-    match if shared { file.try_lock_shared() } else { file.try_lock() } {
-        Err(TryLockError::WouldBlock) => {
-            Err(error!(Exists, "another process is writing to {folder}; wait for it to end"))
-        }
-        // Some network file systems have no locks.
-        _ => Ok(Some(file)),
-    }
 }
 
 impl Destination {
@@ -106,12 +54,12 @@ impl Destination {
     }
 
     pub fn begin(folder: &Location, plan: Digest, mode: WriteMode) -> Result<Self> {
-        let _lock = lock(folder, mode.shared)?;
+        let _lock = folder::lock(folder, mode.shared)?;
         let found = names(folder)?;
         let replacing = holds_dataset(folder, &found, mode.overwrite)?;
         let mut this = Self { folder: folder.clone(), mode, plan, replacing, found, _lock };
         if !mode.shared {
-            this.remove(|name| name.starts_with(local::TEMPORARY))?;
+            this.remove(folder::is_temporary)?;
         }
         let marker = folder.join(UNFINISHED).read_if_present(4096)?;
         if !replacing && marker.as_deref() != Some(this.marker().as_bytes()) {
@@ -126,9 +74,9 @@ impl Destination {
                 "{folder} holds no parts; run the parts first, with the same options"
             );
             if !mode.shared {
-                this.remove(is_shard_name)?;
+                this.remove(is_ours)?;
             }
-            this.found.retain(|name| !is_shard_name(name));
+            this.found.retain(|name| !is_ours(name));
             folder.join(UNFINISHED).put(this.marker().as_bytes(), mode.sync)?;
         }
         Ok(this)
@@ -140,7 +88,7 @@ impl Destination {
 
     fn remove(&mut self, unwanted: impl Fn(&str) -> bool) -> Result<()> {
         let names: Vec<String> = self.found.extract_if(|name| unwanted(name)).collect();
-        parallel::map(names, parallel::io_threads(), |name| self.folder.join(name).remove()).map(drop)
+        if names.is_empty() { Ok(()) } else { folder::remove(&self.folder, names) }
     }
 
     /// The name that a shard is first written under.
@@ -153,62 +101,56 @@ impl Destination {
     }
 
     /// A shard that an earlier run of the same plan finished.
-    pub fn finished(&self, number: usize) -> Result<Option<Summary>> {
+    pub fn finished(&self, number: usize, columns: &[String]) -> Result<Option<IndexedShard>> {
         let name = self.first_name(number);
         if !self.found.contains(&format!("{name}{SUFFIX}")) {
             return Ok(None);
         }
         let shard = self.folder.join(name);
         let size = shard.size()?;
-        Ok(stored(&index_of(&shard))?.filter(|summary| Some(summary.size) == size))
-    }
-
-    pub fn create(&self, number: usize) -> Result<ShardFile> {
-        ShardFile::create(self.location(number), self.mode.sync)
+        Ok(stored_index(&index_of(&shard), columns)?.filter(|stored| Some(stored.summary.size) == size))
     }
 
     pub fn location(&self, number: usize) -> Location {
         self.folder.join(self.first_name(number))
     }
 
-    pub fn publish(mut self, shards: &[Summary], classes: Option<Vec<String>>) -> Result<Manifest> {
-        let (folder, sync) = (self.folder.clone(), self.mode.sync);
+    pub fn publish(self, shards: &[IndexedShard], description: Description) -> Result<()> {
+        let (folder, sync) = (&self.folder, self.mode.sync);
+        let indexes = (0..).map(|number| index_of(&self.location(number)));
+        let columns = columns::settle(&indexes.zip(shards).collect::<Vec<_>>(), sync)?;
+        let has_columns = !columns.chosen.is_empty();
         let switch = |name: &dyn Fn(usize) -> String| {
-            let listings =
-                shards.iter().enumerate().map(|(number, &shard)| Listing::new(name(number), shard));
-            let manifest = Manifest::new(listings.collect(), classes.clone());
+            let listings = (0..).zip(shards).map(|(number, shard)| Listing::new(name(number), shard.summary));
+            let mut manifest =
+                Manifest::new(listings.collect(), columns.clone(), description.classes.clone());
+            manifest.layer_of = description.layer_of;
             folder.join(manifest::NAME).put(&manifest.encode(), sync).map(|()| manifest)
         };
-        let old = folder.join(manifest::NAME).read_if_present(manifest::MAX_SIZE)?;
-        let old = old.and_then(|bytes| Manifest::decode(&bytes).ok()).map_or(Vec::new(), |old| old.shards);
+        if let Some(subset) = &description.layer_subset {
+            let digest = manifest::digest(shards.iter().map(|shard| shard.summary));
+            folder.join(format!("{LAYER_SUBSET}{digest}")).put(subset, sync)?;
+        }
+
+        let old = folder::old_manifest(folder)?;
         if self.replacing {
             switch(&|number| self.first_name(number))?;
             folder.join(UNFINISHED).put(self.marker().as_bytes(), sync)?;
             parallel::map(0..shards.len(), parallel::io_threads(), |number| {
-                let (from, to) = (folder.join(self.first_name(number)), folder.join(shard_name(number)));
-                from.duplicate(&to, sync).and_then(|()| index_of(&from).duplicate(&index_of(&to), sync))
+                let staged = files_of(&self.first_name(number), has_columns);
+                let mut pairs = staged.into_iter().zip(files_of(&shard_name(number), has_columns));
+                pairs.try_for_each(|(from, to)| folder.join(from).duplicate(&folder.join(to), sync))
             })?;
         }
-        let manifest = switch(&shard_name)?;
-
-        let with_index = |shard: &Listing| [format!("{}{SUFFIX}", shard.name), shard.name.clone()];
-        let [old, new] =
-            [&old, &manifest.shards].map(|shards| shards.iter().flat_map(with_index).collect::<HashSet<_>>());
-        self.found = names(&folder)?;
-        self.remove(|name| {
-            let ours = name.starts_with(STAGED) || name.starts_with(local::TEMPORARY) || is_shard_name(name);
-            (ours || old.contains(name)) && !new.contains(name)
-        })?;
-        folder.join(UNFINISHED).remove()?;
-        Ok(manifest)
+        folder::clear_up(folder, old.as_ref(), &switch(&shard_name)?)
     }
 
     /// Removes the first `count` shards, for a writer that cannot resume.
-    pub fn abandon(mut self, count: usize) -> Result<()> {
-        let written =
-            (0..count).flat_map(|number| [self.first_name(number), self.first_name(number) + SUFFIX]);
-        self.found = written.collect();
-        self.remove(|_| true)?;
+    pub fn abandon(self, count: usize, has_columns: bool) -> Result<()> {
+        folder::remove(
+            &self.folder,
+            (0..count).flat_map(|number| files_of(&self.first_name(number), has_columns)),
+        )?;
         if self.replacing { Ok(()) } else { self.folder.join(UNFINISHED).remove() }
     }
 }

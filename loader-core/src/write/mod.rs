@@ -1,12 +1,17 @@
 //! Makes datasets: shards, then their indexes, and last the manifest that publishes them.
 
+mod addition;
+mod columns;
 mod destination;
+mod folder;
 pub mod index;
+pub mod layer;
 pub mod pack;
 mod shard;
 mod writer;
 
-pub use writer::Writer;
+pub use addition::{Existing, Part, finish_parts};
+pub use writer::{Writer, WriterOptions};
 
 use crate::text;
 

@@ -2,8 +2,13 @@
 
 use std::io::Write;
 
-use crate::format::index::{Builder, Entry, SUFFIX, Summary};
-use crate::format::{crc32c, tar};
+use crate::dataset::shard_columns::chosen_file;
+use crate::format::chosen::{self, Footer};
+use crate::format::describe::{DescribedSample, describe};
+use crate::format::index::{Builder, Index, IndexedShard, SUFFIX, Summary};
+use crate::format::manifest::ColumnList;
+use crate::format::sample::Layout;
+use crate::format::tar;
 use crate::store::{Location, Upload};
 use crate::{Error, Result};
 
@@ -12,29 +17,32 @@ use crate::{Error, Result};
 pub struct Block {
     pub bytes: Vec<u8>,
     /// Offsets count from the start of the block.
-    entries: Vec<Entry>,
+    samples: Vec<DescribedSample>,
+    layout: Layout,
 }
 
 impl Block {
-    pub fn add_member(&mut self, name: &[u8], data: &[u8]) {
-        tar::write_header(&mut self.bytes, name, data.len() as u64);
-        self.bytes.extend_from_slice(data);
-        self.bytes.extend_from_slice(tar::padding(data.len() as u64));
-    }
-
     fn end(&self) -> usize {
-        self.entries.last().map_or(0, |entry| entry.range().end as usize)
+        self.samples.last().map_or(0, |sample| sample.entry.range().end as usize)
     }
 
     /// Makes a sample of the bytes added since the last one.
-    pub fn end_sample(&mut self) {
-        let (offset, bytes) = (self.end() as u64, &self.bytes[self.end()..]);
-        self.entries.push(Entry { offset, length: bytes.len() as u64, crc: crc32c(bytes) });
+    pub fn end_sample(&mut self, columns: &[String]) -> Result<()> {
+        let start = self.end();
+        self.samples.push(describe(&self.bytes[start..], start as u64, columns, &mut self.layout)?);
+        Ok(())
     }
 
     /// Drops the bytes added since the last sample.
     pub fn abandon_sample(&mut self) {
         self.bytes.truncate(self.end());
+    }
+
+    /// Adds a sample that was described by itself.
+    pub fn push(&mut self, bytes: Vec<u8>, mut sample: DescribedSample) {
+        sample.entry.offset = self.bytes.len() as u64;
+        self.samples.push(sample);
+        if self.bytes.is_empty() { self.bytes = bytes } else { self.bytes.extend(bytes) }
     }
 }
 
@@ -52,9 +60,36 @@ pub fn index_of(shard: &Location) -> Location {
     folder.join(name + SUFFIX)
 }
 
+/// The index comes last, so a shard that has one is finished.
+pub fn save_index(location: &Location, index: Index, sync: bool) -> Result<IndexedShard> {
+    if let Some(chosen) = &index.chosen {
+        chosen_file(location).put(chosen, sync)?;
+    }
+    location.put(&index.bytes, sync).map(|()| index.shard)
+}
+
+/// What an index says, if it is there, sound and of the present version, and has these chosen columns.
+pub fn stored_index(location: &Location, columns: &[String]) -> Result<Option<IndexedShard>> {
+    let Some(bytes) = location.read_if_present(u64::MAX)? else { return Ok(None) };
+    let Ok(summary) = Summary::decode(&bytes) else { return Ok(None) };
+    let Ok(Some(contents)) = summary.check(&bytes) else { return Ok(None) };
+    let mut list = ColumnList { built_in: contents.totals(), ..ColumnList::default() };
+    if !columns.is_empty() {
+        let file = chosen_file(location).read_if_present(chosen::MAX_SIZE)?.unwrap_or_default();
+        list.chosen = Footer::check(file.into(), &summary).map(|footer| footer.types()).unwrap_or_default();
+    }
+    Ok(list.chosen.keys().eq(columns).then_some(IndexedShard { summary, columns: list }))
+}
+
 impl ShardFile {
-    pub fn create(location: Location, sync: bool) -> Result<Self> {
-        Ok(Self { upload: Upload::new(&location, sync)?, location, index: Builder::default(), size: 0, sync })
+    pub fn create(location: Location, columns: &[String], sync: bool) -> Result<Self> {
+        Ok(Self {
+            upload: Upload::new(&location, sync)?,
+            location,
+            index: Builder::new(columns),
+            size: 0,
+            sync,
+        })
     }
 
     pub fn size(&self) -> u64 {
@@ -62,9 +97,7 @@ impl ShardFile {
     }
 
     pub fn append(&mut self, block: &Block) -> Result<()> {
-        for entry in &block.entries {
-            self.index.push(Entry { offset: self.size + entry.offset, ..*entry });
-        }
+        block.samples.iter().try_for_each(|sample| self.index.push(sample, self.size))?;
         self.write(&block.bytes)
     }
 
@@ -74,17 +107,14 @@ impl ShardFile {
         self.upload.write_all(bytes).map_err(|cause| Error::io("write", &self.location, cause))
     }
 
-    /// Makes a sample of what has been [written](Self::write) since `offset`.
-    pub fn end_sample(&mut self, offset: u64, crc: u32) {
-        self.index.push(Entry { offset, length: self.size - offset, crc });
+    /// Makes a sample of what has been [written](Self::write).
+    pub fn end_sample(&mut self, sample: &DescribedSample) -> Result<()> {
+        self.index.push(sample, 0)
     }
 
-    /// The index comes second, so a shard that has one is finished.
-    pub fn finish(mut self) -> Result<Summary> {
+    pub fn finish(mut self) -> Result<IndexedShard> {
         self.write(&tar::END_MARKER)?;
         self.upload.finish()?;
-        let index = self.index.finish(self.size);
-        index_of(&self.location).put(&index.bytes, self.sync)?;
-        Ok(index.summary)
+        save_index(&index_of(&self.location), self.index.finish(self.size)?, self.sync)
     }
 }

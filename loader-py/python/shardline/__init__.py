@@ -6,7 +6,7 @@ from . import _native
 from ._bytes import ByteColumn
 from ._dataset import Dataset, Mix
 from ._errors import DataError, ShardlineError, Skip, StorageError
-from ._fields import Array, Bytes, Field, Float, Image, Int, Json, Mask, Text
+from ._fields import Array, Bytes, Field, File, Float, Image, Int, Json, Mask, Text
 from ._loader import Loader
 from ._stats import Measured, Stats, measure, trace
 from ._writer import Writer
@@ -19,6 +19,7 @@ __all__ = [
     "DataError",
     "Dataset",
     "Field",
+    "File",
     "Float",
     "Image",
     "Int",

@@ -5,7 +5,7 @@ import inspect
 import math
 import numbers
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 from . import _native
@@ -48,6 +48,14 @@ def choice(name: str, value: T, *allowed: object) -> T:
             f"{name} must be {', '.join(map(repr, allowed[:-1]))} or {allowed[-1]!r}, not {value!r}"
         )
     return value
+
+
+def names(name: str, value: Any) -> list[str]:
+    """A list of texts, or one alone."""
+    many = [value] if isinstance(value, str) or not isinstance(value, Iterable) else list(value)
+    if not all(isinstance(it, str) for it in many):
+        raise TypeError(f"{name} must be a list of names, not {value!r}")
+    return many
 
 
 def size(name: str, value: Size) -> int:

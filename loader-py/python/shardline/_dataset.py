@@ -1,15 +1,18 @@
 """Datasets: what exists, apart from any order."""
 
+import importlib.util
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, Literal
 
 from . import _checks as checks
-from . import _native
-from ._errors import DataError
+from . import _columns, _native, _subsets
+from ._errors import DataError, MissingKeyError
+from ._subsets import log
+
+if TYPE_CHECKING:
+    import numpy.typing as npt
 
 Path = str | os.PathLike[str]
 Source = Path | Sequence[Path]
@@ -44,16 +47,41 @@ class Dataset(checks.FixedArguments):
         )
 
     def _begin(self, kind: str, *arguments: Any) -> None:
-        self._recipe = (kind, *arguments)
+        self._recipe: tuple[Any, ...] = (kind, *arguments)
         if kind == "open":
             self._data = _native.Data(*arguments)
         elif kind == "subset":
-            self._data = arguments[0]._data.subset(arguments[1])
+            # The first release pickled a subset as its numbers.
+            self._data = arguments[0]._data.subset([arguments[1]])
+        elif kind == "bitmap":
+            self._data = arguments[0]._data.decode_subset(arguments[1])
+        elif kind == "join":
+            self._data = arguments[0]._data.join(arguments[1]._data)
         else:
             self._data = _native.Data.mix([source._data for source in arguments[0]], *arguments[1:])
 
+    def _subset_with(self, data: _native.Data) -> "Dataset":
+        subset = Dataset.__new__(Dataset)
+        subset._recipe = ("bitmap", self)
+        subset._data = data
+        return subset
+
+    def _opened_with(self) -> tuple[Any, ...]:
+        """The arguments with which its first shards were opened."""
+        kind, *arguments = self._recipe
+        if kind == "open":
+            return tuple(arguments)
+        parent: Dataset = self._recipe[1][0] if kind == "mix" else self._recipe[1]
+        return parent._opened_with()
+
+    def _storage_options(self, given: Mapping[str, object] | None) -> list[tuple[str, str]]:
+        return self._opened_with()[-1] if given is None else checks.storage_options(given)
+
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_data": self._data.digest}
+        recipe = self._recipe
+        if recipe[0] == "bitmap":
+            recipe = (*recipe[:2], self._data.encode_subset())
+        return {**self.__dict__, "_recipe": recipe, "_data": self._data.digest}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -76,12 +104,26 @@ class Dataset(checks.FixedArguments):
     def __bool__(self) -> bool:
         return True
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        """A sample's `__key__`, and the bytes of each of its members by extension."""
+    def __getitem__(self, index: int | str) -> dict[str, Any]:
+        """A sample's `__key__`, and the bytes of each of its members by extension.
+
+        `index` is its number or its key. The first use of a key reads all keys from the indexes.
+        """
+        if isinstance(index, str):
+            found = self._data.number_of_key(_subsets.encode_key(index))
+            if found is None:
+                raise MissingKeyError(f"no sample has the key {index!r}")
+            return self._data.get(found)
         number, count = checks.integer("an index", index, -(2**127), 2**127), len(self)
         if not -count <= number < count:
             raise IndexError(f"there is no sample {number} in a dataset of {count}")
         return self._data.get(number % count)
+
+    def __contains__(self, item: object) -> bool:
+        """Whether a sample has this key."""
+        if isinstance(item, str):
+            return self._data.number_of_key(_subsets.encode_key(item)) is not None
+        return any(sample == item for sample in self)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """Every sample in storage order, as indexing gives it, but read ahead."""
@@ -93,23 +135,82 @@ class Dataset(checks.FixedArguments):
                 source = {"__source__": int(batch["__source__"][0])} if "__source__" in batch else {}
                 yield {"__key__": batch["__key__"][0], **members, **source}
 
-    def subset(self, indices_or_mask: Any) -> "Dataset":
-        """The samples with these numbers, or where this mask is true, in the dataset's own order."""
-        is_loose = isinstance(indices_or_mask, Iterable) and not hasattr(indices_or_mask, "__getitem__")
-        chosen, count = np.asarray(list(indices_or_mask) if is_loose else indices_or_mask), len(self)
-        if chosen.ndim != 1 or (chosen.size and chosen.dtype.kind not in "biu"):
-            raise TypeError("subset takes a sequence of sample numbers, or of one bool for each sample")
-        if chosen.dtype.kind == "b":
-            if len(chosen) != count:
-                raise ValueError(f"the mask has {len(chosen)} entries, but the dataset has {count} samples")
-            chosen = np.flatnonzero(chosen)
-        if chosen.size and not 0 <= chosen.min() <= chosen.max() < count:
-            raise IndexError(
-                f"the subset spans {chosen.min()} to {chosen.max()}, but samples are 0 to {count - 1}"
+    @property
+    def columns(self) -> list[str]:
+        """The names that `column` and `table` take."""
+        return self._data.column_names
+
+    def column(self, name: str) -> "npt.NDArray[Any]":
+        """One value for each sample, read without the samples. It is a masked array if any lacks it.
+
+        A bare name such as `width` stands for `jpg.width` or `png.width`, if no sample has both.
+        """
+        if not isinstance(name, str):
+            raise TypeError(f"column takes one name, not {name!r}; for several, use table")
+        array: npt.NDArray[Any] = _columns.to_numpy(self._data.column(name))
+        return array
+
+    def table(self, columns: Iterable[str] | None = None) -> Any:
+        """These columns, or all, as a pyarrow Table with `__index__` and `__key__`."""
+        if importlib.util.find_spec("pyarrow") is None:
+            raise ModuleNotFoundError("table needs pyarrow; install shardline[arrow], or use column")
+        names = self.columns if columns is None else checks.names("columns", columns)
+        wanted = [name for name in dict.fromkeys(["__key__", *names]) if name != "__index__"]
+        values = {name: self._data.column(name) for name in wanted}
+        return _columns.to_arrow(len(self), values)
+
+    def subset(
+        self,
+        indices_or_mask: Any = None,
+        *,
+        keys: Iterable[str] | None = None,
+        missing: Literal["raise", "drop"] = "raise",
+    ) -> "Dataset":
+        """The samples with these numbers or keys, or where this mask is true, in the dataset's own order.
+
+        A masked or null entry of a mask is false. `missing` says what to do with keys that no sample has.
+        """
+        checks.choice("missing", missing, "raise", "drop")
+        if (indices_or_mask is None) == (keys is None):
+            raise TypeError("subset takes either sample numbers, a mask, or keys=")
+        if keys is not None:
+            return self._subset_with(_subsets.by_keys(self._data, keys, may_lack=missing == "drop"))
+        return self._subset_with(_subsets.by_numbers_or_mask(self._data, len(self), indices_or_mask))
+
+    def save(self, path: Path, *, storage_options: Mapping[str, object] | None = None) -> None:
+        """Writes which samples this subset has to a small file, for `load_subset`."""
+        self._data.save_subset(os.fspath(path), self._storage_options(storage_options))
+
+    def load_subset(self, path: Path, *, storage_options: Mapping[str, object] | None = None) -> "Dataset":
+        """The subset that was taken from this dataset, with any layers or none, and saved."""
+        return self._subset_with(
+            self._data.load_subset(os.fspath(path), self._storage_options(storage_options))
+        )
+
+    def join(
+        self, layer: "Dataset | Path", *, missing: Literal["warn", "keep", "drop"] = "warn"
+    ) -> "Dataset":
+        """The same samples, with the members of a layer from `shardtool layer` added or put in their place.
+
+        A sample that the layer lacks stays as it is, unless `missing` is `"drop"`. A layer that is given by
+        name is opened with this dataset's cache and storage options.
+        """
+        checks.choice("missing", missing, "warn", "keep", "drop")
+        if not isinstance(layer, Dataset):
+            _, cache, cache_size, _, options = self._opened_with()
+            layer = Dataset(layer, cache=cache, cache_size=cache_size, storage_options=dict(options))
+        joined = Dataset.__new__(Dataset)
+        joined._begin("join", self, layer)
+        if missing == "drop" and (covered := joined._data.subset_of_covered()):
+            return joined._subset_with(covered)
+        if missing == "warn" and (lacking := len(joined) - joined._data.count_covered()):
+            log.warning(
+                "the layer lacks %d of the %d samples, which keep their own members and get no new ones; "
+                'give its fields a default and pass missing="keep", or leave them out with missing="drop"',
+                lacking,
+                len(joined),
             )
-        subset = Dataset.__new__(Dataset)
-        subset._begin("subset", self, chosen.astype(np.int64).tobytes())
-        return subset
+        return joined
 
     def __repr__(self) -> str:
         count = self._data.samples

@@ -33,5 +33,12 @@ class ExistsError(StorageError, FileExistsError):
     """A dataset is in the way."""
 
 
+class MissingKeyError(KeyError):
+    """No sample has a key. A plain KeyError would show its message in quotes."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
 class ClosedError(ShardlineError):
     """The loader was closed during a wait."""

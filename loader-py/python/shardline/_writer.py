@@ -12,11 +12,12 @@ from typing import Any, Self
 
 import numpy as np
 
+from . import _bfloat16, _native
 from . import _checks as checks
-from . import _native
 from ._dataset import Path
 from ._stages.stage import log
 
+_MAX_PARTS = 1_000_000
 _BARE = ("bin", "raw", "tokens", "tok")
 _IMAGE_FORMATS = {"jpg": "JPEG", "jpeg": "JPEG", "png": "PNG", "webp": "WEBP", "tif": "TIFF", "tiff": "TIFF"}
 
@@ -25,7 +26,11 @@ class Writer(checks.FixedArguments):
     """Writes samples, in the order given, to shards with indexes and a manifest.
 
     The dataset appears when the `with` block ends, or at `close()`. If the block raises, what was
-    written is removed.
+    written is removed. `columns` are paths into each sample's `json` that are kept as columns. `append`
+    adds the samples after those of the dataset that is there.
+
+    With `part=(rank, world_size)`, many processes write one dataset. It appears when one of them calls
+    `Writer.finish`, after all have closed their Writers.
     """
 
     def __init__(
@@ -34,17 +39,33 @@ class Writer(checks.FixedArguments):
         *,
         shard_size: checks.Size = "256MB",
         classes: Iterable[str] | None = None,
+        columns: Iterable[str] = (),
+        part: tuple[int, int] | None = None,
+        append: bool = False,
         overwrite: bool = False,
         storage_options: Mapping[str, object] | None = None,
     ) -> None:
         if re.search(r"%\d*d.*\.tar", os.fspath(destination)):
             raise ValueError("a Writer names its shards itself, so give it a folder and not a pattern")
         self._bare: dict[str, np.dtype[Any]] = {}
-        self._classes = None if classes is None else [str(name) for name in classes]
-        size, options = checks.size("shard_size", shard_size), checks.storage_options(storage_options)
+        if append and overwrite:
+            raise ValueError("give a Writer append=True or overwrite=True, not both")
+        settings: _native.WriterSettings = {
+            "shard_size": checks.size("shard_size", shard_size),
+            "classes": None if classes is None else [str(name) for name in classes],
+            "columns": checks.names("columns", columns),
+            "overwrite": checks.flag("overwrite", overwrite),
+            "append": checks.flag("append", append),
+            "part": None if part is None else _checked_part(part),
+        }
         self._writer = _native.Writer(
-            os.fspath(destination), size, checks.flag("overwrite", overwrite), options
+            os.fspath(destination), settings, checks.storage_options(storage_options)
         )
+
+    @staticmethod
+    def finish(destination: Path, *, storage_options: Mapping[str, object] | None = None) -> None:
+        """Publishes what all parts have written, in the order of their ranks. Call it once."""
+        _native.Writer.finish_parts(os.fspath(destination), checks.storage_options(storage_options))
 
     def write(self, sample: Mapping[str, Any]) -> None:
         """Adds a sample: its `__key__`, and a value for each extension. `None` adds no member."""
@@ -65,9 +86,9 @@ class Writer(checks.FixedArguments):
         self._writer.write(str(key).encode("utf-8", "surrogateescape"), members)
 
     def _encode(self, extension: str, value: Any) -> bytes:
-        value = value.detach().cpu().numpy() if hasattr(value, "detach") else value
+        value = _bfloat16.to_numpy(value)
         is_bare = extension.removesuffix(".gz").rpartition(".")[2] in _BARE
-        if is_bare and isinstance(value, np.ndarray) and value.ndim and value.dtype.kind in "biuf":
+        if is_bare and isinstance(value, np.ndarray) and value.ndim and _holds_numbers(value):
             dtype = value.dtype.newbyteorder("<")
             # It is numpy's default, so the caller may not know that it is what a reader must ask for.
             if extension not in self._bare and dtype == np.int64:
@@ -77,8 +98,8 @@ class Writer(checks.FixedArguments):
         return _encode(extension, value)
 
     def close(self) -> None:
-        """Finishes the last shard, and publishes the dataset."""
-        self._writer.finish(self._classes)
+        """Finishes the last shard, and publishes the dataset unless this is one part of it."""
+        self._writer.finish()
 
     def __enter__(self) -> Self:
         return self
@@ -90,6 +111,17 @@ class Writer(checks.FixedArguments):
             self.close()
         else:
             self._writer.abandon()
+
+
+def _checked_part(part: Any) -> tuple[int, int]:
+    if not isinstance(part, tuple | list) or len(part) != 2:
+        raise TypeError(f"part must be (rank, world_size), not {part!r}")
+    world_size = checks.integer("the part's world_size", part[1], 1, _MAX_PARTS)
+    return checks.integer("the part's rank", part[0], 0, world_size - 1), world_size
+
+
+def _holds_numbers(array: Any) -> bool:
+    return bool(array.dtype.kind in "biuf" or array.dtype == _bfloat16.CODE)
 
 
 def _encode(extension: str, value: Any) -> bytes:
@@ -122,9 +154,9 @@ def _encode(extension: str, value: Any) -> bytes:
             file, _IMAGE_FORMATS[last]
         )
     elif isinstance(value, numbers.Real | np.bool_) or (isinstance(value, np.ndarray) and value.ndim == 0):
-        number = np.asarray(value).item()
+        number = _plain(np.asarray(value))
         return str(int(number) if isinstance(number, bool) else number).encode()
-    elif isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and last in _BARE:
+    elif isinstance(value, np.ndarray) and _holds_numbers(value) and last in _BARE:
         return value.astype(value.dtype.newbyteorder("<")).tobytes()
     else:
         raise TypeError(
@@ -137,4 +169,6 @@ def _encode(extension: str, value: Any) -> bytes:
 def _plain(value: Any) -> Any:
     if not hasattr(value, "tolist"):
         raise TypeError(f"{type(value).__name__} cannot be written as JSON")
+    if isinstance(array := _bfloat16.to_numpy(value), np.ndarray) and array.dtype == _bfloat16.CODE:
+        return _bfloat16.to_float32(array).tolist()
     return value.tolist()

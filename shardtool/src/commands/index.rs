@@ -1,11 +1,11 @@
 use loader_core::Result;
-use loader_core::text::{count, size};
+use loader_core::text::{count, first_so_many, size};
 use loader_core::write::index::{self, Options};
 
-use crate::arguments::{self, SourceArguments};
+use crate::arguments::{self, Columns, SourceArguments};
 use crate::terminal::Terminal;
 
-/// Write indexes and a manifest for tars that exist
+/// Write indexes and a manifest for tars that exist, upgrade old ones, or add columns
 #[derive(clap::Args)]
 #[command(
     after_help = "Example:\n  shardtool index 's3://bucket/train-{000..127}.tar' --output indexes/train"
@@ -13,6 +13,8 @@ use crate::terminal::Terminal;
 pub struct Index {
     #[command(flatten)]
     source: SourceArguments,
+    #[command(flatten)]
+    columns: Columns,
     /// Write them here, not beside the tars; this folder is then a source
     #[arg(long, value_name = "DIR")]
     output: Option<String>,
@@ -28,7 +30,8 @@ impl Index {
     pub fn run(self, terminal: &Terminal) -> Result<()> {
         let mut locator = self.source.storage.locator()?;
         let output = self.output.map(|output| locator.parse(&output)).transpose()?;
-        let options = Options { output, overwrite: self.overwrite, part: self.part };
+        let options =
+            Options { output, overwrite: self.overwrite, columns: self.columns.paths, part: self.part };
         let indexed = index::index(&self.source.names, &mut locator, &options, terminal)?;
         let lines = [
             Some(format!(
@@ -38,6 +41,7 @@ impl Index {
                 size(indexed.bytes)
             )),
             indexed.manifest.as_ref().map(|manifest| format!("  manifest: {manifest}")),
+            indexed.manifest.as_ref().map(|_| format!("  columns: {}", first_so_many(&indexed.columns, 20))),
             (indexed.kept_shards > 0)
                 .then(|| format!("  indexes kept from an earlier run: {}", indexed.kept_shards)),
             (indexed.stray_members > 0)

@@ -1,14 +1,17 @@
-use loader_core::Result;
-use loader_core::review::inspect::{Inspected, inspect};
-use loader_core::text::{count, size};
+use std::sync::Arc;
+
+use loader_core::dataset::{Data, OpenOptions};
+use loader_core::review::distribution::Distribution;
+use loader_core::review::inspect::{Inspected, Options, inspect};
+use loader_core::text::{self, count, size};
+use loader_core::{Result, error};
 
 use crate::arguments::SourceArguments;
 use crate::terminal::Terminal;
 
-const SAMPLES: u64 = 20_000;
-const BYTES: u64 = 500_000_000;
+const SIGNIFICANT_DIGITS: usize = 4;
 
-/// Describe a dataset: its size, extensions, classes and incomplete samples
+/// Describe a dataset: its size, members, classes and columns
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  shardtool inspect shards/train --sheet train.png")]
 pub struct Inspect {
@@ -17,9 +20,32 @@ pub struct Inspect {
     /// Read every sample, and not up to 20,000 or 500 MB of them spread over the dataset
     #[arg(long)]
     all: bool,
-    /// Draw a contact sheet of some images
-    #[arg(long, value_name = "FILE.png")]
+    /// Draw some samples' images and masks, with their keys, labels and captions, as PNG or HTML
+    #[arg(long, value_name = "FILE.png|FILE.html")]
     sheet: Option<String>,
+    /// Join this layer first; may be repeated
+    #[arg(long, value_name = "LAYER")]
+    join: Vec<String>,
+}
+
+fn short(number: f64) -> String {
+    let rounded = format!("{number:.*e}", SIGNIFICANT_DIGITS - 1).parse().unwrap_or(number);
+    if number.fract() == 0.0 { number } else { rounded }.to_string()
+}
+
+fn describe_column(column: &Distribution) -> String {
+    let common = column.commonest.iter().map(|(value, count)| format!("{} ({count})", text::excerpt(value)));
+    let mut parts = vec![match column.percentiles.map(|numbers| numbers.map(short)) {
+        Some([least, low, median, high, most]) => {
+            format!("{least} to {most}; median {median}, 90% from {low} to {high}")
+        }
+        None if column.present == 0 => "no values".into(),
+        None => format!("mostly {}", text::first_few(common)),
+    }];
+    if column.missing > 0 {
+        parts.push(format!("missing in {} of {}", column.missing, column.missing + column.present));
+    }
+    parts.join("; ")
 }
 
 fn describe(it: &Inspected) -> Vec<String> {
@@ -58,24 +84,35 @@ fn describe(it: &Inspected) -> Vec<String> {
             format!("{classes}: {}{}", shown.join(", "), if it.labels.len() > 10 { ", ..." } else { "" }),
         );
     }
-    row(
-        "incomplete",
-        if it.incomplete == 0 {
-            "none".into()
-        } else {
-            format!("{}, such as {}", it.incomplete, it.incomplete_keys.join(", "))
-        },
-    );
+    for set in it.member_sets.iter().filter(|_| it.member_sets.len() > 1) {
+        let members = text::first_so_many(&set.extensions, 10);
+        row("members", format!("{members}: {}, such as {}", count(set.samples, "sample"), set.first_keys[0]));
+    }
+    for (name, column) in &it.columns {
+        row("column", format!("{name}: {}", describe_column(column)));
+    }
     lines.extend(it.advice.iter().cloned());
     lines
 }
 
 impl Inspect {
+    fn open(&self) -> Result<Data> {
+        let options =
+            OpenOptions { cache: None, storage: self.source.storage.options()?, stream: Some(false) };
+        let join = |data, layer: &String| match (data, Data::open(std::slice::from_ref(layer), &options)?) {
+            (Data::Indexed(base), Data::Indexed(layer)) => Ok(Data::Indexed(Arc::new(base.join(&layer)?))),
+            _ => Err(error!(Usage, "a streamed dataset has no layers; run `shardtool index` on it")),
+        };
+        self.join.iter().try_fold(self.source.open(None, None)?, join)
+    }
+
     pub fn run(self, terminal: &Terminal) -> Result<()> {
-        let (samples, bytes) = if self.all { (u64::MAX, u64::MAX) } else { (SAMPLES, BYTES) };
-        let found = inspect(&self.source.open(None, None)?, samples, bytes, self.sheet.is_some(), terminal)?;
+        let found =
+            inspect(&self.open()?, Options { all: self.all, wants_sheet: self.sheet.is_some() }, terminal)?;
         terminal.show(&found, describe(&found))?;
-        self.sheet
-            .map_or(Ok(()), |sheet| self.source.storage.locator()?.parse(&sheet)?.put(&found.sheet()?, false))
+        let Some(name) = self.sheet else { return Ok(()) };
+        let is_page = name.to_lowercase().ends_with(".html");
+        let bytes = if is_page { found.sheet.html()?.into_bytes() } else { found.sheet.png()? };
+        self.source.storage.locator()?.parse(&name)?.put(&bytes, false)
     }
 }

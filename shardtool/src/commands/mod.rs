@@ -5,6 +5,7 @@ mod cache;
 mod index;
 mod inspect;
 mod labelling;
+mod layer;
 mod pack;
 mod probe;
 mod stage;
@@ -19,6 +20,7 @@ use crate::terminal::Terminal;
 pub enum Command {
     Pack(pack::Pack),
     Index(index::Index),
+    Layer(layer::Layer),
     Inspect(inspect::Inspect),
     Verify(verify::Verify),
     Unpack(unpack::Unpack),
@@ -33,6 +35,7 @@ impl Command {
         match self {
             Self::Pack(command) => command.run(terminal),
             Self::Index(command) => command.run(terminal),
+            Self::Layer(command) => command.run(terminal),
             Self::Inspect(command) => command.run(terminal),
             Self::Verify(command) => command.run(terminal),
             Self::Unpack(command) => command.run(terminal),

@@ -1,10 +1,10 @@
 use loader_core::Result;
 use loader_core::progress::Progress;
 use loader_core::text::{count, size};
-use loader_core::write::pack::{Format, Keys, LabelReport, Options, PackJob, Share};
+use loader_core::write::pack::{Format, LabelReport, Options, PackJob, Share};
 
 use super::labelling::Labelling;
-use crate::arguments::{self, Storage};
+use crate::arguments::{self, Columns, KeyRule, Storage};
 use crate::terminal::Terminal;
 
 /// Pack files, archives or another format into shards, with their indexes and a manifest
@@ -63,19 +63,11 @@ pub struct Pack {
     #[arg(long, conflicts_with = "part")]
     finish: bool,
     #[command(flatten)]
+    columns: Columns,
+    #[command(flatten)]
     storage: Storage,
     #[command(flatten)]
     labelling: Labelling,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum KeyRule {
-    /// At the last dot, but .nii.gz stays whole and 0001.seg.png joins 0001.jpg
-    Auto,
-    FirstDot,
-    LastDot,
-    /// Each file is a sample of its own
-    Whole,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -98,12 +90,8 @@ impl Pack {
             table: self.labelling.table_options(),
             classes: self.labelling.class_options(&mut locator)?,
             arrays: self.labelling.array.clone(),
-            keys: match self.keys {
-                KeyRule::Auto => Keys::Auto,
-                KeyRule::FirstDot => Keys::FirstDot,
-                KeyRule::LastDot => Keys::LastDot,
-                KeyRule::Whole => Keys::Whole,
-            },
+            columns: self.columns.paths.clone(),
+            keys: self.keys.into(),
             format: self.format.map(|kind| match kind {
                 Kind::Files => Format::Files,
                 Kind::Tar => Format::Tar,

@@ -12,7 +12,7 @@ const MOST_BARS: usize = 190;
 const BINS: [f64; 13] = [0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0, 1e3, 3e3, f64::INFINITY];
 
 fn escape(text: &str) -> String {
-    printable(text).replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
+    html_escape::encode_double_quoted_attribute(&printable(text)).into_owned()
 }
 
 struct Bar {

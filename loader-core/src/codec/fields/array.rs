@@ -35,7 +35,7 @@ enum Truncate {
 
 fn read_bare(bytes: &[u8], dtype: Dtype) -> Result<Elements<'_>> {
     ensure!(
-        !bytes.starts_with(npy::MAGIC),
+        !bytes.starts_with(crate::format::npy::MAGIC),
         Sample,
         "it is a .npy file, whose header is not data; leave out raw_dtype="
     );

@@ -4,7 +4,8 @@ use serde::Deserialize;
 
 use super::text::unicode;
 use crate::Result;
-use crate::codec::{Cell, Codec, Cost, Input, Outcome, Output, json_path};
+use crate::codec::{Cell, Codec, Cost, Input, Outcome, Output};
+use crate::format::json_path;
 
 /// For a record of a few hundred bytes.
 const DECODE_NS: f64 = 1000.0;

@@ -2,6 +2,7 @@
 
 pub mod array;
 pub mod bytes;
+pub mod file;
 pub mod image;
 pub mod json;
 mod npy;
@@ -34,6 +35,7 @@ macro_rules! register {
 register! {
     Array => array::Array,
     Bytes => bytes::Bytes,
+    File => file::File,
     Image => image::Image,
     Json => json::Json,
     Number => number::Number,

@@ -3,7 +3,8 @@
 use serde::Deserialize;
 
 use super::text::unicode;
-use crate::codec::{ArrayType, Cell, Codec, Cost, Dtype, Input, Outcome, Output, Scalar, json_path};
+use crate::codec::{ArrayType, Cell, Codec, Cost, Dtype, Input, Outcome, Output, Scalar};
+use crate::format::json_path;
 use crate::text::excerpt;
 use crate::{Result, error};
 

@@ -4,8 +4,9 @@ use std::borrow::Cow;
 
 use serde::Deserialize;
 
-use crate::codec::{Cell, Codec, Cost, Input, Outcome, Output, json_path};
+use crate::codec::{Cell, Codec, Cost, Input, Outcome, Output};
 use crate::format::json::NON_FINITE;
+use crate::format::json_path;
 use crate::text::excerpt;
 use crate::{Result, error};
 

@@ -49,6 +49,7 @@ pub struct StreamedShard {
     pub origin: Origin,
     /// What a manifest says of it, and where its index is.
     pub listed: Option<(Summary, Location)>,
+    pub has_chosen_columns: bool,
 }
 
 impl StreamedShard {

@@ -8,8 +8,9 @@ use std::sync::Arc;
 use super::input::{File, Input, Origin};
 use super::plan::{Plan, PlannedSample};
 use super::{Options, Packed};
-use crate::format::index::Summary;
-use crate::format::{Crc, tar};
+use crate::format::describe::SampleScan;
+use crate::format::index::{Entry, IndexedShard};
+use crate::format::{Crc, name, tar};
 use crate::progress::Progress;
 use crate::store::{Reader, local};
 use crate::sync::Mutex;
@@ -37,7 +38,7 @@ pub fn write(
     options: &Options,
     packed: &mut Packed,
     progress: &dyn Progress,
-) -> Result<Vec<Summary>> {
+) -> Result<Vec<IndexedShard>> {
     progress.begin("packing", shards.iter().map(|&shard| plan.shards[shard].size).sum());
     let (threads, most) = match plan.input.is_remote() {
         false => (parallel::io_threads(), usize::MAX),
@@ -53,8 +54,10 @@ pub fn write(
             let reused = spare.lock().pop().filter(|bytes| bytes.capacity() as u64 >= size);
             block.bytes = reused.map_or_else(|| crate::ring::reserved(size), Ok)?;
             for sample in samples {
-                match copy_sample(plan, sample, &mut block.bytes) {
-                    Ok(()) => block.end_sample(),
+                match copy_sample(plan, sample, &mut block.bytes)
+                    .and_then(|()| block.end_sample(&options.columns))
+                {
+                    Ok(()) => {}
                     Err(fault) if is_about_a_file(&fault, &plan.input) => {
                         block.abandon_sample();
                         faults.push(fault);
@@ -65,7 +68,7 @@ pub fn write(
         }
         Ok((job, block, faults))
     };
-    let (mut open, mut summaries) = (None, Vec::new());
+    let (mut open, mut finished) = (None, Vec::new());
     parallel::ordered(
         shards.iter().flat_map(|&shard| jobs(plan, shard, most)),
         threads,
@@ -84,20 +87,16 @@ pub fn write(
             {
                 packed.skip(vec![fault], options)?;
             } else {
-                let (offset, mut sink) =
-                    (shard.size(), Direct { shard: &mut shard, crc: Crc::default(), progress });
-                copy_sample(plan, first, &mut sink)?;
-                let crc = sink.crc.value();
-                shard.end_sample(offset, crc);
+                Direct::new(&mut shard, &options.columns, progress).copy(plan, first)?;
             }
             match job.samples.end == plan.shards[job.shard].samples.end {
-                true => summaries.push(shard.finish()?),
+                true => finished.push(shard.finish()?),
                 false => open = Some(shard),
             }
             Ok(())
         },
     )?;
-    Ok(summaries)
+    Ok(finished)
 }
 
 /// A store that denies one file has more likely stopped taking the credentials.
@@ -122,6 +121,8 @@ fn jobs(plan: &Plan, shard: usize, most: usize) -> impl Iterator<Item = CopyJob>
 
 /// Where a sample's bytes go.
 trait Sink {
+    fn begin_member(&mut self, name: &[u8], size: u64) -> Result<()>;
+
     fn put(&mut self, bytes: &[u8]) -> Result<()>;
 
     /// Copies all of `from`, and says how much that was.
@@ -134,6 +135,11 @@ trait Sink {
 }
 
 impl Sink for Vec<u8> {
+    fn begin_member(&mut self, name: &[u8], size: u64) -> Result<()> {
+        tar::write_header(self, name, size);
+        Ok(())
+    }
+
     fn put(&mut self, bytes: &[u8]) -> Result<()> {
         self.extend_from_slice(bytes);
         Ok(())
@@ -157,16 +163,59 @@ impl Sink for Vec<u8> {
     }
 }
 
+/// Writes one large sample straight to its shard.
 struct Direct<'a> {
     shard: &'a mut ShardFile,
+    start: u64,
+    key: Vec<u8>,
     crc: Crc,
+    scan: SampleScan,
+    columns: &'a [String],
     progress: &'a dyn Progress,
 }
 
+impl<'a> Direct<'a> {
+    fn new(shard: &'a mut ShardFile, columns: &'a [String], progress: &'a dyn Progress) -> Self {
+        let start = shard.size();
+        Self {
+            shard,
+            start,
+            key: Vec::new(),
+            crc: Crc::default(),
+            scan: SampleScan::default(),
+            columns,
+            progress,
+        }
+    }
+
+    fn copy(mut self, plan: &Plan, sample: &PlannedSample) -> Result<()> {
+        copy_sample(plan, sample, &mut self)?;
+        let entry =
+            Entry { offset: self.start, length: self.shard.size() - self.start, crc: self.crc.value() };
+        self.shard.end_sample(&self.scan.finish(self.key, entry, self.columns)?)
+    }
+}
+
 impl Sink for Direct<'_> {
+    fn begin_member(&mut self, name: &[u8], size: u64) -> Result<()> {
+        let mut header = Vec::new();
+        tar::write_header(&mut header, name, size);
+        self.put(&header)?;
+        let dot = name::split(name).expect("the plan has checked the names");
+        self.key = name[..dot].into();
+        self.scan.begin_member(
+            name::extension(&name[dot + 1..]),
+            self.shard.size() - self.start,
+            size,
+            self.columns,
+        );
+        Ok(())
+    }
+
     fn put(&mut self, bytes: &[u8]) -> Result<()> {
         interrupt::check()?;
         self.crc.update(bytes);
+        self.scan.update(bytes);
         self.progress.advance(bytes.len() as u64);
         self.shard.write(bytes)
     }
@@ -183,19 +232,13 @@ impl Sink for Direct<'_> {
 }
 
 fn copy_sample(plan: &Plan, sample: &PlannedSample, sink: &mut impl Sink) -> Result<()> {
-    let mut header = Vec::with_capacity(tar::BLOCK);
-    let mut begin = |sink: &mut dyn FnMut(&[u8]) -> Result<()>, name: &[u8], size| {
-        header.clear();
-        tar::write_header(&mut header, name, size);
-        sink(&header)
-    };
     for file in plan.files(sample) {
-        begin(&mut |bytes| sink.put(bytes), &file.member_name(), file.size)?;
+        sink.begin_member(&file.member_name(), file.size)?;
         copy_file(&plan.input, file, sink)?;
         sink.put(tar::padding(file.size))?;
     }
     for (name, data) in plan.added(sample) {
-        begin(&mut |bytes| sink.put(bytes), &name, data.len() as u64)?;
+        sink.begin_member(&name, data.len() as u64)?;
         sink.put(data)?;
         sink.put(tar::padding(data.len() as u64))?;
     }

@@ -64,6 +64,8 @@ pub struct Input {
     pub top_folders: Vec<Vec<u8>>,
     /// The names of classes that the source has already numbered.
     pub classes: Option<Vec<String>>,
+    /// The chosen columns that the source has.
+    pub columns: Vec<String>,
     /// Whether a manifest vouches that the source is WebDataset shards.
     pub is_sharded: bool,
     /// Whether the samples are the rows of Parquet, TFRecord or MDS.
@@ -79,6 +81,7 @@ impl Input {
             spool: None,
             top_folders: Vec::new(),
             classes: None,
+            columns: Vec::new(),
             is_sharded: false,
             has_records: false,
         }
@@ -204,6 +207,7 @@ impl Lister<'_> {
     fn verify(&self, folder: &Location, shards: &[(&Listing, Location)]) -> Result<()> {
         let listed = shards.iter().map(|(listing, tar)| StreamedShard {
             origin: stream::Origin::File(tar.clone()),
+            has_chosen_columns: false,
             listed: Some((listing.summary(), folder.join(format!("{}{SUFFIX}", listing.name)))),
         });
         verify_shards(&listed.collect::<Vec<_>>(), false, self.progress)?.faults.first().map_or(
@@ -224,7 +228,8 @@ impl Lister<'_> {
         self.verify(folder, &shards)?;
         let containers = shards.into_iter().map(|(listing, tar)| (tar, Format::Tar, listing.name.clone()));
         let input = self.gather(folder.clone(), containers.collect())?;
-        Ok(Input { classes: manifest.classes, is_sharded: true, ..input })
+        let columns = manifest.columns.chosen.into_iter().filter_map(|(name, it)| it.map(|_| name)).collect();
+        Ok(Input { classes: manifest.classes, columns, is_sharded: true, ..input })
     }
 
     fn folder(&mut self, root: &Location, locator: &mut Locator) -> Result<Input> {

@@ -2,13 +2,13 @@
 //! input gives equal bytes whatever the threads, the machines or the interruptions.
 
 mod copy;
-mod formats;
-mod group;
-mod input;
+pub(super) mod formats;
+pub(super) mod group;
+pub(super) mod input;
 mod labels;
 mod plan;
 mod surprises;
-mod table;
+pub(super) mod table;
 mod tasks;
 
 use std::sync::Arc;
@@ -22,8 +22,10 @@ pub use self::labels::{LabelReport, Labels};
 use self::plan::Plan;
 pub use self::table::TableOptions;
 pub use self::tasks::{ShardTask, Written};
-use super::destination::{Destination, WriteMode};
-use crate::format::index::Summary;
+use super::destination::{Description, Destination, WriteMode};
+use super::shard::ShardFile;
+use crate::format::chosen;
+use crate::format::index::IndexedShard;
 use crate::progress::Progress;
 use crate::store::net::{self, Net};
 use crate::store::{Location, Locator};
@@ -39,6 +41,8 @@ pub struct Options {
     pub classes: ClassOptions,
     /// The columns of Parquet, TFRecord or MDS that are stored as arrays.
     pub arrays: Vec<String>,
+    /// Paths into each sample's JSON.
+    pub columns: Vec<String>,
     /// `None` tells it from the names of the files.
     pub format: Option<Format>,
     pub keys: Keys,
@@ -73,6 +77,7 @@ impl Default for Options {
             table: TableOptions::default(),
             classes: ClassOptions::default(),
             arrays: Vec::new(),
+            columns: Vec::new(),
             format: None,
             keys: Keys::Auto,
             join: false,
@@ -169,7 +174,7 @@ pub struct PackJob {
     /// `None` in a dry run.
     destination: Option<Destination>,
     /// This run's shards, and those that an earlier one finished.
-    shards: Vec<(usize, Option<Summary>)>,
+    shards: Vec<(usize, Option<IndexedShard>)>,
     _net: Arc<Net>,
 }
 
@@ -178,7 +183,7 @@ impl PackJob {
         source: &str,
         folder: &Location,
         locator: &mut Locator,
-        options: Options,
+        mut options: Options,
         progress: &dyn Progress,
     ) -> Result<Self> {
         ensure!(options.shard_size > 0, Usage, "the shard size must be more than 0");
@@ -188,6 +193,7 @@ impl PackJob {
         let input = input::Lister { destination: folder, options: &options, packed: &mut packed, progress }
             .list(source, locator)?;
         options.check_columns_exist(&input)?;
+        options.columns = chosen::checked_names(options.columns.iter().chain(&input.columns).cloned())?;
         let plan = Plan::new(input, &options, &mut packed)?;
         ensure!(
             !plan.samples.is_empty(),
@@ -213,16 +219,17 @@ impl PackJob {
         };
         let shards = parallel::map(ours, parallel::io_threads(), |number| {
             // A shard that lacks samples is written again, so that their faults are reported again.
-            let is_whole = |kept: &Summary| kept.samples == plan.shards[number].samples.len() as u64;
+            let is_whole =
+                |kept: &IndexedShard| kept.summary.samples == plan.shards[number].samples.len() as u64;
             Ok((
                 number,
                 destination
-                    .finished(number)?
+                    .finished(number, &options.columns)?
                     .filter(|kept| is_whole(kept) || (mode.finishing && options.skip_bad)),
             ))
         })?;
-        let lacks = |(number, kept): &(usize, Option<Summary>)| {
-            Some((plan.shards[*number].samples.len() as u64).saturating_sub((*kept)?.samples))
+        let lacks = |(number, kept): &(usize, Option<IndexedShard>)| {
+            Some((plan.shards[*number].samples.len() as u64).saturating_sub(kept.as_ref()?.summary.samples))
         };
         if let skipped @ 1.. = shards.iter().filter_map(lacks).sum() {
             log::warn!("the parts skipped {}, which their own output lists", text::count(skipped, "sample"));
@@ -254,11 +261,12 @@ impl PackJob {
     /// Writes them all in this process.
     pub fn run(mut self, progress: &dyn Progress) -> Result<Packed> {
         let mut packed = std::mem::take(&mut self.packed);
-        let create = |number| self.destination()?.create(number);
-        let summaries =
-            copy::write(&self.plan, &self.missing(), &create, &self.options, &mut packed, progress)?;
+        let create = |number| {
+            ShardFile::create(self.destination()?.location(number), &self.options.columns, self.options.sync)
+        };
+        let shards = copy::write(&self.plan, &self.missing(), &create, &self.options, &mut packed, progress)?;
         Self { packed, ..self }
-            .finish(summaries.into_iter().map(|summary| Written { summary, skipped: Vec::new() }).collect())
+            .finish(shards.into_iter().map(|shard| Written { shard, skipped: Vec::new() }).collect())
     }
 
     /// Publishes the dataset, once the [missing](Self::missing) shards have been written.
@@ -276,11 +284,12 @@ impl PackJob {
         };
         packed.kept_shards = (shards.len() - written.len()) as u64;
         packed.skipped.extend(written.iter().flat_map(|it| it.skipped.clone()));
-        let mut written = written.into_iter().map(|it| it.summary);
-        let shards: Vec<_> = shards.iter().filter_map(|(_, kept)| kept.or_else(|| written.next())).collect();
+        let mut written = written.into_iter().map(|it| it.shard);
+        let shards: Vec<_> =
+            shards.into_iter().filter_map(|(_, kept)| kept.or_else(|| written.next())).collect();
         packed.shards = shards.len() as u64;
-        packed.samples = shards.iter().map(|shard| shard.samples).sum();
-        packed.bytes = shards.iter().map(|shard| shard.size).sum();
+        packed.samples = shards.iter().map(|shard| shard.summary.samples).sum();
+        packed.bytes = shards.iter().map(|shard| shard.summary.size).sum();
         if !matches!(options.share, Share::Part(..)) {
             ensure!(
                 packed.samples > 0,
@@ -288,7 +297,8 @@ impl PackJob {
                 "no sample could be read; the first fault: {}",
                 packed.skipped.first().map_or("", |it| it)
             );
-            destination.publish(&shards, plan.labels.classes)?;
+            destination
+                .publish(&shards, Description { classes: plan.labels.classes, ..Description::default() })?;
         }
         Ok(packed)
     }

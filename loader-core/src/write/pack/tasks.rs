@@ -9,7 +9,7 @@ use super::input::{Container, File, Input, Origin};
 use super::labels::{Added, Labelling};
 use super::plan::{Plan, PlannedSample, PlannedShard};
 use super::{Options, PackJob, Packed, copy};
-use crate::format::index::Summary;
+use crate::format::index::IndexedShard;
 use crate::store::{Locator, Object, net};
 use crate::write::shard::ShardFile;
 use crate::{Result, ensure};
@@ -23,19 +23,20 @@ pub struct ShardTask {
     containers: Vec<(String, Option<i64>)>,
     samples: Vec<PlannedSample>,
     labels: Vec<Added>,
+    columns: Vec<String>,
     skip_bad: bool,
     sync: bool,
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct Written {
-    pub summary: Summary,
+    pub shard: IndexedShard,
     pub skipped: Vec<String>,
 }
 
 impl PackJob {
     pub fn task(&self, shard: usize) -> Result<ShardTask> {
-        let (plan, Options { skip_bad, sync, .. }) = (&self.plan, &self.options);
+        let (plan, Options { columns, skip_bad, sync, .. }) = (&self.plan, &self.options);
         ensure!(
             plan.input.spool.is_none(),
             Usage,
@@ -44,7 +45,17 @@ impl PackJob {
         let (target, root) = (self.destination()?.location(shard).to_string(), plan.input.root.to_string());
         let (files, containers, samples, labels) = Default::default();
         let (mut task, mut numbers) = (
-            ShardTask { target, root, files, containers, samples, labels, skip_bad: *skip_bad, sync: *sync },
+            ShardTask {
+                target,
+                root,
+                files,
+                containers,
+                samples,
+                labels,
+                columns: columns.clone(),
+                skip_bad: *skip_bad,
+                sync: *sync,
+            },
             HashMap::default(),
         );
         for sample in &plan.samples[plan.shards[shard].samples.clone()] {
@@ -89,16 +100,18 @@ impl ShardTask {
             samples: self.samples,
             shards,
         };
-        let (options, mut packed) =
-            (Options { skip_bad: self.skip_bad, ..Options::default() }, Packed::default());
-        let summaries = copy::write(
+        let (options, mut packed) = (
+            Options { columns: self.columns, skip_bad: self.skip_bad, ..Options::default() },
+            Packed::default(),
+        );
+        let mut shards = copy::write(
             &plan,
             &[0],
-            &|_| ShardFile::create(target.clone(), self.sync),
+            &|_| ShardFile::create(target.clone(), &options.columns, self.sync),
             &options,
             &mut packed,
             &(),
         )?;
-        Ok(Written { summary: summaries[0], skipped: packed.skipped })
+        Ok(Written { shard: shards.remove(0), skipped: packed.skipped })
     }
 }

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import _native
+from .. import _bfloat16, _native
 from .._bytes import ByteColumn, wrapper
 from .._fields import Field
 
@@ -15,10 +15,10 @@ def pad_of(batch: _native.Batch) -> Any:
 
 
 class Columns:
-    def __init__(self, fields: Mapping[str, Field] | None, as_tensors: bool, is_mix: bool) -> None:
-        self.fields = fields or {}
+    def __init__(self, fields: Mapping[str, Field] | None, as_tensors: bool, data: _native.Data) -> None:
+        self.fields = {name: field._attach(data) for name, field in (fields or {}).items()}
         self.as_tensors = as_tensors
-        self.is_mix = is_mix
+        self.is_mix = data.mix_counts is not None
         self.wrap = wrapper(as_tensors)
 
     def batch(self, batch: _native.Batch) -> dict[str, Any]:
@@ -56,9 +56,10 @@ class Columns:
     def _view(self, buffer: Any, dtype: str, shape: list[int], start: int) -> Any:
         array = np.ndarray(shape, dtype, buffer, start)
         # Rows of different types need not lie at aligned addresses.
-        if start % array.itemsize:
-            return self.wrap(array.copy())
-        if (owner := buffer.owner) is None:
-            return self.wrap(array)
+        is_aligned = start % array.itemsize == 0
+        array = array if is_aligned else array.copy()
+        value = _bfloat16.from_opaque(array, self.as_tensors) if dtype == _bfloat16.CODE else self.wrap(array)
+        if not is_aligned or (owner := buffer.owner) is None:
+            return value
         # A view of the lender's own tensor, so that its allocator sees the copies made from it.
-        return owner[start : start + array.nbytes].view(self.wrap(array).dtype).view(shape)
+        return owner[start : start + array.nbytes].view(value.dtype).view(shape)

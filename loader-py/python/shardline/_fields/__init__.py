@@ -6,8 +6,9 @@ Each is the Python half of a codec in the core. It checks its arguments, and say
 
 from .array import Array
 from .field import Field, _Unset
+from .file import File
 from .image import Image, Mask
 from .plain import Bytes, Float, Int, Json, Text
 
 # Pickled fields name `_Unset` here.
-__all__ = ["Array", "Bytes", "Field", "Float", "Image", "Int", "Json", "Mask", "Text", "_Unset"]
+__all__ = ["Array", "Bytes", "Field", "File", "Float", "Image", "Int", "Json", "Mask", "Text", "_Unset"]

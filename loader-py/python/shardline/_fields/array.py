@@ -42,6 +42,8 @@ class Array(Field):
         super().__init__(ext, {"array": form}, default)
 
     def _stand_in(self, default: Any) -> object:
+        if self._raw_dtype == "bfloat16":
+            raise TypeError("bare bfloat16 cannot have a default; store the arrays as npy")
         array = np.asarray(default, self._raw_dtype) if default is not None else None
         if array is None or array.dtype.kind not in "biuf":
             raise TypeError(f"the default of Array must be an array of numbers, not {default!r}")

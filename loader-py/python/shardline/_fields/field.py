@@ -8,6 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from .. import _checks as checks
+from .. import _native
 from .._bytes import ByteColumn
 
 Extensions = str | Sequence[str]
@@ -76,6 +77,10 @@ class Field(checks.FixedArguments):
 
     # From the core's column to the batch's value.
 
+    def _attach(self, data: _native.Data) -> "Field":
+        """The field as one loader uses it, for those whose values need the dataset."""
+        return self
+
     def _from_stacked(self, array: Any) -> Any:
         return array
 
@@ -110,12 +115,14 @@ class Field(checks.FixedArguments):
 def dtype_name(name: str, dtype: npt.DTypeLike | None) -> str | None:
     if dtype is None:
         return None
+    if str(getattr(dtype, "__name__", dtype)).removeprefix("torch.") == "bfloat16":
+        return "bfloat16"
     try:
         kind = np.dtype(str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype)
     except TypeError:
         kind = np.dtype(object)
     if kind.kind not in "biuf" or kind.itemsize > 8 or kind.byteorder == ">":
         raise ValueError(
-            f"{name} must be a little-endian bool, integer or float type of numpy, not {dtype!r}"
+            f"{name} must be a little-endian bool, integer or float type of numpy, or bfloat16, not {dtype!r}"
         )
     return kind.name

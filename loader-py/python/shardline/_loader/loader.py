@@ -94,7 +94,7 @@ class Loader(checks.FixedArguments):
 
     def _open(self) -> None:
         """Makes all that is not pickled."""
-        self._columns = Columns(self._fields, self._as_tensors, self._dataset._data.mix_counts is not None)
+        self._columns = Columns(self._fields, self._as_tensors, self._dataset._data)
         self._iterations: weakref.WeakSet[Iteration] = weakref.WeakSet()
         self._metrics: _native.Watch | None = None
         self._pad: Any = None

@@ -115,13 +115,19 @@ def pack(
 
 @_naming_keywords()
 def index(
-    source: Source, *, output: Path | None = None, overwrite: bool = False, storage_options: Options = None
+    source: Source,
+    *,
+    output: Path | None = None,
+    overwrite: bool = False,
+    columns: Iterable[str] = (),
+    storage_options: Options = None,
 ) -> dict[str, Any]:
     """`shardtool index`, with the tars shared out. It returns what `--json` prints."""
     arguments = (
         [_absolute(name) for name in _names(source)],
         _absolute(output) if output else None,
         bool(overwrite),
+        checks.names("columns", columns),
         checks.storage_options(storage_options),
     )
     parts = _in_parts(_index, *arguments)

@@ -70,6 +70,7 @@ def pack_options(keywords: Keywords) -> "_native.PackOptions":
         "classes_from": keywords.text("classes_from"),
         "numbered_classes": keywords.switch("numbered_classes"),
         "arrays": keywords.texts("array"),
+        "columns": keywords.texts("column") + keywords.texts("columns"),
     }
     # The result is always what this flag prints.
     keywords.switch("json")

@@ -15,6 +15,7 @@ import queue
 import signal
 import socket
 import sys
+import threading
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -101,6 +102,23 @@ def _keep_memory() -> None:
         mallopt(-3, 32 << 20)
 
 
+@contextlib.contextmanager
+def _interrupts_held() -> Iterator[None]:
+    """Python drops a KeyboardInterrupt that lands in a library's fork hook, so it is raised afterwards."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    held: list[tuple[Any, ...]] = []
+    signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(*held[0])
+
+
 def _serve(
     channel: socket.socket,
     inherited: list[socket.socket],
@@ -154,7 +172,8 @@ class InWorkers(Background):
         self._awaited: BaseProcess | None = None
         try:
             for _ in range(count):
-                self._fork(transformer, max(1, transformer.pipeline.threads // count))
+                with _interrupts_held():
+                    self._fork(transformer, max(1, transformer.pipeline.threads // count))
         except BaseException:
             self.close()
             raise

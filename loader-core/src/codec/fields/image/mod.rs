@@ -331,10 +331,28 @@ impl Codec for Image {
 
 /// Decodes a whole image, and writes it in RGB to fill a square of `side` pixels.
 pub fn thumbnail(data: &[u8], side: u32, scratch: &mut Scratch) -> Result<Vec<u8>> {
-    let image = Image::plain(Some([side, side]));
+    whole_square(data, &Image::plain(Some([side, side])), side, scratch)
+}
+
+/// The same for a mask, whose pixels are 16-bit labels.
+pub fn label_thumbnail(data: &[u8], side: u32, scratch: &mut Scratch) -> Result<Vec<u16>> {
+    let mask = Image {
+        mode: Mode::Labels,
+        interpolation: Interpolation::Nearest,
+        ..Image::plain(Some([side, side]))
+    };
+    Ok(whole_square(data, &mask, side, scratch)?
+        .as_chunks()
+        .0
+        .iter()
+        .map(|it| u16::from_le_bytes(*it))
+        .collect())
+}
+
+fn whole_square(data: &[u8], image: &Image, side: u32, scratch: &mut Scratch) -> Result<Vec<u8>> {
     let choose = |width, height| image.geometry.view(width, height, NO_DRAWS);
-    let (pixels, view) = decode::decode(data, &image, choose, &mut scratch.decoded)?;
-    let mut out = vec![0; image.array(side, side).bytes()];
+    let (pixels, view) = decode::decode(data, image, choose, &mut scratch.decoded)?;
+    let mut out = vec![0; (side * side) as usize * image.mode.bytes()];
     scratch.resampler.run(&pixels, &view, image.interpolation, &mut out)?;
     Ok(out)
 }

@@ -6,8 +6,8 @@
 mod archive;
 mod mds;
 pub mod parquet;
-mod record;
-mod spool;
+pub mod record;
+pub mod spool;
 mod tfrecord;
 
 use self::record::{Cell, Records};

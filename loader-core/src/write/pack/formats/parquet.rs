@@ -159,6 +159,22 @@ pub fn read(location: &Location, stem: &str, gatherer: &mut Gatherer<'_>) -> Res
     })
 }
 
+/// Hands `take` the cells of each row, numbered from 1, and holds only a few rows at a time.
+pub fn read_cells(
+    file: std::fs::File,
+    mut take: impl FnMut(u64, Vec<(String, Cell)>) -> Result<()>,
+) -> Result<()> {
+    guarded(|| {
+        for_each_row(&SerializedFileReader::new(file).map_err(damaged)?, |number, row| {
+            let mut cells = Vec::new();
+            let flattened =
+                row.get_column_iter().try_for_each(|(name, field)| flatten(name.clone(), field, &mut cells));
+            flattened.map_err(|error| error.at(format_args!("row {}", number + 1)))?;
+            take(number + 1, cells)
+        })
+    })
+}
+
 /// Hands `take` each row of a table of labels, numbered from 1. An embedded file stands for its path.
 pub fn read_values(
     bytes: bytes::Bytes,
@@ -181,7 +197,11 @@ pub fn read_values(
         })?;
         Ok(listed_classes(&reader))
     };
-    // The library may panic on a damaged file.
+    guarded(read)
+}
+
+/// The library may panic on a damaged file.
+fn guarded<T>(read: impl FnOnce() -> Result<T>) -> Result<T> {
     crate::error::guarded(read).map_err(|error| match error.kind() {
         Kind::Internal => error!(Data, "it is damaged, and its reader gave up"),
         _ => error,

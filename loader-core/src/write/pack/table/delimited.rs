@@ -20,6 +20,10 @@ pub fn read(text: &str, options: &TableOptions, is_file: IsFile<'_>) -> Result<T
     } else {
         take_header(quoting::split(text, delimiter, is_file)?, options, is_file)
     };
+    table_of(header, records, delimiter)
+}
+
+pub(super) fn table_of(header: Option<Vec<String>>, records: Vec<Record>, delimiter: u8) -> Result<Table> {
     let mut table = Table::new(Syntax::Delimited { delimiter, has_header: header.is_some() });
     table.columns = column_names(header.as_deref(), &records)?;
 
@@ -34,7 +38,7 @@ pub fn read(text: &str, options: &TableOptions, is_file: IsFile<'_>) -> Result<T
 }
 
 /// The one that reveals a header; failing that, the most files; failing that, the most columns.
-fn likeliest_delimiter(text: &str, is_file: IsFile<'_>) -> u8 {
+pub(super) fn likeliest_delimiter(text: &str, is_file: IsFile<'_>) -> u8 {
     let end = text.match_indices(['\n', '\r']).nth(2 * TRIAL_LINES).map_or(text.len(), |(at, _)| at);
     let evidence = |&delimiter: &u8| {
         let mut records = match delimiter {

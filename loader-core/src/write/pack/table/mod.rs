@@ -7,9 +7,11 @@ pub mod columns;
 mod delimited;
 mod json;
 pub mod numbers;
+pub mod pieces;
 mod quoting;
 mod spaced;
 
+use std::borrow::Cow;
 use std::fmt;
 
 use bytes::Bytes;
@@ -84,6 +86,22 @@ pub struct Table {
 /// Says whether a cell names one of the files that are being packed.
 pub type IsFile<'a> = &'a dyn Fn(&str) -> bool;
 
+fn decode_text<'a>(
+    bytes: &'a [u8],
+    given: Option<&'static Encoding>,
+    file: impl fmt::Display,
+) -> Result<(Cow<'a, str>, &'static Encoding)> {
+    let is_workbook = bytes.starts_with(b"PK\x03\x04") || bytes.starts_with(b"\xd0\xcf");
+    ensure!(!is_workbook, Data, "{file}: it is a workbook; save the sheet as CSV");
+    let (text, encoding) = encoding::decode(bytes, given, &file)?;
+    ensure!(
+        !text.contains('\0'),
+        Data,
+        "{file}: it is not text; decompress it or, if it is UTF-16, give --encoding utf-16le"
+    );
+    Ok((text, encoding))
+}
+
 impl Row {
     pub fn cell(&self, column: usize) -> &Value {
         self.cells.get(column).unwrap_or(&Value::Null)
@@ -119,18 +137,11 @@ impl Table {
     fn read_file(file: &Location, options: &TableOptions, is_file: IsFile<'_>) -> Result<Self> {
         let bytes = Bytes::from(file.read(MAX_SIZE)?);
         let located = |error: Error| error.at(file);
-        let is_workbook = bytes.starts_with(b"PK\x03\x04") || bytes.starts_with(b"\xd0\xcf");
-        ensure!(!is_workbook, Data, "{file}: it is a workbook; save the sheet as CSV");
         if bytes.starts_with(b"PAR1") && bytes.contains(&0) {
             return Ok(Self { files: vec![file.clone()], ..Self::from_parquet(bytes).map_err(located)? });
         }
 
-        let (text, encoding) = encoding::decode(&bytes, options.encoding, file)?;
-        ensure!(
-            !text.contains('\0'),
-            Data,
-            "{file}: it is not text; decompress it or, if it is UTF-16, give --encoding utf-16le"
-        );
+        let (text, encoding) = decode_text(&bytes, options.encoding, file)?;
         let table = if options.delimiter.is_none() && json::is_json(&text) {
             json::read(&text)
         } else {

@@ -4,7 +4,7 @@
 //! staged as they are read, with their bytes in the spool and all else in a second temporary file, while
 //! each [`Column`] notes what it has held. Then a [`Schema`] is settled, and every row is named by it.
 
-mod array;
+pub mod array;
 mod schema;
 
 use std::fs;

@@ -1,0 +1,86 @@
+//! Reads single samples, in any order.
+
+use std::sync::{Arc, OnceLock};
+
+use super::members::{ListedSample, MemberChoice};
+use super::pages::{self, EntryPage, IndexPages};
+use super::{Dataset, Place, Shard};
+use crate::format::index::Entry;
+use crate::format::index::members::MemberPage;
+use crate::format::sample::{Layout, SampleBytes};
+use crate::stats::Meter;
+use crate::store::net::{self, Net};
+use crate::sync::Mutex;
+use crate::{Result, ensure};
+
+/// What random access keeps between reads.
+#[derive(Default)]
+pub(super) struct Access {
+    entries: Mutex<IndexPages<EntryPage>>,
+    members: Mutex<IndexPages<Arc<MemberPage>>>,
+    pub meter: Arc<Meter>,
+    net: OnceLock<Arc<Net>>,
+}
+
+impl Dataset {
+    pub fn entry(&self, shard: &Shard, row: u64, meter: &Arc<Meter>) -> Result<Entry> {
+        let (page, at) = shard.page_of(row);
+        Ok(pages::load(&self.access.get().entries, shard, page, meter)?[at])
+    }
+
+    /// What the indexes say of each of a sample's parts.
+    pub fn listed(&self, place: Place<'_>, meter: &Arc<Meter>) -> Result<Vec<ListedSample>> {
+        let listed = |(shard, row): (&Arc<Shard>, u64)| {
+            let (page, at) = shard.page_of(row);
+            Ok(ListedSample::new(&*pages::load(&self.access.get().members, shard, page, meter)?, at))
+        };
+        place.parts().map(listed).collect()
+    }
+
+    /// One sample's members, checked, as they would stand in a tar.
+    pub fn read(
+        &self,
+        place: Place<'_>,
+        choice: Option<&MemberChoice>,
+        meter: &Arc<Meter>,
+    ) -> Result<Vec<u8>> {
+        let Some(choice) = choice else { return self.read_whole(place, meter) };
+        let shards: Vec<_> = place.parts().map(|(shard, _)| shard).collect();
+        let (names, chosen) = choice.choose(&self.listed(place, meter)?)?;
+        let mut data = Vec::new();
+        for member in chosen {
+            data.push(
+                member.entry.map_or(Ok(Vec::new()), |entry| shards[member.part].sample(&entry, meter))?,
+            );
+        }
+        let data: Vec<&[u8]> = data.iter().map(Vec::as_slice).collect();
+        Ok(Layout::default().read(SampleBytes::Members(&names, &data))?.to_tar())
+    }
+
+    fn read_whole(&self, place: Place<'_>, meter: &Arc<Meter>) -> Result<Vec<u8>> {
+        let read = |(shard, row): (&Arc<Shard>, u64)| shard.sample(&self.entry(shard, row, meter)?, meter);
+        let mut parts = place.parts().map(read).collect::<Result<Vec<_>>>()?;
+        if parts.len() == 1 {
+            return Ok(parts.remove(0));
+        }
+        let parts: Vec<&[u8]> = parts.iter().map(Vec::as_slice).collect();
+        let joined = Layout::default().read(SampleBytes::Layered(&parts)).map(|sample| sample.to_tar());
+        joined.map_err(|error| error.at(place.shard.location()))
+    }
+
+    /// A whole sample, for a caller who will be back.
+    pub fn get(&self, number: u64) -> Result<(Place<'_>, Vec<u8>)> {
+        let place = self.visit(0, number)?;
+        Ok((place, self.read_whole(place, &self.access.get().meter)?))
+    }
+
+    /// Finds a sample, and from then on keeps connections open.
+    pub(super) fn visit(&self, epoch: u64, number: u64) -> Result<Place<'_>> {
+        ensure!(number < self.samples, Usage, "there is no sample {number} in {}", self.samples);
+        let place = self.locate(epoch, number);
+        if place.parts().any(|(shard, _)| !shard.data.is_plain_file()) {
+            self.access.get().net.get_or_init(net::lease);
+        }
+        Ok(place)
+    }
+}

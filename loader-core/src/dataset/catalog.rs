@@ -1,0 +1,48 @@
+//! What the shards of one manifest have in common.
+
+use crate::format::Digest;
+use crate::format::manifest::{ColumnList, LayerBase, Listing, Manifest};
+use crate::store::Location;
+use crate::text;
+
+pub struct Catalog {
+    /// The folder of the manifest, or of tars that have none.
+    pub folder: Location,
+    /// Of all its shards, whether or not they are all open. The cache files them under it.
+    pub digest: Digest,
+    pub samples: u64,
+    pub columns: ColumnList,
+    pub layer_of: Option<LayerBase>,
+}
+
+impl Catalog {
+    pub fn new(folder: &Location, manifest: &Manifest) -> Self {
+        Self {
+            folder: folder.clone(),
+            digest: manifest.digest(),
+            samples: manifest
+                .shards
+                .iter()
+                .map(Listing::summary)
+                .fold(0, |sum, it| sum.saturating_add(it.samples)),
+            columns: manifest.columns.clone(),
+            layer_of: manifest.layer_of,
+        }
+    }
+
+    pub fn has_chosen(&self, column: &str) -> bool {
+        matches!(self.columns.chosen.get(column), Some(Some(_)))
+    }
+
+    /// The command that upgrades the indexes, and adds a chosen column if one is given.
+    pub fn index_command(&self, column: Option<&str>) -> String {
+        let mut command = format!("shardtool index {}", text::shell_word(&self.folder.to_string()));
+        if let Some(column) = column {
+            command += &format!(" --column {}", text::shell_word(column));
+        }
+        if self.folder.is_web() {
+            command += " --output indexes";
+        }
+        command
+    }
+}

@@ -1,0 +1,201 @@
+//! A dataset's columns: one value for each sample, read without the samples.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::selection::{Bitmap, bitmap_of_all};
+use super::{Dataset, Layer, Shard, View, shard_columns};
+use crate::format::chosen::KEY;
+use crate::format::index::columns::{self, LABEL, MEASURES};
+use crate::format::values::{Value, Values};
+use crate::store::net;
+use crate::{Error, Result, ensure, error, parallel, text};
+
+/// The shards whose columns are asked for at once, where each is a round trip.
+const REMOTE_THREADS: usize = 32;
+
+#[derive(Clone, Copy)]
+pub(super) enum Column<'a> {
+    Keys,
+    BuiltIn(&'a str),
+    Chosen(&'a str),
+}
+
+/// Is given a column's values piece by piece, in order.
+pub(super) type Take<'a> = &'a mut dyn FnMut(Values) -> Result<()>;
+
+impl Dataset {
+    fn built_in_names(&self) -> BTreeSet<&str> {
+        self.catalogs().into_iter().flat_map(|it| it.columns.built_in.keys()).map(String::as_str).collect()
+    }
+
+    /// The columns that [`column`](Self::column) gives, by their full names.
+    pub fn column_names(&self) -> Vec<String> {
+        let chosen = self.catalogs().into_iter().flat_map(|catalog| catalog.columns.chosen.keys());
+        let mut names = self.built_in_names();
+        names.extend(chosen.map(String::as_str).filter(|name| self.has_chosen(name)));
+        names.into_iter().map(Into::into).collect()
+    }
+
+    /// Whether every sample's value is known, if only to be missing.
+    fn has_chosen(&self, name: &str) -> bool {
+        match &self.view {
+            View::Shards { catalogs, .. } => catalogs.iter().all(|catalog| catalog.has_chosen(name)),
+            View::Subset { parent, .. } => parent.has_chosen(name),
+            View::Joined { base, layers } => {
+                base.has_chosen(name) || layers.iter().any(|it| it.dataset.has_chosen(name))
+            }
+            View::Mix { sources, .. } => sources.iter().all(|source| source.has_chosen(name)),
+        }
+    }
+
+    pub fn column(&self, name: &str) -> Result<Values> {
+        self.column_of(name, &bitmap_of_all(self.samples))
+    }
+
+    /// The values of these samples alone.
+    pub fn column_of(&self, name: &str, numbers: &Bitmap) -> Result<Values> {
+        self.check_fixed("its columns would change too; take those of its sources")?;
+        let _net = net::lease();
+        if name == KEY {
+            return self.gather(Column::Keys, numbers);
+        }
+        if self.has_chosen(name) {
+            return self
+                .gather(Column::Chosen(name), numbers)
+                .map_err(|error| error.at(format_args!("column {name:?}")));
+        }
+        let built_in = self.built_in_names();
+        let is_meant = |full: &&str| {
+            *full == name || (MEASURES.contains(&name) && full.rsplit('.').next() == Some(name))
+        };
+        let meant: Vec<&str> = built_in.into_iter().filter(is_meant).collect();
+        // A chosen column that only some sources have must not quietly become the built-in one.
+        let is_partly_chosen = self.catalogs().iter().any(|catalog| catalog.has_chosen(name));
+        let (first, others) =
+            meant.split_first().filter(|_| !is_partly_chosen).ok_or_else(|| self.no_column(name))?;
+
+        let mut values = self.gather(Column::BuiltIn(first), numbers)?;
+        for other in others {
+            let more = self.gather(Column::BuiltIn(other), numbers)?;
+            let has_both = values.present().iter().zip(more.present()).any(|(one, another)| one & another);
+            ensure!(
+                !has_both,
+                Usage,
+                "some samples have more than one {name}; name one of {}",
+                text::first_few(&meant)
+            );
+            values = overlay(&values, more.iter())?;
+        }
+        values.widen(Some(columns::value_type(name)))?;
+        Ok(values)
+    }
+
+    fn no_column(&self, name: &str) -> Error {
+        let catalogs = self.catalogs();
+        let lacking = catalogs.iter().find(|catalog| !catalog.has_chosen(name)).unwrap_or(&catalogs[0]);
+        let is_built_in =
+            name == LABEL || name.rsplit('.').next().is_some_and(|last| MEASURES.contains(&last));
+        let advice = match self.shard_without_columns() {
+            Some(shard) if is_built_in => return shard_columns::old_index(shard),
+            _ if lacking.columns.chosen.contains_key(name) => {
+                "no sample's json has a value at that path".into()
+            }
+            _ => format!("to take it from each sample's json, run `{}`", lacking.index_command(Some(name))),
+        };
+        let names = self.column_names();
+        let present = if names.is_empty() {
+            String::new()
+        } else {
+            format!(", only {}", text::first_so_many(&names, 20))
+        };
+        error!(Usage, "there is no column {name:?}{present}; {advice}")
+    }
+
+    /// A shard whose index has version 1, if there is one.
+    pub fn shard_without_columns(&self) -> Option<&Shard> {
+        let mut shards = self.leaves().into_iter().flat_map(Self::shards);
+        shards.find(|shard| shard.summary.index_size.is_none()).map(|shard| &**shard)
+    }
+
+    fn gather(&self, column: Column<'_>, numbers: &Bitmap) -> Result<Values> {
+        let mut all = Values::default();
+        self.for_each_piece(column, numbers, &mut |piece| all.append(&piece))?;
+        Ok(all)
+    }
+
+    /// Hands `take` the values of these samples. Only the shards that have any of them are asked.
+    pub(super) fn for_each_piece(&self, column: Column<'_>, numbers: &Bitmap, take: Take<'_>) -> Result<()> {
+        match &self.view {
+            View::Shards { shards, starts, .. } => read_shards(shards, starts, column, numbers, take),
+            View::Subset { parent, selection } if numbers.len() == self.samples => {
+                parent.for_each_piece(column, selection.bitmap(), take)
+            }
+            View::Subset { parent, selection } => {
+                parent.for_each_piece(column, &numbers.iter().map(|it| selection.number(it)).collect(), take)
+            }
+            View::Joined { base, .. } if matches!(column, Column::Keys) => {
+                base.for_each_piece(column, numbers, take)
+            }
+            View::Joined { base, layers } => {
+                let add = |values, layer| add_layer(&values, layer, column, numbers);
+                take(layers.iter().try_fold(base.gather(column, numbers)?, add)?)
+            }
+            View::Mix { sources, layout } => {
+                let whole = |source: &Arc<Self>| source.gather(column, &bitmap_of_all(source.samples));
+                let columns = sources.iter().map(whole).collect::<Result<Vec<_>>>()?;
+                let mut values = Values::default();
+                for (source, number) in numbers.iter().map(|number| layout.locate(0, number)) {
+                    values.push(&columns[source].get(number as usize))?;
+                }
+                take(values)
+            }
+        }
+    }
+}
+
+fn read_shards(
+    shards: &[Arc<Shard>],
+    starts: &[u64],
+    column: Column<'_>,
+    numbers: &Bitmap,
+    take: Take<'_>,
+) -> Result<()> {
+    let meter = Arc::default();
+    let read = |(shard, &start): (&Arc<Shard>, &u64)| {
+        let mut from_start = numbers.iter();
+        from_start.advance_to(start);
+        let mut rows =
+            from_start.map(|number| number - start).take_while(|&row| row < shard.summary.samples).peekable();
+        if rows.peek().is_none() {
+            return Ok(Values::default());
+        }
+        let values = match column {
+            Column::Keys => shard_columns::keys(shard, &meter)?,
+            Column::BuiltIn(name) => shard_columns::built_in(shard, name, &meter)?,
+            Column::Chosen(name) => shard_columns::chosen(shard, name, &meter)?,
+        };
+        values.take(rows.map(|row| row as usize))
+    };
+    let is_local = shards.iter().all(|shard| shard.index.is_plain_file());
+    let threads = if is_local { parallel::io_threads() } else { REMOTE_THREADS };
+    parallel::ordered(shards.iter().zip(starts), threads, read, take)
+}
+
+/// `values`, but with those of the layer where it has any.
+fn add_layer(values: &Values, layer: &Layer, column: Column<'_>, numbers: &Bitmap) -> Result<Values> {
+    let own_numbers = numbers.iter().filter_map(|number| layer.number_of(number)).collect();
+    let own = layer.dataset.gather(column, &own_numbers)?;
+    let mut own = own.iter();
+    let value = |number| layer.number_of(number).and_then(|_| own.next()).unwrap_or(Value::Missing);
+    overlay(values, numbers.iter().map(value))
+}
+
+fn overlay<'a>(under: &Values, over: impl Iterator<Item = Value<'a>>) -> Result<Values> {
+    let mut values = Values::default();
+    values.widen(under.value_type())?;
+    for (under, over) in under.iter().zip(over) {
+        values.push(if over == Value::Missing { &under } else { &over })?;
+    }
+    Ok(values)
+}

@@ -1,0 +1,110 @@
+//! Finds samples by their keys, which the indexes hold.
+
+use foldhash::HashMap;
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::Dataset;
+use super::columns::Column;
+use super::selection::{Bitmap, bitmap_of_all};
+use crate::format::name::plain_key;
+use crate::store::net;
+use crate::{Result, error, text};
+
+/// For each sample a hash of its key, with its number in the low bits, in order.
+pub(super) struct KeyTable {
+    entries: Vec<u64>,
+    number_mask: u64,
+}
+
+/// The samples that a list of keys names.
+#[derive(Default)]
+pub struct FoundKeys {
+    pub numbers: Bitmap,
+    /// The places in the list of the keys that no sample has.
+    pub missing: Vec<usize>,
+    /// Of those that came earlier in the list.
+    pub listed_twice: Vec<usize>,
+    /// Of those that several samples have.
+    pub shared: Vec<usize>,
+}
+
+impl Dataset {
+    /// Hands `take` each sample's number and key, in order, and holds only a few shards' keys.
+    pub fn for_each_key(&self, mut take: impl FnMut(u64, &[u8]) -> Result<()>) -> Result<()> {
+        self.check_fixed("its keys would change too; look in its sources")?;
+        let _net = net::lease();
+        let mut numbers = 0..;
+        self.for_each_piece(Column::Keys, &bitmap_of_all(self.samples), &mut |keys| {
+            (0..keys.len()).zip(&mut numbers).try_for_each(|(row, number)| take(number, keys.text_at(row)))
+        })
+    }
+
+    pub fn find_keys(&self, keys: &[impl AsRef<[u8]>]) -> Result<FoundKeys> {
+        struct Wanted {
+            place: usize,
+            samples: u64,
+        }
+        let mut found = FoundKeys::default();
+        let mut wanted = HashMap::default();
+        for (place, key) in keys.iter().enumerate() {
+            if wanted.entry(plain_key(key.as_ref())).or_insert(Wanted { place, samples: 0 }).place != place {
+                found.listed_twice.push(place);
+            }
+        }
+        self.for_each_key(|number, key| {
+            if let Some(wanted) = wanted.get_mut(&plain_key(key)) {
+                wanted.samples += 1;
+                found.numbers.insert(number);
+            }
+            Ok(())
+        })?;
+        let places = |test: fn(u64) -> bool| {
+            let mut places: Vec<_> =
+                wanted.values().filter(|it| test(it.samples)).map(|it| it.place).collect();
+            places.sort_unstable();
+            places
+        };
+        Ok(FoundKeys {
+            missing: places(|samples| samples == 0),
+            shared: places(|samples| samples > 1),
+            ..found
+        })
+    }
+
+    fn key_table(&self) -> Result<&KeyTable> {
+        if let Some(table) = self.key_table.get() {
+            return Ok(table);
+        }
+        let number_mask = self.samples.next_power_of_two() - 1;
+        let mut entries = Vec::new();
+        self.for_each_key(|number, key| {
+            entries.push(xxh3_64(&plain_key(key)) & !number_mask | number);
+            Ok(())
+        })?;
+        entries.sort_unstable();
+        Ok(self.key_table.get_or_init(|| KeyTable { entries, number_mask }))
+    }
+
+    /// The sample with this key, if there is one. The first call reads all keys, and keeps 8 bytes of each.
+    pub fn number_of_key(&self, key: &[u8]) -> Result<Option<u64>> {
+        let KeyTable { entries, number_mask } = self.key_table()?;
+        let plain = plain_key(key);
+        let hash = xxh3_64(&plain) & !number_mask;
+        let start = entries.partition_point(|&entry| entry < hash);
+        let mut found = None;
+        for entry in entries[start..].iter().take_while(|&entry| entry & !number_mask == hash) {
+            let number = entry & number_mask;
+            let listed = self.listed(self.visit(0, number)?, &self.access.get().meter)?;
+            if plain_key(&listed[0].key) == plain
+                && let Some(first) = found.replace(number)
+            {
+                let key = text::name(key);
+                return Err(error!(
+                    Usage,
+                    "samples {first} and {number} both have the key {key:?}; ask for one by its number"
+                ));
+            }
+        }
+        Ok(found)
+    }
+}

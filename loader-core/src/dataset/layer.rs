@@ -1,0 +1,137 @@
+//! Layers: datasets that add members to the samples of another, and are in its order.
+
+use std::sync::Arc;
+
+use super::selection::{Bitmap, Selection};
+use super::{Dataset, Shard, View};
+use crate::format::index::columns::LABEL;
+use crate::format::manifest::{self, LAYER_SUBSET, LayerBase};
+use crate::format::{Digester, subset};
+use crate::{Result, ensure, error};
+
+#[derive(Clone)]
+pub struct Layer {
+    pub(super) dataset: Arc<Dataset>,
+    /// The base's samples that it has. Without a selection, they are the first so many.
+    selection: Option<Arc<Selection>>,
+}
+
+impl Layer {
+    fn open(dataset: &Arc<Dataset>, base: &Dataset) -> Result<Self> {
+        let [catalog] = &dataset.catalogs()[..] else { return Err(not_a_layer()) };
+        let made_for =
+            catalog.layer_of.filter(|_| catalog.digest == dataset.digest()).ok_or_else(not_a_layer)?;
+        let folder = &catalog.folder;
+        ensure!(
+            base.begins_with(made_for),
+            Usage,
+            "the layer {folder} was made for another dataset, of {} samples; make one for this with `shardtool layer`, \
+             which takes the old layer as its SOURCE",
+            made_for.samples
+        );
+        if dataset.samples == made_for.samples {
+            return Ok(Self { dataset: dataset.clone(), selection: None });
+        }
+
+        let file = folder.join(format!("{LAYER_SUBSET}{}", catalog.digest));
+        let step = subset::decode(&file.read(subset::MAX_SIZE)?).map_err(|error| error.at(&file))?.pop();
+        let numbers = step.map(|step| step.numbers).unwrap_or_default();
+        ensure!(
+            numbers.len() == dataset.samples && numbers.max() < Some(made_for.samples),
+            Data,
+            "{file} does not belong to its layer; make the layer again"
+        );
+        Ok(Self { dataset: dataset.clone(), selection: Some(Arc::new(Selection::new(numbers))) })
+    }
+
+    /// Its own number for a sample of the base, if it has that.
+    pub(super) fn number_of(&self, base_number: u64) -> Option<u64> {
+        match &self.selection {
+            Some(selection) => selection.position(base_number),
+            None => (base_number < self.dataset.samples).then_some(base_number),
+        }
+    }
+
+    pub(super) fn locate(&self, base_number: u64) -> Option<(&Arc<Shard>, u64)> {
+        let place = self.dataset.locate(0, self.number_of(base_number)?);
+        Some((place.shard, place.row))
+    }
+}
+
+fn not_a_layer() -> crate::Error {
+    error!(
+        Usage,
+        "only a whole layer can be joined; make one with `shardtool layer BASE SOURCE DST`, and name DST"
+    )
+}
+
+impl Dataset {
+    /// Shards that were appended since do not matter to a layer: it only lacks their samples.
+    fn begins_with(&self, base: LayerBase) -> bool {
+        let first = self.shards().get(..base.shards as usize).unwrap_or_default();
+        let summaries = || first.iter().map(|shard| shard.summary);
+        manifest::digest(summaries()) == base.digest
+            && summaries().map(|it| it.samples).sum::<u64>() == base.samples
+    }
+
+    /// The same samples in the same order, with the layer's members added to their own.
+    pub fn join(self: &Arc<Self>, layer: &Arc<Self>) -> Result<Self> {
+        let (base, mut layers) = match &self.view {
+            View::Shards { .. } => (self.clone(), Vec::new()),
+            View::Joined { base, layers } => (base.clone(), layers.clone()),
+            View::Subset { parent, selection } => {
+                let parent = Arc::new(parent.join(layer)?);
+                let view = View::Subset { parent: parent.clone(), selection: selection.clone() };
+                return Ok(Self {
+                    samples: self.samples,
+                    numbering: self.numbering,
+                    ..parent.with_view(view)
+                });
+            }
+            View::Mix { .. } => {
+                return Err(error!(Usage, "a Mix has no layers; join its sources, and mix those"));
+            }
+        };
+        layers.push(Layer::open(layer, &base)?);
+        let digest =
+            Digester::default().digest(self.layers.unwrap_or_default()).digest(layer.digest()).finish();
+        let added_size = u128::from(layer.mean_size) * u128::from(layer.samples) / u128::from(self.samples);
+        let has_labels = layer.column_names().iter().any(|name| name == LABEL);
+        Ok(Self {
+            classes: if has_labels { layer.classes.clone() } else { self.classes.clone() },
+            layers: Some(digest),
+            stored_size: self.stored_size + added_size as u64,
+            ..self.with_view(View::Joined { base, layers })
+        })
+    }
+
+    /// The most shards that one sample is in.
+    pub fn most_parts(&self) -> u64 {
+        match &self.view {
+            View::Shards { .. } => 1,
+            View::Joined { layers, .. } => 1 + layers.len() as u64,
+            View::Subset { parent, .. } => parent.most_parts(),
+            View::Mix { sources, .. } => sources.iter().map(|source| source.most_parts()).max().unwrap_or(1),
+        }
+    }
+
+    /// The samples that its last layer has, or `None` if that is all of them.
+    pub fn covered_samples(&self) -> Option<Bitmap> {
+        let covered = match &self.view {
+            View::Shards { .. } | View::Mix { .. } => return None,
+            View::Joined { layers, .. } => match layers.last()? {
+                Layer { selection: Some(selection), .. } => selection.bitmap().clone(),
+                Layer { dataset, .. } => super::selection::bitmap_of_all(dataset.samples),
+            },
+            View::Subset { parent, selection } => {
+                let in_parent = parent.covered_samples()?;
+                let numbers = (0..).zip(selection.bitmap());
+                numbers
+                    .filter(|(_, number)| in_parent.contains(*number))
+                    .map(|(own, _): (u64, _)| own)
+                    .collect()
+            }
+        };
+        (covered.len() < self.samples).then_some(covered)
+    }
+}

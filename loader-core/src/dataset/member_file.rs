@@ -1,0 +1,151 @@
+//! Reads any part of one member, and checks what it reads.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::{Dataset, Shard, members};
+use crate::format::crc32c;
+use crate::format::index::members::ListedMember;
+use crate::format::index::{CHECKED_BLOCK, has_block_checksums};
+use crate::stats::Meter;
+use crate::{Result, error, text};
+
+/// Block checksums are read this many at a time.
+const CHECKSUMS_AT_ONCE: u64 = 1024;
+/// A caller who reads in sequence gets one part in this many of what it has read so far ahead of time.
+const READ_AHEAD_PARTS: u64 = 8;
+const MAX_READ_AHEAD: u64 = 8 << 20;
+
+pub struct MemberFile {
+    shard: Arc<Shard>,
+    member: ListedMember,
+    /// The member's name, for messages.
+    name: String,
+    meter: Arc<Meter>,
+    /// The last blocks that were read, and where they begin.
+    held: Vec<u8>,
+    held_start: u64,
+    /// The checksums of the blocks from `first_checksum` on.
+    checksums: Vec<u32>,
+    first_checksum: u64,
+    /// What the caller has read without seeking.
+    sequence: Range<u64>,
+}
+
+impl Dataset {
+    /// Opens the sample's member that has the first of these extensions.
+    pub fn open_member(&self, epoch: u64, number: u64, extensions: &[String]) -> Result<MemberFile> {
+        let place = self.visit(epoch, number)?;
+        let meter = self.access.get().meter.clone();
+        let listed = self.listed(place, &meter)?;
+        let key = text::name(&listed[0].key);
+        let (part, member) = members::find(&listed, extensions)
+            .ok_or_else(|| error!(Sample, "sample {key:?} has no {} member", extensions.join(" or ")))?;
+        Ok(MemberFile {
+            shard: place.parts().nth(part).expect("each listed part has a place").0.clone(),
+            name: format!("{key}.{}", member.extension),
+            member: member.clone(),
+            meter,
+            held: Vec::new(),
+            held_start: 0,
+            checksums: Vec::new(),
+            first_checksum: 0,
+            sequence: 0..0,
+        })
+    }
+}
+
+impl MemberFile {
+    pub fn size(&self) -> u64 {
+        self.member.entry.length
+    }
+
+    /// The bytes from `start`, which are fewer than `count` only at the member's end.
+    pub fn read(&mut self, start: u64, count: u64) -> Result<&[u8]> {
+        let end = start.saturating_add(count).min(self.size());
+        if start >= end {
+            return Ok(&[]);
+        }
+        if start != self.sequence.end {
+            self.sequence.start = start;
+        }
+        self.sequence.end = end;
+        if start < self.held_start || end > self.held_end() {
+            let ahead = ((start - self.sequence.start) / READ_AHEAD_PARTS).min(MAX_READ_AHEAD);
+            self.hold(start..(end + ahead).min(self.size()))?;
+        }
+        Ok(&self.held[(start - self.held_start) as usize..(end - self.held_start) as usize])
+    }
+
+    fn held_end(&self) -> u64 {
+        self.held_start + self.held.len() as u64
+    }
+
+    /// Reads the blocks under `bytes`, but for those at their start that it already has.
+    fn hold(&mut self, bytes: Range<u64>) -> Result<()> {
+        if !has_block_checksums(self.size()) {
+            let whole = self.shard.sample(&self.member.entry, &self.meter);
+            self.held = whole.map_err(|error| error.at(&self.name))?;
+            return Ok(());
+        }
+        let start = bytes.start / CHECKED_BLOCK * CHECKED_BLOCK;
+        let is_continued = (self.held_start..self.held_end()).contains(&start);
+        let first = if is_continued { self.held_end() } else { start } / CHECKED_BLOCK;
+        let fresh = self.read_blocks(first..bytes.end.div_ceil(CHECKED_BLOCK))?;
+        self.held = match is_continued {
+            true => [&self.held[(start - self.held_start) as usize..], &fresh].concat(),
+            false => fresh,
+        };
+        self.held_start = start;
+        Ok(())
+    }
+
+    fn read_blocks(&mut self, blocks: Range<u64>) -> Result<Vec<u8>> {
+        let offset = self.member.entry.offset;
+        let range =
+            offset + blocks.start * CHECKED_BLOCK..offset + (blocks.end * CHECKED_BLOCK).min(self.size());
+        self.load_checksums(&blocks)?;
+        let bytes = self.shard.data.read_blocking(range.clone(), &self.meter)?;
+        if self.first_wrong(&blocks, &bytes).is_none() {
+            return Ok(bytes);
+        }
+
+        // The network or the cache may be at fault, so both are read once more from their source.
+        self.shard.forget_index();
+        self.checksums.clear();
+        self.load_checksums(&blocks)?;
+        let bytes = self.shard.data.read_from_source(range, &self.meter)?;
+        match self.first_wrong(&blocks, &bytes) {
+            None => Ok(bytes),
+            Some(block) => Err(error!(
+                Sample,
+                "{}, member {:?} at its byte {}: the checksum is wrong, so the shard or its index was damaged or \
+                 altered; restore it, or run `shardtool index --overwrite` if the change was meant",
+                self.shard.location(),
+                self.name,
+                block * CHECKED_BLOCK
+            )),
+        }
+    }
+
+    fn first_wrong(&self, blocks: &Range<u64>, bytes: &[u8]) -> Option<u64> {
+        let is_wrong = |&(block, data): &(u64, &[u8])| {
+            crc32c(data) != self.checksums[(block - self.first_checksum) as usize]
+        };
+        blocks.clone().zip(bytes.chunks(CHECKED_BLOCK as usize)).find(is_wrong).map(|(block, _)| block)
+    }
+
+    fn load_checksums(&mut self, blocks: &Range<u64>) -> Result<()> {
+        if self.first_checksum <= blocks.start
+            && blocks.end <= self.first_checksum + self.checksums.len() as u64
+        {
+            return Ok(());
+        }
+        let first = blocks.start / CHECKSUMS_AT_ONCE * CHECKSUMS_AT_ONCE;
+        let end = blocks.end.next_multiple_of(CHECKSUMS_AT_ONCE).min(self.size().div_ceil(CHECKED_BLOCK));
+        let range = self.member.checksum_bytes(&self.shard.summary, first..end);
+        self.checksums = self.member.decode_checksums(&self.shard.index.read_blocking(range, &self.meter)?);
+        self.first_checksum = first;
+        Ok(())
+    }
+}

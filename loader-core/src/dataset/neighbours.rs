@@ -1,0 +1,67 @@
+//! The manifest beside a tar that was named by itself.
+//!
+//! Users open hundreds of single tars of one prefix, each as a dataset. So the last few remote manifests are
+//! kept, and used again while their store gives the same version.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, LazyLock};
+
+use foldhash::HashMap;
+
+use super::source;
+use crate::format::manifest::{self, Listing, Manifest};
+use crate::process::PerProcess;
+use crate::store::Location;
+use crate::sync::Mutex;
+use crate::{Kind, Result};
+
+const KEPT: usize = 4;
+
+static RECENT: LazyLock<PerProcess<Mutex<VecDeque<Kept>>>> = LazyLock::new(PerProcess::default);
+
+pub struct Neighbours {
+    pub manifest: Manifest,
+    by_name: HashMap<String, usize>,
+}
+
+struct Kept {
+    identity: String,
+    version: i64,
+    neighbours: Arc<Neighbours>,
+}
+
+impl Neighbours {
+    pub fn of(folder: &Location) -> Result<Option<Arc<Self>>> {
+        let file = folder.join(manifest::NAME);
+        let version = match file.path().map_or_else(|| file.version(), |_| Ok(None)) {
+            Err(error) if matches!(error.kind(), Kind::NotFound | Kind::Denied) => None,
+            other => other?,
+        };
+        let identity = file.identity();
+        let is_same = |kept: &&Kept| kept.identity == identity && Some(kept.version) == version;
+        let recent = RECENT.get();
+        if let Some(kept) = recent.lock().iter().find(is_same) {
+            return Ok(Some(kept.neighbours.clone()));
+        }
+
+        let manifest = match source::manifest_in(folder) {
+            // Leave to read one object is not leave to read its neighbours.
+            Err(error) if error.kind() == Kind::Denied => None,
+            other => other?,
+        };
+        let Some(manifest) = manifest else { return Ok(None) };
+        let by_name =
+            manifest.shards.iter().enumerate().map(|(at, shard)| (shard.name.clone(), at)).collect();
+        let neighbours = Arc::new(Self { manifest, by_name });
+        if let Some(version) = version {
+            let mut recent = recent.lock();
+            recent.push_front(Kept { identity, version, neighbours: neighbours.clone() });
+            recent.truncate(KEPT);
+        }
+        Ok(Some(neighbours))
+    }
+
+    pub fn listing(&self, name: &str) -> Option<&Listing> {
+        self.by_name.get(name).map(|&at| &self.manifest.shards[at])
+    }
+}

@@ -1,0 +1,239 @@
+//! Shards that join others in a folder: those of one part of many, or those appended to a dataset.
+//!
+//! They get names that no listed shard has, so whatever is there stays whole until the manifest is replaced.
+//! A part ends by leaving a receipt, and [`finish_parts`] publishes them all once every receipt is there.
+
+use std::fs::File;
+
+use foldhash::HashSet;
+use serde::{Deserialize, Serialize};
+
+use super::columns;
+use super::folder::{self, files_of, part_shard_name, shard_name};
+use super::shard::index_of;
+use crate::dataset::{Catalog, source};
+use crate::format::Digest;
+use crate::format::index::IndexedShard;
+use crate::format::manifest::{self, ColumnList, Listing, Manifest, UNFINISHED};
+use crate::store::{Location, net};
+use crate::{Result, ensure, error, parallel, text};
+
+const RECEIPT: &str = "shardline.part-";
+const MARKER: &[u8] = b"Shards are still being added to this folder.\n";
+
+/// What is to become of a dataset that is already there.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Existing {
+    Refuse,
+    Replace,
+    Append,
+}
+
+#[derive(Clone, Copy)]
+pub struct Part {
+    pub number: u64,
+    pub count: u64,
+}
+
+/// What all parts must agree on.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+struct Terms {
+    parts: u64,
+    existing: Existing,
+    /// The dataset that was there when writing began.
+    old: Option<Digest>,
+    classes: Option<Vec<String>>,
+    columns: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Receipt {
+    terms: Terms,
+    shards: Vec<(String, IndexedShard)>,
+}
+
+pub struct Addition {
+    folder: Location,
+    part: Option<Part>,
+    terms: Terms,
+    /// Over the number of any shard that is listed.
+    first_number: usize,
+    _lock: Option<File>,
+}
+
+fn receipt_name(part: u64) -> String {
+    format!("{RECEIPT}{part:06}")
+}
+
+impl Terms {
+    /// An appended sample has the columns and classes of those before it.
+    fn follow(&mut self, old: &Manifest, folder: &Location) -> Result<()> {
+        ensure!(old.layer_of.is_none(), Usage, "{folder} is a layer; make it again with `shardtool layer`");
+        if let Some(new) = self.columns.iter().find(|name| !old.columns.chosen.contains_key(*name)) {
+            let command = Catalog::new(folder, old).index_command(Some(new));
+            return Err(error!(Usage, "{folder} has no column {new:?}; first add it with `{command}`"));
+        }
+        self.columns = old.columns.chosen.keys().cloned().collect();
+        if let (Some(new), Some(old)) = (&self.classes, &old.classes) {
+            ensure!(
+                new.starts_with(old),
+                Usage,
+                "{folder} numbers its classes differently; give its classes, with any new ones after them"
+            );
+        }
+        self.classes = self.classes.take().or_else(|| old.classes.clone());
+        Ok(())
+    }
+}
+
+impl Addition {
+    pub fn begin(
+        folder: &Location,
+        part: Option<Part>,
+        existing: Existing,
+        classes: Option<Vec<String>>,
+        columns: Vec<String>,
+    ) -> Result<Self> {
+        let _lock = folder::lock(folder, part.is_some())?;
+        let found = folder::names(folder)?;
+        folder::holds_dataset(folder, &found, existing != Existing::Refuse)?;
+        let old = match existing {
+            Existing::Append if found.contains(manifest::NAME) => source::manifest_in(folder)?,
+            _ => folder::old_manifest(folder)?,
+        };
+        let listed: HashSet<&String> =
+            old.iter().flat_map(|old| &old.shards).map(|shard| &shard.name).collect();
+        let parts = part.map_or(1, |part| part.count);
+        let mut terms = Terms { parts, existing, old: old.as_ref().map(Manifest::digest), classes, columns };
+        if existing == Existing::Append {
+            if let Some(unlisted) = folder::finished_tars(&found).filter(|name| !listed.contains(name)).min()
+            {
+                return Err(error!(
+                    Data,
+                    "{folder} holds {unlisted}, which no manifest lists; move it, or run `shardtool index --overwrite`"
+                ));
+            }
+            old.iter().try_for_each(|old| terms.follow(old, folder))?;
+        }
+
+        folder.join(UNFINISHED).put(MARKER, true)?;
+        part.iter().try_for_each(|part| folder.join(receipt_name(part.number)).remove())?;
+        let first_number =
+            listed.iter().filter_map(|name| folder::shard_number(name)).max().map_or(0, |last| last + 1);
+        Ok(Self { folder: folder.clone(), part, terms, first_number, _lock })
+    }
+
+    pub fn columns(&self) -> &[String] {
+        &self.terms.columns
+    }
+
+    fn name(&self, number: usize) -> String {
+        match self.part {
+            Some(part) => part_shard_name(self.first_number, part.number, number),
+            None => shard_name(self.first_number + number),
+        }
+    }
+
+    pub fn location(&self, number: usize) -> Location {
+        self.folder.join(self.name(number))
+    }
+
+    pub fn end(self, shards: Vec<IndexedShard>) -> Result<()> {
+        let shards = (0..).map(|number| self.name(number)).zip(shards).collect();
+        let Some(part) = self.part else { return publish(&self.folder, &self.terms, shards) };
+        let receipt = serde_json::json!(Receipt { terms: self.terms, shards }).to_string();
+        self.folder.join(receipt_name(part.number)).put(receipt.as_bytes(), true)
+    }
+
+    /// Removes the first `count` shards.
+    pub fn abandon(self, count: usize) -> Result<()> {
+        let has_columns = !self.terms.columns.is_empty();
+        let files: Vec<_> = (0..count).flat_map(|number| files_of(&self.name(number), has_columns)).collect();
+        parallel::map(files, parallel::io_threads(), |name| self.folder.join(name).remove())?;
+        // Other parts may still be writing.
+        if self.part.is_some() { Ok(()) } else { self.folder.join(UNFINISHED).remove() }
+    }
+}
+
+fn publish(folder: &Location, terms: &Terms, added: Vec<(String, IndexedShard)>) -> Result<()> {
+    let old = folder::old_manifest(folder)?;
+    ensure!(
+        old.as_ref().map(Manifest::digest) == terms.old,
+        Exists,
+        "another writer has changed the dataset in {folder} meanwhile; write these samples again"
+    );
+    let kept = old.as_ref().filter(|_| terms.existing == Existing::Append);
+    let mut shards = kept.map(listed_shards).unwrap_or_default();
+    shards.extend(added.into_iter().map(|(name, shard)| (Listing::new(name, shard.summary), shard)));
+    ensure!(!shards.is_empty(), Usage, "no sample was written, and a dataset cannot be empty");
+
+    let with_indexes = shards.iter().map(|(listing, shard)| (index_of(&folder.join(&listing.name)), shard));
+    let columns = columns::settle(&with_indexes.collect::<Vec<_>>(), true)?;
+    let new = Manifest::new(
+        shards.into_iter().map(|(listing, _)| listing).collect(),
+        columns,
+        terms.classes.clone(),
+    );
+    folder.join(manifest::NAME).put(&new.encode(), true)?;
+    folder::clear_up(folder, old.as_ref(), &new)
+}
+
+/// A manifest has only the totals of its built-in columns, so its first shard stands for all.
+fn listed_shards(manifest: &Manifest) -> Vec<(Listing, IndexedShard)> {
+    let mut built_in = manifest.columns.built_in.clone();
+    let shard = |listing: &Listing| {
+        let columns =
+            ColumnList { built_in: std::mem::take(&mut built_in), chosen: manifest.columns.chosen.clone() };
+        (listing.clone(), IndexedShard { summary: listing.summary(), columns })
+    };
+    manifest.shards.iter().map(shard).collect()
+}
+
+/// Publishes the shards of all parts as one dataset, in the order of the parts.
+pub fn finish_parts(folder: &Location) -> Result<()> {
+    let _net = net::lease();
+    let _lock = folder::lock(folder, false)?;
+    let found = folder::names(folder)?;
+    let read = |part: u64| -> Result<Receipt> {
+        let file = folder.join(receipt_name(part));
+        serde_json::from_slice(&file.read(manifest::MAX_SIZE)?)
+            .map_err(|cause| error!(Data, "{file} is damaged ({cause}); write part {part} again"))
+    };
+    let receipts: Vec<String> = found.iter().filter(|name| name.starts_with(RECEIPT)).cloned().collect();
+    let first = receipts.iter().filter_map(|name| name[RECEIPT.len()..].parse().ok()).min().ok_or_else(|| {
+        error!(Data, "{folder} holds no finished parts; call finish once, after every part's Writer has been closed")
+    })?;
+    let terms = read(first)?.terms;
+    let lacking = || (0..terms.parts).filter(|&part| !found.contains(&receipt_name(part)));
+    ensure!(
+        lacking().next().is_none(),
+        Data,
+        "of the {} parts in {folder}, these are not finished: {}; wait for their Writers to close, or write them again",
+        terms.parts,
+        text::first_few(lacking())
+    );
+
+    let mut shards = Vec::new();
+    for (part, receipt) in
+        parallel::map(0..terms.parts, parallel::io_threads(), read)?.into_iter().enumerate()
+    {
+        ensure!(
+            receipt.terms == terms,
+            Data,
+            "part {part} in {folder} was written with another number of parts, classes, columns or mode than part \
+             {first}, or in an earlier run; write it again"
+        );
+        shards.extend(receipt.shards);
+    }
+    // A call that was interrupted may have done all but clear up.
+    let has_them = |now: &Manifest| {
+        let last = now.shards.iter().rev().map(|listing| (&listing.name, listing.summary()));
+        !shards.is_empty()
+            && last.take(shards.len()).eq(shards.iter().rev().map(|(name, it)| (name, it.summary)))
+    };
+    match folder::old_manifest(folder)?.filter(has_them) {
+        Some(published) => folder::clear_up(folder, None, &published)?,
+        None => publish(folder, &terms, shards)?,
+    }
+    folder::remove(folder, receipts)
+}

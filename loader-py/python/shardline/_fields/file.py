@@ -1,0 +1,146 @@
+"""A member as a file object, of which only the parts that are used are read."""
+
+import io
+import operator
+import struct
+import weakref
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from .. import _native
+from .._bytes import ByteColumn
+from .._errors import ShardlineError
+from .field import REQUIRED, Extensions, Field
+
+_REFERENCE = struct.Struct("<xQQ")
+_PEEK_BYTES = 4096
+
+_open_datasets: "weakref.WeakKeyDictionary[_native.Data, str]" = weakref.WeakKeyDictionary()
+"""With their digests. A file that comes from a worker finds its dataset here, and carries no credentials."""
+
+
+def _open_dataset(digest: str) -> _native.Data | None:
+    return next((data for data, own in reversed(list(_open_datasets.items())) if own == digest), None)
+
+
+class File(Field):
+    """A list of seekable, read-only binary files. Their reads are ranged, cached and checked.
+
+    A member of a streamed dataset, or of one whose indexes have version 1, is read whole.
+    """
+
+    _data: _native.Data
+    _digest: str
+
+    def __init__(self, ext: Extensions, *, default: Any = REQUIRED) -> None:
+        if default is not REQUIRED and default is not None:
+            raise TypeError(f"the default of File can only be None, not {default!r}")
+        super().__init__(ext, "file", default)
+
+    def _attach(self, data: _native.Data) -> "File":
+        attached = File(self._extensions, default=self._default)
+        attached._data = data
+        attached._digest = data.digest
+        _open_datasets[data] = attached._digest
+        return attached
+
+    def _from_bytes(self, column: ByteColumn, keys: list[str]) -> list[Any]:
+        return [None if row is None else self._open(row, key) for row, key in zip(column, keys, strict=True)]
+
+    def _open(self, row: memoryview, key: str) -> "MemberFile":
+        is_reference = row[0]
+        if not is_reference:
+            return MemberFile(key, bytes(row[1:]))
+        epoch, number = _REFERENCE.unpack(row)
+        return MemberFile(key, Reference(self._digest, epoch, number, self._extensions), self._data)
+
+
+class Reference(NamedTuple):
+    dataset: str
+    epoch: int
+    number: int
+    extensions: list[str]
+
+
+class MemberFile(io.RawIOBase):
+    """Nothing is read, and nothing is held open, until it is used."""
+
+    def __init__(self, key: str, content: bytes | Reference, data: _native.Data | None = None) -> None:
+        self._key = key
+        self._content = content
+        self._data = data or (_open_dataset(content.dataset) if isinstance(content, Reference) else None)
+        self._position = 0
+
+    @cached_property
+    def _member(self) -> _native.MemberFile:
+        assert isinstance(self._content, Reference)
+        dataset, epoch, number, extensions = self._content
+        data = self._data or _open_dataset(dataset)
+        if data is None:
+            raise ShardlineError(
+                f"the file of sample {self._key!r} is in a process that has no Loader of its dataset; "
+                "send what it reads instead"
+            )
+        return data.open_member(epoch, number, extensions)
+
+    @property
+    def size(self) -> int:
+        """The member's length in bytes."""
+        return len(self._content) if isinstance(self._content, bytes) else self._member.size
+
+    def _bytes_here(self, count: int) -> bytes:
+        start = self.tell()
+        if isinstance(self._content, bytes):
+            return self._content[start : start + count]
+        return self._member.read(start, count)
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        data = self._bytes_here(self.size if size is None or size < 0 else size)
+        self._position += len(data)
+        return data
+
+    def readall(self) -> bytes:
+        return self.read()
+
+    def readinto(self, buffer: Any, /) -> int:
+        out = memoryview(buffer).cast("B")
+        data = self.read(len(out))
+        out[: len(data)] = data
+        return len(data)
+
+    def peek(self, size: int = 0, /) -> bytes:
+        """Without it, `readline` would read one byte at a time."""
+        return self._bytes_here(max(size, _PEEK_BYTES))
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
+        if whence not in (io.SEEK_SET, io.SEEK_CUR, io.SEEK_END):
+            raise ValueError(f"whence must be 0, 1 or 2, not {whence!r}")
+        here = self.tell()
+        origin = self.size if whence == io.SEEK_END else here if whence == io.SEEK_CUR else 0
+        position = origin + operator.index(offset)
+        if position < 0:
+            # A real file raises this, and zipfile relies on it.
+            raise OSError(f"cannot seek to {position}, before the start of the file")
+        self._position = position
+        return position
+
+    def tell(self) -> int:
+        if self.closed:
+            raise ValueError("the file is closed")
+        return self._position
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        self.__dict__.pop("_member", None)
+        super().close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._key, self._content), {"_position": self._position}
+
+    def __repr__(self) -> str:
+        return f"<file of sample {self._key!r}>"
