@@ -1,12 +1,9 @@
 """Shardline against what the machine itself can do."""
 
-import mmap
-import os
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from common import ROOT, chill, in_new_process, interleaved, packed, report, run_cases, timed, warm
+from common import ROOT, in_new_process, interleaved, packed, report, run_cases, warm
 
 EPOCHS = """
     import torch
@@ -55,43 +52,6 @@ def bare_loop(data: Path, rounds: int) -> None:
         )
 
 
-def cold_disk(data: Path, rounds: int) -> None:
-    source = packed(data, "photos")
-    shards = sorted(source.glob("*.tar"))
-
-    def read(path: Path, flags: int) -> None:
-        descriptor, buffer = os.open(path, flags), mmap.mmap(-1, 8 << 20)
-        while os.readv(descriptor, [buffer]) == len(buffer):
-            pass
-        os.close(descriptor)
-
-    def sequential(flags: int) -> float:
-        chill(source)
-        with ThreadPoolExecutor(4) as pool:
-            return 1 / timed(lambda: list(pool.map(read, shards, [flags] * len(shards))))
-
-    def ours() -> float:
-        chill(source)
-        return speed(source, 64, "jpg", seconds=0) / 10_000
-
-    rates = interleaved(
-        {
-            "buffered": lambda: sequential(os.O_RDONLY),
-            "direct": lambda: sequential(os.O_DIRECT),
-            "Shardline": ours,
-        },
-        rounds,
-    )
-    for name, epochs_per_s in rates.items():
-        report(f"cold disk: {name}", epochs_per_s * sum(it.stat().st_size for it in shards) / 1e6, "MB/s")
-    report(
-        "Shardline over the faster sequential read",
-        rates.pop("Shardline") / max(rates.values()),
-        "x",
-        least=0.8,
-    )
-
-
 def batch_wait(data: Path, rounds: int) -> None:
     code = """
         import numpy, torch
@@ -131,4 +91,4 @@ def scaling(data: Path, rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    run_cases(__doc__, bare_loop, cold_disk, batch_wait, scaling)
+    run_cases(__doc__, bare_loop, batch_wait, scaling)

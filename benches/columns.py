@@ -2,7 +2,6 @@
 
 import json
 import os
-import subprocess
 import tempfile
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import numpy as np
 
 import shardline as sl
 from common import (
-    SHARDTOOL,
+    command_usage,
     in_new_process,
     interleaved,
     packed,
@@ -173,13 +172,9 @@ def layer_memory(data: Path, rounds: int) -> None:
             for number in range(2_000_000):
                 writer.write({"__key__": str(number), "bin": b""})
                 print(f"{1_999_999 - number},{'a caption ' * 30}", file=rows)
-        process = subprocess.Popen(
-            [SHARDTOOL, "layer", base, table, f"{folder}/layer"], stdout=subprocess.DEVNULL
-        )
-        _, process.returncode, usage = os.wait4(process.pid, 0)
-        assert process.returncode == 0
-        label = f"a layer from {table.stat().st_size / 1e6:.0f} MB of CSV, 2 million rows, in {usage.ru_utime + usage.ru_stime:.0f} CPU s: peak"
-    report(label, usage.ru_maxrss * 1024 / 1e6, "MB", most=300)
+        peak, cpu_seconds = command_usage("layer", base, table, f"{folder}/layer")
+        label = f"a layer from {table.stat().st_size / 1e6:.0f} MB of CSV, 2 million rows, in {cpu_seconds:.0f} CPU s: peak"
+    report(label, peak / 1e6, "MB", most=300)
 
 
 def index_size(data: Path, rounds: int) -> None:

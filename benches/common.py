@@ -117,3 +117,16 @@ def in_new_process(code: str, **values: object) -> Any:
     return json.loads(
         subprocess.run([sys.executable, "-c", program], check=True, stdout=subprocess.PIPE).stdout
     )
+
+
+def command_usage(*words: object) -> tuple[int, float]:
+    """The peak bytes and the CPU seconds of a `shardtool` command. A child's peak begins at its parent's size,
+    so a new process starts it."""
+    code = """
+        import resource, subprocess
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+        result = 1024 * usage.ru_maxrss, usage.ru_utime + usage.ru_stime
+    """
+    peak, cpu_seconds = in_new_process(code, command=[str(word) for word in (SHARDTOOL, *words)])
+    return peak, cpu_seconds

@@ -9,6 +9,7 @@ import functools
 import io
 import itertools
 import json
+import math
 import random
 import sys
 import time
@@ -22,6 +23,7 @@ import psutil
 
 Epoch = Callable[[], Iterator[int]]
 SIDE = 224
+LABEL_BYTES = 4
 
 
 @dataclass
@@ -106,6 +108,15 @@ def counted(loader: Any) -> Epoch:
     return lambda: (len(labels) for _, labels in loader)
 
 
+def counted_steps(endless: Iterator[Any], steps: int) -> Epoch:
+    return lambda: (len(labels) for _, labels in itertools.islice(endless, steps))
+
+
+def read_file(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.read()
+
+
 def shardline(job: Job) -> Epoch:
     import shardline as sl
 
@@ -137,8 +148,7 @@ def torch_dataloader(job: Job) -> Epoch:
             return len(files)
 
         def __getitem__(self, index: int) -> Any:
-            with open(files[index][0], "rb", buffering=0) as file:
-                return prepare(file.read()), files[index][1]
+            return prepare(read_file(files[index][0])), files[index][1]
 
     return counted(torch.utils.data.DataLoader(Folder(), shuffle=True, **job.options()))
 
@@ -201,14 +211,42 @@ def mosaic(job: Job) -> Epoch:
 
 
 def spdl(job: Job) -> Epoch:
+    prepare = job.preparer()
+    return spdl_pipeline(
+        job, lambda items: job.collate([(prepare(read_file(path)), label) for path, label in items])
+    )
+
+
+def spdl_io(job: Job) -> Epoch:
+    """With SPDL's own readers and decoder, which let go of the GIL."""
+    import spdl.io
+    import torch
+
+    def random_crop() -> str:
+        area, aspect = random.uniform(0.08, 1), math.exp(random.uniform(math.log(3 / 4), math.log(4 / 3)))
+        width, height = f"min(iw,sqrt(iw*ih*{area * aspect}))", f"min(ih,sqrt(iw*ih*{area / aspect}))"
+        crop = f"crop=w='{width}':h='{height}':x=(iw-ow)*{random.random()}:y=(ih-oh)*{random.random()}"
+        flip = ",hflip" if random.random() < 0.5 else ""
+        return f"{crop},scale={SIDE}:{SIDE}:flags=bilinear{flip},format=pix_fmts=rgb24"
+
+    def load(items: list[tuple[str, int]]) -> Any:
+        paths, labels = zip(*items, strict=True)
+        if not job.decodes:
+            return [read_file(path) for path in paths], torch.tensor(labels)
+        frames = [
+            spdl.io.decode_packets(spdl.io.demux_image(path), filter_desc=random_crop()) for path in paths
+        ]
+        return spdl.io.to_torch(spdl.io.convert_frames(frames)), torch.tensor(labels)
+
+    return spdl_pipeline(job, load)
+
+
+def spdl_pipeline(job: Job, load: Callable[[list[tuple[str, int]]], Any]) -> Epoch:
+    """A whole batch is one task, since a task costs more than reading a small file."""
     from spdl.pipeline import PipelineBuilder
 
-    files, prepare, threads = job.files, job.preparer(), max(job.workers, 1)
+    files, threads = job.files, max(job.workers, 1)
     job.workers = 0
-
-    # A whole batch is one task, since a task costs more than reading a small file.
-    def load(items: list[tuple[str, int]]) -> Any:
-        return job.collate([(prepare(Path(path).read_bytes()), label) for path, label in items])
 
     def epoch() -> Iterator[int]:
         order = random.sample(files, len(files))
@@ -220,6 +258,73 @@ def spdl(job: Job) -> Epoch:
             yield from (len(labels) for _, labels in pipeline)
 
     return epoch
+
+
+def grain(job: Job) -> Epoch:
+    import grain.python as gp
+    from array_record.python.array_record_module import ArrayRecordWriter
+
+    def write(folder: str) -> None:
+        writer = ArrayRecordWriter(f"{folder}/data.array_record", "group_size:1,uncompressed")
+        for data, label in job.records():
+            writer.write(label.to_bytes(LABEL_BYTES) + data)
+        writer.close()
+
+    def collate(samples: list[Any]) -> Any:
+        rows, labels = zip(*samples, strict=True)
+        if job.decodes:
+            return np.stack(rows), np.array(labels)
+        return np.frombuffer(b"".join(rows), np.uint8) if job.workers else rows, np.array(labels)
+
+    prepare = job.preparer()
+    source = gp.ArrayRecordDataSource(f"{job.converted('records', write)}/data.array_record")
+    records = gp.MapDataset.source(source).shuffle(seed=0).repeat()
+    samples = records.map(lambda it: (prepare(it[LABEL_BYTES:]), int.from_bytes(it[:LABEL_BYTES])))
+    # Its read threads only compete for the GIL when the data is in memory.
+    batches = samples.to_iter_dataset(gp.ReadOptions(0, 0)).batch(job.batch, batch_fn=collate)
+    if job.workers:
+        batches = batches.mp_prefetch(gp.MultiprocessingOptions(job.workers))
+    endless = iter(batches)
+    return counted_steps(endless, len(source) // job.batch)
+
+
+def torchdata(job: Job) -> Epoch:
+    import torch
+    from torchdata import nodes
+
+    files, prepare, threads = job.files, job.preparer(), job.workers
+    job.workers = 0
+
+    def load(numbers: list[int]) -> Any:
+        return job.collate([(prepare(read_file(files[number][0])), files[number][1]) for number in numbers])
+
+    order = torch.utils.data.BatchSampler(torch.utils.data.RandomSampler(files), job.batch, drop_last=False)
+    return counted(
+        nodes.Loader(nodes.ParallelMapper(nodes.SamplerWrapper(order), load, threads, method="thread"))
+    )
+
+
+def datasets(job: Job) -> Epoch:
+    """Its own Arrow files, mapped, which are several times as fast as streaming tars."""
+    import datasets
+    import torch
+
+    def write(folder: str) -> None:
+        data, labels = zip(*job.records(), strict=True)
+        datasets.Dataset.from_dict({"data": data, "label": labels}).save_to_disk(f"{folder}/set")
+
+    prepare = job.preparer()
+    table = datasets.load_from_disk(f"{job.converted('arrow', write)}/set")
+
+    class Batches(torch.utils.data.Dataset):
+        def __len__(self) -> int:
+            return len(table)
+
+        def __getitems__(self, numbers: list[int]) -> Any:
+            columns = table[numbers]
+            return list(zip(map(prepare, columns["data"]), columns["label"], strict=True))
+
+    return counted(torch.utils.data.DataLoader(Batches(), shuffle=True, **job.options()))
 
 
 def dali(job: Job) -> Epoch:

@@ -1,6 +1,5 @@
 """`shardtool pack` beside GNU tar, its memory on two million files, and streamed shards."""
 
-import os
 import shutil
 import subprocess
 import tempfile
@@ -9,7 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from common import SHARDTOOL, in_new_process, interleaved, packed, report, run_cases, timed, warm
+from common import (
+    SHARDTOOL,
+    command_usage,
+    in_new_process,
+    interleaved,
+    packed,
+    report,
+    run_cases,
+    timed,
+    warm,
+)
 
 
 def against_tar(data: Path, rounds: int) -> None:
@@ -34,9 +43,9 @@ def against_tar(data: Path, rounds: int) -> None:
         )
         report(
             f"{name}: pack took {seconds['pack']:.2f} s and GNU tar {seconds['tar']:.2f} s",
-            seconds["pack"] / seconds["tar"],
-            "x",
-            most=1,
+            seconds["tar"] / seconds["pack"],
+            "x its speed",
+            least=1.2 if name == "small" else 1,
         )
 
 
@@ -48,12 +57,8 @@ def many_files(data: Path, rounds: int) -> None:
             (first / f"image_{number:012d}.jpg").write_bytes(b"%d" % number)
         for number in range(1, 1000):
             first.with_name(f"class{number:04d}").symlink_to(first)
-        process = subprocess.Popen(
-            [SHARDTOOL, "pack", first.parent, f"{work}/out", "--labels", "folder", "--no-sync"]
-        )
-        _, process.returncode, usage = os.wait4(process.pid, 0)
-        assert process.returncode == 0
-    report("two million files: peak memory", usage.ru_maxrss * 1024 / 1e6, "MB", most=500)
+        peak, _ = command_usage("pack", first.parent, f"{work}/out", "--labels", "folder", "--no-sync")
+    report("two million files: peak memory", peak / 1e6, "MB", most=500)
 
 
 def streamed(data: Path, rounds: int) -> None:

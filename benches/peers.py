@@ -36,6 +36,10 @@ CONTENDERS = {
     "LitData": ("litdata", "peers"),
     "MosaicML Streaming": ("mosaic", "writers"),
     "SPDL": ("spdl", "peers"),
+    "SPDL, spdl.io": ("spdl_io", "peers"),
+    "Grain": ("grain", "peers"),
+    "torchdata": ("torchdata", "peers"),
+    "Hugging Face datasets": ("datasets", "peers"),
     "DALI": ("dali", "peers"),
     "FFCV": ("ffcv", "ffcv"),
 }
@@ -49,7 +53,12 @@ VARIANTS = {
     OURS_CACHED: ("Shardline", "cached"),
     FFCV_RAW: ("FFCV", "cached"),
 }
-QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "LITDATA_DISABLE_VERSION_CHECK": "1", "OMP_NUM_THREADS": "1"}
+QUIET = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_OFFLINE": "1",
+    "LITDATA_DISABLE_VERSION_CHECK": "1",
+    "OMP_NUM_THREADS": "1",
+}
 
 
 def run(data: Path, workload: Workload, title: str, workers: int, is_trial: bool) -> Result | None:
@@ -62,6 +71,8 @@ def run(data: Path, workload: Workload, title: str, workers: int, is_trial: bool
         "shardline": "wds" if variant == "wds" else "shards",
         "webdataset": "wds",
         "litdata": "litdata",
+        "grain": "records",
+        "datasets": "arrow",
         "mosaic": "mds",
     }
     kinds["ffcv"] = f"ffcv-{'bytes' if not workload.decodes else 'raw' if variant == 'cached' else 'jpg'}"
@@ -98,6 +109,8 @@ def worker_counts(title: str, decodes: bool) -> list[int]:
     cores = len(os.sched_getaffinity(0))
     if title.startswith("Shardline"):
         return [0]
+    if CONTENDERS.get(title, ("",))[0].startswith("spdl"):
+        return [cores, 2 * cores] if decodes else [1, cores]
     if title.startswith("FFCV"):
         return [cores] if decodes else [1, cores]
     return [cores, 2 * cores] if decodes or title == "DALI" else [0, cores, 2 * cores]
@@ -141,19 +154,24 @@ def compare(data: Path, key: str, titles: list[str], rounds: int) -> dict[str, A
             f"| {title} | {'default' if title.startswith('Shardline') else workers} | {' | '.join(cells)} |",
             flush=True,
         )
-    judge(key, {title: row["samples_per_s"] for title, row in rows.items()})
+    judge(key, rows)
     return rows
 
 
-def judge(key: str, speeds: dict[str, float]) -> None:
+def judge(key: str, rows: dict[str, Result]) -> None:
+    speeds = {title: row["samples_per_s"] for title, row in rows.items()}
     peers = {title: speed for title, speed in speeds.items() if title in CONTENDERS and title != "Shardline"}
     fastest = max(peers, key=peers.__getitem__, default="")
     targets = {
-        "raw-photos": [("Shardline", "webdataset", 8), ("Shardline", fastest, 1.15)],
-        "raw-small": [("Shardline", "webdataset", 50), ("Shardline", "FFCV", 1), ("Shardline", "LitData", 7)],
+        "raw-photos": [("Shardline", "webdataset", 8), ("Shardline", fastest, 1.6)],
+        "raw-small": [
+            ("Shardline", "webdataset", 50),
+            ("Shardline", "FFCV", 1.5),
+            ("Shardline", "LitData", 7),
+        ],
         "decode": [
             ("Shardline", "torch DataLoader", 1.7),
-            ("Shardline", fastest, 1.8),
+            ("Shardline", fastest, 3.3),
             (OURS_CACHED, fastest, 6),
         ],
     }.get(key, [("Shardline", fastest, 1.8)])
@@ -161,6 +179,13 @@ def judge(key: str, speeds: dict[str, float]) -> None:
     for ours, theirs, least in targets:
         if ours in speeds and theirs in speeds:
             report(f"{ours} over {theirs}", speeds[ours] / speeds[theirs], "x", least=least)
+            most = 1 if (key, theirs) == ("raw-photos", fastest) else None
+            report(
+                "  and its CPU time for a sample",
+                rows[ours]["cpu_us"] / rows[theirs]["cpu_us"],
+                "x",
+                most=most,
+            )
 
 
 def main() -> None:

@@ -1,6 +1,8 @@
+import contextlib
 import io
 import json
 import logging
+import os
 import random
 import subprocess
 import sys
@@ -116,6 +118,16 @@ def checked(batches, size=None, salt=0):
             assert (bytes(data), bytes(label)) == (payload(int(key), size, salt), b"%d" % int(key))
             numbers.append(int(key))
     return numbers
+
+
+def disk_usage(folder):
+    """What the files under a folder take on the disk. Some may be sparse, or vanish meanwhile."""
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                total += 512 * os.lstat(f"{parent}/{name}").st_blocks
+    return total
 
 
 def contents(source, **options):

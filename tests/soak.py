@@ -39,7 +39,9 @@ def rank_main(job):
     dataset = sl.Dataset(
         job["url"], cache=job["cache"], cache_size=CACHE_SIZE, storage_options={"read_timeout": 1}
     )
-    loader = sl.Loader(dataset, GLOBAL_BATCH // job["options"]["world_size"], **job["options"])
+    # With a field, members are read and not whole samples.
+    fields = {"bin": sl.Bytes("bin")} if job["options"]["world_size"] % 2 == 0 else None
+    loader = sl.Loader(dataset, GLOBAL_BATCH // job["options"]["world_size"], fields=fields, **job["options"])
     loader.load_state_dict(job["state"])
     while True:
         for batch in loader:
@@ -110,14 +112,14 @@ def run_steady(job, is_over, usage):
         usage.append((process.memory_info().rss, process.num_threads(), process.num_fds()))
 
 
-def chunks_in(cache):
+def files_in(cache):
     return sorted(path for path in cache.glob("*/*/**/*") if path.is_file())
 
 
 def damage(cache, rng, counts):
     with (
         contextlib.suppress(FileNotFoundError, IndexError),
-        (path := rng.choice(chunks_in(cache))).open("r+b") as file,
+        (path := rng.choice(files_in(cache))).open("r+b") as file,
     ):
         size, way = (
             os.fstat(file.fileno()).st_size,
@@ -128,7 +130,8 @@ def damage(cache, rng, counts):
         elif way == "cut":
             file.truncate(rng.randint(0, size))
         elif size:
-            file.seek(rng.randrange(min(size, 4096) if way == "table" else size))
+            # The table of tags is at the end.
+            file.seek(rng.randrange(size - size // 256 - 1 if way == "table" else 0, size))
             file.write(rng.randbytes(min(64, size - file.tell())))
         counts[f"cache {way}"] += 1
 
@@ -192,7 +195,7 @@ def soak(work, seconds, seed):
                 job.kill()
     for job in jobs:
         job.stop()
-    held = sum(path.stat().st_size for path in chunks_in(cache))
+    held = sum(512 * path.stat().st_blocks for path in files_in(cache))
     assert held <= 1.05 * CACHE_SIZE, f"the cache holds {held} bytes"
     return {"epochs": [job.epochs for job in jobs], **dict(sorted(counts.items())), **check_flat(usage)}
 

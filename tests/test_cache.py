@@ -1,10 +1,13 @@
 """The node's cache: what it saves, its limit, and what it survives."""
 
+import fcntl
 import os
 import random
 import shutil
 import signal
 import stat
+import struct
+import time
 
 import pytest
 
@@ -12,6 +15,7 @@ import shardline as sl
 from helpers import (
     ROOT,
     checked,
+    disk_usage,
     eventually,
     load,
     output_of,
@@ -24,6 +28,7 @@ from helpers import (
 
 SIZE, COUNT = 100_000, 400
 TOTAL = COUNT * (SIZE + 1900)
+MEMBERS = {"bin": sl.Bytes("bin"), "cls": sl.Bytes("cls")}
 
 
 @pytest.fixture(scope="module")
@@ -40,10 +45,6 @@ def url(server, shards):
 @pytest.fixture
 def cache(tmp_path):
     return tmp_path / "cache"
-
-
-def held(cache):
-    return sum(os.lstat(f"{folder}/{name}").st_size for folder, _, names in os.walk(cache) for name in names)
 
 
 def epoch(server, url, cache, cache_size=None, number=0, **options):
@@ -82,7 +83,7 @@ def test_the_environment_names_the_cache(server, url, cache, monkeypatch):
     monkeypatch.setenv("SHARDLINE_CACHE", str(cache))
     monkeypatch.setenv("SHARDLINE_CACHE_SIZE", "3MB")
     epoch(server, url, None)
-    assert 2e6 < held(cache) <= 3e6 + 100
+    assert 2e6 < disk_usage(cache) <= 3e6 + 100
 
 
 def test_a_cache_of_half_serves_about_half(server, url, cache):
@@ -92,7 +93,7 @@ def test_a_cache_of_half_serves_about_half(server, url, cache):
 
 def test_data_ten_times_the_limit_neither_overflows_nor_thrashes(server, url, cache):
     loader = load(sl.Dataset(url, cache=cache, cache_size=TOTAL // 10), 2, shuffle=True)
-    sizes = [held(cache) for _ in loader]
+    sizes = [disk_usage(cache) for _ in loader]
     assert TOTAL // 12 < max(sizes) <= TOTAL // 10 + 100
     assert server.sent(retries=loader.stats().remote_retries) / TOTAL < 1.15
 
@@ -153,20 +154,21 @@ def test_a_sleeping_reader_and_a_killed_one_stop_nobody(server, url, cache):
         asleep.send_signal(signal.SIGCONT)
         killed.communicate()
     output_of(asleep)
-    assert held(cache) <= 10e6 + 100
+    assert disk_usage(cache) <= 10e6 + 100
     assert {path.suffix for path in cache.rglob("*") if path.is_file()} == {"", ".pages"}
 
 
-def test_damaged_pages_are_fetched_again(server, url, cache):
+@pytest.mark.parametrize("fields", [None, MEMBERS])
+def test_damaged_pages_are_fetched_again(server, url, cache, fields):
     epoch(server, url, cache)
     rng = random.Random(0)
     for number, path in enumerate(sorted(it for it in cache.rglob("*") if it.is_file())):
-        data = bytearray(path.read_bytes())
-        for place in (rng.randrange(len(data)), rng.randrange(min(len(data), 64))):
+        data = bytearray(path.read_bytes() or b"x")
+        for place in (rng.randrange(len(data)), -1 - rng.randrange(min(len(data), 16))):
             data[place] ^= 0x55
         path.write_bytes(data[: len(data) // 2] if number % 5 == 0 else data)
-    assert 0 < epoch(server, url, cache) < 0.5
-    assert epoch(server, url, cache) < 0.001
+    assert 0 < epoch(server, url, cache, fields=fields) < 0.5
+    assert epoch(server, url, cache, fields=fields) < 0.001
 
 
 def test_a_cache_that_cannot_be_made_costs_one_warning(server, url, tmp_path, caplog):
@@ -197,7 +199,7 @@ def test_the_cache_is_private_and_clears_only_its_own_files(server, url, cache):
     assert tool_json("cache", cache, "--clear")["bytes"] == 0
     assert first + checked(iterator, SIZE) == list(range(COUNT))
     assert (cache / "mine.pages").exists() and (root / "notes.txt").exists()
-    eventually(lambda: held(cache) > TOTAL / 2)
+    eventually(lambda: disk_usage(cache) > TOTAL / 2)
 
 
 def test_stage_fills_the_cache_with_all_or_with_a_nodes_share(server, url, cache, tmp_path):
@@ -211,3 +213,146 @@ def test_stage_fills_the_cache_with_all_or_with_a_nodes_share(server, url, cache
         "no room" in tool("stage", url, "--cache", tmp_path / "small", "--cache-size", "1MB", status=1).stderr
     )
     assert "--cache DIR" in tool("stage", url, status=2).stderr
+
+
+@pytest.mark.parametrize(
+    "way", [{}, {"SHARDLINE_MMAP": "0"}, {"SHARDLINE_MMAP": "0", "SHARDLINE_DIRECT_IO": "1"}]
+)
+def test_members_and_whole_samples_are_served_from_each_others_bytes(server, url, tmp_path, monkeypatch, way):
+    for name, value in way.items():
+        monkeypatch.setenv(name, value)
+    for name, first, second in [("a", MEMBERS, None), ("b", None, MEMBERS)]:
+        assert 1 <= epoch(server, url, tmp_path / name, fields=first) < 1.02
+        assert epoch(server, url, tmp_path / name, number=1, fields=second) < 0.001
+
+
+def test_members_that_are_read_alone_are_hits_however_later_epochs_group_them(server, cache):
+    with sl.Writer(server.folder / "wide") as writer:
+        for number in range(3000):
+            members = {"a": b"%d" % number * 100, "b": b"%d" % number, "c": bytes(30_000 * (number % 2))}
+            writer.write({"__key__": number, "big": bytes(100_000 * (number % 50 == 0)), **members})
+    fields = {"a": sl.Bytes("a"), "b": sl.Bytes("b")}
+    sent = []
+    for number, memory in enumerate(["1MB", "64MB"]):
+        dataset = sl.Dataset(f"{server.url}/wide", cache=cache)
+        for path in cache.rglob("*.pages"):
+            with open(path, "rb") as file:
+                os.fsync(file.fileno())
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        with load(dataset, 50, fields=fields, shuffle=True, seed=number, memory=memory) as loader:
+            assert all(
+                bytes(a) == bytes(b) * 100 for it in loader for a, b in zip(it["a"], it["b"], strict=True)
+            )
+        sent.append(server.sent(".tar"))
+    assert sent[0] == sent[1] and disk_usage(cache) < 30e6
+
+
+def test_a_node_that_restarts_as_another_rank_fetches_its_new_share_once(server, url, cache):
+    def as_rank(rank, number):
+        return epoch(server, url, cache, int(1.3 * TOTAL / 2), number, rank=rank, world_size=2, memory="8MB")
+
+    def is_closed():
+        return not any(it["in_use"] for it in tool_json("cache", cache)["datasets"])
+
+    assert as_rank(0, 0) > 0.45
+    eventually(is_closed)
+    assert as_rank(1, 1) > 0.45
+    eventually(is_closed)
+    assert as_rank(1, 2) < 0.001 and disk_usage(cache) <= 1.3 * TOTAL / 2
+
+
+def test_ranks_that_share_a_full_cache_do_not_evict_each_other(server, url, cache):
+    dataset = sl.Dataset(url, cache=cache, cache_size=int(0.6 * TOTAL))
+    first, second = (load(dataset, 2, shuffle=True, rank=rank, world_size=2, memory="8MB") for rank in (0, 1))
+    assert len(checked(first, SIZE) + checked(second, SIZE)) == COUNT
+    second.close()
+    before = len(server.requests)
+    assert len(checked(first, SIZE)) == COUNT // 2
+    assert server.sent(since=before) == 0
+
+
+def test_a_dataset_with_a_smaller_limit_leaves_an_open_one_its_pages(server, url, cache):
+    training = load(sl.Dataset(url, cache=cache, cache_size="1GB"), 8, shuffle=True)
+    checked(training, SIZE)
+    other = write_numbered(server.folder / "other", 50, size=SIZE, salt=1)
+    assert len(checked(load(sl.Dataset(other, cache=cache, cache_size="3MB"), 8), SIZE, salt=1)) == 50
+    before = len(server.requests)
+    assert len(checked(training, SIZE)) == COUNT and server.sent(since=before) == 0
+
+
+@pytest.mark.parametrize("fields", [None, MEMBERS])
+def test_a_folder_that_is_deleted_during_a_run_is_filled_again(server, url, cache, caplog, fields):
+    loader = load(
+        sl.Dataset(url, cache=cache, cache_size=int(1.2 * TOTAL)),
+        4,
+        shuffle=True,
+        memory="8MB",
+        fields=fields,
+    )
+    for step, _ in enumerate(loader):
+        if step == 60:
+            shutil.rmtree(cache, ignore_errors=True)
+    assert len(checked(loader, SIZE)) == len(checked(loader, SIZE)) == COUNT
+    before = len(server.requests)
+    assert len(checked(loader, SIZE)) == COUNT and server.sent(since=before) < 0.01 * TOTAL
+    assert [it["in_use"] for it in tool_json("cache", cache)["datasets"]] == [True]
+    assert "cannot write" not in caplog.text
+
+
+def test_hundreds_of_cached_sources_need_few_descriptors(server, cache):
+    for number in range(300):
+        write_numbered(server.folder / f"{number}", 2, size=100, salt=number)
+    code = """
+        import resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        sources = [sl.Dataset(f"{sys.argv[1]}/{n}", cache=sys.argv[2]) for n in range(300)]
+        loader = sl.Loader(sl.Mix(sources), 50, shuffle=True, arrays="numpy")
+        print(*(len({bytes(it) for batch in loader for it in batch["bin"]}) for _ in range(2)))
+    """
+    out, errors = python(code, server.url, cache).communicate(timeout=120)
+    assert (out.split(), errors) == (["600", "600"], "")
+    assert len(tool_json("cache", cache)["datasets"]) == 300
+
+
+def test_what_a_suspended_job_was_fetching_is_not_waited_for(server, url, cache):
+    """The job is stopped with every part of its first reads locked, since the server has not answered them."""
+    server.delay_s = 0.2
+    asleep = reader(url, cache, "1GB")
+    try:
+        asleep.stdout.readline()
+        asleep.send_signal(signal.SIGSTOP)
+        server.delay_s = 0
+        time.sleep(1)
+        with load(sl.Dataset(url, cache=cache), 4, shuffle=True, memory="8MB") as loader:
+            assert len(checked(loader, SIZE)) == COUNT
+        # One wait for a lock would take five seconds, or two for the ledger's.
+        assert loader.stats().wait_ms_max < 2000
+        assert epoch(server, url, cache) < 0.001
+    finally:
+        asleep.send_signal(signal.SIGCONT)
+    output_of(asleep)
+
+
+def test_a_ledger_that_stays_locked_stops_no_reader(server, url, cache, caplog):
+    sl.Dataset(url, cache=cache)
+    (ledger,) = cache.glob("*/ledger")
+    with ledger.open("r+b") as file:
+        fcntl.fcntl(file, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 1, 0))
+        assert epoch(server, url, cache) >= 1
+    epoch(server, url, cache)
+    assert epoch(server, url, cache) < 0.001 and "cannot write" not in caplog.text
+
+
+@pytest.mark.parametrize("is_in_use", [False, True])
+def test_a_folder_of_the_first_release_is_removed_unless_a_job_uses_it(server, url, cache, is_in_use):
+    old = cache / f"shardline-v1-uid{os.geteuid()}"
+    write_files(old, {"ledger": bytes(16), f"{'a' * 32}/{'b' * 32}-0.pages": bytes(20_480)})
+    with (old / "ledger").open("rb") as file:
+        if is_in_use:
+            fcntl.fcntl(
+                file, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", fcntl.F_RDLCK, os.SEEK_SET, 1 << 40, 1, 0)
+            )
+        assert epoch(server, url, cache) >= 1
+        eventually(lambda: old.exists() == is_in_use)
+        assert len(list(old.rglob("*.pages"))) == is_in_use
+    assert epoch(server, url, cache) < 0.001

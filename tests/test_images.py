@@ -14,7 +14,7 @@ import torch
 import torchvision.transforms as T
 
 import shardline as sl
-from helpers import encoded, load, picture, write_samples
+from helpers import disk_usage, encoded, load, picture, write_samples
 
 FILTERS = {
     "bilinear": T.InterpolationMode.BILINEAR,
@@ -378,14 +378,14 @@ def test_cached_pixels_give_the_same_batches_whatever_the_cache_holds(photos, tm
         return np.array(decoded(sl.Dataset(photos[0], cache=tmp_path / folder, cache_size=cache_size), field))
 
     def held():
-        return sum(path.stat().st_size for path in (tmp_path / "a").rglob("*.pages"))
+        return disk_usage(tmp_path / "a")
 
     plain, encoded_size = epoch("a"), held()
     first, size = epoch("a", cache=True, cache_side=side), held()
     assert size - encoded_size > (700_000 if side else 18_000_000)
     assert np.array_equal(epoch("a", cache=True, cache_side=side), first) and held() == size
     assert np.array_equal(epoch("tiny", "300KB", cache=True, cache_side=side), first)
-    for path in (tmp_path / "a").rglob("*.pages"):
+    for path in (tmp_path / "a").rglob("*-*.*"):
         data = np.fromfile(path, np.uint8)
         data[5000::3001] ^= 1
         data.tofile(path)

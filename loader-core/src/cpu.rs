@@ -5,8 +5,14 @@ const CACHE_LINE: usize = 64;
 /// Starts to bring values into the CPU's cache.
 #[inline]
 pub fn prefetch<T>(values: &[T]) {
-    for offset in (0..size_of_val(values)).step_by(CACHE_LINE) {
-        prefetch_line(values.as_ptr().cast::<i8>().wrapping_add(offset));
+    prefetch_at(values.as_ptr().cast(), size_of_val(values));
+}
+
+/// The same for bytes at any address, which need not be readable.
+#[inline]
+pub fn prefetch_at(start: *const u8, length: usize) {
+    for offset in (0..length).step_by(CACHE_LINE) {
+        prefetch_line(start.cast::<i8>().wrapping_add(offset));
     }
 }
 

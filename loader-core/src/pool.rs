@@ -7,13 +7,16 @@
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
+use bytes::Bytes;
 use memmap2::{MmapOptions, MmapRaw};
 use offset_allocator::{Allocation, Allocator};
 
 use crate::sync::Mutex;
 use crate::{Result, ring};
 
-const UNIT: usize = 4096;
+/// What direct reads need of their memory, offsets and lengths, on any usual disk.
+pub const ALIGNMENT: u64 = 4096;
+const UNIT: usize = ALIGNMENT as usize;
 /// Smaller buffers come from the allocator, so that small samples share no lock.
 const SMALLEST: usize = 32 << 10;
 
@@ -65,6 +68,14 @@ impl Pool {
     pub fn take(&self, bytes: u64) -> Result<Buffer> {
         self.lease(bytes, bytes as usize).map_or_else(|| ring::zeroed(bytes).map(Buffer::from), Ok)
     }
+
+    /// A buffer, and the place in it from which it has `bytes` at a multiple of [`ALIGNMENT`].
+    pub fn aligned(&self, bytes: u64) -> Result<(Buffer, usize)> {
+        let own = || ring::zeroed(bytes + ALIGNMENT).map(Buffer::from);
+        let buffer = self.lease(bytes, bytes as usize).map_or_else(own, Ok)?;
+        let start = buffer.as_ptr().align_offset(UNIT);
+        Ok((buffer, start))
+    }
 }
 
 struct Lease {
@@ -106,6 +117,21 @@ impl From<Buffer> for Vec<u8> {
             Inner::Own(bytes) => bytes,
             Inner::Leased(_) => buffer.to_vec(),
         }
+    }
+}
+
+impl From<Buffer> for Bytes {
+    fn from(buffer: Buffer) -> Self {
+        match buffer.0 {
+            Inner::Own(bytes) => bytes.into(),
+            Inner::Leased(_) => Self::from_owner(buffer),
+        }
+    }
+}
+
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        self
     }
 }
 

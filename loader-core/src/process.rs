@@ -50,14 +50,18 @@ pub fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
 
-/// Decoding threads for one rank: its share of the cores among the ranks on this node.
-pub fn default_threads() -> usize {
+/// The ranks on this node, as a launcher tells them.
+pub fn local_ranks() -> usize {
     let read = |name| std::env::var(name).ok()?.parse::<usize>().ok().filter(|&ranks| ranks > 0);
     let launchers = ["LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE"];
-    let ranks = launchers.into_iter().find_map(read).unwrap_or(1);
+    launchers.into_iter().find_map(read).unwrap_or(1)
+}
+
+/// Decoding threads for one rank: its share of the cores among the ranks on this node.
+pub fn default_threads() -> usize {
     threads_for(
         Cores { usable: cores(), in_affinity_mask: cores_in_affinity_mask(), in_cpuset: cores_in_cpuset() },
-        ranks,
+        local_ranks(),
     )
 }
 

@@ -154,8 +154,10 @@ fn a_row_may_be_several_reads() {
         ..entry
     };
     let mut plan = BatchPlan { shards: [shard].into(), ..BatchPlan::new(driver.cursor(), driver.cursor()) };
-    let reads =
-        [Read::Range(ShardRange { shard: 0, ordinal: 9, entry }), Read::Ready(second.to_vec().into())];
+    let reads = [
+        Read::Range(ShardRange { shard: 0, ordinal: 9, entry, before: 0, after: 0 }),
+        Read::Ready(second.to_vec().into()),
+    ];
     plan.push(driver.rows_at(None, 0).unwrap()[9], 0, reads);
     let batch = driver.pipeline().decode(plan, 1).unwrap();
     assert_eq!((counts(&batch), batch.bytes), (vec![0, 9], sample.len() as u64));

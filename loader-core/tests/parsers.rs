@@ -67,14 +67,11 @@ fn listed_members(summary: &Summary, index: &[u8], tar: &[u8]) -> Vec<(String, V
         let directory = slice(index, summary.directory_bytes(block..block + 1));
         let bytes = [directory, slice(index, summary.member_bytes(directory).unwrap())].concat();
         let page = MemberPage::decode(summary, block..block + 1, &bytes).unwrap();
-        for row in 0..page.keys.len() {
+        for row in 0..page.samples() {
             for member in page.members(row) {
                 let data = slice(tar, member.entry.range());
                 assert_eq!(crc32c(data), member.entry.crc);
-                members.push((
-                    [page.keys.text_at(row), b".", member.extension.as_bytes()].concat(),
-                    data.to_vec(),
-                ));
+                members.push(([page.key(row), b".", member.extension.as_bytes()].concat(), data.to_vec()));
             }
         }
     }

@@ -1,206 +1,206 @@
-//! The cache's folder: how much it holds, who is using what, and what to drop.
+//! The file through which the processes of a node agree: how much the cache holds, and who is using what.
 //!
-//! The file `ledger` holds the total size of the chunk files. Files grow only under its lock, after
-//! the total has, so a crash can make it too high but never too low. Whoever finds the cache full
-//! counts again. Each open dataset also holds a shared lock on one byte of it, as a claim.
+//! It stores only the total. The rest is locks on bytes far past its end, so that it all ends with its holder:
+//!
+//! | Lock | Says |
+//! | --- | --- |
+//! | a claim | this dataset, or this share of it, is open |
+//! | a lease | so many bytes are in the total, and have not been written yet |
+//! | a heartbeat | a process that is fetching for others last ran at this time |
+//!
+//! Files grow only within a lease, so a crash can make the total too high but never too low.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
-use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant, SystemTime};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::time::{Duration, SystemTime};
 
-use super::chunk::{PAGE, TABLE};
+use super::Share;
+use super::folder::Folder;
 use super::lock::{self, Unlocking};
-use crate::format::{Digest, array};
+use crate::format::{Digest, Digester};
 
-const CHUNK_SUFFIX: &str = "pages";
-/// A claimed file that nobody has read for this long belongs to a share that has moved elsewhere.
-const ABANDONED: Duration = Duration::from_secs(24 * 3600);
+const TOTALS_LOCK: Range<u64> = 0..1;
+/// Where each kind of lock begins, and the room that each has.
+const AREA: u64 = 1 << 60;
+const CLAIMS: u64 = AREA;
+const LEASES: u64 = 2 * AREA;
+const HEARTBEATS: u64 = 4 * AREA;
+/// Stands for a total that was lost, and is over any limit.
+const UNKNOWN: u64 = AREA;
+/// What the ledger itself takes.
+const OWN_SIZE: u64 = 4096;
+pub const HEARTBEAT: Duration = Duration::from_millis(100);
+/// A process that misses this many is taken to be suspended.
+const MISSED_HEARTBEATS: u64 = 5;
 
-#[derive(Clone)]
-pub struct Folder {
-    pub root: PathBuf,
-    shared: bool,
+/// One opening of the ledger. It does not see its own locks.
+pub struct Ledger(Unlocking);
+
+/// The byte whose lock protects a share of a dataset, or with [`Share::NONE`] the dataset itself.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Claim(u64);
+
+#[derive(Clone, Copy)]
+pub struct Totals {
+    pub bytes: u64,
+    /// All that has ever been leased, which gives each lease bytes of its own to lock.
+    leased: u64,
 }
 
-/// One chunk file.
-pub struct Stored {
-    path: PathBuf,
-    pub dataset: Digest,
-    pub size: u64,
-    pub used: SystemTime,
-    pub claimed: bool,
+/// What a scan of the folder may miss.
+pub struct Recount {
+    leased: u64,
+    pub unwritten: u64,
 }
 
-fn claim_byte(dataset: Digest) -> Range<u64> {
-    let at = 1 + (dataset.0 as u64 >> 8);
+/// A number of heartbeats since 1970. Containers share that clock.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Tick(u64);
+
+impl Claim {
+    pub fn new(dataset: Digest, share: Share) -> Self {
+        Self(CLAIMS + Digester::default().digest(dataset).number(share.0.into()).finish().0 as u64 % AREA)
+    }
+}
+
+impl Tick {
+    pub fn now() -> Self {
+        Self(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().div_duration_f64(HEARTBEAT) as u64)
+    }
+}
+
+fn byte(at: u64) -> Range<u64> {
     at..at + 1
 }
 
-impl Folder {
-    /// Our own folder inside the user's. Nothing outside it is ever touched.
-    pub fn new(directory: &Path) -> Self {
-        let shared = std::env::var("SHARDLINE_CACHE_SHARED").is_ok_and(|value| value == "1");
-        let owner =
-            if shared { "shared".into() } else { format!("uid{}", rustix::process::geteuid().as_raw()) };
-        Self { root: directory.join(format!("shardline-v1-{owner}")), shared }
+impl Ledger {
+    pub fn open(folder: &Folder) -> io::Result<Self> {
+        folder.create(&folder.ledger_path()).map(|file| Self(Unlocking(file)))
     }
 
-    pub fn chunk_path(&self, dataset: Digest, object: Digest, chunk: u64) -> PathBuf {
-        self.root.join(format!("{dataset}/{object}-{chunk}.{CHUNK_SUFFIX}"))
+    /// Only for looking at locks.
+    pub fn view(folder: &Folder) -> Option<Self> {
+        File::open(folder.ledger_path()).ok().map(|file| Self(Unlocking(file)))
     }
 
-    fn make(&self, folder: &Path) -> io::Result<()> {
-        match DirBuilder::new().mode(0o700).create(folder) {
-            Ok(()) if self.shared => fs::set_permissions(folder, fs::Permissions::from_mode(0o2770)),
-            Err(cause) if cause.kind() != io::ErrorKind::AlreadyExists => Err(cause),
-            _ => Ok(()),
-        }
+    fn file(&self) -> &File {
+        &self.0.0
     }
 
-    /// Makes the folder, and refuses one that another user could have filled.
-    pub fn prepare(&self) -> io::Result<()> {
-        self.root.parent().map(fs::create_dir_all).transpose()?;
-        self.make(&self.root)?;
-        let found = fs::symlink_metadata(&self.root)?;
-        let ours = self.shared || found.uid() == rustix::process::geteuid().as_raw();
-        if found.is_dir() && ours {
-            Ok(())
-        } else {
-            Err(io::Error::other("it is not a folder of this user's"))
-        }
+    pub fn was_removed(&self) -> bool {
+        self.file().metadata().is_ok_and(|metadata| metadata.nlink() == 0)
     }
 
-    /// Opens a file of the cache for writing, making it and its folders if need be.
-    pub fn create(&self, path: &Path) -> io::Result<File> {
-        let open = || {
-            File::options()
-                .read(true)
-                .write(true)
-                .create(true)
-                .mode(0o600)
-                .custom_flags(libc::O_NOFOLLOW)
-                .open(path)
-        };
-        let file = open().or_else(|_| {
-            self.prepare()?;
-            self.make(path.parent().unwrap_or(path))?;
-            open()
-        })?;
-        if self.shared {
-            // This fails for a file that another user made, who has already done it.
-            let _ = file.set_permissions(fs::Permissions::from_mode(0o660));
-        }
-        Ok(file)
+    pub fn claim(&self, claim: Claim) -> io::Result<()> {
+        lock::share(self.file(), byte(claim.0))
     }
 
-    fn ledger_path(&self) -> PathBuf {
-        self.root.join("ledger")
+    pub fn release(&self, claim: Claim) {
+        lock::release(self.file(), byte(claim.0));
     }
 
-    /// Protects a dataset's files from eviction while the result is open.
-    pub fn claim(&self, dataset: Digest) -> io::Result<File> {
-        let file = self.create(&self.ledger_path())?;
-        lock::share(&file, claim_byte(dataset)).map(|()| file)
+    pub fn is_claimed(&self, claim: Claim) -> bool {
+        lock::holder(self.file(), byte(claim.0)).is_some()
     }
 
-    /// The total as last written.
-    pub fn total(&self) -> Option<u64> {
-        read_total(&File::open(self.ledger_path()).ok()?)
+    /// Moves this process's heartbeat, or begins or ends it.
+    pub fn beat(&self, from: Option<Tick>, to: Option<Tick>) {
+        to.map(|tick| lock::share(self.file(), byte(HEARTBEATS + tick.0)));
+        from.inspect(|tick| lock::release(self.file(), byte(HEARTBEATS + tick.0)));
     }
 
-    /// Locks the ledger, unless its holder keeps it for longer than `patience`: it may be suspended.
-    pub fn ledger(&self, patience: Duration) -> io::Result<Option<Ledger<'_>>> {
-        let (file, start) = (Unlocking(self.create(&self.ledger_path())?), Instant::now());
-        while !lock::try_exclusive(&file.0, 0..1)? {
-            if start.elapsed() > patience {
-                return Ok(None);
-            }
-            std::thread::sleep(Duration::from_micros(50).max(start.elapsed() / 8));
-        }
-        Ok(Some(Ledger { folder: self, file }))
+    pub fn has_a_suspended_fetcher(&self) -> bool {
+        let long_ago = HEARTBEATS..HEARTBEATS + Tick::now().0.saturating_sub(MISSED_HEARTBEATS);
+        lock::holder(self.file(), long_ago).is_some()
     }
 
-    /// The chunk files, known by their names.
-    pub fn contents(&self) -> Vec<Stored> {
-        let ledger = File::open(self.ledger_path()).ok();
-        let entries = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten();
-        let digest = |name: &str| Digest::try_from(name.to_owned()).ok();
-        let mut stored = Vec::new();
-        for folder in entries(&self.root).filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())) {
-            let Some(dataset) = folder.file_name().to_str().and_then(digest) else { continue };
-            let claimed = ledger.as_ref().is_some_and(|file| lock::is_held(file, claim_byte(dataset)));
-            stored.extend(entries(&folder.path()).filter_map(|file| {
-                let (path, metadata) = (file.path(), file.metadata().ok().filter(fs::Metadata::is_file)?);
-                digest(path.file_stem()?.to_str()?.split_once('-')?.0)
-                    .filter(|_| path.extension() == Some(CHUNK_SUFFIX.as_ref()))?;
-                Some(Stored { path, dataset, size: metadata.len(), used: metadata.modified().ok()?, claimed })
-            }));
-        }
-        stored
-    }
-}
-
-/// The total is stored with its complement, to tell it from damage.
-fn read_total(file: &File) -> Option<u64> {
-    let mut bytes = [0; 16];
-    file.read_exact_at(&mut bytes, 0).ok()?;
-    Some(u64::from_le_bytes(array(&bytes, 0))).filter(|total| !total == u64::from_le_bytes(array(&bytes, 8)))
-}
-
-pub struct Ledger<'a> {
-    folder: &'a Folder,
-    file: Unlocking,
-}
-
-impl Ledger<'_> {
-    fn set_total(&self, total: u64) -> io::Result<u64> {
-        self.file
-            .0
-            .write_all_at([total.to_le_bytes(), (!total).to_le_bytes()].as_flattened(), 0)
-            .map(|()| total)
+    /// The totals as last written. A third number tells them from damage.
+    pub fn totals(&self) -> Option<Totals> {
+        let mut numbers = [0u64; 3];
+        self.file().read_exact_at(bytemuck::cast_slice_mut(&mut numbers), 0).ok()?;
+        let [bytes, leased, check] = numbers;
+        (check == !(bytes ^ leased) && bytes <= UNKNOWN && leased < AREA).then_some(Totals { bytes, leased })
     }
 
-    /// The total, counted again if it is damaged.
-    pub fn total(&self) -> io::Result<u64> {
-        read_total(&self.file.0).map_or_else(|| self.evict(u64::MAX, u64::MAX), Ok)
-    }
-
-    /// Adds room for `pages` to a chunk file if the limit allows, and says where the room is.
-    pub fn grow(&self, chunk: &File, pages: u64, limit: u64) -> io::Result<Option<u64>> {
-        let total = self.total()?;
-        let found = chunk.metadata()?;
-        let at = TABLE + found.len().saturating_sub(TABLE).next_multiple_of(PAGE);
-        let grown = total + (at + pages * PAGE - found.len());
-        // A file without a name has been evicted since it was opened.
-        if grown > limit || found.nlink() == 0 {
+    /// Changes the totals under the one lock of the whole node, which is held for a read and a write. It gives
+    /// `None` if it could not have that in time.
+    fn update<T>(
+        &self,
+        folder: &Folder,
+        patience: Duration,
+        change: impl FnOnce(&mut Totals) -> io::Result<T>,
+    ) -> io::Result<Option<T>> {
+        if !lock::exclusive(self.file(), TOTALS_LOCK, patience)? {
             return Ok(None);
         }
-        self.set_total(grown)?;
-        chunk.set_len(at + pages * PAGE).map(|()| Some(at))
+        let lost = || Totals { bytes: if folder.is_empty() { OWN_SIZE } else { UNKNOWN }, leased: 0 };
+        let mut totals = self.totals().unwrap_or_else(lost);
+        let changed = change(&mut totals).and_then(|result| {
+            let numbers = [totals.bytes, totals.leased, !(totals.bytes ^ totals.leased)];
+            self.file().write_all_at(bytemuck::cast_slice(&numbers), 0).map(|()| Some(result))
+        });
+        lock::release(self.file(), TOTALS_LOCK);
+        changed
     }
 
-    /// Counts again and removes files, least recently used first. Those of datasets that are not in
-    /// use go until the total is down to `wanted`, and any others until it is down to `required`.
-    ///
-    /// A dataset never evicts itself. An epoch reads each page once, so the page that a new one would
-    /// replace is as likely to be needed; keeping it lets half a dataset serve half the reads.
-    pub fn evict(&self, wanted: u64, required: u64) -> io::Result<u64> {
-        let mut files = self.folder.contents();
-        let in_use = |file: &Stored| file.claimed && file.used.elapsed().unwrap_or_default() < ABANDONED;
-        files.sort_by_cached_key(|file| (in_use(file), file.used));
-        let mut total = files.iter().map(|file| file.size).sum();
-        for file in &files {
-            let target = if in_use(file) { required } else { wanted };
-            if total > target || target == 0 {
-                fs::remove_file(&file.path)?;
-                total -= file.size;
-                // This succeeds only for a folder that is now empty.
-                let _ = file.path.parent().filter(|_| !file.claimed).map(fs::remove_dir);
-            }
+    /// Gives a new ledger its totals, before any dataset's folder puts them in doubt.
+    pub fn begin(&self, folder: &Folder, patience: Duration) -> io::Result<()> {
+        match self.totals() {
+            Some(_) => Ok(()),
+            None => self.update(folder, patience, |_| Ok(())).map(drop),
         }
-        self.set_total(total)
+    }
+
+    /// Trades what is left of `lease` for one whose length is in `wanted`, if that stays within `limit`.
+    pub fn renew(
+        &self,
+        folder: &Folder,
+        lease: &mut Range<u64>,
+        wanted: Range<u64>,
+        limit: u64,
+        patience: Duration,
+    ) -> io::Result<()> {
+        let trade = |totals: &mut Totals| {
+            let others = totals.bytes.saturating_sub(lease.end - lease.start);
+            let length = limit.saturating_sub(others).min(wanted.end);
+            if length >= wanted.start {
+                let fresh = LEASES + totals.leased..LEASES + totals.leased + length;
+                self.end_lease(lease.clone());
+                lock::share(self.file(), fresh.clone())?;
+                *lease = fresh;
+                *totals = Totals { bytes: others + length, leased: (totals.leased + length) % AREA };
+            }
+            Ok(())
+        };
+        self.update(folder, patience, trade).map(drop)
+    }
+
+    /// For a part of a lease that has been written, or never will be.
+    pub fn end_lease(&self, part: Range<u64>) {
+        lock::release(self.file(), part);
+    }
+
+    /// To be called before a scan, on an opening that holds no lease.
+    pub fn begin_recount(&self, folder: &Folder, patience: Duration) -> io::Result<Option<Recount>> {
+        let leased = self.update(folder, patience, |totals| Ok(totals.leased))?;
+        let unwritten = || OWN_SIZE + lock::held_bytes(self.file(), LEASES..HEARTBEATS);
+        Ok(leased.map(|leased| Recount { leased, unwritten: unwritten() }))
+    }
+
+    /// Sets the total from the bytes that the scan found, and those that may have been written behind it.
+    pub fn end_recount(
+        &self,
+        folder: &Folder,
+        recount: Recount,
+        found: u64,
+        patience: Duration,
+    ) -> io::Result<()> {
+        let set = |totals: &mut Totals| {
+            totals.bytes = found + recount.unwritten + totals.leased.saturating_sub(recount.leased);
+            Ok(())
+        };
+        self.update(folder, patience, set).map(drop)
     }
 }

@@ -5,6 +5,9 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
+use std::time::{Duration, Instant};
+
+const SHORTEST_WAIT: Duration = Duration::from_micros(50);
 
 #[allow(unsafe_code, clippy::unnecessary_cast)]
 fn control(
@@ -12,15 +15,17 @@ fn control(
     command: libc::c_int,
     kind: libc::c_short,
     range: Range<u64>,
-) -> io::Result<libc::c_short> {
+) -> io::Result<libc::flock> {
     // SAFETY: `flock` holds only integers, for which zero is valid.
     let mut lock: libc::flock = unsafe { std::mem::zeroed() };
-    (lock.l_type, lock.l_whence) = (kind, libc::SEEK_SET as libc::c_short);
-    (lock.l_start, lock.l_len) = (range.start as libc::off_t, (range.end - range.start) as libc::off_t);
+    lock.l_type = kind;
+    lock.l_whence = libc::SEEK_SET as libc::c_short;
+    lock.l_start = range.start as libc::off_t;
+    lock.l_len = (range.end - range.start) as libc::off_t;
     // SAFETY: the descriptor is open, and both commands take a pointer to one `flock`.
     match unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut lock) } {
         -1 => Err(io::Error::last_os_error()),
-        _ => Ok(lock.l_type),
+        _ => Ok(lock),
     }
 }
 
@@ -32,13 +37,49 @@ pub fn try_exclusive(file: &File, range: Range<u64>) -> io::Result<bool> {
     }
 }
 
+/// Takes the range, unless its holder keeps it for longer than `patience`: it may be suspended.
+pub fn exclusive(file: &File, range: Range<u64>, patience: Duration) -> io::Result<bool> {
+    let start = Instant::now();
+    while !try_exclusive(file, range.clone())? {
+        if start.elapsed() >= patience {
+            return Ok(false);
+        }
+        std::thread::sleep(SHORTEST_WAIT.max(start.elapsed() / 8));
+    }
+    Ok(true)
+}
+
 pub fn share(file: &File, range: Range<u64>) -> io::Result<()> {
     control(file, libc::F_OFD_SETLK, libc::F_RDLCK as _, range).map(drop)
 }
 
-pub fn is_held(file: &File, range: Range<u64>) -> bool {
-    control(file, libc::F_OFD_GETLK, libc::F_WRLCK as _, range)
-        .is_ok_and(|kind| kind != libc::F_UNLCK as libc::c_short)
+pub fn release(file: &File, range: Range<u64>) {
+    // A length of zero would mean all that follows.
+    if !range.is_empty() {
+        let _ = control(file, libc::F_OFD_SETLK, libc::F_UNLCK as _, range);
+    }
+}
+
+/// A part of the range that is locked through another opening of the file.
+pub fn holder(file: &File, range: Range<u64>) -> Option<Range<u64>> {
+    (!range.is_empty()).then_some(())?;
+    let found = control(file, libc::F_OFD_GETLK, libc::F_WRLCK as _, range.clone()).ok()?;
+    let start = found.l_start as u64;
+    let end = if found.l_len == 0 { u64::MAX } else { start + found.l_len as u64 };
+    (found.l_type != libc::F_UNLCK as libc::c_short).then(|| start.max(range.start)..end.min(range.end))
+}
+
+/// How much of the range is locked through other openings of the file.
+pub fn held_bytes(file: &File, range: Range<u64>) -> u64 {
+    let mut total = 0;
+    let mut unknown = vec![range];
+    while let Some(range) = unknown.pop() {
+        if let Some(held) = holder(file, range.clone()) {
+            total += held.end - held.start;
+            unknown.extend([range.start..held.start, held.end..range.end]);
+        }
+    }
+    total
 }
 
 /// A file whose locks end when it is dropped. Closing is not enough: a forked child may have a copy

@@ -1,37 +1,39 @@
 //! A disk cache that all processes of a node share, with no daemon and no shared memory.
 //!
-//! It holds checksummed pages of objects (`chunk`), within a limit (`ledger`). Range locks say who is
-//! fetching which pages, so that each is fetched once (`read`). Whatever goes wrong here costs speed
-//! and one warning: the source is always there to fall back on.
+//! It holds sparse copies of objects (`sparse`), within a limit (`space`, `ledger`, `evict`). Range locks say who is
+//! fetching which bytes, so that each is fetched once (`read`). Whatever goes wrong here costs speed and one
+//! warning: readers check what they get, and the source is always there to fall back on.
 
-mod chunk;
+mod evict;
+mod folder;
 mod ledger;
 mod lock;
 mod read;
 mod records;
+mod space;
+mod sparse;
 
-use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
-use self::chunk::{PAGE, TABLE};
-use self::ledger::Folder;
-pub use self::read::Cached;
+use self::folder::{Folder, StoredDataset};
+use self::ledger::{Claim, Ledger};
+pub use self::read::{Cached, Fetched, Wanted, Writes};
 pub use self::records::Records;
+use self::space::{REST, Space};
+pub use self::sparse::MappedCopy;
 use crate::format::Digest;
 use crate::process::{PerProcess, exported};
 use crate::store::Location;
 use crate::sync::Mutex;
-use crate::{Error, Result, ensure, error, text};
+use crate::{Error, Result, ensure, interrupt, text};
 
-/// How long to leave a full or failing cache alone before looking again.
-const REST: Duration = Duration::from_secs(30);
-const LEDGER_PATIENCE: Duration = Duration::from_secs(2);
+const SETTLE_POLL: Duration = Duration::from_millis(2);
 
 /// Where the cache is, and how large it may be.
 #[derive(Clone, Debug)]
@@ -62,105 +64,140 @@ impl Settings {
     }
 }
 
+/// Stands for the samples that one rank reads in every epoch. A node that comes back as another rank can thus
+/// evict what it no longer needs of a dataset that is in use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Share(u16);
+
+impl Share {
+    /// For what is read outside an epoch, such as indexes. It is kept while the dataset is open.
+    pub const NONE: Self = Self(1);
+
+    pub fn new(name: Digest) -> Self {
+        let first = Self::NONE.0 + 1;
+        Self(first + (name.0 % u128::from(u16::MAX - first)) as u16)
+    }
+}
+
 /// The cache, as one dataset uses it.
 pub struct Cache {
     folder: Folder,
     limit: Option<u64>,
     dataset: Digest,
-    _claim: Option<File>,
     /// False if the folder could not be made, or is somebody else's.
-    usable: bool,
-    warned: Arc<AtomicBool>,
+    is_usable: bool,
+    has_warned: Arc<AtomicBool>,
     state: PerProcess<State>,
 }
 
 #[derive(Default)]
 struct State {
-    limit: OnceLock<u64>,
-    /// When writing last failed, or the ledger was out of reach.
+    space: OnceLock<Arc<Space>>,
+    claims: Mutex<Vec<Claim>>,
+    /// When writing last failed.
     failed: Mutex<Option<Instant>>,
-    /// When eviction last found nothing more to remove.
-    exhausted: Mutex<Option<Instant>>,
-    /// Threads queue here for the ledger, so that only another process can keep one waiting too long.
-    turn: Mutex<()>,
 }
 
-fn is_recent(event: &Mutex<Option<Instant>>) -> bool {
-    event.lock().is_some_and(|at| at.elapsed() < REST)
+impl Drop for State {
+    fn drop(&mut self) {
+        if let Some(space) = self.space.get() {
+            self.claims.get_mut().drain(..).for_each(|claim| space.release(claim));
+        }
+    }
 }
 
 impl Cache {
-    /// `warned` is shared by all that should give one warning between them.
-    pub fn open(settings: &Settings, dataset: Digest, warned: Arc<AtomicBool>) -> Arc<Self> {
+    /// `has_warned` is shared by all that should give one warning between them.
+    pub fn open(settings: &Settings, dataset: Digest, has_warned: Arc<AtomicBool>) -> Arc<Self> {
         let folder = Folder::new(&settings.directory);
         let prepared = folder.prepare();
-        let claim = prepared.as_ref().ok().and_then(|()| folder.claim(dataset).ok());
-        let (usable, state) = (prepared.is_ok(), PerProcess::default());
-        let cache = Self { folder, limit: settings.limit, dataset, _claim: claim, usable, warned, state };
-        if let Err(cause) = prepared {
-            cache.fail(&cause);
+        let is_usable = prepared.is_ok();
+        let cache = Self {
+            folder,
+            limit: settings.limit,
+            dataset,
+            is_usable,
+            has_warned,
+            state: PerProcess::default(),
+        };
+        cache.report(prepared);
+        if is_usable {
+            cache.space();
         }
         Arc::new(cache)
     }
 
     pub fn is_usable(&self) -> bool {
-        self.usable
+        self.is_usable
     }
 
-    /// By default, four fifths of the space that the cache could take.
-    fn limit(&self, state: &State) -> u64 {
-        *state.limit.get_or_init(|| {
-            let free =
-                || rustix::fs::statvfs(&self.folder.root).map_or(0, |disk| disk.f_bavail * disk.f_frsize);
-            self.limit.unwrap_or_else(|| (free() + self.folder.total().unwrap_or(0)) / 5 * 4)
-        })
+    /// Each process claims the dataset as it first uses it.
+    fn space(&self) -> Arc<Space> {
+        let state = self.state.get();
+        let open = || {
+            let space = Space::of(&self.folder, self.limit);
+            self.add_claim(&state, &space, Share::NONE);
+            space
+        };
+        state.space.get_or_init(open).clone()
+    }
+
+    /// Keeps what is stored for a share from being evicted, until the dataset is closed.
+    pub fn claim(&self, share: Share) {
+        self.add_claim(&self.state.get(), &self.space(), share);
+    }
+
+    fn add_claim(&self, state: &State, space: &Space, share: Share) {
+        let claim = Claim::new(self.dataset, share);
+        let mut claims = state.claims.lock();
+        if !claims.contains(&claim) {
+            claims.push(claim);
+            space.claim(claim);
+        }
+    }
+
+    /// Whether a loader of any process has claimed the share.
+    pub fn is_being_read(&self, share: Share) -> bool {
+        share != Share::NONE && self.space().is_claimed(Claim::new(self.dataset, share))
+    }
+
+    /// Tells eviction that there are sectors with this tag.
+    fn note_share(&self, share: Share) -> io::Result<()> {
+        match share {
+            Share::NONE => Ok(()),
+            _ => self.folder.create(&self.folder.share_path(self.dataset, share)).map(drop),
+        }
+    }
+
+    /// Waits for the writes that were put off until there is room, and says whether `bytes` more may fit.
+    pub fn settle(&self, bytes: u64) -> Result<bool> {
+        while self.space().is_evicting() {
+            interrupt::sleep(SETTLE_POLL)?;
+        }
+        Ok(self.admits(sparse::cost(bytes)))
+    }
+
+    fn admits(&self, cost: u64) -> bool {
+        let has_failed = self.state.get().failed.lock().is_some_and(|at| at.elapsed() < REST);
+        !has_failed && self.space().admits(cost).inspect_err(|cause| self.fail(cause)).unwrap_or(false)
+    }
+
+    fn report(&self, outcome: io::Result<()>) {
+        outcome.unwrap_or_else(|cause| self.fail(&cause));
     }
 
     fn fail(&self, cause: &io::Error) {
+        // The folder was deleted under this write, and the next will make it again.
+        if self.is_usable && cause.kind() == io::ErrorKind::NotFound {
+            return;
+        }
         *self.state.get().failed.lock() = Some(Instant::now());
-        if !self.warned.swap(true, Ordering::Relaxed) {
+        if !self.has_warned.swap(true, Ordering::Relaxed) {
             let root = self.folder.root.display();
             log::warn!(
                 "cannot write to the cache {root} ({cause}); what it lacks is read from the source, which is slower"
             );
         }
-    }
-
-    /// Whether `pages` more may fit, perhaps after evicting. It reserves nothing.
-    fn admits(&self, pages: u64) -> bool {
-        let state = self.state.get();
-        let fits = || self.folder.total().unwrap_or(0) + TABLE + pages * PAGE <= self.limit(&state);
-        !is_recent(&state.failed) && (!is_recent(&state.exhausted) || fits())
-    }
-
-    /// Adds room for `pages` to a file, and says where it is. Evicting and growing are one step, so that
-    /// no other reader takes the room between them.
-    fn grow(&self, file: &File, pages: u64) -> Option<u64> {
-        let state = self.state.get();
-        let (limit, needed) = (self.limit(&state), TABLE + pages * PAGE);
-        self.with_ledger(|ledger| {
-            if ledger.total()? + needed > limit && !is_recent(&state.exhausted) {
-                // Each count reads the whole folder, so it makes room for more than this once.
-                let wanted = limit.saturating_sub(needed.max(limit / 20));
-                // Only the first count enforces this process's limit on datasets in use.
-                let required = if state.exhausted.lock().is_none() { limit } else { u64::MAX };
-                if ledger.evict(wanted.max(1), required)? > wanted {
-                    *state.exhausted.lock() = Some(Instant::now());
-                }
-            }
-            ledger.grow(file, pages, limit)
-        })
-    }
-
-    fn with_ledger<T>(&self, work: impl FnOnce(&ledger::Ledger<'_>) -> io::Result<Option<T>>) -> Option<T> {
-        let state = self.state.get();
-        let _turn = state.turn.lock();
-        if is_recent(&state.failed) {
-            return None;
-        }
-        let locked = || io::Error::other("another process keeps it locked");
-        let done = self.folder.ledger(LEDGER_PATIENCE).and_then(|ledger| work(&ledger.ok_or_else(locked)?));
-        done.inspect_err(|cause| self.fail(cause)).ok()?
     }
 }
 
@@ -177,37 +214,33 @@ pub struct Holding {
 /// The datasets in the cache at `directory`, largest first.
 pub fn holdings(directory: &Path) -> Result<Vec<Holding>> {
     std::fs::read_dir(directory).map_err(|cause| Error::io("list", directory.display(), cause))?;
-    let mut files = Folder::new(directory).contents();
-    files.sort_unstable_by_key(|file| file.dataset.0);
-    let holding = |files: &[ledger::Stored]| Holding {
-        digest: files[0].dataset,
-        bytes: files.iter().map(|file| file.size).sum(),
-        files: files.len() as u64,
-        in_use: files[0].claimed,
-        idle_s: files
-            .iter()
-            .map(|file| file.used)
-            .max()
-            .unwrap_or(SystemTime::now())
-            .elapsed()
-            .unwrap_or_default()
-            .as_secs(),
+    let folder = Folder::new(directory);
+    let ledger = Ledger::view(&folder);
+    let holding = |StoredDataset { digest, files, .. }| {
+        Some(Holding {
+            digest,
+            bytes: files.iter().map(|file| file.size).sum(),
+            files: files.len() as u64,
+            in_use: ledger.as_ref().is_some_and(|ledger| ledger.is_claimed(Claim::new(digest, Share::NONE))),
+            idle_s: files.iter().map(|file| file.used).max()?.elapsed().unwrap_or_default().as_secs(),
+        })
     };
-    let mut holdings: Vec<_> = files.chunk_by(|a, b| a.dataset == b.dataset).map(holding).collect();
+    let mut holdings: Vec<_> = folder.scan().into_iter().filter_map(holding).collect();
     holdings.sort_by_key(|holding| std::cmp::Reverse(holding.bytes));
     Ok(holdings)
 }
 
-/// Removes every page. Jobs that are using the cache carry on, and fill it again.
+/// Removes all that is stored. Jobs that are using the cache carry on, and fill it again.
 pub fn clear(directory: &Path) -> Result<()> {
     let folder = Folder::new(directory);
-    if !folder.root.exists() {
-        return Ok(());
-    }
-    let failed = |cause| Error::io("clear", folder.root.display(), cause);
-    folder.prepare().map_err(failed)?;
-    let ledger = folder.ledger(Duration::from_secs(10)).map_err(failed)?;
-    let ledger = ledger
-        .ok_or_else(|| error!(Storage, "a suspended process has locked the cache; resume or end it"))?;
-    ledger.evict(0, 0).map(drop).map_err(failed)
+    let clear = || {
+        folder.remove_predecessor()?;
+        if folder.root.exists() {
+            folder.prepare()?;
+            folder.clear()?;
+            evict::evict(&folder, u64::MAX)?;
+        }
+        Ok(())
+    };
+    clear().map_err(|cause| Error::io("clear", folder.root.display(), cause))
 }

@@ -1,22 +1,29 @@
-//! Reading an object through the cache. Only the pages under the wanted parts are looked for, and stored.
+//! Reading an object through the cache. Each part is a hit as a whole, or is fetched as a whole.
 
 use std::fs::File;
+use std::io;
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use futures_util::future::try_join_all;
+use bytes::Bytes;
+use futures_util::future::{join_all, try_join_all};
+use tokio::task::JoinHandle;
 
-use super::Cache;
-use super::chunk::{Chunk, PAGE, PAGES, Pages};
-use crate::Result;
+use super::ledger::HEARTBEAT;
+use super::space::{DeferredWrite, FetchInProgress};
+use super::sparse::{self, ABSENT, MappedCopy, SparseCopy};
+use super::{Cache, Share, folder};
 use crate::format::{Digest, Digester};
-use crate::pool::{Buffer, Pool};
-use crate::stats::Meter;
-use crate::store::{Object, Parts, net};
+use crate::store::{Object, Parts, ReadOptions, disk, net};
+use crate::{Error, Result};
 
-/// How long to wait for pages that another reader is fetching. It may be suspended.
+/// How long to wait for bytes that another reader is fetching, and the bounds on the time between looks.
 const PATIENCE: Duration = Duration::from_secs(5);
+const LOOK_EVERY: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(50));
 
 /// One version of one object, in the cache.
 #[derive(Clone)]
@@ -26,57 +33,86 @@ pub struct Cached {
     size: u64,
 }
 
-/// A read in progress. It moves between the runtime and the threads that do file I/O.
-struct CachedRead {
-    cached: Cached,
-    segments: Vec<Segment>,
-    /// The whole pages of each segment, one after another.
-    buffer: Buffer,
-    pool: Pool,
-    /// Pages not yet in the buffer. No range crosses from one chunk to the next.
-    missing: Vec<Range<u64>>,
-    /// Pages that this read has locked, and must fetch and store.
-    locked: Vec<(Arc<Chunk>, Range<u64>)>,
-    /// Pages to fetch without storing them.
-    passing: Vec<Range<u64>>,
+/// What is asked of an object.
+pub struct Wanted {
+    pub parts: Parts,
+    /// The ranges in the parts that will be used, in their order. The cache need not have the rest.
+    pub used: Vec<Range<u64>>,
+    pub share: Share,
+    /// Whether what the cache has of them was found to be wrong.
+    pub is_repair: bool,
 }
 
-/// Wanted bytes whose pages follow each other.
-struct Segment {
-    wanted: Range<u64>,
-    /// Where its first page is in the buffer.
-    place: u64,
+/// The bytes of each part, which may still be on their way into the cache.
+pub struct Fetched {
+    pub parts: Vec<Bytes>,
+    pub writes: Writes,
 }
 
-impl Segment {
-    fn start(&self) -> u64 {
-        self.wanted.start / PAGE * PAGE
+/// They go on if this is dropped.
+#[derive(Default)]
+pub struct Writes(Option<(Arc<Cache>, Vec<JoinHandle<()>>)>);
+
+/// What one look at the cache found. Parts are named by their numbers.
+#[derive(Default)]
+struct Look {
+    hits: Vec<(usize, Bytes)>,
+    to_fetch: Vec<usize>,
+    /// Holds the locks on those, if they are to be stored.
+    store: Option<(SparseCopy, FetchInProgress)>,
+}
+
+/// Whole sectors that have been fetched.
+struct Sectors {
+    offset: u64,
+    bytes: Bytes,
+}
+
+impl Wanted {
+    pub fn range(range: Range<u64>) -> Self {
+        Self { parts: vec![range.clone()], used: vec![range], share: Share::NONE, is_repair: false }
     }
 
-    fn end(&self) -> u64 {
-        self.wanted.end.next_multiple_of(PAGE)
+    fn used_of(&self, part: usize) -> &[Range<u64>] {
+        let Range { start, end } = self.parts[part];
+        let first = self.used.partition_point(|used| used.start < start);
+        &self.used[first..self.used.partition_point(|used| used.start < end)]
+    }
+
+    /// From the first of these parts to the last.
+    fn span_of(&self, parts: &[usize]) -> Range<u64> {
+        self.parts[parts[0]].start..self.parts[parts[parts.len() - 1]].end
     }
 }
 
-fn segments(parts: &[Range<u64>]) -> Vec<Segment> {
-    let mut segments: Vec<Segment> = Vec::new();
-    for part in parts {
-        match segments.last_mut() {
-            Some(last) if part.start / PAGE * PAGE <= last.end() => last.wanted.end = part.end,
-            last => {
-                let place = last.map_or(0, |last| last.place + last.end() - last.start());
-                segments.push(Segment { wanted: part.clone(), place });
-            }
+impl Writes {
+    pub async fn finish(self) {
+        if let Some((cache, writes)) = self.0 {
+            with_heartbeat(&cache, join_all(writes)).await;
         }
     }
-    segments
 }
 
-fn pages_by_chunk(bytes: &Range<u64>) -> Vec<Range<u64>> {
-    let (first, end) = (bytes.start / PAGE, bytes.end.div_ceil(PAGE));
-    (first / PAGES..end.div_ceil(PAGES))
-        .map(|chunk| first.max(chunk * PAGES)..end.min((chunk + 1) * PAGES))
-        .collect()
+async fn with_heartbeat<T>(cache: &Cache, work: impl Future<Output = T>) -> T {
+    let mut work = pin!(work);
+    loop {
+        match tokio::time::timeout(HEARTBEAT, &mut work).await {
+            Ok(result) => return result,
+            Err(_) => cache.space().beat(),
+        }
+    }
+}
+
+impl Sectors {
+    fn range(&self) -> Range<u64> {
+        self.offset..self.offset + self.bytes.len() as u64
+    }
+}
+
+/// The ranges that consecutive sectors make up.
+fn runs(fetched: &[Sectors]) -> impl Iterator<Item = Range<u64>> {
+    let runs = fetched.chunk_by(|one, next| next.offset <= one.range().end);
+    runs.map(|run| run[0].offset..run[run.len() - 1].range().end)
 }
 
 impl Cached {
@@ -86,202 +122,224 @@ impl Cached {
         Self { cache: cache.clone(), key, size }
     }
 
-    fn chunk(&self, page: u64, create: bool) -> std::io::Result<Chunk> {
-        let folder = &self.cache.folder;
-        let path = folder.chunk_path(self.cache.dataset, self.key, page / PAGES);
-        Ok(Chunk::new(if create { folder.create(&path)? } else { File::open(path)? }, self.key.0 as u32))
+    pub fn path(&self) -> PathBuf {
+        self.cache.folder.copy_path(self.cache.dataset, self.key, self.size)
     }
 
-    /// Drops the pages under `bytes`, which were stored faithfully but were wrong at the source.
-    pub fn forget(&self, bytes: &Range<u64>) {
-        for pages in pages_by_chunk(bytes).iter().filter(|pages| self.chunk(pages.start, false).is_ok()) {
-            let _ = self.chunk(pages.start, true).and_then(|chunk| chunk.forget(pages));
+    fn open(&self) -> Option<SparseCopy> {
+        File::open(self.path()).ok().map(|file| SparseCopy::new(file, self.size))
+    }
+
+    fn create(&self) -> io::Result<SparseCopy> {
+        let copy = SparseCopy::new(self.cache.folder.create(&self.path())?, self.size);
+        copy.prepare().map(|()| copy)
+    }
+
+    pub fn map(&self) -> Option<MappedCopy> {
+        self.open().inspect(|copy| folder::touch(copy.file()))?.map()
+    }
+
+    /// Drops all that is stored, since some of it is wrong.
+    pub fn forget(&self) {
+        let _ = folder::remove(&self.path());
+    }
+
+    /// How much of `bytes` has not been stored.
+    pub fn lacks(&self, bytes: &Range<u64>) -> u64 {
+        self.open().map_or(bytes.end - bytes.start, |copy| copy.lacks(bytes))
+    }
+
+    pub async fn read(&self, object: &Arc<Object>, wanted: Wanted, options: &ReadOptions) -> Result<Fetched> {
+        let wanted = Arc::new(wanted);
+        let mut found: Vec<Option<Bytes>> = vec![None; wanted.parts.len()];
+        let mut writes = Vec::new();
+        let mut waiting_since = Instant::now();
+        loop {
+            let missing: Vec<usize> = (0..found.len()).filter(|&part| found[part].is_none()).collect();
+            if missing.is_empty() {
+                let writes = Writes(Some((self.cache.clone(), writes)));
+                return Ok(Fetched { parts: found.into_iter().flatten().collect(), writes });
+            }
+            let is_patient = waiting_since.elapsed() < PATIENCE;
+            let (cached, asked, own_options) = (self.clone(), wanted.clone(), options.clone());
+            let look =
+                net::blocking(move || Ok(cached.look(&asked, missing, is_patient, &own_options))).await?;
+            if look.hits.is_empty() && look.to_fetch.is_empty() {
+                // No lock is held for this wait, so readers cannot deadlock.
+                tokio::time::sleep((waiting_since.elapsed() / 8).clamp(LOOK_EVERY.0, LOOK_EVERY.1)).await;
+                continue;
+            }
+
+            look.hits.into_iter().for_each(|(part, bytes)| found[part] = Some(bytes));
+            let fetched =
+                with_heartbeat(&self.cache, self.fetch(object, &wanted, &look.to_fetch, options)).await?;
+            for (&part, sectors) in look.to_fetch.iter().zip(&fetched) {
+                let Range { start, end } = wanted.parts[part];
+                let inside = (start - sectors.offset) as usize..(end - sectors.offset) as usize;
+                found[part] = Some(sectors.bytes.slice(inside));
+            }
+            if let Some((copy, in_progress)) = look.store {
+                let (cached, share) = (self.clone(), wanted.share);
+                writes.push(tokio::task::spawn_blocking(move || {
+                    cached.store(copy, fetched, share);
+                    drop(in_progress);
+                }));
+            }
+            waiting_since = Instant::now();
         }
     }
 
-    /// How much of `bytes` is in pages that were never stored.
-    pub fn lacks(&self, bytes: &Range<u64>) -> u64 {
-        let stored =
-            |pages: Range<u64>| self.chunk(pages.start, false).map_or(0, |chunk| chunk.count(&pages));
-        let (all, found) =
-            (bytes.end.div_ceil(PAGE) - bytes.start / PAGE, pages_by_chunk(bytes).into_iter().map(stored));
-        ((all - found.sum::<u64>()) * PAGE).min(bytes.end - bytes.start)
-    }
-
-    pub async fn read(
+    /// One request reads through the gaps between parts, as it would without a cache, but never through a hit.
+    async fn fetch(
         &self,
         object: &Arc<Object>,
-        parts: Parts,
-        pool: &Pool,
-        meter: &Arc<Meter>,
-    ) -> Result<Vec<Buffer>> {
-        let segments = segments(&parts);
-        let mut read = CachedRead {
-            cached: self.clone(),
-            missing: segments.iter().flat_map(|segment| pages_by_chunk(&segment.wanted)).collect(),
-            segments,
-            buffer: Buffer::default(),
-            pool: pool.clone(),
-            locked: Vec::new(),
-            passing: Vec::new(),
-        };
-        let (mut start, parts) = (Instant::now(), Arc::new(parts));
-        let mut fetched = Vec::new();
-        loop {
-            let (parts, own_meter) = (parts.clone(), meter.clone());
-            let step = net::blocking(move || {
-                read.store(fetched);
-                read.look(start.elapsed() < PATIENCE, &own_meter)?;
-                let done = read.missing.is_empty() && read.locked.is_empty() && read.passing.is_empty();
-                Ok((done.then(|| read.cut(&parts)).transpose()?, read))
-            });
-            let buffers;
-            (buffers, read) = step.await?;
-            if let Some(buffers) = buffers {
-                return Ok(buffers);
+        wanted: &Wanted,
+        parts: &[usize],
+        options: &ReadOptions,
+    ) -> Result<Vec<Sectors>> {
+        let request = |neighbours: &[usize]| {
+            let ranges: Parts = neighbours
+                .iter()
+                .map(|&part| sparse::whole_sectors(&wanted.parts[part], self.size))
+                .collect();
+            async move {
+                let read = object.read(ranges.clone(), options).await?;
+                Ok(ranges.into_iter().zip(read).map(|(range, bytes)| Sectors { offset: range.start, bytes }))
             }
-            let fetch = |parts: Parts| async move {
-                let buffers = object.read(parts.clone(), pool, meter).await?;
-                Ok(parts.into_iter().map(|part| part.start).zip(buffers))
-            };
-            fetched =
-                try_join_all(read.to_fetch().into_iter().map(fetch)).await?.into_iter().flatten().collect();
-            if fetched.is_empty() {
-                // No lock is held during this wait, so readers cannot deadlock.
-                tokio::time::sleep(
-                    (start.elapsed() / 8).clamp(Duration::from_millis(1), Duration::from_millis(50)),
-                )
-                .await;
-            } else {
-                start = Instant::now();
+        };
+        let requests: Vec<_> = parts.chunk_by(|&one, &next| one + 1 == next).map(request).collect();
+        try_join_all(requests).await.map(|replies| replies.into_iter().flatten().collect())
+    }
+
+    /// Reads the parts that are here, and takes on those of the others that nobody else is fetching.
+    fn look(&self, wanted: &Wanted, parts: Vec<usize>, is_patient: bool, options: &ReadOptions) -> Look {
+        let copy = self.open().filter(|_| !wanted.is_repair);
+        let hits = copy.and_then(|copy| self.read_hits(&copy, wanted, &parts, options)).unwrap_or_default();
+        let is_absent = |part: &usize| hits.binary_search_by_key(part, |&(hit, _)| hit).is_err();
+        let absent: Vec<usize> = parts.into_iter().filter(is_absent).collect();
+        let size: u64 = absent.iter().map(|&part| wanted.parts[part].end - wanted.parts[part].start).sum();
+        if absent.is_empty() || !self.cache.admits(sparse::cost(size)) {
+            return Look { hits, to_fetch: absent, store: None };
+        }
+        match self.take_on(wanted, &absent, is_patient && !wanted.is_repair) {
+            Ok(look) => Look { hits, ..look },
+            Err(cause) => {
+                self.cache.fail(&cause);
+                Look { hits, to_fetch: absent, store: None }
             }
         }
+    }
+
+    fn take_on(&self, wanted: &Wanted, absent: &[usize], is_patient: bool) -> io::Result<Look> {
+        let space = self.cache.space();
+        let in_progress = space.begin_fetch();
+        let copy = self.create()?;
+        let mut to_fetch = absent.to_vec();
+        if !copy.try_lock(wanted.span_of(absent))? && is_patient && !space.has_a_suspended_fetcher() {
+            to_fetch.retain(|&part| copy.try_lock(wanted.parts[part].clone()).unwrap_or(true));
+        }
+        // Another reader may have stored some since the look. The next one will find them.
+        if is_patient && !to_fetch.is_empty() {
+            let stored = Table::read(&copy, wanted.span_of(&to_fetch));
+            to_fetch.retain(|&part| !stored.has(wanted.used_of(part)));
+        }
+        let store = (!to_fetch.is_empty()).then_some((copy, in_progress));
+        Ok(Look { hits: Vec::new(), to_fetch, store })
+    }
+
+    fn read_hits(
+        &self,
+        copy: &SparseCopy,
+        wanted: &Wanted,
+        parts: &[usize],
+        options: &ReadOptions,
+    ) -> Option<Vec<(usize, Bytes)>> {
+        let start = Instant::now();
+        let table = Table::read(copy, wanted.span_of(parts));
+        let hits: Vec<usize> =
+            parts.iter().copied().filter(|&part| table.has(wanted.used_of(part))).collect();
+        let ranges: Parts = hits.iter().map(|&part| wanted.parts[part].clone()).collect();
+        (!hits.is_empty()).then_some(())?;
+        let Ok(read) =
+            disk::read(copy.file(), &ranges, options, |cause| Error::io("read", "the cache", cause))
+        else {
+            self.forget();
+            return None;
+        };
+        folder::touch(copy.file());
+        options.meter.cache.request(read.iter().map(|bytes| bytes.len() as u64).sum(), start.elapsed());
+        // A cache that cannot be written still serves what it has.
+        let _ = self.adopt(table, &ranges, wanted.share);
+        Some(hits.into_iter().zip(read).collect())
+    }
+
+    /// Tags these bytes for our share, unless they are in another that is being read.
+    fn adopt(&self, mut table: Table, ranges: &[Range<u64>], share: Share) -> io::Result<()> {
+        if share == Share::NONE {
+            return Ok(());
+        }
+        let mut is_changed = false;
+        for range in ranges {
+            let place = table.place(range);
+            for run in table.tags[place].chunk_by_mut(|one, next| one == next) {
+                if ![ABSENT, share.0].contains(&run[0]) && !self.cache.is_being_read(Share(run[0])) {
+                    run.fill(share.0);
+                    is_changed = true;
+                }
+            }
+        }
+        if is_changed {
+            let copy = self.create()?;
+            self.cache.note_share(share)?;
+            for range in ranges {
+                copy.set_tags(sparse::sectors(range).start, &table.tags[table.place(range)])?;
+            }
+        }
+        Ok(())
+    }
+
+    fn store(self, copy: SparseCopy, fetched: Vec<Sectors>, share: Share) {
+        let cache = self.cache.clone();
+        let cost = runs(&fetched).map(|run| sparse::cost(run.end - run.start)).sum();
+        let space = cache.space();
+        match space.reserve(cost) {
+            Ok(Some(_room)) => cache.report(self.write(&copy, &fetched, share)),
+            Ok(None) => {
+                let write =
+                    move || cache.report(self.create().and_then(|copy| self.write(&copy, &fetched, share)));
+                space.defer(DeferredWrite { cost, write: Box::new(write) });
+            }
+            Err(cause) => cache.fail(&cause),
+        }
+    }
+
+    fn write(&self, copy: &SparseCopy, fetched: &[Sectors], share: Share) -> io::Result<()> {
+        self.cache.note_share(share)?;
+        fetched.iter().try_for_each(|sectors| copy.file().write_all_at(&sectors.bytes, sectors.offset))?;
+        runs(fetched).try_for_each(|run| copy.mark(sparse::sectors(&run), share.0))
     }
 }
 
-impl CachedRead {
-    fn segment_at(&self, offset: u64) -> &Segment {
-        &self.segments[self.segments.partition_point(|segment| segment.start() <= offset) - 1]
+/// The tags of a range.
+struct Table {
+    first_sector: u64,
+    tags: Vec<u16>,
+}
+
+impl Table {
+    fn read(copy: &SparseCopy, bytes: Range<u64>) -> Self {
+        let sectors = sparse::sectors(&bytes);
+        Self { first_sector: sectors.start, tags: copy.tags(sectors) }
     }
 
-    /// Where these bytes of the object are in the buffer.
-    fn in_buffer(&self, bytes: &Range<u64>) -> Range<usize> {
-        let segment = self.segment_at(bytes.start);
-        let start = segment.place + bytes.start - segment.start();
-        start as usize..(start + bytes.end - bytes.start) as usize
+    fn place(&self, bytes: &Range<u64>) -> Range<usize> {
+        let sectors = sparse::sectors(bytes);
+        (sectors.start - self.first_sector) as usize..(sectors.end - self.first_sector) as usize
     }
 
-    fn bytes_of(&self, pages: &Range<u64>) -> Range<u64> {
-        pages.start * PAGE..(pages.end * PAGE).min(self.cached.size)
-    }
-
-    fn wanted_of(&self, pages: &Range<u64>) -> Range<u64> {
-        let wanted = &self.segment_at(pages.start * PAGE).wanted;
-        (pages.start * PAGE).max(wanted.start)..(pages.end * PAGE).min(wanted.end)
-    }
-
-    fn pages(&mut self, numbers: Range<u64>) -> Pages<'_> {
-        let place = self.in_buffer(&self.bytes_of(&numbers));
-        Pages { numbers, bytes: &mut self.buffer[place] }
-    }
-
-    /// Takes what the cache has of `pages`, and returns the rest.
-    fn take(&mut self, chunk: &Chunk, pages: Range<u64>, meter: &Meter) -> Vec<Range<u64>> {
-        let (start, absent) = (Instant::now(), chunk.read(self.pages(pages.clone())));
-        let size = |pages| self.wanted_of(pages).end - self.wanted_of(pages).start;
-        let found = size(&pages) - absent.iter().map(size).sum::<u64>();
-        if found > 0 {
-            chunk.touch();
-            meter.cache.request(found, start.elapsed());
-        }
-        absent
-    }
-
-    /// Looks for the missing pages, and decides who will fetch those that are absent.
-    fn look(&mut self, patient: bool, meter: &Meter) -> Result<()> {
-        if self.buffer.is_empty() {
-            let last = &self.segments[self.segments.len() - 1];
-            self.buffer = self.pool.take(last.place + last.end().min(self.cached.size) - last.start())?;
-        }
-        let mut missing = std::mem::take(&mut self.missing);
-        missing.sort_unstable_by_key(|pages| pages.start);
-        for of_one_chunk in missing.chunk_by(|one, next| one.start / PAGES == next.start / PAGES) {
-            let page = of_one_chunk[0].start;
-            let absent: Vec<_> = match self.cached.chunk(page, false) {
-                Ok(chunk) => {
-                    of_one_chunk.iter().flat_map(|pages| self.take(&chunk, pages.clone(), meter)).collect()
-                }
-                Err(_) => of_one_chunk.to_vec(),
-            };
-            let count = absent.iter().map(|pages| pages.end - pages.start).sum();
-            if count == 0 {
-                continue;
-            }
-            let admitted = patient && self.cached.cache.admits(count);
-            let locked = admitted
-                .then(|| self.lock(page, &absent, meter).inspect_err(|cause| self.cached.cache.fail(cause)));
-            if !matches!(locked, Some(Ok(()))) {
-                self.passing.extend(absent);
-            }
-        }
-        Ok(())
-    }
-
-    fn lock(&mut self, page: u64, absent: &[Range<u64>], meter: &Meter) -> std::io::Result<()> {
-        let chunk = Arc::new(self.cached.chunk(page, true)?);
-        let locks =
-            absent.iter().map(|pages| chunk.lock(pages.clone())).collect::<std::io::Result<Vec<_>>>()?;
-        for (pages, ours) in absent.iter().zip(locks) {
-            let ours = ours.unwrap_or(pages.end..pages.end);
-            self.missing.extend(
-                [pages.start..ours.start, ours.end..pages.end].into_iter().filter(|rest| !rest.is_empty()),
-            );
-            if !ours.is_empty() {
-                // Another reader may have stored them between the look and the lock.
-                let still_absent = self.take(&chunk, ours, meter);
-                self.locked.extend(still_absent.into_iter().map(|pages| (chunk.clone(), pages)));
-            }
-        }
-        Ok(())
-    }
-
-    /// Whole pages where they will be stored, and only the wanted bytes elsewhere. One request reads through
-    /// the gap between two segments, as it would without a cache, but never through pages that are stored.
-    fn to_fetch(&self) -> Vec<Parts> {
-        let stored = self.locked.iter().map(|(_, pages)| self.bytes_of(pages));
-        let mut ranges: Vec<_> =
-            stored.chain(self.passing.iter().map(|pages| self.wanted_of(pages))).collect();
-        ranges.sort_unstable_by_key(|range| range.start);
-        ranges.dedup_by(|next, last| (last.end == next.start).then(|| last.end = next.end).is_some());
-        let has_only_a_gap = |one: &Range<u64>, next: &Range<u64>| {
-            let (before, after) = (self.segment_at(one.start), self.segment_at(next.start));
-            let are_adjacent = before.place + before.end() - before.start() == after.place;
-            are_adjacent && one.end >= before.wanted.end && next.start <= after.wanted.start
-        };
-        ranges.chunk_by(has_only_a_gap).map(<[_]>::to_vec).collect()
-    }
-
-    fn store(&mut self, fetched: Vec<(u64, Buffer)>) {
-        let cache = self.cached.cache.clone();
-        for (start, bytes) in fetched {
-            let place = self.in_buffer(&(start..start + bytes.len() as u64));
-            self.buffer[place].copy_from_slice(&bytes);
-        }
-        self.passing.clear();
-        for (chunk, pages) in std::mem::take(&mut self.locked) {
-            let room = cache.grow(chunk.file(), pages.end - pages.start);
-            if let Some(Err(cause)) = room.map(|at| chunk.write(self.pages(pages), at)) {
-                cache.fail(&cause);
-            }
-        }
-    }
-
-    fn cut(&self, parts: &[Range<u64>]) -> Result<Vec<Buffer>> {
-        let copy = |part: &Range<u64>| {
-            let mut bytes = self.pool.reserved(part.end - part.start)?;
-            bytes.extend_from_slice(&self.buffer[self.in_buffer(part)]);
-            Ok(bytes)
-        };
-        parts.iter().map(copy).collect()
+    fn has(&self, ranges: &[Range<u64>]) -> bool {
+        ranges
+            .iter()
+            .all(|range| self.tags.get(self.place(range)).is_some_and(|tags| !tags.contains(&ABSENT)))
     }
 }

@@ -1,17 +1,24 @@
 //! Records of any size in the cache, by a 128-bit name. Their readers check what they hold.
 //!
-//! They share files that the ledger counts and evicts like any others. A file's table lists the place
+//! They share files that are counted and evicted like any others. A file begins with a table that lists the place
 //! of each record, and 32 bits of its name.
 
 use std::fs::File;
+use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
-use super::chunk::{Chunk, PAGE, TABLE};
-use super::{Cache, Settings};
+use super::lock::{self, Unlocking};
+use super::{Cache, Settings, folder};
 use crate::format::{Digest, Digester, array};
 
+const TABLE: u64 = 4096;
+/// Records begin at multiples of this.
+const PAGE: u64 = 4096;
+/// A file's lock is held only to extend it or to list a record, unless its holder has been suspended.
+const LOCK_PATIENCE: Duration = Duration::from_millis(20);
 /// A quarter of what a table can list, so that chance never fills one.
 const RECORDS_IN_A_FILE: u64 = 128;
 
@@ -21,13 +28,13 @@ pub struct Records {
 }
 
 pub struct Record {
-    file: Chunk,
+    file: File,
     start: u64,
 }
 
 impl Record {
     pub fn read(&self, offset: usize, out: &mut [u8]) -> Option<()> {
-        self.file.file().read_exact_at(out, self.start + offset as u64).ok()
+        self.file.read_exact_at(out, self.start + offset as u64).ok()
     }
 }
 
@@ -54,39 +61,52 @@ impl Records {
     }
 
     fn path(&self, name: u128) -> PathBuf {
-        self.cache.folder.chunk_path(self.cache.dataset, Digest(self.files.into()), name as u64 % self.files)
+        self.cache.folder.records_path(self.cache.dataset, self.files, name as u64 % self.files)
     }
 
     pub fn find(&self, name: u128) -> Option<Record> {
-        let file = Chunk::new(self.cache.is_usable().then(|| File::open(self.path(name)).ok())??, 0);
-        let start = look_up(file.file(), name)?.1?;
-        file.touch();
+        let file = self.cache.is_usable().then(|| File::open(self.path(name)).ok())??;
+        let start = look_up(&file, name)?.1?;
+        folder::touch(&file);
         Some(Record { file, start })
     }
 
     /// Stores these parts as one record, if there is room. It replaces any of that name.
     pub fn store(&self, name: u128, parts: &[&[u8]]) {
-        let (cache, pages) =
-            (&self.cache, parts.iter().map(|part| part.len() as u64).sum::<u64>().div_ceil(PAGE));
-        let write = || {
-            let file = cache.folder.create(&self.path(name))?;
-            let is_listable = file.metadata()?.len() < TABLE || look_up(&file, name).is_some();
-            let Some(start) = is_listable.then(|| cache.grow(&file, pages)).flatten() else {
-                return Ok(());
-            };
-            parts
-                .iter()
-                .try_fold(start, |at, part| file.write_all_at(part, at).map(|()| at + part.len() as u64))?;
-            let entry =
-                [(((start - TABLE) / PAGE + 1) as u32).to_le_bytes(), ((name >> 64) as u32).to_le_bytes()];
-            // The ledger's lock keeps two writers from taking the same free entry.
-            cache.with_ledger(|_| {
-                look_up(&file, name).map(|(at, _)| file.write_all_at(entry.as_flattened(), at)).transpose()
-            });
-            Ok(())
-        };
-        if let Some(Err(cause)) = (cache.is_usable() && cache.admits(pages)).then(write) {
-            cache.fail(&cause);
+        let size = parts.iter().map(|part| part.len() as u64).sum::<u64>().next_multiple_of(PAGE);
+        if self.cache.is_usable() && self.cache.admits(TABLE + size) {
+            self.cache.report(self.append(name, parts, size));
         }
     }
+
+    fn append(&self, name: u128, parts: &[&[u8]], size: u64) -> io::Result<()> {
+        let Some(_room) = self.cache.space().reserve(TABLE + size)? else { return Ok(()) };
+        let opened = Unlocking(self.cache.folder.create(&self.path(name))?);
+        let file = &opened.0;
+        let extend = || {
+            let start = file.metadata()?.len().max(TABLE).next_multiple_of(PAGE);
+            let is_listable = start == TABLE || look_up(file, name).is_some();
+            is_listable.then(|| file.set_len(start + size).map(|()| start)).transpose()
+        };
+        let Some(start) = while_locked(file, extend)? else { return Ok(()) };
+
+        parts
+            .iter()
+            .try_fold(start, |at, part| file.write_all_at(part, at).map(|()| at + part.len() as u64))?;
+        let entry =
+            [(((start - TABLE) / PAGE + 1) as u32).to_le_bytes(), ((name >> 64) as u32).to_le_bytes()];
+        let list =
+            || look_up(file, name).map(|(at, _)| file.write_all_at(entry.as_flattened(), at)).transpose();
+        while_locked(file, list).map(drop)
+    }
+}
+
+/// Keeps two writers from taking the same room or entry. It gives `None` if the lock could not be had.
+fn while_locked<T>(file: &File, work: impl FnOnce() -> io::Result<Option<T>>) -> io::Result<Option<T>> {
+    if !lock::exclusive(file, 0..TABLE, LOCK_PATIENCE)? {
+        return Ok(None);
+    }
+    let result = work();
+    lock::release(file, 0..TABLE);
+    result
 }

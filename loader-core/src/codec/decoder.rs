@@ -10,9 +10,10 @@ use super::field::Stored;
 use super::{BatchPart, Cell, Column, Decoded, Field, Input, Missing, Outcome, Output, TypeMap, stack};
 use crate::cache::Records;
 use crate::dataset::Dataset;
-use crate::dataset::members::MemberChoice;
-use crate::format::compression;
+use crate::dataset::members::{MemberChoice, WantedMember};
+use crate::fetch::MemberRow;
 use crate::format::sample::{Layout, Sample, SampleBytes};
+use crate::format::{compression, tar};
 use crate::order::Row;
 use crate::plan::{BatchPlan, RowCost, VariableSize};
 use crate::random::{Key, Purpose};
@@ -65,6 +66,9 @@ struct PreparedField {
     shared_decode: Option<usize>,
     is_cached: bool,
     is_deferred: bool,
+    copies_member: bool,
+    /// Its place among the wanted members, if rows are read by members.
+    member: usize,
 }
 
 /// One thread's buffers.
@@ -109,6 +113,8 @@ impl PreparedField {
             shared_decode: all.iter().position(shares).filter(|_| is_shared),
             is_cached: field.codec.cache_option().is_some(),
             is_deferred: false,
+            copies_member: field.codec.copies_member(),
+            member: 0,
         })
     }
 
@@ -147,10 +153,17 @@ impl Decoder {
     }
 
     /// The members to read for these fields, unless it is better to read whole samples.
-    pub fn choose_members(&mut self, dataset: &Dataset) -> Option<MemberChoice> {
+    pub fn choose_members(&mut self, dataset: &Dataset, may_copy_once: bool) -> Option<MemberChoice> {
         let Content::Named(fields) = &mut self.content else { return None };
-        let wanted = fields.iter().map(|prepared| prepared.field.wanted_member()).collect();
-        let choice = MemberChoice::if_worthwhile(wanted, dataset)?;
+        let mut wanted: Vec<WantedMember> = Vec::new();
+        for prepared in &mut *fields {
+            let member = prepared.field.wanted_member();
+            prepared.member = wanted.iter().position(|other| *other == member).unwrap_or(wanted.len());
+            if prepared.member == wanted.len() {
+                wanted.push(member);
+            }
+        }
+        let choice = MemberChoice::if_worthwhile(wanted, dataset, may_copy_once)?;
         fields.iter_mut().for_each(|prepared| prepared.is_deferred = prepared.field.codec.defers_reading());
         Some(choice)
     }
@@ -226,11 +239,68 @@ impl Decoder {
                 _ => write_member(part, b"", &sample.to_tar(), ring),
             },
         };
-        if let Err(error) = written {
-            part.abandon_row(bytes.size());
-            return Err(error.at(format_args!("sample {:?}", text::name(sample.key()))));
+        end_row(part, written, sample.key(), bytes.size())
+    }
+
+    /// Whether a row of members has what [`add_members`](Self::add_members) needs. If not, its sample must be
+    /// read anew: the error for a missing member lists those that are there, and a tar cannot be empty.
+    #[inline]
+    pub fn can_add(&self, members: &MemberRow<'_>) -> bool {
+        let is_empty = || (0..members.count()).all(|member| members.extension(member).is_none());
+        !members.lacks_a_required_member() && (matches!(self.content, Content::Named(_)) || !is_empty())
+    }
+
+    /// As [`add`](Self::add), for a row that is read by members.
+    pub fn add_members(
+        &self,
+        part: &mut BatchPart,
+        members: &mut MemberRow<'_>,
+        row: Row,
+        ring: &Arc<Ring>,
+        scratch: &mut Scratch,
+    ) -> Result<()> {
+        let size = members.size();
+        part.begin_row(size);
+        let written = match &self.content {
+            Content::Named(_) => self.write_fields_of_members(part, members, row, ring, &mut scratch.codecs),
+            Content::Members | Content::Whole => {
+                to_tar(members).and_then(|tar| write_member(part, b"", &tar, ring))
+            }
+        };
+        end_row(part, written, members.key(), size)
+    }
+
+    fn write_fields_of_members(
+        &self,
+        part: &mut BatchPart,
+        members: &mut MemberRow<'_>,
+        row: Row,
+        ring: &Arc<Ring>,
+        scratch: &mut CodecScratch,
+    ) -> Result<()> {
+        scratch.per_sample.clear();
+        let key = sample_key(self.seed, row);
+        for (column, prepared) in self.named().iter().enumerate() {
+            let cell = &mut part.cell(column, ring);
+            let written = match members.extension(prepared.member) {
+                Some(_) if prepared.copies_member => {
+                    let length = members.length(prepared.member) as usize;
+                    cell.reserve(length).and_then(|out| members.copy(prepared.member, out))
+                }
+                Some(extension) => members.with_member(prepared.member, |data| {
+                    self.write_field(
+                        prepared,
+                        Some(prepared.field.stored(extension, data)),
+                        row,
+                        key,
+                        cell,
+                        scratch,
+                    )
+                }),
+                None => self.write_field(prepared, None, row, key, cell, scratch),
+            };
+            written.map_err(|error| error.at(format_args!("field {:?}", prepared.field.name)))?;
         }
-        part.end_row(sample.key());
         Ok(())
     }
 
@@ -245,7 +315,11 @@ impl Decoder {
         scratch.per_sample.clear();
         let key = sample_key(self.seed, row);
         for (column, prepared) in self.named().iter().enumerate() {
-            let written = self.write_field(prepared, sample, row, key, &mut part.cell(column, ring), scratch);
+            let field = &prepared.field;
+            let written = match field.member(sample) {
+                None if matches!(field.missing, Missing::Error) => Err(field.no_member_error(sample)),
+                member => self.write_field(prepared, member, row, key, &mut part.cell(column, ring), scratch),
+            };
             written.map_err(|error| error.at(format_args!("field {:?}", prepared.field.name)))?;
         }
         Ok(())
@@ -254,14 +328,13 @@ impl Decoder {
     fn write_field(
         &self,
         prepared: &PreparedField,
-        sample: Sample<'_>,
+        member: Option<Stored<'_>>,
         row: Row,
         key: Key,
         cell: &mut Cell<'_>,
         scratch: &mut CodecScratch,
     ) -> Result<()> {
         let field = &prepared.field;
-        let member = field.member(sample);
         let shared_decode = prepared.shared_decode.filter(|_| member.is_some());
         let data = match (member, &field.missing) {
             (Some(Stored::Plain(data)), _) => data,
@@ -270,8 +343,7 @@ impl Decoder {
                 &scratch.gunzipped
             }
             (None, Missing::Member(stand_in)) => stand_in,
-            (None, Missing::Error) => return Err(field.no_member_error(sample)),
-            (None, Missing::Mark | Missing::Fill(_)) => return field.write_default(cell),
+            (None, _) => return field.write_default(cell),
         };
         let input = Input {
             data,
@@ -316,6 +388,33 @@ impl Decoder {
             Output::Fixed(_) | Output::Bytes | Output::Arrays => false,
         }
     }
+}
+
+#[inline]
+fn end_row(part: &mut BatchPart, written: Result<()>, key: &[u8], stored_bytes: u64) -> Result<()> {
+    if let Err(error) = written {
+        part.abandon_row(stored_bytes);
+        return Err(error.at(format_args!("sample {:?}", text::name(key))));
+    }
+    part.end_row(key);
+    Ok(())
+}
+
+/// The members as they would stand in a tar. Where two fields have the same one, it is the one that was read.
+fn to_tar(members: &mut MemberRow<'_>) -> Result<Vec<u8>> {
+    let mut found: Vec<(&str, usize)> =
+        (0..members.count()).filter_map(|member| Some((members.extension(member)?, member))).collect();
+    found.sort_by_key(|&(extension, member)| (extension, std::cmp::Reverse(members.length(member))));
+    found.dedup_by_key(|&mut (extension, _)| extension);
+    let mut out = Vec::new();
+    for (extension, member) in found {
+        let name = [members.key(), b".", extension.as_bytes()].concat();
+        members.with_member(member, |data| {
+            tar::write_member(&mut out, &name, data);
+            Ok(())
+        })?;
+    }
+    Ok(out)
 }
 
 fn write_member(part: &mut BatchPart, extension: &[u8], data: &[u8], ring: &Arc<Ring>) -> Result<()> {

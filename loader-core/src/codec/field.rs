@@ -84,7 +84,11 @@ impl Field {
                 extensions.push(format!("{extension}.gz"));
             }
         }
-        WantedMember { extensions, is_deferred: self.codec.defers_reading() }
+        WantedMember {
+            extensions,
+            is_deferred: self.codec.defers_reading(),
+            is_required: matches!(self.missing, Missing::Error),
+        }
     }
 
     pub(super) fn member<'a>(&self, sample: Sample<'a>) -> Option<Stored<'a>> {
@@ -99,6 +103,13 @@ impl Field {
         self.extensions.iter().find_map(|wanted| self.find(sample, wanted))
     }
 
+    #[inline]
+    pub(super) fn stored<'a>(&self, extension: &str, data: &'a [u8]) -> Stored<'a> {
+        let is_gzipped =
+            (extension == "gz" || extension.ends_with(".gz")) && !self.codec.takes_stored_bytes();
+        if is_gzipped { Stored::Gzipped(data) } else { Stored::Plain(data) }
+    }
+
     /// The member with this extension, or with this and `.gz`.
     fn find<'a>(&self, sample: Sample<'a>, wanted: &str) -> Option<Stored<'a>> {
         let exact = sample.member(wanted).map(|member| member.data);
@@ -106,8 +117,7 @@ impl Field {
             return exact.map(Stored::Plain);
         }
         if let Some(data) = exact {
-            let is_gzipped = wanted == "gz" || wanted.ends_with(".gz");
-            return Some(if is_gzipped { Stored::Gzipped(data) } else { Stored::Plain(data) });
+            return Some(self.stored(wanted, data));
         }
         let is_gzipped = |extension: &[u8]| {
             let parts = extension.split_last_chunk::<3>();

@@ -52,6 +52,11 @@ pub trait Codec: Send + Sync {
         None
     }
 
+    /// Whether its output is just the member, which may then go straight to its cell without [`decode`](Self::decode).
+    fn copies_member(&self) -> bool {
+        false
+    }
+
     /// Whether a `.gz` member is given as it is stored, and not gunzipped.
     fn takes_stored_bytes(&self) -> bool {
         false

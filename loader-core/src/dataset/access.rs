@@ -2,12 +2,13 @@
 
 use std::sync::{Arc, OnceLock};
 
-use super::members::{ListedSample, MemberChoice};
+use super::members::{ChosenMember, ListedSample, MemberChoice};
 use super::pages::{self, EntryPage, IndexPages};
 use super::{Dataset, Place, Shard};
 use crate::format::index::Entry;
 use crate::format::index::members::MemberPage;
 use crate::format::sample::{Layout, SampleBytes};
+use crate::format::tar;
 use crate::stats::Meter;
 use crate::store::net::{self, Net};
 use crate::sync::Mutex;
@@ -46,19 +47,23 @@ impl Dataset {
     ) -> Result<Vec<u8>> {
         let Some(choice) = choice else { return self.read_whole(place, meter) };
         let shards: Vec<_> = place.parts().map(|(shard, _)| shard).collect();
-        let (names, chosen) = choice.choose(&self.listed(place, meter)?)?;
-        let mut data = Vec::new();
-        for member in chosen {
-            data.push(
-                member.entry.map_or(Ok(Vec::new()), |entry| shards[member.part].sample(&entry, meter))?,
+        let listed = self.listed(place, meter)?;
+        let key = &listed[0].key[..];
+        let mut out = Vec::new();
+        for ChosenMember { extension, part, entry } in choice.choose(&listed)? {
+            let data = entry.map(|entry| shards[part].sample(&entry, Some(key), meter)).transpose()?;
+            tar::write_member(
+                &mut out,
+                &[key, b".", extension.as_bytes()].concat(),
+                &data.unwrap_or_default(),
             );
         }
-        let data: Vec<&[u8]> = data.iter().map(Vec::as_slice).collect();
-        Ok(Layout::default().read(SampleBytes::Members(&names, &data))?.to_tar())
+        Ok(out)
     }
 
     fn read_whole(&self, place: Place<'_>, meter: &Arc<Meter>) -> Result<Vec<u8>> {
-        let read = |(shard, row): (&Arc<Shard>, u64)| shard.sample(&self.entry(shard, row, meter)?, meter);
+        let read =
+            |(shard, row): (&Arc<Shard>, u64)| shard.sample(&self.entry(shard, row, meter)?, None, meter);
         let mut parts = place.parts().map(read).collect::<Result<Vec<_>>>()?;
         if parts.len() == 1 {
             return Ok(parts.remove(0));

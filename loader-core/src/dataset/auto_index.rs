@@ -19,6 +19,8 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 /// A stored index of up to this size is checked whole, and a larger one as it is used.
 const CHECKED_WHOLE: u64 = 1 << 20;
+/// So many of a tar's first bytes go into the name of its index.
+const NAMING_BYTES: u64 = 4096;
 
 /// The index of each tar. Ranks that come at once share the work: each first takes the tars that
 /// nobody has begun, and then waits for the rest.
@@ -54,27 +56,53 @@ fn folder() -> Result<PathBuf> {
     })
 }
 
-/// Changes whenever the tar is written or replaced.
-fn stamp(tar: &Path) -> Result<String> {
-    let it = local::open(tar)?.1;
-    let path = fs::canonicalize(tar).unwrap_or_else(|_| tar.to_owned());
-    let mut digester = Digester::default();
-    digester.number(index::VERSION.into()).bytes(path.as_os_str().as_encoded_bytes());
-    for number in [it.len(), it.ino(), local::changed(&it) as u64, it.ctime() as u64, it.ctime_nsec() as u64]
-    {
-        digester.number(number);
+/// Where a tar's index is kept, and what shows that it is still right.
+struct IndexPlace {
+    path: PathBuf,
+    /// The time of the tar's last change of any kind, since that of its contents can be set back.
+    change_time: String,
+}
+
+impl IndexPlace {
+    /// The name outlasts a move, a link, `chmod` and another mount, so none of them leaves an index behind.
+    fn of(tar: &Path, folder: &Path) -> Result<Self> {
+        let (file, it) = local::open(tar)?;
+        // Tars on two file systems can agree in all the numbers.
+        let mut start = vec![0; it.len().min(NAMING_BYTES) as usize];
+        local::read_at(&file, tar, &mut start, 0)?;
+        let mut name = Digester::default();
+        name.number(index::VERSION.into()).bytes(start);
+        name.number(it.len()).number(it.ino()).number(local::changed(&it) as u64);
+        Ok(Self {
+            path: folder.join(name.finish().to_string() + index::SUFFIX),
+            change_time: format!("{}.{:09}", it.ctime(), it.ctime_nsec()),
+        })
     }
-    Ok(digester.finish().to_string())
+
+    fn note_path(&self) -> PathBuf {
+        self.path.with_extension("changed")
+    }
+
+    fn load(&self) -> Option<IndexedShard> {
+        fs::read_to_string(self.note_path()).ok().filter(|noted| *noted == self.change_time)?;
+        stored(&self.path)
+    }
+
+    /// If only the tar's mode or links have changed, a job that is reading the old index gets the same bytes.
+    fn store(&self, index: &[u8]) -> Result<()> {
+        Location::Local(self.path.clone()).put(index, false)?;
+        Location::Local(self.note_path()).put(self.change_time.as_bytes(), false)
+    }
 }
 
 fn index_of(tar: &Path, folder: &Path, patience: Duration) -> Result<Option<(Location, IndexedShard)>> {
-    let path = folder.join(stamp(tar)? + index::SUFFIX);
-    let location = Location::Local(path.clone());
-    if let Some(shard) = stored(&path) {
+    let place = IndexPlace::of(tar, folder)?;
+    let location = Location::Local(place.path.clone());
+    if let Some(shard) = place.load() {
         return Ok(Some((location, shard)));
     }
     // The lock only saves work: the rename makes two writers safe, so failing to lock is no error.
-    let (lock_path, start) = (path.with_extension("lock"), Instant::now());
+    let (lock_path, start) = (place.path.with_extension("lock"), Instant::now());
     let lock = File::create(&lock_path).ok();
     while lock.as_ref().is_some_and(|lock| matches!(lock.try_lock(), Err(fs::TryLockError::WouldBlock))) {
         if patience.is_zero() {
@@ -85,9 +113,9 @@ fn index_of(tar: &Path, folder: &Path, patience: Duration) -> Result<Option<(Loc
         }
         interrupt::sleep(Duration::from_millis(20))?;
     }
-    let shard = stored(&path).map(Ok).unwrap_or_else(|| {
+    let shard = place.load().map(Ok).unwrap_or_else(|| {
         let index = super::indexing::scan(&Location::Local(tar.to_owned()), &[], &())?.0;
-        location.put(&index.bytes, false).map(|()| index.shard)
+        place.store(&index.bytes).map(|()| index.shard)
     });
     let _ = fs::remove_file(lock_path);
     Ok(Some((location, shard?)))

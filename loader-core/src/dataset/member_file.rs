@@ -18,6 +18,7 @@ const MAX_READ_AHEAD: u64 = 8 << 20;
 
 pub struct MemberFile {
     shard: Arc<Shard>,
+    key: Box<[u8]>,
     member: ListedMember,
     /// The member's name, for messages.
     name: String,
@@ -44,6 +45,7 @@ impl Dataset {
         Ok(MemberFile {
             shard: place.parts().nth(part).expect("each listed part has a place").0.clone(),
             name: format!("{key}.{}", member.extension),
+            key: listed[0].key.clone(),
             member: member.clone(),
             meter,
             held: Vec::new(),
@@ -84,7 +86,7 @@ impl MemberFile {
     /// Reads the blocks under `bytes`, but for those at their start that it already has.
     fn hold(&mut self, bytes: Range<u64>) -> Result<()> {
         if !has_block_checksums(self.size()) {
-            let whole = self.shard.sample(&self.member.entry, &self.meter);
+            let whole = self.shard.sample(&self.member.entry, Some(&self.key), &self.meter);
             self.held = whole.map_err(|error| error.at(&self.name))?;
             return Ok(());
         }

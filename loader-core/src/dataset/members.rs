@@ -1,4 +1,4 @@
-//! Which members of each sample are read, where reading them all would be a waste.
+//! Which members of each sample are read, where that is cheaper than reading whole samples.
 
 use std::sync::Arc;
 
@@ -7,25 +7,31 @@ use crate::Result;
 use crate::format::index::Entry;
 use crate::format::index::columns::BYTES;
 use crate::format::index::members::{ListedMember, MemberPage};
-use crate::format::sample::{MemberNames, misaligned_layer};
+use crate::format::sample::misaligned_layer;
+use crate::store::{local, mapping};
 
-/// Samples are read whole unless this much of the average one can be left out. Below it, copying the rest
-/// costs less than looking members up and reading each by itself.
+/// Whole samples are fetched unless this much of the average one can be left out. Below it, a request for the
+/// rest costs less than one for each member.
 const WORTH_SKIPPING: f64 = 16_384.0;
+/// A page of members costs more to load than one of entries. That pays if one sample in this many is used.
+const MIN_USED_PARTS: u64 = 8;
 
 /// What one field needs.
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Eq)]
 pub struct WantedMember {
     /// In lower case, by priority.
     pub extensions: Vec<String>,
     /// Whether the field reads it later, and now needs to know only that it is there.
     pub is_deferred: bool,
+    pub is_required: bool,
 }
 
 pub struct MemberChoice {
-    wanted: Vec<WantedMember>,
-    /// The bytes that are read of the average sample.
+    pub wanted: Vec<WantedMember>,
+    /// The bytes that are fetched of the average sample.
     pub mean_size: u64,
+    /// Whether there is so little else that a disk or a store is asked for whole samples.
+    pub fetches_samples: bool,
 }
 
 /// What an index says of one sample.
@@ -36,6 +42,7 @@ pub struct ListedSample {
 
 /// A member of a row.
 pub struct ChosenMember {
+    pub extension: Arc<str>,
     /// Which of the sample's parts it is in: 0 for the base, and then its layers.
     pub part: usize,
     /// `None` if it is not read, and the row has an empty member in its place.
@@ -51,7 +58,7 @@ struct MemberSize {
 
 impl ListedSample {
     pub fn new(page: &MemberPage, row: usize) -> Self {
-        Self { key: page.keys.text_at(row).into(), members: page.members(row).into() }
+        Self { key: page.key(row).into(), members: page.members(row).collect() }
     }
 }
 
@@ -64,38 +71,33 @@ pub fn find<'a>(parts: &'a [ListedSample], extensions: &[String]) -> Option<(usi
 }
 
 impl MemberChoice {
-    /// `None` if whole samples are as cheap to read, or if an index does not list members.
-    pub fn if_worthwhile(wanted: Vec<WantedMember>, dataset: &Dataset) -> Option<Self> {
+    /// `None` if whole samples are as cheap to read, or if an index does not list members. Even where little is
+    /// left out, members go from a mapping to their slots with one copy. `may_copy_once` allows that reason.
+    pub fn if_worthwhile(wanted: Vec<WantedMember>, dataset: &Dataset, may_copy_once: bool) -> Option<Self> {
         let is_read = |size: &MemberSize| {
             !size.is_replaced
                 && wanted.iter().any(|it| !it.is_deferred && it.extensions.contains(&size.extension))
         };
         let (read, skipped): (Vec<_>, Vec<_>) = dataset.member_sizes()?.into_iter().partition(is_read);
         let total = |sizes: Vec<MemberSize>| sizes.iter().map(|size| size.mean).sum::<f64>();
-        let is_worthwhile = total(skipped) >= WORTH_SKIPPING || wanted.iter().any(|it| it.is_deferred);
-        is_worthwhile.then(|| Self { wanted, mean_size: (total(read) as u64).max(1) })
-    }
-
-    /// The most members that a row has.
-    pub fn reads_per_row(&self) -> u64 {
-        self.wanted.len() as u64
+        if total(skipped) >= WORTH_SKIPPING || wanted.iter().any(|it| it.is_deferred) {
+            return Some(Self { wanted, mean_size: (total(read) as u64).max(1), fetches_samples: false });
+        }
+        let copies_once = may_copy_once && dataset.is_dense() && dataset.is_mappable();
+        copies_once.then(|| Self { wanted, mean_size: dataset.stored_size(), fetches_samples: true })
     }
 
     /// The members of one sample's row, given its parts.
-    pub fn choose(&self, parts: &[ListedSample]) -> Result<(MemberNames, Vec<ChosenMember>)> {
+    pub fn choose(&self, parts: &[ListedSample]) -> Result<Vec<ChosenMember>> {
         if parts.iter().any(|part| part.key != parts[0].key) {
             return Err(misaligned_layer());
         }
-        let mut extensions: Vec<Arc<str>> = Vec::new();
         let mut chosen: Vec<ChosenMember> = Vec::new();
         let mut add = |part: usize, member: &ListedMember, is_read: bool| {
             let entry = Some(member.entry).filter(|entry| is_read && entry.length > 0);
-            match extensions.iter().position(|other| *other == member.extension) {
-                Some(earlier) => chosen[earlier].entry = chosen[earlier].entry.or(entry),
-                None => {
-                    extensions.push(member.extension.clone());
-                    chosen.push(ChosenMember { part, entry });
-                }
+            match chosen.iter_mut().find(|other| other.extension == member.extension) {
+                Some(earlier) => earlier.entry = earlier.entry.or(entry),
+                None => chosen.push(ChosenMember { extension: member.extension.clone(), part, entry }),
             }
         };
         let mut lacks_any = self.wanted.is_empty();
@@ -109,7 +111,7 @@ impl MemberChoice {
         if lacks_any {
             parts.iter().flat_map(|part| &part.members).for_each(|member| add(0, member, false));
         }
-        Ok((MemberNames { key: parts[0].key.clone(), extensions }, chosen))
+        Ok(chosen)
     }
 }
 
@@ -118,6 +120,21 @@ fn scaled(sizes: Vec<MemberSize>, factor: f64) -> impl Iterator<Item = MemberSiz
 }
 
 impl Dataset {
+    fn is_dense(&self) -> bool {
+        let stored: u64 = self.leaves().iter().map(|leaf| leaf.samples).sum();
+        self.samples >= stored / MIN_USED_PARTS
+    }
+
+    /// Whether its shards seem to be on a local disk, or to have a cache.
+    fn is_mappable(&self) -> bool {
+        let is_on_a_disk = |path| local::open_any(path).is_ok_and(|file| local::is_on_a_disk(&file));
+        let mut first_shards = self.leaves().into_iter().filter_map(|leaf| leaf.shards().first());
+        mapping::is_allowed()
+            && first_shards.all(|shard| {
+                shard.data.cache().is_some() || shard.location().path().is_some_and(is_on_a_disk)
+            })
+    }
+
     /// From the manifests' totals, if every index lists its members.
     fn member_sizes(&self) -> Option<Vec<MemberSize>> {
         match &self.view {

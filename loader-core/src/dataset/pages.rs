@@ -63,6 +63,8 @@ impl Page for Arc<MemberPage> {
 /// moves to the newer, so this is close to LRU with no bookkeeping.
 pub struct IndexPages<P> {
     generation: usize,
+    /// The most pages in a generation.
+    most_pages: usize,
     held: usize,
     newer: HashMap<PageKey, P>,
     older: HashMap<PageKey, P>,
@@ -88,7 +90,19 @@ impl<P: Page> IndexPages<P> {
         // Without room on a disk, pages are simply fetched again.
         let file = spills.then(tempfile::tempfile).and_then(Result::ok);
         let spill = file.map(|file| Spill { file, size: 0, places: HashMap::default() });
-        Self { generation, held: 0, newer: HashMap::default(), older: HashMap::default(), spill }
+        Self {
+            generation,
+            most_pages: usize::MAX,
+            held: 0,
+            newer: HashMap::default(),
+            older: HashMap::default(),
+            spill,
+        }
+    }
+
+    /// Also holds no more than twice so many pages.
+    pub fn with_most_pages(self, most_pages: usize) -> Self {
+        Self { most_pages, ..self }
     }
 
     /// Gives `read` a page, if it is here.
@@ -119,7 +133,7 @@ impl<P: Page> IndexPages<P> {
     }
 
     fn hold(&mut self, key: PageKey, page: P) {
-        if self.held > self.generation {
+        if self.held > self.generation || self.newer.len() >= self.most_pages {
             self.older = std::mem::take(&mut self.newer);
             self.held = 0;
         }

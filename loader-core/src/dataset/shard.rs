@@ -8,13 +8,12 @@ use futures_util::FutureExt;
 
 use super::Catalog;
 use super::pages::Page;
-use crate::cache::{Cache, Cached};
+use crate::cache::{Cache, Cached, Fetched, Wanted, Writes};
 use crate::format::index::{BLOCK_ENTRIES, Entry, Summary};
-use crate::format::sample::Layout;
+use crate::format::sample::{Layout, Sample};
 use crate::format::{Digest, Digester, crc32c};
-use crate::pool::{Buffer, Pool};
 use crate::stats::Meter;
-use crate::store::{Location, Object, Parts, net};
+use crate::store::{Location, Object, ReadOptions, net};
 use crate::{Error, Kind, Result, error, text};
 
 /// A page of an index is this many blocks where each read is a round trip, and otherwise one.
@@ -29,7 +28,11 @@ pub struct Blob {
 }
 
 impl Blob {
-    fn cached(&self) -> Option<Cached> {
+    pub fn cache(&self) -> Option<&Cache> {
+        self.cache.as_deref()
+    }
+
+    pub fn cached(&self) -> Option<Cached> {
         self.cache.as_ref().map(|cache| Cached::new(cache, &self.object, self.version, self.size))
     }
 
@@ -42,15 +45,26 @@ impl Blob {
         self.cache.is_none() && self.object.location.path().is_none()
     }
 
-    pub async fn read(&self, parts: Parts, pool: &Pool, meter: &Arc<Meter>) -> Result<Vec<Buffer>> {
+    /// The caller must check the bytes, since a cache does not.
+    pub async fn read(&self, wanted: Wanted, options: &ReadOptions) -> Result<Fetched> {
         match self.cached() {
-            Some(cached) => cached.read(&self.object, parts, pool, meter).await,
-            None => self.object.read(parts, pool, meter).await,
+            Some(cached) => cached.read(&self.object, wanted, options).await,
+            None => Ok(Fetched {
+                parts: self.object.read(wanted.parts, options).await?,
+                writes: Writes::default(),
+            }),
         }
     }
 
+    /// Reads one part, and waits until a cache has it.
+    async fn read_one(&self, wanted: Wanted, meter: &Arc<Meter>) -> Result<Vec<u8>> {
+        let Fetched { mut parts, writes } = self.read(wanted, &ReadOptions::plain(meter)).await?;
+        writes.finish().await;
+        Ok(parts.swap_remove(0).into())
+    }
+
     async fn read_range(&self, range: Range<u64>, meter: &Arc<Meter>) -> Result<Vec<u8>> {
-        Ok(self.read(vec![range], &Pool::default(), meter).await?.swap_remove(0).into())
+        self.read_one(Wanted::range(range), meter).await
     }
 
     pub fn read_blocking(&self, range: Range<u64>, meter: &Arc<Meter>) -> Result<Vec<u8>> {
@@ -60,23 +74,19 @@ impl Blob {
         }
     }
 
-    /// Reads past the cache, and drops what that holds: the source may have been restored since.
+    /// Reads past the cache, and replaces what that holds: it may be damaged, or the source restored since.
     pub fn read_from_source(&self, range: Range<u64>, meter: &Arc<Meter>) -> Result<Vec<u8>> {
-        self.forget(&range);
-        self.object.read_blocking(range, meter)
-    }
-
-    pub fn has_cache(&self) -> bool {
-        self.cache.is_some()
+        match self.cache {
+            Some(_) => {
+                net::block_on(self.read_one(Wanted { is_repair: true, ..Wanted::range(range) }, meter))
+            }
+            None => self.object.read_blocking(range, meter),
+        }
     }
 
     /// How much of `range` the cache lacks.
     pub fn uncached(&self, range: &Range<u64>) -> u64 {
         self.cached().map_or(range.end - range.start, |cached| cached.lacks(range))
-    }
-
-    fn forget(&self, range: &Range<u64>) {
-        self.cached().inspect(|cached| cached.forget(range));
     }
 }
 
@@ -133,7 +143,7 @@ impl Shard {
     }
 
     pub fn forget_index(&self) {
-        self.index.forget(&(0..self.summary.index_length()));
+        self.index.cached().inspect(Cached::forget);
     }
 
     /// Says which index an error is about, and drops a damaged one from the cache.
@@ -187,23 +197,31 @@ impl Shard {
         loaded.expect("local reads never yield").map_err(|error| self.index_error(error))
     }
 
-    /// The bytes of a sample or a member, checked.
-    pub fn sample(&self, entry: &Entry, meter: &Arc<Meter>) -> Result<Vec<u8>> {
+    /// The bytes of a sample, or of a member of the one with this key, checked.
+    pub fn sample(&self, entry: &Entry, key: Option<&[u8]>, meter: &Arc<Meter>) -> Result<Vec<u8>> {
         let bytes = self.data.read_blocking(entry.range(), meter)?;
-        if crc32c(&bytes) == entry.crc { Ok(bytes) } else { self.sample_again(entry, meter) }
+        if crc32c(&bytes) == entry.crc { Ok(bytes) } else { self.sample_again(entry, key, meter) }
     }
 
-    /// Reads a sample that failed its checksum once more, from the source itself. The network may
-    /// have changed it, or the cache may hold bytes from before the shard was restored.
-    pub fn sample_again(&self, entry: &Entry, meter: &Arc<Meter>) -> Result<Vec<u8>> {
+    /// Reads a sample that failed its checksum once more, from the source itself. The network or the
+    /// cache may have changed it, or the shard may have been restored.
+    pub fn sample_again(&self, entry: &Entry, key: Option<&[u8]>, meter: &Arc<Meter>) -> Result<Vec<u8>> {
         let bytes = self.data.read_from_source(entry.range(), meter)?;
-        if crc32c(&bytes) == entry.crc { Ok(bytes) } else { Err(damaged(self.location(), entry, &bytes)) }
+        match key {
+            _ if crc32c(&bytes) == entry.crc => Ok(bytes),
+            Some(_) => Err(wrong_checksum(self.location(), entry, key)),
+            None => Err(damaged(self.location(), entry, &bytes)),
+        }
     }
 }
 
 /// The error for a sample whose bytes do not have its checksum.
 pub fn damaged(shard: &Location, entry: &Entry, bytes: &[u8]) -> Error {
-    let key = Layout::default().parse(bytes).map(|sample| format!(" {:?}", text::name(sample.key())));
+    wrong_checksum(shard, entry, Layout::default().parse(bytes).ok().map(Sample::key))
+}
+
+fn wrong_checksum(shard: &Location, entry: &Entry, key: Option<&[u8]>) -> Error {
+    let key = key.map(|key| format!(" {:?}", text::name(key)));
     error!(
         Sample,
         "{}, sample{} at byte {}: its checksum is wrong, so the shard was damaged or altered after it \

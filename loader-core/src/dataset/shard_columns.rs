@@ -45,7 +45,7 @@ pub fn old_index(shard: &Shard) -> Error {
 pub fn keys(shard: &Shard, meter: &Arc<Meter>) -> Result<Values> {
     shard.summary.index_size.ok_or_else(|| old_index(shard))?;
     let (page, _) = shard.blocks_blocking::<Arc<MemberPage>>(0..shard.summary.blocks(), meter)?;
-    Ok(page.keys.clone())
+    Ok((0..page.samples()).map(|row| page.key(row)).collect())
 }
 
 /// The end of a file, as far back as its last bytes say that its footer goes.

@@ -190,6 +190,35 @@ impl Assembler {
         Ok(bytes.size())
     }
 
+    /// Reads the row at `position` and adds it to a part, and gives its stored bytes.
+    #[inline]
+    fn read_and_add(
+        &self,
+        batch: &FetchedBatch,
+        position: usize,
+        part: &mut BatchPart,
+        workspace: &mut Workspace,
+    ) -> Result<u64> {
+        let Workspace { reader, scratch } = workspace;
+        let row = batch.plan.rows[position].row;
+        let Some(names) = &batch.plan.members else {
+            return reader
+                .with_sample(batch, position, |bytes| self.add(part, bytes, row, scratch))
+                .flatten();
+        };
+        let mut members = reader.members(batch, names, position)?;
+        if !self.decoder.can_add(&members) {
+            let sample = self.pipeline.source.reread(row, &self.meter)?;
+            return self.add(part, SampleBytes::Tar(&sample), row, scratch);
+        }
+        match self.decoder.add_members(part, &mut members, row, &self.ring, scratch) {
+            Ok(()) => Ok(members.size()),
+            Err(error) => {
+                Err(members.into_failure().unwrap_or_else(|| error.at(self.pipeline.shard_of(row))))
+            }
+        }
+    }
+
     /// Adds a good sample in place of the one at `position`, and gives its stored bytes too.
     fn replace(
         &self,
@@ -237,7 +266,6 @@ impl Assembly for Assembler {
 
     fn decode(&self, job: &SizedBatch, task: DecodeTask, workspace: &mut Workspace) -> Result<FinishedTask> {
         let DecodeTask { rows, mut part } = task;
-        let Workspace { reader, scratch } = workspace;
         let plan = &job.fetched.plan;
         let _span = span!("decode", step = plan.at.step);
         let start = Instant::now();
@@ -245,18 +273,23 @@ impl Assembly for Assembler {
         let mut bytes = 0;
         for position in rows {
             interrupt::check()?;
-            let add =
-                |members: SampleBytes<'_>| self.add(&mut part, members, plan.rows[position].row, scratch);
-            bytes += match reader.with_row(&job.fetched, position, add).flatten() {
+            bytes += match self.read_and_add(&job.fetched, position, &mut part, workspace) {
                 Err(fault) if fault.kind() == Kind::Sample && self.on_error == OnError::Substitute => {
-                    let (replacement, bytes) = self.replace(plan, position, fault, &mut part, scratch)?;
+                    let (replacement, bytes) =
+                        self.replace(plan, position, fault, &mut part, &mut workspace.scratch)?;
                     replacements.push(replacement);
                     bytes
                 }
                 added => added?,
             };
         }
-        Ok(FinishedTask { part, replacements, bytes, storage_time: reader.report(), time: start.elapsed() })
+        Ok(FinishedTask {
+            part,
+            replacements,
+            bytes,
+            storage_time: workspace.reader.report(),
+            time: start.elapsed(),
+        })
     }
 
     fn finish(&self, job: &SizedBatch, tasks: Vec<FinishedTask>) -> Result<(Batch, u64)> {

@@ -54,8 +54,10 @@ impl Pipeline {
         );
 
         let mut decoder = Decoder::new(fields, batching.seed, settings.stacking)?;
+        // Workers are sent tars, and a full shuffle would load a page of members for each sample.
+        let may_copy_once = !settings.decodes_elsewhere && batching.shuffle.keeps_lanes();
         let choice = match data {
-            Data::Indexed(dataset) => decoder.choose_members(dataset),
+            Data::Indexed(dataset) => decoder.choose_members(dataset, may_copy_once),
             Data::Streamed(_) => None,
         };
         let row_size = choice.as_ref().map(|choice| choice.mean_size).or(data.mean_size());

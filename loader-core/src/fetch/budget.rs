@@ -5,9 +5,9 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use tokio::sync::Notify;
 
-use crate::pool::Buffer;
 use crate::stats::Meter;
 use crate::sync::{Condvar, Mutex};
 use crate::{Result, interrupt};
@@ -54,7 +54,7 @@ impl ByteBudget {
     }
 
     /// Gives each piece its bytes, or all of them the error.
-    pub fn fill(&self, pieces: &[Arc<Piece>], read: Result<Vec<Buffer>>) {
+    pub fn fill(&self, pieces: &[Arc<Piece>], read: Result<Vec<Bytes>>) {
         match read {
             Ok(parts) => pieces.iter().zip(parts).for_each(|(piece, bytes)| drop(piece.bytes.set(Ok(bytes)))),
             Err(error) => pieces.iter().for_each(|piece| drop(piece.bytes.set(Err(error.clone())))),
@@ -68,7 +68,7 @@ impl ByteBudget {
 /// Part of a span. Its bytes are freed when the last batch that needs it is done.
 pub struct Piece {
     pub range: Range<u64>,
-    bytes: OnceLock<Result<Buffer>>,
+    bytes: OnceLock<Result<Bytes>>,
     is_admitted: AtomicBool,
     budget: Arc<ByteBudget>,
 }
@@ -82,13 +82,21 @@ impl Piece {
         self.bytes.get().is_some()
     }
 
+    fn place(&self, range: Range<u64>) -> Range<usize> {
+        (range.start - self.range.start) as usize..(range.end - self.range.start) as usize
+    }
+
+    /// These bytes of the shard, if they have come.
+    #[inline]
+    pub fn peek(&self, range: Range<u64>) -> Option<&[u8]> {
+        Some(&self.bytes.get()?.as_ref().ok()?[self.place(range)])
+    }
+
     /// These bytes of the shard. Any wait for them is added to `waited`.
     pub fn wait(&self, range: Range<u64>, waited: &mut Duration) -> Result<&[u8]> {
         loop {
             if let Some(bytes) = self.bytes.get() {
-                let inside =
-                    (range.start - self.range.start) as usize..(range.end - self.range.start) as usize;
-                return bytes.as_ref().map(|bytes| &bytes[inside]).map_err(Clone::clone);
+                return bytes.as_ref().map(|bytes| &bytes[self.place(range)]).map_err(Clone::clone);
             }
             let start = Instant::now();
             let mut guard = self.budget.bytes.lock();

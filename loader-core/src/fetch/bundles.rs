@@ -1,10 +1,9 @@
-//! Small samples of warm files, read several at a time.
+//! Small samples of warm files that may not be mapped, such as those of a network mount, read several at a time.
 //!
 //! A system call costs more than copying a few KB, so each run of neighbouring samples that a window needs
 //! is read with one. The first thread to need a sample reads its whole bundle of runs, and checks them while
 //! they are in the CPU's cache. If anything is wrong, each sample is read by itself and gives its own error.
 
-use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::{Arc, OnceLock};
@@ -12,6 +11,7 @@ use std::sync::{Arc, OnceLock};
 use foldhash::{HashMap, HashMapExt};
 
 use super::Route;
+use super::files::ShardFile;
 use crate::format::crc32c;
 use crate::plan::ShardRange;
 use crate::pool::{Buffer, Pool};
@@ -85,13 +85,15 @@ impl Bundles {
     pub fn plan<'a>(
         reads: impl Iterator<Item = (usize, &'a ShardRange)>,
         routes: &mut [Route],
-        files: &[Option<Arc<File>>],
+        files: &[Option<Arc<ShardFile>>],
         pool: Pool,
         limit: u64,
     ) -> Self {
         let mut planned = Self { pool, checks: Vec::with_capacity(routes.len()), ..Self::default() };
-        let members =
-            planned.find_runs(reads.filter(|(_, range)| files[range.shard as usize].is_some()), limit);
+        let is_open = |range: &ShardRange| {
+            files[range.shard as usize].as_deref().and_then(ShardFile::descriptor).is_some()
+        };
+        let members = planned.find_runs(reads.filter(|(_, range)| is_open(range)), limit);
         planned.group_runs();
         for member in members {
             if let Some(BundleOffset { bundle, offset }) = planned.runs[member.run].place {
@@ -171,7 +173,7 @@ impl Bundles {
     }
 
     /// Reads a bundle unless another thread does, and gives the calls and bytes that this took.
-    pub fn read(&self, bundle: u32, files: &[Option<Arc<File>>]) -> (u64, u64) {
+    pub fn read(&self, bundle: u32, files: &[Option<Arc<ShardFile>>]) -> (u64, u64) {
         let bundle = &self.bundles[bundle as usize];
         let mut calls = 0;
         let mut total = 0;
@@ -180,7 +182,7 @@ impl Bundles {
             for run in &self.runs[bundle.runs.clone()] {
                 let Some(place) = run.place else { continue };
                 let bytes = &mut buffer[place.offset as usize..][..run.length as usize];
-                files[run.shard as usize].as_ref()?.read_exact_at(bytes, run.offset).ok()?;
+                files[run.shard as usize].as_ref()?.descriptor()?.read_exact_at(bytes, run.offset).ok()?;
                 calls += 1;
                 total += u64::from(run.length);
                 self.is_intact(run, bytes).then_some(())?;

@@ -29,7 +29,7 @@ const SHORTEN_AT_LEAST_TO: f64 = 0.9;
 const EARLY_PARTS: u32 = 8;
 const SHORTEST_PARTS: u32 = 4;
 
-/// One read of the window.
+/// What one read of the window needs, or several consecutive ones.
 #[derive(Clone, Copy)]
 pub struct Request {
     shard: u32,
@@ -40,17 +40,28 @@ pub struct Request {
     step: u32,
     /// Its place among the window's reads.
     pub index: u32,
+    /// How many reads it serves from there on.
+    pub reads: u32,
     /// Counts up each time that a sample is needed again too late to share the earlier read.
     repeat: u32,
 }
 
 impl Request {
     pub fn new(range: &ShardRange, step: u32, index: u32) -> Self {
-        let ShardRange { shard, ordinal, entry } = *range;
-        Self { shard, ordinal, offset: entry.offset, length: entry.length, step, index, repeat: 0 }
+        let ShardRange { shard, ordinal, .. } = *range;
+        let Range { start, end } = range.fetched();
+        Self { shard, ordinal, offset: start, length: end - start, step, index, reads: 1, repeat: 0 }
     }
 
-    fn bytes(&self) -> Range<u64> {
+    /// Serves the next request too if that is for the same bytes, as those of one sample's members may be.
+    pub fn absorb(&mut self, next: &Self) -> bool {
+        let is_same = (self.shard, self.step, self.bytes()) == (next.shard, next.step, next.bytes())
+            && self.index + self.reads == next.index;
+        self.reads += u32::from(is_same);
+        is_same
+    }
+
+    pub fn bytes(&self) -> Range<u64> {
         self.offset..self.offset + self.length
     }
 }
@@ -242,6 +253,7 @@ mod tests {
                     length: size,
                     step: index / batch,
                     index,
+                    reads: 1,
                     repeat: 0,
                 }
             };

@@ -1,18 +1,23 @@
-//! Local shards that are kept open, and whether their bytes are in the page cache.
+//! Local shards and their copies in the cache, kept mapped or open.
 
 use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 
+use super::page_cache;
 use crate::Result;
+use crate::cache::MappedCopy;
 use crate::dataset::Shard;
+use crate::store::{Mapping, local};
 
-/// Far over a read from memory, and under one from the fastest disk.
-const SLOW: Duration = Duration::from_micros(30);
-pub const PROBES: usize = 16;
+/// Open files take at most one part in this many of the process's descriptors. A mapping takes none.
+const DESCRIPTOR_PARTS: usize = 8;
+const MAX_OPEN: usize = 2048;
+/// A process may have 65,530 mappings of any kind.
+const MAX_MAPPED: usize = 4096;
+/// A file that so many windows have not used gives its place to another.
+const IDLE_WINDOWS: u64 = 2;
 
 /// The descriptors that this process may have.
 pub fn descriptor_limit() -> usize {
@@ -21,60 +26,131 @@ pub fn descriptor_limit() -> usize {
         .map_or(usize::MAX, |limit| limit as usize)
 }
 
-pub struct OpenFiles {
-    most: usize,
-    /// Each file, and the last window that used it.
-    files: HashMap<u64, (Arc<File>, u64)>,
-    window: u64,
-    swept: u64,
+pub enum ShardFile {
+    /// A shard that may not be mapped.
+    Open(File),
+    Mapped(Mapping),
+    Cached(MappedCopy),
 }
 
-impl OpenFiles {
-    pub fn new() -> Self {
-        Self { most: (descriptor_limit() / 8).min(2048), files: HashMap::default(), window: 0, swept: 0 }
+impl ShardFile {
+    pub fn descriptor(&self) -> Option<&File> {
+        match self {
+            Self::Open(file) => Some(file),
+            Self::Mapped(_) | Self::Cached(_) => None,
+        }
     }
 
-    pub fn begin_window(&mut self) {
+    #[inline]
+    pub fn mapping(&self) -> Option<&Mapping> {
+        match self {
+            Self::Open(_) => None,
+            Self::Mapped(mapping) | Self::Cached(MappedCopy { mapping, .. }) => Some(mapping),
+        }
+    }
+
+    /// Whether the page cache has this byte of it.
+    pub fn is_warm(&self, shard: &Shard, offset: u64) -> bool {
+        let reopened = match (self, shard.data.cached()) {
+            (Self::Open(file), _) => return page_cache::has(file, offset),
+            (_, Some(cached)) => File::open(cached.path()).ok(),
+            (_, None) => shard.location().path().and_then(|path| local::open_any(path).ok()),
+        };
+        // The mapping is all that is left of a file that has lost its name.
+        reopened.is_none_or(|file| {
+            local::read_no_further(&file);
+            page_cache::has(&file, offset)
+        })
+    }
+}
+
+struct KeptFile {
+    file: Arc<ShardFile>,
+    last_window: u64,
+}
+
+pub struct ShardFiles {
+    most_open: usize,
+    /// How many of the files are open and not mapped.
+    open: usize,
+    files: HashMap<u64, KeptFile>,
+    window: u64,
+    swept_in: u64,
+    /// Mapped pages count towards the resident size, and need page tables. So mappings that could hold more than
+    /// this are made anew each time that so much has been read from them.
+    mapped_limit: u64,
+    read_since_mapping: u64,
+}
+
+impl ShardFiles {
+    pub fn new(mapped_limit: u64) -> Self {
+        Self {
+            most_open: (descriptor_limit() / DESCRIPTOR_PARTS).min(MAX_OPEN),
+            open: 0,
+            files: HashMap::default(),
+            window: 0,
+            swept_in: 0,
+            mapped_limit,
+            read_since_mapping: 0,
+        }
+    }
+
+    /// `bytes` is about what the window will read.
+    pub fn begin_window(&mut self, bytes: u64) {
         self.window += 1;
+        if self.read_since_mapping > self.mapped_limit {
+            self.read_since_mapping = 0;
+            let mapped: u64 =
+                self.files.values().filter_map(|kept| kept.file.mapping()).map(Mapping::size).sum();
+            if mapped > self.mapped_limit {
+                self.files.retain(|_, kept| kept.file.mapping().is_none());
+            }
+        }
+        self.read_since_mapping += bytes;
     }
 
-    /// The shard's file, unless too many are open: its readers then open it each time.
-    pub fn get(&mut self, shard: &Shard) -> Result<Option<Arc<File>>> {
-        if let Some((file, used)) = self.files.get_mut(&shard.id) {
-            *used = self.window;
-            return Ok(Some(file.clone()));
+    /// The shard's file on this machine. If it has one and too many are open, its readers open it each time.
+    pub fn get(&mut self, shard: &Shard) -> Result<Option<Arc<ShardFile>>> {
+        if let Some(kept) = self.files.get_mut(&shard.id) {
+            kept.last_window = self.window;
+            return Ok(Some(kept.file.clone()));
         }
-        if self.files.len() >= self.most && std::mem::replace(&mut self.swept, self.window) != self.window {
-            self.files.retain(|_, (_, used)| *used + 2 > self.window);
+        if self.open >= self.most_open || self.files.len() >= MAX_MAPPED {
+            self.sweep();
         }
-        if self.files.len() >= self.most {
+        if self.files.len() >= MAX_MAPPED {
             return Ok(None);
         }
-        let Some(file) = shard.data.object.open()?.map(Arc::new) else { return Ok(None) };
-        // The kernel's read-ahead would stray into other ranks' shares.
-        #[cfg(target_os = "linux")]
-        let _ = rustix::fs::fadvise(&*file, 0, None, rustix::fs::Advice::Random);
-        self.files.insert(shard.id, (file.clone(), self.window));
+        let Some(file) = self.open(shard)?.map(Arc::new) else { return Ok(None) };
+        self.open += usize::from(file.descriptor().is_some());
+        self.files.insert(shard.id, KeptFile { file: file.clone(), last_window: self.window });
         Ok(Some(file))
     }
-}
 
-/// Whether reading at these places is as fast as memory. One may only have lost the processor.
-pub fn are_warm<'a>(places: impl Iterator<Item = (&'a File, u64)>) -> bool {
-    places.filter(|&(file, offset)| !is_warm(file, offset)).nth(1).is_none()
-}
+    fn open(&self, shard: &Shard) -> Result<Option<ShardFile>> {
+        if let Some(cached) = shard.data.cached() {
+            return Ok(cached.map().map(ShardFile::Cached));
+        }
+        let Some(file) = shard.data.object.open()? else { return Ok(None) };
+        if let Some(mapping) = Mapping::new(&file, shard.summary.size) {
+            return Ok(Some(ShardFile::Mapped(mapping)));
+        }
+        local::read_no_further(&file);
+        Ok((self.open < self.most_open).then_some(ShardFile::Open(file)))
+    }
 
-/// The kernel tells for some file systems. Timing a read works on all, but a busy machine misleads it.
-fn is_warm(file: &File, offset: u64) -> bool {
-    #[cfg(target_os = "linux")]
-    {
-        use rustix::io::{Errno, ReadWriteFlags, preadv2};
-        match preadv2(file, &mut [std::io::IoSliceMut::new(&mut [0])], offset, ReadWriteFlags::NOWAIT) {
-            Ok(1) => return true,
-            Err(Errno::AGAIN) => return false,
-            _ => {}
+    /// Lets go of a copy in the cache that has been removed, so that the next window finds its successor.
+    pub fn drop_if_removed(&mut self, shard: &Shard) {
+        let mapping = self.files.get(&shard.id).and_then(|kept| kept.file.mapping());
+        if mapping.zip(shard.data.cached()).is_some_and(|(mapping, cached)| !mapping.is_at(&cached.path())) {
+            self.files.remove(&shard.id);
         }
     }
-    let start = Instant::now();
-    file.read_at(&mut [0], offset).is_ok() && start.elapsed() <= SLOW
+
+    fn sweep(&mut self) {
+        if std::mem::replace(&mut self.swept_in, self.window) != self.window {
+            self.files.retain(|_, kept| kept.last_window + IDLE_WINDOWS > self.window);
+            self.open = self.files.values().filter(|kept| kept.file.descriptor().is_some()).count();
+        }
+    }
 }

@@ -4,9 +4,11 @@
 //!
 //! | The bytes are | Route |
 //! | --- | --- |
-//! | in the page cache (`files`) | read by the thread that decodes them, so that they never leave the CPU's cache |
-//! | the same, and small (`bundles`) | read several at a time, by the first thread that needs one |
+//! | in the page cache | copied from a mapping (`files`) by the thread that decodes them, and checked as they land |
+//! | the same, small, and not to be mapped | read several at a time (`bundles`), by the first thread that needs one |
 //! | anywhere else | merged into long spans (`coalesce`), and fetched ahead (`spans`) within a byte `budget` |
+//!
+//! Spans come from a disk directly, unless the `page_cache` could keep them for the next epoch.
 //!
 //! A decoding thread then takes each row of a [`FetchedBatch`] through its own [`RowReader`].
 
@@ -14,22 +16,25 @@ mod budget;
 mod bundles;
 mod coalesce;
 mod files;
+mod page_cache;
 mod reader;
 mod router;
+mod row;
 mod spans;
 
-use std::fs::File;
 use std::sync::Arc;
 
 use self::budget::Piece;
 use self::bundles::Bundles;
-pub use self::reader::{LARGE_ROW, RowReader};
+use self::files::ShardFile;
 pub use self::router::Fetcher;
+pub use self::row::{LARGE_ROW, MemberRow, RowReader};
 use crate::Error;
 use crate::dataset::Shard;
 use crate::plan::{BatchPlan, Read};
 
 /// How the bytes of one read arrive.
+#[derive(Clone)]
 enum Route {
     /// From the file or, if the plan has them, from there.
     Direct,
@@ -46,8 +51,8 @@ enum Route {
 /// What the batches of one window share.
 #[derive(Default)]
 struct Window {
-    /// For each of the window's shards, its file if that is being kept open.
-    files: Vec<Option<Arc<File>>>,
+    /// For each of the window's shards, its file if that is being kept mapped or open.
+    files: Vec<Option<Arc<ShardFile>>>,
     bundles: Bundles,
 }
 

@@ -2,18 +2,21 @@
 //!
 //! Windows start at one step and grow, so the first batch comes soon and later requests are long.
 
-use std::fs::File;
 use std::sync::Arc;
+
+use foldhash::HashMap;
 
 use super::bundles::{self, Bundles};
 use super::coalesce::{self, Request};
-use super::files::{self, OpenFiles};
+use super::files::{ShardFile, ShardFiles};
 use super::spans::{Span, SpanFetcher};
-use super::{FetchedBatch, Route, Window};
+use super::{FetchedBatch, Route, Window, page_cache};
+use crate::cache::Share;
 use crate::dataset::Shard;
 use crate::plan::{AccessPattern, BatchPlan, Read, ShardRange};
 use crate::pool::Pool;
 use crate::stats::Meter;
+use crate::store::{Guard, ReadOptions};
 use crate::{Error, Result};
 
 /// How much longer each window is than the last, at first: of spans, and of direct reads.
@@ -35,12 +38,19 @@ const MAX_BUNDLED_RUN: u64 = 16;
 /// The spans that one step needs take this share of the budget. The rest holds the plans, and spans that
 /// are on their way before they are needed.
 const NEEDED_SPANS_PERCENT: u64 = 70;
+/// Pieces are read in whole blocks, so the pool has one part in this many more than the budget.
+const POOL_SLACK_PARTS: u64 = 8;
+/// Shards stay mapped for this many budgets of reading, and for `MIN_MAPPED` bytes at least.
+const MAPPED_BUDGETS: u64 = 2;
+const MIN_MAPPED: u64 = 64 << 20;
+/// So many reads of each window are looked for in the page cache.
+const PROBES: usize = 16;
 
 pub struct Fetcher {
     pattern: AccessPattern,
     budget: u64,
     meter: Arc<Meter>,
-    files: OpenFiles,
+    files: ShardFiles,
     /// This and the next are made when they are first needed.
     pool: Option<Pool>,
     spans: Option<SpanFetcher>,
@@ -92,7 +102,8 @@ fn pending_reads(plans: &[BatchPlan]) -> impl Iterator<Item = PendingRead<'_>> {
 
 impl Fetcher {
     pub fn new(pattern: AccessPattern, budget: u64, meter: Arc<Meter>) -> Self {
-        Self { pattern, budget, meter, files: OpenFiles::new(), pool: None, spans: None, next_rows: 1 }
+        let files = ShardFiles::new(budget.saturating_mul(MAPPED_BUDGETS).max(MIN_MAPPED));
+        Self { pattern, budget, meter, files, pool: None, spans: None, next_rows: 1 }
     }
 
     /// The rows that the next window should have.
@@ -106,14 +117,18 @@ impl Fetcher {
     pub fn fetch(&mut self, plans: Vec<BatchPlan>) -> Result<Vec<FetchedBatch>> {
         let rows = plans.iter().map(|plan| plan.rows.len() as u64).sum();
         let mut routing = Routing::new(plans);
+        self.files.begin_window(self.pattern.mean_size.saturating_mul(rows));
         let files = self.open_files(&mut routing);
-        let requests = slow_reads(&routing, &files);
-        self.next_rows = self.rows_after(rows, requests.iter().map(|request| request.length).sum());
+        let requests = self.slow_reads(&routing, &files);
+        let makes_bundles =
+            self.has_small_samples() && files.iter().flatten().any(|it| it.descriptor().is_some());
+        self.next_rows =
+            self.rows_after(rows, requests.iter().map(|request| request.length).sum(), makes_bundles);
 
         let mut bundles = Bundles::default();
         if !requests.is_empty() {
             self.prefetch(requests, &mut routing)?;
-        } else if self.has_small_samples() {
+        } else if makes_bundles {
             let reads = pending_reads(&routing.plans).map(|read| (read.index as usize, read.range));
             bundles =
                 Bundles::plan(reads, &mut routing.routes, &files, self.pool(), self.budget / BUNDLE_PARTS);
@@ -121,14 +136,14 @@ impl Fetcher {
         Ok(routing.into_batches(Window { files, bundles }))
     }
 
-    /// Opens the window's local shards, as many as may stay open.
-    fn open_files(&mut self, routing: &mut Routing) -> Vec<Option<Arc<File>>> {
-        self.files.begin_window();
-        let open = |shard: &Arc<Shard>| match shard.data.is_plain_file() {
-            true => self.files.get(shard).map_err(Arc::new),
-            false => Ok(None),
+    /// Maps or opens the window's shards that are on this machine, as many as may be kept so.
+    fn open_files(&mut self, routing: &mut Routing) -> Vec<Option<Arc<ShardFile>>> {
+        let open = |shard: &Arc<Shard>| {
+            shard.data.cache().inspect(|cache| cache.claim(self.pattern.share));
+            self.files.get(shard).map_err(Arc::new)
         };
-        let opened: Vec<Result<Option<Arc<File>>, Arc<Error>>> = routing.shards.iter().map(open).collect();
+        let opened: Vec<Result<Option<Arc<ShardFile>>, Arc<Error>>> =
+            routing.shards.iter().map(open).collect();
         if opened.iter().any(Result::is_err) {
             for read in pending_reads(&routing.plans) {
                 if let Err(error) = &opened[read.range.shard as usize] {
@@ -139,10 +154,32 @@ impl Fetcher {
         opened.into_iter().map(Result::unwrap_or_default).collect()
     }
 
+    /// The reads that a decoding thread would have to wait for.
+    fn slow_reads(&mut self, routing: &Routing, files: &[Option<Arc<ShardFile>>]) -> Vec<Request> {
+        let mut nearness = Nearness::new(&routing.shards, files, self.pattern.share);
+        let are_warm = nearness.are_warm(routing);
+        if are_warm && routing.shards.iter().all(|shard| shard.data.is_plain_file()) {
+            return Vec::new();
+        }
+        let mut requests: Vec<Request> = Vec::new();
+        for read in pending_reads(&routing.plans) {
+            let is_slow = !(are_warm && nearness.is_here(read.range));
+            if is_slow && matches!(routing.routes[read.index as usize], Route::Direct) {
+                let request = Request::new(read.range, read.step, read.index);
+                if !requests.last_mut().is_some_and(|last| last.absorb(&request)) {
+                    requests.push(request);
+                }
+            }
+        }
+        nearness.lacking_copies().for_each(|shard| self.files.drop_if_removed(shard));
+        requests
+    }
+
     /// The rows of the window after one of `rows`, of which `span_bytes` were fetched as spans.
-    fn rows_after(&self, rows: u64, span_bytes: u64) -> u64 {
+    fn rows_after(&self, rows: u64, span_bytes: u64, makes_bundles: bool) -> u64 {
         match span_bytes {
-            0 => (DIRECT_WINDOW_GROWTH * rows).min(self.direct_window_rows()),
+            0 if makes_bundles => (DIRECT_WINDOW_GROWTH * rows).min(self.bundled_window_rows()),
+            0 => (DIRECT_WINDOW_GROWTH * rows).min(DIRECT_WINDOW_ROWS),
             bytes if bytes < self.budget / GROWN_WINDOW_PARTS => SPAN_WINDOW_GROWTH * rows,
             _ => u64::MAX,
         }
@@ -152,11 +189,7 @@ impl Fetcher {
         self.pattern.reads_runs && (1..=bundles::MAX_MEAN_SIZE).contains(&self.pattern.mean_size)
     }
 
-    /// The rows in a window of warm files.
-    fn direct_window_rows(&self) -> u64 {
-        if !self.has_small_samples() {
-            return DIRECT_WINDOW_ROWS;
-        }
+    fn bundled_window_rows(&self) -> u64 {
         let AccessPattern { mean_size, open_strands, .. } = self.pattern;
         let run = (bundles::USUAL_RUN_BYTES / mean_size).min(MAX_BUNDLED_RUN);
         let by_memory = self.budget / BUNDLE_PARTS / mean_size;
@@ -169,7 +202,7 @@ impl Fetcher {
 
     fn pool(&mut self) -> Pool {
         let bytes = self.bytes_for_samples();
-        self.pool.get_or_insert_with(|| Pool::new(bytes)).clone()
+        self.pool.get_or_insert_with(|| Pool::new(bytes + bytes / POOL_SLACK_PARTS)).clone()
     }
 
     /// Merges the requests into spans, queues those, and routes each read to its piece.
@@ -177,21 +210,32 @@ impl Fetcher {
         let merged = coalesce::coalesce(&mut requests, self.budget / 100 * NEEDED_SPANS_PERCENT);
         let fetcher = match self.spans.take() {
             Some(fetcher) => fetcher,
-            None => SpanFetcher::start(self.bytes_for_samples(), self.pool(), self.meter.clone())?,
+            None => {
+                let is_direct = page_cache::should_bypass(self.pattern.node_bytes);
+                let options = ReadOptions { pool: self.pool(), meter: self.meter.clone(), is_direct };
+                SpanFetcher::start(self.bytes_for_samples(), options, self.pattern.share)?
+            }
         };
 
         let mut spans = Vec::with_capacity(merged.len());
         for planned in merged {
+            let shard = routing.shards[planned.shard as usize].clone();
             let mut pieces = Vec::with_capacity(planned.pieces.len());
+            let mut used = Vec::new();
             for part in planned.pieces {
                 let piece = fetcher.piece(part.bytes);
-                for request in &requests[part.requests] {
-                    routing.routes[request.index as usize] = Route::Prefetched(piece.clone());
+                let served = &requests[part.requests];
+                for request in served {
+                    let routes = &mut routing.routes[request.index as usize..][..request.reads as usize];
+                    routes.fill(Route::Prefetched(piece.clone()));
+                }
+                if shard.data.cache().is_some() {
+                    let runs = served.chunk_by(|one, next| one.bytes().end == next.bytes().start);
+                    used.extend(runs.map(|run| run[0].bytes().start..run[run.len() - 1].bytes().end));
                 }
                 pieces.push(piece);
             }
-            let shard = routing.shards[planned.shard as usize].clone();
-            spans.push(Span { shard, pieces, allowance: planned.allowance });
+            spans.push(Span { shard, pieces, used, allowance: planned.allowance });
         }
         fetcher.fetch(spans);
         self.spans = Some(fetcher);
@@ -199,30 +243,65 @@ impl Fetcher {
     }
 }
 
-/// Whether the window's local files seem to be in the page cache, by a few reads spread over it.
-fn are_files_warm(routing: &Routing, files: &[Option<Arc<File>>]) -> bool {
-    let place = |read: &Read| match read {
-        Read::Range(ShardRange { shard, entry, .. }) => {
-            Some((files[*shard as usize].as_deref()?, entry.offset + entry.length / 2))
-        }
-        _ => None,
-    };
-    let spacing = routing.routes.len().div_ceil(files::PROBES).max(1);
-    let places = routing.plans.iter().flat_map(|plan| &plan.reads).filter_map(place);
-    files::are_warm(places.step_by(spacing))
+/// Which of a window's reads are on this machine, and whether those are in memory.
+struct Nearness<'a> {
+    shards: &'a [Arc<Shard>],
+    files: &'a [Option<Arc<ShardFile>>],
+    share: Share,
+    /// Made when the first copy in the cache is looked at.
+    guard: Option<Guard>,
+    /// Whether the other shares that have been met in each shard are being read.
+    other_shares: HashMap<(u32, Share), bool>,
+    /// For each shard, whether its copy lacked a read.
+    is_lacking: Vec<bool>,
 }
 
-/// The reads that a decoding thread would have to wait for.
-fn slow_reads(routing: &Routing, files: &[Option<Arc<File>>]) -> Vec<Request> {
-    let are_warm = are_files_warm(routing, files);
-    let is_slow: Vec<bool> =
-        routing.shards.iter().map(|shard| !(are_warm && shard.data.is_plain_file())).collect();
-    if !is_slow.contains(&true) {
-        return Vec::new();
+impl<'a> Nearness<'a> {
+    fn new(shards: &'a [Arc<Shard>], files: &'a [Option<Arc<ShardFile>>], share: Share) -> Self {
+        Self {
+            shards,
+            files,
+            share,
+            guard: None,
+            other_shares: HashMap::default(),
+            is_lacking: vec![false; shards.len()],
+        }
     }
-    let is_wanted = |read: &PendingRead<'_>| {
-        is_slow[read.range.shard as usize] && matches!(routing.routes[read.index as usize], Route::Direct)
-    };
-    let request = |read: PendingRead<'_>| Request::new(read.range, read.step, read.index);
-    pending_reads(&routing.plans).filter(is_wanted).map(request).collect()
+
+    /// What the cache holds for a share that nobody reads is fetched as a span once, which tags it for ours.
+    #[inline]
+    fn is_here(&mut self, range: &ShardRange) -> bool {
+        let Some(ShardFile::Cached(copy)) = self.files[range.shard as usize].as_deref() else {
+            return self.shards[range.shard as usize].data.is_plain_file();
+        };
+        let guard = *self.guard.get_or_insert_with(Guard::install);
+        let stored_for = copy.share_of(guard, &range.entry.range());
+        self.is_lacking[range.shard as usize] |= stored_for.is_none();
+        stored_for.is_some_and(|share| share == self.share || self.is_being_read(range.shard, share))
+    }
+
+    fn is_being_read(&mut self, shard: u32, share: Share) -> bool {
+        let ask = || self.shards[shard as usize].data.cache().is_some_and(|cache| cache.is_being_read(share));
+        *self.other_shares.entry((shard, share)).or_insert_with(ask)
+    }
+
+    /// It goes by a few reads spread over the window. One of those may only have lost the processor.
+    fn are_warm(&mut self, routing: &Routing) -> bool {
+        let (shards, files) = (self.shards, self.files);
+        let is_cold = |range: &ShardRange| {
+            let middle = range.entry.offset + range.entry.length / 2;
+            let file = files[range.shard as usize].as_deref();
+            file.is_some_and(|file| !file.is_warm(&shards[range.shard as usize], middle))
+        };
+        let spacing = routing.routes.len().div_ceil(PROBES).max(1);
+        let probed = pending_reads(&routing.plans).step_by(spacing).filter(|read| self.is_here(read.range));
+        probed.filter(|read| is_cold(read.range)).nth(1).is_none()
+    }
+
+    fn lacking_copies(&self) -> impl Iterator<Item = &Arc<Shard>> {
+        self.shards
+            .iter()
+            .zip(&self.is_lacking)
+            .filter_map(|(shard, &is_lacking)| is_lacking.then_some(shard))
+    }
 }

@@ -9,9 +9,9 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use super::budget::{ByteBudget, Piece};
+use crate::cache::{Fetched, Share, Wanted};
 use crate::dataset::Shard;
-use crate::pool::Pool;
-use crate::stats::Meter;
+use crate::store::ReadOptions;
 use crate::store::net::{self, AbortOnDrop, Net};
 use crate::sync::Mutex;
 use crate::trace::span;
@@ -30,7 +30,8 @@ const CONNECTIONS_A_SECOND: f64 = 8000.0;
 
 struct Shared {
     budget: Arc<ByteBudget>,
-    pool: Pool,
+    options: ReadOptions,
+    share: Share,
     /// The largest class of size that has been read, and the least time that one took.
     quickest: Mutex<Option<(u32, Duration)>>,
 }
@@ -56,6 +57,8 @@ impl Shared {
 pub struct Span {
     pub shard: Arc<Shard>,
     pub pieces: Vec<Arc<Piece>>,
+    /// The ranges in the pieces that reads need, if there is a cache to tell.
+    pub used: Vec<Range<u64>>,
     /// What its first step needs in memory. That is always allowed, since the trainer waits for it.
     pub allowance: u64,
 }
@@ -69,9 +72,9 @@ pub struct SpanFetcher {
 }
 
 impl SpanFetcher {
-    pub fn start(budget: u64, pool: Pool, meter: Arc<Meter>) -> Result<Self> {
-        let shared =
-            Arc::new(Shared { budget: ByteBudget::new(budget, meter), pool, quickest: Mutex::new(None) });
+    pub fn start(budget: u64, options: ReadOptions, share: Share) -> Result<Self> {
+        let byte_budget = ByteBudget::new(budget, options.meter.clone());
+        let shared = Arc::new(Shared { budget: byte_budget, options, share, quickest: Mutex::new(None) });
         let by_memory =
             ((budget / BUDGET_PER_CONNECTION) as usize).clamp(CONNECTION_LIMITS.0, CONNECTION_LIMITS.1);
         let connections = by_memory.min(super::files::descriptor_limit() / DESCRIPTOR_PARTS).max(1);
@@ -110,20 +113,24 @@ async fn drive(mut queue: mpsc::UnboundedReceiver<Vec<Span>>, shared: Arc<Shared
     }
 }
 
-async fn read(Span { shard, pieces, .. }: Span, shared: Arc<Shared>) {
+async fn read(Span { shard, pieces, used, .. }: Span, shared: Arc<Shared>) {
     let start = Instant::now();
     let size: u64 = pieces.iter().map(|piece| piece.size()).sum();
     let _span = span!("read", shard = %shard.location(), bytes = size);
-    let read = shard.data.read(
-        pieces.iter().map(|piece| piece.range.clone()).collect(),
-        &shared.pool,
-        &shared.budget.meter,
-    );
-    let read = std::panic::AssertUnwindSafe(read).catch_unwind().await;
+    let parts = pieces.iter().map(|piece| piece.range.clone()).collect();
+    let wanted = Wanted { parts, used, share: shared.share, is_repair: false };
+    let read = std::panic::AssertUnwindSafe(shard.data.read(wanted, &shared.options)).catch_unwind().await;
     if shard.data.is_plain_remote() {
         shared.note(size, start.elapsed());
     }
     let failed =
         |_| Err(error!(Internal, "internal error while reading {}; please report it", shard.location()));
-    shared.budget.fill(&pieces, read.unwrap_or_else(failed));
+    match read.unwrap_or_else(failed) {
+        Ok(Fetched { parts, writes }) => {
+            shared.budget.fill(&pieces, Ok(parts));
+            // The readers go on. Holding the pieces keeps their bytes in the budget until the cache has them.
+            writes.finish().await;
+        }
+        Err(error) => shared.budget.fill(&pieces, Err(error)),
+    }
 }

@@ -1,7 +1,6 @@
 //! One sample's members, found in its bytes without copying them.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use super::name;
 use super::tar::{self, BLOCK, Header, Overrides, Type, padded};
@@ -14,28 +13,20 @@ pub enum SampleBytes<'a> {
     Tar(&'a [u8]),
     /// The same, and then what each layer has for it.
     Layered(&'a [&'a [u8]]),
-    /// The bare data of some members, which the index names.
-    Members(&'a MemberNames, &'a [&'a [u8]]),
-}
-
-#[derive(Clone)]
-pub struct MemberNames {
-    pub key: Box<[u8]>,
-    pub extensions: Vec<Arc<str>>,
 }
 
 impl<'a> SampleBytes<'a> {
     pub fn size(self) -> u64 {
         match self {
             Self::Tar(bytes) => bytes.len() as u64,
-            Self::Layered(parts) | Self::Members(_, parts) => parts.iter().map(|it| it.len() as u64).sum(),
+            Self::Layered(parts) => parts.iter().map(|it| it.len() as u64).sum(),
         }
     }
 
     fn part(self, part: usize) -> &'a [u8] {
         match self {
             Self::Tar(bytes) => bytes,
-            Self::Layered(parts) | Self::Members(_, parts) => parts[part],
+            Self::Layered(parts) => parts[part],
         }
     }
 }
@@ -81,12 +72,6 @@ impl Layout {
             SampleBytes::Tar(bytes) => self.add_tar(0, bytes)?,
             SampleBytes::Layered(parts) => {
                 parts.iter().enumerate().try_for_each(|(part, bytes)| self.add_tar(part, bytes))?;
-            }
-            SampleBytes::Members(names, parts) => {
-                self.set_key(&names.key);
-                for (part, (extension, data)) in names.extensions.iter().zip(parts).enumerate() {
-                    self.add(extension.as_bytes(), part, 0..data.len());
-                }
             }
         }
         if self.members.is_empty() {

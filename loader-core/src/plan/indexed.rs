@@ -7,14 +7,15 @@ use super::lookup::{ReadPlanner, ShardList};
 use super::member_reads::{self, MemberReads};
 use super::sample_reads::{PLAN_BYTES_PER_READ, SampleReads};
 use super::{AccessPattern, BatchPlan, Planner, Source, StepOutline, Substitute, WindowSize};
-use crate::Result;
-use crate::cache::Records;
+use crate::cache::{Records, Share};
 use crate::dataset::members::MemberChoice;
 use crate::dataset::pages::{IndexPages, Page};
 use crate::dataset::{Dataset, Shard};
-use crate::format::Digest;
+use crate::format::index::members::MemberPage;
+use crate::format::{Digest, Digester};
 use crate::order::{Batching, Cursor, Order, Row, Schedule, Shuffle, Steps};
 use crate::stats::Meter;
+use crate::{Result, process};
 
 /// The pages of indexes that are kept for each strand, in bytes, and the bounds on those of all strands.
 const PAGES_PER_STRAND: u64 = 24 << 10;
@@ -22,6 +23,8 @@ const MIN_PAGES: u64 = 3 << 19;
 const MAX_PAGES: u64 = 24 << 20;
 /// A page of members takes about this many times the memory of one of entries.
 const MEMBER_PAGE_FACTOR: u64 = 4;
+/// A generation of those holds one for each strand, and so many more.
+const SPARE_MEMBER_PAGES: u64 = 256;
 /// A full shuffle needs every page all the time. Each of the two generations of pages gets this part of memory.
 const FULL_SHUFFLE_MEMORY_PARTS: u64 = 20;
 const MIN_FULL_SHUFFLE_PAGES: u64 = 6 << 20;
@@ -48,6 +51,35 @@ impl IndexedSource {
         IndexPages::new(bytes as usize, is_full)
     }
 
+    fn member_pages(&self, memory: u64) -> IndexPages<Arc<MemberPage>> {
+        let parts = self.dataset.most_parts();
+        let pages = self.pages(memory, parts * MEMBER_PAGE_FACTOR);
+        match self.schedule.batching.shuffle.keeps_lanes() {
+            true => {
+                pages.with_most_pages((parts * (self.schedule.open_strands() + SPARE_MEMBER_PAGES)) as usize)
+            }
+            false => pages,
+        }
+    }
+
+    /// This rank's number among those that divide the samples in the same way in every epoch, and their count.
+    fn lasting_share(&self) -> (u64, u64) {
+        let Batching { rank, world_size, shuffle, .. } = self.schedule.batching;
+        if shuffle.keeps_lanes() { (rank, world_size) } else { (0, 1) }
+    }
+
+    fn share(&self) -> Share {
+        let (rank, ranks) = self.lasting_share();
+        let mut name = Digester::default();
+        name.digest(self.dataset.digest()).number(rank).number(ranks);
+        if ranks > 1 {
+            let Batching { batch_size, global_batch_size, portion, .. } = self.schedule.batching;
+            name.number(global_batch_size.unwrap_or(batch_size * ranks)).number(self.schedule.open_strands());
+            name.number(portion.map_or(0, |(number, _)| number));
+        }
+        Share::new(name.finish())
+    }
+
     fn planner_with(
         &self,
         reads: impl ReadPlanner + 'static,
@@ -69,12 +101,16 @@ impl Source for IndexedSource {
     }
 
     fn access_pattern(&self) -> AccessPattern {
+        let mean_size = self.choice.as_ref().map_or(self.dataset.stored_size(), |choice| choice.mean_size);
+        let (_, ranks) = self.lasting_share();
+        let node_samples =
+            (self.dataset.samples() / ranks).saturating_mul(ranks.min(process::local_ranks() as u64));
         AccessPattern {
-            mean_size: self.choice.as_ref().map_or(self.dataset.stored_size(), |choice| choice.mean_size),
+            mean_size,
+            node_bytes: node_samples.saturating_mul(mean_size),
+            share: self.share(),
             plan_bytes_per_row: match &self.choice {
-                Some(choice) => {
-                    member_reads::PLAN_BYTES_PER_ROW + choice.reads_per_row() * PLAN_BYTES_PER_READ
-                }
+                Some(choice) => member_reads::plan_bytes_per_row(choice),
                 None => self.dataset.most_parts() * PLAN_BYTES_PER_READ,
             },
             open_strands: self.schedule.open_strands(),
@@ -84,13 +120,11 @@ impl Source for IndexedSource {
     }
 
     fn planner(&self, at: Cursor, memory: u64, meter: Arc<Meter>) -> Box<dyn Planner> {
-        let parts = self.dataset.most_parts();
         match self.choice.clone() {
-            Some(choice) => {
-                let pages = self.pages(memory, parts * MEMBER_PAGE_FACTOR);
-                self.planner_with(MemberReads::new(choice, pages), at, meter)
+            Some(choice) => self.planner_with(MemberReads::new(choice, self.member_pages(memory)), at, meter),
+            None => {
+                self.planner_with(SampleReads::new(self.pages(memory, self.dataset.most_parts())), at, meter)
             }
-            None => self.planner_with(SampleReads::new(self.pages(memory, parts)), at, meter),
         }
     }
 
@@ -108,6 +142,10 @@ impl Source for IndexedSource {
 
     fn shard_of(&self, row: Row) -> String {
         self.dataset.locate(row.epoch, row.sample).shard.location().to_string()
+    }
+
+    fn reread(&self, row: Row, meter: &Arc<Meter>) -> Result<Vec<u8>> {
+        self.dataset.read(self.dataset.locate(row.epoch, row.sample), self.choice.as_deref(), meter)
     }
 
     fn substitute<'a>(
@@ -177,7 +215,7 @@ impl<R: ReadPlanner> IndexedPlanner<R> {
         let rows = self.steps.rows(at);
         let mut plan = BatchPlan::new(at, self.schedule.advance(at));
         plan.rows.reserve(rows.len());
-        plan.reads.reserve(rows.len());
+        self.reads.begin_step(&mut plan, rows.len());
         for row in rows {
             self.reads.add(&mut plan, step, row, self.dataset.locate(row.epoch, row.sample), shards);
         }

@@ -22,6 +22,9 @@ const LOCAL_PAGE_TIME: Duration = Duration::from_micros(50);
 
 /// Turns the places of a window's samples into its rows and reads.
 pub trait ReadPlanner: Send {
+    /// Prepares a plan that will get so many rows.
+    fn begin_step(&mut self, plan: &mut BatchPlan, rows: usize);
+
     /// Adds a row to the window's `step`th plan. Its reads may be incomplete until the window ends.
     fn add(&mut self, plan: &mut BatchPlan, step: usize, row: Row, place: Place<'_>, shards: &mut ShardList);
 

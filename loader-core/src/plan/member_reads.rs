@@ -1,83 +1,183 @@
-//! Plans rows that have only the members which fields name. Keys come from the index.
+//! Plans rows that have one read for each member that the fields want. Keys come from the index.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::lookup::{Lookup, ReadPlanner, ShardList};
 use super::{BatchPlan, Read, ShardRange};
-use crate::dataset::members::{ListedSample, MemberChoice};
+use crate::dataset::members::MemberChoice;
 use crate::dataset::pages::IndexPages;
 use crate::dataset::{Place, Shard};
+use crate::format::index::Entry;
 use crate::format::index::members::MemberPage;
+use crate::format::sample::misaligned_layer;
 use crate::order::Row;
 use crate::pool::Buffer;
 use crate::stats::Meter;
 use crate::{Error, Result};
 
-/// What a row's names, and the list of its sample's members, cost in memory.
-pub const PLAN_BYTES_PER_ROW: u64 = 400;
+/// What a row costs in memory, and each of its members.
+const PLAN_BYTES_PER_ROW: u64 = 120;
+const PLAN_BYTES_PER_MEMBER: u64 = 80;
+const USUAL_KEY_LENGTH: usize = 24;
+
+/// What the reads of a plan are, where they are members.
+pub struct MemberNames {
+    pub choice: Arc<MemberChoice>,
+    keys: Vec<u8>,
+    /// For each row.
+    key_places: Vec<Option<Range<u32>>>,
+    /// For each read, unless the sample lacks that member.
+    found: Vec<Option<FoundMember>>,
+}
+
+#[derive(Clone, Copy)]
+struct FoundMember {
+    /// Which of the wanted extensions it has.
+    extension: u16,
+    /// 0 for the base, and then its layers.
+    part: u16,
+}
 
 pub struct MemberReads {
     choice: Arc<MemberChoice>,
-    /// Its waiters are places in `parts`.
-    lookup: Lookup<Arc<MemberPage>, usize>,
-    /// This and the next are for the whole window, in the order of its rows.
-    rows: Vec<PendingRow>,
-    parts: Vec<SamplePart>,
+    lookup: Lookup<Arc<MemberPage>, SamplePart>,
 }
 
-struct PendingRow {
-    ordinal: u64,
-    parts: usize,
-}
-
-/// A sample in its own shard, or in that of a layer.
+/// A row's sample in its own shard, or in that of a layer.
+#[derive(Clone, Copy)]
 struct SamplePart {
+    step: u32,
+    row: u32,
+    part: u16,
     shard: u32,
-    /// `None` until its page has come.
-    listed: Option<Result<ListedSample, Arc<Error>>>,
+    ordinal: u64,
+}
+
+/// A row that wants nothing still has a read, which may hold its error.
+fn reads_per_row(choice: &MemberChoice) -> usize {
+    choice.wanted.len().max(1)
+}
+
+pub fn plan_bytes_per_row(choice: &MemberChoice) -> u64 {
+    PLAN_BYTES_PER_ROW + reads_per_row(choice) as u64 * PLAN_BYTES_PER_MEMBER
+}
+
+impl MemberNames {
+    #[inline]
+    pub fn key(&self, row: usize) -> &[u8] {
+        let place = self.key_places[row].clone().unwrap_or_default();
+        &self.keys[place.start as usize..place.end as usize]
+    }
+
+    /// Which of its wanted extensions a read has, unless the sample lacks that member.
+    #[inline]
+    pub fn extension(&self, read: usize) -> Option<usize> {
+        self.found[read].map(|found| found.extension.into())
+    }
+
+    /// Says whether the row had no other key.
+    #[inline]
+    fn set_key(&mut self, row: usize, key: &[u8]) -> bool {
+        if self.key_places[row].is_some() {
+            return self.key(row) == key;
+        }
+        let start = self.keys.len() as u32;
+        self.keys.extend_from_slice(key);
+        self.key_places[row] = Some(start..self.keys.len() as u32);
+        true
+    }
+}
+
+impl FoundMember {
+    /// An earlier extension wins, and then a later layer.
+    fn replaces(self, other: Self) -> bool {
+        self.extension < other.extension || (self.extension == other.extension && self.part > other.part)
+    }
+}
+
+impl SamplePart {
+    /// Gives the row those of its members that this part has. The parts of a row may come in any order.
+    #[inline]
+    fn fill(self, plan: &mut BatchPlan, shard: &Shard, page: &MemberPage, at: usize) {
+        let first_read = plan.rows[self.row as usize].reads.start as usize;
+        let names = plan.members.as_mut().expect("the plan was begun");
+        if matches!(plan.reads[first_read], Read::Failed(_)) {
+            return;
+        }
+        if !names.set_key(self.row as usize, page.key(at)) {
+            return self.fail(plan, Arc::new(misaligned_layer().at(shard.location())));
+        }
+
+        let extent = names.choice.fetches_samples.then(|| page.extent(at));
+        for (read, wanted) in (first_read..).zip(&names.choice.wanted) {
+            let find = |(number, extension): (u16, &String)| Some((number, page.find(at, extension)?));
+            let Some((extension, entry)) = (0..).zip(&wanted.extensions).find_map(find) else { continue };
+            let found = FoundMember { extension, part: self.part };
+            if names.found[read].is_none_or(|other| found.replaces(other)) {
+                names.found[read] = Some(found);
+                plan.reads[read] = match wanted.is_deferred || entry.length == 0 {
+                    true => Read::Ready(Buffer::default()),
+                    false => Read::Range(self.range(entry, extent.clone(), shard.summary.size)),
+                };
+            }
+        }
+        page.prefetch_next(at);
+    }
+
+    #[inline]
+    fn range(self, entry: Entry, extent: Option<Range<u64>>, shard_size: u64) -> ShardRange {
+        let margin = |bytes: u64| u32::try_from(bytes).unwrap_or(0);
+        let extent = extent.unwrap_or(entry.range());
+        ShardRange {
+            shard: self.shard,
+            ordinal: self.ordinal,
+            entry,
+            before: margin(entry.offset - extent.start),
+            after: margin(extent.end.min(shard_size) - entry.range().end),
+        }
+    }
+
+    fn fail(self, plan: &mut BatchPlan, error: Arc<Error>) {
+        plan.reads[plan.rows[self.row as usize].reads.start as usize] = Read::Failed(error);
+    }
 }
 
 impl MemberReads {
     pub fn new(choice: Arc<MemberChoice>, pages: IndexPages<Arc<MemberPage>>) -> Self {
-        Self { choice, lookup: Lookup::new(pages), rows: Vec::new(), parts: Vec::new() }
-    }
-
-    /// Adds the reads of the plan's row at `position`.
-    fn add_reads(
-        &self,
-        plan: &mut BatchPlan,
-        position: usize,
-        ordinal: u64,
-        parts: Vec<SamplePart>,
-    ) -> Result<(), Arc<Error>> {
-        let shards: Vec<u32> = parts.iter().map(|part| part.shard).collect();
-        let listed = parts.into_iter().map(|part| part.listed.expect("every page was loaded"));
-        let chosen = self.choice.choose(&listed.collect::<Result<Vec<_>, _>>()?);
-        let (names, members) =
-            chosen.map_err(|error| error.at(plan.shards[shards[0] as usize].location()))?;
-        plan.rows[position].names = Some(Box::new(names));
-        plan.reads.extend(members.into_iter().map(|member| match member.entry {
-            Some(entry) => Read::Range(ShardRange { shard: shards[member.part], ordinal, entry }),
-            None => Read::Ready(Buffer::default()),
-        }));
-        Ok(())
+        Self { choice, lookup: Lookup::new(pages) }
     }
 }
 
 impl ReadPlanner for MemberReads {
-    fn add(&mut self, plan: &mut BatchPlan, _: usize, row: Row, place: Place<'_>, shards: &mut ShardList) {
-        let first = self.parts.len();
-        for (shard, row) in place.parts() {
-            let place = shards.place_of(shard);
+    fn begin_step(&mut self, plan: &mut BatchPlan, rows: usize) {
+        let reads = rows * reads_per_row(&self.choice);
+        plan.reads.reserve(reads);
+        plan.members = Some(MemberNames {
+            choice: self.choice.clone(),
+            keys: Vec::with_capacity(rows * USUAL_KEY_LENGTH),
+            key_places: vec![None; rows],
+            found: vec![None; reads],
+        });
+    }
+
+    #[inline]
+    fn add(&mut self, plan: &mut BatchPlan, step: usize, row: Row, place: Place<'_>, shards: &mut ShardList) {
+        let position = plan.rows.len() as u32;
+        plan.push(
+            row,
+            place.source,
+            (0..reads_per_row(&self.choice)).map(|_| Read::Ready(Buffer::default())),
+        );
+        for (part, (shard, row)) in (0..).zip(place.parts()) {
+            let listed = shards.place_of(shard);
+            let part =
+                SamplePart { step: step as u32, row: position, part, shard: listed, ordinal: place.ordinal };
             let (page, at) = shard.page_of(row);
-            let listed = self.lookup.pages.with_page(shard, page, |page| Ok(ListedSample::new(page, at)));
-            if listed.is_none() {
-                self.lookup.defer(shard, place, row, self.parts.len());
+            if self.lookup.pages.with_page(shard, page, |page| part.fill(plan, shard, page, at)).is_none() {
+                self.lookup.defer(shard, listed, row, part);
             }
-            self.parts.push(SamplePart { shard: place, listed });
         }
-        self.rows.push(PendingRow { ordinal: place.ordinal, parts: self.parts.len() - first });
-        plan.push(row, place.source, []);
     }
 
     fn end_window(
@@ -86,24 +186,12 @@ impl ReadPlanner for MemberReads {
         shards: &[Arc<Shard>],
         meter: &Arc<Meter>,
     ) -> Result<()> {
-        let mut rows = std::mem::take(&mut self.rows).into_iter();
-        let mut parts = std::mem::take(&mut self.parts);
         self.lookup.load(shards, meter, |part, found| {
-            parts[part].listed = Some(found.map(|(page, at)| ListedSample::new(page, at)));
-        })?;
-
-        let mut parts = parts.into_iter();
-        for plan in plans {
-            for (position, row) in plan.all_rows().zip(&mut rows) {
-                let start = plan.reads.len() as u32;
-                if let Err(error) =
-                    self.add_reads(plan, position, row.ordinal, parts.by_ref().take(row.parts).collect())
-                {
-                    plan.reads.push(Read::Failed(error));
-                }
-                plan.rows[position].reads = start..plan.reads.len() as u32;
+            let plan = &mut plans[part.step as usize];
+            match found {
+                Ok((page, at)) => part.fill(plan, &shards[part.shard as usize], page, at),
+                Err(error) => part.fail(plan, error),
             }
-        }
-        Ok(())
+        })
     }
 }

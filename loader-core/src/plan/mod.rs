@@ -21,12 +21,12 @@ use std::ops::Range;
 use std::sync::Arc;
 
 pub use self::cost::{RowCost, VariableSize};
-use crate::cache::Records;
+pub use self::member_reads::MemberNames;
+use crate::cache::{Records, Share};
 use crate::dataset::members::MemberChoice;
 use crate::dataset::{Data, Shard};
 use crate::format::Digest;
 use crate::format::index::Entry;
-use crate::format::sample::MemberNames;
 use crate::order::{Batching, Cursor, Order, Row};
 use crate::pool::Buffer;
 use crate::stats::Meter;
@@ -39,6 +39,8 @@ pub struct BatchPlan {
     pub rows: Vec<PlannedRow>,
     /// The reads of all rows, in their order.
     pub reads: Vec<Read>,
+    /// If each read is the bare data of one member, and not a whole sample or what a layer adds to it.
+    pub members: Option<MemberNames>,
     /// The shards that the reads name by their place here. The plans of one window share the list.
     pub shards: Arc<[Arc<Shard>]>,
 }
@@ -48,10 +50,8 @@ pub struct PlannedRow {
     pub row: Row,
     /// Its dataset in the outermost mix.
     pub source: u32,
-    /// Its part of the plan's reads: a whole sample, and then what each layer adds to it.
+    /// Its part of the plan's reads.
     pub reads: Range<u32>,
-    /// If each read is instead the bare data of one member.
-    pub names: Option<Box<MemberNames>>,
 }
 
 pub enum Read {
@@ -68,6 +68,16 @@ pub struct ShardRange {
     /// Reads with no other used sample between them have the same one here, or the next.
     pub ordinal: u64,
     pub entry: Entry,
+    /// The rest of a member's sample, if that is fetched with it.
+    pub before: u32,
+    pub after: u32,
+}
+
+impl ShardRange {
+    /// What a disk or a store is asked for.
+    pub fn fetched(&self) -> Range<u64> {
+        self.entry.offset - u64::from(self.before)..self.entry.range().end + u64::from(self.after)
+    }
 }
 
 /// A sample that is tried in place of a bad one.
@@ -82,6 +92,10 @@ pub struct Substitute<'a> {
 pub struct AccessPattern {
     /// The bytes that are read for each row, or 0 if that is unknown.
     pub mean_size: u64,
+    /// The bytes that all ranks of this node read, taking all epochs together.
+    pub node_bytes: u64,
+    /// What a cache is told of this rank's samples.
+    pub share: Share,
     /// The memory that planning a row takes.
     pub plan_bytes_per_row: u64,
     /// The places that are read from at once.
@@ -127,6 +141,9 @@ pub trait Source: Send + Sync {
 
     /// The name of the shard that a row's sample is in.
     fn shard_of(&self, row: Row) -> String;
+
+    /// A row's sample as a tar, read anew. It has an empty member for each that the fields do not want.
+    fn reread(&self, row: Row, meter: &Arc<Meter>) -> Result<Vec<u8>>;
 
     /// What to try in place of a plan's bad row, or `None` when nothing is left. It depends only on the
     /// data, the position and the attempt, which counts from 0.
@@ -176,13 +193,13 @@ impl Read {
 
 impl BatchPlan {
     pub fn new(at: Cursor, after: Cursor) -> Self {
-        Self { at, after, rows: Vec::new(), reads: Vec::new(), shards: Arc::default() }
+        Self { at, after, rows: Vec::new(), reads: Vec::new(), members: None, shards: Arc::default() }
     }
 
     pub fn push(&mut self, row: Row, source: u32, reads: impl IntoIterator<Item = Read>) {
         let start = self.reads.len() as u32;
         self.reads.extend(reads);
-        self.rows.push(PlannedRow { row, source, reads: start..self.reads.len() as u32, names: None });
+        self.rows.push(PlannedRow { row, source, reads: start..self.reads.len() as u32 });
     }
 
     /// The places in `reads` of these rows' reads.

@@ -29,6 +29,10 @@ impl SampleReads {
 }
 
 impl ReadPlanner for SampleReads {
+    fn begin_step(&mut self, plan: &mut BatchPlan, rows: usize) {
+        plan.reads.reserve(rows);
+    }
+
     #[inline]
     fn add(&mut self, plan: &mut BatchPlan, step: usize, row: Row, place: Place<'_>, shards: &mut ShardList) {
         let lookup = &mut self.0;
@@ -38,7 +42,7 @@ impl ReadPlanner for SampleReads {
                 lookup.defer(shard, listed, row, ReadId { step, read });
                 Entry::default()
             });
-            Read::Range(ShardRange { shard: listed, ordinal: place.ordinal, entry })
+            Read::Range(ShardRange { shard: listed, ordinal: place.ordinal, entry, before: 0, after: 0 })
         });
         plan.push(row, place.source, reads);
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::shuffle_buffer::{ShuffleBuffer, StreamContext, StreamedSample};
 use super::{AccessPattern, BatchPlan, Planner, Read, Source, StepOutline, Substitute, WindowSize};
-use crate::cache::Records;
+use crate::cache::{Records, Share};
 use crate::dataset::stream::Stream;
 use crate::format::Digest;
 use crate::order::{Batching, Cursor, Order, Row, StreamSchedule};
@@ -45,6 +45,8 @@ impl Source for StreamedSource {
             plan_bytes_per_row: super::sample_reads::PLAN_BYTES_PER_READ,
             open_strands: 1,
             reads_runs: true,
+            node_bytes: 0,
+            share: Share::NONE,
             may_read_ahead: false,
         }
     }
@@ -82,6 +84,10 @@ impl Source for StreamedSource {
     }
 
     /// A stream has only the rest of the batch at hand.
+    fn reread(&self, _: Row, _: &Arc<Meter>) -> Result<Vec<u8>> {
+        unreachable!("the plans of a stream hold whole samples")
+    }
+
     fn substitute<'a>(
         &self,
         plan: &'a BatchPlan,

@@ -39,7 +39,7 @@ pub fn share(dataset: &Dataset, batching: Batching, ranks: Range<u64>) -> Result
 
 /// Reads these samples of a dataset that has a cache, and checks them.
 pub fn stage(dataset: &Dataset, samples: &[Range<u64>], progress: &dyn Progress) -> Result<Staged> {
-    let usable = dataset.shards().iter().all(|shard| shard.data.has_cache());
+    let usable = dataset.shards().iter().all(|shard| shard.data.cache().is_some());
     ensure!(usable, Storage, "the cache cannot be used; choose a folder that you can write to");
     let (_net, meter) = (net::lease(), Arc::<Meter>::default());
     let total: u64 = samples.iter().map(|range| range.end - range.start).sum();
@@ -79,12 +79,24 @@ pub fn stage(dataset: &Dataset, samples: &[Range<u64>], progress: &dyn Progress)
 
 fn stage_span(samples: &[(&Arc<Shard>, Entry)], meter: &Arc<Meter>) -> Result<Staged> {
     let (shard, range) = (samples[0].0, samples[0].1.offset..samples[samples.len() - 1].1.range().end);
-    let bytes = shard.data.read_blocking(range.clone(), meter)?;
+    let bytes = read_and_keep(shard, &range, meter)?;
     for (_, entry) in samples {
         if crc32c(&bytes[(entry.offset - range.start) as usize..][..entry.length as usize]) != entry.crc {
-            shard.sample_again(entry, meter)?;
+            shard.sample_again(entry, None, meter)?;
         }
     }
     let (samples, left_out_bytes) = (samples.len() as u64, shard.data.uncached(&range));
     Ok(Staged { samples, bytes: range.end - range.start, fetched_bytes: 0, left_out_bytes })
+}
+
+/// A loader's writes are dropped if they come faster than room is made for them. These are tried once more.
+fn read_and_keep(shard: &Shard, range: &Range<u64>, meter: &Arc<Meter>) -> Result<Vec<u8>> {
+    let cache = shard.data.cache().expect("it was checked");
+    let bytes = shard.data.read_blocking(range.clone(), meter)?;
+    let is_lacking = || shard.data.uncached(range) > 0;
+    if is_lacking() && cache.settle(range.end - range.start)? && is_lacking() {
+        shard.data.read_blocking(range.clone(), meter)?;
+        cache.settle(0)?;
+    }
+    Ok(bytes)
 }

@@ -1,5 +1,4 @@
-//! The local file system. Users' files are read with `pread` and never mapped: a mapped file that is
-//! cut, or whose mount fails, kills the process.
+//! The local file system: opening, listing and publishing files.
 
 use std::fs::{self, File};
 use std::io;
@@ -34,12 +33,46 @@ pub fn open(path: &Path) -> Result<(File, fs::Metadata)> {
 }
 
 pub fn read_at(file: &File, path: &Path, buffer: &mut [u8], offset: u64) -> Result<()> {
-    file.read_exact_at(buffer, offset).map_err(|cause| match cause.kind() {
+    file.read_exact_at(buffer, offset).map_err(|cause| read_error(path, cause))
+}
+
+pub fn read_error(path: &Path, cause: io::Error) -> Error {
+    match cause.kind() {
         io::ErrorKind::UnexpectedEof => {
             error!(Data, "{} was cut short while it was being read; restore it", path.display())
         }
         _ => Error::io("read", path.display(), cause),
-    })
+    }
+}
+
+/// Turns off the kernel's read-ahead, which would stray into other ranks' shares.
+pub fn read_no_further(file: &File) {
+    #[cfg(target_os = "linux")]
+    let _ = rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::Random);
+    let _ = file;
+}
+
+/// Whether the file is on a file system of this machine's own, and not behind a network or FUSE.
+#[cfg(target_os = "linux")]
+pub fn is_on_a_disk(file: &File) -> bool {
+    use libc::{
+        BTRFS_SUPER_MAGIC, EXT4_SUPER_MAGIC, F2FS_SUPER_MAGIC, OVERLAYFS_SUPER_MAGIC, TMPFS_MAGIC,
+        XFS_SUPER_MAGIC,
+    };
+    let disks = [
+        EXT4_SUPER_MAGIC,
+        XFS_SUPER_MAGIC,
+        BTRFS_SUPER_MAGIC,
+        F2FS_SUPER_MAGIC,
+        OVERLAYFS_SUPER_MAGIC,
+        TMPFS_MAGIC,
+    ];
+    rustix::fs::fstatfs(file).is_ok_and(|system| disks.contains(&(system.f_type as _)))
+}
+
+#[cfg(not(target_os = "linux"))]
+pub fn is_on_a_disk(_: &File) -> bool {
+    false
 }
 
 /// A hidden file beside `path`, which is removed unless it is [published](publish).

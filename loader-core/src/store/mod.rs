@@ -5,9 +5,12 @@
 
 mod aws;
 mod client;
+pub mod disk;
 mod failure;
+mod guard;
 pub mod local;
 mod location;
+pub mod mapping;
 pub mod net;
 mod object;
 mod options;
@@ -17,8 +20,10 @@ mod retry;
 mod upload;
 
 pub use failure::redact;
+pub use guard::Guard;
 pub use location::{Listed, Location, Locator};
-pub use object::{Object, Parts};
+pub use mapping::Mapping;
+pub use object::{Object, Parts, ReadOptions};
 pub use options::StorageOptions;
 pub use reader::Reader;
 pub use upload::Upload;

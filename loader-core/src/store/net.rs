@@ -13,6 +13,10 @@ use crate::process::{self, PerProcess};
 use crate::sync::Mutex;
 use crate::{Error, Result, error, interrupt};
 
+const MIN_THREADS: usize = 2;
+/// As many reads as this can be in flight on disks, which at half a megabyte each keeps any array busy.
+const FILE_THREADS: usize = 64;
+
 pub struct Net {
     pid: u32,
     runtime: Mutex<Option<Runtime>>,
@@ -37,8 +41,8 @@ impl Net {
             return Ok(runtime.handle().clone());
         }
         let started = Builder::new_multi_thread()
-            .worker_threads(process::default_threads().clamp(2, 8))
-            .max_blocking_threads(64)
+            .worker_threads(process::default_threads().max(MIN_THREADS))
+            .max_blocking_threads(FILE_THREADS)
             .thread_name("sl-io")
             .enable_all()
             .build()

@@ -5,12 +5,13 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
+use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 
 use super::client::{Client, Reply};
 use super::failure::{Failure, replaced};
 use super::remote::Remote;
-use super::{Location, local, net};
+use super::{Location, disk, local, net};
 use crate::pool::{Buffer, Pool};
 use crate::stats::{Meter, Traffic};
 use crate::{Result, ensure, error};
@@ -19,9 +20,24 @@ use crate::{Result, ensure, error};
 /// over several connections.
 const LARGEST_REQUEST: u64 = 16 << 20;
 
-/// Ranges in rising order that do not overlap. They are read as one, and returned apart, so that
-/// each can be freed once it has been used.
+/// Ranges whose starts and ends both rise. They are read as one, and returned apart, so that each can be freed
+/// once it has been used.
 pub type Parts = Vec<Range<u64>>;
+
+#[derive(Clone, Default)]
+pub struct ReadOptions {
+    pub pool: Pool,
+    pub meter: Arc<Meter>,
+    /// Whether local disks are read past the page cache.
+    pub is_direct: bool,
+}
+
+impl ReadOptions {
+    /// For a single read, into memory of its own.
+    pub fn plain(meter: &Arc<Meter>) -> Self {
+        Self { pool: Pool::default(), meter: meter.clone(), is_direct: false }
+    }
+}
 
 pub struct Object {
     pub location: Location,
@@ -61,55 +77,39 @@ impl Object {
         Ok(Some(file))
     }
 
-    fn read_local(&self, parts: &[Range<u64>], pool: &Pool, meter: &Meter) -> Result<Vec<Buffer>> {
+    fn read_local(&self, parts: &[Range<u64>], options: &ReadOptions) -> Result<Vec<Bytes>> {
         let start = Instant::now();
         let (Some(file), Some(path)) = (self.open()?, self.location.path()) else {
             unreachable!("it is local")
         };
-        // The spans are all the read-ahead that is wanted: the kernel's would stray into other
-        // ranks' shares. Asking for the whole span first makes it one request to the disk.
-        #[cfg(target_os = "linux")]
-        if let (Some(first), Some(last)) = (parts.first(), parts.last()) {
-            use rustix::fs::{Advice, fadvise};
-            let _ = fadvise(&file, 0, None, Advice::Random);
-            let _ = fadvise(&file, first.start, (last.end - first.start).try_into().ok(), Advice::WillNeed);
-        }
-        let read = |part: &Range<u64>| {
-            let mut bytes = pool.take(part.end - part.start)?;
-            local::read_at(&file, path, &mut bytes, part.start).map(|()| bytes)
-        };
-        let buffers = parts.iter().map(read).collect::<Result<Vec<_>>>()?;
-        meter.file.request(buffers.iter().map(|bytes| bytes.len() as u64).sum(), start.elapsed());
-        Ok(buffers)
+        let read = disk::read(&file, parts, options, |cause| local::read_error(path, cause))?;
+        options.meter.file.request(read.iter().map(|bytes| bytes.len() as u64).sum(), start.elapsed());
+        Ok(read)
     }
 
     pub fn read_blocking(self: &Arc<Self>, range: Range<u64>, meter: &Arc<Meter>) -> Result<Vec<u8>> {
         match self.location {
             Location::Local(_) => {
-                Ok(self.read_local(&[range], &Pool::default(), meter)?.swap_remove(0).into())
+                Ok(self.read_local(&[range], &ReadOptions::plain(meter))?.swap_remove(0).into())
             }
             Location::Remote(_) => net::block_on(self.read_range(range, meter)),
         }
     }
 
     pub async fn read_range(self: &Arc<Self>, range: Range<u64>, meter: &Arc<Meter>) -> Result<Vec<u8>> {
-        Ok(self.read(vec![range], &Pool::default(), meter).await?.swap_remove(0).into())
+        Ok(self.read(vec![range], &ReadOptions::plain(meter)).await?.swap_remove(0).into())
     }
 
-    pub async fn read(
-        self: &Arc<Self>,
-        parts: Parts,
-        pool: &Pool,
-        meter: &Arc<Meter>,
-    ) -> Result<Vec<Buffer>> {
+    pub async fn read(self: &Arc<Self>, parts: Parts, options: &ReadOptions) -> Result<Vec<Bytes>> {
         match &self.location {
             Location::Local(_) => {
-                let (object, pool, meter) = (self.clone(), pool.clone(), meter.clone());
-                net::blocking(move || object.read_local(&parts, &pool, &meter)).await
+                let (object, options) = (self.clone(), options.clone());
+                net::blocking(move || object.read_local(&parts, &options)).await
             }
             Location::Remote(remote) => {
-                let read = self.read_remote(remote, &parts, pool, &meter.remote).await;
-                read.map_err(|error| error.at(format_args!("cannot read {remote}")))
+                let read = self.read_remote(remote, &parts, &options.pool, &options.meter.remote).await;
+                let buffers = read.map_err(|error| error.at(format_args!("cannot read {remote}")))?;
+                Ok(buffers.into_iter().map(Bytes::from).collect())
             }
         }
     }
@@ -209,13 +209,11 @@ impl<'a> Gather<'a> {
 
     fn add(&mut self, bytes: &[u8]) {
         let end = self.at + bytes.len() as u64;
-        while let Some(part) = self.parts.get(self.next).filter(|part| part.start < end) {
+        let unfinished = self.parts.iter().zip(&mut self.buffers).skip(self.next);
+        for (part, buffer) in unfinished.take_while(|(part, _)| part.start < end) {
             let inside = (part.start.max(self.at) - self.at) as usize..(part.end.min(end) - self.at) as usize;
-            self.buffers[self.next].extend_from_slice(&bytes[inside]);
-            if part.end > end {
-                break;
-            }
-            self.next += 1;
+            buffer.extend_from_slice(&bytes[inside]);
+            self.next += usize::from(part.end <= end);
         }
         self.at = end;
     }

@@ -22,6 +22,10 @@ impl Codec for Bytes {
         Ok(Outcome::Written)
     }
 
+    fn copies_member(&self) -> bool {
+        true
+    }
+
     fn takes_stored_bytes(&self) -> bool {
         true
     }

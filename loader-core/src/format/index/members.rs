@@ -10,13 +10,15 @@ use foldhash::HashMap;
 
 use super::wire::{self, Input};
 use super::{BLOCK_ENTRIES, Entry, MAX_PIECE, Summary, damaged};
-use crate::Result;
 use crate::format::describe::DescribedSample;
-use crate::format::values::Values;
+use crate::format::tar::{BLOCK, padded};
+use crate::{Result, cpu};
 
 pub const CHECKED_BLOCK: u64 = 64 << 10;
 /// A member of up to this size is cheap to read whole.
 const MAX_WITHOUT_BLOCKS: u64 = 256 << 10;
+/// More than this before a sample's first member is not its header, but other files of the tar.
+const MAX_HEADERS: u64 = 64 << 10;
 const OFFSET: usize = size_of::<u64>();
 const CHECKSUM: usize = size_of::<u32>();
 
@@ -33,12 +35,38 @@ pub struct ListedMember {
     first_checksum: u64,
 }
 
-/// The keys and members of consecutive samples.
+/// The keys and members of consecutive samples. A loader holds one for each strand, so it is compact.
 pub struct MemberPage {
-    pub keys: Values,
-    members: Vec<ListedMember>,
-    /// Where each sample's members begin, and where the last one's end.
-    starts: Vec<u32>,
+    /// Where each sample's key and members begin, and where the last one's end.
+    starts: Vec<SampleStart>,
+    keys: Vec<u8>,
+    members: Vec<PackedMember>,
+    extensions: Vec<Arc<str>>,
+    /// For each member that has block checksums: its place in `members`, and the number of the first.
+    first_checksums: Vec<(usize, u64)>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct SampleStart {
+    key: u32,
+    member: u32,
+}
+
+struct PackedMember {
+    offset: u64,
+    length: u64,
+    crc: u32,
+    extension: u32,
+}
+
+impl PackedMember {
+    fn entry(&self) -> Entry {
+        Entry { offset: self.offset, length: self.length, crc: self.crc }
+    }
+
+    fn padded_end(&self) -> u64 {
+        self.offset + padded(self.length)
+    }
 }
 
 fn offsets(directory: &[u8]) -> impl Iterator<Item = u64> {
@@ -75,14 +103,16 @@ impl ListedMember {
     pub fn decode_checksums(&self, bytes: &[u8]) -> Vec<u32> {
         bytes.as_chunks::<CHECKSUM>().0.iter().map(|it| u32::from_le_bytes(*it) ^ self.entry.crc).collect()
     }
+}
 
-    fn is_inside(&self, shard: &Summary) -> bool {
-        let Entry { offset, length, .. } = self.entry;
-        let blocks = if has_block_checksums(length) { length.div_ceil(CHECKED_BLOCK) } else { 0 };
-        offset.checked_add(length).is_some_and(|end| end <= shard.size)
-            && self.first_checksum <= shard.index_length()
-            && self.checksum_bytes(shard, 0..blocks).end <= shard.index_length()
-    }
+fn is_inside(shard: &Summary, Entry { offset, length, .. }: Entry, first_checksum: Option<u64>) -> bool {
+    let has_room_for_checksums = |first: u64| {
+        let end =
+            || shard.block_checksums_start() + (first + length.div_ceil(CHECKED_BLOCK)) * CHECKSUM as u64;
+        first <= shard.index_length() && end() <= shard.index_length()
+    };
+    offset.checked_add(length).is_some_and(|end| end <= shard.size)
+        && first_checksum.is_none_or(has_room_for_checksums)
 }
 
 impl MemberPage {
@@ -90,57 +120,110 @@ impl MemberPage {
     pub fn decode(shard: &Summary, blocks: Range<u64>, bytes: &[u8]) -> Result<Self> {
         let directory_length = (blocks.end - blocks.start + 1) as usize * OFFSET;
         let (directory, mut rest) = bytes.split_at_checked(directory_length).ok_or_else(damaged)?;
-        let mut keys = Vec::new();
-        let mut page = Self { keys: Values::default(), members: Vec::new(), starts: vec![0] };
+        let mut page = Self {
+            starts: vec![SampleStart::default()],
+            keys: Vec::new(),
+            members: Vec::new(),
+            extensions: Vec::new(),
+            first_checksums: Vec::new(),
+        };
         for (number, (start, end)) in blocks.zip(offsets(directory).zip(offsets(directory).skip(1))) {
             let block = rest.split_off(..end.wrapping_sub(start) as usize).ok_or_else(damaged)?;
             let samples = BLOCK_ENTRIES.min(shard.samples - number * BLOCK_ENTRIES);
-            page.decode_block(shard, samples, Input(shard.checked(number, block)?), &mut keys)?;
+            page.decode_block(shard, samples, Input(shard.checked(number, block)?))?;
         }
-        page.keys = keys.into_iter().collect();
+        page.starts.shrink_to_fit();
+        page.keys.shrink_to_fit();
+        page.members.shrink_to_fit();
         Ok(page)
     }
 
-    fn decode_block<'a>(
-        &mut self,
-        shard: &Summary,
-        samples: u64,
-        mut input: Input<'a>,
-        keys: &mut Vec<&'a [u8]>,
-    ) -> Result<()> {
-        let mut extensions: Vec<Arc<str>> = Vec::new();
-        for _ in 0..input.number()? {
-            extensions.push(str::from_utf8(input.string()?).map_err(|_| damaged())?.into());
+    fn decode_block(&mut self, shard: &Summary, samples: u64, mut input: Input<'_>) -> Result<()> {
+        let first_extension = self.extensions.len() as u64;
+        let extensions = input.number()?;
+        for _ in 0..extensions {
+            self.extensions.push(str::from_utf8(input.string()?).map_err(|_| damaged())?.into());
         }
         let mut previous_end = 0u64;
         for _ in 0..samples {
-            keys.push(input.string()?);
+            self.keys.extend_from_slice(input.string()?);
             let count = Some(input.number()?).filter(|&count| count > 0).ok_or_else(damaged)?;
             for _ in 0..count {
-                let extension = extensions.get(input.number()? as usize).ok_or_else(damaged)?.clone();
+                let extension = Some(input.number()?).filter(|&it| it < extensions).ok_or_else(damaged)?;
                 let offset = previous_end.saturating_add(input.number()?);
                 let length = input.number()?;
-                let entry = Entry { offset, length, crc: u32::from_le_bytes(input.array()?) };
-                let first_checksum = if has_block_checksums(length) { input.number()? } else { 0 };
-                let member = ListedMember { extension, entry, first_checksum };
-                if !member.is_inside(shard) {
+                let crc = u32::from_le_bytes(input.array()?);
+                let member =
+                    PackedMember { offset, length, crc, extension: (first_extension + extension) as u32 };
+                let first_checksum = has_block_checksums(length).then(|| input.number()).transpose()?;
+                if !is_inside(shard, member.entry(), first_checksum) {
                     return Err(damaged());
                 }
-                previous_end = entry.range().end;
+                previous_end = offset + length;
+                self.first_checksums.extend(first_checksum.map(|first| (self.members.len(), first)));
                 self.members.push(member);
             }
-            self.starts.push(self.members.len() as u32);
+            self.starts.push(SampleStart { key: self.keys.len() as u32, member: self.members.len() as u32 });
         }
         Ok(())
     }
 
-    pub fn members(&self, row: usize) -> &[ListedMember] {
-        &self.members[self.starts[row] as usize..self.starts[row + 1] as usize]
+    pub fn samples(&self) -> usize {
+        self.starts.len() - 1
+    }
+
+    #[inline]
+    pub fn key(&self, row: usize) -> &[u8] {
+        &self.keys[self.starts[row].key as usize..self.starts[row + 1].key as usize]
+    }
+
+    #[inline]
+    fn places(&self, row: usize) -> Range<usize> {
+        self.starts[row].member as usize..self.starts[row + 1].member as usize
+    }
+
+    /// A sample's first member with this extension.
+    #[inline]
+    pub fn find(&self, row: usize, extension: &str) -> Option<Entry> {
+        // Extensions are too short to be worth a call to compare them.
+        let is_it =
+            |member: &&PackedMember| self.extensions[member.extension as usize].bytes().eq(extension.bytes());
+        self.members[self.places(row)].iter().find(is_it).map(PackedMember::entry)
+    }
+
+    pub fn members(&self, row: usize) -> impl Iterator<Item = ListedMember> {
+        self.places(row).map(|place| {
+            let member = &self.members[place];
+            let checksums = self.first_checksums.binary_search_by_key(&place, |&(member, _)| member);
+            ListedMember {
+                extension: self.extensions[member.extension as usize].clone(),
+                entry: member.entry(),
+                first_checksum: checksums.map_or(0, |at| self.first_checksums[at].1),
+            }
+        })
+    }
+
+    /// A sample's members with their headers and padding, as far as the page can tell.
+    #[inline]
+    pub fn extent(&self, row: usize) -> Range<u64> {
+        let places = self.places(row);
+        let first = self.members[places.start].offset;
+        let previous_end = places.start.checked_sub(1).map(|before| self.members[before].padded_end());
+        let start = previous_end.filter(|&end| end <= first && first - end <= MAX_HEADERS);
+        start.unwrap_or(first.saturating_sub(BLOCK as u64))..self.members[places.end - 1].padded_end()
+    }
+
+    /// Starts to bring what it says of the sample after this one into the CPU's cache.
+    #[inline]
+    pub fn prefetch_next(&self, row: usize) {
+        if row + 1 < self.samples() {
+            cpu::prefetch(&self.members[self.places(row + 1)]);
+        }
     }
 
     pub fn memory(&self) -> usize {
-        let per_sample = size_of::<u64>() + size_of::<u32>() + size_of::<bool>();
-        size_of_val(&self.members[..]) + self.keys.text().len() + self.keys.len() * per_sample
+        let lists = size_of_val(&self.starts[..]) + size_of_val(&self.members[..]);
+        lists + self.keys.len() + size_of_val(&self.first_checksums[..])
     }
 }
 

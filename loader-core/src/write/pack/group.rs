@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 use memchr::{memchr, memchr_iter, memrchr};
 
 use super::input::{File, Origin};
@@ -122,27 +122,49 @@ fn join_tagged(files: &mut [File]) {
     }
 }
 
+/// The folder of a file's key, and the rest. The dot after the key takes part, as it does when whole names are
+/// compared.
+fn folder_and_stem(file: &File) -> (&[u8], &[u8]) {
+    let base = base_start(file.key());
+    let stem = file.key.start as usize + base..file.name.len().min(file.key.end as usize + 1);
+    (&file.key()[..base], &file.name[stem])
+}
+
+/// Numbers the folders in order: by top folder, then by their whole paths.
+fn rank_folders(files: &[File]) -> HashMap<Box<[u8]>, usize> {
+    fn place(folder: &[u8]) -> (&[u8], &[u8]) {
+        (&folder[..memchr(b'/', folder).unwrap_or(0)], &folder[..folder.len().saturating_sub(1)])
+    }
+    let folders: HashSet<&[u8]> = files.iter().map(|file| folder_and_stem(file).0).collect();
+    let mut folders = Vec::from_iter(folders);
+    folders.sort_unstable_by_key(|folder| place(folder));
+    let equals = folders.chunk_by(|a, b| place(a) == place(b)).enumerate();
+    equals.flat_map(|(rank, same)| same.iter().map(move |&folder| (folder.into(), rank))).collect()
+}
+
 /// Sorts files as torchvision's ImageFolder does: by top folder, then by folder, then by name.
 pub fn sort(files: &mut [File]) {
-    fn place(file: &File) -> (&[u8], &[u8], &[u8]) {
-        let (key, base) = (file.key(), base_start(file.key()));
-        // The dot after the key takes part, as it does when whole names are compared.
-        let stem = &file.name[file.key.start as usize + base..file.name.len().min(file.key.end as usize + 1)];
-        (&key[..memchr(b'/', key).unwrap_or(0)], &key[..base.saturating_sub(1)], stem)
-    }
-    // The members of a sharded sample keep their order, and loose files go by name.
-    let tie = |file: &File| {
-        if let (true, Origin::Inside { offset, .. } | Origin::Spooled { offset }) =
-            (file.is_member, file.origin)
-        {
-            offset
-        } else {
-            0
-        }
+    let ranks = rank_folders(files);
+    // Numbers settle most comparisons, without a look at the names, which are all over memory.
+    let rough_place = |file: &File| {
+        let (folder, stem) = folder_and_stem(file);
+        let mut start = [0; size_of::<u64>()];
+        start.iter_mut().zip(stem).for_each(|(to, &from)| *to = from);
+        (ranks[folder], u64::from_be_bytes(start))
     };
-    files.sort_unstable_by(|a, b| {
-        place(a).cmp(&place(b)).then_with(|| (tie(a), &a.name).cmp(&(tie(b), &b.name)))
-    });
+    files.sort_by_cached_key(rough_place);
+
+    // The members of a sharded sample keep their order, and loose files go by name.
+    fn exact_place(file: &File) -> (&[u8], u64, &[u8]) {
+        let offset = match file.origin {
+            Origin::Inside { offset, .. } | Origin::Spooled { offset } if file.is_member => offset,
+            _ => 0,
+        };
+        (folder_and_stem(file).1, offset, &file.name)
+    }
+    for close in files.chunk_by_mut(|a, b| rough_place(a) == rough_place(b)) {
+        close.sort_unstable_by(|a, b| exact_place(a).cmp(&exact_place(b)));
+    }
 }
 
 /// The runs of sorted files that share a key.
