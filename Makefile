@@ -13,6 +13,7 @@ demo: $(VENV)/demo.done install
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/dev.done build/writers/done install
+	-PYTHONPATH=tests $(BIN)/python -c "import servers; servers.install()"
 	cargo test --release --locked --workspace --lib --tests --exclude loader-py
 	$(BIN)/pytest --numprocesses 3 -m "not alone"
 	$(BIN)/pytest -m alone

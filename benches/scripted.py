@@ -1,15 +1,17 @@
 """A loopback server over a folder, with scripted delay, throttling and faults.
 
-It serves plain HTTP, and as much of S3, GCS and Azure as reading needs: there, the first folder is the
-bucket. It checks no signature.
+It serves plain HTTP, as much of GCS and Azure as reading needs, and S3 for writing too: there, the first folder
+is the bucket. It checks no signature.
 """
 
 import collections
 import contextlib
+import os
 import re
 import socket
 import threading
 import time
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from email.message import Message
@@ -35,7 +37,15 @@ class Request:
 
 Reply = tuple[int, dict[str, str], bytes]
 Fault = Reply | int | str | None
-"""A whole reply, a status, or "cut", "stall", "drop" or "flip"; None serves the request."""
+"""A whole reply, a status, or "cut", "stall", "drop" or "flip"; None serves the request. A write with any of these
+words but "drop" is carried out, and its answer lost."""
+NO_SUCH_KEY = 404, {}, b"<Error><Code>NoSuchKey</Code></Error>"
+UPLOAD_PIECE = 1 << 16
+
+
+def tag_of(path: Path) -> str:
+    found = path.stat()
+    return f'"{found.st_mtime_ns}-{found.st_ino}"'
 
 
 class Scripted(ThreadingHTTPServer):
@@ -49,6 +59,11 @@ class Scripted(ThreadingHTTPServer):
         self.delay_s = 0.0
         self.bytes_per_s: float | None = None
         self.ranges = True
+        self.page_size = 1000
+        self.conditions = True
+        """Whether a write's If-Match and If-None-Match count."""
+        self.tag: Callable[[Path], str] = tag_of
+        self.uploads: dict[str, dict[int, bytes]] = {}
         self.requests: list[Request] = []
         self.lock, self.closing = threading.Lock(), threading.Event()
         self.connections: set[socket.socket] = set()
@@ -97,7 +112,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         server, url = self.server, urlsplit(self.path)
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        body = self._receive()
         with server.lock:
             query = url.query or body[:4096].decode(errors="replace")
             request = Request(len(server.requests), self.command, unquote(url.path), query, self.headers)
@@ -108,6 +123,12 @@ class _Handler(BaseHTTPRequestHandler):
             self.close_connection = True
         elif isinstance(fault, int | tuple):
             self._reply(*((fault, {}, b"") if isinstance(fault, int) else fault))
+        elif self.command != "GET":
+            with server.lock:
+                reply = self._write(request, body)
+            self.close_connection = bool(fault)
+            if not fault:
+                self._reply(*reply)
         elif "list-type" in url.query or "comp=list" in url.query:
             self._list(request)
         else:
@@ -115,19 +136,84 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_PUT = do_POST = do_DELETE = do_GET
 
+    def _receive(self) -> bytes:
+        length, rate = int(self.headers.get("Content-Length", 0)), self.server.bytes_per_s
+        pieces = []
+        for at in range(0, length, UPLOAD_PIECE):
+            pieces.append(self.rfile.read(min(UPLOAD_PIECE, length - at)))
+            time.sleep(len(pieces[-1]) / rate if rate else 0)
+        if sum(map(len, pieces)) < length:
+            raise ConnectionError("the client hung up")
+        return b"".join(pieces)
+
+    def _write(self, request: Request, body: bytes) -> Reply:
+        server, query = self.server, parse_qs(urlsplit(self.path).query, keep_blank_values=True)
+        path = server.folder / request.path.lstrip("/")
+        if ".." in path.parts or "delete" in query:
+            return 501, {}, b"<Error><Code>NotImplemented</Code></Error>"
+        if "uploads" in query or "uploadId" in query:
+            return self._multipart(path, query, body)
+        if self.command == "DELETE":
+            path.unlink(missing_ok=True)
+            return 204, {}, b""
+        present = server.tag(path) if path.is_file() else None
+        if server.conditions and "If-Match" in self.headers and self.headers["If-Match"] != present:
+            return (412, {}, b"") if present else NO_SUCH_KEY
+        if server.conditions and self.headers["If-None-Match"] == "*" and present:
+            return 412, {}, b""
+        if source := self.headers["x-amz-copy-source"]:
+            if not (original := server.folder / unquote(source).lstrip("/")).is_file():
+                return NO_SUCH_KEY
+            body = original.read_bytes()
+        return 200, {"ETag": self._store(path, body)}, b""
+
+    def _multipart(self, path: Path, query: dict[str, list[str]], body: bytes) -> Reply:
+        uploads = self.server.uploads
+        if "uploads" in query:
+            uploads[name := uuid.uuid4().hex] = {}
+            answer = (
+                f"<InitiateMultipartUploadResult><UploadId>{name}</UploadId></InitiateMultipartUploadResult>"
+            )
+            return 200, {}, answer.encode()
+        if (name := query["uploadId"][0]) not in uploads:
+            return 404, {}, b"<Error><Code>NoSuchUpload</Code></Error>"
+        if self.command == "PUT":
+            uploads[name][int(query["partNumber"][0])] = body
+            return 200, {"ETag": '"part"'}, b""
+        parts = uploads.pop(name)
+        if self.command == "DELETE":
+            return 204, {}, b""
+        tag = self._store(path, b"".join(part for _, part in sorted(parts.items())))
+        return (
+            200,
+            {},
+            f"<CompleteMultipartUploadResult><ETag>{tag}</ETag></CompleteMultipartUploadResult>".encode(),
+        )
+
+    def _store(self, path: Path, body: bytes) -> str:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        (written := self.server.folder / "upload").write_bytes(body)
+        # The file system's own times are too coarse to tell two versions apart.
+        os.utime(written, ns=(time.time_ns(),) * 2)
+        written.replace(path)
+        return self.server.tag(path)
+
     def _reply(
         self, status: int, headers: dict[str, str], body: bytes = b"", length: int | None = None
     ) -> None:
         lines = [
             f"{name}: {value}\r\n"
             for name, value in {"Content-Length": length or len(body), **headers}.items()
+            if value is not None
         ]
         self.wfile.write(f"HTTP/1.1 {status} -\r\n{''.join(lines)}\r\n".encode() + body)
 
     def _list(self, request: Request) -> None:
         query, bucket = parse_qs(request.query), self.server.folder / request.path.strip("/")
         folder = bucket / query.get("prefix", [""])[0]
-        files = [it for it in sorted(folder.glob("*" if "delimiter" in query else "**/*")) if it.is_file()]
+        with self.server.lock:
+            found = sorted(folder.glob("*" if "delimiter" in query else "**/*"))
+            files = [(str(it.relative_to(bucket)), it.stat().st_size) for it in found if it.is_file()]
         if "comp" in query:
             whole = "<EnumerationResults><Blobs>{}</Blobs></EnumerationResults>"
             each = (
@@ -137,18 +223,22 @@ class _Handler(BaseHTTPRequestHandler):
             )
             each += "</Content-Length><Content-Type>x</Content-Type></Properties></Blob>"
         else:
-            whole = "<ListBucketResult>{}</ListBucketResult>"
+            start = int(query.get("continuation-token", [0])[0])
+            end = start + self.server.page_size
+            more = f"<NextContinuationToken>{end}</NextContinuationToken>" if end < len(files) else ""
+            files, whole = files[start:end], "<ListBucketResult>{}" + more + "</ListBucketResult>"
             each = "<Contents><Key>{}</Key><Size>{}</Size><LastModified>2024-01-01T00:00:00Z</LastModified></Contents>"
-        listed = "".join(each.format(escape(str(it.relative_to(bucket))), it.stat().st_size) for it in files)
+        listed = "".join(each.format(escape(name), size) for name, size in files)
         self._reply(200, {}, whole.format(listed).encode())
 
     def _file(self, request: Request, fault: str | None) -> None:
         path = self.server.folder / request.path.lstrip("/")
-        if ".." in path.parts or not path.is_file():
-            return self._reply(404, {}, b"<Error><Code>NoSuchKey</Code></Error>")
-        with path.open("rb") as file:
-            found = path.stat()
-            headers = {"ETag": f'"{found.st_mtime_ns}-{found.st_ino}"', "Last-Modified": DATE}
+        with self.server.lock:
+            if ".." in path.parts or not path.is_file():
+                return self._reply(*NO_SUCH_KEY)
+            file, found = path.open("rb"), path.stat()
+            headers = {"ETag": self.server.tag(path), "Last-Modified": DATE}
+        with file:
             if self.headers.get("If-Match", headers["ETag"]) != headers["ETag"]:
                 return self._reply(412, {})
             start, end = 0, found.st_size

@@ -1,3 +1,5 @@
+import contextlib
+import functools
 import os
 import shutil
 import signal
@@ -8,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+import servers
 from helpers import write_numbered
 from minio import Minio
 from scripted import Scripted
@@ -22,6 +25,8 @@ CLOUD = (
     "SHARDLINE_RETRY",
     "IDENTITY_",
     "MSI_",
+    "HUGGING_FACE_",
+    "STORAGE_EMULATOR_",
 )
 LAUNCHERS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 
@@ -55,6 +60,8 @@ def sealed_environment(tmp_path_factory):
             "GCE_METADATA_HOST": nowhere,
             "GCE_METADATA_IP": nowhere,
             "IDENTITY_ENDPOINT": f"http://{nowhere}",
+            "AZURE_CONFIG_DIR": home / "azure",
+            "HF_ENDPOINT": f"http://{nowhere}",
             "HF_HUB_OFFLINE": "1",
             "HF_HUB_DISABLE_TELEMETRY": "1",
             "HF_HOME": home / "hf",
@@ -95,6 +102,24 @@ def minio_server(tmp_path_factory):
 def minio(minio_server, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", minio_server.url)
     return minio_server
+
+
+@pytest.fixture(scope="session")
+def real_server(tmp_path_factory):
+    """Starts one of `servers` on first use, and gives its folder and its address."""
+    try:
+        servers.install()
+    except (FileNotFoundError, subprocess.CalledProcessError) as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"the servers are not available: {error}")
+
+    @functools.cache
+    def start(name):
+        folder = tmp_path_factory.mktemp(name)
+        servers.private_authority(folder)
+        return folder, stack.enter_context(getattr(servers, name)(folder))
+
+    with contextlib.ExitStack() as stack:
+        yield start
 
 
 @pytest.fixture(scope="session")

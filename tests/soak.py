@@ -2,7 +2,8 @@
 
 Two jobs read one dataset from a failing server, through one small cache that is being damaged. The
 elastic job is killed again and again, and resumes on another number of ranks. The steady job is one
-process that lives throughout, so that a leak shows. The seed fixes the draws; timing still varies.
+process that lives throughout, so that a leak shows. Beside them, writers race to overwrite another dataset on
+that server, and are killed. The seed fixes the draws; timing still varies.
 """
 
 import collections
@@ -26,8 +27,9 @@ import shardline as sl
 
 SAMPLES, GLOBAL_BATCH, LARGEST = 2000, 48, 30_000
 CACHE_SIZE = 12_000_000
-FAULTS = ["cut", "stall", "drop", "flip", 429, 500, 503]
-LONGEST_SILENCE_S = 60
+FAULTS = ["cut", "stall", "drop", "flip", 429, 500, 503, "wait", "expire"]
+RIVALS, RIVAL_SAMPLES = 3, 60
+LONGEST_SILENCE_S, SHORTEST_LINK_S = 60, 10
 
 
 def rank_main(job):
@@ -112,6 +114,55 @@ def run_steady(job, is_over, usage):
         usage.append((process.memory_info().rss, process.num_threads(), process.num_fds()))
 
 
+def run_writers(work, url, rng, is_over, counts):
+    """After each race the dataset is all one writer's, and a reader from before it still reads the old one."""
+    options = {"endpoint": url, "access_key_id": "dummy", "secret_access_key": "dummy", "read_timeout": 1}
+    flags = [
+        "--overwrite",
+        "--shard-size=30KB",
+        *(f"--storage-option={key}={it}" for key, it in options.items()),
+    ]
+    for rival in range(RIVALS):
+        (work / f"rival-{rival}").mkdir()
+        for number in range(RIVAL_SAMPLES):
+            (work / f"rival-{rival}/{number}.bin").write_bytes(bytes([rival]) * 1000)
+
+    def start(rival):
+        command = [
+            Path(sys.executable).with_name("shardtool"),
+            "pack",
+            work / f"rival-{rival}",
+            "s3://raced/set",
+        ]
+        return subprocess.Popen(
+            [*command, *flags], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+        )
+
+    def author(dataset):
+        samples = list(dataset)
+        (only,) = {byte for sample in samples for byte in sample["bin"]}
+        assert len(samples) == RIVAL_SAMPLES
+        return only
+
+    assert (first := start(0)).wait() == 0, first.stderr.read()
+    while not is_over():
+        old = sl.Dataset("s3://raced/set", storage_options=options)
+        before, rival = author(old), rng.randrange(RIVALS)
+        racers = [start(rival), start(rng.randrange(RIVALS))]
+        time.sleep(rng.uniform(0, 2))
+        rng.choice(racers).kill()
+        while None in [racer.poll() for racer in racers]:
+            time.sleep(0.05)
+        for racer in racers:
+            errors = racer.communicate()[1]
+            assert racer.returncode in (0, -signal.SIGKILL) or "another process is writing" in errors, errors
+            counts[f"writers that ended with {racer.returncode}"] += 1
+        author(sl.Dataset("s3://raced/set", storage_options=options))
+        # Only one replaced dataset is kept.
+        if racers[0].args == racers[1].args:
+            assert author(old) == before
+
+
 def files_in(cache):
     return sorted(path for path in cache.glob("*/*/**/*") if path.is_file())
 
@@ -137,7 +188,12 @@ def damage(cache, rng, counts):
 
 
 def script(rng, counts):
+    """The readers' server is a resolver too, whose links expire once they have served for a while."""
+
     def fault(request):
+        link = f"made={time.monotonic()}"
+        if request.path.startswith("/resolve/"):
+            return 302, {"Location": f"{request.path.removeprefix('/resolve')}?{link}"}, b""
         chosen = rng.choice(FAULTS) if rng.random() < 0.05 else None
         first, _, last = request.headers.get("Range", "bytes=0-0").removeprefix("bytes=").partition("-")
         # A sample that fails its checksum is read once more by itself, and a second failure is an error.
@@ -145,6 +201,11 @@ def script(rng, counts):
             return None
         counts["requests"] += 1
         counts.update([f"store {chosen}"] if chosen else [])
+        if chosen == "wait":
+            return 429, {"Retry-After": "0.02"}, b""
+        if chosen == "expire":
+            made = request.query.partition("made=")[2]
+            return 403 if made and time.monotonic() - float(made) > SHORTEST_LINK_S else None
         return chosen
 
     return fault
@@ -166,17 +227,20 @@ def check_flat(usage):
 def soak(work, seconds, seed):
     from concurrent.futures import ThreadPoolExecutor
 
-    from scripted import Scripted
+    from scripted import Scripted, tag_of
 
     rng, counts, usage, cache = random.Random(seed), collections.Counter(), [], work / "cache"
     with sl.Writer(work / "shards", shard_size="5MB") as writer:
         for number in range(SAMPLES):
             writer.write({"__key__": f"{number:06d}", "bin": rng.randbytes(rng.randint(1, LARGEST))})
     end = time.monotonic() + seconds
-    with Scripted(work) as server, ThreadPoolExecutor(2) as pool:
+    with Scripted(work) as server, ThreadPoolExecutor(3) as pool:
         server.script = script(random.Random(seed + 1), counts)
-        places = {"folder": str(work / "shards"), "url": f"{server.url}/shards", "cache": str(cache)}
+        places = {"folder": str(work / "shards"), "url": f"{server.url}/resolve/shards", "cache": str(cache)}
         jobs, is_over = [Job(places, seed), Job(places, seed + 1)], lambda: time.monotonic() > end
+        # The shards are on two replicas, whose tags differ.
+        server.tag = lambda path: f'"{rng.randrange(2)}"' if "shards" in path.parts else tag_of(path)
+        writers = pool.submit(run_writers, work, server.url, random.Random(seed + 3), is_over, counts)
         running = [
             pool.submit(run_elastic, jobs[0], random.Random(seed + 2), is_over, counts),
             pool.submit(run_steady, jobs[1], is_over, usage),
@@ -193,6 +257,7 @@ def soak(work, seconds, seed):
             end = 0
             for job in jobs:
                 job.kill()
+        writers.result()
     for job in jobs:
         job.stop()
     held = sum(512 * path.stat().st_blocks for path in files_in(cache))

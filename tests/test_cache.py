@@ -162,7 +162,8 @@ def test_a_sleeping_reader_and_a_killed_one_stop_nobody(server, url, cache):
 def test_damaged_pages_are_fetched_again(server, url, cache, fields):
     epoch(server, url, cache)
     rng = random.Random(0)
-    for number, path in enumerate(sorted(it for it in cache.rglob("*") if it.is_file())):
+    files = sorted((it for it in cache.rglob("*") if it.is_file()), key=lambda it: it.stat().st_size)
+    for number, path in enumerate(files):
         data = bytearray(path.read_bytes() or b"x")
         for place in (rng.randrange(len(data)), -1 - rng.randrange(min(len(data), 16))):
             data[place] ^= 0x55
@@ -232,7 +233,7 @@ def test_members_that_are_read_alone_are_hits_however_later_epochs_group_them(se
             members = {"a": b"%d" % number * 100, "b": b"%d" % number, "c": bytes(30_000 * (number % 2))}
             writer.write({"__key__": number, "big": bytes(100_000 * (number % 50 == 0)), **members})
     fields = {"a": sl.Bytes("a"), "b": sl.Bytes("b")}
-    sent = []
+    fetched = []
     for number, memory in enumerate(["1MB", "64MB"]):
         dataset = sl.Dataset(f"{server.url}/wide", cache=cache)
         for path in cache.rglob("*.pages"):
@@ -243,8 +244,9 @@ def test_members_that_are_read_alone_are_hits_however_later_epochs_group_them(se
             assert all(
                 bytes(a) == bytes(b) * 100 for it in loader for a, b in zip(it["a"], it["b"], strict=True)
             )
-        sent.append(server.sent(".tar"))
-    assert sent[0] == sent[1] and disk_usage(cache) < 30e6
+        # Opening asks for one byte, to learn whether the server has ranges.
+        fetched.append([it for it in server.requests if it.path.endswith(".tar") and it.sent > 1])
+    assert fetched[0] == fetched[1] and disk_usage(cache) < 30e6
 
 
 def test_a_node_that_restarts_as_another_rank_fetches_its_new_share_once(server, url, cache):

@@ -106,6 +106,29 @@ def test_single_sign_on(aws, tmp_path):
     assert keys_used(aws) == {"SSO"}
 
 
+def test_aws_login(aws, tmp_path):
+    session = "arn:aws:iam::000000000000:user/reader"
+    keys = {"accessKeyId": "LOGIN", "secretAccessKey": "SECRET", "sessionToken": "T", "accountId": "0"}
+    token = {
+        "accessToken": {**keys, "expiresAt": stamp(3600)},
+        "tokenType": "aws_sigv4",
+        "refreshToken": "R",
+        "idToken": "I",
+        "clientId": "arn:aws:signin:::devtools/same-device",
+        "dpopKey": "unused while the keys are good",
+    }
+    name = f".aws/login/cache/{hashlib.sha256(session.encode()).hexdigest()}.json"
+    write_files(tmp_path, {"config": f"[default]\nlogin_session={session}\n", name: json.dumps(token)})
+    assert keys_used(aws) == {"LOGIN"}
+
+
+def test_a_profiles_endpoint_for_s3_comes_before_its_general_one(aws, tmp_path, monkeypatch):
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    config = f"[default]\nendpoint_url={aws.url}/wrong\nservices=ours\n[services ours]\ns3 =\n  endpoint_url = {aws.url}\n"
+    write_files(tmp_path, {"config": config})
+    assert keys_used(aws, key="GIVEN", secret="SECRET") == {"GIVEN"}
+
+
 def test_web_identity(aws, tmp_path, monkeypatch):
     monkeypatch.setenv("AWS_WEB_IDENTITY_TOKEN_FILE", str(write_files(tmp_path, {"jwt": "JWT"}) / "jwt"))
     monkeypatch.setenv("AWS_ROLE_ARN", "arn:aws:iam::000000000000:role/reader")

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import shardline as sl
-from helpers import ROOT, checked, load, payload, write_numbered, write_samples, write_tar
+from helpers import ROOT, checked, disk_usage, load, payload, write_numbered, write_samples, write_tar
 
 COUNT, LARGE = 120, 300_000
 
@@ -80,7 +80,7 @@ def test_a_member_that_is_read_alone_is_checked(heavy, tmp_path):
     folder = shutil.copytree(heavy, tmp_path / "copy")
     shard = folder / "shard-000000.tar"
     shard.write_bytes(shard.read_bytes().replace(b"text 3\0", b"text 4\0"))
-    with pytest.raises(sl.DataError, match=r'"s3".*shard-000000.tar.*checksum'):
+    with pytest.raises(sl.DataError, match=r'shard-000000.tar, sample "s3".*checksum'):
         rows(load(folder, 8, fields=FIELDS))
     found = rows(load(folder, 8, fields=FIELDS, on_error="skip"))
     assert found[3] != expected_row(3) and all(row == expected_row(int(row[0][1:])) for row in found)
@@ -179,8 +179,7 @@ def test_the_cache_keeps_only_what_a_subset_uses(server, tmp_path):
     write_numbered(server.folder / "d", 2000, size=30_000)
     subset = sl.Dataset(f"{server.url}/d", cache=tmp_path / "cache").subset(range(0, 2000, 8))
     assert checked(load(subset, 10), size=30_000) == list(range(0, 2000, 8))
-    stored = sum(it.stat().st_size for it in (tmp_path / "cache").rglob("*") if it.is_file())
-    assert stored < 2 * 250 * 32_000
+    assert disk_usage(tmp_path / "cache") < 2 * 250 * 32_000
     before = len(server.requests)
     assert checked(load(subset, 10), size=30_000) == list(range(0, 2000, 8))
     assert len(server.requests) == before

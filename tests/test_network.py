@@ -89,7 +89,7 @@ def test_a_refusal_is_not_retried(server, url, status, error):
     server.script, server.requests = lambda request: status if request.path.endswith(".tar") else None, []
     with pytest.raises(error, match=r"shard-000000\.tar"):
         dataset[0]
-    assert len(server.requests) == 2
+    assert sum(request.path.endswith(".tar") for request in server.requests) == 1
 
 
 def test_opening_asks_nothing_of_each_shard_and_the_first_batch_reads_little(server, url):

@@ -6,3 +6,4 @@ def test_a_short_chaos_run_delivers_exact_epochs(tmp_path):
     assert (
         counts["kills"] >= 1 and counts["cache page"] >= 1 and counts["store flip"] + counts["store cut"] >= 1
     )
+    assert any(name.startswith("writers") for name in counts)

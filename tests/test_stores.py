@@ -26,6 +26,7 @@ from helpers import (
     write_tar,
 )
 from scripted import Scripted
+from servers import private_authority
 
 ODD_NAME = "a b%41+é#~=&"
 
@@ -44,8 +45,39 @@ class Store:
         return sl.Dataset(source, storage_options=self.options, **options)
 
 
-@pytest.fixture(params=["file", "minio", "minio over http", "http", "s3", "gs", "az"])
+def in_folder(url, folder, **options):
+    put = lambda name, data: write_files(folder, {name: data})
+    return Store(str(url), put, lambda name: (folder / name).unlink(), **options)
+
+
+def on_real_server(name, folder, address):
+    bucket = f"b{uuid.uuid4().hex[:12]}"
+    if name == "nginx":
+        return in_folder(f"{address}/{bucket}", folder / "www" / bucket, ca_bundle=folder / "ca.pem")
+    if name == "azurite":
+        from azure.storage.blob import ContainerClient
+
+        blobs = ContainerClient.from_connection_string(address, bucket)
+        blobs.create_container()
+        put = lambda name, data: blobs.upload_blob(name, data, overwrite=True)
+        return Store(f"az://{bucket}", put, blobs.delete_blob, connection_string=address)
+    import boto3
+
+    client = boto3.client("s3", endpoint_url=address)
+    client.create_bucket(Bucket=bucket)
+    put = lambda name, data: client.put_object(Bucket=bucket, Key=name, Body=data)
+    return Store(
+        f"s3://{bucket}", put, lambda name: client.delete_object(Bucket=bucket, Key=name), endpoint=address
+    )
+
+
+REAL_SERVERS = ["seaweedfs", "azurite", "nginx"]
+
+
+@pytest.fixture(params=["file", "minio", "minio over http", "http", "s3", "gs", "az", *REAL_SERVERS])
 def store(request, server):
+    if request.param in REAL_SERVERS:
+        return on_real_server(request.param, *request.getfixturevalue("real_server")(request.param))
     if request.param.startswith("minio"):
         minio = request.getfixturevalue("minio")
         client, bucket = minio.client(), minio.bucket(public=True)
@@ -60,12 +92,7 @@ def store(request, server):
         "gs": ("gs://bucket", {"base_url": server.url, "bearer_token": "dummy"}),
         "az": ("az://bucket", {"endpoint": server.url, "account_name": "dummy", "access_key": key}),
     }[request.param]
-    return Store(
-        str(url),
-        lambda name, data: write_files(folder, {name: data}),
-        lambda name: (folder / name).unlink(),
-        **options,
-    )
+    return in_folder(url, folder, **options)
 
 
 @pytest.fixture(scope="module")
@@ -129,6 +156,43 @@ def test_every_store_that_lists_takes_patterns(store, few):
     )
 
 
+@pytest.mark.parametrize("store", ["file", "minio", "s3", "seaweedfs", "azurite"], indirect=True)
+def test_every_store_that_writes_has_one_writer_and_keeps_the_old_dataset(store):
+    url, options = f"{store.url}/out", {"storage_options": store.options}
+    large = payload(0, 20_000_000)
+    with sl.Writer(url, **options) as writer:
+        writer.write({"__key__": "a", "bin": large})
+        with pytest.raises(FileExistsError, match="another process is writing"):
+            sl.Writer(url, overwrite=True, **options)
+    old = store.open(url)
+    write_numbered(url, 300, shard_size="250KB", overwrite=True, **options)
+    assert old[0]["bin"] == large and checked(load(store.open(url), 50)) == list(range(300))
+
+
+def test_a_private_authority_is_trusted_when_it_is_named(server, few, tmp_path, monkeypatch):
+    authority, context = private_authority(tmp_path), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(tmp_path / "server.pem", tmp_path / "server.key")
+    shutil.copytree(few, server.folder / "bucket/data")
+    secure = Scripted(server.folder)
+    secure.socket = context.wrap_socket(secure.socket, server_side=True)
+    url = f"https://127.0.0.1:{secure.server_port}"
+    monkeypatch.setenv("AWS_ENDPOINT_URL", url)
+    with secure:
+        with pytest.raises(sl.StorageError, match=r"not trusted.*ca_bundle"):
+            sl.Dataset("s3://bucket/data")
+        write_files(tmp_path, {"config": f"[default]\nca_bundle={authority}\n"})
+        for name, value, source in [
+            ("AWS_CA_BUNDLE", authority, "s3://bucket/data"),
+            ("AWS_CONFIG_FILE", tmp_path / "config", "s3://bucket/data"),
+            ("REQUESTS_CA_BUNDLE", authority, f"{url}/bucket/data"),
+        ]:
+            with monkeypatch.context() as patch:
+                patch.setenv(name, str(value))
+                assert len(sl.Dataset(source)) == 300
+    with pytest.raises(ValueError, match="holds no certificate"):
+        sl.Dataset("s3://bucket/data", storage_options={"ca_bundle": tmp_path / "config"})
+
+
 def test_pack_reads_from_and_writes_to_s3(minio, tmp_path):
     files = write_files(
         tmp_path / "files",
@@ -142,7 +206,8 @@ def test_pack_reads_from_and_writes_to_s3(minio, tmp_path):
     tool("pack", files, f"s3://{bucket}/out", "--shard-size", "1MB")
     assert "--overwrite" in tool("pack", files, f"s3://{bucket}/out", status=1).stderr
     tool("pack", f"s3://{bucket}/data", f"s3://{bucket}/out", "--labels", "folder", "--overwrite")
-    assert minio.objects(bucket, "out/") == {
+    objects = minio.objects(bucket, "out/")
+    assert {name: data for name, data in objects.items() if not name.startswith(".shardline-previous/")} == {
         path.name: path.read_bytes() for path in (tmp_path / "local").iterdir()
     }
 
@@ -209,25 +274,20 @@ def test_an_interrupt_lets_a_slow_request_land_before_the_abort(server, tmp_path
             process.terminate()
             time.sleep(1)
             events.append("landed")
-        if request.method == "DELETE":
-            events.append(request.query)
-            return 204
-        if request.method == "GET":
-            return None
-        created = b"<InitiateMultipartUploadResult><UploadId>ID</UploadId></InitiateMultipartUploadResult>"
-        return 200, {"ETag": '"e"'}, created if request.method == "POST" else b""
+        if request.method == "DELETE" and request.query.startswith("uploadId="):
+            events.append("aborted")
 
     server.script = script
     monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
     process = subprocess.Popen([BIN / "shardtool", "pack", files, "s3://bucket/s"])
-    assert (process.wait(), events) == (130, ["interrupted", "landed", "uploadId=ID"])
+    assert (process.wait(), events, server.uploads) == (130, ["interrupted", "landed", "aborted"], {})
 
 
 def test_an_object_replaced_during_a_run_fails_at_once(minio, few):
     bucket = minio.bucket(few)
     dataset, shard = sl.Dataset(f"s3://{bucket}/data"), (few / "shard-000000.tar").read_bytes()
     assert dataset[0]["cls"] == b"0"
-    minio.client().put_object(Bucket=bucket, Key="data/shard-000000.tar", Body=shard[:-1] + b"x")
+    minio.client().put_object(Bucket=bucket, Key="data/shard-000000.tar", Body=shard[::-1])
     with pytest.raises(sl.DataError, match=r"shard-000000\.tar.*replaced while"):
         dataset[1]
 
@@ -267,8 +327,6 @@ def test_a_presigned_url_is_read_and_never_shown(minio, few, caplog):
 
 
 def test_redirects_and_a_bearer_token(server, few, tmp_path, caplog):
-    from scripted import Scripted
-
     shutil.copytree(few, server.folder / "blobs")
     with Scripted(tmp_path) as hub:
 
@@ -341,31 +399,10 @@ def test_a_redirect_loop_and_an_unknown_certificate_are_not_retried(server, tmp_
 
 
 def test_an_upload_that_fails_inside_a_200_is_completed_again(server, monkeypatch):
-    completions = [
-        b"<CompleteMultipartUploadResult><ETag>whole</ETag></CompleteMultipartUploadResult>",
-        b"  <Error><Code>InternalError</Code></Error>",
-    ]
-
-    def script(request):
-        if request.method == "POST" and request.query.startswith("uploads"):
-            return (
-                200,
-                {},
-                b"<InitiateMultipartUploadResult><UploadId>7</UploadId></InitiateMultipartUploadResult>",
-            )
-        if request.method == "POST" and request.query.startswith("uploadId"):
-            return 200, {}, completions.pop()
-        if request.method == "POST":
-            return (
-                200,
-                {},
-                b"<DeleteResult><Deleted><Key>data/shardline.unfinished</Key></Deleted></DeleteResult>",
-            )
-        return None if request.method == "GET" else (200, {"ETag": "part"}, b"")
-
-    (server.folder / "bucket").mkdir()
+    failures = [(200, {}, b"  <Error><Code>InternalError</Code></Error>")]
+    is_completion = lambda request: request.method == "POST" and request.query.startswith("uploadId")
+    server.script = lambda request: failures.pop() if is_completion(request) and failures else None
     monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
-    server.script = script
     with sl.Writer("s3://bucket/data") as writer:
         writer.write({"__key__": "a", "bin": bytes(20 << 20)})
-    assert completions == []
+    assert failures == [] and contents("s3://bucket/data") == {"a": {"bin": bytes(20 << 20)}}

@@ -27,6 +27,13 @@ pub fn scope<T>(stop: impl Fn() -> bool + 'static, work: impl FnOnce() -> T) -> 
     work()
 }
 
+/// Runs the clearing up that must be done even after an interrupt, but not for long.
+pub fn briefly<T>(work: impl FnOnce() -> T) -> T {
+    const LONGEST: Duration = Duration::from_secs(5);
+    let start = Instant::now();
+    scope(move || start.elapsed() > LONGEST, work)
+}
+
 pub fn check() -> Result<()> {
     match CHECK.with_borrow(Clone::clone) {
         Some(stop) if stop() => Err(Error::interrupted()),

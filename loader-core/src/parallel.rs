@@ -8,6 +8,9 @@ use crossbeam::channel::{Sender, bounded, unbounded};
 use crate::error::guarded;
 use crate::{Error, Result, interrupt};
 
+/// Each item that waits has a channel, of about a kilobyte.
+const MAX_AHEAD: usize = 1 << 14;
+
 /// Threads for work that mostly waits on storage.
 pub fn io_threads() -> usize {
     (crate::process::cores() * 2).clamp(4, 32)
@@ -18,6 +21,17 @@ pub fn io_threads() -> usize {
 pub fn ordered<I: Send, O: Send>(
     items: impl IntoIterator<Item = I>,
     threads: usize,
+    work: impl Fn(I) -> Result<O> + Sync,
+    take: impl FnMut(O) -> Result<()>,
+) -> Result<()> {
+    run(items, threads, 2 * threads, work, take)
+}
+
+/// `ahead` is how many items may be begun before the first of them is taken.
+fn run<I: Send, O: Send>(
+    items: impl IntoIterator<Item = I>,
+    threads: usize,
+    ahead: usize,
     work: impl Fn(I) -> Result<O> + Sync,
     mut take: impl FnMut(O) -> Result<()>,
 ) -> Result<()> {
@@ -38,7 +52,7 @@ pub fn ordered<I: Send, O: Send>(
         let (jobs, mut items) = (jobs, items.into_iter().fuse());
         let (mut replies, mut started) = (std::collections::VecDeque::new(), 0);
         let mut drive = || loop {
-            for item in items.by_ref().take(2 * threads - replies.len()) {
+            for item in items.by_ref().take(ahead - replies.len()) {
                 if started < threads {
                     let thread = std::thread::Builder::new().spawn_scoped(scope, serve);
                     thread.map_err(|cause| Error::io("start", "a thread", cause))?;
@@ -58,14 +72,14 @@ pub fn ordered<I: Send, O: Send>(
     })
 }
 
-/// Collects the results of [`ordered`].
+/// The result of `work` on each item. One slow item holds up no others.
 pub fn map<I: Send, O: Send>(
     items: impl IntoIterator<Item = I>,
     threads: usize,
     work: impl Fn(I) -> Result<O> + Sync,
 ) -> Result<Vec<O>> {
     let mut results = Vec::new();
-    ordered(items, threads, work, |result| {
+    run(items, threads, MAX_AHEAD, work, |result| {
         results.push(result);
         Ok(())
     })?;

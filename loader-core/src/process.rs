@@ -1,8 +1,9 @@
 //! What depends on the process: state that must not cross a fork, and the share of the machine.
 
+use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use arc_swap::ArcSwap;
 
@@ -43,6 +44,12 @@ impl<T> Drop for PerProcess<T> {
 /// An environment variable, unless it is empty.
 pub fn exported(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+/// A number that no other process draws. fastrand's would be the same in a forked child.
+pub fn unique_number() -> u128 {
+    let half = || RandomState::new().hash_one((std::process::id(), SystemTime::now()));
+    u128::from(half()) << 64 | u128::from(half())
 }
 
 /// The cores that this process may use, by its affinity mask and cgroup.

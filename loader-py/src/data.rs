@@ -67,6 +67,14 @@ impl Data {
     }
 
     #[staticmethod]
+    fn pin(py: Python<'_>, sources: Vec<String>, options: Vec<(String, String)>) -> PyResult<Vec<String>> {
+        detached(py, || {
+            let mut locator = Locator::new(StorageOptions::new(options)?);
+            sources.iter().map(|source| dataset::source::pin(source, &mut locator)).collect()
+        })
+    }
+
+    #[staticmethod]
     fn mix(
         py: Python<'_>,
         sources: Vec<Bound<'_, Self>>,

@@ -180,9 +180,11 @@ impl Cached {
             }
             if let Some((copy, in_progress)) = look.store {
                 let (cached, share) = (self.clone(), wanted.share);
+                // A runtime that stops, as when the loader is closed, drops the work that has not begun.
+                let net = net::lease();
                 writes.push(tokio::task::spawn_blocking(move || {
                     cached.store(copy, fetched, share);
-                    drop(in_progress);
+                    drop((in_progress, net));
                 }));
             }
             waiting_since = Instant::now();

@@ -40,7 +40,7 @@ impl Catalog {
         if let Some(column) = column {
             command += &format!(" --column {}", text::shell_word(column));
         }
-        if self.folder.is_web() {
+        if self.folder.is_read_only() {
             command += " --output indexes";
         }
         command

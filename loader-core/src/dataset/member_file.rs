@@ -112,7 +112,9 @@ impl MemberFile {
             return Ok(bytes);
         }
 
-        // The network or the cache may be at fault, so both are read once more from their source.
+        // The network, the cache or an overwrite may be at fault, so both are read once more from their source.
+        self.shard.data.object.relocate_blocking()?;
+        self.shard.index.object.relocate_blocking()?;
         self.shard.forget_index();
         self.checksums.clear();
         self.load_checksums(&blocks)?;

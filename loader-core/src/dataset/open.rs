@@ -88,7 +88,7 @@ impl Data {
         if let Some((twice, _)) = opener
             .tars
             .iter()
-            .find(|(tar, _)| matches!(tar, Origin::File(file) if !seen.insert(file.to_string())))
+            .find(|(tar, _)| matches!(tar, Origin::File(file) if !seen.insert(file.public_name())))
         {
             log::warn!("the source names {twice} more than once, so each epoch repeats its samples");
         }
@@ -163,7 +163,7 @@ fn obstacle(tar: &Origin, is_indexed: bool, asked: &mut Vec<Location>) -> Result
         return Ok(Compression::of(&start).map(|_| compressed));
     }
     // One request speaks for each server.
-    if (file.is_web() || !is_indexed) && !asked.iter().any(|other| other.shares_store(file)) {
+    if file.is_web() && !asked.iter().any(|other| other.shares_store(file)) {
         asked.push(file.clone());
         if !file.has_ranges()? {
             return Ok(Some(
@@ -213,6 +213,12 @@ impl Opener {
 
     /// A tar named by itself still has its index, if the manifest beside it lists it.
     fn add_tar(&mut self, tar: Location) -> Result<()> {
+        // The manifest is about the latest version.
+        if tar.is_versioned() {
+            self.classes.push(None);
+            self.tars.push((Origin::File(tar), None));
+            return Ok(());
+        }
         let (folder, name) = tar.split();
         if !self.folders.contains_key(&folder.to_string()) {
             let neighbours = Neighbours::of(&folder)?;

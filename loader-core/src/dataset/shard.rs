@@ -13,7 +13,7 @@ use crate::format::index::{BLOCK_ENTRIES, Entry, Summary};
 use crate::format::sample::{Layout, Sample};
 use crate::format::{Digest, Digester, crc32c};
 use crate::stats::Meter;
-use crate::store::{Location, Object, ReadOptions, net};
+use crate::store::{Location, Object, ReadOptions, Relocation, Role, net, replaced};
 use crate::{Error, Kind, Result, error, text};
 
 /// A page of an index is this many blocks where each read is a round trip, and otherwise one.
@@ -115,12 +115,14 @@ impl Shard {
         // An upgraded index has the same digest, and must not be taken for the old one in the cache.
         let upgraded = |size| Digester::default().digest(summary.digest).number(size).finish();
         let index_version = summary.index_size.map_or(summary.digest, upgraded);
-        let index = blob(Object::replaceable(index), index_version, summary.index_length());
+        let object =
+            |location, size, role| Object::checked(location, size, Relocation::new(summary.digest, role));
+        let index = blob(object(index, None, Role::Index), index_version, summary.index_length());
         let page_blocks = if index.is_plain_file() { 1 } else { REMOTE_PAGE_BLOCKS };
         Arc::new(Self {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             summary,
-            data: blob(Object::new(data, Some(summary.size)), summary.digest, summary.size),
+            data: blob(object(data, Some(summary.size), Role::Shard), summary.digest, summary.size),
             index,
             catalog,
             page_bits: (BLOCK_ENTRIES * page_blocks).ilog2(),
@@ -182,8 +184,11 @@ impl Shard {
             loaded.map_err(|error| self.index_error(error))
         };
         match load().await {
-            // As for samples, the network or the cache may be at fault.
-            Err(error) if error.kind() == Kind::Data => load().await,
+            // As for samples, the network, the cache or an overwrite may be at fault.
+            Err(error) if error.kind() == Kind::Data => {
+                self.index.object.relocate().await;
+                load().await
+            }
             other => other,
         }
     }
@@ -192,9 +197,22 @@ impl Shard {
         if !self.index.is_plain_file() {
             return net::block_on(self.load_blocks(blocks, meter));
         }
-        let loaded =
-            self.read_blocks(blocks, async |range| self.index.read_blocking(range, meter)).now_or_never();
-        loaded.expect("local reads never yield").map_err(|error| self.index_error(error))
+        self.once_more_if_damaged(|| {
+            let read = async |range| self.index.read_blocking(range, meter);
+            let loaded = self.read_blocks(blocks.clone(), read).now_or_never();
+            loaded.expect("local reads never yield").map_err(|error| self.index_error(error))
+        })
+    }
+
+    /// For what is read from the index or beside it. The network, the cache or an overwrite may be at fault.
+    pub fn once_more_if_damaged<T>(&self, load: impl Fn() -> Result<T>) -> Result<T> {
+        match load() {
+            Err(error) if matches!(error.kind(), Kind::Data | Kind::NotFound) => {
+                let has_moved = self.index.object.relocate_blocking()?;
+                if has_moved || error.kind() == Kind::Data { load() } else { Err(error) }
+            }
+            other => other,
+        }
     }
 
     /// The bytes of a sample, or of a member of the one with this key, checked.
@@ -206,9 +224,13 @@ impl Shard {
     /// Reads a sample that failed its checksum once more, from the source itself. The network or the
     /// cache may have changed it, or the shard may have been restored.
     pub fn sample_again(&self, entry: &Entry, key: Option<&[u8]>, meter: &Arc<Meter>) -> Result<Vec<u8>> {
-        let bytes = self.data.read_from_source(entry.range(), meter)?;
+        let mut bytes = self.data.read_from_source(entry.range(), meter)?;
+        if crc32c(&bytes) != entry.crc && self.data.object.relocate_blocking()? {
+            bytes = self.data.read_from_source(entry.range(), meter)?;
+        }
         match key {
             _ if crc32c(&bytes) == entry.crc => Ok(bytes),
+            _ if self.data.object.has_other_version() => Err(replaced().at(self.location())),
             Some(_) => Err(wrong_checksum(self.location(), entry, key)),
             None => Err(damaged(self.location(), entry, &bytes)),
         }

@@ -77,7 +77,7 @@ pub fn built_in(shard: &Shard, name: &str, meter: &Arc<Meter>) -> Result<Values>
         Some(column) => column.decode(summary, &read(column.bytes.clone())?),
         None => Ok(Values::missing(summary.samples as usize)),
     };
-    once_more_if_damaged(|| load().map_err(|error| shard.index_error(error)))
+    shard.once_more_if_damaged(|| load().map_err(|error| shard.index_error(error)))
 }
 
 pub fn chosen(shard: &Shard, name: &str, meter: &Arc<Meter>) -> Result<Values> {
@@ -90,6 +90,7 @@ pub fn chosen(shard: &Shard, name: &str, meter: &Arc<Meter>) -> Result<Values> {
         |it: &Option<ValueType>| if *it == Some(ValueType::Text) { LIKELY_TEXT_BYTES } else { 8 };
     let likely_size = summary.samples * catalog.columns.chosen.values().map(value_bytes).sum::<u64>();
     let load = || {
+        let file = chosen_file(&shard.index.object.current());
         if likely_size <= SMALL_FILE {
             let whole = Bytes::from(file.read(chosen::MAX_SIZE)?);
             return Footer::decode(&whole, summary)?.column_of_file(name, &whole);
@@ -101,19 +102,11 @@ pub fn chosen(shard: &Shard, name: &str, meter: &Arc<Meter>) -> Result<Values> {
         let range = footer.range(name, size)?;
         footer.column(name, range.start, read(range)?.into())
     };
-    once_more_if_damaged(load).map_err(|error| match error.kind() {
+    shard.once_more_if_damaged(load).map_err(|error| match error.kind() {
         Kind::NotFound => {
             error!(NotFound, "{file} is missing; restore it, or run `{}`", catalog.index_command(Some(name)))
         }
         Kind::Data => error.at(&file),
         _ => error,
     })
-}
-
-/// The network or the cache may be at fault.
-fn once_more_if_damaged<T>(load: impl Fn() -> Result<T>) -> Result<T> {
-    match load() {
-        Err(error) if error.kind() == Kind::Data => load(),
-        other => other,
-    }
 }

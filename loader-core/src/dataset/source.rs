@@ -3,12 +3,15 @@
 use foldhash::HashSet;
 
 use super::wids;
+use crate::format::compression::{self, Compression};
 use crate::format::manifest::{self, Listing, Manifest};
-use crate::store::{Location, Locator, redact};
+use crate::store::{Location, Locator, redact, split_query};
 use crate::{Result, ensure, error, text};
 
 /// The most names that braces may stand for.
 const MAX_NAMES: usize = 10_000_000;
+/// How the names of locks, and of staged and retired shards, begin.
+const OWN_HIDDEN: &str = ".shardline-";
 const BY_BRACES: &str =
     "a web server cannot be listed, so name its shards with braces, as in shard-{000..127}.tar";
 const SHARD_SUFFIXES: [&str; 6] = [".tar", ".tar.gz", ".tgz", ".tar.zst", ".tar.zstd", ".tzst"];
@@ -82,13 +85,27 @@ pub fn expand(sources: &[String], locator: &mut Locator) -> Result<Vec<Item>> {
                 Usage,
                 "{location}: {BY_BRACES}"
             );
-            match name.find(['*', '?', '[']).filter(|_| !location.is_web() && !exists(&name)) {
-                Some(at) => items.extend(expand_glob(&name, at, locator)?),
+            let (pattern, query) = split_query(&name);
+            match pattern.find(['*', '?', '[']).filter(|_| !location.is_web() && !exists(&name)) {
+                Some(at) => items.extend(expand_glob(pattern, query, at, locator)?),
                 None => items.push(classify(location)?),
             }
         }
     }
     Ok(items)
+}
+
+/// The same source, with the commit that each revision on the Hub stands for now.
+pub fn pin(source: &str, locator: &mut Locator) -> Result<String> {
+    let pin_part = |part: &str| {
+        let is_in_repository =
+            |at: usize| part[..at].matches('/').count() < "hf://kind/owner/name/".matches('/').count();
+        match part.starts_with("hf://") && !part.find('{').is_some_and(is_in_repository) {
+            true => locator.parse(part).map(|pinned| pinned.to_string()),
+            false => Ok(part.to_owned()),
+        }
+    };
+    Ok(split_list(source).into_iter().map(pin_part).collect::<Result<Vec<_>>>()?.join("::"))
 }
 
 fn classify(location: Location) -> Result<Item> {
@@ -171,16 +188,23 @@ fn numbers(range: &str) -> Option<(u64, impl Iterator<Item = String>)> {
     Some((count, (0..count).map(move |at| format!("{:0width$}", value(at)))))
 }
 
-fn expand_glob(pattern: &str, first_wildcard: usize, locator: &mut Locator) -> Result<Vec<Item>> {
+fn expand_glob(
+    pattern: &str,
+    query: &str,
+    first_wildcard: usize,
+    locator: &mut Locator,
+) -> Result<Vec<Item>> {
     let (folder, rest) = pattern.split_at(pattern[..first_wildcard].rfind('/').map_or(0, |slash| slash + 1));
     let glob = globset::GlobBuilder::new(rest).literal_separator(true).build();
     let glob = glob
         .map_err(|cause| error!(Usage, "{pattern} is not a valid pattern: {}", cause.kind()))?
         .compile_matcher();
-    let folder = locator.parse(if folder.is_empty() { "." } else { folder })?;
+    let folder = locator.parse(&format!("{}{query}", if folder.is_empty() { "." } else { folder }))?;
     let files = folder.list(rest.contains('/'))?;
+    let is_named =
+        |name: &str| glob.is_match(name) && !name.split('/').any(|part| part.starts_with(OWN_HIDDEN));
     let mut names: Vec<_> =
-        files.iter().map(|file| text::name(&file.name)).filter(|name| glob.is_match(&**name)).collect();
+        files.iter().map(|file| text::name(&file.name)).filter(|name| is_named(name)).collect();
     ensure!(!names.is_empty(), NotFound, "no file matches {pattern}; check the pattern");
     // `shard-*` also matches indexes and other tools' files, which are not meant.
     keep_tars(&mut names);
@@ -191,11 +215,12 @@ fn expand_glob(pattern: &str, first_wildcard: usize, locator: &mut Locator) -> R
 /// make us read local files, or send a token to another server.
 pub(super) fn follow(from: &Location, url: &str, locator: &mut Locator) -> Result<Location> {
     let mut to = locator.parse(url)?;
-    if to.is_web() && from.path().is_none() && !from.is_web() {
+    if to.is_web() && from.path().is_none() && !from.is_read_only() {
         to = locator.parse_as_stranger(url)?;
     }
+    let may_leave_store = !from.is_read_only() && !to.names_account();
     let allowed =
-        from.path().is_some() || (to.path().is_none() && (!from.is_web() || from.shares_store(&to)));
+        from.path().is_some() || (to.path().is_none() && (may_leave_store || from.shares_store(&to)));
     ensure!(
         allowed,
         Data,
@@ -215,8 +240,18 @@ pub fn tar_of(folder: &Location, listing: &Listing, locator: &mut Locator) -> Re
     }
 }
 
+/// `gsutil cp -z json` stores a listing gzipped, under its own name.
+pub fn inflated(listing: Vec<u8>) -> Result<Vec<u8>> {
+    if Compression::of(&listing) != Some(Compression::Gzip) {
+        return Ok(listing);
+    }
+    let mut plain = Vec::new();
+    compression::gunzip(&listing, &mut plain).map_err(|error| error!(Data, "{error}"))?;
+    Ok(plain)
+}
+
 pub fn read_listing(file: &Location, locator: &mut Locator) -> Result<Listed> {
-    let bytes = file.read(manifest::MAX_SIZE)?;
+    let bytes = inflated(file.read(manifest::MAX_SIZE)?).map_err(|error| error.at(file))?;
     if wids::is_descriptor(&bytes) {
         return wids::tars(file, &bytes, locator).map(Listed::Tars);
     }
@@ -257,7 +292,10 @@ pub fn common_folder(tars: &[Location]) -> Option<(Location, Vec<String>)> {
 pub fn manifest_in(folder: &Location) -> Result<Option<Manifest>> {
     let location = folder.join(manifest::NAME);
     if let Some(bytes) = location.read_if_present(manifest::MAX_SIZE)? {
-        return Manifest::decode(&bytes).map(Some).map_err(|error| error.at(location));
+        return inflated(bytes)
+            .and_then(|bytes| Manifest::decode(&bytes))
+            .map(Some)
+            .map_err(|error| error.at(location));
     }
     refuse_unfinished(folder).map(|()| None)
 }

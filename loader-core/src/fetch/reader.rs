@@ -1,6 +1,7 @@
 //! Gets the bytes of one read by its route, and checks them.
 
 use std::borrow::Cow;
+use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -279,5 +280,15 @@ fn read_file(
     let (Some(file), Some(path)) = (kept.or(opened.as_ref()), shard.location().path()) else {
         unreachable!("only local files are read directly")
     };
-    fill_and_sum(out, READ_PIECE, |at, piece| local::read_at(file, path, piece, offset + at as u64))
+    fill_and_sum(out, READ_PIECE, |at, piece| {
+        let start = offset + at as u64;
+        match file.read_exact_at(piece, start) {
+            Err(cause) if local::is_stale(&cause) => {
+                let range = start..start + piece.len() as u64;
+                piece.copy_from_slice(&shard.data.read_blocking(range, &Arc::default())?);
+                Ok(())
+            }
+            other => other.map_err(|cause| local::read_error(path, cause)),
+        }
+    })
 }

@@ -15,6 +15,10 @@ pub const NAME: &str = "shardline.json";
 pub const UNFINISHED: &str = "shardline.unfinished";
 /// With its digest after this, the file in which a layer that lacks samples keeps the subset that it has.
 pub const LAYER_SUBSET: &str = "shardline.subset-";
+/// The start of the names under which shards wait beside the dataset that they will replace.
+pub const STAGED: &str = ".shardline-new-";
+/// The folder that keeps a replaced dataset, for the jobs that are still reading it.
+pub const PREVIOUS: &str = ".shardline-previous";
 pub const MAX_SIZE: u64 = 1 << 30;
 const VERSION: u64 = 1;
 
@@ -113,6 +117,20 @@ impl Listing {
 /// Whether a name stays inside the folder that it is joined to.
 pub fn is_inside(name: &str) -> bool {
     name.split('/').all(|part| !matches!(part, "" | "." | "..")) && !name.contains('\0')
+}
+
+/// A shard's name in [`PREVIOUS`]. It is not that of a tar, so that no pattern for the new shards finds it.
+pub fn retired_name(digest: Digest) -> String {
+    format!("{digest}.old")
+}
+
+pub fn staged_name(plan: Digest, name: &str) -> String {
+    format!("{STAGED}{plan}-{name}")
+}
+
+/// The name that a staged file is given in the end.
+pub fn name_after_staging(name: &str) -> Option<&str> {
+    Some(name.strip_prefix(STAGED)?.split_once('-')?.1)
 }
 
 /// The digest of shards in an order, whatever their names.

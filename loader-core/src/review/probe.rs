@@ -132,7 +132,7 @@ pub fn probe(place: &Location, size: u64, progress: &dyn Progress) -> Result<Pro
     place.path().map(|path| path.metadata().map_err(|cause| Error::io("open", place, cause))).transpose()?;
     let (_net, mut found, mut scratch) = (net::lease(), Probed::default(), Scratch(Vec::new()));
     let mut target = place.size()?.map(|size| (place.clone(), size));
-    if target.is_none() && !place.is_web() {
+    if target.is_none() && !place.is_read_only() {
         progress.begin("writing", size);
         let (file, start) = (Scratch::name_in(place), Instant::now());
         match write_noise(&file, size, progress) {

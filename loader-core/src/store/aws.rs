@@ -16,68 +16,112 @@ use aws_config::provider_config::ProviderConfig;
 use aws_config::{Region, SdkConfig};
 use aws_credential_types::provider::ProvideCredentials;
 use aws_credential_types::provider::error::CredentialsError;
+use aws_smithy_http_client::proxy::ProxyConfig;
+use aws_smithy_http_client::tls::{self, TlsContext, TrustStore};
+use aws_types::service_config::ServiceConfigKey;
 use object_store::CredentialProvider;
-use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey as Key, AwsCredential};
+use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as Key, AwsCredential};
 use tokio::sync::Mutex;
 
 use super::StorageOptions;
+use super::client::{check_endpoint, no_retries, unknown_option, wrong_settings};
+use super::connector::Connector;
 use super::failure::{Failure, redact};
 use crate::process::exported;
 use crate::{Result, error};
 
 /// Credentials are renewed this long before they expire.
 const RENEW_AHEAD: Duration = Duration::from_secs(300);
+/// How the names of S3 Express's buckets end.
+const DIRECTORY_BUCKET: &str = "--x-s3";
+
+fn given_endpoint(options: &StorageOptions) -> Option<String> {
+    let mut given =
+        options.for_bucket().filter(|(key, _)| matches!(key.parse(), Ok(Key::Endpoint | Key::S3Endpoint)));
+    given.next().map(|(_, value)| value.to_owned())
+}
 
 /// The endpoint that options or the environment name. A profile's is found later.
 pub fn named_endpoint(options: &StorageOptions) -> Option<String> {
-    let given =
-        options.others.iter().find(|(key, _)| matches!(key.parse(), Ok(Key::Endpoint | Key::S3Endpoint)));
-    given
-        .map(|(_, value)| value.clone())
+    given_endpoint(options)
         .or_else(|| exported("AWS_ENDPOINT_URL_S3"))
         .or_else(|| exported("AWS_ENDPOINT_URL"))
 }
 
-/// A builder for `bucket`. `region` is the one that the server has named, if it has.
-pub async fn builder(
-    bucket: &str,
+/// `region` is the one that the server has named, if it has.
+pub async fn bucket(
+    name: &str,
     options: &StorageOptions,
     region: Option<String>,
     found_before: Arc<AtomicBool>,
-) -> Result<AmazonS3Builder> {
-    let mut builder = AmazonS3Builder::new();
-    for (key, value) in &options.others {
-        let name = match key.as_str() {
+) -> Result<AmazonS3> {
+    let profile = profile(options).await;
+    let mut connector = Connector::new(options);
+    connector.ca_bundle =
+        connector.ca_bundle.or_else(|| setting(&profile, "AWS_CA_BUNDLE", "ca_bundle").map(Into::into));
+
+    let mut builder = configured(options)?;
+    let home = builder.get_config_value(&Key::Region).or_else(|| profile.region().map(Region::to_string));
+    let home = home.unwrap_or_else(|| "us-east-1".into());
+    let endpoint = given_endpoint(options).or_else(|| setting(&profile, "AWS_ENDPOINT_URL", "endpoint_url"));
+    builder = located(builder, name, region.as_ref().unwrap_or(&home), endpoint)?;
+    if options.anonymous {
+        builder = builder.with_skip_signature(true);
+    } else if builder.get_config_value(&Key::AccessKeyId).is_none() {
+        builder = builder.with_credentials(Arc::new(Credentials {
+            profile: options.profile.clone(),
+            region: Region::new(home),
+            ca_bundle: connector.read_ca_bundle()?,
+            found_before,
+            held: Mutex::default(),
+        }));
+    }
+    builder.with_retry(no_retries()).with_http_connector(connector).build().map_err(wrong_settings)
+}
+
+fn configured(options: &StorageOptions) -> Result<AmazonS3Builder> {
+    // Objects are removed one at a time anyway, and not every store has DeleteObjects.
+    let mut builder = AmazonS3Builder::new().with_config(Key::DisableBulkDelete, "true");
+    if options.requester_pays.is_some() {
+        builder = builder.with_request_payer(true);
+    }
+    for (key, value) in options.for_bucket() {
+        let name = match key {
             "key" => "access_key_id",
             "secret" => "secret_access_key",
             "region_name" => "region",
             other => other,
         };
-        builder =
-            builder.with_config(name.parse().map_err(|_| super::client::unknown_option(key, "s3"))?, value);
+        builder = builder.with_config(name.parse().map_err(|_| unknown_option(key, "s3"))?, value);
     }
-    let profile = profile(options).await;
-    let configured =
-        builder.get_config_value(&Key::Region).or_else(|| profile.region().map(Region::to_string));
-    let home = configured.unwrap_or_else(|| "us-east-1".into());
-    builder = builder.with_bucket_name(bucket).with_region(region.unwrap_or_else(|| home.clone()));
-    if let Some(endpoint) = named_endpoint(options).or_else(|| profile.endpoint_url().map(str::to_owned)) {
-        super::client::check_endpoint(&endpoint)?;
-        builder = builder.with_endpoint(endpoint);
-    }
-    Ok(if options.anonymous {
-        builder.with_skip_signature(true)
-    } else if builder.get_config_value(&Key::AccessKeyId).is_some() {
-        builder
-    } else {
-        let (profile, region) = (options.profile.clone(), Region::new(home));
-        builder.with_credentials(Arc::new(Credentials {
-            profile,
-            region,
-            found_before,
-            held: Mutex::default(),
-        }))
+    Ok(builder)
+}
+
+/// object_store knows neither China's domain nor which buckets are S3 Express's.
+fn located(
+    builder: AmazonS3Builder,
+    bucket: &str,
+    region: &str,
+    endpoint: Option<String>,
+) -> Result<AmazonS3Builder> {
+    let builder = builder.with_bucket_name(bucket).with_region(region);
+    let is_hosted = builder.get_config_value(&Key::VirtualHostedStyleRequest);
+    let is_hosted = is_hosted.is_some_and(|value| value.eq_ignore_ascii_case("true"));
+    Ok(match endpoint {
+        Some(endpoint) => check_endpoint(&endpoint).map(|()| builder.with_endpoint(endpoint))?,
+        None if bucket.ends_with(DIRECTORY_BUCKET) => builder.with_s3_express(true),
+        None if region.starts_with("cn-") => {
+            let subdomain = if is_hosted { format!("{bucket}.") } else { String::new() };
+            builder.with_endpoint(format!("https://{subdomain}s3.{region}.amazonaws.com.cn"))
+        }
+        None => builder,
     })
+}
+
+/// A setting for S3, from the variable or the profile's key, with or without the service's name.
+fn setting(profile: &SdkConfig, variable: &str, key: &str) -> Option<String> {
+    let key = ServiceConfigKey::builder().service_id("S3").env(variable).profile(key).build().ok()?;
+    profile.service_config()?.load_config(key).filter(|value| !value.is_empty())
 }
 
 /// Settings from the environment and the profile. Nothing here asks the network.
@@ -98,6 +142,7 @@ async fn profile(options: &StorageOptions) -> SdkConfig {
 struct Credentials {
     profile: Option<String>,
     region: Region,
+    ca_bundle: Option<Vec<u8>>,
     /// Once credentials have been found, failing to find them again is an outage, not a mistake.
     found_before: Arc<AtomicBool>,
     held: Mutex<Option<Held>>,
@@ -116,18 +161,38 @@ impl std::fmt::Debug for Credentials {
 }
 
 impl Credentials {
+    /// The services that issue credentials are behind the same private authority as the store.
+    fn provider_config(&self) -> Result<ProviderConfig, CredentialsError> {
+        let config = ProviderConfig::without_region().with_region(Some(self.region.clone()));
+        let Some(pem) = self.ca_bundle.clone() else { return Ok(config) };
+        let context = TlsContext::builder().with_trust_store(TrustStore::empty().with_pem_certificate(pem));
+        let context = context.build().map_err(CredentialsError::invalid_configuration)?;
+        let client =
+            aws_smithy_http_client::Builder::new().build_with_connector_fn(move |settings, parts| {
+                let mut connector = aws_smithy_http_client::Connector::builder()
+                    .tls_provider(tls::Provider::Rustls(tls::rustls_provider::CryptoMode::AwsLc))
+                    .tls_context(context.clone())
+                    .proxy_config(ProxyConfig::from_env());
+                connector.set_connector_settings(settings.cloned());
+                connector.set_sleep_impl(parts.and_then(|parts| parts.sleep_impl()));
+                connector.build()
+            });
+        Ok(config.with_http_client(client))
+    }
+
     /// The chain is made anew each time, so that it rereads files that another program has renewed.
     async fn find(&self) -> Result<Held, CredentialsError> {
+        let config = self.provider_config()?;
         let found = match &self.profile {
             // A profile that the caller names wins over exported keys, as with `aws --profile`.
             Some(name) => {
-                let config = ProviderConfig::without_region().with_region(Some(self.region.clone()));
                 let provider =
                     ProfileFileCredentialsProvider::builder().configure(&config).profile_name(name).build();
                 provider.provide_credentials().await?
             }
             None => {
                 DefaultCredentialsChain::builder()
+                    .configure(config)
                     .region(self.region.clone())
                     .build()
                     .await
@@ -154,7 +219,7 @@ impl Credentials {
         };
         Failure::Fatal(error!(
             Denied,
-            "no AWS credentials were found{why}; export keys, set AWS_PROFILE, run `aws sso login`, or for a \
+            "no AWS credentials were found{why}; export keys, set AWS_PROFILE, run `aws login` or `aws sso login`, or for a \
              public bucket set the storage option anonymous=true"
         ))
     }
@@ -187,9 +252,38 @@ impl CredentialProvider for Credentials {
                 old.asked = Instant::now();
                 Ok(old.credential.clone())
             }
-            (Err(cause), _) => {
-                Err(object_store::Error::Generic { store: "S3", source: Box::new(self.failure(&cause)) })
-            }
+            (Err(cause), _) => Err(self.failure(&cause).into()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use object_store::path::Path;
+    use object_store::signer::Signer;
+
+    use super::*;
+
+    /// A signed URL shows where a request would go, and sends none.
+    #[test]
+    fn china_and_s3_express_have_their_own_hosts() {
+        let cases = [
+            ("data", "eu-west-3", "https://s3.eu-west-3.amazonaws.com/data/a"),
+            ("data", "cn-north-1", "https://s3.cn-north-1.amazonaws.com.cn/data/a"),
+            (
+                "d--usw2-az1--x-s3",
+                "us-west-2",
+                "https://d--usw2-az1--x-s3.s3express-usw2-az1.us-west-2.amazonaws.com/a",
+            ),
+        ];
+        for (bucket, region, expected) in cases {
+            let keys = AmazonS3Builder::new().with_access_key_id("dummy").with_secret_access_key("dummy");
+            let builder = located(keys, bucket, region, None).unwrap();
+            let store =
+                builder.with_http_connector(Connector::new(&StorageOptions::default())).build().unwrap();
+            let sign = async { Ok(store.signed_url(http::Method::GET, &Path::from("a"), RENEW_AHEAD).await) };
+            let url = crate::store::net::block_on(sign).unwrap().unwrap();
+            assert_eq!(url.as_str().split('?').next(), Some(expected));
         }
     }
 }

@@ -4,16 +4,28 @@
 //! quote URLs and response bodies, which can hold signatures and keys.
 
 use std::error::Error as StdError;
+use std::time::Duration;
 use std::{fmt, io};
 
+use futures_util::StreamExt;
 use object_store::client::{HttpError, HttpErrorKind, HttpResponse};
 
 use crate::{Error, Kind, error};
+
+/// An error's code comes within this many bytes of its body.
+const ERROR_BODY: usize = 4096;
 
 #[derive(Clone, Debug)]
 pub enum Failure {
     /// It may work later.
     Transient(String),
+    /// The server limits requests, and may say for how long.
+    Throttled {
+        said: String,
+        wait: Option<Duration>,
+    },
+    /// This machine has run out of descriptors, ports or buffers.
+    Exhausted(String),
     /// It may work with new credentials.
     Expired(String),
     /// It will work in this region.
@@ -21,6 +33,12 @@ pub enum Failure {
     Fatal(Error),
     /// The range starts past the end of the object.
     Unsatisfiable,
+    /// The reply is about another version than earlier ones, or from a replica that calls it so.
+    OtherVersion,
+    /// The request's condition does not hold.
+    Unmet,
+    /// The server lacks a feature that the request uses.
+    Unsupported(String),
 }
 
 impl fmt::Display for Failure {
@@ -37,6 +55,13 @@ impl From<Error> for Failure {
     }
 }
 
+/// A failure of ours keeps its meaning on its way through object_store.
+impl From<Failure> for object_store::Error {
+    fn from(failure: Failure) -> Self {
+        Self::Generic { store: "Shardline", source: Box::new(failure) }
+    }
+}
+
 pub fn replaced() -> Error {
     error!(
         Data,
@@ -45,14 +70,18 @@ pub fn replaced() -> Error {
 }
 
 impl Failure {
-    /// What a response that is not a success means.
-    pub async fn of_response(response: HttpResponse) -> Self {
-        use futures_util::StreamExt;
+    pub fn timed_out() -> Self {
+        Self::Transient("the request timed out".into())
+    }
+
+    /// What a response that is not a success means. `wait` is the pause that it asks for.
+    pub async fn of_response(response: HttpResponse, wait: Option<Duration>) -> Self {
         let status = response.status();
         let header = |name| Some(response.headers().get(name)?.to_str().ok()?.to_owned());
-        let (region, code) = (header("x-amz-bucket-region"), header("x-ms-error-code"));
+        let region = header("x-amz-bucket-region");
+        let code = header("x-ms-error-code").or_else(|| header("x-error-code"));
         let (mut stream, mut body) = (response.into_body().bytes_stream(), Vec::new());
-        while let (true, Some(Ok(chunk))) = (body.len() < 4096, stream.next().await) {
+        while let (true, Some(Ok(chunk))) = (body.len() < ERROR_BODY, stream.next().await) {
             body.extend_from_slice(&chunk);
         }
         let body = String::from_utf8_lossy(&body);
@@ -70,19 +99,16 @@ impl Failure {
                 Some(region),
             ) => Self::Moved(region),
             (_, "ExpiredToken" | "TokenRefreshRequired" | "InvalidToken", _) => Self::Expired(said),
-            (408 | 429 | 500 | 502..=599, ..) | (_, "InternalError" | "RequestTimeout" | "SlowDown", _) => {
+            (429, ..) | (_, "SlowDown" | "ServerBusy", _) => Self::Throttled { said, wait },
+            (503, ..) if wait.is_some() => Self::Throttled { said, wait },
+            (408 | 500 | 502..=599, ..)
+            | (_, "InternalError" | "RequestTimeout" | "ConditionalRequestConflict", _) => {
                 Self::Transient(said)
             }
-            (401 | 403, ..) => error!(
-                Denied,
-                "access is denied ({said}); check the credentials, that a signed URL has not expired, and \
-                 that the name is right"
-            )
-            .into(),
-            (404 | 410, ..) => error!(NotFound, "it does not exist ({said}); check the name").into(),
-            (412, ..) => replaced().into(),
+            (412, ..) | (409, "BlobAlreadyExists", _) => Self::Unmet,
             (416, ..) => Self::Unsatisfiable,
-            _ => Error::new(Kind::Storage, said).into(),
+            (501, ..) | (_, "NotImplemented", _) => Self::Unsupported(said),
+            (status, code, _) => refusal(status, code, &said).into(),
         }
     }
 
@@ -93,10 +119,46 @@ impl Failure {
         }
         let cause = redact(&chain().last().unwrap_or(error).to_string());
         match chain().find_map(|error| error.downcast_ref::<HttpError>()).map(HttpError::kind) {
-            Some(HttpErrorKind::Timeout) => Self::Transient("the request timed out".into()),
-            Some(_) if !chain().any(is_lasting) => Self::Transient(cause),
+            _ if chain().any(is_local_limit) => Self::Exhausted(cause),
+            _ if chain().any(is_bad_certificate) => error!(
+                Storage,
+                "the server's certificate is not trusted ({cause}); if a private authority signed it, name that \
+                 one's PEM file with the storage option ca_bundle"
+            )
+            .into(),
+            Some(HttpErrorKind::Timeout) => Self::timed_out(),
+            Some(_) if !chain().any(is_bad_request) => Self::Transient(cause),
             _ => Error::new(Kind::Storage, cause).into(),
         }
+    }
+}
+
+/// The error for an answer that asking again would not change.
+fn refusal(status: u16, code: &str, said: &str) -> Error {
+    const LOG_IN: &str = "run `hf auth login` or export HF_TOKEN";
+    match (status, code) {
+        (_, "RepoNotFound") => error!(
+            Denied,
+            "there is no such repository, or it is private ({said}); check its name and the datasets/ before it, \
+             and for a private one {LOG_IN}"
+        ),
+        (_, "GatedRepo") => {
+            error!(Denied, "the repository is gated ({said}); accept its terms on its page, and {LOG_IN}")
+        }
+        (_, "RevisionNotFound") => {
+            error!(NotFound, "it has no such revision ({said}); check what follows the @")
+        }
+        (400, _) => error!(
+            Denied,
+            "the request was refused ({said}); check the credentials, the region and any query in the URL"
+        ),
+        (401 | 403, _) => error!(
+            Denied,
+            "access is denied ({said}); check the credentials, that a signed URL has not expired, and that the \
+             name is right"
+        ),
+        (404 | 410, _) => error!(NotFound, "it does not exist ({said}); check the name"),
+        _ => Error::new(Kind::Storage, said),
     }
 }
 
@@ -108,11 +170,18 @@ fn cause_of<'a>(error: &'a (dyn StdError + 'static)) -> Option<&'a (dyn StdError
     }
 }
 
-/// Whether the client would refuse the same request again: for its URL, its redirects or the server's certificate.
-fn is_lasting(error: &(dyn StdError + 'static)) -> bool {
-    let is_refused = |error: &reqwest::Error| error.is_builder() || error.is_redirect();
-    error.downcast_ref().is_some_and(is_refused)
-        || matches!(error.downcast_ref(), Some(rustls::Error::InvalidCertificate(_)))
+/// Whether the client itself refuses the request, as for a redirect to another protocol.
+fn is_bad_request(error: &(dyn StdError + 'static)) -> bool {
+    error.downcast_ref().is_some_and(reqwest::Error::is_builder)
+}
+
+fn is_bad_certificate(error: &(dyn StdError + 'static)) -> bool {
+    matches!(error.downcast_ref(), Some(rustls::Error::InvalidCertificate(_)))
+}
+
+fn is_local_limit(error: &(dyn StdError + 'static)) -> bool {
+    let code = error.downcast_ref().and_then(io::Error::raw_os_error);
+    matches!(code, Some(libc::EMFILE | libc::ENFILE | libc::ENOBUFS | libc::ENOMEM))
 }
 
 impl From<HttpError> for Failure {
@@ -127,6 +196,7 @@ impl From<object_store::Error> for Failure {
             object_store::Error::InvalidPath { source } => {
                 error!(Storage, "{source}; rename that object, or choose a prefix without it").into()
             }
+            object_store::Error::NotImplemented { operation, .. } => Self::Unsupported(operation),
             error => Self::of(&error),
         }
     }

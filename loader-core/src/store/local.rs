@@ -1,7 +1,7 @@
 //! The local file system: opening, listing and publishing files.
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -34,6 +34,11 @@ pub fn open(path: &Path) -> Result<(File, fs::Metadata)> {
 
 pub fn read_at(file: &File, path: &Path, buffer: &mut [u8], offset: u64) -> Result<()> {
     file.read_exact_at(buffer, offset).map_err(|cause| read_error(path, cause))
+}
+
+/// NFS forgets an open file when another node replaces it, or after a failover. Its name may still serve.
+pub fn is_stale(cause: &io::Error) -> bool {
+    cause.kind() == io::ErrorKind::StaleNetworkFileHandle
 }
 
 pub fn read_error(path: &Path, cause: io::Error) -> Error {
@@ -96,6 +101,22 @@ pub fn publish(file: NamedTempFile, path: &Path, sync: bool) -> Result<()> {
         let _ = File::open(folder).and_then(|folder| folder.sync_all());
     }
     Ok(())
+}
+
+/// Writes a file, unless there is one.
+pub fn create(path: &Path, bytes: &[u8], sync: bool) -> Result<()> {
+    let failed = |cause| Error::io("write", path.display(), cause);
+    let mut file = temporary(path)?;
+    file.write_all(bytes).map_err(failed)?;
+    if sync {
+        file.as_file().sync_all().map_err(failed)?;
+    }
+    match file.persist_noclobber(path) {
+        Ok(_) => Ok(()),
+        Err(cause) if cause.error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+        // Some mounts have neither links nor a rename that refuses to replace.
+        Err(cause) => publish(cause.file, path, sync),
+    }
 }
 
 /// Makes the next read of a file come from its disk, where the system allows that.

@@ -6,10 +6,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use object_store::PutMode;
 
+use super::address::{Address, Scheme, Server};
 use super::net::block_on;
-use super::remote::{Remote, Scheme, Store};
-use super::{Reader, StorageOptions, Upload, local};
+use super::remote::{Remote, Written};
+use super::session::Store;
+use super::{Reader, StorageOptions, Upload, hub, local};
 use crate::{Error, Kind, Result, ensure, error, text};
 
 #[derive(Clone)]
@@ -33,7 +36,7 @@ pub struct Listed {
 #[derive(Default)]
 pub struct Locator {
     options: StorageOptions,
-    stores: HashMap<(Scheme, String), Arc<Store>>,
+    stores: HashMap<Server, Arc<Store>>,
     stranger: Option<Box<Self>>,
 }
 
@@ -44,8 +47,7 @@ impl Locator {
 
     /// As [`parse`](Self::parse), for a server that must see none of the caller's credentials.
     pub fn parse_as_stranger(&mut self, text: &str) -> Result<Location> {
-        let StorageOptions { retry_timeout, read_timeout, .. } = self.options;
-        let options = StorageOptions { retry_timeout, read_timeout, ..StorageOptions::default() };
+        let options = self.options.for_stranger();
         self.stranger.get_or_insert_with(|| Box::new(Self::new(options))).parse(text)
     }
 
@@ -58,11 +60,23 @@ impl Locator {
         {
             return Location::local(Path::new(text));
         }
-        let store = |scheme, host: &str| {
-            let new = || Arc::new(Store::new(scheme, host, self.options.clone()));
-            self.stores.entry((scheme, host.to_owned())).or_insert_with(new).clone()
-        };
-        Remote::parse(text, store).map(Location::Remote)
+        let Address { server, key, query } = Address::parse(text)?;
+        Ok(Location::Remote(Remote::new(self.store(server)?, key, &query)))
+    }
+
+    /// A revision on the Hub is asked for once, and then stands for one commit.
+    fn store(&mut self, server: Server) -> Result<Arc<Store>> {
+        if let Some(store) = self.stores.get(&server) {
+            return Ok(store.clone());
+        }
+        let mut store = Arc::new(Store::new(server.clone(), self.options.clone())?);
+        if server.scheme == Scheme::Hub && !hub::is_pinned(&server.host) {
+            let repository = Remote::new(store, String::new(), "");
+            let host = Location::Remote(repository.clone()).ask("open", hub::pin(&repository))?;
+            store = self.store(Server { host, ..server.clone() })?;
+        }
+        self.stores.insert(server, store.clone());
+        Ok(store)
     }
 }
 
@@ -95,7 +109,46 @@ impl Location {
 
     /// Whether this is on a web server, which cannot be listed or written.
     pub fn is_web(&self) -> bool {
-        matches!(self, Self::Remote(remote) if remote.is_web())
+        matches!(self, Self::Remote(remote) if remote.scheme().is_web())
+    }
+
+    /// Whether this is on a web server or the Hub.
+    pub fn is_read_only(&self) -> bool {
+        self.is_web() || matches!(self, Self::Remote(remote) if remote.scheme() == Scheme::Hub)
+    }
+
+    /// Whether its URL names an Azure account, and so chooses where the caller's credentials go.
+    pub fn names_account(&self) -> bool {
+        matches!(self, Self::Remote(remote) if remote.scheme() == Scheme::Az && remote.host().contains('@'))
+    }
+
+    /// Whether its URL names one version of an object.
+    pub fn is_versioned(&self) -> bool {
+        matches!(self, Self::Remote(remote) if remote.version_parameter().is_some())
+    }
+
+    /// Its URL's query apart from any version, which is likely to be secret.
+    pub fn signature(&self) -> String {
+        match self {
+            Self::Local(_) => String::new(),
+            Self::Remote(remote) => remote.signature(),
+        }
+    }
+
+    /// The name to store in a file: with any version, and with no secret.
+    pub fn public_name(&self) -> String {
+        match self {
+            Self::Local(_) => self.to_string(),
+            Self::Remote(remote) => remote.with_query(remote.version_parameter()),
+        }
+    }
+
+    /// The name by which another process of the same job can open it. It may hold a secret.
+    pub fn private_name(&self) -> String {
+        match self {
+            Self::Local(_) => self.to_string(),
+            Self::Remote(remote) => remote.with_query(Some(remote.query())),
+        }
     }
 
     pub fn shares_store(&self, other: &Self) -> bool {
@@ -158,7 +211,7 @@ impl Location {
     /// Whether parts of the file can be read without the rest.
     pub fn has_ranges(&self) -> Result<bool> {
         match self {
-            Self::Remote(remote) if remote.is_web() => Ok(self.ask("read", remote.probe())?.1),
+            Self::Remote(remote) if self.is_web() => Ok(self.ask("read", remote.probe())?.1),
             _ => Ok(true),
         }
     }
@@ -215,6 +268,19 @@ impl Location {
         upload.finish()
     }
 
+    /// Writes a small file, unless there is one. A store without conditional writes replaces it.
+    pub fn create(&self, bytes: &[u8], sync: bool) -> Result<()> {
+        match self {
+            Self::Local(path) => local::create(path, bytes, sync),
+            Self::Remote(remote) => {
+                match self.ask("write", remote.put_if(bytes.to_vec().into(), PutMode::Create))? {
+                    Written::Done(_) | Written::Refused => Ok(()),
+                    Written::Unsupported => self.put(bytes, sync),
+                }
+            }
+        }
+    }
+
     /// Removes a file, if it is there.
     pub fn remove(&self) -> Result<()> {
         match self {
@@ -234,10 +300,12 @@ impl Location {
             self.size()?.ok_or_else(|| error!(NotFound, "{self} has vanished; run the command again"))?;
         match (self, to) {
             (Self::Local(from), Self::Local(path)) => {
+                let folder = path.parent().unwrap_or(path);
+                std::fs::create_dir_all(folder)
+                    .map_err(|cause| Error::io("create", folder.display(), cause))?;
                 let mut builder = tempfile::Builder::new();
-                let link = builder
-                    .prefix(local::TEMPORARY)
-                    .make_in(path.parent().unwrap_or(path), |at| std::fs::hard_link(from, at));
+                let link =
+                    builder.prefix(local::TEMPORARY).make_in(folder, |at| std::fs::hard_link(from, at));
                 if let Ok(link) = link {
                     // Renaming onto another link of the same file leaves both; the guard removes ours.
                     return std::fs::rename(link.path(), path).map_err(|cause| Error::io("write", to, cause));

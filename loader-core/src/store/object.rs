@@ -1,24 +1,29 @@
 //! Ranges of one version of a file.
 
+use std::borrow::Cow;
+use std::cell::Cell;
 use std::fs::File;
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use bytes::Bytes;
-use futures_util::{StreamExt, stream};
+use futures_util::{FutureExt, StreamExt, stream};
 
 use super::client::{Client, Reply};
-use super::failure::{Failure, replaced};
+use super::failure::Failure;
 use super::remote::Remote;
-use super::{Location, disk, local, net};
+use super::{Location, Relocation, disk, local, net};
 use crate::pool::{Buffer, Pool};
 use crate::stats::{Meter, Traffic};
-use crate::{Result, ensure, error};
+use crate::{Error, Kind, Result, ensure, error};
 
 /// The most that one request asks for, so that a failure repeats little and a large sample comes
 /// over several connections.
 const LARGEST_REQUEST: u64 = 16 << 20;
+/// How often a file is opened for one read, if NFS keeps forgetting it.
+const MAX_OPENINGS: u32 = 4;
 
 /// Ranges whose starts and ends both rise. They are read as one, and returned apart, so that each can be freed
 /// once it has been used.
@@ -43,18 +48,52 @@ pub struct Object {
     pub location: Location,
     /// The size that it must have.
     size: Option<u64>,
-    /// The tag of the first reply, which all later ones must share, unless it may be replaced.
-    version: Option<OnceLock<String>>,
+    /// The tag of the first reply.
+    version: OnceLock<String>,
+    has_other_version: AtomicBool,
+    /// Set for a file whose every piece the caller checks. Any other must keep its first tag.
+    relocation: Option<Relocation>,
+}
+
+/// Whether an error is one that an overwritten dataset gives.
+fn may_have_moved(error: &Error) -> bool {
+    matches!(error.kind(), Kind::NotFound | Kind::Data | Kind::Denied)
 }
 
 impl Object {
     pub fn new(location: Location, size: Option<u64>) -> Self {
-        Self { location, size, version: Some(OnceLock::new()) }
+        Self { location, size, version: OnceLock::new(), has_other_version: false.into(), relocation: None }
     }
 
-    /// For a file whose every piece the caller checks, and which may be upgraded while it is read.
-    pub fn replaceable(location: Location) -> Self {
-        Self { location, size: None, version: None }
+    /// For a file whose every piece the caller checks. Checksums decide for it, since replicas may differ in their
+    /// tags, and an index may be upgraded while it is read.
+    pub fn checked(location: Location, size: Option<u64>, relocation: Relocation) -> Self {
+        Self { relocation: Some(relocation), ..Self::new(location, size) }
+    }
+
+    /// Whether replies have differed in their tags, which explains a wrong checksum.
+    pub fn has_other_version(&self) -> bool {
+        self.has_other_version.load(Ordering::Relaxed)
+    }
+
+    /// Where it is read from.
+    pub fn current(&self) -> Cow<'_, Location> {
+        self.relocation.as_ref().and_then(Relocation::found).map_or(Cow::Borrowed(&self.location), Cow::Owned)
+    }
+
+    /// Says whether its dataset was overwritten. It is then read from where it was put aside.
+    pub async fn relocate(&self) -> bool {
+        match &self.relocation {
+            Some(relocation) => relocation.search(&self.location).await,
+            None => false,
+        }
+    }
+
+    pub fn relocate_blocking(&self) -> Result<bool> {
+        match self.location {
+            Location::Local(_) => Ok(self.relocate().now_or_never().expect("a local search never yields")),
+            Location::Remote(_) => net::block_on(self.relocate().map(Ok)),
+        }
     }
 
     fn check_size(&self, found: u64) -> Result<()> {
@@ -71,18 +110,38 @@ impl Object {
 
     /// Opens the file, if it is local.
     pub fn open(&self) -> Result<Option<File>> {
-        let Some(path) = self.location.path() else { return Ok(None) };
-        let (file, metadata) = local::open(path)?;
-        self.check_size(metadata.len()).map_err(|error| error.at(&self.location))?;
-        Ok(Some(file))
+        let open = || {
+            let location = self.current();
+            let Some(path) = location.path() else { return Ok(None) };
+            let (file, metadata) = local::open(path)?;
+            self.check_size(metadata.len()).map_err(|error| error.at(&self.location))?;
+            Ok(Some(file))
+        };
+        match open() {
+            Err(error) if may_have_moved(&error) && self.relocate_blocking()? => open(),
+            other => other,
+        }
     }
 
     fn read_local(&self, parts: &[Range<u64>], options: &ReadOptions) -> Result<Vec<Bytes>> {
         let start = Instant::now();
-        let (Some(file), Some(path)) = (self.open()?, self.location.path()) else {
-            unreachable!("it is local")
+        let path = self.location.path().expect("it is local");
+        let is_stale = Cell::new(false);
+        let failed = |cause| {
+            is_stale.set(local::is_stale(&cause));
+            local::read_error(path, cause)
         };
-        let read = disk::read(&file, parts, options, |cause| local::read_error(path, cause))?;
+        let attempt = || disk::read(&self.open()?.expect("it is local"), parts, options, failed);
+        let mut read = attempt();
+        for _ in 1..MAX_OPENINGS {
+            if is_stale.take() {
+                read = attempt();
+            }
+        }
+        let read = match read {
+            Err(error) if may_have_moved(&error) && self.relocate_blocking()? => attempt()?,
+            other => other?,
+        };
         options.meter.file.request(read.iter().map(|bytes| bytes.len() as u64).sum(), start.elapsed());
         Ok(read)
     }
@@ -106,9 +165,18 @@ impl Object {
                 let (object, options) = (self.clone(), options.clone());
                 net::blocking(move || object.read_local(&parts, &options)).await
             }
-            Location::Remote(remote) => {
-                let read = self.read_remote(remote, &parts, &options.pool, &options.meter.remote).await;
-                let buffers = read.map_err(|error| error.at(format_args!("cannot read {remote}")))?;
+            Location::Remote(home) => {
+                let attempt = || async {
+                    let Location::Remote(remote) = &*self.current() else {
+                        unreachable!("it stays on its store")
+                    };
+                    self.read_remote(remote, &parts, &options.pool, &options.meter.remote).await
+                };
+                let read = match attempt().await {
+                    Err(error) if may_have_moved(&error) && self.relocate().await => attempt().await,
+                    other => other,
+                };
+                let buffers = read.map_err(|error| error.at(format_args!("cannot read {home}")))?;
                 Ok(buffers.into_iter().map(Bytes::from).collect())
             }
         }
@@ -174,21 +242,21 @@ impl Object {
         remote.hedged(range.end - range.start, Some(traffic), attempt).await
     }
 
-    /// One request, whose reply is checked to be about the same version as all earlier ones.
+    /// One request, whose reply is compared with the earlier ones.
     pub(super) async fn get(
         &self,
         remote: &Remote,
         client: &Client,
         range: Option<Range<u64>>,
     ) -> Result<Reply, Failure> {
-        let pinned = self.version.as_ref();
-        let reply = remote.get(client, range, pinned.and_then(OnceLock::get).map(String::as_str)).await?;
-        if let Some((pinned, found)) = pinned.zip(reply.version.as_ref())
-            && pinned.get_or_init(|| found.clone()) != found
-        {
-            return Err(replaced().into());
-        }
+        let reply = remote.get(client, range).await?;
         reply.size.map(|size| self.check_size(size)).transpose()?;
+        if reply.version.as_ref().is_some_and(|found| self.version.get_or_init(|| found.clone()) != found) {
+            self.has_other_version.store(true, Ordering::Relaxed);
+            if self.relocation.is_none() {
+                return Err(Failure::OtherVersion);
+            }
+        }
         Ok(reply)
     }
 }

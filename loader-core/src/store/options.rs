@@ -1,6 +1,7 @@
 //! `storage_options`: the few that are ours, and the rest for the store's own client.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::{Result, error};
@@ -12,6 +13,11 @@ pub struct StorageOptions {
     pub(super) profile: Option<String>,
     pub(super) retry_timeout: Option<Duration>,
     pub(super) read_timeout: Option<Duration>,
+    pub(super) ca_bundle: Option<PathBuf>,
+    /// `true`, or the project that Google is to bill.
+    pub(super) requester_pays: Option<String>,
+    /// For the URLs that have none, without its `?`.
+    pub(super) query: Option<String>,
     pub(super) others: BTreeMap<String, String>,
 }
 
@@ -27,6 +33,10 @@ impl StorageOptions {
                     options.anonymous = flag(&key, &value)?
                 }
                 "profile" => options.profile = Some(value),
+                "ca_bundle" => options.ca_bundle = Some(value.into()),
+                "requester_pays" if flag(&key, &value) == Ok(false) => {}
+                "requester_pays" => options.requester_pays = Some(value),
+                "query" => options.query = Some(value.trim().trim_start_matches('?').to_owned()),
                 "retry_timeout" => options.retry_timeout = Some(seconds(&key, &value)?),
                 "read_timeout" => options.read_timeout = Some(seconds(&key, &value)?),
                 other => drop(options.others.insert(other.to_owned(), value)),
@@ -34,12 +44,24 @@ impl StorageOptions {
         }
         Ok(options)
     }
+
+    /// The options for a bucket's client. The Hub's token is not among them, though S3 and Azure know the name.
+    pub(super) fn for_bucket(&self) -> impl Iterator<Item = (&str, &str)> {
+        let pairs = self.others.iter().map(|(key, value)| (key.as_str(), value.as_str()));
+        pairs.filter(|&(key, value)| key != "token" || !super::hub::may_be_token(value))
+    }
+
+    /// Those that hold no secret, and name no server.
+    pub(super) fn for_stranger(&self) -> Self {
+        let Self { retry_timeout, read_timeout, ca_bundle, .. } = self.clone();
+        Self { retry_timeout, read_timeout, ca_bundle, ..Self::default() }
+    }
 }
 
-fn flag(key: &str, value: &str) -> Result<bool> {
+pub(super) fn flag(key: &str, value: &str) -> Result<bool> {
     match value.to_ascii_lowercase().as_str() {
-        "true" | "1" | "yes" => Ok(true),
-        "false" | "0" | "no" => Ok(false),
+        "true" | "1" | "yes" | "y" | "on" => Ok(true),
+        "false" | "0" | "no" | "n" | "off" => Ok(false),
         _ => Err(error!(Usage, "the storage option {key} must be true or false")),
     }
 }

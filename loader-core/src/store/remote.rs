@@ -1,203 +1,132 @@
-//! An object in a bucket or on a web server, and the retry loop that every request goes through.
+//! An object in a bucket, on a web server or on the Hub, and the requests about it.
 
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
 
-use futures_util::{StreamExt, TryStreamExt};
-use object_store::ObjectStoreExt;
+use bytes::Bytes;
+use futures_util::StreamExt;
+use object_store::list::PaginatedListOptions;
+use object_store::{ObjectMeta, ObjectStoreExt, PutMode, UpdateVersion};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+use url::Url;
 
+use super::address::{Scheme, split_version, web_url};
 use super::client::{self, Client, Reply};
 use super::failure::{Failure, redact};
-use super::retry::{self, Hedger};
-use super::{Listed, StorageOptions, aws};
-use crate::process::PerProcess;
+use super::lease::Fence;
+use super::session::Store;
+use super::{Listed, aws, gcs, hub};
 use crate::stats::Traffic;
-use crate::sync::Mutex;
 use crate::{Kind, Result, ensure, error, text};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Scheme {
-    S3,
-    Gs,
-    Az,
-    Http,
-    Https,
-}
-
-const SCHEMES: [(&str, Scheme); 5] = [
-    ("s3", Scheme::S3),
-    ("gs", Scheme::Gs),
-    ("az", Scheme::Az),
-    ("http", Scheme::Http),
-    ("https", Scheme::Https),
-];
-
-impl Scheme {
-    fn name(self) -> &'static str {
-        SCHEMES.iter().find(|(_, scheme)| *scheme == self).map_or("", |(name, _)| name)
-    }
-
-    fn is_web(self) -> bool {
-        matches!(self, Self::Http | Self::Https)
-    }
-}
-
-/// One bucket or web server.
-pub struct Store {
-    scheme: Scheme,
-    host: String,
-    options: StorageOptions,
-    answered: AtomicBool,
-    had_credentials: Arc<AtomicBool>,
-    session: PerProcess<Session>,
-}
-
-/// A child must not speak on its parent's connections.
-#[derive(Default)]
-struct Session {
-    client: tokio::sync::Mutex<Option<Arc<Client>>>,
-    region: Mutex<Option<String>>,
-    warned: Mutex<Option<Instant>>,
-    hedger: Hedger,
-}
-
-impl Store {
-    pub fn new(scheme: Scheme, host: &str, options: StorageOptions) -> Self {
-        let (answered, had_credentials, session) = Default::default();
-        Self { scheme, host: host.to_owned(), options, answered, had_credentials, session }
-    }
-
-    async fn client(&self, session: &Session) -> Result<Arc<Client>> {
-        let mut client = session.client.lock().await;
-        if let Some(client) = &*client {
-            return Ok(client.clone());
-        }
-        let region = session.region.lock().clone();
-        let made = Box::pin(Client::new(
-            self.scheme,
-            &self.host,
-            &self.options,
-            region,
-            self.had_credentials.clone(),
-        ));
-        Ok(client.insert(Arc::new(made.await?)).clone())
-    }
-
-    fn patience(&self) -> Duration {
-        let usual = if self.answered.load(Ordering::Relaxed) {
-            retry::RETRY_TIMEOUT
-        } else {
-            retry::FIRST_CONTACT_TIMEOUT
-        };
-        self.options.retry_timeout.unwrap_or(usual)
-    }
-}
-
-impl Session {
-    /// Drops a client that has the wrong region or old credentials, unless that has been done.
-    async fn renew(&self, stale: &Arc<Client>) {
-        self.client.lock().await.take_if(|client| Arc::ptr_eq(client, stale));
-    }
-
-    /// One outage fails hundreds of requests, but needs only a warning now and then.
-    fn may_warn(&self) -> bool {
-        let mut warned = self.warned.lock();
-        let due = warned.is_none_or(|at| at.elapsed() > Duration::from_secs(30));
-        if due {
-            *warned = Some(Instant::now());
-        }
-        due
-    }
-}
+pub const RESERVED_IN_PATHS: &AsciiSet =
+    &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 #[derive(Clone)]
 pub struct Remote {
     store: Arc<Store>,
     /// The object's name. On a web server it is percent-encoded.
     pub(super) key: String,
-    /// A web URL's query, with its `?`. It may hold a signature, and is never shown.
+    /// The URL's query, without its `?`. It may hold a signature, and is never shown.
     query: Arc<str>,
+    fence: Option<Arc<Fence>>,
+}
+
+/// What became of a write with a condition.
+pub enum Written {
+    Done(UpdateVersion),
+    Refused,
+    Unsupported,
 }
 
 impl fmt::Display for Remote {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}://{}/{}", self.store.scheme.name(), self.store.host, self.key)
+        write!(f, "{}://{}/{}", self.scheme().name(), self.host(), self.key)
     }
 }
 
 impl Remote {
-    pub fn parse(text: &str, store: impl FnOnce(Scheme, &str) -> Arc<Store>) -> Result<Self> {
-        let (name, rest) = text.split_once("://").unwrap_or_default();
-        let shown = redact(text.split('?').next().unwrap_or_default());
-        let Some(&(_, scheme)) = SCHEMES.iter().find(|(known, _)| known.eq_ignore_ascii_case(name)) else {
-            return Err(error!(
-                Usage,
-                "cannot read {shown}: use a path, s3://, gs://, az://, http:// or https://"
-            ));
-        };
-        let (host, key) = rest.split_once('/').unwrap_or((rest, ""));
-        ensure!(
-            !host.contains('@') && shown.contains(host.split('?').next().unwrap_or_default()),
-            Usage,
-            "{shown}: give credentials as storage options, not inside the URL"
-        );
-        if scheme.is_web() {
-            let url = url::Url::parse(text)
-                .map_err(|cause| error!(Usage, "{shown} is not a valid URL ({cause})"))?;
-            let query = url.query().map(|query| format!("?{query}")).unwrap_or_default();
-            let key = url.path().trim_start_matches('/').trim_end_matches('/').to_owned();
-            return Ok(Self { store: store(scheme, url.authority()), key, query: query.into() });
-        }
-        let valid =
-            !host.is_empty() && host.bytes().all(|c| c.is_ascii_alphanumeric() || b"-._$".contains(&c));
-        ensure!(valid, Usage, "{shown} does not name a bucket; write it as {name}://bucket/prefix");
-        Ok(Self { store: store(scheme, host), key: key.trim_end_matches('/').to_owned(), query: "".into() })
+    pub fn new(store: Arc<Store>, key: String, query: &str) -> Self {
+        Self { store, key, query: query.into(), fence: None }
     }
 
-    pub fn is_web(&self) -> bool {
-        self.store.scheme.is_web()
+    pub fn scheme(&self) -> Scheme {
+        self.store.server.scheme
+    }
+
+    pub fn host(&self) -> &str {
+        &self.store.server.host
+    }
+
+    pub(super) fn origin(&self) -> &Url {
+        self.store.origin.as_ref().expect("only requests to a web server or the Hub have a URL of ours")
     }
 
     pub fn shares_store(&self, other: &Self) -> bool {
-        (self.store.scheme, &self.store.host) == (other.store.scheme, &other.store.host)
+        self.scheme() == other.scheme() && (self.scheme() == Scheme::Hub || self.host() == other.host())
     }
 
     /// The name that tells this object from all others: the same bucket name can be on two servers.
     pub fn identity(&self) -> String {
         let options = &self.store.options;
-        let server = match self.store.scheme {
-            Scheme::S3 => aws::named_endpoint(options),
-            _ => ["endpoint", "base_url", "account_name"]
-                .iter()
-                .find_map(|key| options.others.get(*key).cloned()),
+        let given = || {
+            ["endpoint", "base_url", "account_name"].iter().find_map(|key| options.others.get(*key).cloned())
         };
-        format!("{self} {}", redact(&server.unwrap_or_default()))
+        let server = match self.scheme() {
+            Scheme::S3 => aws::named_endpoint(options),
+            Scheme::Gs => given().or_else(gcs::emulator),
+            _ => given(),
+        };
+        format!("{} {}", self.with_query(self.version_parameter()), redact(&server.unwrap_or_default()))
+    }
+
+    pub fn with_query(&self, query: Option<&str>) -> String {
+        query
+            .filter(|query| !query.is_empty())
+            .map_or_else(|| self.to_string(), |query| format!("{self}?{query}"))
+    }
+
+    pub fn query(&self) -> &str {
+        &self.query
+    }
+
+    /// The part of the query that names a version of the object.
+    pub fn version_parameter(&self) -> Option<&str> {
+        split_version(&self.query).0
+    }
+
+    /// The rest of the query.
+    pub fn signature(&self) -> String {
+        split_version(&self.query).1.join("&")
+    }
+
+    /// The same object, which is written only while the fence allows.
+    pub fn fenced(&self, fence: Arc<Fence>) -> Self {
+        Self { fence: Some(fence), ..self.clone() }
     }
 
     pub fn join(&self, name: &str) -> Self {
-        const RESERVED: &AsciiSet =
-            &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'.').remove(b'_').remove(b'~');
-        let name =
-            if self.is_web() { utf8_percent_encode(name, RESERVED).to_string() } else { name.to_owned() };
+        let name = match self.scheme().is_web() {
+            true => utf8_percent_encode(name, RESERVED_IN_PATHS).to_string(),
+            false => name.to_owned(),
+        };
         let key = if self.key.is_empty() { name } else { format!("{}/{name}", self.key) };
-        Self { store: self.store.clone(), key, query: self.query.clone() }
+        Self { key, ..self.clone() }
     }
 
     /// The folder and the last part of the name.
     pub fn split(&self) -> (Self, String) {
         let (folder, name) = self.key.rsplit_once('/').unwrap_or(("", &self.key));
-        let name = if self.is_web() {
-            percent_decode_str(name).decode_utf8_lossy().into_owned()
-        } else {
-            name.to_owned()
+        let name = match self.scheme().is_web() {
+            true => percent_decode_str(name).decode_utf8_lossy().into_owned(),
+            false => name.to_owned(),
         };
-        (Self { key: folder.to_owned(), ..self.clone() }, name)
+        // A version is of one object, and not of its neighbours.
+        let query = self.version_parameter().map_or_else(|| self.query.clone(), |_| self.signature().into());
+        (Self { key: folder.to_owned(), query, ..self.clone() }, name)
     }
 
-    /// Repeats `attempt` until it succeeds, fails for good, or has failed for too long.
     pub(super) async fn retried<T, F>(
         &self,
         traffic: Option<&Traffic>,
@@ -206,64 +135,9 @@ impl Remote {
     where
         F: Future<Output = Result<T, Failure>>,
     {
-        let (store, session) = (&self.store, self.store.session.get());
-        let (start, mut renewals) = (Instant::now(), 0);
-        for retries in 0.. {
-            let client = store.client(&session).await?;
-            let failure = match attempt(client.clone()).await {
-                Ok(value) => {
-                    store.answered.store(true, Ordering::Relaxed);
-                    return Ok(value);
-                }
-                Err(failure) => failure,
-            };
-            match failure {
-                Failure::Transient(why) => {
-                    let limit = store.patience().as_secs_f64();
-                    ensure!(
-                        start.elapsed() < store.patience(),
-                        Storage,
-                        "gave up after {limit} s of failures, the last because {why}; check the address and the \
-                         network, or raise the storage option retry_timeout"
-                    );
-                    if start.elapsed() > retry::WARN_AFTER && session.may_warn() {
-                        log::warn!("{self} is not answering ({why}); trying again for up to {limit} s");
-                    }
-                }
-                Failure::Expired(why) if renewals >= 3 => {
-                    return Err(error!(
-                        Denied,
-                        "the credentials have expired ({why}), and no newer ones were found; renew them"
-                    ));
-                }
-                Failure::Moved(region) if renewals >= 3 => {
-                    return Err(error!(
-                        Storage,
-                        "the bucket is in {region}, which this endpoint does not serve; correct the endpoint"
-                    ));
-                }
-                Failure::Expired(_) | Failure::Moved(_) => {
-                    if let Failure::Moved(region) = failure {
-                        *session.region.lock() = Some(region);
-                    }
-                    session.renew(&client).await;
-                    renewals += 1;
-                }
-                Failure::Unsatisfiable => {
-                    return Err(error!(Data, "it is shorter than when it was indexed; restore it"));
-                }
-                Failure::Fatal(error) => return Err(error),
-            }
-            traffic.inspect(|traffic| traffic.retried());
-            tokio::time::sleep(
-                retry::back_off(retries).min(store.patience().saturating_sub(start.elapsed())),
-            )
-            .await;
-        }
-        unreachable!("the loop has no end")
+        self.store.retried(self, traffic, attempt).await
     }
 
-    /// As [`retried`](Self::retried), with a second request for a straggler.
     pub(super) async fn hedged<T, F>(
         &self,
         bytes: u64,
@@ -273,28 +147,47 @@ impl Remote {
     where
         F: Future<Output = Result<T, Failure>>,
     {
-        let (session, attempt) = (&self.store.session.get(), &attempt);
-        self.retried(traffic, |client| {
-            session.hedger.run(bytes, move |second| {
-                traffic.filter(|_| second).inspect(|traffic| traffic.retried());
-                attempt(client.clone())
-            })
+        self.store.hedged(self, bytes, traffic, attempt).await
+    }
+
+    /// As [`retried`](Self::retried), for a request that changes what readers see.
+    pub(super) async fn changed<T, F>(&self, attempt: impl Fn(Arc<Client>) -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T, Failure>>,
+    {
+        let attempt = &attempt;
+        self.retried(None, |client| async move {
+            self.fence.iter().try_for_each(|fence| fence.check())?;
+            attempt(client).await
         })
         .await
     }
 
-    pub(super) async fn get(
-        &self,
-        client: &Client,
-        range: Option<std::ops::Range<u64>>,
-        version: Option<&str>,
-    ) -> Result<Reply, Failure> {
-        client.get(&self.key, &format!("{self}{}", self.query), range, version).await
+    fn url(&self) -> Result<Url> {
+        if self.scheme() == Scheme::Hub {
+            return hub::file_url(self.origin(), self.host(), &self.key);
+        }
+        match self.store.options.query.as_deref().filter(|_| self.signature().is_empty()) {
+            Some(given) if self.query.is_empty() => web_url(&format!("{self}?{given}")),
+            Some(given) => web_url(&format!("{self}?{}&{given}", self.query)),
+            None => web_url(&self.with_query(Some(&self.query))),
+        }
+    }
+
+    pub(super) async fn get(&self, client: &Client, range: Option<Range<u64>>) -> Result<Reply, Failure> {
+        match client {
+            Client::Web(web) => web.get(&self.url()?, range).await,
+            Client::Bucket(bucket) => {
+                let id = self.version_parameter().and_then(|parameter| parameter.split_once('='));
+                let id = id.map(|(_, id)| percent_decode_str(id).decode_utf8_lossy().into_owned());
+                client::get(&**bucket, &self.key, id, range).await
+            }
+        }
     }
 
     pub async fn read_all(&self, limit: u64) -> Result<Vec<u8>> {
         self.hedged(1 << 20, None, |client| async move {
-            let mut reply = self.get(&client, None, None).await?;
+            let mut reply = self.get(&client, None).await?;
             let mut bytes = Vec::new();
             loop {
                 if reply.size.unwrap_or(0).max(bytes.len() as u64) > limit {
@@ -311,7 +204,7 @@ impl Remote {
     /// presigned URL allows no HEAD and the refusal of a HEAD gives no reason.
     pub async fn probe(&self) -> Result<(Option<u64>, bool)> {
         self.hedged(1, None, |client| async move {
-            match self.get(&client, Some(0..1), None).await {
+            match self.get(&client, Some(0..1)).await {
                 Err(Failure::Unsatisfiable) => Ok((Some(0), true)),
                 reply => reply.map(|reply| (reply.size, reply.start.is_some())),
             }
@@ -321,7 +214,7 @@ impl Remote {
 
     pub async fn version(&self) -> Result<Option<String>> {
         self.hedged(1, None, |client| async move {
-            match self.get(&client, Some(0..1), None).await {
+            match self.get(&client, Some(0..1)).await {
                 Err(Failure::Unsatisfiable) => Ok(None),
                 reply => reply.map(|reply| reply.version),
             }
@@ -329,21 +222,54 @@ impl Remote {
         .await
     }
 
-    pub async fn list(&self, recursive: bool) -> Result<Vec<Listed>> {
-        let prefix = &client::path(&self.key)?;
-        let objects = self.retried(None, |client| async move {
-            let bucket = client.bucket()?;
-            Ok(match recursive {
-                true => bucket.list(Some(prefix)).try_collect().await?,
-                false => bucket.list_with_delimiter(Some(prefix)).await?.objects,
-            })
+    /// A small object and its version, if it is there.
+    pub async fn read_versioned(&self) -> Result<Option<(Bytes, UpdateVersion)>> {
+        let path = &client::path(&self.key)?;
+        let read = self.hedged(1, None, |client| async move {
+            let got = client.bucket()?.get(path).await?;
+            let version = UpdateVersion { e_tag: got.meta.e_tag.clone(), version: got.meta.version.clone() };
+            Ok((got.bytes().await?, version))
         });
+        match read.await {
+            Err(error) if error.kind() == Kind::NotFound => Ok(None),
+            other => other.map(Some),
+        }
+    }
+
+    /// Each page is a request of its own, and is retried by itself.
+    async fn objects(&self, recursive: bool) -> Result<Vec<ObjectMeta>> {
+        let prefix = client::path(&self.key)?;
+        let prefix = &(!self.key.is_empty()).then(|| format!("{prefix}/"));
+        let delimiter = (!recursive).then_some("/".into());
+        let mut options = PaginatedListOptions { delimiter, ..PaginatedListOptions::default() };
+        let mut objects = Vec::new();
+        loop {
+            let asked = &options;
+            let page = self.retried(None, |client| async move {
+                Ok(client.bucket()?.list_paginated(prefix.as_deref(), asked.clone()).await?)
+            });
+            let page = page.await?;
+            objects.extend(page.result.objects);
+            let Some(next) = page.page_token.filter(|token| !token.is_empty()) else { return Ok(objects) };
+            ensure!(
+                Some(&next) != options.page_token.as_ref(),
+                Storage,
+                "the server sends the same page for ever"
+            );
+            options.page_token = Some(next);
+        }
+    }
+
+    pub async fn list(&self, recursive: bool) -> Result<Vec<Listed>> {
+        if self.scheme() == Scheme::Hub {
+            return hub::list(self, recursive).await;
+        }
         let start = if self.key.is_empty() { 0 } else { self.key.len() + 1 };
-        let listed = |object: object_store::ObjectMeta| {
+        let listed = |object: ObjectMeta| {
             let name = object.location.as_ref().get(start..)?.as_bytes().into();
             Some(Listed { name, size: object.size, changed: object.last_modified.timestamp_micros() })
         };
-        let mut all: Vec<Listed> = objects.await?.into_iter().filter_map(listed).collect();
+        let mut all: Vec<Listed> = self.objects(recursive).await?.into_iter().filter_map(listed).collect();
         // Consoles make an empty object for each folder, and the listing drops its last slash.
         let folders: foldhash::HashSet<&[u8]> = all
             .iter()
@@ -356,22 +282,42 @@ impl Remote {
         Ok(all)
     }
 
-    pub async fn put(&self, bytes: bytes::Bytes) -> Result<()> {
+    pub async fn put(&self, bytes: Bytes) -> Result<()> {
         let (path, bytes) = (&client::path(&self.key)?, &bytes);
-        self.retried(None, |client| async move {
-            Ok(client.bucket()?.put(path, bytes.clone().into()).await.map(drop)?)
+        self.changed(
+            |client| async move { Ok(client.bucket()?.put(path, bytes.clone().into()).await.map(drop)?) },
+        )
+        .await
+    }
+
+    pub async fn put_if(&self, bytes: Bytes, mode: PutMode) -> Result<Written> {
+        let (path, bytes, mode) = (&client::path(&self.key)?, &bytes, &mode);
+        self.changed(|client| async move {
+            let put = client.bucket()?.put_opts(path, bytes.clone().into(), mode.clone().into()).await;
+            match (put.map_err(Failure::from), mode) {
+                (Ok(result), _) => Ok(Written::Done(result.into())),
+                (Err(failure), PutMode::Overwrite) => Err(failure),
+                (Err(Failure::Unmet), _) => Ok(Written::Refused),
+                (Err(Failure::Fatal(error)), PutMode::Update(_)) if error.kind() == Kind::NotFound => {
+                    Ok(Written::Refused)
+                }
+                // Some stores call a header that they do not know a bad request. A real refusal comes again.
+                (Err(Failure::Fatal(error)), _) if error.kind() == Kind::Denied => Ok(Written::Unsupported),
+                (Err(Failure::Unsupported(_)), _) => Ok(Written::Unsupported),
+                (Err(failure), _) => Err(failure),
+            }
         })
         .await
     }
 
     pub async fn copy_to(&self, other: &Self) -> Result<()> {
         let (from, to) = (&client::path(&self.key)?, &client::path(&other.key)?);
-        self.retried(None, |client| async move { Ok(client.bucket()?.copy(from, to).await?) }).await
+        other.changed(|client| async move { Ok(client.bucket()?.copy(from, to).await?) }).await
     }
 
     pub async fn remove(&self) -> Result<()> {
         let path = &client::path(&self.key)?;
-        match self.retried(None, |client| async move { Ok(client.bucket()?.delete(path).await?) }).await {
+        match self.changed(|client| async move { Ok(client.bucket()?.delete(path).await?) }).await {
             Err(error) if error.kind() == Kind::NotFound => Ok(()),
             other => other,
         }

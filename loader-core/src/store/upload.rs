@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::io::{self, Write};
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use bytes::Bytes;
 use object_store::multipart::PartId;
@@ -11,11 +11,13 @@ use tempfile::NamedTempFile;
 
 use super::net::{self, AbortOnDrop, Net};
 use super::remote::Remote;
-use super::{Location, client, local};
-use crate::{Result, interrupt};
+use super::{Location, Object, client, local};
+use crate::{Kind, Result, interrupt};
 
 const PART: usize = 8 << 20;
 const PARTS_IN_FLIGHT: usize = 4;
+/// An upload is recognised by its size, and by this much of its end.
+const TAIL: usize = 256 << 10;
 
 /// Dropping it unfinished removes what was written.
 pub struct Upload {
@@ -25,7 +27,7 @@ pub struct Upload {
 
 enum Sink {
     File { file: NamedTempFile, sync: bool },
-    Remote(Multipart),
+    Remote(Box<Multipart>),
 }
 
 struct Multipart {
@@ -36,6 +38,9 @@ struct Multipart {
     creating: Option<AbortOnDrop<Result<String>>>,
     /// Set while there is an upload to abort.
     id: Option<String>,
+    /// The bytes of all parts so far, and the last of them.
+    size: u64,
+    tail: Vec<u8>,
     sent: Vec<PartId>,
     sending: VecDeque<AbortOnDrop<Result<PartId>>>,
 }
@@ -45,18 +50,17 @@ impl Upload {
     pub fn new(location: &Location, sync: bool) -> Result<Self> {
         let sink = match location {
             Location::Local(path) => Sink::File { file: local::temporary(path)?, sync },
-            Location::Remote(remote) => {
-                let (buffer, sent, sending) = Default::default();
-                Sink::Remote(Multipart {
-                    remote: remote.clone(),
-                    net: net::lease(),
-                    buffer,
-                    creating: None,
-                    id: None,
-                    sent,
-                    sending,
-                })
-            }
+            Location::Remote(remote) => Sink::Remote(Box::new(Multipart {
+                remote: remote.clone(),
+                net: net::lease(),
+                buffer: Vec::new(),
+                creating: None,
+                id: None,
+                size: 0,
+                tail: Vec::new(),
+                sent: Vec::new(),
+                sending: VecDeque::new(),
+            })),
         };
         Ok(Self { location: location.clone(), sink })
     }
@@ -125,6 +129,9 @@ impl Multipart {
         self.settle(PARTS_IN_FLIGHT - 1)?;
         let (number, bytes) =
             (self.sent.len() + self.sending.len(), Bytes::from(std::mem::take(&mut self.buffer)));
+        self.size += bytes.len() as u64;
+        self.tail.extend(&bytes[bytes.len().saturating_sub(TAIL)..]);
+        self.tail.drain(..self.tail.len().saturating_sub(TAIL));
         self.sending.push_back(self.net.spawn(async move {
             let (path, id, bytes) = (&path, &id, &bytes);
             let put = |client: Arc<client::Client>| async move {
@@ -154,32 +161,39 @@ impl Multipart {
         }
         self.settle(0)?;
         let (path, parts) = (&client::path(&self.remote.key)?, &self.sent);
-        net::block_on(self.remote.retried(None, |client| async move {
-            Ok(client.bucket()?.complete_multipart(path, id, parts.clone()).await?)
-        }))?;
+        let attempts = &AtomicU32::new(0);
+        let completed = net::block_on(self.remote.changed(|client| async move {
+            attempts.fetch_add(1, Ordering::Relaxed);
+            Ok(client.bucket()?.complete_multipart(path, id, parts.clone()).await.map(drop)?)
+        }));
+        // If the answer to an earlier attempt was lost, the upload is gone because it was completed.
+        let is_gone = completed.as_ref().is_err_and(|error| error.kind() == Kind::NotFound);
+        if !(is_gone && attempts.load(Ordering::Relaxed) > 1 && self.is_stored()) {
+            completed?;
+        }
         self.id = None;
         Ok(())
+    }
+
+    fn is_stored(&self) -> bool {
+        let object = Arc::new(Object::new(Location::Remote(self.remote.clone()), Some(self.size)));
+        let tail = object.read_blocking(self.size - self.tail.len() as u64..self.size, &Arc::default());
+        tail.is_ok_and(|tail| tail == self.tail)
     }
 }
 
 impl Drop for Multipart {
     fn drop(&mut self) {
         // A part that arrives after the abort can bring the upload back, so those on their way may land first.
-        let start = std::time::Instant::now();
-        let land = || {
+        interrupt::briefly(|| {
             self.id = self.id.take().or_else(|| self.creating.take()?.wait().ok());
             self.sending.drain(..).for_each(|part| drop(part.wait()));
-        };
-        interrupt::scope(move || start.elapsed() > Duration::from_secs(5), land);
+        });
         let (Some(id), Ok(path)) = (&self.id, &client::path(&self.remote.key)) else { return };
         let abort = self
             .remote
             .retried(None, |client| async move { Ok(client.bucket()?.abort_multipart(path, id).await?) });
-        // This must run even when an interrupt is what ended the upload, but not for long.
-        let start = std::time::Instant::now();
-        if interrupt::scope(move || start.elapsed() > Duration::from_secs(5), || net::block_on(abort))
-            .is_err()
-        {
+        if interrupt::briefly(|| net::block_on(abort)).is_err() {
             log::warn!(
                 "could not abort the upload of {}; its parts are billed until a lifecycle rule removes them",
                 self.remote

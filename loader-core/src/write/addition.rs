@@ -3,8 +3,6 @@
 //! They get names that no listed shard has, so whatever is there stays whole until the manifest is replaced.
 //! A part ends by leaving a receipt, and [`finish_parts`] publishes them all once every receipt is there.
 
-use std::fs::File;
-
 use foldhash::HashSet;
 use serde::{Deserialize, Serialize};
 
@@ -15,7 +13,7 @@ use crate::dataset::{Catalog, source};
 use crate::format::Digest;
 use crate::format::index::IndexedShard;
 use crate::format::manifest::{self, ColumnList, Listing, Manifest, UNFINISHED};
-use crate::store::{Location, net};
+use crate::store::{Access, FolderLock, Location, net};
 use crate::{Result, ensure, error, parallel, text};
 
 const RECEIPT: &str = "shardline.part-";
@@ -58,7 +56,7 @@ pub struct Addition {
     terms: Terms,
     /// Over the number of any shard that is listed.
     first_number: usize,
-    _lock: Option<File>,
+    lock: FolderLock,
 }
 
 fn receipt_name(part: u64) -> String {
@@ -94,7 +92,8 @@ impl Addition {
         classes: Option<Vec<String>>,
         columns: Vec<String>,
     ) -> Result<Self> {
-        let _lock = folder::lock(folder, part.is_some())?;
+        let lock = folder::lock(folder, part.map_or(Access::Exclusive, |part| Access::Part(part.number)))?;
+        let folder = &lock.folder().clone();
         let found = folder::names(folder)?;
         folder::holds_dataset(folder, &found, existing != Existing::Refuse)?;
         let old = match existing {
@@ -120,7 +119,7 @@ impl Addition {
         part.iter().try_for_each(|part| folder.join(receipt_name(part.number)).remove())?;
         let first_number =
             listed.iter().filter_map(|name| folder::shard_number(name)).max().map_or(0, |last| last + 1);
-        Ok(Self { folder: folder.clone(), part, terms, first_number, _lock })
+        Ok(Self { folder: folder.clone(), part, terms, first_number, lock })
     }
 
     pub fn columns(&self) -> &[String] {
@@ -140,8 +139,9 @@ impl Addition {
 
     pub fn end(self, shards: Vec<IndexedShard>) -> Result<()> {
         let shards = (0..).map(|number| self.name(number)).zip(shards).collect();
-        let Some(part) = self.part else { return publish(&self.folder, &self.terms, shards) };
+        let Some(part) = self.part else { return publish(&self.lock, &self.terms, shards) };
         let receipt = serde_json::json!(Receipt { terms: self.terms, shards }).to_string();
+        self.lock.confirm()?;
         self.folder.join(receipt_name(part.number)).put(receipt.as_bytes(), true)
     }
 
@@ -155,7 +155,8 @@ impl Addition {
     }
 }
 
-fn publish(folder: &Location, terms: &Terms, added: Vec<(String, IndexedShard)>) -> Result<()> {
+fn publish(lock: &FolderLock, terms: &Terms, added: Vec<(String, IndexedShard)>) -> Result<()> {
+    let folder = lock.folder();
     let old = folder::old_manifest(folder)?;
     ensure!(
         old.as_ref().map(Manifest::digest) == terms.old,
@@ -174,6 +175,10 @@ fn publish(folder: &Location, terms: &Terms, added: Vec<(String, IndexedShard)>)
         columns,
         terms.classes.clone(),
     );
+    if let Some(old) = old.as_ref().filter(|_| terms.existing == Existing::Replace) {
+        folder::retire(folder, old, new.digest(), true)?;
+    }
+    lock.confirm()?;
     folder.join(manifest::NAME).put(&new.encode(), true)?;
     folder::clear_up(folder, old.as_ref(), &new)
 }
@@ -192,7 +197,8 @@ fn listed_shards(manifest: &Manifest) -> Vec<(Listing, IndexedShard)> {
 /// Publishes the shards of all parts as one dataset, in the order of the parts.
 pub fn finish_parts(folder: &Location) -> Result<()> {
     let _net = net::lease();
-    let _lock = folder::lock(folder, false)?;
+    let lock = folder::lock(folder, Access::Exclusive)?;
+    let folder = lock.folder();
     let found = folder::names(folder)?;
     let read = |part: u64| -> Result<Receipt> {
         let file = folder.join(receipt_name(part));
@@ -233,7 +239,7 @@ pub fn finish_parts(folder: &Location) -> Result<()> {
     };
     match folder::old_manifest(folder)?.filter(has_them) {
         Some(published) => folder::clear_up(folder, None, &published)?,
-        None => publish(folder, &terms, shards)?,
+        None => publish(&lock, &terms, shards)?,
     }
     folder::remove(folder, receipts)
 }

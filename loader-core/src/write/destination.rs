@@ -6,16 +6,16 @@
 //! names, and the manifest switches back. Marker and hidden names both carry the plan's digest, which
 //! is how a second run knows what it may keep.
 
-use std::fs::File;
-
 use super::columns;
-use super::folder::{self, Names, STAGED, files_of, holds_dataset, is_ours, names, shard_name};
+use super::folder::{self, Names, files_of, holds_dataset, is_ours, names, shard_name};
 use super::shard::{index_of, stored_index};
 use crate::format::Digest;
 use crate::format::index::{IndexedShard, SUFFIX};
 use crate::format::manifest::{self, LAYER_SUBSET, LayerBase, Listing, Manifest, UNFINISHED};
-use crate::store::Location;
+use crate::store::{Access, FolderLock, Location};
 use crate::{Result, ensure, parallel};
+
+const MAX_MARKER: u64 = 4096;
 
 /// What a manifest says besides its shards and columns.
 #[derive(Default)]
@@ -44,7 +44,7 @@ pub struct Destination {
     replacing: bool,
     /// The files that were there at the start.
     found: Names,
-    _lock: Option<File>,
+    lock: FolderLock,
 }
 
 impl Destination {
@@ -54,32 +54,45 @@ impl Destination {
     }
 
     pub fn begin(folder: &Location, plan: Digest, mode: WriteMode) -> Result<Self> {
-        let _lock = folder::lock(folder, mode.shared)?;
+        let lock = folder::lock(folder, if mode.shared { Access::Shared } else { Access::Exclusive })?;
+        let folder = &lock.folder().clone();
         let found = names(folder)?;
         let replacing = holds_dataset(folder, &found, mode.overwrite)?;
-        let mut this = Self { folder: folder.clone(), mode, plan, replacing, found, _lock };
+        let mut this = Self { folder: folder.clone(), mode, plan, replacing, found, lock };
         if !mode.shared {
             this.remove(folder::is_temporary)?;
         }
-        let marker = folder.join(UNFINISHED).read_if_present(4096)?;
-        if !replacing && marker.as_deref() != Some(this.marker().as_bytes()) {
-            ensure!(
-                !(mode.shared || mode.finishing) || marker.is_none(),
-                Exists,
-                "{folder} holds parts made from other files or options; give every part and --finish the same ones, or empty it and start again"
-            );
-            ensure!(
-                !mode.finishing,
-                Data,
-                "{folder} holds no parts; run the parts first, with the same options"
-            );
-            if !mode.shared {
-                this.remove(is_ours)?;
-            }
-            this.found.retain(|name| !is_ours(name));
-            folder.join(UNFINISHED).put(this.marker().as_bytes(), mode.sync)?;
+        if !replacing {
+            this.mark()?;
         }
         Ok(this)
+    }
+
+    /// Claims a new folder for this plan, and clears it of what another left.
+    fn mark(&mut self) -> Result<()> {
+        let (folder, mode, ours) = (self.folder.clone(), self.mode, self.marker().into_bytes());
+        let file = folder.join(UNFINISHED);
+        let mut marker = file.read_if_present(MAX_MARKER)?;
+        if marker.as_ref() == Some(&ours) {
+            return Ok(());
+        }
+        if mode.shared && marker.is_none() {
+            // Parts begin together, and perhaps of different plans.
+            file.create(&ours, mode.sync)?;
+            marker = file.read_if_present(MAX_MARKER)?.filter(|marker| *marker != ours);
+        }
+        ensure!(
+            !(mode.shared || mode.finishing) || marker.is_none(),
+            Exists,
+            "{folder} holds parts made from other files or options; give every part and --finish the same ones, or empty it and start again"
+        );
+        ensure!(!mode.finishing, Data, "{folder} holds no parts; run the parts first, with the same options");
+        if !mode.shared {
+            self.remove(is_ours)?;
+            file.put(&ours, mode.sync)?;
+        }
+        self.found.retain(|name| !is_ours(name));
+        Ok(())
     }
 
     fn marker(&self) -> String {
@@ -94,7 +107,7 @@ impl Destination {
     /// The name that a shard is first written under.
     fn first_name(&self, number: usize) -> String {
         if self.replacing {
-            format!("{STAGED}{}-{}", self.plan, shard_name(number))
+            manifest::staged_name(self.plan, &shard_name(number))
         } else {
             shard_name(number)
         }
@@ -125,15 +138,17 @@ impl Destination {
             let mut manifest =
                 Manifest::new(listings.collect(), columns.clone(), description.classes.clone());
             manifest.layer_of = description.layer_of;
+            self.lock.confirm()?;
             folder.join(manifest::NAME).put(&manifest.encode(), sync).map(|()| manifest)
         };
+        let digest = manifest::digest(shards.iter().map(|shard| shard.summary));
         if let Some(subset) = &description.layer_subset {
-            let digest = manifest::digest(shards.iter().map(|shard| shard.summary));
             folder.join(format!("{LAYER_SUBSET}{digest}")).put(subset, sync)?;
         }
 
         let old = folder::old_manifest(folder)?;
         if self.replacing {
+            old.iter().try_for_each(|old| folder::retire(folder, old, digest, sync))?;
             switch(&|number| self.first_name(number))?;
             folder.join(UNFINISHED).put(self.marker().as_bytes(), sync)?;
             parallel::map(0..shards.len(), parallel::io_threads(), |number| {

@@ -1,18 +1,16 @@
 //! The files of a dataset's folder: which names are ours, who may write there, and clearing up.
 
-use std::fs::{self, File, TryLockError};
+use std::fs;
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 
 use crate::dataset::source;
-use crate::format::chosen;
 use crate::format::index::SUFFIX;
-use crate::format::manifest::{self, LAYER_SUBSET, Manifest, UNFINISHED};
-use crate::store::{Location, local};
-use crate::{Error, Result, ensure, error, parallel, text};
+use crate::format::manifest::{self, LAYER_SUBSET, Listing, Manifest, PREVIOUS, STAGED, UNFINISHED};
+use crate::format::{Digest, chosen};
+use crate::store::{Access, FolderLock, Location, local};
+use crate::{Error, Kind, Result, ensure, parallel, text};
 
-/// The start of the names under which shards wait beside the dataset that they will replace.
-pub const STAGED: &str = ".shardline-new-";
 const MIN_DIGITS: usize = 6;
 
 pub type Names = HashSet<String>;
@@ -54,13 +52,24 @@ pub fn is_temporary(name: &str) -> bool {
     name.rsplit('/').next().is_some_and(|base| base.starts_with(local::TEMPORARY))
 }
 
-/// The names in a folder and in its folder of columns, hidden ones too.
-pub fn names(folder: &Location) -> Result<Names> {
+fn check_writable(folder: &Location) -> Result<()> {
     ensure!(
         !folder.path().is_some_and(|path| path.is_file()),
         Usage,
         "{folder} is a file; name a folder for the shards"
     );
+    ensure!(!folder.is_read_only(), Usage, "{folder} can only be read; write to a folder or a bucket");
+    Ok(())
+}
+
+pub fn lock(folder: &Location, access: Access) -> Result<FolderLock> {
+    check_writable(folder)?;
+    FolderLock::take(folder, access)
+}
+
+/// The names in a folder and in its folder of columns, hidden ones too.
+pub fn names(folder: &Location) -> Result<Names> {
+    check_writable(folder)?;
     let mut found = names_in(folder)?;
     let of_columns = names_in(&folder.join(chosen::FOLDER))?;
     found.extend(of_columns.into_iter().map(|name| format!("{}/{name}", chosen::FOLDER)));
@@ -99,20 +108,6 @@ pub fn holds_dataset(folder: &Location, found: &Names, overwrite: bool) -> Resul
     Ok(holds)
 }
 
-pub fn lock(folder: &Location, shared: bool) -> Result<Option<File>> {
-    let Some(path) = folder.path() else { return Ok(None) };
-    let file = fs::create_dir_all(path)
-        .and_then(|()| File::open(path))
-        .map_err(|cause| Error::io("create", folder, cause))?;
-    match if shared { file.try_lock_shared() } else { file.try_lock() } {
-        Err(TryLockError::WouldBlock) => {
-            Err(error!(Exists, "another process is writing to {folder}; wait for it to end"))
-        }
-        // Some network file systems have no locks.
-        _ => Ok(Some(file)),
-    }
-}
-
 pub fn remove(folder: &Location, names: impl IntoIterator<Item = String>) -> Result<()> {
     parallel::map(names, parallel::io_threads(), |name| folder.join(name).remove())?;
     if let Some(path) = folder.path() {
@@ -125,7 +120,44 @@ pub fn remove(folder: &Location, names: impl IntoIterator<Item = String>) -> Res
 /// The folder's manifest, unless it is missing or damaged.
 pub fn old_manifest(folder: &Location) -> Result<Option<Manifest>> {
     let bytes = folder.join(manifest::NAME).read_if_present(manifest::MAX_SIZE)?;
-    Ok(bytes.and_then(|bytes| Manifest::decode(&bytes).ok()))
+    Ok(bytes.and_then(|bytes| Manifest::decode(&source::inflated(bytes).ok()?).ok()))
+}
+
+/// Before `old` is replaced, gives its files second names that jobs still reading it will find. They take the place
+/// of those from the overwrite before.
+pub fn retire(folder: &Location, old: &Manifest, new: Digest, sync: bool) -> Result<()> {
+    // Only files right in the folder are ever replaced or removed.
+    let is_here = |shard: &Listing| shard.url.is_none() && !shard.name.contains('/');
+    if old.digest() == new || !old.shards.iter().any(is_here) {
+        return Ok(());
+    }
+    let previous = folder.join(PREVIOUS);
+    let has_columns = !old.columns.chosen.is_empty();
+    let mut retired = old.clone();
+    let mut sources = HashMap::default();
+    for shard in retired.shards.iter_mut().filter(|shard| is_here(shard)) {
+        let digest = shard.summary().digest;
+        let name = std::mem::replace(&mut shard.name, manifest::retired_name(digest));
+        sources.extend(files_of(&shard.name, has_columns).into_iter().zip(files_of(&name, has_columns)));
+    }
+    let subset = format!("{LAYER_SUBSET}{}", old.digest());
+    sources.insert(subset.clone(), subset);
+
+    remove(&previous, names(&previous)?.into_iter().filter(|name| !sources.contains_key(name)))?;
+    parallel::map(&sources, parallel::io_threads(), |(to, from)| {
+        match folder.join(from).duplicate(&previous.join(to), sync) {
+            // The old dataset may be damaged, and be replaced for that reason.
+            Err(error) if error.kind() == Kind::NotFound => Ok(()),
+            other => other,
+        }
+    })?;
+    previous.join(manifest::NAME).put(&retired.encode(), sync)?;
+    let size =
+        text::size(old.shards.iter().fold(0, |sum: u64, shard| sum.saturating_add(shard.summary().size)));
+    log::warn!(
+        "the old dataset ({size}) stays in {previous} for jobs that are reading it; delete that once they have ended"
+    );
+    Ok(())
 }
 
 /// Once `new` is published, removes the files of ours and of `old` that it has no use for, and the marker.

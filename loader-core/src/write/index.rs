@@ -7,15 +7,16 @@ use foldhash::{HashMap, HashSet};
 use serde::Serialize;
 
 use super::columns;
-use super::folder::old_manifest;
+use super::folder::{self, old_manifest};
 use super::shard::{save_index, stored_index};
+use super::stragglers::Stragglers;
 use crate::dataset::indexing::scan;
 use crate::dataset::source::{self, Item};
 use crate::format::chosen;
 use crate::format::index::{IndexedShard, SUFFIX, Summary};
 use crate::format::manifest::{self, LAYER_SUBSET, Listing, Manifest};
 use crate::progress::Progress;
-use crate::store::{Location, Locator, net};
+use crate::store::{Access, FolderLock, Location, Locator, net};
 use crate::{Result, ensure, error, parallel};
 
 #[derive(Default)]
@@ -120,21 +121,25 @@ fn exists(folder: &Location) -> crate::Error {
 }
 
 impl Work {
-    fn find(sources: &[String], locator: &mut Locator, options: &Options) -> Result<Self> {
+    fn find(sources: &[String], locator: &mut Locator, options: &Options) -> Result<(Self, FolderLock)> {
         let items = source::expand(sources, locator)?;
         let named = named_manifest(&items)?;
         let mut work = match named.filter(|_| !options.overwrite) {
             Some((home, manifest)) => Self::listed_by(home, manifest, options, locator)?,
             None => Self::of_tars(tars(items, locator)?, options)?,
         };
-        let folder = work.folder.clone();
         ensure!(
-            !folder.is_web(),
+            !work.folder.is_read_only(),
             Usage,
-            "{folder} cannot be written to; choose a place for the indexes with --output"
+            "{} cannot be written to; choose a place for the indexes with --output",
+            work.folder
         );
+        work.check_signatures()?;
+        let lock = folder::lock(&work.folder, options.part.map_or(Access::Exclusive, |_| Access::Shared))?;
+        let folder = lock.folder().clone();
+        work.folder = folder.clone();
         if folder.join(manifest::NAME).size()?.is_none() {
-            return Ok(work);
+            return Ok((work, lock));
         }
 
         let present = old_manifest(&folder)?;
@@ -156,7 +161,27 @@ impl Work {
             work.is_upgrade = true;
         }
         work.old = present.map(|present| (folder, present)).or(work.old);
-        Ok(work)
+        Ok((work, lock))
+    }
+
+    /// A manifest never holds a URL's signature, so whoever opens it must give that again.
+    fn check_signatures(&self) -> Result<()> {
+        let listed_by_url = self.tars.iter().zip(&self.listings).filter(|(_, listing)| listing.url.is_some());
+        let signatures: HashSet<String> = listed_by_url.map(|(tar, _)| tar.signature()).collect();
+        ensure!(
+            signatures.len() <= 1,
+            Usage,
+            "the tars' URLs have different queries, and a manifest keeps none, since they may be secret; name the \
+             tars by their bucket, or copy them with `shardtool pack`"
+        );
+        if signatures.iter().any(|signature| !signature.is_empty()) {
+            log::warn!(
+                "the manifest does not keep the query of the tars' URLs, which may be secret; give it as the storage \
+                 option query when you open {}",
+                self.folder
+            );
+        }
+        Ok(())
     }
 
     fn listed_by(
@@ -170,7 +195,7 @@ impl Work {
         let tars = tars.collect::<Result<Vec<_>>>()?;
         let mut listings = manifest.shards.clone();
         if folder.identity() != home.identity() {
-            listings.iter_mut().zip(&tars).for_each(|(listing, tar)| listing.url = Some(tar.to_string()));
+            listings.iter_mut().zip(&tars).for_each(|(listing, tar)| listing.url = Some(tar.public_name()));
         }
         Ok(Self { folder, tars, listings, old: Some((home, manifest)), is_upgrade: true })
     }
@@ -185,9 +210,14 @@ impl Work {
         );
         let folder = options.output.clone().unwrap_or(home.clone());
         let is_elsewhere = folder.identity() != home.identity();
+        ensure!(
+            is_elsewhere || !tars.iter().any(Location::is_versioned),
+            Usage,
+            "an index beside a tar is for its latest version; for another, choose a place with --output"
+        );
         let listing = |(name, tar): (String, &Location)| {
             let mut listing = Listing::new(name, Summary::default());
-            listing.url = is_elsewhere.then(|| tar.to_string());
+            listing.url = is_elsewhere.then(|| tar.public_name());
             listing
         };
         let listings = names.into_iter().zip(&tars).map(listing).collect();
@@ -231,7 +261,7 @@ impl Work {
         Ok(Outcome { shard: save_index(&location, index, true)?, strays: Some(strays) })
     }
 
-    fn publish(&self, outcomes: &[Outcome]) -> Result<Manifest> {
+    fn publish(&self, outcomes: &[Outcome], lock: &FolderLock) -> Result<Manifest> {
         let shards: Vec<_> =
             outcomes.iter().enumerate().map(|(at, it)| (self.index_of(at), &it.shard)).collect();
         let listing = |(old, outcome): (&Listing, &Outcome)| {
@@ -250,6 +280,7 @@ impl Work {
                 subset.iter().try_for_each(|subset| self.folder.join(&name).put(subset, true))?;
             }
         }
+        lock.confirm()?;
         self.folder.join(manifest::NAME).put(&manifest.encode(), true).map(|()| manifest)
     }
 }
@@ -261,7 +292,7 @@ pub fn index(
     progress: &dyn Progress,
 ) -> Result<Indexed> {
     let _net = net::lease();
-    let work = Work::find(sources, locator, options)?;
+    let (work, lock) = Work::find(sources, locator, options)?;
     let tars = &work.tars;
     // A column that no sample has was a slip of the keyboard, and is not carried on.
     let earlier = work.old.iter().flat_map(|(_, old)| &old.columns.chosen).filter(|(_, it)| it.is_some());
@@ -282,11 +313,13 @@ pub fn index(
     let is_ours = |at: &usize| options.part.is_none_or(|(part, parts)| at % parts == part);
     let ours: Vec<usize> = (0..tars.len()).filter(is_ours).collect();
     progress.begin("indexing", ours.iter().filter_map(|&at| look(&tars[at])).map(|(size, _)| size).sum());
+    let stragglers = Stragglers::watch()?;
     let outcomes = parallel::map(ours, parallel::io_threads(), |at| {
         // The manifest is written last, so an index that is newer comes from a run that stopped.
         let is_newest =
             |(_, made)| [&tars[at], &target].into_iter().filter_map(look).all(|(_, changed)| changed < made);
-        work.index_shard(at, &columns, look(&indexes[at]).is_some_and(is_newest), progress)
+        let is_recent = look(&indexes[at]).is_some_and(is_newest);
+        stragglers.time(&tars[at], || work.index_shard(at, &columns, is_recent, progress))
     })?;
 
     let total = |of: fn(&Outcome) -> u64| outcomes.iter().map(of).sum();
@@ -305,7 +338,7 @@ pub fn index(
             Data,
             "the tars hold no samples; a sample's files are named KEY.EXTENSION"
         );
-        indexed.columns = work.publish(&outcomes)?.columns.names();
+        indexed.columns = work.publish(&outcomes, &lock)?.columns.names();
         indexed.manifest = Some(target.to_string());
     }
     Ok(indexed)

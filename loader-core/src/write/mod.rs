@@ -8,6 +8,7 @@ pub mod index;
 pub mod layer;
 pub mod pack;
 mod shard;
+mod stragglers;
 mod writer;
 
 pub use addition::{Existing, Part, finish_parts};

@@ -75,7 +75,7 @@ impl Writer {
             let overwrite = existing == Existing::Replace;
             let mode = WriteMode { overwrite, sync: true, shared: false, finishing: false };
             // What will be written is unknown, so no earlier run's shards can be kept.
-            let destination = Destination::begin(folder, Digest(fastrand::u128(..)), mode)?;
+            let destination = Destination::begin(folder, Digest(crate::process::unique_number()), mode)?;
             Target::Whole(destination, Description { classes, ..Description::default() })
         };
         Ok(Self {

@@ -5,6 +5,7 @@ import inspect
 import math
 import numbers
 import operator
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -83,8 +84,8 @@ def storage_options(options: Mapping[str, object] | None) -> list[tuple[str, str
         raise TypeError("storage_options must be a dict")
     pairs = [(str(key), value) for key, value in (options or {}).items() if value is not None]
     for key, value in pairs:
-        if not isinstance(value, str | int | float):
-            raise TypeError(f"the storage option {key!r} must be text, a number or a bool")
+        if not isinstance(value, str | int | float | os.PathLike):
+            raise TypeError(f"the storage option {key!r} must be text, a path, a number or a bool")
     return [(key, str(value).lower() if isinstance(value, bool) else str(value)) for key, value in pairs]
 
 

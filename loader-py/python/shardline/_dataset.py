@@ -22,7 +22,7 @@ class Dataset(checks.FixedArguments):
     """The samples of WebDataset shards, by number.
 
     `source` is a folder or prefix, a manifest, a tar, a glob, a brace pattern or a list of those: local,
-    `s3://`, `gs://`, `az://` or `http(s)://`. `cache` is a local folder that all processes of a node
+    `s3://`, `gs://`, `az://`, `hf://` or `http(s)://`. `cache` is a local folder that all processes of a node
     share, of at most `cache_size`. Shards that cannot be indexed are streamed, unless `stream` is False.
 
     It can be pickled and forked, so it also serves as a map-style dataset for torch's DataLoader.
@@ -37,13 +37,15 @@ class Dataset(checks.FixedArguments):
         stream: bool | None = None,
         storage_options: Mapping[str, object] | None = None,
     ) -> None:
+        options = checks.storage_options(storage_options)
         self._begin(
             "open",
-            _names(source),
+            # A copy in another process must open the same commit on the Hub.
+            _native.Data.pin(_names(source), options),
             None if cache is None else os.path.abspath(os.path.expanduser(_local(cache))),
             None if cache_size is None else checks.size("cache_size", cache_size),
             None if stream is None else checks.flag("stream", stream),
-            checks.storage_options(storage_options),
+            options,
         )
 
     def _begin(self, kind: str, *arguments: Any) -> None:

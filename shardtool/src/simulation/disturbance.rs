@@ -38,7 +38,7 @@ impl Disturbance {
                 .ok_or_else(|| error!(Usage, "--checkpoint needs shards that are files"))?
                 .split()
                 .0;
-            ensure!(!folder.is_web(), Usage, "--checkpoint cannot write to a web server");
+            ensure!(!folder.is_read_only(), Usage, "--checkpoint cannot write to a web server");
             this.repeat(move || {
                 let (file, start) = (Scratch(vec![Scratch::name_in(&folder)]), Instant::now());
                 let result = write_noise(&file.0[0], size, &()).map(|()| start.elapsed().as_secs_f64());

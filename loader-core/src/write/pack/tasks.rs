@@ -42,7 +42,8 @@ impl PackJob {
             Usage,
             "only loose files and plain tars can be packed on several machines; pack this source on one"
         );
-        let (target, root) = (self.destination()?.location(shard).to_string(), plan.input.root.to_string());
+        let (target, root) =
+            (self.destination()?.location(shard).private_name(), plan.input.root.private_name());
         let (files, containers, samples, labels) = Default::default();
         let (mut task, mut numbers) = (
             ShardTask {
@@ -64,7 +65,7 @@ impl PackJob {
                 if let Origin::Inside { container, .. } = &mut file.origin {
                     let Container { object, changed } = &plan.input.containers[*container as usize];
                     *container = *numbers.entry(*container).or_insert_with(|| {
-                        task.containers.push((object.location.to_string(), *changed));
+                        task.containers.push((object.location.private_name(), *changed));
                         task.containers.len() as u32 - 1
                     });
                 }

@@ -1,0 +1,187 @@
+"""One writer wins, and an overwrite harms no reader."""
+
+import fcntl
+import random
+import signal
+import subprocess
+import threading
+import time
+
+import pytest
+
+import shardline as sl
+from helpers import (
+    BIN,
+    checked,
+    contents,
+    eventually,
+    load,
+    payload,
+    tool,
+    tool_json,
+    write_files,
+    write_numbered,
+)
+
+COUNT, SIZE = 120, 2000
+SMALL = ("--shard-size", "40KB", "--no-shuffle")
+
+
+@pytest.fixture(scope="module")
+def rivals(tmp_path_factory):
+    """Folders of files with the same names and sizes, so that only their bytes tell them apart."""
+    folder = tmp_path_factory.mktemp("rivals")
+    files = lambda salt: {f"{n:06d}.bin": payload(n, SIZE, salt) for n in range(COUNT)}
+    return [write_files(folder / str(salt), files(salt)) for salt in range(3)]
+
+
+@pytest.fixture(params=["file", "minio", "no conditions", "conditions refused"])
+def place(request, server, tmp_path, monkeypatch):
+    if request.param == "file":
+        return str(tmp_path / "place")
+    if request.param == "minio":
+        return f"s3://{request.getfixturevalue('minio').bucket()}/place"
+    monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+    server.conditions = False
+    if request.param == "conditions refused":
+        has_condition = lambda it: it.method == "PUT" and {"if-match", "if-none-match"} & set(it.headers)
+        server.script = lambda request: 501 if has_condition(request) else None
+    return "s3://bucket/place"
+
+
+def start(*arguments):
+    command = [BIN / "shardtool", *map(str, arguments)]
+    return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+
+
+def winner(place):
+    """Whose dataset is there, all of whose bytes must be that one's."""
+    found = contents(place)
+    assert len(found) == COUNT
+    (salt,) = [
+        it for it in range(3) if all(found[f"{n:06d}"]["bin"] == payload(n, SIZE, it) for n in range(COUNT))
+    ]
+    return salt
+
+
+def test_of_several_packs_one_wins_whole(place, rivals):
+    racers = [start("pack", files, place, *SMALL) for files in rivals]
+    errors = [racer.communicate()[1] for racer in racers]
+    assert [salt for salt, racer in enumerate(racers) if racer.returncode == 0] == [winner(place)], errors
+    assert sum("another process is writing" in it or "already holds" in it for it in errors) == 2
+
+
+def test_packs_that_race_and_are_killed_leave_one_whole_dataset(minio, rivals):
+    rng, place = random.Random(0), f"s3://{minio.bucket()}/place"
+    began = time.monotonic()
+    tool("pack", rivals[0], place, *SMALL)
+    usual = time.monotonic() - began
+    for _ in range(12):
+        before = winner(place)
+        salts = [salt for salt in range(3) if salt != before]
+        racers = [start("pack", rivals[salt], place, *SMALL, "--overwrite") for salt in salts]
+        time.sleep(rng.uniform(0, 4 * usual))
+        rng.choice(racers).kill()
+        # A process counts as alive until it has been waited for.
+        eventually(lambda racers=racers: None not in [racer.poll() for racer in racers], 100)
+        errors = [racer.communicate()[1] for racer in racers]
+        assert all(
+            it.returncode in (0, -9) or "another process" in error
+            for it, error in zip(racers, errors, strict=True)
+        ), errors
+        assert winner(place) != before or all(racer.returncode for racer in racers)
+
+
+def test_a_writer_keeps_out_pack_index_and_other_writers(place, rivals, numbered):
+    with sl.Writer(place) as writer:
+        writer.write({"__key__": "a", "txt": "first"})
+        others = [start("pack", rivals[0], place, "--overwrite"), start("index", numbered, "--output", place)]
+        with pytest.raises(FileExistsError, match="another process is writing"):
+            sl.Writer(place, part=(0, 2))
+        assert all("another process is writing" in other.communicate()[1] for other in others)
+    assert contents(place) == {"a": {"txt": b"first"}}
+
+
+def test_parts_share_a_folder_but_not_a_number_and_keep_out_a_whole_writer(place):
+    with sl.Writer(place, part=(0, 2)) as first, sl.Writer(place, part=(1, 2)) as second:
+        for begin in (lambda: sl.Writer(place, part=(1, 2)), lambda: sl.Writer.finish(place)):
+            with pytest.raises(FileExistsError, match="another process is writing"):
+                begin()
+        first.write({"__key__": "a", "txt": "0"})
+        second.write({"__key__": "b", "txt": "1"})
+    sl.Writer.finish(place)
+    assert list(contents(place)) == ["a", "b"]
+
+
+def test_parts_of_two_plans_that_begin_together_do_not_mix(server, rivals, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+    both_looked = threading.Barrier(2, timeout=60)
+
+    def script(request):
+        if request.method == "PUT" and request.path.endswith("unfinished") and not both_looked.broken:
+            both_looked.wait()
+            both_looked.abort()
+
+    server.script = script
+    racers = [start("pack", rivals[n], "s3://bucket/p", *SMALL, "--part", f"{n}/2") for n in range(2)]
+    errors = "".join(racer.communicate()[1] for racer in racers)
+    assert sorted(racer.returncode for racer in racers) == [0, 1] and "other files or options" in errors
+
+
+def test_a_suspended_writer_is_taken_over_and_then_writes_nothing(server, rivals, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+    is_stopped = threading.Event()
+
+    def script(request):
+        if request.path.endswith("000002.tar") and not is_stopped.is_set():
+            sleeper.send_signal(signal.SIGSTOP)
+            is_stopped.set()
+            return 503
+
+    server.script = script
+    sleeper = start("pack", rivals[0], "s3://bucket/p", *SMALL)
+    try:
+        assert is_stopped.wait(60)
+        assert "may have died" in tool("pack", rivals[1], "s3://bucket/p", *SMALL).stderr
+    finally:
+        sleeper.send_signal(signal.SIGCONT)
+    assert "another writer has taken over" in sleeper.communicate()[1]
+    assert winner("s3://bucket/p") == 1
+
+
+@pytest.mark.parametrize("new_size", [SIZE, SIZE + 600])
+@pytest.mark.parametrize("store", ["file", "file unmapped", "minio", "minio cached"])
+def test_a_job_reads_on_through_an_overwrite(request, store, new_size, tmp_path, monkeypatch):
+    place = f"s3://{request.getfixturevalue('minio').bucket()}/p" if "minio" in store else f"{tmp_path}/p"
+    monkeypatch.setenv("SHARDLINE_MMAP", "0" if "unmapped" in store else "1")
+    write_numbered(place, 2000, SIZE, shard_size="500KB")
+    cache = tmp_path / "cache" if "cached" in store else None
+    untouched, dataset = sl.Dataset(place), sl.Dataset(place, cache=cache)
+    batches = iter(load(dataset, 20, memory="300KB"))
+    first = checked([next(batches)], SIZE)
+    write_numbered(place, 1200, new_size, salt=1, shard_size="500KB", overwrite=True)
+
+    assert first + checked(batches, SIZE) == list(range(2000))
+    assert untouched.column("cls").tolist() == list(range(2000))
+    fields = {"bin": sl.Bytes("bin"), "cls": sl.Bytes("cls")}
+    assert sorted(checked(load(untouched, 100, fields=fields, shuffle=True), SIZE)) == list(range(2000))
+    assert checked(load(f"{place}/.shardline-previous", 100), SIZE) == list(range(2000))
+    for source in (place, f"{place}/**/*.tar"):
+        assert checked(load(source, 100), new_size, salt=1) == list(range(1200))
+
+
+def test_only_the_last_dataset_is_kept_aside_and_the_command_says_so(rivals, tmp_path):
+    kept = lambda: sorted(path.name for path in (tmp_path / ".shardline-previous").glob("*.old"))
+    shards = tool_json("pack", rivals[0], tmp_path, *SMALL)["shards"]
+    assert "stays in" not in tool("pack", rivals[0], tmp_path, *SMALL, "--overwrite").stderr
+    assert "stays in" in tool("pack", rivals[1], tmp_path, *SMALL, "--overwrite").stderr
+    tool("pack", rivals[2], tmp_path, *SMALL, "--overwrite")
+    assert (len(kept()), winner(tmp_path / ".shardline-previous"), winner(tmp_path)) == (shards, 1, 2)
+    assert not list(tmp_path.glob(".shardline-lock*"))
+
+
+def test_the_lock_is_on_a_regular_file_as_nfs_needs(tmp_path):
+    with sl.Writer(tmp_path) as writer, (tmp_path / ".shardline-lock").open("r+") as file:
+        writer.write({"__key__": "a", "txt": "a"})
+        with pytest.raises(BlockingIOError):
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
