@@ -33,7 +33,7 @@ def test_the_mock_serves_huggingface_hub_itself(hub, numbered, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
     commit, hub.page_size = hub.push(numbered), 3
     api = huggingface_hub.HfApi(endpoint=hub.site.url)
-    assert api.dataset_info("owner/set").sha == commit
+    assert api.dataset_info("owner/set", revision="main").sha == commit
     names = api.list_repo_files("owner/set", repo_type="dataset")
     assert names == sorted(f"data/{path.name}" for path in numbered.iterdir())
 
