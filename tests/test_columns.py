@@ -227,6 +227,9 @@ def test_a_missing_column_names_the_command_that_adds_it(tmp_path):
         sl.Dataset([folder, other]).column("c")
 
     tool("pack", folder, tmp_path / "again")
+    (tmp_path / "again/more.tar").write_bytes((other / "shard-000000.tar").read_bytes())
+    assert "more.tar, which its manifest" in tool("index", tmp_path / "again", "--column", "c").stderr
+    (tmp_path / "again/more.tar").unlink()
     assert sorted(sl.Dataset(tmp_path / "again").column("c")) == [-2, -1, 0]
     tool("pack", other, tmp_path / "again", "--overwrite")
     assert not (tmp_path / "again/__columns__").exists()
@@ -281,6 +284,10 @@ def test_samples_are_found_by_key(tmp_path, caplog):
     assert "no sample has 1" in caplog.text and "repeats 1" in caplog.text
     with pytest.raises(TypeError, match="keys="):
         data.subset(["b"])
+    with pytest.raises(KeyError, match="keys are like 'a/1'"):
+        data.subset(keys=["1"])
+    with pytest.raises(ValueError, match=r"astype\(bool\)"):
+        data.subset([0, 1, 1, 0, 0, 1])
 
 
 def test_a_saved_subset_is_the_same_subset(scored, numbered, tmp_path):

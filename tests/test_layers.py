@@ -109,7 +109,7 @@ def test_img2dataset_s_parquet_gives_captions_scores_and_arrays(base, tmp_path, 
 
     joined = sl.Dataset(base).join(tmp_path / "layer")
     assert "lacks 50 of the 300" in caplog.text
-    assert joined.column("similarity").tolist() == [
+    assert joined.column("new.similarity").tolist() == [
         n / 4 if key in keys else None for n, key in enumerate(KEYS)
     ]
     assert joined.column("n").tolist() == list(range(COUNT))
@@ -212,12 +212,80 @@ def test_a_layer_fits_its_own_dataset_alone(base, tmp_path):
         ("key,text\n00001,a\n,b\n", "line 3: it has no key"),
         ('key,text\n00001,"a\n00002,b\n', "quote on line 2"),
         ("key,text\n", "no members"),
+        ('{"key": {"0": "00001"}, "text": {"0": "a"}}', 'orient="records"'),
     ],
 )
 def test_a_doubtful_table_is_refused_and_leaves_nothing(base, tmp_path, table, message):
     source = write_files(tmp_path, {"a.csv": table}) / "a.csv"
     assert message in tool("layer", base, source, tmp_path / "layer", status=1).stderr
     assert not (tmp_path / "layer").exists()
+
+
+def layer_of(base, folder, table, *flags):
+    """The joined dataset, and what the command warned of."""
+    source = write_files(folder, {"a.csv": table}) / "a.csv"
+    warnings = tool("layer", base, source, folder / "layer", *flags).stderr
+    return sl.Dataset(base).join(folder / "layer", missing="keep"), warnings
+
+
+@pytest.mark.parametrize(
+    "table",
+    [",key,blip\n0,00001,new\n", "Unnamed: 0,key,caption\n7,00001,new\n", "sep=;\nkey;text\n00001;new\n"],
+)
+def test_what_pandas_and_excel_add_to_a_table_is_left_out(base, tmp_path, table):
+    joined, _ = layer_of(base, tmp_path, table)
+    assert (joined[1]["txt"], json.loads(joined[1]["json"])) == (b"new", {"n": 1})
+
+
+def test_a_joined_column_has_what_the_loader_gives(base, tmp_path):
+    table = "key,n,x\n00000,50,1\n00001,,2\n00002,,\n"
+    joined, warnings = layer_of(base, tmp_path / "over", table)
+    assert "json is replaced by one that has only n, x" in warnings
+    (batch,) = load(joined.subset(range(4)), 4, fields={"json": sl.Json("json")})
+    assert joined.column("n")[:4].tolist() == [it.get("n") for it in batch["json"]] == [50, None, 2, 3]
+
+    joined, _ = layer_of(base, tmp_path / "beside", table, "--prefix", "new", "--column", "n")
+    assert joined.table(["n", "new.n"]).slice(0, 2).to_pydict()["new.n"] == [50, None]
+    assert joined.column("n").tolist() == list(range(COUNT)) and "new.n" in joined.columns
+
+    with pytest.raises(ValueError, match=r"shardtool index \S*over/layer --column x"):
+        sl.Dataset(base).join(tmp_path / "over/layer").column("x")
+
+
+def test_a_replaced_image_does_not_keep_the_size_of_the_old(tmp_path):
+    for name, images in {"base": [picture(40, 40)] * 2, "new": [b"damaged", picture(8, 8)]}.items():
+        with sl.Writer(tmp_path / name) as writer:
+            for key, image in zip("ab", images, strict=True):
+                writer.write({"__key__": key, "jpg": image})
+    tool("layer", tmp_path / "base", tmp_path / "new", tmp_path / "layer")
+    assert sl.Dataset(tmp_path / "base").join(tmp_path / "layer").column("width").tolist() == [None, 8]
+
+
+@pytest.mark.parametrize("nothing", ["nan", "NA", "#N/A"])
+def test_a_missing_score_does_not_make_text_of_the_others(base, tmp_path, nothing):
+    joined, _ = layer_of(base, tmp_path, f"key,aes\n00000,0.5\n00001,{nothing}\n", "--column", "aes")
+    assert (joined.column("aes")[:2].tolist(), joined[1]["txt"]) == ([0.5, None], b"old 00001")
+
+
+@pytest.mark.parametrize("cell", ["#DIV/0!", "1,135"])
+def test_a_cell_that_makes_text_of_scores_is_named(base, tmp_path, cell):
+    _, warnings = layer_of(base, tmp_path, f"key;text;aes\n00000;a;0,5\n00001;b;{cell}\n00002;c;0,25\n")
+    assert "column aes is taken as text, since line 3" in warnings and cell in warnings
+
+
+def test_overwrite_replaces_only_a_layer(base, tmp_path):
+    layer_of(base, tmp_path, "key,text\n00001,a\n")
+    assert layer_of(base, tmp_path, "key,text\n00001,b\n", "--overwrite")[0][1]["txt"] == b"b"
+    other = write_base(tmp_path / "other")
+    assert "not a layer" in tool("layer", base, tmp_path / "a.csv", other, "--overwrite", status=1).stderr
+    assert len(sl.Dataset(other)) == COUNT
+
+
+def test_the_sheet_shows_the_few_samples_of_a_small_layer(base, tmp_path):
+    layer_of(base, tmp_path, "key,text\n00007,seventh\n00290,late\n")
+    tool("inspect", base, "--join", tmp_path / "layer", "--sheet", tmp_path / "sheet.html")
+    page = (tmp_path / "sheet.html").read_text()
+    assert page.count("<figure>") == 2 and "seventh" in page and "late" in page
 
 
 def test_a_key_that_the_base_has_twice_is_refused(base, tmp_path):

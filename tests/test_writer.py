@@ -106,6 +106,23 @@ def test_appending_refuses_what_would_disagree(tmp_path):
         sl.Writer(tmp_path, append=True)
 
 
+def test_an_appended_value_must_fit_its_column(tmp_path):
+    with sl.Writer(tmp_path, columns=["x"]) as writer:
+        writer.write({"__key__": "a", "json": {"x": 1}})
+    with sl.Writer(tmp_path, append=True) as writer:
+        with pytest.raises(sl.DataError, match=r'sample "b": column "x"'):
+            writer.write({"__key__": "b", "json": {"x": "0.5"}})
+        writer.write({"__key__": "b", "json": {"x": 0.5}})
+    assert sl.Dataset(tmp_path).column("x").tolist() == [1, 0.5]
+
+
+def test_bfloat16_can_be_a_default(tmp_path):
+    values = torch.tensor([[1, 2], [3, 4]], dtype=torch.bfloat16)
+    folder = write_samples(tmp_path, [{"npy": values[0]}, {"txt": "no array"}])
+    batch = sl.Loader(folder, 2, fields={"x": sl.Array("npy", default=values[1])}).peek()
+    assert torch.equal(batch["x"], values)
+
+
 def test_bfloat16_is_kept_bit_for_bit(tmp_path):
     values = (torch.randn(4, 3, 5) * 1e20).to(torch.bfloat16)
     opaque = values.view(torch.int16).numpy().view(ml_dtypes.bfloat16)

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::selection::{Bitmap, bitmap_of_all};
-use super::{Dataset, Layer, Shard, View, shard_columns};
+use super::{Catalog, Dataset, Layer, Shard, View, shard_columns};
 use crate::format::chosen::KEY;
-use crate::format::index::columns::{self, LABEL, MEASURES};
+use crate::format::index::columns::{self, BYTES, LABEL, MEASURES};
 use crate::format::values::{Value, Values};
 use crate::store::net;
 use crate::{Error, Result, ensure, error, parallel, text};
@@ -31,19 +31,46 @@ impl Dataset {
 
     /// The columns that [`column`](Self::column) gives, by their full names.
     pub fn column_names(&self) -> Vec<String> {
-        let chosen = self.catalogs().into_iter().flat_map(|catalog| catalog.columns.chosen.keys());
-        let mut names = self.built_in_names();
-        names.extend(chosen.map(String::as_str).filter(|name| self.has_chosen(name)));
-        names.into_iter().map(Into::into).collect()
+        let mut names: BTreeSet<String> = self.built_in_names().into_iter().map(Into::into).collect();
+        names.extend(self.chosen_names().into_iter().filter(|name| self.has_chosen(name)));
+        names.into_iter().collect()
+    }
+
+    /// The chosen columns that any part of it has, in order.
+    pub fn chosen_names(&self) -> Vec<String> {
+        let names: BTreeSet<String> = match &self.view {
+            View::Shards { catalogs, .. } => {
+                let listed = catalogs.iter().flat_map(|catalog| &catalog.columns.chosen);
+                listed.filter(|(_, value_type)| value_type.is_some()).map(|(name, _)| name.clone()).collect()
+            }
+            View::Subset { parent, .. } => return parent.chosen_names(),
+            View::Joined { base, layers } => {
+                let of_layer = |layer: &Layer| {
+                    let names = layer.dataset.chosen_names().into_iter();
+                    names.map(|name| format!("{}{name}", layer.column_prefix)).collect::<Vec<_>>()
+                };
+                base.chosen_names().into_iter().chain(layers.iter().flat_map(of_layer)).collect()
+            }
+            View::Mix { sources, .. } => sources.iter().flat_map(|source| source.chosen_names()).collect(),
+        };
+        names.into_iter().collect()
+    }
+
+    /// The member that chosen columns come from: `json`, or failing that one like `meta.json`.
+    pub(super) fn json_member(&self) -> Option<&str> {
+        let members =
+            self.built_in_names().into_iter().filter_map(|name| name.strip_suffix(BYTES)?.strip_suffix('.'));
+        let is_json = |member: &&str| member.trim_end_matches(".gz").rsplit('.').next() == Some("json");
+        members.filter(is_json).min_by_key(|member| member.trim_end_matches(".gz") != "json")
     }
 
     /// Whether every sample's value is known, if only to be missing.
-    fn has_chosen(&self, name: &str) -> bool {
+    pub(super) fn has_chosen(&self, name: &str) -> bool {
         match &self.view {
             View::Shards { catalogs, .. } => catalogs.iter().all(|catalog| catalog.has_chosen(name)),
             View::Subset { parent, .. } => parent.has_chosen(name),
             View::Joined { base, layers } => {
-                base.has_chosen(name) || layers.iter().any(|it| it.dataset.has_chosen(name))
+                base.has_chosen(name) || layers.iter().any(|layer| layer.own_column(name).is_some())
             }
             View::Mix { sources, .. } => sources.iter().all(|source| source.has_chosen(name)),
         }
@@ -71,7 +98,7 @@ impl Dataset {
         };
         let meant: Vec<&str> = built_in.into_iter().filter(is_meant).collect();
         // A chosen column that only some sources have must not quietly become the built-in one.
-        let is_partly_chosen = self.catalogs().iter().any(|catalog| catalog.has_chosen(name));
+        let is_partly_chosen = self.chosen_names().iter().any(|chosen| chosen == name);
         let (first, others) =
             meant.split_first().filter(|_| !is_partly_chosen).ok_or_else(|| self.no_column(name))?;
 
@@ -85,7 +112,7 @@ impl Dataset {
                 "some samples have more than one {name}; name one of {}",
                 text::first_few(&meant)
             );
-            values = overlay(&values, more.iter())?;
+            values = overlay(&values, more.iter().map(|value| (value != Value::Missing).then_some(value)))?;
         }
         values.widen(Some(columns::value_type(name)))?;
         Ok(values)
@@ -93,7 +120,11 @@ impl Dataset {
 
     fn no_column(&self, name: &str) -> Error {
         let catalogs = self.catalogs();
-        let lacking = catalogs.iter().find(|catalog| !catalog.has_chosen(name)).unwrap_or(&catalogs[0]);
+        // The JSON of the last layer that has any is the one that a loader gives.
+        let has_json = |catalog: &Catalog| catalog.columns.built_in.contains_key(&format!("json.{BYTES}"));
+        let lacking = catalogs.iter().rfind(|catalog| catalog.layer_of.is_some() && has_json(catalog));
+        let lacking = lacking.into_iter().chain(&catalogs).find(|catalog| !catalog.has_chosen(name));
+        let lacking = lacking.unwrap_or(&catalogs[0]);
         let is_built_in =
             name == LABEL || name.rsplit('.').next().is_some_and(|last| MEASURES.contains(&last));
         let advice = match self.shard_without_columns() {
@@ -101,7 +132,7 @@ impl Dataset {
             _ if lacking.columns.chosen.contains_key(name) => {
                 "no sample's json has a value at that path".into()
             }
-            _ => format!("to take it from each sample's json, run `{}`", lacking.index_command(Some(name))),
+            _ => format!("if each sample's json has it, run `{}`", lacking.index_command(Some(name))),
         };
         let names = self.column_names();
         let present = if names.is_empty() {
@@ -138,7 +169,7 @@ impl Dataset {
                 base.for_each_piece(column, numbers, take)
             }
             View::Joined { base, layers } => {
-                let add = |values, layer| add_layer(&values, layer, column, numbers);
+                let add = |values, layer| add_layer(values, layer, column, numbers);
                 take(layers.iter().try_fold(base.gather(column, numbers)?, add)?)
             }
             View::Mix { sources, layout } => {
@@ -182,20 +213,30 @@ fn read_shards(
     parallel::ordered(shards.iter().zip(starts), threads, read, take)
 }
 
-/// `values`, but with those of the layer where it has any.
-fn add_layer(values: &Values, layer: &Layer, column: Column<'_>, numbers: &Bitmap) -> Result<Values> {
+/// `values`, but for each sample whose member the layer replaces, the value of the new member or none.
+fn add_layer(values: Values, layer: &Layer, column: Column<'_>, numbers: &Bitmap) -> Result<Values> {
+    let (own_column, member) = match column {
+        Column::BuiltIn(name) => (column, name.rsplit_once('.').map_or(name, |(member, _)| member)),
+        Column::Chosen(name) => match layer.own_column(name) {
+            Some(own) => (Column::Chosen(own), layer.json_member.as_str()),
+            None => return Ok(values),
+        },
+        Column::Keys => return Ok(values),
+    };
     let own_numbers = numbers.iter().filter_map(|number| layer.number_of(number)).collect();
-    let own = layer.dataset.gather(column, &own_numbers)?;
-    let mut own = own.iter();
-    let value = |number| layer.number_of(number).and_then(|_| own.next()).unwrap_or(Value::Missing);
-    overlay(values, numbers.iter().map(value))
+    let own = layer.dataset.gather(own_column, &own_numbers)?;
+    let sizes = layer.dataset.gather(Column::BuiltIn(&format!("{member}.{BYTES}")), &own_numbers)?;
+    let mut own = own.iter().zip(sizes.present()).map(|(value, &has_member)| has_member.then_some(value));
+    let value = |number| layer.number_of(number).and_then(|_| own.next()?);
+    overlay(&values, numbers.iter().map(value))
+        .map_err(|error| error.at(format_args!("the layer {}", layer.dataset.catalogs()[0].folder)))
 }
 
-fn overlay<'a>(under: &Values, over: impl Iterator<Item = Value<'a>>) -> Result<Values> {
+fn overlay<'a>(under: &Values, over: impl Iterator<Item = Option<Value<'a>>>) -> Result<Values> {
     let mut values = Values::default();
     values.widen(under.value_type())?;
     for (under, over) in under.iter().zip(over) {
-        values.push(if over == Value::Missing { &under } else { &over })?;
+        values.push(over.as_ref().unwrap_or(&under))?;
     }
     Ok(values)
 }

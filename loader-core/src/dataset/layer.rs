@@ -14,6 +14,10 @@ pub struct Layer {
     pub(super) dataset: Arc<Dataset>,
     /// The base's samples that it has. Without a selection, they are the first so many.
     selection: Option<Arc<Selection>>,
+    /// The member that its chosen columns come from.
+    pub(super) json_member: String,
+    /// Goes before their names, as `new.` does for `new.json`, unless that member replaces the base's.
+    pub(super) column_prefix: String,
 }
 
 impl Layer {
@@ -25,12 +29,17 @@ impl Layer {
         ensure!(
             base.begins_with(made_for),
             Usage,
-            "the layer {folder} was made for another dataset, of {} samples; make one for this with `shardtool layer`, \
-             which takes the old layer as its SOURCE",
+            "the layer {folder} was made for another dataset, of {} samples; open that one, or if the same keys name \
+             the same samples in both, give the old layer to `shardtool layer` as its SOURCE",
             made_for.samples
         );
+        let json_member = dataset.json_member().unwrap_or("json").to_owned();
+        let is_beside = base.json_member() != Some(&json_member);
+        let stem = json_member.rsplit_once("json").filter(|_| is_beside).unwrap_or_default().0;
+        let whole =
+            Self { dataset: dataset.clone(), selection: None, column_prefix: stem.into(), json_member };
         if dataset.samples == made_for.samples {
-            return Ok(Self { dataset: dataset.clone(), selection: None });
+            return Ok(whole);
         }
 
         let file = folder.join(format!("{LAYER_SUBSET}{}", catalog.digest));
@@ -41,7 +50,12 @@ impl Layer {
             Data,
             "{file} does not belong to its layer; make the layer again"
         );
-        Ok(Self { dataset: dataset.clone(), selection: Some(Arc::new(Selection::new(numbers))) })
+        Ok(Self { selection: Some(Arc::new(Selection::new(numbers))), ..whole })
+    }
+
+    /// Its own name for a chosen column of the joined dataset, if it has that.
+    pub(super) fn own_column<'a>(&self, name: &'a str) -> Option<&'a str> {
+        name.strip_prefix(&self.column_prefix).filter(|own| self.dataset.has_chosen(own))
     }
 
     /// Its own number for a sample of the base, if it has that.

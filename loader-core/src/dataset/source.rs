@@ -304,7 +304,8 @@ pub fn refuse_unfinished(folder: &Location) -> Result<()> {
     ensure!(
         folder.join(manifest::UNFINISHED).size()?.is_none(),
         Data,
-        "{folder} holds an unfinished dataset; wait for the command that is writing it, or run that command again"
+        "{folder} holds an unfinished dataset; wait for the command that is writing it, or run that command again; \
+         after Writers in parts, call Writer.finish"
     );
     Ok(())
 }

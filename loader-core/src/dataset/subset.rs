@@ -61,7 +61,8 @@ impl Dataset {
         let first = steps.iter().position(|step| step.parent == parent.numbering).ok_or_else(|| {
             error!(
                 Usage,
-                "the subset was taken from another dataset; open that one, or make the subset again"
+                "the subset was taken from another dataset; load it before any other subset or missing=\"drop\", \
+                 and make it again if shards were added or changed"
             )
         })?;
         steps

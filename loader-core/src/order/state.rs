@@ -65,7 +65,7 @@ impl State {
         ensure!(
             self.dataset == dataset,
             Usage,
-            "the state is for another dataset (digest {}, not {dataset}): the shards, their order, a subset \
+            "the state is for another dataset (digest {}, not {dataset}): the shards, their order, a layer, a subset \
              or a mix differ; open the same data, or start afresh with set_epoch({})",
             self.dataset,
             self.iteration

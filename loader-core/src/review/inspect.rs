@@ -1,6 +1,7 @@
 //! Describes a dataset from its listing, its columns, and samples spread over it.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use serde::Serialize;
 
@@ -108,7 +109,7 @@ pub fn inspect(data: &Data, options: Options, progress: &dyn Progress) -> Result
     let mut bytes = 0;
     let mut sets = BTreeMap::new();
     let has_ended = read(data, Batching { shuffle: Shuffle::Strands, ..Batching::new(1) }, |batch| {
-        found.examine(&batch, &mut sets, options);
+        found.examine(&batch, &mut sets);
         bytes += batch.bytes;
         progress.advance(batch.bytes);
         options.all || (found.examined < MAX_SAMPLES && bytes < MAX_BYTES)
@@ -120,7 +121,32 @@ pub fn inspect(data: &Data, options: Options, progress: &dyn Progress) -> Result
     found.find_incomplete();
     found.member_sets.truncate(MAX_MEMBER_SETS);
     found.advise_on_shards();
+    if options.wants_sheet {
+        found.sheet = draw_sheet(data)?;
+    }
     Ok(found)
+}
+
+/// Of a joined dataset it shows samples that the last layer has, however few those are.
+fn draw_sheet(data: &Data) -> Result<Sheet> {
+    let mut shown = data.clone();
+    if let Data::Indexed(dataset) = data
+        && let Some(covered) = dataset.covered_samples()
+    {
+        shown = Data::Indexed(Arc::new(Dataset::subset(dataset.clone(), covered)?));
+    }
+    let mut sheet = Sheet::default();
+    read(&shown, Batching { shuffle: Shuffle::Strands, ..Batching::new(1) }, |batch| {
+        sheet.add(batch.decoded.keys.get(0), &members_of(&batch), data.classes());
+        !sheet.is_full()
+    })?;
+    Ok(sheet)
+}
+
+/// The extension and the bytes of each member, in a batch of one sample.
+fn members_of(batch: &Batch) -> Vec<(&str, &[u8])> {
+    let columns = batch.decoded.columns.iter().filter(|(_, column)| matches!(column, Column::Ragged(_)));
+    columns.map(|(name, column)| (name.as_str(), column.slot().bytes())).collect()
 }
 
 /// What a member is for, so that `jpg` and `png` are alike, and so are `0.flac` and `1.wav`.
@@ -165,7 +191,8 @@ impl Inspected {
             start += shard.summary.samples;
         }
         let mut names = dataset.column_names();
-        names.sort_by_key(|name| !dataset.catalogs().iter().any(|catalog| catalog.has_chosen(name)));
+        let chosen = dataset.chosen_names();
+        names.sort_by_key(|name| !chosen.contains(name));
         for name in names.into_iter().take(MAX_COLUMNS) {
             let distribution = Distribution::of(&dataset.column_of(&name, &numbers)?);
             self.columns.insert(name, distribution);
@@ -174,11 +201,9 @@ impl Inspected {
     }
 
     /// Counts a batch of one sample.
-    fn examine(&mut self, batch: &Batch, sets: &mut BTreeMap<Vec<String>, MemberSet>, options: Options) {
+    fn examine(&mut self, batch: &Batch, sets: &mut BTreeMap<Vec<String>, MemberSet>) {
         let key = batch.decoded.keys.get(0);
-        let columns = batch.decoded.columns.iter().filter(|(_, column)| matches!(column, Column::Ragged(_)));
-        let members: Vec<(&str, &[u8])> =
-            columns.map(|(name, column)| (name.as_str(), column.slot().bytes())).collect();
+        let members = members_of(batch);
         for &(name, data) in &members {
             let extension = self.extensions.entry(name.into()).or_default();
             extension.samples += 1;
@@ -187,9 +212,6 @@ impl Inspected {
             if let Some(label) = (name == "cls").then(|| text::name(data).trim().parse().ok()).flatten() {
                 *self.labels.entry(label).or_default() += 1;
             }
-        }
-        if options.wants_sheet {
-            self.sheet.add(key, &members, self.classes.as_deref());
         }
 
         let mut extensions: Vec<String> = members.iter().map(|(name, _)| (*name).into()).collect();

@@ -47,10 +47,11 @@ fn is_text(extension: &str) -> bool {
 }
 
 impl Sheet {
+    pub fn is_full(&self) -> bool {
+        self.cards.len() >= MAX_SAMPLES
+    }
+
     pub fn add(&mut self, key: &[u8], members: &[(&str, &[u8])], classes: Option<&[String]>) {
-        if self.cards.len() == MAX_SAMPLES {
-            return;
-        }
         let mut images: Vec<_> = members.iter().filter(|(extension, _)| image::is_image(extension)).collect();
         images.sort_by_key(|(extension, _)| (extension.contains('.'), extension.ends_with("png")));
         let images = images.into_iter().take(MAX_PICTURES).enumerate();

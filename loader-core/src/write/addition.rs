@@ -3,6 +3,8 @@
 //! They get names that no listed shard has, so whatever is there stays whole until the manifest is replaced.
 //! A part ends by leaving a receipt, and [`finish_parts`] publishes them all once every receipt is there.
 
+use std::collections::BTreeMap;
+
 use foldhash::HashSet;
 use serde::{Deserialize, Serialize};
 
@@ -13,6 +15,7 @@ use crate::dataset::{Catalog, source};
 use crate::format::Digest;
 use crate::format::index::IndexedShard;
 use crate::format::manifest::{self, ColumnList, Listing, Manifest, UNFINISHED};
+use crate::format::values::ValueType;
 use crate::store::{Access, FolderLock, Location, net};
 use crate::{Result, ensure, error, parallel, text};
 
@@ -56,6 +59,8 @@ pub struct Addition {
     terms: Terms,
     /// Over the number of any shard that is listed.
     first_number: usize,
+    /// Of the chosen columns that it is appended to.
+    old_types: BTreeMap<String, Option<ValueType>>,
     lock: FolderLock,
 }
 
@@ -119,7 +124,14 @@ impl Addition {
         part.iter().try_for_each(|part| folder.join(receipt_name(part.number)).remove())?;
         let first_number =
             listed.iter().filter_map(|name| folder::shard_number(name)).max().map_or(0, |last| last + 1);
-        Ok(Self { folder: folder.clone(), part, terms, first_number, lock })
+        let kept = old.filter(|_| existing == Existing::Append);
+        let old_types = kept.map(|old| old.columns.chosen).unwrap_or_default();
+        Ok(Self { folder: folder.clone(), part, terms, first_number, old_types, lock })
+    }
+
+    /// The type that a column has in the samples before these.
+    pub fn old_type(&self, column: &str) -> Option<ValueType> {
+        *self.old_types.get(column)?
     }
 
     pub fn columns(&self) -> &[String] {
@@ -207,7 +219,7 @@ pub fn finish_parts(folder: &Location) -> Result<()> {
     };
     let receipts: Vec<String> = found.iter().filter(|name| name.starts_with(RECEIPT)).cloned().collect();
     let first = receipts.iter().filter_map(|name| name[RECEIPT.len()..].parse().ok()).min().ok_or_else(|| {
-        error!(Data, "{folder} holds no finished parts; call finish once, after every part's Writer has been closed")
+        error!(Data, "{folder} holds no finished parts that are still to be published; call finish once, after every part's Writer has been closed")
     })?;
     let terms = read(first)?.terms;
     let lacking = || (0..terms.parts).filter(|&part| !found.contains(&receipt_name(part)));

@@ -120,6 +120,17 @@ fn exists(folder: &Location) -> crate::Error {
     error!(Exists, "{} exists; to index the tars again, add --overwrite", folder.join(manifest::NAME))
 }
 
+fn warn_of_unlisted_tars(folder: &Location, manifest: &Manifest) -> Result<()> {
+    let listed: HashSet<&String> = manifest.shards.iter().map(|listing| &listing.name).collect();
+    if let Some(tar) = folder::finished_tars(&folder::names(folder)?).filter(|it| !listed.contains(it)).min()
+    {
+        log::warn!(
+            "{folder} holds {tar}, which its manifest does not list; to take new tars in, add --overwrite"
+        );
+    }
+    Ok(())
+}
+
 impl Work {
     fn find(sources: &[String], locator: &mut Locator, options: &Options) -> Result<(Self, FolderLock)> {
         let items = source::expand(sources, locator)?;
@@ -149,6 +160,7 @@ impl Work {
             };
             let present =
                 present.as_ref().filter(|present| lists_them(present)).ok_or_else(|| exists(&folder))?;
+            warn_of_unlisted_tars(&folder, present)?;
             let is_current = present.shards.iter().all(|listing| listing.summary().index_size.is_some());
             if is_current && options.columns.is_empty() {
                 return Err(exists(&folder));

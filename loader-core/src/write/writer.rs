@@ -78,10 +78,17 @@ impl Writer {
             let destination = Destination::begin(folder, Digest(crate::process::unique_number()), mode)?;
             Target::Whole(destination, Description { classes, ..Description::default() })
         };
+        let mut witnesses = vec![Values::default(); columns.len()];
+        if let Target::Addition(addition) = &target {
+            witnesses
+                .iter_mut()
+                .zip(&columns)
+                .try_for_each(|(it, name)| it.widen(addition.old_type(name)))?;
+        }
         Ok(Self {
             target,
             shard_size,
-            witnesses: vec![Values::default(); columns.len()],
+            witnesses,
             columns,
             shards: Vec::new(),
             open: None,

@@ -20,6 +20,10 @@ def to_numpy(value: Any) -> Any:
     return np.asarray(value).view(CODE) if is_bfloat16 else value
 
 
+def holds_numbers(array: Any) -> bool:
+    return bool(array.dtype.kind in "biuf" or array.dtype == CODE)
+
+
 def from_opaque(array: Any, as_tensor: bool) -> Any:
     if as_tensor:
         import torch

@@ -29,11 +29,13 @@ def by_numbers_or_mask(data: _native.Data, count: int, selection: Any) -> _nativ
         return data.subset_by_mask(np.packbits(chosen, bitorder="little").tobytes())
     if chosen.size:
         _check_span([chosen.min(), chosen.max()], count=count)
+    if len(chosen) == count > 2 and chosen.max() <= 1:
+        raise ValueError("the subset names a sample twice; if its 0s and 1s are a mask, add .astype(bool)")
     return data.subset(_pieces(chosen))
 
 
 def _as_array(selection: Any) -> Any:
-    """As in SQL, a sample whose test has no answer is left out."""
+    """A sample whose test has no answer is left out."""
     if isinstance(selection, np.ma.MaskedArray):
         return selection.filled(False) if selection.dtype.kind == "b" else selection.compressed()
     is_loose = isinstance(selection, Iterable) and not hasattr(selection, "__getitem__")
@@ -63,6 +65,10 @@ def encode_key(key: str) -> bytes:
     return key.encode("utf-8", "surrogateescape")
 
 
+def _first_key(data: _native.Data) -> str:
+    return str(data.get(0)["__key__"])
+
+
 def by_keys(data: _native.Data, keys: Any, may_lack: bool) -> _native.Data:
     if isinstance(keys, str | bytes) or not isinstance(keys, Iterable):
         raise TypeError(f"keys must be a list of keys, not {keys!r}")
@@ -81,7 +87,9 @@ def by_keys(data: _native.Data, keys: Any, may_lack: bool) -> _native.Data:
             f"several samples have {some(shared)}; select by number, as `table` gives in __index__"
         )
     if missing and (subset is None or not may_lack):
-        advice = '; to leave them out, pass missing="drop"' if subset else ""
+        advice = (
+            '; to leave them out, pass missing="drop"' if subset else f"; keys are like {_first_key(data)!r}"
+        )
         raise MissingKeyError(f"no sample has {some(missing)}{advice}")
     if subset is None:
         raise ValueError("the subset is empty; select at least one sample")

@@ -88,7 +88,7 @@ class Writer(checks.FixedArguments):
     def _encode(self, extension: str, value: Any) -> bytes:
         value = _bfloat16.to_numpy(value)
         is_bare = extension.removesuffix(".gz").rpartition(".")[2] in _BARE
-        if is_bare and isinstance(value, np.ndarray) and value.ndim and _holds_numbers(value):
+        if is_bare and isinstance(value, np.ndarray) and value.ndim and _bfloat16.holds_numbers(value):
             dtype = value.dtype.newbyteorder("<")
             # It is numpy's default, so the caller may not know that it is what a reader must ask for.
             if extension not in self._bare and dtype == np.int64:
@@ -118,10 +118,6 @@ def _checked_part(part: Any) -> tuple[int, int]:
         raise TypeError(f"part must be (rank, world_size), not {part!r}")
     world_size = checks.integer("the part's world_size", part[1], 1, _MAX_PARTS)
     return checks.integer("the part's rank", part[0], 0, world_size - 1), world_size
-
-
-def _holds_numbers(array: Any) -> bool:
-    return bool(array.dtype.kind in "biuf" or array.dtype == _bfloat16.CODE)
 
 
 def _encode(extension: str, value: Any) -> bytes:
@@ -156,7 +152,7 @@ def _encode(extension: str, value: Any) -> bytes:
     elif isinstance(value, numbers.Real | np.bool_) or (isinstance(value, np.ndarray) and value.ndim == 0):
         number = _plain(np.asarray(value))
         return str(int(number) if isinstance(number, bool) else number).encode()
-    elif isinstance(value, np.ndarray) and _holds_numbers(value) and last in _BARE:
+    elif isinstance(value, np.ndarray) and _bfloat16.holds_numbers(value) and last in _BARE:
         return value.astype(value.dtype.newbyteorder("<")).tobytes()
     else:
         raise TypeError(

@@ -78,6 +78,17 @@ fn warn_of(keys: &KeyCount, noun: &str, what: &str) {
     }
 }
 
+/// A table's other columns become `json` without being asked to.
+fn warn_of_replaced_json(report: &Layered) {
+    let columns = first_few(report.table_columns.iter().filter(|(_, role)| role == "json").map(|it| &it.0));
+    if !columns.is_empty() && report.replaced.iter().any(|extension| extension == "json") {
+        log::warn!(
+            "each sample's json is replaced by one that has only {columns}; to keep the old one, give --prefix new \
+             or --only txt"
+        );
+    }
+}
+
 fn describe(report: &Layered) -> Vec<String> {
     let mut lines: Vec<_> =
         report.table_columns.iter().map(|(name, role)| format!("  column {name}: {role}")).collect();
@@ -113,6 +124,7 @@ impl Layer {
         let report = layer(&[self.base], &self.source, &folder, &options, terminal)?;
         warn_of(&report.lacking, "sample", "of the base got nothing from the source");
         warn_of(&report.unmatched, "key", "of the source matched no sample of the base");
+        warn_of_replaced_json(&report);
         let heading = format!("Made a layer for {} in {folder}", count(report.samples, "sample"));
         terminal.show(&report, [heading].into_iter().chain(describe(&report)))
     }

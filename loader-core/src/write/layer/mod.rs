@@ -7,7 +7,7 @@ mod rows;
 mod sorter;
 mod sources;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io;
 
@@ -18,16 +18,17 @@ use xxhash_rust::xxh3::xxh3_128;
 pub use self::rows::RowOptions;
 use self::sorter::{RUN_RECORDS, Record, Sorted, Sorter};
 use self::sources::{Source, SourceSample};
-use super::destination::Destination;
 use super::pack::Keys;
 use super::pack::formats::spool::Spool;
-use super::{Existing, Writer, WriterOptions};
+use super::{Existing, Writer, WriterOptions, folder};
 use crate::dataset::selection::Bitmap;
 use crate::dataset::{Data, Dataset, OpenOptions};
+use crate::format::chosen;
 use crate::format::index::columns::BYTES;
 use crate::format::manifest::LayerBase;
 use crate::format::name::plain_key;
 use crate::format::subset::{self, Step};
+use crate::format::values::Value;
 use crate::progress::Progress;
 use crate::store::{Location, StorageOptions, local, net};
 use crate::{Error, Result, ensure, error, interrupt, text};
@@ -86,6 +87,11 @@ fn hash(key: &[u8]) -> [u64; 2] {
     [(hash >> 64) as u64, hash as u64]
 }
 
+fn has_value(json: &[u8], path: &String) -> bool {
+    let values = chosen::values_in(json, false, std::slice::from_ref(path));
+    values.is_ok_and(|values| values.is_some_and(|values| values[0] != Value::Missing))
+}
+
 /// The source's samples in a temporary file, and their places there by the hash of their keys.
 struct Staged {
     file: Option<File>,
@@ -99,6 +105,12 @@ struct Join<'a> {
     /// Only for its other temporary files, and its errors.
     scratch: Spool,
     report: Layered,
+    /// The layer's chosen columns.
+    columns: Vec<String>,
+    /// Those of the base for which no `json` of the source has had a value.
+    unseen_columns: Vec<String>,
+    /// Some of the members that `--only` left out.
+    skipped_extensions: BTreeSet<String>,
 }
 
 pub fn layer(
@@ -109,7 +121,7 @@ pub fn layer(
     progress: &dyn Progress,
 ) -> Result<Layered> {
     let _net = net::lease();
-    Destination::check(folder, options.overwrite)?;
+    let holds_dataset = folder::holds_dataset(folder, &folder::names(folder)?, options.overwrite)?;
     let open = OpenOptions { cache: None, storage: options.storage.clone(), stream: Some(false) };
     let Data::Indexed(base) = Data::open(base, &open)? else { unreachable!("streaming was ruled out") };
     ensure!(
@@ -117,9 +129,22 @@ pub fn layer(
         Usage,
         "the layer needs a folder of its own, not that of its base"
     );
+    ensure!(
+        !holds_dataset || folder::old_manifest(folder)?.is_some_and(|old| old.layer_of.is_some()),
+        Exists,
+        "{folder} holds a dataset that is not a layer, and --overwrite replaces only a layer; choose another folder"
+    );
     let source = Source::find(source, options)?;
 
-    let mut join = Join { base: &base, options, scratch: Spool::beside(folder), report: Layered::default() };
+    let mut join = Join {
+        base: &base,
+        options,
+        scratch: Spool::beside(folder),
+        report: Layered::default(),
+        columns: options.columns.clone(),
+        unseen_columns: base.chosen_names(),
+        skipped_extensions: BTreeSet::new(),
+    };
     progress.begin("reading keys", 0);
     let base_by_hash = join.sort_base()?;
     progress.begin("reading", 0);
@@ -130,7 +155,7 @@ pub fn layer(
     let writer_options = WriterOptions {
         shard_size: options.shard_size,
         classes: source.classes(),
-        columns: options.columns.clone(),
+        columns: join.columns.clone(),
         existing: if options.overwrite { Existing::Replace } else { Existing::Refuse },
         part: None,
     };
@@ -176,17 +201,30 @@ impl Join<'_> {
     fn stage(&mut self, source: &Source, mut spool: Spool, progress: &dyn Progress) -> Result<Staged> {
         let Options { only, prefix, .. } = self.options;
         let mut sorter = self.sorter()?;
-        let table_columns = source.read(self.options, &self.scratch, &mut |mut sample| {
-            sample.members.retain(|member| only.is_empty() || only.contains(&member.extension));
+        let Self { scratch, columns, unseen_columns, skipped_extensions, .. } = self;
+        let table_columns = source.read(self.options, scratch, &mut |mut sample| {
+            for skipped in
+                sample.members.extract_if(.., |it| !only.is_empty() && !only.contains(&it.extension))
+            {
+                if skipped_extensions.len() < EXAMPLES {
+                    skipped_extensions.insert(skipped.extension);
+                }
+            }
             if sample.members.is_empty() {
                 return Ok(());
             }
             for (member, prefix) in sample.members.iter_mut().zip(prefix.iter().cycle()) {
                 member.extension = format!("{prefix}.{}", member.extension);
             }
+            // A filter must not go by the base's old score where the loader gives a new one.
+            if let Some(json) = sample.members.iter().find(|member| member.extension == "json") {
+                columns.extend(unseen_columns.extract_if(.., |path| has_value(&json.data, path)));
+            }
             let bytes = sample.encode_to_vec();
             let [high, low] = hash(&sample.key);
-            self.on_disk(sorter.push([high, low, spool.size(), bytes.len() as u64]))?;
+            sorter
+                .push([high, low, spool.size(), bytes.len() as u64])
+                .map_err(|cause| scratch.error(cause))?;
             progress.advance(bytes.len() as u64);
             spool.write(&bytes).map(drop)
         })?;
@@ -231,13 +269,17 @@ impl Join<'_> {
 
     fn nothing_matches(&self) -> Result<Error> {
         let Some(theirs) = self.report.unmatched.examples.first() else {
-            return Ok(error!(Data, "the source has no members to add; check its path, and any --only"));
+            return Ok(match text::first_few(&self.skipped_extensions).as_str() {
+                "" => error!(Data, "the source has no members to add; check its path"),
+                present => error!(Usage, "--only names no member of the source, which has {present}"),
+            });
         };
-        let first = self.base.column_of(crate::format::chosen::KEY, &Bitmap::from_iter([0u64]))?;
+        let first = self.base.column_of(chosen::KEY, &Bitmap::from_iter([0u64]))?;
         Ok(error!(
             Data,
             "no key of the source, such as {theirs:?}, is one of the base, such as {:?}; for a table choose the \
-             column with --key-column and keep its leading zeros, and for files see --keys",
+             column with --key-column and keep its leading zeros, for a folder of tables write 'DIR/*.csv', \
+             and for files see --keys",
             text::name(first.text_at(0))
         ))
     }

@@ -3,6 +3,7 @@
 //! One column holds the keys. Text becomes `txt`, bytes and arrays become members named after their columns,
 //! and all else goes into `json`.
 
+use foldhash::HashSet;
 use serde_json::{Map, Value};
 
 use super::sources::{PARQUET, SourceMember, SourceSample, Take};
@@ -14,9 +15,11 @@ use crate::write::pack::formats::parquet;
 use crate::write::pack::formats::record::array::ArraySurvey;
 use crate::write::pack::formats::record::{Cell, sniff};
 use crate::write::pack::formats::spool::Spool;
-use crate::write::pack::table::numbers::{self, Reading};
-use crate::write::pack::table::{Table, columns, pieces};
+use crate::write::pack::table::{Table, columns, numbers, pieces};
 use crate::{Result, ensure, error, interrupt, text};
+
+/// What pandas' index is called: in CSV, once such a file was read and saved again, and in Parquet.
+const PANDAS_INDEX: [&str; 3] = ["column1", "Unnamed: 0", "__index_level_0__"];
 
 #[derive(Default)]
 pub struct RowOptions {
@@ -41,6 +44,8 @@ impl RowOptions {
 struct Roles {
     key: String,
     text: Option<String>,
+    /// What pandas adds unasked, and would otherwise replace each sample's `json`.
+    row_numbers: Vec<String>,
 }
 
 pub struct RowReader<'a> {
@@ -48,6 +53,8 @@ pub struct RowReader<'a> {
     roles: Option<Roles>,
     /// Each column that has been met, and what it became.
     outcomes: Vec<(String, String)>,
+    /// The columns that a warning has named.
+    doubted: HashSet<String>,
 }
 
 /// The one column that is likeliest to hold keys.
@@ -69,17 +76,22 @@ fn find_key_column(names: &[String]) -> Result<usize> {
 impl Roles {
     /// `is_text` says whether a column holds text, and not numbers.
     fn find(names: &[String], is_text: impl Fn(usize) -> bool, options: &RowOptions) -> Result<Self> {
-        let TableOptions { file_column, text_column, .. } = &options.table;
+        let TableOptions { file_column, text_column, no_header, .. } = &options.table;
         let key = columns::chosen(names, "--key-column", file_column.as_deref())?;
         let key = key.map_or_else(|| find_key_column(names), Ok)?;
         if let Some(array) = options.arrays.iter().find(|array| !names.contains(array)) {
             return Err(error!(Usage, "--array {array} is no column; give one of {}", names.join(", ")));
         }
-        let only_other = (names.len() == 2).then(|| 1 - key);
+        let mut others: Vec<usize> = (0..names.len()).filter(|&column| column != key).collect();
+        let is_index = |column: &mut usize| {
+            !no_header && PANDAS_INDEX.contains(&names[*column].as_str()) && !is_text(*column)
+        };
+        let row_numbers = others.extract_if(.., is_index).map(|column| names[column].clone()).collect();
+        let only_other = (others.len() == 1).then(|| others[0]);
         let likely =
             columns::named_for_text(names, &[Some(key)]).or(only_other).filter(|&column| is_text(column));
         let text = columns::chosen(names, "--text-column", text_column.as_deref())?.or(likely);
-        Ok(Self { key: names[key].clone(), text: text.map(|column| names[column].clone()) })
+        Ok(Self { key: names[key].clone(), text: text.map(|column| names[column].clone()), row_numbers })
     }
 
     /// A column of file names gives each key with an extension.
@@ -97,7 +109,7 @@ impl Roles {
 
 impl<'a> RowReader<'a> {
     pub fn new(options: &'a RowOptions) -> Self {
-        Self { options, roles: None, outcomes: Vec::new() }
+        Self { options, roles: None, outcomes: Vec::new(), doubted: HashSet::default() }
     }
 
     pub fn roles(self) -> Vec<(String, String)> {
@@ -130,24 +142,37 @@ impl<'a> RowReader<'a> {
             return Ok(());
         }
         if self.roles.is_none() {
-            let is_words = |value: &Value| {
-                value.as_str().is_some_and(|cell| cell.replace(',', ".").parse::<f64>().is_err())
-            };
+            let is_words = |value: &Value| value.as_str().is_some_and(numbers::is_words);
             self.roles =
                 Some(Roles::find(&table.columns, |column| table.values(column).any(is_words), self.options)?);
         }
-        let Roles { key, text } = self.roles.as_ref().expect("they were just found");
-        for column in 0..table.columns.len() {
-            if ![Some(key), text.as_ref()].contains(&Some(&table.columns[column])) {
-                numbers::convert(&mut table, column, Reading::Measurement);
-            }
-        }
+        self.convert_numbers(&mut table);
         for row in &table.rows {
             let cells =
                 table.columns.iter().cloned().zip(row.cells.iter().cloned().map(Cell::Value)).collect();
             take(self.sample(cells).map_err(|error| error.at(table.place(row)))?)?;
         }
         Ok(())
+    }
+
+    fn convert_numbers(&mut self, table: &mut Table) {
+        let Roles { key, text, .. } = self.roles.as_ref().expect("roles are found before the first row");
+        for column in 0..table.columns.len() {
+            if ![Some(key), text.as_ref()].contains(&Some(&table.columns[column]))
+                && let Some(row) = numbers::convert_measurements(table, column)
+                && self.doubted.insert(table.columns[column].clone())
+            {
+                let row = &table.rows[row];
+                log::warn!(
+                    "column {} is taken as text, since {} of {} has {}; if it holds numbers, write them like 1234.5, \
+                     or leave the cell empty",
+                    table.columns[column],
+                    table.place(row),
+                    table.files[0],
+                    text::excerpt(&json::as_text(row.cell(column)))
+                );
+            }
+        }
     }
 
     fn sample(&mut self, cells: Vec<(String, Cell)>) -> Result<SourceSample> {
@@ -180,6 +205,12 @@ impl<'a> RowReader<'a> {
             };
             let outcome = match value {
                 _ if json::is_missing(&value) => continue,
+                Value::Object(_) if column == roles.key => {
+                    return Err(error!(
+                        Data,
+                        "its {column} holds many values; write a row for each sample, as pandas does with orient=\"records\""
+                    ));
+                }
                 _ if column == roles.key => {
                     sample.key = roles.key_of(&value);
                     "the key".into()
@@ -192,6 +223,7 @@ impl<'a> RowReader<'a> {
                         .map_err(|error| error.at(format_args!("column {column}")))?;
                     add(format!("{}.npy", member_name(&column)), array)
                 }
+                _ if roles.row_numbers.contains(&column) => "left out, as row numbers".into(),
                 _ => {
                     others.insert(column.clone(), value);
                     "json".into()
@@ -199,7 +231,12 @@ impl<'a> RowReader<'a> {
             };
             note(&mut self.outcomes, &column, &outcome);
         }
-        ensure!(!sample.key.is_empty(), Data, "it has no {}; fill that in, or remove the row", roles.key);
+        ensure!(
+            !sample.key.is_empty(),
+            Data,
+            "it has no {}, the column of keys; fill that in, remove the row, or give another --key-column",
+            roles.key
+        );
         if !others.is_empty() {
             sample.members.push(SourceMember {
                 extension: "json".into(),

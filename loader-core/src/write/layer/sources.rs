@@ -15,7 +15,7 @@ use crate::format::{manifest, tar};
 use crate::store::{Listed, Location, Locator};
 use crate::write::pack::formats::spool::Spool;
 use crate::write::pack::group;
-use crate::write::pack::input::{File, Origin};
+use crate::write::pack::input::File;
 use crate::{Result, ensure, parallel, text};
 
 const TABLE_SUFFIXES: [&str; 7] = [".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", PARQUET];
@@ -143,14 +143,7 @@ fn read_shards(stream: &Stream, take: Take<'_>) -> Result<()> {
 
 /// Files make samples as they do for `pack`.
 fn read_files(folder: &Location, listed: &[Listed], options: &Options, take: Take<'_>) -> Result<()> {
-    let file = |Listed { name, size, changed }| File {
-        name,
-        key: 0..0,
-        size,
-        origin: Origin::Loose { changed },
-        is_member: false,
-    };
-    let mut files: Vec<File> = listed.iter().cloned().map(file).collect();
+    let mut files: Vec<File> = listed.iter().cloned().map(File::from).collect();
     if let Some(bare) = group::find_keys(&mut files, options.keys, false).first() {
         log::warn!("files with no extension are left out, such as {}", text::name(&bare.name));
     }

@@ -32,6 +32,12 @@ pub struct File {
     pub is_member: bool,
 }
 
+impl From<Listed> for File {
+    fn from(Listed { name, size, changed }: Listed) -> Self {
+        Self { name, key: 0..0, size, origin: Origin::Loose { changed }, is_member: false }
+    }
+}
+
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Origin {
     /// Under the root, last written at this time.
@@ -270,15 +276,8 @@ impl Lister<'_> {
             "the shards need a folder of their own, not {root}"
         );
         if format == Format::Files {
-            let file = |Listed { name, size, changed }| File {
-                name,
-                key: 0..0,
-                size,
-                origin: Origin::Loose { changed },
-                is_member: false,
-            };
             return Ok(Input {
-                files: tree.files.into_iter().map(file).collect(),
+                files: tree.files.into_iter().map(File::from).collect(),
                 top_folders: tree.top_folders,
                 ..Input::new(root.clone())
             });

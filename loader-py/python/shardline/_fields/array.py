@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from .. import _bfloat16
 from .. import _checks as checks
 from .field import REQUIRED, Extensions, Field, dtype_name
 
@@ -44,8 +45,8 @@ class Array(Field):
     def _stand_in(self, default: Any) -> object:
         if self._raw_dtype == "bfloat16":
             raise TypeError("bare bfloat16 cannot have a default; store the arrays as npy")
-        array = np.asarray(default, self._raw_dtype) if default is not None else None
-        if array is None or array.dtype.kind not in "biuf":
+        array = np.asarray(_bfloat16.to_numpy(default), self._raw_dtype) if default is not None else None
+        if array is None or not _bfloat16.holds_numbers(array):
             raise TypeError(f"the default of Array must be an array of numbers, not {default!r}")
         if self._raw_dtype:
             return {"member": list(array.tobytes())}

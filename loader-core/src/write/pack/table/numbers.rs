@@ -7,6 +7,8 @@ use super::{Syntax, Table};
 
 /// A whole number of more digits is an identifier, which a float would round.
 const MAX_DIGITS: usize = 15;
+/// What numpy, pandas, R, databases and spreadsheets write where a number is missing.
+const NO_NUMBER: [&str; 6] = ["nan", "na", "n/a", "#n/a", "null", "none"];
 
 /// How freely a column's cells are read as numbers.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -70,4 +72,45 @@ pub fn convert(table: &mut Table, column: usize, reading: Reading) {
     for (cell, number) in filled.zip(numbers) {
         *cell = number.into();
     }
+}
+
+fn stands_for_no_number(cell: &str) -> bool {
+    NO_NUMBER.iter().any(|word| cell.eq_ignore_ascii_case(word))
+}
+
+fn looks_like_a_number(cell: &str) -> bool {
+    cell.replace(',', ".").parse::<f64>().is_ok()
+}
+
+/// Whether a cell is neither a number, in any spelling, nor the lack of one.
+pub fn is_words(cell: &str) -> bool {
+    !looks_like_a_number(cell) && !stands_for_no_number(cell)
+}
+
+/// As [`convert`], and among numbers a cell such as `NA` counts as empty. If most cells look like numbers and
+/// the column stays text, gives the place of a row that keeps it so.
+pub fn convert_measurements(table: &mut Table, column: usize) -> Option<usize> {
+    let Syntax::Delimited { delimiter, .. } = table.syntax else { return None };
+    let cells = || table.values(column).filter_map(Value::as_str);
+    let words = cells().filter(|cell| is_words(cell)).count();
+    if words > 0 && words >= cells().filter(|cell| looks_like_a_number(cell)).count() {
+        return None;
+    }
+    let is_code = |cell: &str| cell.bytes().all(|byte| byte.is_ascii_digit());
+    let is_in_the_way = |cell: &str| {
+        parse(cell, Reading::Measurement, delimiter != b',').is_none()
+            && !stands_for_no_number(cell)
+            && !is_code(cell)
+    };
+    if let Some(row) = table.rows.iter().position(|row| row.cell(column).as_str().is_some_and(is_in_the_way))
+    {
+        return Some(row);
+    }
+    for cell in table.rows.iter_mut().filter_map(|row| row.cells.get_mut(column)) {
+        if cell.as_str().is_some_and(stands_for_no_number) {
+            *cell = Value::Null;
+        }
+    }
+    convert(table, column, Reading::Measurement);
+    None
 }

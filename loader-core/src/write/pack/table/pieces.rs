@@ -105,6 +105,10 @@ fn read_piece(
     let table = match delimiter {
         None => json::read(&text),
         Some(delimiter) => quoting::split(&text, delimiter, NO_FILES).and_then(|mut records| {
+            // Excel takes the delimiter from a first line such as `sep=;`.
+            if dialect.is_none() && records.first().is_some_and(|first| first.cells[0] == "sep=") {
+                records.remove(0);
+            }
             if header.is_none() && !options.no_header && !records.is_empty() {
                 header = Some(records.remove(0).cells);
             }
