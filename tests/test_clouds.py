@@ -54,6 +54,23 @@ def test_other_tools_names_for_the_schemes(azure):
     assert signers(azure, source, account_key=KEY) == {"SharedKey two"}
 
 
+def test_settings_from_a_file_with_line_ends_are_as_clean_ones(cloud, monkeypatch):
+    settings = {
+        "ACCESS_KEY_ID": "one",
+        "SECRET_ACCESS_KEY": "x",
+        "REGION": "eu-west-3",
+        "ENDPOINT_URL": cloud.url,
+    }
+    for name, value in settings.items():
+        monkeypatch.setenv(f"AWS_{name}", f"{value}\r")
+    for key, options in {"one": {}, "two": {"key": "two\n", "secret": "x\n"}}.items():
+        for signer in signers(cloud, "s3://bucket/data", **options):
+            assert f"={key}/" in signer and "/eu-west-3/" in signer
+    for options, message in [({"key": "a\nb", "secret": "x"}, "line end"), ({"secret": "x"}, "give both")]:
+        with pytest.raises(ValueError, match=message):
+            sl.Dataset("s3://bucket/data", storage_options=options)
+
+
 def test_the_requester_can_pay(cloud, monkeypatch):
     assert headers_used(cloud, "s3://bucket/data", "x-amz-request-payer", requester_pays=True) == {
         "requester"

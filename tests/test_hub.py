@@ -64,6 +64,18 @@ def test_a_link_is_asked_for_again_when_it_expires(hub, numbered):
     assert 2 <= max(collections.Counter(hub.asked("resolve")).values()) <= 3
 
 
+def test_a_link_that_expires_before_its_first_use_is_asked_for_once_more(hub, numbered):
+    hub.push(numbered)
+    refusals = iter([403])
+    hub.cdn.script = lambda request: next(refusals, None)
+    assert checked(load(f"{URL}/data", 100)) == EVERY
+
+    hub.cdn.script = lambda request: 403
+    with pytest.raises(PermissionError, match="403"):
+        sl.Dataset(f"{URL}/data")[0]
+    assert not any(".shardline-previous" in path for path in hub.asked("resolve"))
+
+
 def test_a_dataset_keeps_its_commit_through_pushes_and_pickling(hub, numbered, tmp_path):
     commit = hub.push(numbered)
     dataset = sl.Dataset(f"{URL}/data")

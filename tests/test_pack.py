@@ -128,7 +128,8 @@ def test_a_dataset_is_replaced_only_with_leave_and_nothing_else_is_touched(files
     assert "--overwrite" in tool("pack", files, out, status=1).stderr
     assert snapshot(out) == before
     tool("pack", files / "c0", out, "--overwrite")
-    assert sorted(snapshot(out)) == [
+    assert sorted(path.name for path in out.iterdir()) == [
+        ".shardline-previous",
         "notes.txt",
         "shard-000000.tar",
         "shard-000000.tar.slx",
@@ -323,7 +324,8 @@ def test_an_interrupted_overwrite_leaves_the_old_dataset_whole(server, monkeypat
     assert contents(tmp_path / "out") == old
     assert tool_json(*pack.command)["kept_shards"] >= 4
     assert len(sl.Dataset(tmp_path / "out")) == 400
-    assert not list((tmp_path / "out").glob(".*"))
+    assert [path.name for path in (tmp_path / "out").glob(".*")] == [".shardline-previous"]
+    assert contents(tmp_path / "out/.shardline-previous") == old
 
 
 def test_a_file_that_changes_while_it_is_packed_is_reported(server, monkeypatch, tmp_path):

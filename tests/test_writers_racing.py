@@ -17,10 +17,12 @@ from helpers import (
     eventually,
     load,
     payload,
+    python,
     tool,
     tool_json,
     write_files,
     write_numbered,
+    write_tar,
 )
 
 COUNT, SIZE = 120, 2000
@@ -147,6 +149,38 @@ def test_a_suspended_writer_is_taken_over_and_then_writes_nothing(server, rivals
         sleeper.send_signal(signal.SIGCONT)
     assert "another writer has taken over" in sleeper.communicate()[1]
     assert winner("s3://bucket/p") == 1
+
+
+def test_a_suspended_writer_does_not_take_back_a_lock_that_its_rival_has_given_up(minio, rivals):
+    place = f"s3://{minio.bucket()}/p"
+    code = """
+        import os, signal
+        with sl.Writer(sys.argv[1], shard_size="40KB") as writer:
+            print(flush=True)
+            os.kill(os.getpid(), signal.SIGSTOP)
+            for n in range(100):
+                writer.write({"__key__": n, "bin": bytes(2000)})
+    """
+    sleeper = python(code, place)
+    try:
+        sleeper.stdout.readline()
+        tool("pack", rivals[1], place, *SMALL)
+    finally:
+        sleeper.send_signal(signal.SIGCONT)
+    assert "another writer has taken over" in sleeper.communicate()[1]
+    assert winner(place) == 1
+
+
+def test_a_streamed_tar_that_is_replaced_during_an_epoch_is_named(tmp_path):
+    members = lambda shard, salt: {f"{shard}-{n}.bin": payload(n, SIZE, salt) for n in range(200)}
+    for shard in range(6):
+        write_tar(tmp_path / f"{shard}.tar", members(shard, 0))
+    loader = load(sl.Dataset(tmp_path, stream=True), 10, memory="300KB")
+    batches = iter(loader)
+    next(batches)
+    write_tar(tmp_path / "5.tar", members(5, 1))
+    with pytest.raises(sl.DataError, match=r"5\.tar was replaced"):
+        list(batches)
 
 
 @pytest.mark.parametrize("new_size", [SIZE, SIZE + 600])

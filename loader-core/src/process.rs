@@ -41,9 +41,14 @@ impl<T> Drop for PerProcess<T> {
     }
 }
 
-/// An environment variable, unless it is empty.
+/// An environment variable, unless it is empty. One from a file with Windows' line ends loses its CR.
 pub fn exported(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.is_empty())
+    Some(std::env::var(name).ok()?.trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+/// An environment variable that turns something on or off.
+pub fn exported_switch(name: &str) -> Option<bool> {
+    exported(name).map(|value| !["0", "false", "no", "off"].contains(&value.to_lowercase().as_str()))
 }
 
 /// A number that no other process draws. fastrand's would be the same in a forked child.

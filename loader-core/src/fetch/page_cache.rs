@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use crate::process::exported;
+use crate::process::exported_switch;
 
 /// Far over a read from memory, and under one from the fastest disk.
 const SLOW: Duration = Duration::from_micros(30);
@@ -15,10 +15,8 @@ const KEPT_PERCENT: u64 = 80;
 /// Whether to read disks directly, given the bytes that this node reads in an epoch. An epoch that is larger than
 /// the page cache pushes each page out before it is needed again, and so gets only its costs.
 pub fn should_bypass(epoch_bytes: u64) -> bool {
-    match exported("SHARDLINE_DIRECT_IO") {
-        Some(choice) => choice != "0",
-        None => room().is_some_and(|room| epoch_bytes > room / 100 * KEPT_PERCENT),
-    }
+    let is_too_large = || room().is_some_and(|room| epoch_bytes > room / 100 * KEPT_PERCENT);
+    exported_switch("SHARDLINE_DIRECT_IO").unwrap_or_else(is_too_large)
 }
 
 /// The memory that the page cache may have, by the machine and by this process's cgroup.

@@ -66,7 +66,8 @@ impl State {
             self.dataset == dataset,
             Usage,
             "the state is for another dataset (digest {}, not {dataset}): the shards, their order, a layer, a subset \
-             or a mix differ; open the same data, or start afresh with set_epoch({})",
+             or a mix differ; open the same data, which --overwrite keeps in .shardline-previous, or \
+             start afresh with set_epoch({})",
             self.dataset,
             self.iteration
         );

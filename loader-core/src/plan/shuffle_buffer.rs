@@ -7,13 +7,13 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use crossbeam::channel::{Receiver, Sender, bounded};
 
-use crate::dataset::stream::Stream;
+use crate::dataset::stream::{Stamp, Stream};
 use crate::error::guarded;
 use crate::order::{Batching, Row};
 use crate::pool::{Buffer, Pool};
 use crate::random::{Generator, Key, Purpose};
 use crate::stats::Meter;
-use crate::{Error, Result, interrupt, process};
+use crate::{Error, Result, ensure, interrupt, process};
 
 /// The shards that are read in turn. Saved states depend on this and the next three.
 const OPEN_SHARDS: usize = 8;
@@ -119,7 +119,8 @@ impl Drop for ShardReader {
 pub struct ShuffleBuffer {
     context: StreamContext,
     epoch: u64,
-    unopened: VecDeque<usize>,
+    /// Each with its stamp at the start of the epoch.
+    unopened: VecDeque<(usize, Option<Stamp>)>,
     readers: VecDeque<ShardReader>,
     random: Generator,
     samples: Vec<StreamedSample>,
@@ -136,10 +137,11 @@ impl ShuffleBuffer {
         if shuffle.is_random() {
             key.generator().shuffle(&mut shards);
         }
-        let unopened = match context.shares_shards() {
-            true => shards.into(),
+        let own = match context.shares_shards() {
+            true => shards,
             false => shards.into_iter().skip(rank as usize).step_by(world_size as usize).collect(),
         };
+        let unopened = own.into_iter().map(|shard| (shard, context.stream.shards[shard].stamp())).collect();
         Self {
             context,
             epoch,
@@ -170,7 +172,14 @@ impl ShuffleBuffer {
         // Between them, the readers hold no more than the buffer may.
         let ahead = self.max_bytes / OPEN_SHARDS as u64 / 2;
         while self.readers.len() < wanted {
-            let Some(shard) = self.unopened.pop_front() else { break };
+            let Some((shard, stamp)) = self.unopened.pop_front() else { break };
+            let file = &self.context.stream.shards[shard];
+            ensure!(
+                stamp.is_none() || file.stamp() == stamp,
+                Data,
+                "{} was replaced or removed during the epoch; open the dataset again once it has stopped changing",
+                file.origin
+            );
             self.readers.push_back(ShardReader::start(self.context.clone(), shard, self.epoch, ahead)?);
         }
         Ok(())

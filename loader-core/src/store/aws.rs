@@ -28,7 +28,7 @@ use super::client::{check_endpoint, no_retries, unknown_option, wrong_settings};
 use super::connector::Connector;
 use super::failure::{Failure, redact};
 use crate::process::exported;
-use crate::{Result, error};
+use crate::{Result, ensure, error};
 
 /// Credentials are renewed this long before they expire.
 const RENEW_AHEAD: Duration = Duration::from_secs(300);
@@ -62,7 +62,7 @@ pub async fn bucket(
 
     let mut builder = configured(options)?;
     let home = builder.get_config_value(&Key::Region).or_else(|| profile.region().map(Region::to_string));
-    let home = home.unwrap_or_else(|| "us-east-1".into());
+    let home = header_text("region", home.as_deref().unwrap_or("us-east-1"))?;
     let endpoint = given_endpoint(options).or_else(|| setting(&profile, "AWS_ENDPOINT_URL", "endpoint_url"));
     builder = located(builder, name, region.as_ref().unwrap_or(&home), endpoint)?;
     if options.anonymous {
@@ -92,9 +92,30 @@ fn configured(options: &StorageOptions) -> Result<AmazonS3Builder> {
             "region_name" => "region",
             other => other,
         };
-        builder = builder.with_config(name.parse().map_err(|_| unknown_option(key, "s3"))?, value);
+        let setting = name.parse().map_err(|_| unknown_option(key, "s3"))?;
+        if matches!(setting, Key::AccessKeyId | Key::Token) {
+            header_text(key, value)?;
+        }
+        builder = builder.with_config(setting, value);
     }
+    let has = |key| builder.get_config_value(&key).is_some();
+    ensure!(
+        options.anonymous || has(Key::AccessKeyId) == has(Key::SecretAccessKey),
+        Usage,
+        "give both the storage options access_key_id and secret_access_key, or neither"
+    );
     Ok(builder)
+}
+
+/// object_store panics on a value that a header cannot hold.
+fn header_text(what: &str, value: &str) -> Result<String> {
+    let text = value.trim();
+    ensure!(
+        !text.contains(char::is_control),
+        Usage,
+        "the AWS {what} holds a line end or the like; remove that"
+    );
+    Ok(text.into())
 }
 
 /// object_store knows neither China's domain nor which buckets are S3 Express's.
@@ -121,7 +142,11 @@ fn located(
 /// A setting for S3, from the variable or the profile's key, with or without the service's name.
 fn setting(profile: &SdkConfig, variable: &str, key: &str) -> Option<String> {
     let key = ServiceConfigKey::builder().service_id("S3").env(variable).profile(key).build().ok()?;
-    profile.service_config()?.load_config(key).filter(|value| !value.is_empty())
+    profile
+        .service_config()?
+        .load_config(key)
+        .map(|value| value.trim().to_owned())
+        .filter(|value| !value.is_empty())
 }
 
 /// Settings from the environment and the profile. Nothing here asks the network.
@@ -200,10 +225,11 @@ impl Credentials {
                     .await?
             }
         };
+        let checked = |what, value| header_text(what, value).map_err(CredentialsError::invalid_configuration);
         let credential = Arc::new(AwsCredential {
-            key_id: found.access_key_id().into(),
-            secret_key: found.secret_access_key().into(),
-            token: found.session_token().map(Into::into),
+            key_id: checked("key", found.access_key_id())?,
+            secret_key: found.secret_access_key().trim().into(),
+            token: found.session_token().map(|token| checked("token", token)).transpose()?,
         });
         Ok(Held { credential, expiry: found.expiry(), asked: Instant::now() })
     }

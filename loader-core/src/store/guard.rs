@@ -7,7 +7,7 @@
 
 use std::cell::Cell;
 use std::ptr;
-use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering::SeqCst, compiler_fence};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering::SeqCst, compiler_fence};
 
 use libc::{SIGBUS, c_int, c_void, siginfo_t};
 
@@ -21,13 +21,14 @@ thread_local! {
 /// A handler that ours has replaced. They form a list, the latest first, which is never freed.
 struct Replaced {
     action: libc::sigaction,
+    /// Whether it has had the latest fault that was not ours.
+    was_tried: AtomicBool,
     earlier: *const Replaced,
 }
 
 static REPLACED: AtomicPtr<Replaced> = AtomicPtr::new(ptr::null_mut());
-/// The address of the latest fault that was not ours, and how many of the replaced handlers have had it.
+/// The address of the latest fault that was not ours.
 static FOREIGN_ADDRESS: AtomicUsize = AtomicUsize::new(0);
-static HANDLERS_TRIED: AtomicUsize = AtomicUsize::new(0);
 static PAGE_SIZE: AtomicUsize = AtomicUsize::new(0);
 
 /// Shows that our handler was lately the first. Python's faulthandler and torch's workers install their own at
@@ -51,7 +52,10 @@ impl Guard {
         };
         if action.sa_sigaction != ours {
             let earlier = REPLACED.load(SeqCst);
-            REPLACED.store(Box::into_raw(Box::new(Replaced { action, earlier })), SeqCst);
+            REPLACED.store(
+                Box::into_raw(Box::new(Replaced { action, was_tried: false.into(), earlier })),
+                SeqCst,
+            );
         }
         Self(())
     }
@@ -87,9 +91,9 @@ extern "C" fn on_bus_error(signal: c_int, info: *mut siginfo_t, context: *mut c_
 
     // A handler that cannot mend a fault raises it again, or lets it repeat. It is then the next one's turn.
     if is_fault && FOREIGN_ADDRESS.swap(address, SeqCst) != address {
-        HANDLERS_TRIED.store(0, SeqCst);
+        replaced().for_each(|it| it.was_tried.store(false, SeqCst));
     }
-    let action = replaced().nth(HANDLERS_TRIED.fetch_add(1, SeqCst));
+    let action = replaced().find(|it| !it.was_tried.swap(true, SeqCst)).map(|it| &it.action);
     let function = action.filter(|it| ![libc::SIG_DFL, libc::SIG_IGN].contains(&it.sa_sigaction));
     // SAFETY: a handler is called as its own flags say, and `signal` and `raise` are safe in a handler.
     unsafe {
@@ -106,10 +110,10 @@ extern "C" fn on_bus_error(signal: c_int, info: *mut siginfo_t, context: *mut c_
     }
 }
 
-fn replaced() -> impl Iterator<Item = &'static libc::sigaction> {
-    // SAFETY: each pointer is null, or to a `Replaced` that is never changed or freed.
+fn replaced() -> impl Iterator<Item = &'static Replaced> {
+    // SAFETY: each pointer is null, or to a `Replaced` that is never freed, and changed only atomically.
     let follow = |pointer: *const Replaced| unsafe { pointer.as_ref() };
-    std::iter::successors(follow(REPLACED.load(SeqCst)), move |it| follow(it.earlier)).map(|it| &it.action)
+    std::iter::successors(follow(REPLACED.load(SeqCst)), move |it| follow(it.earlier))
 }
 
 fn put_zeros(address: usize, end: usize) -> bool {

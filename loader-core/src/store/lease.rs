@@ -100,8 +100,6 @@ pub async fn observe(object: &Remote) -> Result<Observed> {
 struct Claim {
     object: Remote,
     holder: Holder,
-    /// `None` on a store without conditional writes.
-    version: Option<UpdateVersion>,
 }
 
 impl Claim {
@@ -116,7 +114,7 @@ impl Claim {
         self.object.put_if(self.holder.encode().into(), mode).await
     }
 
-    async fn take(&mut self) -> Result<bool> {
+    async fn take(&self) -> Result<bool> {
         let mode = match observe(&self.object).await? {
             Observed::Held => return Ok(false),
             Observed::Free => PutMode::Create,
@@ -132,26 +130,29 @@ impl Claim {
         if !is_conditional {
             tokio::time::sleep(SETTLING_TIME).await;
         }
-        let Some(version) = self.read_own().await? else { return Ok(false) };
-        self.version = is_conditional.then_some(version);
-        Ok(true)
+        Ok(self.read_own().await?.is_some())
     }
 
-    async fn renew(&mut self) -> Result<bool> {
+    /// Says whether the lease is still ours. `previous` is when its last renewal began.
+    ///
+    /// It reads first, since MinIO lets an update create an object that is gone, as a lease is once a rival has taken
+    /// it over and finished. Where that could have happened, the write must follow the read closely.
+    async fn renew(&mut self, previous: Instant) -> Result<bool> {
         self.holder.renewals += 1;
-        if let Some(version) = self.version.take() {
-            match self.write(PutMode::Update(version)).await? {
-                Written::Done(version) => self.version = Some(version),
-                Written::Refused | Written::Unsupported => {}
-            }
-            if self.version.is_some() {
-                return Ok(true);
+        loop {
+            let asked = Instant::now();
+            let is_timely = || previous.elapsed() < LIFETIME || asked.elapsed() < RENEW_EVERY;
+            let Some(version) = self.read_own().await? else { return Ok(false) };
+            if is_timely() {
+                return Ok(self.update(version).await? && is_timely());
             }
         }
-        // An answer may have been lost, or the store may have only the condition that an object be new.
-        let Some(version) = self.read_own().await? else { return Ok(false) };
+    }
+
+    async fn update(&self, version: UpdateVersion) -> Result<bool> {
         match self.write(PutMode::Update(version)).await? {
             Written::Done(_) => Ok(true),
+            // The answer to an earlier try may have been lost.
             Written::Refused => Ok(self.read_own().await?.is_some()),
             Written::Unsupported => self.write(PutMode::Overwrite).await.map(|_| true),
         }
@@ -173,7 +174,7 @@ impl Lease {
         let holder = Holder { id, machine: this_machine(), pid: std::process::id(), renewals: 0 };
         let net = net::lease();
         let mut lease = Self {
-            claim: Arc::new(Claim { object: object.clone(), holder, version: None }.into()),
+            claim: Arc::new(Claim { object: object.clone(), holder }.into()),
             fence: Arc::new(Fence { renewed: Mutex::new(Err(lost(object))) }),
             pid: std::process::id(),
             renewing: None,
@@ -209,9 +210,9 @@ fn lost(object: &Remote) -> Error {
 
 async fn renew(claim: &tokio::sync::Mutex<Claim>, fence: &Fence) -> Result<()> {
     let mut claim = claim.lock().await;
-    fence.renewed.lock().clone()?;
+    let previous = fence.renewed.lock().clone()?;
     let start = Instant::now();
-    let renewed = claim.renew().await?.then_some(start).ok_or_else(|| lost(&claim.object));
+    let renewed = claim.renew(previous).await?.then_some(start).ok_or_else(|| lost(&claim.object));
     *fence.renewed.lock() = renewed.clone();
     renewed.map(drop)
 }

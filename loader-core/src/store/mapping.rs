@@ -12,7 +12,7 @@ use rustix::process::{Resource, getrlimit};
 
 use super::{Guard, local};
 use crate::cpu;
-use crate::process::exported;
+use crate::process::exported_switch;
 
 pub struct Mapping {
     map: MmapRaw,
@@ -22,7 +22,7 @@ pub struct Mapping {
 
 /// Under a limit on addresses, large shards would leave none for anything else.
 pub fn is_allowed() -> bool {
-    exported("SHARDLINE_MMAP").is_none_or(|value| value != "0") && getrlimit(Resource::As).current.is_none()
+    exported_switch("SHARDLINE_MMAP").unwrap_or(true) && getrlimit(Resource::As).current.is_none()
 }
 
 impl Mapping {

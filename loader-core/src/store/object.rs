@@ -102,8 +102,8 @@ impl Object {
         ensure!(
             found == expected,
             Data,
-            "it has {found} bytes and should have {expected}, so it was {fate}; restore it, or run \
-             `shardtool index --overwrite` if the change was meant"
+            "it has {found} bytes and should have {expected}, so it was {fate}; open the dataset again if it was \
+             overwritten, or restore the file, or run `shardtool index --overwrite` if the change was meant"
         );
         Ok(())
     }
@@ -176,6 +176,12 @@ impl Object {
                     Err(error) if may_have_moved(&error) && self.relocate().await => attempt().await,
                     other => other,
                 };
+                let read = read.map_err(|error| match error.kind() {
+                    Kind::NotFound => {
+                        error!(NotFound, "{error}, or open the dataset again if it was overwritten")
+                    }
+                    _ => error,
+                });
                 let buffers = read.map_err(|error| error.at(format_args!("cannot read {home}")))?;
                 Ok(buffers.into_iter().map(Bytes::from).collect())
             }

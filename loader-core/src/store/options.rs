@@ -28,6 +28,8 @@ impl StorageOptions {
             options.retry_timeout = Some(seconds("SHARDLINE_RETRY_TIMEOUT", &value)?);
         }
         for (key, value) in pairs {
+            // A key that was read from a file ends with a newline.
+            let value = value.trim().to_owned();
             match key.to_ascii_lowercase().as_str() {
                 "anonymous" | "anon" | "skip_signature" | "aws_skip_signature" => {
                     options.anonymous = flag(&key, &value)?
@@ -36,7 +38,7 @@ impl StorageOptions {
                 "ca_bundle" => options.ca_bundle = Some(value.into()),
                 "requester_pays" if flag(&key, &value) == Ok(false) => {}
                 "requester_pays" => options.requester_pays = Some(value),
-                "query" => options.query = Some(value.trim().trim_start_matches('?').to_owned()),
+                "query" => options.query = Some(value.trim_start_matches('?').to_owned()),
                 "retry_timeout" => options.retry_timeout = Some(seconds(&key, &value)?),
                 "read_timeout" => options.read_timeout = Some(seconds(&key, &value)?),
                 other => drop(options.others.insert(other.to_owned(), value)),

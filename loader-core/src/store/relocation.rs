@@ -40,7 +40,9 @@ impl Relocation {
 
     /// Says whether the file that was at `home` is somewhere else now.
     pub async fn search(&self, home: &Location) -> bool {
-        if self.state.lock().searched_in_vain.is_some_and(|at| at.elapsed() < SEARCH_EVERY) {
+        // A commit on the Hub never changes, and each request to it counts against a quota.
+        let is_on_the_hub = home.is_read_only() && !home.is_web();
+        if is_on_the_hub || self.state.lock().searched_in_vain.is_some_and(|at| at.elapsed() < SEARCH_EVERY) {
             return false;
         }
         let (folder, name) = home.split();

@@ -30,6 +30,8 @@ const MAX_LINKS: usize = 1 << 15;
 const WAIT_FOR_LINK: Duration = Duration::from_secs(3);
 /// A link that fails is given up if it is older than this, since the resolver may know a better one.
 const MIN_LINK_LIFE: Duration = Duration::from_secs(30);
+/// A link can expire before its first use, as when requests are held back for a rate limit.
+const MAX_NEW_LINKS: u32 = 2;
 
 pub struct Web {
     transport: Transport,
@@ -139,6 +141,7 @@ impl Web {
     async fn get_by_link(&self, url: &Url, range: Option<&Range<u64>>) -> Result<HttpResponse, Failure> {
         let file = self.file(url);
         let start = Instant::now();
+        let mut new_links_refused = 0;
         loop {
             let target = match file.target() {
                 Some(target) => target,
@@ -162,8 +165,8 @@ impl Web {
             if is_refused || used.found.elapsed() > MIN_LINK_LIFE {
                 file.target.lock().take_if(|kept| *kept == used);
             }
-            let may_have_expired = is_refused && target.found < start && target.url != *url;
-            if !may_have_expired {
+            new_links_refused += u32::from(used.found >= start);
+            if !is_refused || used.url == *url || new_links_refused == MAX_NEW_LINKS {
                 return Err(failure);
             }
         }

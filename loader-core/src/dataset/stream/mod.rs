@@ -5,6 +5,7 @@ mod pipe;
 use std::fmt;
 use std::io::BufRead;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use crate::format::index::{Entry, Summary};
 use crate::format::scan::{Keep, Scanned, Scanner};
@@ -52,7 +53,17 @@ pub struct StreamedShard {
     pub has_chosen_columns: bool,
 }
 
+/// A file's size, and when it was written.
+pub type Stamp = (u64, SystemTime);
+
 impl StreamedShard {
+    /// Only for a local file with no index, since nothing else would show that it has been replaced.
+    pub fn stamp(&self) -> Option<Stamp> {
+        let (Origin::File(file), None) = (&self.origin, &self.listed) else { return None };
+        let metadata = file.path()?.metadata().ok().filter(std::fs::Metadata::is_file)?;
+        Some((metadata.len(), metadata.modified().ok()?))
+    }
+
     /// Its whole index, if it has one.
     pub fn entries(&self) -> Result<Option<Vec<Entry>>> {
         let Some((summary, index)) = &self.listed else { return Ok(None) };

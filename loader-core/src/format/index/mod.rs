@@ -36,7 +36,11 @@ const BLOCK: u64 = BLOCK_ENTRIES * ENTRY as u64 + 4;
 const MEND: &str = "run `shardtool index --overwrite` on shards that you trust";
 
 fn damaged() -> Error {
-    error!(Data, "the index is damaged, or was made for other data than the manifest lists; {MEND}")
+    error!(
+        Data,
+        "the index is damaged, or was made for other data than the manifest lists; open the dataset again if it was \
+         overwritten, or {MEND}"
+    )
 }
 
 /// A place in a shard: of a sample with its headers and padding, or of one member's data.
