@@ -270,11 +270,14 @@ def grain(job: Job) -> Epoch:
             writer.write(label.to_bytes(LABEL_BYTES) + data)
         writer.close()
 
+    # Its workers get these functions by pickling, which a Job does not bear.
+    decodes, workers = job.decodes, job.workers
+
     def collate(samples: list[Any]) -> Any:
         rows, labels = zip(*samples, strict=True)
-        if job.decodes:
+        if decodes:
             return np.stack(rows), np.array(labels)
-        return np.frombuffer(b"".join(rows), np.uint8) if job.workers else rows, np.array(labels)
+        return np.frombuffer(b"".join(rows), np.uint8) if workers else rows, np.array(labels)
 
     prepare = job.preparer()
     source = gp.ArrayRecordDataSource(f"{job.converted('records', write)}/data.array_record")

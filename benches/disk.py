@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import random
 import shutil
 import statistics
 import tempfile
@@ -17,6 +18,9 @@ from common import chill, in_new_process, packed, repeated, report, run_cases, s
 
 DIRECT_THREADS = 8
 DIRECT_READ = 8 << 20
+# About what a shuffled epoch of the photos asks for at a time, with the default budget.
+SCATTERED_THREADS = 16
+SCATTERED_READ = 704 << 10
 UNET3D_BATCH = 7
 
 EPOCHS = """
@@ -51,22 +55,27 @@ def ours(
     return Cost(*(it / epochs / gigabytes(source) for it in times))
 
 
-def direct(source: Path) -> Cost:
-    """Each thread reads whole shards from start to end, into one buffer of huge pages."""
+def direct(
+    source: Path, size: int = DIRECT_READ, threads: int = DIRECT_THREADS, shuffle: bool = False
+) -> Cost:
+    """Each thread reads its shards into one buffer of huge pages: from start to end, or in any order."""
 
     def read(paths: list[Path]) -> None:
-        buffer = mmap.mmap(-1, DIRECT_READ, mmap.MAP_PRIVATE)
+        buffer = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
         buffer.madvise(mmap.MADV_HUGEPAGE)
-        for path in paths:
-            descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
-            while os.readv(descriptor, [buffer]) == DIRECT_READ:
-                pass
-            os.close(descriptor)
+        files = [os.open(path, os.O_RDONLY | os.O_DIRECT) for path in paths]
+        reads = [(file, offset) for file in files for offset in range(0, os.fstat(file).st_size, size)]
+        if shuffle:
+            random.shuffle(reads)
+        for file, offset in reads:
+            os.preadv(file, [buffer], offset)
+        for file in files:
+            os.close(file)
 
     shards = sorted(source.glob("*.tar"))
     start, cpu = time.perf_counter(), time.process_time()
-    with ThreadPoolExecutor(DIRECT_THREADS) as pool:
-        list(pool.map(read, [shards[thread::DIRECT_THREADS] for thread in range(DIRECT_THREADS)]))
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(read, [shards[thread::threads] for thread in range(threads)]))
     return Cost(
         (time.perf_counter() - start) / gigabytes(source), (time.process_time() - cpu) / gigabytes(source)
     )
@@ -92,9 +101,12 @@ def against_direct(
 
     runs = {
         "direct reads": lambda: cold(lambda: direct(source)),
+        "scattered ones": lambda: cold(
+            lambda: direct(source, SCATTERED_READ, SCATTERED_THREADS, shuffle=True)
+        ),
         "Shardline": lambda: cold(lambda: ours(source, extension, batch)),
     }
-    theirs, own = compare(f"{title}, {gigabytes(source):.0f} GB", runs, rounds).values()
+    theirs, _, own = compare(f"{title}, {gigabytes(source):.0f} GB", runs, rounds).values()
     report("speed over direct reads", theirs.seconds / own.seconds, "x", least=0.85)
     report("CPU over direct reads", own.cpu_seconds / theirs.cpu_seconds, "x", most=most_cpu)
 
