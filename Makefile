@@ -37,12 +37,13 @@ lint: $(VENV)/dev.done
 	$(BIN)/ruff check
 	$(BIN)/mypy
 
-# It takes about an hour and a half, and 50 GB in DATA. A peer that fails to install is left out.
+# It takes two to three hours, and 50 GB in DATA. A peer that fails to install is left out.
 DATA ?= build/data
 bench: $(VENV)/bench.done build/writers/done install
 	-$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python build/peers
 	-$(BIN)/uv pip install --quiet --python build/peers/bin/python --group peers
 	-$(BIN)/uv pip install --quiet --python build/peers/bin/python --only-binary :all: nvidia-dali-cuda130
+	-micromamba create --quiet --yes --prefix $(abspath build/ffmpeg) --override-channels --channel conda-forge ffmpeg
 	-UV=$(abspath $(BIN))/uv PYTHON=$(abspath $(BIN))/python sh benches/ffcv.sh $(abspath build/ffcv)
 	$(BIN)/python benches/make_data.py $(DATA)
 	$(BIN)/python benches/peers.py --data $(DATA) --chart docs/peers.svg

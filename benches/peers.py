@@ -91,6 +91,8 @@ def run(data: Path, workload: Workload, title: str, workers: int, is_trial: bool
         {"contender": contender, "job": job, "seconds": 1.5 if is_trial else 2, "is_trial": is_trial}
     )
     preload = {"LD_PRELOAD": f"{home}/lib-env/lib/libstdc++.so.6"} if environment == "ffcv" else {}
+    if contender == "spdl_io":
+        preload = {"LD_LIBRARY_PATH": f"{ROOT}/build/ffmpeg/lib"}
     command = [
         home / "bin/python" if environment else sys.executable,
         "-W",
