@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use crate::process::exported_switch;
 
+const DIRECT_IO: &str = "SHARDLINE_DIRECT_IO";
 /// Far over a read from memory, and under one from the fastest disk.
 const SLOW: Duration = Duration::from_micros(30);
 /// The trainer will take memory too, so data is kept only if it fits in this share of what is free.
@@ -16,7 +17,12 @@ const KEPT_PERCENT: u64 = 80;
 /// the page cache pushes each page out before it is needed again, and so gets only its costs.
 pub fn should_bypass(epoch_bytes: u64) -> bool {
     let is_too_large = || room().is_some_and(|room| epoch_bytes > room / 100 * KEPT_PERCENT);
-    exported_switch("SHARDLINE_DIRECT_IO").unwrap_or_else(is_too_large)
+    exported_switch(DIRECT_IO).unwrap_or_else(is_too_large)
+}
+
+/// Whether the user wants direct reads even of what seems to be in memory.
+pub fn is_always_bypassed() -> bool {
+    exported_switch(DIRECT_IO) == Some(true)
 }
 
 /// The memory that the page cache may have, by the machine and by this process's cgroup.

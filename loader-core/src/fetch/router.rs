@@ -157,7 +157,7 @@ impl Fetcher {
     /// The reads that a decoding thread would have to wait for.
     fn slow_reads(&mut self, routing: &Routing, files: &[Option<Arc<ShardFile>>]) -> Vec<Request> {
         let mut nearness = Nearness::new(&routing.shards, files, self.pattern.share);
-        let are_warm = nearness.are_warm(routing);
+        let are_warm = !page_cache::is_always_bypassed() && nearness.are_warm(routing);
         if are_warm && routing.shards.iter().all(|shard| shard.data.is_plain_file()) {
             return Vec::new();
         }
