@@ -1,7 +1,7 @@
 //! What the shards of one manifest have in common.
 
 use crate::format::Digest;
-use crate::format::manifest::{ColumnList, LayerBase, Listing, Manifest};
+use crate::format::manifest::{ColumnList, LayerBase, Listing, Manifest, Tokenizer};
 use crate::store::Location;
 use crate::text;
 
@@ -13,6 +13,7 @@ pub struct Catalog {
     pub samples: u64,
     pub columns: ColumnList,
     pub layer_of: Option<LayerBase>,
+    pub tokenizer: Option<Tokenizer>,
 }
 
 impl Catalog {
@@ -27,6 +28,7 @@ impl Catalog {
                 .fold(0, |sum, it| sum.saturating_add(it.samples)),
             columns: manifest.columns.clone(),
             layer_of: manifest.layer_of,
+            tokenizer: manifest.tokenizer.clone(),
         }
     }
 

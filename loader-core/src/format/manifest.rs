@@ -30,6 +30,8 @@ pub struct Manifest {
     pub classes: Option<Vec<String>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub layer_of: Option<LayerBase>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tokenizer: Option<Tokenizer>,
     #[serde(default)]
     pub columns: ColumnList,
     pub shards: Vec<Listing>,
@@ -41,6 +43,19 @@ pub struct LayerBase {
     pub digest: Digest,
     pub shards: u64,
     pub samples: u64,
+}
+
+/// The tokenizer that made a dataset's tokens.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tokenizer {
+    /// For people: a file's name, or a repository's.
+    pub name: String,
+    /// Equal for tokenizers that give the same tokens the same numbers, however their files are laid out.
+    pub digest: Digest,
+    pub vocabulary_size: u64,
+    /// What was added to each document.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub end_token: Option<u32>,
 }
 
 /// The columns of some shards.
@@ -99,6 +114,9 @@ pub struct Listing {
     digest: Digest,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     index_size: Option<u64>,
+    /// For each extension of arrays, the sum of the shard's `EXT.length` column.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub lengths: BTreeMap<String, u64>,
     /// Where the shard is, if `shardtool index --output` wrote the manifest away from it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub url: Option<String>,
@@ -106,7 +124,7 @@ pub struct Listing {
 
 impl Listing {
     pub fn new(name: String, Summary { size, samples, digest, index_size }: Summary) -> Self {
-        Self { name, size, samples, digest, index_size, url: None }
+        Self { name, size, samples, digest, index_size, lengths: BTreeMap::new(), url: None }
     }
 
     pub fn summary(&self) -> Summary {
@@ -144,7 +162,7 @@ pub fn digest(shards: impl IntoIterator<Item = Summary>) -> Digest {
 
 impl Manifest {
     pub fn new(shards: Vec<Listing>, columns: ColumnList, classes: Option<Vec<String>>) -> Self {
-        Self { version: VERSION, classes, layer_of: None, columns, shards }
+        Self { version: VERSION, classes, layer_of: None, tokenizer: None, columns, shards }
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self> {
