@@ -25,6 +25,8 @@ QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_DISABLE_IMPORT_WARNING": "1",
+    # Ray lowers its workers' priority, so that other tests on the same cores would starve them.
+    "RAY_worker_niceness": "0",
 }
 
 
