@@ -70,21 +70,28 @@ def test_fashion_mnist_on_two_ranks(tmp_path):
 
 
 @pytest.mark.timeout(600)
-def test_four_ranks_killed_and_resumed_on_two_end_as_an_unbroken_run(tmp_path):
+def test_four_ranks_killed_and_resumed_on_two_with_a_new_source_end_as_an_unbroken_run(tmp_path):
     script = [EXAMPLES / "language_model.py", tmp_path]
-    run(*script, "--prepare", *sorted((ROOT / "tests").glob("test_*.py")))
-    run(*script, "--name", "unbroken", ranks=4)
-    killed = start(*script, ranks=4)
+    texts = {"tests": "tests/test_*.py", "rust": "loader-core/src/order/*.rs", "docs": "docs/*.md"}
+    for name, pattern in texts.items():
+        paragraphs = [it for file in sorted(ROOT.glob(pattern)) for it in file.read_text().split("\n\n")]
+        write_files(
+            tmp_path, {f"{name}.jsonl": "".join(json.dumps({"text": it}) + "\n" for it in paragraphs)}
+        )
+    run(*script, "--prepare", *(tmp_path / f"{name}.jsonl" for name in texts))
+    before, after = "tests=0.7,rust=0.3", "tests=0.2,rust=0.3,docs=0.5"
+    killed = start(*script, "--shares", before, ranks=4)
     try:
-        assert "saved epoch 0, step 20" in killed.stdout.readline()
+        assert "saved at row 640" in killed.stdout.readline()
     finally:
         for process in [psutil.Process(killed.pid), *psutil.Process(killed.pid).children(recursive=True)]:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
         killed.communicate()
-    printed = run(*script, ranks=2)
-    assert re.match(r"resuming at epoch 0, step [24]0\n", printed)
-    assert float(printed.split()[-1]) < 3.5
+    printed = run(*script, "--shares", after, ranks=2)
+    row = re.match(r"resuming at row (640|1280)\n", printed)[1]
+    assert float(printed.split()[-1]) < 5.5
+    run(*script, "--name", "unbroken", "--shares", before, "--change", row, after, ranks=1)
     assert_same_weights(tmp_path / "run", tmp_path / "unbroken", rtol=1e-3, atol=1e-4)
 
 

@@ -24,6 +24,8 @@ pub enum Purpose {
     Stream = 7,
     Pack = 8,
     Substitute = 9,
+    Regroup = 10,
+    Blend = 11,
 }
 
 /// A hash of a path of numbers, from which draws start. Seed and epoch are hashed, never added, so

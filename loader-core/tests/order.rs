@@ -182,7 +182,7 @@ fn an_epoch_stays_exact_through_any_changes_of_topology() {
         while state.is_none_or(|state| state.epoch == 0) {
             let schedule =
                 Schedule::new(random_batching(&mut random, SHUFFLES[case % 3]), samples, 1).unwrap();
-            let at = state.map_or(schedule.start(0), |state| schedule.resume(&state).unwrap());
+            let at = state.as_ref().map_or(schedule.start(0), |state| schedule.resume(state).unwrap());
             let (steps, after) = walk(schedule, at, random.usize(..40));
             seen.extend(steps);
             state = Some(State::new(Digest(0), &schedule, after));

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use loader_core::codec::{ArrayType, Column, Ragged};
+use loader_core::dataset::blend::split_number;
 use loader_core::plan::BatchPlan;
 use loader_core::ring::Slot;
 use loader_core::{driver, order};
@@ -28,6 +29,8 @@ pub struct Batch {
     faults: Vec<String>,
     #[pyo3(get)]
     size: u64,
+    #[pyo3(get)]
+    tokens: u64,
     #[pyo3(get)]
     storage_wait: f64,
     #[pyo3(get)]
@@ -76,6 +79,12 @@ impl Row {
         Self { sample, epoch, source, pad }
     }
 
+    /// Its number in its own source.
+    #[getter]
+    fn index(&self) -> u64 {
+        split_number(self.sample).1
+    }
+
     fn __getnewargs__(&self) -> (u64, u64, u32, bool) {
         (self.sample, self.epoch, self.source, self.pad)
     }
@@ -121,6 +130,7 @@ impl Batch {
             columns: columns.unbind(),
             faults: batch.faults,
             size: batch.bytes,
+            tokens: batch.tokens,
             storage_wait: batch.storage_wait.as_secs_f64(),
             wanted_loans,
             rows: batch.rows,
@@ -139,7 +149,7 @@ impl Batch {
     }
 
     fn samples(&self) -> Buffer {
-        int64s(self.rows.iter().map(|row| row.sample))
+        int64s(self.rows.iter().map(|row| split_number(row.sample).1))
     }
 
     fn sources(&self) -> Buffer {

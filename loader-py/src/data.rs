@@ -3,8 +3,12 @@
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
+use loader_core::dataset::blend::{self, Blend, Change};
 use loader_core::dataset::mix::Amounts;
 use loader_core::dataset::selection::{Bitmap, bitmap_of_mask};
+use loader_core::dataset::subset::Selectable;
+use loader_core::dataset::timeline::Timeline;
+use loader_core::dataset::tokens::{LENGTHS, TokenView};
 use loader_core::dataset::{self, Dataset, FoundKeys, OpenOptions, subset};
 use loader_core::format::name::extension;
 use loader_core::format::sample::Layout;
@@ -17,6 +21,7 @@ use pyo3::types::{PyBytes, PyDict};
 use crate::batch::name;
 use crate::call::{attached, detached};
 use crate::columns::ColumnValues;
+use crate::settings::from_plain_values;
 
 #[pyclass(frozen, weakref, module = "shardline._native")]
 pub struct Data(pub dataset::Data);
@@ -29,11 +34,46 @@ impl Data {
                 Usage,
                 "a streamed dataset has no numbered samples or columns; run `shardtool index` on it"
             )),
+            dataset::Data::Tokens(_) => Err(error!(
+                Usage,
+                "rows of tokens have no keys, columns or layers of their own, and are mixed with Blend; for the \
+                 others, use the dataset that they are made from"
+            )),
+            dataset::Data::Blended(_) => {
+                Err(error!(Usage, "a Blend is an endless stream that only a Loader reads; use its sources"))
+            }
         }
     }
 
     fn subset_of(&self, numbers: Bitmap) -> Result<Self> {
-        Dataset::subset(self.indexed()?.clone(), numbers).map(Self::of)
+        match &self.0 {
+            dataset::Data::Tokens(view) => TokenView::subset(view.clone(), numbers).map(Self::of_tokens),
+            _ => Dataset::subset(self.indexed()?.clone(), numbers).map(Self::of),
+        }
+    }
+
+    fn encoded_subset(&self) -> Result<Vec<u8>> {
+        match &self.0 {
+            dataset::Data::Tokens(view) => view.encode_subset(),
+            _ => self.indexed()?.encode_subset(),
+        }
+    }
+
+    fn decoded_subset(&self, bytes: &[u8]) -> Result<Self> {
+        Ok(Self(match &self.0 {
+            dataset::Data::Tokens(view) => {
+                dataset::Data::Tokens(TokenView::decode_subset(view.clone(), bytes)?)
+            }
+            _ => dataset::Data::Indexed(Dataset::decode_subset(self.indexed()?.clone(), bytes)?),
+        }))
+    }
+
+    fn of_tokens(view: TokenView) -> Self {
+        Self(dataset::Data::Tokens(Arc::new(view)))
+    }
+
+    fn of_blend(blend: Blend) -> Self {
+        Self(dataset::Data::Blended(Arc::new(blend)))
     }
 
     fn of(dataset: Dataset) -> Self {
@@ -43,6 +83,20 @@ impl Data {
 
 fn locate(name: &str, options: Vec<(String, String)>) -> Result<Location> {
     Locator::new(StorageOptions::new(options)?).parse(name)
+}
+
+fn amounts(shares: Option<Vec<f64>>, repeats: Option<Vec<f64>>) -> Amounts {
+    shares.map(Amounts::Shares).or(repeats.map(Amounts::Repeats)).unwrap_or(Amounts::Whole)
+}
+
+fn token_row<'py>(py: Python<'py>, view: &TokenView, number: u64) -> PyResult<Bound<'py, PyDict>> {
+    let row = detached(py, || view.get(number))?;
+    let members = PyDict::new(py);
+    members.set_item("__key__", row.key.to_string())?;
+    members.set_item(view.extension(), PyBytes::new(py, &row.tokens))?;
+    members.set_item(LENGTHS, PyBytes::new(py, &row.lengths))?;
+    members.set_item("__samples__", row.samples)?;
+    Ok(members)
 }
 
 /// The places in a list of the keys that are missing, listed twice, and shared by samples.
@@ -82,12 +136,56 @@ impl Data {
         repeats: Option<Vec<f64>>,
         size: Option<u64>,
     ) -> PyResult<Self> {
-        let amounts = shares.map(Amounts::Shares).or(repeats.map(Amounts::Repeats)).unwrap_or(Amounts::Whole);
         attached(py, || {
             let sources =
                 sources.iter().map(|source| source.get().indexed().cloned()).collect::<Result<_>>()?;
-            Dataset::mix(sources, &amounts, size).map(Self::of)
+            Dataset::mix(sources, &amounts(shares, repeats), size).map(Self::of)
         })
+    }
+
+    /// Each change is its first row, and an amount for each source.
+    #[staticmethod]
+    fn blend(
+        py: Python<'_>,
+        sources: Vec<(String, Bound<'_, Self>)>,
+        shares: Option<Vec<f64>>,
+        repeats: Option<Vec<f64>>,
+        changes: Vec<(u64, Vec<f64>)>,
+    ) -> PyResult<Self> {
+        let named = sources.into_iter().map(|(name, data)| (name, data.get().0.clone())).collect();
+        let changes: Vec<_> = changes.into_iter().map(|(from, amounts)| Change { from, amounts }).collect();
+        attached(py, || Blend::new(named, &amounts(shares, repeats), &changes).map(Self::of_blend))
+    }
+
+    /// A blend as another process has resumed it.
+    fn with_timeline(&self, py: Python<'_>, timeline: &str) -> PyResult<Self> {
+        attached(py, || {
+            let blend = self.0.blend().ok_or_else(|| error!(Internal, "only a blend has a timeline"))?;
+            blend.with_timeline(Timeline::from_json(timeline)?).map(Self::of_blend)
+        })
+    }
+
+    fn token_rows(&self, py: Python<'_>, options: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let options = from_plain_values(options)?;
+        detached(py, || TokenView::new(self.indexed()?.clone(), &options).map(Self::of_tokens))
+    }
+
+    /// If its rows are tokens, their length and the extension of their member.
+    #[getter]
+    fn token_row(&self) -> Option<(u64, &str)> {
+        self.0.token_view().map(|view| (view.length(), view.extension()))
+    }
+
+    #[getter]
+    fn tokens(&self) -> Option<u64> {
+        let dataset::Data::Tokens(view) = &self.0 else { return None };
+        view.tokens()
+    }
+
+    /// Whether its rows tell their source.
+    #[getter]
+    fn has_sources(&self) -> bool {
+        self.0.blend().is_some() || self.mix_counts().is_some()
     }
 
     /// Each piece holds int64 values, none negative.
@@ -120,25 +218,21 @@ impl Data {
     }
 
     fn encode_subset(&self, py: Python<'_>) -> PyResult<Vec<u8>> {
-        detached(py, || self.indexed()?.encode_subset())
+        detached(py, || self.encoded_subset())
     }
 
     fn decode_subset(&self, py: Python<'_>, bytes: &[u8]) -> PyResult<Self> {
-        detached(py, || {
-            Ok(Self(dataset::Data::Indexed(Dataset::decode_subset(self.indexed()?.clone(), bytes)?)))
-        })
+        detached(py, || self.decoded_subset(bytes))
     }
 
     fn save_subset(&self, py: Python<'_>, name: &str, options: Vec<(String, String)>) -> PyResult<()> {
-        detached(py, || locate(name, options)?.put(&self.indexed()?.encode_subset()?, true))
+        detached(py, || locate(name, options)?.put(&self.encoded_subset()?, true))
     }
 
     fn load_subset(&self, py: Python<'_>, name: &str, options: Vec<(String, String)>) -> PyResult<Self> {
         detached(py, || {
             let file = locate(name, options)?;
-            let subset =
-                Dataset::decode_subset(self.indexed()?.clone(), &file.read(format::subset::MAX_SIZE)?);
-            Ok(Self(dataset::Data::Indexed(subset.map_err(|error| error.at(file))?)))
+            self.decoded_subset(&file.read(format::subset::MAX_SIZE)?).map_err(|error| error.at(file))
         })
     }
 
@@ -177,13 +271,17 @@ impl Data {
         number: u64,
         extensions: Vec<String>,
     ) -> PyResult<MemberFile> {
-        let file = detached(py, || self.indexed()?.open_member(epoch, number, &extensions))?;
+        let file = detached(py, || {
+            let (source, index) = blend::split_number(number);
+            let of_blend = self.0.blend().and_then(|blend| blend.sources()[source].data.dataset());
+            of_blend.map_or_else(|| self.indexed(), Ok)?.open_member(epoch, index, &extensions)
+        })?;
         Ok(MemberFile { size: file.size(), file: Mutex::new(file) })
     }
 
     #[getter]
     fn samples(&self) -> Option<u64> {
-        self.indexed().ok().map(|dataset| dataset.samples())
+        self.0.samples()
     }
 
     #[getter]
@@ -202,6 +300,9 @@ impl Data {
     }
 
     fn get<'py>(&self, py: Python<'py>, number: u64) -> PyResult<Bound<'py, PyDict>> {
+        if let dataset::Data::Tokens(view) = &self.0 {
+            return token_row(py, view, number);
+        }
         let (place, bytes) = detached(py, || self.indexed()?.get(number))?;
         let (mut layout, members) = (Layout::default(), PyDict::new(py));
         let sample = layout

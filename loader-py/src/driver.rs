@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
+use loader_core::dataset;
 use loader_core::driver::{self, Snapshot};
-use loader_core::order::State;
+use loader_core::order::{self, State};
 use loader_core::stats::{Causes, Delivery};
 use pyo3::prelude::*;
 use pyo3::types::PyString;
@@ -80,8 +81,19 @@ impl Driver {
         attached(py, || self.core().seek(step))
     }
 
-    fn samples_at(&self, py: Python<'_>, epoch: Option<u64>, step: u64) -> PyResult<Vec<u64>> {
-        attached(py, || Ok(self.core().rows_at(epoch, step)?.iter().map(|row| row.sample).collect()))
+    /// Each row's source, and its number there.
+    fn samples_at(&self, py: Python<'_>, epoch: Option<u64>, step: u64) -> PyResult<Vec<(u32, u64)>> {
+        attached(py, || {
+            let pipeline = self.core().pipeline();
+            let place = |row: order::Row| match pipeline.data() {
+                dataset::Data::Indexed(dataset) => (dataset.locate(row.epoch, row.sample).source, row.sample),
+                _ => {
+                    let (source, index) = dataset::blend::split_number(row.sample);
+                    (source as u32, index)
+                }
+            };
+            Ok(self.core().rows_at(epoch, step)?.into_iter().map(place).collect())
+        })
     }
 
     fn state(&self) -> String {
@@ -189,6 +201,7 @@ impl Iteration {
         causes: (f64, f64, f64, f64, f64),
         samples: u64,
         bytes: u64,
+        tokens: u64,
         bad_samples: u64,
     ) {
         let (storage, decode, python, device, network) = causes;
@@ -198,6 +211,7 @@ impl Iteration {
             causes,
             samples,
             bytes,
+            tokens,
             bad_samples,
             ..Delivery::default()
         });

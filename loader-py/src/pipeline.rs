@@ -70,6 +70,12 @@ impl Pipeline {
         self.0.order().steps()
     }
 
+    /// That of its blend, for `Data.with_timeline`.
+    #[getter]
+    fn timeline(&self) -> Option<String> {
+        self.0.data().blend().map(|blend| blend.timeline().to_json())
+    }
+
     #[getter]
     fn threads(&self) -> usize {
         self.0.threads()

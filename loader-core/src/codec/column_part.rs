@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{ArrayType, Column, Output, Ragged};
+use super::{ArrayType, Column, Joining, Output, Ragged};
 use crate::ring::{Part, Ring, Slot};
 use crate::{Result, parallel};
 
@@ -41,7 +41,10 @@ impl SlotSource {
     pub fn of(output: &Output) -> Self {
         match output {
             Output::Bytes | Output::Padded { .. } => Self::Ring,
-            Output::Fixed(_) | Output::Arrays | Output::Stacked { .. } => Self::Lendable,
+            Output::Fixed(_) | Output::Arrays | Output::Stacked { .. } | Output::Joined(Joining::Flat) => {
+                Self::Lendable
+            }
+            Output::Joined(_) => Self::Ring,
         }
     }
 

@@ -1,5 +1,6 @@
 //! Runs a loader's fields over the rows of a batch.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -94,13 +95,10 @@ impl PreparedField {
     fn new(field: &Field, all: &[Field]) -> Result<Self> {
         field.check().map_err(|error| error.at(format_args!("field {:?}", field.name)))?;
         let output = field.codec.output();
-        let lengths = stack::lengths_name(&field.name);
-        ensure!(
-            !matches!(output, Output::Padded { .. }) || all.iter().all(|other| other.name != lengths),
-            Usage,
-            "{lengths:?} holds the lengths of {:?}; rename that field",
-            field.name
-        );
+        if let Some((companion, what)) = stack::companion(&field.name, &output) {
+            let is_free = all.iter().all(|other| other.name != companion);
+            ensure!(is_free, Usage, "{companion:?} holds {what} of {:?}; rename that field", field.name);
+        }
         let key = field.codec.decode_key();
         let shares = |other: &Field| {
             key.is_some() && other.codec.decode_key() == key && other.extensions == field.extensions
@@ -166,6 +164,13 @@ impl Decoder {
         let choice = MemberChoice::if_worthwhile(wanted, dataset, may_copy_once)?;
         fields.iter_mut().for_each(|prepared| prepared.is_deferred = prepared.field.codec.defers_reading());
         Some(choice)
+    }
+
+    /// The extensions of the arrays that the fields need in a row of tokens.
+    pub fn token_arrays(&self) -> Vec<String> {
+        let arrays: BTreeSet<&str> =
+            self.named().iter().flat_map(|it| it.field.codec.token_arrays()).collect();
+        arrays.into_iter().map(Into::into).collect()
     }
 
     fn named(&self) -> &[PreparedField] {
@@ -383,7 +388,7 @@ impl Decoder {
 
     fn stacks(&self, output: &Output) -> bool {
         match output {
-            Output::Stacked { .. } => self.stacking == Stacking::All,
+            Output::Stacked { .. } | Output::Joined(_) => self.stacking == Stacking::All,
             Output::Padded { .. } => self.stacking != Stacking::None,
             Output::Fixed(_) | Output::Bytes | Output::Arrays => false,
         }

@@ -19,6 +19,8 @@ mod portion;
 mod stack;
 mod type_map;
 
+use serde::Deserialize;
+
 pub use self::batch_part::{BatchPart, Decoded};
 pub use self::column::{ArrayType, ByteStrings, Column, Ragged};
 pub use self::column_part::Cell;
@@ -87,6 +89,11 @@ pub trait Codec: Send + Sync {
     fn cache_option(&self) -> Option<&'static str> {
         None
     }
+
+    /// The extensions of the arrays that it needs in a row of tokens.
+    fn token_arrays(&self) -> Vec<&str> {
+        Vec::new()
+    }
 }
 
 /// The layout of a codec's rows.
@@ -103,6 +110,20 @@ pub enum Output {
     /// Arrays that become one by padding their first axis, to `length` or else to the longest. Their own
     /// lengths become a further column.
     Padded { pad: Scalar, length: Option<usize>, advice: &'static str },
+    /// Arrays with one axis, from which one value is made for the whole batch.
+    Joined(Joining),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Joining {
+    /// End to end, as a batch of one row.
+    Flat,
+    /// This and the rest take int32 lengths. It gives where each begins, and then where the last one ends.
+    Offsets,
+    Longest,
+    /// The longest becomes a further column.
+    OffsetsAndLongest,
 }
 
 /// What decoding a row takes. The times need only be right to a factor of two or so.

@@ -2,16 +2,20 @@
 
 use std::sync::Arc;
 
-use super::{ArrayType, ByteStrings, Column, Dtype, Output, Ragged, Scalar};
+use super::{ArrayType, ByteStrings, Column, Dtype, Joining, Output, Ragged, Scalar};
 use crate::ring::{Ring, Slot};
 use crate::{Result, error, text};
 
-/// The name of the column that holds the lengths of a padded one.
-pub fn lengths_name(name: &str) -> String {
-    format!("{name}_length")
+/// The name of the further column that a field gives, and what that holds.
+pub fn companion(name: &str, output: &Output) -> Option<(String, &'static str)> {
+    match output {
+        Output::Padded { .. } => Some((format!("{name}_length"), "the lengths")),
+        Output::Joined(Joining::OffsetsAndLongest) => Some((format!("{name}_longest"), "the longest")),
+        _ => None,
+    }
 }
 
-/// The stacked column and, if it is padded, that of its lengths.
+/// The stacked column, and its companion if it has one.
 pub fn stack(
     rows: Ragged,
     name: &str,
@@ -19,12 +23,17 @@ pub fn stack(
     keys: &ByteStrings,
     ring: &Arc<Ring>,
 ) -> Result<Vec<(String, Column)>> {
+    let names = std::iter::once(name.to_owned()).chain(companion(name, output).map(|(name, _)| name));
+    Ok(names.zip(columns(rows, output, keys, ring)?).collect())
+}
+
+fn columns(rows: Ragged, output: &Output, keys: &ByteStrings, ring: &Arc<Ring>) -> Result<Vec<Column>> {
     let arrays: Vec<&ArrayType> = rows.arrays.iter().flatten().collect();
     match *output {
         Output::Stacked { advice } => {
             check_alike(&arrays, 0, keys, advice)?;
             let array = arrays[0].stacked(arrays.len());
-            Ok(vec![(name.into(), Column::Dense { slot: rows.slot, array })])
+            Ok(vec![Column::Dense { slot: rows.slot, array }])
         }
         Output::Padded { pad, length, advice } => {
             check_alike(&arrays, 1, keys, advice)?;
@@ -36,10 +45,40 @@ pub fn stack(
                 array: ArrayType { dtype: Dtype::Int64, shape: vec![arrays.len()] },
             };
             let slot = pad_rows(rows, &array, pad, ring)?;
-            Ok(vec![(name.into(), Column::Dense { slot, array }), (lengths_name(name), lengths)])
+            Ok(vec![Column::Dense { slot, array }, lengths])
         }
-        _ => Ok(vec![(name.into(), Column::Ragged(rows))]),
+        Output::Joined(Joining::Flat) => {
+            let dtype = arrays[0].dtype;
+            let array = ArrayType { dtype, shape: vec![1, rows.end() / dtype.size()] };
+            Ok(vec![Column::Dense { slot: rows.slot, array }])
+        }
+        Output::Joined(Joining::Offsets) => Ok(vec![offsets(&rows)?]),
+        Output::Joined(Joining::Longest) => Ok(vec![longest(&rows)]),
+        Output::Joined(Joining::OffsetsAndLongest) => Ok(vec![offsets(&rows)?, longest(&rows)]),
+        Output::Fixed(_) | Output::Bytes | Output::Arrays => Ok(vec![Column::Ragged(rows)]),
     }
+}
+
+fn int32s(rows: &Ragged) -> impl Iterator<Item = i32> {
+    rows.slot.bytes()[..rows.end()].as_chunks().0.iter().map(|&bytes| i32::from_le_bytes(bytes))
+}
+
+fn offsets(lengths: &Ragged) -> Result<Column> {
+    let mut offsets = vec![0i32];
+    for length in int32s(lengths) {
+        let end = offsets[offsets.len() - 1].checked_add(length);
+        offsets.push(
+            end.ok_or_else(|| error!(Usage, "int32 cannot count a batch's tokens; use a smaller one"))?,
+        );
+    }
+    let array = ArrayType { dtype: Dtype::Int32, shape: vec![offsets.len()] };
+    Ok(Column::Dense { slot: Slot::of(offsets.into_iter().map(i32::to_le_bytes)), array })
+}
+
+fn longest(lengths: &Ragged) -> Column {
+    let longest = int32s(lengths).max().unwrap_or(0);
+    let array = ArrayType { dtype: Dtype::Int32, shape: Vec::new() };
+    Column::Dense { slot: Slot::of(std::iter::once(longest.to_le_bytes())), array }
 }
 
 /// The arrays may differ only in their first `free_axes` sides.

@@ -35,7 +35,7 @@ pub fn ensure(tars: &[&Path]) -> Result<Vec<(Location, IndexedShard)>> {
 }
 
 /// Containers often have no home that can be written.
-fn folder() -> Result<PathBuf> {
+pub(super) fn folder() -> Result<PathBuf> {
     let user = rustix::process::geteuid().as_raw();
     let named = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
     let home = named

@@ -1,5 +1,9 @@
 //! What the shards of one manifest have in common.
 
+use std::collections::BTreeMap;
+
+use foldhash::HashMap;
+
 use crate::format::Digest;
 use crate::format::manifest::{ColumnList, LayerBase, Listing, Manifest, Tokenizer};
 use crate::store::Location;
@@ -14,10 +18,13 @@ pub struct Catalog {
     pub columns: ColumnList,
     pub layer_of: Option<LayerBase>,
     pub tokenizer: Option<Tokenizer>,
+    /// The total length of each array member, by the digests of the shards that have any.
+    pub shard_lengths: HashMap<Digest, BTreeMap<String, u64>>,
 }
 
 impl Catalog {
     pub fn new(folder: &Location, manifest: &Manifest) -> Self {
+        let with_arrays = manifest.shards.iter().filter(|shard| !shard.lengths.is_empty());
         Self {
             folder: folder.clone(),
             digest: manifest.digest(),
@@ -29,6 +36,7 @@ impl Catalog {
             columns: manifest.columns.clone(),
             layer_of: manifest.layer_of,
             tokenizer: manifest.tokenizer.clone(),
+            shard_lengths: with_arrays.map(|shard| (shard.summary().digest, shard.lengths.clone())).collect(),
         }
     }
 

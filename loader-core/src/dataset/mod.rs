@@ -2,8 +2,10 @@
 
 mod access;
 mod auto_index;
+pub mod blend;
 mod catalog;
 mod columns;
+mod data;
 pub mod indexing;
 mod keys;
 mod layer;
@@ -20,17 +22,20 @@ pub mod source;
 pub mod strands;
 pub mod stream;
 pub mod subset;
+pub mod timeline;
+pub mod tokens;
 mod wids;
 
 use std::sync::{Arc, OnceLock};
 
 use self::access::Access;
 pub use self::catalog::Catalog;
+pub use self::data::Data;
 pub use self::keys::FoundKeys;
 use self::keys::KeyTable;
 use self::layer::Layer;
 pub use self::member_file::MemberFile;
-pub use self::open::{Data, OpenOptions};
+pub use self::open::OpenOptions;
 use self::selection::Selection;
 pub use self::shard::{Shard, damaged};
 use crate::format::{Digest, Digester, manifest};

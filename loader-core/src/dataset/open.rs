@@ -7,10 +7,9 @@ use foldhash::{HashMap, HashSet};
 
 use super::neighbours::Neighbours;
 use super::source::{self, Item, Listed};
-use super::{Catalog, Dataset, Shard, auto_index};
+use super::{Catalog, Data, Dataset, Shard, auto_index};
 use crate::cache::{self, Cache};
 use crate::dataset::stream::{Origin, Stream, StreamedShard};
-use crate::format::Digest;
 use crate::format::compression::Compression;
 use crate::format::index::{IndexedShard, SUFFIX, Summary};
 use crate::format::manifest::{ColumnList, Listing, Manifest};
@@ -69,13 +68,6 @@ fn index_now(tars: &[Location]) -> Result<Vec<Indexed>> {
     Ok(made.into_iter().map(indexed).collect())
 }
 
-/// What a source turned out to be.
-#[derive(Clone)]
-pub enum Data {
-    Indexed(Arc<Dataset>),
-    Streamed(Arc<Stream>),
-}
-
 impl Data {
     pub fn open(sources: &[String], options: &OpenOptions) -> Result<Self> {
         let _net = net::lease();
@@ -117,36 +109,6 @@ impl Data {
             crate::store::redact(&sources[0])
         );
         Ok(Self::Indexed(Arc::new(dataset)))
-    }
-
-    pub fn classes(&self) -> Option<&[String]> {
-        match self {
-            Self::Indexed(dataset) => dataset.classes(),
-            Self::Streamed(stream) => stream.classes.as_deref(),
-        }
-    }
-
-    /// The samples, unless it is streamed.
-    pub fn samples(&self) -> Option<u64> {
-        match self {
-            Self::Indexed(dataset) => Some(dataset.samples()),
-            Self::Streamed(_) => None,
-        }
-    }
-
-    /// Shard bytes for each sample, unless it is streamed.
-    pub fn mean_size(&self) -> Option<u64> {
-        match self {
-            Self::Indexed(dataset) => Some(dataset.stored_size()),
-            Self::Streamed(_) => None,
-        }
-    }
-
-    pub fn digest(&self) -> Digest {
-        match self {
-            Self::Indexed(dataset) => dataset.digest(),
-            Self::Streamed(stream) => stream.digest(),
-        }
     }
 }
 

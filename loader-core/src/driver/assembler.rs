@@ -25,13 +25,15 @@ pub struct Batch {
     pub at: Cursor,
     pub after: Cursor,
     pub rows: Vec<Row>,
-    /// For each row, its dataset in the outermost mix.
+    /// For each row, its dataset in the blend, or in the outermost mix.
     pub sources: Vec<u32>,
     pub decoded: Decoded,
     /// What was wrong with each sample that was replaced.
     pub faults: Vec<String>,
     /// The bytes of its samples in their shards.
     pub bytes: u64,
+    /// The tokens in the rows that count, if they are rows of tokens.
+    pub tokens: u64,
     /// Of the time that it took to make, the share that went to storage. The rest went to decoding.
     pub storage_share: f64,
     /// The part of the caller's wait for it that went to storage.
@@ -322,6 +324,7 @@ impl Assembly for Assembler {
             decoded,
             faults,
             bytes,
+            tokens: plan.tokens,
             storage_share: storage_time.div_duration_f64(time.max(Duration::from_nanos(1))).min(1.0),
             storage_wait: Duration::ZERO,
             plan: (self.decoder.stacking() == Stacking::OnlyPadded).then(|| plan.clone()),

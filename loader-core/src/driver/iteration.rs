@@ -111,8 +111,15 @@ impl Iteration {
             ..Causes::default()
         };
         let bad_samples = batch.faults.len() as u64;
-        let delivery =
-            Delivery { waited, causes, samples, bytes: batch.bytes, bad_samples, ..Delivery::default() };
+        let delivery = Delivery {
+            waited,
+            causes,
+            samples,
+            bytes: batch.bytes,
+            tokens: batch.tokens,
+            bad_samples,
+            ..Delivery::default()
+        };
         Ok(Some((batch, self.record(delivery))))
     }
 }

@@ -3,7 +3,7 @@
 //! | Part | Job | Lasts |
 //! | --- | --- | --- |
 //! | [`Driver`] | the position, and the statistics | as long as the loader |
-//! | [`Pipeline`] | a source, a decoder and a budget for one rank; nothing in it moves | until the rank changes |
+//! | [`Pipeline`] | a source, a decoder and a budget for one rank; nothing in it moves | until the rank or a blend's past changes |
 //! | [`Iteration`] | one pass: moves the position as batches are handed over, and counts bad samples | an epoch |
 //! | [`Prefetcher`] | threads that keep the batches after a cursor ready, in order | while nothing seeks |
 //!
@@ -42,7 +42,6 @@ use crate::stats::{Report, Waits};
 use crate::sync::Mutex;
 
 pub struct Driver {
-    data: Data,
     fields: Fields,
     pipeline: ArcSwap<Pipeline>,
     position: Mutex<Position>,
@@ -62,7 +61,7 @@ impl Driver {
         let pipeline = Pipeline::new(&data, &fields, settings)?;
         let position = Mutex::new(Position::new(pipeline.order().start(0)));
         let pipeline = ArcSwap::from_pointee(pipeline);
-        Ok(Arc::new(Self { data, fields, pipeline, position, local: PerProcess::default() }))
+        Ok(Arc::new(Self { fields, pipeline, position, local: PerProcess::default() }))
     }
 
     pub fn pipeline(&self) -> Arc<Pipeline> {
@@ -72,12 +71,28 @@ impl Driver {
     /// Makes this another rank, at the same position. Launchers often tell the rank late.
     pub fn set_rank(&self, rank: u64, world_size: u64) -> Result<()> {
         let old = self.pipeline();
-        let batching = Batching { rank, world_size, ..old.batching() };
-        let new = Pipeline::new(&self.data, &self.fields, Settings { batching, ..old.settings() })?;
+        let batching = Batching { rank, world_size, ..old.settings().batching };
+        let new = Pipeline::new(old.data(), &self.fields, Settings { batching, ..old.settings() })?;
         self.position.lock().carry_over(&old, &new)?;
-        self.pipeline.store(Arc::new(new));
-        drop(self.unpark());
+        self.adopt(Arc::new(new));
         Ok(())
+    }
+
+    fn adopt(&self, pipeline: Arc<Pipeline>) {
+        if !Arc::ptr_eq(&self.pipeline.swap(pipeline.clone()), &pipeline) {
+            drop(self.unpark());
+        }
+    }
+
+    /// The pipeline that goes on from a state. Where a blend's sources stand depends on their shares so far.
+    fn pipeline_after(&self, state: &State) -> Result<Arc<Pipeline>> {
+        let present = self.pipeline();
+        let Some(blend) = present.data().blend() else { return Ok(present) };
+        let resumed = state.resume_blend(blend)?;
+        if resumed.timeline() == blend.timeline() {
+            return Ok(present);
+        }
+        Pipeline::new(&Data::Blended(resumed.into()), &self.fields, present.settings()).map(Arc::new)
     }
 
     /// Where the next batch is.
@@ -121,8 +136,10 @@ impl Driver {
     }
 
     pub fn load_state(&self, state: &State) -> Result<()> {
-        let at = self.pipeline().resume(state)?;
+        let pipeline = self.pipeline_after(state)?;
+        let at = pipeline.resume(state)?;
         self.position.lock().load(at);
+        self.adopt(pipeline);
         Ok(())
     }
 
@@ -132,7 +149,9 @@ impl Driver {
     }
 
     pub fn restore(&self, snapshot: &Snapshot) -> Result<()> {
-        *self.position.lock() = Position::restore(snapshot, &self.pipeline())?;
+        let pipeline = self.pipeline_after(&snapshot.state)?;
+        *self.position.lock() = Position::restore(snapshot, &pipeline)?;
+        self.adopt(pipeline);
         Ok(())
     }
 

@@ -7,8 +7,9 @@ use super::budget::Budget;
 use super::{Batch, OnError, Settings};
 use crate::codec::{self, Decoder, Fields, Stacking};
 use crate::dataset::Data;
-use crate::order::{Batching, Cursor, MAX_COUNT, Order, Row, State};
-use crate::plan::{self, BatchPlan, Read, Source, StepOutline, Substitute};
+use crate::format::Digest;
+use crate::order::{ANY_BLEND, Batching, Cursor, MAX_COUNT, Order, Row, State};
+use crate::plan::{self, BatchPlan, Needs, Read, Source, StepOutline, Substitute};
 use crate::process::{self, PerProcess};
 use crate::random::{Key, Purpose};
 use crate::ring::{self, Ring};
@@ -18,6 +19,9 @@ use crate::{Error, Kind, Result, ensure, interrupt};
 const MAX_THREADS: usize = 1024;
 
 pub struct Pipeline {
+    data: Data,
+    /// What a state says of the data.
+    digest: Digest,
     pub(super) source: Box<dyn Source>,
     settings: Settings,
     pub(super) decoder: Arc<Decoder>,
@@ -38,7 +42,7 @@ struct Local {
 /// The most rows that a batch can have.
 fn batch_rows(data: &Data, batching: &Batching) -> u64 {
     let portions = batching.portion.map_or(1, |(_, count)| count);
-    let epoch = data.samples().filter(|_| batching.steps.is_none());
+    let epoch = data.samples().filter(|_| batching.steps.is_none() && data.blend().is_none());
     batching.batch_size.div_ceil(portions).min(epoch.unwrap_or(u64::MAX))
 }
 
@@ -56,10 +60,7 @@ impl Pipeline {
         let mut decoder = Decoder::new(fields, batching.seed, settings.stacking)?;
         // Workers are sent tars, and a full shuffle would load a page of members for each sample.
         let may_copy_once = !settings.decodes_elsewhere && batching.shuffle.keeps_lanes();
-        let choice = match data {
-            Data::Indexed(dataset) => decoder.choose_members(dataset, may_copy_once),
-            Data::Streamed(_) => None,
-        };
+        let choice = data.dataset().and_then(|dataset| decoder.choose_members(dataset, may_copy_once));
         let row_size = choice.as_ref().map(|choice| choice.mean_size).or(data.mean_size());
         let undecoded = settings
             .decodes_elsewhere
@@ -68,9 +69,12 @@ impl Pipeline {
         let cost = undecoded.as_deref().unwrap_or(&decoder).cost();
         let budget =
             Budget::new(settings.memory, batch_rows(data, &batching), row_size.unwrap_or(0), cost, threads)?;
-        let source = plan::open_source(data, choice, batching, budget.memory)?;
+        let needs = Needs { members: choice, token_arrays: decoder.token_arrays() };
+        let source = plan::open_source(data, needs, batching, budget.memory)?;
         decoder.open_cache(|fields| source.records(fields))?;
         Ok(Self {
+            data: data.clone(),
+            digest: data.blend().map_or_else(|| data.digest(), |_| ANY_BLEND),
             source,
             settings,
             decoder: Arc::new(decoder),
@@ -81,12 +85,17 @@ impl Pipeline {
         })
     }
 
+    pub fn data(&self) -> &Data {
+        &self.data
+    }
+
     pub fn settings(&self) -> Settings {
         self.settings
     }
 
+    /// That of the settings, with what the order has filled in.
     pub fn batching(&self) -> Batching {
-        self.settings.batching
+        *self.order().batching()
     }
 
     pub fn threads(&self) -> usize {
@@ -110,11 +119,13 @@ impl Pipeline {
     }
 
     pub(super) fn state(&self, at: Cursor) -> State {
-        State::new(self.source.digest(), self.order(), at)
+        // A blend may resume with other sources, so its past names them and its digest does not.
+        let blend = self.data.blend().map(|blend| blend.timeline().before(at.position).to_json());
+        State { blend, ..State::new(self.digest, self.order(), at) }
     }
 
     pub(super) fn resume(&self, state: &State) -> Result<Cursor> {
-        state.check(self.source.digest(), &self.batching())?;
+        state.check(self.digest, &self.batching())?;
         self.order().resume(state)
     }
 
@@ -169,6 +180,8 @@ impl Pipeline {
         report.memory_bytes += self.ring().mapped();
         report.memory_limit_bytes = self.budget.memory;
         report.threads = self.threads;
+        let places = self.data.token_view().map_or(0, |view| report.samples * view.length());
+        report.fill = report.tokens as f64 / places.max(1) as f64;
         report.advise()
     }
 

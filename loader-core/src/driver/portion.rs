@@ -18,13 +18,14 @@ pub struct PortionHeader {
     layout: PortionLayout,
     faults: Vec<String>,
     bytes: u64,
+    tokens: u64,
 }
 
 impl Batch {
     pub fn into_portion(self) -> (PortionHeader, Vec<Slot>) {
-        let Self { rows, sources, decoded, faults, bytes, .. } = self;
+        let Self { rows, sources, decoded, faults, bytes, tokens, .. } = self;
         let (layout, slots) = decoded.into_portion();
-        (PortionHeader { rows, sources, layout, faults, bytes }, slots)
+        (PortionHeader { rows, sources, layout, faults, bytes, tokens }, slots)
     }
 }
 
@@ -54,6 +55,7 @@ impl Pipeline {
             sources: places.iter().map(|&(portion, row)| header(portion).sources[row]).collect(),
             faults: used().flat_map(|header| header.faults.clone()).collect(),
             bytes: used().map(|header| header.bytes).sum(),
+            tokens: used().map(|header| header.tokens).sum(),
             storage_share: 0.0,
             storage_wait: Duration::ZERO,
             plan: None,

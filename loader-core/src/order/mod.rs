@@ -1,8 +1,11 @@
 //! The order of an epoch: pure arithmetic on a few numbers, whose cost does not grow with the
 //! dataset. `docs/guarantees.md` describes it, and golden tests pin it.
 
+mod blend;
 mod epoch;
+mod rotation;
 mod schedule;
+mod sequence;
 mod state;
 mod streamed;
 mod substitutes;
@@ -13,7 +16,8 @@ use serde::{Deserialize, Serialize};
 
 pub use epoch::{EpochOrder, EpochShape};
 pub use schedule::{Batching, Cursor, MAX_COUNT, Row, Schedule, Steps};
-pub use state::State;
+pub use sequence::{Sequence, StepRows};
+pub use state::{ANY_BLEND, State};
 pub use streamed::StreamSchedule;
 
 use crate::Result;

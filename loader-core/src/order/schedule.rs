@@ -13,6 +13,9 @@ pub const MAX_LANES: u64 = 1 << 32;
 /// The bound on epochs, iterations and steps, which keeps their arithmetic in range.
 pub const MAX_COUNT: u64 = 1 << 48;
 
+/// The positions of a blend, whose one epoch never ends.
+const ENDLESS: u64 = 1 << 62;
+
 /// A sample that is left out of one epoch in this many is seen markedly less than the others.
 const OFTEN_DROPPED: u64 = 10;
 
@@ -97,6 +100,7 @@ pub struct Cursor {
 /// One row of a batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Row {
+    /// In a blend it tells the source too: see [`crate::dataset::blend::number`].
     pub sample: u64,
     pub epoch: u64,
     /// Whether it only fills the batch, and so must not be counted.
@@ -124,6 +128,11 @@ impl Schedule {
         let schedule = Self { batching, samples, mean_size };
         schedule.warn_of_uneven_drops();
         Ok(schedule)
+    }
+
+    /// The positions of a blend. `batching` must have steps.
+    pub fn endless(batching: Batching) -> Result<Self> {
+        Self::new(batching, ENDLESS, 1)
     }
 
     /// The last round of an epoch holds only the longer strands, which come first in storage, so
@@ -233,6 +242,37 @@ impl Schedule {
         owners
     }
 
+    /// This rank's rows in the step at `at`, given the row at a position of an epoch.
+    pub fn rows(&self, at: Cursor, mut row_at: impl FnMut(EpochShape, u64) -> Row) -> Vec<Row> {
+        let Self { batching, samples, .. } = *self;
+        let (world_size, (first, stop, height)) = (batching.world_size, self.positions(at));
+        let mut rows = Vec::with_capacity(height);
+        let mut shape = self.shape(at, at.epoch);
+        let mut origin = 0;
+        for position in (first..stop).step_by(world_size as usize) {
+            if position - origin >= samples {
+                origin = position - position % samples;
+                shape = self.shape(at, at.epoch + position / samples);
+            }
+            rows.push(row_at(shape, position - origin));
+        }
+        self.shuffle_rows(at, first, &mut rows);
+        if rows.len() < height {
+            // The rank's own latest position, so that it reads nothing outside its share.
+            let next = first + rows.len() as u64 * world_size;
+            rows.push(Row {
+                pad: true,
+                ..row_at(shape, next.checked_sub(world_size).unwrap_or(next % samples))
+            });
+        }
+        let Some((portion, count)) = batching.portion else { return rows };
+        let owned = rows.iter().zip(self.owners(at, count)).filter(|(_, owner)| *owner == portion);
+        // A batch is never empty, so a portion with no row reads a stand-in.
+        Some(owned.map(|(row, _)| *row).collect::<Vec<_>>())
+            .filter(|owned| !owned.is_empty())
+            .unwrap_or_else(|| vec![Row { pad: true, ..rows[0] }])
+    }
+
     /// The order of `epoch`, which is the cursor's own or a later one.
     pub fn shape(&self, at: Cursor, epoch: u64) -> EpochShape {
         let Cursor { lanes, run, .. } = if epoch == at.epoch { at } else { self.epoch_start(epoch) };
@@ -274,6 +314,10 @@ impl Order for Schedule {
         match ahead {
             Some(steps) => {
                 Cursor { iteration, step: 0, ..self.moved(from, steps * u128::from(self.batching.stride())) }
+            }
+            // A blend keeps its lanes for the whole run.
+            None if self.samples == ENDLESS && iteration > 0 => {
+                Cursor { lanes: from.lanes, ..self.start(iteration) }
             }
             None => self.start(iteration),
         }
@@ -324,8 +368,9 @@ impl Order for Schedule {
         let fresh = self.epoch_start(epoch);
         let (lanes, run) = if position == 0 { (fresh.lanes, fresh.run) } else { (lanes, run) };
         if !lanes.is_multiple_of(world_size) && shuffle.keeps_lanes() {
+            let begun = if self.samples == ENDLESS { "the blend".into() } else { format!("epoch {epoch}") };
             log::warn!(
-                "epoch {epoch} began with {lanes} lanes, which {world_size} ranks cannot divide; until it \
+                "{begun} began with {lanes} lanes, which {world_size} ranks cannot divide; until it \
                  ends, ranks share lanes and read more than their own share"
             );
         }
@@ -346,36 +391,12 @@ impl Steps {
 
     /// This rank's rows in the step at `at`.
     pub fn rows(&mut self, at: Cursor) -> Vec<Row> {
-        let Schedule { batching, samples, .. } = self.schedule;
-        let (world_size, (first, stop, height)) = (batching.world_size, self.schedule.positions(at));
-        let mut rows = Vec::with_capacity(height);
-        let mut shape = self.schedule.shape(at, at.epoch);
-        let mut origin = 0;
-        for position in (first..stop).step_by(world_size as usize) {
-            if position - origin >= samples {
-                origin = position - position % samples;
-                shape = self.schedule.shape(at, at.epoch + position / samples);
+        let order = &mut self.order;
+        self.schedule.rows(at, |shape, position| {
+            if order.shape() != shape {
+                *order = EpochOrder::new(shape);
             }
-            rows.push(self.row(shape, position - origin, false));
-        }
-        self.schedule.shuffle_rows(at, first, &mut rows);
-        if rows.len() < height {
-            // The rank's own latest position, so that it reads nothing outside its share.
-            let next = first + rows.len() as u64 * world_size;
-            rows.push(self.row(shape, next.checked_sub(world_size).unwrap_or(next % samples), true));
-        }
-        let Some((portion, count)) = batching.portion else { return rows };
-        let owned = rows.iter().zip(self.schedule.owners(at, count)).filter(|(_, owner)| *owner == portion);
-        // A batch is never empty, so a portion with no row reads a stand-in.
-        Some(owned.map(|(row, _)| *row).collect::<Vec<_>>())
-            .filter(|owned| !owned.is_empty())
-            .unwrap_or_else(|| vec![Row { pad: true, ..rows[0] }])
-    }
-
-    fn row(&mut self, shape: EpochShape, position: u64, pad: bool) -> Row {
-        if self.order.shape() != shape {
-            self.order = EpochOrder::new(shape);
-        }
-        Row { sample: self.order.sample(position), epoch: shape.epoch, pad }
+            Row { sample: order.sample(position), epoch: shape.epoch, pad: false }
+        })
     }
 }

@@ -4,14 +4,18 @@ use serde::{Deserialize, Serialize};
 
 use super::schedule::{MAX_COUNT, MAX_LANES};
 use super::{Batching, Cursor, Order, Shuffle};
+use crate::dataset::blend::Blend;
+use crate::dataset::timeline::Timeline;
 use crate::format::Digest;
 use crate::{Result, ensure, error};
 
 const VERSION: u64 = 1;
+/// What a blend's state has for its dataset.
+pub const ANY_BLEND: Digest = Digest(0xb1e4d);
 
 /// Its keys never vary and none is null, since torch.distributed.checkpoint loads into the keys of
 /// a fresh state.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct State {
     pub version: u64,
     pub dataset: Digest,
@@ -25,6 +29,9 @@ pub struct State {
     pub step: u64,
     /// The world size for a streamed dataset, and otherwise 0.
     pub world_size: u64,
+    /// Only for a blend: its timeline so far. It is JSON text, so that new sources bring no new keys.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub blend: Option<String>,
 }
 
 impl State {
@@ -44,7 +51,16 @@ impl State {
             iteration,
             step,
             world_size,
+            blend: None,
         }
+    }
+
+    /// The blend that goes on from this state, which is then [checked](Self::check) against [`ANY_BLEND`].
+    pub fn resume_blend(&self, blend: &Blend) -> Result<Blend> {
+        let past = self.blend.as_ref().ok_or_else(|| {
+            error!(Usage, "the state is not that of a Blend; a run that is to gain sources must begin as one")
+        })?;
+        blend.resumed(&Timeline::from_json(past)?, self.position)
     }
 
     pub fn from_json(text: &str) -> Result<Self> {
@@ -62,6 +78,11 @@ impl State {
 
     /// Refuses a state that would mean other samples here than where it was saved.
     pub fn check(&self, dataset: Digest, batching: &Batching) -> Result<()> {
+        ensure!(
+            self.blend.is_none() || dataset == ANY_BLEND,
+            Usage,
+            "the state is that of a Blend; to go on with one of its sources, make a Blend of that one"
+        );
         ensure!(
             self.dataset == dataset,
             Usage,

@@ -4,9 +4,9 @@
 //! sizes, the driver can admit it to memory and split it over threads by its [`RowCost`], whatever the
 //! fields are.
 //!
-//! A [`Source`] is a dataset together with its order. Indexed and streamed data are its two
-//! implementations, and nothing after this module tells them apart: a stream must be read to be planned, so
-//! its reads simply come with their bytes.
+//! A [`Source`] is a dataset together with its order. Indexed samples, streams and rows of tokens are its
+//! implementations, and nothing after this module tells them apart: the last two must be read to be planned,
+//! so their reads simply come with their bytes.
 
 mod cost;
 mod indexed;
@@ -15,6 +15,7 @@ mod member_reads;
 mod sample_reads;
 mod shuffle_buffer;
 mod streamed;
+mod tokens;
 
 use std::borrow::Cow;
 use std::ops::Range;
@@ -25,9 +26,8 @@ pub use self::member_reads::MemberNames;
 use crate::cache::{Records, Share};
 use crate::dataset::members::MemberChoice;
 use crate::dataset::{Data, Shard};
-use crate::format::Digest;
 use crate::format::index::Entry;
-use crate::order::{Batching, Cursor, Order, Row};
+use crate::order::{Batching, Cursor, Order, Row, Sequence, StepRows};
 use crate::pool::Buffer;
 use crate::stats::Meter;
 use crate::{Error, Result};
@@ -43,12 +43,14 @@ pub struct BatchPlan {
     pub members: Option<MemberNames>,
     /// The shards that the reads name by their place here. The plans of one window share the list.
     pub shards: Arc<[Arc<Shard>]>,
+    /// The tokens in the rows that count, if they are rows of tokens.
+    pub tokens: u64,
 }
 
 #[derive(Clone)]
 pub struct PlannedRow {
     pub row: Row,
-    /// Its dataset in the outermost mix.
+    /// Its dataset in the blend, or in the outermost mix.
     pub source: u32,
     /// Its part of the plan's reads.
     pub reads: Range<u32>,
@@ -126,8 +128,6 @@ pub trait Planner: Send {
 pub trait Source: Send + Sync {
     fn order(&self) -> &dyn Order;
 
-    fn digest(&self) -> Digest;
-
     fn access_pattern(&self) -> AccessPattern;
 
     /// Plans from `at` on, with at most `memory` bytes of its own.
@@ -167,18 +167,78 @@ pub struct StepOutline {
     pub after: Cursor,
 }
 
-/// `memory` is the loader's whole budget, on which the order of a stream depends. With no `choice`, samples
-/// are read whole.
-pub fn open_source(
-    data: &Data,
-    choice: Option<MemberChoice>,
-    batching: Batching,
-    memory: u64,
-) -> Result<Box<dyn Source>> {
-    Ok(match data {
-        Data::Indexed(dataset) => Box::new(indexed::IndexedSource::new(dataset.clone(), choice, batching)?),
-        Data::Streamed(stream) => Box::new(streamed::StreamedSource::new(stream.clone(), batching, memory)?),
+/// What the fields need of each row.
+pub struct Needs {
+    /// With none, samples are read whole.
+    pub members: Option<MemberChoice>,
+    /// The extensions of the arrays in a row of tokens.
+    pub token_arrays: Vec<String>,
+}
+
+/// `memory` is the loader's whole budget, on which the order of a stream depends.
+pub fn open_source(data: &Data, needs: Needs, batching: Batching, memory: u64) -> Result<Box<dyn Source>> {
+    let (sources, sequence) = match data {
+        Data::Streamed(stream) => {
+            return Ok(Box::new(streamed::StreamedSource::new(stream.clone(), batching, memory)?));
+        }
+        Data::Indexed(dataset) => {
+            (vec![data], Sequence::of_epochs(batching, dataset.samples(), dataset.mean_size())?)
+        }
+        Data::Tokens(view) => (vec![data], Sequence::of_epochs(batching, view.rows(), view.mean_size())?),
+        Data::Blended(blend) => (
+            blend.sources().iter().map(|source| &source.data).collect(),
+            Sequence::of_blend(batching, blend.clone())?,
+        ),
+    };
+    Ok(match data.dataset() {
+        Some(whole) => {
+            let blended =
+                data.blend().map(|_| sources.into_iter().filter_map(Data::dataset).cloned().collect());
+            Box::new(indexed::IndexedSource::new(whole.clone(), blended, needs.members, sequence))
+        }
+        None => {
+            let views = sources.into_iter().filter_map(Data::token_view).cloned().collect();
+            Box::new(tokens::TokenSource::new(views, needs.token_arrays, sequence))
+        }
     })
+}
+
+impl StepOutline {
+    fn new(sequence: &Sequence, at: Cursor, portions: u64) -> Result<Self> {
+        let schedule = &sequence.schedule;
+        Ok(Self {
+            rows: sequence.step_rows().rows(at)?,
+            owners: schedule.owners(at, portions),
+            after: schedule.advance(at),
+        })
+    }
+}
+
+impl WindowSize {
+    /// An empty plan and the rows for each step of the window that begins at `first`.
+    fn list(
+        self,
+        sequence: &Sequence,
+        steps: &mut StepRows,
+        first: Cursor,
+    ) -> Result<Vec<(BatchPlan, Vec<Row>)>> {
+        let schedule = &sequence.schedule;
+        let mut window = Vec::new();
+        let mut rows = 0;
+        let mut at = first;
+        loop {
+            let step_rows = steps.rows(at)?;
+            let after = schedule.advance(at);
+            rows += step_rows.len() as u64;
+            window.push((BatchPlan::new(at, after), step_rows));
+            at = after;
+            // The next epoch may never be asked for, so a window does not run into it.
+            let ends_epoch = at.iteration != first.iteration && schedule.batching.steps.is_none();
+            if ends_epoch || rows >= self.rows || window.len() as u64 >= self.steps {
+                return Ok(window);
+            }
+        }
+    }
 }
 
 impl Read {
@@ -193,7 +253,15 @@ impl Read {
 
 impl BatchPlan {
     pub fn new(at: Cursor, after: Cursor) -> Self {
-        Self { at, after, rows: Vec::new(), reads: Vec::new(), members: None, shards: Arc::default() }
+        Self {
+            at,
+            after,
+            rows: Vec::new(),
+            reads: Vec::new(),
+            members: None,
+            shards: Arc::default(),
+            tokens: 0,
+        }
     }
 
     pub fn push(&mut self, row: Row, source: u32, reads: impl IntoIterator<Item = Read>) {

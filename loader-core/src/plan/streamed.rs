@@ -7,7 +7,6 @@ use super::shuffle_buffer::{ShuffleBuffer, StreamContext, StreamedSample};
 use super::{AccessPattern, BatchPlan, Planner, Read, Source, StepOutline, Substitute, WindowSize};
 use crate::cache::{Records, Share};
 use crate::dataset::stream::Stream;
-use crate::format::Digest;
 use crate::order::{Batching, Cursor, Order, Row, StreamSchedule};
 use crate::pool::Pool;
 use crate::stats::Meter;
@@ -21,22 +20,17 @@ const PAST_THE_END: &str = "the position is past the end of the streamed dataset
 pub struct StreamedSource {
     stream: Arc<Stream>,
     schedule: StreamSchedule,
-    digest: Digest,
 }
 
 impl StreamedSource {
     pub fn new(stream: Arc<Stream>, batching: Batching, memory: u64) -> Result<Self> {
-        Ok(Self { schedule: StreamSchedule::new(batching, memory)?, digest: stream.digest(), stream })
+        Ok(Self { schedule: StreamSchedule::new(batching, memory)?, stream })
     }
 }
 
 impl Source for StreamedSource {
     fn order(&self) -> &dyn Order {
         &self.schedule
-    }
-
-    fn digest(&self) -> Digest {
-        self.digest
     }
 
     fn access_pattern(&self) -> AccessPattern {

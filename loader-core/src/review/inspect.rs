@@ -9,6 +9,7 @@ use super::distribution::Distribution;
 use super::sheet::Sheet;
 use crate::codec::{Column, Fields};
 use crate::dataset::selection::Bitmap;
+use crate::dataset::subset::Selectable;
 use crate::dataset::{Data, Dataset};
 use crate::driver::{Batch, Driver, Settings};
 use crate::format::measure::Medium;
@@ -99,6 +100,9 @@ pub fn inspect(data: &Data, options: Options, progress: &dyn Progress) -> Result
             found.shards = stream.shards.len() as u64;
         }
         Data::Indexed(dataset) => found.describe_indexed(dataset, options)?,
+        Data::Tokens(_) | Data::Blended(_) => {
+            return Err(crate::error!(Usage, "only shards can be inspected"));
+        }
     }
     read(data, Batching::new(1), |batch| {
         found.first_keys.extend(batch.decoded.keys.iter().map(|key| text::name(key).into_owned()));

@@ -124,6 +124,7 @@ pub struct Delivery {
     pub causes: Causes,
     pub samples: u64,
     pub bytes: u64,
+    pub tokens: u64,
     pub bad_samples: u64,
 }
 
@@ -135,6 +136,7 @@ impl Waits {
         let total = &mut self.total;
         total.samples += delivery.samples;
         total.bytes += delivery.bytes;
+        total.tokens += delivery.tokens;
         total.bad_samples += delivery.bad_samples;
         total.causes = total.causes.plus(delivery.causes, 1.0);
         self.add_time(delivery.worked, delivery.waited);
@@ -158,6 +160,7 @@ impl Waits {
             batches: self.batches,
             samples: total.samples,
             bytes: total.bytes,
+            tokens: total.tokens,
             bad_samples: total.bad_samples,
             wall_s,
             wait_s,
@@ -167,6 +170,7 @@ impl Waits {
             wait_on_s: total.causes,
             first_batch_s,
             samples_per_s: share(total.samples as f64, wall_s),
+            tokens_per_s: share(total.tokens as f64, wall_s),
             bytes_per_s: share(total.bytes as f64, wall_s),
             cache_hit_rate: share(cache.bytes as f64, (cache.bytes + remote.bytes + file.bytes) as f64),
             remote,

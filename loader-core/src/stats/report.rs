@@ -67,6 +67,10 @@ pub struct Report {
     pub batches: u64,
     pub samples: u64,
     pub bytes: u64,
+    /// In rows of tokens, without padding.
+    pub tokens: u64,
+    /// The share of those rows' places that held a token.
+    pub fill: f64,
     pub bad_samples: u64,
     pub wall_s: f64,
     pub wait_s: f64,
@@ -77,6 +81,7 @@ pub struct Report {
     pub wait_on_s: Causes,
     pub first_batch_s: f64,
     pub samples_per_s: f64,
+    pub tokens_per_s: f64,
     pub bytes_per_s: f64,
     pub remote: TrafficReport,
     pub file: TrafficReport,
@@ -187,6 +192,10 @@ impl fmt::Display for Report {
                 self.samples_per_s
             ),
         )?;
+        if self.tokens > 0 {
+            let (tokens, speed, percent) = (self.tokens, self.tokens_per_s, 100.0 * self.fill);
+            row("tokens", format_args!("{tokens}, {speed:.0}/s; rows are {percent:.2}% filled"))?;
+        }
         for (name, tier) in
             [("remote reads", self.remote), ("file reads", self.file), ("cache reads", self.cache)]
         {

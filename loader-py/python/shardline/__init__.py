@@ -3,17 +3,37 @@
 import warnings
 
 from . import _native
+from ._blend import Blend
 from ._bytes import ByteColumn
 from ._dataset import Dataset, Mix
 from ._errors import DataError, ShardlineError, Skip, StorageError
-from ._fields import Array, Bytes, Field, File, Float, Image, Int, Json, Mask, Text
+from ._fields import (
+    Array,
+    Boundaries,
+    Bytes,
+    Field,
+    File,
+    Float,
+    Image,
+    Int,
+    Json,
+    Labels,
+    Mask,
+    Positions,
+    Text,
+    Tokens,
+    causal_lm,
+)
 from ._loader import Loader
 from ._stats import Measured, Stats, measure, trace
+from ._token_rows import Packed, Windows
 from ._writer import Writer
 
 __version__: str = _native.VERSION
 __all__ = [
     "Array",
+    "Blend",
+    "Boundaries",
     "ByteColumn",
     "Bytes",
     "DataError",
@@ -24,16 +44,22 @@ __all__ = [
     "Image",
     "Int",
     "Json",
+    "Labels",
     "Loader",
     "Mask",
     "Measured",
     "Mix",
+    "Packed",
+    "Positions",
     "ShardlineError",
     "Skip",
     "Stats",
     "StorageError",
     "Text",
+    "Tokens",
+    "Windows",
     "Writer",
+    "causal_lm",
     "measure",
     "trace",
 ]

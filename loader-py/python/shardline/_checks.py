@@ -51,6 +51,12 @@ def choice(name: str, value: T, *allowed: object) -> T:
     return value
 
 
+def extension(name: str, value: Any) -> str:
+    if not isinstance(value, str) or not value.strip(". "):
+        raise TypeError(f'{name} must be an extension such as "mask.npy", not {value!r}')
+    return value.strip().lstrip(".").lower()
+
+
 def names(name: str, value: Any) -> list[str]:
     """A list of texts, or one alone."""
     many = [value] if isinstance(value, str) or not isinstance(value, Iterable) else list(value)

@@ -59,6 +59,11 @@ class Dataset(checks.FixedArguments):
             self._data = arguments[0]._data.decode_subset(arguments[1])
         elif kind == "join":
             self._data = arguments[0]._data.join(arguments[1]._data)
+        elif kind == "tokens":
+            self._data = arguments[0]._data.token_rows(arguments[1])
+        elif kind == "blend":
+            named = [(name, source._data) for source, name in zip(*arguments[:2], strict=True)]
+            self._data = _native.Data.blend(named, *arguments[2:])
         else:
             self._data = _native.Data.mix([source._data for source in arguments[0]], *arguments[1:])
 
@@ -73,7 +78,7 @@ class Dataset(checks.FixedArguments):
         kind, *arguments = self._recipe
         if kind == "open":
             return tuple(arguments)
-        parent: Dataset = self._recipe[1][0] if kind == "mix" else self._recipe[1]
+        parent: Dataset = self._recipe[1][0] if kind in ("mix", "blend") else self._recipe[1]
         return parent._opened_with()
 
     def _storage_options(self, given: Mapping[str, object] | None) -> list[tuple[str, str]]:
@@ -131,6 +136,9 @@ class Dataset(checks.FixedArguments):
         """Every sample in storage order, as indexing gives it, but read ahead."""
         from ._loader import Loader
 
+        if self._data.token_row:
+            yield from map(self._data.get, range(len(self)))
+            return
         with Loader(self, 1, rank=0, world_size=1, arrays="numpy") as loader:
             for batch in loader:
                 members = {name: bytes(rows[0]) for name, rows in batch.items() if not name.startswith("__")}
@@ -228,6 +236,9 @@ class Mix(Dataset):
 
     `shares` are the sources' parts of an epoch, and `repeats` how many times each is seen; with
     neither, each is seen once. Batches then tell each row's source in `__source__`.
+
+    It holds the shares over a whole epoch, and not in each batch or on each rank. To train on weighted
+    sources, use `Blend`.
     """
 
     def __init__(

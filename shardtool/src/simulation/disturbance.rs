@@ -29,6 +29,7 @@ impl Disturbance {
                 .iter()
                 .filter_map(|it| if let Origin::File(file) = &it.origin { Some(file.clone()) } else { None })
                 .collect(),
+            Data::Tokens(_) | Data::Blended(_) => Vec::new(),
         };
         let (written, checkpoints) = unbounded();
         let mut this = Self { stop: Arc::default(), threads: Vec::new(), checkpoints };

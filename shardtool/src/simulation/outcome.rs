@@ -132,7 +132,7 @@ impl Outcome {
                 (dataset.samples() * dataset.mean_size()) as f64
                     / (self.remote.bytes + self.cache.bytes).max(1) as f64
             }
-            Data::Streamed(_) => return,
+            _ => return,
         };
         let [bytes, requests] =
             [self.remote.bytes, self.remote.requests].map(|it| (it as f64 * scale).ceil() as u64);

@@ -8,6 +8,7 @@ pub mod json;
 mod npy;
 pub mod number;
 pub mod text;
+pub mod tokens;
 
 use std::sync::Arc;
 
@@ -34,10 +35,14 @@ macro_rules! register {
 
 register! {
     Array => array::Array,
+    Boundaries => tokens::Boundaries,
     Bytes => bytes::Bytes,
     File => file::File,
     Image => image::Image,
     Json => json::Json,
+    Labels => tokens::Labels,
     Number => number::Number,
+    Positions => tokens::Positions,
     Text => text::Text,
+    Tokens => tokens::Tokens,
 }

@@ -15,7 +15,8 @@ use crate::format::manifest::Total;
 use crate::format::values::{Value, ValueType, Values};
 
 /// What may follow an extension in a column's name.
-pub const MEASURES: [&str; 5] = [BYTES, "width", "height", SECONDS, "length"];
+pub const MEASURES: [&str; 5] = [BYTES, "width", "height", SECONDS, LENGTH];
+pub const LENGTH: &str = "length";
 pub const BYTES: &str = "bytes";
 pub const LABEL: &str = "cls";
 const SECONDS: &str = "seconds";

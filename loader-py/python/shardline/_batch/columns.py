@@ -18,7 +18,7 @@ class Columns:
     def __init__(self, fields: Mapping[str, Field] | None, as_tensors: bool, data: _native.Data) -> None:
         self.fields = {name: field._attach(data) for name, field in (fields or {}).items()}
         self.as_tensors = as_tensors
-        self.is_mix = data.mix_counts is not None
+        self.has_sources = data.has_sources
         self.wrap = wrapper(as_tensors)
 
     def batch(self, batch: _native.Batch) -> dict[str, Any]:
@@ -26,7 +26,7 @@ class Columns:
         values["__key__"] = batch.keys
         values["__index__"] = self.wrap(np.frombuffer(batch.samples(), "i8"))
         values["__pad__"] = self.wrap(pad_of(batch))
-        if self.is_mix:
+        if self.has_sources:
             values["__source__"] = self.wrap(np.frombuffer(batch.sources(), "i8"))
         return values
 
@@ -36,9 +36,13 @@ class Columns:
     def _value(
         self, field: Field | None, column: _native.DenseColumn | _native.RaggedColumn, batch: _native.Batch
     ) -> Any:
-        """A column with no field is a member's bytes, or the lengths of a padded array."""
+        """A column with no field is a member's bytes, or a field's companion, such as its lengths."""
         if isinstance(column, _native.DenseColumn):
-            array = self._view(column.data, column.dtype, column.shape, 0)
+            shape = column.shape
+            if not shape:
+                # Attention kernels take the longest length as a number, which needs no wait for a device.
+                return np.frombuffer(column.data, column.dtype).item()
+            array = self._view(column.data, column.dtype, shape, 0)
             return field._from_stacked(array) if field else array
         if field and field._gives_arrays:
             return self._array_rows(field, column)

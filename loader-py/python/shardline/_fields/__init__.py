@@ -9,6 +9,24 @@ from .field import Field, _Unset
 from .file import File
 from .image import Image, Mask
 from .plain import Bytes, Float, Int, Json, Text
+from .tokens import Boundaries, Labels, Positions, Tokens, causal_lm
 
 # Pickled fields name `_Unset` here.
-__all__ = ["Array", "Bytes", "Field", "File", "Float", "Image", "Int", "Json", "Mask", "Text", "_Unset"]
+__all__ = [
+    "Array",
+    "Boundaries",
+    "Bytes",
+    "Field",
+    "File",
+    "Float",
+    "Image",
+    "Int",
+    "Json",
+    "Labels",
+    "Mask",
+    "Positions",
+    "Text",
+    "Tokens",
+    "_Unset",
+    "causal_lm",
+]

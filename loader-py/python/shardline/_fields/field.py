@@ -34,6 +34,7 @@ class Field(checks.FixedArguments):
     _needs_extension: ClassVar[bool] = True
     _gives_arrays: ClassVar[bool] = False
     """Whether its rows are arrays, and not bytes, when they vary in size."""
+    _takes_token_rows: ClassVar[bool] = False
 
     def __init__(self, ext: Extensions | None, form: object, default: Any, path: str | None = None) -> None:
         self._extensions = self._checked_extensions(ext)
@@ -109,6 +110,10 @@ class Field(checks.FixedArguments):
 
     def _pads_to_longest(self) -> bool:
         """Whether a sample's value depends on the rest of its batch."""
+        return False
+
+    def _spans_the_batch(self) -> bool:
+        """Whether its value has no part for each sample."""
         return False
 
 

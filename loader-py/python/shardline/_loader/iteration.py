@@ -56,7 +56,8 @@ class Iteration:
         if is_last:
             self.close()
         waited = perf_counter() - start
-        core.record(waited, _causes(delivery, waited), delivery.samples, delivery.size, len(delivery.skipped))
+        causes = _causes(delivery, waited)
+        core.record(waited, causes, delivery.samples, delivery.size, delivery.tokens, len(delivery.skipped))
         return delivery.batch
 
     def _begin(self) -> tuple[_native.Iteration, Stage]:

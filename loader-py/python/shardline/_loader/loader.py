@@ -9,8 +9,8 @@ from typing import Any, Literal, NoReturn, Self
 from .. import _checks as checks
 from .. import _native
 from .._batch.columns import Columns
-from .._dataset import Dataset, Source
-from .._fields import Field
+from .._dataset import Dataset, Mix, Source
+from .._fields import Field, Tokens
 from .._ranks import Split, find_split, refuse_dataloader_worker
 from .._stages import device as devices
 from .._stages.direct import Direct, Pinned
@@ -90,6 +90,14 @@ class Loader(checks.FixedArguments):
         self._placement = rank, world_size, group
         find_split(*self._placement)
         self._dataset = data if isinstance(data, Dataset) else Dataset(data)
+        if self._fields is None and self._dataset._data.token_row:
+            self._fields = {"tokens": Tokens()}
+        _check_fields_suit(self._fields or {}, self._dataset, self._functions)
+        if shuffle and isinstance(data, Mix):
+            log.warning(
+                "a Mix holds its shares over a whole epoch, but not in each batch or on each rank; for a new "
+                "run, use Blend"
+            )
         self._open()
 
     def _open(self) -> None:
@@ -107,7 +115,7 @@ class Loader(checks.FixedArguments):
     def _field_specs(self) -> list[dict[str, Any]] | None:
         if self._fields is None:
             return None
-        return [field._spec(name, self._fields) for name, field in self._fields.items()]
+        return [field._spec(name, self._fields) for name, field in self._columns.fields.items()]
 
     def _core_settings(self, split: Split, portion: tuple[int, int] | None = None) -> "_native.Settings":
         return {
@@ -217,6 +225,13 @@ class Loader(checks.FixedArguments):
         Without `epoch` it is `loader.epoch`, which is already the next once an epoch's last batch is out.
         A bad or skipped sample is listed as itself, and not as its substitute.
         """
+        return [sample for _, sample in self._planned_at(step, epoch)]
+
+    def sources_at(self, step: int, *, epoch: int | None = None) -> list[int]:
+        """The `__source__` of each row that `samples_at` lists."""
+        return [source for source, _ in self._planned_at(step, epoch)]
+
+    def _planned_at(self, step: int, epoch: int | None) -> list[tuple[int, int]]:
         self._follow_split()
         return self._driver.samples_at(
             checks.optional_integer("epoch", epoch, 0), checks.integer("step", step)
@@ -372,6 +387,26 @@ def _checked_fields(fields: Mapping[str, Field] | None) -> dict[str, Field] | No
         if name.startswith("__") and name.endswith("__"):
             raise ValueError(f"names like {name!r} are reserved; give the field another")
     return dict(fields)
+
+
+def _check_fields_suit(fields: Mapping[str, Field], dataset: Dataset, functions: Functions) -> None:
+    has_token_rows = dataset._data.token_row is not None
+    for name, field in fields.items():
+        if field._takes_token_rows and not has_token_rows:
+            raise TypeError(
+                f"the field {name!r} needs rows of tokens; give the Loader sl.Packed(data, length) or "
+                "sl.Windows(data, length)"
+            )
+        if has_token_rows and not field._takes_token_rows:
+            raise TypeError(
+                f"the field {name!r} reads whole samples, and these rows are made of several; use sl.Tokens, "
+                "Positions, Labels, Boundaries or causal_lm"
+            )
+        if field._spans_the_batch() and functions.take_samples:
+            raise ValueError(
+                f"the field {name!r} spans the batch, so a transform or collate_fn cannot have it row by "
+                "row; use batch_transform"
+            )
 
 
 def _checked_device(device: Any, as_tensors: bool) -> Any:

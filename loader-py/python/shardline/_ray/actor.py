@@ -29,6 +29,7 @@ class Samples:
     origins: list[dict[str, Any]]
     """Each result's reserved keys."""
     size: int
+    tokens: int
     skipped: list[str]
 
 
@@ -59,13 +60,15 @@ class Actor:
     def __init__(
         self,
         dataset: bytes,
+        timeline: str | None,
         specs: list[dict[str, Any]] | None,
         settings: "_native.Settings",
         columns: Columns | None,
         transform: Any,
     ) -> None:
-        """`columns` are given if the caller wants samples."""
+        """`timeline` is that of a blend. `columns` are given if the caller wants samples."""
         self._dataset = dataset
+        self._timeline = timeline
         self._specs = specs
         self._settings = settings
         self._columns = columns
@@ -76,7 +79,9 @@ class Actor:
     def fetch(self, at: _native.Cursor) -> Portion:
         # Opening here makes its errors those of a batch, and not the death of an actor.
         if self._pipeline is None:
-            self._pipeline = _native.Pipeline(pickle.loads(self._dataset)._data, self._specs, self._settings)
+            data = pickle.loads(self._dataset)._data
+            data = data.with_timeline(self._timeline) if self._timeline else data
+            self._pipeline = _native.Pipeline(data, self._specs, self._settings)
         prefetcher = self._unpark(at) or self._pipeline.prefetcher(at)
         prefetcher.open(at.iteration)
         start = perf_counter()
@@ -108,4 +113,4 @@ def _transformed(batch: _native.Batch, transformer: Transformer) -> Samples:
     results, origins, skipped = transformer.each(batch)
     if "torch" in sys.modules:
         results = map_tensors(results, _for_travel, "to")
-    return Samples(results, origins, batch.size, batch.faults + skipped)
+    return Samples(results, origins, batch.size, batch.tokens, batch.faults + skipped)

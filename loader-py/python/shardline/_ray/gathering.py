@@ -84,9 +84,9 @@ class Gathering(Background):
         self._count_received(sum(slot.nbytes for _, slots in portions for slot in slots))
         batch = self._pipeline.gather(at, portions)
         values = self._columns.batch(batch)
-        return Delivery(
-            values, pad_of(batch), batch.after, len(batch.keys), batch.size, batch.faults
-        ), batch.keys[0]
+        delivery = Delivery(values, pad_of(batch), batch.after, len(batch.keys), batch.size, batch.faults)
+        delivery.tokens = batch.tokens
+        return delivery, batch.keys[0]
 
     def _join_samples(self, at: _native.Cursor, portions: list[Samples]) -> tuple[Delivery, str]:
         owners, after = self._pipeline.outline(at, len(portions))
@@ -99,9 +99,9 @@ class Gathering(Background):
         # An actor with no row in a short batch has read a stand-in, which does not count.
         used = [portions[owner] for owner in sorted(set(owners))]
         skipped = [fault for portion in used for fault in portion.skipped]
-        return Delivery(
-            batch, pad, after, len(owners), sum(portion.size for portion in used), skipped
-        ), first_key
+        delivery = Delivery(batch, pad, after, len(owners), sum(portion.size for portion in used), skipped)
+        delivery.tokens = sum(portion.tokens for portion in used)
+        return delivery, first_key
 
 
 def _bytes_in(value: Any) -> int:

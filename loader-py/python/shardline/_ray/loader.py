@@ -3,7 +3,7 @@
 import contextlib
 import pickle
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import ray
@@ -57,6 +57,14 @@ class Loader(_loader.Loader):
         self._past_reports: list[_native.Report] = []
         self._received = 0
 
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """As `shardline.Loader.load_state_dict`."""
+        timeline = self._driver.pipeline.timeline
+        super().load_state_dict(state)
+        # Where a blend's sources stand depends on its past, which the actors were told when they started.
+        if self._driver.pipeline.timeline != timeline:
+            self._dismiss()
+
     def _hire(self) -> list[Any]:
         options = {
             "num_cpus": self._settings["threads"],
@@ -70,7 +78,14 @@ class Loader(_loader.Loader):
         columns = self._columns if self._functions.take_samples else None
         settings = [self._core_settings(self._split, (number, self._count)) for number in range(self._count)]
         return [
-            kind.remote(dataset, self._field_specs(), it, columns, self._functions.transform)
+            kind.remote(
+                dataset,
+                self._driver.pipeline.timeline,
+                self._field_specs(),
+                it,
+                columns,
+                self._functions.transform,
+            )
             for it in settings
         ]
 
@@ -107,6 +122,9 @@ class Loader(_loader.Loader):
     def close(self) -> None:
         """Ends the actors. Iterating again starts new ones."""
         super().close()
+        self._dismiss()
+
+    def _dismiss(self) -> None:
         self._past_reports += [report.without_memory() for report in self._actor_reports()]
         for actor in self._actors if ray.is_initialized() else ():
             ray.kill(actor)

@@ -44,6 +44,7 @@ class Fed:
             len(source.keys),
             source.size,
             [*source.faults, *result.skipped],
+            tokens=source.tokens,
             storage_s=source.storage_wait,
             decode_s=self.came - self.asked - source.storage_wait,
         )

@@ -24,6 +24,7 @@ class Direct:
             batch.faults,
             storage,
             waited - storage,
+            tokens=batch.tokens,
         )
 
     def next(self) -> Delivery:

@@ -88,9 +88,9 @@ class Transformer:
         for at, (key, row) in enumerate(zip(batch.keys, batch.rows(), strict=True)):
             sample = {name: column[at] for name, column in columns.items()}
             sample.update(
-                __key__=key, __index__=row.sample, __pad__=row.pad, __seed__=self.pipeline.sample_seed(row)
+                __key__=key, __index__=row.index, __pad__=row.pad, __seed__=self.pipeline.sample_seed(row)
             )
-            if self._columns.is_mix:
+            if self._columns.has_sources:
                 sample["__source__"] = row.source
             yield sample, row
 

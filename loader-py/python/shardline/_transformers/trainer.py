@@ -12,6 +12,7 @@ import transformers
 from transformers.trainer_utils import get_last_checkpoint
 
 from .._batch.collate import RESERVED
+from .._blend import Blend
 from .._dataset import Dataset
 from .._loader import Loader
 from .._stages.stage import log
@@ -139,6 +140,8 @@ class Trainer(transformers.Trainer):
         return dataloader
 
     def _evaluation_batches(self, loader: Loader) -> EvaluationBatches:
+        if isinstance(loader.dataset, Blend):
+            raise TypeError("a Blend never ends; evaluate on a dict with a Loader for each of its sources")
         # Evaluating on the training data must not move the training.
         own = copy.copy(loader) if loader is self.train_dataset else loader
         return EvaluationBatches(own, self._model_inputs, self.accelerator)

@@ -1,0 +1,249 @@
+//! Several datasets as one endless stream, with shares that may change. Its order is in `order::blend`.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::mix::Amounts;
+use super::timeline::{Part, Stage, Timeline};
+use super::tokens::common_tokenizer;
+use super::{Data, Dataset};
+use crate::format::{Digest, Digester};
+use crate::{Result, ensure, error};
+
+/// A blend's row keeps its source in the bits above these, and its number in that source in them.
+const INDEX_BITS: u32 = 48;
+const MAX_SOURCES: usize = 1 << (u64::BITS - INDEX_BITS);
+
+#[derive(Clone)]
+pub struct Source {
+    pub name: String,
+    /// A dataset, or rows of tokens.
+    pub data: Data,
+    pub rows: u64,
+    /// What the order takes a row's size to be.
+    pub mean_size: u64,
+}
+
+/// New amounts from a row on, one for each source.
+pub struct Change {
+    pub from: u64,
+    pub amounts: Vec<f64>,
+}
+
+#[derive(Clone)]
+pub struct Blend {
+    sources: Vec<Source>,
+    /// What the caller asked for.
+    given: Timeline,
+    /// The same, but with the past of the run that is resumed.
+    timeline: Timeline,
+    size: u64,
+    /// If the sources are datasets, all their samples: for what depends only on how those are stored.
+    dataset: Option<Arc<Dataset>>,
+}
+
+/// The number by which a blend knows a row of a source.
+pub fn number(source: usize, index: u64) -> u64 {
+    (source as u64) << INDEX_BITS | index
+}
+
+/// The source and the row that a number stands for. Outside a blend, the source is 0.
+pub fn split_number(number: u64) -> (usize, u64) {
+    ((number >> INDEX_BITS) as usize, number & ((1 << INDEX_BITS) - 1))
+}
+
+impl Source {
+    fn new(name: String, data: Data) -> Result<Self> {
+        let (rows, mean_size) = match &data {
+            Data::Indexed(dataset) => (dataset.samples(), dataset.mean_size()),
+            Data::Tokens(view) => (view.rows(), view.mean_size()),
+            Data::Streamed(_) => {
+                return Err(error!(
+                    Usage,
+                    "{name:?} is streamed, and a Blend needs indexes; run `shardtool index`"
+                ));
+            }
+            Data::Blended(_) => {
+                return Err(error!(
+                    Usage,
+                    "{name:?} is a Blend itself; give its sources to this one instead"
+                ));
+            }
+        };
+        Ok(Self { name, data, rows, mean_size })
+    }
+
+    /// What its rows are, in words that are equal if they can share a batch.
+    fn kind(&self) -> String {
+        match self.data.token_view() {
+            Some(view) => format!("rows of {} tokens from {}", view.length(), view.extension()),
+            None => "whole samples".into(),
+        }
+    }
+}
+
+fn check_alike(sources: &[Source]) -> Result<()> {
+    let first = &sources[0];
+    if let Some(odd) = sources.iter().find(|source| source.kind() != first.kind()) {
+        return Err(error!(
+            Usage,
+            "{:?} has {}, and {:?} has {}; the sources of a Blend must be alike",
+            first.name,
+            first.kind(),
+            odd.name,
+            odd.kind()
+        ));
+    }
+    let mut named = Vec::new();
+    for Source { name, data, .. } in sources {
+        named.extend(data.token_view().and_then(|view| view.tokenizer()).map(|it| (format!("{name:?}"), it)));
+        let catalogs = data.dataset().into_iter().flat_map(|dataset| dataset.catalogs());
+        named.extend(catalogs.filter_map(|catalog| Some((format!("{name:?}"), catalog.tokenizer.as_ref()?))));
+    }
+    common_tokenizer(named).map(drop)
+}
+
+/// Weights in the order of the sources, with their sum taken in that of their names.
+fn stage(sources: &[Source], from: u64, weights: &[f64]) -> Result<Stage> {
+    let is_valid =
+        weights.iter().all(|weight| (0.0..1e30).contains(weight)) && weights.iter().any(|&it| it > 0.0);
+    ensure!(
+        is_valid,
+        Usage,
+        "shares and repeats must be finite numbers, none below 0 and at least one above"
+    );
+    let part = |(source, &share): (&Source, &f64)| {
+        (source.name.clone(), Part { digest: source.data.digest(), share })
+    };
+    let mut parts: BTreeMap<_, _> = sources.iter().zip(weights).map(part).collect();
+    let total: f64 = parts.values().map(|part| part.share).sum();
+    parts.values_mut().for_each(|part| part.share /= total);
+    parts.retain(|_, part| part.share > 0.0);
+    Ok(Stage { from, sources: parts })
+}
+
+impl Blend {
+    /// The changes have the meaning that `amounts` has, and are shares if that is whole.
+    pub fn new(named: Vec<(String, Data)>, amounts: &Amounts, changes: &[Change]) -> Result<Self> {
+        ensure!((1..MAX_SOURCES).contains(&named.len()), Usage, "a Blend needs between 1 and 65,535 sources");
+        let sources =
+            named.into_iter().map(|(name, data)| Source::new(name, data)).collect::<Result<Vec<_>>>()?;
+        check_alike(&sources)?;
+
+        let sizes: Vec<f64> = sources.iter().map(|source| source.rows as f64).collect();
+        let weights = |given: &[f64]| match amounts {
+            Amounts::Repeats(_) => given.iter().zip(&sizes).map(|(times, rows)| times * rows).collect(),
+            Amounts::Shares(_) | Amounts::Whole => given.to_vec(),
+        };
+        let first: Vec<f64> = match amounts {
+            Amounts::Whole => sizes.clone(),
+            Amounts::Shares(given) | Amounts::Repeats(given) => weights(given),
+        };
+        let mut stages = vec![stage(&sources, 0, &first)?];
+        for Change { from, amounts } in changes {
+            let is_later = *from > stages[stages.len() - 1].from;
+            ensure!(is_later, Usage, "a change must come after row 0, whose shares are given by shares=");
+            stages.push(stage(&sources, *from, &weights(amounts))?);
+        }
+
+        let size = match amounts {
+            Amounts::Repeats(_) => (first.iter().sum::<f64>().round() as u64).max(1),
+            Amounts::Shares(_) | Amounts::Whole => sources.iter().map(|source| source.rows).sum(),
+        };
+        let datasets: Option<Vec<_>> = sources.iter().map(|source| source.data.dataset().cloned()).collect();
+        let dataset =
+            datasets.map(|all| Dataset::mix(all, &Amounts::Whole, None).map(Arc::new)).transpose()?;
+        let given = Timeline::new(stages);
+        Ok(Self { sources, timeline: given.clone(), given, size, dataset })
+    }
+
+    pub fn sources(&self) -> &[Source] {
+        &self.sources
+    }
+
+    pub fn position_of(&self, name: &str) -> Option<usize> {
+        self.sources.iter().position(|source| source.name == name)
+    }
+
+    pub fn timeline(&self) -> &Timeline {
+        &self.timeline
+    }
+
+    /// The rows of all sources, each as often as it is repeated.
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    pub fn dataset(&self) -> Option<&Arc<Dataset>> {
+        self.dataset.as_ref()
+    }
+
+    /// Stands for its sources, as they are numbered.
+    pub fn digest(&self) -> Digest {
+        let mut digester = Digester::default();
+        digester.bytes("blend");
+        for source in &self.sources {
+            digester.bytes(&source.name).digest(source.data.digest());
+        }
+        digester.finish()
+    }
+
+    /// The blend that goes on at `row` of a run with this past.
+    pub fn resumed(&self, past: &Timeline, row: u64) -> Result<Self> {
+        let timeline = past.followed_by(row, &self.given);
+        let blend = self.with_timeline(timeline)?;
+        let before = &past.stages()[past.stage_of(row.saturating_sub(1))];
+        let now = &blend.timeline.stages()[blend.timeline.stage_of(row)];
+        if row > 0 && now.sources != before.sources {
+            log::warn!(
+                "from row {row}, the blend's shares are {}; they were {}",
+                now.describe(),
+                before.describe()
+            );
+            self.warn_of_renaming(past);
+        }
+        Ok(blend)
+    }
+
+    fn warn_of_renaming(&self, past: &Timeline) {
+        let earlier: BTreeMap<_, _> = past.stages().iter().flat_map(|stage| &stage.sources).collect();
+        for source in self.sources.iter().filter(|source| !earlier.contains_key(&source.name)) {
+            if let Some((name, _)) = earlier.iter().find(|(_, part)| part.digest == source.data.digest()) {
+                log::warn!(
+                    "{:?} has the data that the run knew as {name:?}, and under a new name it begins again; to go \
+                     on where it stood, keep the old name",
+                    source.name
+                );
+            }
+        }
+    }
+
+    /// The blend that another process [resumed](Self::resumed).
+    pub fn with_timeline(&self, timeline: Timeline) -> Result<Self> {
+        for (name, part) in timeline.stages().iter().flat_map(|stage| &stage.sources) {
+            let digest = self.position_of(name).map(|source| self.sources[source].data.digest());
+            ensure!(
+                digest.is_none_or(|digest| digest == part.digest),
+                Usage,
+                "the source {name:?} is not the data that the state was saved with (digest {}): its shards, subset, \
+                 length or cuts differ; open the same data, or give the new data a new name",
+                part.digest
+            );
+        }
+        Ok(Self { timeline, ..self.clone() })
+    }
+
+    /// Refuses a row after which the run drew from a source that is gone.
+    pub fn check_has_sources_from(&self, row: u64) -> Result<()> {
+        let stages = &self.timeline.stages()[self.timeline.stage_of(row)..];
+        let mut names = stages.iter().flat_map(|stage| stage.sources.keys());
+        match names.find(|name| self.position_of(name).is_none()) {
+            None => Ok(()),
+            Some(name) => Err(error!(
+                Usage,
+                "at row {row} the run still drew from {name:?}; to go back there, give the Blend that source with a \
+                 share of 0"
+            )),
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! Anything that a loader can read.
+
+use std::sync::Arc;
+
+use super::Dataset;
+use super::blend::Blend;
+use super::stream::Stream;
+use super::tokens::TokenView;
+use crate::format::Digest;
+
+/// Opening a source gives one of the first two.
+#[derive(Clone)]
+pub enum Data {
+    Indexed(Arc<Dataset>),
+    Streamed(Arc<Stream>),
+    Tokens(Arc<TokenView>),
+    Blended(Arc<Blend>),
+}
+
+impl Data {
+    pub fn classes(&self) -> Option<&[String]> {
+        match self {
+            Self::Indexed(dataset) => dataset.classes(),
+            Self::Streamed(stream) => stream.classes.as_deref(),
+            Self::Tokens(_) => None,
+            Self::Blended(blend) => blend.dataset()?.classes(),
+        }
+    }
+
+    /// The samples or rows, unless it is streamed.
+    pub fn samples(&self) -> Option<u64> {
+        match self {
+            Self::Indexed(dataset) => Some(dataset.samples()),
+            Self::Streamed(_) => None,
+            Self::Tokens(view) => Some(view.rows()),
+            Self::Blended(blend) => Some(blend.size()),
+        }
+    }
+
+    /// Shard bytes for each sample, unless it is streamed.
+    pub fn mean_size(&self) -> Option<u64> {
+        let of_tokens = || self.token_view().map(|view| view.length() * size_of::<u32>() as u64);
+        self.dataset().map(|dataset| dataset.stored_size()).or_else(of_tokens)
+    }
+
+    pub fn digest(&self) -> Digest {
+        match self {
+            Self::Indexed(dataset) => dataset.digest(),
+            Self::Streamed(stream) => stream.digest(),
+            Self::Tokens(view) => view.digest(),
+            Self::Blended(blend) => blend.digest(),
+        }
+    }
+
+    /// All its numbered samples, if its rows are such.
+    pub fn dataset(&self) -> Option<&Arc<Dataset>> {
+        match self {
+            Self::Indexed(dataset) => Some(dataset),
+            Self::Blended(blend) => blend.dataset(),
+            Self::Streamed(_) | Self::Tokens(_) => None,
+        }
+    }
+
+    /// If its rows are tokens, a view whose length and extension they all have.
+    pub fn token_view(&self) -> Option<&Arc<TokenView>> {
+        match self {
+            Self::Tokens(view) => Some(view),
+            Self::Blended(blend) => blend.sources()[0].data.token_view(),
+            Self::Indexed(_) | Self::Streamed(_) => None,
+        }
+    }
+
+    pub fn blend(&self) -> Option<&Arc<Blend>> {
+        match self {
+            Self::Blended(blend) => Some(blend),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,241 @@
+//! A dataset's tokens as one sequence, in storage order: how long it is, and which samples hold a part of it.
+
+use std::collections::BTreeSet;
+use std::collections::hash_map::Entry;
+use std::ops::Range;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use super::{LENGTHS, kept};
+use crate::dataset::{Dataset, Shard, shard_columns};
+use crate::format::Digester;
+use crate::format::index::columns::{BYTES, LENGTH};
+use crate::format::manifest::Tokenizer;
+use crate::format::values::{Value, Values};
+use crate::stats::Meter;
+use crate::store::net;
+use crate::{Result, ensure, error, parallel, text};
+
+const USUAL_EXTENSION: &str = "tokens.npy";
+/// The requests that are made at once, where each is a round trip.
+const REMOTE_THREADS: usize = 32;
+
+pub struct Corpus {
+    pub dataset: Arc<Dataset>,
+    pub extension: String,
+    /// The name of its column of lengths.
+    column: String,
+    /// Whether any sample may hold several documents.
+    pub has_bundles: bool,
+    pub tokenizer: Option<Tokenizer>,
+    /// The first sample of each section, and then the end. A section is the samples that come from one shard.
+    first_samples: Vec<u64>,
+    /// The same for tokens.
+    first_tokens: Vec<u64>,
+}
+
+/// The extensions of the members that have this built-in column.
+fn members_with(dataset: &Dataset, measure: &str) -> BTreeSet<String> {
+    let columns = dataset.catalogs().into_iter().flat_map(|catalog| catalog.columns.built_in.keys());
+    columns.filter_map(|name| Some(name.strip_suffix(measure)?.strip_suffix('.')?.to_owned())).collect()
+}
+
+fn choose_extension(dataset: &Dataset, given: Option<&str>) -> Result<String> {
+    let mut arrays = members_with(dataset, LENGTH);
+    arrays.remove(LENGTHS);
+    let only = arrays.first().filter(|_| arrays.len() == 1).map(String::as_str);
+    let extension = given.or(only).unwrap_or(USUAL_EXTENSION);
+    ensure!(
+        !arrays.is_empty(),
+        Usage,
+        "the samples have no .npy member, only {}; to make tokens of text, run `shardtool pack --tokenizer`",
+        text::first_few(members_with(dataset, BYTES))
+    );
+    ensure!(
+        arrays.contains(extension),
+        Usage,
+        "the samples have no array {extension}, only {}; name the tokens with ext=",
+        text::first_few(&arrays)
+    );
+    Ok(extension.to_owned())
+}
+
+/// The tokenizer that these name, if any does. Each comes with what to call its data.
+pub fn common_tokenizer<'a>(
+    named: impl IntoIterator<Item = (String, &'a Tokenizer)>,
+) -> Result<Option<&'a Tokenizer>> {
+    let mut named = named.into_iter();
+    let Some((first_name, first)) = named.next() else { return Ok(None) };
+    match named.find(|(_, other)| other.digest != first.digest) {
+        None => Ok(Some(first)),
+        Some((name, other)) => Err(error!(
+            Usage,
+            "{first_name} and {name} come from different tokenizers, {} (digest {}) and {} (digest {}), so one \
+             number would stand for two tokens; pack both with the same --tokenizer",
+            first.name,
+            first.digest,
+            other.name,
+            other.digest
+        )),
+    }
+}
+
+fn first_samples(dataset: &Dataset) -> Vec<u64> {
+    let mut starts = vec![0];
+    let mut start = 0;
+    while start < dataset.samples() {
+        let place = dataset.locate(0, start);
+        let is_inside = |number: u64| dataset.locate(0, number).shard.id == place.shard.id;
+        // The section ends where its shard does, or sooner in a subset.
+        let mut inside = start;
+        let mut outside = dataset.samples().min(start + place.shard.summary.samples - place.row);
+        while inside + 1 < outside {
+            let middle = inside.midpoint(outside);
+            *if is_inside(middle) { &mut inside } else { &mut outside } = middle;
+        }
+        start = outside;
+        starts.push(start);
+    }
+    starts
+}
+
+impl Corpus {
+    pub fn open(dataset: Arc<Dataset>, extension: Option<&str>) -> Result<Self> {
+        ensure!(
+            dataset.mix_counts().is_none(),
+            Usage,
+            "a Mix has no one order of tokens; cut each of its sources into rows, and Blend those"
+        );
+        if let Some(shard) = dataset.shard_without_columns() {
+            return Err(shard_columns::old_index(shard));
+        }
+        let catalogs = dataset.catalogs().into_iter();
+        let named = catalogs.filter_map(|it| Some((it.folder.to_string(), it.tokenizer.as_ref()?)));
+        let extension = choose_extension(&dataset, extension)?;
+        let mut corpus = Self {
+            column: format!("{extension}.{LENGTH}"),
+            extension,
+            has_bundles: members_with(&dataset, BYTES).contains(LENGTHS),
+            tokenizer: common_tokenizer(named)?.cloned(),
+            first_samples: first_samples(&dataset),
+            first_tokens: vec![0],
+            dataset,
+        };
+        for total in corpus.section_totals()? {
+            corpus.first_tokens.push(corpus.tokens().saturating_add(total));
+        }
+        ensure!(corpus.tokens() > 0, Data, "every {} is empty, so there are no tokens", corpus.extension);
+        Ok(corpus)
+    }
+
+    /// From the manifests if they say, and otherwise counted once from the indexes.
+    fn section_totals(&self) -> Result<Vec<u64>> {
+        let sections = 0..self.first_samples.len() - 1;
+        if let Some(listed) = sections.clone().map(|section| self.listed_total(section)).collect() {
+            return Ok(listed);
+        }
+        let name = Digester::default().digest(self.dataset.digest()).bytes(&self.column).finish();
+        kept::numbers(name, || {
+            let _net = net::lease();
+            let meter = Arc::default();
+            let total = |section| Ok(self.lengths(section, &meter)?.iter().sum());
+            parallel::map(sections, self.threads(), total)
+        })
+    }
+
+    fn listed_total(&self, section: usize) -> Option<u64> {
+        let samples = self.samples_of(section);
+        let shard = self.dataset.locate(0, samples.start).shard;
+        let is_whole = samples.end - samples.start == shard.summary.samples;
+        let catalog = &shard.catalog;
+        let all_have_it = catalog.columns.built_in.get(&self.column)?.samples == catalog.samples;
+        let total = catalog.shard_lengths.get(&shard.summary.digest)?.get(&self.extension)?;
+        (is_whole && all_have_it && self.dataset.most_parts() == 1).then_some(*total)
+    }
+
+    pub fn is_local(&self) -> bool {
+        let mut shards = self.dataset.leaves().into_iter().flat_map(Dataset::shards);
+        shards.all(|shard| shard.data.is_plain_file())
+    }
+
+    /// How many threads should read it.
+    pub fn threads(&self) -> usize {
+        if self.is_local() { parallel::io_threads() } else { REMOTE_THREADS }
+    }
+
+    pub fn tokens(&self) -> u64 {
+        self.first_tokens[self.first_tokens.len() - 1]
+    }
+
+    fn samples_of(&self, section: usize) -> Range<u64> {
+        self.first_samples[section]..self.first_samples[section + 1]
+    }
+
+    /// The sections that hold any of these tokens.
+    pub fn sections(&self, tokens: &Range<u64>) -> Range<usize> {
+        let first = self.first_tokens.partition_point(|&start| start <= tokens.start) - 1;
+        first..self.first_tokens.partition_point(|&start| start < tokens.end)
+    }
+
+    pub fn first_sample(&self, section: usize) -> u64 {
+        self.first_samples[section]
+    }
+
+    pub fn shard_of(&self, token: u64) -> &Shard {
+        let section = self.sections(&(token..token + 1)).start;
+        self.dataset.locate(0, self.first_sample(section)).shard
+    }
+
+    /// The tokens in each of a section's samples.
+    fn lengths(&self, section: usize, meter: &Arc<Meter>) -> Result<Vec<u64>> {
+        let mut columns: HashMap<u64, Values> = HashMap::default();
+        let length = |number: u64| {
+            let mut length = None;
+            for (shard, row) in self.dataset.locate(0, number).parts() {
+                let column = match columns.entry(shard.id) {
+                    Entry::Occupied(loaded) => loaded.into_mut(),
+                    Entry::Vacant(new) => new.insert(shard_columns::built_in(shard, &self.column, meter)?),
+                };
+                if let Value::Int(found) = column.get(row as usize) {
+                    length = Some(found as u64);
+                }
+            }
+            length.ok_or_else(|| {
+                error!(
+                    Data,
+                    "{}: it has no {} that is an array; leave such samples out with \
+                     data.subset(data.column({:?}) > 0)",
+                    self.describe(number, meter),
+                    self.extension,
+                    self.column
+                )
+            })
+        };
+        self.samples_of(section).map(length).collect()
+    }
+
+    /// Where each of a section's samples begins in the sequence, and then where the last one ends.
+    pub fn offsets(&self, section: usize, meter: &Arc<Meter>) -> Result<Vec<u64>> {
+        let mut offsets = vec![self.first_tokens[section]];
+        for length in self.lengths(section, meter)? {
+            offsets.push(offsets[offsets.len() - 1].saturating_add(length));
+        }
+        ensure!(
+            offsets.last() == Some(&self.first_tokens[section + 1]),
+            Data,
+            "the manifest and the index of {} disagree on its tokens; run `shardtool index --overwrite`",
+            self.dataset.locate(0, self.first_sample(section)).shard.location()
+        );
+        Ok(offsets)
+    }
+
+    /// A sample's shard and key, for messages.
+    pub fn describe(&self, number: u64, meter: &Arc<Meter>) -> String {
+        let place = self.dataset.locate(0, number);
+        match self.dataset.listed(place, meter) {
+            Ok(parts) => format!("{}, sample {:?}", place.shard.location(), text::name(&parts[0].key)),
+            Err(_) => format!("{}, sample number {number}", place.shard.location()),
+        }
+    }
+}

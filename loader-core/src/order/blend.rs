@@ -1,0 +1,136 @@
+//! The row at each position of a blend. Saved states depend on every step here.
+//!
+//! Each source is an endless order of its own joined epochs, with the blend's lanes. When a lane draws from a
+//! source for the Kth time, it takes that order's Kth position in the same lane.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::rotation::{CIRCLE, Rotation};
+use super::{Batching, EpochOrder, EpochShape, Row};
+use crate::dataset::blend::{self, Blend, Source};
+use crate::dataset::strands::run_length;
+use crate::dataset::timeline::Stage;
+use crate::random::{Key, Purpose};
+
+/// A pure function from position to row. It remembers how far each lane is, which changes no result.
+pub struct BlendOrder {
+    blend: Arc<Blend>,
+    batching: Batching,
+    lanes: u64,
+    rotation: Rotation,
+    /// For each stage of the timeline, in their order on the circle.
+    arcs: Vec<Vec<Sector>>,
+    progress: HashMap<u64, LaneProgress>,
+    /// For each source, an even epoch and an odd one, since lanes do not all leave an epoch at once.
+    epochs: Vec<[Option<EpochOrder>; 2]>,
+}
+
+/// A source's arc of the circle.
+struct Sector {
+    /// `None` if the blend no longer has it.
+    source: Option<usize>,
+    points: Range<u64>,
+}
+
+#[derive(Default)]
+struct LaneProgress {
+    round: u64,
+    /// How often it has drawn from a source before that round, where that has been worked out.
+    draws: HashMap<usize, u64>,
+}
+
+/// One epoch of one source. It goes by the source's name, and so not by which others there are.
+pub fn source_shape(source: &Source, batching: &Batching, lanes: u64, epoch: u64) -> EpochShape {
+    EpochShape {
+        samples: source.rows,
+        shuffle: batching.shuffle,
+        seed: Key::new(batching.seed, 0, Purpose::Blend).with(xxh3_64(source.name.as_bytes())).value(),
+        epoch,
+        lanes,
+        run: run_length(source.rows, source.mean_size, lanes),
+    }
+}
+
+fn arcs(blend: &Blend, stage: &Stage) -> Vec<Sector> {
+    let mut arcs: Vec<Sector> = Vec::new();
+    let (mut share, mut start) = (0.0, 0);
+    for (name, part) in &stage.sources {
+        share += part.share;
+        let is_last = arcs.len() + 1 == stage.sources.len();
+        let end = if is_last { CIRCLE } else { CIRCLE.min((share * CIRCLE as f64) as u64) };
+        arcs.push(Sector { source: blend.position_of(name), points: start..end });
+        start = end;
+    }
+    arcs
+}
+
+impl BlendOrder {
+    pub fn new(blend: Arc<Blend>, batching: Batching, lanes: u64) -> Self {
+        Self {
+            batching,
+            lanes,
+            rotation: Rotation::new(lanes, Key::new(batching.seed, 0, Purpose::Blend)),
+            arcs: blend.timeline().stages().iter().map(|stage| arcs(&blend, stage)).collect(),
+            progress: HashMap::default(),
+            epochs: blend.sources().iter().map(|_| [None, None]).collect(),
+            blend,
+        }
+    }
+
+    pub fn lanes(&self) -> u64 {
+        self.lanes
+    }
+
+    /// The blend must [have the sources](Blend::check_has_sources_from) of this position.
+    pub fn row(&mut self, position: u64) -> Row {
+        let (lane, round) = (position % self.lanes, position / self.lanes);
+        let arcs = &self.arcs[self.blend.timeline().stage_of(position)];
+        let point = self.rotation.point(lane, round);
+        let arc = &arcs[arcs.partition_point(|arc| arc.points.end <= point)];
+        let source = arc.source.expect("the sources were checked");
+
+        let draw = self.take_draw(lane, round, source);
+        self.row_of_source(source, draw * self.lanes + lane)
+    }
+
+    /// How often a lane has drawn from a source before this round, in which it does so again.
+    fn take_draw(&mut self, lane: u64, round: u64, source: usize) -> u64 {
+        let progress = self.progress.entry(lane).or_default();
+        if progress.round != round {
+            progress.draws.clear();
+        }
+        progress.round = round + 1;
+        if let Some(draws) = progress.draws.get_mut(&source) {
+            *draws += 1;
+            return *draws - 1;
+        }
+        let draw = self.count_draws(lane, round, source);
+        self.progress.entry(lane).or_default().draws.insert(source, draw + 1);
+        draw
+    }
+
+    fn count_draws(&self, lane: u64, round: u64, source: usize) -> u64 {
+        let stages = self.blend.timeline().stages();
+        let first_round = |stage: &Stage| stage.from.saturating_sub(lane).div_ceil(self.lanes).min(round);
+        let in_stage = |(number, arcs): (usize, &Vec<Sector>)| {
+            let rounds = first_round(&stages[number])..stages.get(number + 1).map_or(round, first_round);
+            let arc = arcs.iter().find(|arc| arc.source == Some(source));
+            arc.map_or(0, |arc| self.rotation.count(lane, rounds, &arc.points))
+        };
+        self.arcs.iter().enumerate().map(in_stage).sum()
+    }
+
+    fn row_of_source(&mut self, number: usize, position: u64) -> Row {
+        let source = &self.blend.sources()[number];
+        let epoch = position / source.rows;
+        let order = &mut self.epochs[number][(epoch % 2) as usize];
+        order.take_if(|order| order.shape().epoch != epoch);
+        let order = order
+            .get_or_insert_with(|| EpochOrder::new(source_shape(source, &self.batching, self.lanes, epoch)));
+        Row { sample: blend::number(number, order.sample(position % source.rows)), epoch, pad: false }
+    }
+}

@@ -1,0 +1,69 @@
+"""Several datasets as one endless stream."""
+
+from collections.abc import Mapping
+from typing import NoReturn
+
+from . import _checks as checks
+from ._dataset import Dataset, Source
+
+Amounts = Mapping[str, float]
+
+
+class Blend(Dataset):
+    """Named datasets as one endless stream, in which every batch holds their `shares`.
+
+    `repeats` gives each source a share in proportion to its size times that number; with neither, each is
+    repeated once. `changes` gives new shares, or new repeats, from a row on. Rows count over all ranks.
+
+    A run may resume with other shares, or with sources added or removed: each goes on where it stood.
+    """
+
+    def __init__(
+        self,
+        sources: Mapping[str, Dataset | Source],
+        *,
+        shares: Amounts | None = None,
+        repeats: Amounts | None = None,
+        changes: Mapping[int, Amounts] | None = None,
+    ) -> None:
+        if not isinstance(sources, Mapping) or not all(isinstance(name, str) for name in sources):
+            raise TypeError('a Blend takes a dict of named datasets, such as {"web": web, "code": code}')
+        if shares is not None and repeats is not None:
+            raise ValueError("give a Blend shares or repeats, not both")
+        if not isinstance(changes, Mapping | None):
+            raise TypeError('changes must be a dict such as {90_000: {"web": 0.4, "code": 0.6}}')
+        names = list(sources)
+        listed_changes = [
+            (checks.integer("a change's row", row), _in_order(f"the change at row {row}", amounts, names))
+            for row, amounts in (changes or {}).items()
+        ]
+        self._begin(
+            "blend",
+            [it if isinstance(it, Dataset) else Dataset(it) for it in sources.values()],
+            names,
+            None if shares is None else _in_order("shares", shares, names),
+            None if repeats is None else _in_order("repeats", repeats, names),
+            sorted(listed_changes),
+        )
+
+    @property
+    def sources(self) -> dict[str, Dataset]:
+        """Its datasets by name, in the order in which `__source__` numbers them."""
+        _, datasets, names, *_ = self._recipe
+        return dict(zip(names, datasets, strict=True))
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("a Blend is an endless stream that only a Loader reads")
+
+    def __repr__(self) -> str:
+        return f"<Blend of {', '.join(map(repr, self.sources))}>"
+
+
+def _in_order(what: str, amounts: Amounts, names: list[str]) -> list[float]:
+    if not isinstance(amounts, Mapping):
+        raise TypeError(f"{what} must be a dict with a number for each of {names}, not {amounts!r}")
+    if unknown := [name for name in amounts if name not in names]:
+        raise ValueError(f"{what} names {unknown[0]!r}, but the sources are {names}")
+    if lacking := [name for name in names if name not in amounts]:
+        raise ValueError(f"{what} has no number for {lacking[0]!r}; to leave that source out, give it 0")
+    return [checks.real(f"{name!r} in {what}", amounts[name]) for name in names]

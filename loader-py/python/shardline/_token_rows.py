@@ -1,0 +1,69 @@
+"""Datasets whose rows are made from the documents of another."""
+
+from typing import Any, Literal
+
+from . import _checks as checks
+from ._dataset import Dataset, Source
+
+
+class _TokenRows(Dataset):
+    def _cut(self, data: Dataset | Source, length: int, ext: str | None, method: Any, regroup: int) -> None:
+        options = {
+            "extension": None if ext is None else checks.extension("ext", ext),
+            "length": checks.integer("length", length, 1),
+            "method": method,
+            "regroup": checks.integer("regroup", regroup),
+        }
+        self._begin("tokens", data if isinstance(data, Dataset) else Dataset(data), options)
+
+    @property
+    def length(self) -> int:
+        """The tokens that a row holds."""
+        return int(self._recipe[2]["length"])
+
+    @property
+    def tokens(self) -> int:
+        """The tokens of its documents that are in a row, each counted once."""
+        return self._data.tokens or 0
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {len(self)} rows of {self.length} tokens>"
+
+
+class Windows(_TokenRows):
+    """All documents joined in storage order, and cut into rows of `length` tokens. The last row is padded.
+
+    Each row begins with the last `overlap` tokens of the one before. `ext` names the tokens, if the samples
+    have several arrays. A `regroup` other than 0 moves the cuts.
+    """
+
+    def __init__(
+        self,
+        data: Dataset | Source,
+        length: int,
+        *,
+        ext: str | None = None,
+        overlap: int = 0,
+        regroup: int = 0,
+    ) -> None:
+        self._cut(data, length, ext, {"windows": {"overlap": checks.integer("overlap", overlap)}}, regroup)
+
+
+class Packed(_TokenRows):
+    """Rows of `length` tokens that are filled with whole documents, and then padded.
+
+    `too_long` says what becomes of a document that no row can hold. `ext` names the tokens, if the samples
+    have several arrays. A `regroup` other than 0 gives the documents other neighbours.
+    """
+
+    def __init__(
+        self,
+        data: Dataset | Source,
+        length: int,
+        *,
+        ext: str | None = None,
+        too_long: Literal["split", "truncate", "drop", "raise"] = "split",
+        regroup: int = 0,
+    ) -> None:
+        checks.choice("too_long", too_long, "split", "truncate", "drop", "raise")
+        self._cut(data, length, ext, {"packed": {"too_long": too_long}}, regroup)
