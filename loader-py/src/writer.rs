@@ -23,25 +23,28 @@ struct Settings {
     shard_size: u64,
     classes: Option<Vec<String>>,
     columns: Vec<String>,
+    tokenizer: Option<String>,
     overwrite: bool,
     append: bool,
     part: Option<(u64, u64)>,
 }
 
-impl From<Settings> for WriterOptions {
-    fn from(Settings { shard_size, classes, columns, overwrite, append, part }: Settings) -> Self {
+impl Settings {
+    fn resolve(self, locator: &mut Locator) -> Result<WriterOptions> {
+        let Self { shard_size, classes, columns, tokenizer, overwrite, append, part } = self;
         let existing = match (append, overwrite) {
             (true, _) => Existing::Append,
             (false, true) => Existing::Replace,
             (false, false) => Existing::Refuse,
         };
-        Self {
+        Ok(WriterOptions {
             shard_size,
             classes,
             columns,
+            tokenizer: tokenizer.map(|source| write::tokenizer::describe(&source, locator)).transpose()?,
             existing,
             part: part.map(|(number, count)| Part { number, count }),
-        }
+        })
     }
 }
 
@@ -73,8 +76,9 @@ impl Writer {
         options: Vec<(String, String)>,
     ) -> PyResult<Self> {
         let writer = detached(py, || {
-            let folder = Locator::new(StorageOptions::new(options)?).parse(destination)?;
-            write::Writer::new(&folder, settings.into()).map_err(naming_keywords)
+            let mut locator = Locator::new(StorageOptions::new(options)?);
+            let folder = locator.parse(destination)?;
+            write::Writer::new(&folder, settings.resolve(&mut locator)?).map_err(naming_keywords)
         })?;
         Ok(Self { open: Mutex::new(Some(writer)), pid: std::process::id() })
     }

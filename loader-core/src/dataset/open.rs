@@ -58,7 +58,7 @@ fn index_now(tars: &[Location]) -> Result<Vec<Indexed>> {
     let mut columns = ColumnList::default();
     made.iter().for_each(|(_, shard)| columns.add_built_in(&shard.columns));
     columns.trim();
-    let listings = made.iter().map(|(_, shard)| Listing::new(String::new(), shard.summary)).collect();
+    let listings = made.iter().map(|(_, shard)| Listing::of(String::new(), shard)).collect();
     let catalog = Arc::new(Catalog::new(&folder, &Manifest::new(listings, columns, None)));
     let indexed = |(index, shard): (_, IndexedShard)| Indexed {
         index,

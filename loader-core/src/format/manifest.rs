@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use foldhash::HashSet;
 use serde::{Deserialize, Serialize};
 
-use super::index::Summary;
+use super::index::{IndexedShard, Summary};
 use super::values::ValueType;
 use super::{Digest, Digester};
 use crate::{Result, ensure, error};
@@ -21,6 +21,8 @@ pub const STAGED: &str = ".shardline-new-";
 pub const PREVIOUS: &str = ".shardline-previous";
 pub const MAX_SIZE: u64 = 1 << 30;
 const VERSION: u64 = 1;
+/// What follows an extension in the name of the column of its arrays' lengths.
+const LENGTH: &str = ".length";
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Manifest {
@@ -91,6 +93,12 @@ impl ColumnList {
         self.built_in.keys().chain(chosen).collect::<BTreeSet<_>>().into_iter().cloned().collect()
     }
 
+    /// For each extension of arrays, the sum of their lengths. A sum that overflowed is left out.
+    fn lengths(&self) -> BTreeMap<String, u64> {
+        let exact = self.built_in.iter().filter(|(_, total)| total.sum < u64::MAX);
+        exact.filter_map(|(name, total)| Some((name.strip_suffix(LENGTH)?.to_owned(), total.sum))).collect()
+    }
+
     pub fn add_built_in(&mut self, other: &Self) {
         for (name, &total) in &other.built_in {
             self.built_in.entry(name.clone()).or_default().add(total);
@@ -127,6 +135,11 @@ impl Listing {
         Self { name, size, samples, digest, index_size, lengths: BTreeMap::new(), url: None }
     }
 
+    /// The entry of a shard whose columns are known.
+    pub fn of(name: String, shard: &IndexedShard) -> Self {
+        Self { lengths: shard.columns.lengths(), ..Self::new(name, shard.summary) }
+    }
+
     pub fn summary(&self) -> Summary {
         Summary { size: self.size, samples: self.samples, digest: self.digest, index_size: self.index_size }
     }
@@ -161,7 +174,12 @@ pub fn digest(shards: impl IntoIterator<Item = Summary>) -> Digest {
 }
 
 impl Manifest {
-    pub fn new(shards: Vec<Listing>, columns: ColumnList, classes: Option<Vec<String>>) -> Self {
+    /// The shards keep the lengths of only those extensions that `columns` lists.
+    pub fn new(mut shards: Vec<Listing>, columns: ColumnList, classes: Option<Vec<String>>) -> Self {
+        let listed = columns.lengths();
+        for shard in &mut shards {
+            shard.lengths.retain(|extension, _| listed.contains_key(extension));
+        }
         Self { version: VERSION, classes, layer_of: None, tokenizer: None, columns, shards }
     }
 
@@ -200,6 +218,14 @@ impl Manifest {
             );
         }
         Ok(manifest)
+    }
+
+    /// Whether the shards' lengths add up to the columns' totals. Those of an earlier release have none.
+    pub fn has_all_lengths(&self) -> bool {
+        self.columns.lengths().iter().all(|(extension, &total)| {
+            let lengths = self.shards.iter().filter_map(|shard| shard.lengths.get(extension));
+            lengths.fold(0, |sum: u64, &length| sum.saturating_add(length)) == total
+        })
     }
 
     /// The digest of the dataset that it lists.

@@ -12,6 +12,7 @@ use crate::dataset::selection::Bitmap;
 use crate::dataset::subset::Selectable;
 use crate::dataset::{Data, Dataset};
 use crate::driver::{Batch, Driver, Settings};
+use crate::format::manifest::Tokenizer;
 use crate::format::measure::Medium;
 use crate::order::{Batching, Shuffle};
 use crate::progress::Progress;
@@ -62,6 +63,7 @@ pub struct Inspected {
     pub smallest_shard: Option<u64>,
     pub largest_shard: Option<u64>,
     pub classes: Option<Vec<String>>,
+    pub tokenizer: Option<Tokenizer>,
     pub first_keys: Vec<String>,
     /// The samples that were read. The figures below count only those.
     pub examined: u64,
@@ -174,6 +176,7 @@ impl Inspected {
         let sizes = || shards.iter().map(|shard| shard.summary.size);
         self.shards = shards.len() as u64;
         self.samples = Some(dataset.samples());
+        self.tokenizer = dataset.catalogs().iter().find_map(|catalog| catalog.tokenizer.clone());
         self.bytes = Some(sizes().sum());
         self.smallest_shard = sizes().min();
         self.largest_shard = sizes().max();

@@ -14,7 +14,7 @@ use super::shard::index_of;
 use crate::dataset::{Catalog, source};
 use crate::format::Digest;
 use crate::format::index::IndexedShard;
-use crate::format::manifest::{self, ColumnList, Listing, Manifest, UNFINISHED};
+use crate::format::manifest::{self, ColumnList, Listing, Manifest, Tokenizer, UNFINISHED};
 use crate::format::values::ValueType;
 use crate::store::{Access, FolderLock, Location, net};
 use crate::{Result, ensure, error, parallel, text};
@@ -50,6 +50,8 @@ struct Terms {
 #[derive(Serialize, Deserialize)]
 struct Receipt {
     terms: Terms,
+    #[serde(default)]
+    tokenizer: Option<Tokenizer>,
     shards: Vec<(String, IndexedShard)>,
 }
 
@@ -57,6 +59,7 @@ pub struct Addition {
     folder: Location,
     part: Option<Part>,
     terms: Terms,
+    tokenizer: Option<Tokenizer>,
     /// Over the number of any shard that is listed.
     first_number: usize,
     /// Of the chosen columns that it is appended to.
@@ -66,6 +69,21 @@ pub struct Addition {
 
 fn receipt_name(part: u64) -> String {
     format!("{RECEIPT}{part:06}")
+}
+
+/// The tokenizer of samples that join `earlier` ones. Where only one of them names any, it stands for both.
+fn common_tokenizer(earlier: Option<Tokenizer>, later: Option<Tokenizer>) -> Result<Option<Tokenizer>> {
+    if let (Some(earlier), Some(later)) = (&earlier, &later) {
+        ensure!(
+            earlier.digest == later.digest,
+            Usage,
+            "the tokenizer {} numbers its tokens differently from {}, which made the samples before these; use that \
+             one, or write another dataset",
+            later.name,
+            earlier.name
+        );
+    }
+    Ok(earlier.or(later))
 }
 
 impl Terms {
@@ -96,6 +114,7 @@ impl Addition {
         existing: Existing,
         classes: Option<Vec<String>>,
         columns: Vec<String>,
+        mut tokenizer: Option<Tokenizer>,
     ) -> Result<Self> {
         let lock = folder::lock(folder, part.map_or(Access::Exclusive, |part| Access::Part(part.number)))?;
         let folder = &lock.folder().clone();
@@ -118,6 +137,8 @@ impl Addition {
                 ));
             }
             old.iter().try_for_each(|old| terms.follow(old, folder))?;
+            let earlier = old.as_ref().and_then(|old| old.tokenizer.clone());
+            tokenizer = common_tokenizer(earlier, tokenizer).map_err(|error| error.at(folder))?;
         }
 
         folder.join(UNFINISHED).put(MARKER, true)?;
@@ -126,7 +147,7 @@ impl Addition {
             listed.iter().filter_map(|name| folder::shard_number(name)).max().map_or(0, |last| last + 1);
         let kept = old.filter(|_| existing == Existing::Append);
         let old_types = kept.map(|old| old.columns.chosen).unwrap_or_default();
-        Ok(Self { folder: folder.clone(), part, terms, first_number, old_types, lock })
+        Ok(Self { folder: folder.clone(), part, terms, tokenizer, first_number, old_types, lock })
     }
 
     /// The type that a column has in the samples before these.
@@ -151,8 +172,9 @@ impl Addition {
 
     pub fn end(self, shards: Vec<IndexedShard>) -> Result<()> {
         let shards = (0..).map(|number| self.name(number)).zip(shards).collect();
-        let Some(part) = self.part else { return publish(&self.lock, &self.terms, shards) };
-        let receipt = serde_json::json!(Receipt { terms: self.terms, shards }).to_string();
+        let Some(part) = self.part else { return publish(&self.lock, &self.terms, self.tokenizer, shards) };
+        let receipt =
+            serde_json::json!(Receipt { terms: self.terms, tokenizer: self.tokenizer, shards }).to_string();
         self.lock.confirm()?;
         self.folder.join(receipt_name(part.number)).put(receipt.as_bytes(), true)
     }
@@ -167,7 +189,12 @@ impl Addition {
     }
 }
 
-fn publish(lock: &FolderLock, terms: &Terms, added: Vec<(String, IndexedShard)>) -> Result<()> {
+fn publish(
+    lock: &FolderLock,
+    terms: &Terms,
+    tokenizer: Option<Tokenizer>,
+    added: Vec<(String, IndexedShard)>,
+) -> Result<()> {
     let folder = lock.folder();
     let old = folder::old_manifest(folder)?;
     ensure!(
@@ -177,16 +204,17 @@ fn publish(lock: &FolderLock, terms: &Terms, added: Vec<(String, IndexedShard)>)
     );
     let kept = old.as_ref().filter(|_| terms.existing == Existing::Append);
     let mut shards = kept.map(listed_shards).unwrap_or_default();
-    shards.extend(added.into_iter().map(|(name, shard)| (Listing::new(name, shard.summary), shard)));
+    shards.extend(added.into_iter().map(|(name, shard)| (Listing::of(name, &shard), shard)));
     ensure!(!shards.is_empty(), Usage, "no sample was written, and a dataset cannot be empty");
 
     let with_indexes = shards.iter().map(|(listing, shard)| (index_of(&folder.join(&listing.name)), shard));
     let columns = columns::settle(&with_indexes.collect::<Vec<_>>(), true)?;
-    let new = Manifest::new(
+    let mut new = Manifest::new(
         shards.into_iter().map(|(listing, _)| listing).collect(),
         columns,
         terms.classes.clone(),
     );
+    new.tokenizer = tokenizer;
     if let Some(old) = old.as_ref().filter(|_| terms.existing == Existing::Replace) {
         folder::retire(folder, old, new.digest(), true)?;
     }
@@ -232,6 +260,7 @@ pub fn finish_parts(folder: &Location) -> Result<()> {
     );
 
     let mut shards = Vec::new();
+    let mut tokenizer = None;
     for (part, receipt) in
         parallel::map(0..terms.parts, parallel::io_threads(), read)?.into_iter().enumerate()
     {
@@ -241,6 +270,8 @@ pub fn finish_parts(folder: &Location) -> Result<()> {
             "part {part} in {folder} was written with another number of parts, classes, columns or mode than part \
              {first}, or in an earlier run; write it again"
         );
+        tokenizer = common_tokenizer(tokenizer, receipt.tokenizer)
+            .map_err(|error| error.at(format_args!("part {part} in {folder}")))?;
         shards.extend(receipt.shards);
     }
     // A call that was interrupted may have done all but clear up.
@@ -251,7 +282,7 @@ pub fn finish_parts(folder: &Location) -> Result<()> {
     };
     match folder::old_manifest(folder)?.filter(has_them) {
         Some(published) => folder::clear_up(folder, None, &published)?,
-        None => publish(&lock, &terms, shards)?,
+        None => publish(&lock, &terms, tokenizer, shards)?,
     }
     folder::remove(folder, receipts)
 }

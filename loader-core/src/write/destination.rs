@@ -11,7 +11,7 @@ use super::folder::{self, Names, files_of, holds_dataset, is_ours, names, shard_
 use super::shard::{index_of, stored_index};
 use crate::format::Digest;
 use crate::format::index::{IndexedShard, SUFFIX};
-use crate::format::manifest::{self, LAYER_SUBSET, LayerBase, Listing, Manifest, UNFINISHED};
+use crate::format::manifest::{self, LAYER_SUBSET, LayerBase, Listing, Manifest, Tokenizer, UNFINISHED};
 use crate::store::{Access, FolderLock, Location};
 use crate::{Result, ensure, parallel};
 
@@ -21,6 +21,7 @@ const MAX_MARKER: u64 = 4096;
 #[derive(Default)]
 pub struct Description {
     pub classes: Option<Vec<String>>,
+    pub tokenizer: Option<Tokenizer>,
     pub layer_of: Option<LayerBase>,
     /// The saved subset of its base that a layer has, unless that is all of it.
     pub layer_subset: Option<Vec<u8>>,
@@ -134,10 +135,11 @@ impl Destination {
         let columns = columns::settle(&indexes.zip(shards).collect::<Vec<_>>(), sync)?;
         let has_columns = !columns.chosen.is_empty();
         let switch = |name: &dyn Fn(usize) -> String| {
-            let listings = (0..).zip(shards).map(|(number, shard)| Listing::new(name(number), shard.summary));
+            let listings = (0..).zip(shards).map(|(number, shard)| Listing::of(name(number), shard));
             let mut manifest =
                 Manifest::new(listings.collect(), columns.clone(), description.classes.clone());
             manifest.layer_of = description.layer_of;
+            manifest.tokenizer = description.tokenizer.clone();
             self.lock.confirm()?;
             folder.join(manifest::NAME).put(&manifest.encode(), sync).map(|()| manifest)
         };

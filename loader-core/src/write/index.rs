@@ -162,7 +162,7 @@ impl Work {
                 present.as_ref().filter(|present| lists_them(present)).ok_or_else(|| exists(&folder))?;
             warn_of_unlisted_tars(&folder, present)?;
             let is_current = present.shards.iter().all(|listing| listing.summary().index_size.is_some());
-            if is_current && options.columns.is_empty() {
+            if is_current && present.has_all_lengths() && options.columns.is_empty() {
                 return Err(exists(&folder));
             }
             for (listing, known) in work.listings.iter_mut().zip(&present.shards) {
@@ -277,7 +277,7 @@ impl Work {
         let shards: Vec<_> =
             outcomes.iter().enumerate().map(|(at, it)| (self.index_of(at), &it.shard)).collect();
         let listing = |(old, outcome): (&Listing, &Outcome)| {
-            let mut listing = Listing::new(old.name.clone(), outcome.shard.summary);
+            let mut listing = Listing::of(old.name.clone(), &outcome.shard);
             listing.url = old.url.clone();
             listing
         };
@@ -285,6 +285,7 @@ impl Work {
         let mut manifest = Manifest::new(listings, columns::settle(&shards, true)?, None);
         if let Some((home, old)) = &self.old {
             manifest.classes = old.classes.clone();
+            manifest.tokenizer = old.tokenizer.clone();
             manifest.layer_of = old.layer_of.filter(|_| old.digest() == manifest.digest());
             if manifest.layer_of.is_some() && home.identity() != self.folder.identity() {
                 let name = format!("{LAYER_SUBSET}{}", old.digest());

@@ -9,6 +9,7 @@ pub mod layer;
 pub mod pack;
 mod shard;
 mod stragglers;
+pub mod tokenizer;
 mod writer;
 
 pub use addition::{Existing, Part, finish_parts};

@@ -7,6 +7,7 @@ use super::destination::{Description, Destination, WriteMode};
 use super::shard::{Block, ShardFile};
 use crate::format::describe::{DescribedSample, describe};
 use crate::format::index::IndexedShard;
+use crate::format::manifest::Tokenizer;
 use crate::format::sample::Layout;
 use crate::format::values::{Value, Values, exact_float};
 use crate::format::{Digest, chosen, name, tar};
@@ -22,6 +23,8 @@ pub struct WriterOptions {
     pub classes: Option<Vec<String>>,
     /// Paths into each sample's JSON.
     pub columns: Vec<String>,
+    /// It is only recorded.
+    pub tokenizer: Option<Tokenizer>,
     pub existing: Existing,
     pub part: Option<Part>,
 }
@@ -32,6 +35,7 @@ impl Default for WriterOptions {
             shard_size: super::DEFAULT_SHARD_SIZE,
             classes: None,
             columns: Vec::new(),
+            tokenizer: None,
             existing: Existing::Refuse,
             part: None,
         }
@@ -62,13 +66,13 @@ pub struct Writer {
 
 impl Writer {
     pub fn new(folder: &Location, options: WriterOptions) -> Result<Self> {
-        let WriterOptions { shard_size, classes, columns, existing, part } = options;
+        let WriterOptions { shard_size, classes, columns, tokenizer, existing, part } = options;
         ensure!(shard_size > 0, Usage, "shard_size must be more than 0");
         super::warn_of_shard_size(shard_size);
         let mut columns = chosen::checked_names(columns)?;
         let _net = net::lease();
         let target = if part.is_some() || existing == Existing::Append {
-            let addition = Addition::begin(folder, part, existing, classes, columns)?;
+            let addition = Addition::begin(folder, part, existing, classes, columns, tokenizer)?;
             columns = addition.columns().to_vec();
             Target::Addition(addition)
         } else {
@@ -76,7 +80,7 @@ impl Writer {
             let mode = WriteMode { overwrite, sync: true, shared: false, finishing: false };
             // What will be written is unknown, so no earlier run's shards can be kept.
             let destination = Destination::begin(folder, Digest(crate::process::unique_number()), mode)?;
-            Target::Whole(destination, Description { classes, ..Description::default() })
+            Target::Whole(destination, Description { classes, tokenizer, ..Description::default() })
         };
         let mut witnesses = vec![Values::default(); columns.len()];
         if let Target::Addition(addition) = &target {

@@ -57,6 +57,7 @@ class WriterSettings(TypedDict):
     shard_size: int
     classes: list[str] | None
     columns: list[str]
+    tokenizer: str | None
     overwrite: bool
     append: bool
     part: tuple[int, int] | None

@@ -27,7 +27,8 @@ class Writer(checks.FixedArguments):
 
     The dataset appears when the `with` block ends, or at `close()`. If the block raises, what was
     written is removed. `columns` are paths into each sample's `json` that are kept as columns. `append`
-    adds the samples after those of the dataset that is there.
+    adds the samples after those of the dataset that is there. `tokenizer`, a `tokenizer.json` or
+    `hf://OWNER/NAME`, is only recorded, so that tokens of different tokenizers are never joined.
 
     With `part=(rank, world_size)`, many processes write one dataset. It appears when one of them calls
     `Writer.finish`, after all have closed their Writers.
@@ -40,6 +41,7 @@ class Writer(checks.FixedArguments):
         shard_size: checks.Size = "256MB",
         classes: Iterable[str] | None = None,
         columns: Iterable[str] = (),
+        tokenizer: Path | None = None,
         part: tuple[int, int] | None = None,
         append: bool = False,
         overwrite: bool = False,
@@ -50,10 +52,15 @@ class Writer(checks.FixedArguments):
         self._bare: dict[str, np.dtype[Any]] = {}
         if append and overwrite:
             raise ValueError("give a Writer append=True or overwrite=True, not both")
+        if not isinstance(tokenizer, str | os.PathLike | None):
+            raise TypeError(
+                f"tokenizer must be the path of a tokenizer.json, or hf://OWNER/NAME, not {type(tokenizer).__name__}"
+            )
         settings: _native.WriterSettings = {
             "shard_size": checks.size("shard_size", shard_size),
             "classes": None if classes is None else [str(name) for name in classes],
             "columns": checks.names("columns", columns),
+            "tokenizer": None if tokenizer is None else os.fspath(tokenizer),
             "overwrite": checks.flag("overwrite", overwrite),
             "append": checks.flag("append", append),
             "part": None if part is None else _checked_part(part),

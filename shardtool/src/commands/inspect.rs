@@ -57,6 +57,11 @@ fn describe(it: &Inspected) -> Vec<String> {
         format!("{} in all, from {} to {} each", size(all), size(least), size(most))
     });
     row("shards", format!("{}; {}", it.shards, sizes.unwrap_or("streamed".into())));
+    if let Some(tokenizer) = &it.tokenizer {
+        let size = count(tokenizer.vocabulary_size, "token");
+        let end = tokenizer.end_token.map(|id| format!("; documents end with {id}")).unwrap_or_default();
+        row("tokenizer", format!("{}; {size}{end}", text::printable(&tokenizer.name)));
+    }
     row("first keys", it.first_keys.join(", "));
     if it.samples != Some(it.examined) {
         row("examined", format!("{}, which the rows below describe", count(it.examined, "sample")));

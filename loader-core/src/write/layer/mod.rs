@@ -155,6 +155,7 @@ pub fn layer(
     let writer_options = WriterOptions {
         shard_size: options.shard_size,
         classes: source.classes(),
+        tokenizer: None,
         columns: join.columns.clone(),
         existing: if options.overwrite { Existing::Replace } else { Existing::Refuse },
         part: None,

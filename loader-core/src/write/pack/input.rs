@@ -13,7 +13,7 @@ use super::{Labels, Options, Packed};
 use crate::dataset::source::{self, Item};
 use crate::dataset::stream::{self, StreamedShard};
 use crate::format::index::SUFFIX;
-use crate::format::manifest::{Listing, Manifest};
+use crate::format::manifest::{Listing, Manifest, Tokenizer};
 use crate::format::name::{base_start, is_junk};
 use crate::progress::Progress;
 use crate::review::verify::verify_shards;
@@ -70,6 +70,8 @@ pub struct Input {
     pub top_folders: Vec<Vec<u8>>,
     /// The names of classes that the source has already numbered.
     pub classes: Option<Vec<String>>,
+    /// What made the tokens of shards that are packed again.
+    pub tokenizer: Option<Tokenizer>,
     /// The chosen columns that the source has.
     pub columns: Vec<String>,
     /// Whether a manifest vouches that the source is WebDataset shards.
@@ -87,6 +89,7 @@ impl Input {
             spool: None,
             top_folders: Vec::new(),
             classes: None,
+            tokenizer: None,
             columns: Vec::new(),
             is_sharded: false,
             has_records: false,
@@ -194,7 +197,12 @@ impl Lister<'_> {
                 let shards =
                     listed.into_iter().map(|(listing, tar)| (tar, Format::Tar, listing.name.clone()));
                 let input = self.gather(root, shards.collect())?;
-                return Ok(Input { classes: manifest.classes, is_sharded: true, ..input });
+                return Ok(Input {
+                    classes: manifest.classes,
+                    tokenizer: manifest.tokenizer,
+                    is_sharded: true,
+                    ..input
+                });
             }
         }
         let format = |name: &str| {
@@ -235,7 +243,13 @@ impl Lister<'_> {
         let containers = shards.into_iter().map(|(listing, tar)| (tar, Format::Tar, listing.name.clone()));
         let input = self.gather(folder.clone(), containers.collect())?;
         let columns = manifest.columns.chosen.into_iter().filter_map(|(name, it)| it.map(|_| name)).collect();
-        Ok(Input { classes: manifest.classes, columns, is_sharded: true, ..input })
+        Ok(Input {
+            classes: manifest.classes,
+            tokenizer: manifest.tokenizer,
+            columns,
+            is_sharded: true,
+            ..input
+        })
     }
 
     fn folder(&mut self, root: &Location, locator: &mut Locator) -> Result<Input> {

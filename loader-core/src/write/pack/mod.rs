@@ -297,8 +297,14 @@ impl PackJob {
                 "no sample could be read; the first fault: {}",
                 packed.skipped.first().map_or("", |it| it)
             );
-            destination
-                .publish(&shards, Description { classes: plan.labels.classes, ..Description::default() })?;
+            destination.publish(
+                &shards,
+                Description {
+                    classes: plan.labels.classes,
+                    tokenizer: plan.input.tokenizer,
+                    ..Description::default()
+                },
+            )?;
         }
         Ok(packed)
     }
