@@ -19,6 +19,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+import corpus
 import shardline as sl
 from helpers import ROOT, contents, load, payload, tool, tool_json, write_files, write_tar
 from write_formats import COUNT, saved, sound
@@ -196,6 +197,22 @@ def test_a_tfrecord_column_has_one_type_in_all_rows(formats, tmp_path):
     tool("pack", formats / "uneven", tmp_path / "arrays", "--no-shuffle", "--array", "ids")
     batch = load(tmp_path / "arrays", 3, fields={"ids": sl.Array("ids.npy", pad=0)}).peek()
     assert batch["ids"].tolist() == [[7, 0], [7, 8], [0, 0]]
+
+
+@pytest.mark.parametrize("name", ["parquet", "tfrecord", "uneven", "mds", "mds-zstd"])
+def test_a_source_over_the_shuffle_buffer_gives_the_same_samples(formats, tmp_path, name):
+    tool("pack", formats / name, tmp_path / "at once")
+    tool("pack", formats / name, tmp_path / "piles", "--shuffle-buffer", 100)
+    assert contents(tmp_path / "piles") == contents(tmp_path / "at once")
+    assert sl.Dataset(tmp_path / "piles").classes == sl.Dataset(tmp_path / "at once").classes
+
+
+@pytest.mark.parametrize("name", ["tfrecord", "mds-zstd"])
+def test_the_text_of_any_rows_is_tokenised(formats, tmp_path, name):
+    tokenizer = corpus.train_tokenizer()
+    file = corpus.saved(tokenizer, tmp_path / "t.json")
+    tool("pack", formats / name, tmp_path / "out", "--tokenizer", file, "--no-shuffle")
+    assert corpus.documents(tmp_path / "out") == [[*tokenizer.encode(f"é {n}").ids, 0] for n in range(COUNT)]
 
 
 def packed_parquet(tmp_path, columns, *flags, status=0):

@@ -5,7 +5,9 @@ use std::sync::{Mutex, PoisonError};
 use loader_core::dataset::{Data, OpenOptions};
 use loader_core::format::encoding;
 use loader_core::store::{Locator, StorageOptions};
-use loader_core::write::pack::{self, ClassOptions, Labels, PackJob, ShardTask, TableOptions, Written};
+use loader_core::write::pack::{
+    self, ClassOptions, Labels, PackJob, TableOptions, Task, TokenOptions, Written,
+};
 use loader_core::{Result, error, review, write};
 use pyo3::prelude::*;
 use pythonize::pythonize;
@@ -20,6 +22,7 @@ use crate::settings::from_plain_values;
 struct PackOptions {
     shard_size: u64,
     seed: Option<u64>,
+    shuffle_buffer: Option<u64>,
     #[pyo3(from_py_with = from_plain_values)]
     format: Option<pack::Format>,
     #[pyo3(from_py_with = from_plain_values)]
@@ -44,6 +47,12 @@ struct PackOptions {
     numbered_classes: bool,
     arrays: Vec<String>,
     columns: Vec<String>,
+    tokenizer: Option<String>,
+    tokens_column: Option<String>,
+    mask_column: Option<String>,
+    end_token: Option<String>,
+    dtype: Option<String>,
+    separate: bool,
 }
 
 /// Parses the text of an option, if it was given.
@@ -66,9 +75,19 @@ impl PackOptions {
             numbered: self.numbered_classes,
             separator: parsed("label_separator", self.label_separator, TableOptions::parse_separator)?,
         };
+        let tokens = TokenOptions {
+            tokenizer: self.tokenizer,
+            tokens_column: self.tokens_column,
+            mask_column: self.mask_column,
+            end_token: self.end_token,
+            dtype: parsed("dtype", self.dtype, TokenOptions::parse_dtype)?,
+            separate: self.separate,
+        };
         Ok(pack::Options {
             shard_size: self.shard_size,
             seed: self.seed,
+            shuffle_buffer: self.shuffle_buffer,
+            tokens,
             labels: Labels::named(self.labels.as_deref(), source, locator)?,
             table,
             classes,
@@ -135,12 +154,12 @@ pub fn verify(
 pub struct Packing(Mutex<Option<PackJob>>);
 
 impl Packing {
-    fn with<T>(&self, work: impl FnOnce(&PackJob) -> Result<T>) -> Result<T> {
+    fn with<T>(&self, work: impl FnOnce(&mut PackJob) -> Result<T>) -> Result<T> {
         work(
             self.0
                 .lock()
                 .unwrap_or_else(PoisonError::into_inner)
-                .as_ref()
+                .as_mut()
                 .ok_or_else(|| error!(Usage, "the pack has ended"))?,
         )
     }
@@ -168,31 +187,42 @@ impl Packing {
         })
     }
 
-    fn missing(&self, py: Python<'_>) -> PyResult<Vec<usize>> {
-        detached(py, || self.with(|job| Ok(job.missing())))
+    fn surveys(&self, py: Python<'_>) -> PyResult<Vec<usize>> {
+        detached(py, || self.with(|job| job.surveys()))
     }
 
-    fn task(&self, py: Python<'_>, shard: usize) -> PyResult<String> {
+    fn settle(&self, py: Python<'_>) -> PyResult<()> {
+        detached(py, || self.with(|job| job.settle(&())))
+    }
+
+    fn tasks(&self, py: Python<'_>) -> PyResult<Vec<usize>> {
+        detached(py, || self.with(|job| Ok(job.tasks())))
+    }
+
+    fn task(&self, py: Python<'_>, number: usize) -> PyResult<String> {
         detached(py, || {
             self.with(|job| {
-                Ok(serde_json::to_string(&job.task(shard)?).expect("a task holds only text and numbers"))
+                Ok(serde_json::to_string(&job.task(number)?).expect("a task holds only text and numbers"))
             })
         })
     }
 
     #[staticmethod]
-    fn run(py: Python<'_>, task: &str, options: Vec<(String, String)>) -> PyResult<String> {
+    fn run(py: Python<'_>, task: &str, threads: usize, options: Vec<(String, String)>) -> PyResult<String> {
         detached(py, || {
-            Ok(json!(from_json::<ShardTask>(task)?.run(&mut Locator::new(StorageOptions::new(options)?))?)
-                .to_string())
+            let mut locator = Locator::new(StorageOptions::new(options)?);
+            Ok(json!(from_json::<Task>(task)?.run(&mut locator, threads)?).to_string())
         })
     }
 
-    /// Publishes the dataset, given the result of each missing shard's task in order.
+    /// Publishes the dataset, given the results of the tasks.
     fn finish<'py>(&self, py: Python<'py>, results: Vec<String>) -> PyResult<Bound<'py, PyAny>> {
         let packed = detached(py, || {
-            let written = results.iter().map(|result| from_json::<Written>(result)).collect::<Result<_>>()?;
-            self.take().ok_or_else(|| error!(Usage, "the pack has ended"))?.finish(written)
+            let mut job = self.take().ok_or_else(|| error!(Usage, "the pack has ended"))?;
+            for result in &results {
+                job.record(from_json::<Written>(result)?);
+            }
+            job.finish(&())
         })?;
         Ok(pythonize(py, &packed)?)
     }

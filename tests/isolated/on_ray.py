@@ -1,5 +1,6 @@
 """`shardline.ray` on two real nodes, with MinIO as the store. `test_ray.py` starts this."""
 
+import gzip
 import itertools
 import os
 import sys
@@ -8,15 +9,28 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
+import pyarrow.parquet
 import pytest
 import ray
 import torch
 import torchvision.transforms as T
 
+import corpus
 import shardline as sl
 import shardline.ray
 from cluster import two_nodes
-from helpers import ROOT, encoded, eventually, payload, picture, tool, tool_json, write_files, write_numbered
+from helpers import (
+    ROOT,
+    encoded,
+    eventually,
+    payload,
+    picture,
+    tool,
+    tool_json,
+    write_files,
+    write_numbered,
+    write_tar,
+)
 from scripted import Scripted
 
 
@@ -246,3 +260,31 @@ def test_the_ray_train_example(varied, tmp_path):
     assert result.metrics["samples"] == 3 * 99
     with result.checkpoint.as_directory() as folder:
         assert torch.load(f"{folder}/state.pt")["loader"]["epoch"] == 3
+
+
+@pytest.mark.parametrize("kind", ["text", "parquet", "tar", "small"])
+def test_sources_that_are_copied_give_the_commands_bytes(store, tmp_path, kind):
+    texts, source = corpus.texts(2000), tmp_path / "in"
+    options = {"shuffle_buffer": "2GB" if kind == "small" else "80KB", "shard_size": "200KB"}
+    if kind == "text":
+        write_files(
+            source, {"a.jsonl": corpus.lines(texts), "b.jsonl.gz": gzip.compress(corpus.lines(texts))}
+        )
+        options["tokenizer"] = corpus.saved(corpus.train_tokenizer(), tmp_path / "t.json")
+    elif kind == "tar":
+        write_tar(source / "a.tar.gz", {f"{n}.bin": payload(n) for n in range(300)}, "w:gz")
+    else:
+        source.mkdir()
+        table = pyarrow.table({"text": texts, "label": [f"c{n // 700}" for n in range(2000)]})
+        pyarrow.parquet.write_table(table, source / "a.parquet", row_group_size=50)
+    bucket = store.bucket(source)
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    expected = tool_json("pack", f"s3://{bucket}/data", tmp_path / "local", *flags)
+    assert shardline.ray.pack(f"s3://{bucket}/data", f"s3://{bucket}/out", **options) == expected
+    assert expected["shards"] > 3 and store.objects(bucket, "out/") == corpus.files_of(tmp_path / "local")
+
+
+def test_a_bad_record_on_a_worker_names_its_line(store, tmp_path):
+    write_files(tmp_path, {"a.jsonl": corpus.lines([{"ids": [1, 2]}] * 900) + b"{"})
+    with pytest.raises(sl.DataError, match=r"a\.jsonl, line 901: .* skip_bad=True"):
+        shardline.ray.pack(tmp_path / "a.jsonl", tmp_path / "out", tokens_column="ids", shuffle_buffer="4KB")

@@ -131,7 +131,8 @@ impl<R: BufRead> Walker<R> {
     }
 }
 
-fn read_error(offset: u64, cause: io::Error) -> Error {
+/// A failed read at `offset` of a file that may be compressed.
+pub fn read_error(offset: u64, cause: io::Error) -> Error {
     match cause.kind() {
         // These come from a decompressor.
         io::ErrorKind::UnexpectedEof => error!(Data, "the compressed data ends early; {CUT}"),

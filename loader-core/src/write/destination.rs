@@ -105,18 +105,23 @@ impl Destination {
         if names.is_empty() { Ok(()) } else { folder::remove(&self.folder, names) }
     }
 
+    pub fn folder(&self) -> &Location {
+        &self.folder
+    }
+
+    /// The name of a file of this plan that is removed once the dataset is published.
+    pub fn hidden_name(&self, name: &str) -> String {
+        manifest::staged_name(self.plan, name)
+    }
+
     /// The name that a shard is first written under.
-    fn first_name(&self, number: usize) -> String {
-        if self.replacing {
-            manifest::staged_name(self.plan, &shard_name(number))
-        } else {
-            shard_name(number)
-        }
+    pub fn first_name(&self, name: &str) -> String {
+        if self.replacing { self.hidden_name(name) } else { name.into() }
     }
 
     /// A shard that an earlier run of the same plan finished.
     pub fn finished(&self, number: usize, columns: &[String]) -> Result<Option<IndexedShard>> {
-        let name = self.first_name(number);
+        let name = self.first_name(&shard_name(number));
         if !self.found.contains(&format!("{name}{SUFFIX}")) {
             return Ok(None);
         }
@@ -126,16 +131,27 @@ impl Destination {
     }
 
     pub fn location(&self, number: usize) -> Location {
-        self.folder.join(self.first_name(number))
+        self.folder.join(self.first_name(&shard_name(number)))
     }
 
     pub fn publish(self, shards: &[IndexedShard], description: Description) -> Result<()> {
+        let names: Vec<String> = (0..shards.len()).map(shard_name).collect();
+        self.publish_as(&names, shards, description)
+    }
+
+    /// Each shard has been written under the [first name](Self::first_name) for its name.
+    pub fn publish_as(
+        self,
+        names: &[String],
+        shards: &[IndexedShard],
+        description: Description,
+    ) -> Result<()> {
         let (folder, sync) = (&self.folder, self.mode.sync);
-        let indexes = (0..).map(|number| index_of(&self.location(number)));
+        let indexes = names.iter().map(|name| index_of(&folder.join(self.first_name(name))));
         let columns = columns::settle(&indexes.zip(shards).collect::<Vec<_>>(), sync)?;
         let has_columns = !columns.chosen.is_empty();
-        let switch = |name: &dyn Fn(usize) -> String| {
-            let listings = (0..).zip(shards).map(|(number, shard)| Listing::of(name(number), shard));
+        let switch = |rename: &dyn Fn(&str) -> String| {
+            let listings = names.iter().zip(shards).map(|(name, shard)| Listing::of(rename(name), shard));
             let mut manifest =
                 Manifest::new(listings.collect(), columns.clone(), description.classes.clone());
             manifest.layer_of = description.layer_of;
@@ -151,22 +167,22 @@ impl Destination {
         let old = folder::old_manifest(folder)?;
         if self.replacing {
             old.iter().try_for_each(|old| folder::retire(folder, old, digest, sync))?;
-            switch(&|number| self.first_name(number))?;
+            switch(&|name| self.first_name(name))?;
             folder.join(UNFINISHED).put(self.marker().as_bytes(), sync)?;
-            parallel::map(0..shards.len(), parallel::io_threads(), |number| {
-                let staged = files_of(&self.first_name(number), has_columns);
-                let mut pairs = staged.into_iter().zip(files_of(&shard_name(number), has_columns));
+            parallel::map(names, parallel::io_threads(), |name| {
+                let staged = files_of(&self.first_name(name), has_columns);
+                let mut pairs = staged.into_iter().zip(files_of(name, has_columns));
                 pairs.try_for_each(|(from, to)| folder.join(from).duplicate(&folder.join(to), sync))
             })?;
         }
-        folder::clear_up(folder, old.as_ref(), &switch(&shard_name)?)
+        folder::clear_up(folder, old.as_ref(), &switch(&|name| name.into())?)
     }
 
     /// Removes the first `count` shards, for a writer that cannot resume.
     pub fn abandon(self, count: usize, has_columns: bool) -> Result<()> {
         folder::remove(
             &self.folder,
-            (0..count).flat_map(|number| files_of(&self.first_name(number), has_columns)),
+            (0..count).flat_map(|number| files_of(&self.first_name(&shard_name(number)), has_columns)),
         )?;
         if self.replacing { Ok(()) } else { self.folder.join(UNFINISHED).remove() }
     }

@@ -30,6 +30,7 @@ class Settings(Options):
 class PackOptions(TypedDict):
     shard_size: int
     seed: int | None
+    shuffle_buffer: int | None
     format: str | None
     keys: str
     join: bool
@@ -52,6 +53,12 @@ class PackOptions(TypedDict):
     numbered_classes: bool
     arrays: list[str]
     columns: list[str]
+    tokenizer: str | None
+    tokens_column: str | None
+    mask_column: str | None
+    end_token: str | None
+    dtype: str | None
+    separate: bool
 
 class WriterSettings(TypedDict):
     shard_size: int
@@ -276,10 +283,12 @@ class Driver:
 @final
 class Packing:
     def __init__(self, source: str, destination: str, options: PackOptions, storage: _Options) -> None: ...
-    def missing(self) -> list[int]: ...
-    def task(self, shard: int) -> str: ...
+    def surveys(self) -> list[int]: ...
+    def settle(self) -> None: ...
+    def tasks(self) -> list[int]: ...
+    def task(self, number: int) -> str: ...
     @staticmethod
-    def run(task: str, options: _Options) -> str: ...
+    def run(task: str, threads: int, options: _Options) -> str: ...
     def finish(self, results: list[str]) -> dict[str, Any]: ...
     def close(self) -> None: ...
 

@@ -53,9 +53,7 @@ class Writer(checks.FixedArguments):
         if append and overwrite:
             raise ValueError("give a Writer append=True or overwrite=True, not both")
         if not isinstance(tokenizer, str | os.PathLike | None):
-            raise TypeError(
-                f"tokenizer must be the path of a tokenizer.json, or hf://OWNER/NAME, not {type(tokenizer).__name__}"
-            )
+            raise TypeError(f"tokenizer must be a path or hf://OWNER/NAME, not {type(tokenizer).__name__}")
         settings: _native.WriterSettings = {
             "shard_size": checks.size("shard_size", shard_size),
             "classes": None if classes is None else [str(name) for name in classes],

@@ -18,7 +18,7 @@ pub struct Labelling {
     /// The column that becomes cls
     #[arg(long, value_name = "COLUMN")]
     label_column: Option<String>,
-    /// The column that becomes txt
+    /// The column that becomes txt, or that --tokenizer reads, which is otherwise `text`
     #[arg(long, value_name = "COLUMN")]
     text_column: Option<String>,
     /// What stands between the labels of one cell, such as , or space; they are stored in cls.npy
@@ -30,7 +30,7 @@ pub struct Labelling {
     /// The table's first row is data
     #[arg(long)]
     no_header: bool,
-    /// The encoding of the table, and of the names in a zip, such as utf-8, gbk or windows-1251
+    /// The encoding of the table, of JSON Lines, and of the names in a zip, such as utf-8, gbk or windows-1251
     #[arg(long, value_name = "NAME", value_parser = encoding::by_name)]
     encoding: Option<&'static Encoding>,
     /// Number the classes as this folder of shards does, such as the training split
@@ -39,7 +39,7 @@ pub struct Labelling {
     /// Classes that are called by numbers keep them, so that folder 10 is class 10
     #[arg(long, conflicts_with = "classes_from")]
     numbered_classes: bool,
-    /// Store this column of Parquet, TFRecord or MDS as COLUMN.npy, and not in json; may be repeated
+    /// Store this column of Parquet, JSON Lines, TFRecord or MDS as COLUMN.npy, and not in json; may be repeated
     #[arg(long, value_name = "COLUMN")]
     pub array: Vec<String>,
 }

@@ -9,6 +9,7 @@ mod layer;
 mod pack;
 mod probe;
 mod stage;
+mod tokenising;
 mod unpack;
 mod verify;
 
@@ -18,7 +19,7 @@ use crate::terminal::Terminal;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    Pack(pack::Pack),
+    Pack(Box<pack::Pack>),
     Index(index::Index),
     Layer(layer::Layer),
     Inspect(inspect::Inspect),

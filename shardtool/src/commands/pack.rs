@@ -1,17 +1,20 @@
 use loader_core::Result;
 use loader_core::progress::Progress;
 use loader_core::text::{count, size};
-use loader_core::write::pack::{Format, LabelReport, Options, PackJob, Share};
+use loader_core::write::pack::{Format, Options, PackJob, Share};
 
 use super::labelling::Labelling;
+use super::tokenising::Tokenising;
 use crate::arguments::{self, Columns, KeyRule, Storage};
 use crate::terminal::Terminal;
 
 /// Pack files, archives or another format into shards, with their indexes and a manifest
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  shardtool pack photos/train s3://bucket/train --labels folder")]
+#[command(
+    after_help = "Example:\n  shardtool pack photos/train s3://bucket/train --labels folder\n  shardtool pack corpus/ shards/corpus --tokenizer hf://openai-community/gpt2"
+)]
 pub struct Pack {
-    /// A folder or prefix of files; or tar, zip, Parquet, TFRecord or MDS files, by folder or pattern
+    /// A folder or prefix of files; or tar, zip, Parquet, JSON Lines, TFRecord, MDS or token files, by folder or pattern
     #[arg(value_name = "SRC")]
     source: String,
     /// The folder or prefix for the shards
@@ -26,6 +29,9 @@ pub struct Pack {
     /// Keep the files in the order of their names
     #[arg(long, conflicts_with = "seed")]
     no_shuffle: bool,
+    /// How much is shuffled at once of rows, text, tokens or compressed tars, in a temporary file [default: 2GB]
+    #[arg(long, value_name = "SIZE", value_parser = arguments::size)]
+    shuffle_buffer: Option<u64>,
     /// What SRC holds [default: told from the names of its files]
     #[arg(long, value_enum)]
     format: Option<Kind>,
@@ -68,6 +74,8 @@ pub struct Pack {
     storage: Storage,
     #[command(flatten)]
     labelling: Labelling,
+    #[command(flatten)]
+    tokenising: Tokenising,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -78,6 +86,9 @@ enum Kind {
     Parquet,
     Tfrecord,
     Mds,
+    Jsonl,
+    Megatron,
+    Tokens,
 }
 
 impl Pack {
@@ -86,6 +97,8 @@ impl Pack {
         let options = Options {
             shard_size: self.shard_size,
             seed: (!self.no_shuffle).then_some(self.seed),
+            shuffle_buffer: self.shuffle_buffer,
+            tokens: self.tokenising.options(),
             labels: self.labelling.labels(&self.source, &mut locator)?,
             table: self.labelling.table_options(),
             classes: self.labelling.class_options(&mut locator)?,
@@ -99,6 +112,9 @@ impl Pack {
                 Kind::Parquet => Format::Parquet,
                 Kind::Tfrecord => Format::TfRecord,
                 Kind::Mds => Format::Mds,
+                Kind::Jsonl => Format::JsonLines,
+                Kind::Megatron => Format::Megatron,
+                Kind::Tokens => Format::Tokens,
             }),
             join: self.join,
             include: self.include.clone(),
@@ -118,14 +134,19 @@ impl Pack {
 
     pub fn run(self, terminal: &Terminal) -> Result<()> {
         let folder = self.storage.locator()?.parse(&self.destination)?;
-        let job = self.plan(terminal)?;
-        terminal.preface(job.label_report().map(LabelReport::lines).unwrap_or_default())?;
-        let packed = job.run(terminal)?;
+        let mut job = self.plan(terminal)?;
+        job.settle(terminal)?;
+        terminal.preface(job.description())?;
+        let packed = job.finish(terminal)?;
         packed.skipped.iter().for_each(|fault| log::warn!("skipped: {fault}"));
 
         let verb = if self.dry_run { "Would pack" } else { "Packed" };
         let (samples, shards) = (count(packed.samples, "sample"), count(packed.shards, "shard"));
+        let tokens = packed.tokens.as_ref();
         let notes = [
+            ("documents", tokens.map_or(0, |it| it.documents)),
+            ("tokens", tokens.map_or(0, |it| it.tokens)),
+            ("empty documents left out", tokens.map_or(0, |it| it.empty_documents)),
             ("classes", packed.classes.unwrap_or(0) as u64),
             ("shards kept from an earlier run", packed.kept_shards),
             ("hidden and system files skipped", packed.junk),
@@ -133,7 +154,7 @@ impl Pack {
             ("files left out", packed.left_out),
             ("rows with no file", packed.rows_without_file),
             ("samples with no row", packed.samples_without_row),
-            ("bad samples or files skipped", packed.skipped.len() as u64),
+            ("bad samples or files skipped", packed.skipped.len() as u64 + packed.unlisted_skips),
         ];
         let notes = notes
             .iter()

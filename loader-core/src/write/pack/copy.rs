@@ -18,9 +18,9 @@ use crate::write::shard::{Block, ShardFile};
 use crate::{Error, Kind, Result, ensure, error, interrupt, parallel, text};
 
 /// A block of this size is still in the CPU's cache when it is written.
-const BLOCK: u64 = 1 << 20;
+pub const BLOCK: u64 = 1 << 20;
 /// A sample over this size is copied piece by piece, and never held whole.
-const LARGE: u64 = 16 << 20;
+pub const LARGE: u64 = 16 << 20;
 /// Each remote file is a round trip, so many are read at once.
 const REMOTE_THREADS: usize = 48;
 const REMOTE_BLOCK_SAMPLES: usize = 8;
@@ -39,7 +39,6 @@ pub fn write(
     packed: &mut Packed,
     progress: &dyn Progress,
 ) -> Result<Vec<IndexedShard>> {
-    progress.begin("packing", shards.iter().map(|&shard| plan.shards[shard].size).sum());
     let (threads, most) = match plan.input.is_remote() {
         false => (parallel::io_threads(), usize::MAX),
         true => (REMOTE_THREADS, REMOTE_BLOCK_SAMPLES),
@@ -87,7 +86,9 @@ pub fn write(
             {
                 packed.skip(vec![fault], options)?;
             } else {
-                Direct::new(&mut shard, &options.columns, progress).copy(plan, first)?;
+                let mut direct = Direct::new(&mut shard, &options.columns, progress);
+                copy_sample(plan, first, &mut direct)?;
+                direct.end_sample()?;
             }
             match job.samples.end == plan.shards[job.shard].samples.end {
                 true => finished.push(shard.finish()?),
@@ -120,7 +121,7 @@ fn jobs(plan: &Plan, shard: usize, most: usize) -> impl Iterator<Item = CopyJob>
 }
 
 /// Where a sample's bytes go.
-trait Sink {
+pub trait Sink {
     fn begin_member(&mut self, name: &[u8], size: u64) -> Result<()>;
 
     fn put(&mut self, bytes: &[u8]) -> Result<()>;
@@ -164,7 +165,7 @@ impl Sink for Vec<u8> {
 }
 
 /// Writes one large sample straight to its shard.
-struct Direct<'a> {
+pub struct Direct<'a> {
     shard: &'a mut ShardFile,
     start: u64,
     key: Vec<u8>,
@@ -175,7 +176,7 @@ struct Direct<'a> {
 }
 
 impl<'a> Direct<'a> {
-    fn new(shard: &'a mut ShardFile, columns: &'a [String], progress: &'a dyn Progress) -> Self {
+    pub fn new(shard: &'a mut ShardFile, columns: &'a [String], progress: &'a dyn Progress) -> Self {
         let start = shard.size();
         Self {
             shard,
@@ -188,8 +189,7 @@ impl<'a> Direct<'a> {
         }
     }
 
-    fn copy(mut self, plan: &Plan, sample: &PlannedSample) -> Result<()> {
-        copy_sample(plan, sample, &mut self)?;
+    pub fn end_sample(mut self) -> Result<()> {
         let entry =
             Entry { offset: self.start, length: self.shard.size() - self.start, crc: self.crc.value() };
         self.shard.end_sample(&self.scan.finish(self.key, entry, self.columns)?)
@@ -201,7 +201,8 @@ impl Sink for Direct<'_> {
         let mut header = Vec::new();
         tar::write_header(&mut header, name, size);
         self.put(&header)?;
-        let dot = name::split(name).expect("the plan has checked the names");
+        let dot = name::split(name)
+            .ok_or_else(|| error!(Data, "readers would pass over {}; rename its file", text::name(name)))?;
         self.key = name[..dot].into();
         self.scan.begin_member(
             name::extension(&name[dot + 1..]),
@@ -292,6 +293,9 @@ fn copy_file(input: &Input, file: &File, sink: &mut impl Sink) -> Result<()> {
                 sink.put(&bytes)?;
             }
             true
+        }
+        (Origin::Streamed { .. }, _) => {
+            return Err(error!(Internal, "a streamed member has not been spooled"));
         }
         (Origin::Inside { container, offset }, _) => {
             let (container, meter) = (&input.containers[container as usize], Arc::default());

@@ -155,10 +155,11 @@ pub fn sort(files: &mut [File]) {
     files.sort_by_cached_key(rough_place);
 
     // The members of a sharded sample keep their order, and loose files go by name.
-    fn exact_place(file: &File) -> (&[u8], u64, &[u8]) {
+    fn exact_place(file: &File) -> (&[u8], (u32, u64), &[u8]) {
         let offset = match file.origin {
-            Origin::Inside { offset, .. } | Origin::Spooled { offset } if file.is_member => offset,
-            _ => 0,
+            Origin::Inside { offset, .. } | Origin::Spooled { offset } if file.is_member => (0, offset),
+            Origin::Streamed { container, offset } => (container, offset),
+            _ => (0, 0),
         };
         (folder_and_stem(file).1, offset, &file.name)
     }

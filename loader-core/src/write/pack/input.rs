@@ -7,7 +7,9 @@ use foldhash::{HashMap, HashSet};
 use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 use serde::{Deserialize, Serialize};
 
-use super::formats::{Format, Gatherer};
+use super::formats::pieces::Sources;
+use super::formats::spool::Spool;
+use super::formats::{Format, Gatherer, NamedFile, megatron};
 use super::plan::PlannedSample;
 use super::{Labels, Options, Packed};
 use crate::dataset::source::{self, Item};
@@ -18,7 +20,7 @@ use crate::format::name::{base_start, is_junk};
 use crate::progress::Progress;
 use crate::review::verify::verify_shards;
 use crate::store::{Listed, Location, Locator, Object, local};
-use crate::{Result, ensure, error, text};
+use crate::{Result, ensure, error, parallel, text};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct File {
@@ -51,9 +53,15 @@ pub enum Origin {
     Spooled {
         offset: u64,
     },
+    /// At this offset of a tar that can only be read from its start.
+    Streamed {
+        container: u32,
+        offset: u64,
+    },
 }
 
-/// A plain tar.
+/// A tar whose members are left in it until they are needed.
+#[derive(Clone)]
 pub struct Container {
     pub object: Arc<Object>,
     /// Its version when it was listed.
@@ -76,8 +84,14 @@ pub struct Input {
     pub columns: Vec<String>,
     /// Whether a manifest vouches that the source is WebDataset shards.
     pub is_sharded: bool,
-    /// Whether the samples are the rows of Parquet, TFRecord or MDS.
+    /// Whether the samples are the rows of Parquet, JSON Lines, TFRecord or MDS.
     pub has_records: bool,
+    /// Whether the source is text or tokens, to be stored as documents.
+    pub has_tokens: bool,
+    /// Whether the filter has chosen among the files of rows, and so is not for their members.
+    pub is_filtered: bool,
+    /// In place of `files`, a source that is packed without a list of its samples.
+    pub unread: Option<Sources>,
 }
 
 impl Input {
@@ -93,6 +107,9 @@ impl Input {
             columns: Vec::new(),
             is_sharded: false,
             has_records: false,
+            has_tokens: false,
+            is_filtered: false,
+            unread: None,
         }
     }
 
@@ -127,6 +144,30 @@ fn matches(set: &GlobSet, name: &[u8]) -> bool {
     paths.any(|path| is_match(path) || is_match(&path[base_start(path)..]))
 }
 
+/// What `--include` and `--exclude` let through.
+pub struct Filter {
+    include: GlobSet,
+    exclude: GlobSet,
+}
+
+impl Filter {
+    pub fn new(include: &[String], exclude: &[String]) -> Result<Self> {
+        Ok(Self { include: globs(include)?, exclude: globs(exclude)? })
+    }
+
+    pub fn admits(&self, name: &[u8]) -> bool {
+        (self.include.is_empty() || matches(&self.include, name))
+            && (self.exclude.is_empty() || !matches(&self.exclude, name))
+    }
+}
+
+/// Megatron names a dataset by what its two files' names begin with.
+fn megatron_by_prefix(source: &str) -> Option<String> {
+    let prefix = Location::local(source.as_ref()).ok()?;
+    let is_prefix = !prefix.path()?.exists() && megatron::file_of(&prefix, megatron::INDEX).path()?.is_file();
+    is_prefix.then(|| megatron::file_of(&prefix, megatron::TOKENS).to_string())
+}
+
 pub struct Lister<'a> {
     pub destination: &'a Location,
     pub options: &'a Options,
@@ -136,32 +177,45 @@ pub struct Lister<'a> {
 
 impl Lister<'_> {
     pub fn list(&mut self, source: &str, locator: &mut Locator) -> Result<Input> {
-        let (include, exclude) = (globs(&self.options.include)?, globs(&self.options.exclude)?);
+        let filter = self.filter()?;
         self.progress.begin("listing", 0);
-        let mut input = match &source::expand(&[source.into()], locator)?[..] {
+        let source = megatron_by_prefix(source).unwrap_or(source.into());
+        let mut input = match &source::expand(&[source], locator)?[..] {
             [Item::Folder(root)]
-                if root.path().is_some() || Format::of_name(&root.split().1) == Format::Files =>
+                if root.path().is_some() || !Format::is_remote_file(root, self.options.format)? =>
             {
                 self.folder(root, locator)?
             }
             items => self.named(items, locator)?,
         };
+        ensure!(
+            input.has_tokens || !self.options.tokens.are_given(),
+            Usage,
+            "--tokenizer, --tokens-column and --dtype need JSON Lines, Parquet or files of tokens as SRC"
+        );
         let before = input.files.len();
-        let wanted = |name: &[u8]| {
-            (include.is_empty() || matches(&include, name))
-                && (exclude.is_empty() || !matches(&exclude, name))
-        };
-        input.files.retain(|file| wanted(&file.name));
-        input.top_folders.retain(|folder| !matches(&exclude, folder));
-        self.packed.excluded = (before - input.files.len()) as u64;
+        if !input.is_filtered {
+            input.files.retain(|file| filter.admits(&file.name));
+        }
+        input.top_folders.retain(|folder| !matches(&filter.exclude, folder));
+        self.packed.excluded += (before - input.files.len()) as u64;
         Ok(input)
+    }
+
+    fn filter(&self) -> Result<Filter> {
+        Filter::new(&self.options.include, &self.options.exclude)
+    }
+
+    /// Whether a named `.json` holds rows, and no list of shards.
+    fn reads_json_as_lines(&self) -> bool {
+        self.options.format == Some(Format::JsonLines) || self.options.tokens.are_given()
     }
 
     fn named(&mut self, items: &[Item], locator: &mut Locator) -> Result<Input> {
         let mut files = Vec::new();
         for item in items {
             match item {
-                Item::Listing(file) if file.split().1 != "index.json" => {
+                Item::Listing(file) if file.split().1 != "index.json" && !self.reads_json_as_lines() => {
                     match source::read_listing(file, locator)? {
                         source::Listed::Manifest(manifest) if items.len() == 1 => {
                             return self.sharded(&file.split().0, manifest, locator);
@@ -205,15 +259,12 @@ impl Lister<'_> {
                 });
             }
         }
-        let format = |name: &str| {
-            self.options.format.unwrap_or(if name.ends_with("index.json") {
-                Format::Mds
-            } else {
-                Format::of_name(name)
-            })
-        };
+        let given = self.options.format;
         let containers =
-            files.into_iter().zip(names).map(|(file, name)| (file, format(&name), name)).collect();
+            parallel::map(files.into_iter().zip(names), parallel::io_threads(), |(file, name)| {
+                let format = given.map_or_else(|| Format::of_file(&file), Ok)?;
+                Ok((file, format, name))
+            })?;
         self.gather(root, containers)
     }
 
@@ -275,10 +326,7 @@ impl Lister<'_> {
         self.packed.junk = tree.junk + (before - tree.files.len()) as u64;
         self.packed.skip(tree.faults, self.options)?;
 
-        let format = self
-            .options
-            .format
-            .unwrap_or_else(|| if root.is_web() { Format::Tar } else { Format::of_folder(&tree.files) });
+        let format = self.format_of(root, &tree.files)?;
         if let Some(manifest) =
             (format == Format::Tar).then(|| source::manifest_in(root)).transpose()?.flatten()
         {
@@ -300,37 +348,109 @@ impl Lister<'_> {
         let mut names: Vec<String> =
             tree.files.iter().map(|file| text::name(&file.name).into_owned()).collect();
         names.sort_unstable();
+        if self.filters_files(format) {
+            let (filter, before) = (self.filter()?, names.len());
+            names.retain(|name| filter.admits(name.as_bytes()));
+            self.packed.excluded += (before - names.len()) as u64;
+        }
         let has_index = names.iter().any(|name| name == "index.json");
         let is_named = |name: &String| match format {
             Format::Mds => name == "index.json" || (!has_index && name.ends_with("/index.json")),
-            _ => Format::of_name(name) == format,
+            _ => format.is_name(name),
         };
         // A format that was given for files with other names means them all.
         let all = !names.iter().any(is_named) && format != Format::Mds;
         let (chosen, mut others): (Vec<_>, Vec<_>) =
             names.into_iter().partition(|name| all || is_named(name));
-        others.retain(|name| Format::of_name(name) != format);
+        others.retain(|name| !format.is_name(name));
         if let Some(first) = others.first() {
             let count = text::count(others.len() as u64, "other file");
-            log::warn!(
-                "{root} is read as {format:?} files, leaving out {count} such as {first}; to pack its files as they are, give --format files"
-            );
+            let advice = if self.wants_tokens(format) {
+                ""
+            } else {
+                "; to pack its files as they are, give --format files"
+            };
+            log::warn!("{root} is read as {format:?} files, leaving out {count} such as {first}{advice}");
             self.packed.left_out += others.len() as u64;
         }
         self.gather(root.clone(), chosen.into_iter().map(|name| (root.join(&name), format, name)).collect())
     }
 
-    fn gather(&mut self, root: Location, containers: Vec<(Location, Format, String)>) -> Result<Input> {
-        let mut gatherer = Gatherer::new(root, self.destination, self.options, self.progress);
+    fn format_of(&self, root: &Location, files: &[Listed]) -> Result<Format> {
+        if let Some(format) = self.options.format.or(root.is_web().then_some(Format::Tar)) {
+            return Ok(format);
+        }
+        let filter = self.filter()?;
+        let admitted: Vec<&Listed> = files.iter().filter(|file| filter.admits(&file.name)).collect();
+        if self.options.tokens.are_given() {
+            return Format::of_corpus(root, &admitted, self.options);
+        }
+        Ok(match Format::of_containers(files) {
+            Format::Files => Format::of_loose_files(root, &admitted, self.options),
+            format => format,
+        })
+    }
+
+    fn wants_tokens(&self, format: Format) -> bool {
+        format.has_bare_tokens() || self.options.tokens.are_given()
+    }
+
+    /// Whether the filter chooses among such files, and not among the members that come of them.
+    fn filters_files(&self, format: Format) -> bool {
+        format == Format::JsonLines || self.wants_tokens(format)
+    }
+
+    fn gather(&mut self, root: Location, mut containers: Vec<NamedFile>) -> Result<Input> {
+        let has_tokens = containers.iter().any(|(_, format, _)| self.wants_tokens(*format));
+        let is_filtered = has_tokens || containers.iter().all(|(_, format, _)| self.filters_files(*format));
+        if is_filtered {
+            let (filter, before) = (self.filter()?, containers.len());
+            containers.retain(|(.., name)| filter.admits(name.as_bytes()));
+            self.packed.excluded += (before - containers.len()) as u64;
+        }
+        join_pairs(&mut containers);
+
         self.progress.begin("reading", 0);
-        containers.iter().try_for_each(|(location, format, name)| gatherer.read(location, name, *format))?;
+        let mut gatherer =
+            Gatherer::new(root.clone(), &containers, self.destination, self.options, self.progress);
+        if has_tokens || (!containers.is_empty() && containers.iter().all(|(_, format, _)| format.has_rows()))
+        {
+            let sources = Sources::cut(&containers, self.options, &Spool::beside(self.destination))?;
+            // Joining labels takes a list of all samples.
+            let is_large =
+                sources.size() > self.options.buffer_size() && matches!(self.options.labels, Labels::None);
+            if has_tokens || is_large {
+                return Ok(Input {
+                    unread: Some(sources),
+                    has_tokens,
+                    has_records: true,
+                    ..Input::new(root)
+                });
+            }
+            gatherer.read_rows(sources)?;
+        } else {
+            gatherer.read_all()?;
+        }
         let (mut input, extents) = gatherer.finish(self.packed)?;
         keep_apart(&mut input.files, &extents);
         if matches!(self.options.labels, Labels::Folder) || self.options.join {
             drop_wrapping_folders(&mut input.files);
         }
-        Ok(input)
+        Ok(Input { is_filtered, ..input })
     }
+}
+
+/// Makes one entry, that of the tokens, of the two files of each Megatron dataset.
+fn join_pairs(files: &mut Vec<NamedFile>) {
+    let mut seen = HashSet::default();
+    files.retain_mut(|(location, format, name)| {
+        if *format != Format::Megatron {
+            return true;
+        }
+        *location = megatron::file_of(location, megatron::TOKENS);
+        *name = megatron::with_suffix(name, megatron::TOKENS);
+        seen.insert(name.clone())
+    });
 }
 
 /// Archives that use the same names hold different samples, so each then becomes a folder.

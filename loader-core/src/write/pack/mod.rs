@@ -1,16 +1,23 @@
 //! Packs files into shards. The whole job is planned first, from names and sizes alone, so equal
 //! input gives equal bytes whatever the threads, the machines or the interruptions.
+//!
+//! The plan lists every sample (`planned`), or for text, tokens and very many rows only pieces of files (`piles`).
 
 mod copy;
 pub(super) mod formats;
 pub(super) mod group;
 pub(super) mod input;
 mod labels;
+mod piles;
 mod plan;
+mod planned;
+mod streams;
 mod surprises;
 pub(super) mod table;
 mod tasks;
+mod tokens;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use serde::Serialize;
@@ -19,23 +26,29 @@ pub use self::formats::Format;
 pub use self::group::Keys;
 pub use self::labels::classes::ClassOptions;
 pub use self::labels::{LabelReport, Labels};
-use self::plan::Plan;
+use self::piles::PiledPack;
+use self::planned::PlannedPack;
 pub use self::table::TableOptions;
-pub use self::tasks::{ShardTask, Written};
-use super::destination::{Description, Destination, WriteMode};
-use super::shard::ShardFile;
+use self::tasks::{Outcome, TaskKind};
+pub use self::tasks::{Task, Written};
+pub use self::tokens::{TokenOptions, TokenReport};
+use super::destination::{Destination, WriteMode};
 use crate::format::chosen;
-use crate::format::index::IndexedShard;
 use crate::progress::Progress;
 use crate::store::net::{self, Net};
 use crate::store::{Location, Locator};
-use crate::{Error, Result, ensure, error, parallel, text};
+use crate::{Error, Result, ensure, error, text};
+
+const DEFAULT_SHUFFLE_BUFFER: u64 = 2_000_000_000;
 
 #[derive(Clone)]
 pub struct Options {
     pub shard_size: u64,
     /// `None` keeps the files in the order of their names.
     pub seed: Option<u64>,
+    /// About how much of a source that must be copied is shuffled at once. `None` is the default.
+    pub shuffle_buffer: Option<u64>,
+    pub tokens: TokenOptions,
     pub labels: Labels,
     pub table: TableOptions,
     pub classes: ClassOptions,
@@ -68,11 +81,23 @@ pub enum Share {
     Finish,
 }
 
+impl Share {
+    /// This run's share of so many things.
+    fn of(self, count: usize) -> Range<usize> {
+        match self {
+            Self::Part(part, parts) => count * part / parts..count * (part + 1) / parts,
+            Self::All | Self::Finish => 0..count,
+        }
+    }
+}
+
 impl Default for Options {
     fn default() -> Self {
         Self {
             shard_size: super::DEFAULT_SHARD_SIZE,
             seed: Some(0),
+            shuffle_buffer: None,
+            tokens: TokenOptions::default(),
             labels: Labels::None,
             table: TableOptions::default(),
             classes: ClassOptions::default(),
@@ -94,12 +119,32 @@ impl Default for Options {
 }
 
 impl Options {
+    fn buffer_size(&self) -> u64 {
+        self.shuffle_buffer.unwrap_or(DEFAULT_SHUFFLE_BUFFER.max(self.shard_size))
+    }
+
+    fn warn_of_weak_shuffle(&self, file: &Location) {
+        if self.seed.is_some() {
+            log::warn!(
+                "files such as {file} cannot be read in small pieces, so only neighbours within about {} are \
+                 shuffled together; if their order matters, raise --shuffle-buffer",
+                text::size(self.buffer_size())
+            );
+        }
+    }
+
     /// A flag about columns that nothing has would otherwise be passed over in silence.
     fn check_columns_exist(&self, input: &input::Input) -> Result<()> {
+        let TokenOptions { mask_column, end_token, separate, .. } = &self.tokens;
+        ensure!(
+            mask_column.is_none() && end_token.is_none() && !separate,
+            Usage,
+            "--mask-column, --end-token and --separate are for tokens; give --tokenizer or --tokens-column too"
+        );
         ensure!(
             self.arrays.is_empty() || input.has_records,
             Usage,
-            "--array is for Parquet, TFRecord or MDS as SRC"
+            "--array is for Parquet, JSON Lines, TFRecord or MDS as SRC"
         );
         let TableOptions { file_column, label_column, text_column, delimiter, no_header, .. } = &self.table;
         let has_table = matches!(self.labels, Labels::Tables(_));
@@ -114,7 +159,7 @@ impl Options {
                 || (label_column.is_none() && text_column.is_none() && self.classes.separator.is_none()),
             Usage,
             "--label-column, --text-column and --label-separator need --labels with a table, or Parquet, \
-             TFRecord or MDS as SRC"
+             JSON Lines, TFRecord or MDS as SRC"
         );
         ensure!(
             has_columns || matches!(self.labels, Labels::Folder) || !self.classes.renumbers(),
@@ -145,9 +190,19 @@ pub struct Packed {
     pub labels: Option<LabelReport>,
     /// What was wrong with each sample or file that `skip_bad` passed over.
     pub skipped: Vec<String>,
+    /// Bad rows that were too many to list.
+    pub unlisted_skips: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tokens: Option<TokenReport>,
 }
 
 impl Packed {
+    fn check_not_empty(&self) -> Result<()> {
+        let first = self.skipped.first().map_or("", |it| it);
+        ensure!(self.samples > 0, Data, "no sample could be read; the first fault: {first}");
+        Ok(())
+    }
+
     /// Faults stop the job unless the caller has chosen to pass over them.
     fn skip(&mut self, faults: Vec<Error>, options: &Options) -> Result<()> {
         if let Some(first) = faults.first().filter(|_| !options.skip_bad) {
@@ -166,15 +221,21 @@ impl Packed {
     }
 }
 
+enum Work {
+    Planned(Box<PlannedPack>),
+    Piled(Box<PiledPack>),
+}
+
 /// A planned pack, which holds its destination.
+///
+/// [`settle`](Self::settle) and then [`finish`](Self::finish) do all the work. Each does less if other processes have
+/// first run the [`surveys`](Self::surveys), or the [`tasks`](Self::tasks).
 pub struct PackJob {
-    plan: Plan,
+    work: Work,
     options: Options,
     packed: Packed,
     /// `None` in a dry run.
     destination: Option<Destination>,
-    /// This run's shards, and those that an earlier one finished.
-    shards: Vec<(usize, Option<IndexedShard>)>,
     _net: Arc<Net>,
 }
 
@@ -187,124 +248,136 @@ impl PackJob {
         progress: &dyn Progress,
     ) -> Result<Self> {
         ensure!(options.shard_size > 0, Usage, "the shard size must be more than 0");
+        ensure!(options.buffer_size() > 0, Usage, "the shuffle buffer must be more than 0");
         super::warn_of_shard_size(options.shard_size);
         let (_net, mut packed) = (net::lease(), Packed::default());
         Destination::check(folder, options.overwrite)?;
-        let input = input::Lister { destination: folder, options: &options, packed: &mut packed, progress }
-            .list(source, locator)?;
-        options.check_columns_exist(&input)?;
+        let mut input =
+            input::Lister { destination: folder, options: &options, packed: &mut packed, progress }
+                .list(source, locator)?;
+        if !input.has_tokens {
+            options.check_columns_exist(&input)?;
+        }
         options.columns = chosen::checked_names(options.columns.iter().chain(&input.columns).cloned())?;
-        let plan = Plan::new(input, &options, &mut packed)?;
+        let work = match input.unread.take() {
+            Some(sources) => {
+                let pack = PiledPack::plan(
+                    input.root,
+                    sources,
+                    input.has_tokens,
+                    folder,
+                    locator,
+                    &options,
+                    &mut packed,
+                )?;
+                Work::Piled(Box::new(pack))
+            }
+            None => Work::Planned(Box::new(PlannedPack::plan(input, &options, &mut packed)?)),
+        };
+        let is_empty = match &work {
+            Work::Planned(pack) => pack.is_empty(),
+            Work::Piled(pack) => pack.is_empty(),
+        };
         ensure!(
-            !plan.samples.is_empty(),
+            !is_empty,
             Data,
             "there is nothing to pack in {}; check the path and any filters",
             crate::store::redact(source)
         );
-        packed.classes = plan.labels.classes.as_ref().map(Vec::len);
-        if options.dry_run {
-            return Ok(Self { plan, options, packed, destination: None, shards: Vec::new(), _net });
+        let mut job = Self { work, options, packed, destination: None, _net };
+        if !job.options.dry_run {
+            job.begin(folder)?;
         }
+        Ok(job)
+    }
 
+    /// Claims the destination, and finds what earlier runs have left there.
+    fn begin(&mut self, folder: &Location) -> Result<()> {
+        let options = &self.options;
         let mode = WriteMode {
             overwrite: options.overwrite,
             sync: options.sync,
             shared: matches!(options.share, Share::Part(..)),
             finishing: options.share == Share::Finish,
         };
-        let (destination, count) = (Destination::begin(folder, plan.digest(), mode)?, plan.shards.len());
-        let ours = match options.share {
-            Share::Part(part, parts) => count * part / parts..count * (part + 1) / parts,
-            _ => 0..count,
+        let digest = match &self.work {
+            Work::Planned(pack) => pack.digest(),
+            Work::Piled(pack) => pack.digest(options),
         };
-        let shards = parallel::map(ours, parallel::io_threads(), |number| {
-            // A shard that lacks samples is written again, so that their faults are reported again.
-            let is_whole =
-                |kept: &IndexedShard| kept.summary.samples == plan.shards[number].samples.len() as u64;
-            Ok((
-                number,
-                destination
-                    .finished(number, &options.columns)?
-                    .filter(|kept| is_whole(kept) || (mode.finishing && options.skip_bad)),
-            ))
-        })?;
-        let lacks = |(number, kept): &(usize, Option<IndexedShard>)| {
-            Some((plan.shards[*number].samples.len() as u64).saturating_sub(kept.as_ref()?.summary.samples))
-        };
-        if let skipped @ 1.. = shards.iter().filter_map(lacks).sum() {
-            log::warn!("the parts skipped {}, which their own output lists", text::count(skipped, "sample"));
+        let destination = self.destination.insert(Destination::begin(folder, digest, mode)?);
+        match &mut self.work {
+            Work::Planned(pack) => pack.resume(destination, options, &mut self.packed),
+            Work::Piled(pack) => pack.resume(destination, options.share),
         }
-        let job = Self { plan, options, packed, destination: Some(destination), shards, _net };
-        if let (Share::Finish, missing @ [first, ..]) = (job.options.share, &job.missing()[..]) {
-            let lacking = text::count(missing.len() as u64, "shard");
-            return Err(error!(
-                Data,
-                "{folder} lacks {lacking} of {count}, from number {first}; run the parts that failed, with the same options"
-            ));
+    }
+
+    /// The numbers of the tasks that look through a large source's rows.
+    pub fn surveys(&self) -> Result<Vec<usize>> {
+        match &self.work {
+            Work::Planned(_) => Ok(Vec::new()),
+            Work::Piled(pack) => pack.unsurveyed(),
         }
-        Ok(job)
     }
 
-    pub fn label_report(&self) -> Option<&LabelReport> {
-        self.packed.labels.as_ref()
+    /// Decides what the rows of a large source become.
+    pub fn settle(&mut self, progress: &dyn Progress) -> Result<()> {
+        match &mut self.work {
+            Work::Planned(_) => Ok(()),
+            Work::Piled(pack) => pack.settle(&self.options, &mut self.packed, progress),
+        }
     }
 
-    fn destination(&self) -> Result<&Destination> {
-        self.destination.as_ref().ok_or_else(|| error!(Usage, "a dry run writes nothing"))
+    /// How the source was understood, for the user to check.
+    pub fn description(&self) -> Vec<String> {
+        let labels = self.packed.labels.iter().flat_map(LabelReport::lines);
+        labels.chain(self.packed.tokens.as_ref().map(|report| report.description.clone())).collect()
     }
 
-    /// The shards that are still to be written.
-    pub fn missing(&self) -> Vec<usize> {
-        self.shards.iter().filter(|(_, kept)| kept.is_none()).map(|(number, _)| *number).collect()
+    /// The numbers of the tasks that write shards.
+    pub fn tasks(&self) -> Vec<usize> {
+        match &self.work {
+            _ if self.destination.is_none() => Vec::new(),
+            Work::Planned(pack) => pack.tasks(),
+            Work::Piled(pack) => pack.missing(),
+        }
     }
 
-    /// Writes them all in this process.
-    pub fn run(mut self, progress: &dyn Progress) -> Result<Packed> {
-        let mut packed = std::mem::take(&mut self.packed);
-        let create = |number| {
-            ShardFile::create(self.destination()?.location(number), &self.options.columns, self.options.sync)
-        };
-        let shards = copy::write(&self.plan, &self.missing(), &create, &self.options, &mut packed, progress)?;
-        Self { packed, ..self }
-            .finish(shards.into_iter().map(|shard| Written { shard, skipped: Vec::new() }).collect())
+    /// A survey until the job is settled, and from then on a task that writes.
+    pub fn task(&self, number: usize) -> Result<Task> {
+        let destination =
+            self.destination.as_ref().ok_or_else(|| error!(Usage, "a dry run writes nothing"))?;
+        Ok(Task(match &self.work {
+            Work::Planned(pack) => {
+                TaskKind::Shards(Box::new(pack.task(number, destination, &self.options)?))
+            }
+            Work::Piled(pack) => TaskKind::Pile(Box::new(pack.task(number)?)),
+        }))
     }
 
-    /// Publishes the dataset, once the [missing](Self::missing) shards have been written.
-    pub fn finish(self, written: Vec<Written>) -> Result<Packed> {
-        ensure!(written.len() == self.missing().len(), Usage, "not every shard has been written");
-        let Self { plan, options, mut packed, shards, .. } = self;
-        let Some(destination) = self.destination else {
-            let (samples, shards) = (plan.samples.len() as u64, plan.shards.len() as u64);
-            return Ok(Packed {
-                samples,
-                shards,
-                bytes: plan.shards.iter().map(|shard| shard.size).sum(),
-                ..packed
-            });
-        };
-        packed.kept_shards = (shards.len() - written.len()) as u64;
-        packed.skipped.extend(written.iter().flat_map(|it| it.skipped.clone()));
-        let mut written = written.into_iter().map(|it| it.shard);
-        let shards: Vec<_> =
-            shards.into_iter().filter_map(|(_, kept)| kept.or_else(|| written.next())).collect();
-        packed.shards = shards.len() as u64;
-        packed.samples = shards.iter().map(|shard| shard.summary.samples).sum();
-        packed.bytes = shards.iter().map(|shard| shard.summary.size).sum();
-        if !matches!(options.share, Share::Part(..)) {
-            ensure!(
-                packed.samples > 0,
-                Data,
-                "no sample could be read; the first fault: {}",
-                packed.skipped.first().map_or("", |it| it)
-            );
-            destination.publish(
-                &shards,
-                Description {
-                    classes: plan.labels.classes,
-                    tokenizer: plan.input.tokenizer,
-                    ..Description::default()
-                },
-            )?;
+    /// Takes note of what a task has done.
+    pub fn record(&mut self, written: Written) {
+        match (&mut self.work, written.0) {
+            (Work::Planned(pack), Outcome::Shards { shards, skipped }) => {
+                shards.into_iter().for_each(|(number, shard)| pack.record(number, shard));
+                self.packed.skipped.extend(skipped);
+            }
+            (Work::Piled(pack), Outcome::Pile(pile, receipt)) => pack.record(pile, receipt),
+            _ => {}
+        }
+    }
+
+    /// Writes what no task has, and publishes the dataset unless this is one part of it.
+    pub fn finish(self, progress: &dyn Progress) -> Result<Packed> {
+        let Self { work, options, mut packed, mut destination, _net } = self;
+        // A part keeps its lock until it has ended.
+        let to_publish = destination.take_if(|_| !matches!(options.share, Share::Part(..)));
+        match (work, to_publish.as_ref().or(destination.as_ref())) {
+            (Work::Planned(pack), None) => pack.count(&mut packed),
+            (Work::Planned(mut pack), Some(destination)) => {
+                pack.write(destination, &options, &mut packed, progress)?;
+                pack.finish(to_publish, &mut packed)?;
+            }
+            (Work::Piled(pack), _) => pack.finish(to_publish, &mut packed, progress)?,
         }
         Ok(packed)
     }

@@ -2,9 +2,11 @@
 
 use std::ops::Range;
 
+use foldhash::HashMap;
+
 use super::input::{File, Input, Origin};
 use super::labels::{self, Labelling, Labels, classes};
-use super::{Keys, Options, Packed, group, surprises};
+use super::{Keys, Options, Packed, group, streams, surprises};
 use crate::format::{Digest, Digester, name, tar};
 use crate::random::{Key, Purpose};
 use crate::{Error, Result, ensure, error, text};
@@ -17,6 +19,7 @@ pub struct PlannedSample {
     pub length: u64,
 }
 
+#[derive(serde::Serialize, serde::Deserialize)]
 pub struct PlannedShard {
     pub samples: Range<usize>,
     pub size: u64,
@@ -27,6 +30,8 @@ pub struct Plan {
     pub labels: Labelling,
     pub samples: Vec<PlannedSample>,
     pub shards: Vec<PlannedShard>,
+    /// If there are streamed members, the shard after each run of shards whose members are spooled together.
+    pub pile_ends: Vec<usize>,
 }
 
 impl Plan {
@@ -64,7 +69,7 @@ impl Plan {
             classes::check_renumbered(labels.classes.as_deref(), &options.classes)?;
         }
 
-        let mut plan = Self { input, labels, samples: Vec::new(), shards: Vec::new() };
+        let mut plan = Self { input, labels, samples: Vec::new(), shards: Vec::new(), pile_ends: Vec::new() };
         let mut faults = Vec::new();
         samples.retain_mut(|sample| {
             plan.measure(sample, &options.require)
@@ -73,11 +78,79 @@ impl Plan {
                 .is_ok()
         });
         packed.skip(faults, options)?;
-        if let Some(seed) = options.seed {
-            Key::new(seed, 0, Purpose::Pack).generator().shuffle(&mut samples);
-        }
-        (plan.shards, plan.samples) = (cut(&samples, options.shard_size), samples);
+        plan.arrange(samples, options);
         Ok(plan)
+    }
+
+    /// Shuffles the samples, and cuts them into shards.
+    fn arrange(&mut self, mut samples: Vec<PlannedSample>, options: &Options) {
+        let key = options.seed.map(|seed| Key::new(seed, 0, Purpose::Pack));
+        let length = |sample: &PlannedSample| sample.length;
+        let is_streamed = self.input.files.iter().any(|file| matches!(file.origin, Origin::Streamed { .. }));
+        let mut piles = vec![0..samples.len()];
+        if is_streamed && samples.iter().map(length).sum::<u64>() > options.buffer_size() {
+            key.iter().for_each(|&key| streams::sort_by_tar(&mut samples, &self.input, key));
+            piles =
+                cut(&samples, length, options.buffer_size()).into_iter().map(|pile| pile.samples).collect();
+            if piles.len() > self.input.containers.len() {
+                options.warn_of_weak_shuffle(&self.input.containers[0].object.location);
+            }
+        }
+        for (number, pile) in (0..).zip(piles) {
+            let ours = &mut samples[pile.clone()];
+            if let Some(key) = key {
+                if number == 0 { key } else { key.with(number) }.generator().shuffle(ours);
+            }
+            for PlannedShard { samples, size } in cut(ours, length, options.shard_size) {
+                self.shards.push(PlannedShard {
+                    samples: pile.start + samples.start..pile.start + samples.end,
+                    size,
+                });
+            }
+            self.pile_ends.extend(is_streamed.then_some(self.shards.len()));
+        }
+        self.samples = samples;
+    }
+
+    /// A plan of only these shards, which holds nothing that they do not need. There must be no spool.
+    pub fn extract(&self, shards: &[usize]) -> Self {
+        let mut part = Self {
+            input: Input::new(self.input.root.clone()),
+            labels: Labelling::default(),
+            samples: Vec::new(),
+            shards: Vec::new(),
+            pile_ends: Vec::new(),
+        };
+        let mut containers = HashMap::default();
+        for shard in shards.iter().map(|&shard| &self.shards[shard]) {
+            let start = part.samples.len();
+            for sample in &self.samples[shard.samples.clone()] {
+                part.take_sample(self, sample, &mut containers);
+            }
+            part.shards.push(PlannedShard { samples: start..part.samples.len(), size: shard.size });
+        }
+        part
+    }
+
+    /// `containers` maps the numbers that containers have in `whole` to those here.
+    fn take_sample(&mut self, whole: &Self, sample: &PlannedSample, containers: &mut HashMap<u32, u32>) {
+        let start = self.input.files.len() as u32;
+        for mut file in whole.files(sample).iter().cloned() {
+            if let Origin::Inside { container, .. } | Origin::Streamed { container, .. } = &mut file.origin {
+                *container = *containers.entry(*container).or_insert_with(|| {
+                    self.input.containers.push(whole.input.containers[*container as usize].clone());
+                    self.input.containers.len() as u32 - 1
+                });
+            }
+            self.input.files.push(file);
+        }
+        self.labels.labels.extend(sample.label.map(|label| whole.labels.labels[label as usize].clone()));
+        let label = sample.label.map(|_| self.labels.labels.len() as u32 - 1);
+        self.samples.push(PlannedSample {
+            files: start..self.input.files.len() as u32,
+            label,
+            length: sample.length,
+        });
     }
 
     pub fn files(&self, sample: &PlannedSample) -> &[File] {
@@ -152,7 +225,9 @@ impl Plan {
                     .number(file.size);
                 match file.origin {
                     Origin::Loose { changed } => digester.number(changed as u64),
-                    Origin::Inside { container, offset } => digester.number(container.into()).number(offset),
+                    Origin::Inside { container, offset } | Origin::Streamed { container, offset } => {
+                        digester.number(container.into()).number(offset)
+                    }
                     Origin::Spooled { offset } => digester.number(offset),
                 };
             }
@@ -165,17 +240,17 @@ impl Plan {
 }
 
 /// As few shards as the size allows, each ending at the sample nearest to an even share of the rest.
-fn cut(samples: &[PlannedSample], shard_size: u64) -> Vec<PlannedShard> {
+pub fn cut<T>(samples: &[T], length: impl Fn(&T) -> u64, shard_size: u64) -> Vec<PlannedShard> {
     let marker = tar::END_MARKER.len() as u64;
-    let mut left: u64 = samples.iter().map(|sample| sample.length).sum();
+    let mut left: u64 = samples.iter().map(&length).sum();
     let count = left.div_ceil(shard_size.saturating_sub(marker).max(1)).min(samples.len() as u64);
     let (mut shards, mut end) = (Vec::new(), 0);
     for later in (0..count).rev() {
         let (start, share, mut size) = (end, left / (later + 1), 0);
         while end + (later as usize) < samples.len()
-            && (end == start || later == 0 || size + samples[end].length / 2 <= share)
+            && (end == start || later == 0 || size + length(&samples[end]) / 2 <= share)
         {
-            (size, end) = (size + samples[end].length, end + 1);
+            (size, end) = (size + length(&samples[end]), end + 1);
         }
         shards.push(PlannedShard { samples: start..end, size: size + marker });
         left -= size;

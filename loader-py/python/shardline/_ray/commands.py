@@ -17,7 +17,16 @@ from .pack_options import Keywords, pack_options
 Options = Mapping[str, object] | None
 
 _PARTS_PER_CPU = 4
-_SWITCHES = {"dry_run", "join", "no_header", "no_shuffle", "numbered_classes", "overwrite", "skip_bad"}
+_SWITCHES = {
+    "dry_run",
+    "join",
+    "no_header",
+    "no_shuffle",
+    "numbered_classes",
+    "overwrite",
+    "separate",
+    "skip_bad",
+}
 
 
 def results(references: Any) -> Any:
@@ -86,8 +95,14 @@ def _verify(*arguments: Any) -> dict[str, Any]:
     return _native.verify(*arguments)
 
 
-def _write_shard(task: str, options: list[tuple[str, str]]) -> str:
-    return _native.Packing.run(task, options)
+def _write_shard(task: str, threads: int, options: list[tuple[str, str]]) -> str:
+    return _native.Packing.run(task, threads, options)
+
+
+def _run_tasks(packing: _native.Packing, numbers: list[int], storage: list[tuple[str, str]]) -> list[str]:
+    # Tasks that are fewer than the CPUs share them out.
+    threads = max(1, _cpus() // max(1, len(numbers)))
+    return _run_all(_write_shard, ((packing.task(number), threads, storage) for number in numbers))
 
 
 def _in_parts(function: Callable[..., dict[str, Any]], *arguments: Any) -> list[dict[str, Any]]:
@@ -99,7 +114,7 @@ def _in_parts(function: Callable[..., dict[str, Any]], *arguments: Any) -> list[
 def pack(
     source: Path, destination: Path, *, storage_options: Options = None, **options: Any
 ) -> dict[str, Any]:
-    """`shardtool pack`, with a task for each shard. Each flag is a keyword, such as `shard_size="1GB"`.
+    """`shardtool pack`, with a task for each shard or pile. Each flag is a keyword, as in `shard_size="1GB"`.
 
     It returns what `--json` prints. The shards are byte for byte those of the command.
     """
@@ -107,8 +122,9 @@ def pack(
     storage = checks.storage_options(storage_options) + keywords.storage_options()
     packing = _native.Packing(_absolute(source), _absolute(destination), pack_options(keywords), storage)
     try:
-        written = _run_all(_write_shard, ((packing.task(shard), storage) for shard in packing.missing()))
-        return packing.finish(written)
+        _run_tasks(packing, packing.surveys(), storage)
+        packing.settle()
+        return packing.finish(_run_tasks(packing, packing.tasks(), storage))
     finally:
         packing.close()
 

@@ -6,7 +6,7 @@ from typing import Any
 from .. import _checks as checks
 from .. import _native
 
-FORMATS = ("files", "tar", "zip", "parquet", "tfrecord", "mds")
+FORMATS = ("files", "tar", "zip", "parquet", "tfrecord", "mds", "jsonl", "megatron", "tokens")
 KEY_RULES = ("auto", "first-dot", "last-dot", "whole")
 CONFLICTS = (("no_shuffle", "seed"), ("numbered_classes", "classes_from"))
 
@@ -46,9 +46,11 @@ def pack_options(keywords: Keywords) -> "_native.PackOptions":
         if one in keywords.left and other in keywords.left:
             raise ValueError(f"give {one} or {other}, not both")
     seed = checks.integer("seed", int(keywords.text("seed") or 0), 0, 2**64 - 1)
+    buffer = keywords.text("shuffle_buffer")
     options: _native.PackOptions = {
         "shard_size": checks.size("shard_size", keywords.text("shard_size") or "256MB"),
         "seed": None if keywords.switch("no_shuffle") else seed,
+        "shuffle_buffer": None if buffer is None else checks.size("shuffle_buffer", buffer),
         "format": checks.choice("format", keywords.text("format"), None, *FORMATS),
         "keys": checks.choice("keys", keywords.text("keys") or "auto", *KEY_RULES),
         "join": keywords.switch("join"),
@@ -71,6 +73,12 @@ def pack_options(keywords: Keywords) -> "_native.PackOptions":
         "numbered_classes": keywords.switch("numbered_classes"),
         "arrays": keywords.texts("array"),
         "columns": keywords.texts("column") + keywords.texts("columns"),
+        "tokenizer": keywords.text("tokenizer"),
+        "tokens_column": keywords.text("tokens_column"),
+        "mask_column": keywords.text("mask_column"),
+        "end_token": keywords.text("end_token"),
+        "dtype": keywords.text("dtype"),
+        "separate": keywords.switch("separate"),
     }
     # The result is always what this flag prints.
     keywords.switch("json")

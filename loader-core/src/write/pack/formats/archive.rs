@@ -51,7 +51,8 @@ pub fn tar(location: &Location, gatherer: &mut Gatherer<'_>) -> Result<()> {
         Compression::of(reader.fill_buf().map_err(|cause| Error::io("read", location, cause))?).is_none();
     let changed = location.version()?;
     let container = Container { object: Arc::new(Object::new(location.clone(), None)), changed };
-    let container = (is_plain && location.has_ranges()?).then(|| gatherer.add_container(container));
+    let is_in_reach = is_plain && location.has_ranges()?;
+    let container = (is_in_reach || !gatherer.may_spool_tars()?).then(|| gatherer.add_container(container));
     let (mut walker, first, mut links) =
         (Walker::new(compression::plain(reader)?), gatherer.input.files.len(), Vec::new());
     while let Some(found) = walker.entry()? {
@@ -59,7 +60,8 @@ pub fn tar(location: &Location, gatherer: &mut Gatherer<'_>) -> Result<()> {
         let name = is_wanted.then(|| gatherer.admit(location, &found.name)).flatten();
         let copies = name.is_some() && container.is_none();
         let origin = match container {
-            Some(container) => Origin::Inside { container, offset: walker.offset() },
+            Some(container) if is_in_reach => Origin::Inside { container, offset: walker.offset() },
+            Some(container) => Origin::Streamed { container, offset: walker.offset() },
             None => gatherer.spool.write(&[])?,
         };
         let mut copied = Ok(origin);

@@ -1,16 +1,17 @@
 //! MosaicML Streaming's MDS. Pickled columns are copied as bytes, and never loaded.
 
 use std::io::Read;
+use std::ops::Range;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::Gatherer;
+use super::pieces::{Content, FileKind, Piece, Row, RowReader, SourceFile, Sources};
 use super::record::{self, Cell};
 use crate::codec::Dtype;
 use crate::format::{compression, json, manifest};
 use crate::store::{Location, Reader};
-use crate::{Error, Result, ensure, error};
+use crate::{Error, Result, ensure, error, parallel};
 
 pub const INDEX: &str = "index.json";
 /// Offsets in a shard have 32 bits.
@@ -23,23 +24,24 @@ struct Index {
     shards: Vec<MdsShard>,
 }
 
-#[derive(Deserialize)]
-struct MdsShard {
+#[derive(Clone, Serialize, Deserialize)]
+pub struct MdsShard {
     #[serde(flatten)]
     layout: MdsLayout,
+    samples: u32,
     compression: Option<String>,
     raw_data: Stored,
     zip_data: Option<Stored>,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct MdsLayout {
     column_names: Vec<String>,
     column_encodings: Vec<String>,
     column_sizes: Vec<Option<usize>>,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct Stored {
     basename: String,
     bytes: u64,
@@ -166,63 +168,101 @@ fn sample(bytes: &[u8], layout: &MdsLayout) -> Result<Vec<(String, Cell)>> {
 }
 
 /// A shard is a count, the offset of each sample and of the end, and the samples.
-fn split(shard: &[u8]) -> Result<Vec<&[u8]>> {
+fn split(shard: &[u8]) -> Result<Vec<Range<usize>>> {
     let mut front = Front(shard);
     let offsets = front.number(4).and_then(|count| front.numbers(count + 1, 4));
-    let samples =
-        offsets.and_then(|offsets| offsets.windows(2).map(|ends| shard.get(ends[0]..ends[1])).collect());
+    let range = |ends: &[usize]| shard.get(ends[0]..ends[1]).map(|_| ends[0]..ends[1]);
+    let samples = offsets.and_then(|offsets| offsets.windows(2).map(range).collect());
     samples.ok_or_else(|| error!(Data, "its table of samples is damaged"))
 }
 
-pub fn read(index: &Location, stem: &str, gatherer: &mut Gatherer<'_>) -> Result<()> {
-    let listed = serde_json::from_slice(&index.read(manifest::MAX_SIZE)?);
-    let Index { shards } =
-        listed.map_err(|cause| error!(Data, "it is not the index of an MDS dataset ({cause})"))?;
-    let mut number = 0;
-    for MdsShard { layout, compression, raw_data, zip_data } in shards {
+impl MdsShard {
+    fn name(&self) -> &str {
+        &self.zip_data.as_ref().unwrap_or(&self.raw_data).basename
+    }
+
+    fn check(&self) -> Result<()> {
+        let (layout, name) = (&self.layout, self.name());
         let columns = layout.column_names.len();
         ensure!(
             layout.column_encodings.len() == columns && layout.column_sizes.len() == columns,
             Data,
             "its lists of columns differ in length"
         );
-        let name = &zip_data.as_ref().unwrap_or(&raw_data).basename;
         ensure!(
-            manifest::is_inside(name) && raw_data.bytes <= MAX_SHARD,
+            manifest::is_inside(name) && self.raw_data.bytes <= MAX_SHARD,
             Data,
             "the shard {name:?} is outside the dataset, or over 4 GiB"
         );
-        let method = compression.as_deref().and_then(|it| it.split(':').next());
+        let method = self.compression.as_deref().and_then(|it| it.split(':').next());
         ensure!(
             matches!(method, None | Some("zstd" | "gz" | "bz2")),
             Data,
             "its shards use {}; only zstd, gz and bz2 can be read",
             method.unwrap_or_default()
         );
-        let (location, mut bytes) = (index.split().0.join(name), Vec::new());
-        let input: Box<dyn Read> = if method.is_some() {
-            compression::plain(Reader::open(&location)?)?
-        } else {
-            Box::new(Reader::open(&location)?)
-        };
-        input
-            .take(raw_data.bytes + 1)
-            .read_to_end(&mut bytes)
-            .map_err(|cause| Error::io("read", &location, cause))?;
-        ensure!(
-            bytes.len() as u64 == raw_data.bytes,
-            Data,
-            "{name} does not have the size that is listed, so it was cut or replaced"
-        );
-        for (row, bytes) in split(&bytes).map_err(|error| error.at(name))?.into_iter().enumerate() {
-            match sample(bytes, &layout) {
-                Ok(cells) => gatherer.add_record(stem, number, cells)?,
-                Err(fault) => gatherer.faults.push(fault.at(format_args!("{location}, sample {row}"))),
-            }
-            number += 1;
-        }
+        Ok(())
     }
-    Ok(())
+
+    pub fn cells(&self, bytes: &[u8]) -> Result<Vec<(String, Cell)>> {
+        sample(bytes, &self.layout)
+    }
+}
+
+/// Each shard is a piece.
+pub fn cut(index: &Location, stem: &str) -> Result<Sources> {
+    let listed = serde_json::from_slice(&index.read(manifest::MAX_SIZE)?);
+    let Index { shards } =
+        listed.map_err(|cause| error!(Data, "it is not the index of an MDS dataset ({cause})"))?;
+    let files = parallel::map(&shards, parallel::io_threads(), |shard| {
+        shard.check()?;
+        SourceFile::new(&index.split().0.join(shard.name()), stem, FileKind::Mds(shard.clone()))
+    })?;
+    let mut pieces = Vec::new();
+    let mut rows = 0;
+    for (file, shard) in shards.iter().enumerate() {
+        pieces.push(Piece { file, range: None, first_row: Some(rows), size: shard.raw_data.bytes });
+        rows += u64::from(shard.samples);
+    }
+    Ok(Sources { files, pieces, classes: None })
+}
+
+pub struct Samples {
+    bytes: Vec<u8>,
+    ranges: std::iter::Enumerate<std::vec::IntoIter<Range<usize>>>,
+}
+
+impl Samples {
+    pub fn open(location: &Location, shard: &MdsShard) -> Result<Self> {
+        let input: Box<dyn Read> = match shard.compression {
+            Some(_) => compression::plain(Reader::open(location)?)?,
+            None => Box::new(Reader::open(location)?),
+        };
+        let mut bytes = Vec::new();
+        let read = input.take(shard.raw_data.bytes + 1).read_to_end(&mut bytes);
+        read.map_err(|cause| Error::io("read", location, cause))?;
+        ensure!(
+            bytes.len() as u64 == shard.raw_data.bytes,
+            Data,
+            "it does not have the size that is listed, so it was cut or replaced"
+        );
+        let ranges = split(&bytes)?;
+        ensure!(
+            ranges.len() == shard.samples as usize,
+            Data,
+            "it does not have as many samples as are listed, so it was damaged or replaced"
+        );
+        Ok(Self { bytes, ranges: ranges.into_iter().enumerate() })
+    }
+}
+
+impl RowReader for Samples {
+    fn next_row(&mut self) -> Result<Option<Row>> {
+        Ok(self
+            .ranges
+            .next()
+            .map(|(row, range)| Row::new(row as u64, Content::Mds(self.bytes[range].into()))))
+    }
 }
 
 #[cfg(test)]
@@ -252,7 +292,10 @@ mod tests {
         let row = [words(&sizes), columns.iter().flat_map(|(_, bytes)| bytes.clone()).collect()].concat();
         let shard = [words(&[1, 12, 12 + row.len() as u32]), row].concat();
         let read = |shard: &[u8]| {
-            split(shard)?.into_iter().map(|bytes| Ok(sample(bytes, &layout)?.len())).sum::<Result<usize>>()
+            split(shard)?
+                .into_iter()
+                .map(|range| Ok(sample(&shard[range], &layout)?.len()))
+                .sum::<Result<usize>>()
         };
         assert_eq!(read(&shard), Ok(5));
         assert!(damaged_copies(&shard).filter(|copy| read(copy).is_err()).count() > 0);

@@ -1,25 +1,36 @@
 //! Sources that are not loose files: archives, and the record formats of other loaders.
 //!
-//! Shuffling needs every member within reach at once. Those of a plain tar are left where they are;
-//! all others are first copied to a spool, a temporary file with no name.
+//! Shuffling needs every member within reach at once. Those of a plain tar are left where they are, and those of other
+//! small sources are copied to a spool, a temporary file with no name. Large sources are packed a part at a time, by
+//! the modules `piles` and `streams`.
 
 mod archive;
+mod detect;
+pub mod flat;
+pub mod jsonl;
 mod mds;
+pub mod megatron;
 pub mod parquet;
+mod parquet_file;
+pub mod pieces;
+mod ranged;
 pub mod record;
 pub mod spool;
 mod tfrecord;
 
-use self::record::{Cell, Records};
+use std::io::Read;
+
+use self::pieces::{Sources, USUAL_EXPANSION, join_adjacent};
+use self::record::Records;
 use self::spool::Spool;
 use super::input::{Container, File, Input, Origin};
 use super::{Options, Packed};
 use crate::dataset::source;
-use crate::format::manifest;
 use crate::progress::Progress;
-use crate::store::{Listed, Location};
-use crate::{Error, Result, error, text};
+use crate::store::{Location, Reader};
+use crate::{Error, Kind, Result, error, parallel};
 
+const COMPRESSIONS: [&str; 5] = [".gz", ".zst", ".zstd", ".xz", ".bz2"];
 /// What is taken off a container's name, in this order, to leave the start of its keys.
 const SUFFIXES: [&str; 12] = [
     ".gz",
@@ -45,57 +56,54 @@ pub enum Format {
     Parquet,
     TfRecord,
     Mds,
+    #[serde(rename = "jsonl")]
+    JsonLines,
+    Megatron,
+    /// Flat files of tokens.
+    Tokens,
 }
 
 impl Format {
-    pub fn of_name(name: &str) -> Self {
-        let name = name.rsplit('/').next().unwrap_or(name).to_ascii_lowercase();
-        match name {
-            _ if source::is_tar_name(&name) => Self::Tar,
-            _ if name.ends_with(".zip") => Self::Zip,
-            _ if name.ends_with(".parquet") => Self::Parquet,
-            _ if name.contains(".tfrec") || name.ends_with(".record") => Self::TfRecord,
-            _ if name.ends_with(".mds") || name.contains(".mds.") => Self::Mds,
-            // TensorFlow's own scripts write `train-00000-of-01024`.
-            _ if !name.contains('.')
-                && name.contains("-of-")
-                && name.ends_with(|it: char| it.is_ascii_digit()) =>
-            {
-                Self::TfRecord
-            }
-            _ => Self::Files,
-        }
+    /// Whether each of its rows can be a sample.
+    pub(super) fn has_rows(self) -> bool {
+        matches!(self, Self::Parquet | Self::TfRecord | Self::Mds | Self::JsonLines)
     }
 
-    /// What a folder is a dataset of: one kind of container if those are most of its bytes, or if a
-    /// listing vouches for them. Otherwise its files are the samples.
-    pub fn of_folder(files: &[Listed]) -> Self {
-        let bytes = |format| {
-            files
-                .iter()
-                .filter(|file| Self::of_name(&text::name(&file.name)) == format)
-                .map(|file| file.size)
-                .sum::<u64>()
-        };
-        let has = |name: &str| files.iter().any(|file| *file.name == *name.as_bytes());
-        let loose = bytes(Self::Files);
-        if loose == files.iter().map(|file| file.size).sum::<u64>() {
-            return Self::Files;
-        }
-        let kinds = [Self::Tar, Self::Zip, Self::Parquet, Self::TfRecord, Self::Mds]
-            .map(|format| (bytes(format), format));
-        match kinds.into_iter().max_by_key(|(bytes, _)| *bytes) {
-            Some((_, Self::Tar)) if has(manifest::NAME) => Self::Tar,
-            Some((_, Self::Mds)) if has(mds::INDEX) => Self::Mds,
-            Some((bytes, format)) if bytes > loose => format,
-            _ => Self::Files,
-        }
+    pub(super) fn has_bare_tokens(self) -> bool {
+        matches!(self, Self::Megatron | Self::Tokens)
     }
 }
+
+fn without_compression(name: &str) -> &str {
+    COMPRESSIONS.iter().find_map(|suffix| name.strip_suffix(suffix)).unwrap_or(name)
+}
+
+/// Enough of a file to tell its format.
+fn first_bytes(location: &Location) -> Result<Vec<u8>> {
+    const COUNT: u64 = 16;
+    let mut bytes = Vec::new();
+    let read = Reader::with(location, COUNT, &Default::default())?.take(COUNT).read_to_end(&mut bytes);
+    read.map(|_| bytes).map_err(|cause| Error::io("read", location, cause))
+}
+
+/// Names the file in any error of `read`. The libraries behind these formats may panic on a damaged file.
+fn reading<T>(location: &Location, read: impl FnOnce() -> Result<T>) -> Result<T> {
+    crate::error::guarded(read).map_err(|error| match error.kind() {
+        Kind::Internal => error!(Data, "{location}: it is damaged, and its reader gave up"),
+        _ if error.to_string().contains(&location.to_string()) => error,
+        _ => error.at(location),
+    })
+}
+
+/// A file to read, its format, and its path in the source.
+pub type NamedFile = (Location, Format, String);
 
 /// Gathers the members of containers.
 pub struct Gatherer<'a> {
     input: Input,
+    containers: &'a [NamedFile],
+    /// Whether the containers are few enough to be copied, once that has been asked.
+    may_spool_tars: Option<bool>,
     options: &'a Options,
     junk: u64,
     faults: Vec<Error>,
@@ -107,8 +115,12 @@ pub struct Gatherer<'a> {
 }
 
 /// A container's name without its extension.
-fn stem(name: &str) -> &str {
+fn stem(name: &str, format: Format) -> &str {
     let base = name.rfind('/').map_or(0, |slash| slash + 1);
+    if format == Format::JsonLines || format.has_bare_tokens() {
+        let plain = without_compression(name);
+        return plain.rfind('.').filter(|&dot| dot > base).map_or(plain, |dot| &plain[..dot]);
+    }
     let strip =
         |name: &'_ str, suffix: &str| name.strip_suffix(suffix).map(str::len).filter(|&end| end >= base);
     let stripped =
@@ -119,12 +131,15 @@ fn stem(name: &str) -> &str {
 impl<'a> Gatherer<'a> {
     pub fn new(
         root: Location,
+        containers: &'a [NamedFile],
         destination: &Location,
         options: &'a Options,
         progress: &'a dyn Progress,
     ) -> Self {
         Self {
             input: Input::new(root),
+            containers,
+            may_spool_tars: None,
             options,
             junk: 0,
             faults: Vec::new(),
@@ -139,40 +154,52 @@ impl<'a> Gatherer<'a> {
         self.input.files.push(File { name: name.into(), key: 0..0, size, origin, is_member: false });
     }
 
-    fn records(&mut self) -> Result<&mut Records> {
-        let records = self.records.take().map_or_else(|| Records::new(&self.spool), Ok)?;
-        Ok(self.records.insert(records))
+    /// Only tars that are the whole source can be read again later.
+    fn may_spool_tars(&mut self) -> Result<bool> {
+        if let Some(answer) = self.may_spool_tars {
+            return Ok(answer);
+        }
+        let size = |(location, ..): &NamedFile| Ok(location.size()?.unwrap_or(0));
+        let sizes = parallel::map(self.containers, parallel::io_threads(), size)?;
+        let total = sizes.into_iter().fold(0, u64::saturating_add).saturating_mul(USUAL_EXPANSION);
+        let has_others = self.containers.iter().any(|(_, format, _)| *format != Format::Tar);
+        Ok(*self.may_spool_tars.insert(has_others || total <= self.options.buffer_size()))
     }
 
-    /// Adds the `row`th sample of the container named `stem`.
-    fn add_record(&mut self, stem: &str, row: u64, cells: Vec<(String, Cell)>) -> Result<()> {
-        let before = self.spool.size();
-        let mut records = self.records.take().map_or_else(|| Records::new(&self.spool), Ok)?;
-        let added = records.add(stem, row, cells, &mut self.spool);
-        self.records = Some(records);
-        self.progress.advance(self.spool.size() - before);
-        added
-    }
-
-    /// `name` is the container's path in the source.
-    pub fn read(&mut self, location: &Location, name: &str, format: Format) -> Result<()> {
-        let stem = stem(name);
-        let read = || match format {
-            Format::Tar => archive::tar(location, self),
-            Format::Zip => archive::zip(location, self),
-            Format::Parquet => parquet::read(location, stem, self),
-            Format::TfRecord => tfrecord::read(location, stem, self),
-            Format::Mds => mds::read(location, stem, self),
-            Format::Files => Err(error!(Usage, "its format is unknown; name a folder, or give --format")),
-        };
-        // The libraries behind these formats may panic on a damaged file.
-        crate::error::guarded(read).map_err(|error| match error.kind() {
-            crate::Kind::Internal => error!(Data, "{location}: it is damaged, and its reader gave up"),
-            _ if error.to_string().contains(&location.to_string()) => error,
-            _ => error.at(location),
-        })?;
-        self.extents.push((self.input.files.len(), stem.to_owned()));
+    /// Stages each row as a sample. It is called at most once.
+    pub fn read_rows(&mut self, mut sources: Sources) -> Result<()> {
+        let records = self.records.insert(Records::new(&self.spool)?);
+        records.survey.classes = sources.classes;
+        join_adjacent(&mut sources.pieces, &sources.files);
+        for piece in &sources.pieces {
+            let file = &sources.files[piece.file];
+            let mut reader = file.open(piece, &[], &self.spool)?;
+            while let Some(row) = reader.next_row()? {
+                self.progress.advance(row.content.size() as u64);
+                match row.content.cells(file) {
+                    Ok(cells) => records.add(piece.key(&file.stem, row.number), cells, &mut self.spool)?,
+                    Err(fault) => self.faults.push(fault.at(file.place(piece, row.number, row.line, true))),
+                }
+            }
+        }
         Ok(())
+    }
+
+    /// Reads every container.
+    pub fn read_all(&mut self) -> Result<()> {
+        let is_archive = |format: &Format| matches!(format, Format::Tar | Format::Zip);
+        let (archives, others): (Vec<_>, Vec<_>) =
+            self.containers.iter().cloned().partition(|(_, format, _)| is_archive(format));
+        for (location, format, name) in &archives {
+            let read = if *format == Format::Tar { archive::tar } else { archive::zip };
+            reading(location, || read(location, self))?;
+            self.extents.push((self.input.files.len(), stem(name, *format).to_owned()));
+        }
+        if others.is_empty() {
+            Ok(())
+        } else {
+            self.read_rows(Sources::cut(&others, self.options, &self.spool)?)
+        }
     }
 
     /// The members, and where each container's end.

@@ -1,25 +1,54 @@
 //! Parquet, with the image, audio and class columns of Hugging Face's `datasets`.
 
+use parquet::errors::ParquetError;
+use parquet::file::metadata::ColumnChunkMetaData;
 use parquet::file::reader::{ChunkReader, FileReader, SerializedFileReader};
+use parquet::file::serialized_reader::ReadOptionsBuilder;
+use parquet::record::reader::RowIter;
 use parquet::record::{Field, Row};
+use parquet::schema::types::Type;
 use serde_json::{Map, Value};
 
-use super::Gatherer;
+use super::parquet_file::ParquetFile;
+use super::pieces::{self, Content, FileKind, Piece, RowReader, SourceFile, Sources};
 use super::record::{self, Cell};
+use super::spool::Spool;
 use crate::codec::Dtype;
 use crate::format::json;
 use crate::store::Location;
-use crate::{Error, Kind, Result, ensure, error};
+use crate::{Error, Kind, Result, ensure, error, text};
 
 /// Rows may be whole images, so few are held at once.
 const BATCH_ROWS: usize = 64;
 const MAX_EXTENSION: usize = 7;
+/// A row is taken to need at least this many bytes, however well a dictionary has shrunk it.
+const SMALLEST_ROW: u64 = 64;
 
 /// For each column whose classes are listed, their names in order.
-type ListedClasses = Vec<(String, Vec<String>)>;
+pub type ListedClasses = Vec<(String, Vec<String>)>;
 
-fn damaged(cause: parquet::errors::ParquetError) -> Error {
-    error!(Data, "it is not a whole Parquet file ({cause})")
+/// A store's own failure stays what it is.
+fn damaged(cause: ParquetError) -> Error {
+    let mut inner: Option<&(dyn std::error::Error + 'static)> = std::error::Error::source(&cause);
+    if let Some(failed) = inner.and_then(|it| it.downcast_ref::<std::io::Error>()) {
+        inner = failed.get_ref().map(|it| it as _);
+    }
+    let ours = inner.and_then(|it| it.downcast_ref::<Error>()).cloned();
+    ours.unwrap_or_else(|| error!(Data, "it is not a whole Parquet file ({cause})"))
+}
+
+fn size_of_field(field: &Field) -> usize {
+    match field {
+        Field::Str(text) => text.len(),
+        Field::Bytes(bytes) => bytes.len(),
+        Field::Group(group) => size_of_row(group),
+        Field::ListInternal(list) => list.elements().iter().map(size_of_field).sum(),
+        _ => size_of::<u32>(),
+    }
+}
+
+pub fn size_of_row(row: &Row) -> usize {
+    row.get_column_iter().map(|(_, field)| size_of_field(field)).sum()
 }
 
 fn holds_bytes(field: &Field) -> bool {
@@ -140,23 +169,104 @@ fn for_each_row(
     (0..).zip(rows).try_for_each(|(number, row)| take(number, row.map_err(damaged)?))
 }
 
-/// Stages each row as a sample.
-pub fn read(location: &Location, stem: &str, gatherer: &mut Gatherer<'_>) -> Result<()> {
-    let reader = SerializedFileReader::new(gatherer.spool.seekable(location)?).map_err(damaged)?;
-    let found = listed_classes(&reader);
-    if !found.is_empty() {
-        let is_same = *gatherer.records()?.classes.get_or_insert_with(|| found.clone()) == found;
-        ensure!(is_same, Data, "it names its classes differently from the files before it; pack them apart");
-    }
-    for_each_row(&reader, |number, row| {
-        let mut cells = Vec::new();
-        match row.get_column_iter().try_for_each(|(column, field)| flatten(column.clone(), field, &mut cells))
-        {
-            Ok(()) => gatherer.add_record(stem, number, cells)?,
-            Err(fault) => gatherer.faults.push(fault.at(format_args!("{location}, row {number}"))),
+pub fn cells(row: &Row) -> Result<Vec<(String, Cell)>> {
+    let mut cells = Vec::new();
+    row.get_column_iter().try_for_each(|(column, field)| flatten(column.clone(), field, &mut cells))?;
+    Ok(cells)
+}
+
+/// A piece is one row group, or several small ones.
+pub fn cut(location: &Location, stem: &str, piece_size: u64, scratch: &Spool) -> Result<Sources> {
+    let file = SourceFile::new(location, stem, FileKind::Parquet)?;
+    let reader = SerializedFileReader::new(ParquetFile::open(&file, scratch)?).map_err(damaged)?;
+    // From a server without ranges, each piece would take a copy of the whole file.
+    let piece_size = if location.has_ranges()? { piece_size } else { u64::MAX };
+    let mut pieces: Vec<Piece> = Vec::new();
+    let mut first_row = 0u64;
+    for (number, group) in (0..).zip(reader.metadata().row_groups()) {
+        let rows = group.num_rows().max(0) as u64;
+        let size = (group.total_byte_size().max(0) as u64).max(rows.saturating_mul(SMALLEST_ROW));
+        match pieces.last_mut().filter(|piece| piece.size < piece_size) {
+            Some(piece) => {
+                piece.range = piece.range.take().map(|range| range.start..number + 1);
+                piece.size = piece.size.saturating_add(size);
+            }
+            None => pieces.push(Piece {
+                file: 0,
+                range: Some(number..number + 1),
+                first_row: Some(first_row),
+                size,
+            }),
         }
-        Ok(())
-    })
+        first_row = first_row.saturating_add(rows);
+    }
+    let classes = Some(listed_classes(&reader)).filter(|found| !found.is_empty());
+    Ok(Sources { classes, ..Sources::of_file(file, pieces) })
+}
+
+/// The schema with only these columns, or `None` for all.
+fn projection(schema: &Type, columns: &[String]) -> Result<Option<Type>> {
+    if columns.is_empty() {
+        return Ok(None);
+    }
+    let names = || schema.get_fields().iter().map(|field| field.name());
+    for column in columns {
+        ensure!(
+            names().any(|name| name == column),
+            Data,
+            "it has no column {column:?}, only {}; choose one with --text-column or --tokens-column",
+            text::first_so_many(names().map(text::excerpt), 20)
+        );
+    }
+    let wanted = schema.get_fields().iter().filter(|field| columns.iter().any(|it| it == field.name()));
+    Type::group_type_builder(schema.name())
+        .with_fields(wanted.cloned().collect())
+        .build()
+        .map(Some)
+        .map_err(damaged)
+}
+
+/// The rows of a piece.
+pub struct Rows {
+    rows: RowIter<'static>,
+    first_row: u64,
+    count: u64,
+}
+
+impl Rows {
+    pub fn open(file: &SourceFile, piece: &Piece, columns: &[String], scratch: &Spool) -> Result<Self> {
+        let open = |input: ParquetFile| {
+            let groups = piece.range.clone().unwrap_or(0..u64::MAX);
+            let is_ours = Box::new(move |_: &_, group: usize| groups.contains(&(group as u64)));
+            let options = ReadOptionsBuilder::new().with_predicate(is_ours).build();
+            SerializedFileReader::new_with_options(input, options).map_err(damaged)
+        };
+        let input = ParquetFile::open(file, scratch)?;
+        let reader = open(input.holding(Vec::new())?)?;
+        let projection = projection(reader.metadata().file_metadata().schema(), columns)?;
+        let is_wanted = |chunk: &&ColumnChunkMetaData| {
+            columns.is_empty() || chunk.column_path().parts().first().is_some_and(|it| columns.contains(it))
+        };
+        let chunks =
+            reader.metadata().row_groups().iter().flat_map(|group| group.columns()).filter(is_wanted);
+        let ranges = chunks.map(ColumnChunkMetaData::byte_range).map(|(start, length)| start..start + length);
+        let reader = match input {
+            ParquetFile::Local(_) => reader,
+            ParquetFile::Remote { .. } => open(input.holding(ranges.collect())?)?,
+        };
+        let rows = RowIter::from_file_into(Box::new(reader)).project(projection).map_err(damaged)?;
+        Ok(Self { rows: rows.with_batch_size(BATCH_ROWS), first_row: piece.first_row.unwrap_or(0), count: 0 })
+    }
+}
+
+impl RowReader for Rows {
+    fn next_row(&mut self) -> Result<Option<pieces::Row>> {
+        let number = self.count;
+        self.count += 1;
+        let located = |cause| damaged(cause).at(format_args!("row {}", self.first_row + number));
+        let row = self.rows.next().transpose().map_err(located)?;
+        Ok(row.map(|row| pieces::Row::new(number, Content::Parquet(row))))
+    }
 }
 
 /// Hands `take` the cells of each row, numbered from 1, and holds only a few rows at a time.
@@ -166,11 +276,7 @@ pub fn read_cells(
 ) -> Result<()> {
     guarded(|| {
         for_each_row(&SerializedFileReader::new(file).map_err(damaged)?, |number, row| {
-            let mut cells = Vec::new();
-            let flattened =
-                row.get_column_iter().try_for_each(|(name, field)| flatten(name.clone(), field, &mut cells));
-            flattened.map_err(|error| error.at(format_args!("row {}", number + 1)))?;
-            take(number + 1, cells)
+            take(number + 1, cells(&row).map_err(|error| error.at(format_args!("row {}", number + 1)))?)
         })
     })
 }

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::{self, BufWriter, Read, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use crate::format::{Crc, tar};
 use crate::store::{Location, Reader};
@@ -10,6 +10,11 @@ use crate::write::pack::input::Origin;
 use crate::{Error, Result, ensure, error, interrupt};
 
 const BUFFER: u64 = 1 << 20;
+
+/// A store's own failure stays what it is.
+fn damaged(cause: io::Error) -> Error {
+    cause.downcast().unwrap_or_else(|cause| error!(Data, "it is damaged ({cause})"))
+}
 
 pub struct Spool {
     folder: PathBuf,
@@ -26,6 +31,15 @@ impl Spool {
         let is_named = std::env::var_os("TMPDIR").is_some();
         let folder = near.filter(|_| !is_named).map_or_else(std::env::temp_dir, Into::into);
         Self { folder, file: None, size: 0, crc: Crc::default() }
+    }
+
+    /// An empty one in the same folder.
+    pub fn another(&self) -> Self {
+        Self { folder: self.folder.clone(), file: None, size: 0, crc: Crc::default() }
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
     }
 
     pub fn error(&self, cause: io::Error) -> Error {
@@ -62,9 +76,7 @@ impl Spool {
         let origin = self.write(&[])?;
         let mut from = from.take(size + 1);
         let mut buffer = vec![0; size.clamp(1, BUFFER) as usize];
-        while let count @ 1.. =
-            from.read(&mut buffer).map_err(|cause| error!(Data, "it is damaged ({cause})"))?
-        {
+        while let count @ 1.. = from.read(&mut buffer).map_err(damaged)? {
             self.write(&buffer[..count])?;
         }
         ensure!(self.size - start == size, Data, "it does not have the size that its archive says");

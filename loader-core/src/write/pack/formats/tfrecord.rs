@@ -5,7 +5,8 @@ use std::io::{Cursor, Read};
 
 use prost::Message;
 
-use super::Gatherer;
+use super::first_bytes;
+use super::pieces::{Content, FileKind, Piece, Row, RowReader, SourceFile, Sources};
 use super::record::Cell;
 use crate::codec::Dtype;
 use crate::format::{array, compression, crc32c, json};
@@ -98,7 +99,7 @@ fn text_or_bytes(item: Vec<u8>) -> Cell {
     }
 }
 
-fn cells(record: &[u8]) -> Result<Vec<(String, Cell)>> {
+pub fn cells(record: &[u8]) -> Result<Vec<(String, Cell)>> {
     let example =
         Example::decode(record).map_err(|cause| error!(Data, "it is not a tf.train.Example ({cause})"))?;
     ensure!(
@@ -118,12 +119,17 @@ fn cells(record: &[u8]) -> Result<Vec<(String, Cell)>> {
     Ok(cells)
 }
 
-/// The records' bytes. A plain file may begin like a compressed one, so its checksum is tried first.
+/// A plain file may begin like a compressed one, so only its checksum tells.
+fn is_plain(head: &[u8]) -> bool {
+    head.len() >= 12 && masked(&head[..8]) == head[8..12]
+}
+
+/// The records' bytes.
 fn open(location: &Location) -> Result<Box<dyn Read>> {
     let mut input = Reader::open(location)?;
     let mut head = Vec::new();
     input.by_ref().take(12).read_to_end(&mut head).map_err(|cause| Error::io("read", location, cause))?;
-    let is_plain = head.len() == 12 && masked(&head[..8]) == head[8..];
+    let is_plain = is_plain(&head);
     // zlib has no signature: its first byte names the method, and its first two are a multiple of 31.
     let is_zlib = matches!(head[..], [first, second, ..] if first & 0x0f == 8 && u16::from_be_bytes([first, second]) % 31 == 0);
     let input = Cursor::new(head).chain(input);
@@ -134,14 +140,32 @@ fn open(location: &Location) -> Result<Box<dyn Read>> {
     })
 }
 
-pub fn read(location: &Location, stem: &str, gatherer: &mut Gatherer<'_>) -> Result<()> {
-    let mut input = open(location)?;
-    for number in 0.. {
-        let located = |error: Error| error.at(format_args!("record {number}"));
-        let Some(record) = next_record(&mut input).map_err(located)? else { break };
-        gatherer.add_record(stem, number, cells(&record).map_err(located)?)?;
+/// Nothing says where a record begins but the one before it, so a file is one piece.
+pub fn cut(location: &Location, stem: &str) -> Result<Sources> {
+    let file = SourceFile::new(location, stem, FileKind::TfRecord)?;
+    let piece = Piece::whole(file.estimated_size(!is_plain(&first_bytes(location)?)));
+    Ok(Sources::of_file(file, [piece]))
+}
+
+pub struct Examples {
+    input: Box<dyn Read>,
+    count: u64,
+}
+
+impl Examples {
+    pub fn open(location: &Location) -> Result<Self> {
+        Ok(Self { input: open(location)?, count: 0 })
     }
-    Ok(())
+}
+
+impl RowReader for Examples {
+    fn next_row(&mut self) -> Result<Option<Row>> {
+        let number = self.count;
+        let record =
+            next_record(&mut self.input).map_err(|error| error.at(format_args!("record {number}")))?;
+        self.count += 1;
+        Ok(record.map(|record| Row::new(number, Content::Example(record))))
+    }
 }
 
 #[cfg(test)]

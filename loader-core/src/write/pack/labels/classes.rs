@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use foldhash::{HashMap, HashSet};
 use icu_normalizer::ComposingNormalizerBorrowed;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::dataset::source::manifest_in;
@@ -22,7 +23,7 @@ const MAX_CLASS_NUMBER: i64 = 10_000_000;
 /// With fewer labels than this, each may well be of its own class.
 pub const LABELS_FOR_A_PATTERN: u64 = 20;
 
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct ClassOptions {
     /// The classes by number, if they are not to be numbered afresh.
     pub known: Option<Vec<String>>,
@@ -80,7 +81,7 @@ fn whole_number(label: &Value) -> Option<i64> {
     label.as_i64().or_else(|| real().filter(is_whole).map(|real| real as i64))
 }
 
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct LabelSurvey {
     /// How often each label came.
     counts: BTreeMap<String, u64>,
@@ -102,6 +103,16 @@ impl LabelSurvey {
                 self.misfit.get_or_insert_with(|| class_name(&label));
             }
         }
+    }
+
+    /// Adds the survey of later rows.
+    pub fn merge(&mut self, other: Self) {
+        for (label, count) in other.counts {
+            *self.counts.entry(label).or_default() += count;
+        }
+        self.has_names |= other.has_names;
+        self.has_lists |= other.has_lists;
+        self.misfit = self.misfit.take().or(other.misfit);
     }
 
     fn total(&self) -> u64 {
@@ -186,6 +197,7 @@ impl LabelSurvey {
     }
 }
 
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Classes {
     /// By number, or `None` if the labels are numbers already.
     pub names: Option<Vec<String>>,

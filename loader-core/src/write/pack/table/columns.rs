@@ -51,6 +51,10 @@ pub fn is_for_values(name: &str) -> bool {
     LABEL_NAMES.contains(&name.as_str()) || TEXT_NAMES.contains(&name.as_str())
 }
 
+pub fn is_for_labels(name: &str) -> bool {
+    LABEL_NAMES.contains(&plain(name).as_str())
+}
+
 fn first_named(columns: &[String], wanted: &[&str], taken: &[Option<usize>]) -> Option<usize> {
     let names: Vec<String> = columns.iter().map(|column| plain(column)).collect();
     let is_free = |column: &usize| !taken.contains(&Some(*column));

@@ -1,5 +1,6 @@
 //! Stores a column of numbers as `.npy`, with one type and one number of axes for all rows.
 
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::codec::{Dtype, Scalar};
@@ -7,7 +8,7 @@ use crate::format::{json, npy};
 use crate::{Error, Kind, Result, ensure, error, text};
 
 /// What a column's numbers have been.
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct ArraySurvey {
     declared: Option<Dtype>,
     has_fractions: bool,
@@ -34,7 +35,7 @@ fn has_fractions(value: &Value) -> bool {
 }
 
 impl ArraySurvey {
-    pub fn add(&mut self, value: &Value, dtype: Option<Dtype>) {
+    fn declare(&mut self, dtype: Option<Dtype>) {
         self.declared = match (self.declared, dtype) {
             // Files that disagree get the widest type of their kind.
             (Some(one), Some(other)) if one != other => {
@@ -46,6 +47,18 @@ impl ArraySurvey {
             }
             (one, other) => one.or(other),
         };
+    }
+
+    /// Adds the survey of later rows.
+    pub fn merge(&mut self, other: &Self) {
+        self.declare(other.declared);
+        self.has_fractions |= other.has_fractions;
+        self.longest = self.longest.max(other.longest);
+        self.item_shape = self.item_shape.take().or_else(|| other.item_shape.clone());
+    }
+
+    pub fn add(&mut self, value: &Value, dtype: Option<Dtype>) {
+        self.declare(dtype);
         self.has_fractions |= dtype.is_none() && has_fractions(value);
         let Some(items) = value.as_array() else { return };
         self.longest = self.longest.max(items.len());

@@ -1,29 +1,31 @@
-//! Makes samples of the rows of Parquet, TFRecord and MDS.
+//! Makes samples of the rows of Parquet, JSON Lines, TFRecord and MDS.
 //!
-//! A member's name and type must not depend on which row comes first, so there are two steps. Rows are
-//! staged as they are read, with their bytes in the spool and all else in a second temporary file, while
-//! each [`Column`] notes what it has held. Then a [`Schema`] is settled, and every row is named by it.
+//! A member's name and type must not depend on which row comes first, so there are two steps. A [`Survey`] notes
+//! what each column holds. Then a [`Schema`] is settled, and every row is named by it. In between, [`Records`] keeps
+//! the rows of a small source, with their bytes in the spool and all else in a second temporary file. A large source
+//! is read twice.
 
 pub mod array;
 mod schema;
+pub mod survey;
 
 use std::fs;
 use std::io::{BufRead, BufReader, BufWriter, Seek, Write};
 
-use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use self::array::ArraySurvey;
-use self::schema::{Member, Schema};
+pub use self::schema::Schema;
+use self::survey::{LabelValues, Survey};
 use super::spool::Spool;
 use crate::codec::Dtype;
 use crate::write::pack::Options;
-use crate::write::pack::input::{File, Input, Origin};
+use crate::write::pack::input::{Input, Origin};
 use crate::write::pack::labels::LabelReport;
 use crate::{Error, Result, error, interrupt};
 
 /// What one row holds in one column.
+#[derive(Clone)]
 pub enum Cell {
     Value(Value),
     /// A list of numbers, perhaps nested, whose type the format tells.
@@ -38,41 +40,25 @@ pub enum Cell {
 
 /// A [`Cell`] whose bytes are in the spool.
 #[derive(Serialize, Deserialize)]
-enum Staged {
+pub enum Staged {
     Value(Value),
     Blob { origin: Origin, size: u64, extension: Option<String> },
     MaybeText(String),
     Feature(Vec<Staged>),
 }
 
+/// By the number of their columns.
+type StagedCells = Vec<(usize, Staged)>;
+
 #[derive(Serialize, Deserialize)]
 struct StagedRow {
     key: String,
-    /// By the number of their columns.
-    cells: Vec<(usize, Staged)>,
-}
-
-/// What the rows have held in one column.
-#[derive(Default)]
-struct Column {
-    name: String,
-    blobs: u64,
-    /// The blobs that are images, sound or video.
-    media: u64,
-    /// The fewest and the most items of a TFRecord feature.
-    feature_lengths: Option<(usize, usize)>,
-    lists: ArraySurvey,
+    cells: StagedCells,
 }
 
 pub struct Records {
-    columns: Vec<Column>,
-    numbers: HashMap<String, usize>,
-    /// The columns' numbers, in the order that rows have them.
-    order: Vec<usize>,
+    pub survey: Survey,
     staged: BufWriter<fs::File>,
-    rows: u64,
-    /// For each column whose classes the source lists, their names in order.
-    pub classes: Option<Vec<(String, Vec<String>)>>,
 }
 
 /// The extension of well-known content.
@@ -103,68 +89,77 @@ fn is_medium(extension: &str) -> bool {
     !["bin", "npy", "pkl", "json"].contains(&extension)
 }
 
-impl Column {
-    fn stage(&mut self, cell: Cell, spool: &mut Spool) -> Result<Staged> {
-        Ok(match cell {
-            Cell::Value(value) => {
-                self.lists.add(&value, None);
-                Staged::Value(value)
-            }
-            Cell::Numbers(value, dtype) => {
-                self.lists.add(&value, Some(dtype));
-                Staged::Value(value)
-            }
-            Cell::Blob(bytes, extension) => {
+impl Cell {
+    pub fn holds_bytes(&self) -> bool {
+        match self {
+            Self::Blob(..) => true,
+            Self::Feature(items) => items.iter().any(Self::holds_bytes),
+            _ => false,
+        }
+    }
+
+    /// Bytes have none, and give null.
+    pub fn into_value(self) -> Value {
+        match self {
+            Self::Value(value) | Self::Numbers(value, _) => value,
+            Self::MaybeText(text) => text.into(),
+            Self::Feature(items) => items.into_iter().map(Self::into_value).collect(),
+            Self::Blob(..) => Value::Null,
+        }
+    }
+
+    fn value(&self) -> Value {
+        self.clone().into_value()
+    }
+
+    fn stage(self, spool: &mut Spool) -> Result<Staged> {
+        Ok(match self {
+            Self::Value(value) | Self::Numbers(value, _) => Staged::Value(value),
+            Self::Blob(bytes, extension) => {
                 let extension = extension.or_else(|| sniff(&bytes).map(Into::into));
-                self.blobs += u64::from(!bytes.is_empty());
-                self.media += u64::from(extension.as_deref().is_some_and(is_medium));
                 Staged::Blob { origin: spool.write(&bytes)?, size: bytes.len() as u64, extension }
             }
-            Cell::MaybeText(text) => Staged::MaybeText(text),
-            Cell::Feature(items) => {
-                let (fewest, most) = self.feature_lengths.unwrap_or((usize::MAX, 0));
-                self.feature_lengths = Some((fewest.min(items.len()), most.max(items.len())));
-                Staged::Feature(items.into_iter().map(|item| self.stage(item, spool)).collect::<Result<_>>()?)
+            Self::MaybeText(text) => Staged::MaybeText(text),
+            Self::Feature(items) => {
+                Staged::Feature(items.into_iter().map(|item| item.stage(spool)).collect::<Result<_>>()?)
             }
         })
     }
 }
 
+/// Moves the bytes of a row that has been surveyed to the spool.
+fn stage(cells: Vec<(String, Cell)>, survey: &Survey, spool: &mut Spool) -> Result<StagedCells> {
+    let stage = |(name, cell): (String, Cell)| {
+        let number = survey.number_of(&name).ok_or_else(|| {
+            error!(Data, "it has gained the column {name:?} while it was being packed; run the command again")
+        })?;
+        Ok((number, cell.stage(spool)?))
+    };
+    cells.into_iter().map(stage).collect()
+}
+
 impl Records {
     pub fn new(spool: &Spool) -> Result<Self> {
-        Ok(Self {
-            columns: Vec::new(),
-            numbers: HashMap::default(),
-            order: Vec::new(),
-            staged: BufWriter::new(spool.another_file()?),
-            rows: 0,
-            classes: None,
-        })
+        Ok(Self { survey: Survey::default(), staged: BufWriter::new(spool.another_file()?) })
     }
 
-    /// A column that earlier rows lacked takes its place behind the one that it follows in this row.
-    fn column_number(&mut self, name: String, previous: Option<usize>) -> usize {
-        *self.numbers.entry(name).or_insert_with_key(|name| {
-            let before = self.order.iter().position(|&other| Some(other) == previous);
-            self.order.insert(before.map_or(0, |position| position + 1), self.columns.len());
-            self.columns.push(Column { name: name.clone(), ..Column::default() });
-            self.columns.len() - 1
-        })
-    }
-
-    /// Stages the `row`th sample of the container named `stem`.
-    pub fn add(&mut self, stem: &str, row: u64, cells: Vec<(String, Cell)>, spool: &mut Spool) -> Result<()> {
+    pub fn add(&mut self, key: String, cells: Vec<(String, Cell)>, spool: &mut Spool) -> Result<()> {
         interrupt::check()?;
-        let slash = if stem.is_empty() || stem.ends_with('/') { "" } else { "/" };
-        let mut row = StagedRow { key: format!("{stem}{slash}{row:09}"), cells: Vec::new() };
-        for (name, cell) in cells {
-            let number = self.column_number(name, row.cells.last().map(|(previous, _)| *previous));
-            row.cells.push((number, self.columns[number].stage(cell, spool)?));
-        }
+        self.survey.note(&cells);
+        let row = StagedRow { key, cells: stage(cells, &self.survey, spool)? };
         serde_json::to_writer(&mut self.staged, &row).map_err(|cause| spool.error(cause.into()))?;
-        self.staged.write_all(b"\n").map_err(|cause| spool.error(cause))?;
-        self.rows += 1;
-        Ok(())
+        self.staged.write_all(b"\n").map_err(|cause| spool.error(cause))
+    }
+
+    fn labels_of(&self, number: usize, is_chosen: bool, options: &Options) -> Result<LabelValues> {
+        let mut values = LabelValues::default();
+        self.for_each_row(|row| {
+            for (_, cell) in row.cells.into_iter().filter(|(it, _)| *it == number) {
+                values.add(&self.survey.columns[number].value(cell), is_chosen, &options.classes);
+            }
+            Ok(())
+        })?;
+        Ok(values)
     }
 
     fn for_each_row(&self, mut take: impl FnMut(StagedRow) -> Result<()>) -> Result<()> {
@@ -188,11 +183,12 @@ impl Records {
         faults: &mut Vec<Error>,
     ) -> Result<LabelReport> {
         self.staged.flush().map_err(|cause| spool.error(cause))?;
-        let schema = Schema::settle(&self, options)?;
+        let schema = Schema::settle(self.survey.clone(), options, |column, is_chosen| {
+            self.labels_of(column, is_chosen, options)
+        })?;
         let mut report = schema.report(&input.root);
-        self.for_each_row(|row| {
-            let key = row.key.clone();
-            let sample = match schema.sample(row) {
+        self.for_each_row(|StagedRow { key, cells }| {
+            let sample = match schema.sample(cells) {
                 Ok(sample) => sample,
                 Err(fault) => {
                     faults.push(fault.at(format_args!("row {key} of {}", input.root)));
@@ -200,14 +196,7 @@ impl Records {
                 }
             };
             sample.add_to_examples(&key, &mut report);
-            for (extension, member) in sample.members {
-                let (origin, size) = match member {
-                    Member::Spooled(origin, size) => (origin, size),
-                    Member::Bytes(bytes) => (spool.write(&bytes)?, bytes.len() as u64),
-                };
-                let name = format!("{key}.{extension}").into_bytes().into();
-                input.files.push(File { name, key: 0..key.len() as u32, size, origin, is_member: false });
-            }
+            input.files.extend(sample.into_files(&key, spool)?);
             Ok(())
         })?;
         input.classes = report.class_names.clone();

@@ -4,41 +4,42 @@
 //! `COLUMN.EXTENSION`, and a chosen array as `COLUMN.npy`. All other values go in one `json`; a label is
 //! also `cls`, and a caption `txt`.
 
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::{Column, Records, Staged, StagedRow, is_medium};
+use super::survey::{Column, LONG_LIST, LabelValues, Survey};
+use super::{Cell, Staged, StagedCells, is_medium};
 use crate::format::json;
 use crate::store::Location;
-use crate::write::pack::input::Origin;
+use crate::write::pack::formats::spool::Spool;
+use crate::write::pack::input::{File, Origin};
 use crate::write::pack::labels::LabelReport;
-use crate::write::pack::labels::classes::{self, ClassOptions, Classes, LabelSurvey};
+use crate::write::pack::labels::classes::{self, ClassOptions, Classes};
 use crate::write::pack::labels::report::{ColumnReport, Example};
 use crate::write::pack::table::columns;
 use crate::write::pack::{Labels, Options};
 use crate::{Result, ensure};
 
-/// A list of more numbers than this is tokens or a vector: no labels, and slow to read from JSON.
-const LONG_LIST: usize = 256;
-/// A name of more bytes than this is text, whatever its column is called.
-const LONG_NAME: usize = 256;
 const EXAMPLES: usize = 3;
 
-pub struct Schema<'a> {
-    records: &'a Records,
-    options: &'a ClassOptions,
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Schema {
+    survey: Survey,
+    options: ClassOptions,
     first_medium: Option<usize>,
     arrays: Vec<usize>,
     label: Option<Label>,
     text: Option<usize>,
 }
 
+#[derive(Clone, Serialize, Deserialize)]
 struct Label {
     column: usize,
     classes: Classes,
     is_list: bool,
 }
 
-pub enum Member {
+enum Member {
     Spooled(Origin, u64),
     Bytes(Vec<u8>),
 }
@@ -46,42 +47,38 @@ pub enum Member {
 #[derive(Default)]
 pub struct RecordSample {
     /// By extension.
-    pub members: Vec<(String, Member)>,
+    members: Vec<(String, Member)>,
     classes: Option<Vec<i64>>,
     text: Option<String>,
 }
 
 impl Column {
-    /// Bytes of no known kind begin like a JPEG once in a while, and are still bytes.
-    fn holds_media(&self) -> bool {
-        2 * self.media >= self.blobs.max(1)
-    }
-
     /// The cell's value, in a column that holds no bytes.
-    fn value(&self, cell: Staged) -> Value {
+    pub(super) fn value(&self, cell: Staged) -> Value {
         match cell {
             Staged::Value(value) => value,
             Staged::MaybeText(text) => text.into(),
-            Staged::Feature(mut items) if self.feature_lengths == Some((1, 1)) => self.value(items.remove(0)),
+            Staged::Feature(mut items) if self.is_single() => self.value(items.remove(0)),
             Staged::Feature(items) => items.into_iter().map(|item| self.value(item)).collect(),
             Staged::Blob { .. } => Value::Null,
         }
     }
-
-    fn longest_list(&self) -> usize {
-        self.feature_lengths.map_or(self.lists.longest, |(_, most)| most)
-    }
 }
 
-impl<'a> Schema<'a> {
-    pub fn settle(records: &'a Records, options: &'a Options) -> Result<Self> {
-        let in_order = || records.order.iter().copied();
-        let with_values: Vec<usize> = in_order().filter(|&it| records.columns[it].blobs == 0).collect();
-        let names: Vec<String> = with_values.iter().map(|&it| records.columns[it].name.clone()).collect();
-        let all_names: Vec<String> = in_order().map(|it| records.columns[it].name.clone()).collect();
+impl Schema {
+    /// `labels_of` gives the values of a column, and is told whether a flag chose it.
+    pub fn settle(
+        survey: Survey,
+        options: &Options,
+        labels_of: impl FnOnce(usize, bool) -> Result<LabelValues>,
+    ) -> Result<Self> {
+        let in_order = || survey.order.iter().copied();
+        let with_values: Vec<usize> = in_order().filter(|&it| survey.columns[it].blobs == 0).collect();
+        let names: Vec<String> = with_values.iter().map(|&it| survey.columns[it].name.clone()).collect();
+        let all_names: Vec<String> = in_order().map(|it| survey.columns[it].name.clone()).collect();
         let chosen = |flag, choice: Option<&str>| -> Result<Option<usize>> {
             let Some(position) = columns::chosen(&all_names, flag, choice)? else { return Ok(None) };
-            let found = with_values.iter().position(|&it| it == records.order[position]);
+            let found = with_values.iter().position(|&it| it == survey.order[position]);
             ensure!(found.is_some(), Usage, "{flag}: column {} holds bytes", all_names[position]);
             Ok(found)
         };
@@ -98,41 +95,35 @@ impl<'a> Schema<'a> {
         let label = chosen_label.or_else(|| columns::named_for_labels(&names, &taken));
         let text = text.or_else(|| columns::named_for_text(&names, &taken));
 
+        let first_medium = in_order().find(|&it| survey.columns[it].holds_media());
         let mut schema = Self {
-            records,
-            options: &options.classes,
-            first_medium: in_order().find(|&it| records.columns[it].holds_media()),
+            survey,
+            options: options.classes.clone(),
+            first_medium,
             arrays,
             label: None,
             text: text.map(|position| with_values[position]),
         };
-        if let Some(position) = label {
-            schema.label = schema.survey_labels(with_values[position], chosen_label.is_some(), is_own)?;
+        // A column that was not chosen is taken only if it looks like classes.
+        let is_chosen = chosen_label.is_some();
+        let may_be_labels =
+            |&number: &usize| is_chosen || schema.survey.columns[number].longest_list() <= LONG_LIST;
+        if let Some(number) = label.map(|position| with_values[position]).filter(may_be_labels) {
+            schema.label = schema.number_labels(number, labels_of(number, is_chosen)?, is_chosen, is_own)?;
         }
         schema.warn_of_long_lists();
         Ok(schema)
     }
 
-    /// A column that was not chosen is taken only if it looks like classes.
-    fn survey_labels(&self, number: usize, is_chosen: bool, may_number_names: bool) -> Result<Option<Label>> {
-        let column = &self.records.columns[number];
-        if !is_chosen && column.longest_list() > LONG_LIST {
-            return Ok(None);
-        }
-        let mut survey = LabelSurvey::default();
-        let mut has_names = false;
-        let mut has_text = false;
-        self.records.for_each_row(|row| {
-            for (_, cell) in row.cells.into_iter().filter(|(it, _)| *it == number) {
-                let value = column.value(cell);
-                has_names |= self.options.labels_in(&value).iter().any(|label| !label.is_number());
-                has_text |= !is_chosen && value.as_str().is_some_and(|name| name.len() > LONG_NAME);
-                if !has_text {
-                    survey.add(&value, self.options);
-                }
-            }
-            Ok(())
-        })?;
+    fn number_labels(
+        &self,
+        number: usize,
+        values: LabelValues,
+        is_chosen: bool,
+        may_number_names: bool,
+    ) -> Result<Option<Label>> {
+        let column = &self.survey.columns[number];
+        let LabelValues { survey, has_names, has_text } = values;
         if has_names && !may_number_names {
             return Ok(None);
         }
@@ -146,8 +137,8 @@ impl<'a> Schema<'a> {
         if let Some(label) = survey.misfit() {
             classes::warn_of_misfit(&column.name, label);
         }
-        let listed = self.records.classes.iter().flatten().find(|(name, _)| *name == column.name);
-        let classes = survey.classes(listed.map(|(_, names)| &names[..]), self.options)?;
+        let listed = self.survey.classes.iter().flatten().find(|(name, _)| *name == column.name);
+        let classes = survey.classes(listed.map(|(_, names)| &names[..]), &self.options)?;
         // A feature that is empty or single is a label that some rows lack.
         let is_optional = column.feature_lengths == Some((0, 1)) && self.options.separator.is_none();
         Ok(classes.map(|classes| Label {
@@ -161,25 +152,30 @@ impl<'a> Schema<'a> {
         let is_long = |(number, column): &(usize, &Column)| {
             column.lists.has_numbers() && column.longest_list() > LONG_LIST && !self.arrays.contains(number)
         };
-        for (_, Column { name, .. }) in self.records.columns.iter().enumerate().filter(is_long) {
+        for (_, Column { name, .. }) in self.survey.columns.iter().enumerate().filter(is_long) {
             log::warn!(
                 "the lists of column {name} are stored as JSON; --array {name} is smaller, and faster to read"
             );
         }
     }
 
-    pub fn sample(&self, row: StagedRow) -> Result<RecordSample> {
+    /// Moves a row's bytes to the spool.
+    pub fn stage(&self, cells: Vec<(String, Cell)>, spool: &mut Spool) -> Result<StagedCells> {
+        super::stage(cells, &self.survey, spool)
+    }
+
+    pub fn sample(&self, cells: StagedCells) -> Result<RecordSample> {
         let mut sample = RecordSample::default();
         let mut values = Map::new();
-        for (number, cell) in row.cells {
-            let column = &self.records.columns[number];
+        for (number, cell) in cells {
+            let column = &self.survey.columns[number];
             if column.blobs > 0 {
                 self.add_bytes(number, &column.name, cell, &mut sample.members, &mut values);
                 continue;
             }
             let value = column.value(cell);
             if let Some(label) = self.label.as_ref().filter(|label| label.column == number) {
-                sample.classes = Some(label.classes.numbers(&value, self.options)?);
+                sample.classes = Some(label.classes.numbers(&value, &self.options)?);
             }
             if self.text == Some(number) {
                 sample.text = lines_of(&value);
@@ -206,7 +202,7 @@ impl<'a> Schema<'a> {
         members: &mut Vec<(String, Member)>,
         values: &mut Map<String, Value>,
     ) {
-        let column = &self.records.columns[number];
+        let column = &self.survey.columns[number];
         let (member, extension) = match cell {
             Staged::Blob { origin, size, extension } => (Member::Spooled(origin, size), extension),
             Staged::MaybeText(text) => (Member::Bytes(text.into_bytes()), None),
@@ -253,7 +249,7 @@ impl<'a> Schema<'a> {
 
     pub fn report(&self, source: &Location) -> LabelReport {
         let describe = |&number: &usize| {
-            let column = &self.records.columns[number];
+            let column = &self.survey.columns[number];
             let (role, member) = match &self.label {
                 Some(label) if label.column == number => {
                     ("label", Some(if label.is_list { "cls.npy" } else { "cls" }))
@@ -269,8 +265,8 @@ impl<'a> Schema<'a> {
             source: source.to_string(),
             format: "rows".into(),
             encoding: None,
-            columns: self.records.order.iter().map(describe).collect(),
-            rows: self.records.rows,
+            columns: self.survey.order.iter().map(describe).collect(),
+            rows: self.survey.rows,
             matched_rows: None,
             has_several_rows: false,
             class_names: self.label.as_ref().and_then(|label| label.classes.names.clone()),
@@ -280,6 +276,19 @@ impl<'a> Schema<'a> {
 }
 
 impl RecordSample {
+    /// Its members, all of them in the spool.
+    pub fn into_files(self, key: &str, spool: &mut Spool) -> Result<Vec<File>> {
+        let file = |(extension, member)| {
+            let (origin, size) = match member {
+                Member::Spooled(origin, size) => (origin, size),
+                Member::Bytes(bytes) => (spool.write(&bytes)?, bytes.len() as u64),
+            };
+            let name = format!("{key}.{extension}").into_bytes().into();
+            Ok(File { name, key: 0..key.len() as u32, size, origin, is_member: false })
+        };
+        self.members.into_iter().map(file).collect()
+    }
+
     pub fn add_to_examples(&self, key: &str, report: &mut LabelReport) {
         if report.examples.len() < EXAMPLES {
             let extensions: Vec<&str> =
