@@ -1,5 +1,6 @@
 """Documents whose every token is another number, and naive models of how they become rows."""
 
+import itertools
 import logging
 import random
 
@@ -13,7 +14,7 @@ IGNORED = -100
 def documents(lengths, first=1):
     """No token is 0, which pads."""
     ends = np.cumsum([first, *lengths])
-    return [np.arange(start, end, dtype=np.int32) for start, end in zip(ends, ends[1:], strict=False)]
+    return [np.arange(start, end, dtype=np.int32) for start, end in itertools.pairwise(ends)]
 
 
 def random_lengths(seed, count, median):

@@ -19,6 +19,7 @@ import corpus
 import shardline as sl
 import shardline.ray
 from cluster import two_nodes
+from corpora import documents, random_lengths, write_unevenly
 from helpers import (
     ROOT,
     encoded,
@@ -236,6 +237,25 @@ def test_members_and_transforms_come_as_they_do_locally(varied):
         pytest.raises(sl.DataError, match='sample "0"'),
     ):
         list(served)
+
+
+@pytest.mark.parametrize("flat", [False, True])
+def test_a_blend_of_tokens_resumes_with_other_shares(store, tmp_path, flat):
+    folder = write_unevenly(tmp_path / "s", documents(random_lengths(0, 900, 9)), 0, 40)
+    data = sl.Dataset(f"s3://{store.bucket(folder)}/data", cache=tmp_path / "cache")
+    sources = {"packed": sl.Packed(data, 32), "windows": sl.Windows(data, 32)}
+    options = {"fields": {**sl.causal_lm("mask.npy", flat), "bounds": sl.Boundaries()}, "shuffle": True}
+    first = sl.Loader(sl.Blend(sources), 6, steps=20, **options)
+    first.seek(7)
+    later = sl.Blend(sources, shares={"packed": 5, "windows": 1})
+    local = sl.Loader(later, 6, steps=20, **options)
+    with shardline.ray.Loader(later, 6, steps=20, actors=2, **options) as served:
+        assert_same(served.peek(), local.peek())
+        for loader in (served, local):
+            loader.load_state_dict(first.state_dict())
+        assert_same(list(served), list(local))
+        assert served.state_dict() == local.state_dict()
+        assert served.stats().tokens == local.stats().tokens > 0
 
 
 def test_the_source_is_read_once_and_stats_cover_the_actors(store, tmp_path):
