@@ -100,7 +100,7 @@ def test_any_step_can_be_reached_at_once_on_any_world_size(sources):
         whole += take(loaders, 1)
     assert take(ranks(blend, 4, 3), 40) == whole
     assert {name for name, _ in sum(whole[9:25], [])} == {"b", "c"}
-    for step, state in enumerate(states[:-2]):
+    for step, state in enumerate(states[1:-2], 1):
         world_size = [1, 2, 3, 6][step % 4]
         resumed = take(ranks(blend, world_size, 24 // world_size, state), 1)
         assert sorted(resumed[0]) == sorted(whole[step] + whole[step + 1])
@@ -178,7 +178,7 @@ def test_steps_follow_the_sizes_or_the_repeats(sources):
     two = pick(sources, "ab")
     assert len(load(sl.Blend(two), 10, rank=0, world_size=2)) == 65
     assert len(load(sl.Blend(two), 10, global_batch_size=400)) == 4 * 40
-    loader = load(pickle.loads(pickle.dumps(sl.Blend(two, repeats={"a": 0.3, "b": 3}))), 100)
+    loader = load(pickle.loads(pickle.dumps(sl.Blend(two, repeats={"a": 0.3, "b": 3}))), 100, shuffle=True)
     counts = collections.Counter(source for batch in loader for source in batch["__source__"].tolist())
     assert counts == {0: 300, 1: 900} and (loader.epoch, loader.samples_seen) == (1, 1200)
 

@@ -115,9 +115,11 @@ def test_regroup_gives_other_neighbours_and_the_same_tokens(kind, large):
     folder, docs = large
     found = [real_tokens(load(kind(folder, 512, regroup=seed), 64)) for seed in (0, 1, 2)]
     assert all(np.array_equal(np.sort(tokens), np.concatenate(docs)) for tokens in found)
-    rows = [{it["tokens.npy"] for it in kind(folder, 512, regroup=seed)} for seed in (0, 1)]
-    # A piece that fills a row alone has no neighbours.
-    assert len(rows[0] & rows[1]) < len(rows[0]) / 2
+    has_neighbours = lambda row: len(row["__samples__"]) > 1
+    rows = [
+        {it["tokens.npy"] for it in kind(folder, 512, regroup=seed) if has_neighbours(it)} for seed in (0, 1)
+    ]
+    assert len(rows[0] & rows[1]) < len(rows[0]) / 3
 
 
 @VIEWS
@@ -163,8 +165,11 @@ def test_a_store_a_cache_and_little_memory_give_the_same_batches(kind, large, mi
     assert stats.fill == stats.tokens / expected.size > 0.99
     assert "filled" in str(stats)
     assert np.array_equal(epoch(folder, memory="4MB")[0], expected)
-    remote, stats = epoch(url)
-    assert np.array_equal(remote, expected)
+    assert np.array_equal(epoch(url)[0], expected)
+    # The first steps of an epoch that is never taken are read too, and they touch most of so small a corpus.
+    loader = load(kind(url, 1024), 16, fields=sl.causal_lm("mask.npy"), shuffle=True)
+    assert sum(1 for _ in range(6) for _ in loader) == 6 * len(loader)
+    stats = loader.stats()
     assert 1 < stats.remote_bytes / (5 * stats.tokens) < 1.3
     for _ in range(2):
         cached, stats = epoch(sl.Dataset(url, cache=tmp_path / "cache"))
@@ -201,6 +206,19 @@ def test_damage_is_named_or_replaced_and_never_delivered(bundle, tmp_path):
     batches = list(loader)
     assert all((np.diff(batch["tokens"]) == 1).all() for batch in batches)
     assert 0 < loader.stats().bad_samples == 4000 - len(real_tokens(batches)) // 50
+
+
+@pytest.mark.parametrize("fate", ["altered", "cut"])
+def test_a_mapped_shard_that_changes_after_it_was_checked_is_named(fate, tmp_path):
+    docs = documents([100] * 2000)
+    folder = write_documents(tmp_path / "s", docs, lambda: 2000)
+    view, tar = sl.Windows(folder, 100), folder / "shard-000000.tar"
+    assert np.array_equal(np.load(io.BytesIO(view[1500]["tokens.npy"])), docs[1500])
+    with tar.open("r+b") as file:
+        file.seek(file.read().index(docs[1501][40:44].tobytes()))
+        file.write(b"?") if fate == "altered" else file.truncate(file.tell() - 8192)
+    with pytest.raises(sl.DataError, match=r"shard-000000\.tar"):
+        view[1501]
 
 
 def test_packed_rows_are_counted_once(large, server, monkeypatch, tmp_path):

@@ -1,4 +1,4 @@
-//! Hints to the processor.
+//! Hints to the processor, and its wider instructions.
 
 const CACHE_LINE: usize = 64;
 
@@ -26,3 +26,20 @@ fn prefetch_line(address: *const i8) {
 
 #[cfg(not(target_arch = "x86_64"))]
 fn prefetch_line(_: *const i8) {}
+
+/// Runs `work` with the widest vectors that this processor has. It must be inlined here to gain from them, and so
+/// must the loops that it calls.
+#[inline(always)]
+#[allow(unsafe_code)]
+pub fn vectorised<T>(work: impl FnOnce() -> T) -> T {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
+        #[target_feature(enable = "avx2,fma")]
+        fn with_avx2<T>(work: impl FnOnce() -> T) -> T {
+            work()
+        }
+        // SAFETY: the processor has both features.
+        return unsafe { with_avx2(work) };
+    }
+    work()
+}

@@ -179,7 +179,7 @@ fn an_epoch_stays_exact_through_any_changes_of_topology() {
     let mut random = fastrand::Rng::with_seed(3);
     for case in 0..300 {
         let (samples, mut state, mut seen) = (random.u64(1..3000), None::<State>, Vec::new());
-        while state.is_none_or(|state| state.epoch == 0) {
+        while state.as_ref().is_none_or(|state| state.epoch == 0) {
             let schedule =
                 Schedule::new(random_batching(&mut random, SHUFFLES[case % 3]), samples, 1).unwrap();
             let at = state.as_ref().map_or(schedule.start(0), |state| schedule.resume(state).unwrap());

@@ -5,7 +5,7 @@ use std::fmt;
 use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Kind, Result, error};
+use crate::{Error, Kind, Result, cpu, error};
 
 /// Named as numpy names them. Elements are little-endian.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -175,9 +175,21 @@ impl Dtype {
             out.copy_from_slice(bytes);
             return Ok(());
         }
-        with_element!(self, A => with_element!(to, B => each::<A, B>(bytes, out)))
-            .map_err(|value| to.misfit(value))
+        // Tokens take these conversions.
+        match (self, to) {
+            (Self::Uint16, Self::Int64) => widen(bytes, out, u16::from_le_bytes),
+            (Self::Uint32, Self::Int64) => widen(bytes, out, u32::from_le_bytes),
+            (Self::Int32, Self::Int64) => widen(bytes, out, i32::from_le_bytes),
+            _ => with_element!(self, A => with_element!(to, B => each::<A, B>(bytes, out)))
+                .map_err(|value| to.misfit(value))?,
+        }
+        Ok(())
     }
+}
+
+fn widen<const SIZE: usize, T: Into<i64>>(bytes: &[u8], out: &mut [u8], read: impl Fn([u8; SIZE]) -> T) {
+    let pairs = out.as_chunks_mut().0.iter_mut().zip(bytes.as_chunks().0);
+    cpu::vectorised(|| pairs.for_each(|(out, &element)| *out = read(element).into().to_le_bytes()));
 }
 
 impl fmt::Display for Dtype {

@@ -96,7 +96,13 @@ impl<'a> BatchRead<'a> {
     /// Starts to bring its first bytes into the CPU's cache, if they are in memory.
     #[inline]
     pub fn prefetch(self) {
-        let Read::Range(range) = &self.batch.plan.reads[self.number] else { return };
+        let range = match &self.batch.plan.reads[self.number] {
+            Read::Range(range) => range,
+            Read::Shared(bytes) => {
+                return cpu::prefetch(&bytes[..bytes.len().min(PREFETCHED_BYTES as usize)]);
+            }
+            Read::Ready(_) | Read::Failed(_) => return,
+        };
         let Entry { offset, length, .. } = range.entry;
         let start = offset..offset + length.min(PREFETCHED_BYTES);
         match self.route() {
@@ -161,6 +167,7 @@ impl Reader {
     fn origin<'a>(&mut self, read: BatchRead<'a>) -> Result<Origin<'a>> {
         match (&read.batch.plan.reads[read.number], read.route()) {
             (Read::Ready(bytes), _) => Ok(Origin::Checked(bytes)),
+            (Read::Shared(bytes), _) => Ok(Origin::Checked(bytes)),
             (Read::Failed(error), _) | (_, Route::Failed(error)) => Err(Error::clone(error)),
             (Read::Range(range), Route::Direct) => Ok(Origin::File(range)),
             (Read::Range(range), Route::Prefetched(piece)) => {

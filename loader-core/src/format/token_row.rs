@@ -22,18 +22,18 @@ pub fn element_size(code: TypeCode) -> usize {
     usize::from(code[1] - b'0')
 }
 
+/// It is reused for one row after another.
+#[derive(Default)]
 pub struct RowWriter {
     bytes: Vec<u8>,
+    header: Vec<u8>,
 }
 
 impl RowWriter {
-    /// `room` is the likely size of the arrays.
-    pub fn new(lengths: impl ExactSizeIterator<Item = u32>, room: usize) -> Self {
-        let mut bytes = Vec::with_capacity(2 * BLOCK + room);
-        bytes.resize(BLOCK, 0);
-        bytes.extend((lengths.len() as Count).to_le_bytes());
-        bytes.extend(lengths.flat_map(Count::to_le_bytes));
-        Self { bytes }
+    pub fn begin(&mut self, lengths: impl ExactSizeIterator<Item = u32>) {
+        self.bytes.resize(BLOCK, 0);
+        self.bytes.extend((lengths.len() as Count).to_le_bytes());
+        self.bytes.extend(lengths.flat_map(Count::to_le_bytes));
     }
 
     pub fn begin_array(&mut self, extension: &str) {
@@ -48,13 +48,13 @@ impl RowWriter {
     }
 
     /// The row as a sample in a tar, whose key is its number.
-    pub fn into_sample(mut self, number: u64) -> Vec<u8> {
+    pub fn finish(&mut self, number: u64) -> &[u8] {
         let size = (self.bytes.len() - BLOCK) as u64;
-        let mut header = Vec::with_capacity(BLOCK);
-        tar::write_header(&mut header, format!("{number}.{EXTENSION}").as_bytes(), size);
-        self.bytes[..BLOCK].copy_from_slice(&header);
+        self.header.clear();
+        tar::write_header(&mut self.header, format!("{number}.{EXTENSION}").as_bytes(), size);
+        self.bytes[..BLOCK].copy_from_slice(&self.header);
         self.bytes.extend_from_slice(tar::padding(size));
-        self.bytes
+        &self.bytes
     }
 }
 
@@ -90,7 +90,7 @@ impl<'a> TokenRow<'a> {
         Self { lengths: lengths.as_chunks().0, arrays }
     }
 
-    /// The row in what [`RowWriter::into_sample`] gave.
+    /// The row in what [`RowWriter::finish`] gave.
     pub fn of_sample(sample: &'a [u8]) -> Self {
         Self::new(&sample[BLOCK..])
     }

@@ -21,6 +21,8 @@ use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::Arc;
 
+use bytes::Bytes;
+
 pub use self::cost::{RowCost, VariableSize};
 pub use self::member_reads::MemberNames;
 use crate::cache::{Records, Share};
@@ -60,6 +62,8 @@ pub enum Read {
     Range(ShardRange),
     /// Bytes that are at hand, and checked.
     Ready(Buffer),
+    /// The same, in a buffer that several reads share.
+    Shared(Bytes),
     /// Its index could not be read. The error waits for its row, so that earlier batches still come.
     Failed(Arc<Error>),
 }
@@ -246,6 +250,7 @@ impl Read {
         match self {
             Self::Range(range) => range.entry.length,
             Self::Ready(bytes) => bytes.len() as u64,
+            Self::Shared(bytes) => bytes.len() as u64,
             Self::Failed(_) => 0,
         }
     }

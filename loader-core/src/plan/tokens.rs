@@ -4,11 +4,14 @@
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
+
 use super::{AccessPattern, BatchPlan, Planner, Read, Source, StepOutline, Substitute, WindowSize};
 use crate::cache::{Records, Share};
 use crate::dataset::blend::split_number;
-use crate::dataset::tokens::{MadeRow, SINGLE_ROW_MEMORY, TokenReader, TokenView};
+use crate::dataset::tokens::{SINGLE_ROW_MEMORY, TokenReader, TokenView};
 use crate::order::{Cursor, Order, Row, Sequence, StepRows};
+use crate::pool::Pool;
 use crate::process::PerProcess;
 use crate::stats::Meter;
 use crate::{Kind, Result, interrupt, parallel};
@@ -17,6 +20,7 @@ use crate::{Kind, Result, interrupt, parallel};
 const READER_PERCENT: u64 = 85;
 /// Where storage is quick, windows hold about this much, so that rows are decoded from the CPU's cache.
 const QUICK_WINDOW_BYTES: u64 = 1 << 20;
+const POOLED_WINDOWS: u64 = 8;
 /// Storage is slow if a byte of a row takes longer than this. Its rows are then read on many threads.
 const SLOW_BYTE: Duration = Duration::from_nanos(25);
 const SLOW_THREADS: usize = 32;
@@ -39,9 +43,18 @@ pub struct TokenSource {
 }
 
 impl Views {
-    fn row(&self, reader: &TokenReader, row: Row) -> Result<MadeRow> {
+    /// A row's view, and its number there.
+    fn locate(&self, row: Row) -> (&TokenView, u64) {
         let (source, index) = split_number(row.sample);
-        reader.row(&self.views[source], index)
+        (&self.views[source], index)
+    }
+
+    fn are_local(&self) -> bool {
+        self.views.iter().all(|view| view.is_local())
+    }
+
+    fn reader(&self, memory: u64, meter: Arc<Meter>) -> TokenReader {
+        TokenReader::new(self.extensions.clone(), memory, self.are_local(), meter)
     }
 
     /// What a planned row is likely to take.
@@ -76,12 +89,13 @@ impl Source for TokenSource {
 
     fn planner(&self, at: Cursor, memory: u64, meter: Arc<Meter>) -> Box<dyn Planner> {
         Box::new(TokenPlanner {
-            reader: TokenReader::new(self.views.extensions.clone(), memory / 100 * READER_PERCENT, meter),
+            reader: self.views.reader(memory / 100 * READER_PERCENT, meter),
+            pool: Pool::new(POOLED_WINDOWS * QUICK_WINDOW_BYTES),
             views: self.views.clone(),
             sequence: self.sequence.clone(),
             steps: self.sequence.step_rows(),
             at,
-            is_slow: !self.views.views.iter().all(|view| view.is_local()),
+            is_slow: !self.views.are_local(),
         })
     }
 
@@ -94,13 +108,17 @@ impl Source for TokenSource {
     }
 
     fn shard_of(&self, row: Row) -> String {
-        let (source, index) = split_number(row.sample);
-        self.views.views[source].shard_of(index).location().to_string()
+        let (view, index) = self.views.locate(row);
+        view.shard_of(index).location().to_string()
     }
 
     fn reread(&self, row: Row, meter: &Arc<Meter>) -> Result<Vec<u8>> {
-        let new = || TokenReader::new(self.views.extensions.clone(), SINGLE_ROW_MEMORY, meter.clone());
-        Ok(self.views.row(self.reader.get().get_or_init(new), row)?.sample)
+        let reader = self.reader.get();
+        let (view, index) = self.views.locate(row);
+        Ok(reader
+            .get_or_init(|| self.views.reader(SINGLE_ROW_MEMORY, meter.clone()))
+            .row(view, index)?
+            .sample)
     }
 
     fn substitute<'a>(
@@ -122,6 +140,7 @@ impl Source for TokenSource {
 
 struct TokenPlanner {
     reader: TokenReader,
+    pool: Pool,
     views: Views,
     sequence: Sequence,
     steps: StepRows,
@@ -130,20 +149,42 @@ struct TokenPlanner {
     is_slow: bool,
 }
 
+/// A row's sample, and the count of its tokens.
+type MadeRow = (Bytes, u64);
+
 impl TokenPlanner {
     /// The rows or their errors, and the time that they took.
     fn read(&self, rows: &[Row]) -> Result<(Vec<Result<MadeRow>>, Duration)> {
         let start = Instant::now();
-        let mut made = Vec::with_capacity(rows.len());
-        for &row in rows {
+        let mut maker = self.reader.maker();
+        let mut buffer = self.pool.reserved(rows.len() as u64 * self.views.row_bytes())?;
+        let mut places = Vec::with_capacity(rows.len());
+        let find = |&row: &Row| {
+            let (view, index) = self.views.locate(row);
+            self.reader.find(view, index)
+        };
+        // Finding a row prefetches its tokens, which come while the row before it is made.
+        let mut found = rows.iter().map(find).peekable();
+        while let Some(row) = found.next() {
             interrupt::check()?;
-            made.push(match made.last() {
-                // Only a bad sample lets the iteration go on, and a dead store would be tried for every row.
-                Some(Err::<_, crate::Error>(error)) if error.kind() != Kind::Sample => Err(error.clone()),
-                _ => self.views.row(&self.reader, row),
+            if row.is_ok() {
+                found.peek();
+            }
+            let place = row.and_then(|row| {
+                let (sample, tokens) = maker.make(&row)?;
+                buffer.extend_from_slice(sample);
+                Ok((buffer.len() - sample.len()..buffer.len(), tokens))
             });
+            // Only a bad sample lets the iteration go on, and a dead store would be tried for every row.
+            if place.as_ref().is_err_and(|error| error.kind() != Kind::Sample) {
+                places.resize(rows.len(), place);
+                break;
+            }
+            places.push(place);
         }
-        Ok((made, start.elapsed()))
+        let bytes = Bytes::from(buffer);
+        let made = places.into_iter().map(|place| place.map(|(range, tokens)| (bytes.slice(range), tokens)));
+        Ok((made.collect(), start.elapsed()))
     }
 
     fn read_window(&mut self, rows: &[Row]) -> Result<Vec<Result<MadeRow>>> {
@@ -176,9 +217,9 @@ impl Planner for TokenPlanner {
         let mut plans = Vec::with_capacity(window.len());
         for (mut plan, rows) in window {
             for (row, made) in rows.into_iter().zip(made.by_ref()) {
-                plan.tokens += made.as_ref().map_or(0, |made| if row.pad { 0 } else { made.tokens });
+                plan.tokens += made.as_ref().map_or(0, |&(_, tokens)| if row.pad { 0 } else { tokens });
                 let read =
-                    made.map_or_else(|error| Read::Failed(error.into()), |it| Read::Ready(it.sample.into()));
+                    made.map_or_else(|error| Read::Failed(error.into()), |(sample, _)| Read::Shared(sample));
                 plan.push(row, split_number(row.sample).0 as u32, [read]);
             }
             self.at = plan.after;

@@ -4,7 +4,7 @@ use serde::Deserialize;
 
 use crate::codec::{ArrayType, Cell, Codec, Cost, Dtype, Input, Joining, Outcome, Output, Scalar};
 use crate::format::token_row::{Segment, TokenRow, element_size};
-use crate::{Result, error};
+use crate::{Result, cpu, error};
 
 /// The label that torch's cross-entropy leaves out.
 const IGNORED: i64 = -100;
@@ -129,7 +129,8 @@ impl Codec for Positions {
 
     fn decode(&self, input: Input<'_>, cell: &mut Cell<'_>) -> Result<Outcome> {
         let count_up = |out: &mut [Int64]| {
-            out.iter_mut().enumerate().for_each(|(position, out)| *out = (position as i64).to_le_bytes());
+            let places = out.iter_mut().enumerate();
+            cpu::vectorised(|| places.for_each(|(position, out)| *out = (position as i64).to_le_bytes()));
         };
         let row = TokenRow::new(input.data);
         let [tokens, padding] = self.shape.reserve(row, Dtype::Int64, cell)?;

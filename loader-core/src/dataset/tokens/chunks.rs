@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::corpus::Corpus;
+use super::mapped::{Copier, Slices};
 use super::memo::{Memo, Unused, Weighed};
 use super::vector::Vector;
 use crate::Result;
@@ -15,11 +16,13 @@ use crate::dataset::Shard;
 use crate::format::crc32c;
 use crate::format::index::members::ListedMember;
 use crate::format::index::{CHECKED_BLOCK, Entry};
-use crate::format::token_row::RowWriter;
 use crate::stats::Meter;
+use crate::store::Mapping;
 
 /// A span reads through this much that nobody wants: the headers and small members between two arrays.
 const MAX_GAP: u64 = 8 << 10;
+/// A `.npy` header is nearly always within this many bytes.
+const USUAL_HEADER: u64 = 1024;
 
 /// Where an array is.
 #[derive(Clone)]
@@ -27,12 +30,14 @@ pub struct Member {
     pub sample: u64,
     pub shard: Arc<Shard>,
     pub listed: ListedMember,
+    pub mapping: Option<Arc<Mapping>>,
 }
 
 /// A member that has a checksum for each block.
 pub struct LargeArray {
-    member: Member,
     checksums: Vec<u32>,
+    /// If its shard is mapped.
+    pub slices: Option<Slices>,
     pub vector: Vector,
 }
 
@@ -69,7 +74,7 @@ impl Weighed for Chunk {
 
 impl Weighed for LargeArray {
     fn memory(&self) -> usize {
-        size_of_val(&self.checksums[..])
+        size_of_val(&self.checksums[..]) + self.slices.as_ref().map_or(0, Slices::memory)
     }
 }
 
@@ -78,6 +83,16 @@ impl Member {
     fn read_again(&self, corpus: &Corpus, bytes: Range<u64>) -> Result<Vec<u8>> {
         let mut file = corpus.dataset.open_member(0, self.sample, &[self.listed.extension.to_string()])?;
         Ok(file.read(bytes.start, bytes.end - bytes.start)?.to_vec())
+    }
+
+    fn mapped_part<'a>(
+        &self,
+        checksums: &[u32],
+        slices: Option<&Slices>,
+        bytes: Range<u64>,
+        copier: &'a mut Copier<'_>,
+    ) -> Option<&'a [u8]> {
+        copier.part(self.mapping.as_ref()?, slices?, bytes, |number| self.block(checksums, number))
     }
 
     fn block(&self, checksums: &[u32], number: u64) -> Entry {
@@ -143,10 +158,16 @@ impl Chunks {
     }
 
     /// Reads a large member's checksums and header.
-    pub fn open(&self, corpus: &Corpus, member: &Member) -> Result<LargeArray> {
+    pub fn open(&self, corpus: &Corpus, member: &Member, copier: &mut Copier<'_>) -> Result<LargeArray> {
         let Member { shard, listed, .. } = member;
         let range = listed.checksum_bytes(&shard.summary, 0..listed.entry.length.div_ceil(CHECKED_BLOCK));
         let checksums = listed.decode_checksums(&shard.index.read_blocking(range, &self.meter)?);
+
+        let slices = member.mapping.as_ref().map(|_| Slices::new(listed.entry));
+        let head = member.mapped_part(&checksums, slices.as_ref(), 0..USUAL_HEADER, copier);
+        if let Some(vector) = head.and_then(|head| Vector::parse(head, listed.entry.length).ok()) {
+            return Ok(LargeArray { checksums, slices, vector });
+        }
 
         let first = member.block(&checksums, 0);
         let (key, chunk) = self.get(shard, first.range(), std::iter::once(first), first.length)?;
@@ -155,22 +176,24 @@ impl Chunks {
             false => Vector::parse(&member.read_again(corpus, 0..first.length)?, listed.entry.length)?,
         };
         self.note_use(&key, &chunk, vector.start);
-        Ok(LargeArray { member: member.clone(), checksums, vector })
+        Ok(LargeArray { checksums, slices, vector })
     }
 
-    /// Adds elements as a segment. The first `spent` of them will not be wanted again.
+    /// Adds these bytes of a large member to `out`. Those before `spent_end` will not be wanted again.
     pub fn copy_large(
         &self,
         corpus: &Corpus,
-        array: &LargeArray,
-        elements: Range<u64>,
-        spent: u64,
-        row: &mut RowWriter,
+        (member, array): (&Member, &LargeArray),
+        bytes: Range<u64>,
+        spent_end: u64,
+        copier: &mut Copier<'_>,
+        out: &mut Vec<u8>,
     ) -> Result<()> {
-        let LargeArray { member, checksums, vector } = array;
-        let spent_end = vector.bytes(0..elements.start + spent).end;
-        let bytes = vector.bytes(elements);
-        let out = row.begin_segment(vector.code);
+        let LargeArray { checksums, slices, .. } = array;
+        if let Some(copy) = member.mapped_part(checksums, slices.as_ref(), bytes.clone(), copier) {
+            out.extend_from_slice(copy);
+            return Ok(());
+        }
         for number in bytes.start / CHECKED_BLOCK..bytes.end.div_ceil(CHECKED_BLOCK) {
             let block = member.block(checksums, number);
             let (key, chunk) =
@@ -193,8 +216,12 @@ impl Chunks {
         corpus: &Corpus,
         span: &Span,
         member: &Member,
+        copier: &mut Copier<'_>,
         take: impl FnOnce(&[u8]) -> Result<T>,
     ) -> Result<T> {
+        if let Some(bytes) = member.mapping.as_ref().and_then(|it| copier.whole(it, member.listed.entry)) {
+            return take(bytes);
+        }
         let range = span.range();
         let parts = span.members.iter().map(|member| member.listed.entry);
         let (key, chunk) = self.get(&member.shard, range.clone(), parts, span.pieces)?;

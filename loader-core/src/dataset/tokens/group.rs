@@ -1,11 +1,13 @@
 //! A group's rows, and where each array of each of its samples is. It holds no tokens.
 
-use std::sync::Arc;
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
 
-use super::chunks::{Member, Span};
+use super::chunks::{LargeArray, Member, Span};
 use super::corpus::Corpus;
 use super::documents::Document;
 use super::layout::Layout;
+use super::mapped::Mappings;
 use super::memo::{Unused, Weighed};
 use crate::dataset::members::{self, ListedSample};
 use crate::format::index::has_block_checksums;
@@ -33,11 +35,23 @@ pub struct Sample {
 }
 
 pub enum Array {
-    Large(Member),
+    /// It is opened by the first row that needs it.
+    Large(Member, OnceLock<Arc<LargeArray>>),
     /// A span of the group, and a member of that.
     Small(usize, usize),
     /// The error waits for a row that needs it.
     Failed(Error),
+}
+
+impl Array {
+    /// Starts to bring these elements into the CPU's cache, if they are mapped.
+    pub fn prefetch(&self, elements: &Range<u64>) {
+        if let Self::Large(Member { mapping: Some(mapping), .. }, opened) = self
+            && let Some(LargeArray { slices: Some(slices), vector, .. }) = opened.get().map(Arc::as_ref)
+        {
+            slices.prefetch(mapping, &vector.bytes(elements.clone()));
+        }
+    }
 }
 
 fn no_member(listed: &[ListedSample], extension: &str) -> Error {
@@ -66,8 +80,10 @@ impl Group {
         documents: Vec<Document>,
         layout: Layout,
         extensions: &[String],
+        mappings: &Mappings,
         meter: &Arc<Meter>,
     ) -> Result<Self> {
+        mappings.begin_group();
         let mut samples: Vec<Sample> = Vec::new();
         let mut sample_places = Vec::with_capacity(documents.len());
         for document in &documents {
@@ -91,11 +107,16 @@ impl Group {
                     continue;
                 };
                 let (shard, _) = located.parts().nth(part).expect("each listed part has a place");
-                let member = Member { sample: sample.number, shard: shard.clone(), listed: found.clone() };
+                let member = Member {
+                    sample: sample.number,
+                    shard: shard.clone(),
+                    listed: found.clone(),
+                    mapping: mappings.get(shard),
+                };
                 if !has_block_checksums(found.entry.length) {
                     small.push((place, array, member.clone()));
                 }
-                sample.arrays.push(Array::Large(member));
+                sample.arrays.push(Array::Large(member, OnceLock::new()));
             }
         }
 

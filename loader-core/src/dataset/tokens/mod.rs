@@ -7,7 +7,7 @@
 //! | a row's number gives its group, and that a stretch of all tokens | `rows`, `windows`, `packing` |
 //! | the stretch gives samples, and their documents | `corpus`, `documents` |
 //! | the documents give each row's pieces, and the indexes their members | `layout`, `group` |
-//! | the pieces are copied from checked bytes | `chunks`, `reader` |
+//! | the pieces are copied from checked bytes | `mapped`, `chunks`, `reader` |
 
 mod chunks;
 mod corpus;
@@ -15,6 +15,7 @@ mod documents;
 mod group;
 mod kept;
 mod layout;
+mod mapped;
 mod memo;
 mod packing;
 mod reader;
@@ -26,7 +27,7 @@ use std::sync::{Arc, OnceLock};
 
 pub(super) use self::corpus::common_tokenizer;
 pub use self::packing::TooLong;
-pub use self::reader::{MadeRow, TokenReader};
+pub use self::reader::{FoundRow, MadeRow, RowMaker, TokenReader};
 use self::rows::TokenRows;
 pub use self::rows::{Method, RowOptions};
 use super::selection::{Bitmap, Selection};
@@ -131,7 +132,7 @@ impl TokenView {
         ensure!(number < self.count, Usage, "there is no row {number} in {}", self.count);
         let reader = self.reader.get();
         let reader = reader.get_or_init(|| {
-            TokenReader::new(vec![self.extension().into()], SINGLE_ROW_MEMORY, Arc::default())
+            TokenReader::new(vec![self.extension().into()], SINGLE_ROW_MEMORY, self.is_local, Arc::default())
         });
         let samples = reader.samples(self, number)?;
         let made = reader.row(self, number)?;

@@ -13,6 +13,9 @@ use crate::random::{Key, Purpose};
 
 /// A group's stretch would fill this many rows. Larger groups fill their rows better, and take more memory.
 pub const GROUP_ROWS: u64 = 256;
+/// Under `regroup`, a piece is sorted as if it were longer by up to one part in this many. Strict order would pair the
+/// same documents again wherever they share a group.
+const JITTER_PARTS: u64 = 8;
 
 /// What becomes of a document that is longer than a row.
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
@@ -28,6 +31,7 @@ pub struct Packing {
     length: u64,
     pub too_long: TooLong,
     key: Key,
+    is_regrouped: bool,
     /// How much the first group's stretch lacks, which moves all later ones.
     shift: u64,
     tokens: u64,
@@ -37,7 +41,7 @@ impl Packing {
     pub fn new(tokens: u64, length: u64, too_long: TooLong, regroup: u64) -> Self {
         let key = Key::new(regroup, 0, Purpose::Regroup);
         let shift = if regroup == 0 { 0 } else { key.generator().below(GROUP_ROWS * length) };
-        Self { length, too_long, key, shift, tokens }
+        Self { length, too_long, key, is_regrouped: regroup != 0, shift, tokens }
     }
 
     pub fn groups(&self) -> u64 {
@@ -66,8 +70,16 @@ impl Packing {
                 start += self.length;
             }
         }
-        pieces.sort_unstable_by_key(|piece| (Reverse(piece.length), piece.start));
+        pieces.sort_unstable_by_key(|piece| (Reverse(self.sorted_length(piece)), piece.start));
         pieces
+    }
+
+    fn sorted_length(&self, piece: &Piece) -> u64 {
+        let length = u64::from(piece.length);
+        match self.is_regrouped {
+            true => length + self.key.with(piece.start).generator().below(length / JITTER_PARTS + 1),
+            false => length,
+        }
     }
 
     /// Tells `place` the row of each piece, and gives the number of rows.

@@ -9,6 +9,7 @@ use std::sync::{Arc, OnceLock};
 use super::chunks::{Chunks, LargeArray};
 use super::documents::{Documents, ItemKey};
 use super::group::{Array, Group, Sample};
+use super::mapped::{Copier, Mappings};
 use super::memo::Memo;
 use super::vector::Vector;
 use super::{TokenRows, TokenView};
@@ -17,13 +18,13 @@ use crate::stats::Meter;
 use crate::store::net::{self, Net};
 use crate::{Result, ensure, text};
 
-/// Memory is divided into this many parts. One holds documents, one groups and one arrays; the rest, chunks.
+/// Memory is divided into this many parts. One holds documents, and one arrays. Groups and chunks share the rest.
 const MEMORY_PARTS: u64 = 10;
-const CHUNK_PARTS: u64 = MEMORY_PARTS - 3;
+const GROUP_PARTS: u64 = 1;
+/// Local shards are mostly mapped, and then need no chunks.
+const LOCAL_GROUP_PARTS: u64 = 5;
 /// Fetching this many times what the rows hold is worth a warning, once it is also this many times the memory.
 const WASTEFUL: u64 = 4;
-/// The room that a row's buffer gets for each token of each array, before it has to grow.
-const LIKELY_ELEMENT_BYTES: usize = 4;
 
 pub struct TokenReader {
     /// The arrays that each row gets.
@@ -33,6 +34,7 @@ pub struct TokenReader {
     /// By a shard's id and an offset there.
     arrays: Memo<ItemKey, LargeArray>,
     chunks: Chunks,
+    mappings: Mappings,
     memory: u64,
     meter: Arc<Meter>,
     /// Keeps connections open.
@@ -47,15 +49,32 @@ pub struct MadeRow {
     pub tokens: u64,
 }
 
+/// A row whose pieces are known, and on their way into the CPU's cache.
+pub struct FoundRow<'a> {
+    rows: &'a TokenRows,
+    number: u64,
+    group: Arc<Group>,
+    place: usize,
+}
+
+/// Makes rows on one thread, for one piece of work.
+pub struct RowMaker<'a> {
+    reader: &'a TokenReader,
+    copier: Copier<'a>,
+    row: RowWriter,
+}
+
 impl TokenReader {
-    pub fn new(extensions: Vec<String>, memory: u64, meter: Arc<Meter>) -> Self {
+    pub fn new(extensions: Vec<String>, memory: u64, is_local: bool, meter: Arc<Meter>) -> Self {
         let part = memory / MEMORY_PARTS;
+        let group_parts = if is_local { LOCAL_GROUP_PARTS } else { GROUP_PARTS };
         Self {
             extensions,
             documents: Documents::new(part, meter.clone()),
-            groups: Memo::new(part, meter.clone()),
+            groups: Memo::new(group_parts * part, meter.clone()),
             arrays: Memo::new(part, meter.clone()),
-            chunks: Chunks::new(CHUNK_PARTS * part, meter.clone()),
+            chunks: Chunks::new((MEMORY_PARTS - 2 - group_parts) * part, meter.clone()),
+            mappings: Mappings::default(),
             memory,
             meter,
             net: OnceLock::new(),
@@ -72,7 +91,7 @@ impl TokenReader {
             }
             let documents = self.documents.find(rows, &rows.tokens_of(number))?;
             let layout = rows.layout(number, &documents)?;
-            Group::new(&rows.corpus, documents, layout, &self.extensions, &self.meter)
+            Group::new(&rows.corpus, documents, layout, &self.extensions, &self.mappings, &self.meter)
         })
     }
 
@@ -84,7 +103,17 @@ impl TokenReader {
         Ok(pieces.iter().map(|piece| group.sample_of(piece.document).number).collect())
     }
 
+    pub fn maker(&self) -> RowMaker<'_> {
+        RowMaker { reader: self, copier: Copier::new(&self.meter), row: RowWriter::default() }
+    }
+
     pub fn row(&self, view: &TokenView, number: u64) -> Result<MadeRow> {
+        let mut maker = self.maker();
+        let (sample, tokens) = maker.make(&self.find(view, number)?)?;
+        Ok(MadeRow { sample: sample.to_vec(), tokens })
+    }
+
+    pub fn find<'a>(&self, view: &'a TokenView, number: u64) -> Result<FoundRow<'a>> {
         let rows = &*view.rows;
         let number = view.row_of_all(number);
         let (group_number, place) = rows.locate(number);
@@ -92,32 +121,57 @@ impl TokenReader {
         if group.unused.take(1) {
             self.groups.forget(&(rows.id, group_number));
         }
+        for piece in &group.layout.pieces[group.layout.row(place)] {
+            let elements = piece.elements(&group.documents[piece.document as usize]);
+            group.sample_of(piece.document).arrays.iter().for_each(|array| array.prefetch(&elements));
+        }
+        Ok(FoundRow { rows, number, group, place })
+    }
 
+    /// Says once if the same bytes are fetched again and again.
+    pub fn warn_of_waste(&self) {
+        let Some(fetched) = self.chunks.fetched_under_pressure() else { return };
+        let made = self.made_bytes.load(Relaxed);
+        if fetched > WASTEFUL * made.max(self.memory) && !self.has_warned.swap(true, Relaxed) {
+            log::warn!(
+                "{} were fetched for rows of {}, since memory cannot hold all the places that are being read; \
+                 raise memory=, or open the dataset with cache=",
+                text::size(fetched),
+                text::size(made)
+            );
+        }
+    }
+}
+
+impl RowMaker<'_> {
+    /// The row as [`MadeRow`] has it, and the count of its tokens.
+    pub fn make(&mut self, found: &FoundRow<'_>) -> Result<(&[u8], u64)> {
+        let &FoundRow { rows, number, ref group, place } = found;
+        let TokenReader { extensions, meter, made_bytes, .. } = self.reader;
         let pieces = &group.layout.pieces[group.layout.row(place)];
-        let tokens: u64 = pieces.iter().map(|piece| u64::from(piece.length)).sum();
-        let room = self.extensions.len() * tokens as usize * LIKELY_ELEMENT_BYTES;
-        let mut row = RowWriter::new(pieces.iter().map(|piece| piece.length), room);
-        for (array, extension) in self.extensions.iter().enumerate() {
-            row.begin_array(extension);
+        self.row.begin(pieces.iter().map(|piece| piece.length));
+        for (array, extension) in extensions.iter().enumerate() {
+            self.row.begin_array(extension);
             let mut unspent = rows.stride();
             for piece in pieces {
                 let sample = group.sample_of(piece.document);
                 let elements = piece.elements(&group.documents[piece.document as usize]);
                 let spent = unspent.min(piece.length.into());
                 unspent -= spent;
-                let segment = Segment { rows, group: &group, sample, elements, spent };
-                self.copy(segment, &sample.arrays[array], &mut row).map_err(|error| {
-                    error
-                        .at(format_args!("{}, {extension}", rows.corpus.describe(sample.number, &self.meter)))
-                })?;
+                self.copy(Segment { rows, group, sample, elements, spent }, &sample.arrays[array]).map_err(
+                    |error| {
+                        error.at(format_args!("{}, {extension}", rows.corpus.describe(sample.number, meter)))
+                    },
+                )?;
             }
         }
-        let sample = row.into_sample(number);
-        self.made_bytes.fetch_add(sample.len() as u64, Relaxed);
-        Ok(MadeRow { sample, tokens })
+        let sample = self.row.finish(number);
+        made_bytes.fetch_add(sample.len() as u64, Relaxed);
+        Ok((sample, pieces.iter().map(|piece| u64::from(piece.length)).sum()))
     }
 
-    fn copy(&self, segment: Segment<'_>, array: &Array, row: &mut RowWriter) -> Result<()> {
+    fn copy(&mut self, segment: Segment<'_>, array: &Array) -> Result<()> {
+        let Self { reader: TokenReader { arrays, chunks, .. }, copier, row } = self;
         let Segment { rows, group, sample, elements, spent } = segment;
         let corpus = &rows.corpus;
         let check_length = |vector: &Vector| {
@@ -133,15 +187,28 @@ impl TokenReader {
         };
         match array {
             Array::Failed(error) => Err(error.clone()),
-            Array::Large(member) => {
-                let key = (member.shard.id, member.listed.entry.offset);
-                let array = self.arrays.get(&key, || self.chunks.open(corpus, member))?;
-                check_length(&array.vector)?;
-                self.chunks.copy_large(corpus, &array, elements, spent, row)
+            Array::Large(member, opened) => {
+                if opened.get().is_none() {
+                    let key = (member.shard.id, member.listed.entry.offset);
+                    let array = arrays.get(&key, || chunks.open(corpus, member, copier))?;
+                    check_length(&array.vector)?;
+                    opened.get_or_init(|| array);
+                }
+                let array = opened.wait();
+                let spent_end = array.vector.bytes(0..elements.start + spent).end;
+                let out = row.begin_segment(array.vector.code);
+                chunks.copy_large(
+                    corpus,
+                    (member, array),
+                    array.vector.bytes(elements),
+                    spent_end,
+                    copier,
+                    out,
+                )
             }
             &Array::Small(span, member) => {
                 let span = &group.spans[span];
-                self.chunks.with_small(corpus, span, &span.members[member], |bytes| {
+                chunks.with_small(corpus, span, &span.members[member], copier, |bytes| {
                     let vector = Vector::parse(bytes, bytes.len() as u64)?;
                     check_length(&vector)?;
                     let Range { start, end } = vector.bytes(elements);
@@ -149,20 +216,6 @@ impl TokenReader {
                     Ok(())
                 })
             }
-        }
-    }
-
-    /// Says once if the same bytes are fetched again and again.
-    pub fn warn_of_waste(&self) {
-        let Some(fetched) = self.chunks.fetched_under_pressure() else { return };
-        let made = self.made_bytes.load(Relaxed);
-        if fetched > WASTEFUL * made.max(self.memory) && !self.has_warned.swap(true, Relaxed) {
-            log::warn!(
-                "{} were fetched for rows of {}, since memory cannot hold all the places that are being read; \
-                 raise memory=, or open the dataset with cache=",
-                text::size(fetched),
-                text::size(made)
-            );
         }
     }
 }
