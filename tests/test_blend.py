@@ -157,6 +157,18 @@ def test_a_change_on_resuming_is_a_planned_one_and_is_logged_once(sources, caplo
     assert list(map(sorted, rows + rest)) == list(map(sorted, planned)) and not caplog.records
 
 
+def test_a_past_change_and_a_step_of_another_batch_size_are_warned_of(sources, caplog):
+    two, changes = pick(sources, "ab"), {8: {"a": 1, "b": 0}}
+    (first,) = ranks(sl.Blend(two, changes=changes), 1, 4)
+    take([first], 5)
+    ranks(sl.Blend(two, changes=changes), 1, 4, first.state_dict())[0].samples_at(2)
+    assert not caplog.records
+    (second,) = ranks(sl.Blend(two, shares={"a": 1, "b": 9}, changes=changes), 1, 8, first.state_dict())
+    assert "shares have no effect, since its change at row 8 is past" in caplog.text
+    second.samples_at(2)
+    assert "has had another batch size" in caplog.text
+
+
 def test_states_that_would_mean_other_rows_are_refused(sources, caplog):
     (loader,) = ranks(sl.Blend(pick(sources, "ab")), 1, 4)
     take([loader], 3)

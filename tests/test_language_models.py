@@ -88,6 +88,16 @@ def test_the_loss_on_packed_rows_is_that_on_the_documents_apart(packed, flat, tm
         trainer.evaluate(sl.Loader(sl.Blend({"a": view}), 1, fields=sl.causal_lm()))
 
 
+def test_the_trainer_warns_of_fields_that_do_not_suit_the_model(packed, tmp_path, caplog):
+    from shardline.transformers import Trainer
+
+    model = transformers.BloomForCausalLM(transformers.BloomConfig(vocab_size=VOCABULARY, n_layer=1))
+    fields = {**sl.causal_lm(), "labels": sl.Labels("mask.npy", shift=True)}
+    arguments = transformers.TrainingArguments(tmp_path, use_cpu=True)
+    Trainer(model, arguments, train_dataset=sl.Loader(packed[0], 2, fields=fields)).get_train_dataloader()
+    assert "BloomForCausalLM takes no position_ids" in caplog.text and "leave out shift=True" in caplog.text
+
+
 def tokenizer_of(path, texts, size):
     trained = ByteLevelBPETokenizer()
     trained.train_from_iterator(texts, size, special_tokens=["<|endoftext|>"], show_progress=False)

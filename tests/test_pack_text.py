@@ -542,3 +542,24 @@ def test_flags_without_effect_are_refused(file, numbered, tmp_path):
     assert "without --array" in refusal(source, tmp_path, "--tokenizer", file, "--array", "x", status=2)
     for shards in (numbered, numbered / "shard-000000.tar"):
         refusal(shards, tmp_path, "--tokenizer", file, status=2)
+
+
+def test_slips_with_flat_files_and_chats_are_told(tmp_path):
+    np.tile(np.array([*range(5, 99), 999], np.uint32), 50).tofile(flat := tmp_path / "flat.bin")
+    pack = lambda *flags: tool("pack", flat, tmp_path / "out", "--dry-run", *flags).stderr
+    assert "check --" not in pack("--dtype", "uint32", "--end-token", 999)
+    assert "end token 998 divides no file" in pack("--dtype", "uint32", "--end-token", 998)
+    assert "probably wider than uint16" in pack("--dtype", "uint16", "--end-token", 999)
+    (chats := tmp_path / "chats.jsonl").write_bytes(lines([{"text": [{"role": "user"}]}]))
+    tokenizer = saved(train_tokenizer(), tmp_path / "t.json")
+    done = tool("pack", chats, tmp_path / "out", "--tokenizer", tokenizer, status=None)
+    assert done.returncode and "chat template" in done.stderr and "--skip-bad" not in done.stderr
+
+
+def test_included_json_files_and_long_zstd_windows_are_read(tmp_path):
+    line = lines([{"ids": [1, 2]}])
+    # A frame with a window of 2**31 bytes, and one block that is stored as it is.
+    long = bytes.fromhex("28b52ffd00a8") + (len(line) << 3 | 1).to_bytes(3, "little") + line
+    write_files(tmp_path / "in", {"a.jsonl": line, "b.json": line, "c.jsonl.zst": long})
+    tool("pack", tmp_path / "in", tmp_path / "out", "--tokens-column", "ids", "--include", "*.json*")
+    assert documents(tmp_path / "out") == [[1, 2]] * 3

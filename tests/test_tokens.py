@@ -253,6 +253,7 @@ def test_a_state_is_refused_for_other_rows(large):
         ({"lengths.npy": np.array([2, 2])}, r'"s1", lengths\.npy: .*add up to 4, but tokens\.npy has 3'),
         ({"lengths.npy": np.array([4, -1])}, "negative"),
         ({"mask.npy": np.ones(2, bool)}, r'"s1", mask\.npy: it has 2 elements, but tokens\.npy has 3'),
+        ({"mask.npy": np.array([-100, 7, 8])}, "mask holds a negative number.*labels != -100"),
         ({"mask.npy": None}, r'"s1", mask\.npy: the sample has no such member'),
         ({"tokens.npy": None}, r'"s1": it has no tokens\.npy.*subset'),
     ],
@@ -292,6 +293,14 @@ def test_wrong_uses_say_what_to_do(large, numbered, tmp_path):
     ]:
         with pytest.raises((ValueError, TypeError, sl.DataError), match=message):
             call()
+
+
+def test_a_mask_that_the_labels_ignore_is_warned_of(large, caplog):
+    view = sl.Packed(large[0], 64)
+    load(view, 1, fields=sl.causal_lm("mask.npy"))
+    assert not caplog.records
+    load(sl.Blend({"chats": view}), 1, fields=sl.causal_lm())
+    assert 'give mask="mask.npy"' in caplog.text
 
 
 def test_a_manifest_with_wrong_totals_is_refused(tmp_path):

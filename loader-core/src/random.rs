@@ -26,6 +26,7 @@ pub enum Purpose {
     Substitute = 9,
     Regroup = 10,
     Blend = 11,
+    Buckets = 12,
 }
 
 /// A hash of a path of numbers, from which draws start. Seed and epoch are hashed, never added, so

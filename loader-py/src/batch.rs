@@ -63,11 +63,12 @@ pub struct Row {
     epoch: u64,
     pub source: u32,
     pad: bool,
+    bucket: u16,
 }
 
 impl Row {
     pub fn core(&self) -> order::Row {
-        order::Row { sample: self.sample, epoch: self.epoch, pad: self.pad }
+        order::Row { sample: self.sample, epoch: self.epoch, pad: self.pad, bucket: self.bucket }
     }
 }
 
@@ -75,8 +76,8 @@ impl Row {
 impl Row {
     /// This and the next are for pickle.
     #[new]
-    fn new(sample: u64, epoch: u64, source: u32, pad: bool) -> Self {
-        Self { sample, epoch, source, pad }
+    fn new(sample: u64, epoch: u64, source: u32, pad: bool, bucket: u16) -> Self {
+        Self { sample, epoch, source, pad, bucket }
     }
 
     /// Its number in its own source.
@@ -85,8 +86,8 @@ impl Row {
         split_number(self.sample).1
     }
 
-    fn __getnewargs__(&self) -> (u64, u64, u32, bool) {
-        (self.sample, self.epoch, self.source, self.pad)
+    fn __getnewargs__(&self) -> (u64, u64, u32, bool, u16) {
+        (self.sample, self.epoch, self.source, self.pad, self.bucket)
     }
 }
 
@@ -102,7 +103,7 @@ fn int64s(values: impl ExactSizeIterator<Item = u64>) -> Buffer {
     Buffer(Slot::of(values.map(u64::to_ne_bytes)))
 }
 
-fn column(py: Python<'_>, column: Column) -> PyResult<Bound<'_, PyAny>> {
+pub fn column(py: Python<'_>, column: Column) -> PyResult<Bound<'_, PyAny>> {
     match column {
         Column::Dense { slot, array: ArrayType { dtype, shape } } => {
             DenseColumn { data: Py::new(py, Buffer(slot))?, dtype: dtype.code(), shape }.into_bound_py_any(py)
@@ -145,7 +146,7 @@ impl Batch {
 impl Batch {
     fn rows(&self) -> Vec<Row> {
         let rows = self.rows.iter().zip(&self.sources);
-        rows.map(|(row, &source)| Row::new(row.sample, row.epoch, source, row.pad)).collect()
+        rows.map(|(row, &source)| Row::new(row.sample, row.epoch, source, row.pad, row.bucket)).collect()
     }
 
     fn samples(&self) -> Buffer {

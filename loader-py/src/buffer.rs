@@ -38,11 +38,11 @@ impl Buffer {
 /// The bytes of another object's buffer, which must not change while they are in use.
 #[allow(unsafe_code)]
 pub fn bytes_of(buffer: &PyBuffer<u8>) -> Result<&[u8]> {
-    ensure!(buffer.is_c_contiguous(), Internal, "a portion's bytes are not contiguous");
+    ensure!(buffer.is_c_contiguous(), Internal, "a buffer's bytes are not contiguous");
     if buffer.len_bytes() == 0 {
         return Ok(&[]);
     }
-    // SAFETY: the export keeps that many contiguous bytes alive. The one caller passes what Ray has
-    // delivered to it alone, and does not write to that.
+    // SAFETY: the export keeps that many contiguous bytes alive. Each caller passes what Ray or PyAV has
+    // given to it alone, and does not write to that.
     Ok(unsafe { std::slice::from_raw_parts(buffer.buf_ptr().cast(), buffer.len_bytes()) })
 }

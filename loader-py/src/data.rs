@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use loader_core::dataset::blend::{self, Blend, Change};
+use loader_core::dataset::blend::{Blend, Change};
 use loader_core::dataset::mix::Amounts;
 use loader_core::dataset::selection::{Bitmap, bitmap_of_mask};
 use loader_core::dataset::subset::Selectable;
@@ -264,6 +264,11 @@ impl Data {
         detached(py, || self.indexed()?.number_of_key(key))
     }
 
+    fn has_token_array(&self, extension: &str) -> bool {
+        let sources = self.0.blend().into_iter().flat_map(|blend| blend.sources()).map(|source| &source.data);
+        sources.chain([&self.0]).filter_map(dataset::Data::token_view).any(|view| view.has_array(extension))
+    }
+
     fn open_member(
         &self,
         py: Python<'_>,
@@ -272,9 +277,9 @@ impl Data {
         extensions: Vec<String>,
     ) -> PyResult<MemberFile> {
         let file = detached(py, || {
-            let (source, index) = blend::split_number(number);
-            let of_blend = self.0.blend().and_then(|blend| blend.sources()[source].data.dataset());
-            of_blend.map_or_else(|| self.indexed(), Ok)?.open_member(epoch, index, &extensions)
+            let (dataset, index) =
+                self.0.dataset_of(number).map_or_else(|| Ok((self.indexed()?, number)), Ok)?;
+            dataset.open_member(epoch, index, &extensions)
         })?;
         Ok(MemberFile { size: file.size(), file: Mutex::new(file) })
     }
@@ -330,7 +335,7 @@ pub struct MemberFile {
 impl MemberFile {
     fn read(&self, py: Python<'_>, start: u64, count: u64) -> PyResult<Vec<u8>> {
         detached(py, || {
-            Ok(self.file.lock().unwrap_or_else(PoisonError::into_inner).read(start, count)?.to_vec())
+            Ok(self.file.lock().unwrap_or_else(PoisonError::into_inner).read_at(start, count)?.to_vec())
         })
     }
 }

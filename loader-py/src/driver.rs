@@ -69,6 +69,10 @@ impl Driver {
         self.core().samples_seen()
     }
 
+    fn steps(&self, py: Python<'_>) -> PyResult<Option<u64>> {
+        detached(py, || self.core().steps())
+    }
+
     fn set_rank(&self, py: Python<'_>, rank: u64, world_size: u64) -> PyResult<()> {
         attached(py, || self.core().set_rank(rank, world_size))
     }
@@ -78,12 +82,12 @@ impl Driver {
     }
 
     fn seek(&self, py: Python<'_>, step: u64) -> PyResult<()> {
-        attached(py, || self.core().seek(step))
+        detached(py, || self.core().seek(step))
     }
 
     /// Each row's source, and its number there.
     fn samples_at(&self, py: Python<'_>, epoch: Option<u64>, step: u64) -> PyResult<Vec<(u32, u64)>> {
-        attached(py, || {
+        detached(py, || {
             let pipeline = self.core().pipeline();
             let place = |row: order::Row| match pipeline.data() {
                 dataset::Data::Indexed(dataset) => (dataset.locate(row.epoch, row.sample).source, row.sample),

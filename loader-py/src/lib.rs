@@ -7,6 +7,7 @@ mod cluster;
 mod columns;
 mod data;
 mod driver;
+mod frames;
 mod pipeline;
 mod settings;
 mod stats;
@@ -29,6 +30,7 @@ mod _native {
         columns::ColumnValues,
         data::{Data, MemberFile},
         driver::{Driver, Iteration},
+        frames::Frames,
         pipeline::{Cursor, Pipeline, Prefetcher, Substitutes},
         stats::{Recorder, Report},
         telemetry::Watch,

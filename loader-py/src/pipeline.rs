@@ -65,11 +65,6 @@ impl Pipeline {
         attached(py, || Ok(Self(Arc::new(driver::Pipeline::new(&data.0, &fields, settings.into())?))))
     }
 
-    #[getter]
-    fn steps(&self) -> Option<u64> {
-        self.0.order().steps()
-    }
-
     /// That of its blend, for `Data.with_timeline`.
     #[getter]
     fn timeline(&self) -> Option<String> {
@@ -79,6 +74,11 @@ impl Pipeline {
     #[getter]
     fn threads(&self) -> usize {
         self.0.threads()
+    }
+
+    #[getter]
+    fn skips_bad_samples(&self) -> bool {
+        self.0.settings().on_error == driver::OnError::Substitute
     }
 
     #[getter]
@@ -96,7 +96,7 @@ impl Pipeline {
 
     /// The portion that each row of a step is in, and the place after that step.
     fn outline(&self, py: Python<'_>, at: &Cursor, portions: u64) -> PyResult<(Vec<u64>, Cursor)> {
-        attached(py, || self.0.outline(at.0, portions).map(|outline| (outline.owners, Cursor(outline.after))))
+        detached(py, || self.0.outline(at.0, portions).map(|outline| (outline.owners, Cursor(outline.after))))
     }
 
     /// Decodes the whole samples of an `undecoded` batch.

@@ -2,7 +2,7 @@
 
 use loader_core::codec::{Fields, Stacking};
 use loader_core::driver::{self, OnError};
-use loader_core::order::{Batching, Shuffle};
+use loader_core::order::{Batching, Buckets, Shuffle};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
@@ -26,6 +26,8 @@ pub struct Settings {
     max_skipped: f64,
     unstacked: bool,
     undecoded: bool,
+    #[pyo3(from_py_with = from_plain_values)]
+    buckets: Option<Buckets>,
 }
 
 impl From<Settings> for driver::Settings {
@@ -59,6 +61,7 @@ impl From<Settings> for driver::Settings {
                 steps,
                 portion,
             },
+            buckets: given.buckets.map(Into::into),
             threads: given.threads,
             memory: given.memory,
             on_error: if given.skip { OnError::Substitute } else { OnError::Raise },

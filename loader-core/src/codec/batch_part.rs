@@ -39,7 +39,13 @@ impl BatchPart {
 
     /// The present row's cell in a column.
     pub(super) fn cell<'a>(&'a mut self, column: usize, ring: &'a Arc<Ring>) -> Cell<'a> {
-        Cell { row: self.rows(), progress: self.progress, column: &mut self.columns[column].1, ring }
+        Cell {
+            bucket: 0,
+            row: self.rows(),
+            progress: self.progress,
+            column: &mut self.columns[column].1,
+            ring,
+        }
     }
 
     /// Ends the row. A column that it did not write to gets a missing value.

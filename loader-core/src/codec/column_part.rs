@@ -184,6 +184,8 @@ fn concatenate(
 
 /// The place of one field of one row. A codec writes it with exactly one of these methods.
 pub struct Cell<'a> {
+    /// Which of the buckets' sizes the batch takes.
+    pub bucket: usize,
     pub(super) column: &'a mut ColumnPart,
     /// Counted from the start of the part.
     pub(super) row: usize,

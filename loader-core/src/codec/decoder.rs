@@ -10,7 +10,7 @@ use super::column_part::{ColumnPart, SlotSource};
 use super::field::Stored;
 use super::{BatchPart, Cell, Column, Decoded, Field, Input, Missing, Outcome, Output, TypeMap, stack};
 use crate::cache::Records;
-use crate::dataset::Dataset;
+use crate::dataset::Data;
 use crate::dataset::members::{MemberChoice, WantedMember};
 use crate::fetch::MemberRow;
 use crate::format::sample::{Layout, Sample, SampleBytes};
@@ -49,6 +49,8 @@ pub struct Decoder {
     seed: u64,
     stacking: Stacking,
     records: Option<Records>,
+    /// Where deferred members are opened.
+    data: Option<Data>,
 }
 
 enum Content {
@@ -66,7 +68,8 @@ struct PreparedField {
     /// The first of the fields that share its decode, if there are several.
     shared_decode: Option<usize>,
     is_cached: bool,
-    is_deferred: bool,
+    /// The extensions to look for, if reading is deferred.
+    deferred: Option<Vec<String>>,
     copies_member: bool,
     /// Its place among the wanted members, if rows are read by members.
     member: usize,
@@ -91,6 +94,15 @@ pub fn sample_key(seed: u64, row: Row) -> Key {
     Key::new(seed, row.epoch, Purpose::Sample).with(row.sample)
 }
 
+fn salt(field: &str) -> u64 {
+    xxh3_64(field.as_bytes())
+}
+
+/// That of the draws for one of its fields.
+pub fn field_key(seed: u64, row: Row, field: &str) -> Key {
+    sample_key(seed, row).with(salt(field))
+}
+
 impl PreparedField {
     fn new(field: &Field, all: &[Field]) -> Result<Self> {
         field.check().map_err(|error| error.at(format_args!("field {:?}", field.name)))?;
@@ -107,10 +119,10 @@ impl PreparedField {
         Ok(Self {
             field: field.clone(),
             output,
-            salt: xxh3_64(field.draws_like.as_ref().unwrap_or(&field.name).as_bytes()),
+            salt: salt(field.draws_like.as_ref().unwrap_or(&field.name)),
             shared_decode: all.iter().position(shares).filter(|_| is_shared),
             is_cached: field.codec.cache_option().is_some(),
-            is_deferred: false,
+            deferred: None,
             copies_member: field.codec.copies_member(),
             member: 0,
         })
@@ -136,7 +148,7 @@ impl Decoder {
             Fields::Members => Content::Members,
             Fields::Whole => Content::Whole,
         };
-        Ok(Self { content, seed, stacking, records: None })
+        Ok(Self { content, seed, stacking, records: None, data: None })
     }
 
     /// Gives the fields that ask for it a cache, which `open` makes for so many fields.
@@ -151,18 +163,23 @@ impl Decoder {
     }
 
     /// The members to read for these fields, unless it is better to read whole samples.
-    pub fn choose_members(&mut self, dataset: &Dataset, may_copy_once: bool) -> Option<MemberChoice> {
+    pub fn choose_members(&mut self, data: &Data, may_copy_once: bool) -> Option<MemberChoice> {
+        let dataset = data.dataset()?;
         let Content::Named(fields) = &mut self.content else { return None };
         let mut wanted: Vec<WantedMember> = Vec::new();
         for prepared in &mut *fields {
-            let member = prepared.field.wanted_member();
+            let member = prepared.field.wanted_member(dataset);
             prepared.member = wanted.iter().position(|other| *other == member).unwrap_or(wanted.len());
             if prepared.member == wanted.len() {
                 wanted.push(member);
             }
         }
         let choice = MemberChoice::if_worthwhile(wanted, dataset, may_copy_once)?;
-        fields.iter_mut().for_each(|prepared| prepared.is_deferred = prepared.field.codec.defers_reading());
+        for prepared in fields {
+            let wanted = &choice.wanted[prepared.member];
+            prepared.deferred = wanted.is_deferred.then(|| wanted.extensions.clone());
+        }
+        self.data = Some(data.clone());
         Some(choice)
     }
 
@@ -340,7 +357,14 @@ impl Decoder {
         scratch: &mut CodecScratch,
     ) -> Result<()> {
         let field = &prepared.field;
+        cell.bucket = row.bucket.into();
         let shared_decode = prepared.shared_decode.filter(|_| member.is_some());
+        let deferred = prepared.deferred.as_ref().filter(|_| member.is_some());
+        let open_member = || {
+            let (dataset, number) =
+                self.data.as_ref().and_then(|data| data.dataset_of(row.sample)).expect("it defers");
+            dataset.open_member(row.epoch, number, deferred.expect("it defers"))
+        };
         let data = match (member, &field.missing) {
             (Some(Stored::Plain(data)), _) => data,
             (Some(Stored::Gzipped(data)), _) => {
@@ -352,7 +376,8 @@ impl Decoder {
         };
         let input = Input {
             data,
-            deferred: prepared.is_deferred.then_some(row),
+            deferred: deferred.map(|_| row),
+            open_member: deferred.map(|_| &open_member as _),
             path: field.path.as_deref(),
             key: key.with(prepared.salt),
             shared_decode,

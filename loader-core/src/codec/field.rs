@@ -5,6 +5,7 @@ use std::sync::Arc;
 use serde::Deserialize;
 
 use super::{Cell, Codec, Output, Scalar, fields};
+use crate::dataset::Dataset;
 use crate::dataset::members::WantedMember;
 use crate::format::name::{self, has_extension};
 use crate::format::sample::Sample;
@@ -74,7 +75,7 @@ impl Field {
     }
 
     /// The extensions that [`member`](Self::member) looks for, in its order.
-    pub(super) fn wanted_member(&self) -> WantedMember {
+    pub(super) fn wanted_member(&self, dataset: &Dataset) -> WantedMember {
         let usual = self.codec.usual_members().filter(|_| self.extensions.is_empty());
         let usual = usual.into_iter().flat_map(|usual| usual.extensions).copied();
         let mut extensions = Vec::new();
@@ -84,9 +85,13 @@ impl Field {
                 extensions.push(format!("{extension}.gz"));
             }
         }
+        // A gzipped member can only be read whole.
+        let gzipped: Vec<String> = extensions.iter().filter(|it| it.ends_with(".gz")).cloned().collect();
+        let has_gzipped = dataset.mean_member_size(&gzipped) > 0.0;
+        let mean_bytes = if has_gzipped { 0.0 } else { dataset.mean_member_size(&extensions) };
         WantedMember {
             extensions,
-            is_deferred: self.codec.defers_reading(),
+            is_deferred: self.codec.defers_reading(mean_bytes),
             is_required: matches!(self.missing, Missing::Error),
         }
     }
@@ -141,7 +146,10 @@ impl Field {
             usual.is_some_and(|usual| usual.extensions.contains(&last))
         };
         let advice = match present.iter().any(is_usual) {
-            true => "list every extension, as in \"jpg;png\"",
+            true if usual.is_some_and(|usual| usual.noun == "image") => {
+                "list every extension, as in \"jpg;png\""
+            }
+            true => "list every extension, with ; between them",
             false => "name one of those, or give the field a default",
         };
         error!(Sample, "there is no {wanted} member, only {}; {advice}", present.join(", "))

@@ -24,13 +24,14 @@ use serde::Deserialize;
 pub use self::batch_part::{BatchPart, Decoded};
 pub use self::column::{ArrayType, ByteStrings, Column, Ragged};
 pub use self::column_part::Cell;
-pub use self::decoder::{Decoder, Fields, Scratch, Stacking, sample_key};
+pub use self::decoder::{Decoder, Fields, Scratch, Stacking, field_key, sample_key};
 pub use self::dtype::{Dtype, Scalar};
 pub use self::field::{Field, Missing};
 pub use self::portion::{Portion, PortionLayout};
 pub use self::type_map::TypeMap;
 use crate::Result;
 use crate::cache::Records;
+use crate::dataset::MemberFile;
 use crate::order::Row;
 use crate::plan::VariableSize;
 use crate::random::Key;
@@ -64,8 +65,8 @@ pub trait Codec: Send + Sync {
         false
     }
 
-    /// Whether the caller reads the member later, so that it need not be read for the batch.
-    fn defers_reading(&self) -> bool {
+    /// Whether only parts of a member of about this size are used, which the codec or the caller then reads itself.
+    fn defers_reading(&self, _mean_bytes: f64) -> bool {
         false
     }
 
@@ -148,6 +149,8 @@ pub struct Input<'a> {
     pub data: &'a [u8],
     /// The row, if the codec defers reading and the dataset allows that. `data` may then be empty.
     pub deferred: Option<Row>,
+    /// Opens the member, in that case.
+    pub open_member: Option<&'a dyn Fn() -> Result<MemberFile>>,
     /// The place of the value inside a JSON member.
     pub path: Option<&'a str>,
     /// The source of all random draws. Fields that must draw alike, as an image and its mask, get one key.

@@ -202,7 +202,21 @@ impl Blend {
             );
             self.warn_of_renaming(past);
         }
+        self.warn_of_outdated_shares(past, row);
         Ok(blend)
+    }
+
+    /// A caller who changes `shares` on a resume expects them to hold from there.
+    fn warn_of_outdated_shares(&self, past: &Timeline, row: u64) {
+        let (first, now) = (&self.given.stages()[0], &self.given.stages()[self.given.stage_of(row)]);
+        if now.from > 0 && past.stages().iter().all(|stage| stage.sources != first.sources) {
+            log::warn!(
+                "the blend's own shares have no effect, since its change at row {} is past and gives {}; to use them \
+                 from here on, leave out the changes that are past",
+                now.from,
+                now.describe()
+            );
+        }
     }
 
     fn warn_of_renaming(&self, past: &Timeline) {

@@ -193,24 +193,25 @@ fn read_shards(
     take: Take<'_>,
 ) -> Result<()> {
     let meter = Arc::default();
-    let read = |(shard, &start): (&Arc<Shard>, &u64)| {
-        let mut from_start = numbers.iter();
-        from_start.advance_to(start);
-        let mut rows =
-            from_start.map(|number| number - start).take_while(|&row| row < shard.summary.samples).peekable();
-        if rows.peek().is_none() {
-            return Ok(Values::default());
-        }
+    let mut wanted = numbers.iter().peekable();
+    // Each shard that has any of the samples, with those as its own rows.
+    let with_rows = shards.iter().zip(starts).filter_map(|(shard, &start)| {
+        let end = start + shard.summary.samples;
+        let rows = std::iter::from_fn(|| wanted.next_if(|&number| number < end));
+        let rows: Vec<usize> = rows.map(|number| (number - start) as usize).collect();
+        (!rows.is_empty()).then_some((shard, rows))
+    });
+    let read = |(shard, rows): (&Arc<Shard>, Vec<usize>)| {
         let values = match column {
             Column::Keys => shard_columns::keys(shard, &meter)?,
             Column::BuiltIn(name) => shard_columns::built_in(shard, name, &meter)?,
             Column::Chosen(name) => shard_columns::chosen(shard, name, &meter)?,
         };
-        values.take(rows.map(|row| row as usize))
+        if rows.len() == values.len() { Ok(values) } else { values.take(rows) }
     };
     let is_local = shards.iter().all(|shard| shard.index.is_plain_file());
     let threads = if is_local { parallel::io_threads() } else { REMOTE_THREADS };
-    parallel::ordered(shards.iter().zip(starts), threads, read, take)
+    parallel::ordered(with_rows, threads, read, take)
 }
 
 /// `values`, but for each sample whose member the layer replaces, the value of the new member or none.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Dataset;
-use super::blend::Blend;
+use super::blend::{Blend, split_number};
 use super::stream::Stream;
 use super::tokens::TokenView;
 use crate::format::Digest;
@@ -68,6 +68,13 @@ impl Data {
             Self::Blended(blend) => blend.sources()[0].data.token_view(),
             Self::Indexed(_) | Self::Streamed(_) => None,
         }
+    }
+
+    /// The dataset that a row's sample is from, and its number there.
+    pub fn dataset_of(&self, number: u64) -> Option<(&Arc<Dataset>, u64)> {
+        let Self::Blended(blend) = self else { return Some((self.dataset()?, number)) };
+        let (source, index) = split_number(number);
+        Some((blend.sources().get(source)?.data.dataset()?, index))
     }
 
     pub fn blend(&self) -> Option<&Arc<Blend>> {

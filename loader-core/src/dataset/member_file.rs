@@ -1,12 +1,13 @@
 //! Reads any part of one member, and checks what it reads.
 
+use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::sync::Arc;
 
 use super::{Dataset, Shard, members};
-use crate::format::crc32c;
 use crate::format::index::members::ListedMember;
 use crate::format::index::{CHECKED_BLOCK, has_block_checksums};
+use crate::format::{crc32c, recording};
 use crate::stats::Meter;
 use crate::{Result, error, text};
 
@@ -31,6 +32,8 @@ pub struct MemberFile {
     first_checksum: u64,
     /// What the caller has read without seeking.
     sequence: Range<u64>,
+    /// Where it stands as a file.
+    position: u64,
 }
 
 impl Dataset {
@@ -53,6 +56,7 @@ impl Dataset {
             checksums: Vec::new(),
             first_checksum: 0,
             sequence: 0..0,
+            position: 0,
         })
     }
 }
@@ -63,7 +67,7 @@ impl MemberFile {
     }
 
     /// The bytes from `start`, which are fewer than `count` only at the member's end.
-    pub fn read(&mut self, start: u64, count: u64) -> Result<&[u8]> {
+    pub fn read_at(&mut self, start: u64, count: u64) -> Result<&[u8]> {
         let end = start.saturating_add(count).min(self.size());
         if start >= end {
             return Ok(&[]);
@@ -151,5 +155,20 @@ impl MemberFile {
         self.checksums = self.member.decode_checksums(&self.shard.index.read_blocking(range, &self.meter)?);
         self.first_checksum = first;
         Ok(())
+    }
+}
+
+impl Read for MemberFile {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        let count = self.read_at(self.position, out.len() as u64)?.read(out)?;
+        self.position += count as u64;
+        Ok(count)
+    }
+}
+
+impl Seek for MemberFile {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        self.position = recording::sought(to, self.position, self.size())?;
+        Ok(self.position)
     }
 }

@@ -120,6 +120,12 @@ fn scaled(sizes: Vec<MemberSize>, factor: f64) -> impl Iterator<Item = MemberSiz
 }
 
 impl Dataset {
+    /// The bytes that the average sample has in members with these extensions, or 0 if that is unknown.
+    pub fn mean_member_size(&self, extensions: &[String]) -> f64 {
+        let sizes = self.member_sizes().into_iter().flatten();
+        sizes.filter(|size| extensions.contains(&size.extension)).map(|size| size.mean).sum()
+    }
+
     fn is_dense(&self) -> bool {
         let stored: u64 = self.leaves().iter().map(|leaf| leaf.samples).sum();
         self.samples >= stored / MIN_USED_PARTS

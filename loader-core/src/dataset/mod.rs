@@ -18,6 +18,7 @@ pub mod pages;
 pub mod selection;
 mod shard;
 pub mod shard_columns;
+pub mod sort_column;
 pub mod source;
 pub mod strands;
 pub mod stream;

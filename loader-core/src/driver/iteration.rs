@@ -18,6 +18,8 @@ pub struct Iteration {
     local: Arc<Local>,
     pipeline: Arc<Pipeline>,
     start: Cursor,
+    /// The step that is handed over next.
+    at: Cursor,
     prefetcher: Option<Arc<Prefetcher>>,
     skips: SkipLimit,
     is_over: bool,
@@ -32,10 +34,10 @@ impl Iteration {
         start: Cursor,
         prefetcher: Option<Arc<Prefetcher>>,
     ) -> Self {
-        let rows = pipeline.order().steps().map(|steps| steps.saturating_mul(pipeline.batching().batch_size));
+        let rows = pipeline.order().iteration_rows();
         let skips = SkipLimit::new(pipeline.settings().max_skipped, rows);
         let local = driver.local.get();
-        Self { driver, local, pipeline, start, prefetcher, skips, is_over: false, handed: None }
+        Self { driver, local, pipeline, start, at: start, prefetcher, skips, is_over: false, handed: None }
     }
 
     pub fn start(&self) -> Cursor {
@@ -60,6 +62,10 @@ impl Iteration {
     /// Moves the position past a batch, unless its `faults` are too many.
     pub fn advance(&mut self, after: Cursor, rows: u64, faults: &[String]) -> Result<()> {
         self.skips.count(rows, faults)?;
+        if self.pipeline.settings().buckets.is_some() {
+            let (used, room) = self.pipeline.order().used_and_room(std::mem::replace(&mut self.at, after))?;
+            self.local.waits.lock().add_padding(room - used, room);
+        }
         self.driver.position.lock().advance(after);
         self.is_over = after.iteration != self.start.iteration;
         if self.is_over {

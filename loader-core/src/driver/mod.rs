@@ -72,7 +72,7 @@ impl Driver {
     pub fn set_rank(&self, rank: u64, world_size: u64) -> Result<()> {
         let old = self.pipeline();
         let batching = Batching { rank, world_size, ..old.settings().batching };
-        let new = Pipeline::new(old.data(), &self.fields, Settings { batching, ..old.settings() })?;
+        let new = Pipeline::new(old.data(), &self.fields, Settings { batching, ..old.settings().clone() })?;
         self.position.lock().carry_over(&old, &new)?;
         self.adopt(Arc::new(new));
         Ok(())
@@ -92,12 +92,17 @@ impl Driver {
         if resumed.timeline() == blend.timeline() {
             return Ok(present);
         }
-        Pipeline::new(&Data::Blended(resumed.into()), &self.fields, present.settings()).map(Arc::new)
+        Pipeline::new(&Data::Blended(resumed.into()), &self.fields, present.settings().clone()).map(Arc::new)
     }
 
     /// Where the next batch is.
     pub fn cursor(&self) -> Cursor {
         self.position.lock().cursor()
+    }
+
+    /// The steps in the present iteration, if they can be known. With buckets under a budget, it reads their column.
+    pub fn steps(&self) -> Result<Option<u64>> {
+        self.pipeline().order().count_steps(self.cursor())
     }
 
     pub fn has_begun(&self) -> bool {

@@ -60,7 +60,7 @@ impl Pipeline {
         let mut decoder = Decoder::new(fields, batching.seed, settings.stacking)?;
         // Workers are sent tars, and a full shuffle would load a page of members for each sample.
         let may_copy_once = !settings.decodes_elsewhere && batching.shuffle.keeps_lanes();
-        let choice = data.dataset().and_then(|dataset| decoder.choose_members(dataset, may_copy_once));
+        let choice = decoder.choose_members(data, may_copy_once);
         let row_size = choice.as_ref().map(|choice| choice.mean_size).or(data.mean_size());
         let undecoded = settings
             .decodes_elsewhere
@@ -70,7 +70,7 @@ impl Pipeline {
         let budget =
             Budget::new(settings.memory, batch_rows(data, &batching), row_size.unwrap_or(0), cost, threads)?;
         let needs = Needs { members: choice, token_arrays: decoder.token_arrays() };
-        let source = plan::open_source(data, needs, batching, budget.memory)?;
+        let source = plan::open_source(data, needs, batching, settings.buckets.clone(), budget.memory)?;
         decoder.open_cache(|fields| source.records(fields))?;
         Ok(Self {
             data: data.clone(),
@@ -89,8 +89,8 @@ impl Pipeline {
         &self.data
     }
 
-    pub fn settings(&self) -> Settings {
-        self.settings
+    pub fn settings(&self) -> &Settings {
+        &self.settings
     }
 
     /// That of the settings, with what the order has filled in.
@@ -120,7 +120,8 @@ impl Pipeline {
 
     pub(super) fn state(&self, at: Cursor) -> State {
         // A blend may resume with other sources, so its past names them and its digest does not.
-        let blend = self.data.blend().map(|blend| blend.timeline().before(at.position).to_json());
+        let reached = at.window.first_free(at.position, at.lanes);
+        let blend = self.data.blend().map(|blend| blend.timeline().before(reached).to_json());
         State { blend, ..State::new(self.digest, self.order(), at) }
     }
 
@@ -131,13 +132,15 @@ impl Pipeline {
 
     /// Another step of the iteration that `from` is in.
     pub(super) fn at_step(&self, from: Cursor, step: u64) -> Result<Cursor> {
-        let steps = self.order().steps().unwrap_or(MAX_COUNT);
+        // A step that has been reached is there, and counting them all may take a whole column.
+        let is_reached = step <= from.step && self.order().steps().is_none();
+        let steps = if is_reached { None } else { self.order().count_steps(from)? }.unwrap_or(MAX_COUNT);
         ensure!(
             step < steps,
             Usage,
             "there is no step {step} in an epoch of {steps}; set_epoch chooses the epoch"
         );
-        Ok(self.order().seek_step(from, step))
+        self.order().settle(self.order().seek_step(from, step))
     }
 
     /// The rows of the step at `at`, cut into so many portions.
@@ -161,7 +164,15 @@ impl Pipeline {
 
     pub fn step_key(&self, at: Cursor) -> Key {
         let Batching { seed, rank, .. } = self.batching();
-        Key::new(seed, at.epoch, Purpose::Step).with(at.position).with(rank)
+        // With buckets, all steps of a window have one position.
+        let (epoch, place) =
+            if self.settings.buckets.is_some() { (at.iteration, at.step) } else { (at.epoch, at.position) };
+        Key::new(seed, epoch, Purpose::Step).with(place).with(rank)
+    }
+
+    /// That of the draws for one field of a sample, for a field that the caller decodes.
+    pub fn field_key(&self, row: Row, field: &str) -> Key {
+        codec::field_key(self.batching().seed, row, field)
     }
 
     /// The loans that a batch is known beforehand to take. [`Batch::wanted_loans`] has the others too.

@@ -1,11 +1,14 @@
 //! The caller's choices.
 
-use crate::codec::Stacking;
-use crate::order::Batching;
+use std::sync::Arc;
 
-#[derive(Clone, Copy)]
+use crate::codec::Stacking;
+use crate::order::{Batching, Buckets};
+
+#[derive(Clone)]
 pub struct Settings {
     pub batching: Batching,
+    pub buckets: Option<Arc<Buckets>>,
     /// This and the next never change the order of an indexed dataset.
     pub threads: Option<usize>,
     pub memory: Option<u64>,
@@ -29,6 +32,7 @@ impl Settings {
     pub fn new(batching: Batching) -> Self {
         Self {
             batching,
+            buckets: None,
             threads: None,
             memory: None,
             on_error: OnError::Raise,

@@ -62,7 +62,11 @@ impl<R: BufRead> StreamDecoder<R> for BzDecoder<R> {
 
 impl<R: BufRead> StreamDecoder<R> for zstd::Decoder<'static, R> {
     fn open(input: R) -> io::Result<Self> {
-        Ok(Self::with_buffer(input)?.single_frame())
+        // `zstd --long=31` is usual for large corpora, and the library refuses its window unless told.
+        const LARGEST_WINDOW_BITS: u32 = 31;
+        let mut decoder = Self::with_buffer(input)?.single_frame();
+        decoder.window_log_max(LARGEST_WINDOW_BITS)?;
+        Ok(decoder)
     }
 
     fn into_input(self) -> R {

@@ -6,13 +6,10 @@
 use std::io::{self, BufReader, Read, Seek, SeekFrom};
 
 use symphonia::core::codecs::CodecParameters;
-use symphonia::core::formats::probe::Hint;
-use symphonia::core::formats::well_known::{FORMAT_ID_ADTS, FORMAT_ID_MP3, FORMAT_ID_WAVE};
-use symphonia::core::formats::{FormatReader, Track, TrackType};
-use symphonia::core::io::{MediaSource, MediaSourceStream};
-use symphonia::core::units::Duration;
+use symphonia::core::formats::TrackType;
 
 use super::npy;
+use super::recording::{self, Recording};
 use crate::error::foreign;
 
 /// Of a larger member than twice this, only so much of each end is looked at.
@@ -22,7 +19,7 @@ const IMAGES: [&str; 16] = [
     "jpg", "jpeg", "jpe", "jfif", "png", "webp", "gif", "bmp", "tif", "tiff", "avif", "heic", "jxl", "ppm",
     "pgm", "pbm",
 ];
-const SOUNDS: [&str; 10] = ["wav", "flac", "mp3", "ogg", "oga", "opus", "m4a", "aac", "aif", "aiff"];
+pub const SOUNDS: [&str; 10] = ["wav", "flac", "mp3", "ogg", "oga", "opus", "m4a", "aac", "aif", "aiff"];
 const VIDEOS: [&str; 5] = ["mp4", "m4v", "mov", "mkv", "webm"];
 
 /// What a member is, going by its extension.
@@ -109,46 +106,20 @@ fn measure_image(ends: Ends<'_>) -> Option<Measures> {
 }
 
 fn measure_recording(ends: Ends<'_>, medium: Medium) -> Option<Measures> {
-    let stream = MediaSourceStream::new(Box::new(EndsReader { ends, position: 0 }), Default::default());
-    let probe = symphonia::default::get_probe();
-    let mut reader = probe.probe(&Hint::new(), stream, Default::default(), Default::default()).ok()?;
-    let video = reader.first_track(TrackType::Video).filter(|_| medium == Medium::Video);
-    let track = video.or(reader.first_track(TrackType::Audio))?.clone();
+    let mut recording = Recording::open(EndsReader { ends, position: 0 }, ends.size).ok()?;
+    let video = recording.reader.first_track(TrackType::Video).filter(|_| medium == Medium::Video);
+    let track = video.or(recording.reader.first_track(TrackType::Audio))?.clone();
 
-    let mut measures = Measures { seconds: seconds(&mut *reader, &track, ends), ..Measures::default() };
+    let seconds = match ends.is_whole() && recording.is_duration_guessed(&track) {
+        true => recording::seconds(&track, recording.count_duration().ok()?),
+        false => recording.stated_duration(&track),
+    };
+    let mut measures = Measures { seconds, ..Measures::default() };
     if let Some(CodecParameters::Video(video)) = &track.codec_params {
         measures.width = video.width.map(i64::from);
         measures.height = video.height.map(i64::from);
     }
     Some(measures)
-}
-
-fn seconds(reader: &mut dyn FormatReader, track: &Track, ends: Ends<'_>) -> Option<f64> {
-    let of_track = |duration: Duration| track.time_base?.calc_duration(duration);
-    let time = if ends.is_whole() && is_duration_doubtful(reader, track, ends.size) {
-        let packets = std::iter::from_fn(|| reader.next_packet().ok().flatten());
-        of_track(Duration::new(packets.map(|packet| packet.dur.get()).sum()))
-    } else {
-        let whole = reader.media_info();
-        let of_whole = || whole.time_base?.calc_duration(whole.duration?);
-        track.duration.filter(|duration| duration.get() > 0).and_then(of_track).or_else(of_whole)
-    };
-    time.map(|time| time.as_secs_f64())
-}
-
-/// Bare MPEG streams state no length, and a WAV that was written to a pipe states a wrong one.
-fn is_duration_doubtful(reader: &dyn FormatReader, track: &Track, size: u64) -> bool {
-    match reader.format_info().format {
-        FORMAT_ID_ADTS => true,
-        FORMAT_ID_MP3 => track.delay.is_none(),
-        FORMAT_ID_WAVE => {
-            let Some(CodecParameters::Audio(audio)) = &track.codec_params else { return false };
-            let channels = audio.channels.as_ref().map_or(1, |channels| channels.count() as u64);
-            let frame_bytes = channels * u64::from(audio.bits_per_coded_sample.unwrap_or(0)) / 8;
-            track.num_frames.is_none_or(|frames| frames.saturating_mul(frame_bytes) > size)
-        }
-        _ => false,
-    }
 }
 
 /// Reads the ends as a file. What lies between them is an error.
@@ -173,22 +144,7 @@ impl Read for EndsReader<'_> {
 
 impl Seek for EndsReader<'_> {
     fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
-        let position = match to {
-            SeekFrom::Start(offset) => Some(offset),
-            SeekFrom::End(offset) => self.ends.size.checked_add_signed(offset),
-            SeekFrom::Current(offset) => self.position.checked_add_signed(offset),
-        };
-        self.position = position.ok_or(io::ErrorKind::InvalidInput)?;
+        self.position = recording::sought(to, self.position, self.ends.size)?;
         Ok(self.position)
-    }
-}
-
-impl MediaSource for EndsReader<'_> {
-    fn is_seekable(&self) -> bool {
-        true
-    }
-
-    fn byte_len(&self) -> Option<u64> {
-        Some(self.ends.size)
     }
 }

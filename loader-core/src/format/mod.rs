@@ -12,6 +12,7 @@ pub mod manifest;
 pub mod measure;
 pub mod name;
 pub mod npy;
+pub mod recording;
 pub mod sample;
 pub mod scan;
 pub mod subset;

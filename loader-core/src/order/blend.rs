@@ -131,6 +131,6 @@ impl BlendOrder {
         order.take_if(|order| order.shape().epoch != epoch);
         let order = order
             .get_or_insert_with(|| EpochOrder::new(source_shape(source, &self.batching, self.lanes, epoch)));
-        Row { sample: blend::number(number, order.sample(position % source.rows)), epoch, pad: false }
+        Row::new(blend::number(number, order.sample(position % source.rows)), epoch)
     }
 }

@@ -2,6 +2,7 @@
 //! dataset. `docs/guarantees.md` describes it, and golden tests pin it.
 
 mod blend;
+mod buckets;
 mod epoch;
 mod rotation;
 mod schedule;
@@ -14,6 +15,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+pub use buckets::{Buckets, Window};
 pub use epoch::{EpochOrder, EpochShape};
 pub use schedule::{Batching, Cursor, MAX_COUNT, Row, Schedule, Steps};
 pub use sequence::{Sequence, StepRows};
@@ -26,8 +28,18 @@ use crate::Result;
 pub trait Order {
     fn batching(&self) -> &Batching;
 
-    /// The steps in a whole iteration, if they are known.
+    /// The steps in a whole iteration, if they are known without reading anything.
     fn steps(&self) -> Option<u64>;
+
+    /// The steps in the iteration that a cursor is in, if they can be known. It may read a whole column.
+    fn count_steps(&self, _from: Cursor) -> Result<Option<u64>> {
+        Ok(self.steps())
+    }
+
+    /// About the rows that this rank has in an iteration, if that is known.
+    fn iteration_rows(&self) -> Option<u64> {
+        self.steps().map(|steps| steps.saturating_mul(self.batching().batch_size))
+    }
 
     /// The first step of an iteration, in a run that began with this order.
     fn start(&self, iteration: u64) -> Cursor;
@@ -39,6 +51,11 @@ pub trait Order {
     /// Another step of the iteration that `from` is in.
     fn seek_step(&self, from: Cursor, step: u64) -> Cursor;
 
+    /// The same place as a batch would have left it, after a seek. It may read a column.
+    fn settle(&self, at: Cursor) -> Result<Cursor> {
+        Ok(at)
+    }
+
     /// Whether no step is left of the iteration, as when a larger batch resumes near its end.
     fn is_spent(&self, at: Cursor) -> bool;
 
@@ -47,6 +64,16 @@ pub trait Order {
 
     /// The world size that a saved state is tied to, or 0 if it resumes on any.
     fn tied_world_size(&self) -> u64;
+
+    /// What a state must say of buckets.
+    fn saved_buckets(&self, _at: Cursor) -> Option<String> {
+        None
+    }
+
+    /// With buckets, the sum of their column over this rank's batch, and what that would be if all were the longest.
+    fn used_and_room(&self, _at: Cursor) -> Result<(f64, f64)> {
+        Ok((0.0, 0.0))
+    }
 
     /// The place that a [checked](State::check) state stands for.
     fn resume(&self, state: &State) -> Result<Cursor>;

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::buckets::{SavedWindow, Window};
 use super::epoch::{EpochOrder, EpochShape};
 use super::{Order, Shuffle, State};
 use crate::dataset::strands::{run_length, strand_count};
@@ -14,7 +15,7 @@ pub const MAX_LANES: u64 = 1 << 32;
 pub const MAX_COUNT: u64 = 1 << 48;
 
 /// The positions of a blend, whose one epoch never ends.
-const ENDLESS: u64 = 1 << 62;
+pub(super) const ENDLESS: u64 = 1 << 62;
 
 /// A sample that is left out of one epoch in this many is seen markedly less than the others.
 const OFTEN_DROPPED: u64 = 10;
@@ -95,6 +96,8 @@ pub struct Cursor {
     pub step: u64,
     /// Where the epoch stops: short of its last sample under `drop_last`.
     pub(crate) end: u64,
+    /// Only for buckets.
+    pub(crate) window: Window,
 }
 
 /// One row of a batch.
@@ -105,6 +108,14 @@ pub struct Row {
     pub epoch: u64,
     /// Whether it only fills the batch, and so must not be counted.
     pub pad: bool,
+    /// Which of the buckets' sizes its batch takes.
+    pub bucket: u16,
+}
+
+impl Row {
+    pub fn new(sample: u64, epoch: u64) -> Self {
+        Self { sample, epoch, pad: false, bucket: 0 }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -173,7 +184,7 @@ impl Schedule {
     fn epoch_start(&self, epoch: u64) -> Cursor {
         let (lanes, end) = (self.lanes(), self.end(0, self.lanes()));
         let run = run_length(self.samples, self.mean_size, lanes);
-        Cursor { epoch, position: 0, lanes, run, iteration: epoch, step: 0, end }
+        Cursor { epoch, position: 0, lanes, run, iteration: epoch, step: 0, end, window: Window::default() }
     }
 
     /// Where an epoch stops that is entered at `position`.
@@ -192,6 +203,19 @@ impl Schedule {
     /// The positions before this one, in all epochs.
     fn absolute(&self, at: Cursor) -> u128 {
         u128::from(at.epoch) * u128::from(self.samples) + u128::from(at.position)
+    }
+
+    /// A state does not say which step had which batch size.
+    fn warn_of_other_batches(&self, from: Cursor, step: u64) {
+        let Some(steps) = self.batching.steps else { return };
+        let taken = u128::from(from.iteration) * u128::from(steps) + u128::from(from.step);
+        if taken * u128::from(self.batching.stride()) != self.absolute(from) {
+            log::warn!(
+                "this run has had another batch size or number of steps, and step {step} is counted back from step {} \
+                 at the present batch size; for a step before that change, use a state and a loader from before it",
+                from.step
+            );
+        }
     }
 
     /// Moves along the endless stream of joined epochs.
@@ -332,6 +356,7 @@ impl Order for Schedule {
             };
         }
         let back = u128::from(from.step - step) * u128::from(stride);
+        self.warn_of_other_batches(from, step);
         if self.batching.steps.is_none() || back <= u128::from(from.position) {
             return Cursor { step, position: u128::from(from.position).saturating_sub(back) as u64, ..from };
         }
@@ -354,6 +379,14 @@ impl Order for Schedule {
     fn resume(&self, state: &State) -> Result<Cursor> {
         let State { epoch, position, lanes, run, iteration, step, .. } = *state;
         ensure!(position < self.samples, Usage, "the state's position is past the end of the dataset");
+        let buckets = state.buckets.as_deref().map(SavedWindow::from_json).transpose()?;
+        ensure!(
+            buckets.is_none_or(|window| position == 0 && !window.has_begun()),
+            Usage,
+            "the state is from the middle of an epoch with buckets; give the loader those, or begin the next with \
+             set_epoch({})",
+            iteration + 1
+        );
         let Batching { world_size, steps, shuffle, .. } = self.batching;
         let (iteration, step) = match steps {
             Some(_) => (iteration, step),
@@ -374,7 +407,16 @@ impl Order for Schedule {
                  ends, ranks share lanes and read more than their own share"
             );
         }
-        Ok(Cursor { epoch, position, lanes, run, iteration, step, end: self.end(position, lanes) })
+        Ok(Cursor {
+            epoch,
+            position,
+            lanes,
+            run,
+            iteration,
+            step,
+            end: self.end(position, lanes),
+            window: Window::default(),
+        })
     }
 }
 
@@ -396,7 +438,7 @@ impl Steps {
             if order.shape() != shape {
                 *order = EpochOrder::new(shape);
             }
-            Row { sample: order.sample(position), epoch: shape.epoch, pad: false }
+            Row::new(order.sample(position), shape.epoch)
         })
     }
 }

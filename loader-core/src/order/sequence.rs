@@ -1,68 +1,126 @@
-//! The order of numbered rows: the epochs of one dataset, or a blend of several.
+//! The order of numbered rows: the epochs of one dataset, a blend of several, or buckets of either.
 
 use std::sync::Arc;
 
 use super::blend::{BlendOrder, source_shape};
-use super::{Batching, Cursor, Row, Schedule, Steps};
+use super::buckets::{BucketOrder, Buckets};
+use super::{Batching, Cursor, Order, Row, Schedule, Steps};
 use crate::Result;
+use crate::dataset::Data;
 use crate::dataset::blend::{self, Blend};
 
 #[derive(Clone)]
-pub struct Sequence {
-    pub schedule: Schedule,
-    blend: Option<Arc<Blend>>,
+pub enum Sequence {
+    Epochs(Schedule),
+    Blended(Schedule, Arc<Blend>),
+    Bucketed(Arc<BucketOrder>),
 }
 
 /// Lists the rows of steps, which is cheapest one after another.
 pub struct StepRows {
     sequence: Sequence,
-    epochs: Steps,
+    epochs: Option<Steps>,
     blended: Option<BlendOrder>,
 }
 
 impl Sequence {
     pub fn of_epochs(batching: Batching, rows: u64, mean_size: u64) -> Result<Self> {
-        Ok(Self { schedule: Schedule::new(batching, rows, mean_size)?, blend: None })
+        Schedule::new(batching, rows, mean_size).map(Self::Epochs)
     }
 
     pub fn of_blend(batching: Batching, blend: Arc<Blend>) -> Result<Self> {
         let global = batching.global();
         let usual_steps = blend.size().div_ceil(global) * (global / batching.stride());
         let batching = Batching { steps: batching.steps.or(Some(usual_steps)), ..batching };
-        Ok(Self { schedule: Schedule::endless(batching)?, blend: Some(blend) })
+        Ok(Self::Blended(Schedule::endless(batching)?, blend))
+    }
+
+    pub fn of_buckets(batching: Batching, data: &Data, buckets: Arc<Buckets>) -> Result<Self> {
+        Ok(Self::Bucketed(Arc::new(BucketOrder::new(data, buckets, batching)?)))
+    }
+
+    pub fn order(&self) -> &dyn Order {
+        match self {
+            Self::Epochs(schedule) | Self::Blended(schedule, _) => schedule,
+            Self::Bucketed(order) => &**order,
+        }
+    }
+
+    pub fn batching(&self) -> &Batching {
+        self.order().batching()
     }
 
     /// The strands that this rank reads at once.
     pub fn open_strands(&self) -> u64 {
-        self.schedule.open_strands() * self.blend.as_ref().map_or(1, |blend| blend.sources().len() as u64)
+        match self {
+            Self::Epochs(schedule) => schedule.open_strands(),
+            Self::Blended(schedule, blend) => schedule.open_strands() * blend.sources().len() as u64,
+            Self::Bucketed(order) => order.open_strands(),
+        }
     }
 
     pub fn step_rows(&self) -> StepRows {
-        StepRows { sequence: self.clone(), epochs: Steps::new(self.schedule), blended: None }
+        StepRows { sequence: self.clone(), epochs: None, blended: None }
     }
 
-    /// What to try in place of a bad row of the step at `at`. In a blend it comes from the same source.
-    pub fn substitute(&self, at: Cursor, bad: Row, attempt: u64) -> Option<Row> {
+    /// The place after the step at `at`. After an iteration's last step, it is the next one's start.
+    pub fn advance(&self, at: Cursor) -> Result<Cursor> {
+        match self {
+            Self::Epochs(schedule) | Self::Blended(schedule, _) => Ok(schedule.advance(at)),
+            Self::Bucketed(order) => order.advance(at),
+        }
+    }
+
+    /// Which of `count` portions each of the rows of the step at `at` is in.
+    pub fn owners(&self, at: Cursor, rows: &[Row], count: u64) -> Vec<u64> {
+        match self {
+            Self::Epochs(schedule) | Self::Blended(schedule, _) => schedule.owners(at, count),
+            Self::Bucketed(order) => rows.iter().map(|&row| order.owner(at, row, count)).collect(),
+        }
+    }
+
+    /// Those of a step's rows that are bad before they are read: their places, and why.
+    pub fn misfits(&self, at: Cursor, rows: &[Row]) -> Result<Vec<(usize, String)>> {
+        match self {
+            Self::Epochs(_) | Self::Blended(..) => Ok(Vec::new()),
+            Self::Bucketed(order) => order.misfits(at, rows),
+        }
+    }
+
+    /// What to try in place of a bad row of the step at `at`. In a blend it comes from the same source, and in a
+    /// bucket it is of like size.
+    pub fn substitute(&self, at: Cursor, bad: Row, attempt: u64) -> Result<Option<Row>> {
         let (source, index) = blend::split_number(bad.sample);
-        let shape = match &self.blend {
-            Some(blend) => {
-                source_shape(&blend.sources()[source], &self.schedule.batching, at.lanes, bad.epoch)
+        let shape = match self {
+            Self::Epochs(schedule) => schedule.shape(at, bad.epoch),
+            Self::Blended(schedule, blend) => {
+                source_shape(&blend.sources()[source], &schedule.batching, at.lanes, bad.epoch)
             }
-            None => self.schedule.shape(at, bad.epoch),
+            Self::Bucketed(order) => return order.substitute(at, bad, attempt),
         };
-        Some(Row { sample: blend::number(source, shape.substitute(index, attempt)?), pad: true, ..bad })
+        Ok(shape.substitute(index, attempt).map(|index| Row {
+            sample: blend::number(source, index),
+            pad: true,
+            ..bad
+        }))
     }
 }
 
 impl StepRows {
     /// This rank's rows in the step at `at`.
     pub fn rows(&mut self, at: Cursor) -> Result<Vec<Row>> {
-        let Sequence { schedule, blend } = &self.sequence;
-        let Some(blend) = blend else { return Ok(self.epochs.rows(at)) };
-        self.blended.take_if(|order| order.lanes() != at.lanes);
-        blend.check_has_sources_from(at.position)?;
-        let order =
-            self.blended.get_or_insert_with(|| BlendOrder::new(blend.clone(), schedule.batching, at.lanes));
-        Ok(schedule.rows(at, |_, position| order.row(position)))
+        match &self.sequence {
+            &Sequence::Epochs(schedule) => {
+                Ok(self.epochs.get_or_insert_with(|| Steps::new(schedule)).rows(at))
+            }
+            Sequence::Blended(schedule, blend) => {
+                self.blended.take_if(|order| order.lanes() != at.lanes);
+                blend.check_has_sources_from(at.position)?;
+                let new = || BlendOrder::new(blend.clone(), schedule.batching, at.lanes);
+                let order = self.blended.get_or_insert_with(new);
+                Ok(schedule.rows(at, |_, position| order.row(position)))
+            }
+            Sequence::Bucketed(order) => order.rows(at),
+        }
     }
 }

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::buckets::SavedWindow;
 use super::schedule::{MAX_COUNT, MAX_LANES};
 use super::{Batching, Cursor, Order, Shuffle};
 use crate::dataset::blend::Blend;
@@ -32,6 +33,9 @@ pub struct State {
     /// Only for a blend: its timeline so far. It is JSON text, so that new sources bring no new keys.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub blend: Option<String>,
+    /// Only for buckets: their window and the place in it, as JSON text.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub buckets: Option<String>,
 }
 
 impl State {
@@ -52,6 +56,7 @@ impl State {
             step,
             world_size,
             blend: None,
+            buckets: order.saved_buckets(at),
         }
     }
 
@@ -60,7 +65,10 @@ impl State {
         let past = self.blend.as_ref().ok_or_else(|| {
             error!(Usage, "the state is not that of a Blend; a run that is to gain sources must begin as one")
         })?;
-        blend.resumed(&Timeline::from_json(past)?, self.position)
+        // A window that has begun keeps the shares that it was drawn with.
+        let buckets = self.buckets.as_deref().map(SavedWindow::from_json).transpose()?;
+        let row = buckets.map_or(self.position, |window| window.first_free(self.position, self.lanes));
+        blend.resumed(&Timeline::from_json(past)?, row)
     }
 
     pub fn from_json(text: &str) -> Result<Self> {

@@ -2,7 +2,7 @@
 //! `steps`, since the stream began. `run` holds the size of the shuffle buffer, so that a resumed
 //! stream replays the same order under any memory budget.
 
-use super::{Batching, Cursor, Order, State};
+use super::{Batching, Cursor, Order, State, Window};
 use crate::{Result, ensure};
 
 const LARGEST_BUFFER: u64 = 256 << 20;
@@ -55,6 +55,7 @@ impl Order for StreamSchedule {
             iteration: 0,
             step: 0,
             end: u64::MAX,
+            window: Window::default(),
         };
         self.seek_iteration(origin, iteration)
     }
@@ -104,6 +105,15 @@ impl Order for StreamSchedule {
              {ranks}; run `shardtool index` to make later states resume at any world size"
         );
         let iteration = if self.batching.steps.is_some() { iteration } else { epoch };
-        Ok(Cursor { epoch, position, lanes: 1, run, iteration, step, end: u64::MAX })
+        Ok(Cursor {
+            epoch,
+            position,
+            lanes: 1,
+            run,
+            iteration,
+            step,
+            end: u64::MAX,
+            window: Window::default(),
+        })
     }
 }

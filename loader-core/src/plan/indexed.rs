@@ -6,7 +6,9 @@ use std::sync::Arc;
 use super::lookup::{ReadPlanner, ShardList};
 use super::member_reads::{self, MemberReads};
 use super::sample_reads::{PLAN_BYTES_PER_READ, SampleReads};
-use super::{AccessPattern, BatchPlan, Planner, Source, StepOutline, Substitute, WindowSize};
+use super::{
+    AccessPattern, BatchPlan, PlannedRow, Planner, Read, Source, StepOutline, Substitute, WindowSize,
+};
 use crate::cache::{Records, Share};
 use crate::dataset::blend::split_number;
 use crate::dataset::members::MemberChoice;
@@ -16,7 +18,7 @@ use crate::format::Digester;
 use crate::format::index::members::MemberPage;
 use crate::order::{Batching, Cursor, Order, Row, Sequence, Shuffle, StepRows};
 use crate::stats::Meter;
-use crate::{Result, process};
+use crate::{Result, error, process, text};
 
 /// The pages of indexes that are kept for each strand, in bytes, and the bounds on those of all strands.
 const PAGES_PER_STRAND: u64 = 24 << 10;
@@ -67,7 +69,7 @@ impl IndexedSource {
 
     /// `factor` is how much more room it needs than the entries of a dataset with no layers.
     fn pages<P: Page>(&self, memory: u64, factor: u64) -> IndexPages<P> {
-        let is_full = self.sequence.schedule.batching.shuffle == Shuffle::Full;
+        let is_full = self.sequence.batching().shuffle == Shuffle::Full;
         let bytes = match is_full {
             true => (memory / FULL_SHUFFLE_MEMORY_PARTS).max(MIN_FULL_SHUFFLE_PAGES),
             false => factor * (self.sequence.open_strands() * PAGES_PER_STRAND).clamp(MIN_PAGES, MAX_PAGES),
@@ -78,7 +80,7 @@ impl IndexedSource {
     fn member_pages(&self, memory: u64) -> IndexPages<Arc<MemberPage>> {
         let parts = self.samples.all.most_parts();
         let pages = self.pages(memory, parts * MEMBER_PAGE_FACTOR);
-        match self.sequence.schedule.batching.shuffle.keeps_lanes() {
+        match self.sequence.batching().shuffle.keeps_lanes() {
             true => {
                 pages.with_most_pages((parts * (self.sequence.open_strands() + SPARE_MEMBER_PAGES)) as usize)
             }
@@ -88,7 +90,7 @@ impl IndexedSource {
 
     /// This rank's number among those that divide the samples in the same way in every epoch, and their count.
     fn lasting_share(&self) -> (u64, u64) {
-        let Batching { rank, world_size, shuffle, .. } = self.sequence.schedule.batching;
+        let Batching { rank, world_size, shuffle, .. } = *self.sequence.batching();
         if shuffle.keeps_lanes() { (rank, world_size) } else { (0, 1) }
     }
 
@@ -97,7 +99,7 @@ impl IndexedSource {
         let mut name = Digester::default();
         name.digest(self.samples.all.digest()).number(rank).number(ranks);
         if ranks > 1 {
-            let Batching { batch_size, global_batch_size, portion, .. } = self.sequence.schedule.batching;
+            let Batching { batch_size, global_batch_size, portion, .. } = *self.sequence.batching();
             name.number(global_batch_size.unwrap_or(batch_size * ranks)).number(self.sequence.open_strands());
             name.number(portion.map_or(0, |(number, _)| number));
         }
@@ -117,7 +119,7 @@ impl IndexedSource {
 
 impl Source for IndexedSource {
     fn order(&self) -> &dyn Order {
-        &self.sequence.schedule
+        self.sequence.order()
     }
 
     fn access_pattern(&self) -> AccessPattern {
@@ -135,7 +137,7 @@ impl Source for IndexedSource {
                 None => self.samples.all.most_parts() * PLAN_BYTES_PER_READ,
             },
             open_strands: self.sequence.open_strands(),
-            reads_runs: self.sequence.schedule.batching.shuffle.keeps_lanes(),
+            reads_runs: self.sequence.batching().shuffle.keeps_lanes(),
             may_read_ahead: true,
         }
     }
@@ -175,7 +177,7 @@ impl Source for IndexedSource {
         attempt: u64,
         meter: &Arc<Meter>,
     ) -> Result<Option<Substitute<'a>>> {
-        let Some(row) = self.sequence.substitute(plan.at, plan.rows[row].row, attempt) else {
+        let Some(row) = self.sequence.substitute(plan.at, plan.rows[row].row, attempt)? else {
             return Ok(None);
         };
         let source = self.samples.locate(row).1.source;
@@ -205,7 +207,9 @@ impl<R: ReadPlanner> Planner for IndexedPlanner<R> {
     fn plan(&mut self, size: WindowSize) -> Result<Vec<BatchPlan>> {
         let mut plans: Vec<BatchPlan> = Vec::new();
         let mut shards = ShardList::default();
+        let mut misfits = Vec::new();
         for (mut plan, rows) in size.list(&self.sequence, &mut self.steps, self.at)? {
+            misfits.extend(self.sequence.misfits(plan.at, &rows)?.into_iter().map(|it| (plans.len(), it)));
             plan.rows.reserve(rows.len());
             self.reads.begin_step(&mut plan, rows.len());
             for row in rows {
@@ -217,6 +221,13 @@ impl<R: ReadPlanner> Planner for IndexedPlanner<R> {
         let shards: Arc<[Arc<Shard>]> = shards.shards.into();
         plans.iter_mut().for_each(|plan| plan.shards = shards.clone());
         self.reads.end_window(&mut plans, &shards, &self.meter)?;
+        for (step, (row, reason)) in misfits {
+            let PlannedRow { row, reads, .. } = plans[step].rows[row].clone();
+            let (dataset, place) = self.samples.locate(row);
+            let key = text::name(&dataset.listed(place, &self.meter)?[0].key).into_owned();
+            let error = error!(Sample, "{}, sample {key:?}: {reason}", place.shard.location());
+            plans[step].reads[reads.start as usize] = Read::Failed(error.into());
+        }
         self.at = plans[plans.len() - 1].after;
         Ok(plans)
     }

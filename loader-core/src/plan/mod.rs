@@ -29,7 +29,7 @@ use crate::cache::{Records, Share};
 use crate::dataset::members::MemberChoice;
 use crate::dataset::{Data, Shard};
 use crate::format::index::Entry;
-use crate::order::{Batching, Cursor, Order, Row, Sequence, StepRows};
+use crate::order::{Batching, Buckets, Cursor, Order, Row, Sequence, StepRows};
 use crate::pool::Buffer;
 use crate::stats::Meter;
 use crate::{Error, Result};
@@ -180,19 +180,27 @@ pub struct Needs {
 }
 
 /// `memory` is the loader's whole budget, on which the order of a stream depends.
-pub fn open_source(data: &Data, needs: Needs, batching: Batching, memory: u64) -> Result<Box<dyn Source>> {
-    let (sources, sequence) = match data {
-        Data::Streamed(stream) => {
+pub fn open_source(
+    data: &Data,
+    needs: Needs,
+    batching: Batching,
+    buckets: Option<Arc<Buckets>>,
+    memory: u64,
+) -> Result<Box<dyn Source>> {
+    let sequence = match (data, buckets) {
+        (_, Some(buckets)) => Sequence::of_buckets(batching, data, buckets)?,
+        (Data::Streamed(stream), None) => {
             return Ok(Box::new(streamed::StreamedSource::new(stream.clone(), batching, memory)?));
         }
-        Data::Indexed(dataset) => {
-            (vec![data], Sequence::of_epochs(batching, dataset.samples(), dataset.mean_size())?)
+        (Data::Indexed(dataset), None) => {
+            Sequence::of_epochs(batching, dataset.samples(), dataset.mean_size())?
         }
-        Data::Tokens(view) => (vec![data], Sequence::of_epochs(batching, view.rows(), view.mean_size())?),
-        Data::Blended(blend) => (
-            blend.sources().iter().map(|source| &source.data).collect(),
-            Sequence::of_blend(batching, blend.clone())?,
-        ),
+        (Data::Tokens(view), None) => Sequence::of_epochs(batching, view.rows(), view.mean_size())?,
+        (Data::Blended(blend), None) => Sequence::of_blend(batching, blend.clone())?,
+    };
+    let sources: Vec<&Data> = match data.blend() {
+        Some(blend) => blend.sources().iter().map(|source| &source.data).collect(),
+        None => vec![data],
     };
     Ok(match data.dataset() {
         Some(whole) => {
@@ -209,12 +217,8 @@ pub fn open_source(data: &Data, needs: Needs, batching: Batching, memory: u64) -
 
 impl StepOutline {
     fn new(sequence: &Sequence, at: Cursor, portions: u64) -> Result<Self> {
-        let schedule = &sequence.schedule;
-        Ok(Self {
-            rows: sequence.step_rows().rows(at)?,
-            owners: schedule.owners(at, portions),
-            after: schedule.advance(at),
-        })
+        let rows = sequence.step_rows().rows(at)?;
+        Ok(Self { owners: sequence.owners(at, &rows, portions), rows, after: sequence.advance(at)? })
     }
 }
 
@@ -226,18 +230,17 @@ impl WindowSize {
         steps: &mut StepRows,
         first: Cursor,
     ) -> Result<Vec<(BatchPlan, Vec<Row>)>> {
-        let schedule = &sequence.schedule;
         let mut window = Vec::new();
         let mut rows = 0;
         let mut at = first;
         loop {
             let step_rows = steps.rows(at)?;
-            let after = schedule.advance(at);
+            let after = sequence.advance(at)?;
             rows += step_rows.len() as u64;
             window.push((BatchPlan::new(at, after), step_rows));
             at = after;
             // The next epoch may never be asked for, so a window does not run into it.
-            let ends_epoch = at.iteration != first.iteration && schedule.batching.steps.is_none();
+            let ends_epoch = at.iteration != first.iteration && sequence.batching().steps.is_none();
             if ends_epoch || rows >= self.rows || window.len() as u64 >= self.steps {
                 return Ok(window);
             }

@@ -59,7 +59,7 @@ impl StreamContext {
         let scan = || {
             self.stream.shards[shard].scan(ahead, &self.pool, &self.meter, |sample| {
                 if !self.shares_shards() || (shard as u64 + number) % world_size == rank {
-                    let row = Row { sample: Stream::number(shard, number), epoch, pad: false };
+                    let row = Row::new(Stream::number(shard, number), epoch);
                     chunk_bytes += sample.entry.length;
                     chunk.push(StreamedSample { row, bytes: sample.bytes });
                 }

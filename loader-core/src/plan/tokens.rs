@@ -72,7 +72,7 @@ impl TokenSource {
 
 impl Source for TokenSource {
     fn order(&self) -> &dyn Order {
-        &self.sequence.schedule
+        self.sequence.order()
     }
 
     fn access_pattern(&self) -> AccessPattern {
@@ -129,7 +129,7 @@ impl Source for TokenSource {
         meter: &Arc<Meter>,
     ) -> Result<Option<Substitute<'a>>> {
         let bad = &plan.rows[row];
-        let Some(row) = self.sequence.substitute(plan.at, bad.row, attempt) else { return Ok(None) };
+        let Some(row) = self.sequence.substitute(plan.at, bad.row, attempt)? else { return Ok(None) };
         Ok(Some(Substitute { row, source: bad.source, bytes: self.reread(row, meter)?.into() }))
     }
 

@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use super::distribution::Distribution;
 use super::sheet::Sheet;
+use crate::codec::fields::audio;
 use crate::codec::{Column, Fields};
 use crate::dataset::selection::Bitmap;
 use crate::dataset::subset::Selectable;
@@ -51,6 +52,8 @@ pub struct Extension {
     pub samples: u64,
     pub bytes: u64,
     pub largest: u64,
+    /// For audio and video, the members that have each kind of sound.
+    pub sounds: BTreeMap<String, u64>,
 }
 
 #[derive(Default, Serialize)]
@@ -216,6 +219,10 @@ impl Inspected {
             extension.samples += 1;
             extension.bytes += data.len() as u64;
             extension.largest = extension.largest.max(data.len() as u64);
+            if matches!(Medium::of(name), Some(Medium::Audio | Medium::Video)) {
+                let sound = audio::describe(data).unwrap_or_else(|| "none that Audio can open".into());
+                *extension.sounds.entry(sound).or_default() += 1;
+            }
             if let Some(label) = (name == "cls").then(|| text::name(data).trim().parse().ok()).flatten() {
                 *self.labels.entry(label).or_default() += 1;
             }

@@ -2,10 +2,11 @@
 
 use serde::Serialize;
 
-use crate::codec::fields::image;
+use crate::codec::fields::{audio, image};
 use crate::dataset::shard_columns::chosen_file;
 use crate::dataset::stream::{Stream, StreamedShard};
 use crate::format::chosen::{self, Footer};
+use crate::format::measure::Medium;
 use crate::format::name;
 use crate::format::sample::Layout;
 use crate::progress::Progress;
@@ -16,6 +17,8 @@ pub struct Verified {
     pub shards: u64,
     pub samples: u64,
     pub images: u64,
+    pub sounds: u64,
+    pub videos: u64,
     /// Shards with no checksums to compare, of which only the structure was checked.
     pub unindexed_shards: u64,
     pub faults: Vec<String>,
@@ -32,10 +35,36 @@ fn check_tables(shard: &StreamedShard) -> Result<()> {
     Ok(())
 }
 
+impl Verified {
+    /// Decodes a member, if it is of a kind that can be, and counts it.
+    fn decode(
+        &mut self,
+        extension: &str,
+        data: &[u8],
+        scratch: &mut (image::Scratch, audio::Scratch),
+    ) -> Result<()> {
+        if image::is_image(extension) {
+            self.images += 1;
+            return image::thumbnail(data, 1, &mut scratch.0).map(drop);
+        }
+        match Medium::of(extension) {
+            Some(Medium::Audio) => {
+                self.sounds += 1;
+                audio::check_sound(data, &mut scratch.1)
+            }
+            Some(Medium::Video) => {
+                self.videos += 1;
+                audio::check_packets(data)
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
 fn shard(shard: &StreamedShard, decode: bool, progress: &dyn Progress) -> Result<Verified> {
     let mut found =
         Verified { shards: 1, unindexed_shards: shard.listed.is_none().into(), ..Verified::default() };
-    let (mut layout, mut scratch) = (Layout::default(), image::Scratch::default());
+    let (mut layout, mut scratch) = (Layout::default(), Default::default());
     let walked = super::walk(shard, |bytes| {
         interrupt::check()?;
         found.samples += 1;
@@ -43,12 +72,10 @@ fn shard(shard: &StreamedShard, decode: bool, progress: &dyn Progress) -> Result
         match bytes.and_then(|bytes| layout.parse(bytes).map_err(|error| error.at(&shard.origin))) {
             Err(fault) => found.faults.push(fault.to_string()),
             Ok(sample) => {
-                for member in sample
-                    .members()
-                    .filter(|member| decode && image::is_image(&name::extension(member.extension)))
-                {
-                    found.images += 1;
-                    if let Err(fault) = image::thumbnail(member.data, 1, &mut scratch) {
+                for member in sample.members().filter(|_| decode) {
+                    if let Err(fault) =
+                        found.decode(&name::extension(member.extension), member.data, &mut scratch)
+                    {
                         let (key, extension) = (text::name(sample.key()), text::name(member.extension));
                         found.faults.push(
                             fault
@@ -86,6 +113,8 @@ pub fn verify_shards(shards: &[StreamedShard], decode: bool, progress: &dyn Prog
     let add = |one: Verified| {
         (all.shards, all.samples, all.images) =
             (all.shards + one.shards, all.samples + one.samples, all.images + one.images);
+        all.sounds += one.sounds;
+        all.videos += one.videos;
         all.unindexed_shards += one.unindexed_shards;
         all.faults.extend(one.faults);
         Ok(())

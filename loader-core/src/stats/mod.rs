@@ -112,6 +112,9 @@ pub struct Waits {
     /// The sum of all deliveries.
     total: Delivery,
     first: Option<Delivery>,
+    /// In the units of the buckets' column: what batches were padded with, and all that they held.
+    padding: f64,
+    room: f64,
 }
 
 /// One batch, as the trainer met it.
@@ -142,6 +145,11 @@ impl Waits {
         self.add_time(delivery.worked, delivery.waited);
     }
 
+    pub fn add_padding(&mut self, padding: f64, room: f64) {
+        self.padding += padding;
+        self.room += room;
+    }
+
     /// Counts time that ended in no batch, as an epoch's last step does.
     pub fn add_time(&mut self, worked: Duration, waited: Duration) {
         self.total.worked += worked;
@@ -161,6 +169,7 @@ impl Waits {
             samples: total.samples,
             bytes: total.bytes,
             tokens: total.tokens,
+            padding: share(self.padding, self.room),
             bad_samples: total.bad_samples,
             wall_s,
             wait_s,

@@ -71,6 +71,8 @@ pub struct Report {
     pub tokens: u64,
     /// The share of those rows' places that held a token.
     pub fill: f64,
+    /// With buckets, the share of a batch that fills its rows up to the longest, going by their column.
+    pub padding: f64,
     pub bad_samples: u64,
     pub wall_s: f64,
     pub wait_s: f64,
@@ -195,6 +197,9 @@ impl fmt::Display for Report {
         if self.tokens > 0 {
             let (tokens, speed, percent) = (self.tokens, self.tokens_per_s, 100.0 * self.fill);
             row("tokens", format_args!("{tokens}, {speed:.0}/s; rows are {percent:.2}% filled"))?;
+        }
+        if self.padding > 0.0 {
+            row("padding", format_args!("{:.2}%", 100.0 * self.padding))?;
         }
         for (name, tier) in
             [("remote reads", self.remote), ("file reads", self.file), ("cache reads", self.cache)]

@@ -4,11 +4,13 @@ import warnings
 
 from . import _native
 from ._blend import Blend
+from ._buckets import Buckets
 from ._bytes import ByteColumn
 from ._dataset import Dataset, Mix
 from ._errors import DataError, ShardlineError, Skip, StorageError
 from ._fields import (
     Array,
+    Audio,
     Boundaries,
     Bytes,
     Field,
@@ -22,6 +24,7 @@ from ._fields import (
     Positions,
     Text,
     Tokens,
+    Video,
     causal_lm,
 )
 from ._loader import Loader
@@ -32,8 +35,10 @@ from ._writer import Writer
 __version__: str = _native.VERSION
 __all__ = [
     "Array",
+    "Audio",
     "Blend",
     "Boundaries",
+    "Buckets",
     "ByteColumn",
     "Bytes",
     "DataError",
@@ -57,6 +62,7 @@ __all__ = [
     "StorageError",
     "Text",
     "Tokens",
+    "Video",
     "Windows",
     "Writer",
     "causal_lm",

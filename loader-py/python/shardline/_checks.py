@@ -37,6 +37,12 @@ def real(name: str, value: Any) -> float:
     return float(value)
 
 
+def positive(name: str, value: Any) -> float:
+    if real(name, value) <= 0:
+        raise ValueError(f"{name} must be above 0, not {value!r}")
+    return float(value)
+
+
 def flag(name: str, value: Any) -> bool:
     if value not in (True, False):
         raise TypeError(f"{name} must be True or False, not {value!r}")

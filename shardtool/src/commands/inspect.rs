@@ -9,6 +9,7 @@ use loader_core::{Result, error};
 use crate::arguments::SourceArguments;
 use crate::terminal::Terminal;
 
+const MOST_SOUNDS: usize = 10;
 const SIGNIFICANT_DIGITS: usize = 4;
 
 /// Describe a dataset: its size, members, classes and columns
@@ -72,6 +73,9 @@ fn describe(it: &Inspected) -> Vec<String> {
             &format!(".{name} "),
             format!("{}; mean {mean}, largest {largest}", count(extension.samples, "sample")),
         );
+        for (sound, members) in extension.sounds.iter().take(MOST_SOUNDS) {
+            row("  sound", format!("{sound} ({members})"));
+        }
     }
     let name = |label: i64| {
         it.classes.as_ref().and_then(|classes| classes.get(usize::try_from(label).ok()?).cloned())

@@ -11,7 +11,7 @@ use crate::terminal::Terminal;
 pub struct Verify {
     #[command(flatten)]
     source: SourceArguments,
-    /// Also decode every image
+    /// Also decode every image and sound, and read every packet of each video
     #[arg(long)]
     decode: bool,
     /// Check only the Ith of each N shards, counting from 0
@@ -28,11 +28,17 @@ impl Verify {
                 count(found.unindexed_shards, "shard")
             );
         }
-        let images =
-            if self.decode { format!(", with {}", count(found.images, "image")) } else { String::new() };
+        let kinds = [(found.images, "image"), (found.sounds, "sound"), (found.videos, "video")];
+        let met: Vec<String> =
+            kinds.into_iter().filter(|(n, _)| *n > 0).map(|(n, kind)| count(n, kind)).collect();
+        let decoded = match (self.decode, met.is_empty()) {
+            (false, _) => String::new(),
+            (true, true) => ", with nothing to decode".into(),
+            (true, false) => format!(", with {}", met.join(" and ")),
+        };
         let faults = count(found.faults.len() as u64, "fault");
         let summary = format!(
-            "Checked {} in {}{images}: {faults}",
+            "Checked {} in {}{decoded}: {faults}",
             count(found.samples, "sample"),
             count(found.shards, "shard")
         );

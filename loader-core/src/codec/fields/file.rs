@@ -37,7 +37,7 @@ impl Codec for File {
         true
     }
 
-    fn defers_reading(&self) -> bool {
+    fn defers_reading(&self, _: f64) -> bool {
         true
     }
 }

@@ -1,6 +1,7 @@
 //! The kinds of field, each a [`Codec`] in a file of its own.
 
 pub mod array;
+pub mod audio;
 pub mod bytes;
 pub mod file;
 pub mod image;
@@ -35,6 +36,7 @@ macro_rules! register {
 
 register! {
     Array => array::Array,
+    Audio => audio::Audio,
     Boundaries => tokens::Boundaries,
     Bytes => bytes::Bytes,
     File => file::File,

@@ -4,7 +4,7 @@ use serde::Deserialize;
 
 use crate::codec::{ArrayType, Cell, Codec, Cost, Dtype, Input, Joining, Outcome, Output, Scalar};
 use crate::format::token_row::{Segment, TokenRow, element_size};
-use crate::{Result, cpu, error};
+use crate::{Result, cpu, ensure, error};
 
 /// The label that torch's cross-entropy leaves out.
 const IGNORED: i64 = -100;
@@ -82,7 +82,11 @@ fn cost() -> Cost {
 /// Writes one array of the row as `dtype`.
 fn convert(row: TokenRow<'_>, array: &str, dtype: Dtype, mut out: &mut [u8]) -> Result<()> {
     for Segment { code, length, elements } in row.array(array) {
-        let stored = str::from_utf8(&code).ok().and_then(Dtype::from_code);
+        let stored = match &code {
+            b"u2" => Some(Dtype::Uint16),
+            b"u4" => Some(Dtype::Uint32),
+            other => str::from_utf8(other).ok().and_then(Dtype::from_code),
+        };
         let stored = stored.ok_or_else(|| error!(Internal, "a row has the type {code:?}"))?;
         let part = out.split_off_mut(..length * dtype.size()).expect("there is room for the row");
         stored.convert(elements, dtype, part)?;
@@ -143,6 +147,19 @@ impl Codec for Positions {
     }
 }
 
+/// Labels that are given as a mask would keep every token, since -100 is not 0.
+fn check_mask(mask: Segment<'_>) -> Result<()> {
+    let size = element_size(mask.code);
+    let is_signed = matches!(mask.code[0], b'i' | b'f');
+    let is_negative = |value: &[u8]| value[size - 1].cast_signed() < 0;
+    ensure!(
+        !is_signed || !mask.elements.chunks_exact(size).any(is_negative),
+        Data,
+        "the mask holds a negative number; store 1 for each token to learn and 0 for the others, as by labels != -100"
+    );
+    Ok(())
+}
+
 /// Ignores the labels where a segment of the mask is 0.
 fn apply_mask(mask: Segment<'_>, labels: &mut [Int64]) {
     let keep_if =
@@ -177,6 +194,7 @@ impl Codec for Labels {
         for length in row.lengths() {
             let labels = rest.split_off_mut(..length).expect("there is room for the row");
             if let Some(mask) = masks.as_mut().and_then(Iterator::next) {
+                check_mask(mask)?;
                 apply_mask(mask, labels);
             }
             // Nothing in the row comes before a document's first token, so nothing can predict it.

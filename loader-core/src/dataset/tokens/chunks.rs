@@ -82,7 +82,7 @@ impl Member {
     /// Reads a part once more, from the source itself, and names the damage if it is still there.
     fn read_again(&self, corpus: &Corpus, bytes: Range<u64>) -> Result<Vec<u8>> {
         let mut file = corpus.dataset.open_member(0, self.sample, &[self.listed.extension.to_string()])?;
-        Ok(file.read(bytes.start, bytes.end - bytes.start)?.to_vec())
+        Ok(file.read_at(bytes.start, bytes.end - bytes.start)?.to_vec())
     }
 
     fn mapped_part<'a>(

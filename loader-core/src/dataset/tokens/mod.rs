@@ -34,6 +34,7 @@ use super::selection::{Bitmap, Selection};
 use super::subset::{self, Selectable};
 use super::{Dataset, Shard};
 use crate::format::Digest;
+use crate::format::index::columns::LENGTH;
 use crate::format::manifest::Tokenizer;
 use crate::format::npy;
 use crate::format::token_row::TokenRow;
@@ -97,6 +98,11 @@ impl TokenView {
     /// That of the member with the tokens.
     pub fn extension(&self) -> &str {
         &self.rows.corpus.extension
+    }
+
+    /// Whether any sample has an array with this extension.
+    pub fn has_array(&self, extension: &str) -> bool {
+        self.rows.corpus.dataset.column_names().contains(&format!("{extension}.{LENGTH}"))
     }
 
     pub fn tokenizer(&self) -> Option<&Tokenizer> {

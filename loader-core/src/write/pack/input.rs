@@ -354,8 +354,10 @@ impl Lister<'_> {
             self.packed.excluded += (before - names.len()) as u64;
         }
         let has_index = names.iter().any(|name| name == "index.json");
+        let is_included = !self.options.include.is_empty();
         let is_named = |name: &String| match format {
             Format::Mds => name == "index.json" || (!has_index && name.ends_with("/index.json")),
+            Format::JsonLines if is_included && name.ends_with(".json") => true,
             _ => format.is_name(name),
         };
         // A format that was given for files with other names means them all.
@@ -363,10 +365,10 @@ impl Lister<'_> {
         let (chosen, mut others): (Vec<_>, Vec<_>) =
             names.into_iter().partition(|name| all || is_named(name));
         others.retain(|name| !format.is_name(name));
-        if let Some(first) = others.first() {
-            let count = text::count(others.len() as u64, "other file");
+        if !others.is_empty() {
+            let (count, first) = (text::count(others.len() as u64, "other file"), text::first_few(&others));
             let advice = if self.wants_tokens(format) {
-                ""
+                "; for JSON Lines that are named .json give --include, and pack other formats apart"
             } else {
                 "; to pack its files as they are, give --format files"
             };

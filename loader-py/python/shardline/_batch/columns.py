@@ -17,6 +17,11 @@ def pad_of(batch: _native.Batch) -> Any:
 class Columns:
     def __init__(self, fields: Mapping[str, Field] | None, as_tensors: bool, data: _native.Data) -> None:
         self.fields = {name: field._attach(data) for name, field in (fields or {}).items()}
+        readers = {name: field._read_as(self.fields) for name, field in self.fields.items()}
+        self.readers = {
+            name: it if it is self.fields[name] else it._attach(data) for name, it in readers.items()
+        }
+        """The fields as the core reads them."""
         self.as_tensors = as_tensors
         self.has_sources = data.has_sources
         self.wrap = wrapper(as_tensors)
@@ -31,7 +36,7 @@ class Columns:
         return values
 
     def values(self, batch: _native.Batch) -> dict[str, Any]:
-        return {name: self._value(self.fields.get(name), it, batch) for name, it in batch.columns.items()}
+        return {name: self._value(self.readers.get(name), it, batch) for name, it in batch.columns.items()}
 
     def _value(
         self, field: Field | None, column: _native.DenseColumn | _native.RaggedColumn, batch: _native.Batch

@@ -5,15 +5,18 @@ Each is the Python half of a codec in the core. It checks its arguments, and say
 """
 
 from .array import Array
+from .audio import Audio
 from .field import Field, _Unset
 from .file import File
 from .image import Image, Mask
 from .plain import Bytes, Float, Int, Json, Text
 from .tokens import Boundaries, Labels, Positions, Tokens, causal_lm
+from .video import Video
 
 # Pickled fields name `_Unset` here.
 __all__ = [
     "Array",
+    "Audio",
     "Boundaries",
     "Bytes",
     "Field",
@@ -27,6 +30,7 @@ __all__ = [
     "Positions",
     "Text",
     "Tokens",
+    "Video",
     "_Unset",
     "causal_lm",
 ]

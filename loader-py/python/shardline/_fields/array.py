@@ -7,7 +7,7 @@ import numpy as np
 
 from .. import _bfloat16
 from .. import _checks as checks
-from .field import REQUIRED, Extensions, Field, dtype_name
+from .field import REQUIRED, Extensions, Field, dtype_name, padded
 
 
 class Array(Field):
@@ -54,13 +54,7 @@ class Array(Field):
         return {"member": list(file.getvalue())}
 
     def _to_length(self, array: Any, length: int) -> Any:
-        if self._pad is None or len(array) >= length:
-            return array
-        shape = (length, *array.shape[1:])
-        is_numpy = isinstance(array, np.ndarray)
-        whole = np.full(shape, self._pad, array.dtype) if is_numpy else array.new_full(shape, self._pad)
-        whole[: len(array)] = array
-        return whole
+        return array if self._pad is None else padded(array, length, self._pad)
 
     def _pads_to_longest(self) -> bool:
         return self._pad is not None and self._length is None

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -66,6 +66,14 @@ class Field(checks.FixedArguments):
         """The core's `Missing` for a default."""
         return "mark"
 
+    def _with_sizes(self, sizes: list[list[int]]) -> Self:
+        """The field under buckets with these sizes, which may be none."""
+        return self
+
+    def _read_as(self, fields: Mapping[str, "Field"]) -> "Field":
+        """What the core reads for it, which is another field if the package then decodes it."""
+        return self
+
     def _spec(self, name: str, fields: Mapping[str, "Field"]) -> dict[str, Any]:
         """The core's `Field`. The form is a codec's name, or `{name: options}`."""
         return {
@@ -97,6 +105,10 @@ class Field(checks.FixedArguments):
         """Something that gives each sample's value by its index."""
         return value
 
+    def _length_of(self, array: Any) -> int:
+        """That of the axis which it pads, in a sample's array."""
+        return len(array)
+
     def _to_length(self, array: Any, length: int) -> Any:
         """A sample's array, padded to this length if the field pads."""
         return array
@@ -115,6 +127,16 @@ class Field(checks.FixedArguments):
     def _spans_the_batch(self) -> bool:
         """Whether its value has no part for each sample."""
         return False
+
+
+def padded(array: Any, length: int, pad: float) -> Any:
+    """A numpy array or a tensor, with its first axis filled up to this length."""
+    if len(array) >= length:
+        return array
+    shape = (length, *array.shape[1:])
+    whole = np.full(shape, pad, array.dtype) if isinstance(array, np.ndarray) else array.new_full(shape, pad)
+    whole[: len(array)] = array
+    return whole
 
 
 def dtype_name(name: str, dtype: npt.DTypeLike | None) -> str | None:

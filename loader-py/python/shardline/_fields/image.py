@@ -1,8 +1,9 @@
 """Images and masks."""
 
+import copy
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -28,8 +29,21 @@ class _Picture(Field):
     def _spec(self, name: str, fields: Mapping[str, Field]) -> dict[str, Any]:
         """One that is like another takes its geometry and its random draws."""
         lead_name, lead = self._lead(name, fields)
-        options = {**self._form["image"], "geometry": lead._form["image"]["geometry"]}
+        geometry = {name: lead._form["image"].get(name, []) for name in ("geometry", "sizes")}
+        options = {**self._form["image"], **geometry}
         return {**super()._spec(name, fields), "codec": {"image": options}, "draws_like": lead_name}
+
+    def _with_sizes(self, sizes: list[list[int]]) -> Self:
+        options = self._form["image"]
+        if options["geometry"]["size"] != "bucket":
+            return self
+        if not sizes:
+            raise ValueError('size="bucket" needs a Loader with buckets=sl.Buckets("aspect", sizes=[...])')
+        sized = copy.copy(self)
+        sized._form = {
+            "image": {**options, "geometry": {**options["geometry"], "size": sizes[0]}, "sizes": sizes}
+        }
+        return sized
 
     def _lead(self, name: str, fields: Mapping[str, Field]) -> tuple[str, "_Picture"]:
         lead_name, lead = name, self
@@ -52,6 +66,9 @@ class Image(_Picture):
 
     `size` alone resizes to exactly that. `crop="random_resized"` is torchvision's RandomResizedCrop,
     with `scale` and `ratio`; `"center"` and `"random"` crop after `Resize(resize)`, if that is given.
+    `"cover"` scales an image until it covers `size`, and keeps the middle. `size="bucket"` is the size that
+    the loader's `Buckets` choose for the batch.
+
     `hflip` is the chance of a flip. With `mean` or `std`, pixels are float32 on the scale from 0 to 1,
     and otherwise uint8, or uint16 in the 16-bit grey mode `"I;16"`. `like` names another field whose
     crop and flip this one shares.
@@ -67,8 +84,8 @@ class Image(_Picture):
         self,
         ext: Extensions | None = None,
         *,
-        size: Sides | None = None,
-        crop: Literal["random_resized", "center", "random"] | None = None,
+        size: Sides | Literal["bucket"] | None = None,
+        crop: Literal["random_resized", "center", "random", "cover"] | None = None,
         resize: Sides | None = None,
         scale: Sequence[float] | None = None,
         ratio: Sequence[float] | None = None,
@@ -86,7 +103,7 @@ class Image(_Picture):
         default: Any = REQUIRED,
     ) -> None:
         self._output = checks.choice("output", output, None, "pil")
-        checks.choice("crop", crop, None, "random_resized", "center", "random")
+        checks.choice("crop", crop, None, "random_resized", "center", "random", "cover")
         if crop != "random_resized" and (scale is not None or ratio is not None):
             raise ValueError('scale and ratio need crop="random_resized"')
         if like is not None and (hflip or any(it is not None for it in (size, crop, resize))):
@@ -168,7 +185,7 @@ def _sides(name: str, value: Sides | None) -> int | list[int] | None:
 def _geometry(
     size: Any, crop: str | None, resize: Any, scale: Any, ratio: Any, hflip: float
 ) -> dict[str, object]:
-    sides = _sides("size", size)
+    sides = size if isinstance(size, str) and size == "bucket" else _sides("size", size)
     return {
         "size": [sides, sides] if isinstance(sides, int) else sides,
         "crop": crop,

@@ -1,11 +1,14 @@
 """The fields of `Windows` and `Packed`."""
 
 import copy
+import logging
 from typing import Any, Self
 
 from .. import _checks as checks
 from .. import _native
 from .field import REQUIRED, Field, dtype_name
+
+log = logging.getLogger("shardline")
 
 _ROW_EXTENSION = "token-row"
 
@@ -68,6 +71,13 @@ class Labels(TokenField):
     def __init__(self, mask: str | None = None, shift: bool = False) -> None:
         extension = None if mask is None else checks.extension("mask", mask)
         super().__init__("labels", mask=extension, shift=checks.flag("shift", shift))
+
+    def _attach(self, data: _native.Data) -> Self:
+        if self._options["mask"] is None and data.has_token_array("mask.npy"):
+            log.warning(
+                'the samples have a mask.npy, which the labels ignore; to use it, give mask="mask.npy"'
+            )
+        return super()._attach(data)
 
 
 class Boundaries(TokenField):

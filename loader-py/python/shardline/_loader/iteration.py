@@ -53,6 +53,7 @@ class Iteration:
             self._error = RuntimeError(f"this iteration ended with an error; {_HOW_TO_GO_ON}")
             raise
         self._loader._note_padding(delivery)
+        self._loader._unfinished_at = None if is_last else delivery.after.step
         if is_last:
             self.close()
         waited = perf_counter() - start

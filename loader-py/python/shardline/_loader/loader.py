@@ -9,8 +9,9 @@ from typing import Any, Literal, NoReturn, Self
 from .. import _checks as checks
 from .. import _native
 from .._batch.columns import Columns
+from .._buckets import Buckets
 from .._dataset import Dataset, Mix, Source
-from .._fields import Field, Tokens
+from .._fields import Field, Tokens, Video
 from .._ranks import Split, find_split, refuse_dataloader_worker
 from .._stages import device as devices
 from .._stages.direct import Direct, Pinned
@@ -38,6 +39,9 @@ class Loader(checks.FixedArguments):
     `docs/python.md` describes every argument.
     """
 
+    _buckets: dict[str, Any] | None = None
+    """Loaders of release 0.1 were pickled without it."""
+
     def __init__(
         self,
         data: Dataset | Source,
@@ -47,6 +51,7 @@ class Loader(checks.FixedArguments):
         shuffle: bool | Literal["full"] = False,
         seed: int = 0,
         drop_last: bool = False,
+        buckets: Buckets | None = None,
         transform: Callable[[dict[str, Any]], Any] | None = None,
         collate_fn: Callable[[list[Any]], Any] | None = None,
         batch_transform: Callable[[Any], Any] | None = None,
@@ -63,7 +68,12 @@ class Loader(checks.FixedArguments):
         device: Any = None,
         arrays: Literal["torch", "numpy"] = "torch",
     ) -> None:
-        self._functions = Functions(transform, collate_fn, batch_transform)
+        if not isinstance(buckets, Buckets | None):
+            raise TypeError(f'buckets must be such as sl.Buckets("seconds"), not {buckets!r}')
+        self._buckets = buckets and buckets._options
+        self._fields = _checked_fields(fields, self._buckets["sizes"] if self._buckets else [])
+        has_clips = any(isinstance(field, Video) for field in (self._fields or {}).values())
+        self._functions = Functions(transform, collate_fn, batch_transform, has_clips)
         # With no Python to run, workers would only add copies to what threads already do.
         self._workers = checks.integer("num_workers", num_workers, 0, 1024) * bool(self._functions)
         self._max_skipped = checks.real("max_skipped", max_skipped)
@@ -84,7 +94,6 @@ class Loader(checks.FixedArguments):
             "unstacked": self._functions.take_samples,
             "undecoded": self._workers > 0,
         }
-        self._fields = _checked_fields(fields)
         self._as_tensors = checks.choice("arrays", arrays, "torch", "numpy") == "torch"
         self._device = _checked_device(device, self._as_tensors)
         self._placement = rank, world_size, group
@@ -107,6 +116,9 @@ class Loader(checks.FixedArguments):
         self._metrics: _native.Watch | None = None
         self._pad: Any = None
         self._has_warned_of_padding = False
+        self._told_lengths: set[int] = set()
+        self._unfinished_at: int | None = None
+        """The step that the latest iteration has reached, unless that has ended its epoch."""
         split = find_split(*self._placement)
         self._driver = _native.Driver(self._dataset._data, self._field_specs(), self._core_settings(split))
         self._adopt_split(split)
@@ -115,7 +127,7 @@ class Loader(checks.FixedArguments):
     def _field_specs(self) -> list[dict[str, Any]] | None:
         if self._fields is None:
             return None
-        return [field._spec(name, self._fields) for name, field in self._columns.fields.items()]
+        return [field._spec(name, self._fields) for name, field in self._columns.readers.items()]
 
     def _core_settings(self, split: Split, portion: tuple[int, int] | None = None) -> "_native.Settings":
         return {
@@ -124,6 +136,7 @@ class Loader(checks.FixedArguments):
             "world_size": split.world_size,
             "portion": portion,
             "max_skipped": self._max_skipped,
+            "buckets": self._buckets,
         }
 
     def _adopt_split(self, split: Split) -> None:
@@ -188,13 +201,14 @@ class Loader(checks.FixedArguments):
         """For Accelerate, which copies it into a DataLoader before it gets to `batch_sampler`."""
 
     def __len__(self) -> int:
-        """The steps in a whole epoch, which are the same on every rank."""
+        """The steps in a whole epoch, which are the same on every rank. A budget makes them vary a little."""
         self._follow_split()
-        steps = self._driver.pipeline.steps
+        steps = self._driver.steps()
         if steps is None:
             raise TypeError(
                 "a streamed dataset has no length; pass steps=, or `shardtool index` or `pack` it"
             )
+        self._told_lengths.add(steps)
         return steps
 
     def __bool__(self) -> bool:
@@ -304,7 +318,7 @@ class Loader(checks.FixedArguments):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        running = ("_columns", "_iterations", "_metrics", "_driver", "_pad")
+        running = ("_columns", "_iterations", "_metrics", "_driver", "_pad", "_told_lengths")
         kept = {name: value for name, value in vars(self).items() if name not in running}
         state, is_chosen, is_loaded, has_begun = self._driver.snapshot()
         return {**kept, "_saved": (state, is_chosen), "_is_loaded": is_loaded, "_has_begun": has_begun}
@@ -328,11 +342,25 @@ class Loader(checks.FixedArguments):
         """Starts an iteration, unless a loaded state has left nothing of it."""
         refuse_dataloader_worker()
         self._follow_split()
+        self._warn_of_an_outdated_length()
         core = self._driver.begin()
         if core is None:
             return None
         self._iterations.add(iteration)
         return core, self._chain_stages(core.start, core.prefetcher, self._workers)
+
+    @property
+    def _varies_in_length(self) -> bool:
+        return bool(self._buckets and self._buckets["budget"]) and self._settings["steps"] is None
+
+    def _warn_of_an_outdated_length(self) -> None:
+        if self._varies_in_length and self._unfinished_at in self._told_lengths:
+            log.warning(
+                "an epoch was left after %d steps, which was an earlier one's length; under a budget epochs "
+                "differ, so give a trainer's Loader steps=",
+                self._unfinished_at,
+            )
+        self._unfinished_at = None
 
     def _chain_stages(
         self, at: _native.Cursor, start_prefetcher: Callable[[], _native.Prefetcher], workers: int
@@ -374,7 +402,7 @@ class Loader(checks.FixedArguments):
         )
 
 
-def _checked_fields(fields: Mapping[str, Field] | None) -> dict[str, Field] | None:
+def _checked_fields(fields: Mapping[str, Field] | None, sizes: list[list[int]]) -> dict[str, Field] | None:
     if fields is None:
         return None
     if not isinstance(fields, Mapping):
@@ -386,7 +414,9 @@ def _checked_fields(fields: Mapping[str, Field] | None) -> dict[str, Field] | No
             )
         if name.startswith("__") and name.endswith("__"):
             raise ValueError(f"names like {name!r} are reserved; give the field another")
-    return dict(fields)
+        if isinstance(field, Video) and f"{name}_times" in fields:
+            raise ValueError(f"'{name}_times' holds the times of {name!r}; rename that field")
+    return {name: field._with_sizes(sizes) for name, field in fields.items()}
 
 
 def _check_fields_suit(fields: Mapping[str, Field], dataset: Dataset, functions: Functions) -> None:

@@ -64,7 +64,7 @@ class Actor:
         specs: list[dict[str, Any]] | None,
         settings: "_native.Settings",
         columns: Columns | None,
-        transform: Any,
+        functions: Functions,
     ) -> None:
         """`timeline` is that of a blend. `columns` are given if the caller wants samples."""
         self._dataset = dataset
@@ -72,7 +72,7 @@ class Actor:
         self._specs = specs
         self._settings = settings
         self._columns = columns
-        self._transform = transform
+        self._functions = functions
         self._pipeline: _native.Pipeline | None = None
         self._parked: tuple[_native.Cursor, _native.Prefetcher] | None = None
 
@@ -95,7 +95,7 @@ class Actor:
         batch = prefetcher.next()
         self._parked = batch.after, prefetcher
         came = perf_counter()
-        samples = _transformed(batch, Transformer(self._pipeline, self._columns, Functions(self._transform)))
+        samples = _transformed(batch, Transformer(self._pipeline, self._columns, self._functions))
         return Portion(
             samples, (batch.storage_wait, came - start - batch.storage_wait, perf_counter() - came)
         )

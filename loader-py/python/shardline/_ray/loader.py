@@ -13,7 +13,7 @@ from .. import _loader, _native
 from .._ranks import Split
 from .._stages.device import Pinner
 from .._stages.stage import Stage
-from .._stages.transform import Transformer
+from .._stages.transform import Functions, Transformer
 from .._stats import Stats
 from .actor import Actor
 from .gathering import Gathering
@@ -46,9 +46,11 @@ class Loader(_loader.Loader):
         super().__init__(data, batch_size, **options)
         len(self.dataset)
         fields = (self._fields or {}).values()
-        if self._functions.take_samples and any(field._pads_to_longest() for field in fields):
+        takes_samples = self._functions.transform or self._functions.collate_fn
+        if takes_samples and any(field._pads_to_longest() for field in fields):
             raise ValueError(
-                "an actor's transform cannot know a batch's longest array; give the padded Array a length"
+                "an actor's transform cannot know a batch's longest array; give the padded Array a length, "
+                "or Audio a rate and seconds, or use batch_transform"
             )
 
     def _adopt_split(self, split: Split) -> None:
@@ -84,7 +86,7 @@ class Loader(_loader.Loader):
                 self._field_specs(),
                 it,
                 columns,
-                self._functions.transform,
+                Functions(self._functions.transform, has_clips=self._functions.has_clips),
             )
             for it in settings
         ]

@@ -3,6 +3,7 @@
 import random
 import sys
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ from .. import _native
 from .._batch.collate import RESERVED, Collator
 from .._batch.columns import Columns, pad_of
 from .._bytes import ByteColumn
-from .._errors import ClosedError, DataError, Skip
+from .._errors import BadSampleError, ClosedError, DataError, Skip
 from .._native import Row
 from .background import Background, Fed, Transformed
 from .device import Pinner
@@ -30,9 +31,12 @@ class Functions:
     transform: Callable[[Sample], Any] | None = None
     collate_fn: Callable[[list[Any]], Any] | None = None
     batch_transform: Callable[[Any], Any] | None = None
+    has_clips: bool = False
+    """Whether the package must first decode video, which it does as a transform would."""
 
     def __post_init__(self) -> None:
-        for name, function in vars(self).items():
+        for name in ("transform", "collate_fn", "batch_transform"):
+            function = getattr(self, name)
             if function is not None and not callable(function):
                 raise TypeError(f"{name} must be a function, not {function!r}")
 
@@ -42,7 +46,7 @@ class Functions:
     @property
     def take_samples(self) -> bool:
         """Whether batches must be taken apart for them."""
-        return self.transform is not None or self.collate_fn is not None
+        return self.transform is not None or self.collate_fn is not None or self.has_clips
 
 
 class Transformer:
@@ -54,6 +58,12 @@ class Transformer:
         self.seeds_globally = False
         """True in a worker process, whose global generators nothing else draws from."""
         self.cancelled: Callable[[], bool] = bool
+        self.threads = pipeline.threads
+        self._decode_clips: Callable[[Sample, Row], None] | None = None
+        if functions.has_clips:
+            from .._clips.samples import ClipDecoder
+
+            self._decode_clips = ClipDecoder(pipeline, columns)
 
     def __call__(self, batch: _native.Batch) -> Transformed:
         first = self._place({"__key__": batch.keys[0]}, batch.rows()[0])
@@ -67,21 +77,41 @@ class Transformer:
     def each(self, batch: _native.Batch) -> tuple[list[Any], list[Sample], list[str]]:
         """The transformed samples, their reserved keys, and the reasons for any skips."""
         results, origins, skipped = [], [], []
-        for at, (sample, row) in enumerate(self._samples(batch)):
+        for at, (sample, row, fault) in enumerate(self._decoded_samples(batch)):
             if self.cancelled():
                 raise ClosedError("the loader was closed")
             reserved = _reserved(sample)
             try:
-                result = self._apply(sample, row)
+                result = None if fault else self._apply(sample, row)
             except Skip as skip:
                 fault = f"{self._place(reserved, row)}: the transform skipped it" + (
                     f" ({skip})" if skip.args else ""
                 )
+            if fault:
                 skipped += [] if row.pad else [fault]
                 result, reserved = self._replace(batch, at, fault)
             results.append(result)
             origins.append(reserved)
         return results, origins, skipped
+
+    def _decoded_samples(self, batch: _native.Batch) -> Iterator[tuple[Sample, Row, str | None]]:
+        """Each comes with what is wrong with its video, if it is to be skipped for that."""
+        if self._decode_clips is None:
+            return map(self._decoded, self._samples(batch))
+        with ThreadPoolExecutor(self.threads, "shardline") as pool:
+            return iter(list(pool.map(self._decoded, self._samples(batch))))
+
+    def _decoded(self, found: _Found) -> tuple[Sample, Row, str | None]:
+        sample, row = found
+        try:
+            if self._decode_clips and not self.cancelled():
+                self._decode_clips(sample, row)
+        except DataError as error:
+            fault = f"{self._place(sample, row)}: {error}"
+            if isinstance(error, BadSampleError) and self.pipeline.skips_bad_samples:
+                return sample, row, fault
+            raise type(error)(fault) from None
+        return sample, row, None
 
     def _samples(self, batch: _native.Batch) -> Iterator[_Found]:
         columns = {name: self._rows(name, column) for name, column in self._columns.values(batch).items()}
@@ -97,7 +127,7 @@ class Transformer:
     def _rows(self, name: str, column: Any) -> Any:
         if isinstance(column, ByteColumn):
             return [None if row is None else bytes(row) for row in column]
-        field = self._columns.fields.get(name)
+        field = self._columns.readers.get(name)
         # A column with no field of its own holds the lengths of a padded array.
         return field._to_samples(column) if field else column.tolist()
 
@@ -133,7 +163,9 @@ class Transformer:
         for substitute in self.pipeline.substitutes(batch, at):
             if self.cancelled():
                 raise ClosedError("the loader was closed")
-            sample, row = next(self._samples(substitute))
+            sample, row, own_fault = self._decoded(next(self._samples(substitute)))
+            if own_fault:
+                continue
             self._conform(sample, batch)
             reserved = _reserved(sample)
             try:

@@ -135,6 +135,7 @@ def _serve(
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)
     transformer.seeds_globally = True
+    transformer.threads = threads
     if transformer.functions.batch_transform is None:
         transformer.collator.stack = wire.stack_later
     while True:

@@ -29,8 +29,8 @@ def _take_rows(value: Any, rows: Any, count: int) -> Any:
     if len(value) != count:
         raise ValueError(
             f"an array of shape {tuple(value.shape)} does not have a row for each of {count} samples, so "
-            "the padding cannot be left out of the evaluation; keep one row for each sample, or evaluate on "
-            "one rank"
+            "the padding cannot be left out of the evaluation; keep one row for each sample, as "
+            "causal_lm does without flat=True, or evaluate on one rank"
         )
     return value[rows]
 
@@ -83,12 +83,18 @@ class EvaluationBatches(DataLoaderStateMixin):  # type: ignore[misc]
         self._pad = np.asarray(self._loader.pad)
         own = torch.as_tensor(numbers).to(self._accelerator.device)
         own = own.masked_fill(torch.as_tensor(self._pad, device=own.device), -1)
-        gathered = self._accelerator.gather(own).cpu().numpy()
+        gathered = self._gather(own, -1).cpu().numpy()
         # Ranks that share a model have the same rows, which count once.
         distinct, first_rows = np.unique(gathered, return_index=True)
         self._kept = np.sort(first_rows[distinct >= 0])
         self._gathered_rows = len(gathered)
         self._numbers.append(gathered[self._kept])
+
+    def _gather(self, value: Any, filler: int) -> Any:
+        """Under a budget, ranks have unequal numbers of rows."""
+        if self._loader._buckets:
+            value = self._accelerator.pad_across_processes(value, pad_index=filler)
+        return self._accelerator.gather(value)
 
     @property
     def samples(self) -> int:
@@ -123,7 +129,7 @@ class EvaluationBatches(DataLoaderStateMixin):  # type: ignore[misc]
             # The Trainer repeats the loss by its own setting of the batch size.
             self.expects_loss = False
             value = value[:1].repeat(len(self._pad))
-        gathered = self._accelerator.gather(value)
+        gathered = self._gather(value, 0)
         is_all_kept = len(self._kept) == self._gathered_rows
         return gathered if is_all_kept else _take_rows(gathered, self._kept, self._gathered_rows)
 

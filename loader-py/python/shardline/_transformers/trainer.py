@@ -14,6 +14,7 @@ from transformers.trainer_utils import get_last_checkpoint
 from .._batch.collate import RESERVED
 from .._blend import Blend
 from .._dataset import Dataset
+from .._fields import Labels, Positions
 from .._loader import Loader
 from .._stages.stage import log
 from .evaluation import EvaluationBatches, ModelInputs
@@ -48,7 +49,8 @@ class TrainingBatches:
             raise ValueError(
                 f"the checkpoint's data stands at epoch {loader.epoch}, batch {loader.step}, but by its "
                 f"steps the Trainer is at epoch {epoch}, batch {self.skipped}; keep batch size times ranks "
-                "times gradient accumulation as it was, or pass ignore_data_skip=True to begin the epoch anew"
+                "times gradient accumulation as it was, and the Loader's steps= too, or pass "
+                "ignore_data_skip=True to begin the epoch anew"
             )
         self._is_restored = False
         self.skipped = 0
@@ -128,7 +130,12 @@ class Trainer(transformers.Trainer):
         if not isinstance(loader, Loader):
             return super().get_train_dataloader()
         # The Trainer tells epochs apart by their length, so a stream must have `steps=`.
+        if loader._varies_in_length:
+            raise ValueError(
+                "under a budget epochs differ in length, and the Trainer's cannot; give the Loader steps="
+            )
         len(loader)
+        _warn_of_unfit_fields(loader, self.accelerator.unwrap_model(self.model))
         self._train_batch_size = loader.batch_size
         return TrainingBatches(loader, self._model_inputs, self._is_position_restored)
 
@@ -201,6 +208,20 @@ class Trainer(transformers.Trainer):
         )
         batches.expects_loss = loss is not None
         return loss, batches.all_rows(logits), batches.all_rows(labels)
+
+
+def _warn_of_unfit_fields(loader: Loader, model: Any) -> None:
+    fields = loader._fields or {}
+    if not isinstance(model, transformers.PreTrainedModel):
+        return
+    takes_positions = "position_ids" in inspect.signature(model.forward).parameters
+    if isinstance(fields.get("position_ids"), Positions) and not takes_positions:
+        log.warning(
+            "%s takes no position_ids, so the documents of a row attend to each other", type(model).__name__
+        )
+    labels = fields.get("labels")
+    if isinstance(labels, Labels) and labels._options["shift"]:
+        log.warning("transformers' models shift the labels themselves; leave out shift=True")
 
 
 def _refuse_dataset(data: object) -> None:

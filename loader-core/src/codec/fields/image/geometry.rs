@@ -12,6 +12,8 @@ pub enum Crop {
     RandomResized,
     Center,
     Random,
+    /// Scales the image until it covers the size, and keeps the middle.
+    Cover,
 }
 
 #[derive(Clone, Copy, Deserialize)]
@@ -95,6 +97,13 @@ impl View {
     }
 }
 
+/// The least size in the image's proportions that has both of these sides.
+fn covering([height, width]: [u32; 2], [rows, columns]: [u32; 2]) -> [u32; 2] {
+    let scale = (f64::from(rows) / f64::from(height)).max(f64::from(columns) / f64::from(width));
+    [(height, rows), (width, columns)]
+        .map(|(side, least)| ((f64::from(side) * scale).round() as u32).max(least))
+}
+
 impl Geometry {
     pub fn check(&self) -> Result<()> {
         let resize = self.resize.map(|resize| match resize {
@@ -138,6 +147,7 @@ impl Geometry {
                 };
                 [scale(height), scale(width)]
             }
+            (_, Some(Crop::Cover), Some(sides)) => covering([height, width], sides),
             (Some(Resize::Exact(sides)), ..) | (_, None | Some(Crop::RandomResized), Some(sides)) => sides,
             _ => [height, width],
         };

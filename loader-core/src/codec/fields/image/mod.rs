@@ -26,6 +26,7 @@ use self::pixels::Pixels;
 use self::resample::{Interpolation, Resampler};
 use crate::codec::{ArrayType, Cell, Codec, Cost, Dtype, Input, Outcome, Output, Scalar, UsualMembers};
 use crate::random::Key;
+use crate::ring::Slot;
 use crate::{Result, ensure, error, ring};
 
 /// What a field with no extension takes, by priority.
@@ -82,6 +83,9 @@ impl Mode {
 #[derive(Clone, Deserialize)]
 pub struct Image {
     geometry: Geometry,
+    /// The sizes of the buckets, if each batch takes one of those. The geometry has the first.
+    #[serde(default)]
+    sizes: Vec<[u32; 2]>,
     /// The field that the geometry was taken from.
     like: Option<String>,
     interpolation: Interpolation,
@@ -155,6 +159,7 @@ impl Image {
         };
         Self {
             geometry,
+            sizes: Vec::new(),
             like: None,
             interpolation: Interpolation::Bilinear,
             mode: Mode::Rgb,
@@ -171,6 +176,10 @@ impl Image {
     pub fn for_training(side: u32) -> Self {
         let plain = Self::plain(Some([side, side]));
         Self { geometry: Geometry { crop: Some(Crop::RandomResized), hflip: 0.5, ..plain.geometry }, ..plain }
+    }
+
+    fn geometry_in(&self, bucket: usize) -> Geometry {
+        Geometry { size: self.sizes.get(bucket).copied().or(self.geometry.size), ..self.geometry }
     }
 
     /// The type of a pixel's values before they are normalised.
@@ -225,17 +234,16 @@ impl Image {
         Ok(Pixels::whole(data, self.mode.bytes(), *width, *height))
     }
 
-    /// Resamples a view into the cell, in the output's type.
+    /// Resamples a view into all of `out`, in the output's type.
     fn write(
         &self,
         pixels: &Pixels<'_>,
         view: &View,
         resampler: &mut Resampler,
         buffer: &mut Vec<u8>,
-        cell: &mut Cell<'_>,
+        out: &mut [u8],
     ) -> Result<()> {
         let (width, height) = (view.x.window, view.y.window);
-        let out = cell.reserve_array(self.array(width, height))?;
         if self.dtype() == Dtype::Uint8 {
             return resampler.run(pixels, view, self.interpolation, out);
         }
@@ -245,11 +253,30 @@ impl Image {
         pixels::normalise(levels, self.mode, normal, out);
         Ok(())
     }
+
+    /// What it makes of a frame that the caller has decoded, whose pixels are in its own mode.
+    pub fn render(
+        &self,
+        frame: &[u8],
+        [width, height]: [u32; 2],
+        (key, bucket): (Key, usize),
+        scratch: &mut Scratch,
+    ) -> Result<(ArrayType, Slot)> {
+        let bytes = width as usize * height as usize * self.mode.bytes();
+        ensure!(bytes > 0 && frame.len() == bytes, Internal, "a frame does not have its size");
+        let view = self.geometry_in(bucket).view(width, height, key)?;
+        let array = self.array(view.x.window, view.y.window);
+        let mut slot = Slot::ordinary(array.bytes());
+        let pixels = Pixels::whole(frame, self.mode.bytes(), width, height);
+        self.write(&pixels, &view, &mut scratch.resampler, &mut scratch.resampled, slot.bytes_mut())?;
+        Ok((array, slot))
+    }
 }
 
 impl Codec for Image {
     fn output(&self) -> Output {
         match self.geometry.size {
+            Some(_) if !self.sizes.is_empty() => Output::Stacked { advice: "please report it" },
             Some([height, width]) => Output::Fixed(self.array(width, height)),
             None if self.mode == Mode::Labels && self.like.is_none() => {
                 Output::Stacked { advice: "make the mask like= an Image that has a size" }
@@ -269,11 +296,12 @@ impl Codec for Image {
 
     fn decode(&self, input: Input<'_>, cell: &mut Cell<'_>) -> Result<Outcome> {
         let Input { data, key, .. } = input;
+        let bucket = cell.bucket;
         let Scratch { decoded, cached, resampler, resampled } = input.per_thread.get();
         let SampleImages { sizes, shared } = input.per_sample.get();
         let mut choose = |width, height| {
             sizes.note(key, [width, height])?;
-            self.geometry.view(width, height, key)
+            self.geometry_in(bucket).view(width, height, key)
         };
         let (pixels, view) = if let Some(records) = input.records {
             cached::load_or_decode(self, data, records, choose, (decoded, cached), resampler)?
@@ -283,7 +311,8 @@ impl Codec for Image {
         } else {
             decode::decode(data, self, choose, decoded)?
         };
-        self.write(&pixels, &view, resampler, resampled, cell)?;
+        let out = cell.reserve_array(self.array(view.x.window, view.y.window))?;
+        self.write(&pixels, &view, resampler, resampled, out)?;
         Ok(Outcome::Written)
     }
 
@@ -297,7 +326,7 @@ impl Codec for Image {
             );
             ensure!(normal.iter().all(|[_, deviation]| *deviation != 0.0), Usage, "std must not be 0");
         }
-        self.geometry.check()
+        (0..self.sizes.len().max(1)).try_for_each(|bucket| self.geometry_in(bucket).check())
     }
 
     fn usual_members(&self) -> Option<UsualMembers> {
@@ -310,7 +339,7 @@ impl Codec for Image {
 
     /// With no size to go by, the image has one pixel.
     fn fill(&self, value: Scalar, cell: &mut Cell<'_>) -> Result<()> {
-        let [height, width] = self.geometry.size.unwrap_or([1, 1]);
+        let [height, width] = self.geometry_in(cell.bucket).size.unwrap_or([1, 1]);
         let out = cell.reserve_array(self.array(width, height))?;
         let Some(normal) = &self.normal else { return self.dtype().fill(value, out) };
         let mut levels = vec![0; out.len() / size_of::<f32>() * self.level_dtype().size()];

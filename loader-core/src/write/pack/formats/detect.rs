@@ -148,7 +148,7 @@ impl Format {
             error!(
                 Usage,
                 "{root} has no JSON Lines, Parquet or files of tokens that are named as such; check the path and any \
-                 filters, or give --format"
+                 filters; for other names give --format, and save plain text or CSV as JSON Lines first"
             )
         })
     }

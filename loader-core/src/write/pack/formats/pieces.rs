@@ -269,7 +269,10 @@ impl Sources {
                 Format::Mds => mds::cut(location, stem),
                 Format::Megatron => megatron::cut(location, stem, piece_size),
                 Format::Tokens => flat::cut(location, stem, piece_size, options.tokens.dtype),
-                Format::Files => Err(error!(Usage, "its format is unknown; name a folder, or give --format")),
+                Format::Files => Err(error!(
+                    Usage,
+                    "its format is unknown; name a folder or give --format, and save plain text or CSV as JSON Lines"
+                )),
                 Format::Tar | Format::Zip => Err(error!(
                     Usage,
                     "an archive has no rows to take text or tokens from; unpack it, or pack it without the flags for tokens"

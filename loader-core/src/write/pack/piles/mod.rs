@@ -275,6 +275,7 @@ impl PiledPack {
             shards.extend(names.zip(receipt.shards));
         }
         packed.kept_shards = self.kept_shards;
+        packed.tokens.iter().for_each(|report| report.warn_of_unseen_end(&self.sources));
         let Some(destination) = destination else { return Ok(()) };
         if packed.samples == 0 && packed.skipped.is_empty() {
             return Err(error!(

@@ -1,5 +1,7 @@
 //! Makes a document of a row.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use serde_json::{Map, Value};
 
 use super::buffer::DocumentBuffer;
@@ -30,6 +32,7 @@ pub struct Document {
 pub struct Encoder<'a> {
     recipe: &'a TokenRecipe,
     text: Option<TextEncoder>,
+    has_warned_of_type: AtomicBool,
 }
 
 struct TextEncoder {
@@ -63,7 +66,15 @@ fn text_of(column: &str, cell: Cell) -> Result<String> {
         // Some writers do not mark their strings as text.
         Cell::Blob(bytes, _) => String::from_utf8(bytes)
             .map_err(|_| error!(Data, "its column {column:?} is not valid UTF-8; save its text as UTF-8")),
-        other => Err(wrong_value(column, &other.into_value(), "text")),
+        other => Err(match other.into_value() {
+            // All rows will be alike, so this is no record to skip.
+            Value::Array(turns) if turns.iter().any(|turn| turn.get("role").is_some()) => error!(
+                Usage,
+                "the column {column:?} holds chats; apply the model's chat template in Python, and write the ids \
+                 and their mask with Writer"
+            ),
+            value => wrong_value(column, &value, "text"),
+        }),
     }
 }
 
@@ -85,12 +96,23 @@ fn mask_value(value: &Value) -> Option<u8> {
     value.as_bool().or(number.map(|number| number == 1.0)).map(u8::from)
 }
 
+/// Whether these look like the low and high halves of wider ids.
+fn are_halves(ids: &[u32]) -> bool {
+    const TELLING_LENGTH: usize = 64;
+    const LARGEST_HIGH_HALF: u32 = 3;
+    let are_high = |first: usize| ids.iter().skip(first).step_by(2).all(|&id| id <= LARGEST_HIGH_HALF);
+    ids.len() >= TELLING_LENGTH && are_high(0) != are_high(1)
+}
+
 impl<'a> Encoder<'a> {
     pub fn new(recipe: &'a TokenRecipe) -> Result<Self> {
-        let Origin::Text { tokenizer, .. } = &recipe.origin else { return Ok(Self { recipe, text: None }) };
+        let has_warned_of_type = false.into();
+        let Origin::Text { tokenizer, .. } = &recipe.origin else {
+            return Ok(Self { recipe, text: None, has_warned_of_type });
+        };
         let tokenizer = tokenizer.load()?;
         let frame = tokenizer.encode("")?;
-        Ok(Self { recipe, text: Some(TextEncoder { tokenizer, frame }) })
+        Ok(Self { recipe, text: Some(TextEncoder { tokenizer, frame }), has_warned_of_type })
     }
 
     fn stored(&self, ids: &[u32]) -> Result<Vec<u8>> {
@@ -181,6 +203,16 @@ impl<'a> Encoder<'a> {
         run.dtype.convert(&run.bytes, Dtype::Uint32, bytemuck::cast_slice_mut(&mut ids)).map_err(
             |error| error!(Data, "a token is out of range ({error}); check the type of the file's tokens"),
         )?;
+        if matches!(file.kind, FileKind::Flat(_))
+            && are_halves(&ids)
+            && !self.has_warned_of_type.swap(true, Relaxed)
+        {
+            log::warn!(
+                "every second id in {} is about 0, so its tokens are probably wider than {}; check --dtype",
+                file.location,
+                run.dtype
+            );
+        }
         if run.is_first && run.is_last && self.is_empty(&ids) {
             return Ok(Document::default());
         }

@@ -85,6 +85,16 @@ pub struct TokenReport {
     pub description: String,
 }
 
+impl TokenReport {
+    pub fn warn_of_unseen_end(&self, sources: &Sources) {
+        let are_flat = sources.files.iter().all(|file| matches!(file.kind, FileKind::Flat(_)));
+        let are_uncut = (1..=sources.files.len() as u64).contains(&self.documents);
+        if let Some(id) = self.end_token.filter(|_| are_flat && are_uncut) {
+            log::warn!("the end token {id} divides no file into documents; check --end-token and --dtype");
+        }
+    }
+}
+
 fn smallest_type(vocabulary_size: u64) -> Dtype {
     let fits = |dtype: &Dtype| vocabulary_size <= 1 << (8 * dtype.size());
     [Dtype::Uint8, Dtype::Uint16].into_iter().find(fits).unwrap_or(Dtype::Uint32)

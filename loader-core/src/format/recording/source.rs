@@ -1,0 +1,143 @@
+//! A recording's bytes as the library reads them, and the two things in headers that it would get wrong.
+
+use std::io::{self, Read, Seek, SeekFrom};
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use symphonia::core::io::MediaSource;
+
+use super::Input;
+use crate::Error;
+
+/// A chunk of a WAV file, or a box of an MP4, begins with its name and its length, of four bytes each.
+const CHUNK_HEADER: u64 = 8;
+const FIRST_CHUNK: u64 = 12;
+/// No more than this many are looked at in a row.
+const MOST_CHUNKS: usize = 64;
+
+pub struct Source<'a> {
+    input: Box<dyn Input + 'a>,
+    size: u64,
+    position: u64,
+    /// Lengths that are read in place of those at these offsets.
+    mended: Vec<(u64, u32)>,
+    /// Is told why the input could not be read.
+    failure: Arc<OnceLock<Error>>,
+}
+
+impl<'a> Source<'a> {
+    pub fn new(input: impl Input + 'a, size: u64, failure: Arc<OnceLock<Error>>) -> Self {
+        Self { input: Box::new(input), size, position: 0, mended: Vec::new(), failure }
+    }
+
+    fn word_at(&mut self, offset: u64) -> Option<[u8; 4]> {
+        let mut word = [0; 4];
+        self.seek(SeekFrom::Start(offset)).and_then(|_| self.read_exact(&mut word)).ok()?;
+        Some(word)
+    }
+
+    /// A WAV file that was written to a pipe states lengths of 0, or far too much.
+    pub fn mend_wave_lengths(&mut self) {
+        self.mended = self.wave_lengths().unwrap_or_default();
+    }
+
+    fn wave_lengths(&mut self) -> Option<Vec<(u64, u32)>> {
+        (self.word_at(0)? == *b"RIFF" && self.word_at(CHUNK_HEADER)? == *b"WAVE").then_some(())?;
+        let whole = u32::try_from(self.size - CHUNK_HEADER).ok()?;
+        let mut chunk = FIRST_CHUNK;
+        for _ in 0..MOST_CHUNKS {
+            let (name, stated) = (self.word_at(chunk)?, u32::from_le_bytes(self.word_at(chunk + 4)?));
+            if name == *b"data" {
+                let left = whole - chunk as u32;
+                let is_empty =
+                    stated == 0 && self.word_at(chunk + CHUNK_HEADER).is_some_and(|it| it == *b"LIST");
+                let length = if stated == 0 && !is_empty { left } else { stated.min(left) };
+                return Some(vec![(4, whole), (chunk + 4, length)]);
+            }
+            chunk += CHUNK_HEADER + u64::from(stated).next_multiple_of(2);
+        }
+        None
+    }
+
+    fn number_at(&mut self, offset: u64) -> Option<u64> {
+        self.word_at(offset).map(|word| u32::from_be_bytes(word).into())
+    }
+
+    /// Where the contents are of those boxes in a part of an MP4 that have this name.
+    fn boxes(&mut self, mut part: Range<u64>, name: &[u8; 4]) -> Vec<Range<u64>> {
+        let mut next = || {
+            (part.start + CHUNK_HEADER <= part.end).then_some(())?;
+            let (start, own_name) = (part.start, self.word_at(part.start + 4)?);
+            let (header, length) = match self.number_at(start)? {
+                1 => (2 * CHUNK_HEADER, self.number_at(start + 8)? << 32 | self.number_at(start + 12)?),
+                length => (CHUNK_HEADER, length),
+            };
+            part.start = start.checked_add(length).filter(|&end| length >= header && end <= part.end)?;
+            Some((own_name, start + header..part.start))
+        };
+        let all = std::iter::from_fn(&mut next).take(MOST_CHUNKS);
+        let named = all.filter(|(own_name, _)| own_name == name).map(|(_, contents)| contents);
+        // Only tracks come more than once, and a fragmented file has a long way to its end.
+        named.take(if name == b"trak" { MOST_CHUNKS } else { 1 }).collect()
+    }
+
+    /// For each track of an MP4 that has an edit list, its id and the time at which playing begins.
+    pub fn edits(&mut self) -> Vec<(u32, u64)> {
+        let is_mp4 = self.word_at(4) == Some(*b"ftyp");
+        let Some(movie) = is_mp4.then(|| self.boxes(0..self.size, b"moov").pop()).flatten() else {
+            return Vec::new();
+        };
+        self.boxes(movie, b"trak").into_iter().filter_map(|track| self.edit_of(track)).collect()
+    }
+
+    fn edit_of(&mut self, track: Range<u64>) -> Option<(u32, u64)> {
+        let header = self.boxes(track.clone(), b"tkhd").pop()?.start;
+        let edits = self.boxes(track, b"edts").pop()?;
+        let list = self.boxes(edits, b"elst").pop()?.start;
+        // After four bytes with the version, which makes times 4 or 8 bytes wide, the header has two times and the id.
+        // The list has a count, and then each edit's duration and start.
+        let [header_width, width] = [header, list].map(|at| self.word_at(at).map(|word| 4 << word[0].min(1)));
+        let id = self.number_at(header + 4 + 2 * header_width?)?;
+        let start = self.number_at(list + 4 + 2 * width?)?;
+        // -1 stands for a pause before the track.
+        (start != u64::from(u32::MAX)).then_some((id as u32, start))
+    }
+}
+
+impl Read for Source<'_> {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        let count = self.input.read(out).inspect_err(|cause| {
+            if let Some(ours) = cause.get_ref().and_then(|inner| inner.downcast_ref::<Error>()) {
+                self.failure.get_or_init(|| ours.clone());
+            }
+        })?;
+        for (offset, byte) in
+            self.mended.iter().flat_map(|&(offset, length)| (offset..).zip(length.to_le_bytes()))
+        {
+            if let Some(out) =
+                offset.checked_sub(self.position).and_then(|at| out[..count].get_mut(at as usize))
+            {
+                *out = byte;
+            }
+        }
+        self.position += count as u64;
+        Ok(count)
+    }
+}
+
+impl Seek for Source<'_> {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        self.position = self.input.seek(to)?;
+        Ok(self.position)
+    }
+}
+
+impl MediaSource for Source<'_> {
+    fn is_seekable(&self) -> bool {
+        true
+    }
+
+    fn byte_len(&self) -> Option<u64> {
+        Some(self.size)
+    }
+}

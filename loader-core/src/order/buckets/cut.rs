@@ -1,0 +1,95 @@
+//! Cuts one lane's window into batches. Saved states depend on every step here.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use crate::dataset::sort_column::rounded_up;
+
+/// The smallest budget that gives no more batches is found to this many binary digits.
+const SEARCH_STEPS: u32 = 24;
+
+/// All that decides a window's batches. It stays with a window that has begun, whatever the loader is resumed with.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Cut {
+    /// The samples that each lane draws for a whole window.
+    pub draws: u64,
+    pub batch_size: u64,
+    pub budget: Option<f64>,
+    pub power: f64,
+    pub drop_last: bool,
+}
+
+/// Its numbers are checked to be finite.
+impl Eq for Cut {}
+
+impl Cut {
+    pub fn is_possible(&self) -> bool {
+        let is_positive = |number: f64| number > 0.0 && number.is_finite();
+        self.draws > 0
+            && self.batch_size > 0
+            && self.budget.is_none_or(is_positive)
+            && is_positive(self.power)
+    }
+
+    /// What a row costs in a batch whose longest has this value.
+    fn cost(&self, value: f32) -> f64 {
+        if self.power == 1.0 { value.into() } else { libm::pow(value.into(), self.power) }
+    }
+
+    /// Whether a sample with this value can be in any batch.
+    pub fn admits(&self, value: f32) -> bool {
+        let largest =
+            |budget| rounded_up(if self.power == 1.0 { budget } else { libm::pow(budget, 1.0 / self.power) });
+        value.is_finite() && self.budget.is_none_or(|budget| (0.0..=largest(budget)).contains(&value))
+    }
+
+    /// The most rows within a budget, given the longest.
+    fn rows(&self, budget: f64, longest: f32) -> usize {
+        let cost = self.cost(longest);
+        let rows = (budget / cost).floor().min(self.batch_size as f64);
+        let rows = if rows * cost > budget { rows - 1.0 } else { rows };
+        (rows as usize).max(1)
+    }
+
+    pub fn fits(&self, rows: usize, longest: f32) -> bool {
+        self.budget.is_none_or(|budget| rows <= self.rows(budget, longest))
+    }
+
+    /// Each batch is as large as the budget lets it be. `values` go from the longest down.
+    fn greedily(&self, budget: f64, values: &[f32]) -> impl Iterator<Item = Range<usize>> {
+        let mut start = 0;
+        std::iter::from_fn(move || {
+            let end = values.len().min(start + self.rows(budget, *values.get(start)?));
+            Some(std::mem::replace(&mut start, end)..end)
+        })
+    }
+
+    pub fn fewest_batches(&self, values: &[f32]) -> usize {
+        let by_rows = values.len().div_ceil(self.batch_size as usize);
+        self.budget.map_or(by_rows, |budget| self.greedily(budget, values).count())
+    }
+
+    /// Exactly `count` batches, of about equal cost. That must be from the fewest to one for each value.
+    pub fn batches(&self, values: &[f32], count: usize) -> Vec<Range<usize>> {
+        let Some(budget) = self.budget else {
+            let size = self.batch_size as usize;
+            return (0..count).map(|batch| batch * size..values.len().min((batch + 1) * size)).collect();
+        };
+        let (mut too_small, mut enough) = (0.0, budget);
+        for _ in 0..SEARCH_STEPS {
+            let middle = (too_small + enough) / 2.0;
+            *if self.greedily(middle, values).count() <= count { &mut enough } else { &mut too_small } =
+                middle;
+        }
+        let mut batches: Vec<_> = self.greedily(enough, values).collect();
+        while batches.len() < count {
+            let largest =
+                (0..batches.len()).max_by_key(|&batch| batches[batch].len()).expect("there is a batch");
+            let Range { start, end } = batches[largest];
+            let middle = start.midpoint(end);
+            batches.splice(largest..=largest, [start..middle, middle..end]);
+        }
+        batches
+    }
+}

@@ -1,0 +1,362 @@
+//! Batches of samples that are alike in a column. Saved states depend on every step here.
+//!
+//! A lane supplies whole batches. It draws a window of samples in the usual order, sorts them (`lane`), and cuts them
+//! (`cut`) into as many batches as every other lane does. In each turn of a window every lane gives one, and the ranks
+//! take those one after another.
+//!
+//! A cursor's position is the start of a window. Moving it only adds to the batches that are taken from there, which
+//! needs no column. [`BucketOrder::settled`] then finds the window in which that ends.
+
+mod cut;
+mod lane;
+mod moves;
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use serde::{Deserialize, Serialize};
+
+use self::cut::Cut;
+use self::lane::LaneWindow;
+use super::blend::BlendOrder;
+use super::schedule::ENDLESS;
+use super::{Batching, Cursor, EpochOrder, EpochShape, Row};
+use crate::dataset::blend::{Blend, split_number};
+use crate::dataset::sort_column::SortColumn;
+use crate::dataset::strands::strand_count;
+use crate::dataset::{Data, Dataset};
+use crate::process::PerProcess;
+use crate::random::{Key, Purpose};
+use crate::sync::Mutex;
+use crate::{Result, ensure, error, interrupt};
+
+const MAX_DRAWS: u64 = 1 << 24;
+/// The lanes' windows that are kept for the planner, substitutes and statistics: so many, and two for each lane
+/// that the rank takes turns with.
+const KEPT_WINDOWS: u64 = 4;
+const KEPT_COUNTS: usize = 1 << 16;
+/// Lanes are counted in groups of about this many samples, whose values are read together.
+const COUNTED_AT_ONCE: u64 = 1 << 20;
+
+/// The caller's choices.
+#[derive(Deserialize)]
+pub struct Buckets {
+    pub column: String,
+    pub budget: Option<f64>,
+    power: f64,
+    window: u64,
+    /// Heights and widths.
+    sizes: Vec<[u32; 2]>,
+}
+
+/// Where a cursor stands among the batches that follow its position.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Window {
+    cut: Cut,
+    /// The batches of each lane, or 0 if none has been taken or they have not been counted.
+    turns: u64,
+    /// Batches of all lanes: those that are taken from here, and those of the epoch's earlier windows.
+    taken: u64,
+    before: u64,
+}
+
+/// What a state says of it.
+#[derive(Serialize, Deserialize)]
+pub struct SavedWindow {
+    column: String,
+    #[serde(flatten)]
+    window: Window,
+}
+
+pub struct BucketOrder {
+    options: Arc<Buckets>,
+    batching: Batching,
+    samples: u64,
+    mean_size: u64,
+    blend: Option<Arc<Blend>>,
+    /// One, or one for each source of the blend, with its number of samples.
+    columns: Vec<(SortColumn, u64)>,
+    has_text: bool,
+    /// How a window is cut that has not begun.
+    cut: Cut,
+    kept: PerProcess<Mutex<Kept>>,
+}
+
+/// The epoch, position and lanes of a window.
+type WindowKey = (u64, u64, u64);
+
+#[derive(Default)]
+struct Kept {
+    turns: HashMap<WindowKey, (Cut, u64)>,
+    /// With their lanes, the latest last.
+    windows: Vec<((WindowKey, Cut, u64), Arc<LaneWindow>)>,
+}
+
+fn key_of(at: Cursor) -> WindowKey {
+    (at.epoch, at.position, at.lanes)
+}
+
+impl SavedWindow {
+    pub fn from_json(text: &str) -> Result<Self> {
+        serde_json::from_str(text).map_err(|cause| {
+            error!(Usage, "the state's buckets are damaged ({cause}); use another checkpoint")
+        })
+    }
+
+    pub fn has_begun(&self) -> bool {
+        self.window.taken > 0
+    }
+
+    /// The first position after `position` that no batch so far depends on.
+    pub fn first_free(&self, position: u64, lanes: u64) -> u64 {
+        self.window.first_free(position, lanes)
+    }
+}
+
+impl Window {
+    pub fn first_free(&self, position: u64, lanes: u64) -> u64 {
+        position.saturating_add(if self.taken > 0 { self.cut.draws.saturating_mul(lanes) } else { 0 })
+    }
+}
+
+impl BucketOrder {
+    pub fn new(data: &Data, options: Arc<Buckets>, mut batching: Batching) -> Result<Self> {
+        batching.check()?;
+        let whole = data.dataset().ok_or_else(|| match data {
+            Data::Streamed(_) => {
+                error!(Usage, "buckets need a column, which a streamed dataset lacks; run `shardtool index`")
+            }
+            _ => error!(
+                Usage,
+                "rows of tokens all have one length; leave out buckets, or use them on the documents"
+            ),
+        })?;
+        let blend = data.blend().cloned();
+        let sources =
+            blend.iter().flat_map(|blend| blend.sources()).filter_map(|source| source.data.dataset());
+        let datasets: Vec<_> = if blend.is_some() { sources.collect() } else { vec![whole] };
+        let column_of = |it: &Arc<Dataset>| Ok((SortColumn::new(it.clone(), &options.column)?, it.samples()));
+        let columns = datasets.into_iter().map(column_of).collect::<Result<Vec<_>>>()?;
+        let has_text = columns.iter().any(|(column, _)| column.is_text());
+        let is_measure = options.budget.is_some() || !options.sizes.is_empty();
+        ensure!(
+            !is_measure || !has_text,
+            Usage,
+            "the column {:?} holds text, and a budget or sizes need numbers",
+            options.column
+        );
+
+        let lanes = batching.global() / batching.batch_size;
+        let mut draws = options.window;
+        if let Some(blend) = &blend {
+            ensure!(
+                batching.steps.is_some() || options.budget.is_none(),
+                Usage,
+                "a Blend never ends, and under a budget its size tells no number of steps; give steps="
+            );
+            let usual_steps = blend.size().div_ceil(batching.global()) * (lanes / batching.world_size);
+            batching.steps = batching.steps.or(Some(usual_steps));
+            // A sample that came twice in a window would come twice in a batch.
+            draws = draws.min(blend.size().div_ceil(lanes));
+        }
+        let Batching { batch_size, drop_last, .. } = batching;
+        let draws = if options.budget.is_some() { draws } else { draws.next_multiple_of(batch_size) };
+        let cut = Cut { draws, batch_size, budget: options.budget, power: options.power, drop_last };
+        ensure!(cut.is_possible(), Usage, "the budget, power and window of buckets must be above 0");
+        ensure!(draws <= MAX_DRAWS, Usage, "a window may hold at most {MAX_DRAWS} samples");
+
+        let samples = if blend.is_some() { ENDLESS } else { whole.samples() };
+        ensure!(samples > 0, Data, "the dataset has no samples; check the source");
+        let mean_size = whole.mean_size();
+        let order = Self {
+            options,
+            batching,
+            samples,
+            mean_size,
+            blend,
+            columns,
+            has_text,
+            cut,
+            kept: PerProcess::default(),
+        };
+        ensure!(
+            order.draws(order.epoch_start(0)) > 0,
+            Usage,
+            "drop_last would drop all {samples} samples; use a smaller batch, or drop_last=False"
+        );
+        Ok(order)
+    }
+
+    /// The strands that this rank reads at once.
+    pub fn open_strands(&self) -> u64 {
+        let lanes = self.epoch_start(0).lanes;
+        let strands = if self.batching.shuffle.is_random() { strand_count(lanes) } else { lanes };
+        strands / self.batching.world_size * self.columns.len() as u64
+    }
+
+    /// The rows that each lane has in a window. An epoch's last one has fewer.
+    fn draws(&self, at: Cursor) -> u64 {
+        let Cut { draws, batch_size, budget, drop_last, .. } = at.window.cut;
+        let left = self.samples.saturating_sub(at.position);
+        match (drop_last, budget) {
+            (false, _) => left.div_ceil(at.lanes),
+            (true, Some(_)) => left / at.lanes,
+            (true, None) => left / at.lanes / batch_size * batch_size,
+        }
+        .min(draws)
+    }
+
+    /// What these lanes draw for a window, one lane after another. A lane that is one short repeats a sample.
+    fn draw(&self, at: Cursor, lanes: impl Iterator<Item = u64>) -> Result<Vec<(Row, f32)>> {
+        let Batching { shuffle, seed, .. } = self.batching;
+        let Cursor { epoch, run, .. } = at;
+        let mut epoch_order =
+            EpochOrder::new(EpochShape { samples: self.samples, shuffle, seed, epoch, lanes: at.lanes, run });
+        let mut blend_order = self.blend.clone().map(|blend| BlendOrder::new(blend, self.batching, at.lanes));
+        self.blend.iter().try_for_each(|blend| blend.check_has_sources_from(at.position))?;
+        let mut row_at = |position| match &mut blend_order {
+            Some(order) => order.row(position),
+            None => Row::new(epoch_order.sample(position), epoch),
+        };
+
+        let mut rows = Vec::new();
+        for lane in lanes {
+            interrupt::check()?;
+            let positions = (0..self.draws(at)).map(|draw| at.position + draw * at.lanes + lane);
+            rows.extend(positions.map(|position| match position < self.samples {
+                true => row_at(position),
+                false => Row {
+                    pad: true,
+                    ..row_at(position.checked_sub(at.lanes).unwrap_or(position % self.samples))
+                },
+            }));
+        }
+        for (source, (column, _)) in self.columns.iter().enumerate() {
+            let numbers = rows.iter().map(|row| split_number(row.sample));
+            column.load(numbers.filter(|&(own, _)| own == source).map(|(_, index)| index))?;
+        }
+        let sort_value = |value| if at.window.cut.admits(value) { value } else { f32::NEG_INFINITY };
+        Ok(rows.into_iter().map(|row| (row, sort_value(self.value_of(row)))).collect())
+    }
+
+    #[inline]
+    fn value_of(&self, row: Row) -> f32 {
+        let (source, index) = split_number(row.sample);
+        self.columns[source].0.get(index)
+    }
+
+    /// The batches that each lane has in a window: the most that any needs.
+    fn turns(&self, at: Cursor) -> Result<u64> {
+        let (Window { cut, turns, .. }, draws) = (at.window, self.draws(at));
+        if turns > 0 || cut.budget.is_none() {
+            return Ok(if turns > 0 { turns } else { draws.div_ceil(cut.batch_size) });
+        }
+        let kept = self.kept.get();
+        if let Some(&(_, turns)) = kept.lock().turns.get(&key_of(at)).filter(|(own, _)| *own == cut) {
+            return Ok(turns);
+        }
+        let (mut turns, group) = (0, COUNTED_AT_ONCE.div_ceil(draws));
+        for first in (0..at.lanes).step_by(group as usize) {
+            let drawn = self.draw(at, first..at.lanes.min(first + group))?;
+            for lane in drawn.chunks(draws as usize) {
+                let mut values: Vec<f32> = lane.iter().map(|&(_, value)| value).collect();
+                turns = turns.max(cut.fewest_batches(&lane::sort(&cut, &mut values, |&it| it).0) as u64);
+            }
+        }
+        let mut kept = kept.lock();
+        if kept.turns.len() >= KEPT_COUNTS {
+            kept.turns.clear();
+        }
+        kept.turns.insert(key_of(at), (cut, turns));
+        Ok(turns)
+    }
+
+    /// The lane's window that has the next batch of a settled cursor, and that batch's turn.
+    fn batch_at(&self, at: Cursor) -> Result<(Arc<LaneWindow>, usize)> {
+        let Window { cut, taken, .. } = at.window;
+        let (lane, turn) = (taken % at.lanes, (taken / at.lanes) as usize);
+        let (name, kept) = ((key_of(at), cut, lane), self.kept.get());
+        if let Some((_, window)) = kept.lock().windows.iter().rfind(|(own, _)| *own == name) {
+            return Ok((window.clone(), turn));
+        }
+
+        let key = Key::new(self.batching.seed, at.epoch, Purpose::Buckets).with(at.position);
+        let turns = self.turns(at)? as usize;
+        let window = LaneWindow::new(cut, self.draw(at, lane..=lane)?, turns, &self.options.sizes, key);
+        let window = window.ok_or_else(|| {
+            error!(
+                Usage,
+                "the column {:?} is not as it was when the state was saved; restore it", self.options.column
+            )
+        })?;
+        let window = Arc::new(if self.batching.shuffle.is_random() { window } else { window.unshuffled() });
+        let mut kept = kept.lock();
+        let own_lanes = match at.lanes.is_multiple_of(self.batching.world_size) {
+            true => at.lanes / self.batching.world_size,
+            false => at.lanes,
+        };
+        let spare = kept.windows.len().saturating_sub((KEPT_WINDOWS + 2 * own_lanes) as usize);
+        kept.windows.drain(..spare);
+        kept.windows.push((name, window.clone()));
+        Ok((window, turn))
+    }
+
+    /// This rank's batch in the step at `at`. Where ranks do not divide the lanes, an epoch's last step may have none
+    /// for it. That is told by `false`, and the batch is then another's.
+    fn own_batch(&self, at: Cursor) -> Result<(Arc<LaneWindow>, usize, bool)> {
+        let own = self.settled(self.later(at, self.batching.rank))?;
+        let place = match own {
+            Some(own) => own,
+            None => self.settled(at)?.unwrap_or(self.epoch_start(at.epoch)),
+        };
+        self.batch_at(place).map(|(window, turn)| (window, turn, own.is_some()))
+    }
+
+    /// This rank's rows in the step at `at`.
+    pub fn rows(&self, at: Cursor) -> Result<Vec<Row>> {
+        let (window, turn, is_own) = self.own_batch(at)?;
+        let rows = window.rows(turn);
+        let stand_in = Row { pad: true, ..rows[0] };
+        let rows = if is_own { rows } else { &[stand_in] };
+        let Some((portion, count)) = self.batching.portion else { return Ok(rows.to_vec()) };
+        let owned: Vec<Row> =
+            rows.iter().copied().filter(|&row| self.owner(at, row, count) == portion).collect();
+        // A batch is never empty, so a portion with no row reads a stand-in.
+        Ok(if owned.is_empty() { vec![stand_in] } else { owned })
+    }
+
+    /// Which of `count` portions a row is in. Each has its own part of every strand.
+    pub fn owner(&self, at: Cursor, row: Row, count: u64) -> u64 {
+        let (source, index) = split_number(row.sample);
+        let parts = u128::from(strand_count(at.lanes)) * u128::from(count);
+        (u128::from(index) * parts / u128::from(self.columns[source].1) % u128::from(count)) as u64
+    }
+
+    pub fn substitute(&self, at: Cursor, bad: Row, attempt: u64) -> Result<Option<Row>> {
+        let (window, turn, _) = self.own_batch(at)?;
+        Ok(window.substitutes(turn, bad).nth(attempt as usize))
+    }
+
+    /// Why these rows of the step at `at` cannot be in any batch, for those that cannot, with their places.
+    pub fn misfits(&self, at: Cursor, rows: &[Row]) -> Result<Vec<(usize, String)>> {
+        let cut = self.settled(self.later(at, self.batching.rank))?.unwrap_or(at).window.cut;
+        let Buckets { column, .. } = &*self.options;
+        let describe = |value: f32| match cut.budget {
+            _ if !value.is_finite() => format!(
+                "it has no {column} for the buckets, as when its member is missing or damaged; leave it out with subset"
+            ),
+            _ if value < 0.0 => {
+                format!("its {column} is {value}, and a budget needs lengths; leave it out with subset")
+            }
+            budget => format!(
+                "with a {column} of {value} it alone is over the budget of {}; raise that, or leave it out with subset",
+                budget.unwrap_or_default()
+            ),
+        };
+        let values = rows.iter().map(|&row| self.value_of(row)).enumerate();
+        Ok(values
+            .filter(|&(_, value)| !cut.admits(value))
+            .map(|(place, value)| (place, describe(value)))
+            .collect())
+    }
+}
