@@ -33,7 +33,8 @@ def by_soundfile(samples, rate, format, subtype=None, **options):
 def add_sound(out, codec, samples, rate):
     """Adds a stream, and gives a function that encodes it."""
     layout = {1: "mono", 2: "stereo", 6: "5.1"}[samples.shape[1]]
-    stream = out.add_stream(codec, rate=rate, layout=layout)
+    # AAC may replace noise by other noise, which a decoder draws anew after a seek.
+    stream = out.add_stream(codec, rate, {"aac_pns": "0"} if codec == "aac" else {}, layout=layout)
     frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples.T), format="fltp", layout=layout)
     frame.rate, frame.pts = rate, 0
     return lambda: out.mux([*stream.encode(frame), *stream.encode(None)])

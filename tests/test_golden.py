@@ -1,6 +1,7 @@
 """What users have stored must mean the same in every release. Nothing in `golden/` may change."""
 
 import hashlib
+import itertools
 import json
 import re
 import shutil
@@ -85,6 +86,43 @@ def test_stored_columns_layers_and_subsets_mean_what_they_did():
         "texts": [it["text"] for it in loader],
     }
     assert found == json.loads((GOLDEN / "index-2/expected.json").read_text())
+
+
+def observed_rows_and_buckets(folder):
+    """The documents follow from arithmetic alone, so their shards need not be kept."""
+    with sl.Writer(folder, columns=["n"]) as writer:
+        for number in range(3000):
+            length = 1 + number**2 % 97
+            tokens = np.arange(length, dtype="<u2") + number
+            writer.write({"__key__": number, "tokens.npy": tokens, "json": {"n": length}})
+    data = sl.Dataset(folder)
+    views = {
+        f"{kind.__name__} {regroup}": kind(data, 48, regroup=regroup, **options)
+        for kind, options in [(sl.Windows, {"overlap": 1}), (sl.Packed, {})]
+        for regroup in (0, 5)
+    }
+    changes = {100: dict(zip(views, [1, 0, 2, 4], strict=True))}
+    samples = sl.Blend({"all": data, "few": data.subset(range(700))}, shares={"all": 2, "few": 1})
+    orders = {
+        **{name: (view, None) for name, view in views.items()},
+        "blend": (sl.Blend(views, changes=changes), None),
+        "buckets": (data, sl.Buckets("n", window=100)),
+        "budget": (data, sl.Buckets("n", budget=20_000, power=2, window=100)),
+        "blended budget": (samples, sl.Buckets("length", budget=300, window=100)),
+    }
+    found = {}
+    for name, (rows, buckets) in orders.items():
+        field = sl.Array("tokens.npy", pad=0) if buckets else sl.Tokens()
+        options = {"shuffle": True, "seed": 7, "rank": 1, "world_size": 3, "steps": 150}
+        loader = load(rows, 8, fields={"tokens": field}, buckets=buckets, **options)
+        loader.set_epoch(1)
+        batches = [it["tokens"].tolist() for it in itertools.islice(loader, 77)]
+        found[name] = {"batches": digest(batches), "state": loader.state_dict()}
+    return found
+
+
+def test_rows_of_tokens_blends_and_buckets_are_what_they_were(tmp_path):
+    assert observed_rows_and_buckets(tmp_path) == json.loads((GOLDEN / "orders.json").read_text())
 
 
 def test_the_index_is_as_its_page_shows(tmp_path):

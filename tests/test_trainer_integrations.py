@@ -117,6 +117,8 @@ def test_trainer_on_two_ranks_killed_and_resumed_is_an_unbroken_run(splits, tmp_
     assert results["eval_labels"] == LABELS
     assert results["eval_loss"] == pytest.approx(expected["loss"].item(), abs=1e-5)
     torch.testing.assert_close(torch.tensor(results["logits"]), expected["logits"])
+    assert results["test_loss"] == pytest.approx(expected["loss"].item(), abs=1e-5)
+    torch.testing.assert_close(torch.tensor(results["bucketed_logits"]), expected["logits"])
 
 
 def test_trainer_resumes_from_every_checkpoint_and_reads_only_what_is_left(splits, tmp_path, job):
@@ -137,6 +139,24 @@ def test_trainer_resumes_from_every_checkpoint_and_reads_only_what_is_left(split
     trainer = job.make_trainer(*splits, tmp_path / "other", batch_size=32)
     trainer.train(str(checkpoint))
     torch.testing.assert_close(trainer.model.state_dict(), unbroken.model.state_dict(), rtol=0, atol=0)
+
+
+def test_trainer_resumes_buckets_under_a_budget_and_insists_on_steps(splits, tmp_path, job):
+    def trainer(name, steps):
+        made = job.make_trainer(*splits, tmp_path / name, num_train_epochs=2, save_steps=3)
+        buckets = sl.Buckets(
+            "png.bytes", budget=9 * sl.Dataset(splits[0]).column("png.bytes").max(), window=50
+        )
+        made.train_dataset = sl.Loader(
+            splits[0], 64, fields=job.FIELDS, buckets=buckets, shuffle=True, steps=steps
+        )
+        return made
+
+    (unbroken := trainer("unbroken", 10)).train()
+    (resumed := trainer("resumed", 10)).train(str(tmp_path / "unbroken/checkpoint-6"))
+    torch.testing.assert_close(resumed.model.state_dict(), unbroken.model.state_dict(), rtol=0, atol=0)
+    with pytest.raises(ValueError, match="give the Loader steps="):
+        trainer("other", None).train()
 
 
 def test_trainer_keeps_reserved_keys_from_the_model_and_bad_samples_from_the_metrics(splits, tmp_path, job):

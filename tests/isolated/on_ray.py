@@ -16,6 +16,7 @@ import torch
 import torchvision.transforms as T
 
 import corpus
+import media
 import shardline as sl
 import shardline.ray
 from cluster import two_nodes
@@ -30,6 +31,7 @@ from helpers import (
     tool_json,
     write_files,
     write_numbered,
+    write_samples,
     write_tar,
 )
 from scripted import Scripted
@@ -256,6 +258,19 @@ def test_a_blend_of_tokens_resumes_with_other_shares(store, tmp_path, flat):
         assert_same(list(served), list(local))
         assert served.state_dict() == local.state_dict()
         assert served.stats().tokens == local.stats().tokens > 0
+
+
+@pytest.mark.parametrize("has_video", [False, True])
+def test_buckets_of_sound_and_video_come_as_they_do_locally(store, tmp_path, has_video):
+    film = media.film(np.arange(20) / 10)
+    sounds = [media.by_soundfile(media.voice(0.01 * (n + 1), 8000), 8000, "FLAC") for n in range(41)]
+    folder = write_samples(tmp_path / "s", [{"flac": it, "mp4": film} for it in sounds])
+    fields = {"sound": sl.Audio(rate=4000)} | ({"clip": sl.Video(frames=2, seconds=1)} if has_video else {})
+    options = {"fields": fields, "buckets": sl.Buckets("flac.seconds", budget=1, window=9), "shuffle": True}
+    local = sl.Loader(folder, 8, rank=1, world_size=2, **options)
+    with shardline.ray.Loader(folder, 8, rank=1, world_size=2, actors=2, **options) as served:
+        assert_same(list(served), list(local))
+        assert served.stats().padding == local.stats().padding > 0
 
 
 def test_the_source_is_read_once_and_stats_cover_the_actors(store, tmp_path):

@@ -66,8 +66,13 @@ def main():
     trainer.train(options.resume)
     metrics = trainer.evaluate()
     predicted = trainer.predict(trainer.eval_dataset)
+    buckets = sl.Buckets(
+        "png.bytes", budget=5 * trainer.eval_dataset.dataset.column("png.bytes").max(), window=17
+    )
+    bucketed = trainer.predict(sl.Loader(options.evaluation, 64, fields=FIELDS, buckets=buckets))
     if trainer.is_world_process_zero():
         results = {**metrics, "logits": predicted.predictions.tolist()}
+        results |= {"bucketed_logits": bucketed.predictions.tolist(), **bucketed.metrics}
         (options.run / "results.json").write_text(json.dumps(results))
         torch.save(trainer.model.state_dict(), options.run / "final.pt")
 

@@ -1,5 +1,7 @@
 """The frames of a stretch of a video."""
 
+import bisect
+import collections
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +19,8 @@ _ROUNDING_S = 1e-3
 _END_SLACK_S = 1.0
 # A seek throws away the frames that the decoder holds, so it pays only if it passes over this much.
 _WORTH_A_SEEK_S = 0.5
+# Frames are stored at most this many places away from their order on screen.
+_REORDERED_FRAMES = 16
 _QUARTER_TURN = 90
 
 
@@ -64,12 +68,26 @@ class Clip:
     def _ticks(self, time: float) -> int:
         return int((time + self.origin) / self._tick)
 
-    def _decode_from(self, time: float) -> tuple[Any, Iterator[Any]]:
+    def _decode(self, wanted: list[float]) -> Iterator[Any]:
+        """The frames from here on, but for some that are on screen at none of these times."""
+        recent: collections.deque[float] = collections.deque(maxlen=_REORDERED_FRAMES)
+        for packet in self.file.demux(self._stream):
+            is_passed = False
+            if packet.pts is not None:
+                time = packet.pts * self._tick - self.origin
+                next_wanted = wanted[min(bisect.bisect_left(wanted, time), len(wanted) - 1)]
+                is_passed = any(time < other <= next_wanted for other in recent)
+                recent.append(time)
+            # The decoder still takes those that others refer to.
+            self._stream.codec_context.skip_frame = "NONREF" if is_passed else "DEFAULT"
+            yield from packet.decode()
+
+    def _decode_from(self, time: float, wanted: list[float]) -> tuple[Any, Iterator[Any]]:
         """A frame that is not after this time, or else the very first, and those that follow it."""
         earlier = 0.0
         while True:
             self.file.seek(self._ticks(max(0.0, time - earlier)), stream=self._stream)
-            frames = self.file.decode(self._stream)
+            frames = self._decode(wanted)
             first = next(frames, None)
             # An index may go by the order of decoding, where a key frame comes before some that it follows.
             if first is not None and (self._time_of(first) <= time or earlier >= time):
@@ -84,13 +102,13 @@ class Clip:
         return bool(found >= 0 and entries[found].timestamp > self._ticks(after))
 
     def _shown_at(self, times: list[float]) -> Iterator[Any]:
-        shown, frames = self._decode_from(times[0])
+        shown, frames = self._decode_from(times[0], times)
         following = next(frames, None)
         for time in times:
             if following is not None and self._has_key_frame(
                 self._time_of(following) + _WORTH_A_SEEK_S, time
             ):
-                shown, frames = self._decode_from(time)
+                shown, frames = self._decode_from(time, times)
                 following = next(frames, None)
             while following is not None and self._time_of(following) <= time:
                 shown, following = following, next(frames, None)

@@ -27,7 +27,7 @@ def read_sound(stream: Any, start: float, seconds: float, rate: int) -> Any:
     position = None
     for frame in itertools.chain.from_iterable(map(resampler.resample, decoded)):
         if position is None:
-            position = round((frame.time - start) * rate)
+            position = round(((frame.time or 0.0) - start) * rate)
         kept = frame.to_ndarray()[:, max(0, -position) : max(0, length - position)]
         out[:, max(0, position) :][:, : kept.shape[1]] = kept
         position += frame.samples

@@ -21,8 +21,8 @@ class Audio(Field):
     by their content. `rate` resamples. One channel is the mean of all, and `channels=None` keeps them.
     `seconds` keeps at most so much, from where `crop` says. Floats go from -1 to 1.
 
-    `like` names a `Video` field, and gives the sound of the same stretch. `default=0` gives an empty row for a
-    sample with no sound.
+    `like` names a `Video` field, and gives the sound of the same stretch. `default=0` gives an empty row for
+    a sample with no sound.
     """
 
     _needs_extension = False

@@ -70,7 +70,7 @@ class Loader(checks.FixedArguments):
     ) -> None:
         if not isinstance(buckets, Buckets | None):
             raise TypeError(f'buckets must be such as sl.Buckets("seconds"), not {buckets!r}')
-        self._buckets = buckets and buckets._options
+        self._buckets = buckets._options if buckets else None
         self._fields = _checked_fields(fields, self._buckets["sizes"] if self._buckets else [])
         has_clips = any(isinstance(field, Video) for field in (self._fields or {}).values())
         self._functions = Functions(transform, collate_fn, batch_transform, has_clips)

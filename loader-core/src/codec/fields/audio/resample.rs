@@ -26,6 +26,8 @@ pub struct Resampler {
     /// For each frequency that is kept, from 0 up.
     gains: Vec<f32>,
     scratch: Vec<Complex32>,
+    /// The samples of two blocks that reach past an end.
+    padded: Vec<f32>,
 }
 
 /// A block at one of the two rates.
@@ -77,6 +79,7 @@ impl Resampler {
             rates,
             gains: (0..kept).map(gain).collect(),
             scratch: vec![Complex32::ZERO; scratch],
+            padded: Vec::new(),
             input,
             output,
         }
@@ -94,9 +97,7 @@ impl Resampler {
         out.clear();
         // The filter is real, so one transform takes two blocks: as its real part, and as its imaginary one.
         for first in (wanted.start / step..wanted.end.div_ceil(step)).step_by(2) {
-            self.input.block.fill(Complex32::ZERO);
-            self.load(samples, start, first, |value| &mut value.re);
-            self.load(samples, start, first + 1, |value| &mut value.im);
+            self.load(samples, start, first);
             self.filter();
             let kept = |number: u64| {
                 let place = |frame: u64| (margin + frame.saturating_sub(number * step).min(step)) as usize;
@@ -107,12 +108,22 @@ impl Resampler {
         }
     }
 
-    #[inline]
-    fn load(&mut self, samples: &[f32], start: u64, number: u64, part: impl Fn(&mut Complex32) -> &mut f32) {
-        let (block_start, start) = (number * self.input.step, start + self.input.margin);
-        let block = self.input.block.iter_mut().skip(start.saturating_sub(block_start) as usize);
-        let samples = samples.get(block_start.saturating_sub(start) as usize..).unwrap_or_default();
-        block.zip(samples).for_each(|(value, &sample)| *part(value) = sample);
+    /// Fills the input with a block and the next.
+    fn load(&mut self, samples: &[f32], start: u64, number: u64) {
+        let Side { block, margin, step, .. } = &mut self.input;
+        let (offset, step) = ((number * *step) as i64 - (start + *margin) as i64, *step as usize);
+        let inside = usize::try_from(offset).ok().and_then(|at| samples.get(at..at + step + block.len()));
+        let both = inside.unwrap_or_else(|| {
+            let known = samples.iter().copied().skip(offset.max(0) as usize);
+            let silence = std::iter::repeat(0.0);
+            let padded = silence.clone().take((-offset).max(0) as usize).chain(known).chain(silence);
+            self.padded.clear();
+            self.padded.extend(padded.take(step + block.len()));
+            &self.padded
+        });
+        for ((value, &first), &second) in block.iter_mut().zip(both).zip(&both[step..]) {
+            *value = Complex32::new(first, second);
+        }
     }
 
     fn filter(&mut self) {

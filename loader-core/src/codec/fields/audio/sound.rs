@@ -170,7 +170,7 @@ impl<'a> Sound<'a> {
 
             let frames = packet.first().ok_or_else(|| error!(Sample, "it has no channels"))?.len() as i64;
             ensure!(
-                *channels.get_or_insert(packet.len()) == packet.len(),
+                mixes_down || *channels.get_or_insert(packet.len()) == packet.len(),
                 Sample,
                 "its number of channels changes"
             );
