@@ -2,6 +2,7 @@
 
 import io
 import tempfile
+import types
 from fractions import Fraction
 
 import av
@@ -30,18 +31,21 @@ def by_soundfile(samples, rate, format, subtype=None, **options):
     return file.getvalue()
 
 
-def add_sound(out, codec, samples, rate):
-    """Adds a stream, and gives a function that encodes it."""
+def add_sound(out, codec, samples, rate, gap=(0, 0)):
+    """Adds a stream, and gives a function that encodes it. The packets between the times `gap` are lost."""
     layout = {1: "mono", 2: "stereo", 6: "5.1"}[samples.shape[1]]
     # AAC may replace noise by other noise, which a decoder draws anew after a seek.
     stream = out.add_stream(codec, rate, {"aac_pns": "0"} if codec == "aac" else {}, layout=layout)
     frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples.T), format="fltp", layout=layout)
     frame.rate, frame.pts = rate, 0
-    return lambda: out.mux([*stream.encode(frame), *stream.encode(None)])
+    is_lost = lambda packet: gap[0] <= packet.pts * packet.time_base < gap[1]
+    return lambda: out.mux([it for it in [*stream.encode(frame), *stream.encode(None)] if not is_lost(it)])
 
 
-def by_av(samples, rate, container, codec, **options):
-    with av.open(file := io.BytesIO(), "w", format=container, options=options) as out:
+def by_av(samples, rate, container, codec, pipe=False, **options):
+    file = io.BytesIO()
+    target = types.SimpleNamespace(write=file.write) if pipe else file
+    with av.open(target, "w", format=container, options=options) as out:
         add_sound(out, codec, samples, rate)()
     return file.getvalue()
 

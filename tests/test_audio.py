@@ -131,6 +131,35 @@ def test_lengths_are_right_where_headers_are_wrong_or_absent(tmp_path):
         np.testing.assert_allclose(part, row[(length - 16000) // 2 :][:16000], atol=1e-5)
 
 
+def test_files_that_were_piped_or_tagged_have_their_length_and_sound(tmp_path):
+    samples = voice(2, 48000)
+    flac = by_soundfile(samples, 48000, "FLAC")
+    ape = lambda flags: b"APETAGEX" + struct.pack("<4I8x", 2000, 32, 0, flags)
+    members = {
+        "flac": by_av(samples, 48000, "flac", "flac", pipe=True),
+        "m4a": by_av(samples, 48000, "ipod", "alac", pipe=True, movflags="empty_moov"),
+        "webm": by_av(samples, 48000, "webm", "libopus", pipe=True),
+        "tagged.flac": flac + ape(0xA000_0000) + ape(0x8000_0000) + b"TAG" + bytes(125),
+        "mp4": film(np.arange(20) / 10, codec="libx265", sound=("aac", samples, 48000)),
+    }
+    data = sl.Dataset(write_samples(tmp_path / "s", [members]))
+    batch = load(data, 1, fields={name: sl.Audio(name) for name in members}).peek()
+    for name in members:
+        assert data.column(f"{name}.seconds")[0] == pytest.approx(2, abs=0.11), name
+        assert batch[f"{name}_length"][0] == pytest.approx(96000, abs=960), name
+        assert np.corrcoef(batch[name][0, :40000], samples[:40000, 0])[0, 1] > 0.9, name
+    assert data.column("width").tolist() == [64]
+    tool("verify", tmp_path / "s", "--decode")
+
+
+def test_a_default_that_every_sample_would_get_is_warned_of(tmp_path, caplog):
+    folder = write_samples(tmp_path / "s", [{"mp4": film([0, 0.1])}])
+    with pytest.raises(sl.DataError, match="for a video's sound, name that member"):
+        load(folder, 1, fields={"x": sl.Audio()}).peek()
+    load(folder, 1, fields={"x": sl.Audio(default=0)})
+    assert "will always be its default" in caplog.text
+
+
 @pytest.mark.parametrize("arrays", ["numpy", "torch"])
 @pytest.mark.parametrize("channels", [1, 2])
 def test_rows_are_padded_and_come_alike_through_transforms(tmp_path, channels, arrays):
@@ -171,7 +200,8 @@ def damaged_members():
     holed = lambda data: data[: len(data) // 2] + bytes(300) + data[len(data) // 2 + 300 :]
     samples[99] = np.nan
     return [
-        (b"", "not WAV"),
+        (b"", "empty"),
+        (by_soundfile(samples[:50], 16000, "NIST"), "NIST SPHERE"),
         (b"<html>not found</html>", "not WAV"),
         (flac[: len(flac) // 2], "cut short"),
         (holed(flac), "damaged"),
@@ -195,7 +225,7 @@ def test_damaged_sounds_are_named_skipped_and_found_by_verify(tmp_path):
         loader = load(folder, 8, fields={"x": sl.Audio()}, buckets=buckets, on_error="skip", max_skipped=1)
         assert sorted(real_rows(loader)) == list(range(20))
     found = tool_json("verify", folder, "--decode", status=1)
-    assert (found["sounds"], len(found["faults"])) == (30, len(bad))
+    assert (found["sounds"], len(found["faults"])) == (31, len(bad))
     assert "flac, 16000 Hz, 1 channel (22)" in tool("inspect", folder).stdout
 
 

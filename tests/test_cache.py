@@ -312,7 +312,8 @@ def test_hundreds_of_cached_sources_need_few_descriptors(server, cache):
         print(*(len({bytes(it) for batch in loader for it in batch["bin"]}) for _ in range(2)))
     """
     out, errors = python(code, server.url, cache).communicate(timeout=120)
-    assert (out.split(), errors) == (["600", "600"], "")
+    (advice,) = errors.splitlines()
+    assert out.split() == ["600", "600"] and advice.endswith("use Blend")
     assert len(tool_json("cache", cache)["datasets"]) == 300
 
 

@@ -111,6 +111,20 @@ def test_audio_like_a_video_is_the_sound_of_the_same_stretch(tmp_path):
         load(tmp_path / "s", 6, fields={"clip": fields["clip"], "x": sl.Audio(like="clip")}).peek()
 
 
+def test_sound_stays_in_step_over_a_gap_and_from_the_start_of_an_avi(tmp_path):
+    samples = voice(4, 48000)
+    members = [
+        {"webm": film(EVEN[:40], "webm", "libvpx-vp9", sound=("libopus", samples, 48000, (1.6, 2)))},
+        {"avi": film(EVEN[:40], "avi", "mpeg4", sound=("pcm_s16le", samples, 48000))},
+    ]
+    fields = {"clip": sl.Video(frames=2, seconds=3, crop_time="start"), "x": sl.Audio(like="clip")}
+    with_gap, avi = load(write_samples(tmp_path / "s", members), 2, fields=fields).peek()["x"]
+    loudness = lambda sound: np.sqrt((sound[: 3 * 48000].reshape(-1, 4800) ** 2).mean(1))
+    assert not with_gap[82_000:91_000].any()
+    np.testing.assert_allclose(loudness(with_gap)[22:], loudness(samples[:, 0])[22:], atol=0.01)
+    np.testing.assert_allclose(avi, samples[: 3 * 48000, 0], atol=1e-4)
+
+
 def test_a_clip_of_a_long_video_reads_only_its_part(server, tmp_path):
     with av.open(file := io.BytesIO(), "w", format="mov") as out:
         stream = out.add_stream("mpeg4", rate=10, width=128, height=96, bit_rate=10**7)

@@ -7,6 +7,7 @@ use serde::Deserialize;
 use super::{Cell, Codec, Output, Scalar, fields};
 use crate::dataset::Dataset;
 use crate::dataset::members::WantedMember;
+use crate::format::measure::Medium;
 use crate::format::name::{self, has_extension};
 use crate::format::sample::Sample;
 use crate::{Error, Result, ensure, error};
@@ -89,6 +90,12 @@ impl Field {
         let gzipped: Vec<String> = extensions.iter().filter(|it| it.ends_with(".gz")).cloned().collect();
         let has_gzipped = dataset.mean_member_size(&gzipped) > 0.0;
         let mean_bytes = if has_gzipped { 0.0 } else { dataset.mean_member_size(&extensions) };
+        let is_absent = dataset.shard_without_columns().is_none() && dataset.mean_member_size(&extensions) == 0.0;
+        if let Some(usual) = self.codec.usual_members().filter(|_| self.extensions.is_empty() && is_absent)
+            && !matches!(self.missing, Missing::Error)
+        {
+            log::warn!("no sample has an {} member, so the field {:?} will always be its default; name its member", usual.noun, self.name);
+        }
         WantedMember {
             extensions,
             is_deferred: self.codec.defers_reading(mean_bytes),
@@ -145,11 +152,14 @@ impl Field {
             let last = extension.rsplit('.').next().unwrap_or(extension);
             usual.is_some_and(|usual| usual.extensions.contains(&last))
         };
+        let is_video = |extension: &String| Medium::of(extension) == Some(Medium::Video);
+        let has_video = usual.is_some_and(|usual| usual.noun == "audio") && present.iter().any(is_video);
         let advice = match present.iter().any(is_usual) {
             true if usual.is_some_and(|usual| usual.noun == "image") => {
                 "list every extension, as in \"jpg;png\""
             }
             true => "list every extension, with ; between them",
+            false if self.extensions.is_empty() && has_video => "for a video's sound, name that member",
             false => "name one of those, or give the field a default",
         };
         error!(Sample, "there is no {wanted} member, only {}; {advice}", present.join(", "))

@@ -106,14 +106,13 @@ fn measure_image(ends: Ends<'_>) -> Option<Measures> {
 }
 
 fn measure_recording(ends: Ends<'_>, medium: Medium) -> Option<Measures> {
-    let mut recording = Recording::open(EndsReader { ends, position: 0 }, ends.size).ok()?;
+    let recording = Recording::open(EndsReader { ends, position: 0 }, ends.size).ok()?;
     let video = recording.reader.first_track(TrackType::Video).filter(|_| medium == Medium::Video);
     let track = video.or(recording.reader.first_track(TrackType::Audio))?.clone();
 
-    let seconds = match ends.is_whole() && recording.is_duration_guessed(&track) {
-        true => recording::seconds(&track, recording.count_duration().ok()?),
-        false => recording.stated_duration(&track),
-    };
+    let stated = recording.stated_duration(&track);
+    let is_doubtful = stated.is_none() || recording.is_duration_guessed(&track);
+    let seconds = if is_doubtful && ends.is_whole() { recording.count_duration(&track).ok() } else { stated };
     let mut measures = Measures { seconds, ..Measures::default() };
     if let Some(CodecParameters::Video(video)) = &track.codec_params {
         measures.width = video.width.map(i64::from);

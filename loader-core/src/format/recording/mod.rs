@@ -9,7 +9,7 @@ use symphonia::core::codecs::audio::AudioCodecParameters;
 use symphonia::core::codecs::audio::well_known::CODEC_ID_OPUS;
 use symphonia::core::errors::Error as Fault;
 use symphonia::core::formats::probe::Hint;
-use symphonia::core::formats::well_known::{FORMAT_ID_ADTS, FORMAT_ID_ISOMP4, FORMAT_ID_MP3, FORMAT_ID_OGG};
+use symphonia::core::formats::well_known::{FORMAT_ID_ADTS, FORMAT_ID_ISOMP4, FORMAT_ID_MKV, FORMAT_ID_MP3, FORMAT_ID_OGG};
 use symphonia::core::formats::{FormatId, FormatReader, Track};
 use symphonia::core::io::MediaSourceStream;
 use symphonia::core::packet::Packet;
@@ -34,7 +34,10 @@ impl<'a> Recording<'a> {
     pub fn open(input: impl Input + 'a, size: u64) -> Result<Self> {
         let failure = Arc::<OnceLock<Error>>::default();
         let mut source = Source::new(input, size, failure.clone());
-        source.mend_wave_lengths();
+        if let Some(fault) = source.known_fault() {
+            return Err(error!(Sample, "{fault}"));
+        }
+        source.mend();
         let edits = source.edits();
         source.rewind().map_err(|cause| Error::io("read", "it", cause))?;
 
@@ -69,25 +72,28 @@ impl<'a> Recording<'a> {
 
     /// The next one of any track.
     pub fn next_packet(&mut self) -> Result<Option<Packet>> {
-        let packet = self.reader.next_packet();
-        self.checked(packet)
+        // A Matroska file that was recorded live states neither its size nor its duration, and simply ends.
+        let is_live = self.format() == FORMAT_ID_MKV && self.whole_duration().is_none();
+        match self.reader.next_packet() {
+            Err(Fault::IoError(_)) if is_live => self.checked(Ok(None)),
+            packet => self.checked(packet),
+        }
+    }
+
+    /// In seconds, by reading all the rest.
+    pub fn count_duration(mut self, track: &Track) -> Result<f64> {
+        let mut end = 0;
+        while let Some(packet) = self.next_packet()? {
+            if packet.track_id == track.id {
+                end = end.max(packet.pts.saturating_add(packet.dur).get().max(0) as u64);
+            }
+        }
+        seconds(track, end.saturating_sub(self.start(track))).ok_or_else(|| error!(Sample, "it has no clock"))
     }
 
     /// Bare MPEG streams state no length, and the library guesses one from their first frames.
     pub fn is_duration_guessed(&self, track: &Track) -> bool {
         self.format() == FORMAT_ID_ADTS || (self.format() == FORMAT_ID_MP3 && track.delay.is_none())
-    }
-
-    /// In the track's own ticks. It reads all the rest.
-    pub fn count_duration(&mut self) -> Result<u64> {
-        let mut ticks = 0;
-        loop {
-            match self.next_packet() {
-                Ok(Some(packet)) => ticks += packet.dur.get(),
-                Err(error) if self.failure.get().is_some() => return Err(error),
-                Ok(None) | Err(_) => return Ok(ticks),
-            }
-        }
     }
 
     /// The time of a track's first sound. The clocks of Ogg and MP4 count what an encoder puts before that.
@@ -101,12 +107,15 @@ impl<'a> Recording<'a> {
         }
     }
 
-    /// In seconds, by its header.
-    pub fn stated_duration(&self, track: &Track) -> Option<f64> {
+    fn whole_duration(&self) -> Option<f64> {
         let whole = self.reader.media_info();
-        let of_whole = || Some(whole.time_base?.calc_duration(whole.duration?)?.as_secs_f64());
+        Some(whole.time_base?.calc_duration(whole.duration?)?.as_secs_f64()).filter(|&seconds| seconds > 0.0)
+    }
+
+    /// In seconds, by its header. One that was written to a pipe often has none.
+    pub fn stated_duration(&self, track: &Track) -> Option<f64> {
         let ticks = track.duration.map(|it| it.get().saturating_sub(self.start(track)));
-        ticks.filter(|&ticks| ticks > 0).and_then(|ticks| seconds(track, ticks)).or_else(of_whole)
+        ticks.filter(|&ticks| ticks > 0).and_then(|ticks| seconds(track, ticks)).or_else(|| self.whole_duration())
     }
 }
 

@@ -27,6 +27,7 @@ class Audio(Field):
 
     _needs_extension = False
     _gives_arrays = True
+    _usual_number = "rate"
 
     def __init__(
         self,

@@ -34,6 +34,8 @@ class Field(checks.FixedArguments):
     _needs_extension: ClassVar[bool] = True
     _gives_arrays: ClassVar[bool] = False
     """Whether its rows are arrays, and not bytes, when they vary in size."""
+    _usual_number: ClassVar[str] = "size"
+    """The argument that a caller means who gives a number in place of an extension."""
     _takes_token_rows: ClassVar[bool] = False
 
     def __init__(self, ext: Extensions | None, form: object, default: Any, path: str | None = None) -> None:
@@ -50,7 +52,7 @@ class Field(checks.FixedArguments):
             return []
         choices = [ext] if isinstance(ext, str) else () if ext is None else ext
         if not isinstance(choices, Sequence) or not all(isinstance(it, str) for it in choices):
-            hint = "" if self._needs_extension else f"; for a size, write size={ext!r}"
+            hint = "" if self._needs_extension else f"; for a {self._usual_number}, write {self._usual_number}={ext!r}"
             raise TypeError(f'ext must be an extension such as "jpg", not {ext!r}{hint}')
         extensions = [it.strip().lstrip(".").lower() for text in choices for it in text.split(";")]
         if not extensions or not all(extensions):

@@ -12,6 +12,7 @@ from .. import _native
 from .._batch.columns import Columns
 from .._batch.tensors import map_tensors
 from .._bytes import wrapper
+from .._fields import Field
 from .._stages.transform import Functions, Transformer
 
 
@@ -63,15 +64,18 @@ class Actor:
         timeline: str | None,
         specs: list[dict[str, Any]] | None,
         settings: "_native.Settings",
-        columns: Columns | None,
+        fields: dict[str, Field] | None,
+        as_tensors: bool,
         functions: Functions,
     ) -> None:
-        """`timeline` is that of a blend. `columns` are given if the caller wants samples."""
+        """`timeline` is that of a blend. With `functions` that take samples, the caller gets samples."""
         self._dataset = dataset
         self._timeline = timeline
         self._specs = specs
         self._settings = settings
-        self._columns = columns
+        self._fields = fields
+        self._as_tensors = as_tensors
+        self._columns: Columns | None = None
         self._functions = functions
         self._pipeline: _native.Pipeline | None = None
         self._parked: tuple[_native.Cursor, _native.Prefetcher] | None = None
@@ -82,6 +86,8 @@ class Actor:
             data = pickle.loads(self._dataset)._data
             data = data.with_timeline(self._timeline) if self._timeline else data
             self._pipeline = _native.Pipeline(data, self._specs, self._settings)
+            if self._functions.take_samples:
+                self._columns = Columns(self._fields, self._as_tensors, data)
         prefetcher = self._unpark(at) or self._pipeline.prefetcher(at)
         prefetcher.open(at.iteration)
         start = perf_counter()

@@ -77,7 +77,8 @@ class Loader(_loader.Loader):
         }
         kind = ray.remote(**options)(Actor)
         dataset = pickle.dumps(self.dataset)
-        columns = self._columns if self._functions.take_samples else None
+        # A collate_fn runs here, and only needs the actors to give samples.
+        transform = self._functions.transform or (dict if self._functions.take_samples else None)
         settings = [self._core_settings(self._split, (number, self._count)) for number in range(self._count)]
         return [
             kind.remote(
@@ -85,8 +86,9 @@ class Loader(_loader.Loader):
                 self._driver.pipeline.timeline,
                 self._field_specs(),
                 it,
-                columns,
-                Functions(self._functions.transform, has_clips=self._functions.has_clips),
+                self._fields,
+                self._as_tensors,
+                Functions(transform, has_clips=self._functions.has_clips),
             )
             for it in settings
         ]

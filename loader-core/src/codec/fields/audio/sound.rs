@@ -78,14 +78,8 @@ impl<'a> Sound<'a> {
     }
 
     /// By reading it all.
-    pub fn count_frames(mut self) -> Result<u64> {
-        let mut end = 0;
-        while let Some(packet) = self.recording.next_packet()? {
-            if packet.track_id == self.track.id {
-                end = self.frame_at(packet.pts.saturating_add(packet.dur));
-            }
-        }
-        Ok(end.max(0) as u64)
+    pub fn count_frames(self) -> Result<u64> {
+        Ok((self.recording.count_duration(&self.track)? * f64::from(self.rate)).round() as u64)
     }
 
     /// Its codec, rate and channels, for people.
