@@ -4,6 +4,7 @@
     python examples/fashion_mnist.py train WORK
     torchrun --standalone --nproc-per-node 2 examples/fashion_mnist.py train WORK
     python examples/fashion_mnist.py train WORK --loader torch
+    python examples/fashion_mnist.py train WORK --randaugment
 
 The idx files are in Debian's dataset-fashion-mnist. The dataset is Zalando Research's, under the MIT licence.
 """
@@ -22,6 +23,7 @@ import torch
 import torch.distributed as dist
 import torchvision
 from torch import nn
+from torchvision import transforms as T
 
 import shardline as sl
 
@@ -43,24 +45,31 @@ def prepare(work: Path, idx: Path) -> None:
         subprocess.run([*pack, "--labels", "folder", "--no-shuffle", "--overwrite"], check=True)
 
 
-def batches(work: Path, kind: str, seed: int, epochs: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+def batches(
+    work: Path, kind: str, seed: int, epochs: int, augments: bool
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     if kind == "shardline":
         ranks = dist.get_world_size() if dist.is_initialized() else 1
+        image = sl.Image(
+            size=28, mode="L", mean=MEAN, std=STD, augment=[sl.augment.RandAugment()] if augments else []
+        )
         loader = sl.Loader(
-            work / "train", GLOBAL_BATCH // ranks, fields=FIELDS, shuffle=True, seed=seed, drop_last=True
+            work / "train",
+            GLOBAL_BATCH // ranks,
+            fields={**FIELDS, "image": image},
+            shuffle=True,
+            seed=seed,
+            drop_last=True,
         )
         yield from ((batch["image"], batch["label"]) for _ in range(epochs) for batch in loader)
         return
-    folder = torchvision.datasets.ImageFolder(
-        work / "files/train", loader=lambda path: np.array(PIL.Image.open(path))
-    )
-    images = (torch.from_numpy(np.stack([image for image, _ in folder]))[:, None] / 255 - MEAN) / STD
-    tensors = torch.utils.data.TensorDataset(images, torch.tensor(folder.targets))
-    shuffled = torch.utils.data.DataLoader(tensors, GLOBAL_BATCH, shuffle=True, drop_last=True)
+    steps = [*([T.RandAugment()] if augments else []), T.ToTensor(), T.Normalize(MEAN, STD)]
+    folder = torchvision.datasets.ImageFolder(work / "files/train", T.Compose(steps), loader=PIL.Image.open)
+    shuffled = torch.utils.data.DataLoader(folder, GLOBAL_BATCH, shuffle=True, drop_last=True)
     yield from (batch for _ in range(epochs) for batch in shuffled)
 
 
-def train(work: Path, kind: str, seed: int, epochs: int) -> float:
+def train(work: Path, kind: str, seed: int, epochs: int, augments: bool) -> float:
     """The test accuracy, in percent."""
     torch.manual_seed(seed)
     convolutions = [nn.Conv2d(1, 16, 5, 2, 2), nn.ReLU(), nn.Conv2d(16, 32, 3, 2, 1), nn.ReLU()]
@@ -71,7 +80,7 @@ def train(work: Path, kind: str, seed: int, epochs: int) -> float:
     optimizer = torch.optim.Adam(model.parameters())
     steps = epochs * (len(sl.Dataset(work / "train")) // GLOBAL_BATCH)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 5e-3, total_steps=steps)
-    for images, labels in batches(work, kind, seed, epochs):
+    for images, labels in batches(work, kind, seed, epochs, augments):
         optimizer.zero_grad()
         nn.functional.cross_entropy(shared(images), labels).backward()
         optimizer.step()
@@ -95,6 +104,7 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     parser.add_argument("--idx", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
     parser.add_argument("--loader", choices=["shardline", "torch"], default="shardline")
+    parser.add_argument("--randaugment", action="store_true")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--epochs", type=int, default=2)
     options = parser.parse_args()
@@ -102,7 +112,10 @@ def main() -> None:
         return prepare(options.work, options.idx)
     if "RANK" in os.environ:
         dist.init_process_group("gloo")
-    scores = [train(options.work, options.loader, seed, options.epochs) for seed in range(options.seeds)]
+    scores = [
+        train(options.work, options.loader, seed, options.epochs, options.randaugment)
+        for seed in range(options.seeds)
+    ]
     if os.environ.get("RANK", "0") == "0":
         print(
             f"test accuracy: {np.mean(scores):.2f}% (seeds: {', '.join(f'{score:.2f}' for score in scores)})"

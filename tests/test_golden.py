@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import shardline as sl
-from helpers import ROOT, indices, load, tool
+from helpers import ROOT, indices, load, tool, write_samples
+from shardline import augment
 
 GOLDEN = ROOT / "tests/golden"
 
@@ -123,6 +124,32 @@ def observed_rows_and_buckets(folder):
 
 def test_rows_of_tokens_blends_and_buckets_are_what_they_were(tmp_path):
     assert observed_rows_and_buckets(tmp_path) == json.loads((GOLDEN / "orders.json").read_text())
+
+
+def observed_draws(folder):
+    """Places, and the mean levels of each quarter of a view, which any other draw would move."""
+    y, x = np.mgrid[:24, :32]
+    data = write_samples(folder, [{"png": np.stack([8 * x, 10 * y, 40 + x * y // 4], -1).astype("u1")}] * 2)
+    steps = {
+        "colour": [
+            augment.ColorJitter(0.4, 0.4, 0.4, 0.2),
+            augment.Grayscale(p=0.3),
+            augment.Solarize(99, 0.5),
+        ],
+        "policies": [augment.RandAugment(2, 20), augment.TrivialAugment(p=0.5)],
+        "erasing": [augment.RandomErasing(0.7)],
+    }
+    fields = {name: sl.Image(views=4, augment=it) for name, it in steps.items()}
+    fields["zoomed"] = sl.Image(size=40, crop="pad", zoom=(0.3, 2), hflip=0.5, vflip=0.5, views=4)
+    batch = load(data, 2, fields={**fields, "matrix": sl.Geometry("zoomed")}, seed=7).peek()
+    means = {name: np.stack(batch[name]).reshape(8, 3, 2, 12, 2, 16).mean((3, 5)) for name in steps}
+    return {"matrix": batch["matrix"].astype(float), **means}
+
+
+def test_the_draws_of_views_and_augmentations_are_what_they_were(tmp_path):
+    expected = json.loads((GOLDEN / "draws.json").read_text())
+    for name, found in observed_draws(tmp_path / "s").items():
+        assert np.allclose(found.ravel(), expected[name], rtol=0, atol=0.01 if name == "matrix" else 1), name
 
 
 def test_the_index_is_as_its_page_shows(tmp_path):

@@ -44,7 +44,7 @@ impl Codec for Histogram {
 /// Runs a function as its decode, and gives its result as one byte.
 struct Probe<F>(F);
 
-impl<F: Fn(Input<'_>) -> Result<bool> + Send + Sync> Codec for Probe<F> {
+impl<F: Fn(Input<'_>) -> Result<bool> + Send + Sync + 'static> Codec for Probe<F> {
     fn output(&self) -> Output {
         Output::Bytes
     }
@@ -127,8 +127,9 @@ fn our_own_panic_is_never_skipped_and_a_librarys_is_a_bad_sample() {
 fn fields_of_one_member_share_a_decode() {
     let must_decode = |input: Input<'_>| {
         let done: &mut Vec<usize> = input.per_sample.get();
-        let is_first = input.shared_decode.is_none_or(|shared| !done.contains(&shared));
-        done.extend(input.shared_decode);
+        let shared_decode = input.sharing.map(|it| it.number);
+        let is_first = shared_decode.is_none_or(|shared| !done.contains(&shared));
+        done.extend(shared_decode);
         Ok(is_first)
     };
     let field = |name, member| Field::new(name, &[member], Probe(must_decode));

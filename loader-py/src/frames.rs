@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 
-use loader_core::codec::fields::image::{Image, Scratch};
+use loader_core::codec::fields::image::{Draws, Image, Scratch};
 use loader_core::codec::{Codec, Column};
 use pyo3::buffer::PyBuffer;
 use pyo3::prelude::*;
@@ -45,7 +45,7 @@ impl Frames {
     /// From 0 to 1, for the place of the clip.
     #[getter]
     fn draw(&self) -> f64 {
-        self.key.with(0).generator().uniform(0.0, 1.0)
+        self.key.with(Draws::ClipTime as u64).generator().uniform(0.0, 1.0)
     }
 
     fn render<'py>(

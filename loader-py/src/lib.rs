@@ -1,6 +1,7 @@
 //! `shardline._native`: a thin binding. The package's Python code checks arguments and builds tensors.
 
 mod batch;
+mod bench;
 mod buffer;
 mod call;
 mod cluster;
@@ -25,6 +26,7 @@ mod _native {
     #[pymodule_export]
     use crate::{
         batch::{Batch, DenseColumn, RaggedColumn, Row},
+        bench::bench_outcome,
         buffer::Buffer,
         cluster::{Packing, index, verify},
         columns::ColumnValues,

@@ -15,6 +15,7 @@ use loader_core::{Kind, interrupt};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use self::commands::Command;
+pub use self::simulation::{Outcome, Pace, Step, page};
 use self::terminal::Terminal;
 pub use self::terminal::Warnings;
 

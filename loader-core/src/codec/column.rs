@@ -17,7 +17,7 @@ impl ArrayType {
     }
 
     /// The type of so many such arrays, stacked.
-    pub(super) fn stacked(&self, rows: usize) -> Self {
+    pub fn stacked(&self, rows: usize) -> Self {
         Self { dtype: self.dtype, shape: [&[rows], &self.shape[..]].concat() }
     }
 }

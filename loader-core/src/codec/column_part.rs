@@ -41,9 +41,11 @@ impl SlotSource {
     pub fn of(output: &Output) -> Self {
         match output {
             Output::Bytes | Output::Padded { .. } => Self::Ring,
-            Output::Fixed(_) | Output::Arrays | Output::Stacked { .. } | Output::Joined(Joining::Flat) => {
-                Self::Lendable
-            }
+            Output::Fixed(_)
+            | Output::Arrays
+            | Output::Stacked { .. }
+            | Output::Concatenated
+            | Output::Joined(Joining::Flat) => Self::Lendable,
             Output::Joined(_) => Self::Ring,
         }
     }

@@ -8,7 +8,9 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::column_part::{ColumnPart, SlotSource};
 use super::field::Stored;
-use super::{BatchPart, Cell, Column, Decoded, Field, Input, Missing, Outcome, Output, TypeMap, stack};
+use super::{
+    BatchPart, Cell, Column, Decoded, Field, Input, Missing, Outcome, Output, Sharing, TypeMap, stack,
+};
 use crate::cache::Records;
 use crate::dataset::Data;
 use crate::dataset::members::{MemberChoice, WantedMember};
@@ -166,6 +168,7 @@ impl Decoder {
     pub fn choose_members(&mut self, data: &Data, may_copy_once: bool) -> Option<MemberChoice> {
         let dataset = data.dataset()?;
         let Content::Named(fields) = &mut self.content else { return None };
+        fields.iter().all(|prepared| prepared.field.codec.takes_several().is_none()).then_some(())?;
         let mut wanted: Vec<WantedMember> = Vec::new();
         for prepared in &mut *fields {
             let member = prepared.field.wanted_member(dataset);
@@ -358,6 +361,10 @@ impl Decoder {
     ) -> Result<()> {
         let field = &prepared.field;
         cell.bucket = row.bucket.into();
+        let sharers = || {
+            let sharers = self.named().iter().filter(|other| other.shared_decode == prepared.shared_decode);
+            sharers.map(|other| (&*other.field.codec, key.with(other.salt))).collect()
+        };
         let shared_decode = prepared.shared_decode.filter(|_| member.is_some());
         let deferred = prepared.deferred.as_ref().filter(|_| member.is_some());
         let open_member = || {
@@ -365,7 +372,12 @@ impl Decoder {
                 self.data.as_ref().and_then(|data| data.dataset_of(row.sample)).expect("it defers");
             dataset.open_member(row.epoch, number, deferred.expect("it defers"))
         };
+        let mut several = Vec::new();
         let data = match (member, &field.missing) {
+            (Some(Stored::Several(members)), _) => {
+                several = members;
+                &[][..]
+            }
             (Some(Stored::Plain(data)), _) => data,
             (Some(Stored::Gzipped(data)), _) => {
                 compression::gunzip(data, &mut scratch.gunzipped)?;
@@ -380,7 +392,8 @@ impl Decoder {
             open_member: deferred.map(|_| &open_member as _),
             path: field.path.as_deref(),
             key: key.with(prepared.salt),
-            shared_decode,
+            several: &several,
+            sharing: shared_decode.map(|number| Sharing { number, fields: &sharers }),
             records: self.records.as_ref().filter(|_| prepared.is_cached),
             per_thread: &mut scratch.per_thread,
             per_sample: &mut scratch.per_sample,
@@ -413,7 +426,9 @@ impl Decoder {
 
     fn stacks(&self, output: &Output) -> bool {
         match output {
-            Output::Stacked { .. } | Output::Joined(_) => self.stacking == Stacking::All,
+            Output::Stacked { .. } | Output::Concatenated | Output::Joined(_) => {
+                self.stacking == Stacking::All
+            }
             Output::Padded { .. } => self.stacking != Stacking::None,
             Output::Fixed(_) | Output::Bytes | Output::Arrays => false,
         }

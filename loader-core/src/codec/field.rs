@@ -43,6 +43,18 @@ pub enum Missing {
 pub(super) enum Stored<'a> {
     Plain(&'a [u8]),
     Gzipped(&'a [u8]),
+    /// With their extensions.
+    Several(Vec<(String, &'a [u8])>),
+}
+
+/// Sorts numbers by their values, so that `2.jpg` comes before `10.jpg`.
+fn name_order(extension: &str) -> Vec<(usize, Vec<u8>)> {
+    let runs = extension.as_bytes().chunk_by(|one, next| one.is_ascii_digit() && next.is_ascii_digit());
+    let key = |run: &[u8]| {
+        let zeros = run.iter().take_while(|&&byte| byte == b'0').count();
+        (run.len() - zeros, run[zeros..].to_vec())
+    };
+    runs.map(key).collect()
 }
 
 impl Field {
@@ -90,11 +102,16 @@ impl Field {
         let gzipped: Vec<String> = extensions.iter().filter(|it| it.ends_with(".gz")).cloned().collect();
         let has_gzipped = dataset.mean_member_size(&gzipped) > 0.0;
         let mean_bytes = if has_gzipped { 0.0 } else { dataset.mean_member_size(&extensions) };
-        let is_absent = dataset.shard_without_columns().is_none() && dataset.mean_member_size(&extensions) == 0.0;
+        let is_absent =
+            dataset.shard_without_columns().is_none() && dataset.mean_member_size(&extensions) == 0.0;
         if let Some(usual) = self.codec.usual_members().filter(|_| self.extensions.is_empty() && is_absent)
             && !matches!(self.missing, Missing::Error)
         {
-            log::warn!("no sample has an {} member, so the field {:?} will always be its default; name its member", usual.noun, self.name);
+            log::warn!(
+                "no sample has an {} member, so the field {:?} will always be its default; name its member",
+                usual.noun,
+                self.name
+            );
         }
         WantedMember {
             extensions,
@@ -104,6 +121,12 @@ impl Field {
     }
 
     pub(super) fn member<'a>(&self, sample: Sample<'a>) -> Option<Stored<'a>> {
+        if let Some(matches) = self.codec.takes_several() {
+            let members = sample.members().map(|member| (name::extension(member.extension), member.data));
+            let mut several: Vec<_> = members.filter(|(extension, _)| matches(extension)).collect();
+            several.sort_by_cached_key(|(extension, _)| name_order(extension));
+            return Some(Stored::Several(several));
+        }
         if self.extensions.is_empty() {
             return self
                 .codec

@@ -19,6 +19,8 @@ mod portion;
 mod stack;
 mod type_map;
 
+use std::any::Any;
+
 use serde::Deserialize;
 
 pub use self::batch_part::{BatchPart, Decoded};
@@ -37,7 +39,7 @@ use crate::plan::VariableSize;
 use crate::random::Key;
 
 /// One kind of field. Only the first three methods must be written.
-pub trait Codec: Send + Sync {
+pub trait Codec: Any + Send + Sync {
     fn output(&self) -> Output;
 
     fn cost(&self) -> Cost;
@@ -52,6 +54,11 @@ pub trait Codec: Send + Sync {
 
     /// The members to take if the caller names none.
     fn usual_members(&self) -> Option<UsualMembers> {
+        None
+    }
+
+    /// Tells the extensions of its members, if it takes all that match.
+    fn takes_several(&self) -> Option<ExtensionTest<'_>> {
         None
     }
 
@@ -97,6 +104,8 @@ pub trait Codec: Send + Sync {
     }
 }
 
+pub type ExtensionTest<'a> = Box<dyn Fn(&str) -> bool + 'a>;
+
 /// The layout of a codec's rows.
 #[derive(Clone)]
 pub enum Output {
@@ -111,6 +120,8 @@ pub enum Output {
     /// Arrays that become one by padding their first axis, to `length` or else to the longest. Their own
     /// lengths become a further column.
     Padded { pad: Scalar, length: Option<usize>, advice: &'static str },
+    /// Arrays that become one along their first axis. Where each row begins becomes a further column.
+    Concatenated,
     /// Arrays with one axis, from which one value is made for the whole batch.
     Joined(Joining),
 }
@@ -147,6 +158,8 @@ pub struct UsualMembers {
 /// One member, and what a codec may need to decode it.
 pub struct Input<'a> {
     pub data: &'a [u8],
+    /// In place of that, if it takes several: their extensions and bytes, in the order of their names.
+    pub several: &'a [(String, &'a [u8])],
     /// The row, if the codec defers reading and the dataset allows that. `data` may then be empty.
     pub deferred: Option<Row>,
     /// Opens the member, in that case.
@@ -155,14 +168,23 @@ pub struct Input<'a> {
     pub path: Option<&'a str>,
     /// The source of all random draws. Fields that must draw alike, as an image and its mask, get one key.
     pub key: Key,
-    /// A number that the fields which can share this decode have in common, if there are others.
-    pub shared_decode: Option<usize>,
+    /// If other fields can share this decode.
+    pub sharing: Option<Sharing<'a>>,
     /// The cache, if [`Codec::cache_option`] asked for it.
     pub records: Option<&'a Records>,
     /// Values that last as long as the thread, such as buffers.
     pub per_thread: &'a mut TypeMap,
     /// Values that last for one sample, by which its fields share work.
     pub per_sample: &'a mut TypeMap,
+}
+
+/// The fields that can share one decode.
+#[derive(Clone, Copy)]
+pub struct Sharing<'a> {
+    /// What they have in common.
+    pub number: usize,
+    /// Lists their codecs, each with the key of its draws.
+    pub fields: &'a dyn Fn() -> Vec<(&'a dyn Codec, Key)>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

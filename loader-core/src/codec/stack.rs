@@ -11,6 +11,7 @@ pub fn companion(name: &str, output: &Output) -> Option<(String, &'static str)> 
     match output {
         Output::Padded { .. } => Some((format!("{name}_length"), "the lengths")),
         Output::Joined(Joining::OffsetsAndLongest) => Some((format!("{name}_longest"), "the longest")),
+        Output::Concatenated => Some((format!("{name}_offsets"), "the offsets")),
         _ => None,
     }
 }
@@ -46,6 +47,17 @@ fn columns(rows: Ragged, output: &Output, keys: &ByteStrings, ring: &Arc<Ring>) 
             };
             let slot = pad_rows(rows, &array, pad, ring)?;
             Ok(vec![Column::Dense { slot, array }, lengths])
+        }
+        Output::Concatenated => {
+            let mut starts = vec![0];
+            arrays.iter().for_each(|array| starts.push(starts[starts.len() - 1] + array.shape[0]));
+            let mut array = arrays[0].clone();
+            array.shape[0] = starts[arrays.len()];
+            let offsets = Column::Dense {
+                array: ArrayType { dtype: Dtype::Int64, shape: vec![starts.len()] },
+                slot: Slot::of(starts.into_iter().map(|start| (start as i64).to_le_bytes())),
+            };
+            Ok(vec![Column::Dense { slot: rows.slot, array }, offsets])
         }
         Output::Joined(Joining::Flat) => {
             let dtype = arrays[0].dtype;

@@ -2,7 +2,8 @@
 
 import warnings
 
-from . import _native
+from . import _native, augment
+from ._bench import Verdict, bench
 from ._blend import Blend
 from ._buckets import Buckets
 from ._bytes import ByteColumn
@@ -12,15 +13,19 @@ from ._fields import (
     Array,
     Audio,
     Boundaries,
+    Boxes,
     Bytes,
     Field,
     File,
     Float,
+    Geometry,
     Image,
+    Images,
     Int,
     Json,
     Labels,
     Mask,
+    Points,
     Positions,
     Text,
     Tokens,
@@ -38,6 +43,7 @@ __all__ = [
     "Audio",
     "Blend",
     "Boundaries",
+    "Boxes",
     "Buckets",
     "ByteColumn",
     "Bytes",
@@ -46,7 +52,9 @@ __all__ = [
     "Field",
     "File",
     "Float",
+    "Geometry",
     "Image",
+    "Images",
     "Int",
     "Json",
     "Labels",
@@ -55,6 +63,7 @@ __all__ = [
     "Measured",
     "Mix",
     "Packed",
+    "Points",
     "Positions",
     "ShardlineError",
     "Skip",
@@ -62,9 +71,12 @@ __all__ = [
     "StorageError",
     "Text",
     "Tokens",
+    "Verdict",
     "Video",
     "Windows",
     "Writer",
+    "augment",
+    "bench",
     "causal_lm",
     "measure",
     "trace",

@@ -6,8 +6,10 @@ import math
 import numbers
 import operator
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
+
+import numpy as np
 
 from . import _native
 
@@ -41,6 +43,18 @@ def positive(name: str, value: Any) -> float:
     if real(name, value) <= 0:
         raise ValueError(f"{name} must be above 0, not {value!r}")
     return float(value)
+
+
+def chance(name: str, value: Any) -> float:
+    if not 0 <= real(name, value) <= 1:
+        raise ValueError(f"{name} must be from 0 to 1, not {value!r}")
+    return float(value)
+
+
+def pair(name: str, value: Any) -> list[Any]:
+    if not isinstance(value, Sequence | np.ndarray) or isinstance(value, str) or len(value) != 2:
+        raise ValueError(f"{name} must be a pair of numbers, not {value!r}")
+    return list(value)
 
 
 def flag(name: str, value: Any) -> bool:

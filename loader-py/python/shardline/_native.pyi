@@ -1,5 +1,5 @@
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypedDict, final
+from typing import Any, TypeAlias, TypedDict, final
 
 VERSION: str
 IS_DEBUG_BUILD: bool
@@ -70,6 +70,11 @@ class WriterSettings(TypedDict):
     append: bool
     part: tuple[int, int] | None
 
+TakenStep: TypeAlias = tuple[float, float, tuple[float, ...], int, int]
+
+def bench_outcome(
+    driver: Driver, steps: list[TakenStep], step_s: float, target: float, source: str
+) -> tuple[list[str], str, str]: ...
 def parse_size(text: str) -> int: ...
 def end_with_parent(parent: int) -> None: ...
 def index(

@@ -14,8 +14,8 @@ use loader_core::progress::Progress;
 use loader_core::{Result, interrupt};
 
 pub use self::disturbance::Disturbance;
-pub use self::outcome::Outcome;
-use self::outcome::{Step, Swept};
+use self::outcome::Swept;
+pub use self::outcome::{Outcome, Step};
 pub use self::page::page;
 pub use self::ranks::{Rank, Seat, follow};
 pub use self::workload::Workload;

@@ -164,6 +164,11 @@ impl Outcome {
 
     /// The figures, each with its name.
     pub fn rows(&self) -> Vec<(&'static str, String)> {
+        let Causes { storage, decode, python, device, network } = self.wait_on_s;
+        let others = [("Python", python), ("device", device), ("network", network)].into_iter();
+        let others = others
+            .filter(|&(_, seconds)| seconds > 0.0)
+            .map(|(name, seconds)| format!(", {name} {seconds:.3} s"));
         let mut rows = vec![
             (
                 "run",
@@ -182,7 +187,7 @@ impl Outcome {
             ("batch wait", format!("{}; the first {:.3} s", self.wait_ms, self.first_batch_s)),
             (
                 "waiting on",
-                format!("storage {:.3} s, decode {:.3} s", self.wait_on_s.storage, self.wait_on_s.decode),
+                format!("storage {storage:.3} s, decode {decode:.3} s{}", others.collect::<String>()),
             ),
         ];
         let tiers = [("remote reads", self.remote), ("file reads", self.file), ("cache reads", self.cache)];

@@ -1,6 +1,6 @@
 //! An outcome as one page, with no script and nothing to fetch.
 
-use loader_core::stats::Bottleneck;
+use loader_core::stats::{Bottleneck, Causes};
 use loader_core::text::printable;
 
 use super::{Outcome, Step};
@@ -52,10 +52,10 @@ fn over_time(steps: &[Step]) -> String {
         let is_marked = at % groups.len().div_ceil(8) == 0 && at * 20 < groups.len() * 19;
         Bar {
             value: worst.wait_ms(),
-            class: if worst.delivery.causes.storage > worst.delivery.causes.decode {
-                "storage"
-            } else {
-                "decode"
+            class: match Bottleneck::of(1.0, worst.delivery.causes) {
+                Bottleneck::Storage => "storage",
+                Bottleneck::Python | Bottleneck::Device | Bottleneck::Network => "python",
+                _ => "decode",
             },
             tip: format!("{:.3} ms at {:.2} s", worst.wait_ms(), worst.at_s),
             label: if is_marked { format!("{:.2} s", group[0].at_s) } else { String::new() },
@@ -79,11 +79,15 @@ fn distribution(steps: &[Step]) -> String {
 }
 
 fn breakdown(outcome: &Outcome) -> String {
-    let parts = [
+    let Causes { python, device, network, .. } = outcome.wait_on_s;
+    let mut parts = vec![
         ("plain", "training", outcome.compute_s),
         ("storage", "waiting on storage", outcome.wait_on_s.storage),
         ("decode", "waiting on decoding", outcome.wait_on_s.decode),
     ];
+    if python + device + network > 0.0 {
+        parts.push(("python", "waiting on Python, the device or actors", python + device + network));
+    }
     let whole = parts.iter().map(|part| part.2).sum::<f64>().max(1e-12);
     let bars: String = parts
         .iter()

@@ -9,7 +9,9 @@ use symphonia::core::codecs::audio::AudioCodecParameters;
 use symphonia::core::codecs::audio::well_known::CODEC_ID_OPUS;
 use symphonia::core::errors::Error as Fault;
 use symphonia::core::formats::probe::Hint;
-use symphonia::core::formats::well_known::{FORMAT_ID_ADTS, FORMAT_ID_ISOMP4, FORMAT_ID_MKV, FORMAT_ID_MP3, FORMAT_ID_OGG};
+use symphonia::core::formats::well_known::{
+    FORMAT_ID_ADTS, FORMAT_ID_ISOMP4, FORMAT_ID_MKV, FORMAT_ID_MP3, FORMAT_ID_OGG,
+};
 use symphonia::core::formats::{FormatId, FormatReader, Track};
 use symphonia::core::io::MediaSourceStream;
 use symphonia::core::packet::Packet;
@@ -115,7 +117,10 @@ impl<'a> Recording<'a> {
     /// In seconds, by its header. One that was written to a pipe often has none.
     pub fn stated_duration(&self, track: &Track) -> Option<f64> {
         let ticks = track.duration.map(|it| it.get().saturating_sub(self.start(track)));
-        ticks.filter(|&ticks| ticks > 0).and_then(|ticks| seconds(track, ticks)).or_else(|| self.whole_duration())
+        ticks
+            .filter(|&ticks| ticks > 0)
+            .and_then(|ticks| seconds(track, ticks))
+            .or_else(|| self.whole_duration())
     }
 }
 

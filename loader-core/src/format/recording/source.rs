@@ -128,7 +128,8 @@ impl<'a> Source<'a> {
             let path = [b"mdia", b"minf", b"stbl", b"stsd"];
             let list = path.into_iter().try_fold(track, |part, name| self.boxes(part, name).pop())?;
             let entries = list.start + CHUNK_HEADER..list.end;
-            let entry = [b"hvc1", b"hev1"].into_iter().find_map(|name| self.boxes(entries.clone(), name).pop())?;
+            let entry =
+                [b"hvc1", b"hev1"].into_iter().find_map(|name| self.boxes(entries.clone(), name).pop())?;
             self.boxes(entry.start + VISUAL_ENTRY_BYTES..entry.end, b"hvcC").pop()
         };
         tracks.into_iter().filter_map(of_track).collect()
@@ -161,9 +162,7 @@ impl Read for Source<'_> {
                 self.failure.get_or_init(|| ours.clone());
             }
         })?;
-        for (offset, byte) in
-            self.mended.iter().flat_map(|&(offset, word)| (offset..).zip(word))
-        {
+        for (offset, byte) in self.mended.iter().flat_map(|&(offset, word)| (offset..).zip(word)) {
             if let Some(out) =
                 offset.checked_sub(self.position).and_then(|at| out[..count].get_mut(at as usize))
             {

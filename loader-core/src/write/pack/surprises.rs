@@ -9,8 +9,10 @@ use super::{Labels, Options};
 use crate::codec::fields::image;
 use crate::text;
 
-const SOUND_AND_VIDEO: [&str; 16] =
-    ["wav", "flac", "mp3", "ogg", "oga", "opus", "m4a", "aac", "aif", "aiff", "mp4", "m4v", "mkv", "webm", "mov", "avi"];
+const SOUND_AND_VIDEO: [&str; 16] = [
+    "wav", "flac", "mp3", "ogg", "oga", "opus", "m4a", "aac", "aif", "aiff", "mp4", "m4v", "mkv", "webm",
+    "mov", "avi",
+];
 /// Folders with these names hold one part of each sample, and are no classes or splits.
 const PART_FOLDERS: [&str; 8] =
     ["mask", "masks", "label", "labels", "annotation", "annotations", "captions", "depth"];

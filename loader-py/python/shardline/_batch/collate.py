@@ -76,7 +76,23 @@ class Collator:
             members = [it for it in names if all(isinstance(row.get(it), bytes | None) for row in rows)]
             rows = [{**dict.fromkeys(members), **row} for row in rows]
         _check_alike(rows, keys, name, lambda row: f"the keys {[it for it in names if it in row]}")
-        return {it: self._join([row[it] for row in rows], keys, it) for it in names}
+        joined: dict[str, Any] = {}
+        for it in names:
+            column = [row[it] for row in rows]
+            field = self._columns.fields.get(it)
+            if field and field._concatenates:
+                joined |= self._concatenate(column, keys, it)
+            else:
+                joined[it] = self._join(column, keys, it)
+        return joined
+
+    def _concatenate(self, rows: list[Any], keys: list[str], name: str) -> dict[str, Any]:
+        """A batch with no item in any row gives the first row."""
+        items = [item for row in rows for item in row]
+        owners = [key for key, row in zip(keys, rows, strict=True) for _ in row]
+        offsets = np.cumsum([0, *map(len, rows)])
+        whole = self._join(items, owners, name) if items else rows[0]
+        return {name: whole, f"{name}_offsets": self._columns.wrap(offsets)}
 
 
 def _check_alike(rows: list[Any], keys: list[str], name: str | None, describe: Callable[[Any], str]) -> None:

@@ -4,11 +4,13 @@ Each is the Python half of a codec in the core. It checks its arguments, and say
 `Field` how the codec's column becomes the caller's value.
 """
 
+from .annotations import Boxes, Geometry, Points
 from .array import Array
 from .audio import Audio
 from .field import Field, _Unset
 from .file import File
 from .image import Image, Mask
+from .images import Images
 from .plain import Bytes, Float, Int, Json, Text
 from .tokens import Boundaries, Labels, Positions, Tokens, causal_lm
 from .video import Video
@@ -18,15 +20,19 @@ __all__ = [
     "Array",
     "Audio",
     "Boundaries",
+    "Boxes",
     "Bytes",
     "Field",
     "File",
     "Float",
+    "Geometry",
     "Image",
+    "Images",
     "Int",
     "Json",
     "Labels",
     "Mask",
+    "Points",
     "Positions",
     "Text",
     "Tokens",

@@ -32,11 +32,15 @@ class Field(checks.FixedArguments):
     """
 
     _needs_extension: ClassVar[bool] = True
-    _gives_arrays: ClassVar[bool] = False
+    _gives_arrays: bool = False
     """Whether its rows are arrays, and not bytes, when they vary in size."""
     _usual_number: ClassVar[str] = "size"
     """The argument that a caller means who gives a number in place of an extension."""
     _takes_token_rows: ClassVar[bool] = False
+    _follows_an_image: ClassVar[bool] = False
+    """Whether the core must decode it after the images."""
+    _concatenates: bool = False
+    """Whether a batch has its rows end to end, with `NAME_offsets`."""
 
     def __init__(self, ext: Extensions | None, form: object, default: Any, path: str | None = None) -> None:
         self._extensions = self._checked_extensions(ext)
@@ -52,7 +56,11 @@ class Field(checks.FixedArguments):
             return []
         choices = [ext] if isinstance(ext, str) else () if ext is None else ext
         if not isinstance(choices, Sequence) or not all(isinstance(it, str) for it in choices):
-            hint = "" if self._needs_extension else f"; for a {self._usual_number}, write {self._usual_number}={ext!r}"
+            hint = (
+                ""
+                if self._needs_extension
+                else f"; for a {self._usual_number}, write {self._usual_number}={ext!r}"
+            )
             raise TypeError(f'ext must be an extension such as "jpg", not {ext!r}{hint}')
         extensions = [it.strip().lstrip(".").lower() for text in choices for it in text.split(";")]
         if not extensions or not all(extensions):
@@ -71,6 +79,10 @@ class Field(checks.FixedArguments):
     def _with_sizes(self, sizes: list[list[int]]) -> Self:
         """The field under buckets with these sizes, which may be none."""
         return self
+
+    def _companions(self, name: str) -> dict[str, "Field"]:
+        """Further fields that come with it, by name."""
+        return {}
 
     def _read_as(self, fields: Mapping[str, "Field"]) -> "Field":
         """What the core reads for it, which is another field if the package then decodes it."""

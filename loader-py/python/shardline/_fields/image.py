@@ -8,16 +8,16 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from .. import _checks as checks
-from .field import REQUIRED, Extensions, Field
-
-Sides = int | Sequence[int]
+from ..augment import Augmentation, RandomErasing
+from .field import REQUIRED, Extensions, Field, dtype_name
+from .framing import Crop, Framed, Sides, checked_like, geometry, lead_of
 
 _CHANNELS = {"RGB": 3, "L": 1, "RGBA": 4, "I;16": 1}
+_MAX_VIEWS = 1024
 
 
-class _Picture(Field):
+class _Picture(Framed):
     _gives_arrays = True
-    _form: dict[str, dict[str, Any]]
 
     def _stand_in(self, default: Any) -> object:
         if isinstance(default, numbers.Real):
@@ -28,9 +28,9 @@ class _Picture(Field):
 
     def _spec(self, name: str, fields: Mapping[str, Field]) -> dict[str, Any]:
         """One that is like another takes its geometry and its random draws."""
-        lead_name, lead = self._lead(name, fields)
-        geometry = {name: lead._form["image"].get(name, []) for name in ("geometry", "sizes")}
-        options = {**self._form["image"], **geometry}
+        like = self._form["image"]["like"]
+        lead_name, lead = (name, self) if like is None else lead_of(name, like, fields)
+        options = {**self._form["image"], **lead._framing()}
         return {**super()._spec(name, fields), "codec": {"image": options}, "draws_like": lead_name}
 
     def _with_sizes(self, sizes: list[list[int]]) -> Self:
@@ -45,18 +45,6 @@ class _Picture(Field):
         }
         return sized
 
-    def _lead(self, name: str, fields: Mapping[str, Field]) -> tuple[str, "_Picture"]:
-        lead_name, lead = name, self
-        for _ in range(len(fields) + 1):
-            like = lead._form["image"]["like"]
-            if like is None:
-                return lead_name, lead
-            other = fields.get(like)
-            if not isinstance(other, _Picture):
-                raise ValueError(f'field "{name}" is like="{like}", but no Image field has that name')
-            lead_name, lead = like, other
-        raise ValueError(f'field "{name}" is like itself; one of the fields must choose the crop')
-
     def _stays_a_list(self, rows: list[Any]) -> bool:
         return len({getattr(row, "shape", None) for row in rows}) > 1
 
@@ -66,12 +54,16 @@ class Image(_Picture):
 
     `size` alone resizes to exactly that. `crop="random_resized"` is torchvision's RandomResizedCrop,
     with `scale` and `ratio`; `"center"` and `"random"` crop after `Resize(resize)`, if that is given.
-    `"cover"` scales an image until it covers `size`, and keeps the middle. `size="bucket"` is the size that
-    the loader's `Buckets` choose for the batch.
+    `"cover"` scales an image until it covers `size`, and `"pad"` until it just fits; both keep the middle.
+    `fill` is the level of padding. `zoom` is a range for a further factor, and the image then lies anywhere.
+    `size="bucket"` is the size that the loader's `Buckets` choose for the batch.
 
-    `hflip` is the chance of a flip. With `mean` or `std`, pixels are float32 on the scale from 0 to 1,
-    and otherwise uint8, or uint16 in the 16-bit grey mode `"I;16"`. `like` names another field whose
-    crop and flip this one shares.
+    `hflip` and `vflip` are the chances of flips, and `augment` lists steps from `shardline.augment`. `views`
+    gives `[B, N, C, H, W]`, each with its own draws. `like` names another field whose crops and flips this
+    one shares.
+
+    With `mean`, `std` or a float `dtype`, pixels are floats on the scale from 0 to 1, and otherwise uint8, or
+    uint16 in the 16-bit grey mode `"I;16"`.
 
     `fast` decodes a JPEG at a fraction of its size where the output is that much smaller, which changes
     pixels slightly. `cache` keeps decoded pixels in the dataset's cache, with a shorter side of at most
@@ -85,12 +77,18 @@ class Image(_Picture):
         ext: Extensions | None = None,
         *,
         size: Sides | Literal["bucket"] | None = None,
-        crop: Literal["random_resized", "center", "random", "cover"] | None = None,
+        crop: Crop | None = None,
         resize: Sides | None = None,
         scale: Sequence[float] | None = None,
         ratio: Sequence[float] | None = None,
+        zoom: Sequence[float] | None = None,
+        fill: int = 0,
         hflip: float = 0.0,
-        interpolation: Literal["bilinear", "bicubic", "nearest"] = "bilinear",
+        vflip: float = 0.0,
+        views: int | None = None,
+        augment: Sequence[Augmentation] = (),
+        dtype: Any = None,
+        interpolation: Literal["bilinear", "bicubic", "lanczos", "nearest"] = "bilinear",
         mode: Literal["RGB", "L", "RGBA", "I;16"] = "RGB",
         mean: float | Sequence[float] | None = None,
         std: float | Sequence[float] | None = None,
@@ -103,102 +101,124 @@ class Image(_Picture):
         default: Any = REQUIRED,
     ) -> None:
         self._output = checks.choice("output", output, None, "pil")
-        checks.choice("crop", crop, None, "random_resized", "center", "random", "cover")
-        if crop != "random_resized" and (scale is not None or ratio is not None):
-            raise ValueError('scale and ratio need crop="random_resized"')
-        if like is not None and (hflip or any(it is not None for it in (size, crop, resize))):
+        if like is not None and (
+            hflip or vflip or any(it is not None for it in (size, crop, resize, zoom, views))
+        ):
             raise ValueError(f"like={like!r} takes that field's size, crop and flip; leave them out here")
         if cache_side is not None and not cache:
             raise ValueError("cache_side needs cache=True")
-        normal = _normal(mean, std, _CHANNELS[checks.choice("mode", mode, *_CHANNELS)])
-        if normal and output == "pil":
-            raise ValueError('a Pillow image cannot be normalised; leave out mean and std, or output="pil"')
+        self._channels = _CHANNELS[checks.choice("mode", mode, *_CHANNELS)]
+        level_dtype = "uint16" if mode == "I;16" else "uint8"
+        self._dtype = _output_dtype(dtype, level_dtype, mean is not None or std is not None)
+        is_float = self._dtype != level_dtype
+        if is_float and output == "pil":
+            raise ValueError(
+                'a Pillow image cannot be normalised; leave out mean, std and dtype, or output="pil"'
+            )
+        steps = _checked_augmentations(augment, mode, is_float)
+        if any(step._moves_pixels for step in steps):
+            self._moving_augmentations = [step._spec() for step in steps]
         form = {
-            "geometry": _geometry(size, crop, resize, scale, ratio, hflip),
-            "interpolation": checks.choice("interpolation", interpolation, "bilinear", "bicubic", "nearest"),
+            "geometry": geometry(
+                size=size,
+                crop=crop,
+                resize=resize,
+                scale=scale,
+                ratio=ratio,
+                zoom=zoom,
+                hflip=hflip,
+                vflip=vflip,
+            ),
+            "views": None if views is None else checks.integer("views", views, 1, _MAX_VIEWS),
+            "fill": checks.integer("fill", fill, 0, int(np.iinfo(level_dtype).max)),
+            "augment": [step._spec() for step in steps],
+            "interpolation": checks.choice(
+                "interpolation", interpolation, "bilinear", "bicubic", "lanczos", "nearest"
+            ),
             "mode": mode,
-            "normal": normal,
+            "normal": _normal(mean, std, self._channels) if is_float else None,
+            "dtype": self._dtype if is_float else None,
             "fast": checks.flag("fast", fast),
             "cache": checks.flag("cache", cache),
             "cache_side": None if cache_side is None else checks.integer("cache_side", cache_side, 1, 2**31),
             "exif": checks.flag("exif", exif),
-            "like": _name(like),
+            "like": None if like is None else checked_like(like),
         }
         super().__init__(ext, {"image": form}, default)
 
     def _from_stacked(self, array: Any) -> Any:
-        return [_pillow(pixels) for pixels in array] if self._output == "pil" else _permute(array, 0, 3, 1, 2)
+        return _pillow(array) if self._output == "pil" else _channels_first(array)
 
     def _from_array_row(self, array: Any) -> Any:
-        return _pillow(array) if self._output == "pil" else _permute(array, 2, 0, 1)
+        return self._from_stacked(array)
 
 
 class Mask(_Picture):
     """Labels as int64 `[B, H, W]`, with palette indices and 16-bit values kept.
 
-    `like` names an `Image` field whose crop and flip the mask shares, by nearest neighbour.
+    `like` names an `Image` field whose crop and flip the mask shares, by nearest neighbour. `fill` is the
+    label of padding, such as -100 or 255; without it, a crop that pads is an error.
     """
 
     def __init__(
-        self, ext: Extensions, *, like: str | None = None, exif: bool = False, default: Any = REQUIRED
+        self,
+        ext: Extensions,
+        *,
+        like: str | None = None,
+        fill: int | None = None,
+        exif: bool = False,
+        default: Any = REQUIRED,
     ) -> None:
         form = {
-            "geometry": _geometry(None, None, None, None, None, 0.0),
+            "geometry": geometry(),
+            "fill": checks.optional_integer("fill", fill, -(2**63)),
             "interpolation": "nearest",
             "mode": "labels",
             "normal": None,
             "exif": checks.flag("exif", exif),
-            "like": _name(like),
+            "like": None if like is None else checked_like(like),
         }
         super().__init__(ext, {"image": form}, default)
 
 
-def _permute(array: Any, *axes: int) -> Any:
-    return array.transpose(axes) if isinstance(array, np.ndarray) else array.permute(axes)
+def _channels_first(array: Any) -> Any:
+    return np.moveaxis(array, -1, -3) if isinstance(array, np.ndarray) else array.movedim(-1, -3)
 
 
 def _pillow(array: Any) -> Any:
+    """An image for `[H, W, C]`, and lists for any axes before those."""
     import PIL.Image
 
     pixels = np.asarray(array)
+    if pixels.ndim > 3:
+        return [_pillow(part) for part in pixels]
     return PIL.Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
 
 
-def _name(like: object) -> object:
-    if not isinstance(like, str | None):
-        raise TypeError(f"like must be another field's name, not {like!r}")
-    return like
+def _output_dtype(dtype: Any, level_dtype: str, is_normalised: bool) -> str:
+    floats = "float32", "float16", "bfloat16"
+    allowed = floats if is_normalised else (level_dtype, *floats)
+    return checks.choice("dtype", dtype_name("dtype", dtype) or allowed[0], *allowed)
 
 
-def _pair(name: str, value: Any) -> list[Any]:
-    if not isinstance(value, Sequence | np.ndarray) or isinstance(value, str) or len(value) != 2:
-        raise ValueError(f"{name} must be a pair of numbers, not {value!r}")
-    return list(value)
+def _checked_augmentations(augment: Any, mode: str, is_float: bool) -> list[Augmentation]:
+    steps = list(augment) if isinstance(augment, list | tuple) else [] if augment is None else [augment]
+    for step in steps:
+        if not isinstance(step, Augmentation):
+            raise TypeError(
+                "augment must be a list such as [sl.augment.RandAugment()], and other functions go in the "
+                f"Loader's transform=; it has {step!r}"
+            )
+        step._check_suits(_CHANNELS[mode], is_float)
+    if steps and mode not in ("RGB", "L"):
+        raise ValueError(f'augment needs mode="RGB" or "L", not {mode!r}')
+    erases = [isinstance(step, RandomErasing) for step in steps]
+    if erases != sorted(erases):
+        raise ValueError("RandomErasing works on the normalised output, so put it last in augment")
+    return steps
 
 
-def _sides(name: str, value: Sides | None) -> int | list[int] | None:
-    if isinstance(value, tuple | list):
-        return [checks.integer(name, side, 1, 2**31) for side in _pair(name, value)]
-    return None if value is None else checks.integer(name, value, 1, 2**31)
-
-
-def _geometry(
-    size: Any, crop: str | None, resize: Any, scale: Any, ratio: Any, hflip: float
-) -> dict[str, object]:
-    sides = size if isinstance(size, str) and size == "bucket" else _sides("size", size)
-    return {
-        "size": [sides, sides] if isinstance(sides, int) else sides,
-        "crop": crop,
-        "resize": _sides("resize", resize),
-        "scale": [checks.real("scale", it) for it in _pair("scale", (0.08, 1.0) if scale is None else scale)],
-        "ratio": [
-            checks.real("ratio", it) for it in _pair("ratio", (3 / 4, 4 / 3) if ratio is None else ratio)
-        ],
-        "hflip": checks.real("hflip", hflip),
-    }
-
-
-def _normal(mean: Any, std: Any, channels: int) -> list[tuple[float, float]] | None:
+def _normal(mean: Any, std: Any, channels: int) -> list[tuple[float, float]]:
     def each(name: str, value: Any) -> list[float]:
         values = [checks.real(name, it) for it in np.ravel(value).tolist()]
         if len(values) not in (1, channels):
@@ -207,8 +227,6 @@ def _normal(mean: Any, std: Any, channels: int) -> list[tuple[float, float]] | N
             raise ValueError(f"mean and std are on the scale from 0 to 1, not {value!r}; divide both by 255")
         return values * (channels // len(values))
 
-    if mean is None and std is None:
-        return None
     return list(
         zip(each("mean", 0 if mean is None else mean), each("std", 1 if std is None else std), strict=True)
     )

@@ -9,7 +9,8 @@ from .. import _checks as checks
 from .. import _native
 from .field import REQUIRED, Extensions, Field
 from .file import File
-from .image import Image, Sides
+from .framing import Sides
+from .image import Image
 
 _EXTENSIONS = "mp4;webm;mkv;mov;m4v;avi"
 _MAX_FRAMES = 1 << 16

@@ -28,6 +28,8 @@ class Iteration:
         self._error: Exception | None = None
         """What going on raises, if it ended before its last batch."""
         self._pid = os.getpid()
+        self.latest: tuple[float, tuple[float, ...], int, int] = 0.0, (), 0, 0
+        """The wait for the latest batch, its causes, and the batch's samples and bytes."""
 
     @property
     def is_running(self) -> bool:
@@ -59,6 +61,7 @@ class Iteration:
         waited = perf_counter() - start
         causes = _causes(delivery, waited)
         core.record(waited, causes, delivery.samples, delivery.size, delivery.tokens, len(delivery.skipped))
+        self.latest = waited, causes, delivery.samples, delivery.size
         return delivery.batch
 
     def _begin(self) -> tuple[_native.Iteration, Stage]:

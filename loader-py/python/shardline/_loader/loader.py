@@ -2,6 +2,7 @@
 
 import atexit
 import json
+import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NoReturn, Self
@@ -40,7 +41,8 @@ class Loader(checks.FixedArguments):
     """
 
     _buckets: dict[str, Any] | None = None
-    """Loaders of release 0.1 were pickled without it."""
+    _arguments: dict[str, Any] | None = None
+    """Loaders of release 0.1 were pickled without these two."""
 
     def __init__(
         self,
@@ -68,6 +70,7 @@ class Loader(checks.FixedArguments):
         device: Any = None,
         arrays: Literal["torch", "numpy"] = "torch",
     ) -> None:
+        self._arguments = {name: value for name, value in locals().items() if name not in ("self", "data")}
         if not isinstance(buckets, Buckets | None):
             raise TypeError(f'buckets must be such as sl.Buckets("seconds"), not {buckets!r}')
         self._buckets = buckets._options if buckets else None
@@ -76,6 +79,7 @@ class Loader(checks.FixedArguments):
         self._functions = Functions(transform, collate_fn, batch_transform, has_clips)
         # With no Python to run, workers would only add copies to what threads already do.
         self._workers = checks.integer("num_workers", num_workers, 0, 1024) * bool(self._functions)
+        self._arguments["fields"] = fields and dict(fields)
         self._max_skipped = checks.real("max_skipped", max_skipped)
         if not 0 <= self._max_skipped <= 1:
             raise ValueError(f"max_skipped is a share of the samples, from 0 to 1, not {max_skipped!r}")
@@ -293,6 +297,37 @@ class Loader(checks.FixedArguments):
         self._note_padding(delivery)
         return delivery.batch
 
+    def preview(self, path: str | os.PathLike[str], rows: int = 16) -> None:
+        """Draws the next batch's first `rows` as the model sees them, with labels, masks, boxes and points.
+
+        It needs Pillow, and does not move the loader.
+        """
+        from .._preview.cards import Cards
+        from .._preview.drawing import sheet
+
+        most = checks.integer("rows", rows, 1)
+        found = Cards(self.peek(), self._fields or {}, self._dataset.classes)
+        cards = [found.card(row, len(self._pad)) for row in range(min(most, len(self._pad)))]
+        if not any(card.tiles for card in cards):
+            raise ValueError("the batch has no picture to draw; give the Loader a field such as sl.Image()")
+        sheet(cards).save(path)
+
+    def replace(self, **changes: Any) -> Self:
+        """A loader with other arguments, such as `fields`, that goes on from this one's position.
+
+        This one stays as it is, so close it if it is in the middle of an epoch.
+        """
+        loader = self._remade(**changes)
+        loader.load_state_dict(self.state_dict())
+        return loader
+
+    def _remade(self, **changes: Any) -> Self:
+        if self._arguments is None:
+            raise ValueError(
+                "release 0.1 pickled this loader; make a new one, and load this one's state_dict()"
+            )
+        return type(self)(**{"data": self._dataset, **self._arguments, **changes})
+
     def stats(self) -> Stats:
         """How long batches have been waited for since the loader was made, and on what."""
         return Stats(self._driver.report())
@@ -416,7 +451,13 @@ def _checked_fields(fields: Mapping[str, Field] | None, sizes: list[list[int]]) 
             raise ValueError(f"names like {name!r} are reserved; give the field another")
         if isinstance(field, Video) and f"{name}_times" in fields:
             raise ValueError(f"'{name}_times' holds the times of {name!r}; rename that field")
-    return {name: field._with_sizes(sizes) for name, field in fields.items()}
+    checked: dict[str, Field] = {}
+    for name, field in sorted(fields.items(), key=lambda item: item[1]._follows_an_image):
+        companions = field._companions(name)
+        if taken := companions.keys() & fields.keys():
+            raise ValueError(f"{taken.pop()!r} comes with the field {name!r}; rename your field of that name")
+        checked |= {name: field._with_sizes(sizes), **companions}
+    return checked
 
 
 def _check_fields_suit(fields: Mapping[str, Field], dataset: Dataset, functions: Functions) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import pickle
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import ray
 
@@ -52,6 +52,9 @@ class Loader(_loader.Loader):
                 "an actor's transform cannot know a batch's longest array; give the padded Array a length, "
                 "or Audio a rate and seconds, or use batch_transform"
             )
+
+    def _remade(self, **changes: Any) -> Self:
+        return super()._remade(**{"actors": self._count, "actor_options": self._actor_options, **changes})
 
     def _adopt_split(self, split: Split) -> None:
         super()._adopt_split(split)

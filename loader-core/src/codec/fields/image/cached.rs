@@ -64,7 +64,8 @@ fn reduce<'a>(
     let Some(side) = image.cache_side.filter(|&side| side < whole.width.min(whole.height)) else {
         return Ok(whole);
     };
-    let geometry = Geometry { resize: Some(Resize::ShorterSide(side)), ..Image::plain(None).geometry };
+    let geometry =
+        Geometry { resize: Some(Resize::ShorterSide(side)), ..Image::plain(None).framing.geometry };
     let view = geometry.view(whole.width, whole.height, NO_DRAWS)?;
     let (width, height) = (view.x.window, view.y.window);
     let out = ring::scratch(buffer, width as usize * height as usize * whole.channels)?;

@@ -6,6 +6,20 @@ use super::MAX_PIXELS;
 use crate::random::{Generator, Key};
 use crate::{Result, ensure};
 
+/// What a field's key is extended by, for draws that leave those of its crop as they are.
+#[derive(Clone, Copy)]
+pub enum Draws {
+    ClipTime = 0,
+    VerticalFlip = 1,
+    Views = 2,
+    Augmentations = 3,
+}
+
+/// The first view draws as a field with no views does.
+pub fn view_key(key: Key, view: usize) -> Key {
+    if view == 0 { key } else { key.with(Draws::Views as u64).with(view as u64) }
+}
+
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Crop {
@@ -14,6 +28,8 @@ pub enum Crop {
     Random,
     /// Scales the image until it covers the size, and keeps the middle.
     Cover,
+    /// Scales it until it just fits, and puts it in the middle.
+    Pad,
 }
 
 #[derive(Clone, Copy, Deserialize)]
@@ -33,6 +49,11 @@ pub struct Geometry {
     pub scale: [f64; 2],
     pub ratio: [f64; 2],
     pub hflip: f64,
+    #[serde(default)]
+    pub vflip: f64,
+    /// A further factor on the scale that covers or fits. The image then lies anywhere.
+    #[serde(default)]
+    pub zoom: Option<[f64; 2]>,
 }
 
 /// One direction of a view: a stretch of the image is scaled, and a window of that is kept.
@@ -52,6 +73,7 @@ pub struct View {
     pub x: Axis,
     pub y: Axis,
     pub flip: bool,
+    pub vflip: bool,
 }
 
 impl Axis {
@@ -66,6 +88,21 @@ impl Axis {
 
     pub fn margin(&self) -> usize {
         (-self.offset).max(0) as usize
+    }
+
+    /// Only its visible part.
+    pub fn unpadded(self) -> Self {
+        Self { offset: self.visible().start.into(), window: self.visible().len() as u32, ..self }
+    }
+
+    /// The factor and the shift that take a place in the image to one in the window.
+    fn mapping(self, is_flipped: bool) -> [f64; 2] {
+        let shift = -f64::from(self.start) / self.step() - self.offset as f64;
+        if is_flipped {
+            [-1.0 / self.step(), f64::from(self.window) - shift]
+        } else {
+            [1.0 / self.step(), shift]
+        }
     }
 
     pub fn step(&self) -> f64 {
@@ -91,17 +128,35 @@ impl Axis {
 }
 
 impl View {
+    /// These columns and rows, with one pixel for every `step`.
+    pub fn of_area(area: [std::ops::Range<u32>; 2], step: f64) -> Self {
+        let axis = |it: std::ops::Range<u32>| {
+            Axis::whole(it.start, it.len() as u32, (it.len() as f64 / step).ceil() as u32)
+        };
+        let [x, y] = area.map(axis);
+        Self { x, y, flip: false, vflip: false }
+    }
+
+    pub fn is_padded(&self) -> bool {
+        [self.x, self.y].iter().any(|axis| axis.unpadded() != *axis)
+    }
+
+    /// For x and for y, the factor and the shift from the image's pixels to the output's.
+    pub fn mapping(&self) -> [[f64; 2]; 2] {
+        [self.x.mapping(self.flip), self.y.mapping(self.vflip)]
+    }
+
     /// The columns and the rows that a filter reads.
     pub fn needed(&self, radius: f64, zoom: [f64; 2]) -> [std::ops::Range<u32>; 2] {
         [self.x.needed(radius, zoom[0]), self.y.needed(radius, zoom[1])]
     }
 }
 
-/// The least size in the image's proportions that has both of these sides.
-fn covering([height, width]: [u32; 2], [rows, columns]: [u32; 2]) -> [u32; 2] {
-    let scale = (f64::from(rows) / f64::from(height)).max(f64::from(columns) / f64::from(width));
-    [(height, rows), (width, columns)]
-        .map(|(side, least)| ((f64::from(side) * scale).round() as u32).max(least))
+/// The size in the image's proportions that just covers these sides or just fits them, times a zoom.
+fn scaled_to(crop: Crop, [height, width]: [u32; 2], [rows, columns]: [u32; 2], zoom: f64) -> [u32; 2] {
+    let (down, across) = (f64::from(rows) / f64::from(height), f64::from(columns) / f64::from(width));
+    let scale = zoom * if crop == Crop::Cover { down.max(across) } else { down.min(across) };
+    [height, width].map(|side| ((f64::from(side) * scale).round() as u32).max(1))
 }
 
 impl Geometry {
@@ -125,14 +180,20 @@ impl Geometry {
             Usage,
             "with a size, resize needs crop=\"center\" or \"random\""
         );
-        for (name, [low, high]) in [("scale", self.scale), ("ratio", self.ratio)] {
+        for (name, [low, high]) in
+            [("scale", self.scale), ("ratio", self.ratio), ("zoom", self.zoom.unwrap_or([1.0; 2]))]
+        {
             ensure!(
                 0.0 < low && low <= high && high.is_finite(),
                 Usage,
                 "{name} must be (low, high) with 0 < low <= high"
             );
         }
-        ensure!((0.0..=1.0).contains(&self.hflip), Usage, "hflip is a probability, from 0 to 1");
+        for (name, chance) in [("hflip", self.hflip), ("vflip", self.vflip)] {
+            ensure!((0.0..=1.0).contains(&chance), Usage, "{name} is a probability, from 0 to 1");
+        }
+        let is_scaled = matches!(self.crop, Some(Crop::Cover | Crop::Pad));
+        ensure!(is_scaled || self.zoom.is_none(), Usage, "zoom needs crop=\"pad\" or \"cover\"");
         Ok(())
     }
 
@@ -147,7 +208,10 @@ impl Geometry {
                 };
                 [scale(height), scale(width)]
             }
-            (_, Some(Crop::Cover), Some(sides)) => covering([height, width], sides),
+            (_, Some(crop @ (Crop::Cover | Crop::Pad)), Some(sides)) => {
+                let zoom = self.zoom.map_or(1.0, |[low, high]| random.uniform(low, high));
+                scaled_to(crop, [height, width], sides, zoom)
+            }
             (Some(Resize::Exact(sides)), ..) | (_, None | Some(Crop::RandomResized), Some(sides)) => sides,
             _ => [height, width],
         };
@@ -157,7 +221,7 @@ impl Geometry {
                 [(x.start, x.length), (y.start, y.length)] = self.random_box(width, height, &mut random)
             }
             (Some(crop), Some([rows, columns])) => {
-                let fits = crop == Crop::Center || (rows <= y.scaled && columns <= x.scaled);
+                let fits = crop != Crop::Random || (rows <= y.scaled && columns <= x.scaled);
                 let advice = if self.resize.is_some() {
                     "make resize at least as large as size"
                 } else {
@@ -175,6 +239,9 @@ impl Geometry {
                     axis.window = window;
                     axis.offset = match crop {
                         Crop::Random => random.below(spare as u64 + 1) as i64,
+                        _ if self.zoom.is_some() => {
+                            spare.signum() * random.below(spare.unsigned_abs() + 1) as i64
+                        }
                         _ if spare < 0 => spare / 2,
                         _ => (spare as f64 / 2.0).round_ties_even() as i64,
                     };
@@ -186,7 +253,8 @@ impl Geometry {
                 "resized, it is over the limit of {MAX_PIXELS} pixels"
             ),
         }
-        Ok(View { x, y, flip })
+        let vflip = key.with(Draws::VerticalFlip as u64).generator().uniform(0.0, 1.0) < self.vflip;
+        Ok(View { x, y, flip, vflip })
     }
 
     /// The start and length across and down. libm gives the same results on every platform.

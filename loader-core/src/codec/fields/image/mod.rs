@@ -2,17 +2,24 @@
 //!
 //! A row takes three steps. The image's size and the row's random key give a view: the crop, scale and
 //! flip (`geometry`). Only the pixels that the view needs are decoded (`decode`), or loaded from the cache
-//! (`cached`). Those are resampled straight into the slot (`resample`).
+//! (`cached`), once for all its views and all fields of its member (`shared`). Each view is then resampled,
+//! augmented and normalised into the slot (`output`).
 
+pub mod annotations;
+mod augment;
 #[cfg(target_arch = "x86_64")]
 mod baseline;
 mod cached;
 mod decode;
 mod formats;
+mod framing;
 mod geometry;
+mod output;
 mod pixels;
 mod records;
 mod resample;
+pub mod several;
+mod shared;
 #[cfg(target_arch = "x86_64")]
 mod tiles;
 
@@ -21,16 +28,23 @@ use std::sync::atomic::AtomicBool;
 
 use serde::Deserialize;
 
-use self::geometry::{Crop, Geometry, View};
+use self::augment::Augmentations;
+use self::framing::Framing;
+pub use self::geometry::Draws;
+use self::geometry::{Crop, Geometry, View, view_key};
 use self::pixels::Pixels;
-use self::resample::{Interpolation, Resampler};
-use crate::codec::{ArrayType, Cell, Codec, Cost, Dtype, Input, Outcome, Output, Scalar, UsualMembers};
+use self::resample::Interpolation;
+use self::shared::{SampleImages, SharedPixels};
+use crate::codec::{
+    ArrayType, Cell, Codec, Cost, Dtype, Input, Outcome, Output, Scalar, Sharing, UsualMembers,
+};
 use crate::random::Key;
 use crate::ring::Slot;
-use crate::{Result, ensure, error, ring};
+use crate::{Result, ensure};
 
 /// What a field with no extension takes, by priority.
 pub const EXTENSIONS: [&str; 10] = ["jpg", "jpeg", "png", "webp", "jfif", "jpe", "bmp", "gif", "tif", "tiff"];
+const USUAL_MEMBERS: UsualMembers = UsualMembers { noun: "image", extensions: &EXTENSIONS };
 pub const MAX_PIXELS: u64 = 1 << 28;
 const DECODE_NS_PER_BYTE: f64 = 8.0;
 const RESAMPLE_NS_PER_BYTE: f64 = 2.0;
@@ -82,16 +96,20 @@ impl Mode {
 
 #[derive(Clone, Deserialize)]
 pub struct Image {
-    geometry: Geometry,
-    /// The sizes of the buckets, if each batch takes one of those. The geometry has the first.
-    #[serde(default)]
-    sizes: Vec<[u32; 2]>,
+    #[serde(flatten)]
+    framing: Framing,
     /// The field that the geometry was taken from.
     like: Option<String>,
     interpolation: Interpolation,
     mode: Mode,
     /// The mean and deviation of each channel, on the scale from 0 to 1.
     normal: Option<Vec<[f32; 2]>>,
+    /// The type of normalised values, if it is not float32.
+    dtype: Option<Dtype>,
+    /// The level or the label of padding.
+    fill: Option<i64>,
+    #[serde(default)]
+    augment: Augmentations,
     exif: bool,
     /// Whether a JPEG may be decoded at a fraction of its size, where the output is that much smaller.
     #[serde(default)]
@@ -109,42 +127,7 @@ pub struct Image {
 pub struct Scratch {
     decoded: decode::Buffers,
     cached: cached::Buffers,
-    resampler: Resampler,
-    resampled: Vec<u8>,
-}
-
-/// The size of each image of a sample so far, by the key of its draws.
-#[derive(Default)]
-struct SeenSizes(Vec<(u64, [u32; 2])>);
-
-/// What the image fields of one sample tell each other.
-#[derive(Default)]
-struct SampleImages {
-    sizes: SeenSizes,
-    shared: Vec<SharedImage>,
-}
-
-/// A whole image that several fields crop.
-struct SharedImage {
-    decode: usize,
-    data: Vec<u8>,
-    size: [u32; 2],
-}
-
-impl SeenSizes {
-    /// Images that draw alike get the same crop only if they have one size.
-    fn note(&mut self, key: Key, size: [u32; 2]) -> Result<()> {
-        let differs = |&&(seen_key, seen): &&(u64, [u32; 2])| seen_key == key.value() && seen != size;
-        if let Some((_, other)) = self.0.iter().find(differs) {
-            let [own, other] = [size, *other].map(|[width, height]| format!("{width}x{height}"));
-            return Err(error!(
-                Sample,
-                "it is {own} and the field that shares its crop is {other}, so they would not line up"
-            ));
-        }
-        self.0.push((key.value(), size));
-        Ok(())
-    }
+    output: output::Buffers,
 }
 
 impl Image {
@@ -156,14 +139,18 @@ impl Image {
             scale: [0.08, 1.0],
             ratio: [3.0 / 4.0, 4.0 / 3.0],
             hflip: 0.0,
+            vflip: 0.0,
+            zoom: None,
         };
         Self {
-            geometry,
-            sizes: Vec::new(),
+            framing: Framing::of(geometry),
             like: None,
             interpolation: Interpolation::Bilinear,
             mode: Mode::Rgb,
             normal: None,
+            dtype: None,
+            fill: None,
+            augment: Augmentations::default(),
             exif: false,
             fast: false,
             cache: false,
@@ -175,11 +162,8 @@ impl Image {
     /// Randomly cropped to a square and flipped, as a trainer would ask.
     pub fn for_training(side: u32) -> Self {
         let plain = Self::plain(Some([side, side]));
-        Self { geometry: Geometry { crop: Some(Crop::RandomResized), hflip: 0.5, ..plain.geometry }, ..plain }
-    }
-
-    fn geometry_in(&self, bucket: usize) -> Geometry {
-        Geometry { size: self.sizes.get(bucket).copied().or(self.geometry.size), ..self.geometry }
+        let geometry = Geometry { crop: Some(Crop::RandomResized), hflip: 0.5, ..plain.framing.geometry };
+        Self { framing: Framing::of(geometry), ..plain }
     }
 
     /// The type of a pixel's values before they are normalised.
@@ -192,7 +176,7 @@ impl Image {
     }
 
     fn dtype(&self) -> Dtype {
-        if self.normal.is_some() { Dtype::Float32 } else { self.level_dtype() }
+        if self.normal.is_some() { self.dtype.unwrap_or(Dtype::Float32) } else { self.level_dtype() }
     }
 
     fn array(&self, width: u32, height: u32) -> ArrayType {
@@ -203,6 +187,12 @@ impl Image {
         ArrayType { dtype: self.dtype(), shape }
     }
 
+    /// That of all its views.
+    fn row(&self, width: u32, height: u32) -> ArrayType {
+        let ArrayType { dtype, shape } = self.array(width, height);
+        ArrayType { dtype, shape: self.framing.shape(&shape) }
+    }
+
     /// The columns and rows that a view reads, of pixels at this zoom.
     fn needed(&self, view: &View, zoom: [f64; 2]) -> [std::ops::Range<u32>; 2] {
         view.needed(self.interpolation.radius(), zoom)
@@ -210,48 +200,42 @@ impl Image {
 
     /// All the pixels, at their full size.
     fn decode_whole<'a>(&self, data: &[u8], buffers: &'a mut decode::Buffers) -> Result<Pixels<'a>> {
-        let whole = Self { geometry: Self::plain(None).geometry, fast: false, ..self.clone() };
-        let choose = |width, height| whole.geometry.view(width, height, NO_DRAWS);
+        let whole = Self { fast: false, ..self.clone() };
+        let choose = |width, height| Ok(View::of_area([0..width, 0..height], 1.0));
         decode::decode(data, &whole, choose, buffers).map(|(pixels, _)| pixels)
     }
 
-    /// The whole image, which only the first of the fields that share it decodes.
+    /// A view that needs all the pixels that these do. Reduced pixels reach further, so then it is the whole image.
+    fn cover(&self, views: &[View], size: [u32; 2], key: Key, bucket: usize) -> View {
+        let least_step =
+            views.iter().map(|view| view.x.step().min(view.y.step())).fold(f64::INFINITY, f64::min);
+        match views {
+            &[only] => only,
+            _ if self.fast || self.cache => View::of_area(size.map(|side| 0..side), least_step.max(1.0)),
+            _ => shared::covering(std::iter::once((self as &dyn Codec, key)), size, bucket),
+        }
+    }
+
+    /// The pixels for all fields that share a decode, which only the first of them makes.
     fn decode_shared<'a>(
         &self,
         data: &[u8],
-        decode: usize,
-        shared: &'a mut Vec<SharedImage>,
+        sharing: Sharing<'_>,
+        bucket: usize,
+        shared: &'a mut Vec<SharedPixels>,
         buffers: &mut decode::Buffers,
-    ) -> Result<Pixels<'a>> {
-        let position = shared.iter().position(|image| image.decode == decode).unwrap_or(shared.len());
+    ) -> Result<&'a SharedPixels> {
+        let position = shared.iter().position(|it| it.decode == sharing.number).unwrap_or(shared.len());
         if position == shared.len() {
-            let pixels = self.decode_whole(data, buffers)?;
-            let mut data = ring::reserved(pixels.data.len() as u64)?;
-            data.extend_from_slice(pixels.data);
-            shared.push(SharedImage { decode, data, size: [pixels.width, pixels.height] });
+            let mut size = [0; 2];
+            let choose = |width, height| {
+                size = [width, height];
+                Ok(shared::covering((sharing.fields)().into_iter(), size, bucket))
+            };
+            let (pixels, _) = decode::decode(data, self, choose, buffers)?;
+            shared.push(SharedPixels::new(sharing.number, size, pixels)?);
         }
-        let SharedImage { data, size: [width, height], .. } = &shared[position];
-        Ok(Pixels::whole(data, self.mode.bytes(), *width, *height))
-    }
-
-    /// Resamples a view into all of `out`, in the output's type.
-    fn write(
-        &self,
-        pixels: &Pixels<'_>,
-        view: &View,
-        resampler: &mut Resampler,
-        buffer: &mut Vec<u8>,
-        out: &mut [u8],
-    ) -> Result<()> {
-        let (width, height) = (view.x.window, view.y.window);
-        if self.dtype() == Dtype::Uint8 {
-            return resampler.run(pixels, view, self.interpolation, out);
-        }
-        let levels = ring::scratch(buffer, width as usize * height as usize * self.mode.bytes())?;
-        resampler.run(pixels, view, self.interpolation, levels)?;
-        let Some(normal) = &self.normal else { return Dtype::Uint16.convert(levels, self.dtype(), out) };
-        pixels::normalise(levels, self.mode, normal, out);
-        Ok(())
+        Ok(&shared[position])
     }
 
     /// What it makes of a frame that the caller has decoded, whose pixels are in its own mode.
@@ -264,20 +248,20 @@ impl Image {
     ) -> Result<(ArrayType, Slot)> {
         let bytes = width as usize * height as usize * self.mode.bytes();
         ensure!(bytes > 0 && frame.len() == bytes, Internal, "a frame does not have its size");
-        let view = self.geometry_in(bucket).view(width, height, key)?;
+        let view = self.framing.geometry_in(bucket).view(width, height, key)?;
         let array = self.array(view.x.window, view.y.window);
         let mut slot = Slot::ordinary(array.bytes());
         let pixels = Pixels::whole(frame, self.mode.bytes(), width, height);
-        self.write(&pixels, &view, &mut scratch.resampler, &mut scratch.resampled, slot.bytes_mut())?;
+        self.write(&pixels, &view, key, &mut scratch.output, slot.bytes_mut())?;
         Ok((array, slot))
     }
 }
 
 impl Codec for Image {
     fn output(&self) -> Output {
-        match self.geometry.size {
-            Some(_) if !self.sizes.is_empty() => Output::Stacked { advice: "please report it" },
-            Some([height, width]) => Output::Fixed(self.array(width, height)),
+        match self.framing.geometry.size {
+            Some(_) if !self.framing.sizes.is_empty() => Output::Stacked { advice: "please report it" },
+            Some([height, width]) => Output::Fixed(self.row(width, height)),
             None if self.mode == Mode::Labels && self.like.is_none() => {
                 Output::Stacked { advice: "make the mask like= an Image that has a size" }
             }
@@ -286,7 +270,7 @@ impl Codec for Image {
     }
 
     fn cost(&self) -> Cost {
-        let written = self.geometry.size.map_or(0, |[height, width]| self.array(width, height).bytes());
+        let written = self.framing.geometry.size.map_or(0, |[height, width]| self.row(width, height).bytes());
         Cost {
             fixed_ns: SETUP_NS + written as f64 * RESAMPLE_NS_PER_BYTE,
             ns_per_stored_byte: DECODE_NS_PER_BYTE,
@@ -297,22 +281,29 @@ impl Codec for Image {
     fn decode(&self, input: Input<'_>, cell: &mut Cell<'_>) -> Result<Outcome> {
         let Input { data, key, .. } = input;
         let bucket = cell.bucket;
-        let Scratch { decoded, cached, resampler, resampled } = input.per_thread.get();
-        let SampleImages { sizes, shared } = input.per_sample.get();
+        let Scratch { decoded, cached, output } = input.per_thread.get();
+        let SampleImages { sizes, decoded: shared } = input.per_sample.get();
+        let mut views = Vec::new();
         let mut choose = |width, height| {
             sizes.note(key, [width, height])?;
-            self.geometry_in(bucket).view(width, height, key)
+            views = self.framing.views([width, height], key, bucket)?;
+            Ok(self.cover(&views, [width, height], key, bucket))
         };
-        let (pixels, view) = if let Some(records) = input.records {
-            cached::load_or_decode(self, data, records, choose, (decoded, cached), resampler)?
-        } else if let Some(decode) = input.shared_decode {
-            let pixels = self.decode_shared(data, decode, shared, decoded)?;
-            (pixels, choose(pixels.width, pixels.height)?)
+        let pixels = if let Some(records) = input.records {
+            cached::load_or_decode(self, data, records, choose, (decoded, cached), &mut output.resampler)?.0
+        } else if let Some(sharing) = input.sharing {
+            let found = self.decode_shared(data, sharing, bucket, shared, decoded)?;
+            choose(found.size[0], found.size[1])?;
+            found.pixels()
         } else {
-            decode::decode(data, self, choose, decoded)?
+            decode::decode(data, self, choose, decoded)?.0
         };
-        let out = cell.reserve_array(self.array(view.x.window, view.y.window))?;
-        self.write(&pixels, &view, resampler, resampled, out)?;
+
+        let out = cell.reserve_array(self.row(views[0].x.window, views[0].y.window))?;
+        let view_bytes = out.len() / views.len();
+        for (number, (view, out)) in views.iter().zip(out.chunks_exact_mut(view_bytes)).enumerate() {
+            self.write(&pixels, view, view_key(key, number), output, out)?;
+        }
         Ok(Outcome::Written)
     }
 
@@ -326,11 +317,11 @@ impl Codec for Image {
             );
             ensure!(normal.iter().all(|[_, deviation]| *deviation != 0.0), Usage, "std must not be 0");
         }
-        (0..self.sizes.len().max(1)).try_for_each(|bucket| self.geometry_in(bucket).check())
+        self.framing.check()
     }
 
     fn usual_members(&self) -> Option<UsualMembers> {
-        Some(UsualMembers { noun: "image", extensions: &EXTENSIONS })
+        Some(USUAL_MEMBERS)
     }
 
     fn fill_dtype(&self) -> Option<Dtype> {
@@ -339,13 +330,14 @@ impl Codec for Image {
 
     /// With no size to go by, the image has one pixel.
     fn fill(&self, value: Scalar, cell: &mut Cell<'_>) -> Result<()> {
-        let [height, width] = self.geometry_in(cell.bucket).size.unwrap_or([1, 1]);
-        let out = cell.reserve_array(self.array(width, height))?;
-        let Some(normal) = &self.normal else { return self.dtype().fill(value, out) };
-        let mut levels = vec![0; out.len() / size_of::<f32>() * self.level_dtype().size()];
+        let [height, width] = self.framing.geometry_in(cell.bucket).size.unwrap_or([1, 1]);
+        let out = cell.reserve_array(self.row(width, height))?;
+        if self.normal.is_none() {
+            return self.dtype().fill(value, out);
+        }
+        let mut levels = vec![0; out.len() / self.dtype().size() * self.level_dtype().size()];
         self.level_dtype().fill(value, &mut levels)?;
-        pixels::normalise(&levels, self.mode, normal, out);
-        Ok(())
+        self.convert(&levels, out)
     }
 
     /// A reduced decode, or one from the cache, gives other pixels than a shared one would.
@@ -379,9 +371,9 @@ pub fn label_thumbnail(data: &[u8], side: u32, scratch: &mut Scratch) -> Result<
 }
 
 fn whole_square(data: &[u8], image: &Image, side: u32, scratch: &mut Scratch) -> Result<Vec<u8>> {
-    let choose = |width, height| image.geometry.view(width, height, NO_DRAWS);
+    let choose = |width, height| image.framing.geometry.view(width, height, NO_DRAWS);
     let (pixels, view) = decode::decode(data, image, choose, &mut scratch.decoded)?;
     let mut out = vec![0; (side * side) as usize * image.mode.bytes()];
-    scratch.resampler.run(&pixels, &view, image.interpolation, &mut out)?;
+    scratch.output.resampler.run(&pixels, &view, image.interpolation, &mut out)?;
     Ok(out)
 }

@@ -1,7 +1,7 @@
 //! Decoded pixels, and the conversions that Pillow's `convert` makes.
 
 use super::Mode;
-use crate::{Result, ensure, ring};
+use crate::{Result, cpu, ensure, ring};
 
 /// A rectangle of an image, row by row.
 #[derive(Clone, Copy)]
@@ -28,6 +28,12 @@ impl<'a> Pixels<'a> {
             height,
             zoom: [1.0; 2],
         }
+    }
+
+    /// The same rectangle, whose bytes are elsewhere.
+    pub fn with_data(self, data: &[u8]) -> Pixels<'_> {
+        let Self { channels, left, top, width, height, zoom, .. } = self;
+        Pixels { data, channels, left, top, width, height, zoom }
     }
 
     pub fn convert(self, mode: Mode, buffer: &'a mut Vec<u8>) -> Result<Self> {
@@ -104,9 +110,16 @@ pub fn normalise(levels: &[u8], mode: Mode, normal: &[[f32; 2]], out: &mut [u8])
     let gain: [f32; LANES] = std::array::from_fn(|at| 1.0 / (255.0 * normal[at % normal.len()][1]));
     let bias: [f32; LANES] =
         std::array::from_fn(|at| -normal[at % normal.len()][0] / normal[at % normal.len()][1]);
-    for (levels, out) in levels.chunks(LANES).zip(out.as_chunks_mut::<4>().0.chunks_mut(LANES)) {
-        for (((&level, out), gain), bias) in levels.iter().zip(out).zip(gain).zip(bias) {
+    let scale = |levels: &[u8], out: &mut [[u8; 4]]| {
+        for (((&level, out), gain), bias) in levels.iter().zip(out).zip(&gain).zip(&bias) {
             *out = (f32::from(level) * gain + bias).to_le_bytes();
         }
-    }
+    };
+    let (whole, rest) = levels.as_chunks::<LANES>();
+    let (out, out_of_rest) = out.as_chunks_mut::<4>().0.as_chunks_mut::<LANES>();
+    cpu::vectorised(
+        #[inline(always)]
+        || whole.iter().zip(out).for_each(|(levels, out)| scale(levels, out)),
+    );
+    scale(rest, out_of_rest);
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use fast_image_resize::images::{TypedCroppedImage, TypedCroppedImageMut, TypedImage, TypedImageRef};
+use fast_image_resize::images::{TypedCroppedImage, TypedImage, TypedImageRef};
 use fast_image_resize::pixels::{U8, U8x3, U8x4, U16};
 use fast_image_resize::{FilterType, PixelTrait, ResizeAlg, ResizeOptions, Resizer};
 use serde::Deserialize;
@@ -17,11 +17,16 @@ pub enum Interpolation {
     Nearest,
     Bilinear,
     Bicubic,
+    Lanczos,
 }
 
 impl Interpolation {
     pub fn radius(self) -> f64 {
-        if self == Self::Bicubic { 2.0 } else { 1.0 }
+        match self {
+            Self::Nearest | Self::Bilinear => 1.0,
+            Self::Bicubic => 2.0,
+            Self::Lanczos => 3.0,
+        }
     }
 }
 
@@ -33,7 +38,7 @@ pub struct Resampler {
 }
 
 impl Resampler {
-    /// Writes all of `out`, which has the size of the view's window.
+    /// Writes all of `out`, which has the size of the view's window. The view must have no padding.
     pub fn run(
         &mut self,
         pixels: &Pixels<'_>,
@@ -41,11 +46,25 @@ impl Resampler {
         interpolation: Interpolation,
         out: &mut [u8],
     ) -> Result<()> {
-        if [view.x, view.y].iter().any(|axis| axis.visible().len() < axis.window as usize) {
-            out.fill(0);
-        } else if self.in_tiles(pixels, view, interpolation, out).is_some() {
-            return Ok(());
+        if self.in_tiles(pixels, view, interpolation, out).is_none() {
+            self.in_general(pixels, view, interpolation, out)?;
         }
+        if view.vflip {
+            let mut rows = out.chunks_exact_mut(view.x.window as usize * pixels.channels);
+            while let (Some(upper), Some(lower)) = (rows.next(), rows.next_back()) {
+                upper.swap_with_slice(lower);
+            }
+        }
+        Ok(())
+    }
+
+    fn in_general(
+        &mut self,
+        pixels: &Pixels<'_>,
+        view: &View,
+        interpolation: Interpolation,
+        out: &mut [u8],
+    ) -> Result<()> {
         let done = match (interpolation, pixels.channels) {
             (Interpolation::Nearest, _) => {
                 nearest(pixels, view, out);
@@ -80,7 +99,9 @@ impl Resampler {
     ) -> Option<()> {
         use super::tiles::{Scale, TileJob};
         let (channels, stride) = (pixels.channels, pixels.width as usize * pixels.channels);
-        (interpolation != Interpolation::Nearest && matches!(channels, 1 | 3)).then_some(())?;
+        (matches!(interpolation, Interpolation::Bilinear | Interpolation::Bicubic)
+            && matches!(channels, 1 | 3))
+        .then_some(())?;
         let [columns, rows] = view.needed(interpolation.radius(), pixels.zoom);
         let scale = |axis: Axis, zoom, held: &Range<u32>| {
             let (start, length) = edges(axis, zoom, held);
@@ -115,22 +136,13 @@ impl Resampler {
         )
         .ok()?;
         let mut target = TypedImage::<P>::from_buffer(view.x.window, view.y.window, out).ok()?;
-        let [across, down] = [view.x, view.y].map(|axis| axis.visible().len() as u32);
-        let mut target = TypedCroppedImageMut::from_ref(
-            &mut target,
-            view.x.margin() as u32,
-            view.y.margin() as u32,
-            across,
-            down,
-        )
-        .ok()?;
 
         let ((left, width), (top, height)) =
             (edges(view.x, pixels.zoom[0], &columns), edges(view.y, pixels.zoom[1], &rows));
-        let filter = if interpolation == Interpolation::Bicubic {
-            FilterType::CatmullRom
-        } else {
-            FilterType::Bilinear
+        let filter = match interpolation {
+            Interpolation::Nearest | Interpolation::Bilinear => FilterType::Bilinear,
+            Interpolation::Bicubic => FilterType::CatmullRom,
+            Interpolation::Lanczos => FilterType::Lanczos3,
         };
         let options =
             ResizeOptions::new().resize_alg(ResizeAlg::Convolution(filter)).crop(left, top, width, height);
@@ -159,10 +171,10 @@ fn nearest(pixels: &Pixels<'_>, view: &View, out: &mut [u8]) {
             .collect()
     };
     let (columns, size) = (picks(view.x, pixels.left, pixels.zoom[0]), pixels.channels);
-    let rows = out.chunks_exact_mut(view.x.window as usize * size).skip(view.y.margin());
+    let rows = out.chunks_exact_mut(view.x.window as usize * size);
     for (out, row) in rows.zip(picks(view.y, pixels.top, pixels.zoom[1])) {
         let row = &pixels.data[row * pixels.width as usize * size..];
-        for (out, column) in out.chunks_exact_mut(size).skip(view.x.margin()).zip(&columns) {
+        for (out, column) in out.chunks_exact_mut(size).zip(&columns) {
             out.iter_mut().zip(&row[column * size..]).for_each(|(out, byte)| *out = *byte);
         }
     }

@@ -1,0 +1,152 @@
+"""Boxes and points that follow an image's crop and flips, and the matrix that does so."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Literal
+
+from .. import _checks as checks
+from .field import REQUIRED, Extensions, Field
+from .framing import checked_like, lead_of
+
+_MEMBER_ENDINGS = ("npy", "json")
+
+
+class _Annotation(Field):
+    _follows_an_image = True
+    _codec: ClassVar[str]
+
+    def __init__(
+        self, ext: Extensions | None, path: str | None, like: str, options: dict[str, Any], default: Any
+    ) -> None:
+        self._like = checked_like(like)
+        self._options = options
+        super().__init__(ext, None, default, path)
+
+    def _spec(self, name: str, fields: Mapping[str, Field]) -> dict[str, Any]:
+        lead_name, lead = lead_of(name, self._like, fields)
+        codec = {self._codec: {**self._options, "name": name, "framing": lead._framing()}}
+        return {**super()._spec(name, fields), "codec": codec, "draws_like": lead_name}
+
+
+class _Places(_Annotation):
+    """Any number of them for each row."""
+
+    _gives_arrays = True
+
+    def _stand_in(self, default: Any) -> object:
+        if not isinstance(default, list | tuple) or default:
+            raise TypeError(f"the default of {type(self).__name__} can only be [], for none, not {default!r}")
+        return {"fill": "0"}
+
+    def _spec(self, name: str, fields: Mapping[str, Field]) -> dict[str, Any]:
+        spec = super()._spec(name, fields)
+        if spec["codec"][self._codec]["framing"]["views"] is not None:
+            raise ValueError(
+                f'field "{name}" cannot follow several views; make each view a field, or use Geometry'
+            )
+        return spec
+
+    def _stays_a_list(self, rows: list[Any]) -> bool:
+        return True
+
+
+class Boxes(_Places):
+    """A list with a float32 `[N, 4]` for each row, in the stored `format` and the pixels of the image `like`.
+
+    They come from a `.npy` member, or from JSON at `path`, where a name takes that value of each object in
+    a list. They are clipped, and dropped when a side is under `min_size` pixels. `labels` is another path, or
+    a member that ends in `npy` or `json`; those of the boxes that are kept come in `NAME_labels`.
+    `relative` boxes are shares of the width and height, as they are stored and as they come.
+    """
+
+    _codec = "boxes"
+
+    def __init__(
+        self,
+        ext: Extensions,
+        *,
+        like: str,
+        path: str | None = None,
+        format: Literal["xywh", "xyxy", "cxcywh"] = "xywh",
+        labels: str | None = None,
+        relative: bool = False,
+        min_size: float = 1.0,
+        default: Any = REQUIRED,
+    ) -> None:
+        if not isinstance(labels, str | None):
+            raise TypeError(f'labels must be a path or a member such as "cls.npy", not {labels!r}')
+        self._labels = labels
+        options = {
+            "format": checks.choice("format", format, "xywh", "xyxy", "cxcywh"),
+            "relative": checks.flag("relative", relative),
+            "min_size": checks.positive("min_size", min_size),
+        }
+        super().__init__(ext, path, like, options, default)
+
+    def _companions(self, name: str) -> dict[str, Field]:
+        if self._labels is None:
+            return {}
+        is_member = self._labels.lower().rpartition(".")[2] in _MEMBER_ENDINGS
+        ext, path = (self._labels, None) if is_member else (self._extensions, self._labels)
+        return {f"{name}_labels": BoxLabels(ext, path, name)}
+
+
+class BoxLabels(Field):
+    """The labels of the boxes that a field has kept. A sample with no boxes may lack them."""
+
+    _follows_an_image = True
+    _gives_arrays = True
+
+    def __init__(self, ext: Extensions, path: str | None, boxes: str) -> None:
+        super().__init__(ext, {"boxlabels": {"of": boxes}}, [], path)
+
+    def _stand_in(self, default: Any) -> object:
+        return {"member": []}
+
+    def _stays_a_list(self, rows: list[Any]) -> bool:
+        return True
+
+
+class Points(_Places):
+    """A list with a float32 `[..., 2]` for each row, in the pixels of the image `like`. None is dropped.
+
+    They are read as `Boxes` are. Flat lists are cut into points. With `format="xyv"` each has a third number,
+    as COCO's keypoints do, which becomes 0 outside the crop. `flip_order` is the order of an object's points
+    in a mirrored image, in which its left eye is the right one.
+    """
+
+    _codec = "points"
+
+    def __init__(
+        self,
+        ext: Extensions,
+        *,
+        like: str,
+        path: str | None = None,
+        format: Literal["xy", "xyv"] = "xy",
+        flip_order: Sequence[int] | None = None,
+        relative: bool = False,
+        default: Any = REQUIRED,
+    ) -> None:
+        order = None if flip_order is None else [checks.integer("flip_order", it) for it in flip_order]
+        if order is not None and (not order or sorted(order) != list(range(len(order)))):
+            raise ValueError(f"flip_order must have each point's number once, from 0, not {flip_order!r}")
+        options = {
+            "has_visibility": checks.choice("format", format, "xy", "xyv") == "xyv",
+            "flip_order": order,
+            "relative": checks.flag("relative", relative),
+        }
+        super().__init__(ext, path, like, options, default)
+
+
+class Geometry(_Annotation):
+    """`[B, 2, 3]`, or `[B, N, 2, 3]` for views: `matrix @ (x, y, 1)` is a stored place in the output."""
+
+    _codec = "matrix"
+    _needs_extension = False
+
+    def __init__(self, like: str) -> None:
+        super().__init__(None, None, like, {}, REQUIRED)
+
+    def _spec(self, name: str, fields: Mapping[str, Field]) -> dict[str, Any]:
+        _, lead = lead_of(name, self._like, fields)
+        return {**super()._spec(name, fields), "extensions": lead._extensions}

@@ -1,0 +1,93 @@
+"""How a field frames its image, and how one that is `like` it takes that over."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from .. import _checks as checks
+from .field import Field
+
+Sides = int | Sequence[int]
+Crop = Literal["random_resized", "center", "random", "cover", "pad"]
+
+
+class Framed(Field):
+    """A field whose codec is the core's image, which others can be like."""
+
+    _form: dict[str, dict[str, Any]]
+    _moving_augmentations: Sequence[dict[str, Any]] = ()
+    """All its augmentations, if one of them moves pixels."""
+
+    def _framing(self) -> dict[str, Any]:
+        """The core's `Framing`."""
+        options = self._form["image"]
+        return {
+            "geometry": options["geometry"],
+            "sizes": options.get("sizes", []),
+            "views": options.get("views"),
+        }
+
+
+def checked_like(like: Any) -> str:
+    if not isinstance(like, str):
+        raise TypeError(f"like must be another field's name, not {like!r}")
+    return like
+
+
+def lead_of(name: str, like: str, fields: Mapping[str, Field]) -> tuple[str, Framed]:
+    """The field that chooses the crop for one that is like another, and its name."""
+    for _ in fields:
+        lead = fields.get(like)
+        if not isinstance(lead, Framed):
+            raise ValueError(f'field "{name}" is like="{like}", but no Image field has that name')
+        if lead._form["image"]["like"] is None:
+            _check_stay_aligned(name, like, fields)
+            return like, lead
+        like = lead._form["image"]["like"]
+    raise ValueError(f'field "{name}" is like itself; one of the fields must choose the crop')
+
+
+def _check_stay_aligned(name: str, lead: str, fields: Mapping[str, Field]) -> None:
+    own, leading = (getattr(fields[it], "_moving_augmentations", ()) for it in (name, lead))
+    if own != leading:
+        raise ValueError(
+            f'field "{name}" is like="{lead}", but RandAugment and TrivialAugment shift and turn an image, '
+            "and only its crop and flips can be followed; use ColorJitter and the others there"
+        )
+
+
+def _sides(name: str, value: Sides | None) -> int | list[int] | None:
+    if isinstance(value, tuple | list):
+        return [checks.integer(name, side, 1, 2**31) for side in checks.pair(name, value)]
+    return None if value is None else checks.integer(name, value, 1, 2**31)
+
+
+def _bounds(name: str, value: Any) -> list[float]:
+    return [checks.real(name, it) for it in checks.pair(name, value)]
+
+
+def geometry(
+    *,
+    size: Any = None,
+    crop: Crop | None = None,
+    resize: Any = None,
+    scale: Any = None,
+    ratio: Any = None,
+    zoom: Any = None,
+    hflip: float = 0.0,
+    vflip: float = 0.0,
+) -> dict[str, object]:
+    """The core's `Geometry`."""
+    checks.choice("crop", crop, None, "random_resized", "center", "random", "cover", "pad")
+    if crop != "random_resized" and (scale is not None or ratio is not None):
+        raise ValueError('scale and ratio need crop="random_resized"')
+    sides = size if isinstance(size, str) and size == "bucket" else _sides("size", size)
+    return {
+        "size": [sides, sides] if isinstance(sides, int) else sides,
+        "crop": crop,
+        "resize": _sides("resize", resize),
+        "scale": _bounds("scale", (0.08, 1.0) if scale is None else scale),
+        "ratio": _bounds("ratio", (3 / 4, 4 / 3) if ratio is None else ratio),
+        "zoom": None if zoom is None else _bounds("zoom", zoom),
+        "hflip": checks.real("hflip", hflip),
+        "vflip": checks.real("vflip", vflip),
+    }

@@ -1,0 +1,83 @@
+"""Any number of images in one sample."""
+
+import copy
+import logging
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from .. import _bfloat16
+from .._bytes import ByteColumn, wrapper
+from .field import REQUIRED, Extensions, Field
+from .image import Image
+
+log = logging.getLogger("shardline")
+
+_NUMBER = np.dtype("<u4")
+_NOT_FOR_SEVERAL = ("views", "like", "cache", "cache_side", "default")
+
+
+class Images(Field):
+    """All of a sample's images whose extensions end as `pattern` does, in name order, with 2 before 10.
+
+    `"*.jpg"` takes `doc.0.jpg` and `doc.1.jpg`, and no pattern takes all images. With a `size`, those of
+    a batch come as one `[N, C, H, W]`, in which row i has those from `NAME_offsets[i]` up to the next offset.
+    Without, each row is a list of `[C, H, W]`. The other arguments are those of `Image`, and each image has
+    its own draws.
+    """
+
+    _needs_extension = False
+
+    def __init__(self, pattern: Extensions | None = None, **options: Any) -> None:
+        for name in _NOT_FOR_SEVERAL:
+            if name in options:
+                raise TypeError(f"Images takes no {name}=; only Image does")
+        super().__init__(pattern, None, REQUIRED)
+        self._image = Image(**options)
+        self._gives_arrays = self._concatenates = options.get("size") is not None
+        self._has_given_a_batch = False
+
+    def _with_sizes(self, sizes: list[list[int]]) -> Self:
+        sized = copy.copy(self)
+        sized._image = self._image._with_sizes(sizes)
+        return sized
+
+    def _spec(self, name: str, fields: Mapping[str, Field]) -> dict[str, Any]:
+        endings = [it.removeprefix("*.") for it in self._extensions]
+        patterns = [*endings, *(f"*.{it}" for it in endings)] or None
+        codec = {"images": {"patterns": patterns, "image": self._image._form["image"]}}
+        return {**super()._spec(name, fields), "extensions": [], "codec": codec}
+
+    def _note_count(self, images: int) -> None:
+        if not images and not self._has_given_a_batch:
+            log.warning(
+                "no member of the first batch matches %r; `shardtool inspect` lists the extensions", self
+            )
+        self._has_given_a_batch = True
+
+    def _from_stacked(self, array: Any) -> Any:
+        self._note_count(len(array))
+        return self._image._from_stacked(array)
+
+    def _from_array_row(self, array: Any) -> Any:
+        return self._image._from_stacked(array)
+
+    def _from_bytes(self, column: ByteColumn, keys: list[str]) -> list[list[Any]]:
+        rows = [self._split(row, column._as_tensors) for row in column]
+        self._note_count(sum(map(len, rows)))
+        return rows
+
+    def _split(self, row: Any, as_tensors: bool) -> list[Any]:
+        """A row is its images end to end, then the height and width of each, and then their count."""
+        (count,) = np.frombuffer(row[-_NUMBER.itemsize :], _NUMBER).tolist()
+        sides = np.frombuffer(row[-_NUMBER.itemsize * (2 * count + 1) : -_NUMBER.itemsize], _NUMBER)
+        is_bfloat16 = self._image._dtype == "bfloat16"
+        dtype = _bfloat16.CODE if is_bfloat16 else self._image._dtype
+        images, start = [], 0
+        for height, width in sides.reshape(-1, 2).tolist():
+            array: Any = np.ndarray((height, width, self._image._channels), dtype, row, start)
+            start += array.nbytes
+            pixels = _bfloat16.from_opaque(array, as_tensors) if is_bfloat16 else wrapper(as_tensors)(array)
+            images.append(self._image._from_array_row(pixels))
+        return images
