@@ -18,7 +18,7 @@ import shardline as sl
 SIDE, STRIDE, BATCH, WIDTH = 128, 16, 8, 32
 CELLS = SIDE // STRIDE
 FIELDS = {
-    "image": sl.Image(size=SIDE, crop="pad", zoom=(0.5, 2), hflip=0.5, fill=114, dtype="float32"),
+    "image": sl.Image(size=SIDE, crop="pad", zoom=(0.5, 2), hflip=0.5, fill=114, exif=True, dtype="float32"),
     "boxes": sl.Boxes("json", path="annotations.bbox", like="image", labels="cls.npy"),
 }
 

@@ -5,6 +5,7 @@ import pickle
 import time
 
 import numpy as np
+import PIL.ExifTags
 import PIL.Image
 import pytest
 import torch
@@ -137,6 +138,24 @@ def test_points_change_places_in_a_mirror_and_are_hidden_outside(scenes):
     assert points([1, 0], size=(100, 130), crop="center") == [[5, 20, 2], [134, 99, 0]]
     with pytest.raises(sl.DataError, match="2 points, and flip_order 3"):
         points([0, 2, 1])
+
+
+def test_pixels_are_not_taken_for_shares(scenes):
+    points = sl.Points("json", path="annotations.eyes", like="image", format="xyv", relative=True)
+    for field in (coco_boxes(relative=True), points):
+        with pytest.raises(sl.DataError, match="10 is no share"):
+            first(scenes, {"image": sl.Image("png"), "x": field}, on_error="skip")
+
+
+@pytest.mark.parametrize(
+    ("options", "warns"), [({}, True), ({"exif": False}, False), ({"exif": True}, False)]
+)
+def test_boxes_on_a_turned_photo_need_a_choice(tmp_path, caplog, options, warns):
+    exif = PIL.Image.Exif()
+    exif[PIL.ExifTags.Base.Orientation] = 6
+    data = write_samples(tmp_path / "s", [{**scene(), "jpg": encoded(picture(140, 100), "JPEG", exif=exif)}])
+    first(data, {"image": sl.Image("jpg", **options), "boxes": coco_boxes()}, 1)
+    assert ("exif=True" in caplog.text) == warns
 
 
 def test_padding_a_mask_needs_a_label_even_when_bad_samples_are_skipped(scenes):

@@ -31,6 +31,8 @@ class _Picture(Framed):
         like = self._form["image"]["like"]
         lead_name, lead = (name, self) if like is None else lead_of(name, like, fields)
         options = {**self._form["image"], **lead._framing()}
+        if not any(field._follows_an_image for field in fields.values()):
+            options["doubts_orientation"] = False
         return {**super()._spec(name, fields), "codec": {"image": options}, "draws_like": lead_name}
 
     def _with_sizes(self, sizes: list[list[int]]) -> Self:
@@ -92,7 +94,7 @@ class Image(_Picture):
         mode: Literal["RGB", "L", "RGBA", "I;16"] = "RGB",
         mean: float | Sequence[float] | None = None,
         std: float | Sequence[float] | None = None,
-        exif: bool = False,
+        exif: bool | None = None,
         like: str | None = None,
         output: Literal["pil"] | None = None,
         fast: bool = False,
@@ -141,7 +143,8 @@ class Image(_Picture):
             "fast": checks.flag("fast", fast),
             "cache": checks.flag("cache", cache),
             "cache_side": None if cache_side is None else checks.integer("cache_side", cache_side, 1, 2**31),
-            "exif": checks.flag("exif", exif),
+            "exif": exif is not None and checks.flag("exif", exif),
+            "doubts_orientation": exif is None,
             "like": None if like is None else checked_like(like),
         }
         super().__init__(ext, {"image": form}, default)

@@ -46,7 +46,8 @@ class Images(Field):
     def _spec(self, name: str, fields: Mapping[str, Field]) -> dict[str, Any]:
         endings = [it.removeprefix("*.") for it in self._extensions]
         patterns = [*endings, *(f"*.{it}" for it in endings)] or None
-        codec = {"images": {"patterns": patterns, "image": self._image._form["image"]}}
+        image = {**self._image._form["image"], "doubts_orientation": False}
+        codec = {"images": {"patterns": patterns, "image": image}}
         return {**super()._spec(name, fields), "extensions": [], "codec": codec}
 
     def _note_count(self, images: int) -> None:

@@ -47,7 +47,9 @@ def _tile(tile: Tile) -> Picture:
         left, top, right, bottom = (zoom * it for it in corners)
         colour = _colour(label or 0)
         pen.rectangle((left, top, max(left, right - 1), max(top, bottom - 1)), outline=colour, width=2)
-        pen.text((left + 3, top + 2), caption, colour, stroke_width=1, stroke_fill="black")
+        if caption:
+            pen.rectangle((left, top, left + pen.textlength(caption) + 3, top + _LINE_HEIGHT - 2), "white")
+            pen.text((left + 2, top), caption, "black")
     for x, y in tile.points:
         middle = np.array([x, y]) * zoom
         pen.ellipse([*(middle - _POINT_RADIUS), *(middle + _POINT_RADIUS)], "white", "black")

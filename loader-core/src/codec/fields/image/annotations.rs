@@ -15,6 +15,8 @@ use crate::format::npy::MAGIC;
 use crate::{Result, ensure, error};
 
 const PARSE_NS_PER_BYTE: f64 = 5.0;
+/// A share may lie a little outside its image. One beyond this is a number of pixels.
+const LARGEST_SHARE: f64 = 2.0;
 
 #[derive(Deserialize)]
 pub struct Boxes {
@@ -108,7 +110,7 @@ impl Numbers {
             }
             _ => Err(error!(
                 Sample,
-                "it holds {} among what must be lists of numbers, all of one length; check the path",
+                "it holds {} among what must be lists of numbers, all of one length; check that each object has the path",
                 crate::text::excerpt(&value.to_string())
             )),
         }
@@ -125,6 +127,15 @@ fn image_of(framing: &Framing, input: &mut Input<'_>, bucket: usize) -> Result<(
 fn write_floats(values: &[f64], shape: Vec<usize>, cell: &mut Cell<'_>) -> Result<Outcome> {
     let out = cell.reserve_array(ArrayType { dtype: Dtype::Float32, shape })?;
     Dtype::Float64.convert(bytemuck::cast_slice(values), Dtype::Float32, out).map(|()| Outcome::Written)
+}
+
+fn check_is_a_share(place: f64) -> Result<()> {
+    ensure!(
+        place <= LARGEST_SHARE,
+        Data,
+        "{place} is no share of the image; for pixels, leave out relative=True"
+    );
+    Ok(())
 }
 
 fn cost() -> Cost {
@@ -202,7 +213,7 @@ impl Codec for Boxes {
         ensure!(
             matches!(shape[..], [0] | [4] | [_, 4]),
             Sample,
-            "its shape is {shape:?}, and boxes need [N, 4]"
+            "its shape is {shape:?}, and boxes need [N, 4]; store any classes apart, for labels="
         );
         let are_shares = values.iter().all(|&it| it <= 1.0) && values.iter().any(|&it| it.fract() != 0.0);
         ensure!(
@@ -210,6 +221,10 @@ impl Codec for Boxes {
             Data,
             "its boxes lie within one pixel; for shares of the image, give relative=True"
         );
+
+        if self.relative {
+            values.iter().copied().try_for_each(check_is_a_share)?;
+        }
 
         let (size, views) = image_of(&self.framing, &mut input, cell.bucket)?;
         let [across, down] = Scale::both(&views[0], size, self.relative);
@@ -252,7 +267,7 @@ impl Codec for BoxLabels {
         ensure!(
             labels.len() == is_kept.len(),
             Sample,
-            "there are {} labels for {} boxes",
+            "there are {} labels for {} boxes; check that labels= names a member or a path that the sample has",
             labels.len(),
             is_kept.len()
         );
@@ -315,6 +330,13 @@ impl Codec for Points {
         let (size, views) = image_of(&self.framing, &mut input, cell.bucket)?;
         let scales = Scale::both(&views[0], size, self.relative);
         for point in values.chunks_exact_mut(each) {
+            // COCO puts a point that nobody has marked at the origin.
+            if self.has_visibility && point == [0.0; 3] {
+                continue;
+            }
+            if self.relative {
+                point[..2].iter().copied().try_for_each(check_is_a_share)?;
+            }
             let mut is_inside = true;
             for (place, scale) in point.iter_mut().zip(&scales) {
                 let moved = scale.apply(*place);

@@ -104,6 +104,14 @@ pub fn decode<'a>(
     let mut pixels = raster.pixels.convert(image.mode, converted)?;
     if raster.orientation != UPRIGHT && (image.exif || raster.is_always_turned) {
         pixels = pixels.orient(raster.orientation, upright)?;
+    } else if raster.orientation != UPRIGHT
+        && image.doubts_orientation
+        && !image.has_warned_of_orientation.swap(true, Relaxed)
+    {
+        log::warn!(
+            "an image with boxes or points has an EXIF orientation, which is ignored; give the Image exif=True if \
+             they were drawn on the upright picture, as most tools do, and otherwise exif=False"
+        );
     }
     Ok((pixels, viewer.view(pixels.width, pixels.height)?))
 }

@@ -111,6 +111,9 @@ pub struct Image {
     #[serde(default)]
     augment: Augmentations,
     exif: bool,
+    /// Whether boxes or points follow it, and the caller has not said which way up they are meant.
+    #[serde(default)]
+    doubts_orientation: bool,
     /// Whether a JPEG may be decoded at a fraction of its size, where the output is that much smaller.
     #[serde(default)]
     fast: bool,
@@ -120,6 +123,8 @@ pub struct Image {
     cache_side: Option<u32>,
     #[serde(skip)]
     has_warned_of_clipping: Arc<AtomicBool>,
+    #[serde(skip)]
+    has_warned_of_orientation: Arc<AtomicBool>,
 }
 
 /// One thread's buffers.
@@ -152,10 +157,12 @@ impl Image {
             fill: None,
             augment: Augmentations::default(),
             exif: false,
+            doubts_orientation: false,
             fast: false,
             cache: false,
             cache_side: None,
             has_warned_of_clipping: Arc::new(true.into()),
+            has_warned_of_orientation: Arc::default(),
         }
     }
 
