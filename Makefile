@@ -21,6 +21,7 @@ test: $(VENV)/dev.done build/writers/done install
 SEED ?= 0
 soak: $(VENV)/dev.done install
 	$(BIN)/python tests/soak.py 1200 $(SEED)
+	$(BIN)/python tests/soak_checkpoints.py 600 $(SEED)
 
 # Python's own allocator would hide its objects from valgrind, and the interpreter reads undefined bytes.
 memcheck: $(VENV)/dev.done install
@@ -47,7 +48,7 @@ bench: $(VENV)/bench.done build/writers/done install
 	-UV=$(abspath $(BIN))/uv PYTHON=$(abspath $(BIN))/python sh benches/ffcv.sh $(abspath build/ffcv)
 	$(BIN)/python benches/make_data.py $(DATA)
 	$(BIN)/python benches/peers.py --data $(DATA) --chart docs/peers.svg
-	for name in ceilings disk columns limits remote packing tokenising token_rows recordings recipes waits cluster gpu; do $(BIN)/python benches/$$name.py --data $(DATA); done
+	for name in ceilings disk columns limits remote packing tokenising token_rows recordings recipes checkpoints waits cluster gpu; do $(BIN)/python benches/$$name.py --data $(DATA); done
 
 wheel: dist/wheel.done
 

@@ -58,6 +58,9 @@ class Scripted(ThreadingHTTPServer):
         self.script: Callable[[Request], Fault] = lambda request: None
         self.delay_s = 0.0
         self.bytes_per_s: float | None = None
+        self.link_bytes_per_s: float | None = None
+        """For all connections together, in both directions."""
+        self._link_is_free_at = 0.0
         self.ranges = True
         self.page_size = 1000
         self.conditions = True
@@ -77,6 +80,14 @@ class Scripted(ThreadingHTTPServer):
                 sizes[request.path, request.headers["Range"]].append(request.sent)
         repeats = sorted((size for same in sizes.values() for size in sorted(same)[:-1]), reverse=True)
         return sum(map(sum, sizes.values())) - sum(repeats[:retries])
+
+    def cross_link(self, count: int) -> None:
+        """Waits until so many bytes have had their turn. Connections thus share the link evenly."""
+        if self.link_bytes_per_s:
+            with self.lock:
+                start = max(self._link_is_free_at, time.monotonic())
+                self._link_is_free_at = end = start + count / self.link_bytes_per_s
+            time.sleep(max(0.0, end - time.monotonic()))
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         """Clients hang up whenever they like."""
@@ -142,6 +153,7 @@ class _Handler(BaseHTTPRequestHandler):
         for at in range(0, length, UPLOAD_PIECE):
             pieces.append(self.rfile.read(min(UPLOAD_PIECE, length - at)))
             time.sleep(len(pieces[-1]) / rate if rate else 0)
+            self.server.cross_link(len(pieces[-1]))
         if sum(map(len, pieces)) < length:
             raise ConnectionError("the client hung up")
         return b"".join(pieces)
@@ -263,9 +275,11 @@ class _Handler(BaseHTTPRequestHandler):
     def _body(self, request: Request, file: Any, start: int, end: int) -> None:
         began, rate = time.monotonic(), self.server.bytes_per_s
         step = int(max(1024, min(rate / 50, 1 << 20))) if rate else 1 << 30
+        step = UPLOAD_PIECE if self.server.link_bytes_per_s else step
         for at in range(start, end, step):
             count = min(step, end - at)
             if rate:
                 time.sleep(max(0.0, began + (at + count - start) / rate - time.monotonic()))
+            self.server.cross_link(count)
             request.sent += count
             self.connection.sendfile(file, at, count)

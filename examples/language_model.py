@@ -79,20 +79,20 @@ def mean_loss(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
     return total * dist.get_world_size() / count
 
 
-def train(loader: sl.Loader, checkpoints: Path, save_every: int) -> None:
+def train(loader: sl.Loader, checkpoints: sl.Checkpoints, save_every: int) -> nn.Module:
     torch.manual_seed(0)
     model = nn.parallel.DistributedDataParallel(Model())
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
 
     def everything() -> dict[str, object]:
         weights, moments = get_state_dict(model, optimizer)
-        return {"model": weights, "optimizer": moments, "loader": loader}
+        return {"model": weights, "optimizer": moments}
 
-    # The metadata is written last, so a checkpoint that has it is whole.
-    if saved := sorted(checkpoints.glob("*/.metadata")):
-        dcp.load(state := everything(), checkpoint_id=saved[-1].parent)
+    rows, folder = checkpoints.restore(loader=loader)
+    if folder:
+        dcp.load(state := everything(), checkpoint_id=folder)
         set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
-        say(f"resuming at row {loader.samples_seen}")
+        say(f"resuming at row {rows}")
 
     # The whole run is the loader's first iteration.
     for batch in loader if loader.epoch == 0 else ():
@@ -101,10 +101,11 @@ def train(loader: sl.Loader, checkpoints: Path, save_every: int) -> None:
         loss.backward()
         optimizer.step()
         if loader.step % save_every == 0:
-            dcp.save(everything(), checkpoint_id=checkpoints / f"rows-{loader.samples_seen:015d}")
+            with checkpoints.save(loader.samples_seen, loader=loader) as folder:
+                dcp.save(everything(), checkpoint_id=folder)
             say(f"saved at row {loader.samples_seen}: loss {loss.item():.3f}")
-    if dist.get_rank() == 0:
-        torch.save(model.module.state_dict(), checkpoints / "final.pt")
+    checkpoints.wait()
+    return model.module
 
 
 def say(text: str) -> None:
@@ -135,7 +136,11 @@ def main() -> None:
     dist.init_process_group("gloo")
     changes = {int(row): shares(text) for row, text in options.change}
     loader = make_loader(options.work, options.shares, changes, options.steps)
-    train(loader, options.work / options.name, options.save_every)
+    # A real run would name a bucket, and stage on each node's NVMe.
+    with sl.Checkpoints(options.work / options.name, staging=options.work / "staging") as checkpoints:
+        model = train(loader, checkpoints, options.save_every)
+    if dist.get_rank() == 0:
+        torch.save(model.state_dict(), options.work / options.name / "final.pt")
     dist.destroy_process_group()
 
 

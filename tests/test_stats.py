@@ -226,6 +226,14 @@ def test_a_workload_is_generated_and_a_cold_run_with_checkpoints_leaves_nothing(
     assert sorted(tmp_path.rglob("*")) == before
 
 
+def test_bench_stages_its_checkpoints_and_leaves_nothing(tmp_path):
+    shards = write_numbered(tmp_path / "s", 100)
+    before = sorted(shards.rglob("*"))
+    flags = "--steps", 100, "--step-ms", 10, "--checkpoint", "1MB", "--staging", tmp_path / "staging"
+    assert tool_json("bench", shards, *flags)["checkpoints"]
+    assert sorted(shards.rglob("*")) == before and not list((tmp_path / "staging").iterdir())
+
+
 def test_the_page_stands_alone_and_names_stay_text(tmp_path):
     class Page(html.parser.HTMLParser):
         tags, text = [], ""

@@ -82,14 +82,16 @@ def test_four_ranks_killed_and_resumed_on_two_with_a_new_source_end_as_an_unbrok
     before, after = "tests=0.7,rust=0.3", "tests=0.2,rust=0.3,docs=0.5"
     killed = start(*script, "--shares", before, ranks=4)
     try:
+        # Rank 0 may be done with a save before the others are, but not with the next.
         assert "saved at row 640" in killed.stdout.readline()
+        assert "saved at row 1280" in killed.stdout.readline()
     finally:
         for process in [psutil.Process(killed.pid), *psutil.Process(killed.pid).children(recursive=True)]:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
         killed.communicate()
     printed = run(*script, "--shares", after, ranks=2)
-    row = re.match(r"resuming at row (640|1280)\n", printed)[1]
+    row = re.match(r"resuming at row (640|1280|1920)\n", printed)[1]
     assert float(printed.split()[-1]) < 5.5
     run(*script, "--name", "unbroken", "--shares", before, "--change", row, after, ranks=1)
     assert_same_weights(tmp_path / "run", tmp_path / "unbroken", rtol=1e-3, atol=1e-4)

@@ -12,10 +12,11 @@
 //! | [`codec`] | bytes into the columns of a batch, in slots of the [`ring`] |
 //! | [`driver`] | threads that run the stages, and the position |
 //!
-//! [`review`], [`write`](mod@write) and [`telemetry`] are tools that stand on all of those. The other
+//! [`checkpoint`], [`review`], [`write`](mod@write) and [`telemetry`] are tools that stand on all of those. The other
 //! modules are small utilities. `tests/layers.rs` holds the imports to this.
 
 pub mod cache;
+pub mod checkpoint;
 pub mod codec;
 mod cpu;
 pub mod dataset;

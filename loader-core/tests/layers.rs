@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// Each entry may use those before it. The modules of one entry may use each other.
-const LAYERS: [&[&str]; 15] = [
+const LAYERS: [&[&str]; 16] = [
     &["error", "text", "locks", "sync", "trace", "cpu"],
     &["interrupt", "parallel", "process", "progress"],
     &["random", "stats", "ring", "pool"],
@@ -17,6 +17,7 @@ const LAYERS: [&[&str]; 15] = [
     &["fetch"],
     &["codec"],
     &["driver"],
+    &["checkpoint"],
     &["review"],
     &["write"],
     &["telemetry"],

@@ -4,6 +4,7 @@ mod batch;
 mod bench;
 mod buffer;
 mod call;
+mod checkpoints;
 mod cluster;
 mod columns;
 mod data;
@@ -28,6 +29,7 @@ mod _native {
         batch::{Batch, DenseColumn, RaggedColumn, Row},
         bench::bench_outcome,
         buffer::Buffer,
+        checkpoints::{CheckpointPlace, Checkpoints},
         cluster::{Packing, index, verify},
         columns::ColumnValues,
         data::{Data, MemberFile},

@@ -31,7 +31,7 @@ pub use self::pipeline::{Pipeline, Substitutes};
 pub use self::portion::PortionHeader;
 use self::position::Position;
 pub use self::position::Snapshot;
-pub use self::prefetcher::Prefetcher;
+pub use self::prefetcher::{Prefetcher, is_any_short_of_data};
 pub use self::settings::{OnError, Settings};
 use crate::Result;
 use crate::codec::Fields;

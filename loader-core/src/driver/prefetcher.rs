@@ -1,6 +1,6 @@
 //! The threads of one prefetcher: a planner, which also starts the fetches, and workers that decode.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -13,6 +13,8 @@ use crate::error::guarded;
 use crate::fetch::Fetcher;
 use crate::order::Cursor;
 use crate::plan::WindowSize;
+use crate::process::PerProcess;
+use crate::sync::Mutex;
 use crate::trace::span;
 use crate::{Error, Result, interrupt, process};
 
@@ -22,11 +24,24 @@ const STEPS_PAST_THE_END: usize = 4;
 const STALL: Duration = Duration::from_secs(10);
 /// A read from a dead mount may never return, and closing must.
 const PATIENCE: Duration = Duration::from_millis(300);
+/// After waiting this long for storage, a prefetcher counts as short of data for a while.
+const NOTICEABLE_WAIT: Duration = Duration::from_millis(2);
+const SHORT_AFTER_A_WAIT: Duration = Duration::from_millis(500);
+
+static RUNNING: LazyLock<PerProcess<Mutex<Vec<Weak<Shared>>>>> = LazyLock::new(PerProcess::default);
+
+/// Whether the reads of a loader in this process are hardly ahead of its caller, or behind.
+pub fn is_any_short_of_data() -> bool {
+    let running: Vec<_> = RUNNING.get().lock().iter().filter_map(Weak::upgrade).collect();
+    running.iter().any(|shared| shared.is_short_of_data())
+}
 
 struct Shared {
     pipeline: Arc<Pipeline>,
     assembler: Assembler,
     queue: Queue<SizedBatch, DecodeTask, FinishedTask, Batch>,
+    /// When the caller last waited for storage.
+    starved: Mutex<Option<Instant>>,
 }
 
 /// Dropping it stops its threads.
@@ -46,8 +61,15 @@ impl Prefetcher {
             pipeline.settings().on_error,
             pipeline.threads(),
         );
-        let shared =
-            Arc::new(Shared { pipeline: pipeline.clone(), assembler, queue: Queue::new(at.iteration) });
+        let shared = Arc::new(Shared {
+            pipeline: pipeline.clone(),
+            assembler,
+            queue: Queue::new(at.iteration),
+            starved: Mutex::default(),
+        });
+        let running = RUNNING.get();
+        running.lock().retain(|other| other.strong_count() > 0);
+        running.lock().push(Arc::downgrade(&shared));
         let (living, alive) = bounded(0);
         let mut prefetcher = Self { shared, threads: Vec::new(), alive, pid: std::process::id() };
         prefetcher.spawn("plan", living.clone(), move |shared| shared.plan(at))?;
@@ -93,7 +115,11 @@ impl Prefetcher {
                 // Until a step is planned, it waits for an index or a stream.
                 let unplanned = planned.saturating_duration_since(asked);
                 let making = asked.elapsed().saturating_sub(unplanned);
-                return Ok(Batch { storage_wait: unplanned + making.mul_f64(batch.storage_share), ..batch });
+                let storage_wait = unplanned + making.mul_f64(batch.storage_share);
+                if storage_wait > NOTICEABLE_WAIT {
+                    *self.shared.starved.lock() = Some(Instant::now());
+                }
+                return Ok(Batch { storage_wait, ..batch });
             }
             if self.shared.queue.is_stopped() {
                 return Err(Error::interrupted());
@@ -161,6 +187,12 @@ impl Shared {
             return 0;
         }
         (STEPS_PAST_THE_END.min(pipeline.depth()) as u64).saturating_sub(next.step)
+    }
+
+    fn is_short_of_data(&self) -> bool {
+        let has_starved = self.starved.lock().is_some_and(|at| at.elapsed() < SHORT_AFTER_A_WAIT);
+        !self.queue.is_stopped()
+            && (has_starved || self.queue.runs_low(|job| job.fetched.awaited_shard().is_some()))
     }
 
     fn stuck_on(&self) -> String {

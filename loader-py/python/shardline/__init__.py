@@ -7,6 +7,7 @@ from ._bench import Verdict, bench
 from ._blend import Blend
 from ._buckets import Buckets
 from ._bytes import ByteColumn
+from ._checkpoints import Checkpoints
 from ._dataset import Dataset, Mix
 from ._errors import DataError, ShardlineError, Skip, StorageError
 from ._fields import (
@@ -47,6 +48,7 @@ __all__ = [
     "Buckets",
     "ByteColumn",
     "Bytes",
+    "Checkpoints",
     "DataError",
     "Dataset",
     "Field",

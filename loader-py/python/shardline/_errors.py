@@ -30,7 +30,7 @@ class DeniedError(StorageError, PermissionError):
 
 
 class ExistsError(StorageError, FileExistsError):
-    """A dataset is in the way."""
+    """A dataset or a checkpoint is in the way."""
 
 
 class MissingKeyError(KeyError):

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import time
 from collections.abc import Iterable, Iterator
 from time import perf_counter
 from typing import Any, Generic, TypeVar
@@ -12,16 +13,67 @@ from . import _native
 T = TypeVar("T")
 
 
+class CheckpointClock:
+    """The time that a `Checkpoints` has held the trainer, since it was made."""
+
+    def __init__(self) -> None:
+        self._start = perf_counter()
+        self._seconds = {"save_s": 0.0, "restore_s": 0.0}
+        self._core: _native.Checkpoints | None = None
+        self.saves = 0
+
+    def follow(self, core: _native.Checkpoints) -> None:
+        self._core = core
+
+    @contextlib.contextmanager
+    def timing(self, name: str) -> Iterator[None]:
+        start = perf_counter()
+        try:
+            yield
+        finally:
+            self._seconds[name] += perf_counter() - start
+
+    def figures(self, wait_s: float, wall_s: float) -> dict[str, float]:
+        """Given the wait for batches, and the time spent iterating."""
+        lost_s = wait_s + sum(self._seconds.values())
+        figures = {"saves": self.saves, **self._seconds}
+        figures["goodput"] = 1 - lost_s / max(perf_counter() - self._start, wall_s, lost_s)
+        # It is closed, or this is a forked child.
+        with contextlib.suppress(ValueError):
+            if durable := self._core and self._core.durable():
+                figures["durable_step"] = durable[0]
+                figures["durable_age_s"] = time.time() - durable[1] / 1000
+        return figures
+
+
+def _checkpoint_rows(figures: dict[str, Any]) -> list[str]:
+    durable = "none yet"
+    if "durable_step" in figures:
+        durable = "step {durable_step}, saved {durable_age_s:.0f} s ago".format_map(figures)
+    return [
+        "checkpoints  {saves} saves held it {save_s:.3f} s, and restoring {restore_s:.3f} s".format_map(
+            figures
+        ),
+        f"durable      {durable}",
+        f"goodput      {figures['goodput']:.1%}",
+    ]
+
+
 class Stats:
     """A loader's figures so far. It prints as a table, and each key of `to_dict()` is an attribute."""
 
-    def __init__(self, report: _native.Report) -> None:
+    def __init__(self, report: _native.Report, clock: CheckpointClock | None = None) -> None:
         self._table = str(report)
         self._figures = dict(_flatten("", json.loads(report.to_json())))
         self.bottleneck: str = self._figures.pop("bottleneck")
         """One of none, storage, decode, python, device and network; from `measure`, none or loader."""
         self.advice: str = self._figures.pop("advice")
         """One sentence on what to change."""
+        self._figures["goodput"] = 1 - self._figures["wait_share"]
+        if clock:
+            self._figures |= clock.figures(self._figures["wait_s"], self._figures["wall_s"])
+            *rows, advice = self._table.splitlines()
+            self._table = "\n".join([*rows, *_checkpoint_rows(self._figures), advice])
 
     def to_dict(self) -> dict[str, float]:
         """Every number, in one flat dict for TensorBoard or W&B."""

@@ -54,6 +54,9 @@ pub struct Bench {
     /// Meanwhile write bursts of this size beside the shards, and remove them
     #[arg(long, value_name = "SIZE", value_parser = arguments::size)]
     checkpoint: Option<u64>,
+    /// Write those bursts to this local folder, and drain them from there while rank 0's reads can spare it
+    #[arg(long, value_name = "DIR", requires = "checkpoint")]
+    staging: Option<PathBuf>,
     /// Find the most ranks whose utilisation stays above the target
     #[arg(long)]
     sweep: bool,
@@ -178,7 +181,7 @@ impl Bench {
         let driver = self.driver(data.clone(), 0, ranks)?;
         let _metrics =
             self.metrics_port.map(|port| MetricsServer::start(&driver, "127.0.0.1", port)).transpose()?;
-        let disturbance = Disturbance::start(&data, self.cold, self.checkpoint)?;
+        let disturbance = Disturbance::start(&data, self.cold, self.checkpoint, self.staging.as_deref())?;
         let seat =
             |rank| simulation::Seat { rank, ranks, cache: cache.as_ref().map(|it| it.directory.clone()) };
         let others =

@@ -1,16 +1,18 @@
 //! What makes a run harder: a page cache that keeps nothing, and checkpoints on the same storage.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use crossbeam::channel::{Receiver, unbounded};
+use loader_core::checkpoint::{Checkpoints, Place, Settings};
 use loader_core::dataset::Data;
 use loader_core::dataset::stream::Origin;
 use loader_core::review::probe::{Scratch, write_noise};
 use loader_core::store::{Location, local};
-use loader_core::{Kind, Result, ensure, error, interrupt, process};
+use loader_core::{Error, Kind, Result, ensure, error, interrupt, process};
 
 const BETWEEN_CHECKPOINTS: Duration = Duration::from_secs(2);
 
@@ -20,8 +22,32 @@ pub struct Disturbance {
     checkpoints: Receiver<Result<f64>>,
 }
 
+/// `paused` gets the seconds for which a trainer would have stood still.
+fn write_directly(folder: &Location, size: u64, paused: impl Fn(f64)) -> Result<()> {
+    let (file, start) = (Scratch(vec![Scratch::name_in(folder)]), Instant::now());
+    write_noise(&file.0[0], size, &()).map(|()| paused(start.elapsed().as_secs_f64()))
+}
+
+fn write_staged(folder: &Location, staging: &Path, size: u64, paused: impl Fn(f64)) -> Result<()> {
+    let own = std::fs::create_dir_all(staging).and_then(|()| tempfile::tempdir_in(staging));
+    let own = own.map_err(|cause| Error::io("write", staging.display(), cause))?;
+    let place = Place::new(Scratch::name_in(folder), own.path())?;
+    let save = || {
+        let settings = Settings { rank: 0, world_size: 1, keep: 1, bytes_per_s: None, staging_size: None };
+        let (checkpoints, start) =
+            (Checkpoints::start(place.clone(), place.next_run()?, settings)?, Instant::now());
+        let (name, files) = checkpoints.begin(0)?;
+        write_noise(&Location::Local(files.join("noise")), size, &())?;
+        checkpoints.finish(name, None)?;
+        paused(start.elapsed().as_secs_f64());
+        checkpoints.wait()
+    };
+    let saved = save();
+    interrupt::briefly(|| place.clear()).and(saved)
+}
+
 impl Disturbance {
-    pub fn start(data: &Data, cold: bool, checkpoint: Option<u64>) -> Result<Self> {
+    pub fn start(data: &Data, cold: bool, checkpoint: Option<u64>, staging: Option<&Path>) -> Result<Self> {
         let shards: Vec<Location> = match data {
             Data::Indexed(dataset) => dataset.shards().iter().map(|shard| shard.location().clone()).collect(),
             Data::Streamed(stream) => stream
@@ -40,12 +66,15 @@ impl Disturbance {
                 .split()
                 .0;
             ensure!(!folder.is_read_only(), Usage, "--checkpoint cannot write to a web server");
+            let staging = staging.map(Path::to_owned);
             this.repeat(move || {
-                let (file, start) = (Scratch(vec![Scratch::name_in(&folder)]), Instant::now());
-                let result = write_noise(&file.0[0], size, &()).map(|()| start.elapsed().as_secs_f64());
-                let _ = written.send(result.clone());
-                drop(file);
-                result.and_then(|_| interrupt::sleep(BETWEEN_CHECKPOINTS))
+                let report = |result: Result<f64>| drop(written.send(result));
+                let result = match &staging {
+                    Some(staging) => write_staged(&folder, staging, size, |seconds| report(Ok(seconds))),
+                    None => write_directly(&folder, size, |seconds| report(Ok(seconds))),
+                };
+                result.inspect_err(|error| report(Err(error.clone())))?;
+                interrupt::sleep(BETWEEN_CHECKPOINTS)
             })?;
         }
         if cold {
@@ -71,7 +100,7 @@ impl Disturbance {
         Ok(())
     }
 
-    /// The seconds that each finished checkpoint took.
+    /// The seconds for which each checkpoint would have held the trainer.
     pub fn stop(self) -> Result<Vec<f64>> {
         let checkpoints = self.checkpoints.clone();
         drop(self);

@@ -19,7 +19,7 @@ from .._stages.direct import Direct, Pinned
 from .._stages.stage import Delivery, Stage, log
 from .._stages.transform import Functions, OnThread, Transformer
 from .._stages.workers import InWorkers
-from .._stats import Stats
+from .._stats import CheckpointClock, Stats
 from .iteration import Iteration
 from .samplers import BatchSampler, Sampler
 
@@ -118,6 +118,7 @@ class Loader(checks.FixedArguments):
         self._columns = Columns(self._fields, self._as_tensors, self._dataset._data)
         self._iterations: weakref.WeakSet[Iteration] = weakref.WeakSet()
         self._metrics: _native.Watch | None = None
+        self._checkpoint_clock: CheckpointClock | None = None
         self._pad: Any = None
         self._has_warned_of_padding = False
         self._told_lengths: set[int] = set()
@@ -330,7 +331,7 @@ class Loader(checks.FixedArguments):
 
     def stats(self) -> Stats:
         """How long batches have been waited for since the loader was made, and on what."""
-        return Stats(self._driver.report())
+        return Stats(self._driver.report(), self._checkpoint_clock)
 
     def serve_metrics(self, port: int = 0, host: str = "127.0.0.1") -> str:
         """Serves `stats()` to Prometheus until `close()`, and returns the URL. Port 0 takes any free one."""
@@ -353,7 +354,15 @@ class Loader(checks.FixedArguments):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        running = ("_columns", "_iterations", "_metrics", "_driver", "_pad", "_told_lengths")
+        running = (
+            "_columns",
+            "_iterations",
+            "_metrics",
+            "_driver",
+            "_pad",
+            "_told_lengths",
+            "_checkpoint_clock",
+        )
         kept = {name: value for name, value in vars(self).items() if name not in running}
         state, is_chosen, is_loaded, has_begun = self._driver.snapshot()
         return {**kept, "_saved": (state, is_chosen), "_is_loaded": is_loaded, "_has_begun": has_begun}

@@ -124,7 +124,7 @@ class Loader(_loader.Loader):
     def stats(self) -> Stats:
         """As `shardline.Loader.stats`, with the actors' reads and memory, and what the network carried."""
         actors = self._past_reports + self._actor_reports()
-        return Stats(self._driver.report().served_by(actors, self._received))
+        return Stats(self._driver.report().served_by(actors, self._received), self._checkpoint_clock)
 
     def close(self) -> None:
         """Ends the actors. Iterating again starts new ones."""

@@ -1,0 +1,168 @@
+//! Where checkpoints are durable.
+//!
+//! A rank lists its files in `parts/`, copies them, and marks its part as done. Whoever then sees all parts done writes
+//! the record, by which alone a checkpoint exists. Removal goes the other way, and takes only what a part lists.
+
+use std::fs;
+use std::path::Path;
+
+use super::name::{Name, folder_of};
+use super::record::{self, Part};
+use super::transfer;
+use crate::store::{Location, local};
+use crate::{Kind, Result, parallel, text};
+
+/// With two, the link is not idle between files. More would take longer to yield.
+const FILES_AT_ONCE: usize = 2;
+const LIST: &str = "jsonl";
+const DONE: &str = "done";
+
+#[derive(Clone)]
+pub struct Destination(pub Location);
+
+/// A file in `parts/`.
+struct Mark {
+    name: Name,
+    rank: u64,
+    is_done: bool,
+}
+
+impl Mark {
+    fn parse(text: &str) -> Option<Self> {
+        let (name, rest) = text.split_once(".rank-")?;
+        let (rank, kind) = rest.split_once('.').filter(|(_, kind)| [LIST, DONE].contains(kind))?;
+        Some(Self { name: Name::parse(name)?, rank: rank.parse().ok()?, is_done: kind == DONE })
+    }
+}
+
+impl Destination {
+    fn record(&self, name: Name) -> Location {
+        self.0.join(format!("records/{name}.{LIST}"))
+    }
+
+    fn mark(&self, name: Name, rank: u64, kind: &str) -> Location {
+        self.0.join(format!("parts/{name}.rank-{rank}.{kind}"))
+    }
+
+    pub fn files(&self, name: Name, rank: u64) -> Location {
+        self.0.join(folder_of(name, rank))
+    }
+
+    fn listed<T>(&self, folder: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Vec<T>> {
+        let folder = self.0.join(folder);
+        let files = match folder.list(false) {
+            // A store lists a folder that is not there as empty, unless it lacks the bucket.
+            Err(error) if error.kind() == Kind::NotFound && folder.path().is_some_and(|it| !it.exists()) => {
+                Vec::new()
+            }
+            files => files?,
+        };
+        Ok(files.iter().filter_map(|file| parse(&text::name(&file.name))).collect())
+    }
+
+    /// The checkpoints that exist, newest first.
+    pub fn whole(&self) -> Result<Vec<Name>> {
+        let mut names =
+            self.listed("records", |file| Name::parse(file.strip_suffix(LIST)?.strip_suffix('.')?))?;
+        names.sort_unstable_by(|a, b| b.cmp(a));
+        Ok(names)
+    }
+
+    /// All that a rank has begun to copy, oldest first.
+    pub fn begun(&self) -> Result<Vec<Name>> {
+        let mut names = self.listed("parts", |file| Mark::parse(file).map(|mark| mark.name))?;
+        names.sort_unstable();
+        names.dedup();
+        Ok(names)
+    }
+
+    pub fn parts(&self, name: Name) -> Result<Vec<Part>> {
+        record::read(&self.record(name))
+    }
+
+    pub fn ranks_done(&self, name: Name) -> Result<Vec<u64>> {
+        self.listed("parts", |file| {
+            Mark::parse(file).filter(|it| it.name == name && it.is_done).map(|it| it.rank)
+        })
+    }
+
+    pub fn store(
+        &self,
+        name: Name,
+        part: &Part,
+        from: &Location,
+        admit: impl Fn(usize) -> Result<()> + Sync,
+    ) -> Result<()> {
+        record::write(&self.mark(name, part.rank, LIST), part, true)?;
+        let to = self.files(name, part.rank);
+        parallel::map(&part.files, FILES_AT_ONCE, |file| {
+            transfer::copy(&from.join(&file.name.0), &to.join(&file.name.0), file, &admit)
+        })?;
+        self.mark(name, part.rank, DONE).put(b"done\n", true)
+    }
+
+    /// Writes the record if every rank is done, and says whether it did. Ranks that race write the same bytes.
+    pub fn commit(&self, name: Name) -> Result<bool> {
+        let read = |rank| record::read::<Part>(&self.mark(name, rank, LIST));
+        let done = self.ranks_done(name)?;
+        let Some(&any) = done.first() else { return Ok(false) };
+        let world_size = read(any)?.world_size;
+        if (done.len() as u64) < world_size {
+            return Ok(false);
+        }
+        let parts = parallel::map(0..world_size, parallel::io_threads(), read)?;
+        record::write(&self.record(name), &parts, true).map(|()| true)
+    }
+
+    /// Removes all but the newest `keep`, and the parts of saves that those have overtaken.
+    pub fn prune(&self, keep: usize) -> Result<()> {
+        let whole = self.whole()?;
+        let (kept, old) = whole.split_at(keep.min(whole.len()));
+        self.remove(old, |name| kept.first().is_some_and(|newest| name < newest) && !kept.contains(name))
+    }
+
+    /// Removes every checkpoint, whole or not.
+    pub fn clear(&self) -> Result<()> {
+        self.remove(&self.whole()?, |_| true)?;
+        self.0.path().inspect(|folder| remove_empty(folder));
+        Ok(())
+    }
+
+    fn remove(&self, records: &[Name], is_unwanted: impl Fn(&Name) -> bool) -> Result<()> {
+        records.iter().try_for_each(|&name| self.record(name).remove())?;
+        let unwanted =
+            self.listed("parts", |file| Mark::parse(file).filter(|it| !it.is_done && is_unwanted(&it.name)))?;
+        parallel::map(&unwanted, parallel::io_threads(), |mark| self.remove_part(mark.name, mark.rank))?;
+        for mark in unwanted {
+            self.0.join(mark.name.to_string()).path().inspect(|folder| remove_empty(folder));
+        }
+        Ok(())
+    }
+
+    fn remove_part(&self, name: Name, rank: u64) -> Result<()> {
+        let (list, folder) = (self.mark(name, rank, LIST), self.files(name, rank));
+        self.mark(name, rank, DONE).remove()?;
+        match record::read::<Part>(&list) {
+            Ok(part) => part.files.iter().try_for_each(|file| folder.join(&file.name.0).remove())?,
+            Err(error) if error.kind() == Kind::Data => {
+                log::warn!("{error}, so the files in {folder} are left there")
+            }
+            // Another rank has removed it.
+            Err(error) if error.kind() == Kind::NotFound => {}
+            Err(error) => return Err(error),
+        }
+        list.remove()
+    }
+}
+
+/// Removes the folders that hold nothing, or only what a killed copy left.
+fn remove_empty(folder: &Path) {
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+            remove_empty(&entry.path());
+        } else if entry.file_name().to_string_lossy().starts_with(local::TEMPORARY) {
+            let _ = fs::remove_file(entry.path());
+        }
+    }
+    let _ = fs::remove_dir(folder);
+}

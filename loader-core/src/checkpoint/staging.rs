@@ -1,0 +1,193 @@
+//! The local disk. Each run has a folder there, which no other process changes while the run holds its lock.
+
+use std::fs::{self, File, TryLockError};
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::name::{Name, Run, folder_of};
+use super::record::{self, FileName, Part, SavedFile};
+use super::transfer;
+use crate::store::{Location, local};
+use crate::{Error, Result, ensure, error, interrupt};
+
+const SEAL: &str = "seal";
+
+/// The staging of one destination.
+#[derive(Clone)]
+pub struct Staging(PathBuf);
+
+/// One run's folder.
+#[derive(Clone)]
+pub struct RunFolder(pub PathBuf);
+
+/// Says that a rank has written all its files.
+#[derive(Serialize, Deserialize)]
+struct Seal {
+    part: Part,
+    /// Until the files have been flushed they have no checksums, and can be trusted only while this boot lasts.
+    unflushed_in: Option<String>,
+}
+
+fn boot() -> Option<String> {
+    fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()
+}
+
+fn entries<T>(folder: &Path, parse: impl Fn(&str) -> Option<T>) -> Vec<T> {
+    let found = fs::read_dir(folder).into_iter().flatten().flatten();
+    found.filter_map(|entry| parse(entry.file_name().to_str()?)).collect()
+}
+
+pub fn create_folder(path: &Path) -> Result<()> {
+    fs::create_dir_all(path).map_err(|cause| Error::io("create", path.display(), cause))
+}
+
+pub fn open_or_create(path: &Path) -> Result<File> {
+    let file = File::options().read(true).write(true).create(true).truncate(false).open(path);
+    file.map_err(|cause| Error::io("write", path.display(), cause))
+}
+
+/// The lock lasts as long as the file that is returned.
+pub fn wait_for_lock(path: &Path, try_lock: fn(&File) -> Result<(), TryLockError>) -> Result<File> {
+    let file = open_or_create(path)?;
+    loop {
+        match try_lock(&file) {
+            Ok(()) => return Ok(file),
+            Err(TryLockError::WouldBlock) => interrupt::sleep(interrupt::SLICE)?,
+            Err(TryLockError::Error(cause)) => return Err(Error::io("lock", path.display(), cause)),
+        }
+    }
+}
+
+/// Hidden files count too: torch.distributed.checkpoint writes one.
+fn add_files(folder: &Path, prefix: &str, files: &mut Vec<SavedFile>) -> Result<()> {
+    let failed = |cause| Error::io("list", folder.display(), cause);
+    for entry in fs::read_dir(folder).map_err(failed)? {
+        let path = entry.map_err(failed)?.path();
+        let own = path.file_name().and_then(|name| name.to_str());
+        let name = format!(
+            "{prefix}{}",
+            own.ok_or_else(|| error!(Usage, "the name of {} is not UTF-8", path.display()))?
+        );
+        let found = path.metadata().map_err(|cause| Error::io("read", path.display(), cause))?;
+        if found.is_dir() {
+            add_files(&path, &format!("{name}/"), files)?;
+        } else {
+            let name = FileName::try_from(name).map_err(|reason| error!(Usage, "{reason}"))?;
+            files.push(SavedFile { name, size: found.len(), crc32c: 0 });
+        }
+    }
+    Ok(())
+}
+
+impl Staging {
+    pub fn new(folder: &Path, destination: &Location) -> Result<Self> {
+        let hash = xxhash_rust::xxh3::xxh3_64(destination.identity().as_bytes());
+        let own = folder.join(format!("shardline-{hash:016x}"));
+        create_folder(&own).map(|()| Self(own))
+    }
+
+    /// The file by which the ranks of a node tell each other that a loader is short of data.
+    pub fn signal(&self) -> PathBuf {
+        self.0.join("short-of-data")
+    }
+
+    pub fn runs(&self) -> Vec<RunFolder> {
+        entries(&self.0, |name| Run::parse(name).map(|_| RunFolder(self.0.join(name))))
+    }
+
+    /// The lock comes first, so that nobody takes the folder for that of a run which has ended.
+    pub fn enter(&self, run: Run) -> Result<(RunFolder, File)> {
+        let folder = RunFolder(self.0.join(run.to_string()));
+        let lock = wait_for_lock(&folder.lock(), File::try_lock_shared)?;
+        create_folder(&folder.0).map(|()| (folder, lock))
+    }
+
+    /// The runs that have ended, and that no other process is seeing to, each with its lock.
+    pub fn ended(&self) -> impl Iterator<Item = (RunFolder, File)> {
+        self.runs().into_iter().filter_map(|run| {
+            let lock = open_or_create(&run.lock()).ok()?;
+            lock.try_lock().ok().map(|()| (run, lock))
+        })
+    }
+
+    pub fn remove_ended(&self) {
+        for (run, _lock) in self.ended() {
+            let _ = fs::remove_dir_all(&run.0);
+            let _ = fs::remove_file(run.lock());
+        }
+    }
+}
+
+impl RunFolder {
+    fn lock(&self) -> PathBuf {
+        self.0.with_extension("lock")
+    }
+
+    pub fn files(&self, name: Name, rank: u64) -> PathBuf {
+        self.0.join(folder_of(name, rank))
+    }
+
+    fn seal_of(&self, name: Name, rank: u64) -> PathBuf {
+        self.files(name, rank).with_extension(SEAL)
+    }
+
+    pub fn free_bytes(&self) -> u64 {
+        rustix::fs::statvfs(&self.0).map_or(u64::MAX, |disk| disk.f_bavail.saturating_mul(disk.f_frsize))
+    }
+
+    /// Each checkpoint and rank whose files were all written.
+    pub fn sealed(&self) -> Vec<(Name, u64)> {
+        let rank_of =
+            |file: &str| file.strip_prefix("rank-")?.strip_suffix(SEAL)?.strip_suffix('.')?.parse().ok();
+        let ranks = |name: Name| {
+            entries(&self.0.join(name.to_string()), rank_of).into_iter().map(move |it| (name, it))
+        };
+        entries(&self.0, Name::parse).into_iter().flat_map(ranks).collect()
+    }
+
+    /// Lists the files in the part, and gives their size. It reads and flushes none, since the trainer waits for it.
+    pub fn seal(&self, name: Name, mut part: Part) -> Result<u64> {
+        add_files(&self.files(name, part.rank), "", &mut part.files)?;
+        let (size, path) = (part.files.iter().map(|file| file.size).sum(), self.seal_of(name, part.rank));
+        let seal =
+            Seal { part, unflushed_in: Some(boot().unwrap_or_else(|| std::process::id().to_string())) };
+        record::write(&Location::Local(path), &seal, false).map(|()| size)
+    }
+
+    /// A sealed part with its checksums, once its files are on the disk itself. `is_own` says that this process sealed it.
+    pub fn flush(&self, name: Name, rank: u64, is_own: bool) -> Result<Part> {
+        let seal = Location::Local(self.seal_of(name, rank));
+        let Seal { mut part, unflushed_in } = record::read(&seal)?;
+        if unflushed_in.is_none() {
+            return Ok(part);
+        }
+        ensure!(is_own || unflushed_in == boot(), Data, "the machine stopped before its files were flushed");
+        for file in &mut part.files {
+            let path = self.files(name, rank).join(&file.name.0);
+            let (size, crc32c) = transfer::scan(&Location::Local(path.clone()), |_| Ok(()))?;
+            let shown = path.display();
+            ensure!(
+                size == file.size,
+                Data,
+                "{shown} changed after it was saved; finish each file inside the with block"
+            );
+            file.crc32c = crc32c;
+            local::open(&path)?.0.sync_all().map_err(|cause| Error::io("write", shown, cause))?;
+        }
+        record::write(&seal, &Seal { part: part.clone(), unflushed_in: None }, true).map(|()| part)
+    }
+
+    /// What cannot be removed only takes space until its run has ended.
+    pub fn remove_part(&self, name: Name, rank: u64) {
+        let _ = fs::remove_file(self.seal_of(name, rank));
+        let _ = fs::remove_dir_all(self.files(name, rank));
+    }
+
+    /// Removes every rank's files of these checkpoints.
+    pub fn remove_where(&self, is_unwanted: impl Fn(&Name) -> bool) {
+        for name in entries(&self.0, Name::parse).into_iter().filter(is_unwanted) {
+            let _ = fs::remove_dir_all(self.0.join(name.to_string()));
+        }
+    }
+}
