@@ -18,8 +18,9 @@ from scripted import Scripted
 
 LINK_BYTES_PER_S = 50e6
 LOADER_SHARE, BATCH, MEMORY = 0.7, 32, "256MB"
-FILES, FILE_SIZE = 8, 32 << 20
-WARM_S = 12
+# Each file fills the ten connections that boto3 gives an upload.
+FILES, FILE_SIZE = 8, 80 << 20
+WARM_S = 16
 DESTINATION = "s3://bucket/run"
 # As the ranks of a node would, each with boto3's defaults.
 DIRECT_UPLOAD = """
@@ -75,6 +76,8 @@ def pause(data: Path, rounds: int) -> None:
             drains.append(timed(checkpoints.wait))
             return paused
 
+        # Memory that has never been touched is slow on a virtual machine, and would count against the first.
+        plain()
         seconds = interleaved({"plain": plain, "staged": staged}, rounds)
     report("a plain local write", seconds["plain"], "s")
     report("the trainer's pause, over that", seconds["staged"] / seconds["plain"], "x", most=1.2)

@@ -78,7 +78,7 @@ def test_a_large_file_goes_through_minio(minio, tmp_path):
                 write_files(folder, {**files_of(step), "large": data})
     with sl.Checkpoints(destination, staging=tmp_path / "other") as checkpoints:
         assert held(checkpoints.restore()[1]) == {**files_of(2), "large": data}
-        with pytest.raises(FileNotFoundError, match=r"no checkpoint of step 1, only \[2\]"):
+        with pytest.raises(FileNotFoundError, match=r"no checkpoint of step 1; the steps are \[2\]"):
             checkpoints.restore(step=1)
 
 
@@ -119,8 +119,53 @@ def test_staging_and_the_destination_stand_in_for_each_other(saved, tmp_path):
     for file in saved.rglob("model.bin"):
         file.unlink()
     assert restored(saved, tmp_path / "staging") == 3
-    with pytest.raises(sl.DataError, match="no checkpoint can be restored"):
+    with pytest.raises(sl.DataError, match=r"step 1 is damaged.*no other"):
         restored(saved, tmp_path / "other")
+
+
+def test_damaged_checkpoints_displace_no_sound_one(saved, tmp_path):
+    for file in saved.glob("step-[23].*/rank-0/model.bin"):
+        file.unlink()
+    with sl.Checkpoints(saved, staging=tmp_path / "other", keep=2) as checkpoints:
+        assert checkpoints.restore()[0] == 1
+        save(checkpoints, 4)
+    assert restored(saved, tmp_path / "third", step=1) == 1
+
+
+def test_staging_may_be_emptied_under_a_running_job(saved, tmp_path):
+    with sl.Checkpoints(saved, staging=tmp_path / "staging") as checkpoints:
+        shutil.rmtree(tmp_path / "staging")
+        assert held(checkpoints.restore()[1]) == files_of(3)
+        shutil.rmtree(tmp_path / "staging")
+        save(checkpoints, 4)
+        assert held(checkpoints.restore()[1]) == files_of(4)
+
+
+def test_a_removed_destination_does_not_come_back_from_staging(saved, tmp_path):
+    shutil.rmtree(saved)
+    assert restored(saved, tmp_path / "staging") == 0
+
+
+def test_a_link_or_no_file_at_all_is_no_checkpoint(saved, tmp_path):
+    with sl.Checkpoints(saved, staging=tmp_path / "staging", keep=1) as checkpoints:
+        checkpoints.restore()
+        with pytest.raises(ValueError, match="is a link"), checkpoints.save(4) as folder:
+            (folder / "link").symlink_to(__file__)
+        with checkpoints.save(5):
+            pass
+        with pytest.raises(sl.DataError, match="no rank wrote a file"):
+            checkpoints.wait()
+        assert checkpoints.restore()[0] == 3
+
+
+def test_a_forgotten_loader_and_a_second_job_are_told(numbered, tmp_path, caplog):
+    one, other = (sl.Checkpoints(tmp_path / "run", staging=tmp_path / name) for name in "ab")
+    with one, other:
+        save(one, 1, loader=load(numbered, 10))
+        one.wait()
+        other.restore()
+        save(other, 2, loader=load(numbered, 10))
+    assert "given no loader=" in caplog.text and "another job is saving" in caplog.text
 
 
 def test_a_block_that_raises_saves_nothing(tmp_path):

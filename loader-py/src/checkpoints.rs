@@ -122,6 +122,10 @@ impl Checkpoints {
         self.with(py, |core| core.fetch(parsed(name)?).map(|it| (it.folder, it.state, it.saved_at)))
     }
 
+    fn distrust(&self, py: Python<'_>, name: &str) -> PyResult<()> {
+        self.with(py, |core| parsed(name).map(|name| core.distrust(name)))
+    }
+
     fn adopt(&self, py: Python<'_>, name: &str, saved_at: u64, newest: &str) -> PyResult<()> {
         self.with(py, |core| {
             core.adopt(parsed(name)?, saved_at, parsed(newest)?);

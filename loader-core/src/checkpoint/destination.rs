@@ -10,7 +10,7 @@ use super::name::{Name, folder_of};
 use super::record::{self, Part};
 use super::transfer;
 use crate::store::{Location, local};
-use crate::{Kind, Result, parallel, text};
+use crate::{Kind, Result, ensure, parallel, text};
 
 /// With two, the link is not idle between files. More would take longer to yield.
 const FILES_AT_ONCE: usize = 2;
@@ -111,13 +111,18 @@ impl Destination {
             return Ok(false);
         }
         let parts = parallel::map(0..world_size, parallel::io_threads(), read)?;
+        let has_files = parts.iter().any(|part| !part.files.is_empty());
+        ensure!(has_files, Data, "no rank wrote a file into the folder that save gave it");
         record::write(&self.record(name), &parts, true).map(|()| true)
     }
 
-    /// Removes all but the newest `keep`, and the parts of saves that those have overtaken.
-    pub fn prune(&self, keep: usize) -> Result<()> {
+    /// Removes all but the newest `keep`, and the parts of saves that those have overtaken. The `damaged`
+    /// do not count.
+    pub fn prune(&self, keep: usize, damaged: &[Name]) -> Result<()> {
         let whole = self.whole()?;
-        let (kept, old) = whole.split_at(keep.min(whole.len()));
+        let last_kept =
+            (0..whole.len()).filter(|&at| !damaged.contains(&whole[at])).nth(keep.saturating_sub(1));
+        let (kept, old) = whole.split_at(last_kept.map_or(whole.len(), |at| at + 1));
         self.remove(old, |name| kept.first().is_some_and(|newest| name < newest) && !kept.contains(name))
     }
 

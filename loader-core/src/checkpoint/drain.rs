@@ -39,6 +39,8 @@ pub struct State {
     /// The parts that have been copied since one was.
     lead: u32,
     pub durable: Option<Durable>,
+    /// Those that a restore has passed over.
+    pub damaged: Vec<Name>,
 }
 
 impl Drain {
@@ -51,8 +53,10 @@ impl Drain {
                 self.drain(name);
                 (looked, pause) = (Instant::now(), FIRST_LOOK);
             } else if looked.elapsed() > pause {
-                // What fails here is tried again by the next save or wait.
-                let _ = self.settle();
+                // What else fails here is tried again by the next save or wait.
+                if let Some(error) = self.settle().err().filter(|error| error.kind() == Kind::Data) {
+                    self.fail(error);
+                }
                 (looked, pause) = (Instant::now(), 2 * pause);
             }
         }
@@ -62,20 +66,22 @@ impl Drain {
         let outcome = guarded(|| self.copy(name));
         let older = self.state.lock().spare.replace(name);
         older.inspect(|&older| self.folder.remove_part(older, self.settings.rank));
-        let mut state = self.state.lock();
-        state.undrained.pop_front();
         if let Err(error) = outcome {
-            state
-                .failure
-                .get_or_insert(error.at(format_args!("the checkpoint of step {} was not stored", name.step)));
+            self.fail(error.at(format_args!("the checkpoint of step {} was not stored", name.step)));
         }
+        self.state.lock().undrained.pop_front();
+    }
+
+    fn fail(&self, error: Error) {
+        self.state.lock().failure.get_or_insert(error);
     }
 
     fn copy(&self, name: Name) -> Result<()> {
         let rank = self.settings.rank;
-        let part = self.folder.flush(name, rank, true)?;
+        let part = self.folder.checksummed(name, rank, true)?;
         let files = Location::Local(self.folder.files(name, rank));
         self.place.destination.store(name, &part, &files, |bytes| self.pace.admit(bytes))?;
+        self.folder.unseal(name, rank);
         let lead = {
             let mut state = self.state.lock();
             state.awaited = Some((name, part.saved_at));
@@ -102,10 +108,21 @@ impl Drain {
     pub fn settle(&self) -> Result<bool> {
         let Some((name, saved_at)) = self.state.lock().awaited else { return Ok(true) };
         let destination = &self.place.destination;
-        let mut newest = destination.whole()?.into_iter().find(|whole| whole.run == name.run);
-        if newest < Some(name) && destination.commit(name)? {
+        let whole = destination.whole()?;
+        if whole.iter().any(|other| other.run != name.run && other.run.number >= name.run.number) {
+            log::warn!(
+                "another job is saving to {}, and one's checkpoints displace the other's; stop it",
+                destination.0
+            );
+        }
+        let give_up = |error: &Error| {
+            self.state.lock().awaited.take_if(|_| error.kind() == Kind::Data);
+        };
+        let mut newest = whole.into_iter().find(|whole| whole.run == name.run);
+        if newest < Some(name) && destination.commit(name).inspect_err(give_up)? {
             newest = Some(name);
-            match destination.prune(self.settings.keep) {
+            let damaged = self.state.lock().damaged.clone();
+            match destination.prune(self.settings.keep, &damaged) {
                 Err(error) if error.kind() != Kind::Interrupted => {
                     log::warn!("old checkpoints are left for now: {error}")
                 }

@@ -61,6 +61,10 @@ fn is_damage(error: &crate::Error) -> bool {
     matches!(error.kind(), Kind::Data | Kind::NotFound)
 }
 
+fn loss_as_damage(error: crate::Error) -> crate::Error {
+    if is_damage(&error) { error!(Data, "{error}") } else { error }
+}
+
 impl Place {
     pub fn new(destination: Location, staging: &Path) -> Result<Self> {
         ensure!(
@@ -68,6 +72,8 @@ impl Place {
             Usage,
             "{destination} cannot be written, so it can hold no checkpoints"
         );
+        let is_file = destination.path().is_some_and(Path::is_file);
+        ensure!(!is_file, Usage, "{destination} is a file; name a folder for the checkpoints");
         Ok(Self { staging: Staging::new(staging, &destination)?, destination: Destination(destination) })
     }
 
@@ -86,7 +92,7 @@ impl Place {
                 }
                 log::warn!("storing what rank {rank} had saved of step {} when it was stopped", name.step);
                 let files = Location::Local(run.files(name, rank));
-                let part = run.flush(name, rank, false);
+                let part = run.checksummed(name, rank, false);
                 match part.and_then(|part| self.destination.store(name, &part, &files, |_| Ok(()))) {
                     Err(error) if is_damage(&error) => {
                         log::warn!("step {} cannot be finished: {error}", name.step)
@@ -135,17 +141,24 @@ pub struct Checkpoints {
     part_size: AtomicU64,
     stop: Arc<AtomicBool>,
     threads: Vec<JoinHandle<()>>,
-    _lock: File,
+    lock: Mutex<File>,
 }
 
 impl Checkpoints {
     pub fn start(place: Place, run: Run, settings: Settings) -> Result<Self> {
-        let (folder, _lock) = place.staging.enter(run)?;
+        let (folder, lock) = place.staging.enter(run)?;
         let pace = Pace::new(&place.staging.signal(), settings.bytes_per_s)?;
         let drain = Arc::new(Drain { place, folder, settings, pace, state: Mutex::default() });
         let (saves, part_size) = Default::default();
-        let mut this =
-            Self { drain, run, saves, part_size, stop: Arc::default(), threads: Vec::new(), _lock };
+        let mut this = Self {
+            drain,
+            run,
+            saves,
+            part_size,
+            stop: Arc::default(),
+            threads: Vec::new(),
+            lock: Mutex::new(lock),
+        };
         this.spawn("drain", Drain::run)?;
         this.spawn("pace", |drain| drain.pace.watch_loaders())?;
         Ok(this)
@@ -162,6 +175,13 @@ impl Checkpoints {
 
     pub fn durable(&self) -> Option<Durable> {
         self.drain.state.lock().durable
+    }
+
+    /// Somebody may have emptied staging since the run began.
+    fn hold_staging(&self) -> Result<()> {
+        let (_, lock) = self.drain.place.staging.enter(self.run)?;
+        *self.lock.lock() = lock;
+        Ok(())
     }
 
     fn raise_failure(&self) -> Result<()> {
@@ -200,6 +220,7 @@ impl Checkpoints {
     pub fn begin(&self, step: u64) -> Result<(Name, PathBuf)> {
         // A save that fails on one rank still counts, so that the ranks' later names agree.
         let name = Name { run: self.run, save: self.saves.fetch_add(1, Relaxed), step };
+        self.hold_staging()?;
         if name.save == 0 {
             self.drain.place.staging.remove_ended();
         }
@@ -248,14 +269,16 @@ impl Checkpoints {
     /// A checkpoint that is damaged, or has lost a file, gives an error of the kind `Data`.
     pub fn fetch(&self, name: Name) -> Result<Restored> {
         let Drain { place, folder, settings, .. } = &*self.drain;
-        let fetch = || {
-            let parts = place.destination.parts(name)?;
-            let first = parts.first().ok_or_else(|| error!(Data, "its record lists no part"))?;
-            let folder =
-                Fetch { place, folder, name }.folder_for(&parts, settings.rank, settings.world_size)?;
-            Ok(Restored { folder, state: first.state.clone(), saved_at: first.saved_at })
-        };
-        fetch().map_err(|error| if is_damage(&error) { error!(Data, "{error}") } else { error })
+        self.hold_staging()?;
+        let parts = place.destination.parts(name).map_err(loss_as_damage)?;
+        let first = parts.first().ok_or_else(|| error!(Data, "its record lists no part"))?;
+        let folder = Fetch { place, folder, name }.folder_for(&parts, settings.rank, settings.world_size)?;
+        Ok(Restored { folder, state: first.state.clone(), saved_at: first.saved_at })
+    }
+
+    /// Notes that a rank could not fetch it, so that it takes the place of no sound one.
+    pub fn distrust(&self, name: Name) {
+        self.drain.state.lock().damaged.push(name);
     }
 
     /// Once every rank has fetched a checkpoint: frees what else is staged, up to the `newest` that exists.

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::path::PathBuf;
 
-use super::Place;
 use super::name::Name;
 use super::record::{Part, SavedFile};
 use super::staging::{RunFolder, create_folder, wait_for_lock};
 use super::transfer::{self, patiently};
+use super::{Place, loss_as_damage};
 use crate::store::Location;
 use crate::{Result, parallel, text};
 
@@ -69,7 +69,7 @@ impl Fetch<'_> {
             }
         }
         let stored = self.place.destination.files(self.name, rank).join(&file.name.0);
-        patiently(|| transfer::copy(&stored, &own, file, |_| Ok(())))
+        patiently(|| transfer::copy(&stored, &own, file, |_| Ok(()))).map_err(loss_as_damage)
     }
 
     pub fn folder_for(&self, parts: &[Part], rank: u64, world_size: u64) -> Result<PathBuf> {

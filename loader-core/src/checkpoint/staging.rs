@@ -25,8 +25,10 @@ pub struct RunFolder(pub PathBuf);
 #[derive(Serialize, Deserialize)]
 struct Seal {
     part: Part,
-    /// Until the files have been flushed they have no checksums, and can be trusted only while this boot lasts.
-    unflushed_in: Option<String>,
+    /// Until the files have checksums, they can be trusted only while this boot lasts.
+    unchecked_in: Option<String>,
+    /// When each file was last written.
+    changed: Vec<i64>,
 }
 
 fn boot() -> Option<String> {
@@ -60,7 +62,7 @@ pub fn wait_for_lock(path: &Path, try_lock: fn(&File) -> Result<(), TryLockError
 }
 
 /// Hidden files count too: torch.distributed.checkpoint writes one.
-fn add_files(folder: &Path, prefix: &str, files: &mut Vec<SavedFile>) -> Result<()> {
+fn add_files(folder: &Path, prefix: &str, files: &mut Vec<(SavedFile, i64)>) -> Result<()> {
     let failed = |cause| Error::io("list", folder.display(), cause);
     for entry in fs::read_dir(folder).map_err(failed)? {
         let path = entry.map_err(failed)?.path();
@@ -69,12 +71,17 @@ fn add_files(folder: &Path, prefix: &str, files: &mut Vec<SavedFile>) -> Result<
             "{prefix}{}",
             own.ok_or_else(|| error!(Usage, "the name of {} is not UTF-8", path.display()))?
         );
-        let found = path.metadata().map_err(|cause| Error::io("read", path.display(), cause))?;
+        let found = path.symlink_metadata().map_err(|cause| Error::io("read", path.display(), cause))?;
+        ensure!(
+            !found.is_symlink(),
+            Usage,
+            "{name} is a link, whose target may change before it is stored; copy it"
+        );
         if found.is_dir() {
             add_files(&path, &format!("{name}/"), files)?;
         } else {
             let name = FileName::try_from(name).map_err(|reason| error!(Usage, "{reason}"))?;
-            files.push(SavedFile { name, size: found.len(), crc32c: 0 });
+            files.push((SavedFile { name, size: found.len(), crc32c: 0 }, local::changed(&found)));
         }
     }
     Ok(())
@@ -99,6 +106,7 @@ impl Staging {
     /// The lock comes first, so that nobody takes the folder for that of a run which has ended.
     pub fn enter(&self, run: Run) -> Result<(RunFolder, File)> {
         let folder = RunFolder(self.0.join(run.to_string()));
+        create_folder(&self.0)?;
         let lock = wait_for_lock(&folder.lock(), File::try_lock_shared)?;
         create_folder(&folder.0).map(|()| (folder, lock))
     }
@@ -146,41 +154,51 @@ impl RunFolder {
         entries(&self.0, Name::parse).into_iter().flat_map(ranks).collect()
     }
 
-    /// Lists the files in the part, and gives their size. It reads and flushes none, since the trainer waits for it.
+    /// Lists the files in the part, and gives their size. It reads none, since the trainer waits for it.
     pub fn seal(&self, name: Name, mut part: Part) -> Result<u64> {
-        add_files(&self.files(name, part.rank), "", &mut part.files)?;
+        let mut found = Vec::new();
+        add_files(&self.files(name, part.rank), "", &mut found)?;
+        let (files, changed) = found.into_iter().unzip();
+        part.files = files;
         let (size, path) = (part.files.iter().map(|file| file.size).sum(), self.seal_of(name, part.rank));
-        let seal =
-            Seal { part, unflushed_in: Some(boot().unwrap_or_else(|| std::process::id().to_string())) };
+        let seal = Seal {
+            part,
+            changed,
+            unchecked_in: Some(boot().unwrap_or_else(|| std::process::id().to_string())),
+        };
         record::write(&Location::Local(path), &seal, false).map(|()| size)
     }
 
-    /// A sealed part with its checksums, once its files are on the disk itself. `is_own` says that this process sealed it.
-    pub fn flush(&self, name: Name, rank: u64, is_own: bool) -> Result<Part> {
+    /// A sealed part with its checksums, which would show what a power cut tore. `is_own` says that this process sealed it.
+    pub fn checksummed(&self, name: Name, rank: u64, is_own: bool) -> Result<Part> {
         let seal = Location::Local(self.seal_of(name, rank));
-        let Seal { mut part, unflushed_in } = record::read(&seal)?;
-        if unflushed_in.is_none() {
+        let Seal { mut part, changed, unchecked_in } = record::read(&seal)?;
+        if unchecked_in.is_none() {
             return Ok(part);
         }
-        ensure!(is_own || unflushed_in == boot(), Data, "the machine stopped before its files were flushed");
-        for file in &mut part.files {
+        ensure!(is_own || unchecked_in == boot(), Data, "the machine stopped before its files had checksums");
+        for (file, &changed) in part.files.iter_mut().zip(&changed) {
             let path = self.files(name, rank).join(&file.name.0);
             let (size, crc32c) = transfer::scan(&Location::Local(path.clone()), |_| Ok(()))?;
-            let shown = path.display();
+            let (shown, (_, found)) = (path.display(), local::open(&path)?);
             ensure!(
-                size == file.size,
+                size == file.size && local::changed(&found) == changed,
                 Data,
                 "{shown} changed after it was saved; finish each file inside the with block"
             );
             file.crc32c = crc32c;
-            local::open(&path)?.0.sync_all().map_err(|cause| Error::io("write", shown, cause))?;
         }
-        record::write(&seal, &Seal { part: part.clone(), unflushed_in: None }, true).map(|()| part)
+        record::write(&seal, &Seal { part: part.clone(), changed, unchecked_in: None }, true).map(|()| part)
+    }
+
+    /// The files of a stored part stay, but only to save a download.
+    pub fn unseal(&self, name: Name, rank: u64) {
+        let _ = fs::remove_file(self.seal_of(name, rank));
     }
 
     /// What cannot be removed only takes space until its run has ended.
     pub fn remove_part(&self, name: Name, rank: u64) {
-        let _ = fs::remove_file(self.seal_of(name, rank));
+        self.unseal(name, rank);
         let _ = fs::remove_dir_all(self.files(name, rank));
     }
 

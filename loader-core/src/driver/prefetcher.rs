@@ -1,5 +1,6 @@
 //! The threads of one prefetcher: a planner, which also starts the fetches, and workers that decode.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -30,7 +31,7 @@ const SHORT_AFTER_A_WAIT: Duration = Duration::from_millis(500);
 
 static RUNNING: LazyLock<PerProcess<Mutex<Vec<Weak<Shared>>>>> = LazyLock::new(PerProcess::default);
 
-/// Whether the reads of a loader in this process are hardly ahead of its caller, or behind.
+/// Whether the read-ahead of a loader in this process runs low, or has run out.
 pub fn is_any_short_of_data() -> bool {
     let running: Vec<_> = RUNNING.get().lock().iter().filter_map(Weak::upgrade).collect();
     running.iter().any(|shared| shared.is_short_of_data())
@@ -191,8 +192,8 @@ impl Shared {
 
     fn is_short_of_data(&self) -> bool {
         let has_starved = self.starved.lock().is_some_and(|at| at.elapsed() < SHORT_AFTER_A_WAIT);
-        !self.queue.is_stopped()
-            && (has_starved || self.queue.runs_low(|job| job.fetched.awaited_shard().is_some()))
+        let is_lagging = self.pipeline.meter().lagging_fetchers.load(Relaxed) > 0;
+        !self.queue.is_stopped() && (has_starved || is_lagging)
     }
 
     fn stuck_on(&self) -> String {

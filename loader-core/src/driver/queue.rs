@@ -343,18 +343,6 @@ impl<J, T, P, B> Queue<J, T, P, B> {
         Some(result.map(|batch| Taken { batch, planned }))
     }
 
-    /// Whether the batch halfway along the queue, or the first before it that is not ready, still `lacks` something.
-    pub fn runs_low(&self, lacks: impl Fn(&J) -> bool) -> bool {
-        let state = self.state.lock();
-        let started = state.started.iter().map(|started| match &started.stage {
-            Stage::Decoding { job, .. } => Some(&**job),
-            _ => None,
-        });
-        let half = (state.started.len() + state.planned.len()).div_ceil(2);
-        let mut unready = started.chain(state.planned.iter().map(|(job, _)| Some(job))).take(half).flatten();
-        [unready.next(), unready.last()].into_iter().flatten().any(lacks)
-    }
-
     /// The job of the next batch, if that is being decoded.
     pub fn awaited(&self) -> Option<Arc<J>> {
         match &self.state.lock().started.front()?.stage {

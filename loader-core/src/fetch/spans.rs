@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
@@ -11,6 +12,7 @@ use tokio::task::JoinSet;
 use super::budget::{ByteBudget, Piece};
 use crate::cache::{Fetched, Share, Wanted};
 use crate::dataset::Shard;
+use crate::stats::Meter;
 use crate::store::ReadOptions;
 use crate::store::net::{self, AbortOnDrop, Net};
 use crate::sync::Mutex;
@@ -27,9 +29,28 @@ const DESCRIPTOR_PARTS: usize = 5;
 const LARGEST_SIZE_CLASS: u64 = 256 << 10;
 /// For each second of the quickest request: 15 ms, as from S3, gives 120.
 const CONNECTIONS_A_SECOND: f64 = 8000.0;
+/// Spans arrive long before their last samples are needed, so read-ahead is gone well before the budget is empty.
+const LOW_SHARE_OF_BUDGET: f64 = 0.9;
+
+/// Counts a fetcher as lagging for as long as it lives.
+struct Lagging<'a>(&'a Meter);
+
+impl<'a> Lagging<'a> {
+    fn begin(meter: &'a Meter) -> Self {
+        meter.lagging_fetchers.fetch_add(1, Relaxed);
+        Self(meter)
+    }
+}
+
+impl Drop for Lagging<'_> {
+    fn drop(&mut self) {
+        self.0.lagging_fetchers.fetch_sub(1, Relaxed);
+    }
+}
 
 struct Shared {
     budget: Arc<ByteBudget>,
+    low_water: u64,
     options: ReadOptions,
     share: Share,
     /// The largest class of size that has been read, and the least time that one took.
@@ -74,7 +95,9 @@ pub struct SpanFetcher {
 impl SpanFetcher {
     pub fn start(budget: u64, options: ReadOptions, share: Share) -> Result<Self> {
         let byte_budget = ByteBudget::new(budget, options.meter.clone());
-        let shared = Arc::new(Shared { budget: byte_budget, options, share, quickest: Mutex::new(None) });
+        let low_water = (LOW_SHARE_OF_BUDGET * budget as f64) as u64;
+        let shared =
+            Arc::new(Shared { budget: byte_budget, low_water, options, share, quickest: Mutex::new(None) });
         let by_memory =
             ((budget / BUDGET_PER_CONNECTION) as usize).clamp(CONNECTION_LIMITS.0, CONNECTION_LIMITS.1);
         let connections = by_memory.min(super::files::descriptor_limit() / DESCRIPTOR_PARTS).max(1);
@@ -105,6 +128,9 @@ async fn drive(mut queue: mpsc::UnboundedReceiver<Vec<Span>>, shared: Arc<Shared
         for span in spans {
             while reads.try_join_next().is_some() {}
             while reads.len() >= shared.connections(&span.shard, connections) {
+                let meter = &*shared.options.meter;
+                let _lagging =
+                    (meter.span_bytes.load(Relaxed) < shared.low_water).then(|| Lagging::begin(meter));
                 reads.join_next().await;
             }
             shared.budget.admit(&span.pieces, span.allowance).await;

@@ -100,6 +100,8 @@ pub struct Meter {
     pub cache: Traffic,
     /// The bytes of spans that are in memory or on their way.
     pub span_bytes: AtomicU64,
+    /// The fetchers that have room to read further ahead, and wait for the storage to answer.
+    pub lagging_fetchers: AtomicU64,
     /// The bytes of pinned memory that the caller has made for this loader, and not yet freed.
     pub pinned_bytes: AtomicU64,
 }

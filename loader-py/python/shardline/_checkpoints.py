@@ -67,6 +67,7 @@ class Checkpoints(checks.FixedArguments):
             self._core = self._place.start(run, settings)
         self._clock.follow(self._core)
         self._is_saving = False
+        self._has_left_a_position = False
         self._finish = weakref.finalize(self, _finish, self._core, os.getpid())
 
     @contextlib.contextmanager
@@ -83,6 +84,11 @@ class Checkpoints(checks.FixedArguments):
             )
         if self._is_saving:
             raise RuntimeError("a save cannot begin inside another")
+        if loader is not None and self._has_left_a_position:
+            self._has_left_a_position = False
+            log.warning(
+                "restore() was given no loader=, so this loader did not go on from the saved position"
+            )
         with self._clock.timing("save_s"):
             state = None if loader is None else json.dumps(self._watched(loader).state_dict())
             name, folder = self._core.begin(step)
@@ -112,7 +118,7 @@ class Checkpoints(checks.FixedArguments):
             candidates = [it for it in whole if wanted in (None, it[1])]
             if not candidates and wanted is not None:
                 raise NotFoundError(
-                    f"there is no checkpoint of step {wanted}, only {[it[1] for it in whole]}"
+                    f"there is no checkpoint of step {wanted}; the steps are {[it[1] for it in whole]}"
                 )
             if not candidates:
                 return 0, None
@@ -123,6 +129,7 @@ class Checkpoints(checks.FixedArguments):
                 loader.load_state_dict(json.loads(state))
             self._core.adopt(name, saved_at, whole[0][0])
             self._unrestored = []
+            self._has_left_a_position = loader is None and state is not None
             return found, folder
 
     def _fetch_first_sound(self, candidates: list[tuple[str, int]]) -> tuple[str, int, _Fetched]:
@@ -130,10 +137,11 @@ class Checkpoints(checks.FixedArguments):
             try:
                 return name, step, self._fetch(name)
             except DataError as error:
+                self._core.distrust(name)
                 damage = f"the checkpoint of step {step} is damaged: {error}"
                 if name != candidates[-1][0] and self._team.rank == 0:
                     log.warning("%s; going back to the one before", damage)
-        raise DataError(f"no checkpoint can be restored; {damage}; to start anew, name another destination")
+        raise DataError(f"{damage}; no other was asked for, or is sound")
 
     def _fetch(self, name: str) -> _Fetched:
         return self._team.each(lambda: self._core.fetch(name))[self._team.rank]
