@@ -65,9 +65,9 @@ class Checkpoints(checks.FixedArguments):
             self._unrestored = team.first(self._place.whole)[:1]
             """The newest checkpoint of an earlier run, until `restore` has been called."""
             self._core = self._place.start(run, settings)
-        self._clock.follow(self._core)
+        self._clock.core = self._core
         self._is_saving = False
-        self._has_left_a_position = False
+        self._has_unloaded_position = False
         self._finish = weakref.finalize(self, _finish, self._core, os.getpid())
 
     @contextlib.contextmanager
@@ -84,13 +84,13 @@ class Checkpoints(checks.FixedArguments):
             )
         if self._is_saving:
             raise RuntimeError("a save cannot begin inside another")
-        if loader is not None and self._has_left_a_position:
-            self._has_left_a_position = False
+        if loader is not None and self._has_unloaded_position:
+            self._has_unloaded_position = False
             log.warning(
                 "restore() was given no loader=, so this loader did not go on from the saved position"
             )
         with self._clock.timing("save_s"):
-            state = None if loader is None else json.dumps(self._watched(loader).state_dict())
+            state = None if loader is None else json.dumps(self._checked_loader(loader).state_dict())
             name, folder = self._core.begin(step)
             self._is_saving = True
             try:
@@ -111,7 +111,7 @@ class Checkpoints(checks.FixedArguments):
         """
         wanted = checks.optional_integer("step", step)
         if loader is not None:
-            self._watched(loader)
+            self._checked_loader(loader)
         self.wait()
         with self._clock.timing("restore_s"):
             whole = self._team.first(self._place.whole)
@@ -129,7 +129,7 @@ class Checkpoints(checks.FixedArguments):
                 loader.load_state_dict(json.loads(state))
             self._core.adopt(name, saved_at, whole[0][0])
             self._unrestored = []
-            self._has_left_a_position = loader is None and state is not None
+            self._has_unloaded_position = loader is None and state is not None
             return found, folder
 
     def _fetch_first_sound(self, candidates: list[tuple[str, int]]) -> tuple[str, int, _Fetched]:
@@ -146,7 +146,8 @@ class Checkpoints(checks.FixedArguments):
     def _fetch(self, name: str) -> _Fetched:
         return self._team.each(lambda: self._core.fetch(name))[self._team.rank]
 
-    def _watched(self, loader: Any) -> Any:
+    def _checked_loader(self, loader: Any) -> Any:
+        """A Loader's stats then count these checkpoints."""
         if not hasattr(loader, "state_dict"):
             raise TypeError(f"loader must be a Loader, or have its state_dict, not {type(loader).__name__}")
         if isinstance(loader, Loader):

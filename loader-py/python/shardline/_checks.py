@@ -57,6 +57,10 @@ def pair(name: str, value: Any) -> list[Any]:
     return list(value)
 
 
+def real_pair(name: str, value: Any) -> list[float]:
+    return [real(name, it) for it in pair(name, value)]
+
+
 def flag(name: str, value: Any) -> bool:
     if value not in (True, False):
         raise TypeError(f"{name} must be True or False, not {value!r}")

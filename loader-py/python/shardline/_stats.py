@@ -19,11 +19,8 @@ class CheckpointClock:
     def __init__(self) -> None:
         self._start = perf_counter()
         self._seconds = {"save_s": 0.0, "restore_s": 0.0}
-        self._core: _native.Checkpoints | None = None
+        self.core: _native.Checkpoints | None = None
         self.saves = 0
-
-    def follow(self, core: _native.Checkpoints) -> None:
-        self._core = core
 
     @contextlib.contextmanager
     def timing(self, name: str) -> Iterator[None]:
@@ -40,7 +37,7 @@ class CheckpointClock:
         figures["goodput"] = 1 - lost_s / max(perf_counter() - self._start, wall_s, lost_s)
         # It is closed, or this is a forked child.
         with contextlib.suppress(ValueError):
-            if durable := self._core and self._core.durable():
+            if durable := self.core and self.core.durable():
                 figures["durable_step"] = durable[0]
                 figures["durable_age_s"] = time.time() - durable[1] / 1000
         return figures

@@ -185,7 +185,7 @@ def _both(name: str, value: Any) -> list[Any]:
 
 
 def _range(name: str, value: Any, least: float, most: float) -> list[float]:
-    low, high = (checks.real(name, it) for it in checks.pair(name, value))
+    low, high = checks.real_pair(name, value)
     if not least <= low <= high <= most:
         raise ValueError(f"{name} must lie within ({least}, {most}), with the lower first, not {(low, high)}")
     return [low, high]

@@ -61,10 +61,6 @@ def _sides(name: str, value: Sides | None) -> int | list[int] | None:
     return None if value is None else checks.integer(name, value, 1, 2**31)
 
 
-def _bounds(name: str, value: Any) -> list[float]:
-    return [checks.real(name, it) for it in checks.pair(name, value)]
-
-
 def geometry(
     *,
     size: Any = None,
@@ -85,9 +81,9 @@ def geometry(
         "size": [sides, sides] if isinstance(sides, int) else sides,
         "crop": crop,
         "resize": _sides("resize", resize),
-        "scale": _bounds("scale", (0.08, 1.0) if scale is None else scale),
-        "ratio": _bounds("ratio", (3 / 4, 4 / 3) if ratio is None else ratio),
-        "zoom": None if zoom is None else _bounds("zoom", zoom),
+        "scale": checks.real_pair("scale", (0.08, 1.0) if scale is None else scale),
+        "ratio": checks.real_pair("ratio", (3 / 4, 4 / 3) if ratio is None else ratio),
+        "zoom": None if zoom is None else checks.real_pair("zoom", zoom),
         "hflip": checks.real("hflip", hflip),
         "vflip": checks.real("vflip", vflip),
     }
