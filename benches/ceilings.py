@@ -1,5 +1,7 @@
 """Shardline against what the machine itself can do."""
 
+import functools
+import os
 import subprocess
 from pathlib import Path
 
@@ -80,14 +82,20 @@ def batch_wait(data: Path, rounds: int) -> None:
 
 
 def scaling(data: Path, rounds: int) -> None:
-    warm(source := packed(data, "photos"))
-    speeds = interleaved({str(n): lambda n=n: speed(source, 64, None, n, steps=60) for n in (1, 2)}, rounds)
-    report(
-        f"decoding on two threads, over {speeds['1']:,.0f} samples/s on one",
-        speeds["2"] / speeds["1"],
-        "x",
-        least=1.85,
-    )
+    """Doubles the threads, up to the machine's cores."""
+    counts = [2**power for power in range(len(os.sched_getaffinity(0)).bit_length())]
+    workloads = [("decoded", "photos", 64, None), ("raw", "photos", 64, "jpg"), ("raw", "small", 256, "bin")]
+    for kind, name, batch, extension in workloads:
+        warm(source := packed(data, name))
+        runs = {str(n): functools.partial(speed, source, batch, extension, n, steps=200) for n in counts}
+        speeds = interleaved(runs, rounds)
+        for n in counts[1:]:
+            report(
+                f"{kind} {name} on {n} threads, over {speeds['1']:,.0f} samples/s on one",
+                speeds[str(n)] / speeds["1"],
+                "x",
+                least=1.85 if (kind, n) == ("decoded", 2) else None,
+            )
 
 
 if __name__ == "__main__":

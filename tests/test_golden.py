@@ -156,7 +156,7 @@ def test_the_index_is_as_its_page_shows(tmp_path):
     with sl.Writer(tmp_path) as writer:
         writer.write({"__key__": "a", "cls": 7})
     index = (tmp_path / "shard-000000.tar.slx").read_bytes()
-    shown = re.findall(r"^((?:[0-9a-f]{2} )+) |^(\{.*)", (ROOT / "docs/index.md").read_text(), re.M)
+    shown = re.findall(r"^((?:[0-9a-f]{2} )+) |^(\{.*)", (ROOT / "docs/index-format.md").read_text(), re.M)
     assert b"".join(bytes.fromhex(digits) + text.encode() for digits, text in shown) == index
 
 
