@@ -11,8 +11,8 @@ import transformers
 from tokenizers import ByteLevelBPETokenizer
 
 import shardline as sl
-from corpora import IGNORED, mask_of, random_lengths, write_unevenly
 from helpers import ROOT, tool
+from token_models import IGNORED, mask_of, random_lengths, write_unevenly
 
 VOCABULARY = 50
 
@@ -83,6 +83,14 @@ def test_the_loss_on_packed_rows_is_that_on_the_documents_apart(packed, flat, tm
         model, transformers.TrainingArguments(tmp_path, use_cpu=True, prediction_loss_only=True)
     )
     mean = expected / (batch["labels"] != IGNORED).sum().item()
+    assert trainer.evaluate(loader)["eval_loss"] == pytest.approx(mean, rel=1e-5)
+    # As for generation, and after a state was loaded.
+    model.config.use_cache = True
+    halves = sl.Loader(view, 3, fields=sl.causal_lm("mask.npy", flat=flat))
+    whole = trainer.evaluate(halves)["eval_loss"]
+    halves.set_epoch(0)
+    halves.seek(1)
+    assert trainer.evaluate(halves)["eval_loss"] == whole
     assert trainer.evaluate(loader)["eval_loss"] == pytest.approx(mean, rel=1e-5)
     with pytest.raises(TypeError, match="each of its sources"):
         trainer.evaluate(sl.Loader(sl.Blend({"a": view}), 1, fields=sl.causal_lm()))

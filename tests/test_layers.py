@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import lzma
 import pickle
 import random
 import shutil
@@ -15,7 +16,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardline as sl
-from helpers import contents, load, payload, picture, tool, tool_json, write_files, write_tar
+from helpers import contents, load, payload, picture, tool, tool_json, write_files, write_samples, write_tar
 
 COUNT = 300
 KEYS = [f"{n:05d}" for n in range(COUNT)]
@@ -308,3 +309,35 @@ def test_the_sheet_shows_a_join(tmp_path):
     pixels = np.asarray(PIL.Image.open(tmp_path / "sheet.png"))
     assert pixels[100, 220].max() == 0 and pixels[100, 380].max() > 100
     assert (pixels[200:] == 0).any()
+
+
+@pytest.fixture
+def two(tmp_path):
+    return write_samples(tmp_path / "two", [{"txt": "old", "json": {}}] * 2)
+
+
+def joined_with(base, name, table, *flags):
+    tool("layer", base, write_files(base.parent, {name: table}) / name, base.parent / "layer", *flags)
+    return sl.Dataset(base).join(base.parent / "layer", missing="keep")
+
+
+def test_a_lone_array_does_not_replace_the_captions(two):
+    sample = joined_with(two, "t.csv", 'key,emb\ns0,"[0.5, 1]"\n', "--array", "emb")[0]
+    assert (sample["txt"], np.load(io.BytesIO(sample["emb.npy"])).tolist()) == (b"old", [0.5, 1])
+
+
+def test_our_own_row_numbers_are_left_out_of_a_compressed_table(two):
+    sample = joined_with(two, "t.csv.xz", lzma.compress(b"__key__,__index__,new_caption\ns0,0,a cat\n"))[0]
+    assert (sample["txt"], sample["json"]) == (b"a cat", b"{}")
+
+
+def test_the_columns_of_a_prefixed_layer_are_known_as_its_own(two):
+    joined = joined_with(two, "t.csv", "key,lang,score\ns0,en,1\ns1,de,2\n", "--prefix=new", "--column=lang")
+    with pytest.raises(ValueError, match=r"index \S+/layer --column score"):
+        joined.column("new.score")
+    with pytest.raises(ValueError, match="text"):
+        load(joined, 2, buckets=sl.Buckets("new.lang", budget=5))
+
+
+def test_only_refuses_what_is_no_extension(two, tmp_path):
+    assert "--only" in tool("layer", two, two, tmp_path / "layer", "--only", "a/b", status=2).stderr

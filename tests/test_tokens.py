@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 
 import shardline as sl
-from corpora import (
+from helpers import ROOT, load, tool, write_samples
+from token_models import (
     FIELDS,
     documents,
     naive_fields,
@@ -25,7 +26,6 @@ from corpora import (
     write_documents,
     write_unevenly,
 )
-from helpers import ROOT, load, tool, write_samples
 
 VIEWS = pytest.mark.parametrize("kind", [sl.Windows, sl.Packed])
 
@@ -310,3 +310,10 @@ def test_a_manifest_with_wrong_totals_is_refused(tmp_path):
     (folder / "shardline.json").write_text(json.dumps(manifest))
     with pytest.raises(sl.DataError, match="disagree on its tokens"):
         list(load(sl.Windows(folder, 4), 1))
+
+
+def test_a_member_of_many_short_documents_is_not_read_again_for_each(tmp_path):
+    folder = write_documents(tmp_path / "s", documents([20] * 2000), lambda: 2000)
+    loader = load(sl.Packed(folder, 256), 8, shuffle=True)
+    assert sum(np.count_nonzero(batch["tokens"]) for batch in loader) == 40_000
+    assert loader.stats().file_bytes < 4 * (folder / "shard-000000.tar").stat().st_size

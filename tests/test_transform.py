@@ -16,7 +16,18 @@ import torch
 import torchvision.transforms as T
 
 import shardline as sl
-from helpers import checked, encoded, indices, load, picture, real_rows, write_numbered, write_samples
+from helpers import (
+    checked,
+    encoded,
+    indices,
+    load,
+    output_of,
+    picture,
+    python,
+    real_rows,
+    write_numbered,
+    write_samples,
+)
 
 FIELDS = {"image": sl.Image(output="pil"), "label": sl.Int("cls")}
 workers = pytest.mark.parametrize("num_workers", [0, 2])
@@ -338,3 +349,15 @@ def test_kept_batches_from_workers_never_change(numbered):
     fill = lambda sample: np.full(5000, sample["__index__"])
     batches = list(load(numbered, 100, transform=fill, num_workers=2))
     assert (np.concatenate(batches) == np.arange(3000)[:, None]).all()
+
+
+def test_a_default_socket_timeout_does_not_end_idle_workers(numbered):
+    code = """
+        import socket, time
+        socket.setdefaulttimeout(0.05)
+        batches = iter(sl.Loader(sys.argv[1], 100, arrays="numpy", transform=dict, num_workers=1))
+        next(batches)
+        time.sleep(1)
+        print(len(list(batches)))
+    """
+    assert output_of(python(code, numbered)) == "29\n"

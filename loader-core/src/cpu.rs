@@ -2,6 +2,20 @@
 
 const CACHE_LINE: usize = 64;
 
+/// Whether code for AVX2, BMI2 and FMA may run. `SHARDLINE_PORTABLE=1` says no, and so takes the paths of other
+/// processors.
+#[cfg(target_arch = "x86_64")]
+#[inline]
+pub fn has_avx2() -> bool {
+    static HAS_AVX2: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
+        crate::process::exported_switch("SHARDLINE_PORTABLE") != Some(true)
+            && is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("bmi2")
+            && is_x86_feature_detected!("fma")
+    });
+    *HAS_AVX2
+}
+
 /// Starts to bring values into the CPU's cache.
 #[inline]
 pub fn prefetch<T>(values: &[T]) {
@@ -33,7 +47,7 @@ fn prefetch_line(_: *const i8) {}
 #[allow(unsafe_code)]
 pub fn vectorised<T>(work: impl FnOnce() -> T) -> T {
     #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
+    if has_avx2() {
         #[target_feature(enable = "avx2,fma")]
         fn with_avx2<T>(work: impl FnOnce() -> T) -> T {
             work()

@@ -16,6 +16,12 @@ pub fn io_threads() -> usize {
     (crate::process::cores() * 2).clamp(4, 32)
 }
 
+/// Threads for small reads from many shards, each of which is a round trip unless they are local.
+pub fn read_threads(is_local: bool) -> usize {
+    const REMOTE_THREADS: usize = 32;
+    if is_local { io_threads() } else { REMOTE_THREADS }
+}
+
 /// Hands `take` the result of `work` on each item, in order. At most twice `threads` results exist
 /// at once, and the first error stops the rest.
 pub fn ordered<I: Send, O: Send>(

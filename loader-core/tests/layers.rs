@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 
 /// Each entry may use those before it. The modules of one entry may use each other.
 const LAYERS: [&[&str]; 16] = [
-    &["error", "text", "locks", "sync", "trace", "cpu"],
+    &["error", "text", "locks", "sync", "trace"],
     &["interrupt", "parallel", "process", "progress"],
-    &["random", "stats", "ring", "pool"],
+    &["random", "stats", "ring", "pool", "cpu"],
     &["format"],
     &["store"],
     &["cache"],

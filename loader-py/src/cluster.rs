@@ -1,10 +1,9 @@
 //! `pack`, `index` and `verify`, in pieces that a cluster can share out.
 
-use std::sync::{Mutex, PoisonError};
-
 use loader_core::dataset::{Data, OpenOptions};
 use loader_core::format::encoding;
 use loader_core::store::{Locator, StorageOptions};
+use loader_core::sync::Mutex;
 use loader_core::write::pack::{
     self, ClassOptions, Labels, PackJob, TableOptions, Task, TokenOptions, Written,
 };
@@ -155,17 +154,11 @@ pub struct Packing(Mutex<Option<PackJob>>);
 
 impl Packing {
     fn with<T>(&self, work: impl FnOnce(&mut PackJob) -> Result<T>) -> Result<T> {
-        work(
-            self.0
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner)
-                .as_mut()
-                .ok_or_else(|| error!(Usage, "the pack has ended"))?,
-        )
+        work(self.0.lock().as_mut().ok_or_else(|| error!(Usage, "the pack has ended"))?)
     }
 
     fn take(&self) -> Option<PackJob> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).take()
+        self.0.lock().take()
     }
 }
 

@@ -1,7 +1,7 @@
 //! Datasets.
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use loader_core::dataset::blend::{Blend, Change};
 use loader_core::dataset::mix::Amounts;
@@ -13,6 +13,7 @@ use loader_core::dataset::{self, Dataset, FoundKeys, OpenOptions, subset};
 use loader_core::format::name::extension;
 use loader_core::format::sample::Layout;
 use loader_core::store::{Location, Locator, StorageOptions};
+use loader_core::sync::Mutex;
 use loader_core::{Result, cache, error, format};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
@@ -334,8 +335,6 @@ pub struct MemberFile {
 #[pymethods]
 impl MemberFile {
     fn read(&self, py: Python<'_>, start: u64, count: u64) -> PyResult<Vec<u8>> {
-        detached(py, || {
-            Ok(self.file.lock().unwrap_or_else(PoisonError::into_inner).read_at(start, count)?.to_vec())
-        })
+        detached(py, || Ok(self.file.lock().read_at(start, count)?.to_vec()))
     }
 }

@@ -1,8 +1,7 @@
 //! Writes shards.
 
-use std::sync::{Mutex, PoisonError};
-
 use loader_core::store::{Locator, StorageOptions};
+use loader_core::sync::Mutex;
 use loader_core::write::{self, Existing, Part, WriterOptions};
 use loader_core::{Error, Result, error};
 use pyo3::prelude::*;
@@ -62,7 +61,7 @@ impl Writer {
                 "a Writer cannot be used after a fork; send samples to the process that made it"
             ));
         }
-        work(&mut self.open.lock().unwrap_or_else(PoisonError::into_inner))
+        work(&mut self.open.lock())
     }
 }
 

@@ -89,7 +89,7 @@ impl Folder {
     ///
     /// [predecessor]: Self::remove_predecessor
     pub fn new(directory: &Path) -> Self {
-        let is_shared = std::env::var("SHARDLINE_CACHE_SHARED").is_ok_and(|value| value == "1");
+        let is_shared = crate::process::exported_switch("SHARDLINE_CACHE_SHARED") == Some(true);
         Self::of_version(directory, VERSION, is_shared)
     }
 
@@ -103,7 +103,7 @@ impl Folder {
         self.root.join(LEDGER)
     }
 
-    pub fn dataset_path(&self, dataset: Digest) -> PathBuf {
+    fn dataset_path(&self, dataset: Digest) -> PathBuf {
         self.root.join(dataset.to_string())
     }
 

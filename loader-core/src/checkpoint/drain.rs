@@ -104,30 +104,37 @@ impl Drain {
         ))
     }
 
+    fn warn_of_rival(&self, own: Name, whole: &[Name]) {
+        if whole.iter().any(|other| other.run != own.run && other.run.number >= own.run.number) {
+            log::warn!(
+                "another job is saving to {}, and one's checkpoints displace the other's; stop it",
+                self.place.destination.0
+            );
+        }
+    }
+
+    fn prune(&self) {
+        let damaged = self.state.lock().damaged.clone();
+        if let Err(error) = self.place.destination.prune(self.settings.keep, &damaged)
+            && error.kind() != Kind::Interrupted
+        {
+            log::warn!("old checkpoints are left for now: {error}");
+        }
+    }
+
     /// Writes the record of the awaited checkpoint if that is due, and says whether nothing is awaited any more.
     pub fn settle(&self) -> Result<bool> {
         let Some((name, saved_at)) = self.state.lock().awaited else { return Ok(true) };
         let destination = &self.place.destination;
         let whole = destination.whole()?;
-        if whole.iter().any(|other| other.run != name.run && other.run.number >= name.run.number) {
-            log::warn!(
-                "another job is saving to {}, and one's checkpoints displace the other's; stop it",
-                destination.0
-            );
-        }
+        self.warn_of_rival(name, &whole);
         let give_up = |error: &Error| {
             self.state.lock().awaited.take_if(|_| error.kind() == Kind::Data);
         };
         let mut newest = whole.into_iter().find(|whole| whole.run == name.run);
         if newest < Some(name) && destination.commit(name).inspect_err(give_up)? {
             newest = Some(name);
-            let damaged = self.state.lock().damaged.clone();
-            match destination.prune(self.settings.keep, &damaged) {
-                Err(error) if error.kind() != Kind::Interrupted => {
-                    log::warn!("old checkpoints are left for now: {error}")
-                }
-                _ => {}
-            }
+            self.prune();
         }
         // Every rank is past a checkpoint that a whole one follows.
         self.folder.remove_where(|&staged| Some(staged) < newest);

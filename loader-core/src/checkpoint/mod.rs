@@ -65,6 +65,17 @@ fn loss_as_damage(error: crate::Error) -> crate::Error {
     if is_damage(&error) { error!(Data, "{error}") } else { error }
 }
 
+/// What a killed run left may be damaged, which must not keep the next from starting.
+fn pass_over_damage(name: Name, outcome: Result<()>) -> Result<()> {
+    match outcome {
+        Err(error) if is_damage(&error) => {
+            log::warn!("step {} cannot be finished: {error}", name.step);
+            Ok(())
+        }
+        outcome => outcome,
+    }
+}
+
 impl Place {
     pub fn new(destination: Location, staging: &Path) -> Result<Self> {
         ensure!(
@@ -93,12 +104,10 @@ impl Place {
                 log::warn!("storing what rank {rank} had saved of step {} when it was stopped", name.step);
                 let files = Location::Local(run.files(name, rank));
                 let part = run.checksummed(name, rank, false);
-                match part.and_then(|part| self.destination.store(name, &part, &files, |_| Ok(()))) {
-                    Err(error) if is_damage(&error) => {
-                        log::warn!("step {} cannot be finished: {error}", name.step)
-                    }
-                    outcome => outcome?,
-                }
+                pass_over_damage(
+                    name,
+                    part.and_then(|part| self.destination.store(name, &part, &files, |_| Ok(()))),
+                )?;
             }
         }
         Ok(())
@@ -108,12 +117,7 @@ impl Place {
     pub fn next_run(&self) -> Result<Run> {
         let (newest, begun) = (self.whole()?.first().copied(), self.destination.begun()?);
         for &name in begun.iter().filter(|&&name| Some(name) > newest) {
-            match self.destination.commit(name) {
-                Err(error) if is_damage(&error) => {
-                    log::warn!("step {} cannot be finished: {error}", name.step)
-                }
-                outcome => outcome.map(drop)?,
-            }
+            pass_over_damage(name, self.destination.commit(name).map(drop))?;
         }
         let latest = newest.max(begun.last().copied()).map_or(0, |name| name.run.number);
         Ok(Run { number: latest.saturating_add(1), token: process::unique_number() as u64 })
@@ -149,12 +153,11 @@ impl Checkpoints {
         let (folder, lock) = place.staging.enter(run)?;
         let pace = Pace::new(&place.staging.signal(), settings.bytes_per_s)?;
         let drain = Arc::new(Drain { place, folder, settings, pace, state: Mutex::default() });
-        let (saves, part_size) = Default::default();
         let mut this = Self {
             drain,
             run,
-            saves,
-            part_size,
+            saves: AtomicU64::new(0),
+            part_size: AtomicU64::new(0),
             stop: Arc::default(),
             threads: Vec::new(),
             lock: Mutex::new(lock),
@@ -208,9 +211,10 @@ impl Checkpoints {
         }
         match undrained {
             0 => None,
-            MOST_UNDRAINED.. => {
-                Some("earlier checkpoints are still being drained; save less often, or raise any rate")
+            MOST_UNDRAINED.. if self.drain.settings.bytes_per_s.is_some() => {
+                Some("earlier checkpoints are still being drained; save less often, or raise rate=")
             }
+            MOST_UNDRAINED.. => Some("earlier checkpoints are still being drained; save less often"),
             _ => (!self.has_room(undrained))
                 .then_some("staging is full until a drain ends; give it more space"),
         }

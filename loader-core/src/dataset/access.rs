@@ -50,7 +50,9 @@ impl Dataset {
         let listed = self.listed(place, meter)?;
         let key = &listed[0].key[..];
         let mut out = Vec::new();
-        for ChosenMember { extension, part, entry } in choice.choose(&listed)? {
+        for ChosenMember { extension, part, entry } in
+            choice.choose(&listed).map_err(|error| error.at(place.shard.location()))?
+        {
             let data = entry.map(|entry| shards[part].sample(&entry, Some(key), meter)).transpose()?;
             tar::write_member(
                 &mut out,

@@ -3,16 +3,13 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::selection::{Bitmap, bitmap_of_all};
+use super::selection::{Bitmap, Selection, bitmap_of_all};
 use super::{Catalog, Dataset, Layer, Shard, View, shard_columns};
 use crate::format::chosen::KEY;
 use crate::format::index::columns::{self, BYTES, LABEL, MEASURES};
-use crate::format::values::{Value, Values};
+use crate::format::values::{Value, ValueType, Values};
 use crate::store::net;
 use crate::{Error, Result, ensure, error, parallel, text};
-
-/// The shards whose columns are asked for at once, where each is a round trip.
-const REMOTE_THREADS: usize = 32;
 
 #[derive(Clone, Copy)]
 pub(super) enum Column<'a> {
@@ -56,10 +53,15 @@ impl Dataset {
         names.into_iter().collect()
     }
 
+    /// The extensions of the members that have this built-in column.
+    pub(super) fn members_with(&self, measure: &str) -> BTreeSet<&str> {
+        let names = self.built_in_names().into_iter();
+        names.filter_map(|name| name.strip_suffix(measure)?.strip_suffix('.')).collect()
+    }
+
     /// The member that chosen columns come from: `json`, or failing that one like `meta.json`.
     pub(super) fn json_member(&self) -> Option<&str> {
-        let members =
-            self.built_in_names().into_iter().filter_map(|name| name.strip_suffix(BYTES)?.strip_suffix('.'));
+        let members = self.members_with(BYTES).into_iter();
         let is_json = |member: &&str| member.trim_end_matches(".gz").rsplit('.').next() == Some("json");
         members.filter(is_json).min_by_key(|member| member.trim_end_matches(".gz") != "json")
     }
@@ -73,6 +75,35 @@ impl Dataset {
                 base.has_chosen(name) || layers.iter().any(|layer| layer.own_column(name).is_some())
             }
             View::Mix { sources, .. } => sources.iter().all(|source| source.has_chosen(name)),
+        }
+    }
+
+    /// Whether any part of it has a chosen column of text with this name.
+    pub(super) fn is_text_column(&self, name: &str) -> bool {
+        match &self.view {
+            View::Shards { catalogs, .. } => {
+                catalogs.iter().any(|it| it.columns.chosen.get(name) == Some(&Some(ValueType::Text)))
+            }
+            View::Subset { parent, .. } => parent.is_text_column(name),
+            View::Joined { base, layers } => {
+                let has_it = |layer: &Layer| {
+                    layer.own_column(name).is_some_and(|own| layer.dataset.is_text_column(own))
+                };
+                base.is_text_column(name) || layers.iter().any(has_it)
+            }
+            View::Mix { sources, .. } => sources.iter().any(|source| source.is_text_column(name)),
+        }
+    }
+
+    /// The layer whose prefix a chosen column's name begins with, and the rest of that name.
+    fn prefixed_layer<'a>(&self, name: &'a str) -> Option<(&Layer, &'a str)> {
+        match &self.view {
+            View::Subset { parent, .. } => parent.prefixed_layer(name),
+            View::Joined { layers, .. } => {
+                let mut prefixed = layers.iter().filter(|layer| !layer.column_prefix.is_empty());
+                prefixed.find_map(|layer| Some((layer, name.strip_prefix(&layer.column_prefix)?)))
+            }
+            View::Shards { .. } | View::Mix { .. } => None,
         }
     }
 
@@ -124,15 +155,18 @@ impl Dataset {
         let has_json = |catalog: &Catalog| catalog.columns.built_in.contains_key(&format!("json.{BYTES}"));
         let lacking = catalogs.iter().rfind(|catalog| catalog.layer_of.is_some() && has_json(catalog));
         let lacking = lacking.into_iter().chain(&catalogs).find(|catalog| !catalog.has_chosen(name));
-        let lacking = lacking.unwrap_or(&catalogs[0]);
+        let (lacking, own_name) = match self.prefixed_layer(name) {
+            Some((layer, own_name)) => (layer.dataset.catalogs()[0], own_name),
+            None => (*lacking.unwrap_or(&catalogs[0]), name),
+        };
         let is_built_in =
             name == LABEL || name.rsplit('.').next().is_some_and(|last| MEASURES.contains(&last));
         let advice = match self.shard_without_columns() {
             Some(shard) if is_built_in => return shard_columns::old_index(shard),
-            _ if lacking.columns.chosen.contains_key(name) => {
+            _ if lacking.columns.chosen.contains_key(own_name) => {
                 "no sample's json has a value at that path".into()
             }
-            _ => format!("if each sample's json has it, run `{}`", lacking.index_command(Some(name))),
+            _ => format!("if each sample's json has it, run `{}`", lacking.index_command(Some(own_name))),
         };
         let names = self.column_names();
         let present = if names.is_empty() {
@@ -173,16 +207,32 @@ impl Dataset {
                 take(layers.iter().try_fold(base.gather(column, numbers)?, add)?)
             }
             View::Mix { sources, layout } => {
-                let whole = |source: &Arc<Self>| source.gather(column, &bitmap_of_all(source.samples));
-                let columns = sources.iter().map(whole).collect::<Result<Vec<_>>>()?;
-                let mut values = Values::default();
-                for (source, number) in numbers.iter().map(|number| layout.locate(0, number)) {
-                    values.push(&columns[source].get(number as usize))?;
-                }
-                take(values)
+                let places = numbers.iter().map(|number| layout.locate(0, number)).collect::<Vec<_>>();
+                take(gather_from_sources(sources, &places, column)?)
             }
         }
     }
+}
+
+/// The values at these places, each of which is a source and a number in it.
+fn gather_from_sources(
+    sources: &[Arc<Dataset>],
+    places: &[(usize, u64)],
+    column: Column<'_>,
+) -> Result<Values> {
+    let mut wanted = vec![Bitmap::new(); sources.len()];
+    for &(source, number) in places {
+        wanted[source].insert(number);
+    }
+    let wanted: Vec<Selection> = wanted.into_iter().map(Selection::new).collect();
+    let gathered = sources.iter().zip(&wanted).map(|(source, own)| source.gather(column, own.bitmap()));
+    let gathered = gathered.collect::<Result<Vec<_>>>()?;
+    let mut values = Values::default();
+    for &(source, number) in places {
+        let row = wanted[source].position(number).expect("it was gathered");
+        values.push(&gathered[source].get(row as usize))?;
+    }
+    Ok(values)
 }
 
 fn read_shards(
@@ -210,8 +260,7 @@ fn read_shards(
         if rows.len() == values.len() { Ok(values) } else { values.take(rows) }
     };
     let is_local = shards.iter().all(|shard| shard.index.is_plain_file());
-    let threads = if is_local { parallel::io_threads() } else { REMOTE_THREADS };
-    parallel::ordered(with_rows, threads, read, take)
+    parallel::ordered(with_rows, parallel::read_threads(is_local), read, take)
 }
 
 /// `values`, but for each sample whose member the layer replaces, the value of the new member or none.

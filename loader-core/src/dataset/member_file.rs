@@ -46,7 +46,7 @@ impl Dataset {
         let (part, member) = members::find(&listed, extensions)
             .ok_or_else(|| error!(Sample, "sample {key:?} has no {} member", extensions.join(" or ")))?;
         Ok(MemberFile {
-            shard: place.parts().nth(part).expect("each listed part has a place").0.clone(),
+            shard: place.shard_of_part(part).clone(),
             name: format!("{key}.{}", member.extension),
             key: listed[0].key.clone(),
             member: member.clone(),

@@ -103,6 +103,11 @@ impl<'a> Place<'a> {
         let in_layers = self.layers.iter().filter_map(move |layer| layer.locate(self.base_number));
         std::iter::once((self.shard, self.row)).chain(in_layers)
     }
+
+    /// The shard of one of those.
+    pub fn shard_of_part(self, part: usize) -> &'a Arc<Shard> {
+        self.parts().nth(part).expect("each listed part has a place").0
+    }
 }
 
 impl Dataset {

@@ -45,7 +45,7 @@ impl Neighbours {
         }
 
         let manifest = match source::manifest_in(folder) {
-            // Leave to read one object is not leave to read its neighbours.
+            // Permission to read one object does not cover its neighbours.
             Err(error) if error.kind() == Kind::Denied => None,
             other => other?,
         };

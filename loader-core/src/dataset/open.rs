@@ -53,7 +53,9 @@ fn indexed(listing: &Listing, catalog: &Arc<Catalog>) -> Option<Indexed> {
 
 /// Indexes local tars that have no manifest, and gives them one catalog.
 fn index_now(tars: &[Location]) -> Result<Vec<Indexed>> {
-    let Some((folder, _)) = source::common_folder(tars) else { return Ok(Vec::new()) };
+    let Some(first) = tars.first() else { return Ok(Vec::new()) };
+    // Paths that differ in a `..` have no common folder.
+    let folder = source::common_folder(tars).map_or_else(|| first.split().0, |(folder, _)| folder);
     let made = auto_index::ensure(&tars.iter().filter_map(Location::path).collect::<Vec<_>>())?;
     let mut columns = ColumnList::default();
     made.iter().for_each(|(_, shard)| columns.add_built_in(&shard.columns));
@@ -112,7 +114,7 @@ impl Data {
     }
 }
 
-/// Why a shard cannot be read by ranges and what would mend that, if it cannot.
+/// Why a shard cannot be read by ranges and what would fix that, if it cannot.
 fn obstacle(tar: &Origin, is_indexed: bool, asked: &mut Vec<Location>) -> Result<Option<&'static str>> {
     let Origin::File(file) = tar else {
         return Ok(Some("is a command; saved as plain tars and given to `shardtool index`"));
@@ -205,7 +207,7 @@ impl Opener {
 
     fn classes(&mut self) -> Option<Vec<String>> {
         self.classes.dedup();
-        if self.classes.iter().flatten().count() > 1 {
+        if self.classes.iter().flatten().collect::<HashSet<_>>().len() > 1 {
             log::warn!(
                 "the sources number their classes differently, so one label has several meanings; pack them together"
             );

@@ -7,7 +7,8 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::Dataset;
 use super::selection::Bitmap;
 use crate::Result;
-use crate::format::values::{Value, ValueType};
+use crate::format::chosen::KEY;
+use crate::format::values::Value;
 
 /// The samples whose values are read and kept together.
 const BLOCK: u64 = 512;
@@ -54,9 +55,7 @@ impl SortColumn {
     }
 
     pub fn is_text(&self) -> bool {
-        let types =
-            self.dataset.catalogs().into_iter().filter_map(|it| *it.columns.chosen.get(&self.name)?);
-        types.into_iter().any(|value_type| value_type == ValueType::Text)
+        self.name == KEY || self.dataset.is_text_column(&self.name)
     }
 
     fn read(&self, numbers: &Bitmap) -> Result<Vec<f32>> {

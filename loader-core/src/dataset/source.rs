@@ -135,7 +135,7 @@ fn split_list(source: &str) -> Vec<&str> {
 }
 
 /// Expands `{a,b}` and `{000..123}` as a shell does. Other braces stand for themselves.
-fn expand_braces(pattern: &str) -> Result<Vec<String>> {
+pub fn expand_braces(pattern: &str) -> Result<Vec<String>> {
     let too_many =
         || error!(Usage, "{} stands for over {MAX_NAMES} names; check its braces", redact(pattern));
     ensure!(pattern.matches('{').count() <= 64, Usage, "{} has too many braces", redact(pattern));
@@ -325,8 +325,8 @@ pub fn tars_in(folder: &Location) -> Result<Vec<Location>> {
     }
     // Only a request can tell a remote file with an unusual name from a prefix.
     if folder.path().is_none() && files.is_empty() {
-        let mend = if folder.is_web() { BY_BRACES } else { "check the name" };
-        let absent = || error!(NotFound, "there is no {} or tar file at {folder}; {mend}", manifest::NAME);
+        let advice = if folder.is_web() { BY_BRACES } else { "check the name" };
+        let absent = || error!(NotFound, "there is no {} or tar file at {folder}; {advice}", manifest::NAME);
         return folder.size()?.map(|_| vec![folder.clone()]).ok_or_else(absent);
     }
     Err(error!(

@@ -27,7 +27,7 @@ pub struct Part {
 }
 
 impl Stage {
-    /// The shares as percentages.
+    /// Each source's name and share.
     pub fn describe(&self) -> String {
         let part = |(name, part): (&String, &Part)| format!("{name} {:.4}", part.share);
         self.sources.iter().map(part).collect::<Vec<_>>().join(", ")

@@ -66,7 +66,8 @@ fn collect(
     let folder = file.split().0;
     if let Some(url) = &descriptor.source_url {
         let other = resolve(file, &folder, url, locator)?;
-        let bytes = other.read(manifest::MAX_SIZE)?;
+        let bytes =
+            super::source::inflated(other.read(manifest::MAX_SIZE)?).map_err(|error| error.at(&other))?;
         return collect(parse(&other, &bytes)?, &other, depth + 1, locator, tars);
     }
     let base = match descriptor.base.as_deref().filter(|base| !matches!(*base, "" | "." | "./")) {

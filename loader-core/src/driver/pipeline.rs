@@ -177,7 +177,7 @@ impl Pipeline {
 
     /// The loans that a batch is known beforehand to take. [`Batch::wanted_loans`] has the others too.
     pub fn known_loans(&self) -> Vec<usize> {
-        let rows = self.batching().batch_size as usize;
+        let rows = batch_rows(&self.data, &self.batching()) as usize;
         self.decoder.fixed_row_bytes().map(|bytes| ring::loan_size(bytes * rows)).collect()
     }
 

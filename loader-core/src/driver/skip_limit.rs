@@ -35,7 +35,7 @@ impl SkipLimit {
             bad as f64 <= (share * whole as f64 - ROUNDING_ERROR).ceil(),
             Data,
             "{bad} of this rank's {whole} samples in the epoch were bad or skipped, which is over \
-             max_skipped={share:?}; mend the data, or raise it. The latest: {fault}"
+             max_skipped={share:?}; repair the data, or raise max_skipped. The latest: {fault}"
         );
         if bad <= LOGGED_IN_FULL {
             log::warn!("replaced a bad sample: {fault}");

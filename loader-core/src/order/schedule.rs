@@ -36,6 +36,11 @@ pub struct Batching {
 }
 
 impl Batching {
+    /// The steps that take at least so many rows, in whole global batches.
+    pub fn steps_for(&self, rows: u64) -> u64 {
+        rows.div_ceil(self.global()) * (self.global() / self.stride())
+    }
+
     /// One rank that reads everything in storage order.
     pub fn new(batch_size: u64) -> Self {
         Self {

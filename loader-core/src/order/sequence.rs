@@ -29,8 +29,7 @@ impl Sequence {
     }
 
     pub fn of_blend(batching: Batching, blend: Arc<Blend>) -> Result<Self> {
-        let global = batching.global();
-        let usual_steps = blend.size().div_ceil(global) * (global / batching.stride());
+        let usual_steps = batching.steps_for(blend.size());
         let batching = Batching { steps: batching.steps.or(Some(usual_steps)), ..batching };
         Ok(Self::Blended(Schedule::endless(batching)?, blend))
     }

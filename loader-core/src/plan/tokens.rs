@@ -115,10 +115,7 @@ impl Source for TokenSource {
     fn reread(&self, row: Row, meter: &Arc<Meter>) -> Result<Vec<u8>> {
         let reader = self.reader.get();
         let (view, index) = self.views.locate(row);
-        Ok(reader
-            .get_or_init(|| self.views.reader(SINGLE_ROW_MEMORY, meter.clone()))
-            .row(view, index)?
-            .sample)
+        reader.get_or_init(|| self.views.reader(SINGLE_ROW_MEMORY, meter.clone())).row(view, index)
     }
 
     fn substitute<'a>(

@@ -276,7 +276,7 @@ impl Inspected {
                 "The shards are small, which costs requests; `shardtool pack` makes them 256 MB."
             }
             Some(LARGE_SHARD..) => {
-                "The shards are large, and slow to copy or mend; `shardtool pack` makes them 256 MB."
+                "The shards are large, and slow to copy or replace; `shardtool pack` makes them 256 MB."
             }
             Some(_) => return,
         };

@@ -132,7 +132,7 @@ impl Report {
     #[must_use]
     pub fn advise(mut self) -> Self {
         let has_cache = self.cache.requests > 0;
-        let mend = match self.bottleneck {
+        let advice = match self.bottleneck {
             _ if self.batches < 2 => "Too few batches have been taken to tell.".into(),
             Bottleneck::None => "Data is not the bottleneck.".into(),
             Bottleneck::Storage if has_cache && self.cache_hit_rate < 0.9 => {
@@ -148,7 +148,7 @@ impl Report {
             Bottleneck::Network => "The way from the actors is the bottleneck: send uint8 images, or use fewer actors with more threads.".into(),
             Bottleneck::Loader => "The loader is the bottleneck.".into(),
         };
-        self.advice = mend;
+        self.advice = advice;
         self
     }
 }

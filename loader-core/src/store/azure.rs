@@ -111,7 +111,7 @@ fn is_logged_in() -> bool {
 }
 
 /// Reads `Name=value;Name=value`, whose names may be in any case.
-fn connection_string(text: &str) -> Result<Settings> {
+pub fn connection_string(text: &str) -> Result<Settings> {
     let field = |name: &str| {
         let mut fields = text.split(';').filter_map(|field| field.trim().split_once('='));
         fields.find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value.to_owned())

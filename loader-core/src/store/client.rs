@@ -47,7 +47,17 @@ pub struct Reply {
 }
 
 pub fn unknown_option(key: &str, scheme: &str) -> Error {
-    error!(Usage, "{key:?} is not a storage option for {scheme}://; see docs/stores.md for the list")
+    let particular = match scheme {
+        "s3" => "profile, endpoint, region, access_key_id, secret_access_key, session_token, requester_pays",
+        "az" => "account_name, account_key, sas_token, connection_string, query",
+        "gs" => "service_account, requester_pays",
+        _ => "token, authorization, query",
+    };
+    error!(
+        Usage,
+        "{key:?} is not a storage option for {scheme}://; the usual ones are {particular}, anonymous, ca_bundle, \
+         retry_timeout and read_timeout"
+    )
 }
 
 pub fn check_endpoint(endpoint: &str) -> Result<()> {

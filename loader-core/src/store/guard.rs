@@ -89,7 +89,7 @@ extern "C" fn on_bus_error(signal: c_int, info: *mut siginfo_t, context: *mut c_
         return;
     }
 
-    // A handler that cannot mend a fault raises it again, or lets it repeat. It is then the next one's turn.
+    // A handler that cannot handle a fault raises it again, or lets it repeat. It is then the next one's turn.
     if is_fault && FOREIGN_ADDRESS.swap(address, SeqCst) != address {
         replaced().for_each(|it| it.was_tried.store(false, SeqCst));
     }

@@ -88,7 +88,7 @@ pub async fn observe(object: &Remote) -> Result<Observed> {
             Some(_) if waited > LIFETIME => return Ok(Observed::Abandoned(version)),
             Some(_) if waited > 2 * RENEW_EVERY && !std::mem::replace(&mut has_warned, true) => {
                 log::warn!(
-                    "{object} is of a writer that may have died; waiting {} s to be sure",
+                    "the lock {object} belongs to a writer that may have died; waiting {} s to be sure",
                     LIFETIME.as_secs()
                 );
             }

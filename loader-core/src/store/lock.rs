@@ -13,7 +13,7 @@ use super::{Location, net};
 use crate::{Error, Result, error, interrupt, text};
 
 /// The lock's file. Those of parts have a dash and a name after this.
-pub const LOCK: &str = ".shardline-lock";
+const LOCK: &str = ".shardline-lock";
 /// A holder that is leaving has the lock to itself for a moment.
 const WAIT_FOR_LEAVER: Duration = Duration::from_millis(500);
 const LEASES_WATCHED_AT_ONCE: usize = 128;

@@ -43,3 +43,11 @@ pub use options::StorageOptions;
 pub use reader::Reader;
 pub use relocation::{Relocation, Role};
 pub use upload::Upload;
+
+/// What reads text from users and servers, with no request. It is public for the fuzz targets.
+pub mod parsers {
+    pub use super::address::Address;
+    pub use super::azure::connection_string;
+    pub use super::hub::split as hub_source;
+    pub use super::throttle::requested_wait;
+}

@@ -103,7 +103,7 @@ impl Retries {
         Ok(Next::Wait { symptom: format!("{symptom} ({why})") })
     }
 
-    /// For the failures that no waiting mends.
+    /// For the failures that no waiting cures.
     fn judge_at_once(&mut self, failure: Failure) -> Result<Next> {
         match failure {
             Failure::Expired(_) if self.may_renew() => Ok(Next::Renew { region: None }),

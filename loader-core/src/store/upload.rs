@@ -15,6 +15,9 @@ use super::{Location, Object, client, local};
 use crate::{Kind, Result, interrupt};
 
 const PART: usize = 8 << 20;
+/// An upload may have 10,000 parts, so they grow after the first 8 GB.
+const PARTS_PER_DOUBLING: usize = 1000;
+const MOST_DOUBLINGS: usize = 8;
 const PARTS_IN_FLIGHT: usize = 4;
 /// An upload is recognised by its size, and by this much of its end.
 const TAIL: usize = 256 << 10;
@@ -93,8 +96,8 @@ impl Write for Upload {
 
 impl Multipart {
     fn write(&mut self, bytes: &[u8]) -> Result<usize> {
-        // An upload may have 10,000 parts, so they grow after the first 8 GB.
-        let part = PART << (self.sent.len() + self.sending.len()).div_euclid(1000).min(8);
+        let doublings = (self.sent.len() + self.sending.len()) / PARTS_PER_DOUBLING;
+        let part = PART << doublings.min(MOST_DOUBLINGS);
         let count = bytes.len().min(part - self.buffer.len());
         self.buffer.extend_from_slice(&bytes[..count]);
         if self.buffer.len() == part {

@@ -97,7 +97,7 @@ pub fn finished_tars(found: &Names) -> impl Iterator<Item = &String> {
         .filter(move |name| source::is_shard_name(name) && !name.starts_with('.') && !is_unfinished(name))
 }
 
-/// Whether these files are a dataset, which is an error without leave to replace it.
+/// Whether these files are a dataset, which is an error without permission to replace it.
 pub fn holds_dataset(folder: &Location, found: &Names, overwrite: bool) -> Result<bool> {
     let holds = finished_tars(found).next().is_some() || found.contains(manifest::NAME);
     ensure!(

@@ -307,7 +307,7 @@ pub fn index(
     let _net = net::lease();
     let (work, lock) = Work::find(sources, locator, options)?;
     let tars = &work.tars;
-    // A column that no sample has was a slip of the keyboard, and is not carried on.
+    // A column that no sample has was a typo, and is not carried on.
     let earlier = work.old.iter().flat_map(|(_, old)| &old.columns.chosen).filter(|(_, it)| it.is_some());
     let columns = chosen::checked_names(earlier.map(|(name, _)| name).chain(&options.columns).cloned())?;
     if let Some(tar) = tars.first().filter(|tar| tar.is_web())

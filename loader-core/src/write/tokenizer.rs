@@ -87,7 +87,7 @@ fn configured_end_token(file: &Location) -> Result<Option<String>> {
     for config in CONFIG_NAMES.iter().filter(|_| name == FILE_NAME).map(|name| folder.join(name)) {
         let Some(bytes) = config.read_if_present(MAX_FILE)? else { continue };
         let json = parse_json(&bytes)
-            .map_err(|cause| error!(Data, "{config} is not JSON ({cause}); mend it, or give --end-token"))?;
+            .map_err(|cause| error!(Data, "{config} is not JSON ({cause}); fix it, or give --end-token"))?;
         let token = &json["eos_token"];
         if let Some(token) = token.as_str().or(token["content"].as_str()) {
             return Ok(Some(token.to_owned()));

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NoReturn
 
 from . import _checks as checks
-from ._dataset import Dataset, Source
+from ._dataset import Dataset, Source, as_dataset
 
 Amounts = Mapping[str, float]
 
@@ -39,7 +39,7 @@ class Blend(Dataset):
         ]
         self._begin(
             "blend",
-            [it if isinstance(it, Dataset) else Dataset(it) for it in sources.values()],
+            [as_dataset(it) for it in sources.values()],
             names,
             None if shares is None else _in_order("shares", shares, names),
             None if repeats is None else _in_order("repeats", repeats, names),

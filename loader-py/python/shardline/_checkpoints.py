@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 import os
 import weakref
 from collections.abc import Iterator, Mapping
@@ -13,10 +12,9 @@ from . import _checks as checks
 from . import _native
 from ._errors import DataError, ExistsError, NotFoundError, ShardlineError
 from ._loader import Loader
+from ._log import log
 from ._stats import CheckpointClock
 from ._team import Team
-
-log = logging.getLogger("shardline")
 
 _Fetched = tuple[Path, str | None, int]
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from . import _checks as checks
 from . import _columns, _native, _subsets
 from ._errors import DataError, MissingKeyError
-from ._subsets import log
+from ._log import log
 
 if TYPE_CHECKING:
     import numpy.typing as npt
@@ -24,6 +24,9 @@ class Dataset(checks.FixedArguments):
     `source` is a folder or prefix, a manifest, a tar, a glob, a brace pattern or a list of those: local,
     `s3://`, `gs://`, `az://`, `hf://` or `http(s)://`. `cache` is a local folder that all processes of a node
     share, of at most `cache_size`. Shards that cannot be indexed are streamed, unless `stream` is False.
+
+    Credentials are found as each cloud's own tools find them. `storage_options` may give others, and
+    `endpoint`, `region`, `profile`, `anonymous`, `token`, `ca_bundle`, `retry_timeout` or `read_timeout`.
 
     It can be pickled and forked, so it also serves as a map-style dataset for torch's DataLoader.
     """
@@ -231,6 +234,10 @@ class Dataset(checks.FixedArguments):
         )
 
 
+def as_dataset(data: Dataset | Source) -> Dataset:
+    return data if isinstance(data, Dataset) else Dataset(data)
+
+
 class Mix(Dataset):
     """Several datasets, evenly interleaved as one of `size` samples.
 
@@ -255,7 +262,7 @@ class Mix(Dataset):
             raise ValueError("give a Mix shares or repeats, not both")
         self._begin(
             "mix",
-            [it if isinstance(it, Dataset) else Dataset(it) for it in datasets],
+            [as_dataset(it) for it in datasets],
             None if shares is None else [checks.real("each share", it) for it in shares],
             None if repeats is None else [checks.real("each repeat", it) for it in repeats],
             checks.optional_integer("size", size, 1),

@@ -1,6 +1,5 @@
 """Turns what callers select samples with into the core's subsets."""
 
-import logging
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -8,8 +7,7 @@ import numpy as np
 
 from . import _native
 from ._errors import MissingKeyError
-
-log = logging.getLogger("shardline")
+from ._log import log
 
 _PIECE = 1 << 20
 _SHOWN_KEYS = 5

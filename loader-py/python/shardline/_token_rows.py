@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from . import _checks as checks
-from ._dataset import Dataset, Source
+from ._dataset import Dataset, Source, as_dataset
 
 
 class _TokenRows(Dataset):
@@ -14,7 +14,7 @@ class _TokenRows(Dataset):
             "method": method,
             "regroup": checks.integer("regroup", regroup),
         }
-        self._begin("tokens", data if isinstance(data, Dataset) else Dataset(data), options)
+        self._begin("tokens", as_dataset(data), options)
 
     @property
     def length(self) -> int:

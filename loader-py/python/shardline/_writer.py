@@ -15,7 +15,7 @@ import numpy as np
 from . import _bfloat16, _native
 from . import _checks as checks
 from ._dataset import Path
-from ._stages.stage import log
+from ._log import log
 
 _MAX_PARTS = 1_000_000
 _BARE = ("bin", "raw", "tokens", "tok")
@@ -29,6 +29,9 @@ class Writer(checks.FixedArguments):
     written is removed. `columns` are paths into each sample's `json` that are kept as columns. `append`
     adds the samples after those of the dataset that is there. `tokenizer`, a `tokenizer.json` or
     `hf://OWNER/NAME`, is only recorded, so that tokens of different tokenizers are never joined.
+
+    `destination` is a folder or a URL, with `storage_options` as for `Dataset`. A dataset that is there is
+    an error, unless `overwrite`. No shard grows past `shard_size`. `classes` names the numbers in `cls`.
 
     With `part=(rank, world_size)`, many processes write one dataset. It appears when one of them calls
     `Writer.finish`, after all have closed their Writers.
@@ -54,6 +57,8 @@ class Writer(checks.FixedArguments):
             raise ValueError("give a Writer append=True or overwrite=True, not both")
         if not isinstance(tokenizer, str | os.PathLike | None):
             raise TypeError(f"tokenizer must be a path or hf://OWNER/NAME, not {type(tokenizer).__name__}")
+        if isinstance(classes, str):
+            raise TypeError(f"classes must be a list of names, not {classes!r}")
         settings: _native.WriterSettings = {
             "shard_size": checks.size("shard_size", shard_size),
             "classes": None if classes is None else [str(name) for name in classes],

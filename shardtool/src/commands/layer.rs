@@ -21,7 +21,7 @@ pub struct Layer {
     #[arg(value_name = "DST")]
     destination: String,
     /// Take only these members of the source, such as txt,json
-    #[arg(long, value_name = "EXT", value_delimiter = ',')]
+    #[arg(long, value_name = "EXT", value_delimiter = ',', value_parser = extension)]
     only: Vec<String>,
     /// Call each member PREFIX.EXT, so that it does not replace the base's
     #[arg(long, value_parser = extension)]
@@ -84,7 +84,7 @@ fn warn_of_replaced_json(report: &Layered) {
     if !columns.is_empty() && report.replaced.iter().any(|extension| extension == "json") {
         log::warn!(
             "each sample's json is replaced by one that has only {columns}; to keep the old one, give --prefix new \
-             or --only txt"
+             or --only txt; --text-column chooses a column for txt"
         );
     }
 }
@@ -115,7 +115,7 @@ impl Layer {
             shard_size: self.shard_size,
             overwrite: self.overwrite,
             columns: self.columns.paths,
-            only: self.only.iter().flat_map(|text| extension(text)).collect(),
+            only: self.only.clone(),
             prefix: self.prefix,
             keys: self.keys.into(),
             rows: RowOptions { table, arrays: array },

@@ -8,6 +8,9 @@ use super::tokenising::Tokenising;
 use crate::arguments::{self, Columns, KeyRule, Storage};
 use crate::terminal::Terminal;
 
+/// Packing one split of a corpus skips all the others, which would bury the summary.
+const SKIPS_SHOWN: usize = 20;
+
 /// Pack files, archives or another format into shards, with their indexes and a manifest
 #[derive(clap::Args)]
 #[command(
@@ -138,7 +141,11 @@ impl Pack {
         job.settle(terminal)?;
         terminal.preface(job.description())?;
         let packed = job.finish(terminal)?;
-        packed.skipped.iter().for_each(|fault| log::warn!("skipped: {fault}"));
+        let shown = if self.dry_run { usize::MAX } else { SKIPS_SHOWN };
+        packed.skipped.iter().take(shown).for_each(|fault| log::warn!("skipped: {fault}"));
+        if packed.skipped.len() > shown {
+            log::warn!("skipped {} more, which --dry-run and --json list", packed.skipped.len() - shown);
+        }
 
         let verb = if self.dry_run { "Would pack" } else { "Packed" };
         let (samples, shards) = (count(packed.samples, "sample"), count(packed.shards, "shard"));

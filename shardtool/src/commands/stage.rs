@@ -20,6 +20,7 @@ pub struct Stage {
     /// Stage only what the Ith of N nodes reads, counting from 0
     #[arg(long, value_name = "I/N", value_parser = arguments::part, requires = "batch_size")]
     node: Option<(usize, usize)>,
+    /// How many ranks each node runs
     #[arg(long, value_name = "N", default_value_t = 1, requires = "node")]
     ranks_per_node: u32,
     /// The job's batch_size, which decides the shares

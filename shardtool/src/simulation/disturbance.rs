@@ -100,12 +100,14 @@ impl Disturbance {
         Ok(())
     }
 
-    /// The seconds for which each checkpoint would have held the trainer.
+    /// The seconds for which each checkpoint would have held the trainer. A short run waits for its first.
     pub fn stop(self) -> Result<Vec<f64>> {
         let checkpoints = self.checkpoints.clone();
+        let first = interrupt::receive(&checkpoints)?;
         drop(self);
-        checkpoints
-            .try_iter()
+        first
+            .into_iter()
+            .chain(checkpoints.try_iter())
             .filter(|result| !matches!(result, Err(error) if error.kind() == Kind::Interrupted))
             .collect()
     }

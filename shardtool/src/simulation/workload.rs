@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use loader_core::progress::Progress;
 use loader_core::store::Location;
-use loader_core::write::{DEFAULT_SHARD_SIZE, Writer, WriterOptions};
+use loader_core::write::{Writer, WriterOptions};
 use loader_core::{Kind, Result, interrupt};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -37,10 +37,7 @@ impl Workload {
         let WorkloadSizes { sample, batch_size, .. } = self.shape();
         let count =
             size.map_or((2_000_000_000 / sample).max(8 * batch_size), |size| size.div_ceil(sample).max(1));
-        let mut writer = match Writer::new(
-            folder,
-            WriterOptions { shard_size: DEFAULT_SHARD_SIZE, ..WriterOptions::default() },
-        ) {
+        let mut writer = match Writer::new(folder, WriterOptions::default()) {
             Err(error) if error.kind() == Kind::Exists => {
                 log::warn!("{folder} already holds a dataset, which is used as it is");
                 return Ok(());

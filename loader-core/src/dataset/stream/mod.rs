@@ -16,7 +16,7 @@ use crate::store::{Location, Reader};
 use crate::{Result, ensure};
 
 /// The largest sample that is held in memory.
-pub const MAX_SAMPLE: u64 = 4 << 30;
+const MAX_SAMPLE: u64 = 4 << 30;
 
 #[derive(Clone)]
 pub enum Origin {

@@ -21,6 +21,8 @@ use crate::store::Mapping;
 
 /// A span reads through this much that nobody wants: the headers and small members between two arrays.
 const MAX_GAP: u64 = 8 << 10;
+/// Keeping a chunk costs about as much as copying it so many times.
+const MOST_COPIES: u64 = 4;
 /// A `.npy` header is nearly always within this many bytes.
 const USUAL_HEADER: u64 = 1024;
 
@@ -109,6 +111,11 @@ impl Member {
 impl Span {
     fn range(&self) -> Range<u64> {
         self.members[0].listed.entry.offset..self.members[self.members.len() - 1].listed.entry.range().end
+    }
+
+    /// From a mapping, a small member is copied and checked whole for each of its pieces.
+    fn is_worth_keeping(&self) -> bool {
+        self.pieces > MOST_COPIES * self.members.len() as u64
     }
 
     /// Whether a member that lies after the span may join it.
@@ -219,7 +226,8 @@ impl Chunks {
         copier: &mut Copier<'_>,
         take: impl FnOnce(&[u8]) -> Result<T>,
     ) -> Result<T> {
-        if let Some(bytes) = member.mapping.as_ref().and_then(|it| copier.whole(it, member.listed.entry)) {
+        let mapping = member.mapping.as_ref().filter(|_| !span.is_worth_keeping());
+        if let Some(bytes) = mapping.and_then(|it| copier.whole(it, member.listed.entry)) {
             return take(bytes);
         }
         let range = span.range();

@@ -1,6 +1,5 @@
 //! A dataset's tokens as one sequence, in storage order: how long it is, and which samples hold a part of it.
 
-use std::collections::BTreeSet;
 use std::collections::hash_map::Entry;
 use std::ops::Range;
 use std::sync::Arc;
@@ -18,8 +17,6 @@ use crate::store::net;
 use crate::{Result, ensure, error, parallel, text};
 
 const USUAL_EXTENSION: &str = "tokens.npy";
-/// The requests that are made at once, where each is a round trip.
-const REMOTE_THREADS: usize = 32;
 
 pub struct Corpus {
     pub dataset: Arc<Dataset>,
@@ -35,22 +32,16 @@ pub struct Corpus {
     first_tokens: Vec<u64>,
 }
 
-/// The extensions of the members that have this built-in column.
-fn members_with(dataset: &Dataset, measure: &str) -> BTreeSet<String> {
-    let columns = dataset.catalogs().into_iter().flat_map(|catalog| catalog.columns.built_in.keys());
-    columns.filter_map(|name| Some(name.strip_suffix(measure)?.strip_suffix('.')?.to_owned())).collect()
-}
-
 fn choose_extension(dataset: &Dataset, given: Option<&str>) -> Result<String> {
-    let mut arrays = members_with(dataset, LENGTH);
+    let mut arrays = dataset.members_with(LENGTH);
     arrays.remove(LENGTHS);
-    let only = arrays.first().filter(|_| arrays.len() == 1).map(String::as_str);
+    let only = arrays.first().filter(|_| arrays.len() == 1).copied();
     let extension = given.or(only).unwrap_or(USUAL_EXTENSION);
     ensure!(
         !arrays.is_empty(),
         Usage,
         "the samples have no .npy member, only {}; to make tokens of text, run `shardtool pack --tokenizer`",
-        text::first_few(members_with(dataset, BYTES))
+        text::first_few(dataset.members_with(BYTES))
     );
     ensure!(
         arrays.contains(extension),
@@ -116,7 +107,7 @@ impl Corpus {
         let mut corpus = Self {
             column: format!("{extension}.{LENGTH}"),
             extension,
-            has_bundles: members_with(&dataset, BYTES).contains(LENGTHS),
+            has_bundles: dataset.members_with(BYTES).contains(LENGTHS),
             tokenizer: common_tokenizer(named)?.cloned(),
             first_samples: first_samples(&dataset),
             first_tokens: vec![0],
@@ -161,7 +152,7 @@ impl Corpus {
 
     /// How many threads should read it.
     pub fn threads(&self) -> usize {
-        if self.is_local() { parallel::io_threads() } else { REMOTE_THREADS }
+        parallel::read_threads(self.is_local())
     }
 
     pub fn tokens(&self) -> u64 {

@@ -72,7 +72,7 @@ impl Documents {
         let Some((part, member)) = members::find(&listed, &[LENGTHS.into()]) else {
             return Ok(vec![whole.start, whole.end]);
         };
-        let (shard, _) = place.parts().nth(part).expect("each listed part has a place");
+        let shard = place.shard_of_part(part);
         let bytes = shard.sample(&member.entry, Some(&listed[0].key), &self.meter)?;
 
         let bounds = vector::counts(&bytes).and_then(|lengths| {

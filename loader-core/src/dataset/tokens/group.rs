@@ -106,7 +106,7 @@ impl Group {
                     sample.arrays.push(Array::Failed(no_member(&listed, extension)));
                     continue;
                 };
-                let (shard, _) = located.parts().nth(part).expect("each listed part has a place");
+                let shard = located.shard_of_part(part);
                 let member = Member {
                     sample: sample.number,
                     shard: shard.clone(),

@@ -27,7 +27,7 @@ use std::sync::{Arc, OnceLock};
 
 pub(super) use self::corpus::common_tokenizer;
 pub use self::packing::TooLong;
-pub use self::reader::{FoundRow, MadeRow, RowMaker, TokenReader};
+pub use self::reader::{FoundRow, RowMaker, TokenReader};
 use self::rows::TokenRows;
 pub use self::rows::{Method, RowOptions};
 use super::selection::{Bitmap, Selection};
@@ -142,7 +142,7 @@ impl TokenView {
         });
         let samples = reader.samples(self, number)?;
         let made = reader.row(self, number)?;
-        let row = TokenRow::of_sample(&made.sample);
+        let row = TokenRow::of_sample(&made);
 
         let segments: Vec<_> = row.array(self.extension()).collect();
         let code = segments[0].code;

@@ -43,12 +43,6 @@ pub struct TokenReader {
     has_warned: AtomicBool,
 }
 
-pub struct MadeRow {
-    /// As a tar whose one member is a [`TokenRow`](crate::format::token_row::TokenRow).
-    pub sample: Vec<u8>,
-    pub tokens: u64,
-}
-
 /// A row whose pieces are known, and on their way into the CPU's cache.
 pub struct FoundRow<'a> {
     rows: &'a TokenRows,
@@ -107,10 +101,10 @@ impl TokenReader {
         RowMaker { reader: self, copier: Copier::new(&self.meter), row: RowWriter::default() }
     }
 
-    pub fn row(&self, view: &TokenView, number: u64) -> Result<MadeRow> {
+    pub fn row(&self, view: &TokenView, number: u64) -> Result<Vec<u8>> {
         let mut maker = self.maker();
-        let (sample, tokens) = maker.make(&self.find(view, number)?)?;
-        Ok(MadeRow { sample: sample.to_vec(), tokens })
+        let (sample, _) = maker.make(&self.find(view, number)?)?;
+        Ok(sample.to_vec())
     }
 
     pub fn find<'a>(&self, view: &'a TokenView, number: u64) -> Result<FoundRow<'a>> {
@@ -144,7 +138,7 @@ impl TokenReader {
 }
 
 impl RowMaker<'_> {
-    /// The row as [`MadeRow`] has it, and the count of its tokens.
+    /// The row as a tar whose one member is a [`TokenRow`](crate::format::token_row::TokenRow), and the count of its tokens.
     pub fn make(&mut self, found: &FoundRow<'_>) -> Result<(&[u8], u64)> {
         let &FoundRow { rows, number, ref group, place } = found;
         let TokenReader { extensions, meter, made_bytes, .. } = self.reader;

@@ -233,9 +233,9 @@ impl TokenRows {
                 ensure!(
                     layout.rows() as u64 == counted,
                     Data,
-                    "the rows that were counted do not match the documents; remove {}.counts from \
-                     ~/.cache/shardline/indexes",
-                    self.digest
+                    "the rows that were counted do not match the documents; remove {}.counts from {}",
+                    self.digest,
+                    crate::dataset::auto_index::folder()?.display()
                 );
                 Ok(layout)
             }

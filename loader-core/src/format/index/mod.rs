@@ -33,13 +33,13 @@ const MAX_SIZE: u64 = 1 << 40;
 const MAX_SAMPLES: u64 = 1 << 28;
 const ENTRY: usize = 20;
 const BLOCK: u64 = BLOCK_ENTRIES * ENTRY as u64 + 4;
-const MEND: &str = "run `shardtool index --overwrite` on shards that you trust";
+const REINDEX: &str = "run `shardtool index --overwrite` on shards that you trust";
 
 fn damaged() -> Error {
     error!(
         Data,
         "the index is damaged, or was made for other data than the manifest lists; open the dataset again if it was \
-         overwritten, or {MEND}"
+         overwritten, or {REINDEX}"
     )
 }
 
@@ -70,9 +70,9 @@ pub struct Summary {
 impl Summary {
     /// Reads an index's header.
     pub fn decode(index: &[u8]) -> Result<Self> {
-        ensure!(index.len() >= HEADER && index.starts_with(MAGIC), Data, "it is not an index; {MEND}");
+        ensure!(index.len() >= HEADER && index.starts_with(MAGIC), Data, "it is not an index; {REINDEX}");
         let whole = crc32c(&index[..HEADER - 4]) == u32::from_le_bytes(array(index, HEADER - 4));
-        ensure!(whole, Data, "the index is damaged; {MEND}");
+        ensure!(whole, Data, "the index is damaged; {REINDEX}");
         let version = u32::from_le_bytes(array(index, 8));
         ensure!(
             (1..=VERSION).contains(&version),
@@ -85,7 +85,7 @@ impl Summary {
             digest: Digest(u128::from_le_bytes(array(index, 32))),
             index_size: (version > 1).then(|| u64::from_le_bytes(array(index, 48))),
         };
-        ensure!(summary.is_possible(), Data, "the index is damaged; {MEND}");
+        ensure!(summary.is_possible(), Data, "the index is damaged; {REINDEX}");
         Ok(summary)
     }
 
@@ -118,7 +118,11 @@ impl Summary {
     /// Reads the bytes at [`block_bytes`](Self::block_bytes).
     pub fn decode_blocks(&self, blocks: Range<u64>, bytes: &[u8]) -> Result<Vec<Entry>> {
         let expected = self.block_bytes(blocks.clone());
-        ensure!(bytes.len() as u64 == expected.end - expected.start, Data, "the index is cut short; {MEND}");
+        ensure!(
+            bytes.len() as u64 == expected.end - expected.start,
+            Data,
+            "the index is cut short; {REINDEX}"
+        );
         let mut entries = Vec::with_capacity(bytes.len() / ENTRY);
         for (number, block) in blocks.zip(bytes.chunks(BLOCK as usize)) {
             let body = self.checked(number, block)?;
@@ -131,7 +135,7 @@ impl Summary {
         let inside = |entry: &Entry| {
             entry.length > 0 && entry.offset <= self.size && entry.length <= self.size - entry.offset
         };
-        ensure!(entries.iter().all(inside), Data, "the index points outside its shard; {MEND}");
+        ensure!(entries.iter().all(inside), Data, "the index points outside its shard; {REINDEX}");
         Ok(entries)
     }
 

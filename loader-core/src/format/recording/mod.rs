@@ -39,7 +39,7 @@ impl<'a> Recording<'a> {
         if let Some(fault) = source.known_fault() {
             return Err(error!(Sample, "{fault}"));
         }
-        source.mend();
+        source.patch_headers();
         let edits = source.edits();
         source.rewind().map_err(|cause| Error::io("read", "it", cause))?;
 

@@ -24,14 +24,14 @@ pub struct Source<'a> {
     size: u64,
     position: u64,
     /// Words that are read in place of those at these offsets.
-    mended: Vec<(u64, [u8; 4])>,
+    patches: Vec<(u64, [u8; 4])>,
     /// Is told why the input could not be read.
     failure: Arc<OnceLock<Error>>,
 }
 
 impl<'a> Source<'a> {
     pub fn new(input: impl Input + 'a, size: u64, failure: Arc<OnceLock<Error>>) -> Self {
-        Self { input: Box::new(input), size, position: 0, mended: Vec::new(), failure }
+        Self { input: Box::new(input), size, position: 0, patches: Vec::new(), failure }
     }
 
     fn word_at(&mut self, offset: u64) -> Option<[u8; 4]> {
@@ -40,10 +40,10 @@ impl<'a> Source<'a> {
         Some(word)
     }
 
-    pub fn mend(&mut self) {
-        self.mended = self.wave_lengths().unwrap_or_default();
+    pub fn patch_headers(&mut self) {
+        self.patches = self.wave_lengths().unwrap_or_default();
         for configuration in self.hevc_configurations() {
-            self.mended.push((configuration.start - 4, *b"free"));
+            self.patches.push((configuration.start - 4, *b"free"));
         }
         if self.word_at(0).is_some_and(|magic| magic == *b"fLaC" || magic.starts_with(b"ID3")) {
             self.drop_trailing_tags();
@@ -162,7 +162,7 @@ impl Read for Source<'_> {
                 self.failure.get_or_init(|| ours.clone());
             }
         })?;
-        for (offset, byte) in self.mended.iter().flat_map(|&(offset, word)| (offset..).zip(word)) {
+        for (offset, byte) in self.patches.iter().flat_map(|&(offset, word)| (offset..).zip(word)) {
             if let Some(out) =
                 offset.checked_sub(self.position).and_then(|at| out[..count].get_mut(at as usize))
             {

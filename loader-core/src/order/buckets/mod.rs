@@ -154,7 +154,7 @@ impl BucketOrder {
                 Usage,
                 "a Blend never ends, and under a budget its size tells no number of steps; give steps="
             );
-            let usual_steps = blend.size().div_ceil(batching.global()) * (lanes / batching.world_size);
+            let usual_steps = batching.steps_for(blend.size());
             batching.steps = batching.steps.or(Some(usual_steps));
             // A sample that came twice in a window would come twice in a batch.
             draws = draws.min(blend.size().div_ceil(lanes));
@@ -349,7 +349,7 @@ impl BucketOrder {
                 format!("its {column} is {value}, and a budget needs lengths; leave it out with subset")
             }
             budget => format!(
-                "with a {column} of {value} it alone is over the budget of {}; raise that, or leave it out with subset",
+                "its {column} is {value} before any crop, so it alone is over the budget of {}; raise that, or leave it out with subset",
                 budget.unwrap_or_default()
             ),
         };

@@ -3,7 +3,7 @@
 use super::{BucketOrder, MAX_DRAWS, SavedWindow, Window};
 use crate::dataset::strands::run_length;
 use crate::order::{Batching, Cursor, MAX_COUNT, Order, State};
-use crate::{Result, ensure};
+use crate::{Result, ensure, interrupt};
 
 impl BucketOrder {
     pub(super) fn epoch_start(&self, epoch: u64) -> Cursor {
@@ -53,6 +53,7 @@ impl BucketOrder {
     /// The same place, counted from the window that it is in, unless the iteration has ended before it.
     pub(super) fn settled(&self, mut at: Cursor) -> Result<Option<Cursor>> {
         while at.window.taken > 0 {
+            interrupt::check()?;
             at.window.turns = self.turns(at)?;
             let batches = at.window.turns * at.lanes;
             let Some(left) = at.window.taken.checked_sub(batches) else { break };

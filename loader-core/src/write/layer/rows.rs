@@ -18,8 +18,8 @@ use crate::write::pack::formats::spool::Spool;
 use crate::write::pack::table::{Table, columns, numbers, pieces};
 use crate::{Result, ensure, error, interrupt, text};
 
-/// What pandas' index is called: in CSV, once such a file was read and saved again, and in Parquet.
-const PANDAS_INDEX: [&str; 3] = ["column1", "Unnamed: 0", "__index_level_0__"];
+/// What pandas' index is called: in CSV, once such a file was read and saved again, and in Parquet. Then our own.
+const ROW_NUMBERS: [&str; 4] = ["column1", "Unnamed: 0", "__index_level_0__", "__index__"];
 
 #[derive(Default)]
 pub struct RowOptions {
@@ -84,12 +84,13 @@ impl Roles {
         }
         let mut others: Vec<usize> = (0..names.len()).filter(|&column| column != key).collect();
         let is_index = |column: &mut usize| {
-            !no_header && PANDAS_INDEX.contains(&names[*column].as_str()) && !is_text(*column)
+            !no_header && ROW_NUMBERS.contains(&names[*column].as_str()) && !is_text(*column)
         };
         let row_numbers = others.extract_if(.., is_index).map(|column| names[column].clone()).collect();
         let only_other = (others.len() == 1).then(|| others[0]);
-        let likely =
-            columns::named_for_text(names, &[Some(key)]).or(only_other).filter(|&column| is_text(column));
+        let likely = columns::named_for_text(names, &[Some(key)])
+            .or(only_other)
+            .filter(|&column| is_text(column) && !options.arrays.contains(&names[column]));
         let text = columns::chosen(names, "--text-column", text_column.as_deref())?.or(likely);
         Ok(Self { key: names[key].clone(), text: text.map(|column| names[column].clone()), row_numbers })
     }

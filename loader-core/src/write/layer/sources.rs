@@ -50,7 +50,7 @@ pub enum Source {
 
 fn has_suffix(name: &str, suffixes: &[&str]) -> bool {
     let name = name.to_ascii_lowercase();
-    let plain = name.trim_end_matches(".gz").trim_end_matches(".zst");
+    let plain = crate::write::pack::formats::without_compression(&name);
     suffixes.iter().any(|suffix| plain.ends_with(suffix)) && name != manifest::NAME
 }
 

@@ -246,7 +246,7 @@ fn copy_sample(plan: &Plan, sample: &PlannedSample, sink: &mut impl Sink) -> Res
     Ok(())
 }
 
-fn changed_while_packing(file: impl std::fmt::Display) -> Error {
+pub fn changed_while_packing(file: impl std::fmt::Display) -> Error {
     error!(Data, "{file} changed while it was being packed; run the command again once nothing writes to it")
 }
 

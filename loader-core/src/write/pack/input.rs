@@ -239,8 +239,9 @@ impl Lister<'_> {
                 }
             }
         }
-        let (root, names) = source::common_folder(&files)
-            .ok_or_else(|| error!(Usage, "the files to pack must be on one store"))?;
+        let (root, names) = source::common_folder(&files).ok_or_else(|| {
+            error!(Usage, "the files to pack must be on one store; name local ones without ..")
+        })?;
         // A folder that cannot be read, as beside a presigned URL, has no manifest to go by.
         if let Ok(Some(manifest)) = source::manifest_in(&root) {
             let named: HashMap<_, _> = names.iter().zip(&files).collect();
@@ -251,12 +252,7 @@ impl Lister<'_> {
                 let shards =
                     listed.into_iter().map(|(listing, tar)| (tar, Format::Tar, listing.name.clone()));
                 let input = self.gather(root, shards.collect())?;
-                return Ok(Input {
-                    classes: manifest.classes,
-                    tokenizer: manifest.tokenizer,
-                    is_sharded: true,
-                    ..input
-                });
+                return Ok(described_by(manifest, input));
             }
         }
         let given = self.options.format;
@@ -293,14 +289,7 @@ impl Lister<'_> {
         self.verify(folder, &shards)?;
         let containers = shards.into_iter().map(|(listing, tar)| (tar, Format::Tar, listing.name.clone()));
         let input = self.gather(folder.clone(), containers.collect())?;
-        let columns = manifest.columns.chosen.into_iter().filter_map(|(name, it)| it.map(|_| name)).collect();
-        Ok(Input {
-            classes: manifest.classes,
-            tokenizer: manifest.tokenizer,
-            columns,
-            is_sharded: true,
-            ..input
-        })
+        Ok(described_by(manifest, input))
     }
 
     fn folder(&mut self, root: &Location, locator: &mut Locator) -> Result<Input> {
@@ -372,7 +361,7 @@ impl Lister<'_> {
             } else {
                 "; to pack its files as they are, give --format files"
             };
-            log::warn!("{root} is read as {format:?} files, leaving out {count} such as {first}{advice}");
+            log::warn!("{root} is read as {format} files, leaving out {count} such as {first}{advice}");
             self.packed.left_out += others.len() as u64;
         }
         self.gather(root.clone(), chosen.into_iter().map(|name| (root.join(&name), format, name)).collect())
@@ -405,11 +394,14 @@ impl Lister<'_> {
     fn gather(&mut self, root: Location, mut containers: Vec<NamedFile>) -> Result<Input> {
         let has_tokens = containers.iter().any(|(_, format, _)| self.wants_tokens(*format));
         let is_filtered = has_tokens || containers.iter().all(|(_, format, _)| self.filters_files(*format));
-        if is_filtered {
-            let (filter, before) = (self.filter()?, containers.len());
-            containers.retain(|(.., name)| filter.admits(name.as_bytes()));
-            self.packed.excluded += (before - containers.len()) as u64;
-        }
+        let (filter, before) = (self.filter()?, containers.len());
+        containers.retain(|(_, format, name)| match format {
+            _ if is_filtered => filter.admits(name.as_bytes()),
+            // It is named by its index.json, which a pattern for members must not leave out.
+            Format::Mds => true,
+            _ => !matches(&filter.exclude, name.as_bytes()),
+        });
+        self.packed.excluded += (before - containers.len()) as u64;
         join_pairs(&mut containers);
 
         self.progress.begin("reading", 0);
@@ -440,6 +432,12 @@ impl Lister<'_> {
         }
         Ok(Input { is_filtered, ..input })
     }
+}
+
+/// Shards that are packed again keep what their manifest says of them.
+fn described_by(manifest: Manifest, input: Input) -> Input {
+    let columns = manifest.columns.chosen.into_iter().filter_map(|(name, it)| it.map(|_| name)).collect();
+    Input { classes: manifest.classes, tokenizer: manifest.tokenizer, columns, is_sharded: true, ..input }
 }
 
 /// Makes one entry, that of the tokens, of the two files of each Megatron dataset.

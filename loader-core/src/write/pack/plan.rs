@@ -196,7 +196,7 @@ impl Plan {
         match required.iter().find(|choices| !has(choices)) {
             Some(lacking) => Err(error!(
                 Data,
-                "sample {} has no {lacking}, only {}; add it",
+                "sample {} has no {lacking}, only {}",
                 text::name(files[0].key()),
                 extensions.join(", ")
             )),

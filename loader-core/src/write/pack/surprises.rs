@@ -7,12 +7,11 @@ use super::input::{File, Input};
 use super::plan::PlannedSample;
 use super::{Labels, Options};
 use crate::codec::fields::image;
+use crate::dataset::source;
+use crate::format::measure::SOUNDS;
 use crate::text;
 
-const SOUND_AND_VIDEO: [&str; 16] = [
-    "wav", "flac", "mp3", "ogg", "oga", "opus", "m4a", "aac", "aif", "aiff", "mp4", "m4v", "mkv", "webm",
-    "mov", "avi",
-];
+const VIDEOS: [&str; 6] = ["mp4", "m4v", "mkv", "webm", "mov", "avi"];
 /// Folders with these names hold one part of each sample, and are no classes or splits.
 const PART_FOLDERS: [&str; 8] =
     ["mask", "masks", "label", "labels", "annotation", "annotations", "captions", "depth"];
@@ -31,6 +30,18 @@ pub fn warn(input: &Input, samples: &[PlannedSample], options: &Options) {
         warn_of_strays(input, samples, options);
     }
     warn_of_two_images(input, samples, options);
+    warn_of_nested_tars(input);
+}
+
+/// ImageNet's training archive holds a tar for each class.
+fn warn_of_nested_tars(input: &Input) {
+    if !input.files.is_empty() && input.files.iter().all(|file| source::is_tar_name(&text::name(&file.name)))
+    {
+        log::warn!(
+            "each sample is a whole tar, such as {}; to pack what those hold, extract each into a folder of its own",
+            text::name(&input.files[0].name)
+        );
+    }
 }
 
 fn last_extension(file: &File) -> &[u8] {
@@ -42,7 +53,7 @@ fn is_among(name: &[u8], list: &[&str]) -> bool {
 }
 
 fn is_medium(file: &File) -> bool {
-    is_among(last_extension(file), &image::EXTENSIONS) || is_among(last_extension(file), &SOUND_AND_VIDEO)
+    [&image::EXTENSIONS[..], &SOUNDS, &VIDEOS].iter().any(|list| is_among(last_extension(file), list))
 }
 
 /// Such as a `boxes.txt` in each folder of photos.

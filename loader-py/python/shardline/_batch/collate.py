@@ -64,6 +64,9 @@ class Collator:
 
     def _join_numbers(self, rows: list[Any], field: Field | None) -> Any:
         array = np.array(rows)
+        # No one type holds them all, and floats would round them.
+        if array.dtype.kind in "fO" and all(isinstance(row, int | np.integer) for row in rows):
+            return rows
         if array.dtype.kind == "f" and not isinstance(rows[0], np.floating):
             array = array.astype(field._float_dtype() if field else "float32")
         return self._columns.wrap(array)

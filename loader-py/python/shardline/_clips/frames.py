@@ -1,4 +1,4 @@
-"""The frames of a stretch of a video."""
+"""The frames of a clip of a video."""
 
 import bisect
 import collections
@@ -25,7 +25,7 @@ _QUARTER_TURN = 90
 
 
 class Clip:
-    """A stretch of a file's first video stream. `place` is from 0, for its start, to 1, for its end."""
+    """A clip of a file's first video stream. `place` is from 0, for its start, to 1, for its end."""
 
     def __init__(self, file: Any, seconds: float | None, place: float) -> None:
         streams = [it for it in file.streams.video if not it.disposition & av.stream.Disposition.attached_pic]

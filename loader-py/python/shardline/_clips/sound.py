@@ -1,4 +1,4 @@
-"""The sound of a stretch of a video."""
+"""The sound of a clip of a video."""
 
 import itertools
 from typing import Any
@@ -8,7 +8,7 @@ import numpy as np
 
 from .._errors import BadSampleError
 
-# A decoder needs this much before a stretch to settle.
+# A decoder needs this much before a clip to settle.
 _LEAD_IN_S = 0.5
 # Times that are further than this from the samples so far show a gap, and no rounding.
 _GAP_S = 0.01

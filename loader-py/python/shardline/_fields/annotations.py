@@ -56,6 +56,8 @@ class Boxes(_Places):
     a list. They are clipped, and dropped when a side is under `min_size` pixels. `labels` is another path, or
     a member that ends in `npy` or `json`; those of the boxes that are kept come in `NAME_labels`.
     `relative` boxes are shares of the width and height, as they are stored and as they come.
+
+    `ext` names the member, or choices such as `"a;b"`. `default` stands in for one that is missing.
     """
 
     _codec = "boxes"
@@ -112,6 +114,8 @@ class Points(_Places):
     They are read as `Boxes` are. Flat lists are cut into points. With `format="xyv"` each has a third number,
     as COCO's keypoints do, which becomes 0 outside the crop. `flip_order` is the order of an object's points
     in a mirrored image, in which its left eye is the right one.
+
+    `ext` names the member, or choices such as `"a;b"`. `default` stands in for one that is missing.
     """
 
     _codec = "points"

@@ -15,7 +15,9 @@ class Array(Field):
 
     `dtype` converts, and refuses a value that does not fit. `pad` fills the first axis up to `length`
     or to the batch's longest, and the lengths come in `NAME_length`. A longer array is an error unless
-    `truncate` keeps its `"start"` or a `"random"` stretch.
+    `truncate` keeps its `"start"` or a `"random"` slice.
+
+    `ext` names the member, or choices such as `"a;b"`. `default` stands in for one that is missing.
     """
 
     _gives_arrays = True

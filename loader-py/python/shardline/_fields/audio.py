@@ -21,7 +21,7 @@ class Audio(Field):
     by their content. `rate` resamples. One channel is the mean of all, and `channels=None` keeps them.
     `seconds` keeps at most so much, from where `crop` says. Floats go from -1 to 1.
 
-    `like` names a `Video` field, and gives the sound of the same stretch. `default=0` gives an empty row for
+    `like` names a `Video` field, and gives the sound of the same clip. `default=0` gives an empty row for
     a sample with no sound.
     """
 
@@ -45,7 +45,7 @@ class Audio(Field):
         if not isinstance(like, str | None):
             raise TypeError(f"like must be the name of a Video field, not {like!r}")
         if like is not None and (seconds is not None or crop != "start"):
-            raise ValueError(f"like={like!r} takes that field's stretch; leave out seconds and crop here")
+            raise ValueError(f"like={like!r} takes that field's clip; leave out seconds and crop here")
         if crop != "start" and seconds is None:
             raise ValueError(f"crop={crop!r} needs seconds")
         self._like = like

@@ -27,6 +27,8 @@ class File(Field):
     """A list of seekable, read-only binary files. Their reads are ranged, cached and checked.
 
     A member of a streamed dataset, or of one whose indexes have version 1, is read whole.
+
+    `ext` names the member, or choices such as `"a;b"`. `default` stands in for one that is missing.
     """
 
     _data: _native.Data

@@ -70,6 +70,10 @@ class Image(_Picture):
     `fast` decodes a JPEG at a fraction of its size where the output is that much smaller, which changes
     pixels slightly. `cache` keeps decoded pixels in the dataset's cache, with a shorter side of at most
     `cache_side`.
+
+    `ext` names the member, or choices such as `"jpg;png"`, and by default is any image's. `default` stands in
+    for one that is missing. `exif` turns a photo upright. `interpolation` is `"bilinear"`, `"bicubic"`,
+    `"lanczos"` or `"nearest"`.
     """
 
     _needs_extension = False
@@ -161,6 +165,8 @@ class Mask(_Picture):
 
     `like` names an `Image` field whose crop and flip the mask shares, by nearest neighbour. `fill` is the
     label of padding, such as -100 or 255; without it, a crop that pads is an error.
+
+    `ext` names the member, or choices such as `"a;b"`. `default` stands in for one that is missing.
     """
 
     def __init__(

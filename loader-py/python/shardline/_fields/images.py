@@ -1,7 +1,6 @@
 """Any number of images in one sample."""
 
 import copy
-import logging
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -9,10 +8,9 @@ import numpy as np
 
 from .. import _bfloat16
 from .._bytes import ByteColumn, wrapper
+from .._log import log
 from .field import REQUIRED, Extensions, Field
 from .image import Image
-
-log = logging.getLogger("shardline")
 
 _NUMBER = np.dtype("<u4")
 _NOT_FOR_SEVERAL = ("views", "like", "cache", "cache_side", "default")

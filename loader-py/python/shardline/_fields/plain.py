@@ -11,7 +11,10 @@ from .field import REQUIRED, Extensions, Field, dtype_name
 
 
 class Bytes(Field):
-    """The member's bytes as they are stored, in a `ByteColumn`."""
+    """The member's bytes as they are stored, in a `ByteColumn`.
+
+    `ext` names the member, or choices such as `"a;b"`. `default` stands in for one that is missing.
+    """
 
     def __init__(self, ext: Extensions, *, default: Any = REQUIRED) -> None:
         super().__init__(ext, "bytes", default)
@@ -23,7 +26,10 @@ class Bytes(Field):
 
 
 class Int(Field):
-    """An int64 array, from decimal text or from the JSON value at `path`."""
+    """An int64 array, from decimal text or from the JSON value at `path`.
+
+    `ext` names the member, or choices such as `"a;b"`. `default` stands in for one that is missing.
+    """
 
     def __init__(self, ext: Extensions, *, path: str | None = None, default: Any = REQUIRED) -> None:
         super().__init__(ext, {"number": "int64"}, default, path)
@@ -36,7 +42,10 @@ class Int(Field):
 
 
 class Float(Field):
-    """A float32 array, or `dtype`, from decimal text or from the JSON value at `path`."""
+    """A float32 array, or `dtype`, from decimal text or from the JSON value at `path`.
+
+    `ext` names the member, or choices such as `"a;b"`. `default` stands in for one that is missing.
+    """
 
     def __init__(
         self, ext: Extensions, *, path: str | None = None, dtype: Any = "float32", default: Any = REQUIRED
@@ -55,7 +64,10 @@ class Float(Field):
 
 
 class Text(Field):
-    """A list of str, from UTF-8 or from the JSON string at `path`."""
+    """A list of str, from UTF-8 or from the JSON string at `path`.
+
+    `ext` names the member, or choices such as `"a;b"`. `default` stands in for one that is missing.
+    """
 
     def __init__(self, ext: Extensions, *, path: str | None = None, default: Any = REQUIRED) -> None:
         super().__init__(ext, "text", default, path)
@@ -65,7 +77,10 @@ class Text(Field):
 
 
 class Json(Field):
-    """A list of parsed JSON values, or of those at `path`."""
+    """A list of parsed JSON values, or of those at `path`.
+
+    `ext` names the member, or choices such as `"a;b"`. `default` stands in for one that is missing.
+    """
 
     def __init__(self, ext: Extensions, *, path: str | None = None, default: Any = REQUIRED) -> None:
         super().__init__(ext, "json", default, path)

@@ -1,14 +1,12 @@
 """The fields of `Windows` and `Packed`."""
 
 import copy
-import logging
 from typing import Any, Self
 
 from .. import _checks as checks
 from .. import _native
+from .._log import log
 from .field import REQUIRED, Field, dtype_name
-
-log = logging.getLogger("shardline")
 
 _ROW_EXTENSION = "token-row"
 

@@ -17,9 +17,9 @@ _MAX_FRAMES = 1 << 16
 
 
 class Video(Field):
-    """`frames` frames as `[B, T, C, H, W]`, spread evenly over a stretch of `seconds`, or the whole video.
+    """`frames` frames as `[B, T, C, H, W]`, spread evenly over a clip of `seconds`, or the whole video.
 
-    `crop_time` says where the stretch lies. Each frame is the one that is on screen at its time, upright,
+    `crop_time` says where the clip lies. Each frame is the one that is on screen at its time, upright,
     and `NAME_times` says when it began to be. A video that is too short repeats its last frame. The other
     arguments are those of `Image`, and all frames of a clip get one crop and flip.
 

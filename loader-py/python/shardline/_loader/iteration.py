@@ -69,7 +69,13 @@ class Iteration:
             raise self._error
         if not self._has_ended:
             self._pid = os.getpid()
-            if begun := self._loader._begin(self):
+            try:
+                begun = self._loader._begin(self)
+            except BaseException:
+                # A loaded position may have been taken, so another try would begin the next epoch.
+                self._error = RuntimeError(f"this iteration ended with an error; {_HOW_TO_GO_ON}")
+                raise
+            if begun:
                 self._core, self._stage = begun
                 return begun
             self._has_ended = True

@@ -10,13 +10,15 @@ from typing import Any, Literal, NoReturn, Self
 from .. import _checks as checks
 from .. import _native
 from .._batch.columns import Columns
+from .._blend import Blend
 from .._buckets import Buckets
-from .._dataset import Dataset, Mix, Source
-from .._fields import Field, Tokens, Video
+from .._dataset import Dataset, Mix, Source, as_dataset
+from .._fields import Array, Field, Tokens, Video
+from .._log import log
 from .._ranks import Split, find_split, refuse_dataloader_worker
 from .._stages import device as devices
 from .._stages.direct import Direct, Pinned
-from .._stages.stage import Delivery, Stage, log
+from .._stages.stage import Delivery, Stage
 from .._stages.transform import Functions, OnThread, Transformer
 from .._stages.workers import InWorkers
 from .._stats import CheckpointClock, Stats
@@ -35,9 +37,35 @@ def _close_all() -> None:
 class Loader(checks.FixedArguments):
     """Batches from shards: each sample once an epoch, in an order that a saved state resumes.
 
-    A batch is a dict with an entry for each of `fields`, and `__key__`, `__index__` and `__pad__`.
-    Without `fields`, each extension is a `Bytes` field. Each new iteration starts the next epoch.
-    `docs/python.md` describes every argument.
+        fields = {"image": sl.Image(size=224, crop="random_resized"), "label": sl.Int("cls")}
+        for batch in sl.Loader("shards/train", 256, fields=fields, shuffle=True):
+            train_step(batch["image"], batch["label"])
+
+    A batch is a dict with an entry for each field, `__key__`, `__index__`, and `__pad__`, which is true for a
+    row that only fills the batch. Each new iteration starts the next epoch.
+
+    Args:
+        data: A `Dataset`, or a path or URL of shards.
+        batch_size: The rows of one rank's batch.
+        fields: What to decode, by name. Without it, each extension is a `Bytes` field.
+        shuffle: True reads about 1,024 places at once; "full" is a permutation, for local NVMe.
+        seed: With the epoch, it decides the order and all augmentation.
+        drop_last: Leave out a last global batch that is short.
+        buckets: A `Buckets`, for batches of samples that are alike in length or shape.
+        transform: Gets each sample's dict. It may raise `Skip`.
+        collate_fn: Gets the list of a batch's samples.
+        batch_transform: Gets each whole batch.
+        num_workers: Forked processes for those three functions. With 0 they run on a thread.
+        on_error: "skip" logs a bad sample and replaces it by a good one.
+        max_skipped: The share of an epoch that may be skipped.
+        rank, world_size, group: By default those of torch.distributed, or of torchrun's variables.
+        global_batch_size: The samples of one optimiser step, over all ranks. While it stays, any number of
+            ranks gets the same global batches.
+        steps: Join the epochs into one stream, and end each iteration after so many of this rank's batches.
+        threads: Decoding threads, by default this rank's share of the cores.
+        memory: The budget for reads and batches in the making, such as "2GB". By default 1 GiB or 4 batches.
+        device: Move every tensor there, a batch ahead.
+        arrays: "numpy" gives arrays in place of tensors, and needs no torch.
     """
 
     _buckets: dict[str, Any] | None = None
@@ -70,7 +98,8 @@ class Loader(checks.FixedArguments):
         device: Any = None,
         arrays: Literal["torch", "numpy"] = "torch",
     ) -> None:
-        self._arguments = {name: value for name, value in locals().items() if name not in ("self", "data")}
+        self._arguments = dict(locals())
+        del self._arguments["self"], self._arguments["data"]
         if not isinstance(buckets, Buckets | None):
             raise TypeError(f'buckets must be such as sl.Buckets("seconds"), not {buckets!r}')
         self._buckets = buckets._options if buckets else None
@@ -102,7 +131,7 @@ class Loader(checks.FixedArguments):
         self._device = _checked_device(device, self._as_tensors)
         self._placement = rank, world_size, group
         find_split(*self._placement)
-        self._dataset = data if isinstance(data, Dataset) else Dataset(data)
+        self._dataset = as_dataset(data)
         if self._fields is None and self._dataset._data.token_row:
             self._fields = {"tokens": Tokens()}
         _check_fields_suit(self._fields or {}, self._dataset, self._functions)
@@ -122,6 +151,7 @@ class Loader(checks.FixedArguments):
         self._pad: Any = None
         self._has_warned_of_padding = False
         self._told_lengths: set[int] = set()
+        self._is_state_unused = False
         self._unfinished_at: int | None = None
         """The step that the latest iteration has reached, unless that has ended its epoch."""
         split = find_split(*self._placement)
@@ -230,7 +260,15 @@ class Loader(checks.FixedArguments):
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next iteration this epoch. A state just loaded for that epoch keeps its position."""
-        self._driver.set_epoch(checks.integer("epoch", epoch))
+        epoch = checks.integer("epoch", epoch)
+        if self._is_state_unused and self.step and epoch > self.epoch:
+            log.warning(
+                "the loaded state stands at step %d of epoch %d, and set_epoch(%d) leaves the rest unread",
+                self.step,
+                self.epoch,
+                epoch,
+            )
+        self._driver.set_epoch(epoch)
 
     def seek(self, step: int) -> None:
         """Makes the next iteration begin at this step of the present epoch. What lies before is not read."""
@@ -276,6 +314,24 @@ class Loader(checks.FixedArguments):
         )
         self._driver.load_state(text)
         self._cut_off("a state was loaded")
+        self._is_state_unused = True
+        self._warn_of_another_step_size()
+
+    def _warn_of_another_step_size(self) -> None:
+        steps, seen = self._settings["steps"], self.samples_seen
+        if steps is None or seen is None or self._buckets or self.epoch:
+            return
+        step_size = self.batch_size * self._split.world_size
+        if seen != self.step * step_size:
+            log.warning(
+                "the state's %d steps took %d rows, but a step now takes %d over all ranks; steps=%d counts "
+                "batches, so this iteration ends at row %d",
+                self.step,
+                seen,
+                step_size,
+                steps,
+                seen + max(0, steps - self.step) * step_size,
+            )
 
     def peek(self) -> Any:
         """The next batch, without moving."""
@@ -387,6 +443,7 @@ class Loader(checks.FixedArguments):
         refuse_dataloader_worker()
         self._follow_split()
         self._warn_of_an_outdated_length()
+        self._is_state_unused = False
         core = self._driver.begin()
         if core is None:
             return None
@@ -475,18 +532,32 @@ def _check_fields_suit(fields: Mapping[str, Field], dataset: Dataset, functions:
         if field._takes_token_rows and not has_token_rows:
             raise TypeError(
                 f"the field {name!r} needs rows of tokens; give the Loader sl.Packed(data, length) or "
-                "sl.Windows(data, length)"
+                'sl.Windows(data, length), or for a document in each row use sl.Array("tokens.npy", pad=0)'
             )
         if has_token_rows and not field._takes_token_rows:
             raise TypeError(
                 f"the field {name!r} reads whole samples, and these rows are made of several; use sl.Tokens, "
                 "Positions, Labels, Boundaries or causal_lm"
             )
+        if isinstance(field, Array) and "tokens.npy" in field._extensions and _has_bundles(dataset, fields):
+            log.warning(
+                "these samples hold several documents each, which the field %r gives as one; use sl.Packed, "
+                "or pack them with --separate",
+                name,
+            )
         if field._spans_the_batch() and functions.take_samples:
             raise ValueError(
                 f"the field {name!r} spans the batch, so a transform or collate_fn cannot have it row by "
                 "row; use batch_transform"
             )
+
+
+def _has_bundles(dataset: Dataset, fields: Mapping[str, Field]) -> bool:
+    """Whether samples have the lengths of their documents, and no field reads those."""
+    if isinstance(dataset, Blend):
+        return any(_has_bundles(source, fields) for source in dataset.sources.values())
+    are_read = any("lengths.npy" in field._extensions for field in fields.values())
+    return not are_read and dataset._data.samples is not None and "lengths.npy.length" in dataset.columns
 
 
 def _checked_device(device: Any, as_tensors: bool) -> Any:

@@ -75,7 +75,7 @@ class Actor:
         self._settings = settings
         self._fields = fields
         self._as_tensors = as_tensors
-        self._columns: Columns | None = None
+        self._transformer: Transformer | None = None
         self._functions = functions
         self._pipeline: _native.Pipeline | None = None
         self._parked: tuple[_native.Cursor, _native.Prefetcher] | None = None
@@ -87,11 +87,12 @@ class Actor:
             data = data.with_timeline(self._timeline) if self._timeline else data
             self._pipeline = _native.Pipeline(data, self._specs, self._settings)
             if self._functions.take_samples:
-                self._columns = Columns(self._fields, self._as_tensors, data)
+                columns = Columns(self._fields, self._as_tensors, data)
+                self._transformer = Transformer(self._pipeline, columns, self._functions)
         prefetcher = self._unpark(at) or self._pipeline.prefetcher(at)
         prefetcher.open(at.iteration)
         start = perf_counter()
-        if self._columns is None:
+        if self._transformer is None:
             header, slots, after, storage = prefetcher.next_portion()
             self._parked = after, prefetcher
             # Ray passes numpy arrays without pickling them.
@@ -101,7 +102,7 @@ class Actor:
         batch = prefetcher.next()
         self._parked = batch.after, prefetcher
         came = perf_counter()
-        samples = _transformed(batch, Transformer(self._pipeline, self._columns, self._functions))
+        samples = _transformed(batch, self._transformer)
         return Portion(
             samples, (batch.storage_wait, came - start - batch.storage_wait, perf_counter() - came)
         )

@@ -10,8 +10,9 @@ from typing import Any
 from .. import _native
 from .._batch.tensors import claim, finish_gpu_work
 from .._errors import ClosedError
+from .._log import log
 from .device import Pinner
-from .stage import Delivery, log
+from .stage import Delivery
 
 STALL_S = 10.0
 LOOK_EVERY_S = 0.1
@@ -130,7 +131,7 @@ class Background:
         deadline = perf_counter() + CLOSING_S
         for thread in self._threads:
             # A transform that is still running cannot be stopped, and must not hold up Ctrl-C.
-            if thread is not threading.current_thread():
+            if thread.is_alive() and thread is not threading.current_thread():
                 thread.join(max(0.0, deadline - perf_counter()))
         while not self._done.empty():
             self._done.get()

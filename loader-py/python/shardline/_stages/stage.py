@@ -1,13 +1,10 @@
 """What every stage gives, and must be able to do."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from .. import _native
-
-log = logging.getLogger("shardline")
 
 
 @dataclass(slots=True)

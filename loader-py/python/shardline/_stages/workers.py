@@ -175,14 +175,16 @@ class InWorkers(Background):
             for _ in range(count):
                 with _interrupts_held():
                     self._fork(transformer, max(1, transformer.pipeline.threads // count))
+            self._start(lambda: self._send_all(prefetcher))
+            self._start(self._receive_all)
         except BaseException:
             self.close()
             raise
-        self._start(lambda: self._send_all(prefetcher))
-        self._start(self._receive_all)
 
     def _fork(self, transformer: Transformer, threads: int) -> None:
         ours, theirs = socket.socketpair()
+        # The process's default timeout would end a worker that waits through a validation.
+        theirs.settimeout(None)
         arguments = (
             theirs,
             [ours, *(channel for _, channel in self._workers)],

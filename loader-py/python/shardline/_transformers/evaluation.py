@@ -68,6 +68,9 @@ class EvaluationBatches(DataLoaderStateMixin):  # type: ignore[misc]
     def __iter__(self) -> Iterator[dict[str, Any]]:
         self._numbers = []
         self._loader.set_epoch(0)
+        # Setting the epoch of a loaded state keeps its step.
+        if self._loader.step:
+            self._loader.seek(0)
         self.begin()
         try:
             for batch in self._loader:

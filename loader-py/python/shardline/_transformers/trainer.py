@@ -16,7 +16,7 @@ from .._blend import Blend
 from .._dataset import Dataset
 from .._fields import Labels, Positions
 from .._loader import Loader
-from .._stages.stage import log
+from .._log import log
 from .evaluation import EvaluationBatches, ModelInputs
 
 STATE_FILE = "shardline_state.json"
@@ -86,6 +86,9 @@ class Trainer(transformers.Trainer):
         # transformers' own collators rename it so.
         if "label" in inputs and "labels" not in inputs and "label" not in self.label_names:
             inputs["labels"] = inputs.pop("label")
+        # With a cache, transformers lets the documents of a row attend to each other.
+        if "position_ids" in inputs and "attention_mask" not in inputs and _keeps_a_cache(self.model):
+            inputs.setdefault("use_cache", False)
         if not self.args.remove_unused_columns:
             return inputs
         self._set_signature_columns_if_needed()
@@ -222,6 +225,10 @@ def _warn_of_unfit_fields(loader: Loader, model: Any) -> None:
     labels = fields.get("labels")
     if isinstance(labels, Labels) and labels._options["shift"]:
         log.warning("transformers' models shift the labels themselves; leave out shift=True")
+
+
+def _keeps_a_cache(model: Any) -> bool:
+    return bool(getattr(getattr(model, "config", None), "use_cache", False))
 
 
 def _refuse_dataset(data: object) -> None:

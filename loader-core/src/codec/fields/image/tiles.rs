@@ -85,7 +85,7 @@ impl Tiles {
     #[allow(unsafe_code)]
     pub fn run(&mut self, job: &TileJob<'_>, interpolation: Interpolation, out: &mut [u8]) -> Option<()> {
         let is_wide = job.across.pixels.min(job.across.count) * job.channels >= SIDE;
-        (is_wide && is_x86_feature_detected!("avx2")).then_some(())?;
+        (is_wide && crate::cpu::has_avx2()).then_some(())?;
         self.across.fill(job.across, interpolation)?;
         self.down.fill(job.down, interpolation)?;
         // SAFETY: the processor has AVX2, which is all that the function needs.

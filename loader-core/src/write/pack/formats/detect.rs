@@ -147,8 +147,9 @@ impl Format {
         possible.max_by_key(bytes).filter(|format| bytes(format) > 0).ok_or_else(|| {
             error!(
                 Usage,
-                "{root} has no JSON Lines, Parquet or files of tokens that are named as such; check the path and any \
-                 filters; for other names give --format, and save plain text or CSV as JSON Lines first"
+                "{root} has no JSON Lines, Parquet or files of tokens that are named as such; save plain text or CSV \
+                 as JSON Lines first, with {{\"text\": ...}} for each document; or check the path and any filters, \
+                 and for other names give --format"
             )
         })
     }

@@ -11,7 +11,7 @@ use crate::store::Location;
 use crate::{Error, Kind, Result, ensure, error};
 
 /// Without an end token, a file is cut into documents of this many tokens.
-const STRETCH: u64 = 1 << 19;
+const DOCUMENT_TOKENS: u64 = 1 << 19;
 /// A longer document is more likely a wrong end token, and might not fit the temporary disk.
 const MAX_DOCUMENT: u64 = 1 << 28;
 const MAX_HEADER: u64 = 64 << 10;
@@ -147,7 +147,7 @@ impl Documents {
         let position = match separator {
             // The token before the piece tells whether a document begins with it.
             Some(_) => range.start.saturating_sub(1),
-            None => range.start.next_multiple_of(STRETCH),
+            None => range.start.next_multiple_of(DOCUMENT_TOKENS),
         };
         let expected = extent.offset_of(position)..extent.offset_of(range.end);
         let mut this = Self {
@@ -181,8 +181,8 @@ impl Documents {
         let bytes = rest[..found.unwrap_or(rest.len())].to_vec();
         self.taken += bytes.len();
         self.position += (bytes.len() / dtype.size()) as u64;
-        let ends_stretch = self.separator.is_none() && self.position.is_multiple_of(STRETCH);
-        let is_last = found.is_some() || ends_stretch || self.position == self.extent.tokens;
+        let ends_document = self.separator.is_none() && self.position.is_multiple_of(DOCUMENT_TOKENS);
+        let is_last = found.is_some() || ends_document || self.position == self.extent.tokens;
         Ok(TokenRun { bytes, dtype, is_first: self.open.is_none(), is_last })
     }
 }

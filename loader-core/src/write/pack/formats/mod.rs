@@ -63,6 +63,22 @@ pub enum Format {
     Tokens,
 }
 
+impl std::fmt::Display for Format {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::Files => "loose",
+            Self::Tar => "tar",
+            Self::Zip => "zip",
+            Self::Parquet => "Parquet",
+            Self::TfRecord => "TFRecord",
+            Self::Mds => "MDS",
+            Self::JsonLines => "JSON Lines",
+            Self::Megatron => "Megatron",
+            Self::Tokens => "token",
+        })
+    }
+}
+
 impl Format {
     /// Whether each of its rows can be a sample.
     pub(super) fn has_rows(self) -> bool {
@@ -74,7 +90,7 @@ impl Format {
     }
 }
 
-fn without_compression(name: &str) -> &str {
+pub fn without_compression(name: &str) -> &str {
     COMPRESSIONS.iter().find_map(|suffix| name.strip_suffix(suffix)).unwrap_or(name)
 }
 

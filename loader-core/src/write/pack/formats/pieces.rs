@@ -14,6 +14,7 @@ use crate::codec::Dtype;
 use crate::format::Digester;
 use crate::store::Location;
 use crate::write::pack::Options;
+use crate::write::pack::copy::changed_while_packing;
 use crate::{Result, ensure, error, parallel};
 
 /// A shuffle buffer mixes about this many pieces, where the format lets them be that small.
@@ -179,13 +180,10 @@ impl SourceFile {
         Ok(Self { location: location.clone(), stem: stem.into(), size, version: location.version()?, kind })
     }
 
-    pub fn check_unchanged(&self) -> Result<()> {
-        ensure!(
-            self.location.version()? == self.version,
-            Data,
-            "{} changed while it was being packed; run the command again once nothing writes to it",
-            self.location
-        );
+    fn check_unchanged(&self) -> Result<()> {
+        if self.location.version()? != self.version {
+            return Err(changed_while_packing(&self.location));
+        }
         Ok(())
     }
 

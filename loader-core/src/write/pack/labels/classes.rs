@@ -37,8 +37,10 @@ impl ClassOptions {
     /// The classes of a folder of shards.
     pub fn classes_in(shards: &str, locator: &mut Locator) -> Result<Vec<String>> {
         let folder = locator.parse(shards)?;
-        let classes = manifest_in(&folder)?.and_then(|manifest| manifest.classes);
-        classes.ok_or_else(|| {
+        let manifest = manifest_in(&folder)?.ok_or_else(|| {
+            error!(NotFound, "there is no packed dataset at {folder}; check --classes-from")
+        })?;
+        manifest.classes.ok_or_else(|| {
             error!(
                 Data,
                 "{folder} names no classes; give --classes-from shards that were packed with --labels"
@@ -151,7 +153,7 @@ impl LabelSurvey {
         Classes::named(self.counts.keys().cloned().collect(), options).map(Some)
     }
 
-    /// `Cat` and `cat` may be a slip, or may be meant, as `A` and `a` are among letters.
+    /// `Cat` and `cat` may be a typo, or may be meant, as `A` and `a` are among letters.
     fn warn_of_twins(&self) {
         let mut seen = HashMap::default();
         let mut twins = self.counts.keys().filter_map(|name| Some((seen.insert(plain(name), name)?, name)));
@@ -256,7 +258,7 @@ impl Classes {
 
     pub fn number_of_name(&self, name: &str) -> Result<i64> {
         self.numbers.get(composed(name).as_ref()).copied().ok_or_else(|| {
-            error!(Data, "the dataset of --classes-from has no class {name:?}; rename it, or leave it out with --exclude")
+            error!(Data, "the dataset of --classes-from has no class {name:?}; correct the label, or leave a folder out with --exclude")
         })
     }
 
@@ -281,7 +283,11 @@ impl Classes {
 /// Refuses `--classes-from` where there were no names to number.
 pub fn check_renumbered(classes: Option<&[String]>, options: &ClassOptions) -> Result<()> {
     let Some(known) = &options.known else { return Ok(()) };
-    ensure!(classes == Some(known), Usage, "--classes-from needs --labels that are names, not numbers");
+    ensure!(
+        classes == Some(known),
+        Usage,
+        "--classes-from needs --labels that are names, not numbers; give --label-column if the table has names, and otherwise leave it out, since numbers are kept as they are"
+    );
     Ok(())
 }
 

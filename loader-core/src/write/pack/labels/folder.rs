@@ -44,8 +44,7 @@ pub fn by_folder(
     ensure!(
         !folders.is_empty(),
         Data,
-        "{} has no class folders; --labels folder needs ROOT/CLASS/FILE",
-        input.root
+        "the source has no class folders; --labels folder needs ROOT/CLASS/FILE, so extract any tar that is one class into a folder"
     );
     let names: Vec<String> = folders.iter().map(|folder| text::name(folder).into_owned()).collect();
     warn_of_splits(&names);

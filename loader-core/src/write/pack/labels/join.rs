@@ -11,8 +11,9 @@ use super::report::{ColumnReport, Example, LabelReport};
 use super::roles::Roles;
 use super::{Added, Labelling};
 use crate::format::json;
+use crate::format::measure::Medium;
 use crate::store::Location;
-use crate::write::pack::input::Input;
+use crate::write::pack::input::{File, Input};
 use crate::write::pack::plan::PlannedSample;
 use crate::write::pack::table::numbers::{self, Reading};
 use crate::write::pack::table::{Row, Table, columns};
@@ -69,6 +70,7 @@ pub fn by_table(
         labels.push(joiner.members(group)?);
     }
 
+    warn_of_segments(&table, input);
     packed.rows_without_file = warn_of_rows_without_file(&table, roles.file, &matches);
     packed.samples_without_row = warn_of_samples_without_row(&joiner, input, samples);
     packed.labels = Some(joiner.report(&groups, packed.rows_without_file, input, samples)?);
@@ -308,7 +310,7 @@ fn on_one_line(text: &str) -> String {
     parts.collect::<Vec<_>>().join(" ")
 }
 
-/// Whether some sample's rows give it different labels, which is meant for boxes and tags, or is a slip.
+/// Whether some sample's rows give it different labels, which is meant for boxes and tags, or is a mistake.
 fn has_rival_labels(table: &Table, column: usize, groups: &[Group<'_>]) -> bool {
     let rivals = groups.iter().find_map(|group| {
         let mut labelled = group.rows.iter().filter(|row| !json::is_missing(row.cell(column)));
@@ -324,6 +326,31 @@ fn has_rival_labels(table: &Table, column: usize, groups: &[Group<'_>]) -> bool 
         );
     }
     rivals.is_some()
+}
+
+/// NeMo's and Lhotse's manifests may give a row only a part of its recording.
+fn warn_of_segments(table: &Table, input: &Input) {
+    const STARTS: [&str; 5] = ["offset", "start", "starttime", "begin", "begintime"];
+    let is_later = |value: &Value| value.as_f64().is_some_and(|seconds| seconds > 0.0);
+    let is_start = |&column: &usize| {
+        STARTS.contains(&columns::plain(&table.columns[column]).as_str())
+            && table.values(column).any(is_later)
+    };
+    let is_recording = |file: &File| {
+        matches!(
+            Medium::of(&text::name(&file.extension()).to_lowercase()),
+            Some(Medium::Audio | Medium::Video)
+        )
+    };
+    if let Some(column) = (0..table.columns.len()).find(is_start)
+        && input.files.iter().any(is_recording)
+    {
+        log::warn!(
+            "column {} seems to place a row inside its recording, but each sample is a whole file, with the text of all \
+             its rows; cut the recordings first",
+            table.columns[column]
+        );
+    }
 }
 
 fn warn_of_rows_without_file(table: &Table, file_column: usize, matches: &[Match]) -> u64 {

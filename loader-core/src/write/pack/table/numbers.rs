@@ -68,7 +68,7 @@ pub fn convert(table: &mut Table, column: usize, reading: Reading) {
         );
     }
     let filled =
-        table.rows.iter_mut().filter_map(|row| row.cells.get_mut(column)).filter(|cell| !cell.is_null());
+        table.rows.iter_mut().filter_map(|row| row.cells.get_mut(column)).filter(|cell| cell.is_string());
     for (cell, number) in filled.zip(numbers) {
         *cell = number.into();
     }

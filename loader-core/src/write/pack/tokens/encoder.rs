@@ -56,7 +56,7 @@ fn take(cells: &mut Cells, column: &str, flag: &str) -> Result<Cell> {
 
 fn wrong_value(column: &str, value: &Value, wanted: &str) -> Error {
     let shown = if value.is_null() { "null".into() } else { text::excerpt(&json::to_string(value)) };
-    error!(Data, "its column {column:?} holds {shown}, and not {wanted}; mend it")
+    error!(Data, "its column {column:?} holds {shown}, and not {wanted}; fix it")
 }
 
 fn text_of(column: &str, cell: Cell) -> Result<String> {
@@ -70,8 +70,8 @@ fn text_of(column: &str, cell: Cell) -> Result<String> {
             // All rows will be alike, so this is no record to skip.
             Value::Array(turns) if turns.iter().any(|turn| turn.get("role").is_some()) => error!(
                 Usage,
-                "the column {column:?} holds chats; apply the model's chat template in Python, and write the ids \
-                 and their mask with Writer"
+                "the column {column:?} holds chats; apply the model's chat template in Python, and pack the ids \
+                 with --tokens-column and --mask-column, or write them with Writer"
             ),
             value => wrong_value(column, &value, "text"),
         }),

@@ -14,7 +14,7 @@ use std::ops::Range;
 use self::entropy::{Bits, Scan, Table, Tables};
 pub use self::frame::Frame;
 use super::pixels::Pixels;
-use crate::ring;
+use crate::{cpu, ring};
 
 #[derive(Default)]
 pub struct Buffers {
@@ -35,10 +35,6 @@ pub struct Plane<'a> {
     size: [usize; 2],
 }
 
-pub fn is_supported() -> bool {
-    is_x86_feature_detected!("avx2") && is_x86_feature_detected!("bmi2") && is_x86_feature_detected!("fma")
-}
-
 /// These columns and rows of the image at one `shrink`th of its size, which is 1, 2, 4 or 8.
 #[allow(unsafe_code)]
 pub fn decode<'a>(
@@ -49,7 +45,7 @@ pub fn decode<'a>(
     out: &'a mut Vec<u8>,
 ) -> Option<Pixels<'a>> {
     // SAFETY: the processor has the features that the function is compiled for.
-    is_supported().then(|| unsafe { decode_area(frame, area, shrink, buffers, out) })?
+    cpu::has_avx2().then(|| unsafe { decode_area(frame, area, shrink, buffers, out) })?
 }
 
 #[target_feature(enable = "avx2,bmi2,fma")]

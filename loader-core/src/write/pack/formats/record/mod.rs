@@ -65,7 +65,7 @@ pub struct Records {
 pub fn sniff(bytes: &[u8]) -> Option<&'static str> {
     let inner = bytes.get(4..).unwrap_or_default();
     let riff = inner.get(4..).filter(|_| bytes.starts_with(b"RIFF")).unwrap_or_default();
-    let signs: [(&[u8], &[u8], _); 15] = [
+    let signs: [(&[u8], &[u8], _); 18] = [
         (bytes, b"\xff\xd8\xff", "jpg"),
         (bytes, b"\x89PNG\r\n", "png"),
         (bytes, b"GIF87a", "gif"),
@@ -80,6 +80,9 @@ pub fn sniff(bytes: &[u8]) -> Option<&'static str> {
         (bytes, b"ID3\x04", "mp3"),
         (riff, b"WEBP", "webp"),
         (riff, b"WAVE", "wav"),
+        (inner, b"ftypavif", "avif"),
+        (inner, b"ftypheic", "heic"),
+        (inner, b"ftypM4A ", "m4a"),
         (inner, b"ftyp", "mp4"),
     ];
     signs.into_iter().find(|(bytes, sign, _)| bytes.starts_with(sign)).map(|(.., extension)| extension)

@@ -177,3 +177,105 @@ def test_drop_last_that_always_drops_from_the_same_samples_is_pointed_out(
     if is_uneven:
         missed = {n for _ in range(30) for n in set(range(3000)) - set(real_rows(loader))}
         assert f"from the same {len(missed)}, each of which is missing from one epoch in 2" in caplog.text
+
+
+def test_resuming_steps_of_another_size_says_where_the_iteration_ends(numbered, caplog):
+    options = {"shuffle": True, "steps": 60, "global_batch_size": 8, "rank": 0}
+    first = load(numbered, 4, world_size=2, **options)
+    first.seek(30)
+    load(numbered, 4, world_size=2, **options).load_state_dict(first.state_dict())
+    assert not caplog.text
+    (second := load(numbered, 4, world_size=1, **options)).load_state_dict(first.state_dict())
+    list(second)
+    assert "ends at row 360" in caplog.text and second.samples_seen == 360
+
+
+def test_setting_a_later_epoch_over_a_loaded_state_is_pointed_out(numbered, caplog):
+    loader = load(numbered, 100)
+    loader.seek(5)
+    loader.load_state_dict(loader.state_dict())
+    loader.set_epoch(0)
+    assert not caplog.text
+    loader.set_epoch(1)
+    assert "step 5 of epoch 0, and set_epoch(1) leaves the rest" in caplog.text
+
+
+def test_reading_bundled_documents_as_one_array_is_pointed_out(tmp_path, caplog):
+    data = write_samples(tmp_path / "s", [{"tokens.npy": np.arange(5), "lengths.npy": np.array([2, 3])}])
+    load(data, 1, fields={"x": sl.Array("tokens.npy"), "lengths": sl.Array("lengths.npy")})
+    assert not caplog.text
+    load(sl.Blend({"a": data}), 1, fields={"x": sl.Array("tokens.npy")})
+    assert "--separate" in caplog.text
+
+
+def test_segments_of_a_recording_are_pointed_out(tmp_path):
+    files = write_files(tmp_path / "in", {"a.wav": "a"})
+    for offset in (0, 1.5):
+        table = write_files(tmp_path, {"t.csv": f"file,offset,text\na.wav,{offset},some words\n"}) / "t.csv"
+        errors = tool("pack", files, tmp_path / "out", "--labels", table, "--dry-run").stderr
+        assert ("cut the recordings first" in errors) == (offset > 0)
+
+
+def test_a_tar_of_tars_is_pointed_out(tmp_path):
+    inner = write_tar(tmp_path / "inner.tar", {"1.jpg": b"a"}).read_bytes()
+    outer = write_tar(tmp_path / "outer.tar", {"cat.tar": inner, "dog.tar": inner})
+    assert "each sample is a whole tar" in tool("pack", outer, tmp_path / "out").stderr
+
+
+def test_packing_one_split_does_not_bury_its_summary(tmp_path):
+    files = write_files(tmp_path / "in", {"0.txt": "kept", **{f"{n}.wav": "a" for n in range(100)}})
+    command = "pack", files, tmp_path / "out", "--require", "txt", "--skip-bad"
+    assert tool(*command, "--dry-run").stderr.count("has no txt") == 99
+    errors = tool(*command).stderr
+    assert errors.count("has no txt") == 20 and "skipped 79 more" in errors
+
+
+def test_classes_from_a_misspelt_place(splits):
+    flags = "--labels", "folder", "--classes-from", splits / "trian"
+    assert "there is no packed dataset" in tool("pack", splits, splits / "out", *flags, status=1).stderr
+
+
+def test_exclude_leaves_out_whole_archives(tmp_path):
+    for split in ("train", "test"):
+        write_tar(tmp_path / f"in/{split}.tar", {f"{split}_1.txt": b"a"})
+    tool("pack", tmp_path / "in", tmp_path / "out", "--exclude", "test.tar")
+    assert list(contents(tmp_path / "out")) == ["train_1"]
+
+
+def test_shards_that_are_named_by_a_pattern_keep_their_columns(tmp_path):
+    with sl.Writer(tmp_path / "in", columns=["score"]) as writer:
+        writer.write({"__key__": "a", "json": {"score": 3}})
+    tool("pack", tmp_path / "in/*.tar", tmp_path / "out")
+    assert sl.Dataset(tmp_path / "out").column("score").tolist() == [3]
+
+
+def test_tables_of_text_and_of_json_keep_their_own_labels(tmp_path):
+    files = write_files(tmp_path / "in", {f"{name}.jpg": name for name in "abc"})
+    tables = {
+        "1.csv": "file,label\na.jpg,1\n",
+        "2.jsonl": '{"file": "b.jpg", "label": 2}',
+        "3.csv": "file,label\nc.jpg,3\n",
+    }
+    tool("pack", files, tmp_path / "out", "--labels", write_files(tmp_path / "t", tables) / "*")
+    assert {key: it["cls"] for key, it in contents(tmp_path / "out").items()} == {
+        "a": b"1",
+        "b": b"2",
+        "c": b"3",
+    }
+
+
+def test_bare_tars_on_both_sides_of_the_working_folder(tmp_path, monkeypatch):
+    write_tar(tmp_path / "a/x.tar", {"1.txt": b"x"})
+    write_tar(tmp_path / "here/b/y.tar", {"2.txt": b"y"})
+    monkeypatch.chdir(tmp_path / "here")
+    assert list(contents(["../a/x.tar", "b/y.tar"])) == ["1", "2"]
+
+
+def test_numbers_that_no_one_type_holds_stay_exact(numbered):
+    hashed = lambda sample: 2**63 + 5 if sample["__index__"] else -1
+    assert load(numbered, 2, transform=hashed).peek() == [-1, 2**63 + 5]
+
+
+def test_classes_are_no_single_word(tmp_path):
+    with pytest.raises(TypeError, match="list of names"):
+        sl.Writer(tmp_path, classes="cat")

@@ -1,0 +1,5 @@
+"""Where the package's warnings go."""
+
+import logging
+
+log = logging.getLogger("shardline")
