@@ -124,7 +124,7 @@ def real_server(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def public_files():
-    """Other projects' test files, which are not ours to keep: see docs/architecture.md."""
+    """Other projects' test files, which are not ours to keep: see CONTRIBUTING.md."""
     folder = Path(os.environ.get("SHARDLINE_PUBLIC_FILES", Path(__file__).parents[2] / "shared/public-files"))
     if not folder.is_dir():
         pytest.skip("set SHARDLINE_PUBLIC_FILES to a folder with pngsuite/, exif/ and webdataset/")

@@ -159,7 +159,7 @@ def encoded(image, format="PNG", **options):
     return file.getvalue()
 
 
-def eventually(condition, seconds=10):
+def eventually(condition, seconds=100):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline

@@ -22,14 +22,23 @@ def install():
     # Test processes start together, and only one may install them.
     with HOME.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if (HOME / "done").exists():
+        if (HOME / "azurite/done").exists():
             return
-        shutil.rmtree(HOME, ignore_errors=True)
-        create = ["micromamba", "create", "--quiet", "--yes", "--prefix", HOME, "--override-channels"]
-        subprocess.run([*create, "--channel", "conda-forge", "seaweedfs", "nginx", "nodejs=22"], check=True)
+        conda_environment(HOME.name, "seaweedfs", "nginx", "nodejs=22")
         npm = ["npm", "install", "--prefix", HOME / "azurite", "--silent", "--no-audit", "--ignore-scripts"]
         subprocess.run([*npm, "azurite"], check=True, env=with_programs())
-        (HOME / "done").touch()
+        (HOME / "azurite/done").touch()
+
+
+def conda_environment(name, *packages):
+    """The folder in `build` that has these packages of conda-forge."""
+    folder = ROOT / "build" / name
+    if not (folder / "done").exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        create = ["micromamba", "create", "--quiet", "--yes", "--prefix", folder, "--override-channels"]
+        subprocess.run([*create, "--channel", "conda-forge", *packages], check=True)
+        (folder / "done").touch()
+    return folder
 
 
 def with_programs(**more):

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import shardline as sl
-from corpora import documents, random_lengths, write_documents, write_unevenly
 from helpers import encoded, load, payload, picture, write_numbered, write_samples
+from token_models import documents, random_lengths, write_documents, write_unevenly
 
 SIZES = {"a": 1000, "b": 300, "c": 512, "d": 7}
 

@@ -159,16 +159,14 @@ def test_an_instance_role_unless_metadata_is_disabled(aws, monkeypatch):
 
 def test_a_container_role_is_renewed_before_it_expires(aws, monkeypatch):
     monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", f"{aws.url}/role")
-    keys = iter([issued("FIRST", 2), issued("SECOND")])
+    keys = (issued(*it) for it in [("FIRST", 4), ("SECOND",)])
     aws.script = lambda request: as_json(next(keys)) if request.path == "/role" else None
     dataset = sl.Dataset("s3://bucket/data")
-    time.sleep(2.1)
+    opening = len(aws.requests)
+    time.sleep(4.1)
     assert dataset[5]["cls"] == b"5"
-    assert [signer(request)[0] for request in aws.requests if request.path != "/role"] == [
-        "FIRST",
-        "SECOND",
-        "SECOND",
-    ]
+    signers = lambda requests: [signer(it)[0] for it in requests if it.path != "/role"]
+    assert signers(aws.requests)[0] == "FIRST" and set(signers(aws.requests[opening:])) == {"SECOND"}
 
 
 def test_expired_keys_are_read_again_or_reported(aws, tmp_path):

@@ -6,13 +6,23 @@ import subprocess
 
 import pytest
 
+import corpus
+import media
 from helpers import BIN, ROOT, encoded, picture, tool, write_files
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page):
     return re.findall(r"^```(python|sh)\n(.*?)^```", page.read_text(), re.S | re.M)
+
+
+def write_text_and_speech(folder):
+    corpus.saved(corpus.train_tokenizer(), folder / "tokenizer.json")
+    clips = {f"{n}.flac": media.by_soundfile(media.voice(0.1 * n, 8000), 8000, "FLAC") for n in range(1, 9)}
+    write_files(folder / "clips", clips)
+    transcripts = "file,text\n" + "".join(f"{name},some words\n" for name in clips)
+    write_files(folder, {"corpus.jsonl": corpus.lines(corpus.texts(500)), "transcripts.csv": transcripts})
 
 
 @pytest.mark.parametrize("page", [it for it in PAGES if blocks(it)], ids=lambda page: page.name)
@@ -23,7 +33,9 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     )
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{BIN}{os.pathsep}{os.environ['PATH']}")
-    if page.name != "README.md":
+    if page.name == "README.md":
+        write_text_and_speech(tmp_path)
+    else:
         tool("pack", "photos/train", "shards/train", "--labels", "folder")
     names = {"train_step": lambda images, labels: None}
     for language, code in blocks(page):

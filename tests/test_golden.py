@@ -9,11 +9,14 @@ import shutil
 import numpy as np
 import pytest
 
+import corpus
+import media
 import shardline as sl
-from helpers import ROOT, indices, load, tool, write_samples
+from helpers import ROOT, indices, load, tool, write_files, write_samples
 from shardline import augment
 
 GOLDEN = ROOT / "tests/golden"
+FILM = media.film(np.arange(30) / 10)
 
 
 def digest(value):
@@ -150,6 +153,83 @@ def test_the_draws_of_views_and_augmentations_are_what_they_were(tmp_path):
     expected = json.loads((GOLDEN / "draws.json").read_text())
     for name, found in observed_draws(tmp_path / "s").items():
         assert np.allclose(found.ravel(), expected[name], rtol=0, atol=0.01 if name == "matrix" else 1), name
+
+
+def observed_recordings_and_pages(folder):
+    """A sound counts its own samples, and a picture its pixels, which gives away where each was cut."""
+    samples = []
+    for number in range(24):
+        height, width = 8 + number % 5, 8 + number % 7
+        pixels = np.arange(height * width, dtype="u1").reshape(height, width)
+        ramp = media.by_soundfile(np.arange(800, dtype="i2")[:, None], 8000, "WAV")
+        samples.append(
+            {"wav": ramp, "0.png": pixels, "1.png": pixels, "mp4": FILM, "txt": b"\xff" * (number == 9)}
+        )
+    data = write_samples(folder, samples)
+    first = lambda field, **options: load(
+        data, 6, fields={"x": field}, shuffle=True, seed=7, **options
+    ).peek()
+    clips = first(sl.Video(frames=1, seconds=0.1))
+    sizes = sl.Buckets("0.png.aspect", sizes=[(4, 4), (4, 6), (6, 4)], window=12)
+    shaped = load(
+        data, 3, fields={"x": sl.Image("0.png", size="bucket")}, buckets=sizes, shuffle=True, seed=7
+    )
+    skipping = {
+        "fields": {"x": sl.Text("txt")},
+        "on_error": "skip",
+        "max_skipped": 1,
+        "shuffle": True,
+        "seed": 7,
+    }
+    return {
+        "sounds": first(sl.Audio("wav", seconds=0.01, crop="random", dtype="int16"))["x"][:, 0].tolist(),
+        "clips": np.round(10 * clips["x_times"].ravel()).tolist(),
+        "pages": first(sl.Images("png", size=3, crop="random", hflip=0.5))["x"][:, 0, 0, 0].tolist(),
+        "seed of a step": first(sl.Bytes("txt"), batch_transform=lambda it: it["__seed__"]),
+        "aspect buckets": [[it["__index__"].tolist(), list(it["x"].shape[2:])] for it in shaped],
+        "substitutes": indices(load(data, 3, **skipping)),
+        "substitutes in buckets": indices(load(data, 3, buckets=sl.Buckets("0.png.width"), **skipping)),
+    }
+
+
+def test_the_draws_of_recordings_pages_and_substitutes_are_what_they_were(tmp_path):
+    assert observed_recordings_and_pages(tmp_path / "s") == json.loads(
+        (GOLDEN / "recordings.json").read_text()
+    )
+
+
+def pack_tokens(folder):
+    """The buffer is small enough for several piles."""
+    rows = [
+        {"ids": list(range(n, n + 1 + n**2 % 41)), "mask": [n % 2] * (1 + n**2 % 41)} for n in range(1, 120)
+    ]
+    source = write_files(folder / "in", {"a.jsonl": corpus.lines(rows)})
+    flags = "--tokens-column=ids", "--mask-column=mask", "--end-token=0", "--shuffle-buffer=8KB"
+    tool("pack", source, folder / "tokens", *flags)
+    return folder / "tokens"
+
+
+def observed_tokens(shards):
+    rows = {it: sl.Packed(shards, 24, too_long=it) for it in ("split", "truncate", "drop")}
+    found = {}
+    for name, data in {
+        **rows,
+        "blend": sl.Blend(rows, repeats=dict(zip(rows, [1, 2, 3], strict=True))),
+    }.items():
+        for shuffle in (False, True, "full"):
+            loader = load(
+                data, 4, fields=sl.causal_lm("mask.npy"), shuffle=shuffle, seed=7, rank=1, world_size=2
+            )
+            batches = [
+                [batch[it].tolist() for it in ("input_ids", "labels", "position_ids")] for batch in loader
+            ]
+            found[f"{name} {shuffle}"] = digest([batches, loader.state_dict()])
+    return found
+
+
+def test_stored_tokens_are_what_pack_writes_and_mean_what_they_did(tmp_path):
+    assert corpus.files_of(pack_tokens(tmp_path)) == corpus.files_of(GOLDEN / "tokens")
+    assert observed_tokens(GOLDEN / "tokens") == json.loads((GOLDEN / "tokens.json").read_text())
 
 
 def test_the_index_is_as_its_page_shows(tmp_path):

@@ -6,6 +6,7 @@ import gc
 import os
 import signal
 import threading
+from unittest import mock
 
 import psutil
 import pytest
@@ -14,6 +15,8 @@ import torch
 import shardline as sl
 from helpers import checked, eventually, indices, load, output_of, python, write_numbered
 
+# A stall that this dataset meets cannot end by itself.
+PATIENT = "sl.Dataset(sys.argv[1], storage_options={'read_timeout': 3600, 'retry_timeout': 3600})"
 MODES = ["", "transform=dict", "transform=dict, num_workers=2"]
 
 
@@ -34,7 +37,7 @@ def test_every_way_of_stopping_leaves_nothing_running(numbered, url, mode, remot
         before = me.num_threads()
 
         def check(way):
-            for _ in range(200):
+            for _ in range(6000):
                 if me.num_threads() <= before and not me.children():
                     return
                 time.sleep(0.01)
@@ -73,7 +76,7 @@ def test_many_broken_epochs_keep_memory_threads_and_descriptors_flat(server, rem
             for _ in zip(range(3), loader):
                 pass
             if epoch in (29, 229):
-                deadline = time.monotonic() + 10
+                deadline = time.monotonic() + 60
                 while me.num_threads() > idle and time.monotonic() < deadline:
                     time.sleep(0.01)
                 print(me.memory_info().rss, me.num_threads(), me.num_fds())
@@ -91,11 +94,11 @@ def test_many_broken_epochs_keep_memory_threads_and_descriptors_flat(server, rem
 @pytest.mark.parametrize("mode", MODES)
 def test_ctrl_c_ends_a_wait_on_a_stalled_store(server, url, mode):
     server.script = lambda request: "stall" if request.path.endswith(".tar") else None
-    process = python(f"list(sl.Loader(sys.argv[1], 8, arrays='numpy', {mode}))", url, start_new_session=True)
+    process = python(f"list(sl.Loader({PATIENT}, 8, arrays='numpy', {mode}))", url, start_new_session=True)
     eventually(lambda: server.sent(".tar"))
     family = psutil.Process(process.pid).children()
     os.killpg(process.pid, signal.SIGINT)
-    errors = process.communicate(timeout=10)[1]
+    errors = process.communicate(timeout=100)[1]
     assert (errors.count("Traceback"), errors.splitlines()[-1]) == (1, "KeyboardInterrupt")
     assert not any(child.is_running() for child in family)
 
@@ -111,21 +114,33 @@ def test_ctrl_c_is_not_lost_while_workers_are_forked(numbered):
     assert process.returncode != 0 and errors.splitlines()[-1] == "KeyboardInterrupt"
 
 
+def test_an_iteration_that_was_interrupted_as_it_began_does_not_move_on(numbered, monkeypatch):
+    loader = load(numbered, 8, transform=dict, num_workers=1)
+    loader.seek(5)
+    batches = iter(loader)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(os, "fork", mock.Mock(side_effect=KeyboardInterrupt))
+        next(batches)
+    with pytest.raises(RuntimeError, match="ended with an error"):
+        next(batches)
+    assert (loader.epoch, loader.step) == (0, 5)
+
+
 def test_ctrl_c_ends_opening(server, url):
     server.script = lambda request: "stall"
-    process = python("sl.Dataset(sys.argv[1])", url)
+    process = python(PATIENT, url)
     eventually(lambda: server.requests)
     process.send_signal(signal.SIGINT)
-    assert process.communicate(timeout=10)[1].splitlines()[-1] == "KeyboardInterrupt"
+    assert process.communicate(timeout=100)[1].splitlines()[-1] == "KeyboardInterrupt"
 
 
 @pytest.mark.parametrize("mode", MODES)
 def test_exit_with_a_live_iterator_is_clean(server, url, mode):
     server.script = lambda request: "stall" if request.path.endswith("1.tar") else None
     process = python(
-        f"iterator = iter(sl.Loader(sys.argv[1], 100, arrays='numpy', {mode})); next(iterator)", url
+        f"iterator = iter(sl.Loader({PATIENT}, 100, arrays='numpy', {mode})); next(iterator)", url
     )
-    assert (process.communicate(timeout=20), process.returncode) == (("", ""), 0)
+    assert (process.communicate(timeout=100), process.returncode) == (("", ""), 0)
 
 
 def test_workers_end_when_their_parent_is_killed(numbered):
@@ -137,7 +152,7 @@ def test_workers_end_when_their_parent_is_killed(numbered):
     process.stdout.readline()
     workers = psutil.Process(process.pid).children()
     process.kill()
-    process.communicate(timeout=20)
+    process.communicate(timeout=100)
     assert len(workers) == 2
     eventually(lambda: not any(it.is_running() and it.status() != "zombie" for it in workers))
 

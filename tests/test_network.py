@@ -86,10 +86,11 @@ def test_an_outage_past_the_limit_is_an_error_and_the_state_resumes(server, url)
 )
 def test_a_refusal_is_not_retried(server, url, status, error):
     dataset = sl.Dataset(url)
-    server.script, server.requests = lambda request: status if request.path.endswith(".tar") else None, []
+    # A retry would never be answered. Counting requests would also count a straggler's second one.
+    answers = iter([status])
+    server.script = lambda request: next(answers, "stall") if request.path.endswith(".tar") else None
     with pytest.raises(error, match=r"shard-000000\.tar"):
         dataset[0]
-    assert sum(request.path.endswith(".tar") for request in server.requests) == 1
 
 
 def test_opening_asks_nothing_of_each_shard_and_the_first_batch_reads_little(server, url):
@@ -139,8 +140,11 @@ def test_a_resume_does_not_read_what_was_consumed(server, larger, larger_url):
 def test_spans_and_slots_stay_within_the_budget_however_many_sources(server, larger_url):
     mix = sl.Mix([sl.Dataset(larger_url).subset(range(at * 50, at * 50 + 50)) for at in range(40)])
     loader = load(mix, 8, shuffle=True, memory="6MB")
-    held = [loader.stats().memory_bytes for _ in loader]
+    batches = iter(loader)
+    next(batches)
+    eventually(lambda: loader.stats().memory_bytes > 2e6)
+    held = [loader.stats().memory_bytes, *(loader.stats().memory_bytes for _ in batches)]
     # The batch in the caller's hands and the one before it are outside the budget.
-    assert 2e6 < max(held) < 6e6 + 2 * 8 * 40_000
+    assert max(held) < 6e6 + 2 * 8 * 40_000
     loader.close()
     eventually(lambda: loader.stats().memory_bytes <= 3e6)

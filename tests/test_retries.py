@@ -103,8 +103,8 @@ def test_only_the_page_that_failed_is_listed_again(served):
     assert len(failed) > 3 and len(listings) == 2 * len(failed) + 1
 
 
-@pytest.mark.parametrize("header", [{"Retry-After": "2"}, {"RateLimit": '"resolvers";r=0;t=2'}])
-def test_a_wait_that_the_host_asks_for_is_kept_by_all_its_requests(served, header):
+@pytest.mark.parametrize("header", [{"Retry-After": "4"}, {"RateLimit": '"resolvers";r=0;t=4'}])
+def test_a_wait_that_the_host_asks_for_is_kept_by_all_its_requests(served, header, caplog):
     refused = []
 
     def script(request):
@@ -117,13 +117,12 @@ def test_a_wait_that_the_host_asks_for_is_kept_by_all_its_requests(served, heade
     first, other = sl.Dataset("s3://bucket/data"), sl.Dataset(f"{served.url}/bucket/data/shard-000001.tar")
     waiting = threading.Thread(target=lambda: first[0])
     waiting.start()
-    eventually(lambda: refused)
-    # The refusal has yet to reach the client.
-    time.sleep(1)
+    eventually(lambda: "asks for a wait" in caplog.text)
+    times.clear()
     other[0]
     waiting.join()
-    later = [at - refused[0] for _, at in times if at > refused[0] + 1]
-    assert len(later) >= 2 and min(later) >= 2
+    later = [at - refused[0] for _, at in times]
+    assert len(later) >= 2 and min(later) >= 4
 
 
 def test_throttling_is_named_and_a_wait_over_the_limit_fails_at_once(served):

@@ -1,4 +1,4 @@
-from soak import soak
+from soak import KINDS, soak
 
 
 def test_a_short_chaos_run_delivers_exact_epochs(tmp_path):
@@ -6,4 +6,5 @@ def test_a_short_chaos_run_delivers_exact_epochs(tmp_path):
     assert (
         counts["kills"] >= 1 and counts["cache page"] >= 1 and counts["store flip"] + counts["store cut"] >= 1
     )
+    assert all(counts[f"steps of {kind}"] for kind in KINDS)
     assert any(name.startswith("writers") for name in counts)

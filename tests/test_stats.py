@@ -33,16 +33,17 @@ def throttled(server):
     return f"{server.url}/s"
 
 
-def train(loader, step_s=0.0):
-    """The seconds that a stopwatch saw in `next`."""
+def train(loader, step_s=0.0, times_the_wait=0):
+    """The seconds that a stopwatch saw in `next`. A step lasts at least so many times its wait."""
     batches, waited = iter(loader), 0
     while True:
         start = time.perf_counter()
         batch = next(batches, None)
-        waited += time.perf_counter() - start
+        wait = time.perf_counter() - start
+        waited += wait
         if batch is None:
             return waited
-        time.sleep(step_s)
+        time.sleep(max(step_s, times_the_wait * wait))
 
 
 def slow(sample):
@@ -78,7 +79,7 @@ def test_a_slow_transform_is_python(photos, num_workers):
 def test_a_slow_trainer_has_no_bottleneck_and_the_figures_add_up(numbered):
     loader = sl.Loader(numbered, 300)
     assert loader.stats().batches == 0
-    train(loader, 0.1)
+    train(loader, 0.1, times_the_wait=40)
     stats, flat = loader.stats(), loader.stats().to_dict()
     assert (stats.bottleneck, stats.batches, stats.samples) == ("none", 10, 3000)
     assert stats.wall_s >= 1 and stats.wait_share == pytest.approx(stats.wait_s / stats.wall_s)
@@ -90,10 +91,13 @@ def test_a_slow_trainer_has_no_bottleneck_and_the_figures_add_up(numbered):
     assert str(stats).startswith("batch wait") and len(str(stats).splitlines()) < 12
 
 
-def test_measure_times_any_loader():
-    measured = sl.measure(time.sleep(0.02) or n for n in range(10))
-    waited = train(measured, 0.005)
-    assert measured.stats().wait_s == pytest.approx(waited, rel=0.05)
+def test_measure_times_any_loader(monkeypatch):
+    spent = []
+    monkeypatch.setattr("shardline._stats.perf_counter", lambda: sum(spent))
+    measured = sl.measure(spent.append(0.02) or n for n in range(10))
+    for _ in measured:
+        spent.append(0.005)
+    assert measured.stats().wait_s == pytest.approx(0.2)
     assert (measured.stats().batches, measured.stats().bottleneck) == (10, "loader")
     assert list(again := sl.measure([1, 2])) == list(again) == [1, 2] and len(again) == 2
 
@@ -169,7 +173,7 @@ def test_ranks_are_processes_that_share_an_epoch(server, numbered):
 
 
 def test_a_sweep_finds_where_a_shared_link_runs_out(server):
-    """Each rank needs 100 KB in each 0.1 s step, and the link gives 3.5 MB a second in all."""
+    """Each rank needs 100 KB in each 0.1 s step, and the link gives 3 MB a second in all."""
     write_numbered(server.folder / "s", 64, size=100_000)
     link = threading.Lock()
 
@@ -177,7 +181,7 @@ def test_a_sweep_finds_where_a_shared_link_runs_out(server):
         if request.path.endswith(".tar"):
             first, last = map(int, request.headers["Range"][6:].split("-"))
             with link:
-                time.sleep((last - first) / 3.5e6)
+                time.sleep((last - first) / 3e6)
 
     server.script = script
     result = tool_json(

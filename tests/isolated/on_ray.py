@@ -20,7 +20,6 @@ import media
 import shardline as sl
 import shardline.ray
 from cluster import two_nodes
-from corpora import documents, random_lengths, write_unevenly
 from helpers import (
     ROOT,
     encoded,
@@ -35,6 +34,8 @@ from helpers import (
     write_tar,
 )
 from scripted import Scripted
+from shardline.augment import RandAugment
+from token_models import documents, random_lengths, write_unevenly
 
 
 @pytest.fixture(scope="module")
@@ -271,6 +272,28 @@ def test_buckets_of_sound_and_video_come_as_they_do_locally(store, tmp_path, has
     with shardline.ray.Loader(folder, 8, rank=1, world_size=2, actors=2, **options) as served:
         assert_same(list(served), list(local))
         assert served.stats().padding == local.stats().padding > 0
+
+
+def test_a_bucketed_blend_of_joined_subsets_gives_its_images_as_it_does_locally(store, tmp_path):
+    photos = [{"0.jpg": encoded(picture(20 + n, 40, n), "JPEG")} for n in range(40)]
+    base = write_samples(tmp_path / "base", photos)
+    boxes = write_samples(tmp_path / "boxes", [{"json": [[n, 1, 9, 9]]} for n in range(40)])
+    tool("layer", base, boxes, tmp_path / "layer")
+    data = sl.Dataset(f"s3://{store.bucket(base)}/data", cache=tmp_path / "cache").join(tmp_path / "layer")
+    blend = sl.Blend({"narrow": data.subset(range(20)), "wide": data.subset(range(20, 40))})
+    fields = {
+        "image": sl.Image("0.jpg", size="bucket", crop="cover", hflip=0.5),
+        "boxes": sl.Boxes("json", like="image"),
+        "views": sl.Image("0.jpg", size=8, crop="random_resized", views=2, augment=[RandAugment()]),
+        "pages": sl.Images("jpg", size=8),
+    }
+    buckets = sl.Buckets("aspect", sizes=[(16, 8), (8, 16)], window=16)
+    options = {"fields": fields, "buckets": buckets, "shuffle": True}
+    local = sl.Loader(blend, 4, **options)
+    with shardline.ray.Loader(blend, 4, actors=2, **options) as served:
+        assert_same(list(served), list(local))
+        with served.replace(batch_size=2) as smaller:
+            assert_same(smaller.peek(), local.replace(batch_size=2).peek())
 
 
 def test_the_source_is_read_once_and_stats_cover_the_actors(store, tmp_path):
