@@ -7,7 +7,7 @@ SOURCES := Cargo.toml Cargo.lock pyproject.toml \
 	$(shell find loader-core loader-py shardtool -type f \( -name '*.rs' -o -name '*.py' -o -name '*.pyi' \
 		-o -name '*.toml' -o -name '*.html' \) -not -path '*/tests/*')
 
-.PHONY: demo test soak memcheck lint wheel install bench clean
+.PHONY: demo test soak fuzz memcheck lint wheel install bench clean
 
 demo: $(VENV)/demo.done install
 	$(BIN)/python examples/demo.py
@@ -22,6 +22,13 @@ SEED ?= 0
 soak: $(VENV)/dev.done install
 	$(BIN)/python tests/soak.py 1200 $(SEED)
 	$(BIN)/python tests/soak_checkpoints.py 600 $(SEED)
+
+# Each target runs for so many seconds, and goes on from the inputs that earlier runs kept.
+SECONDS ?= 60
+fuzz: $(VENV)/dev.done build/writers/done install
+	RUSTC_WORKSPACE_WRAPPER=$(abspath fuzz/instrument.sh) \
+		cargo build --release --locked --workspace --bin fuzz --features libfuzzer
+	PYTHONPATH=tests $(BIN)/python fuzz/run.py $(SECONDS) $(TARGETS)
 
 # Python's own allocator would hide its objects from valgrind, and the interpreter reads undefined bytes.
 memcheck: $(VENV)/dev.done install
@@ -50,7 +57,10 @@ bench: $(VENV)/bench.done build/writers/done install
 	$(BIN)/python benches/peers.py --data $(DATA) --chart docs/peers.svg
 	for name in ceilings disk columns limits remote packing tokenising token_rows recordings recipes checkpoints waits cluster gpu; do $(BIN)/python benches/$$name.py --data $(DATA); done
 
-wheel: dist/wheel.done
+# zig links against glibc 2.17, whatever this machine has.
+wheel: $(VENV)/wheel.done
+	rm -rf dist
+	PATH="$(abspath $(BIN)):$$PATH" maturin build --release --zig --compatibility manylinux2014 --out dist
 
 install: $(VENV)/install.done
 
@@ -67,13 +77,14 @@ build/writers/done: pyproject.toml | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --python build/writers/bin/python --group writers
 	touch $@
 
-dist/wheel.done: $(SOURCES) | $(VENV)/build.done
-	rm -rf dist
-	$(BIN)/maturin build --release --interpreter $(BIN)/python --out dist
+# The tests' wheel is built for this machine, so that cargo's tests share its dependencies.
+build/wheel/done: $(SOURCES) | $(VENV)/build.done
+	rm -rf build/wheel
+	$(BIN)/maturin build --release --interpreter $(BIN)/python --out build/wheel
 	touch $@
 
-$(VENV)/install.done: dist/wheel.done
-	$(INSTALL) --reinstall-package shardline dist/*.whl
+$(VENV)/install.done: build/wheel/done
+	$(INSTALL) --reinstall-package shardline build/wheel/*.whl
 	touch $@
 
 clean:
