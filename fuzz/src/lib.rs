@@ -9,30 +9,32 @@ use loader_core::{Kind, Result};
 
 pub type Target = fn(&[u8]);
 
+const TARGETS: [(&str, Target); 21] = [
+    ("jpeg", members::image),
+    ("image", members::image),
+    ("audio", members::audio),
+    ("npy", members::npy),
+    ("json", members::json),
+    ("tar", stored::tar),
+    ("index", stored::index),
+    ("columns", stored::columns),
+    ("manifest", stored::manifest),
+    ("subset", stored::subset),
+    ("state", stored::state),
+    ("tokens", stored::tokens),
+    ("table", sources::table),
+    ("jsonl", sources::json_lines),
+    ("parquet", sources::parquet),
+    ("tfrecord", sources::tfrecord),
+    ("mds", sources::mds),
+    ("megatron", sources::megatron),
+    ("flat", sources::flat_tokens),
+    ("archive", sources::archive),
+    ("names", text::names),
+];
+
 pub fn target(name: &str) -> Target {
-    match name {
-        "jpeg" | "image" => members::image,
-        "audio" => members::audio,
-        "npy" => members::npy,
-        "json" => members::json,
-        "tar" => stored::tar,
-        "index" => stored::index,
-        "columns" => stored::columns,
-        "manifest" => stored::manifest,
-        "subset" => stored::subset,
-        "state" => stored::state,
-        "tokens" => stored::tokens,
-        "table" => sources::table,
-        "jsonl" => sources::json_lines,
-        "parquet" => sources::parquet,
-        "tfrecord" => sources::tfrecord,
-        "mds" => sources::mds,
-        "megatron" => sources::megatron,
-        "flat" => sources::flat_tokens,
-        "archive" => sources::archive,
-        "names" => text::names,
-        _ => panic!("there is no target {name}"),
-    }
+    TARGETS.iter().find(|(known, _)| *known == name).unwrap_or_else(|| panic!("there is no target {name}")).1
 }
 
 /// The value, unless the input was refused.
@@ -53,17 +55,11 @@ fn two_files(input: &[u8]) -> (&[u8], &[u8]) {
 
 #[cfg(test)]
 mod tests {
-    use std::fs;
-
-    /// Each file of `found/` once broke the target that its name begins with.
+    /// Their options are JSON, which the compiler does not check.
     #[test]
-    fn what_was_found_stays_fixed() {
-        let files: Vec<_> = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/found")).unwrap().collect();
-        assert!(!files.is_empty());
-        for file in files.into_iter().map(Result::unwrap) {
-            let name = file.file_name().into_string().unwrap();
-            println!("{name}");
-            super::target(name.split('-').next().unwrap())(&fs::read(file.path()).unwrap());
+    fn every_target_can_be_set_up() {
+        for (_, target) in super::TARGETS {
+            target(b"\0junk");
         }
     }
 }

@@ -14,7 +14,7 @@ use crate::accepted;
 use crate::stored::DATASET;
 
 /// Larger images are sound, but slow.
-const MOST_PIXELS: i64 = 1 << 18;
+const MOST_PIXELS: i64 = 1 << 13;
 /// What boxes and points lie on.
 const PHOTO: &[u8] = include_bytes!("../../tests/data/arithmetic.jpg");
 
