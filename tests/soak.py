@@ -38,7 +38,7 @@ KINDS = ["samples", "tokens", "buckets", "mapped"]
 
 
 def make_loader(kind, root, world_size, opening, **options):
-    """`opening` has the datasets' arguments. Buckets keep four lanes, and other kinds their global batch."""
+    """`opening` has the datasets' arguments. Buckets keep twelve lanes, and other kinds their global batch."""
     dataset = lambda name: sl.Dataset(f"{root}/{name}", **opening)
     options |= {"world_size": world_size, "shuffle": True, "arrays": "numpy"}
     if kind == "tokens":
@@ -51,7 +51,7 @@ def make_loader(kind, root, world_size, opening, **options):
         data = joined.subset(joined.column("bin.bytes") > LARGEST // 4)
         buckets = sl.Buckets("bin.bytes", budget=6 * LARGEST, window=100)
         fields = {"bin": sl.Bytes("bin"), "txt": sl.Text("txt")}
-        return sl.Loader(data, 12, fields=fields, buckets=buckets, global_batch_size=GLOBAL_BATCH, **options)
+        return sl.Loader(data, 12, fields=fields, buckets=buckets, global_batch_size=12 * 12, **options)
     # With a field, members are read and not whole samples.
     fields = {"bin": sl.Bytes("bin")} if world_size % 2 == 0 or kind == "mapped" else None
     return sl.Loader(dataset("shards"), GLOBAL_BATCH // world_size, fields=fields, **options)
