@@ -248,8 +248,9 @@ def script(rng, counts):
             return 302, {"Location": f"{request.path.removeprefix('/resolve')}?{link}"}, b""
         chosen = rng.choice(FAULTS) if rng.random() < 0.05 else None
         first, _, last = request.headers.get("Range", "bytes=0-0").removeprefix("bytes=").partition("-")
-        # A sample that fails its checksum is read once more by itself, and a second failure is an error.
-        if chosen == "flip" and int(last) - int(first) < LARGEST + 1024:
+        # A sample that fails its checksum is read once more by itself, and a second failure is an error. Such
+        # a read of tokens is as large as their others, so only the cache damages those.
+        if chosen == "flip" and (int(last) - int(first) < LARGEST + 1024 or "/tokens/" in request.path):
             return None
         counts["requests"] += 1
         counts.update([f"store {chosen}"] if chosen else [])
