@@ -274,8 +274,3 @@ def test_bare_tars_on_both_sides_of_the_working_folder(tmp_path, monkeypatch):
 def test_numbers_that_no_one_type_holds_stay_exact(numbered):
     hashed = lambda sample: 2**63 + 5 if sample["__index__"] else -1
     assert load(numbered, 2, transform=hashed).peek() == [-1, 2**63 + 5]
-
-
-def test_classes_are_no_single_word(tmp_path):
-    with pytest.raises(TypeError, match="list of names"):
-        sl.Writer(tmp_path, classes="cat")

@@ -184,8 +184,12 @@ def test_replicas_may_give_the_same_bytes_different_tags(served, source, tmp_pat
 
 
 def test_a_tar_with_no_checksums_that_is_replaced_while_it_is_read_is_an_error(served):
-    replies = itertools.count()
-    served.tag = lambda path: '"old"' if next(replies) < 3 else '"new"'
+    def script(request):
+        # By then its first bytes have arrived, whatever order the replies come in.
+        if int(request.headers.get("Range", "bytes=0-").removeprefix("bytes=").split("-")[0]) > 3e6:
+            served.tag = lambda path: '"new"'
+
+    served.script = script
     write_tar(served.folder / "a.tar", {f"{n}.bin": bytes(100_000) for n in range(100)})
     with pytest.raises(sl.DataError, match="replaced while"):
         contents(f"{served.url}/a.tar")

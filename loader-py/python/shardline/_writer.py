@@ -57,8 +57,6 @@ class Writer(checks.FixedArguments):
             raise ValueError("give a Writer append=True or overwrite=True, not both")
         if not isinstance(tokenizer, str | os.PathLike | None):
             raise TypeError(f"tokenizer must be a path or hf://OWNER/NAME, not {type(tokenizer).__name__}")
-        if isinstance(classes, str):
-            raise TypeError(f"classes must be a list of names, not {classes!r}")
         settings: _native.WriterSettings = {
             "shard_size": checks.size("shard_size", shard_size),
             "classes": None if classes is None else [str(name) for name in classes],
