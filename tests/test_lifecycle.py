@@ -126,6 +126,27 @@ def test_an_iteration_that_was_interrupted_as_it_began_does_not_move_on(numbered
     assert (loader.epoch, loader.step) == (0, 5)
 
 
+def test_a_worker_never_frees_its_parents_garbage(numbered):
+    """PyAV's would wait there for threads that only the parent has."""
+    code = """
+        import gc, os
+        parent = os.getpid()
+
+        class Garbage:
+            def __del__(self):
+                if os.getpid() != parent:
+                    os._exit(7)
+
+        def litter():
+            garbage = Garbage()
+            garbage.cycle = garbage
+
+        os.register_at_fork(before=litter, after_in_child=lambda: [[] for _ in range(100_000)])
+        print(sl.Loader(sys.argv[1], 1, arrays="numpy", transform=lambda _: gc.isenabled(), num_workers=1).peek(), gc.isenabled())
+    """
+    assert output_of(python(code, numbered)) == "[ True] True\n"
+
+
 def test_ctrl_c_ends_opening(server, url):
     server.script = lambda request: "stall"
     process = python(PATIENT, url)

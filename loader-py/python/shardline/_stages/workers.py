@@ -94,12 +94,25 @@ def _signal_name(number: int) -> str:
 
 def _keep_memory() -> None:
     """Saves a worker page faults, which otherwise take a fifth of its time."""
-    # A collection would write to every object of the parent's, and so copy its pages.
-    gc.freeze()
     # glibc would hand each batch's samples back to the system. These are its trim and mmap thresholds.
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(-1, 512 << 20)
         mallopt(-3, 32 << 20)
+
+
+@contextlib.contextmanager
+def _collection_paused() -> Iterator[None]:
+    """A worker must never collect its parent's garbage, not even as it starts.
+
+    Freeing an object that owns threads, as PyAV's do, waits for ever where those threads do not exist.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextlib.contextmanager
@@ -126,6 +139,9 @@ def _serve(
     threads: int,
     parent: int,
 ) -> None:
+    # From here on collections leave the parent's objects alone, which also spares copying their pages.
+    gc.freeze()
+    gc.enable()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     _native.end_with_parent(parent)
@@ -173,7 +189,7 @@ class InWorkers(Background):
         self._awaited: BaseProcess | None = None
         try:
             for _ in range(count):
-                with _interrupts_held():
+                with _interrupts_held(), _collection_paused():
                     self._fork(transformer, max(1, transformer.pipeline.threads // count))
             self._start(lambda: self._send_all(prefetcher))
             self._start(self._receive_all)
