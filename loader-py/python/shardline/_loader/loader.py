@@ -42,13 +42,15 @@ class Loader(checks.FixedArguments):
             train_step(batch["image"], batch["label"])
 
     A batch is a dict with an entry for each field, `__key__`, `__index__`, and `__pad__`, which is true for a
-    row that only fills the batch. Each new iteration starts the next epoch.
+    row that fills the batch or stands in for a bad sample. A `Blend` adds `__source__`, the number of each
+    row's source. Each new iteration starts the next epoch.
 
     Args:
-        data: A `Dataset`, or a path or URL of shards.
-        batch_size: The rows of one rank's batch.
+        data: A path or URL of shards, a `Dataset`, `Packed`, `Windows` or a `Blend`.
+        batch_size: The rows of one rank's batch, or under a budget the most.
         fields: What to decode, by name. Without it, each extension is a `Bytes` field.
-        shuffle: True reads about 1,024 places at once; "full" is a permutation, for local NVMe.
+        shuffle: True draws at random from about 1,024 parts of the dataset, in long reads. "full" is a
+            uniform permutation, for local NVMe.
         seed: With the epoch, it decides the order and all augmentation.
         drop_last: Leave out a last global batch that is short.
         buckets: A `Buckets`, for batches of samples that are alike in length or shape.
@@ -63,7 +65,8 @@ class Loader(checks.FixedArguments):
             ranks gets the same global batches.
         steps: Join the epochs into one stream, and end each iteration after so many of this rank's batches.
         threads: Decoding threads, by default this rank's share of the cores.
-        memory: The budget for reads and batches in the making, such as "2GB". By default 1 GiB or 4 batches.
+        memory: The budget for reads and batches in the making, such as "2GB". By default 1 GiB, or
+            four batches if that is more.
         device: Move every tensor there, a batch ahead.
         arrays: "numpy" gives arrays in place of tensors, and needs no torch.
     """
@@ -199,12 +202,12 @@ class Loader(checks.FixedArguments):
 
     @property
     def epoch(self) -> int:
-        """The epoch of the next batch or, under `steps=`, its iteration: what `set_epoch` sets."""
+        """The epoch that it stands in, also after a `break`. Under `steps=`, each loop counts as one."""
         return self._driver.cursor.iteration
 
     @property
     def step(self) -> int:
-        """The batches of that epoch that have been handed out, counted at the present batch size."""
+        """The batches of `epoch` that have been handed out, counted at the present batch size."""
         return self._driver.cursor.step
 
     @property
@@ -236,7 +239,7 @@ class Loader(checks.FixedArguments):
         """For Accelerate, which copies it into a DataLoader before it gets to `batch_sampler`."""
 
     def __len__(self) -> int:
-        """The steps in a whole epoch, which are the same on every rank. A budget makes them vary a little."""
+        """The steps in a whole epoch, or `steps`: the same on every rank. A budget makes them vary."""
         self._follow_split()
         steps = self._driver.steps()
         if steps is None:
@@ -279,7 +282,7 @@ class Loader(checks.FixedArguments):
     def samples_at(self, step: int, *, epoch: int | None = None) -> list[int]:
         """The `__index__` that is planned for this rank's batch at a step. Nothing is read or moved.
 
-        Without `epoch` it is `loader.epoch`, which is already the next once an epoch's last batch is out.
+        Without `epoch` it is `loader.epoch`, which is already the next epoch once the last batch is out.
         A bad or skipped sample is listed as itself, and not as its substitute.
         """
         return [sample for _, sample in self._planned_at(step, epoch)]
