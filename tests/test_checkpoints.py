@@ -254,3 +254,23 @@ def test_ranks_need_a_process_group(tmp_path):
 def test_a_short_chaos_run_restores_weights_that_match_the_position(tmp_path):
     counts = soak(tmp_path, seconds=0, seed=1)
     assert counts["kills"] >= 3 and counts["restores"] >= 2 and counts["store faults"] >= 1
+
+
+def test_a_record_that_another_rank_prunes_while_it_is_listed_is_no_failure(saved, tmp_path):
+    """A link to nothing is listed and then not found, as such a record is."""
+    (saved / "records/step-0.run-0-0000000000000000.save-0.jsonl").symlink_to("pruned")
+    with sl.Checkpoints(saved, staging=tmp_path / "other") as checkpoints:
+        assert checkpoints.restore()[0] == 3
+        save(checkpoints, 4)
+        checkpoints.wait()
+    assert restored(saved, tmp_path / "third") == 4
+
+
+def test_a_part_that_is_gone_when_it_is_read_is_no_failure(server, bucket, tmp_path):
+    gone = iter([404])
+    is_part = lambda request: request.method == "GET" and request.path.endswith(".rank-0.jsonl")
+    server.script = lambda request: next(gone, None) if is_part(request) else None
+    with sl.Checkpoints(bucket, staging=tmp_path / "staging") as checkpoints:
+        save(checkpoints, 1)
+        checkpoints.wait()
+    assert next(gone, None) is None and restored(bucket, tmp_path / "other") == 1

@@ -9,7 +9,7 @@ use std::path::Path;
 use super::name::{Name, folder_of};
 use super::record::{self, Part};
 use super::transfer;
-use crate::store::{Location, local};
+use crate::store::{Listed, Location, local};
 use crate::{Kind, Result, ensure, parallel, text};
 
 /// With two, the link is not idle between files. More would take longer to yield.
@@ -50,12 +50,9 @@ impl Destination {
 
     fn listed<T>(&self, folder: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Vec<T>> {
         let folder = self.0.join(folder);
-        let files = match folder.list(false) {
-            // A store lists a folder that is not there as empty, unless it lacks the bucket.
-            Err(error) if error.kind() == Kind::NotFound && folder.path().is_some_and(|it| !it.exists()) => {
-                Vec::new()
-            }
-            files => files?,
+        let files = match folder.path() {
+            Some(path) => present_files(path)?,
+            None => folder.list(false)?,
         };
         Ok(files.iter().filter_map(|file| parse(&text::name(&file.name))).collect())
     }
@@ -103,17 +100,22 @@ impl Destination {
 
     /// Writes the record if every rank is done, and says whether it did. Ranks that race write the same bytes.
     pub fn commit(&self, name: Name) -> Result<bool> {
-        let read = |rank| record::read::<Part>(&self.mark(name, rank, LIST));
-        let done = self.ranks_done(name)?;
-        let Some(&any) = done.first() else { return Ok(false) };
-        let world_size = read(any)?.world_size;
-        if (done.len() as u64) < world_size {
-            return Ok(false);
-        }
-        let parts = parallel::map(0..world_size, parallel::io_threads(), read)?;
+        let Some(parts) = self.finished_parts(name)? else { return Ok(false) };
         let has_files = parts.iter().any(|part| !part.files.is_empty());
         ensure!(has_files, Data, "no rank wrote a file into the folder that save gave it");
         record::write(&self.record(name), &parts, true).map(|()| true)
+    }
+
+    /// Every rank's part, unless one is not done, or a rank that is ahead has pruned it meanwhile.
+    fn finished_parts(&self, name: Name) -> Result<Option<Vec<Part>>> {
+        let read = |rank| match record::read::<Part>(&self.mark(name, rank, LIST)) {
+            Err(error) if error.kind() == Kind::NotFound => Ok(None),
+            part => part.map(Some),
+        };
+        let done = self.ranks_done(name)?;
+        let any = done.first().map(|&rank| read(rank)).transpose()?.flatten();
+        let Some(any) = any.filter(|any| done.len() as u64 >= any.world_size) else { return Ok(None) };
+        Ok(parallel::map(0..any.world_size, parallel::io_threads(), read)?.into_iter().collect())
     }
 
     /// Removes all but the newest `keep`, and the parts of saves that those have overtaken. The `damaged`
@@ -157,6 +159,18 @@ impl Destination {
             Err(error) => return Err(error),
         }
         list.remove()
+    }
+}
+
+/// A folder that is not there is empty, as in a store. A file that another rank prunes meanwhile is left out.
+fn present_files(folder: &Path) -> Result<Vec<Listed>> {
+    let tree = match local::walk(folder, false) {
+        Err(error) if error.kind() == Kind::NotFound => return Ok(Vec::new()),
+        tree => tree?,
+    };
+    match tree.faults.into_iter().find(|fault| fault.kind() != Kind::NotFound) {
+        Some(fault) => Err(fault),
+        None => Ok(tree.files),
     }
 }
 
