@@ -81,7 +81,10 @@ def rank_main(job):
         for batch in loader:
             for row, key in enumerate(batch["__key__"] if kind != "tokens" else ()):
                 assert batch["bin"][row] == source[f"{key}.bin"], f"sample {key} is wrong"
-                assert batch["txt"][row] == key if kind == "buckets" else int(key) == batch["__index__"][row]
+                if kind == "buckets":
+                    assert batch["txt"][row] == key
+                else:
+                    assert int(key) == batch["__index__"][row]
             print(json.dumps([loader.state_dict(), rows_of(batch)]), flush=True)
         if loader.epoch % 3 == 0:
             loader.close()
@@ -118,10 +121,10 @@ class Job:
         self.state = states[0]
         self.seen += [number for number, _ in rows]
         if self.state["iteration"] > self.epochs:
-            is_exact = (
-                sorted(self.seen) == list(range(len(self.clean.dataset))) if self.kind != "tokens" else True
-            )
-            assert is_exact, f"epoch {self.epochs} of {self.kind} was not exact"
+            # A blend has no epochs.
+            if self.kind != "tokens":
+                everything = list(range(len(self.clean.dataset)))
+                assert sorted(self.seen) == everything, f"epoch {self.epochs} of {self.kind} was not exact"
             self.seen, self.epochs = [], self.epochs + 1
 
     def expected_rows(self, batches):

@@ -25,16 +25,22 @@ with loader.replace(transform=lambda it: it["x"].upper(), num_workers=2) as fork
 """
 
 
-@pytest.mark.parametrize("version", PYTHONS)
+def interpreter(version):
+    if version == "this":
+        return BIN / "python"
+    if not shutil.which("micromamba") and not os.environ.get("CI"):
+        pytest.skip("it needs micromamba on the PATH")
+    return conda_environment(f"python-{version}", PYTHONS[version]) / "bin/python"
+
+
+@pytest.mark.parametrize("version", ["this", *PYTHONS])
 def test_the_wheel_gives_the_package_and_the_command_with_numpy_alone(tmp_path, version):
     def run(*command):
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return done
 
-    if not shutil.which("micromamba") and not os.environ.get("CI"):
-        pytest.skip("it needs micromamba on the PATH")
-    python = conda_environment(f"python-{version}", PYTHONS[version]) / "bin/python"
+    python = interpreter(version)
     run(BIN / "uv", "venv", "--python", python, "env")
     run(BIN / "uv", "pip", "install", "--python", "env/bin/python", *WHEELS.glob("*.whl"))
     run("env/bin/shardtool", "pack", write_files(tmp_path / "files", {"a.txt": "hello"}), "shards")

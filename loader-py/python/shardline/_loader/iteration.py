@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 _HOW_TO_GO_ON = (
     "a new one starts the next epoch or, after load_state_dict(state_dict()), the rest of this one"
 )
+_ENDED_WITH_AN_ERROR = f"this iteration ended with an error; {_HOW_TO_GO_ON}"
 
 
 class Iteration:
@@ -52,7 +53,7 @@ class Iteration:
             self.close()
             if isinstance(error, StopIteration):
                 raise RuntimeError("a transform or collate_fn raised StopIteration") from error
-            self._error = RuntimeError(f"this iteration ended with an error; {_HOW_TO_GO_ON}")
+            self._error = RuntimeError(_ENDED_WITH_AN_ERROR)
             raise
         self._loader._note_padding(delivery)
         self._loader._unfinished_at = None if is_last else delivery.after.step
@@ -73,7 +74,7 @@ class Iteration:
                 begun = self._loader._begin(self)
             except BaseException:
                 # A loaded position may have been taken, so another try would begin the next epoch.
-                self._error = RuntimeError(f"this iteration ended with an error; {_HOW_TO_GO_ON}")
+                self._error = RuntimeError(_ENDED_WITH_AN_ERROR)
                 raise
             if begun:
                 self._core, self._stage = begun
