@@ -19,8 +19,8 @@ def statistics(data: Path, rounds: int) -> None:
             # A batch reads the clock 4 times here, and about 36 times and two histograms in the core.
             for _ in range(40):
                 clock()
-            record(1e-5, (0.0, 0.0, 0.0, 0.0, 0.0), 256, 10**6, 0)
-            record(1e-5, (0.0, 0.0, 0.0, 0.0, 0.0), 256, 10**6, 0)
+            record(1e-5, (0.0, 0.0, 0.0, 0.0, 0.0), 256, 10**6, 0, 0)
+            record(1e-5, (0.0, 0.0, 0.0, 0.0, 0.0), 256, 10**6, 0, 0)
         result = 100 * (clock() - start) / 100_000 / batch_s
     """
     warm(source := packed(data, "small"))
