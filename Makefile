@@ -13,7 +13,7 @@ demo: $(VENV)/demo.done install
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/dev.done build/writers/done install
-	-PYTHONPATH=tests $(BIN)/python -c "import servers; servers.install()"
+	-PYTHONPATH=tests $(BIN)/python -c "import servers; servers.install(); servers.install_ffmpeg()"
 	cargo test --release --locked --workspace --lib --tests --exclude loader-py
 	$(BIN)/pytest --numprocesses 3 -m "not alone"
 	$(BIN)/pytest -m alone
@@ -51,7 +51,7 @@ bench: $(VENV)/bench.done build/writers/done install
 	-$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python build/peers
 	-$(BIN)/uv pip install --quiet --python build/peers/bin/python --group peers
 	-$(BIN)/uv pip install --quiet --python build/peers/bin/python --only-binary :all: nvidia-dali-cuda130
-	-micromamba create --quiet --yes --prefix $(abspath build/ffmpeg) --override-channels --channel conda-forge ffmpeg
+	-PYTHONPATH=tests $(BIN)/python -c "import servers; servers.install_ffmpeg()"
 	-UV=$(abspath $(BIN))/uv PYTHON=$(abspath $(BIN))/python sh benches/ffcv.sh $(abspath build/ffcv)
 	$(BIN)/python benches/make_data.py $(DATA)
 	$(BIN)/python benches/peers.py --data $(DATA) --chart docs/peers.svg

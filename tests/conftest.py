@@ -28,7 +28,7 @@ CLOUD = (
     "HUGGING_FACE_",
     "STORAGE_EMULATOR_",
 )
-LAUNCHERS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+LAUNCHERS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "SLURM_", "OMPI_", "PMI_")
 
 
 def pytest_configure():
@@ -44,7 +44,7 @@ def sealed_environment(tmp_path_factory):
         unanswered.bind(("127.0.0.1", 0))
         nowhere = f"127.0.0.1:{unanswered.getsockname()[1]}"
         for name in list(os.environ):
-            if name.startswith(CLOUD) or name in LAUNCHERS:
+            if name.startswith(CLOUD + LAUNCHERS):
                 patch.delenv(name)
         sealed = {
             "XDG_CACHE_HOME": home / "cache",
@@ -120,6 +120,22 @@ def real_server(tmp_path_factory):
 
     with contextlib.ExitStack() as stack:
         yield start
+
+
+@pytest.fixture(scope="session")
+def ffmpeg():
+    """Runs the real `ffmpeg` command in a folder, and gives what it wrote to standard output."""
+    try:
+        program = servers.install_ffmpeg()
+    except (FileNotFoundError, subprocess.CalledProcessError) as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"FFmpeg is not available: {error}")
+
+    def run(folder, arguments):
+        done = subprocess.run([program, "-nostdin", "-v", "error", *arguments.split()], cwd=folder, capture_output=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    return run
 
 
 @pytest.fixture(scope="session")

@@ -17,11 +17,22 @@ HOME = ROOT / "build/servers"
 AZURE_ACCOUNT, AZURE_KEY = "account", base64.b64encode(b"dummy").decode()
 
 
-def install():
+@contextlib.contextmanager
+def installing():
+    """Test processes start together, and only one at a time may install anything."""
     HOME.parent.mkdir(exist_ok=True)
-    # Test processes start together, and only one may install them.
     with HOME.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def install_ffmpeg():
+    with installing():
+        return conda_environment("ffmpeg", "ffmpeg") / "bin/ffmpeg"
+
+
+def install():
+    with installing():
         if (HOME / "azurite/done").exists():
             return
         conda_environment(HOME.name, "seaweedfs", "nginx", "nodejs=22")

@@ -2,6 +2,7 @@
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread::JoinHandle;
 use std::time::{Duration, SystemTime};
 
@@ -62,11 +63,19 @@ pub fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
 
-/// The ranks on this node, as a launcher tells them.
+static ASSUMED_LOCAL_RANKS: AtomicUsize = AtomicUsize::new(1);
+
+/// Sets the number of ranks on this node, for launchers that do not export it. Returns the number that now counts.
+pub fn assume_local_ranks(ranks: usize) -> usize {
+    ASSUMED_LOCAL_RANKS.store(ranks.max(1), Relaxed);
+    local_ranks()
+}
+
+/// Returns the number of ranks on this node.
 pub fn local_ranks() -> usize {
     let read = |name| std::env::var(name).ok()?.parse::<usize>().ok().filter(|&ranks| ranks > 0);
     let launchers = ["LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE"];
-    launchers.into_iter().find_map(read).unwrap_or(1)
+    launchers.into_iter().find_map(read).unwrap_or_else(|| ASSUMED_LOCAL_RANKS.load(Relaxed))
 }
 
 /// Decoding threads for one rank: its share of the cores among the ranks on this node.

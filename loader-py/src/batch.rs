@@ -29,8 +29,9 @@ pub struct Batch {
     faults: Vec<String>,
     #[pyo3(get)]
     size: u64,
+    /// All its tokens, and those that have a label.
     #[pyo3(get)]
-    tokens: u64,
+    tokens: (u64, u64),
     #[pyo3(get)]
     storage_wait: f64,
     #[pyo3(get)]
@@ -131,7 +132,7 @@ impl Batch {
             columns: columns.unbind(),
             faults: batch.faults,
             size: batch.bytes,
-            tokens: batch.tokens,
+            tokens: (batch.tokens.all, batch.tokens.labelled),
             storage_wait: batch.storage_wait.as_secs_f64(),
             wanted_loans,
             rows: batch.rows,

@@ -1,7 +1,7 @@
 //! Calls into the core: without the GIL, open to Ctrl-C, with its warnings and errors made Python's.
 //!
-//! The core's threads never take the GIL, so a Python thread can always wait for them. Their warnings
-//! queue here until one comes by.
+//! The core's threads take the GIL only to call FFmpeg, and a Python thread must release it while it waits for
+//! them. Their warnings queue here until a Python thread comes by.
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;

@@ -69,6 +69,14 @@ impl Data {
         }))
     }
 
+    /// Returns its rows of tokens, or those of each source of a blend.
+    fn token_views(&self) -> impl Iterator<Item = &Arc<TokenView>> {
+        let sources = self.0.blend().into_iter().flat_map(|blend| blend.sources()).map(|source| &source.data);
+        sources
+            .chain(Some(&self.0).filter(|data| data.blend().is_none()))
+            .filter_map(dataset::Data::token_view)
+    }
+
     fn of_tokens(view: TokenView) -> Self {
         Self(dataset::Data::Tokens(Arc::new(view)))
     }
@@ -266,8 +274,17 @@ impl Data {
     }
 
     fn has_token_array(&self, extension: &str) -> bool {
-        let sources = self.0.blend().into_iter().flat_map(|blend| blend.sources()).map(|source| &source.data);
-        sources.chain([&self.0]).filter_map(dataset::Data::token_view).any(|view| view.has_array(extension))
+        self.token_views().any(|view| view.has_array(extension))
+    }
+
+    fn check_mask(&self, py: Python<'_>, mask: &str, is_named: bool) -> PyResult<()> {
+        let mut masked = self.token_views().filter(|view| view.has_array(mask));
+        detached(py, || masked.try_for_each(|view| view.check_mask(mask, is_named)))
+    }
+
+    #[getter]
+    fn class_conflict(&self) -> Option<&str> {
+        self.0.class_conflict()
     }
 
     fn open_member(

@@ -77,6 +77,10 @@ impl Driver {
         attached(py, || self.core().set_rank(rank, world_size))
     }
 
+    fn hold_position(&self) {
+        self.core().hold_position();
+    }
+
     fn set_epoch(&self, py: Python<'_>, epoch: u64) -> PyResult<()> {
         attached(py, || self.core().set_epoch(epoch))
     }
@@ -205,7 +209,7 @@ impl Iteration {
         causes: (f64, f64, f64, f64, f64),
         samples: u64,
         bytes: u64,
-        tokens: u64,
+        tokens: (u64, u64),
         bad_samples: u64,
     ) {
         let (storage, decode, python, device, network) = causes;
@@ -215,7 +219,7 @@ impl Iteration {
             causes,
             samples,
             bytes,
-            tokens,
+            tokens: loader_core::stats::TokenCounts { all: tokens.0, labelled: tokens.1 },
             bad_samples,
             ..Delivery::default()
         });

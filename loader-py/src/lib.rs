@@ -9,6 +9,7 @@ mod cluster;
 mod columns;
 mod data;
 mod driver;
+mod ffmpeg;
 mod frames;
 mod pipeline;
 mod settings;
@@ -44,6 +45,7 @@ mod _native {
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         crate::call::install_logger();
+        loader_core::format::ffmpeg::provide(&crate::ffmpeg::PyAv);
         // A panic becomes an error at its batch, and must not be printed as well.
         std::panic::set_hook(Box::new(|_| {}));
         module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
@@ -53,6 +55,11 @@ mod _native {
     #[pyfunction]
     fn parse_size(py: Python<'_>, text: &str) -> PyResult<u64> {
         loader_core::text::parse_size(text).map_err(|error| crate::call::exception(py, &error))
+    }
+
+    #[pyfunction]
+    fn assume_local_ranks(ranks: usize) -> usize {
+        loader_core::process::assume_local_ranks(ranks)
     }
 
     #[pyfunction]

@@ -77,6 +77,11 @@ impl Pipeline {
     }
 
     #[getter]
+    fn shortens_bad_batches(&self) -> bool {
+        self.0.shortens_bad_batches()
+    }
+
+    #[getter]
     fn skips_bad_samples(&self) -> bool {
         self.0.settings().on_error == driver::OnError::Substitute
     }

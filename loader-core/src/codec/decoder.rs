@@ -18,7 +18,7 @@ use crate::fetch::MemberRow;
 use crate::format::sample::{Layout, Sample, SampleBytes};
 use crate::format::{compression, tar};
 use crate::order::Row;
-use crate::plan::{BatchPlan, RowCost, VariableSize};
+use crate::plan::{BatchPlan, Labelling, RowCost, VariableSize};
 use crate::random::{Key, Purpose};
 use crate::ring::Ring;
 use crate::{Result, ensure, error, text};
@@ -191,6 +191,17 @@ impl Decoder {
         let arrays: BTreeSet<&str> =
             self.named().iter().flat_map(|it| it.field.codec.token_arrays()).collect();
         arrays.into_iter().map(Into::into).collect()
+    }
+
+    /// Says which tokens get a label, if a field gives labels.
+    pub fn labelling(&self) -> Option<Labelling> {
+        self.named().iter().find_map(|it| it.field.codec.labelling())
+    }
+
+    /// Refuses fields that no sample of the data can give a value.
+    pub fn check_members_exist(&self, data: &Data) -> Result<()> {
+        let Some(extensions) = data.dataset().and_then(|dataset| dataset.extensions()) else { return Ok(()) };
+        self.named().iter().try_for_each(|it| it.field.check_member_exists(&extensions))
     }
 
     fn named(&self) -> &[PreparedField] {
@@ -392,6 +403,7 @@ impl Decoder {
             open_member: deferred.map(|_| &open_member as _),
             path: field.path.as_deref(),
             key: key.with(prepared.salt),
+            is_padding: row.pad,
             several: &several,
             sharing: shared_decode.map(|number| Sharing { number, fields: &sharers }),
             records: self.records.as_ref().filter(|_| prepared.is_cached),

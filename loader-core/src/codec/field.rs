@@ -1,5 +1,6 @@
 //! What the caller asks of each sample: a member, a codec for it, and what to do where it is missing.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use serde::Deserialize;
@@ -10,7 +11,7 @@ use crate::dataset::members::WantedMember;
 use crate::format::measure::Medium;
 use crate::format::name::{self, has_extension};
 use crate::format::sample::Sample;
-use crate::{Error, Result, ensure, error};
+use crate::{Error, Result, ensure, error, text};
 
 #[derive(Clone, Deserialize)]
 pub struct Field {
@@ -47,14 +48,16 @@ pub(super) enum Stored<'a> {
     Several(Vec<(String, &'a [u8])>),
 }
 
-/// Sorts numbers by their values, so that `2.jpg` comes before `10.jpg`.
-fn name_order(extension: &str) -> Vec<(usize, Vec<u8>)> {
+/// Returns the key by which members are sorted. Numbers go by their values, so `2.jpg` comes before `10.jpg`.
+///
+/// A bare extension comes first, because `pack` names the first image of a list `jpg` and the next `images_1.jpg`.
+fn name_order(extension: &str) -> (bool, Vec<(usize, Vec<u8>)>) {
     let runs = extension.as_bytes().chunk_by(|one, next| one.is_ascii_digit() && next.is_ascii_digit());
     let key = |run: &[u8]| {
         let zeros = run.iter().take_while(|&&byte| byte == b'0').count();
         (run.len() - zeros, run[zeros..].to_vec())
     };
-    runs.map(key).collect()
+    (extension.contains('.'), runs.map(key).collect())
 }
 
 impl Field {
@@ -87,6 +90,26 @@ impl Field {
         Ok(())
     }
 
+    /// Refuses a field that looks for its members by kind and would be empty, or its default, in every sample.
+    pub(super) fn check_member_exists(&self, present: &BTreeSet<&str>) -> Result<()> {
+        let has_default = !matches!(self.missing, Missing::Error);
+        let is_found = match (self.codec.takes_several(), self.codec.usual_members()) {
+            (Some(matches), _) => present.iter().any(|extension| matches(extension)),
+            (None, Some(usual)) if self.extensions.is_empty() && has_default => {
+                present.iter().any(|extension| usual.extensions.contains(&extension.trim_end_matches(".gz")))
+            }
+            _ => true,
+        };
+        ensure!(
+            is_found,
+            Usage,
+            "no sample has a member for the field {:?}, only {}; name its member",
+            self.name,
+            text::first_so_many(present, 20)
+        );
+        Ok(())
+    }
+
     /// The extensions that [`member`](Self::member) looks for, in its order.
     pub(super) fn wanted_member(&self, dataset: &Dataset) -> WantedMember {
         let usual = self.codec.usual_members().filter(|_| self.extensions.is_empty());
@@ -102,17 +125,6 @@ impl Field {
         let gzipped: Vec<String> = extensions.iter().filter(|it| it.ends_with(".gz")).cloned().collect();
         let has_gzipped = dataset.mean_member_size(&gzipped) > 0.0;
         let mean_bytes = if has_gzipped { 0.0 } else { dataset.mean_member_size(&extensions) };
-        let is_absent =
-            dataset.shard_without_columns().is_none() && dataset.mean_member_size(&extensions) == 0.0;
-        if let Some(usual) = self.codec.usual_members().filter(|_| self.extensions.is_empty() && is_absent)
-            && !matches!(self.missing, Missing::Error)
-        {
-            log::warn!(
-                "no sample has an {} member, so the field {:?} will always be its default; name its member",
-                usual.noun,
-                self.name
-            );
-        }
         WantedMember {
             extensions,
             is_deferred: self.codec.defers_reading(mean_bytes),

@@ -35,7 +35,7 @@ use crate::Result;
 use crate::cache::Records;
 use crate::dataset::MemberFile;
 use crate::order::Row;
-use crate::plan::VariableSize;
+use crate::plan::{Labelling, VariableSize};
 use crate::random::Key;
 
 /// One kind of field. Only the first three methods must be written.
@@ -102,6 +102,11 @@ pub trait Codec: Any + Send + Sync {
     fn token_arrays(&self) -> Vec<&str> {
         Vec::new()
     }
+
+    /// Says which tokens of a row get a label, if this codec gives labels.
+    fn labelling(&self) -> Option<Labelling> {
+        None
+    }
 }
 
 pub type ExtensionTest<'a> = Box<dyn Fn(&str) -> bool + 'a>;
@@ -131,11 +136,15 @@ pub enum Output {
 pub enum Joining {
     /// End to end, as a batch of one row.
     Flat,
-    /// This and the rest take int32 lengths. It gives where each begins, and then where the last one ends.
+    /// This and the rest take the documents' int32 lengths. It gives where each begins, and then where the last one ends.
     Offsets,
     Longest,
     /// The longest becomes a further column.
     OffsetsAndLongest,
+    /// The number of each token's document in the batch, as int32 with one row for each of the batch's rows.
+    DocumentNumbers,
+    /// The same numbers, as a batch of one row.
+    FlatDocumentNumbers,
 }
 
 /// What decoding a row takes. The times need only be right to a factor of two or so.
@@ -168,6 +177,8 @@ pub struct Input<'a> {
     pub path: Option<&'a str>,
     /// The source of all random draws. Fields that must draw alike, as an image and its mask, get one key.
     pub key: Key,
+    /// Whether the row only fills its batch, or stands in for a bad sample.
+    pub is_padding: bool,
     /// If other fields can share this decode.
     pub sharing: Option<Sharing<'a>>,
     /// The cache, if [`Codec::cache_option`] asked for it.

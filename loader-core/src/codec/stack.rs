@@ -67,6 +67,8 @@ fn columns(rows: Ragged, output: &Output, keys: &ByteStrings, ring: &Arc<Ring>) 
         Output::Joined(Joining::Offsets) => Ok(vec![offsets(&rows)?]),
         Output::Joined(Joining::Longest) => Ok(vec![longest(&rows)]),
         Output::Joined(Joining::OffsetsAndLongest) => Ok(vec![offsets(&rows)?, longest(&rows)]),
+        Output::Joined(Joining::DocumentNumbers) => Ok(vec![document_numbers(&rows, rows.rows(), ring)?]),
+        Output::Joined(Joining::FlatDocumentNumbers) => Ok(vec![document_numbers(&rows, 1, ring)?]),
         Output::Fixed(_) | Output::Bytes | Output::Arrays => Ok(vec![Column::Ragged(rows)]),
     }
 }
@@ -91,6 +93,17 @@ fn longest(lengths: &Ragged) -> Column {
     let longest = int32s(lengths).max().unwrap_or(0);
     let array = ArrayType { dtype: Dtype::Int32, shape: Vec::new() };
     Column::Dense { slot: Slot::of(std::iter::once(longest.to_le_bytes())), array }
+}
+
+fn document_numbers(lengths: &Ragged, rows: usize, ring: &Arc<Ring>) -> Result<Column> {
+    let tokens: usize = int32s(lengths).map(|length| length as usize).sum();
+    let array = ArrayType { dtype: Dtype::Int32, shape: vec![rows, tokens / rows] };
+    let mut slot = ring.borrow(array.bytes())?;
+    let mut rest = slot.bytes_mut().as_chunks_mut().0;
+    for (number, length) in (0i32..).zip(int32s(lengths)) {
+        rest.split_off_mut(..length as usize).expect("the lengths were added up").fill(number.to_le_bytes());
+    }
+    Ok(Column::Dense { slot, array })
 }
 
 /// The arrays may differ only in their first `free_axes` sides.

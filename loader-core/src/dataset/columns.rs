@@ -59,6 +59,11 @@ impl Dataset {
         names.filter_map(|name| name.strip_suffix(measure)?.strip_suffix('.')).collect()
     }
 
+    /// Returns the extension of every member, unless an index is too old to list them.
+    pub fn extensions(&self) -> Option<BTreeSet<&str>> {
+        self.shard_without_columns().is_none().then(|| self.members_with(BYTES))
+    }
+
     /// The member that chosen columns come from: `json`, or failing that one like `meta.json`.
     pub(super) fn json_member(&self) -> Option<&str> {
         let members = self.members_with(BYTES).into_iter();

@@ -21,9 +21,17 @@ impl Data {
     pub fn classes(&self) -> Option<&[String]> {
         match self {
             Self::Indexed(dataset) => dataset.classes(),
-            Self::Streamed(stream) => stream.classes.as_deref(),
+            Self::Streamed(stream) => stream.classes.names(),
             Self::Tokens(_) => None,
             Self::Blended(blend) => blend.dataset()?.classes(),
+        }
+    }
+
+    /// Describes a label that means different classes in different sources, if there is one.
+    pub fn class_conflict(&self) -> Option<&str> {
+        match self {
+            Self::Streamed(stream) => stream.classes.conflict(),
+            _ => self.dataset()?.classes.conflict(),
         }
     }
 

@@ -4,6 +4,7 @@ mod access;
 mod auto_index;
 pub mod blend;
 mod catalog;
+mod classes;
 mod columns;
 mod data;
 pub mod indexing;
@@ -20,6 +21,7 @@ mod shard;
 pub mod shard_columns;
 pub mod sort_column;
 pub mod source;
+pub mod splits;
 pub mod strands;
 pub mod stream;
 pub mod subset;
@@ -31,6 +33,7 @@ use std::sync::{Arc, OnceLock};
 
 use self::access::Access;
 pub use self::catalog::Catalog;
+pub use self::classes::Classes;
 pub use self::data::Data;
 pub use self::keys::FoundKeys;
 use self::keys::KeyTable;
@@ -55,7 +58,7 @@ pub struct Dataset {
     numbering: Digest,
     /// Stands for those layers.
     layers: Option<Digest>,
-    classes: Option<Vec<String>>,
+    classes: Classes,
     cache: Option<cache::Settings>,
     key_table: OnceLock<KeyTable>,
     access: PerProcess<Access>,
@@ -111,11 +114,7 @@ impl<'a> Place<'a> {
 }
 
 impl Dataset {
-    fn of_shards(
-        shards: Vec<Arc<Shard>>,
-        classes: Option<Vec<String>>,
-        cache: Option<cache::Settings>,
-    ) -> Self {
+    fn of_shards(shards: Vec<Arc<Shard>>, classes: Classes, cache: Option<cache::Settings>) -> Self {
         let mut samples = 0;
         let start = |shard: &Arc<Shard>| {
             samples += shard.summary.samples;
@@ -168,17 +167,7 @@ impl Dataset {
             }
             digester.finish()
         });
-        // Labels have one meaning only if all sources agree on it.
-        let classes = sources[0]
-            .classes
-            .clone()
-            .filter(|_| sources.iter().all(|source| source.classes == sources[0].classes));
-        let mut named = sources.iter().filter_map(|source| source.classes.as_ref());
-        if named.next().is_some_and(|first| named.any(|other| other != first)) {
-            log::warn!(
-                "the datasets of a mix number their classes differently; if their labels are to agree, pack them with --classes-from"
-            );
-        }
+        let classes = Classes::of_all(sources.iter().map(|source| source.classes.clone()));
         let weighted = sources.iter().zip(&layout.counts);
         let stored: u128 =
             weighted.map(|(source, &count)| u128::from(count) * u128::from(source.stored_size)).sum();
@@ -218,7 +207,7 @@ impl Dataset {
     }
 
     pub fn classes(&self) -> Option<&[String]> {
-        self.classes.as_deref()
+        self.classes.names()
     }
 
     /// Its cache, or that of the first source that has one.

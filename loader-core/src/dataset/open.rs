@@ -84,9 +84,12 @@ impl Data {
             .iter()
             .find(|(tar, _)| matches!(tar, Origin::File(file) if !seen.insert(file.public_name())))
         {
-            log::warn!("the source names {twice} more than once, so each epoch repeats its samples");
+            return Err(crate::error!(
+                Usage,
+                "the source names {twice} more than once; name each shard once, or to repeat samples use Blend"
+            ));
         }
-        let classes = opener.classes();
+        let classes = super::Classes::of_all(opener.classes.drain(..).map(Into::into));
         if opener.must_stream(options)? {
             if options.cache.is_some() {
                 log::warn!("a streamed dataset does not use the cache");
@@ -203,16 +206,6 @@ impl Opener {
         };
         self.tars.push((Origin::File(tar), found));
         Ok(())
-    }
-
-    fn classes(&mut self) -> Option<Vec<String>> {
-        self.classes.dedup();
-        if self.classes.iter().flatten().collect::<HashSet<_>>().len() > 1 {
-            log::warn!(
-                "the sources number their classes differently, so one label has several meanings; pack them together"
-            );
-        }
-        self.classes.pop().filter(|_| self.classes.is_empty())?
     }
 
     fn must_stream(&self, options: &OpenOptions) -> Result<bool> {

@@ -2,7 +2,7 @@
 
 use foldhash::HashSet;
 
-use super::wids;
+use super::{splits, wids};
 use crate::format::compression::{self, Compression};
 use crate::format::manifest::{self, Listing, Manifest};
 use crate::store::{Location, Locator, redact, split_query};
@@ -317,6 +317,14 @@ pub fn tars_in(folder: &Location) -> Result<Vec<Location>> {
     let mut names: Vec<_> =
         files.iter().map(|file| text::name(&file.name)).filter(|name| is_tar(name)).collect();
     keep_tars(&mut names);
+    let splits = splits::listed(names.iter().map(|name| splits::of_file(name)));
+    ensure!(
+        splits.len() < 2,
+        Usage,
+        "{folder} holds shards of the splits {}; choose one with a pattern such as {folder}/*{}*, or all with {folder}/*",
+        splits.join(", "),
+        splits[0]
+    );
     let names: HashSet<_> = names.into_iter().collect();
     let kept = files.iter().filter(|file| names.contains(&text::name(&file.name)));
     let tars: Vec<_> = kept.map(|file| folder.join(&file.name)).collect();

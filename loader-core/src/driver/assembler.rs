@@ -13,7 +13,7 @@ use crate::format::sample::SampleBytes;
 use crate::order::{Cursor, Row};
 use crate::plan::{BatchPlan, RowCost, Substitute, VariableSize};
 use crate::ring::Ring;
-use crate::stats::Meter;
+use crate::stats::{Meter, TokenCounts};
 use crate::trace::span;
 use crate::{Error, Kind, Result, error, interrupt, parallel};
 
@@ -33,7 +33,7 @@ pub struct Batch {
     /// The bytes of its samples in their shards.
     pub bytes: u64,
     /// The tokens in the rows that count, if they are rows of tokens.
-    pub tokens: u64,
+    pub tokens: TokenCounts,
     /// Of the time that it took to make, the share that went to storage. The rest went to decoding.
     pub storage_share: f64,
     /// The part of the caller's wait for it that went to storage.
@@ -306,6 +306,14 @@ impl Assembly for Assembler {
             }
             rows[*position] = *row;
             sources[*position] = *source;
+        }
+        let replaced: usize = tasks.iter().map(|task| task.replacements.len()).sum();
+        if replaced == rows.len() && replaced > 1 && self.pipeline.shortens_bad_batches() {
+            drop(tasks);
+            let sample = self.pipeline.source.reread(rows[0], &self.meter)?;
+            let batch = Batch { faults, ..self.assemble(plan.with_only(rows[0], sources[0], sample))? };
+            let held = batch.slot_bytes();
+            return Ok((batch, held));
         }
         let bytes = tasks.iter().map(|task| task.bytes).sum();
         let storage_time: Duration = tasks.iter().map(|task| task.storage_time).sum();

@@ -121,6 +121,13 @@ impl Driver {
         Ok(())
     }
 
+    /// Makes the next iteration go on from the present position, even in the middle of an epoch.
+    pub fn hold_position(&self) {
+        let mut position = self.position.lock();
+        let at = position.cursor();
+        position.load(at);
+    }
+
     /// This rank's rows at a step of an epoch, or of the present one, without reading anything.
     pub fn rows_at(&self, epoch: Option<u64>, step: u64) -> Result<Vec<Row>> {
         let pipeline = self.pipeline();

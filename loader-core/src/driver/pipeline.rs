@@ -9,7 +9,7 @@ use crate::codec::{self, Decoder, Fields, Stacking};
 use crate::dataset::Data;
 use crate::format::Digest;
 use crate::order::{ANY_BLEND, Batching, Cursor, MAX_COUNT, Order, Row, State};
-use crate::plan::{self, BatchPlan, Needs, Read, Source, StepOutline, Substitute};
+use crate::plan::{self, BatchPlan, Needs, Source, StepOutline, Substitute};
 use crate::process::{self, PerProcess};
 use crate::random::{Key, Purpose};
 use crate::ring::{self, Ring};
@@ -58,6 +58,7 @@ impl Pipeline {
         );
 
         let mut decoder = Decoder::new(fields, batching.seed, settings.stacking)?;
+        decoder.check_members_exist(data)?;
         // Workers are sent tars, and a full shuffle would load a page of members for each sample.
         let may_copy_once = !settings.decodes_elsewhere && batching.shuffle.keeps_lanes();
         let choice = decoder.choose_members(data, may_copy_once);
@@ -69,7 +70,8 @@ impl Pipeline {
         let cost = undecoded.as_deref().unwrap_or(&decoder).cost();
         let budget =
             Budget::new(settings.memory, batch_rows(data, &batching), row_size.unwrap_or(0), cost, threads)?;
-        let needs = Needs { members: choice, token_arrays: decoder.token_arrays() };
+        let needs =
+            Needs { members: choice, token_arrays: decoder.token_arrays(), labelling: decoder.labelling() };
         let source = plan::open_source(data, needs, batching, settings.buckets.clone(), budget.memory)?;
         decoder.open_cache(|fields| source.records(fields))?;
         Ok(Self {
@@ -201,6 +203,15 @@ impl Pipeline {
         Assembler::new(self, &self.decoder, self.settings.on_error, threads).assemble(plan)
     }
 
+    /// Whether a batch of nothing but bad samples is replaced by a single substitute.
+    ///
+    /// Under a budget, many empty samples share one batch, and as many substitutes would be far over the budget.
+    /// A portion keeps its rows, because whoever gathers the portions counts on them.
+    pub fn shortens_bad_batches(&self) -> bool {
+        let has_budget = self.settings.buckets.as_ref().is_some_and(|buckets| buckets.budget.is_some());
+        has_budget && self.settings.batching.portion.is_none()
+    }
+
     /// What a caller may try in place of a row that it rejects. The batch must be for taking apart.
     pub fn substitutes(self: &Arc<Self>, plan: Arc<BatchPlan>, row: usize) -> Substitutes {
         Substitutes { pipeline: self.clone(), plan, row, attempts: 0 }
@@ -243,12 +254,7 @@ impl Iterator for Substitutes {
     fn next(&mut self) -> Option<Result<Batch>> {
         let Self { pipeline, plan, row, attempts } = self;
         let decode = |substitute: Substitute<'_>| {
-            let mut alone = BatchPlan::new(plan.at, plan.after);
-            alone.push(
-                substitute.row,
-                substitute.source,
-                [Read::Ready(substitute.bytes.into_owned().into())],
-            );
+            let alone = plan.with_only(substitute.row, substitute.source, substitute.bytes.into_owned());
             Assembler::new(pipeline, &pipeline.decoder, OnError::Raise, 1).assemble(alone)
         };
         pipeline.find_substitute(plan, *row, attempts, decode).transpose()

@@ -9,6 +9,7 @@ use crate::Result;
 use crate::codec::{Portion, PortionLayout};
 use crate::order::{Cursor, Row};
 use crate::ring::Slot;
+use crate::stats::TokenCounts;
 
 /// All of a portion but the bytes of its slots.
 #[derive(Serialize, Deserialize)]
@@ -18,7 +19,7 @@ pub struct PortionHeader {
     layout: PortionLayout,
     faults: Vec<String>,
     bytes: u64,
-    tokens: u64,
+    tokens: TokenCounts,
 }
 
 impl Batch {
@@ -55,7 +56,7 @@ impl Pipeline {
             sources: places.iter().map(|&(portion, row)| header(portion).sources[row]).collect(),
             faults: used().flat_map(|header| header.faults.clone()).collect(),
             bytes: used().map(|header| header.bytes).sum(),
-            tokens: used().map(|header| header.tokens).sum(),
+            tokens: used().fold(TokenCounts::default(), |sum, header| sum + header.tokens),
             storage_share: 0.0,
             storage_wait: Duration::ZERO,
             plan: None,

@@ -44,7 +44,9 @@ pub fn describe(
         members.push(DescribedMember {
             entry: Entry { offset: start as u64, length, crc: crc32c(member.data) },
             block_checksums: blocks.chunks(CHECKED_BLOCK as usize).map(crc32c).collect(),
-            measures: Medium::of(&extension).map(|it| it.measure(Ends::of(member.data))).unwrap_or_default(),
+            measures: Medium::of_member(&extension, member.data)
+                .map(|it| it.measure(Ends::of(member.data)))
+                .unwrap_or_default(),
             extension,
         });
     }

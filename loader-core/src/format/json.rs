@@ -10,10 +10,14 @@ use serde_json::{Map, Value};
 use crate::{Result, ensure};
 
 const MAX_DEPTH: usize = 128;
+/// The length of an escape such as `\ud83d`.
+const ESCAPE: usize = 6;
 pub const NON_FINITE: [&str; 3] = ["NaN", "Infinity", "-Infinity"];
 const VERBATIM_KEY: &str = "$shardline::verbatim";
 
-/// Standard JSON in which `NaN` and `Infinity` parse to [`verbatim`] values.
+/// Returns standard JSON in which `NaN` and `Infinity` parse to [`verbatim`] values.
+///
+/// Python also writes half of a surrogate pair, where a text was cut inside an emoji. That becomes U+FFFD.
 pub fn mark_non_finite(text: &str) -> Result<Cow<'_, str>> {
     wrap_non_finite(text, &format!("{{\"{VERBATIM_KEY}\":\""), "\"}")
 }
@@ -25,6 +29,11 @@ pub fn unmark_non_finite(text: &str) -> String {
     NON_FINITE.iter().fold(text.into(), unmark)
 }
 
+/// Returns the code unit of the `\uXXXX` escape that these bytes begin with.
+fn escaped_unit(bytes: &[u8]) -> Option<u16> {
+    u16::from_str_radix(str::from_utf8(bytes.strip_prefix(b"\\u")?.get(..4)?).ok()?, 16).ok()
+}
+
 fn wrap_non_finite<'a>(text: &'a str, before: &str, after: &str) -> Result<Cow<'a, str>> {
     let bytes = text.as_bytes();
     let mut wrapped = String::new();
@@ -34,7 +43,19 @@ fn wrap_non_finite<'a>(text: &'a str, before: &str, after: &str) -> Result<Cow<'
     let mut at = 0;
     while let Some(&byte) = bytes.get(at) {
         match (byte, in_string) {
-            (b'\\', true) => at += 1,
+            (b'\\', true) => match escaped_unit(&bytes[at..]) {
+                Some(0xd800..0xdc00)
+                    if matches!(escaped_unit(&bytes[at + ESCAPE..]), Some(0xdc00..0xe000)) =>
+                {
+                    at += 2 * ESCAPE - 1;
+                }
+                Some(0xd800..0xe000) => {
+                    wrapped.extend([&text[copied..at], "\\ufffd"]);
+                    copied = at + ESCAPE;
+                    at = copied - 1;
+                }
+                _ => at += 1,
+            },
             (b'"', _) => in_string = !in_string,
             (b'[' | b'{', false) => depth += 1,
             (b']' | b'}', false) => depth = depth.saturating_sub(1),

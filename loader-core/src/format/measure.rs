@@ -1,15 +1,16 @@
 //! What a member's headers say: the size of an image or a video, a duration, an array's length, a label.
 //!
-//! Nothing is decoded. A member whose headers cannot be read has no measures, and is no error here: the
+//! Sizes are those of the upright picture, and durations are what plays. Videos, and the sounds that are left to
+//! FFmpeg, are measured by FFmpeg. A member whose headers cannot be read has no measures, and is no error here: the
 //! field that decodes it will name it.
 
+use std::borrow::Cow;
 use std::io::{self, BufReader, Read, Seek, SeekFrom};
+use std::sync::Once;
 
-use symphonia::core::codecs::CodecParameters;
-use symphonia::core::formats::TrackType;
-
-use super::npy;
-use super::recording::{self, Recording};
+use super::orientation::Orientation;
+use super::recording::{self, Opened, Recording};
+use super::{ffmpeg, npy};
 use crate::error::foreign;
 
 /// Of a larger member than twice this, only so much of each end is looked at.
@@ -20,7 +21,7 @@ const IMAGES: [&str; 16] = [
     "pgm", "pbm",
 ];
 pub const SOUNDS: [&str; 10] = ["wav", "flac", "mp3", "ogg", "oga", "opus", "m4a", "aac", "aif", "aiff"];
-const VIDEOS: [&str; 5] = ["mp4", "m4v", "mov", "mkv", "webm"];
+pub const VIDEOS: [&str; 8] = ["mp4", "m4v", "mov", "mkv", "webm", "avi", "flv", "ts"];
 
 /// What a member is, going by its extension.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -61,10 +62,18 @@ impl Medium {
         }
     }
 
+    /// As [`of`](Self::of), but it also tells TypeScript from an MPEG transport stream by the member's first bytes.
+    pub fn of_member(extension: &str, head: &[u8]) -> Option<Self> {
+        const PACKET: usize = 188;
+        let has_sync_bytes = || head.iter().step_by(PACKET).take(3).eq(&[b'G'; 3]);
+        Self::of(extension).filter(|_| extension.rsplit('.').next() != Some("ts") || has_sync_bytes())
+    }
+
     pub fn measure(self, ends: Ends<'_>) -> Measures {
         let measures = foreign(|| match self {
             Self::Image => measure_image(ends),
-            Self::Audio | Self::Video => measure_recording(ends, self),
+            Self::Audio => Some(Measures { seconds: measure_sound(ends), ..Measures::default() }),
+            Self::Video => measure_video(ends),
             Self::Array => Some(Measures { length: npy::first_axis(ends.head), ..Measures::default() }),
             Self::Label => {
                 let text = str::from_utf8(ends.head).ok()?.trim_start_matches('\u{feff}');
@@ -93,43 +102,73 @@ fn measure_image(ends: Ends<'_>) -> Option<Measures> {
     let size = match ends.is_whole() {
         true => imagesize::blob_size(ends.head),
         false => {
-            let mut reader = BufReader::new(EndsReader { ends, position: 0 });
+            let mut reader = BufReader::new(EndsReader::new(ends));
             imagesize::reader_type(&mut reader).and_then(|format| format.reader_size(&mut reader))
         }
     };
     let size = size.ok()?;
-    Some(Measures {
-        width: size.width.try_into().ok(),
-        height: size.height.try_into().ok(),
-        ..Measures::default()
-    })
+    let [width, height] = Orientation::of_file(ends.head).upright([size.width, size.height]);
+    Some(Measures { width: width.try_into().ok(), height: height.try_into().ok(), ..Measures::default() })
 }
 
-fn measure_recording(ends: Ends<'_>, medium: Medium) -> Option<Measures> {
-    let recording = Recording::open(EndsReader { ends, position: 0 }, ends.size).ok()?;
-    let video = recording.reader.first_track(TrackType::Video).filter(|_| medium == Medium::Video);
-    let track = video.or(recording.reader.first_track(TrackType::Audio))?.clone();
-
-    let stated = recording.stated_duration(&track);
-    let is_doubtful = stated.is_none() || recording.is_duration_guessed(&track);
-    let seconds = if is_doubtful && ends.is_whole() { recording.count_duration(&track).ok() } else { stated };
-    let mut measures = Measures { seconds, ..Measures::default() };
-    if let Some(CodecParameters::Video(video)) = &track.codec_params {
-        measures.width = video.width.map(i64::from);
-        measures.height = video.height.map(i64::from);
+/// Returns FFmpeg, and warns once if it is not installed.
+fn measurer() -> Option<&'static dyn ffmpeg::Ffmpeg> {
+    static WARNING: Once = Once::new();
+    let found = ffmpeg::get();
+    if found.is_none() {
+        WARNING.call_once(|| {
+            log::warn!(
+                "some videos or sounds can only be measured by FFmpeg, so they get no seconds, width or height; {}, \
+                 and run `shardtool index --overwrite`",
+                ffmpeg::ADVICE
+            );
+        });
     }
-    Some(measures)
+    found
+}
+
+fn measure_sound(ends: Ends<'_>) -> Option<f64> {
+    match Recording::open(EndsReader::new(ends), ends.size).ok()? {
+        Opened::Native(recording) => recording.stated_seconds().or_else(|| match ends.is_whole() {
+            true => recording.count_seconds().ok(),
+            false => recording.seconds_at_constant_bit_rate(),
+        }),
+        Opened::ForFfmpeg(_) => {
+            let mut sound = measurer()?.open_sound(EndsReader::new(ends).into_owned()).ok()??;
+            Some(sound.frames().ok()? as f64 / f64::from(sound.rate()))
+        }
+    }
+}
+
+fn measure_video(ends: Ends<'_>) -> Option<Measures> {
+    match measurer()?.measure_video(EndsReader::new(ends).into_owned()).ok()? {
+        Some(measures) => Some(measures),
+        None => Some(Measures { seconds: measure_sound(ends), ..Measures::default() }),
+    }
 }
 
 /// Reads the ends as a file. What lies between them is an error.
 struct EndsReader<'a> {
-    ends: Ends<'a>,
+    head: Cow<'a, [u8]>,
+    tail: Cow<'a, [u8]>,
+    size: u64,
     position: u64,
+}
+
+impl<'a> EndsReader<'a> {
+    fn new(Ends { head, tail, size }: Ends<'a>) -> Self {
+        Self { head: head.into(), tail: tail.into(), size, position: 0 }
+    }
+
+    fn into_owned(self) -> Box<dyn recording::Input> {
+        let (head, tail) = (self.head.into_owned().into(), self.tail.into_owned().into());
+        Box::new(EndsReader { head, tail, size: self.size, position: self.position })
+    }
 }
 
 impl Read for EndsReader<'_> {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
-        let Ends { head, tail, size } = self.ends;
+        let (head, tail, size) = (&*self.head, &*self.tail, self.size);
         let mut rest = match self.position.checked_sub(size - tail.len() as u64) {
             Some(in_tail) => tail.get(in_tail as usize..).unwrap_or_default(),
             None if self.position < head.len() as u64 => &head[self.position as usize..],
@@ -143,7 +182,7 @@ impl Read for EndsReader<'_> {
 
 impl Seek for EndsReader<'_> {
     fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
-        self.position = recording::sought(to, self.position, self.ends.size)?;
+        self.position = recording::sought(to, self.position, self.size)?;
         Ok(self.position)
     }
 }

@@ -5,12 +5,15 @@
 //! | Part | Holds |
 //! | --- | --- |
 //! | segments | their count, and each one's length; a segment is the part of a document that is in the row |
+//! | arrays | their count |
 //! | each array | its extension, and for each segment numpy's code of its type, and its elements |
 
 use super::array;
 use super::tar::{self, BLOCK};
 
 pub const EXTENSION: &str = "token-row";
+/// The usual name of the array that says which tokens are learnt.
+pub const MASK: &str = "mask.npy";
 
 /// Such as `u2`. The digit is an element's size.
 pub type TypeCode = [u8; 2];
@@ -30,10 +33,11 @@ pub struct RowWriter {
 }
 
 impl RowWriter {
-    pub fn begin(&mut self, lengths: impl ExactSizeIterator<Item = u32>) {
+    pub fn begin(&mut self, lengths: impl ExactSizeIterator<Item = u32>, arrays: usize) {
         self.bytes.resize(BLOCK, 0);
         self.bytes.extend((lengths.len() as Count).to_le_bytes());
         self.bytes.extend(lengths.flat_map(Count::to_le_bytes));
+        self.bytes.extend((arrays as Count).to_le_bytes());
     }
 
     pub fn begin_array(&mut self, extension: &str) {
@@ -62,6 +66,7 @@ impl RowWriter {
 #[derive(Clone, Copy)]
 pub struct TokenRow<'a> {
     lengths: &'a [[u8; COUNT]],
+    array_count: usize,
     arrays: &'a [u8],
 }
 
@@ -86,8 +91,9 @@ fn split_count(bytes: &[u8]) -> (usize, &[u8]) {
 impl<'a> TokenRow<'a> {
     pub fn new(member: &'a [u8]) -> Self {
         let (count, rest) = split_count(member);
-        let (lengths, arrays) = rest.split_at(count * COUNT);
-        Self { lengths: lengths.as_chunks().0, arrays }
+        let (lengths, rest) = rest.split_at(count * COUNT);
+        let (array_count, arrays) = split_count(rest);
+        Self { lengths: lengths.as_chunks().0, array_count, arrays }
     }
 
     /// The row in what [`RowWriter::finish`] gave.
@@ -103,19 +109,32 @@ impl<'a> TokenRow<'a> {
         self.lengths().sum()
     }
 
-    /// The row must have been written with this array.
-    pub fn array(self, extension: &str) -> Segments<'a> {
+    /// Returns the segments of an array, or `None` if the row was written without it.
+    pub fn array(self, extension: &str) -> Option<Segments<'a>> {
         let mut rest = self.arrays;
-        loop {
+        for _ in 0..self.array_count {
             let (name_length, after_count) = split_count(rest);
             let (name, after_name) = after_count.split_at(name_length);
             let mut segments = Segments { lengths: self.lengths.iter(), rest: after_name };
             if name == extension.as_bytes() {
-                return segments;
+                return Some(segments);
             }
             segments.by_ref().for_each(drop);
             rest = segments.rest;
         }
+        None
+    }
+
+    /// Counts the tokens that get a label: all but the first of each document, where the mask is not 0.
+    pub fn labelled_tokens(self, mask: Option<&str>) -> usize {
+        let Some(masks) = mask.and_then(|mask| self.array(mask)) else {
+            return self.tokens() - self.lengths.len();
+        };
+        let count = |mask: Segment<'_>| match element_size(mask.code) {
+            1 => mask.elements[1..].iter().filter(|&&value| value != 0).count(),
+            size => mask.elements[size..].chunks(size).filter(|it| it.iter().any(|&byte| byte != 0)).count(),
+        };
+        masks.map(count).sum()
     }
 }
 

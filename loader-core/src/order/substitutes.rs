@@ -8,7 +8,7 @@ use super::EpochShape;
 use crate::random::{Key, Permutation, Purpose};
 
 /// Past this many bad samples in a row, the fault is in the fields or the dataset.
-const MAX_ATTEMPTS: u64 = 10_000;
+pub(super) const MAX_ATTEMPTS: u64 = 10_000;
 
 impl EpochShape {
     /// The sample for an attempt, counting from 0, or `None` when there are no more to try.

@@ -31,7 +31,7 @@ use crate::dataset::{Data, Shard};
 use crate::format::index::Entry;
 use crate::order::{Batching, Buckets, Cursor, Order, Row, Sequence, StepRows};
 use crate::pool::Buffer;
-use crate::stats::Meter;
+use crate::stats::{Meter, TokenCounts};
 use crate::{Error, Result};
 
 /// One step of one rank.
@@ -46,7 +46,7 @@ pub struct BatchPlan {
     /// The shards that the reads name by their place here. The plans of one window share the list.
     pub shards: Arc<[Arc<Shard>]>,
     /// The tokens in the rows that count, if they are rows of tokens.
-    pub tokens: u64,
+    pub tokens: TokenCounts,
 }
 
 #[derive(Clone)]
@@ -177,6 +177,14 @@ pub struct Needs {
     pub members: Option<MemberChoice>,
     /// The extensions of the arrays in a row of tokens.
     pub token_arrays: Vec<String>,
+    pub labelling: Option<Labelling>,
+}
+
+/// Which tokens of a row get a label.
+#[derive(Clone)]
+pub struct Labelling {
+    /// The extension of the array that is 0 for the tokens that get none.
+    pub mask: Option<String>,
 }
 
 /// `memory` is the loader's whole budget, on which the order of a stream depends.
@@ -210,7 +218,7 @@ pub fn open_source(
         }
         None => {
             let views = sources.into_iter().filter_map(Data::token_view).cloned().collect();
-            Box::new(tokens::TokenSource::new(views, needs.token_arrays, sequence))
+            Box::new(tokens::TokenSource::new(views, needs, sequence))
         }
     })
 }
@@ -260,6 +268,13 @@ impl Read {
 }
 
 impl BatchPlan {
+    /// Returns a plan for the same step with a single row, whose sample has been read already.
+    pub fn with_only(&self, row: Row, source: u32, sample: Vec<u8>) -> Self {
+        let mut plan = Self::new(self.at, self.after);
+        plan.push(row, source, [Read::Ready(sample.into())]);
+        plan
+    }
+
     pub fn new(at: Cursor, after: Cursor) -> Self {
         Self {
             at,
@@ -268,7 +283,7 @@ impl BatchPlan {
             reads: Vec::new(),
             members: None,
             shards: Arc::default(),
-            tokens: 0,
+            tokens: TokenCounts::default(),
         }
     }
 

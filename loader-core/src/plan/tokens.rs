@@ -6,14 +6,17 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
-use super::{AccessPattern, BatchPlan, Planner, Read, Source, StepOutline, Substitute, WindowSize};
+use super::{
+    AccessPattern, BatchPlan, Labelling, Needs, Planner, Read, Source, StepOutline, Substitute, WindowSize,
+};
 use crate::cache::{Records, Share};
 use crate::dataset::blend::split_number;
 use crate::dataset::tokens::{SINGLE_ROW_MEMORY, TokenReader, TokenView};
+use crate::format::token_row::TokenRow;
 use crate::order::{Cursor, Order, Row, Sequence, StepRows};
 use crate::pool::Pool;
 use crate::process::PerProcess;
-use crate::stats::Meter;
+use crate::stats::{Meter, TokenCounts};
 use crate::{Kind, Result, interrupt, parallel};
 
 /// The reader may keep this share of the planner's memory. The rest holds the planned rows.
@@ -33,6 +36,7 @@ struct Views {
     views: Arc<[Arc<TokenView>]>,
     /// The arrays that the fields want.
     extensions: Vec<String>,
+    labelling: Option<Labelling>,
 }
 
 pub struct TokenSource {
@@ -57,6 +61,11 @@ impl Views {
         TokenReader::new(self.extensions.clone(), memory, self.are_local(), meter)
     }
 
+    fn count_tokens(&self, row: TokenRow<'_>) -> TokenCounts {
+        let labelled = self.labelling.as_ref().map_or(0, |it| row.labelled_tokens(it.mask.as_deref()));
+        TokenCounts { all: row.tokens() as u64, labelled: labelled as u64 }
+    }
+
     /// What a planned row is likely to take.
     fn row_bytes(&self) -> u64 {
         const HEADERS: u64 = 1024;
@@ -65,8 +74,9 @@ impl Views {
 }
 
 impl TokenSource {
-    pub fn new(views: Vec<Arc<TokenView>>, extensions: Vec<String>, sequence: Sequence) -> Self {
-        Self { views: Views { views: views.into(), extensions }, sequence, reader: PerProcess::default() }
+    pub fn new(views: Vec<Arc<TokenView>>, needs: Needs, sequence: Sequence) -> Self {
+        let views = Views { views: views.into(), extensions: needs.token_arrays, labelling: needs.labelling };
+        Self { views, sequence, reader: PerProcess::default() }
     }
 }
 
@@ -147,7 +157,7 @@ struct TokenPlanner {
 }
 
 /// A row's sample, and the count of its tokens.
-type MadeRow = (Bytes, u64);
+type MadeRow = (Bytes, TokenCounts);
 
 impl TokenPlanner {
     /// The rows or their errors, and the time that they took.
@@ -168,7 +178,8 @@ impl TokenPlanner {
                 found.peek();
             }
             let place = row.and_then(|row| {
-                let (sample, tokens) = maker.make(&row)?;
+                let sample = maker.make(&row)?;
+                let tokens = self.views.count_tokens(TokenRow::of_sample(sample));
                 buffer.extend_from_slice(sample);
                 Ok((buffer.len() - sample.len()..buffer.len(), tokens))
             });
@@ -214,7 +225,9 @@ impl Planner for TokenPlanner {
         let mut plans = Vec::with_capacity(window.len());
         for (mut plan, rows) in window {
             for (row, made) in rows.into_iter().zip(made.by_ref()) {
-                plan.tokens += made.as_ref().map_or(0, |&(_, tokens)| if row.pad { 0 } else { tokens });
+                if let (Ok((_, tokens)), false) = (&made, row.pad) {
+                    plan.tokens = plan.tokens + *tokens;
+                }
                 let read =
                     made.map_or_else(|error| Read::Failed(error.into()), |(sample, _)| Read::Shared(sample));
                 plan.push(row, split_number(row.sample).0 as u32, [read]);

@@ -7,8 +7,8 @@ use crate::dataset::shard_columns::chosen_file;
 use crate::dataset::stream::{Stream, StreamedShard};
 use crate::format::chosen::{self, Footer};
 use crate::format::measure::Medium;
-use crate::format::name;
 use crate::format::sample::Layout;
+use crate::format::{compression, name};
 use crate::progress::Progress;
 use crate::{Kind, Result, interrupt, parallel, text};
 
@@ -43,18 +43,23 @@ impl Verified {
         data: &[u8],
         scratch: &mut (image::Scratch, audio::Scratch),
     ) -> Result<()> {
+        if let Some(inner) = extension.strip_suffix(".gz").filter(|inner| Medium::of(inner).is_some()) {
+            let mut plain = Vec::new();
+            compression::gunzip(data, &mut plain)?;
+            return self.decode(inner, &plain, scratch);
+        }
         if image::is_image(extension) {
             self.images += 1;
             return image::thumbnail(data, 1, &mut scratch.0).map(drop);
         }
-        match Medium::of(extension) {
+        match Medium::of_member(extension, data) {
             Some(Medium::Audio) => {
                 self.sounds += 1;
                 audio::check_sound(data, &mut scratch.1)
             }
             Some(Medium::Video) => {
                 self.videos += 1;
-                audio::check_packets(data)
+                audio::check_video(data, &mut scratch.1)
             }
             _ => Ok(()),
         }
@@ -76,6 +81,9 @@ fn shard(shard: &StreamedShard, decode: bool, progress: &dyn Progress) -> Result
                     if let Err(fault) =
                         found.decode(&name::extension(member.extension), member.data, &mut scratch)
                     {
+                        if fault.kind() == Kind::Interrupted {
+                            return Err(fault);
+                        }
                         let (key, extension) = (text::name(sample.key()), text::name(member.extension));
                         found.faults.push(
                             fault

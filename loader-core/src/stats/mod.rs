@@ -119,6 +119,22 @@ pub struct Waits {
     room: f64,
 }
 
+/// The tokens of some rows, without padding.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct TokenCounts {
+    pub all: u64,
+    /// Those that have a label. It is 0 if no field gives labels.
+    pub labelled: u64,
+}
+
+impl std::ops::Add for TokenCounts {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self { all: self.all + other.all, labelled: self.labelled + other.labelled }
+    }
+}
+
 /// One batch, as the trainer met it.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Delivery {
@@ -129,7 +145,7 @@ pub struct Delivery {
     pub causes: Causes,
     pub samples: u64,
     pub bytes: u64,
-    pub tokens: u64,
+    pub tokens: TokenCounts,
     pub bad_samples: u64,
 }
 
@@ -141,7 +157,7 @@ impl Waits {
         let total = &mut self.total;
         total.samples += delivery.samples;
         total.bytes += delivery.bytes;
-        total.tokens += delivery.tokens;
+        total.tokens = total.tokens + delivery.tokens;
         total.bad_samples += delivery.bad_samples;
         total.causes = total.causes.plus(delivery.causes, 1.0);
         self.add_time(delivery.worked, delivery.waited);
@@ -170,7 +186,8 @@ impl Waits {
             batches: self.batches,
             samples: total.samples,
             bytes: total.bytes,
-            tokens: total.tokens,
+            tokens: total.tokens.all,
+            labelled_tokens: total.tokens.labelled,
             padding: share(self.padding, self.room),
             bad_samples: total.bad_samples,
             wall_s,
@@ -181,7 +198,7 @@ impl Waits {
             wait_on_s: total.causes,
             first_batch_s,
             samples_per_s: share(total.samples as f64, wall_s),
-            tokens_per_s: share(total.tokens as f64, wall_s),
+            tokens_per_s: share(total.tokens.all as f64, wall_s),
             bytes_per_s: share(total.bytes as f64, wall_s),
             cache_hit_rate: share(cache.bytes as f64, (cache.bytes + remote.bytes + file.bytes) as f64),
             remote,

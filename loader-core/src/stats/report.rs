@@ -69,6 +69,8 @@ pub struct Report {
     pub bytes: u64,
     /// In rows of tokens, without padding.
     pub tokens: u64,
+    /// The tokens that have a label other than -100.
+    pub labelled_tokens: u64,
     /// The share of those rows' places that held a token.
     pub fill: f64,
     /// With buckets, the share of a batch that fills its rows up to the longest, going by their column.
@@ -197,6 +199,9 @@ impl fmt::Display for Report {
         if self.tokens > 0 {
             let (tokens, speed, percent) = (self.tokens, self.tokens_per_s, 100.0 * self.fill);
             row("tokens", format_args!("{tokens}, {speed:.0}/s; rows are {percent:.2}% filled"))?;
+        }
+        if self.labelled_tokens > 0 {
+            row("labelled", format_args!("{} tokens", self.labelled_tokens))?;
         }
         if self.padding > 0.0 {
             row("padding", format_args!("{:.2}%", 100.0 * self.padding))?;

@@ -64,6 +64,7 @@ impl Collector for Figures {
             ("batches", "Batches handed out", one(it.batches as f64)),
             ("samples", "Samples handed out", one(it.samples as f64)),
             ("tokens", "Tokens handed out, without padding", one(it.tokens as f64)),
+            ("labelled_tokens", "Tokens handed out with a label", one(it.labelled_tokens as f64)),
             ("bad_samples", "Samples that were replaced", one(it.bad_samples as f64)),
             ("wall_seconds", "Time spent iterating", one(it.wall_s)),
             (

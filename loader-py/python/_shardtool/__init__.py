@@ -13,7 +13,9 @@ def main() -> int:
     )
     if not spec or not spec.loader:
         raise ImportError("Shardline's extension module is missing; install the package again")
-    spec.loader.exec_module(native := importlib.util.module_from_spec(spec))
+    # The package is imported after all if FFmpeg is needed, and must then find this same module.
+    native = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(native)
     # The command handles Ctrl-C itself, and Python must not then raise it a second time.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     again = [sys.executable, "-P", "-c", "import sys, _shardtool; sys.exit(_shardtool.main())"]

@@ -16,6 +16,9 @@ class Blend(Dataset):
     repeated once. `changes` gives new shares, or new repeats, from a row on. Rows count over all ranks.
 
     A run may resume with other shares, or with sources added or removed: each goes on where it stood.
+
+    Labels are refused if the sources number their classes differently. If each source is meant to have classes
+    of its own, which you tell apart by `__source__`, give `own_classes=True`.
     """
 
     def __init__(
@@ -25,7 +28,9 @@ class Blend(Dataset):
         shares: Amounts | None = None,
         repeats: Amounts | None = None,
         changes: Mapping[int, Amounts] | None = None,
+        own_classes: bool = False,
     ) -> None:
+        self._has_own_classes = checks.flag("own_classes", own_classes)
         if not isinstance(sources, Mapping) or not all(isinstance(name, str) for name in sources):
             raise TypeError('a Blend takes a dict of named datasets, such as {"web": web, "code": code}')
         if shares is not None and repeats is not None:

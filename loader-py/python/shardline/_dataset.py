@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, Literal
 from . import _checks as checks
 from . import _columns, _native, _subsets
 from ._errors import DataError, MissingKeyError
-from ._log import log
 
 if TYPE_CHECKING:
     import numpy.typing as npt
@@ -137,12 +136,12 @@ class Dataset(checks.FixedArguments):
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """Every sample in storage order, as indexing gives it, but read ahead."""
-        from ._loader import Loader
+        from ._loader.loader import SampleReader
 
         if self._data.token_row:
             yield from map(self._data.get, range(len(self)))
             return
-        with Loader(self, 1, rank=0, world_size=1, arrays="numpy") as loader:
+        with SampleReader(self, 1, rank=0, world_size=1, arrays="numpy") as loader:
             for batch in loader:
                 members = {name: bytes(rows[0]) for name, rows in batch.items() if not name.startswith("__")}
                 source = {"__source__": int(batch["__source__"][0])} if "__source__" in batch else {}
@@ -201,14 +200,14 @@ class Dataset(checks.FixedArguments):
         )
 
     def join(
-        self, layer: "Dataset | Path", *, missing: Literal["warn", "keep", "drop"] = "warn"
+        self, layer: "Dataset | Path", *, missing: Literal["raise", "keep", "drop"] = "raise"
     ) -> "Dataset":
         """The same samples, with the members of a layer from `shardtool layer` added or put in their place.
 
-        A sample that the layer lacks stays as it is, unless `missing` is `"drop"`. A layer that is given by
-        name is opened with this dataset's cache and storage options.
+        If the layer lacks samples, `missing` must say whether to `"keep"` them as they are or to `"drop"` them.
+        A layer that is given by name is opened with this dataset's cache and storage options.
         """
-        checks.choice("missing", missing, "warn", "keep", "drop")
+        checks.choice("missing", missing, "raise", "keep", "drop")
         if not isinstance(layer, Dataset):
             _, cache, cache_size, _, options = self._opened_with()
             layer = Dataset(layer, cache=cache, cache_size=cache_size, storage_options=dict(options))
@@ -216,12 +215,10 @@ class Dataset(checks.FixedArguments):
         joined._begin("join", self, layer)
         if missing == "drop" and (covered := joined._data.subset_of_covered()):
             return joined._subset_with(covered)
-        if missing == "warn" and (lacking := len(joined) - joined._data.count_covered()):
-            log.warning(
-                "the layer lacks %d of the %d samples, which keep their own members and get no new ones; "
-                'give its fields a default and pass missing="keep", or leave them out with missing="drop"',
-                lacking,
-                len(joined),
+        if missing == "raise" and (lacking := len(joined) - joined._data.count_covered()):
+            raise ValueError(
+                f"the layer lacks {lacking} of the {len(joined)} samples; leave them out with "
+                'missing="drop", or let them keep their own members with missing="keep"'
             )
         return joined
 

@@ -36,6 +36,7 @@ class PackOptions(TypedDict):
     shuffle_buffer: int | None
     format: str | None
     keys: str
+    split: str | None
     join: bool
     include: list[str]
     exclude: list[str]
@@ -54,11 +55,13 @@ class PackOptions(TypedDict):
     encoding: str | None
     classes_from: str | None
     numbered_classes: bool
+    literal_labels: bool
     arrays: list[str]
     columns: list[str]
     tokenizer: str | None
     tokens_column: str | None
     mask_column: str | None
+    special_tokens: str | None
     end_token: str | None
     dtype: str | None
     separate: bool
@@ -77,6 +80,7 @@ TakenStep: TypeAlias = tuple[float, float, tuple[float, ...], int, int]
 def bench_outcome(
     driver: Driver, steps: list[TakenStep], step_s: float, target: float, source: str
 ) -> tuple[list[str], str, str]: ...
+def assume_local_ranks(ranks: int) -> int: ...
 def parse_size(text: str) -> int: ...
 def end_with_parent(parent: int) -> None: ...
 def index(
@@ -145,7 +149,7 @@ class Batch:
     columns: dict[str, DenseColumn | RaggedColumn]
     faults: list[str]
     size: int
-    tokens: int
+    tokens: tuple[int, int]
     storage_wait: float
     wanted_loans: list[int]
     def rows(self) -> list[Row]: ...
@@ -180,6 +184,7 @@ class Data:
     def token_rows(self, options: dict[str, Any]) -> Data: ...
     token_row: tuple[int, str] | None
     tokens: int | None
+    class_conflict: str | None
     has_sources: bool
     def subset(self, pieces: Iterable[bytes]) -> Data: ...
     def subset_by_mask(self, mask: bytes) -> Data: ...
@@ -197,6 +202,7 @@ class Data:
     def column_names(self) -> list[str]: ...
     def column(self, name: str) -> ColumnValues: ...
     def number_of_key(self, key: bytes) -> int | None: ...
+    def check_mask(self, mask: str, is_named: bool) -> None: ...
     def has_token_array(self, extension: str) -> bool: ...
     def open_member(self, epoch: int, number: int, extensions: list[str]) -> MemberFile: ...
     def get(self, number: int) -> dict[str, Any]: ...
@@ -233,6 +239,7 @@ class Recorder:
 class Pipeline:
     def __init__(self, data: Data, fields: _Fields, settings: Settings) -> None: ...
     skips_bad_samples: bool
+    shortens_bad_batches: bool
     timeline: str | None
     threads: int
     depth: int
@@ -272,7 +279,7 @@ class Iteration:
         causes: tuple[float, float, float, float, float],
         samples: int,
         bytes: int,
-        tokens: int,
+        tokens: tuple[int, int],
         bad_samples: int,
     ) -> None: ...
     def record_end(self) -> None: ...
@@ -285,6 +292,7 @@ class Driver:
     has_begun: bool
     samples_seen: int | None
     def steps(self) -> int | None: ...
+    def hold_position(self) -> None: ...
     def set_rank(self, rank: int, world_size: int) -> None: ...
     def set_epoch(self, epoch: int) -> None: ...
     def seek(self, step: int) -> None: ...

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ._errors import ShardlineError
-from ._ranks import find_split
+from ._ranks import INFERRED, find_split
 
 T = TypeVar("T")
 
@@ -18,7 +18,7 @@ class Team:
         self._group: Any = None
         if self.world_size == 1:
             return
-        if origin != "torch.distributed":
+        if origin != INFERRED:
             raise ValueError(
                 f"WORLD_SIZE is {self.world_size}, and ranks must agree on their checkpoints; call "
                 "torch.distributed.init_process_group before making Checkpoints"

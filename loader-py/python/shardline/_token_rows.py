@@ -7,12 +7,15 @@ from ._dataset import Dataset, Source, as_dataset
 
 
 class _TokenRows(Dataset):
-    def _cut(self, data: Dataset | Source, length: int, ext: str | None, method: Any, regroup: int) -> None:
+    def _cut(
+        self, data: Dataset | Source, length: int, ext: str | None, method: Any, regroup: int, **more: bool
+    ) -> None:
         options = {
             "extension": None if ext is None else checks.extension("ext", ext),
             "length": checks.integer("length", length, 1),
             "method": method,
             "regroup": checks.integer("regroup", regroup),
+            **more,
         }
         self._begin("tokens", as_dataset(data), options)
 
@@ -52,7 +55,8 @@ class Windows(_TokenRows):
 class Packed(_TokenRows):
     """Rows of `length` tokens that are filled with whole documents, and then padded.
 
-    `too_long` says what becomes of a document that no row can hold. `ext` names the tokens, if the samples
+    `too_long` says what becomes of a document that no row can hold. By default it is split, but labels with a
+    mask refuse that, since an answer would be cut off from its question. `ext` names the tokens, if the samples
     have several arrays. A `regroup` other than 0 gives the documents other neighbours.
     """
 
@@ -62,8 +66,9 @@ class Packed(_TokenRows):
         length: int,
         *,
         ext: str | None = None,
-        too_long: Literal["split", "truncate", "drop", "raise"] = "split",
+        too_long: Literal["split", "truncate", "drop", "raise"] | None = None,
         regroup: int = 0,
     ) -> None:
-        checks.choice("too_long", too_long, "split", "truncate", "drop", "raise")
-        self._cut(data, length, ext, {"packed": {"too_long": too_long}}, regroup)
+        checks.choice("too_long", too_long, None, "split", "truncate", "drop", "raise")
+        method = {"packed": {"too_long": too_long or "split"}}
+        self._cut(data, length, ext, method, regroup, is_too_long_chosen=too_long is not None)

@@ -39,6 +39,9 @@ pub struct Labelling {
     /// Classes that are called by numbers keep them, so that folder 10 is class 10
     #[arg(long, conflicts_with = "classes_from")]
     numbered_classes: bool,
+    /// Take each label as the name of a class, even if it looks like a typo, a list or a sentence
+    #[arg(long)]
+    literal_labels: bool,
     /// Store this column of Parquet, JSON Lines, TFRecord or MDS as COLUMN.npy, and not in json; may be repeated
     #[arg(long, value_name = "COLUMN")]
     pub array: Vec<String>,
@@ -63,6 +66,11 @@ impl Labelling {
     pub fn class_options(&self, locator: &mut Locator) -> Result<ClassOptions> {
         let known =
             self.classes_from.as_ref().map(|shards| ClassOptions::classes_in(shards, locator)).transpose()?;
-        Ok(ClassOptions { known, numbered: self.numbered_classes, separator: self.label_separator.clone() })
+        Ok(ClassOptions {
+            known,
+            numbered: self.numbered_classes,
+            separator: self.label_separator.clone(),
+            literal: self.literal_labels,
+        })
     }
 }

@@ -1,7 +1,7 @@
 use loader_core::Result;
 use loader_core::progress::Progress;
 use loader_core::text::{count, size};
-use loader_core::write::pack::{Format, Options, PackJob, Share};
+use loader_core::write::pack::{Format, Options, PackJob, Share, Split};
 
 use super::labelling::Labelling;
 use super::tokenising::Tokenising;
@@ -38,6 +38,9 @@ pub struct Pack {
     /// What SRC holds [default: told from the names of its files]
     #[arg(long, value_enum)]
     format: Option<Kind>,
+    /// The split to pack, going by the names of files and folders; needed if SRC holds several
+    #[arg(long, value_name = "train|validation|test|all", value_parser = Split::parse)]
+    split: Option<Split>,
     /// Where a file's key ends
     #[arg(long, value_enum, default_value = "auto")]
     keys: KeyRule,
@@ -107,6 +110,7 @@ impl Pack {
             classes: self.labelling.class_options(&mut locator)?,
             arrays: self.labelling.array.clone(),
             columns: self.columns.paths.clone(),
+            split: self.split,
             keys: self.keys.into(),
             format: self.format.map(|kind| match kind {
                 Kind::Files => Format::Files,

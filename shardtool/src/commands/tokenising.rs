@@ -1,7 +1,7 @@
 //! The flags of `pack` about text and tokens.
 
 use loader_core::codec::Dtype;
-use loader_core::write::pack::TokenOptions;
+use loader_core::write::pack::{SpecialTokens, TokenOptions};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Text and tokens")]
@@ -13,10 +13,15 @@ pub struct Tokenising {
     /// Take each document's ids from this column
     #[arg(long, value_name = "COLUMN")]
     tokens_column: Option<String>,
-    /// Store this column, a 0 or 1 for each id, as mask.npy
-    #[arg(long, value_name = "COLUMN")]
+    /// The column that says which ids are learnt, by 0 and 1 or by labels with -100 [default: labels,
+    /// completion_mask, assistant_masks and loss_mask, where they exist]
+    #[arg(long, value_name = "COLUMN|none")]
     mask_column: Option<String>,
-    /// What ends each document, and what flat files are cut after [default: for text, the tokenizer's own]
+    /// What the name of a special token inside a text becomes: that token, or text [default: text, but a corpus of
+    /// templated chats is refused]
+    #[arg(long, value_name = "parse|text", value_parser = SpecialTokens::parse)]
+    special_tokens: Option<SpecialTokens>,
+    /// What ends each document, and what flat files are cut after [default: for both, the tokenizer's own]
     #[arg(long, value_name = "TOKEN|ID|none")]
     end_token: Option<String>,
     /// The type of the ids in flat files or in --tokens-column, such as uint16
@@ -33,6 +38,7 @@ impl Tokenising {
             tokenizer: self.tokenizer.clone(),
             tokens_column: self.tokens_column.clone(),
             mask_column: self.mask_column.clone(),
+            special_tokens: self.special_tokens,
             end_token: self.end_token.clone(),
             dtype: self.dtype,
             separate: self.separate,

@@ -39,6 +39,7 @@ register! {
     Audio => audio::Audio,
     Boundaries => tokens::Boundaries,
     Boxes => image::annotations::Boxes,
+    BoxIndex => image::annotations::BoxIndex,
     BoxLabels => image::annotations::BoxLabels,
     Bytes => bytes::Bytes,
     File => file::File,

@@ -4,6 +4,7 @@ use serde::Deserialize;
 
 use crate::codec::{ArrayType, Cell, Codec, Cost, Dtype, Input, Joining, Outcome, Output, Scalar};
 use crate::format::token_row::{Segment, TokenRow, element_size};
+use crate::plan::Labelling;
 use crate::{Result, cpu, ensure, error};
 
 /// The label that torch's cross-entropy leaves out.
@@ -81,7 +82,8 @@ fn cost() -> Cost {
 
 /// Writes one array of the row as `dtype`.
 fn convert(row: TokenRow<'_>, array: &str, dtype: Dtype, mut out: &mut [u8]) -> Result<()> {
-    for Segment { code, length, elements } in row.array(array) {
+    let segments = row.array(array).ok_or_else(|| error!(Data, "its samples have no {array}"))?;
+    for Segment { code, length, elements } in segments {
         let stored = match &code {
             b"u2" => Some(Dtype::Uint16),
             b"u4" => Some(Dtype::Uint32),
@@ -186,10 +188,15 @@ impl Codec for Labels {
     fn decode(&self, input: Input<'_>, cell: &mut Cell<'_>) -> Result<Outcome> {
         let row = TokenRow::new(input.data);
         let [tokens, padding] = self.shape.reserve(row, Dtype::Int64, cell)?;
-        convert(row, &self.array, Dtype::Int64, tokens)?;
         padding.as_chunks_mut().0.fill(IGNORED.to_le_bytes());
+        // A repeated row is learnt in its own turn.
+        if input.is_padding {
+            tokens.as_chunks_mut().0.fill(IGNORED.to_le_bytes());
+            return Ok(Outcome::Written);
+        }
+        convert(row, &self.array, Dtype::Int64, tokens)?;
 
-        let mut masks = self.mask.as_ref().map(|mask| row.array(mask));
+        let mut masks = self.mask.as_ref().and_then(|mask| row.array(mask));
         let mut rest = tokens.as_chunks_mut().0;
         for length in row.lengths() {
             let labels = rest.split_off_mut(..length).expect("there is room for the row");
@@ -208,6 +215,10 @@ impl Codec for Labels {
 
     fn token_arrays(&self) -> Vec<&str> {
         std::iter::once(&self.array).chain(&self.mask).map(String::as_str).collect()
+    }
+
+    fn labelling(&self) -> Option<Labelling> {
+        Some(Labelling { mask: self.mask.clone() })
     }
 }
 

@@ -101,7 +101,7 @@ impl StreamedShard {
 
 pub struct Stream {
     pub shards: Vec<StreamedShard>,
-    pub classes: Option<Vec<String>>,
+    pub classes: super::Classes,
 }
 
 impl Stream {

@@ -11,6 +11,7 @@ use crate::dataset::{Dataset, Shard, shard_columns};
 use crate::format::Digester;
 use crate::format::index::columns::{BYTES, LENGTH};
 use crate::format::manifest::Tokenizer;
+use crate::format::token_row::MASK;
 use crate::format::values::{Value, Values};
 use crate::stats::Meter;
 use crate::store::net;
@@ -25,6 +26,8 @@ pub struct Corpus {
     column: String,
     /// Whether any sample may hold several documents.
     pub has_bundles: bool,
+    /// Whether any sample has a `mask.npy`.
+    pub has_mask: bool,
     pub tokenizer: Option<Tokenizer>,
     /// The first sample of each section, and then the end. A section is the samples that come from one shard.
     first_samples: Vec<u64>,
@@ -108,6 +111,7 @@ impl Corpus {
             column: format!("{extension}.{LENGTH}"),
             extension,
             has_bundles: dataset.members_with(BYTES).contains(LENGTHS),
+            has_mask: dataset.members_with(BYTES).contains(MASK),
             tokenizer: common_tokenizer(named)?.cloned(),
             first_samples: first_samples(&dataset),
             first_tokens: vec![0],

@@ -39,12 +39,14 @@ use crate::format::manifest::Tokenizer;
 use crate::format::npy;
 use crate::format::token_row::TokenRow;
 use crate::process::PerProcess;
-use crate::{Result, ensure};
+use crate::{Kind, Result, ensure, error};
 
 /// The member that divides a sample into documents.
 pub const LENGTHS: &str = "lengths.npy";
 /// What is kept between rows that are read one at a time.
 pub const SINGLE_ROW_MEMORY: u64 = 32 << 20;
+/// A mask is taken to be all zeros if this many rows, spread evenly over the data, have no label.
+const MASK_PROBE_ROWS: u64 = 1000;
 
 /// Numbered rows of tokens. It never changes, and may be used from any thread and after a fork.
 pub struct TokenView {
@@ -105,6 +107,40 @@ impl TokenView {
         self.rows.corpus.dataset.column_names().contains(&format!("{extension}.{LENGTH}"))
     }
 
+    /// Refuses a mask under which these rows would teach the wrong thing, or nothing at all.
+    ///
+    /// `is_named` says that the caller named the mask, and did not just get it by default.
+    pub fn check_mask(&self, mask: &str, is_named: bool) -> Result<()> {
+        ensure!(
+            is_named || !self.rows.are_windows(),
+            Usage,
+            "the samples have a {mask}, and Windows would cut answers off from their questions; use \
+             sl.Packed, or give the labels mask={mask:?} to cut them anyway, or mask=False to learn every token"
+        );
+        ensure!(
+            self.rows.split_by_default == 0,
+            Usage,
+            "the samples have a {mask}, and a row of {} tokens is too short for some of them, so answers would be \
+             split from their questions; give Packed a greater length, or too_long=\"truncate\", \"drop\" or \"split\"",
+            self.length()
+        );
+        let reader = TokenReader::new(vec![mask.into()], SINGLE_ROW_MEMORY, self.is_local, Arc::default());
+        for number in (0..self.count).step_by(self.count.div_ceil(MASK_PROBE_ROWS) as usize) {
+            match reader.row(self, number) {
+                Ok(row) if TokenRow::of_sample(&row).labelled_tokens(Some(mask)) == 0 => {}
+                // The loader reports or skips a bad row when it comes to it.
+                Err(error) if error.kind() != Kind::Sample => return Err(error),
+                _ => return Ok(()),
+            }
+        }
+        Err(error!(
+            Data,
+            "{mask} is all zeros in the rows of {}, so there is nothing to learn; store 1 for each token of an \
+             answer. transformers gives such a mask if the chat template has no {{% generation %}} block",
+            self.shard_of(0).location()
+        ))
+    }
+
     pub fn tokenizer(&self) -> Option<&Tokenizer> {
         self.rows.corpus.tokenizer.as_ref()
     }
@@ -144,7 +180,7 @@ impl TokenView {
         let made = reader.row(self, number)?;
         let row = TokenRow::of_sample(&made);
 
-        let segments: Vec<_> = row.array(self.extension()).collect();
+        let segments: Vec<_> = row.array(self.extension()).into_iter().flatten().collect();
         let code = segments[0].code;
         ensure!(
             segments.iter().all(|segment| segment.code == code),

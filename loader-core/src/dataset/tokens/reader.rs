@@ -13,7 +13,7 @@ use super::mapped::{Copier, Mappings};
 use super::memo::Memo;
 use super::vector::Vector;
 use super::{TokenRows, TokenView};
-use crate::format::token_row::RowWriter;
+use crate::format::token_row::{MASK, RowWriter};
 use crate::stats::Meter;
 use crate::store::net::{self, Net};
 use crate::{Result, ensure, text};
@@ -102,9 +102,7 @@ impl TokenReader {
     }
 
     pub fn row(&self, view: &TokenView, number: u64) -> Result<Vec<u8>> {
-        let mut maker = self.maker();
-        let (sample, _) = maker.make(&self.find(view, number)?)?;
-        Ok(sample.to_vec())
+        Ok(self.maker().make(&self.find(view, number)?)?.to_vec())
     }
 
     pub fn find<'a>(&self, view: &'a TokenView, number: u64) -> Result<FoundRow<'a>> {
@@ -138,13 +136,15 @@ impl TokenReader {
 }
 
 impl RowMaker<'_> {
-    /// The row as a tar whose one member is a [`TokenRow`](crate::format::token_row::TokenRow), and the count of its tokens.
-    pub fn make(&mut self, found: &FoundRow<'_>) -> Result<(&[u8], u64)> {
+    /// The row as a tar whose one member is a [`TokenRow`](crate::format::token_row::TokenRow).
+    pub fn make(&mut self, found: &FoundRow<'_>) -> Result<&[u8]> {
         let &FoundRow { rows, number, ref group, place } = found;
         let TokenReader { extensions, meter, made_bytes, .. } = self.reader;
         let pieces = &group.layout.pieces[group.layout.row(place)];
-        self.row.begin(pieces.iter().map(|piece| piece.length));
-        for (array, extension) in extensions.iter().enumerate() {
+        // A blend may join chats with plain text. The plain text has no mask, and all of it is learnt.
+        let arrays = extensions.iter().enumerate().filter(|(_, it)| rows.corpus.has_mask || *it != MASK);
+        self.row.begin(pieces.iter().map(|piece| piece.length), arrays.clone().count());
+        for (array, extension) in arrays {
             self.row.begin_array(extension);
             let mut unspent = rows.stride();
             for piece in pieces {
@@ -161,7 +161,7 @@ impl RowMaker<'_> {
         }
         let sample = self.row.finish(number);
         made_bytes.fetch_add(sample.len() as u64, Relaxed);
-        Ok((sample, pieces.iter().map(|piece| u64::from(piece.length)).sum()))
+        Ok(sample)
     }
 
     fn copy(&mut self, segment: Segment<'_>, array: &Array) -> Result<()> {

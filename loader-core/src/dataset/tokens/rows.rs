@@ -36,6 +36,9 @@ pub struct RowOptions {
     pub method: Method,
     /// A seed that moves the cuts, unless it is 0.
     pub regroup: u64,
+    /// Whether the caller chose what becomes of long documents. It does not affect the rows.
+    #[serde(default)]
+    pub is_too_long_chosen: bool,
 }
 
 #[derive(Clone, Copy, Deserialize)]
@@ -53,6 +56,8 @@ pub struct TokenRows {
     pub(super) digest: Digest,
     /// The tokens that are in any row.
     pub(super) tokens: u64,
+    /// The number of documents that are split over several packed rows although the caller did not ask for that.
+    pub(super) split_by_default: u64,
     cut: Cut,
 }
 
@@ -103,14 +108,17 @@ impl TokenRows {
             }
         };
         let digest = options.digest(&corpus);
-        Self { id: NEXT_ID.fetch_add(1, Relaxed), corpus, length, digest, tokens, cut }.counted()
+        let id = NEXT_ID.fetch_add(1, Relaxed);
+        Self { id, corpus, length, digest, tokens, split_by_default: 0, cut }.counted(options)
     }
 
     /// Fills in the rows of each packed group.
-    fn counted(mut self) -> Result<Self> {
+    fn counted(mut self, options: &RowOptions) -> Result<Self> {
         let Cut::Packed(packing, _) = &self.cut else { return Ok(self) };
-        let counts = kept::numbers(self.digest, || self.count(packing))?;
-        let (&packed_tokens, group_rows) = counts.split_first().expect("the tokens come first");
+        let counts = kept::numbers(self.counts_name(), || self.count(packing))?;
+        let (&[packed_tokens, long_documents], group_rows) =
+            counts.split_first_chunk().expect("the totals come first");
+        self.split_by_default = if options.is_too_long_chosen { 0 } else { long_documents };
         let length = self.length;
         ensure!(
             packed_tokens > 0,
@@ -133,7 +141,11 @@ impl TokenRows {
         Ok(self)
     }
 
-    /// The tokens that are packed, and then the rows of each group.
+    fn counts_name(&self) -> Digest {
+        Digester::default().digest(self.digest).bytes("tokens, long documents, rows").finish()
+    }
+
+    /// Counts the tokens that are packed, the documents that are longer than a row, and the rows of each group.
     fn count(&self, packing: &Packing) -> Result<Vec<u64>> {
         let _net = net::lease();
         let meter = Arc::<Meter>::default();
@@ -147,7 +159,8 @@ impl TokenRows {
             let mut tokens = 0;
             let pieces = packing.pieces(group, &documents);
             let rows = packing.best_fit(&pieces, |_, piece| tokens += u64::from(piece.length));
-            Ok((tokens, rows as u64))
+            let long = documents.iter().filter(|it| it.tokens.end - it.tokens.start > self.length).count();
+            Ok((tokens, long as u64, rows as u64))
         };
         let count_from = |first: u64| {
             (first..packing.groups().min(first + GROUPS_IN_A_TASK))
@@ -155,11 +168,12 @@ impl TokenRows {
                 .collect::<Result<Vec<_>>>()
         };
 
-        let mut counts = vec![0];
+        let mut counts = vec![0, 0];
         let firsts = (0..packing.groups()).step_by(GROUPS_IN_A_TASK as usize);
         parallel::ordered(firsts, self.corpus.threads(), count_from, |groups| {
-            for (tokens, rows) in groups {
+            for (tokens, long, rows) in groups {
                 counts[0] += tokens;
+                counts[1] += long;
                 counts.push(rows);
             }
             Ok(())
@@ -180,6 +194,10 @@ impl TokenRows {
                 self.length
             )),
         }
+    }
+
+    pub(super) fn are_windows(&self) -> bool {
+        matches!(self.cut, Cut::Windows(_))
     }
 
     pub(super) fn rows(&self) -> u64 {
@@ -234,7 +252,7 @@ impl TokenRows {
                     layout.rows() as u64 == counted,
                     Data,
                     "the rows that were counted do not match the documents; remove {}.counts from {}",
-                    self.digest,
+                    self.counts_name(),
                     crate::dataset::auto_index::folder()?.display()
                 );
                 Ok(layout)

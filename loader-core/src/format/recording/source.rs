@@ -2,6 +2,7 @@
 
 use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use symphonia::core::io::MediaSource;
@@ -10,57 +11,73 @@ use super::Input;
 use crate::Error;
 
 /// A chunk of a WAV file, or a box of an MP4, begins with its name and its length, of four bytes each.
-const CHUNK_HEADER: u64 = 8;
+pub(super) const CHUNK_HEADER: u64 = 8;
 const FIRST_CHUNK: u64 = 12;
 /// No more than this many are looked at in a row.
-const MOST_CHUNKS: usize = 64;
+pub(super) const MOST_CHUNKS: usize = 64;
 const ID3V1_BYTES: u64 = 128;
 const APE_FOOTER_BYTES: u64 = 32;
-/// The fields of a video's description, before the boxes in it.
-const VISUAL_ENTRY_BYTES: u64 = 78;
+/// The state of a [`Source`] that is still needed once the library owns it.
+#[derive(Default)]
+pub struct Shared {
+    /// Why the input could not be read. The library would take that for damage, or for the end.
+    pub failure: OnceLock<Error>,
+    /// The library is told that the input is this much shorter than it is.
+    pub understated_bytes: AtomicU64,
+}
 
 pub struct Source<'a> {
     input: Box<dyn Input + 'a>,
-    size: u64,
+    pub size: u64,
     position: u64,
     /// Words that are read in place of those at these offsets.
     patches: Vec<(u64, [u8; 4])>,
-    /// Is told why the input could not be read.
-    failure: Arc<OnceLock<Error>>,
+    shared: Arc<Shared>,
 }
 
 impl<'a> Source<'a> {
-    pub fn new(input: impl Input + 'a, size: u64, failure: Arc<OnceLock<Error>>) -> Self {
-        Self { input: Box::new(input), size, position: 0, patches: Vec::new(), failure }
+    pub fn new(input: impl Input + 'a, size: u64, shared: Arc<Shared>) -> Self {
+        Self { input: Box::new(input), size, position: 0, patches: Vec::new(), shared }
     }
 
-    fn word_at(&mut self, offset: u64) -> Option<[u8; 4]> {
+    /// Returns the bytes of a range, or those of them that the input has.
+    pub fn bytes_in(&mut self, range: Range<u64>) -> Vec<u8> {
+        let mut bytes = Vec::with_capacity(range.end.min(self.size).saturating_sub(range.start) as usize);
+        // A failure of the storage is noted by `read`, and reported from there.
+        let _ = self
+            .seek(SeekFrom::Start(range.start))
+            .and_then(|_| self.take(range.end - range.start).read_to_end(&mut bytes));
+        bytes
+    }
+
+    pub fn word_at(&mut self, offset: u64) -> Option<[u8; 4]> {
         let mut word = [0; 4];
         self.seek(SeekFrom::Start(offset)).and_then(|_| self.read_exact(&mut word)).ok()?;
         Some(word)
     }
 
+    /// Returns the offset of what follows an ID3v2 tag at the start of the file, or 0 if there is no such tag.
+    pub fn start_after_tags(&mut self) -> u64 {
+        const ID3V2_HEADER: u64 = 10;
+        match self.bytes_in(0..ID3V2_HEADER)[..] {
+            // The length has seven bits in each byte.
+            [b'I', b'D', b'3', _, _, _, ref length @ ..] => (ID3V2_HEADER
+                + length.iter().fold(0, |sum, byte| sum << 7 | u64::from(byte & 0x7f)))
+            .min(self.size),
+            _ => 0,
+        }
+    }
+
     pub fn patch_headers(&mut self) {
         self.patches = self.wave_lengths().unwrap_or_default();
-        for configuration in self.hevc_configurations() {
-            self.patches.push((configuration.start - 4, *b"free"));
-        }
-        if self.word_at(0).is_some_and(|magic| magic == *b"fLaC" || magic.starts_with(b"ID3")) {
+        let has_tags = |magic: [u8; 4]| magic == *b"fLaC" || magic.starts_with(b"ID3") || magic[0] == 0xff;
+        if self.word_at(0).is_some_and(has_tags) {
             self.drop_trailing_tags();
         }
     }
 
-    /// Why it could not be opened, if its first bytes tell.
-    pub fn known_fault(&mut self) -> Option<&'static str> {
-        match self.word_at(0) {
-            _ if self.size == 0 => Some("it is empty"),
-            Some([b'N', b'I', b'S', b'T']) => Some("it is NIST SPHERE, and not WAV; convert it to FLAC"),
-            Some([b'R', b'F', b'6', b'4']) => Some("it is RF64; convert it to FLAC"),
-            _ => None,
-        }
-    }
-
-    /// The last frame of a FLAC file would seem to be damaged by an ID3v1 or APE tag after it.
+    /// The last frame of a FLAC file would seem to be damaged by an ID3v1 or APE tag after it, and a jump in an MP3
+    /// would be misplaced.
     fn drop_trailing_tags(&mut self) -> Option<()> {
         if self.word_at(self.size.checked_sub(ID3V1_BYTES)?)?.starts_with(b"TAG") {
             self.size -= ID3V1_BYTES;
@@ -92,66 +109,6 @@ impl<'a> Source<'a> {
         }
         None
     }
-
-    fn number_at(&mut self, offset: u64) -> Option<u64> {
-        self.word_at(offset).map(|word| u32::from_be_bytes(word).into())
-    }
-
-    /// Where the contents are of those boxes in a part of an MP4 that have this name.
-    fn boxes(&mut self, mut part: Range<u64>, name: &[u8; 4]) -> Vec<Range<u64>> {
-        let mut next = || {
-            (part.start + CHUNK_HEADER <= part.end).then_some(())?;
-            let (start, own_name) = (part.start, self.word_at(part.start + 4)?);
-            let (header, length) = match self.number_at(start)? {
-                1 => (2 * CHUNK_HEADER, self.number_at(start + 8)? << 32 | self.number_at(start + 12)?),
-                length => (CHUNK_HEADER, length),
-            };
-            part.start = start.checked_add(length).filter(|&end| length >= header && end <= part.end)?;
-            Some((own_name, start + header..part.start))
-        };
-        let all = std::iter::from_fn(&mut next).take(MOST_CHUNKS);
-        let named = all.filter(|(own_name, _)| own_name == name).map(|(_, contents)| contents);
-        // Only tracks come more than once, and a fragmented file has a long way to its end.
-        named.take(if name == b"trak" { MOST_CHUNKS } else { 1 }).collect()
-    }
-
-    fn tracks(&mut self) -> Vec<Range<u64>> {
-        let is_mp4 = self.word_at(4) == Some(*b"ftyp");
-        let movie = is_mp4.then(|| self.boxes(0..self.size, b"moov").pop()).flatten();
-        movie.map_or_else(Vec::new, |movie| self.boxes(movie, b"trak"))
-    }
-
-    /// The library refuses a file where one is over 1 KB, as x265 makes it. Only a video's decoder needs them.
-    fn hevc_configurations(&mut self) -> Vec<Range<u64>> {
-        let tracks = self.tracks();
-        let of_track = |track| {
-            let path = [b"mdia", b"minf", b"stbl", b"stsd"];
-            let list = path.into_iter().try_fold(track, |part, name| self.boxes(part, name).pop())?;
-            let entries = list.start + CHUNK_HEADER..list.end;
-            let entry =
-                [b"hvc1", b"hev1"].into_iter().find_map(|name| self.boxes(entries.clone(), name).pop())?;
-            self.boxes(entry.start + VISUAL_ENTRY_BYTES..entry.end, b"hvcC").pop()
-        };
-        tracks.into_iter().filter_map(of_track).collect()
-    }
-
-    /// For each track of an MP4 that has an edit list, its id and the time at which playing begins.
-    pub fn edits(&mut self) -> Vec<(u32, u64)> {
-        self.tracks().into_iter().filter_map(|track| self.edit_of(track)).collect()
-    }
-
-    fn edit_of(&mut self, track: Range<u64>) -> Option<(u32, u64)> {
-        let header = self.boxes(track.clone(), b"tkhd").pop()?.start;
-        let edits = self.boxes(track, b"edts").pop()?;
-        let list = self.boxes(edits, b"elst").pop()?.start;
-        // After four bytes with the version, which makes times 4 or 8 bytes wide, the header has two times and the id.
-        // The list has a count, and then each edit's duration and start.
-        let [header_width, width] = [header, list].map(|at| self.word_at(at).map(|word| 4 << word[0].min(1)));
-        let id = self.number_at(header + 4 + 2 * header_width?)?;
-        let start = self.number_at(list + 4 + 2 * width?)?;
-        // -1 stands for a pause before the track.
-        (start != u64::from(u32::MAX)).then_some((id as u32, start))
-    }
 }
 
 impl Read for Source<'_> {
@@ -159,7 +116,7 @@ impl Read for Source<'_> {
         let wanted = self.size.saturating_sub(self.position).min(out.len() as u64) as usize;
         let count = self.input.read(&mut out[..wanted]).inspect_err(|cause| {
             if let Some(ours) = cause.get_ref().and_then(|inner| inner.downcast_ref::<Error>()) {
-                self.failure.get_or_init(|| ours.clone());
+                self.shared.failure.get_or_init(|| ours.clone());
             }
         })?;
         for (offset, byte) in self.patches.iter().flat_map(|&(offset, word)| (offset..).zip(word)) {
@@ -187,6 +144,6 @@ impl MediaSource for Source<'_> {
     }
 
     fn byte_len(&self) -> Option<u64> {
-        Some(self.size)
+        Some(self.size - self.shared.understated_bytes.load(Relaxed))
     }
 }

@@ -77,6 +77,11 @@ impl LaneWindow {
         (values.iter().copied().map(f64::from).sum(), f64::from(values[0]) * values.len() as f64)
     }
 
+    /// Whether a sample with this value fits a batch by itself.
+    pub fn admits(&self, value: f32) -> bool {
+        self.cut.admits(value)
+    }
+
     /// What may stand in for a row of a batch: the window's good samples that fit there, the nearest first.
     pub fn substitutes(&self, turn: usize, bad: Row) -> impl Iterator<Item = Row> {
         let batch = self.batches[turn].clone();

@@ -20,13 +20,14 @@ use self::cut::Cut;
 use self::lane::LaneWindow;
 use super::blend::BlendOrder;
 use super::schedule::ENDLESS;
+use super::substitutes::MAX_ATTEMPTS;
 use super::{Batching, Cursor, EpochOrder, EpochShape, Row};
-use crate::dataset::blend::{Blend, split_number};
+use crate::dataset::blend::{Blend, number, split_number};
 use crate::dataset::sort_column::SortColumn;
 use crate::dataset::strands::strand_count;
 use crate::dataset::{Data, Dataset};
 use crate::process::PerProcess;
-use crate::random::{Key, Purpose};
+use crate::random::{Key, Permutation, Purpose};
 use crate::sync::Mutex;
 use crate::{Result, ensure, error, interrupt};
 
@@ -332,9 +333,30 @@ impl BucketOrder {
         (u128::from(index) * parts / u128::from(self.columns[source].1) % u128::from(count)) as u64
     }
 
+    /// Returns the sample to try in place of a bad one, or `None` when there are no more to try.
+    ///
+    /// The window's samples that fit the batch come first, and those include the batch's own. If they are all bad,
+    /// any sample of the same source will do that fits a batch by itself.
     pub fn substitute(&self, at: Cursor, bad: Row, attempt: u64) -> Result<Option<Row>> {
         let (window, turn, _) = self.own_batch(at)?;
-        Ok(window.substitutes(turn, bad).nth(attempt as usize))
+        if let Some(row) = window.substitutes(turn, bad).nth(attempt as usize) {
+            return Ok(Some(row));
+        }
+        let (source, index) = split_number(bad.sample);
+        let (column, samples) = &self.columns[source];
+        let key = Key::new(self.batching.seed, bad.epoch, Purpose::Substitute);
+        let distances = Permutation::new(key, *samples);
+        let mut passed_over = attempt - window.substitutes(turn, bad).count() as u64;
+        for place in 0..MAX_ATTEMPTS.min(*samples) {
+            let other = (index + distances.get(place)) % samples;
+            column.load([other].into_iter())?;
+            match (window.admits(column.get(other)), passed_over) {
+                (false, _) => {}
+                (true, 0) => return Ok(Some(Row { sample: number(source, other), pad: true, ..bad })),
+                (true, _) => passed_over -= 1,
+            }
+        }
+        Ok(None)
     }
 
     /// Why these rows of the step at `at` cannot be in any batch, for those that cannot, with their places.

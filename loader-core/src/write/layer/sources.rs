@@ -108,7 +108,7 @@ impl Source {
 
     pub fn classes(&self) -> Option<Vec<String>> {
         match self {
-            Self::Shards(stream) => stream.classes.clone(),
+            Self::Shards(stream) => stream.classes.names().map(<[String]>::to_vec),
             Self::Files(..) | Self::Tables(_) => None,
         }
     }

@@ -11,8 +11,10 @@ use super::formats::pieces::Sources;
 use super::formats::spool::Spool;
 use super::formats::{Format, Gatherer, NamedFile, megatron};
 use super::plan::PlannedSample;
+use super::split::{self, Split};
 use super::{Labels, Options, Packed};
 use crate::dataset::source::{self, Item};
+use crate::dataset::splits;
 use crate::dataset::stream::{self, StreamedShard};
 use crate::format::index::SUFFIX;
 use crate::format::manifest::{Listing, Manifest, Tokenizer};
@@ -117,6 +119,18 @@ impl Input {
         &self.files[sample.files.start as usize..sample.files.end as usize]
     }
 
+    /// Makes a folder that holds all the files the root. Its name ends with a slash.
+    pub fn enter(&mut self, folder: &[u8]) -> Result<()> {
+        if self.files.iter().any(|file| matches!(file.origin, Origin::Loose { .. })) {
+            self.root = self.root.join(&folder[..folder.len() - 1]);
+            // A class whose folder is empty still takes a number.
+            let tree = self.root.path().map(|path| local::walk(path, true)).transpose()?;
+            self.top_folders = tree.map(|tree| tree.top_folders).unwrap_or_default();
+        }
+        self.files.iter_mut().for_each(|file| file.name = file.name[folder.len()..].into());
+        Ok(())
+    }
+
     /// Whether reading a file is a round trip.
     pub fn is_remote(&self) -> bool {
         self.root.path().is_none() && self.spool.is_none()
@@ -173,6 +187,8 @@ pub struct Lister<'a> {
     pub options: &'a Options,
     pub packed: &'a mut Packed,
     pub progress: &'a dyn Progress,
+    /// Whether the files of one split have been picked out.
+    pub is_split_chosen: bool,
 }
 
 impl Lister<'_> {
@@ -197,9 +213,27 @@ impl Lister<'_> {
         if !input.is_filtered {
             input.files.retain(|file| filter.admits(&file.name));
         }
+        self.choose_split_of_files(&mut input)?;
         input.top_folders.retain(|folder| !matches(&filter.exclude, folder));
         self.packed.excluded += (before - input.files.len()) as u64;
         Ok(input)
+    }
+
+    fn choose_split_of_files(&mut self, input: &mut Input) -> Result<()> {
+        let Options { split, labels, require, join, .. } = self.options;
+        // A table chooses the samples itself if those without a row are left out.
+        let table_chooses = split.is_none() && matches!(labels, Labels::Tables(_)) && !require.is_empty();
+        if !(self.is_split_chosen || table_chooses || input.is_sharded || input.has_records) {
+            self.is_split_chosen =
+                split::choose_files(input, *split, *join || matches!(labels, Labels::Folder))?;
+        }
+        match split {
+            Some(Split::One(name)) if !self.is_split_chosen => Err(error!(
+                Usage,
+                "no file or folder in {} is named for the split {name}; leave out --split", input.root
+            )),
+            _ => Ok(()),
+        }
     }
 
     fn filter(&self) -> Result<Filter> {
@@ -401,6 +435,8 @@ impl Lister<'_> {
             Format::Mds => true,
             _ => !matches(&filter.exclude, name.as_bytes()),
         });
+        let split_of = |(_, _, name): &NamedFile| splits::of_file(name);
+        self.is_split_chosen = split::choose(&mut containers, split_of, self.options.split)?;
         self.packed.excluded += (before - containers.len()) as u64;
         join_pairs(&mut containers);
 

@@ -11,6 +11,7 @@ mod labels;
 mod piles;
 mod plan;
 mod planned;
+mod split;
 mod streams;
 mod surprises;
 pub(super) mod table;
@@ -28,10 +29,11 @@ pub use self::labels::classes::ClassOptions;
 pub use self::labels::{LabelReport, Labels};
 use self::piles::PiledPack;
 use self::planned::PlannedPack;
+pub use self::split::Split;
 pub use self::table::TableOptions;
 use self::tasks::{Outcome, TaskKind};
 pub use self::tasks::{Task, Written};
-pub use self::tokens::{TokenOptions, TokenReport};
+pub use self::tokens::{SpecialTokens, TokenOptions, TokenReport};
 use super::destination::{Destination, WriteMode};
 use crate::format::chosen;
 use crate::progress::Progress;
@@ -58,6 +60,8 @@ pub struct Options {
     pub columns: Vec<String>,
     /// `None` tells it from the names of the files.
     pub format: Option<Format>,
+    /// With none, a source that holds several splits is refused.
+    pub split: Option<Split>,
     pub keys: Keys,
     /// Whether the top folders are parallel trees.
     pub join: bool,
@@ -104,6 +108,7 @@ impl Default for Options {
             arrays: Vec::new(),
             columns: Vec::new(),
             format: None,
+            split: None,
             keys: Keys::Auto,
             join: false,
             include: Vec::new(),
@@ -135,11 +140,11 @@ impl Options {
 
     /// A flag about columns that nothing has would otherwise be passed over in silence.
     fn check_columns_exist(&self, input: &input::Input) -> Result<()> {
-        let TokenOptions { mask_column, end_token, separate, .. } = &self.tokens;
+        let TokenOptions { mask_column, end_token, special_tokens, separate, .. } = &self.tokens;
         ensure!(
-            mask_column.is_none() && end_token.is_none() && !separate,
+            mask_column.is_none() && end_token.is_none() && special_tokens.is_none() && !separate,
             Usage,
-            "--mask-column, --end-token and --separate are for tokens; give --tokenizer or --tokens-column too"
+            "--mask-column, --end-token, --special-tokens and --separate are for tokens; give --tokenizer or --tokens-column too"
         );
         ensure!(
             self.arrays.is_empty() || input.has_records,
@@ -180,7 +185,7 @@ pub struct Packed {
     pub kept_shards: u64,
     /// Files and folders that an operating system left.
     pub junk: u64,
-    /// Files that `include` or `exclude` ruled out.
+    /// Files that `include`, `exclude` or `split` ruled out.
     pub excluded: u64,
     /// Files with no extension or no class, which cannot be part of a sample.
     pub left_out: u64,
@@ -252,9 +257,14 @@ impl PackJob {
         super::warn_of_shard_size(options.shard_size);
         let (_net, mut packed) = (net::lease(), Packed::default());
         Destination::check(folder, options.overwrite)?;
-        let mut input =
-            input::Lister { destination: folder, options: &options, packed: &mut packed, progress }
-                .list(source, locator)?;
+        let mut input = input::Lister {
+            destination: folder,
+            options: &options,
+            packed: &mut packed,
+            progress,
+            is_split_chosen: false,
+        }
+        .list(source, locator)?;
         if !input.has_tokens {
             options.check_columns_exist(&input)?;
         }

@@ -58,7 +58,7 @@ impl Plan {
             length: 0,
         };
         let mut samples: Vec<PlannedSample> = group::samples(&input.files).map(sample).collect();
-        surprises::warn(&input, &samples, options);
+        surprises::check(&input, &samples, options)?;
         let labels = match &options.labels {
             _ if samples.is_empty() => Labelling::default(),
             Labels::None => Labelling { classes: input.classes.take(), labels: Vec::new() },

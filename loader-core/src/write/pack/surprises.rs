@@ -1,17 +1,16 @@
-//! Warns of folders that pack into another dataset than their owner is likely to expect.
+//! Finds folders that would pack into another dataset than their owner is likely to expect.
 
 use foldhash::HashMap;
 use memchr::memchr;
 
 use super::input::{File, Input};
 use super::plan::PlannedSample;
-use super::{Labels, Options};
+use super::{Keys, Labels, Options};
 use crate::codec::fields::image;
 use crate::dataset::source;
-use crate::format::measure::SOUNDS;
-use crate::text;
+use crate::format::measure::{SOUNDS, VIDEOS};
+use crate::{Result, ensure, text};
 
-const VIDEOS: [&str; 6] = ["mp4", "m4v", "mkv", "webm", "mov", "avi"];
 /// Folders with these names hold one part of each sample, and are no classes or splits.
 const PART_FOLDERS: [&str; 8] =
     ["mask", "masks", "label", "labels", "annotation", "annotations", "captions", "depth"];
@@ -20,17 +19,22 @@ const MAX_TREES: usize = 16;
 /// The samples of each top folder whose namesakes are looked for in the others.
 const PROBES: usize = 20;
 
-pub fn warn(input: &Input, samples: &[PlannedSample], options: &Options) {
+/// Refuses a grouping that would silently mislabel samples, and warns of those that a loader would stop at.
+pub fn check(input: &Input, samples: &[PlannedSample], options: &Options) -> Result<()> {
     // Shards and records say themselves what a sample is.
     if input.is_sharded || input.has_records {
-        return;
+        return Ok(());
     }
-    let has_trees = !options.join && warn_of_parallel_trees(input, samples, options);
-    if !has_trees {
-        warn_of_strays(input, samples, options);
+    // Whoever gives --keys has decided what a sample is.
+    if options.keys == Keys::Auto {
+        if !options.join {
+            refuse_parallel_trees(input, samples, options)?;
+        }
+        refuse_two_images(input, samples, options)?;
     }
-    warn_of_two_images(input, samples, options);
+    warn_of_strays(input, samples, options);
     warn_of_nested_tars(input);
+    Ok(())
 }
 
 /// ImageNet's training archive holds a tar for each class.
@@ -72,23 +76,25 @@ fn warn_of_strays(input: &Input, samples: &[PlannedSample], options: &Options) {
 }
 
 /// `1.jpg` and `1.png` are a photo and its mask if every sample has both, and otherwise two photos.
-fn warn_of_two_images(input: &Input, samples: &[PlannedSample], options: &Options) {
+fn refuse_two_images(input: &Input, samples: &[PlannedSample], options: &Options) -> Result<()> {
     let images = |sample: &PlannedSample| {
         let mut images =
             input.files_of(sample).iter().filter(|it| is_among(&it.extension(), &image::EXTENSIONS));
         images.next().zip(images.next())
     };
     let mut pairs = samples.iter().filter(|sample| sample.files.len() > 1).filter_map(images);
-    let Some((one, other)) = pairs.next() else { return };
+    let Some((one, other)) = pairs.next() else { return Ok(()) };
     let count = 1 + pairs.count();
-    if count < samples.len() || matches!(options.labels, Labels::Folder) {
-        log::warn!(
-            "{} and {} become one sample with two images ({} in all); to make each file a sample, give --keys whole",
-            text::name(&one.name),
-            text::name(&other.name),
-            text::count(count as u64, "such sample")
-        );
-    }
+    ensure!(
+        count == samples.len() && !matches!(options.labels, Labels::Folder),
+        Usage,
+        "{} and {} would become one sample with two images ({} in all); give --keys whole to make each file a \
+         sample, or --keys last-dot to keep them together",
+        text::name(&one.name),
+        text::name(&other.name),
+        text::count(count as u64, "such sample")
+    );
+    Ok(())
 }
 
 /// A file's top folder, and its key under that.
@@ -97,14 +103,14 @@ fn split_key(file: &File) -> (&[u8], &[u8]) {
     memchr(b'/', key).map_or((&[][..], key), |slash| (&key[..slash], &key[slash + 1..]))
 }
 
-/// Such as `images/a.jpg` and `masks/a.png`. Says whether it warned.
-fn warn_of_parallel_trees(input: &Input, samples: &[PlannedSample], options: &Options) -> bool {
+/// Such as `images/a.jpg` and `masks/a.png`.
+fn refuse_parallel_trees(input: &Input, samples: &[PlannedSample], options: &Options) -> Result<()> {
     let first_file = |sample: &PlannedSample| &input.files_of(sample)[0];
     let folder_of = |sample: &PlannedSample| split_key(first_file(sample)).0;
     let trees: Vec<&[PlannedSample]> =
         samples.chunk_by(|one, next| folder_of(one) == folder_of(next)).take(MAX_TREES + 1).collect();
     if !(2..=MAX_TREES).contains(&trees.len()) {
-        return false;
+        return Ok(());
     }
     // Classes and splits that number their files alike have namesakes too, but of the same kind.
     let are_parts = |one: &File, other: &File| {
@@ -119,14 +125,14 @@ fn warn_of_parallel_trees(input: &Input, samples: &[PlannedSample], options: &Op
         let later = trees[position + 1..].iter().copied().flatten().map(first_file);
         let namesakes = later.filter_map(|file| Some((*probes.get(split_key(file).1)?, file)));
         let pairs: Vec<_> = namesakes.filter(|(one, other)| are_parts(one, other)).collect();
-        if 2 * pairs.len() > probes.len() && !folder_of(&tree[0]).is_empty() {
-            log::warn!(
-                "{} and {} become separate samples; to make one sample of such files, give --join",
-                text::name(&pairs[0].0.name),
-                text::name(&pairs[0].1.name)
-            );
-            return true;
-        }
+        ensure!(
+            2 * pairs.len() <= probes.len() || folder_of(&tree[0]).is_empty(),
+            Usage,
+            "{} and {} would become separate samples; give --join to make one sample of such files, or --keys \
+             last-dot to keep them apart",
+            text::name(&pairs[0].0.name),
+            text::name(&pairs[0].1.name)
+        );
     }
-    false
+    Ok(())
 }

@@ -57,7 +57,7 @@ class Collator:
     def _join_arrays(self, rows: list[Any], keys: list[str], name: str | None, field: Field | None) -> Any:
         if field and all(row.ndim for row in rows):
             # A sample that stands in for a skipped one may be longer than the batch's longest.
-            longest = max(map(field._length_of, rows))
+            longest = max(map(len, rows))
             rows = [field._to_length(row, longest) for row in rows]
         _check_alike(rows, keys, name, lambda row: f"{row.dtype} of shape {tuple(row.shape)}")
         return self.stack(rows, self._columns.as_tensors)

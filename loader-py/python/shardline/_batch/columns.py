@@ -8,6 +8,7 @@ import numpy as np
 from .. import _bfloat16, _native
 from .._bytes import ByteColumn, wrapper
 from .._fields import Field
+from .._fields.tokens import PackingInput
 
 
 def pad_of(batch: _native.Batch) -> Any:
@@ -15,8 +16,18 @@ def pad_of(batch: _native.Batch) -> Any:
 
 
 class Columns:
-    def __init__(self, fields: Mapping[str, Field] | None, as_tensors: bool, data: _native.Data) -> None:
-        self.fields = {name: field._attach(data) for name, field in (fields or {}).items()}
+    def __init__(
+        self, fields: Mapping[str, Field] | None, as_tensors: bool, data: _native.Data, by_samples: bool
+    ) -> None:
+        """`by_samples` says that batches are taken apart for a `transform` or `collate_fn`."""
+        fields = fields or {}
+        self.derived = [
+            name
+            for name, it in fields.items()
+            if isinstance(it, PackingInput) and (by_samples or it._is_constant)
+        ]
+        """The names of the fields that the core does not give."""
+        self.fields = {name: it._attach(data) for name, it in fields.items() if name not in self.derived}
         readers = {name: field._read_as(self.fields) for name, field in self.fields.items()}
         self.readers = {
             name: it if it is self.fields[name] else it._attach(data) for name, it in readers.items()
@@ -28,6 +39,7 @@ class Columns:
 
     def batch(self, batch: _native.Batch) -> dict[str, Any]:
         values = self.values(batch)
+        values.update(dict.fromkeys(self.derived, False))
         values["__key__"] = batch.keys
         values["__index__"] = self.wrap(np.frombuffer(batch.samples(), "i8"))
         values["__pad__"] = self.wrap(pad_of(batch))

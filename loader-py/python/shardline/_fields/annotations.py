@@ -57,6 +57,9 @@ class Boxes(_Places):
     a member that ends in `npy` or `json`; those of the boxes that are kept come in `NAME_labels`.
     `relative` boxes are shares of the width and height, as they are stored and as they come.
 
+    `NAME_index` gives the place of each kept box among those that are stored, so that masks or keypoints can
+    be matched to it. Boxes that COCO marks with `iscrowd` are left out, unless `crowd` is True.
+
     `ext` names the member, or choices such as `"a;b"`. `default` stands in for one that is missing.
     """
 
@@ -72,6 +75,7 @@ class Boxes(_Places):
         labels: str | None = None,
         relative: bool = False,
         min_size: float = 1.0,
+        crowd: bool = False,
         default: Any = REQUIRED,
     ) -> None:
         if not isinstance(labels, str | None):
@@ -81,25 +85,29 @@ class Boxes(_Places):
             "format": checks.choice("format", format, "xywh", "xyxy", "cxcywh"),
             "relative": checks.flag("relative", relative),
             "min_size": checks.positive("min_size", min_size),
+            "crowd": checks.flag("crowd", crowd),
         }
         super().__init__(ext, path, like, options, default)
 
     def _companions(self, name: str) -> dict[str, Field]:
-        if self._labels is None:
-            return {}
-        is_member = self._labels.lower().rpartition(".")[2] in _MEMBER_ENDINGS
-        ext, path = (self._labels, None) if is_member else (self._extensions, self._labels)
-        return {f"{name}_labels": BoxLabels(ext, path, name)}
+        companions: dict[str, Field] = {
+            f"{name}_index": OfKeptBoxes("boxindex", self._extensions, None, name)
+        }
+        if self._labels is not None:
+            is_member = self._labels.lower().rpartition(".")[2] in _MEMBER_ENDINGS
+            ext, path = (self._labels, None) if is_member else (self._extensions, self._labels)
+            companions[f"{name}_labels"] = OfKeptBoxes("boxlabels", ext, path, name)
+        return companions
 
 
-class BoxLabels(Field):
-    """The labels of the boxes that a field has kept. A sample with no boxes may lack them."""
+class OfKeptBoxes(Field):
+    """A number for each box that a field has kept. A sample with no boxes may lack the member."""
 
     _follows_an_image = True
     _gives_arrays = True
 
-    def __init__(self, ext: Extensions, path: str | None, boxes: str) -> None:
-        super().__init__(ext, {"boxlabels": {"of": boxes}}, [], path)
+    def __init__(self, codec: str, ext: Extensions, path: str | None, boxes: str) -> None:
+        super().__init__(ext, {codec: {"of": boxes}}, [], path)
 
     def _stand_in(self, default: Any) -> object:
         return {"member": []}
@@ -113,7 +121,8 @@ class Points(_Places):
 
     They are read as `Boxes` are. Flat lists are cut into points. With `format="xyv"` each has a third number,
     as COCO's keypoints do, which becomes 0 outside the crop. `flip_order` is the order of an object's points
-    in a mirrored image, in which its left eye is the right one.
+    in a mirrored image, in which its left eye is the right one. An image that is flipped needs it. For points
+    that have no left and right, give `"same"`.
 
     `ext` names the member, or choices such as `"a;b"`. `default` stands in for one that is missing.
     """
@@ -127,11 +136,13 @@ class Points(_Places):
         like: str,
         path: str | None = None,
         format: Literal["xy", "xyv"] = "xy",
-        flip_order: Sequence[int] | None = None,
+        flip_order: Sequence[int] | Literal["same"] | None = None,
         relative: bool = False,
         default: Any = REQUIRED,
     ) -> None:
-        order = None if flip_order is None else [checks.integer("flip_order", it) for it in flip_order]
+        self._may_flip = flip_order is not None
+        is_same = flip_order is None or (isinstance(flip_order, str) and flip_order == "same")
+        order = None if is_same else [checks.integer("flip_order", it) for it in flip_order]  # type: ignore[union-attr]
         if order is not None and (not order or sorted(order) != list(range(len(order)))):
             raise ValueError(f"flip_order must have each point's number once, from 0, not {flip_order!r}")
         options = {
@@ -140,6 +151,16 @@ class Points(_Places):
             "relative": checks.flag("relative", relative),
         }
         super().__init__(ext, path, like, options, default)
+
+    def _spec(self, name: str, fields: Mapping[str, Field]) -> dict[str, Any]:
+        spec = super()._spec(name, fields)
+        geometry = spec["codec"][self._codec]["framing"]["geometry"]
+        if (geometry["hflip"] or geometry["vflip"]) and not self._may_flip:
+            raise ValueError(
+                f'field "{name}" follows an image that is flipped, which would swap left and right; give it '
+                'flip_order, or flip_order="same" if its points have no sides'
+            )
+        return spec
 
 
 class Geometry(_Annotation):

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from .. import _checks as checks
-from .field import REQUIRED, Extensions, Field, dtype_name, padded
+from .field import REQUIRED, Extensions, Field, dtype_name
 from .file import File
 from .video import Video
 
@@ -17,9 +17,12 @@ _MAX_CHANNELS = 255
 class Audio(Field):
     """Sound as `[B, T]`, or with other `channels` than 1 as `[B, C, T]`, padded with zeros.
 
-    Each row's own length comes in `NAME_length`. WAV, AIFF, FLAC, MP3, Vorbis, Opus, AAC and ALAC are told
-    by their content. `rate` resamples. One channel is the mean of all, and `channels=None` keeps them.
-    `seconds` keeps at most so much, from where `crop` says. Floats go from -1 to 1.
+    Each row's own length comes in `NAME_length`. The format is told by the content, and all but the
+    usual kinds need `shardline[video]`. `rate` resamples. One channel is the mean of all, and `channels=None`
+    keeps them. Floats go from -1 to 1. A `transform` gets each sound without padding.
+
+    `seconds` keeps at most so much, from where `crop` says. All sounds of a sample that are cropped at
+    `"random"` are cropped at the same time, and each `"independent"` one at a time of its own.
 
     `like` names a `Video` field, and gives the sound of the same clip. `default=0` gives an empty row for
     a sample with no sound.
@@ -36,12 +39,12 @@ class Audio(Field):
         rate: int | None = None,
         channels: int | None = 1,
         seconds: float | None = None,
-        crop: Literal["start", "center", "random"] = "start",
+        crop: Literal["start", "center", "random", "independent"] = "start",
         dtype: Any = "float32",
         like: str | None = None,
         default: Any = REQUIRED,
     ) -> None:
-        checks.choice("crop", crop, "start", "center", "random")
+        self._crop = checks.choice("crop", crop, "start", "center", "random", "independent")
         if not isinstance(like, str | None):
             raise TypeError(f"like must be the name of a Video field, not {like!r}")
         if like is not None and (seconds is not None or crop != "start"):
@@ -53,7 +56,7 @@ class Audio(Field):
             "rate": None if rate is None else checks.integer("rate", rate, 1, 768_000),
             "channels": None if channels is None else checks.integer("channels", channels, 1, _MAX_CHANNELS),
             "seconds": None if seconds is None else checks.positive("seconds", seconds),
-            "crop": crop,
+            "crop": "random" if crop == "independent" else crop,
             "dtype": checks.choice(
                 "dtype", dtype_name("dtype", dtype), "float32", "float16", "float64", "int16"
             ),
@@ -65,6 +68,10 @@ class Audio(Field):
         if not isinstance(default, numbers.Real) or default != 0:
             raise TypeError(f"the default of Audio can only be 0, for an empty row, not {default!r}")
         return {"fill": "0"}
+
+    def _spec(self, name: str, fields: Mapping[str, Field]) -> dict[str, Any]:
+        in_step = [other for other, it in fields.items() if isinstance(it, Audio) and it._crop == "random"]
+        return {**super()._spec(name, fields), "draws_like": in_step[0] if name in in_step else name}
 
     def _read_as(self, fields: Mapping[str, Field]) -> Field:
         if self._like is None:
@@ -79,16 +86,7 @@ class Audio(Field):
     def _from_stacked(self, array: Any) -> Any:
         return array if array.ndim == 2 else array.swapaxes(1, 2)
 
-    def _length_of(self, array: Any) -> int:
-        return int(array.shape[-1])
-
-    def _to_length(self, array: Any, length: int) -> Any:
-        return padded(array.swapaxes(0, -1), length, 0).swapaxes(0, -1)
-
-    def _pads_to_longest(self) -> bool:
-        return self._like is None and None in (self._options["rate"], self._options["seconds"])
-
-    def _finished(self, planes: Any, length: int | None) -> Any:
+    def _finished(self, planes: Any) -> Any:
         """The row for sound that PyAV has decoded, as float `[C, T]`."""
         channels, dtype = self._options["channels"], self._options["dtype"]
         row = (
@@ -98,4 +96,4 @@ class Audio(Field):
         )
         if dtype == "int16":
             row = np.clip(np.rint(row * 2**15), -(2**15), 2**15 - 1)
-        return self._to_length(row.astype(dtype), length or 0)
+        return row.astype(dtype)

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -22,6 +22,14 @@ class _Unset(enum.Enum):
 
 
 REQUIRED = _Unset.REQUIRED
+
+
+class Batching(NamedTuple):
+    """What a field may need to know about the loader that uses it."""
+
+    sizes: list[list[int]]
+    """The height and width of each bucket, if batches are made by aspect."""
+    is_shuffled: bool
 
 
 class Field(checks.FixedArguments):
@@ -76,8 +84,8 @@ class Field(checks.FixedArguments):
         """The core's `Missing` for a default."""
         return "mark"
 
-    def _with_sizes(self, sizes: list[list[int]]) -> Self:
-        """The field under buckets with these sizes, which may be none."""
+    def _for_loader(self, batching: Batching) -> Self:
+        """Returns the field with the options filled in that depend on its loader."""
         return self
 
     def _companions(self, name: str) -> dict[str, "Field"]:
@@ -118,10 +126,6 @@ class Field(checks.FixedArguments):
     def _to_samples(self, value: Any) -> Any:
         """Something that gives each sample's value by its index."""
         return value
-
-    def _length_of(self, array: Any) -> int:
-        """That of the axis which it pads, in a sample's array."""
-        return len(array)
 
     def _to_length(self, array: Any, length: int) -> Any:
         """A sample's array, padded to this length if the field pads."""

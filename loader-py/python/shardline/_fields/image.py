@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import _checks as checks
 from ..augment import Augmentation, RandomErasing
-from .field import REQUIRED, Extensions, Field, dtype_name
+from .field import REQUIRED, Batching, Extensions, Field, dtype_name
 from .framing import Crop, Framed, Sides, checked_like, geometry, lead_of
 
 _CHANNELS = {"RGB": 3, "L": 1, "RGBA": 4, "I;16": 1}
@@ -31,12 +31,10 @@ class _Picture(Framed):
         like = self._form["image"]["like"]
         lead_name, lead = (name, self) if like is None else lead_of(name, like, fields)
         options = {**self._form["image"], **lead._framing()}
-        if not any(field._follows_an_image for field in fields.values()):
-            options["doubts_orientation"] = False
         return {**super()._spec(name, fields), "codec": {"image": options}, "draws_like": lead_name}
 
-    def _with_sizes(self, sizes: list[list[int]]) -> Self:
-        options = self._form["image"]
+    def _for_loader(self, batching: Batching) -> Self:
+        options, sizes = self._form["image"], batching.sizes
         if options["geometry"]["size"] != "bucket":
             return self
         if not sizes:
@@ -72,8 +70,11 @@ class Image(_Picture):
     `cache_side`.
 
     `ext` names the member, or choices such as `"jpg;png"`, and by default is any image's. `default` stands in
-    for one that is missing. `exif` turns a photo upright. `interpolation` is `"bilinear"`, `"bicubic"`,
-    `"lanczos"` or `"nearest"`.
+    for one that is missing. `interpolation` is `"bilinear"`, `"bicubic"`, `"lanczos"` or `"nearest"`.
+
+    A photo is turned upright by its EXIF orientation, unless `exif` is False. In the modes `"RGB"` and `"L"`,
+    16-bit values are scaled to 8 bits, and transparent pixels are laid on `background`. That is a level or
+    an RGB colour, or None to drop the alpha channel as Pillow's `convert` does.
     """
 
     _needs_extension = False
@@ -98,7 +99,8 @@ class Image(_Picture):
         mode: Literal["RGB", "L", "RGBA", "I;16"] = "RGB",
         mean: float | Sequence[float] | None = None,
         std: float | Sequence[float] | None = None,
-        exif: bool | None = None,
+        exif: bool = True,
+        background: int | Sequence[int] | None = 255,
         like: str | None = None,
         output: Literal["pil"] | None = None,
         fast: bool = False,
@@ -147,8 +149,8 @@ class Image(_Picture):
             "fast": checks.flag("fast", fast),
             "cache": checks.flag("cache", cache),
             "cache_side": None if cache_side is None else checks.integer("cache_side", cache_side, 1, 2**31),
-            "exif": exif is not None and checks.flag("exif", exif),
-            "doubts_orientation": exif is None,
+            "exif": checks.flag("exif", exif),
+            "background": None if background is None else _colour("background", background),
             "like": None if like is None else checked_like(like),
         }
         super().__init__(ext, {"image": form}, default)
@@ -175,7 +177,7 @@ class Mask(_Picture):
         *,
         like: str | None = None,
         fill: int | None = None,
-        exif: bool = False,
+        exif: bool = True,
         default: Any = REQUIRED,
     ) -> None:
         form = {
@@ -188,6 +190,13 @@ class Mask(_Picture):
             "like": None if like is None else checked_like(like),
         }
         super().__init__(ext, {"image": form}, default)
+
+
+def _colour(name: str, value: int | Sequence[int]) -> list[int]:
+    levels = list(value) if isinstance(value, tuple | list) else [value] * 3
+    if len(levels) != 3:
+        raise ValueError(f"{name} must be one level, or three for red, green and blue, not {value!r}")
+    return [checks.integer(name, level, 0, 255) for level in levels]
 
 
 def _channels_first(array: Any) -> Any:

@@ -8,8 +8,7 @@ import numpy as np
 
 from .. import _bfloat16
 from .._bytes import ByteColumn, wrapper
-from .._log import log
-from .field import REQUIRED, Extensions, Field
+from .field import REQUIRED, Batching, Extensions, Field
 from .image import Image
 
 _NUMBER = np.dtype("<u4")
@@ -34,38 +33,26 @@ class Images(Field):
         super().__init__(pattern, None, REQUIRED)
         self._image = Image(**options)
         self._gives_arrays = self._concatenates = options.get("size") is not None
-        self._has_given_a_batch = False
 
-    def _with_sizes(self, sizes: list[list[int]]) -> Self:
+    def _for_loader(self, batching: Batching) -> Self:
         sized = copy.copy(self)
-        sized._image = self._image._with_sizes(sizes)
+        sized._image = self._image._for_loader(batching)
         return sized
 
     def _spec(self, name: str, fields: Mapping[str, Field]) -> dict[str, Any]:
         endings = [it.removeprefix("*.") for it in self._extensions]
         patterns = [*endings, *(f"*.{it}" for it in endings)] or None
-        image = {**self._image._form["image"], "doubts_orientation": False}
-        codec = {"images": {"patterns": patterns, "image": image}}
+        codec = {"images": {"patterns": patterns, "image": self._image._form["image"]}}
         return {**super()._spec(name, fields), "extensions": [], "codec": codec}
 
-    def _note_count(self, images: int) -> None:
-        if not images and not self._has_given_a_batch:
-            log.warning(
-                "no member of the first batch matches %r; `shardtool inspect` lists the extensions", self
-            )
-        self._has_given_a_batch = True
-
     def _from_stacked(self, array: Any) -> Any:
-        self._note_count(len(array))
         return self._image._from_stacked(array)
 
     def _from_array_row(self, array: Any) -> Any:
         return self._image._from_stacked(array)
 
     def _from_bytes(self, column: ByteColumn, keys: list[str]) -> list[list[Any]]:
-        rows = [self._split(row, column._as_tensors) for row in column]
-        self._note_count(sum(map(len, rows)))
-        return rows
+        return [self._split(row, column._as_tensors) for row in column]
 
     def _split(self, row: Any, as_tensors: bool) -> list[Any]:
         """A row is its images end to end, then the height and width of each, and then their count."""

@@ -1,20 +1,21 @@
 """The fields of `Windows` and `Packed`."""
 
 import copy
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from .. import _checks as checks
 from .. import _native
-from .._log import log
 from .field import REQUIRED, Field, dtype_name
 
 _ROW_EXTENSION = "token-row"
+_USUAL_MASK = "mask.npy"
 
 
 class TokenField(Field):
     """It learns the length of its rows, and the name of their tokens, from the loader's dataset."""
 
     _takes_token_rows = True
+    _form: Any
 
     def __init__(self, codec: str, **options: Any) -> None:
         super().__init__(_ROW_EXTENSION, None, REQUIRED)
@@ -61,21 +62,34 @@ class Positions(TokenField):
 
 
 class Labels(TokenField):
-    """The tokens, with -100 at padding, at each document's first token, and where the array `mask` is 0.
+    """The tokens, with -100 wherever nothing is to be learnt.
+
+    That is at padding, at each document's first token, in the rows that `__pad__` marks, and where the mask
+    is 0. The mask is the samples' `mask.npy` if they have one. `mask` names another array, and False uses none.
 
     transformers' models shift labels themselves. For others, `shift` puts each label one place earlier.
     """
 
-    def __init__(self, mask: str | None = None, shift: bool = False) -> None:
-        extension = None if mask is None else checks.extension("mask", mask)
-        super().__init__("labels", mask=extension, shift=checks.flag("shift", shift))
+    def __init__(self, mask: str | Literal[False] | None = None, shift: bool = False) -> None:
+        self._mask = mask if mask is None or mask is False else checks.extension("mask", mask)
+        super().__init__("labels", mask=None, shift=checks.flag("shift", shift))
+
+    def _mask_in(self, data: _native.Data) -> str | None:
+        if self._mask is None:
+            return _USUAL_MASK if data.has_token_array(_USUAL_MASK) else None
+        return self._mask or None
+
+    def _check_mask(self, data: _native.Data) -> None:
+        """Refuses a mask that is missing, that is all zeros, or whose chats the rows would cut apart."""
+        if mask := self._mask_in(data):
+            if not data.has_token_array(mask):
+                raise ValueError(f"no sample has an array {mask}; leave out mask=, or name another")
+            data.check_mask(mask, self._mask is not None)
 
     def _attach(self, data: _native.Data) -> Self:
-        if self._options["mask"] is None and data.has_token_array("mask.npy"):
-            log.warning(
-                'the samples have a mask.npy, which the labels ignore; to use it, give mask="mask.npy"'
-            )
-        return super()._attach(data)
+        attached = super()._attach(data)
+        attached._form["labels"]["mask"] = self._mask_in(data)
+        return attached
 
 
 class Boundaries(TokenField):
@@ -91,19 +105,41 @@ class Boundaries(TokenField):
         return True
 
 
-def causal_lm(mask: str | None = None, flat: bool = False) -> dict[str, Field]:
-    """The fields that transformers' causal models take: `input_ids`, `labels` and `position_ids`.
+class PackingInput(TokenField):
+    """An argument by which transformers keeps the documents of a row apart.
 
-    `flat` joins a batch into one row without padding, and adds the boundaries that flash attention takes.
+    It follows from the batch's `position_ids`, so after a `transform` or `collate_fn` it is worked out from
+    those. With no `joining`, it is the constant False and the core has no part in it.
     """
+
+    def __init__(self, joining: str | None) -> None:
+        super().__init__("boundaries", joining=joining)
+        self._is_constant = joining is None
+
+
+def causal_lm(
+    mask: str | Literal[False] | None = None, flat: bool = False, *, boundaries: bool = True
+) -> dict[str, Field]:
+    """Returns the fields with which `model(**batch)` gives the loss of each document by itself.
+
+    They are `input_ids`, `labels` and `position_ids`, and the arguments that make transformers keep documents
+    apart: `use_cache=False`, `cu_seq_lens_q`, `cu_seq_lens_k`, `max_length_q`, `max_length_k` and `seq_idx`.
+
+    Args:
+        mask: As for `Labels`. By default a stored `mask.npy` is used.
+        flat: Join the batch into one row without padding.
+        boundaries: False gives only the first three fields, for a model that takes no others.
+    """
+    is_flat = checks.flag("flat", flat)
     fields: dict[str, TokenField] = {
         "input_ids": Tokens(),
         "labels": Labels(mask),
         "position_ids": Positions(),
     }
-    if not checks.flag("flat", flat):
-        return dict(fields)
-    for side in "qk":
-        fields[f"cu_seq_lens_{side}"] = TokenField("boundaries", joining="offsets")
-        fields[f"max_length_{side}"] = TokenField("boundaries", joining="longest")
-    return {name: field._flattened() for name, field in fields.items()}
+    if checks.flag("boundaries", boundaries):
+        fields["use_cache"] = PackingInput(None)
+        fields["seq_idx"] = PackingInput("flat_document_numbers" if is_flat else "document_numbers")
+        for side in "qk":
+            fields[f"cu_seq_lens_{side}"] = PackingInput("offsets")
+            fields[f"max_length_{side}"] = PackingInput("longest")
+    return {name: field._flattened() if is_flat else field for name, field in fields.items()}

@@ -1,6 +1,7 @@
 """One pass over a loader: hands its stage's batches to the trainer, and tells the core of each."""
 
 import os
+import threading
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Self
 
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 _HOW_TO_GO_ON = (
     "a new one starts the next epoch or, after load_state_dict(state_dict()), the rest of this one"
 )
-_ENDED_WITH_AN_ERROR = f"this iteration ended with an error; {_HOW_TO_GO_ON}"
+_ENDED_WITH_AN_ERROR = "this iteration ended with an error; a new one goes on where this one stood"
 
 
 class Iteration:
@@ -29,6 +30,8 @@ class Iteration:
         self._error: Exception | None = None
         """What going on raises, if it ended before its last batch."""
         self._pid = os.getpid()
+        self._turn = threading.Lock()
+        """Lets threads that share this iteration take their batches one at a time."""
         self.latest: tuple[float, tuple[float, ...], int, int] = 0.0, (), 0, 0
         """The wait for the latest batch, its causes, and the batch's samples and bytes."""
 
@@ -40,23 +43,36 @@ class Iteration:
         return self
 
     def __next__(self) -> Any:
+        if self._pid != os.getpid():
+            if self._stage:
+                raise RuntimeError(
+                    "an iteration cannot go on after a fork; begin a new one with iter(loader)"
+                )
+            # A thread of the parent may have held the lock.
+            self._turn = threading.Lock()
+        with self._turn:
+            return self._next_batch()
+
+    def _next_batch(self) -> Any:
         start = perf_counter()
         core, stage = self._core, self._stage
         if core is None or stage is None:
             core, stage = self._begin()
-        if self._pid != os.getpid():
-            raise RuntimeError("an iteration cannot go on after a fork; begin a new one with iter(loader)")
         try:
             delivery = stage.next()
             is_last = core.advance(delivery.after, delivery.samples, delivery.skipped)
         except BaseException as error:
+            # One that was cut off has lost its say in where the next iteration begins.
+            if self._stage:
+                self._loader._driver.hold_position()
             self.close()
+            self._error = RuntimeError(_ENDED_WITH_AN_ERROR)
             if isinstance(error, StopIteration):
                 raise RuntimeError("a transform or collate_fn raised StopIteration") from error
+            raise RuntimeError("a transform or collate_fn raised StopIteration") from error
             self._error = RuntimeError(_ENDED_WITH_AN_ERROR)
             raise
         self._loader._note_padding(delivery)
-        self._loader._unfinished_at = None if is_last else delivery.after.step
         if is_last:
             self.close()
         waited = perf_counter() - start
@@ -73,7 +89,6 @@ class Iteration:
             try:
                 begun = self._loader._begin(self)
             except BaseException:
-                # A loaded position may have been taken, so another try would begin the next epoch.
                 self._error = RuntimeError(_ENDED_WITH_AN_ERROR)
                 raise
             if begun:

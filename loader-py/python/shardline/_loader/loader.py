@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NoReturn, Self
 
 from .. import _checks as checks
-from .. import _native
+from .. import _lightning, _native, _ranks
 from .._batch.columns import Columns
-from .._blend import Blend
 from .._buckets import Buckets
 from .._dataset import Dataset, Mix, Source, as_dataset
-from .._fields import Array, Field, Tokens, Video
+from .._fields import Field, Tokens, Video
+from .._fields.field import Batching
 from .._log import log
 from .._ranks import Split, find_split, refuse_dataloader_worker
 from .._stages import device as devices
@@ -22,6 +22,7 @@ from .._stages.stage import Delivery, Stage
 from .._stages.transform import Functions, OnThread, Transformer
 from .._stages.workers import InWorkers
 from .._stats import CheckpointClock, Stats
+from .fields import check_fields_suit, prepared_fields, refuse_conflicting_classes
 from .iteration import Iteration
 from .samplers import BatchSampler, Sampler
 
@@ -43,7 +44,8 @@ class Loader(checks.FixedArguments):
 
     A batch is a dict with an entry for each field, `__key__`, `__index__`, and `__pad__`, which is true for a
     row that fills the batch or stands in for a bad sample. A `Blend` adds `__source__`, the number of each
-    row's source. Each new iteration starts the next epoch.
+    row's source. Each new iteration starts the next epoch, unless the loader raised an error in the last one.
+    It then goes on where it stood.
 
     Args:
         data: A path or URL of shards, a `Dataset`, `Packed`, `Windows` or a `Blend`.
@@ -60,7 +62,9 @@ class Loader(checks.FixedArguments):
         num_workers: Forked processes for those three functions. With 0 they run on a thread.
         on_error: "skip" logs a bad sample and replaces it by a good one.
         max_skipped: The share of an epoch that may be skipped.
-        rank, world_size, group: By default those of torch.distributed, or of torchrun's variables.
+        rank, world_size: By default those of torch.distributed, or of torchrun's variables.
+        group: The ranks that need different data, as a process group or a `DeviceMesh`. In a mesh with several
+            dimensions, the data-parallel ones are found by their names.
         global_batch_size: The samples of one optimiser step, over all ranks. While it stays, any number of
             ranks gets the same global batches.
         steps: Join the epochs into one stream, and end each iteration after so many of this rank's batches.
@@ -74,6 +78,9 @@ class Loader(checks.FixedArguments):
     _buckets: dict[str, Any] | None = None
     _arguments: dict[str, Any] | None = None
     """Loaders of release 0.1 were pickled without these two."""
+    _trainer_split: Split | None = None
+    """The share that a trainer has chosen, which counts if the caller has chosen none."""
+    _checks_classes = True
 
     def __init__(
         self,
@@ -106,7 +113,8 @@ class Loader(checks.FixedArguments):
         if not isinstance(buckets, Buckets | None):
             raise TypeError(f'buckets must be such as sl.Buckets("seconds"), not {buckets!r}')
         self._buckets = buckets._options if buckets else None
-        self._fields = _checked_fields(fields, self._buckets["sizes"] if self._buckets else [])
+        batching = Batching(self._buckets["sizes"] if self._buckets else [], bool(shuffle))
+        self._fields = prepared_fields(fields, batching)
         has_clips = any(isinstance(field, Video) for field in (self._fields or {}).values())
         self._functions = Functions(transform, collate_fn, batch_transform, has_clips)
         # With no Python to run, workers would only add copies to what threads already do.
@@ -137,7 +145,9 @@ class Loader(checks.FixedArguments):
         self._dataset = as_dataset(data)
         if self._fields is None and self._dataset._data.token_row:
             self._fields = {"tokens": Tokens()}
-        _check_fields_suit(self._fields or {}, self._dataset, self._functions)
+        check_fields_suit(self._fields or {}, self._dataset, self._functions)
+        if self._checks_classes:
+            refuse_conflicting_classes(self._fields, self._dataset)
         if shuffle and isinstance(data, Mix):
             log.warning(
                 "a Mix holds its shares over a whole epoch, but not in each batch or on each rank; for a new "
@@ -147,17 +157,18 @@ class Loader(checks.FixedArguments):
 
     def _open(self) -> None:
         """Makes all that is not pickled."""
-        self._columns = Columns(self._fields, self._as_tensors, self._dataset._data)
+        self._columns = Columns(
+            self._fields, self._as_tensors, self._dataset._data, self._functions.take_samples
+        )
         self._iterations: weakref.WeakSet[Iteration] = weakref.WeakSet()
         self._metrics: _native.Watch | None = None
         self._checkpoint_clock: CheckpointClock | None = None
         self._pad: Any = None
         self._has_warned_of_padding = False
-        self._told_lengths: set[int] = set()
+        self._is_split_checked = False
         self._is_state_unused = False
-        self._unfinished_at: int | None = None
-        """The step that the latest iteration has reached, unless that has ended its epoch."""
         split = find_split(*self._placement)
+        self._local_ranks = _native.assume_local_ranks(_ranks.guess_local_ranks())
         self._driver = _native.Driver(self._dataset._data, self._field_specs(), self._core_settings(split))
         self._adopt_split(split)
         _loaders.add(self)
@@ -182,13 +193,23 @@ class Loader(checks.FixedArguments):
         if split.origin and split.world_size > 1:
             log.info("reading as rank %d of %d, from %s", *split)
 
+    @property
+    def _infers_split(self) -> bool:
+        return all(it is None for it in self._placement)
+
     def _follow_split(self) -> None:
-        """Launchers often start the process group after the loader has been made."""
-        rank, world_size, group = self._placement
-        split = find_split(rank, world_size, None) if group is None else self._split
-        if (split.rank, split.world_size) != (self._split.rank, self._split.world_size):
+        """Takes the share that holds now. Launchers often start the process group after the loader is made."""
+        split = self._split
+        if self._infers_split:
+            self._trainer_split = _ranks.lightning_split() or self._trainer_split
+            split = self._trainer_split or find_split(None, None, None)
+        local_ranks = self._local_ranks
+        if not self._driver.has_begun:
+            local_ranks = _native.assume_local_ranks(_ranks.guess_local_ranks())
+        if (split[:2], local_ranks) != (self._split[:2], self._local_ranks):
             self._driver.set_rank(split.rank, split.world_size)
             self._adopt_split(split)
+        self._split, self._local_ranks = split, local_ranks
 
     @property
     def dataset(self) -> Dataset:
@@ -246,13 +267,18 @@ class Loader(checks.FixedArguments):
             raise TypeError(
                 "a streamed dataset has no length; pass steps=, or `shardtool index` or `pack` it"
             )
-        self._told_lengths.add(steps)
         return steps
 
     def __bool__(self) -> bool:
         return True
 
     def __iter__(self) -> Iterator[Any]:
+        has_no_length = self._dataset._data.samples is None and self._settings["steps"] is None
+        if (has_no_length or self._varies_in_length) and _lightning.is_fetching_for_training():
+            raise ValueError(
+                "Lightning needs to know the length of every epoch, which a stream and buckets with a budget "
+                "do not tell; give the Loader steps="
+            )
         return Iteration(self)
 
     def __getitem__(self, index: object) -> NoReturn:
@@ -419,8 +445,8 @@ class Loader(checks.FixedArguments):
             "_metrics",
             "_driver",
             "_pad",
-            "_told_lengths",
             "_checkpoint_clock",
+            "_trainer_split",
         )
         kept = {name: value for name, value in vars(self).items() if name not in running}
         state, is_chosen, is_loaded, has_begun = self._driver.snapshot()
@@ -445,26 +471,23 @@ class Loader(checks.FixedArguments):
         """Starts an iteration, unless a loaded state has left nothing of it."""
         refuse_dataloader_worker()
         self._follow_split()
-        self._warn_of_an_outdated_length()
+        if self._infers_split and not self._is_split_checked:
+            _ranks.refuse_doubtful(self._split)
+            self._is_split_checked = True
         self._is_state_unused = False
         core = self._driver.begin()
         if core is None:
             return None
         self._iterations.add(iteration)
-        return core, self._chain_stages(core.start, core.prefetcher, self._workers)
+        try:
+            return core, self._chain_stages(core.start, core.prefetcher, self._workers)
+        except BaseException:
+            self._driver.hold_position()
+            raise
 
     @property
     def _varies_in_length(self) -> bool:
         return bool(self._buckets and self._buckets["budget"]) and self._settings["steps"] is None
-
-    def _warn_of_an_outdated_length(self) -> None:
-        if self._varies_in_length and self._unfinished_at in self._told_lengths:
-            log.warning(
-                "an epoch was left after %d steps, which was an earlier one's length; under a budget epochs "
-                "differ, so give a trainer's Loader steps=",
-                self._unfinished_at,
-            )
-        self._unfinished_at = None
 
     def _chain_stages(
         self, at: _native.Cursor, start_prefetcher: Callable[[], _native.Prefetcher], workers: int
@@ -506,61 +529,10 @@ class Loader(checks.FixedArguments):
         )
 
 
-def _checked_fields(fields: Mapping[str, Field] | None, sizes: list[list[int]]) -> dict[str, Field] | None:
-    if fields is None:
-        return None
-    if not isinstance(fields, Mapping):
-        raise TypeError(f'fields must be a dict such as {{"label": sl.Int("cls")}}, not {fields!r}')
-    for name, field in fields.items():
-        if not isinstance(name, str) or not isinstance(field, Field):
-            raise TypeError(
-                f'each field needs a name and a value such as sl.Int("cls"), not {name!r}: {field!r}'
-            )
-        if name.startswith("__") and name.endswith("__"):
-            raise ValueError(f"names like {name!r} are reserved; give the field another")
-        if isinstance(field, Video) and f"{name}_times" in fields:
-            raise ValueError(f"'{name}_times' holds the times of {name!r}; rename that field")
-    checked: dict[str, Field] = {}
-    for name, field in sorted(fields.items(), key=lambda item: item[1]._follows_an_image):
-        companions = field._companions(name)
-        if taken := companions.keys() & fields.keys():
-            raise ValueError(f"{taken.pop()!r} comes with the field {name!r}; rename your field of that name")
-        checked |= {name: field._with_sizes(sizes), **companions}
-    return checked
+class SampleReader(Loader):
+    """Serves iteration over a `Dataset`, which gives samples as they are stored, whatever their labels mean."""
 
-
-def _check_fields_suit(fields: Mapping[str, Field], dataset: Dataset, functions: Functions) -> None:
-    has_token_rows = dataset._data.token_row is not None
-    for name, field in fields.items():
-        if field._takes_token_rows and not has_token_rows:
-            raise TypeError(
-                f"the field {name!r} needs rows of tokens; give the Loader sl.Packed(data, length) or "
-                'sl.Windows(data, length), or for a document in each row use sl.Array("tokens.npy", pad=0)'
-            )
-        if has_token_rows and not field._takes_token_rows:
-            raise TypeError(
-                f"the field {name!r} reads whole samples, and these rows are made of several; use sl.Tokens, "
-                "Positions, Labels, Boundaries or causal_lm"
-            )
-        if isinstance(field, Array) and "tokens.npy" in field._extensions and _has_bundles(dataset, fields):
-            log.warning(
-                "these samples hold several documents each, which the field %r gives as one; use sl.Packed, "
-                "or pack them with --separate",
-                name,
-            )
-        if field._spans_the_batch() and functions.take_samples:
-            raise ValueError(
-                f"the field {name!r} spans the batch, so a transform or collate_fn cannot have it row by "
-                "row; use batch_transform"
-            )
-
-
-def _has_bundles(dataset: Dataset, fields: Mapping[str, Field]) -> bool:
-    """Whether samples have the lengths of their documents, and no field reads those."""
-    if isinstance(dataset, Blend):
-        return any(_has_bundles(source, fields) for source in dataset.sources.values())
-    are_read = any("lengths.npy" in field._extensions for field in fields.values())
-    return not are_read and dataset._data.samples is not None and "lengths.npy.length" in dataset.columns
+    _checks_classes = False
 
 
 def _checked_device(device: Any, as_tensors: bool) -> Any:

@@ -28,9 +28,9 @@ class Portion:
 class Samples:
     results: list[Any]
     origins: list[dict[str, Any]]
-    """Each result's reserved keys."""
+    """Each result's reserved keys, and the lengths of its sounds."""
     size: int
-    tokens: int
+    tokens: tuple[int, int]
     skipped: list[str]
 
 
@@ -87,7 +87,7 @@ class Actor:
             data = data.with_timeline(self._timeline) if self._timeline else data
             self._pipeline = _native.Pipeline(data, self._specs, self._settings)
             if self._functions.take_samples:
-                columns = Columns(self._fields, self._as_tensors, data)
+                columns = Columns(self._fields, self._as_tensors, data, by_samples=True)
                 self._transformer = Transformer(self._pipeline, columns, self._functions)
         prefetcher = self._unpark(at) or self._pipeline.prefetcher(at)
         prefetcher.open(at.iteration)

@@ -50,7 +50,7 @@ class Loader(_loader.Loader):
         if takes_samples and any(field._pads_to_longest() for field in fields):
             raise ValueError(
                 "an actor's transform cannot know a batch's longest array; give the padded Array a length, "
-                "or Audio a rate and seconds, or use batch_transform"
+                "or use batch_transform"
             )
 
     def _remade(self, **changes: Any) -> Self:

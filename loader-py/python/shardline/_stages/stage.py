@@ -23,7 +23,8 @@ class Delivery:
     network_s: float = 0.0
     decode_share: float = 0.0
     """The part of the remaining wait that a worker spent on decoding, and not in Python."""
-    tokens: int = 0
+    tokens: tuple[int, int] = 0, 0
+    """All its tokens, and those that have a label."""
     gpu_tensors: Sequence[Any] = ()
     """Those that a transform made, on a stream of its own."""
 

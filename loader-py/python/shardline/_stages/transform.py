@@ -12,6 +12,8 @@ import numpy as np
 from .. import _native
 from .._batch.collate import RESERVED, Collator
 from .._batch.columns import Columns, pad_of
+from .._batch.packing import packing_inputs
+from .._batch.sounds import SoundPadder
 from .._bytes import ByteColumn
 from .._errors import BadSampleError, ClosedError, DataError, Skip
 from .._native import Row
@@ -22,6 +24,8 @@ Sample = dict[str, Any]
 _Found = tuple[Sample, Row]
 
 _BATCHES_AHEAD = 3
+# The key under which the lengths of a sample's sounds go from the transform to the collation.
+_SOUND_LENGTHS = "__sound_lengths__"
 
 
 @dataclass(frozen=True)
@@ -55,13 +59,14 @@ class Transformer:
         self._columns = columns
         self.functions = functions
         self.collator = Collator(columns)
+        self._sounds = SoundPadder(columns.fields)
         self.seeds_globally = False
         """True in a worker process, whose global generators nothing else draws from."""
         self.cancelled: Callable[[], bool] = bool
         self.threads = pipeline.threads
         self._decode_clips: Callable[[Sample, Row], None] | None = None
         if functions.has_clips:
-            from .._clips.samples import ClipDecoder
+            from .._ffmpeg.samples import ClipDecoder
 
             self._decode_clips = ClipDecoder(pipeline, columns)
 
@@ -76,13 +81,14 @@ class Transformer:
 
     def each(self, batch: _native.Batch) -> tuple[list[Any], list[Sample], list[str]]:
         """The transformed samples, their reserved keys, and the reasons for any skips."""
-        results, origins, skipped = [], [], []
+        results, origins, skipped, replaced = [], [], [], 0
         for at, (sample, row, fault) in enumerate(self._decoded_samples(batch)):
             if self.cancelled():
                 raise ClosedError("the loader was closed")
             reserved = _reserved(sample)
             try:
-                result = None if fault else self._apply(sample, row)
+                if not fault:
+                    result, reserved = self._apply_unpadded(sample, row)
             except Skip as skip:
                 fault = f"{self._place(reserved, row)}: the transform skipped it" + (
                     f" ({skip})" if skip.args else ""
@@ -90,9 +96,11 @@ class Transformer:
             if fault:
                 skipped += [] if row.pad else [fault]
                 result, reserved = self._replace(batch, at, fault)
+                replaced += 1
             results.append(result)
             origins.append(reserved)
-        return results, origins, skipped
+        kept = 1 if replaced == len(results) and self.pipeline.shortens_bad_batches else len(results)
+        return results[:kept], origins[:kept], skipped
 
     def _decoded_samples(self, batch: _native.Batch) -> Iterator[tuple[Sample, Row, str | None]]:
         """Each comes with what is wrong with its video, if it is to be skipped for that."""
@@ -141,6 +149,11 @@ class Transformer:
             if torch := sys.modules.get("torch"):
                 torch.default_generator.manual_seed(seed)
 
+    def _apply_unpadded(self, sample: Sample, row: Row) -> tuple[Any, Sample]:
+        """Returns the transformed sample, and what the collation must know about it."""
+        origin = {**_reserved(sample), _SOUND_LENGTHS: self._sounds.trim(sample)}
+        return self._apply(sample, row), origin
+
     def _apply(self, sample: Sample, row: Row) -> Any:
         if self.functions.transform is None:
             return sample
@@ -167,9 +180,8 @@ class Transformer:
             if own_fault:
                 continue
             self._conform(sample, batch)
-            reserved = _reserved(sample)
             try:
-                return self._apply(sample, row), reserved
+                return self._apply_unpadded(sample, row)
             except Skip:
                 continue
         raise DataError(f"{fault}; and no good sample was found to take its place")
@@ -183,6 +195,7 @@ class Transformer:
                 sample[name] = field._to_length(sample[name], column.shape[1])
 
     def collate(self, results: list[Any], origins: list[Sample], at: _native.Cursor, first: str) -> Any:
+        results = self._sounds.pad(results, [origin[_SOUND_LENGTHS] for origin in origins])
         if self.functions.collate_fn is None:
             collated = self.collator(results, [origin["__key__"] for origin in origins])
         else:
@@ -193,7 +206,11 @@ class Transformer:
                 error.add_note(f"It was raised by collate_fn, on the batch that begins with {first}.")
                 raise
         if isinstance(collated, Mapping) and hasattr(collated, "__setitem__"):
-            for name in origins[0]:
+            if self._columns.derived and getattr(collated.get("position_ids"), "ndim", 0) == 2:
+                inputs = packing_inputs(collated["position_ids"], self._columns.wrap)
+                for name in inputs.keys() & self._columns.derived - collated.keys():
+                    collated[name] = inputs[name]
+            for name in _reserved(origins[0]):
                 values = [origin[name] for origin in origins]
                 collated[name] = values if name == "__key__" else self._columns.wrap(np.array(values))
         return collated

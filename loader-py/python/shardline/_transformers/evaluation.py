@@ -4,7 +4,7 @@ Accelerate drops padding from the end of the last gathered batch. A Loader's pad
 batch, since a bad sample's substitute is padding too, so here each gather keeps rows by a mask.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,27 +12,11 @@ import torch
 from accelerate.data_loader import DataLoaderStateMixin
 from accelerate.state import GradientState
 from transformers import EvalPrediction
+from transformers.trainer_pt_utils import find_batch_size
 
 from .._loader import Loader
-
-ModelInputs = Callable[[Any], dict[str, Any]]
-
-
-def _take_rows(value: Any, rows: Any, count: int) -> Any:
-    """These rows of each array in the value, which must have `count` of them."""
-    if isinstance(value, Mapping):
-        return {name: _take_rows(item, rows, count) for name, item in value.items()}
-    if isinstance(value, tuple | list):
-        return type(value)(_take_rows(item, rows, count) for item in value)
-    if not isinstance(value, torch.Tensor | np.ndarray) or value.ndim == 0:
-        return value
-    if len(value) != count:
-        raise ValueError(
-            f"an array of shape {tuple(value.shape)} does not have a row for each of {count} samples, so "
-            "the padding cannot be left out of the evaluation; keep one row for each sample, as "
-            "causal_lm does without flat=True, or evaluate on one rank"
-        )
-    return value[rows]
+from .rows import take_rows, without_padding
+from .training import ModelInputs, labels_skip_padding
 
 
 def _row_count(value: Any) -> int | None:
@@ -46,7 +30,7 @@ class EvaluationBatches(DataLoaderStateMixin):  # type: ignore[misc]
     """One pass over a Loader, as the Trainer's evaluation loop uses it."""
 
     def __init__(self, loader: Loader, model_inputs: ModelInputs, accelerator: Any) -> None:
-        self._loader = loader
+        self.loader = loader
         self._model_inputs = model_inputs
         self._accelerator = accelerator
         self.gradient_state = GradientState()
@@ -54,6 +38,11 @@ class EvaluationBatches(DataLoaderStateMixin):  # type: ignore[misc]
         self.batch_size = loader.batch_size
         self.expects_loss = False
         """Whether the next gather is of the step's loss."""
+        self._loss_sums = torch.zeros(2, device=accelerator.device, dtype=torch.float32)
+        """This rank's sum of all losses so far, and the number of tokens or rows that they are for."""
+        self._is_flat = any(getattr(it, "_is_flat", False) for it in (loader._fields or {}).values())
+        self._has_left_out_rows = False
+        """Whether the model got only the present step's real rows."""
         self._pad = np.zeros(0, bool)
         """This rank's padding in the present step."""
         self._kept = np.zeros(0, int)
@@ -63,27 +52,28 @@ class EvaluationBatches(DataLoaderStateMixin):  # type: ignore[misc]
         """The sample numbers of the rows that counted, for each step."""
 
     def __len__(self) -> int:
-        return len(self._loader)
+        return len(self.loader)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         self._numbers = []
-        self._loader.set_epoch(0)
+        self._loss_sums = torch.zeros_like(self._loss_sums)
+        self.loader.set_epoch(0)
         # Setting the epoch of a loaded state keeps its step.
-        if self._loader.step:
-            self._loader.seek(0)
+        if self.loader.step:
+            self.loader.seek(0)
         self.begin()
         try:
-            for batch in self._loader:
+            for batch in self.loader:
                 inputs = self._model_inputs(batch)
                 self._begin_step(batch["__index__"])
                 # Metrics that are computed batch by batch are told of the last one by this.
-                self.end_of_dataloader = self._loader.epoch > 0
+                self.end_of_dataloader = self.loader.epoch > 0
                 yield inputs
         finally:
             self.end()
 
     def _begin_step(self, numbers: Any) -> None:
-        self._pad = np.asarray(self._loader.pad)
+        self._pad = np.asarray(self.loader.pad)
         own = torch.as_tensor(numbers).to(self._accelerator.device)
         own = own.masked_fill(torch.as_tensor(self._pad, device=own.device), -1)
         gathered = self._gather(own, -1).cpu().numpy()
@@ -94,8 +84,8 @@ class EvaluationBatches(DataLoaderStateMixin):  # type: ignore[misc]
         self._numbers.append(gathered[self._kept])
 
     def _gather(self, value: Any, filler: int) -> Any:
-        """Under a budget, ranks have unequal numbers of rows."""
-        if self._loader._buckets:
+        # Under a budget, ranks have unequal numbers of rows.
+        if self.loader._buckets:
             value = self._accelerator.pad_across_processes(value, pad_index=filler)
         return self._accelerator.gather(value)
 
@@ -103,28 +93,35 @@ class EvaluationBatches(DataLoaderStateMixin):  # type: ignore[misc]
     def samples(self) -> int:
         return sum(map(len, self._numbers))
 
-    def _is_partly_padding(self) -> bool:
-        # A rank with only padding still runs its model on it, since the other ranks may wait for that.
-        return bool(self._pad.any() and not self._pad.all())
+    @property
+    def real_row_count(self) -> int:
+        return int((~self._pad).sum())
 
-    def real_rows(self, inputs: dict[str, Any]) -> Any:
-        if not self._is_partly_padding():
-            return inputs
-        real = np.flatnonzero(~self._pad)
-        count = len(self._pad)
+    def real_rows(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        """Returns inputs whose loss does not depend on the present step's padding."""
+        real = inputs if labels_skip_padding(self.loader) else without_padding(inputs, self._pad)
+        self._has_left_out_rows = find_batch_size(real) != find_batch_size(inputs)
+        return real
 
-        def take(column: Any) -> Any:
-            is_list_of_rows = isinstance(column, list) and len(column) == count
-            return [column[row] for row in real] if is_list_of_rows else _take_rows(column, real, count)
+    def add_loss(self, mean: torch.Tensor, count: torch.Tensor) -> None:
+        """Notes the present step's loss, which is a mean over `count` tokens or rows."""
+        count = count.to(self._loss_sums)
+        self._loss_sums = self._loss_sums + torch.stack(
+            [torch.where(count > 0, mean.float() * count, 0), count]
+        )
+        self.expects_loss = True
 
-        return {name: take(column) for name, column in inputs.items()}
+    def mean_loss(self) -> float:
+        """Returns the loss over all ranks. Ranks that share a model add to both of its sums alike."""
+        total, count = self._accelerator.reduce(self._loss_sums, "sum")
+        return float(total / count)
 
     def all_rows(self, outputs: Any) -> Any:
-        """Outputs for `real_rows`, filled up again, since all ranks must gather equal shapes."""
-        if not self._is_partly_padding():
+        """Fills the outputs for `real_rows` up again, since all ranks must gather equal shapes."""
+        if not self._has_left_out_rows:
             return outputs
         places = np.maximum(np.cumsum(~self._pad) - 1, 0)
-        return _take_rows(outputs, places, int((~self._pad).sum()))
+        return take_rows(outputs, places, self.real_row_count)
 
     def gather(self, value: Any) -> Any:
         """The value's rows from all ranks, without those that do not count."""
@@ -132,15 +129,18 @@ class EvaluationBatches(DataLoaderStateMixin):  # type: ignore[misc]
             # The Trainer repeats the loss by its own setting of the batch size.
             self.expects_loss = False
             value = value[:1].repeat(len(self._pad))
+        elif self._is_flat:
+            # Each rank's batch is one row, in which the padding has no labels.
+            return self._accelerator.gather(value)
         gathered = self._gather(value, 0)
         is_all_kept = len(self._kept) == self._gathered_rows
-        return gathered if is_all_kept else _take_rows(gathered, self._kept, self._gathered_rows)
+        return gathered if is_all_kept else take_rows(gathered, self._kept, self._gathered_rows)
 
     def in_dataset_order(self, value: Any) -> Any:
         """Sorts the rows of a whole pass by their sample numbers, if there is one for each."""
-        if _row_count(value) != self.samples:
+        if self._is_flat or _row_count(value) != self.samples:
             return value
-        return _take_rows(value, np.argsort(np.concatenate(self._numbers), kind="stable"), self.samples)
+        return take_rows(value, np.argsort(np.concatenate(self._numbers), kind="stable"), self.samples)
 
     def sorted_prediction(self, prediction: EvalPrediction) -> EvalPrediction:
         parts = (prediction.predictions, prediction.label_ids, prediction.inputs, prediction.losses)

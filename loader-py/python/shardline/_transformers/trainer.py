@@ -1,5 +1,6 @@
 """transformers' Trainer, which otherwise wraps its data in a DataLoader and counts batches itself."""
 
+import contextlib
 import copy
 import inspect
 import json
@@ -8,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from transformers.trainer_utils import get_last_checkpoint
 
@@ -17,43 +19,13 @@ from .._dataset import Dataset
 from .._fields import Labels, Positions
 from .._loader import Loader
 from .._log import log
-from .evaluation import EvaluationBatches, ModelInputs
+from .._ranks import find_split
+from .evaluation import EvaluationBatches
+from .probe import check_packing, with_position_rows
+from .rows import IGNORED, token_labels
+from .training import CountedInputs, TrainingBatches
 
 STATE_FILE = "shardline_state.json"
-
-
-class TrainingBatches:
-    """A Loader as the Trainer's loop uses it."""
-
-    def __init__(self, loader: Loader, model_inputs: ModelInputs, is_restored: bool) -> None:
-        self._loader = loader
-        self._model_inputs = model_inputs
-        self._is_restored = is_restored
-        self.skipped = 0
-        """The batches of its first epoch that the Trainer takes to be done."""
-        self.dataset = loader.dataset
-        self.batch_size = loader.batch_size
-
-    def __len__(self) -> int:
-        return len(self._loader)
-
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        return map(self._model_inputs, self._loader)
-
-    def set_epoch(self, epoch: int) -> None:
-        loader = self._loader
-        if not self._is_restored:
-            loader.set_epoch(epoch)
-            loader.seek(self.skipped)
-        elif (loader.epoch, loader.step) != (epoch, self.skipped):
-            raise ValueError(
-                f"the checkpoint's data stands at epoch {loader.epoch}, batch {loader.step}, but by its "
-                f"steps the Trainer is at epoch {epoch}, batch {self.skipped}; keep batch size times ranks "
-                "times gradient accumulation as it was, and the Loader's steps= too, or pass "
-                "ignore_data_skip=True to begin the epoch anew"
-            )
-        self._is_restored = False
-        self.skipped = 0
 
 
 class Trainer(transformers.Trainer):
@@ -62,6 +34,9 @@ class Trainer(transformers.Trainer):
     Each Loader's own batch size, order and `collate_fn` hold. Checkpoints keep the position, and a resume
     reads nothing that was consumed. Evaluation counts each sample once on any number of ranks, and gives
     predictions in the dataset's order. Other datasets work as they do in transformers.
+
+    Rows that only fill a batch add nothing to the loss. Ranks that share a model get the same rows. A model
+    that would let packed documents affect each other is refused before its first step.
     """
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
@@ -73,8 +48,69 @@ class Trainer(transformers.Trainer):
             # The Trainer's logs, and DeepSpeed's automatic settings, go by this.
             self.args.per_device_train_batch_size = self.train_dataset.batch_size
         given = inspect.signature(super().__init__).bind(*arguments, **options).arguments
-        if given.get("data_collator") and isinstance(self.train_dataset or self.eval_dataset, Loader):
-            log.warning("data_collator is not used with a Loader; give it to the Loader as collate_fn")
+        self._given_collator = given.get("data_collator")
+        self._checked_inputs: set[tuple[Any, ...]] = set()
+        for data in (self.train_dataset, self.eval_dataset):
+            if isinstance(data, Loader):
+                self._refuse_unfit(data)
+
+    @property
+    def _shifts_labels(self) -> bool:
+        """Whether the model's loss compares each token's logits with the next token's label."""
+        model: Any = self.model
+        can_generate = hasattr(model, "can_generate") and model.can_generate()
+        return bool(self._loss_shifts_labels or (can_generate and not model.config.is_encoder_decoder))
+
+    def _refuse_unfit(self, loader: Loader) -> None:
+        used = (None, transformers.default_data_collator, loader._functions.collate_fn)
+        if self._given_collator not in used:
+            raise ValueError("a Loader makes its own batches, so give it data_collator as its collate_fn")
+        labels = (loader._fields or {}).get("labels")
+        has_own_loss = (
+            self.compute_loss_func or type(self).compute_loss is not transformers.Trainer.compute_loss
+        )
+        if (
+            isinstance(labels, Labels)
+            and labels._options["shift"]
+            and self._shifts_labels
+            and not has_own_loss
+        ):
+            raise ValueError(
+                "this model shifts the labels itself, so they would be shifted twice; leave out shift=True"
+            )
+
+    def _adopt(self, loader: Loader) -> None:
+        """Gives a loader this rank's share, and refuses it if it does not suit this Trainer."""
+        self._refuse_unfit(loader)
+        mesh = getattr(self.accelerator, "torch_device_mesh", None) or getattr(
+            self.model, "_device_mesh", None
+        )
+        if mesh is not None:
+            loader._trainer_split = find_split(None, None, mesh)
+        elif loader._infers_split and self.get_tp_size() * self.get_cp_size() * self.get_sp_size() > 1:
+            raise ValueError(
+                "some ranks share a model, so give the Loader their data-parallel group as group="
+            )
+
+    def _check_packing(self, model: Any, inputs: Mapping[str, Any], loader: Any) -> None:
+        """Probes the model once for each set of arguments that packed rows reach it with."""
+        fields = (loader._fields or {}).values() if isinstance(loader, Loader) else ()
+        if not any(isinstance(field, Positions) for field in fields) or "input_ids" not in inputs:
+            return
+        # A mask with more axes says by itself which tokens see each other.
+        if getattr(inputs.get("attention_mask"), "ndim", 2) > 2:
+            return
+        is_one_row = loader.batch_size == 1 or any(getattr(field, "_is_flat", False) for field in fields)
+        if (checked := (id(self.model), is_one_row, *inputs)) not in self._checked_inputs:
+            config = getattr(self.model, "config", None)
+            with self.compute_loss_context_manager():
+                check_packing(
+                    model,
+                    rows=1 if is_one_row else 2,
+                    inputs=inputs.keys(),
+                    prepare=lambda batch: self._prepare_inputs(with_position_rows(batch, config)),
+                )
+            self._checked_inputs.add(checked)
 
     def _model_inputs(self, batch: Any) -> dict[str, Any]:
         if not isinstance(batch, Mapping):
@@ -86,9 +122,10 @@ class Trainer(transformers.Trainer):
         # transformers' own collators rename it so.
         if "label" in inputs and "labels" not in inputs and "label" not in self.label_names:
             inputs["labels"] = inputs.pop("label")
-        # With a cache, transformers lets the documents of a row attend to each other.
-        if "position_ids" in inputs and "attention_mask" not in inputs and _keeps_a_cache(self.model):
-            inputs.setdefault("use_cache", False)
+        # With a cache, transformers lets the documents of a row attend to each other. A model that has parts keeps a
+        # setting for each, so its own setting does not tell.
+        if "position_ids" in inputs and "attention_mask" not in inputs and hasattr(self.model, "config"):
+            inputs = with_position_rows({**inputs, "use_cache": False}, self.model.config)
         if not self.args.remove_unused_columns:
             return inputs
         self._set_signature_columns_if_needed()
@@ -112,6 +149,7 @@ class Trainer(transformers.Trainer):
         return super().train(resume_from_checkpoint, *arguments, **options)
 
     def _restore_position(self, loader: Loader, checkpoint: Path) -> None:
+        self._adopt(loader)
         if (checkpoint / STATE_FILE).exists():
             loader.load_state_dict(json.loads((checkpoint / STATE_FILE).read_text()))
             self._is_position_restored = True
@@ -137,8 +175,8 @@ class Trainer(transformers.Trainer):
             raise ValueError(
                 "under a budget epochs differ in length, and the Trainer's cannot; give the Loader steps="
             )
+        self._adopt(loader)
         len(loader)
-        _warn_of_unfit_fields(loader, self.accelerator.unwrap_model(self.model))
         self._train_batch_size = loader.batch_size
         return TrainingBatches(loader, self._model_inputs, self._is_position_restored)
 
@@ -149,11 +187,32 @@ class Trainer(transformers.Trainer):
         dataloader.skipped = num_batches
         return dataloader
 
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        """As transformers' step. A loss that is a mean over rows is weighted by this rank's real rows."""
+        if not isinstance(inputs, CountedInputs):
+            return super().training_step(model, inputs, num_items_in_batch)
+        self._check_packing(model, inputs, self.train_dataset)
+        # A count of labelled tokens over all ranks has done the weighting already.
+        weight = torch.tensor(float(inputs.real_rows > 0), device=self.args.device)
+        if num_items_in_batch is None or token_labels(inputs) is None:
+            rows = torch.tensor(float(inputs.real_rows), device=self.args.device)
+            weight = rows / self.accelerator.reduce(rows, "mean").clamp(min=1e-9)
+        compute_loss = self.compute_loss
+
+        def weighted_loss(*arguments: Any, **options: Any) -> Any:
+            loss = compute_loss(*arguments, **options)
+            # The mean over no labels is NaN.
+            return torch.where(weight > 0, loss * weight.to(loss.dtype), 0)
+
+        with _replaced(self, compute_loss=weighted_loss):
+            return super().training_step(model, dict(inputs), num_items_in_batch)
+
     def _evaluation_batches(self, loader: Loader) -> EvaluationBatches:
         if isinstance(loader.dataset, Blend):
             raise TypeError("a Blend never ends; evaluate on a dict with a Loader for each of its sources")
         # Evaluating on the training data must not move the training.
         own = copy.copy(loader) if loader is self.train_dataset else loader
+        self._adopt(own)
         return EvaluationBatches(own, self._model_inputs, self.accelerator)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
@@ -177,24 +236,21 @@ class Trainer(transformers.Trainer):
         """As transformers' loop, without the rows that only fill a batch."""
         if not isinstance(dataloader, EvaluationBatches):
             return super().evaluation_loop(dataloader, *arguments, **options)
-        compute_metrics = self.compute_metrics
-        gather_function = self.gather_function
-        averages_tokens = self.args.average_tokens_across_devices
-        self._evaluation = dataloader
-        self.gather_function = dataloader.gather
-        # Each rank's loss is weighted by its own real rows, so it must be the mean of only those.
-        self.args.average_tokens_across_devices = False
+        compute_metrics = sorting = self.compute_metrics
         if compute_metrics and not self.args.batch_eval_metrics:
-            self.compute_metrics = lambda prediction: compute_metrics(
-                dataloader.sorted_prediction(prediction)
-            )
-        try:
+            sorting = lambda prediction: compute_metrics(dataloader.sorted_prediction(prediction))  # noqa: E731
+        changes = {
+            "_evaluation": dataloader,
+            "gather_function": dataloader.gather,
+            "compute_metrics": sorting,
+        }
+        # Each rank's loss is weighted by its own tokens or rows, so it must be the mean of only those.
+        with _replaced(self, **changes), _replaced(self.args, average_tokens_across_devices=False):
             output = super().evaluation_loop(dataloader, *arguments, **options)
-        finally:
-            self._evaluation = None
-            self.compute_metrics = compute_metrics
-            self.gather_function = gather_function
-            self.args.average_tokens_across_devices = averages_tokens
+        call = inspect.signature(super().evaluation_loop).bind(dataloader, *arguments, **options)
+        name = f"{call.arguments.get('metric_key_prefix', 'eval')}_loss"
+        if output.metrics and name in output.metrics:
+            output.metrics[name] = dataloader.mean_loss()
         return output._replace(
             predictions=dataloader.in_dataset_order(output.predictions),
             label_ids=dataloader.in_dataset_order(output.label_ids),
@@ -206,29 +262,39 @@ class Trainer(transformers.Trainer):
         batches = self._evaluation
         if batches is None:
             return super().prediction_step(model, inputs, *arguments, **options)
-        loss, logits, labels = super().prediction_step(
-            model, batches.real_rows(inputs), *arguments, **options
-        )
-        batches.expects_loss = loss is not None
+        self._check_packing(model, inputs, batches.loader)
+        real = batches.real_rows(inputs)
+        tokens = self._labelled_tokens(real)
+        # transformers would divide its own count by the number of ranks that share the model.
+        counting = self._get_num_items_in_batch if tokens is None else lambda *_: tokens.clamp(min=1)
+        with _replaced(self, _get_num_items_in_batch=counting):
+            loss, logits, labels = super().prediction_step(model, real, *arguments, **options)
+        if loss is not None:
+            batches.add_loss(loss, torch.tensor(batches.real_row_count) if tokens is None else tokens)
         return loss, batches.all_rows(logits), batches.all_rows(labels)
 
-
-def _warn_of_unfit_fields(loader: Loader, model: Any) -> None:
-    fields = loader._fields or {}
-    if not isinstance(model, transformers.PreTrainedModel):
-        return
-    takes_positions = "position_ids" in inspect.signature(model.forward).parameters
-    if isinstance(fields.get("position_ids"), Positions) and not takes_positions:
-        log.warning(
-            "%s takes no position_ids, so the documents of a row attend to each other", type(model).__name__
-        )
-    labels = fields.get("labels")
-    if isinstance(labels, Labels) and labels._options["shift"]:
-        log.warning("transformers' models shift the labels themselves; leave out shift=True")
+    def _labelled_tokens(self, inputs: Mapping[str, Any]) -> torch.Tensor | None:
+        """Counts the tokens that the loss is a mean of, or returns None if it is a mean of rows."""
+        labels = token_labels(inputs)
+        if labels is None or hasattr(getattr(self.model, "config", None), "ctc_loss_reduction"):
+            return None
+        used = inputs.get("shift_labels", labels[:, 1:] if self._shifts_labels else labels)
+        count: torch.Tensor = (used != IGNORED).sum().to(self.args.device)
+        return count
 
 
-def _keeps_a_cache(model: Any) -> bool:
-    return bool(getattr(getattr(model, "config", None), "use_cache", False))
+@contextlib.contextmanager
+def _replaced(owner: object, **attributes: Any) -> Iterator[None]:
+    """Gives an object other attributes for a while."""
+    own = vars(owner)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del own[name]
+        own.update(before)
 
 
 def _refuse_dataset(data: object) -> None:

@@ -2,11 +2,11 @@
 //!
 //! A row is `[T]`, or `[T, C]` with the channels interleaved, since rows are padded along their first axis.
 
+mod native;
 mod packets;
 mod resample;
 mod sound;
 
-use std::io::Cursor;
 use std::ops::Range;
 use std::sync::OnceLock;
 
@@ -14,11 +14,11 @@ use serde::Deserialize;
 
 use self::packets::{INT16_SCALE, Planes};
 use self::resample::{Resampler, resampled_length};
-use self::sound::{MAX_RATE, MAX_SAMPLES, Sound};
+use self::sound::{MAX_RATE, MAX_SAMPLES, Member, Sound};
 use crate::codec::{ArrayType, Cell, Codec, Cost, Dtype, Input, Outcome, Output, Scalar, UsualMembers};
 use crate::error::foreign;
+use crate::format::ffmpeg;
 use crate::format::measure::SOUNDS;
-use crate::format::recording::Recording;
 use crate::random::Key;
 use crate::{Result, ensure, error};
 
@@ -103,20 +103,16 @@ impl Audio {
     }
 
     /// The row's channels, or `None` if there is no sound.
-    fn planes<'a, 's>(
+    fn planes<'a>(
         &self,
-        open: impl Fn() -> Result<Option<Sound<'s>>>,
+        member: Member<'_>,
         key: Key,
         scratch: &'a mut Scratch,
     ) -> Result<Option<&'a Planes>> {
         let Scratch { packet, decoded, resampled, resamplers, .. } = scratch;
-        let Some(sound) = open()? else { return Ok(None) };
-        let rates = [sound.rate, self.output_rate(sound.rate)?];
-        let frames = match (self.crop, sound.stated_frames()) {
-            (Crop::Start, _) => 0,
-            (_, Some(frames)) => frames,
-            (_, None) => open()?.map_or(Ok(0), Sound::count_frames)?,
-        };
+        let Some(mut sound) = Sound::open(member)? else { return Ok(None) };
+        let rates = [sound.rate(), self.output_rate(sound.rate())?];
+        let frames = if self.crop == Crop::Start { 0 } else { sound.frames()? };
         let wanted =
             self.length_at(rates[1]).map(|length| self.stretch(resampled_length(frames, rates), length, key));
 
@@ -187,16 +183,10 @@ impl Codec for Audio {
 
     fn decode(&self, input: Input<'_>, cell: &mut Cell<'_>) -> Result<Outcome> {
         let Input { data, key, open_member, .. } = input;
-        let open = || match open_member {
-            Some(open_member) => open_member().and_then(|file| {
-                let size = file.size();
-                Sound::open(file, size)
-            }),
-            None => Sound::open(Cursor::new(data), data.len() as u64),
-        };
+        let member = open_member.map_or(Member::InMemory(data), Member::Deferred);
         let scratch: &mut Scratch = input.per_thread.get();
         let mut interleaved = std::mem::take(&mut scratch.interleaved);
-        let Some(planes) = foreign(|| self.planes(open, key, scratch))?? else {
+        let Some(planes) = foreign(|| self.planes(member, key, scratch))?? else {
             ensure!(self.has_default, Sample, "it has no sound; for an empty row, give default=0");
             return Ok(Outcome::NoValue);
         };
@@ -238,23 +228,28 @@ impl Codec for Audio {
 
 /// A member's codec, rate and channels, if it has sound that can be decoded.
 pub fn describe(data: &[u8]) -> Option<String> {
-    foreign(|| Some(Sound::open(Cursor::new(data), data.len() as u64).ok()??.describe())).ok()?
+    foreign(|| Some(Sound::open(Member::InMemory(data)).ok()??.describe())).ok()?
+}
+
+/// Decodes all the sound of a member, and says whether it has any.
+fn check_any_sound(data: &[u8], scratch: &mut Scratch) -> Result<bool> {
+    foreign(|| {
+        let Some(sound) = Sound::open(Member::InMemory(data))? else { return Ok(false) };
+        sound.read(0..u64::MAX, true, &mut scratch.packet, &mut scratch.decoded).map(|()| true)
+    })?
 }
 
 /// Decodes a whole sound, and keeps nothing.
 pub fn check_sound(data: &[u8], scratch: &mut Scratch) -> Result<()> {
-    foreign(|| {
-        let sound = Sound::open(Cursor::new(data), data.len() as u64)?;
-        let sound = sound.ok_or_else(|| error!(Sample, "it has no sound"))?;
-        sound.read(0..u64::MAX, true, &mut scratch.packet, &mut scratch.decoded)
-    })?
+    ensure!(check_any_sound(data, scratch)?, Sample, "it has no sound");
+    Ok(())
 }
 
-/// Reads all the packets of a video, without decoding them.
-pub fn check_packets(data: &[u8]) -> Result<()> {
-    foreign(|| {
-        let mut recording = Recording::open(Cursor::new(data), data.len() as u64)?;
-        while recording.next_packet()?.is_some() {}
-        Ok(())
-    })?
+/// Decodes every frame of a video and all its sound, and keeps nothing.
+pub fn check_video(data: &[u8], scratch: &mut Scratch) -> Result<()> {
+    let ffmpeg =
+        ffmpeg::get().ok_or_else(|| error!(Sample, "only FFmpeg decodes video; {}", ffmpeg::ADVICE))?;
+    let has_frames = ffmpeg.check_video(Member::InMemory(data).to_owned_input()?)?;
+    ensure!(check_any_sound(data, scratch)? || has_frames, Sample, "it has neither video nor sound");
+    Ok(())
 }

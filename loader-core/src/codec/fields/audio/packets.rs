@@ -39,8 +39,8 @@ fn split_channels<T: Copy>(
 
 impl PacketDecoder {
     pub fn new(sound: &AudioCodecParameters, rate: u32) -> Result<Self> {
-        if let Some(OpusHead { channels, gain, mapping_family, .. }) = OpusHead::of(sound) {
-            let decoder = OpusMSDecoder::new(OPUS_RATE as i32, channels.into(), mapping_family);
+        if let Some(OpusHead { channels, gain, .. }) = OpusHead::of(sound) {
+            let decoder = OpusMSDecoder::new(OPUS_RATE as i32, channels.into(), 0);
             let mut decoder = decoder.map_err(|_| Fault::Unsupported("opus: this mapping of channels"))?;
             decoder.streams_mut().iter_mut().for_each(|stream| stream.gain_q8 = gain.into());
             return Ok(Self::Opus(Box::new(decoder), vec![0.0; MAX_PACKET_SAMPLES * usize::from(channels)]));

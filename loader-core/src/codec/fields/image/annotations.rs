@@ -11,6 +11,7 @@ use super::geometry::View;
 use super::shared::SampleImages;
 use crate::codec::fields::{npy, text};
 use crate::codec::{ArrayType, Cell, Codec, Cost, Dtype, Input, Outcome, Output, Scalar, UsualMembers};
+use crate::format::json;
 use crate::format::npy::MAGIC;
 use crate::{Result, ensure, error};
 
@@ -28,6 +29,9 @@ pub struct Boxes {
     relative: bool,
     /// In the output's pixels.
     min_size: f64,
+    /// Whether to keep the boxes that COCO marks with `iscrowd`.
+    #[serde(default)]
+    crowd: bool,
 }
 
 #[derive(Clone, Copy, Deserialize)]
@@ -41,6 +45,12 @@ enum BoxFormat {
 /// The labels of the boxes that a field has kept.
 #[derive(Deserialize)]
 pub struct BoxLabels {
+    of: String,
+}
+
+/// The places of the boxes that a field has kept, among all those that are stored.
+#[derive(Deserialize)]
+pub struct BoxIndex {
     of: String,
 }
 
@@ -63,10 +73,21 @@ pub struct Matrix {
 #[derive(Default)]
 struct KeptBoxes(Vec<(String, Vec<bool>)>);
 
-/// An array of any shape.
+impl KeptBoxes {
+    fn of(&self, field: &str) -> &[bool] {
+        self.0.iter().find(|(name, _)| name == field).map_or(&[], |(_, is_kept)| is_kept)
+    }
+}
+
+/// An array of any shape, and what the JSON around it says about it.
+#[derive(Default)]
 struct Numbers {
     shape: Vec<usize>,
     values: Vec<f64>,
+    /// The width and height of the image that COCO's annotations were made for.
+    stated_size: Option<[f64; 2]>,
+    /// For each object, whether it has a true `iscrowd` beside these numbers.
+    is_crowd: Vec<bool>,
 }
 
 /// The value at a path. A name takes that value of each object in a list.
@@ -88,15 +109,50 @@ impl Numbers {
             let mut values = vec![0f64; data.len() / array.dtype.size()];
             array.dtype.convert(&data, Dtype::Float64, bytemuck::cast_slice_mut(&mut values))?;
             ensure!(values.iter().all(|it| it.is_finite()), Sample, "it holds a number that is not finite");
-            return Ok(Some(Self { shape: array.shape, values }));
+            return Ok(Some(Self { shape: array.shape, values, ..Self::default() }));
         }
-        let root: Value = serde_json::from_str(&text::unicode(input.data)?)
+        let root: Value = serde_json::from_str(&json::mark_non_finite(&text::unicode(input.data)?)?)
             .map_err(|cause| error!(Sample, "it is neither .npy nor valid JSON ({cause})"))?;
         let path: Vec<&str> = input.path.into_iter().flat_map(|path| path.split('.')).collect();
         let Some(value) = select(&root, &path) else { return Ok(None) };
         let firsts = std::iter::successors(value.as_array(), |items| items.first()?.as_array());
-        let mut numbers = Self { shape: firsts.map(Vec::len).collect(), values: Vec::new() };
+        let side = |name: &str| {
+            root[name].as_f64().filter(|&side| side > 0.0 && path.first() == Some(&"annotations"))
+        };
+        let crowd_path: Vec<&str> =
+            path[..path.len().saturating_sub(1)].iter().copied().chain(["iscrowd"]).collect();
+        let crowd = select(&root, &crowd_path).unwrap_or_default();
+        let mut numbers = Self {
+            shape: firsts.map(Vec::len).collect(),
+            values: Vec::new(),
+            stated_size: side("width").zip(side("height")).map(Into::into),
+            is_crowd: crowd
+                .as_array()
+                .into_iter()
+                .flatten()
+                .map(|it| *it == 1 || *it == 1.0 || *it == true)
+                .collect(),
+        };
         numbers.add(&value, 0).map(|()| Some(numbers))
+    }
+
+    /// Returns how many of these numbers span the width and the height of an image of this size.
+    ///
+    /// Images are often made smaller after they were annotated, so the size that COCO states comes first.
+    fn extent(&self, [width, height]: [f64; 2], is_relative: bool) -> Result<[f64; 2]> {
+        let Some([stated_width, stated_height]) = self.stated_size.filter(|_| !self.values.is_empty()) else {
+            return Ok(if is_relative { [1.0; 2] } else { [width, height] });
+        };
+        // Rounding each side by up to a pixel changes the proportions this much.
+        let slack = 1.0 / width.min(stated_width) + 1.0 / height.min(stated_height);
+        let is_turned = [width, height] == [stated_height, stated_width] && width != height;
+        ensure!(
+            !is_turned && (width * stated_height / (height * stated_width)).ln().abs() <= slack,
+            Sample,
+            "it was annotated at {stated_width}x{stated_height}, but the image is {width}x{height}; correct the \
+             width and height, or if EXIF turns the image and the annotations ignore that, give it exif=False"
+        );
+        Ok(if is_relative { [1.0; 2] } else { [stated_width, stated_height] })
     }
 
     fn add(&mut self, value: &Value, depth: usize) -> Result<()> {
@@ -151,14 +207,13 @@ struct Scale {
 }
 
 impl Scale {
-    fn both(view: &View, size: [f64; 2], relative: bool) -> [Self; 2] {
+    /// `extent` is the image's width and height in the stored numbers, and `size` the same in pixels.
+    fn both(view: &View, size: [f64; 2], extent: [f64; 2], relative: bool) -> [Self; 2] {
         let windows = [view.x.window, view.y.window].map(f64::from);
         std::array::from_fn(|axis| {
             let ([factor, shift], window) = (view.mapping()[axis], windows[axis]);
-            match relative {
-                true => Self { factor: factor * size[axis], shift, window, unit: window },
-                false => Self { factor, shift, window, unit: 1.0 },
-            }
+            let unit = if relative { window } else { 1.0 };
+            Self { factor: factor * (size[axis] / extent[axis]), shift, window, unit }
         })
     }
 
@@ -191,7 +246,6 @@ impl Boxes {
     fn moved(&self, stored: [f64; 2], scale: &Scale, side: f64) -> Result<Option<[f64; 2]>> {
         let [start, end] = self.format.to_ends(stored);
         ensure!(start <= end, Sample, "a box ends at {end}, before it begins at {start}; check format=");
-        let side = if self.relative { 1.0 } else { side };
         let [one, other] =
             [start, end].map(|place| scale.apply(place.clamp(0.0, side)).clamp(0.0, scale.window));
         let ends = [one.min(other), one.max(other)];
@@ -209,7 +263,8 @@ impl Codec for Boxes {
     }
 
     fn decode(&self, mut input: Input<'_>, cell: &mut Cell<'_>) -> Result<Outcome> {
-        let Some(Numbers { shape, values }) = Numbers::read(&input)? else { return Ok(Outcome::NoValue) };
+        let Some(numbers) = Numbers::read(&input)? else { return Ok(Outcome::NoValue) };
+        let Numbers { shape, values, is_crowd, .. } = &numbers;
         ensure!(
             matches!(shape[..], [0] | [4] | [_, 4]),
             Sample,
@@ -227,11 +282,16 @@ impl Codec for Boxes {
         }
 
         let (size, views) = image_of(&self.framing, &mut input, cell.bucket)?;
-        let [across, down] = Scale::both(&views[0], size, self.relative);
+        let extent = numbers.extent(size, self.relative)?;
+        let [across, down] = Scale::both(&views[0], size, extent, self.relative);
         let (mut moved, mut is_kept) = (Vec::new(), Vec::new());
-        for &[x, y, other_x, other_y] in values.as_chunks().0 {
-            let both =
-                self.moved([x, other_x], &across, size[0])?.zip(self.moved([y, other_y], &down, size[1])?);
+        for (number, &[x, y, other_x, other_y]) in values.as_chunks().0.iter().enumerate() {
+            let both = self.moved([x, other_x], &across, extent[0])?.zip(self.moved(
+                [y, other_y],
+                &down,
+                extent[1],
+            )?);
+            let both = both.filter(|_| self.crowd || is_crowd.get(number) != Some(&true));
             moved.extend(both.into_iter().flat_map(|(x, y)| [x[0], y[0], x[1], y[1]]));
             is_kept.push(both.is_some());
         }
@@ -261,9 +321,7 @@ impl Codec for BoxLabels {
     fn decode(&self, input: Input<'_>, cell: &mut Cell<'_>) -> Result<Outcome> {
         let numbers = if input.data.is_empty() { None } else { Numbers::read(&input)? };
         let labels = numbers.map(|numbers| numbers.values).unwrap_or_default();
-        let KeptBoxes(fields) = input.per_sample.get();
-        let is_kept =
-            fields.iter().find(|(name, _)| *name == self.of).map_or(&[][..], |(_, is_kept)| is_kept);
+        let is_kept = input.per_sample.get::<KeptBoxes>().of(&self.of);
         ensure!(
             labels.len() == is_kept.len(),
             Sample,
@@ -276,6 +334,24 @@ impl Codec for BoxLabels {
             labels.into_iter().zip(is_kept).filter(|(_, is_kept)| **is_kept).map(|it| it.0).collect();
         let out = cell.reserve_array(ArrayType { dtype: Dtype::Int64, shape: vec![kept.len()] })?;
         Dtype::Float64.convert(bytemuck::cast_slice(&kept), Dtype::Int64, out).map(|()| Outcome::Written)
+    }
+}
+
+impl Codec for BoxIndex {
+    fn output(&self) -> Output {
+        Output::Arrays
+    }
+
+    fn cost(&self) -> Cost {
+        Cost::default()
+    }
+
+    fn decode(&self, input: Input<'_>, cell: &mut Cell<'_>) -> Result<Outcome> {
+        let is_kept = input.per_sample.get::<KeptBoxes>().of(&self.of);
+        let kept: Vec<i64> = (0..).zip(is_kept).filter(|(_, is_kept)| **is_kept).map(|it| it.0).collect();
+        let out = cell.reserve_array(ArrayType { dtype: Dtype::Int64, shape: vec![kept.len()] })?;
+        out.copy_from_slice(bytemuck::cast_slice(&kept));
+        Ok(Outcome::Written)
     }
 }
 
@@ -316,9 +392,10 @@ impl Codec for Points {
     }
 
     fn decode(&self, mut input: Input<'_>, cell: &mut Cell<'_>) -> Result<Outcome> {
-        let Some(Numbers { mut shape, mut values }) = Numbers::read(&input)? else {
-            return Ok(Outcome::NoValue);
-        };
+        let Some(numbers) = Numbers::read(&input)? else { return Ok(Outcome::NoValue) };
+        let (size, views) = image_of(&self.framing, &mut input, cell.bucket)?;
+        let scales = Scale::both(&views[0], size, numbers.extent(size, self.relative)?, self.relative);
+        let Numbers { mut shape, mut values, .. } = numbers;
         let (each, last) = (self.numbers_each(), shape.pop().unwrap_or(1));
         ensure!(
             last.is_multiple_of(each),
@@ -327,8 +404,6 @@ impl Codec for Points {
         );
         shape.extend((last != each).then_some(last / each).into_iter().chain([each]));
 
-        let (size, views) = image_of(&self.framing, &mut input, cell.bucket)?;
-        let scales = Scale::both(&views[0], size, self.relative);
         for point in values.chunks_exact_mut(each) {
             // COCO puts a point that nobody has marked at the origin.
             if self.has_visibility && point == [0.0; 3] {

@@ -1,6 +1,6 @@
 //! `Image(cache=True)`: decodes an image once, so that later epochs only crop and resize.
 
-use xxhash_rust::xxh3::xxh3_128_with_seed;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
 
 use super::geometry::{Geometry, Resize, View};
 use super::pixels::Pixels;
@@ -10,7 +10,7 @@ use crate::cache::Records;
 use crate::{Result, ring};
 
 /// Raised when a file decodes to other pixels than before, so that those in a cache are not used.
-const DECODERS_REVISION: u64 = 1;
+const DECODERS_REVISION: u64 = 2;
 
 #[derive(Default)]
 pub struct Buffers {
@@ -20,12 +20,9 @@ pub struct Buffers {
 
 /// A hash of the encoded bytes, and of every option that changes the stored pixels.
 fn record_name(image: &Image, data: &[u8]) -> u128 {
-    let options = image.mode as u64
-        | u64::from(image.exif) << 4
-        | (image.interpolation as u64) << 5
-        | u64::from(image.cache_side.unwrap_or(0)) << 8
-        | DECODERS_REVISION << 40;
-    xxh3_128_with_seed(data, options)
+    let resizing = [image.interpolation as u64, image.cache_side.unwrap_or(0).into()];
+    let options = [DECODERS_REVISION, image.decoding_options(), resizing[0], resizing[1]];
+    xxh3_128_with_seed(data, xxh3_64(options.map(u64::to_le_bytes).as_flattened()))
 }
 
 /// The view that `choose` makes of the image's size, and at least the pixels that it needs.

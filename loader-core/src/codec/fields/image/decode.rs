@@ -1,14 +1,13 @@
 //! Decodes an image by its content, whatever its extension says.
 
-use std::ops::Range;
-use std::sync::atomic::Ordering::Relaxed;
-
 use super::Image;
 use super::formats::jpeg::Jpeg;
-use super::formats::{self, Raster, UPRIGHT};
+use super::formats::{self, Raster};
 use super::geometry::View;
 use super::pixels::Pixels;
 use crate::Result;
+use crate::format::orientation::Orientation;
+use std::ops::Range;
 
 /// The fractions of its size that an ordinary JPEG can be decoded at.
 const SHRINKS: [usize; 3] = [8, 4, 2];
@@ -49,15 +48,22 @@ impl<F: FnMut(u32, u32) -> Result<View>> Viewer<'_, F> {
         }
     }
 
-    /// An image that is to be turned is needed whole.
-    fn region(&mut self, [width, height]: [u32; 2], orientation: u8, may_shrink: bool) -> Result<Region> {
-        if self.image.exif && orientation != UPRIGHT {
-            return Ok(Region { area: [0..width, 0..height], shrink: 1 });
-        }
+    /// Returns the part of the stored image that the view of the upright one needs.
+    fn region(&mut self, stored: [u32; 2], orientation: Orientation, may_shrink: bool) -> Result<Region> {
+        let orientation = if self.image.exif { orientation } else { Orientation::UPRIGHT };
+        let [width, height] = orientation.upright(stored);
         let view = self.view(width, height)?;
-        let fits = |&shrink: &usize| view.x.step().min(view.y.step()) >= shrink as f64;
+        // A reduced image ends in a partial pixel, which would shift everything if it came first.
+        let is_aligned = |shrink: usize| {
+            stored
+                .into_iter()
+                .zip(orientation.mirrors())
+                .all(|(side, mirrors)| !mirrors || side % shrink as u32 == 0)
+        };
+        let fits = |&shrink: &usize| view.x.step().min(view.y.step()) >= shrink as f64 && is_aligned(shrink);
         let shrink = SHRINKS.into_iter().find(fits).filter(|_| self.image.fast && may_shrink).unwrap_or(1);
-        Ok(Region { area: self.image.needed(&view, [1.0 / shrink as f64; 2]), shrink })
+        let area = orientation.upright(self.image.needed(&view, [1.0 / shrink as f64; 2]));
+        Ok(Region { area: orientation.mirrored(area, stored.map(|side| side / shrink as u32)), shrink })
     }
 
     fn decode_jpeg<'a>(&mut self, data: &[u8], buffers: &'a mut Decoded) -> Result<Raster<'a>> {
@@ -65,16 +71,17 @@ impl<F: FnMut(u32, u32) -> Result<View>> Viewer<'_, F> {
         if let Some(frame) = super::baseline::Frame::read(data) {
             let size = frame.size.map(|side| side as u32);
             formats::check_size(size[0], size[1], data.len())?;
-            let orientation = formats::exif_orientation(frame.exif);
+            let orientation = Orientation::of_exif(frame.exif);
             let Region { area, shrink } = self.region(size, orientation, true)?;
             let (scratch, out) = &mut buffers.baseline;
             if let Some(pixels) = super::baseline::decode(&frame, &area, shrink, scratch, out) {
-                return Ok(Raster::new(pixels, orientation));
+                return Ok(Raster { size, ..Raster::new(pixels, orientation) });
             }
         }
         let jpeg = Jpeg::open(data)?;
-        let [_, rows] = self.region([jpeg.width, jpeg.height], jpeg.orientation, false)?.area;
-        Ok(Raster::new(jpeg.rows(rows, &mut buffers.general)?, jpeg.orientation))
+        let size = [jpeg.width, jpeg.height];
+        let [_, rows] = self.region(size, jpeg.orientation, false)?.area;
+        Ok(Raster { size, ..Raster::new(jpeg.rows(rows, &mut buffers.general)?, jpeg.orientation) })
     }
 }
 
@@ -94,24 +101,9 @@ pub fn decode<'a>(
         _ if formats::tiff::is_tiff(data) => formats::tiff::decode(data, image.mode, &mut decoded.general),
         _ => formats::other::decode(data, image.mode, &mut decoded.general),
     }?;
-    if raster.is_clipped && !image.has_warned_of_clipping.swap(true, Relaxed) {
-        log::warn!(
-            "an image is 16-bit grey, and its values over 255 become white, as in Pillow's convert; \
-             Image(mode=\"I;16\") keeps all 16 bits"
-        );
-    }
-
-    let mut pixels = raster.pixels.convert(image.mode, converted)?;
-    if raster.orientation != UPRIGHT && (image.exif || raster.is_always_turned) {
-        pixels = pixels.orient(raster.orientation, upright)?;
-    } else if raster.orientation != UPRIGHT
-        && image.doubts_orientation
-        && !image.has_warned_of_orientation.swap(true, Relaxed)
-    {
-        log::warn!(
-            "an image with boxes or points has an EXIF orientation, which is ignored; give the Image exif=True if \
-             they were drawn on the upright picture, as most tools do, and otherwise exif=False"
-        );
+    let mut pixels = raster.pixels.convert(image.mode, image.background, converted)?;
+    if raster.orientation != Orientation::UPRIGHT && (image.exif || raster.is_always_turned) {
+        pixels = pixels.orient(raster.orientation, raster.size, upright)?;
     }
     Ok((pixels, viewer.view(pixels.width, pixels.height)?))
 }

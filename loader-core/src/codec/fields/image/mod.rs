@@ -23,9 +23,6 @@ mod shared;
 #[cfg(target_arch = "x86_64")]
 mod tiles;
 
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-
 use serde::Deserialize;
 
 use self::augment::Augmentations;
@@ -111,9 +108,9 @@ pub struct Image {
     #[serde(default)]
     augment: Augmentations,
     exif: bool,
-    /// Whether boxes or points follow it, and the caller has not said which way up they are meant.
+    /// The colour that transparent pixels are laid on, in modes without alpha. With none, alpha is just dropped.
     #[serde(default)]
-    doubts_orientation: bool,
+    background: Option<[u8; 3]>,
     /// Whether a JPEG may be decoded at a fraction of its size, where the output is that much smaller.
     #[serde(default)]
     fast: bool,
@@ -121,10 +118,6 @@ pub struct Image {
     cache: bool,
     /// The most that the shorter side of cached pixels may be.
     cache_side: Option<u32>,
-    #[serde(skip)]
-    has_warned_of_clipping: Arc<AtomicBool>,
-    #[serde(skip)]
-    has_warned_of_orientation: Arc<AtomicBool>,
 }
 
 /// One thread's buffers.
@@ -156,13 +149,11 @@ impl Image {
             dtype: None,
             fill: None,
             augment: Augmentations::default(),
-            exif: false,
-            doubts_orientation: false,
+            exif: true,
+            background: Some([u8::MAX; 3]),
             fast: false,
             cache: false,
             cache_side: None,
-            has_warned_of_clipping: Arc::new(true.into()),
-            has_warned_of_orientation: Arc::default(),
         }
     }
 
@@ -171,6 +162,13 @@ impl Image {
         let plain = Self::plain(Some([side, side]));
         let geometry = Geometry { crop: Some(Crop::RandomResized), hflip: 0.5, ..plain.framing.geometry };
         Self { framing: Framing::of(geometry), ..plain }
+    }
+
+    /// Returns a number that stands for all the options on which the decoded pixels depend. It fits in 32 bits.
+    fn decoding_options(&self) -> u64 {
+        let background =
+            self.background.map_or(0, |[red, green, blue]| u32::from_be_bytes([1, red, green, blue]));
+        u64::from(background) << 4 | (self.mode as u64) << 1 | u64::from(self.exif)
     }
 
     /// The type of a pixel's values before they are normalised.
@@ -349,7 +347,7 @@ impl Codec for Image {
 
     /// A reduced decode, or one from the cache, gives other pixels than a shared one would.
     fn decode_key(&self) -> Option<u64> {
-        (!self.fast && !self.cache).then_some((self.mode as u64) << 1 | u64::from(self.exif))
+        (!self.fast && !self.cache).then(|| self.decoding_options())
     }
 
     fn cache_option(&self) -> Option<&'static str> {

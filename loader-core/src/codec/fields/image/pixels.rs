@@ -1,6 +1,7 @@
 //! Decoded pixels, and the conversions that Pillow's `convert` makes.
 
 use super::Mode;
+use crate::format::orientation::Orientation;
 use crate::{Result, cpu, ensure, ring};
 
 /// A rectangle of an image, row by row.
@@ -36,7 +37,8 @@ impl<'a> Pixels<'a> {
         Pixels { data, channels, left, top, width, height, zoom }
     }
 
-    pub fn convert(self, mode: Mode, buffer: &'a mut Vec<u8>) -> Result<Self> {
+    /// Converts the pixels to a mode. If that has no alpha, they are laid on the `background`.
+    pub fn convert(self, mode: Mode, background: Option<[u8; 3]>, buffer: &'a mut Vec<u8>) -> Result<Self> {
         fn each<const FROM: usize, const TO: usize>(
             from: &[u8],
             out: &mut [u8],
@@ -53,6 +55,14 @@ impl<'a> Pixels<'a> {
             return Ok(self);
         }
         let (data, out) = (self.data, ring::scratch(buffer, self.data.len() / self.channels * mode.bytes())?);
+        let opaque = |colour: [u8; 3], alpha: u8| match background {
+            Some(background) if alpha < u8::MAX => std::array::from_fn(|channel| {
+                let [front, back, alpha] = [colour[channel], background[channel], alpha].map(u32::from);
+                ((front * alpha + back * (255 - alpha) + 127) / 255) as u8
+            }),
+            _ => colour,
+        };
+        let grey_of = |[r, g, b]: [u8; 3]| [luma(r, g, b)];
         match (self.channels, mode) {
             (1, Mode::Labels | Mode::Grey16) => each(data, out, |[label]| [label, 0]),
             (channels, Mode::Labels | Mode::Grey16) => {
@@ -67,32 +77,45 @@ impl<'a> Pixels<'a> {
             }
             (1, Mode::Rgb) => each(data, out, |[grey]| [grey; 3]),
             (1, _) => each(data, out, |[grey]| [grey, grey, grey, 255]),
-            (2, Mode::Grey) => each(data, out, |[grey, _]| [grey]),
-            (2, Mode::Rgb) => each(data, out, |[grey, _]| [grey; 3]),
+            (2, Mode::Grey) => each(data, out, |[grey, alpha]| grey_of(opaque([grey; 3], alpha))),
+            (2, Mode::Rgb) => each(data, out, |[grey, alpha]| opaque([grey; 3], alpha)),
             (2, _) => each(data, out, |[grey, alpha]| [grey, grey, grey, alpha]),
-            (3, Mode::Grey) => each(data, out, |[r, g, b]| [luma(r, g, b)]),
+            (3, Mode::Grey) => each(data, out, grey_of),
             (3, _) => each(data, out, |[r, g, b]| [r, g, b, 255]),
-            (_, Mode::Grey) => each(data, out, |[r, g, b, _]| [luma(r, g, b)]),
-            _ => each(data, out, |[r, g, b, _]| [r, g, b]),
+            (_, Mode::Grey) => each(data, out, |[r, g, b, alpha]| grey_of(opaque([r, g, b], alpha))),
+            _ => each(data, out, |[r, g, b, alpha]| opaque([r, g, b], alpha)),
         }
         Ok(Self { data: out, channels: mode.bytes(), ..self })
     }
 
-    /// Turns a whole image upright, by its EXIF orientation from 2 to 8.
-    pub fn orient(self, orientation: u8, buffer: &'a mut Vec<u8>) -> Result<Self> {
-        let (w, h, channels) = (self.width as usize, self.height as usize, self.channels);
-        let (width, height) =
-            if orientation >= 5 { (self.height, self.width) } else { (self.width, self.height) };
-        let out = ring::scratch(buffer, self.data.len())?;
-        for (y, row) in out.chunks_exact_mut(width as usize * channels).enumerate() {
-            for (x, pixel) in row.chunks_exact_mut(channels).enumerate() {
-                let (across, down) = if orientation >= 5 { (y, x) } else { (x, y) };
-                let across = if matches!(orientation, 2 | 3 | 7 | 8) { w - 1 - across } else { across };
-                let down = if matches!(orientation, 3 | 4 | 6 | 7) { h - 1 - down } else { down };
-                pixel.copy_from_slice(&self.data[(down * w + across) * channels..][..channels]);
+    /// Turns these pixels upright. `stored` is the size of the whole image that they are a part of.
+    pub fn orient(self, orientation: Orientation, stored: [u32; 2], buffer: &'a mut Vec<u8>) -> Result<Self> {
+        fn copy<const N: usize>(from: &[u8], out: &mut [u8], width: usize, first: isize, steps: [isize; 2]) {
+            let from = from.as_chunks::<N>().0;
+            for (y, row) in (0..).zip(out.as_chunks_mut::<N>().0.chunks_exact_mut(width)) {
+                for (x, pixel) in (0..).zip(row) {
+                    *pixel = from[(first + x * steps[0] + y * steps[1]) as usize];
+                }
             }
         }
-        Ok(Self::whole(out, channels, width, height))
+        let (mut first, mut steps) = (0, [1, self.width as isize]);
+        for ((step, side), mirrors) in
+            steps.iter_mut().zip([self.width, self.height]).zip(orientation.mirrors())
+        {
+            if mirrors {
+                first += (side as isize - 1) * *step;
+                *step = -*step;
+            }
+        }
+        let whole = [0, 1].map(|axis| (f64::from(stored[axis]) * self.zoom[axis]) as u32);
+        let area = [self.left..self.left + self.width, self.top..self.top + self.height];
+        let [columns, rows] = orientation.upright(orientation.mirrored(area, whole));
+
+        let out = ring::scratch(buffer, self.data.len())?;
+        let copy = [copy::<1>, copy::<2>, copy::<3>, copy::<4>][self.channels - 1];
+        copy(self.data, out, columns.len(), first, orientation.upright(steps));
+        let (width, height, zoom) = (columns.len() as u32, rows.len() as u32, orientation.upright(self.zoom));
+        Ok(Self { data: out, left: columns.start, top: rows.start, width, height, zoom, ..self })
     }
 }
 

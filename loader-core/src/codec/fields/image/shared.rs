@@ -39,7 +39,7 @@ impl SeenSizes {
             let [own, other] = [size, other].map(|[width, height]| format!("{width}x{height}"));
             return Err(error!(
                 Sample,
-                "it is {own} and the field that shares its crop is {other}, so they would not line up; if EXIF turns one, give it exif=True"
+                "it is {own} and the field that shares its crop is {other}, so they would not line up; if one was drawn on the photo as it is stored, before EXIF turns it, give the photo exif=False"
             ));
         }
         self.0.push((key.value(), size));

@@ -34,6 +34,16 @@ pub fn is_integer(dtype: Dtype) -> bool {
     dtype.code().starts_with(['u', 'i'])
 }
 
+/// Whether the ids at the start of a file look like the low and high halves of wider ids.
+fn are_halves(head: &[u8], dtype: Dtype) -> bool {
+    const TELLING_LENGTH: usize = 64;
+    const LARGEST_HIGH_HALF: u8 = 3;
+    let ids = head.chunks_exact(dtype.size());
+    let is_small = |id: &[u8]| id[0] <= LARGEST_HIGH_HALF && id[1..].iter().all(|&byte| byte == 0);
+    let are_small = |first: usize| ids.clone().skip(first).step_by(2).all(is_small);
+    ids.len() >= TELLING_LENGTH && are_small(1) && !are_small(0)
+}
+
 impl Extent {
     fn new(dtype: Dtype, start: u64, tokens: u64) -> Self {
         Self { dtype, start, tokens, end_token: None }
@@ -72,6 +82,12 @@ impl Extent {
                 "bare tokens do not tell their type; give --dtype, such as uint16, or another --format"
             )
         })?;
+        ensure!(
+            !are_halves(head, dtype),
+            Usage,
+            "every second id is about 0, so its tokens are wider than {dtype}; give --dtype a wider type, or if the \
+             ids really are so, save them with numpy.save"
+        );
         Ok(Self::new(dtype, 0, size.div_ceil(dtype.size() as u64)))
     }
 

@@ -12,6 +12,7 @@ mod mds;
 pub mod megatron;
 pub mod parquet;
 mod parquet_file;
+mod parquet_values;
 pub mod pieces;
 mod ranged;
 pub mod record;

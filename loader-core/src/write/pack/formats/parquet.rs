@@ -1,20 +1,24 @@
 //! Parquet, with the image, audio and class columns of Hugging Face's `datasets`.
 
+use std::ops::Range;
+use std::sync::Arc;
+
 use parquet::errors::ParquetError;
 use parquet::file::metadata::ColumnChunkMetaData;
+use parquet::file::metadata::ParquetStatisticsPolicy;
 use parquet::file::reader::{ChunkReader, FileReader, SerializedFileReader};
 use parquet::file::serialized_reader::ReadOptionsBuilder;
 use parquet::record::reader::RowIter;
 use parquet::record::{Field, Row};
-use parquet::schema::types::Type;
+use parquet::schema::types::{SchemaDescriptor, Type, TypePtr};
 use serde_json::{Map, Value};
 
 use super::parquet_file::ParquetFile;
+use super::parquet_values::{self, Typed, columns};
 use super::pieces::{self, Content, FileKind, Piece, RowReader, SourceFile, Sources};
 use super::record::{self, Cell};
 use super::spool::Spool;
 use crate::codec::Dtype;
-use crate::format::json;
 use crate::store::Location;
 use crate::{Error, Kind, Result, ensure, error, text};
 
@@ -34,7 +38,9 @@ fn damaged(cause: ParquetError) -> Error {
         inner = failed.get_ref().map(|it| it as _);
     }
     let ours = inner.and_then(|it| it.downcast_ref::<Error>()).cloned();
-    ours.unwrap_or_else(|| error!(Data, "it is not a whole Parquet file ({cause})"))
+    ours.unwrap_or_else(|| {
+        error!(Data, "it is damaged, or not a whole Parquet file ({cause}); copy it again")
+    })
 }
 
 fn size_of_field(field: &Field) -> usize {
@@ -51,43 +57,22 @@ pub fn size_of_row(row: &Row) -> usize {
     row.get_column_iter().map(|(_, field)| size_of_field(field)).sum()
 }
 
-fn holds_bytes(field: &Field) -> bool {
-    match field {
-        Field::Bytes(_) => true,
-        Field::Group(group) => group.get_column_iter().any(|(_, field)| holds_bytes(field)),
-        Field::ListInternal(list) => list.elements().iter().any(holds_bytes),
-        _ => false,
-    }
-}
-
-/// The library's own conversion turns NaN into null, and writes the decimal 12 as `"12."`.
-fn to_json(field: &Field) -> Value {
-    match field {
-        Field::Float16(value) => json::real((*value).into()),
-        Field::Float(value) => json::real((*value).into()),
-        Field::Double(value) => json::real(*value),
-        Field::Decimal(_) => json::verbatim(field.to_string().trim_end_matches('.')),
-        Field::ListInternal(list) => list.elements().iter().map(to_json).collect(),
-        Field::Group(group) => Value::Object(
-            group.get_column_iter().map(|(name, field)| (name.clone(), to_json(field))).collect(),
-        ),
-        Field::MapInternal(map) => {
-            let entry =
-                |(key, value): &(Field, Field)| (json::as_text(&to_json(key)).into_owned(), to_json(value));
-            Value::Object(map.entries().iter().map(entry).collect())
-        }
-        _ => field.to_json_value(),
+fn holds_bytes(value: Typed<'_>) -> bool {
+    match value.field {
+        Field::Bytes(_) => value.as_text().is_none(),
+        Field::Group(group) => columns(group, value.declared).any(|(_, member)| holds_bytes(member)),
+        _ => value.elements().any(holds_bytes),
     }
 }
 
 /// The type of a number, or of the numbers in a list.
-fn dtype(field: &Field) -> Option<Dtype> {
-    Some(match field {
+fn dtype(value: Typed<'_>) -> Option<Dtype> {
+    Some(match value.field {
         Field::Bool(_) => Dtype::Bool,
         Field::Byte(_) => Dtype::Int8,
         Field::Short(_) => Dtype::Int16,
         Field::Int(_) => Dtype::Int32,
-        Field::Long(_) => Dtype::Int64,
+        Field::Long(_) if value.as_text().is_none() => Dtype::Int64,
         Field::UByte(_) => Dtype::Uint8,
         Field::UShort(_) => Dtype::Uint16,
         Field::UInt(_) => Dtype::Uint32,
@@ -95,8 +80,7 @@ fn dtype(field: &Field) -> Option<Dtype> {
         Field::Float16(_) => Dtype::Float16,
         Field::Float(_) => Dtype::Float32,
         Field::Double(_) | Field::Decimal(_) => Dtype::Float64,
-        Field::ListInternal(list) => return list.elements().iter().find_map(dtype),
-        _ => return None,
+        _ => return value.elements().find_map(dtype),
     })
 }
 
@@ -114,8 +98,8 @@ fn extension_of(path: &str) -> Option<String> {
 }
 
 /// Gives the bytes inside lists and groups columns of their own.
-fn flatten(column: String, field: &Field, cells: &mut Vec<(String, Cell)>) -> Result<()> {
-    match (field, bytes_and_path(field)) {
+fn flatten(column: String, value: Typed<'_>, cells: &mut Vec<(String, Cell)>) -> Result<()> {
+    match (value.field, bytes_and_path(value.field)) {
         (_, Some((Field::Bytes(bytes), path))) => {
             let path = if let Field::Str(path) = path { Some(path.as_str()) } else { None };
             let extension = record::sniff(bytes.data()).map(Into::into).or_else(|| extension_of(path?));
@@ -129,21 +113,21 @@ fn flatten(column: String, field: &Field, cells: &mut Vec<(String, Cell)>) -> Re
             ));
         }
         (_, Some((Field::Null, Field::Null))) => cells.push((column, Cell::Value(Value::Null))),
-        (Field::Bytes(bytes), _) => cells.push((column, Cell::Blob(bytes.data().into(), None))),
-        (Field::Group(group), _) if holds_bytes(field) => {
-            for (name, field) in group.get_column_iter() {
-                flatten(format!("{column}_{name}"), field, cells)?;
-            }
-        }
-        (Field::ListInternal(list), _) if holds_bytes(field) => {
-            for (position, field) in list.elements().iter().enumerate() {
-                flatten(format!("{column}_{position}"), field, cells)?;
-            }
-        }
-        _ => cells.push(match dtype(field) {
-            Some(dtype) => (column, Cell::Numbers(to_json(field), dtype)),
-            None => (column, Cell::Value(to_json(field))),
+        _ if !holds_bytes(value) => cells.push(match dtype(value) {
+            Some(dtype) => (column, Cell::Numbers(value.to_json(), dtype)),
+            None => (column, Cell::Value(value.to_json())),
         }),
+        (Field::Bytes(bytes), _) => cells.push((column, Cell::Blob(bytes.data().into(), None))),
+        (Field::Group(group), _) => {
+            for (name, member) in columns(group, value.declared) {
+                flatten(format!("{column}_{name}"), member, cells)?;
+            }
+        }
+        _ => {
+            for (position, element) in value.elements().enumerate() {
+                flatten(format!("{column}_{position}"), element, cells)?;
+            }
+        }
     }
     Ok(())
 }
@@ -161,17 +145,43 @@ fn listed_classes(reader: &impl FileReader) -> ListedClasses {
     features.filter_map(|(column, feature)| Some((column.clone(), names(feature)?))).collect()
 }
 
-fn for_each_row(
-    reader: &SerializedFileReader<impl ChunkReader + 'static>,
-    mut take: impl FnMut(u64, Row) -> Result<()>,
-) -> Result<()> {
-    let rows = reader.get_row_iter(None).map_err(damaged)?.with_batch_size(BATCH_ROWS);
-    (0..).zip(rows).try_for_each(|(number, row)| take(number, row.map_err(damaged)?))
+fn schema_of(reader: &impl FileReader) -> TypePtr {
+    reader.metadata().file_metadata().schema_descr().root_schema_ptr()
 }
 
-pub fn cells(row: &Row) -> Result<Vec<(String, Cell)>> {
+/// Opens these row groups of a file. `input` may be called twice.
+fn open_groups<R: ChunkReader + 'static>(
+    input: impl Fn() -> Result<R>,
+    groups: Range<u64>,
+) -> Result<SerializedFileReader<R>> {
+    let open = |options: ReadOptionsBuilder| {
+        let groups = groups.clone();
+        let is_ours = Box::new(move |_: &_, group: usize| groups.contains(&(group as u64)));
+        let options =
+            options.with_predicate(is_ours).with_column_stats_policy(ParquetStatisticsPolicy::SkipAll);
+        SerializedFileReader::new_with_options(input()?, options.build()).map_err(damaged)
+    };
+    let reader = open(ReadOptionsBuilder::new())?;
+    match parquet_values::with_int96_as_bytes(&schema_of(&reader)).map_err(damaged)? {
+        Some(schema) => {
+            open(ReadOptionsBuilder::new().with_parquet_schema(SchemaDescriptor::new(schema).into()))
+        }
+        None => Ok(reader),
+    }
+}
+
+fn for_each_row(
+    reader: &SerializedFileReader<impl ChunkReader + 'static>,
+    mut take: impl FnMut(u64, Row, &Type) -> Result<()>,
+) -> Result<()> {
+    let (rows, schema) = (reader.get_row_iter(None).map_err(damaged)?, schema_of(reader));
+    let mut numbered = (0..).zip(rows.with_batch_size(BATCH_ROWS));
+    numbered.try_for_each(|(number, row)| take(number, row.map_err(damaged)?, &schema))
+}
+
+pub fn cells(row: &Row, schema: &Type) -> Result<Vec<(String, Cell)>> {
     let mut cells = Vec::new();
-    row.get_column_iter().try_for_each(|(column, field)| flatten(column.clone(), field, &mut cells))?;
+    columns(row, schema).try_for_each(|(column, value)| flatten(column.clone(), value, &mut cells))?;
     Ok(cells)
 }
 
@@ -204,20 +214,16 @@ pub fn cut(location: &Location, stem: &str, piece_size: u64, scratch: &Spool) ->
     Ok(Sources { classes, ..Sources::of_file(file, pieces) })
 }
 
-/// The schema with only these columns, or `None` for all.
+/// Returns the schema with only these columns, or `None` for all. The file must have the first of them.
 fn projection(schema: &Type, columns: &[String]) -> Result<Option<Type>> {
-    if columns.is_empty() {
-        return Ok(None);
-    }
+    let Some(column) = columns.first() else { return Ok(None) };
     let names = || schema.get_fields().iter().map(|field| field.name());
-    for column in columns {
-        ensure!(
-            names().any(|name| name == column),
-            Data,
-            "it has no column {column:?}, only {}; choose one with --text-column or --tokens-column",
-            text::first_so_many(names().map(text::excerpt), 20)
-        );
-    }
+    ensure!(
+        names().any(|name| name == column),
+        Data,
+        "it has no column {column:?}, only {}; choose one with --text-column or --tokens-column",
+        text::first_so_many(names().map(text::excerpt), 20)
+    );
     let wanted = schema.get_fields().iter().filter(|field| columns.iter().any(|it| it == field.name()));
     Type::group_type_builder(schema.name())
         .with_fields(wanted.cloned().collect())
@@ -229,21 +235,20 @@ fn projection(schema: &Type, columns: &[String]) -> Result<Option<Type>> {
 /// The rows of a piece.
 pub struct Rows {
     rows: RowIter<'static>,
+    schema: TypePtr,
     first_row: u64,
     count: u64,
 }
 
 impl Rows {
     pub fn open(file: &SourceFile, piece: &Piece, columns: &[String], scratch: &Spool) -> Result<Self> {
-        let open = |input: ParquetFile| {
-            let groups = piece.range.clone().unwrap_or(0..u64::MAX);
-            let is_ours = Box::new(move |_: &_, group: usize| groups.contains(&(group as u64)));
-            let options = ReadOptionsBuilder::new().with_predicate(is_ours).build();
-            SerializedFileReader::new_with_options(input, options).map_err(damaged)
-        };
         let input = ParquetFile::open(file, scratch)?;
-        let reader = open(input.holding(Vec::new())?)?;
-        let projection = projection(reader.metadata().file_metadata().schema(), columns)?;
+        let open = |held: Vec<Range<u64>>| {
+            open_groups(|| input.holding(held.clone()), piece.range.clone().unwrap_or(0..u64::MAX))
+        };
+        let reader = open(Vec::new())?;
+        let projection = projection(&schema_of(&reader), columns)?;
+        let schema = projection.clone().map_or_else(|| schema_of(&reader), Arc::new);
         let is_wanted = |chunk: &&ColumnChunkMetaData| {
             columns.is_empty() || chunk.column_path().parts().first().is_some_and(|it| columns.contains(it))
         };
@@ -252,10 +257,15 @@ impl Rows {
         let ranges = chunks.map(ColumnChunkMetaData::byte_range).map(|(start, length)| start..start + length);
         let reader = match input {
             ParquetFile::Local(_) => reader,
-            ParquetFile::Remote { .. } => open(input.holding(ranges.collect())?)?,
+            ParquetFile::Remote { .. } => open(ranges.collect())?,
         };
         let rows = RowIter::from_file_into(Box::new(reader)).project(projection).map_err(damaged)?;
-        Ok(Self { rows: rows.with_batch_size(BATCH_ROWS), first_row: piece.first_row.unwrap_or(0), count: 0 })
+        Ok(Self {
+            rows: rows.with_batch_size(BATCH_ROWS),
+            schema,
+            first_row: piece.first_row.unwrap_or(0),
+            count: 0,
+        })
     }
 }
 
@@ -265,7 +275,7 @@ impl RowReader for Rows {
         self.count += 1;
         let located = |cause| damaged(cause).at(format_args!("row {}", self.first_row + number));
         let row = self.rows.next().transpose().map_err(located)?;
-        Ok(row.map(|row| pieces::Row::new(number, Content::Parquet(row))))
+        Ok(row.map(|row| pieces::Row::new(number, Content::Parquet(row, self.schema.clone()))))
     }
 }
 
@@ -275,8 +285,12 @@ pub fn read_cells(
     mut take: impl FnMut(u64, Vec<(String, Cell)>) -> Result<()>,
 ) -> Result<()> {
     guarded(|| {
-        for_each_row(&SerializedFileReader::new(file).map_err(damaged)?, |number, row| {
-            take(number + 1, cells(&row).map_err(|error| error.at(format_args!("row {}", number + 1)))?)
+        let input = || file.try_clone().map_err(|cause| Error::io("open", "it", cause));
+        for_each_row(&open_groups(input, 0..u64::MAX)?, |number, row, schema| {
+            take(
+                number + 1,
+                cells(&row, schema).map_err(|error| error.at(format_args!("row {}", number + 1)))?,
+            )
         })
     })
 }
@@ -286,19 +300,16 @@ pub fn read_values(
     bytes: bytes::Bytes,
     mut take: impl FnMut(u64, Map<String, Value>),
 ) -> Result<ListedClasses> {
-    let value = |field: &Field| match (field, bytes_and_path(field)) {
-        (_, Some((_, path))) => to_json(path),
+    let to_json = |value: Typed<'_>| match (value.field, bytes_and_path(value.field)) {
+        (_, Some((_, path))) => path.to_json_value(),
         // Some writers do not mark their strings as text.
-        (Field::Bytes(bytes), _) => bytes.as_utf8().map_or(Value::Null, Value::from),
-        _ => to_json(field),
+        (Field::Bytes(bytes), _) if holds_bytes(value) => bytes.as_utf8().map_or(Value::Null, Value::from),
+        _ => value.to_json(),
     };
     let read = || {
-        let reader = SerializedFileReader::new(bytes).map_err(damaged)?;
-        for_each_row(&reader, |number, row| {
-            take(
-                number + 1,
-                row.get_column_iter().map(|(name, field)| (name.clone(), value(field))).collect(),
-            );
+        let reader = open_groups(|| Ok(bytes.clone()), 0..u64::MAX)?;
+        for_each_row(&reader, |number, row, schema| {
+            take(number + 1, columns(&row, schema).map(|(name, it)| (name.clone(), to_json(it))).collect());
             crate::interrupt::check()
         })?;
         Ok(listed_classes(&reader))

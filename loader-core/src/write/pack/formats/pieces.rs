@@ -65,7 +65,8 @@ pub struct Row {
 /// A row as its file has it. Making sense of it is left to other threads.
 pub enum Content {
     Line(Vec<u8>),
-    Parquet(::parquet::record::Row),
+    /// A row, and the schema of its columns.
+    Parquet(::parquet::record::Row, ::parquet::schema::types::TypePtr),
     Example(Vec<u8>),
     Mds(Vec<u8>),
     Tokens(TokenRun),
@@ -145,7 +146,7 @@ impl Content {
     pub fn size(&self) -> usize {
         match self {
             Self::Line(bytes) | Self::Example(bytes) | Self::Mds(bytes) => bytes.len(),
-            Self::Parquet(row) => parquet::size_of_row(row),
+            Self::Parquet(row, _) => parquet::size_of_row(row),
             Self::Tokens(run) => run.bytes.len(),
         }
     }
@@ -154,7 +155,7 @@ impl Content {
     pub fn cells(self, file: &SourceFile) -> Result<Vec<(String, Cell)>> {
         match (self, &file.kind) {
             (Self::Line(line), _) => jsonl::cells(&line),
-            (Self::Parquet(row), _) => parquet::cells(&row),
+            (Self::Parquet(row, schema), _) => parquet::cells(&row, &schema),
             (Self::Example(record), _) => tfrecord::cells(&record),
             (Self::Mds(sample), FileKind::Mds(shard)) => shard.cells(&sample),
             _ => Err(error!(Internal, "this row has no columns")),
@@ -194,7 +195,7 @@ impl SourceFile {
         if is_compressed { size.saturating_mul(USUAL_EXPANSION) } else { size }
     }
 
-    /// A format that can leave columns unread gives only `columns`, if there are any.
+    /// A format that can leave columns unread gives only `columns`, if there are any. It must have the first of them.
     pub fn open(&self, piece: &Piece, columns: &[String], scratch: &Spool) -> Result<PieceReader<'_>> {
         let open = || -> Result<Box<dyn RowReader>> {
             Ok(match &self.kind {

@@ -31,6 +31,8 @@ pub struct ClassOptions {
     pub numbered: bool,
     /// What stands between the labels of one cell.
     pub separator: Option<String>,
+    /// Whether each label is the name of one class just as it is written, however unlikely that looks.
+    pub literal: bool,
 }
 
 impl ClassOptions {
@@ -145,57 +147,54 @@ impl LabelSurvey {
         if !self.has_names {
             return Ok(Some(Classes { names: None, numbers: HashMap::default(), by_index: None }));
         }
-        self.warn_of_twins();
-        self.warn_of_stray_word();
-        if options.separator.is_none() {
-            self.warn_of_lists();
+        if !options.literal && options.known.is_none() {
+            let as_list = || self.find_list().filter(|_| options.separator.is_none());
+            if let Some(doubt) = self.find_stray_word().or_else(|| self.find_twins()).or_else(as_list) {
+                return Err(error!(
+                    Usage,
+                    "{doubt}; or take each label as the name of a class with --literal-labels"
+                ));
+            }
         }
         Classes::named(self.counts.keys().cloned().collect(), options).map(Some)
     }
 
     /// `Cat` and `cat` may be a typo, or may be meant, as `A` and `a` are among letters.
-    fn warn_of_twins(&self) {
+    fn find_twins(&self) -> Option<String> {
         let mut seen = HashMap::default();
         let mut twins = self.counts.keys().filter_map(|name| Some((seen.insert(plain(name), name)?, name)));
-        if let Some((one, other)) = twins.next() {
-            log::warn!(
-                "the labels {one:?} and {other:?} are different classes; if they mean the same, correct them"
-            );
-        }
+        let (one, other) = twins.next()?;
+        Some(format!("the labels {one:?} and {other:?} would be different classes; spell them alike"))
     }
 
-    fn warn_of_stray_word(&self) {
+    /// One word among numbers would turn them all into names, which are numbered in alphabetical order.
+    fn find_stray_word(&self) -> Option<String> {
         let words = || self.counts.iter().filter(|(name, _)| name.parse::<i64>().is_err());
         let is_rare = 2 * words().map(|(_, count)| count).sum::<u64>() < self.total();
-        if let Some((word, _)) = words().next().filter(|_| is_rare) {
-            log::warn!(
-                "most labels are numbers, but {word:?} is not, so all are taken as names and numbered in \
-                 alphabetical order; to keep the numbers, leave such cells blank"
-            );
-        }
+        let (word, _) = words().next().filter(|_| is_rare)?;
+        Some(format!(
+            "most labels are numbers, but {word:?} is not; to keep the numbers, leave such cells blank"
+        ))
     }
 
-    /// A name looks like a list if one of its parts is a class, or all are numbers, or all are in other names.
-    fn warn_of_lists(&self) {
-        for separator in LIST_SEPARATORS {
+    /// A name looks like a list if all its parts are numbers, or all occur in other names. Unless the parts are
+    /// words, as in `hot dog`, it is enough that one of them is a class.
+    fn find_list(&self) -> Option<String> {
+        LIST_SEPARATORS.into_iter().find_map(|separator| {
             let parts = |name| -> BTreeSet<&str> { str::split(name, separator).map(str::trim).collect() };
             let mut seen = HashSet::default();
             let all_parts = self.counts.keys().flat_map(|name| parts(name));
             let recurring: HashSet<&str> = all_parts.filter(|part| !seen.insert(*part)).collect();
             let is_list = |parts: &BTreeSet<&str>| {
-                parts.iter().any(|part| self.counts.contains_key(*part))
+                (separator != ' ' && parts.iter().any(|part| self.counts.contains_key(*part)))
                     || parts.iter().all(|part| part.parse::<i64>().is_ok())
                     || parts.iter().all(|part| recurring.contains(part))
             };
-            if let Some(name) =
-                self.counts.keys().find(|name| name.contains(separator) && is_list(&parts(name)))
-            {
-                log::warn!(
-                    "the label {name:?} is taken as one class; if it is several, give --label-separator '{separator}'"
-                );
-                return;
-            }
-        }
+            let name = self.counts.keys().find(|name| name.contains(separator) && is_list(&parts(name)))?;
+            Some(format!(
+                "the label {name:?} may be several labels; if so, give --label-separator '{separator}'"
+            ))
+        })
     }
 }
 

@@ -2,8 +2,8 @@
 
 use memchr::memchr;
 
+use super::Labelling;
 use super::classes::{ClassOptions, Classes};
-use super::{Labelling, SPLITS};
 use crate::write::pack::Packed;
 use crate::write::pack::input::{File, Input};
 use crate::write::pack::plan::PlannedSample;
@@ -26,13 +26,6 @@ fn class_folders(input: &Input) -> Vec<&[u8]> {
     folders
 }
 
-fn warn_of_splits(names: &[String]) {
-    let is_split = |name: &&String| SPLITS.iter().any(|split| name.eq_ignore_ascii_case(split));
-    if let [one, other, ..] = names.iter().filter(is_split).collect::<Vec<_>>()[..] {
-        log::warn!("{one} and {other} are taken as classes; if they are splits, pack each one by itself");
-    }
-}
-
 /// Gives each sample its label, and drops those that are in no class.
 pub fn by_folder(
     input: &Input,
@@ -47,7 +40,6 @@ pub fn by_folder(
         "the source has no class folders; --labels folder needs ROOT/CLASS/FILE, so extract any tar that is one class into a folder"
     );
     let names: Vec<String> = folders.iter().map(|folder| text::name(folder).into_owned()).collect();
-    warn_of_splits(&names);
     if let ([only], false) = (&names[..], options.renumbers()) {
         log::warn!("{only} is the only class; if the labels are in a table, give that to --labels");
     }

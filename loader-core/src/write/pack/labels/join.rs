@@ -51,7 +51,9 @@ pub fn by_table(
     let mut table = Table::read(files, &options.table, &|cell| names.is_file(cell))?;
     let roles = Roles::find(&table, &names, &options.table, &example)?;
     let matches = names.match_rows(&table, &table.rows, roles.file);
-    names.warn_of_other_split(&table, roles.file, &matches);
+    if options.table.file_column.is_none() {
+        names.refuse_other_split(&table, roles.file, &matches)?;
+    }
     drop(names);
     ensure!(
         matches.iter().any(|found| *found != Match::None),
@@ -60,6 +62,7 @@ pub fn by_table(
         table.columns[roles.file]
     );
     convert_numbers(&mut table, &roles, options);
+    refuse_segments(&table, &roles, input)?;
 
     let (groups, faults) = group_rows(&table, roles.file, &matches, input, samples);
     packed.skip(faults, options)?;
@@ -70,7 +73,6 @@ pub fn by_table(
         labels.push(joiner.members(group)?);
     }
 
-    warn_of_segments(&table, input);
     packed.rows_without_file = warn_of_rows_without_file(&table, roles.file, &matches);
     packed.samples_without_row = warn_of_samples_without_row(&joiner, input, samples);
     packed.labels = Some(joiner.report(&groups, packed.rows_without_file, input, samples)?);
@@ -164,17 +166,19 @@ fn survey_labels(table: &Table, column: usize, options: &ClassOptions) -> Result
     for value in table.values(column) {
         survey.add(value, options);
     }
-    if survey.is_free_text() && !columns::is_for_values(name) {
-        log::warn!(
-            "nearly every row of column {name} is a class of its own; if it is text, give --text-column"
-        );
-    }
-    if !columns::is_for_values(name)
-        && table.rows.len() as u64 >= LABELS_FOR_A_PATTERN
-        && table.counts_rows(column)
-    {
-        log::warn!("column {name} only counts the rows, so each is a class of its own; check the table");
-    }
+    let may_be_other = !options.literal && !columns::is_for_values(name);
+    ensure!(
+        !(may_be_other && survey.is_free_text()),
+        Usage,
+        "{table}: nearly every row of column {name} would be a class of its own; give --text-column if it is \
+         text, or --literal-labels if they are classes"
+    );
+    ensure!(
+        !(may_be_other && table.rows.len() as u64 >= LABELS_FOR_A_PATTERN && table.counts_rows(column)),
+        Usage,
+        "{table}: column {name} only counts the rows; choose the labels with --label-column, or give \
+         --literal-labels if each row is a class of its own"
+    );
     if let Some(label) = survey.misfit().filter(|_| columns::is_for_values(name)) {
         classes::warn_of_misfit(name, label);
     }
@@ -329,11 +333,14 @@ fn has_rival_labels(table: &Table, column: usize, groups: &[Group<'_>]) -> bool 
 }
 
 /// NeMo's and Lhotse's manifests may give a row only a part of its recording.
-fn warn_of_segments(table: &Table, input: &Input) {
+///
+/// Times under other names than `offset` may be annotations, which do no harm as long as they stay in the `json`.
+fn refuse_segments(table: &Table, roles: &Roles, input: &Input) -> Result<()> {
     const STARTS: [&str; 5] = ["offset", "start", "starttime", "begin", "begintime"];
+    let starts = if roles.text.or(roles.label).is_some() { &STARTS[..] } else { &STARTS[..1] };
     let is_later = |value: &Value| value.as_f64().is_some_and(|seconds| seconds > 0.0);
     let is_start = |&column: &usize| {
-        STARTS.contains(&columns::plain(&table.columns[column]).as_str())
+        starts.contains(&columns::plain(&table.columns[column]).as_str())
             && table.values(column).any(is_later)
     };
     let is_recording = |file: &File| {
@@ -342,14 +349,14 @@ fn warn_of_segments(table: &Table, input: &Input) {
             Some(Medium::Audio | Medium::Video)
         )
     };
-    if let Some(column) = (0..table.columns.len()).find(is_start)
-        && input.files.iter().any(is_recording)
-    {
-        log::warn!(
-            "column {} seems to place a row inside its recording, but each sample is a whole file, with the text of all \
-             its rows; cut the recordings first",
+    match (0..table.columns.len()).find(is_start).filter(|_| input.files.iter().any(is_recording)) {
+        None => Ok(()),
+        Some(column) => Err(error!(
+            Usage,
+            "{table}: column {} places a row inside its recording, but each sample is a whole file, which would \
+             get the text of all its rows; cut the recordings first, or if they are cut already, remove the column",
             table.columns[column]
-        );
+        )),
     }
 }
 

@@ -21,8 +21,6 @@ use crate::dataset::source::{self, Item};
 use crate::store::{Location, Locator};
 use crate::{Kind, Result, error};
 
-const SPLITS: [&str; 5] = ["train", "val", "valid", "validation", "test"];
-
 #[derive(Clone)]
 pub enum Labels {
     None,

@@ -7,13 +7,13 @@
 use foldhash::HashMap;
 use serde_json::Value;
 
-use super::SPLITS;
 use super::classes::composed;
+use crate::dataset::splits;
 use crate::format::json;
-use crate::text;
 use crate::write::pack::input::{Input, name_under};
 use crate::write::pack::plan::PlannedSample;
 use crate::write::pack::table::{Row, Table};
+use crate::{Result, error, text};
 
 #[derive(Clone, Copy, PartialEq, Eq, Default)]
 pub enum Match {
@@ -114,20 +114,20 @@ impl<'a> Names<'a> {
     }
 
     /// A table of `train/1.jpg` matches the folder `val` too, if both number their files.
-    pub fn warn_of_other_split(&self, table: &Table, column: usize, matches: &[Match]) {
-        let root = self.input.root.to_string();
-        let is_other_split = |folder: &&str| {
-            SPLITS.iter().any(|split| fold(folder).starts_with(split)) && !root.contains(folder)
-        };
+    pub fn refuse_other_split(&self, table: &Table, column: usize, matches: &[Match]) -> Result<()> {
         let Some((row, _)) = table.rows.iter().zip(matches).find(|(_, found)| **found != Match::None) else {
-            return;
+            return Ok(());
         };
-        let path = as_path(row.cell(column));
-        if let Some(split) = self.find(&path).1.rsplit('/').take(1).find(is_other_split) {
-            log::warn!(
-                "{} names {path}, but {root} is not {split}; check that this is the table of these files",
+        let (root, path) = (&self.input.root, as_path(row.cell(column)));
+        let named = self.find(&path).1.rsplit('/').next().and_then(splits::of_folder);
+        match named.zip(splits::of_folder(&root.split().1)).filter(|(named, own)| named != own) {
+            None => Ok(()),
+            Some((named, _)) => Err(error!(
+                Usage,
+                "{table}: {} names {path}, but {root} is not the split {named}; give --labels the table of these \
+                 files, or choose the column of their names with --file-column",
                 table.place(row)
-            );
+            )),
         }
     }
 

@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use super::names::{Match, Names, as_path};
 use super::near::{self, NearMiss, NearNames};
-use crate::write::pack::table::{Row, Syntax, Table, TableOptions, columns};
+use crate::write::pack::table::{Row, Syntax, Table, TableOptions, coco, columns};
 use crate::{Error, Result, ensure, error, text};
 
 /// The rows on which columns are compared, unless no file is named in them.
@@ -33,35 +33,41 @@ impl Roles {
             None => find_file_column(table, names, &[label, text], example)?,
         };
         ensure!(table.columns.len() > 1, Data, "{table} has only file names; add a column of labels");
+        // COCO's images may have fields of their own, such as `category`. Its annotations come before those.
+        let of_coco =
+            |name: &str| table.columns.iter().position(|it| table.syntax == Syntax::Coco && it == name);
+        let (label, text) = (label.or(of_coco(coco::LABELS)), text.or(of_coco(coco::CAPTIONS)));
         let text = text.or_else(|| columns::named_for_text(&table.columns, &[Some(file), label]));
         let label = label.or_else(|| columns::named_for_labels(&table.columns, &[Some(file), text]));
 
         let mut roles = Self { file, label, text };
         if label.is_none() && text.is_none() {
-            roles.infer_from_values(table);
+            roles.infer_from_values(table)?;
         }
         roles.check_text_is_whole(table)?;
         Ok(roles)
     }
 
     /// Where no name tells, sentences are text, and the only other column holds the labels.
-    fn infer_from_values(&mut self, table: &Table) {
+    fn infer_from_values(&mut self, table: &Table) -> Result<()> {
         let is_other = |&column: &usize| column != self.file && !is_row_numbers(table, column);
         let others: Vec<usize> = (0..table.columns.len()).filter(is_other).collect();
         if others.len() > 1 && table.has_header() {
-            return;
+            return Ok(());
         }
         let mut with_sentences = others.iter().copied().filter(|&column| holds_sentences(table, column));
         self.text = with_sentences.next();
         if let (Some(first), Some(second)) = (self.text, with_sentences.next()) {
             let [first, second] = [first + 1, second + 1];
-            log::warn!(
-                "columns {first} and {second} both hold text, and {first} is taken; --text-column chooses"
-            );
+            return Err(error!(
+                Usage,
+                "{table}: columns {first} and {second} both hold text; choose with --text-column"
+            ));
         }
         if let ([only], None) = (&others[..], self.text) {
             self.label = Some(*only);
         }
+        Ok(())
     }
 
     /// With no header to count by, a delimiter inside the last cell would cut the text short.

@@ -105,7 +105,7 @@ impl PiledPack {
         packed: &mut Packed,
     ) -> Result<Self> {
         let recipe = if are_tokens {
-            let (recipe, report) = TokenRecipe::new(&mut sources, options, locator)?;
+            let (recipe, report) = TokenRecipe::new(&mut sources, options, locator, &Spool::beside(folder))?;
             packed.tokens = Some(report);
             Recipe::Tokens(recipe)
         } else {
@@ -267,6 +267,7 @@ impl PiledPack {
         let receipts = self.worker(progress).write(&piles, &self.recipe)?;
         missing.into_iter().zip(receipts).for_each(|(pile, receipt)| self.record(pile, receipt));
 
+        let is_whole = self.ours.len() == self.piles.len();
         let mut shards = Vec::new();
         for (pile, receipt) in self.ours.into_iter().filter_map(|(pile, receipt)| Some((pile, receipt?))) {
             receipt.tally.add_to(packed);
@@ -275,7 +276,9 @@ impl PiledPack {
             shards.extend(names.zip(receipt.shards));
         }
         packed.kept_shards = self.kept_shards;
-        packed.tokens.iter().for_each(|report| report.warn_of_unseen_end(&self.sources));
+        if is_whole {
+            packed.tokens.iter().try_for_each(|report| report.check_end_divides(&self.sources))?;
+        }
         let Some(destination) = destination else { return Ok(()) };
         if packed.samples == 0 && packed.skipped.is_empty() {
             return Err(error!(

@@ -8,11 +8,12 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
-use super::{Syntax, Table};
+use super::{Syntax, Table, columns};
 use crate::format::json;
 use crate::{Result, ensure, error};
 
-const LABELS: &str = "labels";
+pub const LABELS: &str = "labels";
+pub const CAPTIONS: &str = "captions";
 
 #[derive(Deserialize)]
 struct Coco<'a> {
@@ -54,7 +55,10 @@ pub fn read(text: &str) -> Option<Result<Table>> {
 
 fn to_table(mut coco: Coco<'_>) -> Result<Table> {
     let by_image = group_by_image(&coco)?;
-    let has_labels = by_image.iter().any(|it| !it.labels.is_empty());
+    let has_own_labels =
+        coco.images.iter().any(|image| image.keys().any(|name| columns::is_for_labels(name)));
+    let has_labels =
+        by_image.iter().any(|it| !it.labels.is_empty()) || (has_own_labels && !coco.categories.is_empty());
     let has_captions = by_image.iter().any(|it| !it.captions.is_empty());
 
     let mut table = Table::new(Syntax::Coco);
@@ -64,7 +68,7 @@ fn to_table(mut coco: Coco<'_>) -> Result<Table> {
             image.insert(LABELS.into(), annotations.labels.into());
         }
         if has_captions {
-            image.insert("captions".into(), annotations.captions.into());
+            image.insert(CAPTIONS.into(), annotations.captions.into());
         }
         table.push_object(number, image);
     }

@@ -2,7 +2,7 @@
 //!
 //! Cells are kept as they were typed. What a column means is decided later, in `labels`.
 
-mod coco;
+pub mod coco;
 pub mod columns;
 mod delimited;
 mod json;

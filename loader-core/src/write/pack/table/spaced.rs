@@ -81,14 +81,20 @@ pub fn split(text: &str, options: &TableOptions, is_file: IsFile<'_>) -> (Option
     let start = position.map_or_else(|| records.iter().take_while(is_title).count(), |position| position + 1);
     records.drain(..start);
 
+    let is_name_and_text = options.text_column.as_deref() == Some("2")
+        && options.label_column.is_none()
+        && options.file_column.as_deref().is_none_or(|column| column == "1");
     let are_columns = match &header {
         Some(header) => header.len() > 2,
+        // With `--text-column 2`, all that follows the name is the text, even if it is `1 2 3`.
+        None if is_name_and_text => false,
         None => is_even(&records) && (options.delimiter.is_some() || are_mostly_numbers(&records)),
     };
     if are_columns || text.trim_start().starts_with('"') {
         return (header, records);
     }
     if header.is_none()
+        && !is_name_and_text
         && is_even(&records)
         && records.len() >= ROWS_FOR_A_PATTERN
         && records[0].cells.len() > 2

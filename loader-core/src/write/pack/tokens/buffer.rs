@@ -6,6 +6,7 @@ use std::ops::Range;
 use super::encoder::Document;
 use super::{Origin, TokenRecipe};
 use crate::codec::Dtype;
+use crate::format::token_row::MASK;
 use crate::format::{name, npy, tar};
 use crate::store::local;
 use crate::write::pack::copy::{BLOCK, Direct, LARGE, Sink};
@@ -21,7 +22,6 @@ const BUNDLE: u64 = 1_000_000;
 const FEWEST_BUNDLES_IN_A_SHARD: u64 = 4;
 const TOKENS: &str = "tokens.npy";
 const LENGTHS: &str = "lengths.npy";
-const MASK: &str = "mask.npy";
 const JSON: &str = "json";
 
 /// A document in the spool: its tokens, and then whichever it has of its mask, its JSON and its key.
@@ -92,7 +92,7 @@ impl Buffer for DocumentBuffer<'_> {
             file,
             entries: self.entries,
             dtype: self.recipe.dtype,
-            has_mask: matches!(self.recipe.origin, Origin::Ids { mask_column: Some(_), .. }),
+            has_mask: matches!(&self.recipe.origin, Origin::Ids(columns) if !columns.masks.is_empty()),
             separate: self.recipe.separate,
             pile: output.pile(),
             first_number: output.samples_so_far(),

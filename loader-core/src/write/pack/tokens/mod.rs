@@ -1,29 +1,42 @@
 //! Documents of tokens, made from text or taken from ids that exist. `docs/formats.md` has their stored form.
 
 mod buffer;
+mod cells;
 mod encoder;
+mod ids;
+mod text;
 
 use serde::{Deserialize, Serialize};
 
 pub use self::encoder::Encoder;
+use self::ids::IdColumns;
+pub use self::text::SpecialTokens;
+use self::text::TextEncoder;
 use super::formats::flat::is_integer;
 use super::formats::pieces::{FileKind, Sources};
+use super::formats::spool::Spool;
 use super::{Labels, Options};
 use crate::codec::Dtype;
 use crate::format::manifest;
 use crate::store::Locator;
+use crate::text::excerpt;
 use crate::write::tokenizer::{self, Tokenizer, TokenizerFile};
-use crate::{Result, ensure, error, text};
+use crate::{Result, ensure, error};
 
 const TEXT_COLUMN: &str = "text";
 const NO_END_TOKEN: &str = "none";
+/// A corpus is taken to be templated if at least this share of its first rows look so.
+const TEMPLATED_SHARE: f64 = 0.1;
 
 #[derive(Clone, Default)]
 pub struct TokenOptions {
     /// A `tokenizer.json`, its folder, or its repository.
     pub tokenizer: Option<String>,
     pub tokens_column: Option<String>,
+    /// A column, or `none`. Without it, any usual column of labels is used.
     pub mask_column: Option<String>,
+    /// Without it, the names of special tokens stay text, and a templated corpus is refused.
+    pub special_tokens: Option<SpecialTokens>,
     /// A token, its id, or `none`.
     pub end_token: Option<String>,
     /// The type of the source's ids, where the source does not tell it.
@@ -50,11 +63,9 @@ enum Origin {
     Text {
         column: String,
         tokenizer: TokenizerFile,
+        special_tokens: SpecialTokens,
     },
-    Ids {
-        column: String,
-        mask_column: Option<String>,
-    },
+    Ids(IdColumns),
     /// Files of bare tokens have no columns.
     Binary,
 }
@@ -86,11 +97,17 @@ pub struct TokenReport {
 }
 
 impl TokenReport {
-    pub fn warn_of_unseen_end(&self, sources: &Sources) {
+    /// Refuses flat files that would each become one long document, because they lack the end token.
+    pub fn check_end_divides(&self, sources: &Sources) -> Result<()> {
         let are_flat = sources.files.iter().all(|file| matches!(file.kind, FileKind::Flat(_)));
         let are_uncut = (1..=sources.files.len() as u64).contains(&self.documents);
-        if let Some(id) = self.end_token.filter(|_| are_flat && are_uncut) {
-            log::warn!("the end token {id} divides no file into documents; check --end-token and --dtype");
+        match self.end_token.filter(|_| are_flat && are_uncut) {
+            None => Ok(()),
+            Some(id) => Err(error!(
+                Usage,
+                "the end token {id} divides no file into documents; check --end-token and --dtype, or if the \
+                 files have no such token inside, give --end-token none"
+            )),
         }
     }
 }
@@ -152,6 +169,11 @@ fn check_flags(options: &Options) -> Result<()> {
         "a mask needs ids that exist, so give --tokens-column too"
     );
     ensure!(
+        tokens.special_tokens.is_none() || tokens.tokens_column.is_none(),
+        Usage,
+        "--special-tokens is for text, and ids are taken as they are; leave it out"
+    );
+    ensure!(
         table.text_column.is_none() || tokens.tokens_column.is_none(),
         Usage,
         "give --text-column or --tokens-column, not both"
@@ -160,7 +182,12 @@ fn check_flags(options: &Options) -> Result<()> {
 }
 
 impl Origin {
-    fn choose(sources: &Sources, options: &Options, tokenizer: Option<TokenizerFile>) -> Result<Self> {
+    fn choose(
+        sources: &Sources,
+        options: &Options,
+        tokenizer: Option<TokenizerFile>,
+        scratch: &Spool,
+    ) -> Result<Self> {
         let (text_column, tokens) = (&options.table.text_column, &options.tokens);
         if sources.files.iter().any(|file| binary_type(&file.kind).is_some()) {
             ensure!(
@@ -177,7 +204,8 @@ impl Origin {
         }
         match (&tokens.tokens_column, tokenizer) {
             (Some(column), _) => {
-                Ok(Self::Ids { column: column.clone(), mask_column: tokens.mask_column.clone() })
+                let first_rows = |columns: &[String]| cells::first_rows(sources, columns, scratch);
+                IdColumns::new(column, tokens.mask_column.as_deref(), first_rows).map(Self::Ids)
             }
             (None, Some(tokenizer)) => {
                 ensure!(
@@ -185,7 +213,9 @@ impl Origin {
                     Usage,
                     "the tokenizer decides the type of text's tokens; leave out --dtype"
                 );
-                Ok(Self::Text { column: text_column.as_deref().unwrap_or(TEXT_COLUMN).into(), tokenizer })
+                let column = text_column.as_deref().unwrap_or(TEXT_COLUMN).into();
+                let special_tokens = tokens.special_tokens.unwrap_or(SpecialTokens::Text);
+                Ok(Self::Text { column, tokenizer, special_tokens })
             }
             (None, None) => {
                 Err(error!(Usage, "rows need --tokenizer for their text, or --tokens-column for their ids"))
@@ -200,19 +230,21 @@ impl TokenRecipe {
         sources: &mut Sources,
         options: &Options,
         locator: &mut Locator,
+        scratch: &Spool,
     ) -> Result<(Self, TokenReport)> {
         check_flags(options)?;
         let given = &options.tokens;
         let location = given.tokenizer.as_ref().map(|it| tokenizer::locate(it, locator)).transpose()?;
         let file = location.as_ref().map(TokenizerFile::read).transpose()?;
         let tokenizer = file.as_ref().map(TokenizerFile::load).transpose()?;
-        let origin = Origin::choose(sources, options, file)?;
-        let end_token = match (&given.end_token, tokenizer.as_ref().zip(location), &origin) {
-            (Some(token), ..) => given_end_token(token, tokenizer.as_ref())?,
-            (None, Some((tokenizer, location)), Origin::Text { .. }) => {
-                Some(tokenizer.find_end_token(&location)?)
-            }
-            (None, ..) => None,
+        let origin = Origin::choose(sources, options, file, scratch)?;
+        // Megatron's files and rows of ids tell where their documents end. Text and flat files do not.
+        let needs_end = matches!(origin, Origin::Text { .. })
+            || sources.files.iter().all(|file| matches!(file.kind, FileKind::Flat(_)));
+        let end_token = match (&given.end_token, &tokenizer) {
+            (Some(token), _) => given_end_token(token, tokenizer.as_ref())?,
+            (None, Some(tokenizer)) if needs_end => Some(tokenizer.find_end_token()?),
+            (None, _) => None,
         };
 
         let described = tokenizer.as_ref().map(|it| manifest::Tokenizer { end_token, ..it.describe() });
@@ -234,6 +266,9 @@ impl TokenRecipe {
 
         let dtype = smallest_type(vocabulary_size);
         let recipe = Self { origin, end_token, vocabulary_size, dtype, separate: given.separate };
+        if given.special_tokens.is_none() {
+            recipe.refuse_templated_text(sources, scratch)?;
+        }
         let description = recipe.describe(tokenizer.as_ref(), described.as_ref());
         let report = TokenReport {
             documents: 0,
@@ -247,15 +282,36 @@ impl TokenRecipe {
         Ok((recipe, report))
     }
 
+    /// A chat's roles must become tokens, and a web page's mention of one must not. Only the user knows which it is.
+    fn refuse_templated_text(&self, sources: &Sources, scratch: &Spool) -> Result<()> {
+        let Origin::Text { column, tokenizer, .. } = &self.origin else { return Ok(()) };
+        let encoder = TextEncoder::new(tokenizer, SpecialTokens::Parse, self.end_token)?;
+        let rows = cells::first_rows(sources, std::slice::from_ref(column), scratch)?;
+        let text_of = |mut row| cells::text_of(column, cells::take(&mut row, column, "").ok()?).ok();
+        let texts: Vec<String> = rows.into_iter().filter_map(text_of).collect();
+        let templated: Vec<_> = texts.iter().filter(|it| encoder.is_templated(it).unwrap_or(false)).collect();
+        ensure!(
+            templated.is_empty() || (templated.len() as f64) < TEMPLATED_SHARE * texts.len() as f64,
+            Usage,
+            "the texts hold special tokens, as they do after a chat template, such as {}; give --special-tokens \
+             parse to make tokens of them, or --special-tokens text to encode them as any other text",
+            excerpt(templated[0])
+        );
+        Ok(())
+    }
+
     fn describe(&self, tokenizer: Option<&Tokenizer>, described: Option<&manifest::Tokenizer>) -> String {
         let name = described.map_or("", |it| &it.name);
         let source = match &self.origin {
-            Origin::Text { column, .. } => format!("Tokenising column {} with {name}", text::excerpt(column)),
-            Origin::Ids { column, .. } => format!("Taking the ids of column {}", text::excerpt(column)),
+            Origin::Text { column, .. } => format!("Tokenising column {} with {name}", excerpt(column)),
+            Origin::Ids(IdColumns { ids, masks, .. }) => {
+                let masks: String = masks.iter().map(|it| format!(", masked by {}", excerpt(it))).collect();
+                format!("Taking the ids of column {}{masks}", excerpt(ids))
+            }
             Origin::Binary => "Taking the files' ids".into(),
         };
         let end = match self.end_token.map(|id| (id, tokenizer.and_then(|it| it.token_of(id)))) {
-            Some((id, Some(token))) => format!("the end token is {id}, {}", text::excerpt(&token)),
+            Some((id, Some(token))) => format!("the end token is {id}, {}", excerpt(&token)),
             Some((id, None)) => format!("the end token is {id}"),
             None => "no end token is added or looked for".into(),
         };

@@ -2,10 +2,11 @@
 
 use gif::{ColorOutput, DecodeOptions, DecodingError};
 
-use super::{Raster, UPRIGHT, apply_palette, check_size};
+use super::{Raster, apply_palette, check_size};
 use crate::codec::fields::image::Mode;
 use crate::codec::fields::image::pixels::Pixels;
 use crate::error::foreign;
+use crate::format::orientation::Orientation;
 use crate::{Error, Result, error, ring};
 
 fn damaged(cause: DecodingError) -> Error {
@@ -46,5 +47,5 @@ pub fn decode<'a>(data: &[u8], mode: Mode, buffer: &'a mut Vec<u8>) -> Result<Ra
         }
         apply_palette(out, width * height, &palette);
     }
-    Ok(Raster::new(Pixels::whole(out, channels, width as u32, height as u32), UPRIGHT))
+    Ok(Raster::new(Pixels::whole(out, channels, width as u32, height as u32), Orientation::UPRIGHT))
 }

@@ -8,10 +8,11 @@ use zune_core::colorspace::ColorSpace;
 use zune_core::options::DecoderOptions;
 use zune_jpeg::{JpegDecoder, ScanlineReadStatus};
 
+use super::check_size;
 use super::jpeg_markers::{self, Frame};
-use super::{check_size, exif_orientation};
 use crate::codec::fields::image::pixels::Pixels;
 use crate::error::foreign;
+use crate::format::orientation::Orientation;
 use crate::{Error, Result, ensure, error, ring};
 
 /// What programs fill a file up with.
@@ -25,7 +26,7 @@ pub struct Jpeg<'a> {
     frame: Frame,
     pub width: u32,
     pub height: u32,
-    pub orientation: u8,
+    pub orientation: Orientation,
 }
 
 impl<'a> Jpeg<'a> {
@@ -36,7 +37,7 @@ impl<'a> Jpeg<'a> {
         let (width, height) = decoder.dimensions().ok_or_else(|| failure(frame, "it has no size"))?;
         let (width, height) = (width as u32, height as u32);
         check_size(width, height, data.len())?;
-        let orientation = exif_orientation(decoder.exif().map(Vec::as_slice));
+        let orientation = Orientation::of_exif(decoder.exif().map(Vec::as_slice));
 
         let outline = outline?;
         let mut jpeg = Self { data: data.into(), frame: outline.frame, width, height, orientation };

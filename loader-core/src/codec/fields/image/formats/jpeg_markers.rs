@@ -25,7 +25,8 @@ struct Component {
     id: u8,
     /// Its blocks in a unit, across and down.
     sampling: [usize; 2],
-    has_data: bool,
+    /// A bit for each coefficient that a scan has coded so far.
+    coded: u64,
 }
 
 pub struct Outline {
@@ -42,7 +43,7 @@ impl Frame {
         let component = |&[id, sampling, _]: &[u8; 3]| Component {
             id,
             sampling: [sampling >> 4, sampling & 15].map(|factor| usize::from(factor.max(1))),
-            has_data: false,
+            coded: 0,
         };
         Some(Self {
             process,
@@ -116,15 +117,29 @@ impl Frame {
         );
 
         // Later scans of a progressive file can pass over thousands of blocks with one code.
-        let codes_every_block = !self.is_progressive() || header.get(2 * ids.len()) == Some(&0);
-        if codes_every_block {
+        let (first, last, is_refinement) = match header.get(2 * ids.len()..) {
+            Some(&[first, last, bits, ..]) if self.is_progressive() => {
+                (first.min(63), last.min(63), bits >> 4 > 0)
+            }
+            _ => (0, 63, false),
+        };
+        let band = u64::MAX >> (63 - last) & u64::MAX << first;
+        for component in self.components.iter_mut().filter(|it| ids.contains(&it.id)) {
+            // The meaning of such a scan's codes depends on the coefficients so far.
+            ensure!(
+                !is_refinement || first == 0 || component.coded & band == band,
+                Sample,
+                "the JPEG is damaged (it has lost a scan that a later one refines)"
+            );
+            component.coded |= band;
+        }
+        if first == 0 {
             let (width, height) = (self.width, self.height);
             ensure!(
                 self.is_arithmetic() || 8 * length >= blocks,
                 Sample,
                 "the JPEG claims to be {width}x{height}, which the {length} bytes of its scan cannot hold"
             );
-            self.components.iter_mut().filter(|it| ids.contains(&it.id)).for_each(|it| it.has_data = true);
         }
         Ok(length)
     }
@@ -162,7 +177,8 @@ pub fn outline(data: &[u8]) -> Result<Outline> {
             None => break,
             Some(0x00 | 0x01 | 0xd0..=0xd8 | 0xff) => continue,
             Some(&END) => {
-                let is_whole = !frame.components.is_empty() && frame.components.iter().all(|it| it.has_data);
+                let is_whole =
+                    !frame.components.is_empty() && frame.components.iter().all(|it| it.coded != 0);
                 ensure!(
                     is_whole,
                     Sample,

@@ -2,13 +2,13 @@
 
 use std::io::Cursor;
 
-use image::metadata::Orientation;
 use image::{ImageDecoder, ImageFormat, ImageReader};
 
-use super::{Raster, UPRIGHT, check_size};
+use super::{Raster, check_size};
 use crate::codec::fields::image::pixels::Pixels;
 use crate::codec::fields::image::{MAX_PIXELS, Mode};
 use crate::error::foreign;
+use crate::format::orientation::Orientation;
 use crate::{Result, ensure, error, ring};
 
 pub fn decode<'a>(data: &[u8], mode: Mode, buffer: &'a mut Vec<u8>) -> Result<Raster<'a>> {
@@ -27,7 +27,7 @@ pub fn decode<'a>(data: &[u8], mode: Mode, buffer: &'a mut Vec<u8>) -> Result<Ra
     let mut limits = image::Limits::default();
     limits.max_alloc = Some(8 * MAX_PIXELS);
     reader.limits(limits);
-    let mut decoder = foreign(|| reader.into_decoder())?.map_err(damaged)?;
+    let decoder = foreign(|| reader.into_decoder())?.map_err(damaged)?;
     let (width, height) = decoder.dimensions();
     check_size(width, height, data.len())?;
 
@@ -38,10 +38,9 @@ pub fn decode<'a>(data: &[u8], mode: Mode, buffer: &'a mut Vec<u8>) -> Result<Ra
         Sample,
         "its palette indices cannot be read; save the mask as a PNG"
     );
-    let orientation = foreign(|| decoder.orientation())?.map_or(UPRIGHT, Orientation::to_exif);
     let out = ring::scratch(buffer, decoder.total_bytes() as usize)?;
     // An animation's first frame may not cover the canvas.
     out.fill(0);
     foreign(|| decoder.read_image(out))?.map_err(damaged)?;
-    Ok(Raster::new(Pixels::whole(out, channels, width, height), orientation))
+    Ok(Raster::new(Pixels::whole(out, channels, width, height), Orientation::of_file(data)))
 }

@@ -4,10 +4,11 @@ use std::io::Cursor;
 
 use png::{ColorType, DecodingError, Transformations};
 
-use super::{Raster, check_size, exif_orientation, narrow, unpack_bits};
+use super::{Raster, check_size, narrow, unpack_bits};
 use crate::codec::fields::image::Mode;
 use crate::codec::fields::image::pixels::Pixels;
 use crate::error::foreign;
+use crate::format::orientation::Orientation;
 use crate::{Error, Result, ensure, error, ring};
 
 /// Deflate shrinks by at most 1,032 times, and expanding a one-bit palette adds 32 more.
@@ -43,13 +44,8 @@ pub fn decode<'a>(data: &[u8], mode: Mode, buffer: &'a mut Vec<u8>) -> Result<Ra
     let out = ring::scratch(buffer, size.max(pixels))?;
     let frame = foreign(|| reader.next_frame(&mut out[..size]))?.map_err(damaged)?;
 
-    let mut is_clipped = false;
     let pixel_bytes = match (frame.color_type.samples(), frame.bit_depth as usize) {
-        (channels, 16) => {
-            let narrowed = narrow(&mut out[..size], channels, is_grey, mode, u16::from_be_bytes)?;
-            is_clipped = narrowed.is_clipped;
-            narrowed.pixel_bytes
-        }
+        (channels, 16) => narrow(&mut out[..size], channels, mode, u16::from_be_bytes)?,
         (2, _) if mode.is_wide() => {
             (0..pixels).for_each(|at| out[2 * at + 1] = 0);
             2
@@ -62,6 +58,5 @@ pub fn decode<'a>(data: &[u8], mode: Mode, buffer: &'a mut Vec<u8>) -> Result<Ra
             1
         }
     };
-    let orientation = exif_orientation(reader.info().exif_metadata.as_deref());
-    Ok(Raster { is_clipped, ..Raster::new(Pixels::whole(out, pixel_bytes, width, height), orientation) })
+    Ok(Raster::new(Pixels::whole(out, pixel_bytes, width, height), Orientation::of_file(data)))
 }

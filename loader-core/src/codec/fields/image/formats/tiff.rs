@@ -3,14 +3,15 @@
 use std::borrow::Cow;
 use std::io::Cursor;
 
-use tiff::decoder::{Decoder, Limits};
+use tiff::decoder::{ChunkType, Decoder, Limits};
 use tiff::tags::Tag;
 use tiff::{ColorType, TiffError};
 
-use super::{Raster, UPRIGHT, apply_palette, check_size, narrow, unpack_bits};
+use super::{Raster, apply_palette, check_size, narrow, unpack_bits};
 use crate::codec::fields::image::pixels::Pixels;
 use crate::codec::fields::image::{MAX_PIXELS, Mode};
 use crate::error::foreign;
+use crate::format::orientation::Orientation;
 use crate::{Error, Result, ensure, error, ring};
 
 const PHOTOMETRIC_TAG: usize = 262;
@@ -108,11 +109,8 @@ pub fn decode<'a>(data: &[u8], mode: Mode, buffer: &'a mut Vec<u8>) -> Result<Ra
     let out = ring::scratch(buffer, count * (channels * bits.div_ceil(8)).max(3))?;
     read_samples(&mut tiff, out, count * channels * bits.div_ceil(8), bits / 8)?;
 
-    let mut is_clipped = false;
     if bits == 16 {
-        let narrowed =
-            narrow(&mut out[..2 * count * channels], channels, channels == 1, mode, u16::from_ne_bytes)?;
-        (channels, is_clipped) = (narrowed.pixel_bytes, narrowed.is_clipped);
+        channels = narrow(&mut out[..2 * count * channels], channels, mode, u16::from_ne_bytes)?;
     } else if bits < 8 {
         let keeps_values = palette.is_some() || (mode == Mode::Labels && bits == 1);
         let gain = if keeps_values { 1 } else { 255 / ((1 << bits) - 1) };
@@ -128,14 +126,11 @@ pub fn decode<'a>(data: &[u8], mode: Mode, buffer: &'a mut Vec<u8>) -> Result<Ra
         }
     }
 
-    let orientation =
-        numbers(&mut tiff, Tag::Orientation).ok().and_then(|it| u8::try_from(*it.first()?).ok());
-    let orientation = orientation.filter(|it| (1..=8).contains(it)).unwrap_or(UPRIGHT);
+    let orientation = numbers(&mut tiff, Tag::Orientation).ok().and_then(|it| it.first().copied());
+    let orientation = Orientation::new(orientation.unwrap_or_default());
     Ok(Raster {
-        pixels: Pixels::whole(out, channels, width, height),
-        orientation,
         is_always_turned: true,
-        is_clipped,
+        ..Raster::new(Pixels::whole(out, channels, width, height), orientation)
     })
 }
 
@@ -154,11 +149,39 @@ fn read_samples(tiff: &mut Tiff<'_>, out: &mut [u8], size: usize, sample_bytes: 
         return Err(unsupported("the layout of its planes"));
     }
     let mut planes = ring::zeroed(size as u64)?;
-    foreign(|| tiff.read_image_bytes(&mut planes))?.map_err(failed)?;
+    match tiff.get_chunk_type() {
+        ChunkType::Strip => foreign(|| tiff.read_image_bytes(&mut planes))?.map_err(failed)?,
+        ChunkType::Tile => read_tiled_planes(tiff, planes.chunks_exact_mut(plane_bytes), sample_bytes)?,
+    }
     let pixel_bytes = size / plane_bytes * sample_bytes;
     for (channel, plane) in planes.chunks_exact(plane_bytes).enumerate() {
         for (pixel, sample) in out.chunks_exact_mut(pixel_bytes).zip(plane.chunks_exact(sample_bytes)) {
             pixel[channel * sample_bytes..][..sample_bytes].copy_from_slice(sample);
+        }
+    }
+    Ok(())
+}
+
+/// Reads planes one tile at a time. Asked for all at once, the tiff crate overruns the lower edge of all but the first.
+fn read_tiled_planes<'a>(
+    tiff: &mut Tiff<'_>,
+    planes: impl Iterator<Item = &'a mut [u8]>,
+    sample_bytes: usize,
+) -> Result<()> {
+    let ((width, _), (tile_width, tile_height)) =
+        (tiff.dimensions().map_err(failed)?, tiff.chunk_dimensions());
+    check_size(tile_width, tile_height, usize::MAX)?;
+    let [row_bytes, tile_row_bytes] = [width, tile_width].map(|side| side as usize * sample_bytes);
+    let mut tile = ring::zeroed(tile_row_bytes as u64 * u64::from(tile_height))?;
+    let mut number = 0;
+    for band in planes.flat_map(|plane| plane.chunks_mut(row_bytes * tile_height as usize)) {
+        for left in (0..row_bytes).step_by(tile_row_bytes) {
+            foreign(|| tiff.read_chunk_bytes(number, &mut tile))?.map_err(failed)?;
+            let used = tile_row_bytes.min(row_bytes - left);
+            for (row, tile_row) in band.chunks_exact_mut(row_bytes).zip(tile.chunks_exact(used)) {
+                row[left..][..used].copy_from_slice(tile_row);
+            }
+            number += 1;
         }
     }
     Ok(())

@@ -1,18 +1,19 @@
 //! A `tokenizer.json` of Hugging Face's tokenizers library: finding it, and what a manifest says of it.
 
+mod settings;
+
 use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use self::settings::Settings;
 use crate::error::foreign;
 use crate::format::{Digester, manifest};
 use crate::store::{Location, Locator, net};
 use crate::{Kind, Result, ensure, error};
 
 const FILE_NAME: &str = "tokenizer.json";
-/// The files beside it in which transformers names the end token, by priority.
-const CONFIG_NAMES: [&str; 2] = ["tokenizer_config.json", "special_tokens_map.json"];
 const USUAL_END_TOKENS: [&str; 7] =
     ["<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<EOS>", "[EOS]", "[SEP]"];
 const MAX_FILE: u64 = 1 << 30;
@@ -23,10 +24,23 @@ pub struct TokenizerFile {
     name: String,
     /// Without the settings that would cut, pad or randomise a document.
     json: String,
+    /// The tokens that the files beside it add.
+    added: Vec<tokenizers::AddedToken>,
+    named: NamedTokens,
 }
 
+/// The special tokens that the files beside a tokenizer give a role.
+#[derive(Clone, Serialize, Deserialize)]
+struct NamedTokens {
+    start: Option<String>,
+    end: Option<String>,
+    unknown: Option<String>,
+}
+
+#[derive(Clone)]
 pub struct Tokenizer {
     name: String,
+    named: NamedTokens,
     inner: tokenizers::Tokenizer,
 }
 
@@ -69,31 +83,26 @@ impl TokenizerFile {
         if let Some(dropout) = json["model"].get_mut("dropout") {
             *dropout = Value::Null;
         }
-        Ok(Self { name: display_name(file), json: json.to_string() })
+        let settings = Settings::beside(file)?;
+        settings.apply_to_steps(&mut json);
+        let own_added = || json["added_tokens"].as_array().into_iter().flatten();
+        let added = settings.tokens_to_add(|token| own_added().any(|it| it["content"] == token));
+        let unknown = settings.token("unk_token").or(json["model"]["unk_token"].as_str().map(String::from));
+        let named =
+            NamedTokens { start: settings.token("bos_token"), end: settings.token("eos_token"), unknown };
+        Ok(Self { name: display_name(file), json: json.to_string(), added, named })
     }
 
     pub fn load(&self) -> Result<Tokenizer> {
         let name = self.name.clone();
         let refused = |cause: String| error!(Data, "the tokenizer {name} cannot be loaded: {cause}");
-        let loaded = foreign(|| self.json.parse::<tokenizers::Tokenizer>());
+        let loaded = foreign(|| {
+            let mut inner = self.json.parse::<tokenizers::Tokenizer>()?;
+            inner.add_tokens(self.added.iter().cloned()).map(|_| inner)
+        });
         let inner = loaded.map_err(|it| refused(it.to_string()))?.map_err(|it| refused(it.to_string()))?;
-        Ok(Tokenizer { name, inner })
+        Ok(Tokenizer { name, named: self.named.clone(), inner })
     }
-}
-
-/// The end token that the files beside a tokenizer name. They say nothing of a file with another name.
-fn configured_end_token(file: &Location) -> Result<Option<String>> {
-    let (folder, name) = file.split();
-    for config in CONFIG_NAMES.iter().filter(|_| name == FILE_NAME).map(|name| folder.join(name)) {
-        let Some(bytes) = config.read_if_present(MAX_FILE)? else { continue };
-        let json = parse_json(&bytes)
-            .map_err(|cause| error!(Data, "{config} is not JSON ({cause}); fix it, or give --end-token"))?;
-        let token = &json["eos_token"];
-        if let Some(token) = token.as_str().or(token["content"].as_str()) {
-            return Ok(Some(token.to_owned()));
-        }
-    }
-    Ok(None)
 }
 
 impl Tokenizer {
@@ -122,12 +131,31 @@ impl Tokenizer {
         self.inner.id_to_token(id)
     }
 
-    /// The token that ends a document, given the file that the tokenizer was read from.
-    pub fn find_end_token(&self, file: &Location) -> Result<u32> {
+    pub fn start_token(&self) -> Option<u32> {
+        self.id_of(self.named.start.as_ref()?)
+    }
+
+    /// Returns the ids that control a model. The token for unknown text is not among them, unless it has another role.
+    pub fn special_ids(&self) -> impl Iterator<Item = u32> {
+        let NamedTokens { start, end, unknown } = &self.named;
+        let unknown = unknown.as_ref().filter(|_| unknown != start && unknown != end);
+        let added = self.inner.get_added_tokens_decoder().into_iter();
+        added.filter(move |(_, token)| token.special && Some(&token.content) != unknown).map(|(id, _)| id)
+    }
+
+    /// Returns a copy that encodes the name of a special token as it does any other text.
+    pub fn without_special_tokens(&self) -> Self {
+        let mut copy = self.clone();
+        copy.inner.set_encode_special_tokens(true);
+        copy
+    }
+
+    /// Returns the token that ends a document.
+    pub fn find_end_token(&self) -> Result<u32> {
         const ADVICE: &str = "give --end-token with a token, its id, or none";
         let name = &self.name;
-        if let Some(token) = configured_end_token(file)? {
-            return self.id_of(&token).ok_or_else(|| {
+        if let Some(token) = &self.named.end {
+            return self.id_of(token).ok_or_else(|| {
                 error!(
                     Usage,
                     "the tokenizer {name} lacks {token:?}, which its configuration ends with; {ADVICE}"
@@ -150,12 +178,28 @@ impl Tokenizer {
         Ok(added[usual[0]])
     }
 
-    /// The ids of a text, with whatever the tokenizer itself puts around one.
-    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        let refused = |cause: String| error!(Data, "the tokenizer cannot encode its text ({cause})");
-        let encoded = foreign(|| self.inner.encode_fast(text, true)).map_err(|it| refused(it.to_string()))?;
-        Ok(encoded.map_err(|it| refused(it.to_string()))?.get_ids().to_vec())
+    /// Returns the ids that the tokenizer puts before every text, and those that it puts after.
+    pub fn frame(&self) -> Result<[Vec<u32>; 2]> {
+        let text = tokenizers::Encoding::from_tokens(
+            vec![tokenizers::Token::new(u32::MAX, String::new(), (0, 0))],
+            0,
+        );
+        let framed = encoding(|| self.inner.post_process(text, None, true))?;
+        let mut sides = framed.get_ids().split(|&id| id == u32::MAX);
+        Ok([(); 2].map(|()| sides.next().unwrap_or_default().to_vec()))
     }
+
+    /// Returns the ids of a text, without its [`frame`](Self::frame).
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        Ok(encoding(|| self.inner.encode_fast(text, false))?.get_ids().to_vec())
+    }
+}
+
+fn encoding(
+    encode: impl FnOnce() -> tokenizers::Result<tokenizers::Encoding>,
+) -> Result<tokenizers::Encoding> {
+    let refused = |cause: String| error!(Data, "the tokenizer cannot encode its text ({cause})");
+    foreign(encode).map_err(|it| refused(it.to_string()))?.map_err(|it| refused(it.to_string()))
 }
 
 /// What a manifest says of the tokenizer that `source` names.

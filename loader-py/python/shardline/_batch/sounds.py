@@ -1,0 +1,71 @@
+"""Pads the sounds of a batch's samples to one length, after a transform has seen each at its own."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .._fields import Audio, Field, Video
+from .._fields.field import padded
+
+Lengths = dict[str, int]
+"""The length that each `Audio` field of one sample had before the transform."""
+
+
+def _last_axis(value: Any) -> int | None:
+    shape = getattr(value, "shape", ())
+    return int(shape[-1]) if len(shape) else None
+
+
+class SoundPadder:
+    def __init__(self, fields: Mapping[str, Field]) -> None:
+        self._fixed_lengths: dict[str, int] = {}
+        """For each `Audio` field, the length that all its rows have in any batch, or else 0."""
+        for name, field in fields.items():
+            if isinstance(field, Audio):
+                video = fields.get(field._like or "")
+                seconds = video._seconds if isinstance(video, Video) else field._options["seconds"]
+                self._fixed_lengths[name] = round((seconds or 0) * (field._options["rate"] or 0))
+
+    def trim(self, sample: dict[str, Any]) -> Lengths:
+        """Cuts the padding off a sample's sounds, and returns their lengths."""
+        lengths = {name: sample[f"{name}_length"] for name in self._fixed_lengths}
+        sample.update({name: sample[name][..., :length] for name, length in lengths.items()})
+        return lengths
+
+    def pad(self, rows: list[Any], lengths: list[Lengths], name: str | None = None) -> list[Any]:
+        """Returns the transformed samples with their sounds padded.
+
+        A sound is known by its field's name or, under another name or in a tuple, by having kept its length.
+        """
+        first = rows[0]
+        if not self._fixed_lengths or any(type(row) is not type(first) for row in rows):
+            return rows
+        if type(first) is dict:
+            return self._pad_dicts(rows, lengths)
+        if isinstance(first, tuple | list) and all(len(row) == len(first) for row in rows):
+            parts = [self.pad(list(part), lengths) for part in zip(*rows, strict=True)]
+            make = getattr(type(first), "_make", type(first))
+            return [make(row) for row in zip(*parts, strict=True)] if parts else rows
+        found = [_last_axis(row) for row in rows]
+        is_kept = lambda field: found == [own[field] for own in lengths]  # noqa: E731
+        field = name if name in self._fixed_lengths else next(filter(is_kept, self._fixed_lengths), None)
+        if field is None or None in found:
+            return rows
+        longest = max(it or 0 for it in found)
+        # A transform that gives all rows one length of its own, as of a spectrogram, has done the padding.
+        is_done = len(set(found)) == 1 and not is_kept(field)
+        length = longest if is_done else max(longest, self._fixed_lengths[field])
+        return [padded(row.swapaxes(0, -1), length, 0).swapaxes(0, -1) for row in rows]
+
+    def _pad_dicts(self, rows: list[dict[str, Any]], lengths: list[Lengths]) -> list[Any]:
+        rows = [dict(row) for row in rows]
+        for row, own in zip(rows, lengths, strict=True):
+            for name, before in own.items():
+                told, after = row.get(f"{name}_length"), _last_axis(row.get(name))
+                # A sound that was only filled up with zeros keeps its length.
+                is_outdated = isinstance(told, int) and told == before and after is not None
+                if is_outdated and (after < before or row[name][..., before:].any()):
+                    row[f"{name}_length"] = after
+        for name in [name for name in rows[0] if all(name in row for row in rows)]:
+            for row, value in zip(rows, self.pad([row[name] for row in rows], lengths, name), strict=True):
+                row[name] = value
+        return rows

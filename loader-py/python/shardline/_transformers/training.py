@@ -1,0 +1,61 @@
+"""A Loader as the Trainer's training loop uses it."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from .._fields import Labels
+from .._loader import Loader
+from .rows import without_padding
+
+ModelInputs = Callable[[Any], dict[str, Any]]
+
+
+class CountedInputs(dict[str, Any]):
+    """A model's inputs, and how many of their rows are samples that count."""
+
+    real_rows = 0
+
+
+def labels_skip_padding(loader: Loader) -> bool:
+    """Whether the loader's own labels are already -100 in the rows that only fill a batch."""
+    return any(isinstance(field, Labels) for field in (loader._fields or {}).values())
+
+
+class TrainingBatches:
+    def __init__(self, loader: Loader, model_inputs: ModelInputs, is_restored: bool) -> None:
+        self._loader = loader
+        self._model_inputs = model_inputs
+        self._is_restored = is_restored
+        self.skipped = 0
+        """The batches of its first epoch that the Trainer takes to be done."""
+        self.dataset = loader.dataset
+        self.batch_size = loader.batch_size
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[CountedInputs]:
+        return map(self._counted, self._loader)
+
+    def _counted(self, batch: Any) -> CountedInputs:
+        inputs, pad = self._model_inputs(batch), np.asarray(self._loader.pad)
+        counted = CountedInputs(inputs if labels_skip_padding(self._loader) else without_padding(inputs, pad))
+        counted.real_rows = int((~pad).sum())
+        return counted
+
+    def set_epoch(self, epoch: int) -> None:
+        loader = self._loader
+        if not self._is_restored:
+            loader.set_epoch(epoch)
+            loader.seek(self.skipped)
+        elif (loader.epoch, loader.step) != (epoch, self.skipped):
+            raise ValueError(
+                f"the checkpoint's data stands at epoch {loader.epoch}, batch {loader.step}, but by its "
+                f"steps the Trainer is at epoch {epoch}, batch {self.skipped}; keep batch size times ranks "
+                "times gradient accumulation as it was, and the Loader's steps= too, or pass "
+                "ignore_data_skip=True to begin the epoch anew"
+            )
+        self._is_restored = False
+        self.skipped = 0
