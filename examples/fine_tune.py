@@ -18,7 +18,8 @@ import shardline as sl
 from shardline.transformers import Trainer
 
 CONTEXT, BATCH, HELD_OUT_EVERY = 128, 8, 10
-# A chat model's tokenizer has a template of its own. What is inside `generation` is trained on.
+# What is inside `generation` is trained on. Many models' own templates lack that block. They give a mask of
+# all zeros, which the loader refuses, so add the block to a copy of such a template.
 TEMPLATE = (
     "{% for message in messages %}{{ message.role }}:"
     "{% if message.role == 'assistant' %}{% generation %} {{ message.content + '\n' }}{% endgeneration %}"
@@ -55,7 +56,7 @@ def fine_tune(work: Path, chats: Path, tokenizer_file: Path, epochs: int) -> dic
     def loader(which: np.ndarray, shuffle: bool) -> sl.Loader:
         # The rest of a split chat would be an answer without its question.
         rows = sl.Packed(data.subset(which), CONTEXT, too_long="truncate")
-        return sl.Loader(rows, BATCH, fields=sl.causal_lm(mask="mask.npy"), shuffle=shuffle)
+        return sl.Loader(rows, BATCH, fields=sl.causal_lm(), shuffle=shuffle)
 
     arguments = transformers.TrainingArguments(
         work / "run", num_train_epochs=epochs, learning_rate=0.01, save_strategy="epoch", disable_tqdm=True

@@ -131,7 +131,9 @@ def ffmpeg():
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"FFmpeg is not available: {error}")
 
     def run(folder, arguments):
-        done = subprocess.run([program, "-nostdin", "-v", "error", *arguments.split()], cwd=folder, capture_output=True)
+        done = subprocess.run(
+            [program, "-nostdin", "-v", "error", *arguments.split()], cwd=folder, capture_output=True
+        )
         assert done.returncode == 0, done.stderr
         return done.stdout
 

@@ -69,16 +69,36 @@ def sound_cases():
     }
     for name, flags in made.items():
         yield name, 2, [f"-i in.wav {flags}"]
-    for whole, flags in {"m4a": AAC, "alac.m4a": "-c:a alac", "flac": "", "ogg": "-c:a libvorbis", "opus": "", "mp3": "", "webm": ""}.items():
+    for whole, flags in {
+        "m4a": AAC,
+        "alac.m4a": "-c:a alac",
+        "flac": "",
+        "ogg": "-c:a libvorbis",
+        "opus": "",
+        "mp3": "",
+        "webm": "",
+    }.items():
         encode = f"-i in.wav {flags} whole.{whole}"
         yield f"cut {whole}", 2, [encode, f"-ss 1.3 -i whole.{whole} -t 2.5 -c copy out.{whole}"]
         yield f"cut late {whole}", 2, [encode, f"-i whole.{whole} -ss 1.3 -c copy out.{whole}"]
         for piece in range(3):
             split = f"-i in.wav {flags} -f segment -segment_time 2 piece%d.{whole}"
-            yield f"piece {piece} {whole}", 1, [split, lambda it, piece=piece, whole=whole: rename(it, f"piece{piece}.{whole}")]
+            yield (
+                f"piece {piece} {whole}",
+                1,
+                [split, lambda it, piece=piece, whole=whole: rename(it, f"piece{piece}.{whole}")],
+            )
     yield "edit shortened", 2, [f"-i in.wav {AAC} out.m4a", lambda it: set_edit(it / "out.m4a", 0.4, 1024)]
-    yield "edit from the middle", 2, [f"-i in.wav {AAC} out.m4a", lambda it: set_edit(it / "out.m4a", 0.5, 60_000)]
-    yield "itunes delay", 2, [f"-i in.wav {AAC} -use_editlist 0 out.m4a", lambda it: add_itunes_delay(it / "out.m4a")]
+    yield (
+        "edit from the middle",
+        2,
+        [f"-i in.wav {AAC} out.m4a", lambda it: set_edit(it / "out.m4a", 0.5, 60_000)],
+    )
+    yield (
+        "itunes delay",
+        2,
+        [f"-i in.wav {AAC} -use_editlist 0 out.m4a", lambda it: add_itunes_delay(it / "out.m4a")],
+    )
     yield "mp3 joined", 2, ["-i in.wav a.mp3", "-i in.wav -t 2 -id3v2_version 0 b.mp3", chain]
     yield "ogg chained", 2, ["-i in.wav -c:a libvorbis a.ogg", "-i in.wav -t 1 -c:a libvorbis b.ogg", chain]
 
@@ -125,7 +145,16 @@ def assert_near(found, expected):
 
 
 # These MP4 files end inside a frame, and releases of FFmpeg differ in how much of that frame's padding they keep.
-ENDS_INSIDE_A_FRAME = ("fragments", "hls", "mp4 libopus", "piece 2 m4a", "cut late m4a", "cut late alac", "itunes", "aac late start")
+ENDS_INSIDE_A_FRAME = (
+    "fragments",
+    "hls",
+    "mp4 libopus",
+    "piece 2 m4a",
+    "cut late m4a",
+    "cut late alac",
+    "itunes",
+    "aac late start",
+)
 SOUNDS = {name: rest for name, *rest in sound_cases()}
 
 
@@ -189,11 +218,21 @@ def test_a_crop_of_a_long_sound_lands_in_its_place(kind, ffmpeg, tmp_path):
     for name in fields:
         crop, reach = batch[name][0], round(slack * 44100)
         start = (frames - len(crop)) // 2
-        errors = [np.abs(expected[start + shift :][: len(crop)] - crop).max() for shift in range(-reach, reach + 1)]
+        errors = [
+            np.abs(expected[start + shift :][: len(crop)] - crop).max() for shift in range(-reach, reach + 1)
+        ]
         assert min(errors) < 5e-4, name
 
 
-@pytest.mark.parametrize("kind", [name for name in SOUNDS if name.endswith(" 2") and name.startswith(("flac", "mp3", "ogg", "m4a", "webm", "mkv"))] + ["fragments dash", "flac piped"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        name
+        for name in SOUNDS
+        if name.endswith(" 2") and name.startswith(("flac", "mp3", "ogg", "m4a", "webm", "mkv"))
+    ]
+    + ["fragments dash", "flac piped"],
+)
 def test_verify_finds_the_cut_and_holed_sounds_that_training_would(kind, ffmpeg, tmp_path):
     (tmp_path / "in.wav").write_bytes(by_soundfile(voice(5.37, 44100, 2), 44100, "WAV"))
     whole = make(ffmpeg, tmp_path, SOUNDS[kind][1]).read_bytes()
@@ -208,11 +247,28 @@ def test_verify_finds_the_cut_and_holed_sounds_that_training_would(kind, ffmpeg,
 
 def test_without_pyav_the_usual_kinds_are_read_and_the_others_are_refused_by_name(ffmpeg, tmp_path):
     (tmp_path / "in.wav").write_bytes(by_soundfile(voice(1, 44100, 2), 44100, "WAV"))
-    usual = ["a.wav", "a.aiff", "a.flac", "a.mp3", "-c:a libvorbis a.ogg", "a.opus", "a.m4a", "-ar 16000 b.m4a", "-c:a alac c.m4a", "a.aac"]
-    others = {"-frag_duration 100000 d.m4a": "a fragmented MP4", "a.webm": "Matroska", "-ac 6 -c:a libvorbis b.ogg": "over two channels"}
+    usual = [
+        "a.wav",
+        "a.aiff",
+        "a.flac",
+        "a.mp3",
+        "-c:a libvorbis a.ogg",
+        "a.opus",
+        "a.m4a",
+        "-ar 16000 b.m4a",
+        "-c:a alac c.m4a",
+        "a.aac",
+    ]
+    others = {
+        "-frag_duration 100000 d.m4a": "a fragmented MP4",
+        "a.webm": "Matroska",
+        "-ac 6 -c:a libvorbis b.ogg": "over two channels",
+    }
     for flags in [*usual, *others]:
         ffmpeg(tmp_path, f"-i in.wav {flags}")
-    write_samples(tmp_path / "s", [{"wav": (tmp_path / it.split()[-1]).read_bytes()} for it in [*usual, *others]])
+    write_samples(
+        tmp_path / "s", [{"wav": (tmp_path / it.split()[-1]).read_bytes()} for it in [*usual, *others]]
+    )
     program = """
         sys.modules["av"] = None
         data = sl.Dataset(sys.argv[1])
@@ -244,7 +300,9 @@ VIDEOS = {
     "vp8 live": [f"{SOURCE} -c:v libvpx -g 20 -deadline realtime -live 1 out.webm"],
     "av1": [f"{SOURCE} -c:v libaom-av1 -g 20 -usage realtime -cpu-used 8 out.mp4"],
     "fragments": [f"{X264} -movflags dash -frag_duration 1000000 out.mp4"],
-    "fragments from later": [f"{X264} -output_ts_offset 600 -movflags empty_moov+frag_keyframe+frag_discont out.mp4"],
+    "fragments from later": [
+        f"{X264} -output_ts_offset 600 -movflags empty_moov+frag_keyframe+frag_discont out.mp4"
+    ],
     "no edit list": [f"{X264} -use_editlist 0 out.mp4"],
     "late start": [f"{X264} -output_ts_offset 2 out.mp4"],
     "bt709": [f"{X264} -vf scale=out_color_matrix=bt709 -colorspace bt709 out.mp4"],
@@ -252,9 +310,18 @@ VIDEOS = {
     "ten bits": [f"{X264} -pix_fmt yuv444p10le out.mp4"],
     "trimmed": [f"{X264} whole.mp4", "-ss 1.1 -i whole.mp4 -c copy out.mp4"],
     "trimmed open groups": [f"{OPEN_GROUPS} whole.mp4", "-ss 1.1 -i whole.mp4 -c copy out.mp4"],
-    **{f"no first key frame {it}": [f"{X264} -bf 0 whole.mp4", f"-i whole.mp4 -ss 0.3 -c copy -copyinkf out.{it}"] for it in ("mp4", "mkv", "ts")},
     **{
-        f"turned {angle}{mirror}": [f"{X264} whole.mp4", f"-display_rotation {angle} {mirror} -i whole.mp4 -c copy out.mp4"]
+        f"no first key frame {it}": [
+            f"{X264} -bf 0 whole.mp4",
+            f"-i whole.mp4 -ss 0.3 -c copy -copyinkf out.{it}",
+        ]
+        for it in ("mp4", "mkv", "ts")
+    },
+    **{
+        f"turned {angle}{mirror}": [
+            f"{X264} whole.mp4",
+            f"-display_rotation {angle} {mirror} -i whole.mp4 -c copy out.mp4",
+        ]
         for angle in (0, 90, 180, 270)
         for mirror in ("", " -display_hflip")
     },
@@ -264,9 +331,14 @@ VIDEOS = {
 @pytest.mark.parametrize("kind", VIDEOS)
 def test_video_is_what_ffmpeg_shows(kind, ffmpeg, tmp_path):
     file = make(ffmpeg, tmp_path, VIDEOS[kind])
-    width, height = map(int, ffmpeg(tmp_path, f"-i {file.name} -frames 1 -c:v ppm -pix_fmt rgb24 -f image2pipe -").split()[1:3])
+    width, height = map(
+        int,
+        ffmpeg(tmp_path, f"-i {file.name} -frames 1 -c:v ppm -pix_fmt rgb24 -f image2pipe -").split()[1:3],
+    )
     shown = ffmpeg(tmp_path, f"-i {file.name} -fps_mode passthrough -pix_fmt rgb24 -f rawvideo -")
-    expected = np.frombuffer(shown, np.uint8).reshape(-1, height, width, 3).transpose(0, 3, 1, 2).astype(np.int16)
+    expected = (
+        np.frombuffer(shown, np.uint8).reshape(-1, height, width, 3).transpose(0, 3, 1, 2).astype(np.int16)
+    )
 
     data = sl.Dataset(write_samples(tmp_path / "s", [{file.suffix[1:]: file.read_bytes()}] * 12))
     assert data.column("seconds")[0] == pytest.approx(len(expected) / 25, abs=0.041)
@@ -276,7 +348,9 @@ def test_video_is_what_ffmpeg_shows(kind, ffmpeg, tmp_path):
         "start": sl.Video(frames=3, seconds=0.12, crop_time="start"),
     }
     batch = load(data, 12, fields=fields).peek()
-    whole = load(data, 1, fields={"all": sl.Video(frames=len(expected), seconds=len(expected) / 25, crop_time="start")}).peek()
+    whole = load(
+        data, 1, fields={"all": sl.Video(frames=len(expected), seconds=len(expected) / 25, crop_time="start")}
+    ).peek()
     numbers = lambda times: np.rint(times * 25).astype(int)
     assert numbers(whole["all_times"][0]).tolist() == list(range(len(expected)))
     assert numbers(batch["start_times"][0]).tolist() == [0, 1, 2]
@@ -317,7 +391,9 @@ def test_the_sound_of_a_clip_is_in_step(sound, seconds, ffmpeg, tmp_path):
     ffmpeg(tmp_path, f"{inputs} {AAC if sound in ('m4a', 'mp4', 'mkv', 'ts') else ''} sound.{sound}")
     ffmpeg(tmp_path, f"{X264} silent.mp4")
     members = {"mp4": f"sound.{sound}"} if is_inside else {"mp4": "silent.mp4", "wav": f"sound.{sound}"}
-    folder = write_samples(tmp_path / "s", [{ext: (tmp_path / name).read_bytes() for ext, name in members.items()}])
+    folder = write_samples(
+        tmp_path / "s", [{ext: (tmp_path / name).read_bytes() for ext, name in members.items()}]
+    )
     fields = {
         "clip": sl.Video(frames=1, seconds=seconds, crop_time="center" if seconds < 1 else "start"),
         "sound": sl.Audio(None if is_inside else "wav", like="clip"),

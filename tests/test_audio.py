@@ -283,3 +283,95 @@ def test_wrong_uses_say_what_to_do(tmp_path):
     ]:
         with pytest.raises((ValueError, TypeError, sl.DataError), match=message):
             call()
+
+
+@pytest.mark.parametrize("seconds", [None, 1])
+@pytest.mark.parametrize("arrays", ["numpy", "torch"])
+def test_a_transform_gets_a_sound_at_its_own_length(seconds, arrays, tmp_path):
+    lengths = [800, 2400, 1600]
+    folder = write_samples(
+        tmp_path / "s", [{"wav": by_soundfile(np.full((n, 1), 0.5), 8000, "WAV")} for n in lengths]
+    )
+    fields = {"x": sl.Audio(rate=8000, seconds=seconds)}
+    batch = lambda transform, **options: load(
+        folder, 3, fields=fields, arrays=arrays, transform=transform, **options
+    ).peek()
+    sounding = lambda sounds: (np.asarray(sounds) != 0).sum(1).tolist()
+
+    noisy = batch(lambda it: {**it, "x": it["x"] + it["x"].mean()})
+    assert sounding(noisy["x"]) == noisy["x_length"].tolist() == lengths
+    assert noisy["x"].shape == (3, 8000 if seconds else 2400) and (noisy["x"][:, 0] == 1).all()
+    faster = batch(lambda it: {**it, "x": it["x"][::2]})
+    assert sounding(faster["x"]) == faster["x_length"].tolist() == [400, 1200, 800]
+    filled = batch(lambda it: {**it, "x": np.pad(np.asarray(it["x"]), (0, 9000 - it["x_length"]))})
+    assert filled["x"].shape == (3, 9000) and filled["x_length"].tolist() == lengths
+    assert sounding(batch(lambda it: (it["x"] + 1, 7))[0]) == lengths
+    assert sounding(batch(lambda it: {"renamed": it["x"]}, num_workers=1)["renamed"]) == lengths
+    assert sounding(batch(None, collate_fn=lambda samples: np.stack([it["x"] for it in samples]))) == lengths
+
+
+def test_the_sounds_of_a_sample_are_cropped_at_one_time_unless_they_are_independent(tmp_path):
+    data = by_soundfile(voice(3, 8000), 8000, "WAV")
+    folder = write_samples(tmp_path / "s", [{"clean.wav": data, "noisy.wav": data}] * 4)
+    for crop in ("random", "independent"):
+        fields = {name: sl.Audio(f"{name}.wav", seconds=0.5, crop=crop) for name in ("clean", "noisy")}
+        batch = load(folder, 4, fields=fields).peek()
+        assert np.array_equal(batch["clean"], batch["noisy"]) == (crop == "random")
+
+
+def test_rare_kinds_of_wav_equal_soundfile(tmp_path):
+    samples = voice(0.2, 8000, 2)
+    short_format = (
+        b"WAVEfmt "
+        + struct.pack("<IHHIIHH", 16, 7, 1, 8000, 8000, 1, 8)
+        + b"data"
+        + struct.pack("<I", 256)
+        + bytes(range(256))
+    )
+    files = [
+        b"RIFF" + struct.pack("<I", len(short_format)) + short_format,
+        *(
+            by_soundfile(samples, 8000, "WAV", subtype, endian="BIG")
+            for subtype in ("PCM_16", "PCM_24", "FLOAT")
+        ),
+        *(by_soundfile(samples, 8000, format) for format in ("RF64", "W64", "NIST", "AU")),
+    ]
+    for number, data in enumerate(files):
+        expected = soundfile.read(io.BytesIO(data), dtype="float32", always_2d=True)[0]
+        np.testing.assert_allclose(
+            one(tmp_path / str(number), data, channels=None), expected.T, atol=1e-7, err_msg=str(number)
+        )
+
+
+def test_a_flac_whose_rate_changes_is_refused(tmp_path):
+    first, second = (
+        bytearray(by_soundfile(voice(16384 / rate, rate), rate, "FLAC")) for rate in (16000, 32000)
+    )
+    frames = second[second.index(b"\xff\xf8", 42) :]
+    # A live stream states no sizes, length or MD5.
+    live = first[:12] + bytes(6) + first[18:22] + bytes(20) + first[42:]
+    for number, start in enumerate([first, live]):
+        with pytest.raises(sl.DataError, match=r"changes|cut short"):
+            one(tmp_path / str(number), bytes(start + frames), rate=16000)
+
+
+@pytest.mark.parametrize("options", [{}, {"transform": dict, "num_workers": 1}])
+def test_a_batch_of_empty_sounds_gets_a_substitute_within_the_budget(options, tmp_path):
+    sound = lambda n: by_soundfile(np.full((0 if n % 8 == 0 else 800 + n, 1), 0.1), 8000, "WAV")
+    folder = write_samples(
+        tmp_path / "s", [{"wav": sound(n), "npy": np.zeros(0 if n % 8 == 0 else 800 + n)} for n in range(129)]
+    )
+    for buckets in (
+        sl.Buckets("length", budget=4000),
+        sl.Buckets("seconds", budget=0.5),
+        sl.Buckets("seconds", window=64),
+    ):
+        loader = load(
+            folder, 16, fields={"x": sl.Audio()}, buckets=buckets, on_error="skip", max_skipped=1, **options
+        )
+        batches = list(loader)
+        assert (
+            sorted(real_rows(batches)) == [n for n in range(129) if n % 8]
+            and loader.stats().bad_samples == 17
+        )
+        assert buckets._options["budget"] is None or max(batch["x"].size for batch in batches) <= 4000

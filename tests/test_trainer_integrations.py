@@ -228,3 +228,18 @@ def test_trainer_asks_for_a_loader_in_place_of_a_dataset(splits, tmp_path):
 def test_skip_first_batches_says_what_to_do(splits):
     with pytest.raises(TypeError, match=r"loader\.seek\(batches\)"):
         next(iter(skip_first_batches(sl.Loader(splits[0], 8), 3)))
+
+
+def test_a_row_that_stands_in_for_another_adds_nothing_to_the_loss(splits, tmp_path, job):
+    def skip_some(sample):
+        if sample["__index__"] in (2, 5):
+            raise sl.Skip
+        return sample
+
+    trainer = job.make_trainer(*splits, tmp_path, max_steps=1, gradient_accumulation_steps=1)
+    trainer.model.net[1].p = 0
+    trainer.train_dataset = sl.Loader(splits[0], 8, fields=job.FIELDS, transform=skip_some, max_skipped=1)
+    batch = trainer.train_dataset.peek()
+    real = ~batch["__pad__"]
+    expected = trainer.model(batch["pixel_values"][real], batch["label"][real])["loss"].item()
+    assert real.sum() == 6 and trainer.train().training_loss == pytest.approx(expected, rel=1e-6)

@@ -156,3 +156,25 @@ def test_damaged_videos_are_named_skipped_and_found_by_verify(tmp_path):
     assert found["videos"] == 13 and [it.split('"')[1] for it in found["faults"]] == [
         f"s{n}" for n in range(8, 13)
     ]
+
+
+def test_the_videos_of_a_sample_share_one_time_unless_they_are_independent(tmp_path):
+    folder = write_samples(tmp_path / "s", [{"a.mp4": film(EVEN), "b.mp4": film(EVEN[:180])}] * 6)
+    for options, are_in_step in [
+        ({}, True),
+        ({"crop_time": "center"}, True),
+        ({"crop_time": "independent"}, False),
+    ]:
+        fields = {name: sl.Video(f"{name}.mp4", frames=2, seconds=1, **options) for name in "ab"}
+        batch = load(folder, 6, fields=fields, shuffle=True).peek()
+        assert np.array_equal(batch["a_times"], batch["b_times"]) == are_in_step
+    with pytest.raises(ValueError, match="like='a'"):
+        load(folder, 1, fields={"a": fields["a"], "x": sl.Audio(seconds=1, crop="random")})
+
+
+def test_the_time_is_random_only_if_the_loader_shuffles(tmp_path):
+    folder = write_samples(tmp_path / "s", [{"mp4": film(EVEN)}])
+    fields = {"x": sl.Video(frames=1, seconds=2, size=32, crop="center")}
+    starts = lambda loader: {round(next(iter(loader))["x_times"][0, 0], 3) for _ in range(4)}
+    assert starts(load(folder, 1, fields=fields)) <= {8.9, 9.0}
+    assert len(starts(load(folder, 1, fields=fields, shuffle=True))) == 4

@@ -46,6 +46,8 @@ class Display:
 
     def picture(self, frame: Any) -> Any:
         """Returns the frame as contiguous uint8 `[H, W, 3]`."""
-        pixels = self._reformatter.reformat(frame, *self._stored, "rgb24", interpolation="BICUBIC", threads=1).to_ndarray()
+        pixels = self._reformatter.reformat(
+            frame, *self._stored, "rgb24", interpolation="BICUBIC", threads=1
+        ).to_ndarray()
         pixels = pixels.swapaxes(0, 1) if self._is_transposed else pixels
         return np.ascontiguousarray(pixels[:: self._steps[0], :: self._steps[1]])

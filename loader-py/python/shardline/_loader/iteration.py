@@ -69,8 +69,6 @@ class Iteration:
             self._error = RuntimeError(_ENDED_WITH_AN_ERROR)
             if isinstance(error, StopIteration):
                 raise RuntimeError("a transform or collate_fn raised StopIteration") from error
-            raise RuntimeError("a transform or collate_fn raised StopIteration") from error
-            self._error = RuntimeError(_ENDED_WITH_AN_ERROR)
             raise
         self._loader._note_padding(delivery)
         if is_last:
