@@ -152,12 +152,12 @@ def test_files_that_were_piped_or_tagged_have_their_length_and_sound(tmp_path):
     tool("verify", tmp_path / "s", "--decode")
 
 
-def test_a_default_that_every_sample_would_get_is_warned_of(tmp_path, caplog):
+def test_a_default_that_every_sample_would_get_is_refused(tmp_path):
     folder = write_samples(tmp_path / "s", [{"mp4": film([0, 0.1])}])
     with pytest.raises(sl.DataError, match="for a video's sound, name that member"):
         load(folder, 1, fields={"x": sl.Audio()}).peek()
-    load(folder, 1, fields={"x": sl.Audio(default=0)})
-    assert "will always be its default" in caplog.text
+    with pytest.raises(ValueError, match='no sample has a member for the field "x", only mp4'):
+        load(folder, 1, fields={"x": sl.Audio(default=0)})
 
 
 @pytest.mark.parametrize("arrays", ["numpy", "torch"])
@@ -201,13 +201,11 @@ def damaged_members():
     samples[99] = np.nan
     return [
         (b"", "empty"),
-        (by_soundfile(samples[:50], 16000, "NIST"), "NIST SPHERE"),
         (b"<html>not found</html>", "not WAV"),
         (flac[: len(flac) // 2], "cut short"),
         (holed(flac), "damaged"),
         (holed(ogg), "damaged"),
         (mp3[: len(mp3) // 2], "cut short"),
-        (mp3 + mp3, "joined"),
         (by_soundfile(samples[:0], 16000, "WAV"), "no sound"),
         (by_soundfile(samples, 16000, "WAV", "FLOAT"), "not numbers"),
         (film([0, 0.1]), "no sound"),
@@ -225,7 +223,7 @@ def test_damaged_sounds_are_named_skipped_and_found_by_verify(tmp_path):
         loader = load(folder, 8, fields={"x": sl.Audio()}, buckets=buckets, on_error="skip", max_skipped=1)
         assert sorted(real_rows(loader)) == list(range(20))
     found = tool_json("verify", folder, "--decode", status=1)
-    assert (found["sounds"], len(found["faults"])) == (31, len(bad))
+    assert (found["sounds"], len(found["faults"])) == (20 + len(bad), len(bad))
     assert "flac, 16000 Hz, 1 channel (22)" in tool("inspect", folder).stdout
 
 

@@ -241,18 +241,6 @@ def test_the_diffusion_example_learns_on_each_size(tmp_path, monkeypatch):
     assert loss < 0.4 and sizes == {(32, 32): 30, (24, 40): 30, (48, 20): 30}
 
 
-def test_leaving_an_epoch_at_an_earlier_length_is_warned_of(clips, caplog):
-    loader = load(clips[0], 64, buckets=sl.Buckets("n", budget=100, window=50), shuffle=True)
-    lengths = []
-    for epoch in range(8):
-        loader.set_epoch(epoch)
-        lengths.append(len(loader))
-    loader.set_epoch(lengths.index(max(lengths)))
-    assert len(list(itertools.islice(loader, min(lengths)))) < max(lengths) and not caplog.records
-    next(iter(loader))
-    assert "give a trainer's Loader steps=" in caplog.text
-
-
 def test_wrong_buckets_and_states_say_what_to_do(clips):
     data, by_length = clips[0], sl.Buckets("n", budget=60)
     states = {}

@@ -30,9 +30,9 @@ def turned(image, orientation, format="JPEG", **options):
     [("JPEG", {}), ("JPEG", {"progressive": True}), ("PNG", {}), ("WEBP", {"lossless": True})],
 )
 def test_photos_and_their_columns_are_upright_in_every_crop(format, options, tmp_path):
-    files = [
-        turned(picture(*size), n, format, **options) for n in range(1, 9) for size in [(203, 141), (256, 160)]
-    ]
+    # A fast decode loses fine detail, so these pictures have none.
+    smooth = [picture(12, 8).resize(size, PIL.Image.BICUBIC) for size in [(203, 141), (256, 160)]]
+    files = [turned(it, n, format, **options) for n in range(1, 9) for it in smooth]
     upright = [PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(it))) for it in files]
     data = sl.Dataset(write_samples(tmp_path / "s", [{"jpg": it} for it in files]))
     assert list(zip(data.column("width"), data.column("height"), strict=True)) == [it.size for it in upright]

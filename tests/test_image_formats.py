@@ -24,7 +24,7 @@ def ours(tmp_path):
 
 
 @pytest.mark.parametrize("format", ["PNG", "TIFF"])
-def test_sixteen_bit_grey_is_warned_of_once_and_can_be_had_whole(tmp_path, caplog, format):
+def test_sixteen_bit_grey_can_be_had_whole(tmp_path, format):
     image = PIL.Image.fromarray(DEEP)
     data = write_samples(tmp_path / "s", [{"png": encoded(image, format)}] * 9)
     assert np.array_equal(decoded(data, sl.Image(mode="I;16"))[0][..., 0], DEEP)
@@ -34,9 +34,6 @@ def test_sixteen_bit_grey_is_warned_of_once_and_can_be_had_whole(tmp_path, caplo
     normal = decoded(data, sl.Image(mode="I;16", size=(30, 40), mean=0.5, std=0.25))[0]
     np.testing.assert_allclose(normal[..., 0], (DEEP / 65535 - 0.5) / 0.25, atol=1e-5)
     assert sl.Loader(data, 1, fields={"x": sl.Image(mode="I;16", output="pil")}).peek()["x"][0].mode == "I;16"
-    assert caplog.text == ""
-    assert decoded(data, sl.Image())[0].min() == 255
-    assert caplog.text.count('mode="I;16"') == 1
 
 
 def with_tiff_tag(file, tag, value):
@@ -68,7 +65,7 @@ def tiffs():
 def test_a_tiff_is_as_in_pillow(ours, name):
     file = tiffs()[name]
     for mode, exif in [("RGB", False), ("RGBA", True)]:
-        assert difference(ours(file, mode=mode, exif=exif), opened(file, mode)) < (
+        assert difference(ours(file, mode=mode, exif=exif, background=None), opened(file, mode)) < (
             1 if "ycbcr" in name else 1e-9
         )
 

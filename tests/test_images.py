@@ -38,8 +38,15 @@ def difference(ours, theirs):
     return np.abs(ours.astype(int) - theirs).mean()
 
 
+def in_eight_bits(image):
+    """Pillow's `convert` would clip 16-bit grey at 255."""
+    if not image.mode.startswith("I;16"):
+        return image
+    return PIL.Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+
+
 def opened(data, mode="RGB"):
-    return PIL.Image.open(io.BytesIO(data)).convert(mode)
+    return in_eight_bits(PIL.Image.open(io.BytesIO(data))).convert(mode)
 
 
 @pytest.fixture(scope="module")
@@ -219,10 +226,11 @@ def odd_images(image):
 def test_odd_images_named_jpg_decode_as_in_pillow(tmp_path, size, mode):
     files = list(odd_images(picture(*size)))
     data = sl.Dataset(write_samples(tmp_path / "s", [{"jpg": file} for file in files]))
-    faults = {}
+    # Pillow's `convert` drops the transparency.
+    field, faults = sl.Image(mode=mode, background=None), {}
     for number, file in enumerate(files):
         try:
-            error = difference(decoded(data.subset([number]), sl.Image(mode=mode))[0], opened(file, mode))
+            error = difference(decoded(data.subset([number]), field)[0], opened(file, mode))
         except sl.DataError as refusal:
             faults[number] = str(refusal)
         else:
@@ -231,15 +239,15 @@ def test_odd_images_named_jpg_decode_as_in_pillow(tmp_path, size, mode):
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
-def test_exif_orientation_is_applied_only_on_request(tmp_path, format):
+def test_exif_orientation_is_applied_unless_it_is_turned_off(tmp_path, format):
     files = []
     for orientation in range(1, 9):
         exif = PIL.Image.Exif()
         exif[0x0112] = orientation
         files.append(encoded(picture(60, 40), format, exif=exif, lossless=True))
     data = write_samples(tmp_path / "s", [{"jpg": file} for file in files])
-    turned = decoded(data, sl.Image(exif=True, size=30, crop="center"))
-    for plain, upright, file in zip(decoded(data, sl.Image()), turned, files, strict=True):
+    turned = decoded(data, sl.Image(size=30, crop="center"))
+    for plain, upright, file in zip(decoded(data, sl.Image(exif=False)), turned, files, strict=True):
         assert difference(plain, opened(file)) < 1
         assert (
             difference(
@@ -254,8 +262,8 @@ def test_exif_orientation_is_applied_only_on_request(tmp_path, format):
 def test_public_images(public_files, tmp_path, mode):
     paths = [*public_files.glob("pngsuite/*.png"), *public_files.glob("exif/*.jpg")]
     data = write_samples(tmp_path / "s", [{"png": path.read_bytes()} for path in paths])
-    for ours, path in zip(decoded(data, sl.Image(mode=mode, exif=True)), paths, strict=True):
-        theirs = PIL.ImageOps.exif_transpose(PIL.Image.open(path)).convert(mode)
+    for ours, path in zip(decoded(data, sl.Image(mode=mode, background=None)), paths, strict=True):
+        theirs = in_eight_bits(PIL.ImageOps.exif_transpose(PIL.Image.open(path))).convert(mode)
         assert difference(ours, theirs) <= (path.suffix == ".jpg"), path.name
 
 

@@ -42,11 +42,12 @@ def model_inputs(batch):
 
 def test_the_flat_layout_is_that_of_transformers_collator(packed):
     view, docs = packed
-    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)
     seen = []
     for batch in sl.Loader(view, 4, fields=sl.causal_lm("mask.npy", flat=True), shuffle=True):
         own = documents_in(view, batch)
         ours, theirs = model_inputs(batch), collate(list(map(labelled, own)))
+        assert ours.pop("use_cache") is False
         assert {name: type(it) for name, it in ours.items()} == {
             name: type(it) for name, it in theirs.items()
         }
@@ -68,7 +69,7 @@ def test_the_loss_on_packed_rows_is_that_on_the_documents_apart(packed, flat, tm
     batch = loader.peek()
 
     def summed_loss(**inputs):
-        return model(**inputs, use_cache=False, num_items_in_batch=1).loss.item()
+        return model(**inputs, num_items_in_batch=1).loss.item()
 
     apart = [
         {name: torch.tensor([it]) for name, it in labelled(doc).items()} for doc in documents_in(view, batch)
@@ -94,16 +95,6 @@ def test_the_loss_on_packed_rows_is_that_on_the_documents_apart(packed, flat, tm
     assert trainer.evaluate(loader)["eval_loss"] == pytest.approx(mean, rel=1e-5)
     with pytest.raises(TypeError, match="each of its sources"):
         trainer.evaluate(sl.Loader(sl.Blend({"a": view}), 1, fields=sl.causal_lm()))
-
-
-def test_the_trainer_warns_of_fields_that_do_not_suit_the_model(packed, tmp_path, caplog):
-    from shardline.transformers import Trainer
-
-    model = transformers.BloomForCausalLM(transformers.BloomConfig(vocab_size=VOCABULARY, n_layer=1))
-    fields = {**sl.causal_lm(), "labels": sl.Labels("mask.npy", shift=True)}
-    arguments = transformers.TrainingArguments(tmp_path, use_cpu=True)
-    Trainer(model, arguments, train_dataset=sl.Loader(packed[0], 2, fields=fields)).get_train_dataloader()
-    assert "BloomForCausalLM takes no position_ids" in caplog.text and "leave out shift=True" in caplog.text
 
 
 def tokenizer_of(path, texts, size):

@@ -93,7 +93,7 @@ def test_a_table_of_many_pieces_loses_no_row(base, tmp_path):
     assert contents(tmp_path / "layer") == {key: {"txt": long(key).encode()} for key in KEYS}
 
 
-def test_img2dataset_s_parquet_gives_captions_scores_and_arrays(base, tmp_path, caplog):
+def test_img2dataset_s_parquet_gives_captions_scores_and_arrays(base, tmp_path):
     keys = [*SHUFFLED[:250], "99999"]
     table = {
         "caption": [f"new {key}" for key in keys],
@@ -108,8 +108,9 @@ def test_img2dataset_s_parquet_gives_captions_scores_and_arrays(base, tmp_path, 
     done = tool("layer", base, tmp_path / "00000.parquet", tmp_path / "layer", *flags)
     assert "50 samples of the base" in done.stderr and '"99999"' in done.stderr
 
-    joined = sl.Dataset(base).join(tmp_path / "layer")
-    assert "lacks 50 of the 300" in caplog.text
+    with pytest.raises(ValueError, match="lacks 50 of the 300"):
+        sl.Dataset(base).join(tmp_path / "layer")
+    joined = sl.Dataset(base).join(tmp_path / "layer", missing="keep")
     assert joined.column("new.similarity").tolist() == [
         n / 4 if key in keys else None for n, key in enumerate(KEYS)
     ]
@@ -195,7 +196,7 @@ def test_a_layer_fits_its_own_dataset_alone(base, tmp_path):
     grown = shutil.copytree(base, tmp_path / "grown")
     with sl.Writer(grown, append=True) as writer:
         writer.write({"__key__": "late", "txt": "own"})
-    joined = sl.Dataset(grown).join(tmp_path / "layer")
+    joined = sl.Dataset(grown).join(tmp_path / "layer", missing="keep")
     assert [joined[n]["txt"].decode() for n in (-2, -1)] == [caption(KEYS[-1]), "own"]
 
     sl.Dataset(base).subset([3]).save(tmp_path / "three")
@@ -250,7 +251,7 @@ def test_a_joined_column_has_what_the_loader_gives(base, tmp_path):
     assert joined.column("n").tolist() == list(range(COUNT)) and "new.n" in joined.columns
 
     with pytest.raises(ValueError, match=r"shardtool index \S*over/layer --column x"):
-        sl.Dataset(base).join(tmp_path / "over/layer").column("x")
+        sl.Dataset(base).join(tmp_path / "over/layer", missing="keep").column("x")
 
 
 def test_a_replaced_image_does_not_keep_the_size_of_the_old(tmp_path):
@@ -291,9 +292,8 @@ def test_the_sheet_shows_the_few_samples_of_a_small_layer(base, tmp_path):
 
 def test_a_key_that_the_base_has_twice_is_refused(base, tmp_path):
     source = make_source(tmp_path / "source", "a.csv")
-    assert (
-        "both have the key" in tool("layer", f"{base}::{base}", source, tmp_path / "layer", status=1).stderr
-    )
+    both = f"{base}::{shutil.copytree(base, tmp_path / 'copy')}"
+    assert "both have the key" in tool("layer", both, source, tmp_path / "layer", status=1).stderr
 
 
 def test_the_sheet_shows_a_join(tmp_path):

@@ -15,7 +15,7 @@ def splits(tmp_path):
     return tmp_path
 
 
-def test_a_split_that_lacks_a_class_can_keep_the_numbers(splits, caplog):
+def test_a_split_that_lacks_a_class_can_keep_the_numbers(splits):
     table = write_files(splits, {"val.csv": "file,label\n3.bin,ant\n4.bin,cat"}) / "val.csv"
     for labels in ("folder", table):
         options = ["--labels", labels, "--classes-from", splits / "train", "--overwrite"]
@@ -25,16 +25,18 @@ def test_a_split_that_lacks_a_class_can_keep_the_numbers(splits, caplog):
             "cat/4": b"2",
         }
         assert sl.Mix([splits / "train", splits / "val"]).classes == ["ant", "bee", "cat"]
-    assert "--classes-from" not in caplog.text
 
     tool("pack", splits / "files/val", splits / "own", "--labels", "folder")
-    assert sl.Mix([splits / "train", splits / "own"]).classes is None and "--classes-from" in caplog.text
+    both = sl.Mix([splits / "train", splits / "own"])
+    assert both.classes is None
+    with pytest.raises(ValueError, match="--classes-from"):
+        load(both, 1, fields={"label": sl.Int("cls")})
     options = ["--labels", "folder", "--classes-from", splits / "own"]
     assert 'no class "bee"' in tool("pack", splits / "files/train", splits / "no", *options, status=1).stderr
 
 
 def test_packing_from_too_high_or_with_a_misspelt_word(splits):
-    assert "if they are splits" in tool("pack", splits / "files", splits / "all", "--labels", "folder").stderr
+    assert "--split" in tool("pack", splits / "files", splits / "all", "--labels", "folder", status=2).stderr
     assert (
         "the word folder"
         in tool("pack", splits / "files", splits / "no", "--labels", "folders", status=1).stderr
@@ -121,8 +123,9 @@ TREES = [f"images/{n}.jpg" for n in range(3)]
 )
 def test_a_surprising_layout_is_pointed_out_with_its_flag(tmp_path, names, flags, message, remedy, samples):
     command = ["pack", write_files(tmp_path / "files", dict.fromkeys(names, "")), tmp_path / "out", *flags]
-    warnings = tool(*command, "--dry-run").stderr
-    assert message in warnings and remedy[0] in warnings
+    # Stray files make samples without an image, which a loader reports. The rest would go unnoticed.
+    told = tool(*command, "--dry-run", status=0 if "--exclude" in remedy else 2).stderr
+    assert message in told and remedy[0] in told
     assert tool(*command, *remedy).stderr == ""
     assert len(sl.Dataset(tmp_path / "out")) == samples
 
@@ -200,20 +203,19 @@ def test_setting_a_later_epoch_over_a_loaded_state_is_pointed_out(numbered, capl
     assert "step 5 of epoch 0, and set_epoch(1) leaves the rest" in caplog.text
 
 
-def test_reading_bundled_documents_as_one_array_is_pointed_out(tmp_path, caplog):
+def test_reading_bundled_documents_as_one_array_is_refused(tmp_path):
     data = write_samples(tmp_path / "s", [{"tokens.npy": np.arange(5), "lengths.npy": np.array([2, 3])}])
     load(data, 1, fields={"x": sl.Array("tokens.npy"), "lengths": sl.Array("lengths.npy")})
-    assert not caplog.text
-    load(sl.Blend({"a": data}), 1, fields={"x": sl.Array("tokens.npy")})
-    assert "--separate" in caplog.text
+    with pytest.raises(ValueError, match="--separate"):
+        load(sl.Blend({"a": data}), 1, fields={"x": sl.Array("tokens.npy")})
 
 
-def test_segments_of_a_recording_are_pointed_out(tmp_path):
+def test_segments_of_a_recording_are_refused(tmp_path):
     files = write_files(tmp_path / "in", {"a.wav": "a"})
     for offset in (0, 1.5):
         table = write_files(tmp_path, {"t.csv": f"file,offset,text\na.wav,{offset},some words\n"}) / "t.csv"
-        errors = tool("pack", files, tmp_path / "out", "--labels", table, "--dry-run").stderr
-        assert ("cut the recordings first" in errors) == (offset > 0)
+        done = tool("pack", files, tmp_path / "out", "--labels", table, "--dry-run", status=None)
+        assert ("cut the recordings" in done.stderr) == (done.returncode != 0) == (offset > 0)
 
 
 def test_a_tar_of_tars_is_pointed_out(tmp_path):

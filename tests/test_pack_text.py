@@ -255,7 +255,8 @@ def test_a_tokenizer_and_a_corpus_come_from_the_hub(file, expected, tmp_path, mo
 @pytest.mark.parametrize("name", ["a.parquet", "a.jsonl"])
 def test_ids_and_masks_stay_together(file, tmp_path, name):
     rng = random.Random(0)
-    ids = [[rng.randrange(1, 300) for _ in range(n % 30)] for n in range(600)]
+    # Each document has an odd token, and so something to learn.
+    ids = [[rng.randrange(1, 300) | (at == 0) for at in range(n % 30)] for n in range(600)]
     rows = [{"ids": it, "loss": [token % 2 == 1 for token in it]} for it in ids]
     data = parquet(pyarrow.Table.from_pylist(rows), row_group_size=50) if "parquet" in name else lines(rows)
     source, flags = (
@@ -310,6 +311,7 @@ def test_flat_tokens_are_cut_at_the_end_token(tmp_path):
 
 def test_a_long_flat_file_is_cut_and_a_long_document_is_not(tmp_path):
     tokens = np.random.default_rng(0).integers(1, 60_000, 9_000_000, np.uint16)
+    tokens[-5] = 0
     source, flags = (
         one_file(tmp_path, "a.bin", tokens.tobytes()),
         ("--dtype", "uint16", "--shuffle-buffer", "5MB"),
@@ -318,8 +320,8 @@ def test_a_long_flat_file_is_cut_and_a_long_document_is_not(tmp_path):
     parts = [it["tokens.npy"] for it in samples(tmp_path / "cut").values()]
     assert {len(it) for it in parts[:-1]} == {2**19} and np.array_equal(np.concatenate(parts), tokens)
     tool("pack", source, tmp_path / "whole", *flags, "--end-token", 0)
-    (sample,) = samples(tmp_path / "whole").values()
-    assert np.array_equal(sample["tokens.npy"], tokens) and sample["lengths.npy"].tolist() == [len(tokens)]
+    long, short = sorted((it["tokens.npy"] for it in samples(tmp_path / "whole").values()), key=len)[::-1]
+    assert np.array_equal(long, tokens[:-4]) and np.array_equal(short, tokens[-4:])
     tool("verify", tmp_path / "whole")
 
 
@@ -491,7 +493,7 @@ def test_bad_ids_and_masks_are_named(file, tmp_path):
         ([1, 300], [1, 1], "the token 300 is out of range"),
         ([1, -100], [1, 1], 'holds "-100", and not an id'),
         (None, [], "holds null, and not a list"),
-        ([1, 2], [1], "its mask has 1 value for 2 tokens"),
+        ([1, 2], [1], 'its mask "mask" has 1 value for 2 tokens'),
         ([1, 2], [1, 2], "and not 0 or 1"),
     ]
     for ids, mask, message in cases:
@@ -546,10 +548,11 @@ def test_flags_without_effect_are_refused(file, numbered, tmp_path):
 
 def test_slips_with_flat_files_and_chats_are_told(tmp_path):
     np.tile(np.array([*range(5, 99), 999], np.uint32), 50).tofile(flat := tmp_path / "flat.bin")
-    pack = lambda *flags: tool("pack", flat, tmp_path / "out", "--dry-run", *flags).stderr
-    assert "check --" not in pack("--dtype", "uint32", "--end-token", 999)
-    assert "end token 998 divides no file" in pack("--dtype", "uint32", "--end-token", 998)
-    assert "probably wider than uint16" in pack("--dtype", "uint16", "--end-token", 999)
+    pack = lambda *flags: tool("pack", flat, tmp_path / "out", "--dry-run", *flags, status=None)
+    assert pack("--dtype", "uint32", "--end-token", 999).returncode == 0
+    for dtype, end, message in [("uint32", 998, "998 divides no file"), ("uint16", 999, "wider than uint16")]:
+        done = pack("--dtype", dtype, "--end-token", end)
+        assert done.returncode and message in done.stderr
     (chats := tmp_path / "chats.jsonl").write_bytes(lines([{"text": [{"role": "user"}]}]))
     tokenizer = saved(train_tokenizer(), tmp_path / "t.json")
     done = tool("pack", chats, tmp_path / "out", "--tokenizer", tokenizer, status=None)

@@ -79,9 +79,13 @@ def test_the_trainer_gives_the_loss_of_the_documents_apart_or_refuses_the_model(
     try:
         loss, found = one_step(model, loader, tmp_path)
     except ValueError as error:
-        assert "lets the documents of a packed row affect each other" in str(error)
         assert family not in MUST_WORK
         torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
+        # Given `seq_idx`, transformers itself refuses a convolution whose kernel is not installed.
+        if "can't keep packed sequences apart" in str(error):
+            assert "while checking that" in error.__notes__[0]
+            return
+        assert "lets the documents of a packed row affect each other" in str(error)
         packed = model(**sl.Loader(rows, 3, fields=sl.causal_lm(flat=flat)).peek()).loss
         assert packed.item() != pytest.approx(expected.item(), rel=1e-6), "it was refused without cause"
         return
@@ -107,9 +111,15 @@ def test_a_plain_loop_keeps_documents_apart(family, attention, layout, rows, fla
         layout, {}
     )
     fields = sl.causal_lm(flat=layout == "flat")
+    # This row has several documents.
+    rows = (
+        rows.subset([max(range(11), key=lambda n: len(documents_in(rows, [n])))])
+        if layout == "one row"
+        else rows
+    )
     batch = sl.Loader(rows, 1 if layout == "one row" else 3, fields=fields, **options).peek()
     model = tiny_model(family, attn_implementation="eager")
-    expected = loss_apart(model, documents_in(rows, batch["__index__"]))
+    expected = loss_apart(model, documents_in(rows, range(1 if layout == "one row" else 3)))
     expected_gradients = gradients(model, expected)
     model.config._attn_implementation = attention
     loss = model(**batch).loss

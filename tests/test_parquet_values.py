@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardline as sl
-from helpers import contents, encoded, load, tool
+from helpers import contents, encoded, load, tool, write_samples
 
 
 def packed_json(tmp_path):
@@ -88,9 +88,14 @@ def test_a_list_of_images_keeps_its_order(tmp_path):
         "path": None,
     }
     lists = [[0, 1, 2], [3], list(range(12)), [1, 0]]
-    pq.write_table(pa.table({"images": [[*map(image, it)] for it in lists]}), tmp_path / "t.parquet")
+    table = {"images": [[*map(image, it)] for it in lists], "cover": [image(5)] * 4}
+    pq.write_table(pa.table(table), tmp_path / "t.parquet")
     tool("pack", tmp_path / "t.parquet", tmp_path / "s", "--no-shuffle")
-    # Release 0.2 stored the same names, so its shards are read in order too.
-    assert set(sl.Dataset(tmp_path / "s")[0]) >= {"jpg", "images_1.png", "images_2.jpg"}
-    rows = load(tmp_path / "s", 4, fields={"x": sl.Images()}).peek()["x"]
-    assert [[round(it.mean() / 20) for it in row] for row in rows] == lists
+    # Release 0.2 gave the first image of a list a plain extension.
+    name = lambda at, n: f"images_{at}." * (at > 0) + ("png" if n % 2 else "jpg")
+    old = write_samples(
+        tmp_path / "old", [{name(at, n): image(n)["bytes"] for at, n in enumerate(it)} for it in lists]
+    )
+    for folder, pattern in [(tmp_path / "s", "images"), (tmp_path / "s", "images_*"), (old, None)]:
+        rows = load(folder, 4, fields={"x": sl.Images(pattern)}).peek()["x"]
+        assert [[round(it.mean() / 20) for it in row] for row in rows] == lists

@@ -61,12 +61,29 @@ def test_token_files_and_patterns_have_splits_too(tmp_path):
     assert "leave out --split" in pack(tmp_path, "--format", "files", "--split", "train", status=2)
 
 
+@pytest.mark.parametrize("source", ["src", "all.tar"])
+def test_a_class_has_one_number_in_every_split(source, tmp_path):
+    files = {
+        f"{it}/1.jpg": it.encode() for it in ("train/ant", "train/bee", "train/cat", "val/ant", "val/cat")
+    }
+    write_files(tmp_path / "src", files)
+    write_tar(tmp_path / "all.tar", files)
+    numbers = {b"train/ant": b"0", b"train/bee": b"1", b"train/cat": b"2", b"val/ant": b"0", b"val/cat": b"2"}
+    for split, prefix in {"train": b"train", "val": b"val", "all": b""}.items():
+        found = pack(tmp_path, "--labels", "folder", "--split", split, source=source)
+        expected = {name: number for name, number in numbers.items() if name.startswith(prefix)}
+        assert {it["jpg"]: it["cls"] for it in found.values()} == expected
+        assert sl.Dataset(tmp_path / "s").classes == ["ant", "bee", "cat"]
+    write_files(tmp_path / "src", {"val/bat/1.jpg": ""})
+    assert 'has no class "bat"' in pack(tmp_path, "--labels", "folder", "--split", "val", status=2)
+
+
 def test_splits_are_no_classes_but_a_class_may_be_called_train(tmp_path):
     write_files(
         tmp_path / "src",
         {f"{split}/{name}/1.jpg": split for split in ("train", "val") for name in ("cat", "train")},
     )
-    (tmp_path / "src/val/dog").mkdir()
+    (tmp_path / "src/train/dog").mkdir()
     assert "--split train" in pack(tmp_path, "--labels", "folder", status=2)
     found = pack(tmp_path, "--labels", "folder", "--split", "val")
     assert found == {"cat/1": {"cls": b"0", "jpg": b"val"}, "train/1": {"cls": b"2", "jpg": b"val"}}

@@ -67,10 +67,11 @@ def test_a_row_keeps_its_types_and_its_caption(tmp_path):
     assert (sample["cls"], sample["txt"], sl.Dataset(tmp_path / "out").classes) == (b"7", b'A, "b"\nc', None)
 
 
-def test_labels_that_look_alike_are_joined_or_pointed_out(tmp_path):
-    done = labelled(tmp_path, "file,label\na.jpg,café\nB.jpg,cafe\u0301\né.jpg,Café.\n")
+def test_labels_that_look_alike_are_joined_or_refused(tmp_path):
+    table = "file,label\na.jpg,café\nB.jpg,cafe\u0301\né.jpg,Café.\n"
+    assert "would be different classes" in labelled(tmp_path, table, status=2).stderr
+    labelled(tmp_path, table, "--literal-labels")
     assert sl.Dataset(tmp_path / "out").classes == ["Café.", "café"]
-    assert "are different classes" in done.stderr
 
 
 def test_rows_and_files_without_a_partner_are_reported(tmp_path):
@@ -118,9 +119,12 @@ def test_labels_that_only_look_like_numbers_are_not_changed_in_silence(tmp_path)
             "gap.csv": "file,label\na.bin,2\nb.bin,10\nc.bin,n/a",
         },
     )
-    tool("pack", files, tmp_path / "lists", "--labels", tables / "lists.csv")
+    lists = ("pack", files, tmp_path / "lists", "--labels", tables / "lists.csv")
+    assert "--label-separator ','" in tool(*lists, status=2).stderr
+    tool(*lists, "--literal-labels")
     assert json.loads(contents(tmp_path / "lists")["b"]["json"])["labels"] == "1,10"
-    assert '"n/a" is not' in tool("pack", files, tmp_path / "gap", "--labels", tables / "gap.csv").stderr
+    gap = tool("pack", files, tmp_path / "gap", "--labels", tables / "gap.csv", status=2)
+    assert '"n/a" is not' in gap.stderr
 
 
 def members(tmp_path, extension):
@@ -217,17 +221,16 @@ def test_headers_that_do_not_line_up_with_the_rows(tmp_path, table, column):
     assert members(tmp_path, "cls") == {"0": 7, "1": 8}
 
 
-def test_the_table_of_another_split_is_pointed_out(tmp_path):
+def test_the_table_of_another_split_is_refused(tmp_path):
     write_files(tmp_path, {"val/1.jpg": "", "t.csv": "train2017/1.jpg,6\ntrain2017/2.jpg,7"})
-    done = tool("pack", tmp_path / "val", tmp_path / "out", "--labels", tmp_path / "t.csv")
-    assert "is not train2017" in done.stderr
+    done = tool("pack", tmp_path / "val", tmp_path / "out", "--labels", tmp_path / "t.csv", status=2)
+    assert "is not the split train" in done.stderr
 
 
-def test_row_numbers_as_classes_are_pointed_out(tmp_path):
+def test_row_numbers_as_classes_are_refused(tmp_path):
     table = "".join(f"{n + 1} b{n}.png\n" for n in range(20))
-    assert (
-        "only counts the rows" in labelled(tmp_path, table, files={f"b{n}.png": "" for n in range(20)}).stderr
-    )
+    files = {f"b{n}.png": "" for n in range(20)}
+    assert "only counts the rows" in labelled(tmp_path, table, files=files, status=2).stderr
 
 
 def test_each_of_several_texts_is_one_line(tmp_path):
@@ -283,7 +286,8 @@ def test_one_stray_byte_in_utf8_is_pointed_out(tmp_path):
 @pytest.mark.parametrize("header", ["file\tlabel\n", "file\ttags\n", ""])
 @pytest.mark.parametrize("labels", [["3,10", "3,1"], ["3.10", "3.1"], ["1e5", "2e5"], ["007", "7"]])
 def test_labels_stay_as_typed(tmp_path, header, labels):
-    labelled(tmp_path, f"{header}a.jpg\t{labels[0]}\nB.jpg\t{labels[1]}\n")
+    flags = ["--literal-labels"] if "," in labels[0] else []
+    labelled(tmp_path, f"{header}a.jpg\t{labels[0]}\nB.jpg\t{labels[1]}\n", *flags)
     assert class_names(tmp_path) == {"img/a": labels[0], "img/B": labels[1]}
 
 
@@ -326,9 +330,8 @@ def test_quotes_that_a_csv_writer_added_are_taken_off(tmp_path, delimiter, quoti
 def test_ljspeech(tmp_path):
     table = 'LJ001-0001|"No," said Dr. X|"No," said Doctor X\nLJ001-0002|in 1455 or so|in fourteen fifty-five or so\n'
     files = {"wavs/LJ001-0001.wav": "", "wavs/LJ001-0002.wav": ""}
-    assert "--text-column" in labelled(tmp_path, table, files=files).stderr
-    assert members(tmp_path, "txt")["wavs/LJ001-0001"] == '"No," said Dr. X'
-    labelled(tmp_path, table, "--text-column", 3, "--overwrite", files=files)
+    assert "--text-column" in labelled(tmp_path, table, files=files, status=2).stderr
+    labelled(tmp_path, table, "--text-column", 3, files=files)
     assert members(tmp_path, "txt")["wavs/LJ001-0001"] == '"No," said Doctor X'
 
 
@@ -408,7 +411,9 @@ def test_a_row_that_is_only_repeated_is_one_row(tmp_path):
 
 def test_a_cell_with_several_labels(tmp_path):
     table = "image,labels\na.jpg,rust scab\nB.jpg,scab\né.jpg,\n"
-    assert "--label-separator ' '" in labelled(tmp_path, table, "--dry-run").stderr
+    assert (
+        "--label-separator ' '" in labelled(tmp_path, table.replace("é.jpg,", "é.jpg,rust"), status=2).stderr
+    )
     labelled(tmp_path, table, "--label-separator", "space")
     assert members(tmp_path, "cls.npy") == {"img/a": [0, 1], "img/B": [1], "img/é": []}
     assert sl.Dataset(tmp_path / "out").classes == ["rust", "scab"]

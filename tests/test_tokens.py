@@ -1,5 +1,6 @@
 """`Windows`, `Packed` and their fields, against naive models."""
 
+import functools
 import io
 import itertools
 import json
@@ -41,10 +42,13 @@ def large(tmp_path_factory):
 def rows_of(view, length):
     """Each row's segments, once all its fields have been compared with the model's."""
     rows = []
-    for batch in load(view, 7, fields={**FIELDS, "bounds": sl.Boundaries()}):
+    # Rows of one token have nothing to learn, so labels with a mask are refused.
+    fields = {name: it for name, it in FIELDS.items() if length > 1 or not isinstance(it, sl.Labels)}
+    for batch in load(view, 7, fields={**fields, "bounds": sl.Boundaries()}):
         found = [segments(*pair) for pair in zip(batch["tokens"], batch["positions"], strict=True)]
         for at, row in enumerate(found):
-            assert {name: batch[name][at].tolist() for name in FIELDS} == naive_fields(row, length)
+            expected = naive_fields(row, length)
+            assert {name: batch[name][at].tolist() for name in fields} == {it: expected[it] for it in fields}
         starts = np.flatnonzero(batch["positions"].ravel() == 0).tolist()
         assert batch["bounds"].dtype == np.int32
         assert batch["bounds"].tolist() == [*starts, batch["tokens"].size]
@@ -80,7 +84,7 @@ def test_rows_are_those_of_the_model(seed, tmp_path):
 def test_large_members_give_the_rows_of_the_model(large):
     folder, docs = large
     assert rows_of(sl.Windows(folder, 1000, overlap=1), 1000) == naive_windows(docs, 1000, 1)
-    packed = rows_of(sl.Packed(folder, 1000), 1000)
+    packed = rows_of(sl.Packed(folder, 1000, too_long="split"), 1000)
     assert sorted(packed) == sorted(sum(naive_packed(docs, 1000), []))
     # Best fit makes the rows with one long document first, and they must not stay together.
     is_single = np.array([len(row) == 1 for row in packed[:256]])
@@ -156,6 +160,8 @@ def test_a_store_a_cache_and_little_memory_give_the_same_batches(kind, large, mi
     folder, docs = large
     url = f"s3://{minio.bucket(folder)}/data"
 
+    kind = functools.partial(kind, too_long="split") if kind is sl.Packed else kind
+
     def epoch(data, **options):
         loader = load(kind(data, 1024), 16, fields=sl.causal_lm("mask.npy"), shuffle=True, **options)
         return np.concatenate([batch["labels"] for batch in loader]), loader.stats()
@@ -178,7 +184,7 @@ def test_a_store_a_cache_and_little_memory_give_the_same_batches(kind, large, mi
 
 
 def test_workers_and_transforms_get_rows_of_tokens(large):
-    view = sl.Packed(large[0], 256).subset(range(40))
+    view = sl.Packed(large[0], 256, too_long="split").subset(range(40))
     plain = list(load(view, 8, fields=FIELDS))
     for options in [{"transform": dict}, {"transform": dict, "num_workers": 2}]:
         loader = load(view, 8, fields=FIELDS, **options)
@@ -293,14 +299,6 @@ def test_wrong_uses_say_what_to_do(large, numbered, tmp_path):
     ]:
         with pytest.raises((ValueError, TypeError, sl.DataError), match=message):
             call()
-
-
-def test_a_mask_that_the_labels_ignore_is_warned_of(large, caplog):
-    view = sl.Packed(large[0], 64)
-    load(view, 1, fields=sl.causal_lm("mask.npy"))
-    assert not caplog.records
-    load(sl.Blend({"chats": view}), 1, fields=sl.causal_lm())
-    assert 'give mask="mask.npy"' in caplog.text
 
 
 def test_a_manifest_with_wrong_totals_is_refused(tmp_path):

@@ -35,7 +35,7 @@ def test_each_frame_is_the_one_on_screen_at_its_time(kind, tmp_path):
     folder = write_samples(tmp_path / "s", [{"mp4": film(times, **options)}] * 6)
     times = times - times[0]
     fields = {
-        "random": sl.Video(frames=8, seconds=2),
+        "random": sl.Video(frames=8, seconds=2, crop_time="random"),
         "start": sl.Video(frames=5, seconds=1.25, crop_time="start"),
         "whole": sl.Video(frames=4),
     }
@@ -56,7 +56,15 @@ def test_each_frame_is_the_one_on_screen_at_its_time(kind, tmp_path):
 def test_draws_replay_and_all_frames_share_a_crop_and_a_flip(tmp_path):
     folder = write_samples(tmp_path / "s", [{"mp4": film(EVEN), "cls": n} for n in range(8)])
     clip = sl.Video(
-        frames=4, seconds=1, size=32, crop="random_resized", scale=(0.7, 1), hflip=0.5, mean=0, std=1
+        frames=4,
+        seconds=1,
+        crop_time="random",
+        size=32,
+        crop="random_resized",
+        scale=(0.7, 1),
+        hflip=0.5,
+        mean=0,
+        std=1,
     )
     fields = {"clip": clip, "label": sl.Int("cls")}
     loader = load(folder, 8, fields=fields, threads=3)
@@ -168,8 +176,10 @@ def test_the_videos_of_a_sample_share_one_time_unless_they_are_independent(tmp_p
         fields = {name: sl.Video(f"{name}.mp4", frames=2, seconds=1, **options) for name in "ab"}
         batch = load(folder, 6, fields=fields, shuffle=True).peek()
         assert np.array_equal(batch["a_times"], batch["b_times"]) == are_in_step
-    with pytest.raises(ValueError, match="like='a'"):
-        load(folder, 1, fields={"a": fields["a"], "x": sl.Audio(seconds=1, crop="random")})
+    for crop in ("random", None):
+        with pytest.raises(ValueError, match="like='a'"):
+            load(folder, 1, fields={"a": fields["a"], "x": sl.Audio("a.mp4", seconds=1, crop=crop)})
+    load(folder, 1, fields={"a": fields["a"], "x": sl.Audio("a.mp4", seconds=1, crop="start")})
 
 
 def test_the_time_is_random_only_if_the_loader_shuffles(tmp_path):

@@ -132,7 +132,9 @@ def test_points_change_places_in_a_mirror_and_are_hidden_outside(scenes):
         field = sl.Points("json", path="annotations.eyes", like="image", format="xyv", flip_order=flip_order)
         return first(scenes, {"image": sl.Image("png", **framing), "eyes": field}, 1)["eyes"][0][0].tolist()
 
-    assert points(None, hflip=1) == [[130, 20, 2], [1, 99, 1]]
+    with pytest.raises(ValueError, match="would swap left and right"):
+        points(None, hflip=1)
+    assert points("same", hflip=1) == [[130, 20, 2], [1, 99, 1]]
     assert points([1, 0], hflip=1) == [[1, 99, 1], [130, 20, 2]]
     assert points([1, 0], hflip=1, vflip=1) == [[130, 80, 2], [1, 1, 1]]
     assert points([1, 0], size=(100, 130), crop="center") == [[5, 20, 2], [134, 99, 0]]
@@ -145,17 +147,6 @@ def test_pixels_are_not_taken_for_shares(scenes):
     for field in (coco_boxes(relative=True), points):
         with pytest.raises(sl.DataError, match="10 is no share"):
             first(scenes, {"image": sl.Image("png"), "x": field}, on_error="skip")
-
-
-@pytest.mark.parametrize(
-    ("options", "warns"), [({}, True), ({"exif": False}, False), ({"exif": True}, False)]
-)
-def test_boxes_on_a_turned_photo_need_a_choice(tmp_path, caplog, options, warns):
-    exif = PIL.Image.Exif()
-    exif[PIL.ExifTags.Base.Orientation] = 6
-    data = write_samples(tmp_path / "s", [{**scene(), "jpg": encoded(picture(140, 100), "JPEG", exif=exif)}])
-    first(data, {"image": sl.Image("jpg", **options), "boxes": coco_boxes()}, 1)
-    assert ("exif=True" in caplog.text) == warns
 
 
 def test_padding_a_mask_needs_a_label_even_when_bad_samples_are_skipped(scenes):
@@ -225,9 +216,9 @@ def test_several_images_come_in_the_order_of_their_names(documents, pattern, way
     assert [round(255 * it.max().item()) for it in batch["own"][2]] == [*range(12)]
 
 
-def test_a_pattern_that_matches_nothing_is_told(documents, caplog):
-    assert first(documents, {"x": sl.Images("*.jpg", size=4)}, 4)["x"].shape == (0, 3, 4, 4)
-    assert "no member of the first batch matches Images('*.jpg')" in caplog.text
+def test_a_pattern_that_matches_nothing_is_refused(documents):
+    with pytest.raises(ValueError, match=r'no sample has a member for the field "x", only 0\.png'):
+        first(documents, {"x": sl.Images("*.jpg", size=4)}, 4)
 
 
 def test_a_replacement_goes_on_from_the_same_place(photos):

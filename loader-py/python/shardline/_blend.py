@@ -17,8 +17,8 @@ class Blend(Dataset):
 
     A run may resume with other shares, or with sources added or removed: each goes on where it stood.
 
-    Labels are refused if the sources number their classes differently. If each source is meant to have classes
-    of its own, which you tell apart by `__source__`, give `own_classes=True`.
+    Labels are refused if the sources number their classes differently. If each source is meant to have
+    classes of its own, which you tell apart by `__source__`, give `own_classes=True`.
     """
 
     def __init__(

@@ -204,7 +204,7 @@ class Dataset(checks.FixedArguments):
     ) -> "Dataset":
         """The same samples, with the members of a layer from `shardtool layer` added or put in their place.
 
-        If the layer lacks samples, `missing` must say whether to `"keep"` them as they are or to `"drop"` them.
+        If the layer lacks samples, `missing` must say whether to `"keep"` them or to `"drop"` them.
         A layer that is given by name is opened with this dataset's cache and storage options.
         """
         checks.choice("missing", missing, "raise", "keep", "drop")

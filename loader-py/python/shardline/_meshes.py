@@ -1,4 +1,4 @@
-"""Tells the ranks that need different data from those that share a model, going by the names of their groups."""
+"""Tells the ranks that need different data from those that share a model, by their groups' names."""
 
 import gc
 import math

@@ -83,9 +83,9 @@ def refuse_doubtful(split: Split) -> None:
     """Refuses an inferred split if there are signs that it is not the one that the job needs."""
     if split.origin is None and (name := _unjoined_launcher()):
         raise ValueError(
-            f"{name} is {os.environ[name]}, but there is no process group, so every task would read all the data; "
-            "call torch.distributed.init_process_group first, or give the Loader rank= and world_size=, which "
-            "are 0 and 1 if each task is a run of its own"
+            f"{name} is {os.environ[name]}, but there is no process group, so every task would read all "
+            "the data; call torch.distributed.init_process_group first, or give the Loader rank= and "
+            "world_size=, which are 0 and 1 if each task is a run of its own"
         )
     is_shared = split.origin == INFERRED and split.world_size > 1
     if found := is_shared and _meshes.find_model_parallel_group(_distributed()):

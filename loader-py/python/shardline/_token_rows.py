@@ -56,8 +56,8 @@ class Packed(_TokenRows):
     """Rows of `length` tokens that are filled with whole documents, and then padded.
 
     `too_long` says what becomes of a document that no row can hold. By default it is split, but labels with a
-    mask refuse that, since an answer would be cut off from its question. `ext` names the tokens, if the samples
-    have several arrays. A `regroup` other than 0 gives the documents other neighbours.
+    mask refuse that, since an answer would be cut off from its question. `ext` names the tokens, if the
+    samples have several arrays. A `regroup` other than 0 gives the documents other neighbours.
     """
 
     def __init__(

@@ -119,13 +119,24 @@ impl Input {
         &self.files[sample.files.start as usize..sample.files.end as usize]
     }
 
+    fn has_loose_files(&self) -> bool {
+        self.files.iter().any(|file| matches!(file.origin, Origin::Loose { .. }))
+    }
+
+    /// Lists the folders right under a local folder, whose name ends with a slash.
+    pub fn folders_in(&self, folder: &[u8]) -> Result<Vec<Vec<u8>>> {
+        let folder = self.root.join(&folder[..folder.len() - 1]);
+        let path = folder.path().filter(|_| self.has_loose_files());
+        let tree = path.map(|path| local::walk(path, true)).transpose()?;
+        Ok(tree.map(|tree| tree.top_folders).unwrap_or_default())
+    }
+
     /// Makes a folder that holds all the files the root. Its name ends with a slash.
     pub fn enter(&mut self, folder: &[u8]) -> Result<()> {
-        if self.files.iter().any(|file| matches!(file.origin, Origin::Loose { .. })) {
+        // A class whose folder is empty still takes a number.
+        self.top_folders = self.folders_in(folder)?;
+        if self.has_loose_files() {
             self.root = self.root.join(&folder[..folder.len() - 1]);
-            // A class whose folder is empty still takes a number.
-            let tree = self.root.path().map(|path| local::walk(path, true)).transpose()?;
-            self.top_folders = tree.map(|tree| tree.top_folders).unwrap_or_default();
         }
         self.files.iter_mut().for_each(|file| file.name = file.name[folder.len()..].into());
         Ok(())
@@ -220,12 +231,11 @@ impl Lister<'_> {
     }
 
     fn choose_split_of_files(&mut self, input: &mut Input) -> Result<()> {
-        let Options { split, labels, require, join, .. } = self.options;
+        let Options { split, labels, require, .. } = self.options;
         // A table chooses the samples itself if those without a row are left out.
         let table_chooses = split.is_none() && matches!(labels, Labels::Tables(_)) && !require.is_empty();
         if !(self.is_split_chosen || table_chooses || input.is_sharded || input.has_records) {
-            self.is_split_chosen =
-                split::choose_files(input, *split, *join || matches!(labels, Labels::Folder))?;
+            self.is_split_chosen = split::choose_files(input, self.options)?;
         }
         match split {
             Some(Split::One(name)) if !self.is_split_chosen => Err(error!(

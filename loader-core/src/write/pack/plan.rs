@@ -62,7 +62,10 @@ impl Plan {
         let labels = match &options.labels {
             _ if samples.is_empty() => Labelling::default(),
             Labels::None => Labelling { classes: input.classes.take(), labels: Vec::new() },
-            Labels::Folder => labels::by_folder(&input, &mut samples, &options.classes, packed)?,
+            Labels::Folder => {
+                let has_all_splits = options.split == Some(super::Split::All);
+                labels::by_folder(&input, &mut samples, &options.classes, has_all_splits, packed)?
+            }
             Labels::Tables(tables) => labels::by_table(tables, &input, &mut samples, options, packed)?,
         };
         if !samples.is_empty() {

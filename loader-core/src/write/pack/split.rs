@@ -1,8 +1,14 @@
 //! Keeps the training, validation and test splits of a source apart.
 
-use super::input::Input;
+use std::collections::BTreeSet;
+
+use super::Options;
+use super::input::{File, Input};
+use super::labels::Labels;
 use crate::dataset::splits;
 use crate::{Result, ensure, error, text};
+
+const TRAIN: &str = "train";
 
 /// What `--split` asks for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -62,22 +68,57 @@ fn split_folder(path: &[u8]) -> Option<(&'static str, usize)> {
     })
 }
 
+/// Returns the folder that follows a split's folder in this path.
+pub fn folder_in_split(path: &[u8]) -> Option<&[u8]> {
+    let rest = &path[split_folder(path)?.1..];
+    Some(&rest[..memchr::memchr(b'/', rest)?])
+}
+
+/// Lists the class folders of one split, the empty ones too.
+fn classes_of(input: &Input, split: &str) -> Result<BTreeSet<Vec<u8>>> {
+    let is_in_split = |name: &&[u8]| split_folder(name).is_some_and(|it| it.0 == split);
+    let mut names = input.files.iter().map(|file| &*file.name).filter(is_in_split).peekable();
+    let folder = names.peek().and_then(|name| Some(&name[..split_folder(name)?.1]));
+    let on_disk = folder.map(|folder| input.folders_in(folder)).transpose()?.unwrap_or_default();
+    let with_files: BTreeSet<&[u8]> = names.filter_map(folder_in_split).collect();
+    Ok(with_files.into_iter().map(Into::into).chain(on_disk).collect())
+}
+
 /// Does what [`choose`] does for files that are parts of samples, going by their folders.
 ///
-/// With `drops_folder`, the split's folder is no longer part of the names, so that its subfolders can be classes.
-pub fn choose_files(input: &mut Input, choice: Option<Split>, drops_folder: bool) -> Result<bool> {
+/// If folders are classes or are joined, the split's folder is no longer part of the names. Every split then
+/// gets the classes of the training split, so that a number means the same in all of them.
+pub fn choose_files(input: &mut Input, options: &Options) -> Result<bool> {
+    let has_classes = matches!(options.labels, Labels::Folder);
     // Among a thousand class folders, one may be `bullet_train` and another `test_tube`.
     let in_splits = input.files.iter().filter(|file| split_folder(&file.name).is_some()).count();
-    if choice.is_none() && 2 * in_splits <= input.files.len() {
+    if options.split.is_none() && 2 * in_splits <= input.files.len() {
         return Ok(false);
     }
-    if !choose(&mut input.files, |file| Some(split_folder(&file.name)?.0), choice)? {
+    let follows_training = matches!(options.split, Some(Split::One(split)) if split != TRAIN)
+        && has_classes
+        && !options.classes.renumbers();
+    let trained = if follows_training { classes_of(input, TRAIN)? } else { BTreeSet::new() };
+    if !choose(&mut input.files, |file| Some(split_folder(&file.name)?.0), options.split)? {
         return Ok(false);
+    }
+    let mut classes = input.files.iter().filter_map(|file| folder_in_split(&file.name));
+    if let Some(class) = classes.find(|class| !trained.is_empty() && !trained.contains(*class)) {
+        return Err(error!(
+            Usage,
+            "the training split has no class {:?}, so this split would number its classes differently; add an \
+             empty folder of that name to the training split, or leave it out with --exclude",
+            text::name(class)
+        ));
     }
     let first = &input.files[0].name;
     let folder = first[..split_folder(first).map_or(0, |(_, length)| length)].to_vec();
-    if drops_folder && input.files.iter().all(|file| file.key.is_empty() && file.name.starts_with(&folder)) {
+    let is_inside = |file: &File| file.key.is_empty() && file.name.starts_with(&folder);
+    if (has_classes || options.join) && input.files.iter().all(is_inside) {
         input.enter(&folder)?;
+        if !trained.is_empty() {
+            input.top_folders = trained.into_iter().collect();
+        }
     }
     Ok(true)
 }

@@ -11,7 +11,7 @@ Lengths = dict[str, int]
 
 
 def _last_axis(value: Any) -> int | None:
-    shape = getattr(value, "shape", ())
+    shape: Any = getattr(value, "shape", ())
     return int(shape[-1]) if len(shape) else None
 
 
@@ -46,13 +46,13 @@ class SoundPadder:
             make = getattr(type(first), "_make", type(first))
             return [make(row) for row in zip(*parts, strict=True)] if parts else rows
         found = [_last_axis(row) for row in rows]
-        is_kept = lambda field: found == [own[field] for own in lengths]  # noqa: E731
-        field = name if name in self._fixed_lengths else next(filter(is_kept, self._fixed_lengths), None)
+        kept = [field for field in self._fixed_lengths if found == [own[field] for own in lengths]]
+        field = name if name in self._fixed_lengths else next(iter(kept), None)
         if field is None or None in found:
             return rows
         longest = max(it or 0 for it in found)
         # A transform that gives all rows one length of its own, as of a spectrogram, has done the padding.
-        is_done = len(set(found)) == 1 and not is_kept(field)
+        is_done = len(set(found)) == 1 and field not in kept
         length = longest if is_done else max(longest, self._fixed_lengths[field])
         return [padded(row.swapaxes(0, -1), length, 0).swapaxes(0, -1) for row in rows]
 
@@ -62,8 +62,9 @@ class SoundPadder:
             for name, before in own.items():
                 told, after = row.get(f"{name}_length"), _last_axis(row.get(name))
                 # A sound that was only filled up with zeros keeps its length.
-                is_outdated = isinstance(told, int) and told == before and after is not None
-                if is_outdated and (after < before or row[name][..., before:].any()):
+                if after is None or not isinstance(told, int) or told != before:
+                    continue
+                if after < before or row[name][..., before:].any():
                     row[f"{name}_length"] = after
         for name in [name for name in rows[0] if all(name in row for row in rows)]:
             for row, value in zip(rows, self.pad([row[name] for row in rows], lengths, name), strict=True):

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-import av
 import numpy as np
+from av.sidedata.sidedata import Type as SideData
 from av.video.reformatter import VideoReformatter
 
 from .._errors import BadSampleError
@@ -23,14 +23,14 @@ def refuse_hdr(frame: Any) -> None:
 
 
 class Display:
-    """How all frames of a video are stretched, turned and mirrored, going by its stream and its first frame."""
+    """How all frames of a video are stretched, turned and mirrored, going by its stream and first frame."""
 
     def __init__(self, stream: Any, first: Any) -> None:
         self._stored = round(first.width * (stream.sample_aspect_ratio or 1)), first.height
         if not 0 < self._stored[0] * self._stored[1] <= MAX_PIXELS:
             raise BadSampleError(f"its frames are {self._stored[0]} by {self._stored[1]} pixels")
         # The matrix takes a stored place (x, y) to (a x + c y, b x + d y) on the screen.
-        matrix = first.side_data.get(av.sidedata.sidedata.Type.DISPLAYMATRIX)
+        matrix = first.side_data.get(SideData.DISPLAYMATRIX)
         a, b, _, c, d = (1, 0, 0, 0, 1) if matrix is None else np.frombuffer(matrix, np.int32)[:5].tolist()
         if (a or d) and (b or c):
             raise BadSampleError("it is turned by other than a right angle; encode it again with FFmpeg")

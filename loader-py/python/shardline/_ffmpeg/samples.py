@@ -59,7 +59,7 @@ class ClipDecoder:
     def _choose_clip(
         self, name: str, videos: dict[str, VideoStream], renderers: dict[str, _native.Frames]
     ) -> Clip:
-        """Fields with the same `crop_time` share one draw and one duration, so their clips lie at one time."""
+        """Fields with the same `crop_time` share one draw and one duration, so their clips coincide."""
         field = self._videos[name]
         if field._seconds is None:
             return Clip(videos[name], 0.0, videos[name].duration)

@@ -31,10 +31,20 @@ def _check_codec(stream: Any) -> None:
         raise BadSampleError("its sound is damaged, or has an unknown codec")
 
 
-def _decode(stream: Any, rate: int) -> Iterator[tuple[float | None, Any]]:
+def _frames(stream: Any, is_big_endian: bool) -> Iterator[Any]:
+    """Yields the stream's frames. FFmpeg opens a big-endian WAV, but would swap the bytes of its samples."""
+    decoder = stream.codec_context
+    if is_big_endian and decoder.name.endswith("le"):
+        decoder = av.CodecContext.create(decoder.name.removesuffix("le") + "be", "r")
+        decoder.sample_rate, decoder.layout = stream.rate, stream.layout
+    for packet in stream.container.demux(stream):
+        yield from decoder.decode(packet)
+
+
+def _decode(stream: Any, rate: int, is_big_endian: bool) -> Iterator[tuple[float | None, Any]]:
     """Yields the time and the float `[C, T]` samples of each frame from the file's present position."""
     resampler, stated = av.AudioResampler("flt", rate=rate), (stream.rate, stream.channels)
-    for decoded in itertools.chain(stream.container.decode(stream), [None]):
+    for decoded in itertools.chain(_frames(stream, is_big_endian), [None]):
         # FFmpeg's own command would convert the rest, but may lose a frame where the change is.
         if decoded and (decoded.rate, decoded.layout.nb_channels) != stated:
             raise BadSampleError("its rate or its number of channels changes; encode it again")
@@ -42,7 +52,7 @@ def _decode(stream: Any, rate: int) -> Iterator[tuple[float | None, Any]]:
             yield frame.time, frame.to_ndarray().reshape(-1, stated[1]).T
 
 
-def read_stretch(stream: Any, start: float, length: int, rate: int) -> Any:
+def read_stretch(stream: Any, start: float, length: int, rate: int, is_big_endian: bool = False) -> Any:
     """Returns `length` samples from a time on the file's clock, as float `[C, T]`.
 
     Gaps are silent, and sound that ends early gives fewer samples.
@@ -55,7 +65,7 @@ def read_stretch(stream: Any, start: float, length: int, rate: int) -> Any:
 
     out = np.zeros((stream.channels, length), np.float32)
     position = None
-    for time, samples in _decode(stream, rate):
+    for time, samples in _decode(stream, rate, is_big_endian):
         stated = round(((time or 0.0) - start) * rate)
         if position is None or (time is not None and abs(stated - position) > _GAP_S * rate):
             position = stated
@@ -80,6 +90,10 @@ class Sound:
         is_indexed = container.format.name.partition(",")[0] in _INDEXED_FORMATS
         self._start, self._end = start_of(stream), stated_end(stream) if is_indexed else None
         self._is_mp4 = container.format.name.startswith("mov")
+        position = file.tell()
+        file.seek(0)
+        self._is_big_endian = file.read(4) == b"RIFX"
+        file.seek(position)
         self._is_read = False
         self._kept: list[Any] | None = None
 
@@ -108,10 +122,10 @@ class Sound:
     def _blocks(self) -> Iterator[Any]:
         """Yields all its samples in order."""
         reached = self._start
-        for time, samples in _decode(self._stream(), self.rate):
+        for time, samples in _decode(self._stream(), self.rate, self._is_big_endian):
             begins = reached if time is None else time
             reached = begins + samples.shape[1] / self.rate
-            # An MP4 may end inside its last frame, whose rest is the encoder's padding. FFmpeg 9 drops that too.
+            # An MP4 may end inside its last frame, whose rest is padding. FFmpeg 9 drops that too.
             if self._is_mp4 and self._end is not None and begins < self._end < reached:
                 samples = samples[:, : round((self._end - begins) * self.rate)]
             yield samples
@@ -134,7 +148,7 @@ class Sound:
         """Returns these frames, or those of them that it has, as contiguous float `[C, T]`."""
         if start > 0 and (stated := self._seekable_frames):
             time, length = self._start + start / self.rate, min(end, stated) - start
-            blocks = [read_stretch(self._stream(), time, length, self.rate)]
+            blocks = [read_stretch(self._stream(), time, length, self.rate, self._is_big_endian)]
             if blocks[0].shape[1] < length:
                 self._check_end(time + blocks[0].shape[1] / self.rate)
             start, end = 0, length

@@ -120,9 +120,11 @@ class Points(_Places):
     """A list with a float32 `[..., 2]` for each row, in the pixels of the image `like`. None is dropped.
 
     They are read as `Boxes` are. Flat lists are cut into points. With `format="xyv"` each has a third number,
-    as COCO's keypoints do, which becomes 0 outside the crop. `flip_order` is the order of an object's points
-    in a mirrored image, in which its left eye is the right one. An image that is flipped needs it. For points
-    that have no left and right, give `"same"`.
+    which becomes 0 outside the crop. That is the default for COCO's `annotations.keypoints`, and `"xy"` is
+    for any other path.
+
+    `flip_order` is the order of an object's points in a mirrored image, in which its left eye is the right
+    one. An image that is flipped needs it. For points that have no left and right, give `"same"`.
 
     `ext` names the member, or choices such as `"a;b"`. `default` stands in for one that is missing.
     """
@@ -135,11 +137,13 @@ class Points(_Places):
         *,
         like: str,
         path: str | None = None,
-        format: Literal["xy", "xyv"] = "xy",
+        format: Literal["xy", "xyv"] | None = None,
         flip_order: Sequence[int] | Literal["same"] | None = None,
         relative: bool = False,
         default: Any = REQUIRED,
     ) -> None:
+        if format is None:
+            format = "xyv" if path == "annotations.keypoints" else "xy"
         self._may_flip = flip_order is not None
         is_same = flip_order is None or (isinstance(flip_order, str) and flip_order == "same")
         order = None if is_same else [checks.integer("flip_order", it) for it in flip_order]  # type: ignore[union-attr]

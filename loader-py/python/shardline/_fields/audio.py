@@ -21,8 +21,8 @@ class Audio(Field):
     usual kinds need `shardline[video]`. `rate` resamples. One channel is the mean of all, and `channels=None`
     keeps them. Floats go from -1 to 1. A `transform` gets each sound without padding.
 
-    `seconds` keeps at most so much, from where `crop` says. All sounds of a sample that are cropped at
-    `"random"` are cropped at the same time, and each `"independent"` one at a time of its own.
+    `seconds` keeps at most so much, from the start or from where `crop` says. All sounds of a sample that are
+    cropped at `"random"` are cropped at the same time, and each `"independent"` one at a time of its own.
 
     `like` names a `Video` field, and gives the sound of the same clip. `default=0` gives an empty row for
     a sample with no sound.
@@ -39,12 +39,15 @@ class Audio(Field):
         rate: int | None = None,
         channels: int | None = 1,
         seconds: float | None = None,
-        crop: Literal["start", "center", "random", "independent"] = "start",
+        crop: Literal["start", "center", "random", "independent"] | None = None,
         dtype: Any = "float32",
         like: str | None = None,
         default: Any = REQUIRED,
     ) -> None:
-        self._crop = checks.choice("crop", crop, "start", "center", "random", "independent")
+        self._crop = crop
+        """None if it was left to the default."""
+        crop = "start" if crop is None else crop
+        checks.choice("crop", crop, "start", "center", "random", "independent")
         if not isinstance(like, str | None):
             raise TypeError(f"like must be the name of a Video field, not {like!r}")
         if like is not None and (seconds is not None or crop != "start"):

@@ -18,10 +18,12 @@ _NOT_FOR_SEVERAL = ("views", "like", "cache", "cache_side", "default")
 class Images(Field):
     """All of a sample's images whose extensions end as `pattern` does, in name order, with 2 before 10.
 
-    `"*.jpg"` takes `doc.0.jpg` and `doc.1.jpg`, and no pattern takes all images. With a `size`, those of
-    a batch come as one `[N, C, H, W]`, in which row i has those from `NAME_offsets[i]` up to the next offset.
-    Without, each row is a list of `[C, H, W]`. The other arguments are those of `Image`, and each image has
-    its own draws.
+    `"*.jpg"` takes `doc.0.jpg` and `doc.1.jpg`, and no pattern takes all images. The name of a Parquet
+    column takes its list of images.
+
+    With a `size`, those of a batch come as one `[N, C, H, W]`, in which row i has those from
+    `NAME_offsets[i]` up to the next offset. Without, each row is a list of `[C, H, W]`. The other arguments
+    are those of `Image`, and each image has its own draws.
     """
 
     _needs_extension = False
@@ -41,7 +43,10 @@ class Images(Field):
 
     def _spec(self, name: str, fields: Mapping[str, Field]) -> dict[str, Any]:
         endings = [it.removeprefix("*.") for it in self._extensions]
-        patterns = [*endings, *(f"*.{it}" for it in endings)] or None
+        patterns = [
+            *endings,
+            *(form.format(it) for form in ("*.{}", "{}_[0-9]*.*") for it in endings),
+        ] or None
         codec = {"images": {"patterns": patterns, "image": self._image._form["image"]}}
         return {**super()._spec(name, fields), "extensions": [], "codec": codec}
 

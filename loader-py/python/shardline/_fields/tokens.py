@@ -65,7 +65,8 @@ class Labels(TokenField):
     """The tokens, with -100 wherever nothing is to be learnt.
 
     That is at padding, at each document's first token, in the rows that `__pad__` marks, and where the mask
-    is 0. The mask is the samples' `mask.npy` if they have one. `mask` names another array, and False uses none.
+    is 0. The mask is the samples' `mask.npy` if they have one. `mask` names another array, and False
+    uses none.
 
     transformers' models shift labels themselves. For others, `shift` puts each label one place earlier.
     """

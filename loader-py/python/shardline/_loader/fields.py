@@ -12,7 +12,7 @@ _LABEL_MEMBERS = {"cls", "cls.npy", "row.cls", "row.cls.npy"}
 
 
 def prepared_fields(fields: Mapping[str, Field] | None, batching: Batching) -> dict[str, Field] | None:
-    """Returns the fields as this loader uses them, with those that come with them, in the order of decoding."""
+    """Returns the fields as this loader uses them, with their companions, in the order of decoding."""
     if fields is None:
         return None
     if not isinstance(fields, Mapping):
@@ -37,13 +37,16 @@ def prepared_fields(fields: Mapping[str, Field] | None, batching: Batching) -> d
 
 
 def _refuse_sound_out_of_step(fields: Mapping[str, Field]) -> None:
-    sounds = [name for name, it in fields.items() if isinstance(it, Audio) and it._crop == "random"]
-    clips = [name for name, it in fields.items() if isinstance(it, Video) and it._seconds]
-    if sounds and clips:
-        raise ValueError(
-            f"the field {sounds[0]!r} would be cropped at another time than {clips[0]!r}; give it "
-            f'like={clips[0]!r} for the sound of that clip, or crop="independent"'
-        )
+    clips = {name: it for name, it in fields.items() if isinstance(it, Video) and it._seconds}
+    for name, field in fields.items():
+        if not isinstance(field, Audio) or not field._options["seconds"]:
+            continue
+        for clip, video in clips.items():
+            if field._crop == "random" or (field._crop is None and video._crop_time != "start"):
+                raise ValueError(
+                    f"the field {name!r} would be cropped at another time than {clip!r}; give it "
+                    f'like={clip!r} for the sound of that clip, or choose crop="start" or "independent"'
+                )
 
 
 def check_fields_suit(fields: Mapping[str, Field], dataset: Dataset, functions: Functions) -> None:

@@ -63,8 +63,8 @@ class Loader(checks.FixedArguments):
         on_error: "skip" logs a bad sample and replaces it by a good one.
         max_skipped: The share of an epoch that may be skipped.
         rank, world_size: By default those of torch.distributed, or of torchrun's variables.
-        group: The ranks that need different data, as a process group or a `DeviceMesh`. In a mesh with several
-            dimensions, the data-parallel ones are found by their names.
+        group: The ranks that need different data, as a process group or a `DeviceMesh`. In a mesh with
+            several dimensions, the data-parallel ones are found by their names.
         global_batch_size: The samples of one optimiser step, over all ranks. While it stays, any number of
             ranks gets the same global batches.
         steps: Join the epochs into one stream, and end each iteration after so many of this rank's batches.
@@ -198,7 +198,7 @@ class Loader(checks.FixedArguments):
         return all(it is None for it in self._placement)
 
     def _follow_split(self) -> None:
-        """Takes the share that holds now. Launchers often start the process group after the loader is made."""
+        """Takes the share that holds now. The process group often starts after the loader is made."""
         split = self._split
         if self._infers_split:
             self._trainer_split = _ranks.lightning_split() or self._trainer_split
@@ -273,13 +273,16 @@ class Loader(checks.FixedArguments):
         return True
 
     def __iter__(self) -> Iterator[Any]:
+        return Iteration(self)
+
+    def _refuse_unknown_length_under_lightning(self) -> None:
+        """This waits for the first batch, because Lightning hides an error from `iter` behind its own."""
         has_no_length = self._dataset._data.samples is None and self._settings["steps"] is None
         if (has_no_length or self._varies_in_length) and _lightning.is_fetching_for_training():
             raise ValueError(
                 "Lightning needs to know the length of every epoch, which a stream and buckets with a budget "
                 "do not tell; give the Loader steps="
             )
-        return Iteration(self)
 
     def __getitem__(self, index: object) -> NoReturn:
         raise TypeError(
@@ -470,6 +473,7 @@ class Loader(checks.FixedArguments):
     def _begin(self, iteration: Iteration) -> tuple[_native.Iteration, Stage] | None:
         """Starts an iteration, unless a loaded state has left nothing of it."""
         refuse_dataloader_worker()
+        self._refuse_unknown_length_under_lightning()
         self._follow_split()
         if self._infers_split and not self._is_split_checked:
             _ranks.refuse_doubtful(self._split)
@@ -530,7 +534,7 @@ class Loader(checks.FixedArguments):
 
 
 class SampleReader(Loader):
-    """Serves iteration over a `Dataset`, which gives samples as they are stored, whatever their labels mean."""
+    """Serves iteration over a `Dataset`, which gives samples as stored, whatever their labels mean."""
 
     _checks_classes = False
 

@@ -61,7 +61,7 @@ def check_packing(
     """
     inner = getattr(model, "module", model)
     device = next(inner.parameters()).device
-    config = getattr(inner, "config", None)
+    config: Any = getattr(inner, "config", None)
     vocabulary = config.get_text_config().vocab_size if hasattr(config, "get_text_config") else 32
     # Special tokens tend to be at either end of a vocabulary.
     lowest = vocabulary // 4
@@ -96,7 +96,7 @@ def check_packing(
             error.add_note(f"It was raised while checking that {type(inner).__name__} keeps documents apart.")
             raise
 
-    # A later document cannot reach an earlier one, so any effect of it is rounding, as in a mixture of experts.
+    # A later document cannot reach an earlier one, so its effect is rounding, as in a mixture of experts.
     precision = torch.finfo(getattr(inner, "dtype", torch.float32)).eps
     if leak > min(_OVER_NOISE * noise + max(_LEAST_SHARE, precision) * signal, _PLAIN_SHARE * signal):
         raise ValueError(

@@ -122,10 +122,11 @@ class Trainer(transformers.Trainer):
         # transformers' own collators rename it so.
         if "label" in inputs and "labels" not in inputs and "label" not in self.label_names:
             inputs["labels"] = inputs.pop("label")
-        # With a cache, transformers lets the documents of a row attend to each other. A model that has parts keeps a
-        # setting for each, so its own setting does not tell.
-        if "position_ids" in inputs and "attention_mask" not in inputs and hasattr(self.model, "config"):
-            inputs = with_position_rows({**inputs, "use_cache": False}, self.model.config)
+        # With a cache, transformers lets the documents of a row attend to each other. A model that has parts
+        # keeps a setting for each, so its own setting does not tell.
+        config = getattr(self.model, "config", None)
+        if "position_ids" in inputs and "attention_mask" not in inputs and config is not None:
+            inputs = with_position_rows({**inputs, "use_cache": False}, config)
         if not self.args.remove_unused_columns:
             return inputs
         self._set_signature_columns_if_needed()
@@ -146,7 +147,20 @@ class Trainer(transformers.Trainer):
             checkpoint = get_last_checkpoint(self.args.output_dir) if is_latest else resume_from_checkpoint
             if checkpoint is not None:
                 self._restore_position(self.train_dataset, Path(checkpoint))
+        self._forget_evaluation()
         return super().train(resume_from_checkpoint, *arguments, **options)
+
+    def _forget_evaluation(self) -> None:
+        """Lets accelerate wrap the model in DDP, which it does not do once an evaluation has prepared it.
+
+        The ranks would otherwise never share their gradients.
+        """
+        wrapped: Any = self.model_wrapped
+        if self.args.world_size == 1 or self.is_deepspeed_enabled or self.is_fsdp_enabled:
+            return
+        if not any(isinstance(it, torch.nn.parallel.DistributedDataParallel) for it in wrapped.modules()):
+            self.model_wrapped = self.model
+            vars(self.model).pop("_is_accelerate_prepared", None)
 
     def _restore_position(self, loader: Loader, checkpoint: Path) -> None:
         self._adopt(loader)
@@ -200,7 +214,7 @@ class Trainer(transformers.Trainer):
         compute_loss = self.compute_loss
 
         def weighted_loss(*arguments: Any, **options: Any) -> Any:
-            loss = compute_loss(*arguments, **options)
+            loss: Any = compute_loss(*arguments, **options)
             # The mean over no labels is NaN.
             return torch.where(weight > 0, loss * weight.to(loss.dtype), 0)
 

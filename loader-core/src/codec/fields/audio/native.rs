@@ -161,7 +161,8 @@ impl<'a> NativeSound<'a> {
         ensure!(
             reached.saturating_add(slack) >= wanted_end,
             Sample,
-            "it is cut short or damaged, with {found:.2} of its {stated_seconds:.2} s"
+            "it is cut short or damaged, with {found:.2} of its {stated_seconds:.2} s; if it was cut on purpose, \
+             encode it again"
         );
         ensure!(
             !matches!(format, FORMAT_ID_MP3 | FORMAT_ID_FLAC) || reached - 2 * slack <= stated as i64,

@@ -4,21 +4,26 @@ use memchr::memchr;
 
 use super::Labelling;
 use super::classes::{ClassOptions, Classes};
-use crate::write::pack::Packed;
 use crate::write::pack::input::{File, Input};
 use crate::write::pack::plan::PlannedSample;
+use crate::write::pack::{Packed, split};
 use crate::{Result, ensure, text};
 
 fn top_folder(file: &File) -> Option<&[u8]> {
     memchr(b'/', file.key()).map(|slash| &file.key()[..slash])
 }
 
+fn class_folder(file: &File, is_in_splits: bool) -> Option<&[u8]> {
+    if is_in_splits { split::folder_in_split(file.key()) } else { top_folder(file) }
+}
+
 /// In the order of their names, and empty ones too.
-fn class_folders(input: &Input) -> Vec<&[u8]> {
-    let mut folders: Vec<&[u8]> = input.files.iter().filter_map(top_folder).collect();
+fn class_folders(input: &Input, is_in_splits: bool) -> Vec<&[u8]> {
+    let mut folders: Vec<&[u8]> =
+        input.files.iter().filter_map(|it| class_folder(it, is_in_splits)).collect();
     folders.dedup();
     let is_joined = input.files.iter().any(|file| file.key.start > 0);
-    if !is_joined {
+    if !is_joined && !is_in_splits {
         folders.extend(input.top_folders.iter().map(Vec::as_slice));
     }
     folders.sort_unstable();
@@ -31,9 +36,13 @@ pub fn by_folder(
     input: &Input,
     samples: &mut Vec<PlannedSample>,
     options: &ClassOptions,
+    has_all_splits: bool,
     packed: &mut Packed,
 ) -> Result<Labelling> {
-    let folders = class_folders(input);
+    // Where several splits are packed as one, the classes are the folders inside them.
+    let in_splits = input.files.iter().filter(|file| class_folder(file, true).is_some()).count();
+    let is_in_splits = has_all_splits && 2 * in_splits > input.files.len();
+    let folders = class_folders(input, is_in_splits);
     ensure!(
         !folders.is_empty(),
         Data,
@@ -45,7 +54,7 @@ pub fn by_folder(
     }
 
     for sample in samples.iter_mut() {
-        let folder = top_folder(&input.files_of(sample)[0]);
+        let folder = class_folder(&input.files_of(sample)[0], is_in_splits);
         sample.label =
             folder.and_then(|folder| folders.binary_search(&folder).ok()).map(|label| label as u32);
     }

@@ -58,6 +58,7 @@ impl Roles {
         let mut with_sentences = others.iter().copied().filter(|&column| holds_sentences(table, column));
         self.text = with_sentences.next();
         if let (Some(first), Some(second)) = (self.text, with_sentences.next()) {
+            self.check_text_is_whole(table)?;
             let [first, second] = [first + 1, second + 1];
             return Err(error!(
                 Usage,

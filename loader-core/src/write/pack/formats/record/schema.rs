@@ -219,8 +219,9 @@ impl Schema {
         };
         let extension =
             extension.filter(|it| column.holds_media() || !is_medium(it)).unwrap_or_else(|| "bin".into());
-        let is_first_item = name == column.name || name.strip_prefix(&column.name) == Some("_0");
-        let is_first = self.first_medium == Some(number) && is_first_item && is_medium(&extension);
+        // The first item of a list keeps its number, so that one pattern matches the whole list.
+        let is_alone = name == column.name && !name.ends_with("_0");
+        let is_first = self.first_medium == Some(number) && is_alone && is_medium(&extension);
         let is_plain = is_first || name == extension;
         members.push((if is_plain { extension } else { format!("{}.{extension}", safe(name)) }, member));
     }
