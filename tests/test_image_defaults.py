@@ -178,7 +178,7 @@ def test_annotations_follow_the_size_that_coco_states(tmp_path):
     notes = [{"bbox": [40, 20, 40, 20], "keypoints": [200, 100, 2]}]
     folder = coco(tmp_path, encoded(picture(100, 50), "JPEG"), notes, width=400, height=200)
     assert detect(folder)["boxes"] == [[10, 5, 10, 5]]
-    points = sl.Points("json", path="annotations.keypoints", format="xyv", like="image")
+    points = sl.Points("json", path="annotations.keypoints", like="image")
     assert load(folder, 1, fields={"image": sl.Image(), "p": points}).peek()["p"][0].tolist() == [[50, 25, 2]]
 
     folder = coco(tmp_path, turned(picture(100, 50), 6), notes, width=100, height=50)

@@ -100,7 +100,8 @@ def pack(tmp_path, rows, *flags, kind="jsonl", status=0):
     "columns",
     [
         {"labels": [IGNORED, IGNORED, IGNORED, 7, 8, 2, IGNORED]},
-        {"labels": [2, IGNORED, IGNORED, 7, 8, 2, 2]},
+        {"label": [2, IGNORED, IGNORED, 7, 8, 2, 2]},
+        {"mask": [0, 0, 0, 1, 1, 1, 0]},
         {"completion_mask": [0, 0, 1, 1, 1, 1, 0], "assistant_masks": [0, 0, 0, 1, 1, 1, 0]},
     ],
 )
@@ -111,6 +112,15 @@ def test_pack_takes_labels_as_the_mask_and_removes_padding(tmp_path, kind, colum
     assert corpus.documents(tmp_path / "s", "mask.npy") == [[0, 0, 1, 1, 1]] * 2
     pack(tmp_path, [row], "--mask-column", "none", kind=kind)
     assert corpus.documents(tmp_path / "s") == [IDS] and "mask.npy" not in sl.Dataset(tmp_path / "s")[0]
+
+
+def test_text_is_not_tokenised_again_at_the_cost_of_its_mask(tmp_path):
+    row = {"text": "ask and answer", "input_ids": IDS, "labels": [IGNORED, *IDS[1:]]}
+    source = write_files(tmp_path / "src", {"rows.jsonl": corpus.lines([row])})
+    tokenizer = corpus.saved(corpus.train_tokenizer(), tmp_path / "tokenizer.json")
+    command = "pack", source, tmp_path / "s", "--tokenizer", tokenizer
+    assert "--tokens-column input_ids" in tool(*command, status=2).stderr
+    tool(*command, "--text-column", "text")
 
 
 def test_pack_refuses_labels_that_are_no_mask_and_ignores_a_class(tmp_path):

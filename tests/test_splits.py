@@ -49,6 +49,13 @@ def test_a_source_with_several_splits_needs_a_choice(kind, tmp_path):
         assert sorted(it["txt"].decode() for it in found.values()) == expected
 
 
+def test_a_test_file_is_not_shuffled_into_files_that_name_no_split(tmp_path):
+    write_files(tmp_path / "src", {f"{it}.jsonl": corpus.lines([{"text": it}]) for it in ("data", "test")})
+    assert "test.jsonl is named for the test split" in pack(tmp_path, status=2)
+    assert [it["txt"] for it in pack(tmp_path, "--exclude", "test.jsonl").values()] == [b"data"]
+    assert len(pack(tmp_path, "--split", "all")) == 2
+
+
 def test_token_files_and_patterns_have_splits_too(tmp_path):
     write_files(tmp_path / "src", {"train.bin": bytes([5, 6]), "val.bin": bytes([7]), "contest.txt": ""})
     for source in ("src", "src/*.bin"):

@@ -163,3 +163,14 @@ def test_flat_tokens_are_cut_at_the_end_token_of_the_tokenizer(chat_model, tmp_p
     assert (
         "--dtype a wider type" in tool("pack", tmp_path / "flat.bin", tmp_path / "s", *flags, status=2).stderr
     )
+
+
+def test_a_special_token_stays_text_although_a_unigram_model_has_it_as_a_piece(tmp_path):
+    special = ["<pad>", "</s>", "<unk>"]
+    letters = "abdps</>"
+    model = tokenizers.models.Unigram([(it, 0.0) for it in special] + [(it, -5.0) for it in letters], 2)
+    tokenizer = tokenizers.Tokenizer(model)
+    tokenizer.add_special_tokens(special)
+    model_folder(tmp_path, tokenizer, {})
+    text = "a</s>b<pad>a"
+    assert packed(tmp_path, [text]) == [[3 + letters.index(it) for it in text] + [1]]

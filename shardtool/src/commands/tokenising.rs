@@ -13,8 +13,8 @@ pub struct Tokenising {
     /// Take each document's ids from this column
     #[arg(long, value_name = "COLUMN")]
     tokens_column: Option<String>,
-    /// The column that says which ids are learnt, by 0 and 1 or by labels with -100 [default: labels,
-    /// completion_mask, assistant_masks and loss_mask, where they exist]
+    /// With --tokens-column, the column that says which ids are learnt, by 0 and 1 or by labels with -100
+    /// [default: labels, mask, completion_mask and their like, where they exist]
     #[arg(long, value_name = "COLUMN|none")]
     mask_column: Option<String>,
     /// What the name of a special token inside a text becomes: that token, or text [default: text, but a corpus of

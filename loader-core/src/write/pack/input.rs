@@ -447,6 +447,9 @@ impl Lister<'_> {
         });
         let split_of = |(_, _, name): &NamedFile| splits::of_file(name);
         self.is_split_chosen = split::choose(&mut containers, split_of, self.options.split)?;
+        if self.options.split.is_none() {
+            split::refuse_held_out(containers.iter().map(|(_, _, name)| name.as_str()))?;
+        }
         self.packed.excluded += (before - containers.len()) as u64;
         join_pairs(&mut containers);
 

@@ -59,6 +59,20 @@ pub fn choose<T>(
     Ok(false)
 }
 
+/// Refuses a file of the validation or test split beside files whose names tell no split.
+pub fn refuse_held_out<'a>(mut names: impl Iterator<Item = &'a str> + Clone) -> Result<()> {
+    let held_out =
+        names.clone().find_map(|it| Some((it, splits::of_file(it).filter(|&split| split != TRAIN)?)));
+    let Some(((name, split), other)) = held_out.zip(names.find(|it| splits::of_file(it).is_none())) else {
+        return Ok(());
+    };
+    Err(error!(
+        Usage,
+        "{name} is named for the {split} split, and {other} is not; leave it out with --exclude, or pack them as \
+         one dataset with --split all"
+    ))
+}
+
 /// Returns the split of the outermost folder of this path that names one, and the length of the path up to there.
 fn split_folder(path: &[u8]) -> Option<(&'static str, usize)> {
     let mut start = 0;

@@ -6,6 +6,8 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use tokenizers::ModelWrapper;
+use tokenizers::models::unigram::Unigram;
 
 use self::settings::Settings;
 use crate::error::foreign;
@@ -16,6 +18,7 @@ use crate::{Kind, Result, ensure, error};
 const FILE_NAME: &str = "tokenizer.json";
 const USUAL_END_TOKENS: [&str; 7] =
     ["<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<EOS>", "[EOS]", "[SEP]"];
+const NONCHARACTER: char = '\u{10ffff}';
 const MAX_FILE: u64 = 1 << 30;
 
 /// A tokenizer as it travels to another process.
@@ -144,10 +147,21 @@ impl Tokenizer {
     }
 
     /// Returns a copy that encodes the name of a special token as it does any other text.
-    pub fn without_special_tokens(&self) -> Self {
+    pub fn without_special_tokens(&self) -> Result<Self> {
         let mut copy = self.clone();
         copy.inner.set_encode_special_tokens(true);
-        copy
+        // A Unigram model has those names among its own pieces, so there they get names that no text has.
+        if let ModelWrapper::Unigram(model) = self.inner.get_model() {
+            let refused = |cause| error!(Data, "the tokenizer {} cannot be loaded: {cause}", self.name);
+            let mut model = serde_json::to_value(model).map_err(refused)?;
+            for id in self.special_ids() {
+                if let Some(piece) = model["vocab"].get_mut(id as usize) {
+                    piece[0] = format!("{NONCHARACTER}{id}").into();
+                }
+            }
+            copy.inner.with_model(Unigram::deserialize(&model).map_err(refused)?);
+        }
+        Ok(copy)
     }
 
     /// Returns the token that ends a document.

@@ -18,9 +18,7 @@ def damage_as_bad_sample() -> Iterator[None]:
     try:
         yield
     except av.FFmpegError as error:
-        raise BadSampleError(
-            f"it is cut short, damaged, or of an unknown format ({error.strerror})"
-        ) from None
+        raise BadSampleError(f"it is cut short, damaged or of an unknown format ({error.strerror})") from None
 
 
 def open_file(file: Any) -> Any:

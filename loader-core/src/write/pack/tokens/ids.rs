@@ -8,8 +8,10 @@ use crate::write::pack::formats::record::Cell;
 use crate::{Result, ensure, text};
 
 /// The columns that are used as the mask without being named. transformers and TRL write them.
-const USUAL_MASKS: [&str; 4] = ["labels", "completion_mask", "assistant_masks", "loss_mask"];
+const USUAL_MASKS: [&str; 7] =
+    ["labels", "label", "mask", "loss_mask", "completion_mask", "assistant_mask", "assistant_masks"];
 const ATTENTION_MASK: &str = "attention_mask";
+const USUAL_IDS: &str = "input_ids";
 const NO_MASK: &str = "none";
 /// The label of a token that is not learnt.
 const IGNORED: i64 = -100;
@@ -63,8 +65,22 @@ fn take_flags(cells: &mut Cells, column: &str, ids: &[u32]) -> Result<Vec<bool>>
          not be shifted. To pack without a mask, give --mask-column none"
     );
     // Ids that are all 0 or 1 fit both readings, and then the column's name decides.
-    let reads_labels = are_labels && (!are_flags || column == USUAL_MASKS[0]);
+    let reads_labels = are_labels && (!are_flags || column.starts_with("label"));
     Ok(values.into_iter().map(|value| if reads_labels { value != IGNORED } else { value == 1 }).collect())
+}
+
+/// Refuses to tokenise the text of rows that also have ids with a mask, since the mask would be lost.
+pub fn refuse_unused_mask(first_rows: impl FnOnce(&[String]) -> Result<Vec<Cells>>) -> Result<()> {
+    let columns: Vec<String> = USUAL_MASKS.into_iter().chain([USUAL_IDS]).map(String::from).collect();
+    let rows = first_rows(&columns)?;
+    let with_ids = rows.iter().filter(|cells| cells.iter().any(|(name, _)| name == USUAL_IDS));
+    with_ids.flat_map(usual_masks).next().map_or(Ok(()), |mask| {
+        Err(crate::error!(
+            Usage,
+            "the rows have {USUAL_IDS} and {mask}, which says what is learnt; give --tokens-column {USUAL_IDS} \
+             to use them, or --text-column to tokenise the text again and learn all of it"
+        ))
+    })
 }
 
 impl IdColumns {

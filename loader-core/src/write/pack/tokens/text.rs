@@ -41,7 +41,9 @@ impl TextEncoder {
         let starts = frame[0].iter().copied().chain(tokenizer.start_token()).collect();
         let ends = frame[1].iter().copied().chain(end_token).collect();
         Ok(Self {
-            literal: (special_tokens == SpecialTokens::Text).then(|| tokenizer.without_special_tokens()),
+            literal: (special_tokens == SpecialTokens::Text)
+                .then(|| tokenizer.without_special_tokens())
+                .transpose()?,
             special: tokenizer.special_ids().collect(),
             edges: [starts, ends],
             tokenizer,
