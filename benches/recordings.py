@@ -178,7 +178,7 @@ def video_from_a_store(data: Path, rounds: int) -> None:
             writer.write({"__key__": 0, "mp4": whole.getvalue()})
         with Scripted(Path(work)) as server:
             fields, epochs = {"clip": sl.Video(frames=FRAMES, seconds=SECONDS, size=224)}, 20
-            loader = sl.Loader(f"{server.url}/long", 1, fields=fields, arrays="numpy")
+            loader = sl.Loader(f"{server.url}/long", 1, fields=fields, shuffle=True, arrays="numpy")
             assert sum(1 for _ in range(epochs) for _ in loader) == epochs
             fetched, size = server.sent(".tar") / epochs, len(whole.getvalue())
     report(

@@ -11,7 +11,7 @@ from transformers import modeling_flash_attention_utils as flash
 import shardline as sl
 import tiny_models
 from helpers import ROOT
-from shardline.transformers import Trainer
+from shardline.transformers import Trainer, check_packing
 from test_trainers import run
 from tiny_models import FAMILIES, VOCABULARY, documents_in, gradients, loss_apart, tiny_model
 from token_models import IGNORED, random_lengths, write_unevenly
@@ -130,6 +130,19 @@ def test_a_plain_loop_keeps_documents_apart(family, attention, layout, rows, fla
     )
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("flat", [False, True])
+@pytest.mark.parametrize("attention", ["flash_attention_2", "flex_attention"])
+def test_real_kernels_keep_documents_apart(attention, flat, rows):
+    if attention == "flash_attention_2":
+        pytest.importorskip("flash_attn")
+    model = tiny_model("llama", dtype=torch.float16, attn_implementation=attention).cuda()
+    batch = sl.Loader(rows, 3, fields=sl.causal_lm(flat=flat), device="cuda").peek()
+    expected = loss_apart(tiny_model("llama"), documents_in(rows, range(3)))
+    assert model(**batch).loss.item() == pytest.approx(expected.item(), rel=2e-3)
+    check_packing(model, rows=1 if flat else 2)
+
+
 def test_a_transform_and_the_core_give_the_same_batch(rows):
     direct, transformed = (
         sl.Loader(rows, 4, fields=sl.causal_lm(), **it).peek() for it in ({}, {"transform": dict})
@@ -140,8 +153,6 @@ def test_a_transform_and_the_core_give_the_same_batch(rows):
 
 
 def test_the_probe_names_what_makes_a_sound_model_leak(rows, tmp_path, flash_attention):
-    from shardline.transformers import check_packing
-
     masked = lambda batch: {**batch, "attention_mask": torch.ones_like(batch["input_ids"])}
     with pytest.raises(ValueError, match="leave out attention_mask"):
         one_step(
