@@ -201,7 +201,7 @@ def damaged_members():
     samples[99] = np.nan
     return [
         (b"", "empty"),
-        (b"<html>not found</html>", "not WAV"),
+        (b"<html>not found</html>", "of an unknown format"),
         (flac[: len(flac) // 2], "cut short"),
         (holed(flac), "damaged"),
         (holed(ogg), "damaged"),

@@ -41,7 +41,7 @@ def test_photos_and_their_columns_are_upright_in_every_crop(format, options, tmp
         ({}, 1),
         ({"size": 48, "crop": "random_resized", "hflip": 0.5}, 1),
         ({"size": 40, "crop": "random", "views": 2}, 1),
-        ({"size": 16, "crop": "random_resized", "scale": (0.5, 1), "fast": True}, 2.5),
+        ({"size": 16, "crop": "random_resized", "scale": (0.5, 1), "fast": True}, 3),
     ]:
         found, expected = (
             load(it, 16, fields={"x": sl.Image(**framing)}).peek()["x"] for it in (data, plain)

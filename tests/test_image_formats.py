@@ -78,7 +78,7 @@ def test_a_gif_frame_that_differs_from_its_canvas_is_as_in_pillow(ours, canvas, 
     at = file.index(b"," + struct.pack("<4H", 0, 0, 30, 20))
     file[at + 1 : at + 5] = struct.pack("<HH", 7, 9)
     for mode in ("RGB", "RGBA"):
-        assert difference(ours(bytes(file), mode=mode), opened(file, mode)) == 0
+        assert difference(ours(bytes(file), mode=mode, background=None), opened(file, mode)) == 0
 
 
 @pytest.mark.parametrize("format", ["GIF", "TIFF"])

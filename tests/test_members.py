@@ -188,7 +188,11 @@ def test_the_cache_keeps_only_what_a_subset_uses(server, tmp_path):
 def test_a_full_shuffle_fetches_each_page_of_an_index_once(server):
     """The indexes are several times what the planner may hold."""
     write_numbered(server.folder / "one", 4096, size=1)
-    loader = load([f"{server.url}/one"] * 400, 64, shuffle="full", memory="32MB", steps=60)
+    for number in range(400):
+        (server.folder / str(number)).symlink_to("one")
+    loader = load(
+        [f"{server.url}/{number}" for number in range(400)], 64, shuffle="full", memory="32MB", steps=60
+    )
     assert len(checked(loader, size=1)) == 60 * 64
     loader.close()
     assert sum(request.path.endswith(".slx") for request in server.requests) <= 1.05 * 400 * 4

@@ -255,8 +255,7 @@ def test_a_tokenizer_and_a_corpus_come_from_the_hub(file, expected, tmp_path, mo
 @pytest.mark.parametrize("name", ["a.parquet", "a.jsonl"])
 def test_ids_and_masks_stay_together(file, tmp_path, name):
     rng = random.Random(0)
-    # Each document has an odd token, and so something to learn.
-    ids = [[rng.randrange(1, 300) | (at == 0) for at in range(n % 30)] for n in range(600)]
+    ids = [[rng.randrange(1, 300) for _ in range(n % 30)] for n in range(600)]
     rows = [{"ids": it, "loss": [token % 2 == 1 for token in it]} for it in ids]
     data = parquet(pyarrow.Table.from_pylist(rows), row_group_size=50) if "parquet" in name else lines(rows)
     source, flags = (
@@ -494,7 +493,7 @@ def test_bad_ids_and_masks_are_named(file, tmp_path):
         ([1, -100], [1, 1], 'holds "-100", and not an id'),
         (None, [], "holds null, and not a list"),
         ([1, 2], [1], 'its mask "mask" has 1 value for 2 tokens'),
-        ([1, 2], [1, 2], "and not 0 or 1"),
+        ([1, 2], [1, 3], "neither a 0 or 1"),
     ]
     for ids, mask, message in cases:
         data = parquet({"ids": [[5]] * 7 + [ids], "mask": [[1]] * 7 + [mask]}, row_group_size=3)

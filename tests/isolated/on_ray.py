@@ -246,7 +246,7 @@ def test_members_and_transforms_come_as_they_do_locally(varied):
 def test_a_blend_of_tokens_resumes_with_other_shares(store, tmp_path, flat):
     folder = write_unevenly(tmp_path / "s", documents(random_lengths(0, 900, 9)), 0, 40)
     data = sl.Dataset(f"s3://{store.bucket(folder)}/data", cache=tmp_path / "cache")
-    sources = {"packed": sl.Packed(data, 32), "windows": sl.Windows(data, 32)}
+    sources = {"packed": sl.Packed(data, 32, too_long="split"), "windows": sl.Windows(data, 32)}
     options = {"fields": {**sl.causal_lm("mask.npy", flat), "bounds": sl.Boundaries()}, "shuffle": True}
     first = sl.Loader(sl.Blend(sources), 6, steps=20, **options)
     first.seek(7)

@@ -52,6 +52,8 @@ pub struct Recording<'a> {
     edit: Option<mp4::Edit>,
     /// A packet that has been looked at, and not yet handed out.
     peeked: Option<Packet>,
+    /// The size of all frames of a FLAC file.
+    pub flac_frame_bytes: Option<u64>,
     shared: Arc<Shared>,
 }
 
@@ -80,6 +82,7 @@ impl<'a> Recording<'a> {
         }
         let xing = XingHeader::in_frame(&source.bytes_in(start..start + 64));
         source.patch_headers();
+        let flac_frame_bytes = source.flac_frame_bytes(start);
         source.rewind().map_err(|_| UNKNOWN_KIND)?;
 
         let size = source.size.saturating_sub(start);
@@ -98,6 +101,7 @@ impl<'a> Recording<'a> {
             reader,
             track,
             size,
+            flac_frame_bytes,
             peeked: None,
             shared,
         });

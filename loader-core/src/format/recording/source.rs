@@ -68,6 +68,21 @@ impl<'a> Source<'a> {
         }
     }
 
+    /// Returns the bytes that follow the blocks of metadata, if a FLAC file begins at `start`.
+    pub fn flac_frame_bytes(&mut self, start: u64) -> Option<u64> {
+        const IS_LAST: u8 = 0x80;
+        (self.word_at(start)? == *b"fLaC").then_some(())?;
+        let mut block = start + 4;
+        for _ in 0..MOST_CHUNKS {
+            let [flags, high, middle, low] = self.word_at(block)?;
+            block += 4 + u64::from(u32::from_be_bytes([0, high, middle, low]));
+            if flags & IS_LAST != 0 {
+                return self.size.checked_sub(block);
+            }
+        }
+        None
+    }
+
     pub fn patch_headers(&mut self) {
         self.patches = self.wave_lengths().unwrap_or_default();
         let has_tags = |magic: [u8; 4]| magic == *b"fLaC" || magic.starts_with(b"ID3") || magic[0] == 0xff;

@@ -81,7 +81,10 @@ fn refuse_two_images(input: &Input, samples: &[PlannedSample], options: &Options
         let mut images =
             input.files_of(sample).iter().filter(|it| is_among(&it.extension(), &image::EXTENSIONS));
         // Two files with one extension, as `1.jpg` and `1.JPG` are, make a bad sample and are reported as that.
-        images.next().zip(images.next()).filter(|(one, other)| one.extension() != other.extension())
+        images
+            .next()
+            .zip(images.next())
+            .filter(|(one, other)| !one.extension().eq_ignore_ascii_case(&other.extension()))
     };
     let mut pairs = samples.iter().filter(|sample| sample.files.len() > 1).filter_map(images);
     let Some((one, other)) = pairs.next() else { return Ok(()) };

@@ -10,6 +10,8 @@ use super::sound::MAX_SAMPLES;
 use crate::format::recording::{OpusHead, Recording};
 use crate::{Result, ensure, error, interrupt};
 
+/// So much may follow a FLAC file's frames, and not be taken for more sound.
+const TRAILING_BYTES: u64 = 1024;
 /// A decoder needs this much before a stretch to settle. Opus takes the longest.
 const LEAD_IN_SECONDS: f64 = 0.5;
 /// After a seek, the first packets may lack what they refer to, and their times may be off.
@@ -104,12 +106,13 @@ impl<'a> NativeSound<'a> {
 
         out.iter_mut().for_each(Vec::clear);
         let mut position = self.first_frame;
-        let mut packets = 0;
+        let (mut packets, mut bytes) = (0, 0);
         let mut channels = None;
         while position < end || is_to_the_end {
             interrupt::check()?;
             let Some(next) = self.recording.next_packet()? else { break };
             packets += 1;
+            bytes += next.data.len() as u64;
             let is_unsettled = packets <= UNSETTLED_PACKETS;
             if is_unsettled && (has_moved || has_exact_times) {
                 position = self.frame_at(next.pts);
@@ -149,7 +152,15 @@ impl<'a> NativeSound<'a> {
             }
             position = position.saturating_add(frames);
         }
-        stated.map_or(Ok(()), |stated| self.check_length(position, end, stated))
+        stated.map_or(Ok(()), |stated| self.check_length(position, end, stated))?;
+        // The library passes over the frames that do not fit the file's header.
+        let all_bytes = self.recording.flac_frame_bytes.filter(|_| is_to_the_end && !has_moved);
+        ensure!(
+            all_bytes.is_none_or(|all| all <= bytes + TRAILING_BYTES),
+            Sample,
+            "more follows its stated end, as where the rate changes or files were joined; encode it again"
+        );
+        Ok(())
     }
 
     fn check_length(&self, reached: i64, wanted_end: i64, stated: u64) -> Result<()> {

@@ -70,8 +70,11 @@ fn take_flags(cells: &mut Cells, column: &str, ids: &[u32]) -> Result<Vec<bool>>
 }
 
 /// Refuses to tokenise the text of rows that also have ids with a mask, since the mask would be lost.
-pub fn refuse_unused_mask(first_rows: impl FnOnce(&[String]) -> Result<Vec<Cells>>) -> Result<()> {
-    let columns: Vec<String> = USUAL_MASKS.into_iter().chain([USUAL_IDS]).map(String::from).collect();
+pub fn refuse_unused_mask(
+    text: &str,
+    first_rows: impl FnOnce(&[String]) -> Result<Vec<Cells>>,
+) -> Result<()> {
+    let columns: Vec<String> = [text, USUAL_IDS].into_iter().chain(USUAL_MASKS).map(String::from).collect();
     let rows = first_rows(&columns)?;
     let with_ids = rows.iter().filter(|cells| cells.iter().any(|(name, _)| name == USUAL_IDS));
     with_ids.flat_map(usual_masks).next().map_or(Ok(()), |mask| {
@@ -84,7 +87,7 @@ pub fn refuse_unused_mask(first_rows: impl FnOnce(&[String]) -> Result<Vec<Cells
 }
 
 impl IdColumns {
-    /// `first_rows` is only called if the user has not named a mask.
+    /// Finds the masks in the first rows unless the user has named one, and refuses them if they keep nothing.
     pub fn new(
         ids: &str,
         mask: Option<&str>,
@@ -92,12 +95,20 @@ impl IdColumns {
     ) -> Result<Self> {
         let masks = mask.filter(|&mask| mask != NO_MASK).map(String::from).into_iter().collect();
         let mut columns = Self { ids: ids.into(), masks, are_inferred: mask.is_none() };
+        let rows = first_rows(&columns.to_read())?;
         if columns.are_inferred {
-            let rows = first_rows(&columns.to_read())?;
             columns.masks = rows.iter().flat_map(usual_masks).filter(|name| *name != ids).cloned().collect();
             columns.masks.sort_unstable();
             columns.masks.dedup();
         }
+        let masks = rows.into_iter().filter_map(|mut cells| Some(columns.take(&mut cells).ok()?.1));
+        let flags: Vec<u8> = masks.flatten().collect();
+        ensure!(
+            flags.is_empty() || flags.contains(&1),
+            Data,
+            "the mask is all zeros in the first rows, so there is nothing to learn; transformers gives such a mask \
+             if the chat template has no {{% generation %}} block, or the answers were truncated away"
+        );
         Ok(columns)
     }
 
@@ -130,12 +141,6 @@ impl IdColumns {
             .filter(|_| !masks.is_empty())
             .map(|place| masks.iter().all(|mask| mask[place]).into())
             .collect();
-        ensure!(
-            mask.is_empty() || mask.contains(&1),
-            Data,
-            "its mask is all zeros, so it has nothing to learn; transformers gives such a mask if the chat \
-             template has no {{% generation %}} block, or the answer was truncated away"
-        );
         Ok((kept().map(|place| ids[place]).collect(), mask))
     }
 }

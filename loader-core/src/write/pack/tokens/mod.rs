@@ -214,7 +214,9 @@ impl Origin {
                     "the tokenizer decides the type of text's tokens; leave out --dtype"
                 );
                 if text_column.is_none() {
-                    ids::refuse_unused_mask(|columns| cells::first_rows(sources, columns, scratch))?;
+                    ids::refuse_unused_mask(TEXT_COLUMN, |columns| {
+                        cells::first_rows(sources, columns, scratch)
+                    })?;
                 }
                 let column = text_column.as_deref().unwrap_or(TEXT_COLUMN).into();
                 let special_tokens = tokens.special_tokens.unwrap_or(SpecialTokens::Text);
