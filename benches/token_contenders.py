@@ -32,16 +32,20 @@ def shardline_windows(data: Path) -> Iterable[Any]:
     return (batch["tokens"] for batch in sl.Loader(rows, BATCH, fields=fields, shuffle=True, arrays="numpy"))
 
 
-def shardline_packed(data: Path, memory: str | None = None) -> Iterable[Any]:
+def shardline_packed(data: Path, memory: str | None = None, boundaries: bool = False) -> Iterable[Any]:
     import shardline as sl
 
-    rows = sl.Packed(data / "tokens-shards", LENGTH)
-    loader = sl.Loader(rows, BATCH, fields=sl.causal_lm(), shuffle=True, arrays="numpy", memory=memory)
+    rows, fields = sl.Packed(data / "tokens-shards", LENGTH), sl.causal_lm(boundaries=boundaries)
+    loader = sl.Loader(rows, BATCH, fields=fields, shuffle=True, arrays="numpy", memory=memory)
     return (batch["input_ids"] for batch in loader)
 
 
 def shardline_packed_in_little_memory(data: Path) -> Iterable[Any]:
     return shardline_packed(data, "128MB")
+
+
+def shardline_packed_with_boundaries(data: Path) -> Iterable[Any]:
+    return shardline_packed(data, boundaries=True)
 
 
 def memmap(data: Path) -> Iterator[Any]:

@@ -82,7 +82,13 @@ def windows(data: Path, rounds: int) -> None:
 
 
 def packed(data: Path, rounds: int) -> None:
-    speeds = compare(data, rounds, "shardline_packed", "shardline_packed_in_little_memory", "grain", "zephon")
+    ours = "shardline_packed", "shardline_packed_in_little_memory", "shardline_packed_with_boundaries"
+    speeds = compare(data, rounds, *ours, "grain", "zephon")
+    report(
+        "Packed with all the fields of causal_lm, over the first three",
+        speeds[ours[2]] / speeds[ours[0]],
+        "x",
+    )
     for peer in ("grain", "zephon"):
         report(
             f"Packed with positions and labels, over {peer}",

@@ -15,6 +15,16 @@ def pad_of(batch: _native.Batch) -> Any:
     return np.frombuffer(batch.pad(), "?")
 
 
+def _aliases(fields: Mapping[str, Field]) -> dict[str, str]:
+    """Finds the arguments that repeat an earlier one, as those for keys repeat those for queries."""
+    inputs = {name: it for name, it in fields.items() if isinstance(it, PackingInput) and not it._is_constant}
+    firsts: dict[Any, str] = {}
+    found = {
+        name: firsts.setdefault((it._options["joining"], it._is_flat), name) for name, it in inputs.items()
+    }
+    return {name: first for name, first in found.items() if first != name}
+
+
 class Columns:
     def __init__(
         self, fields: Mapping[str, Field] | None, as_tensors: bool, data: _native.Data, by_samples: bool
@@ -27,7 +37,9 @@ class Columns:
             if isinstance(it, PackingInput) and (by_samples or it._is_constant)
         ]
         """The names of the fields that the core does not give."""
-        self.fields = {name: it._attach(data) for name, it in fields.items() if name not in self.derived}
+        self._aliases = {} if by_samples else _aliases(fields)
+        from_core = fields.keys() - {*self.derived, *self._aliases}
+        self.fields = {name: it._attach(data) for name, it in fields.items() if name in from_core}
         readers = {name: field._read_as(self.fields) for name, field in self.fields.items()}
         self.readers = {
             name: it if it is self.fields[name] else it._attach(data) for name, it in readers.items()
@@ -40,6 +52,8 @@ class Columns:
     def batch(self, batch: _native.Batch) -> dict[str, Any]:
         values = self.values(batch)
         values.update(dict.fromkeys(self.derived, False))
+        for alias, name in self._aliases.items():
+            values[alias] = values[name]
         values["__key__"] = batch.keys
         values["__index__"] = self.wrap(np.frombuffer(batch.samples(), "i8"))
         values["__pad__"] = self.wrap(pad_of(batch))

@@ -155,12 +155,13 @@ class Trainer(transformers.Trainer):
 
         The ranks would otherwise never share their gradients.
         """
+        model: Any = self.model
         wrapped: Any = self.model_wrapped
         if self.args.world_size == 1 or self.is_deepspeed_enabled or self.is_fsdp_enabled:
             return
         if not any(isinstance(it, torch.nn.parallel.DistributedDataParallel) for it in wrapped.modules()):
-            self.model_wrapped = self.model
-            vars(self.model).pop("_is_accelerate_prepared", None)
+            self.model_wrapped = model
+            vars(model).pop("_is_accelerate_prepared", None)
 
     def _restore_position(self, loader: Loader, checkpoint: Path) -> None:
         self._adopt(loader)
