@@ -1,5 +1,6 @@
-"""Memory, a dataset of a billion samples, Python transforms, and Ctrl-C."""
+"""Memory, input past a limit, a dataset of a billion samples, Python transforms, and Ctrl-C."""
 
+import functools
 import json
 import signal
 import subprocess
@@ -12,6 +13,7 @@ import numpy as np
 
 import shardline as sl
 from common import in_new_process, interleaved, packed, repeated, report, run_cases, warm
+from odd_inputs import CASES
 from scripted import Fault, Request, Scripted
 
 EPOCH = """
@@ -45,6 +47,40 @@ def memory(data: Path, rounds: int) -> None:
                     )
                     label = f"{'decoded' if decodes else 'raw'} {name} x{times}, {place}, memory={budget >> 20}MiB: peak over imports"
                     report(label, used / 1e6, "MB", most=round(budget / 1e6 + 150))
+
+
+def refusals(data: Path, rounds: int) -> None:
+    """Each odd input is refused in a process of its own, whose CPU time and peak memory are taken over its imports."""
+    code = """
+        before, start = peak(), time.process_time()
+        try:
+            exec(attempt)
+        except (sl.DataError, ValueError, AssertionError):
+            result = [time.process_time() - start, peak() - before]
+    """
+    for name, case in CASES.items():
+        with tempfile.TemporaryDirectory(dir=data) as work:
+            case.write(Path(work, "s"))
+            seconds, used = in_new_process(code, source=Path(work, "s"), attempt=case.code)
+        report(f"refusing {name}: CPU", seconds, "s", most=2)
+        report(f"refusing {name}: memory", used / 1e6, "MB", most=300)
+
+
+def many_columns(data: Path, rounds: int) -> None:
+    def seconds_for_a_value(columns: int) -> float:
+        values, samples = json.dumps({f"c{n}": n for n in range(columns)}), 200_000 // columns
+        with (
+            tempfile.TemporaryDirectory(dir=data) as work,
+            sl.Writer(work, columns=json.loads(values)) as writer,
+        ):
+            start = time.process_time()
+            for number in range(samples):
+                writer.write({"__key__": number, "json": values.encode()})
+            return (time.process_time() - start) / (samples * columns)
+
+    costs = interleaved({str(n): functools.partial(seconds_for_a_value, n) for n in (100, 1000)}, rounds)
+    label = f"a value of 1,000 chosen columns, {costs['1000'] * 1e6:.2f} µs, over one of 100"
+    report(label, costs["1000"] / costs["100"], "x", most=2)
 
 
 def large_batches(data: Path, rounds: int) -> None:
@@ -178,4 +214,6 @@ except KeyboardInterrupt:
 
 
 if __name__ == "__main__":
-    run_cases(__doc__, memory, large_batches, uneven_sizes, billion, transform, interrupt)
+    run_cases(
+        __doc__, memory, refusals, many_columns, large_batches, uneven_sizes, billion, transform, interrupt
+    )

@@ -134,6 +134,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.close_connection = True
         elif isinstance(fault, int | tuple):
             self._reply(*((fault, {}, b"") if isinstance(fault, int) else fault))
+        elif self.command == "HEAD":
+            self._reply(501, {})
         elif self.command != "GET":
             with server.lock:
                 reply = self._write(request, body)
@@ -145,7 +147,7 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             self._file(request, fault)
 
-    do_PUT = do_POST = do_DELETE = do_GET
+    do_PUT = do_POST = do_DELETE = do_HEAD = do_GET
 
     def _receive(self) -> bytes:
         length, rate = int(self.headers.get("Content-Length", 0)), self.server.bytes_per_s

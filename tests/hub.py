@@ -13,6 +13,7 @@ from urllib.parse import parse_qs, quote, unquote, urlencode
 from scripted import Scripted
 
 REPOSITORY = "datasets/owner/set"
+BUCKET = "buckets/owner/store"
 LARGE = (".tar", ".slx")
 
 
@@ -56,8 +57,10 @@ class Hub:
     def answer(self, request):
         if self.token and request.headers["Authorization"] != f"Bearer {self.token}":
             return refusal(401, "GatedRepo" if self.is_gated else "RepoNotFound")
-        if request.path.startswith("/api/resolve-cache/"):
+        if request.path.startswith(("/api/resolve-cache/", f"/{BUCKET}/data/")):
             return None
+        if found := re.fullmatch(f"/api/{BUCKET}/(tree)/?(.*)|/{BUCKET}/(resolve)/(.*)", request.path):
+            return self.in_bucket(request, found[2] or found[4] or "", lists=bool(found[1]))
         pattern = f"/api/{REPOSITORY}/(revision|tree)/(.*)|/{REPOSITORY}/(resolve)/(.*)"
         if not (found := re.fullmatch(pattern, request.path)):
             return refusal(401, "RepoNotFound")
@@ -72,6 +75,23 @@ class Hub:
         if not (path.is_dir() if verb == "tree" else path.is_file()):
             return refusal(404, "EntryNotFound")
         return self.tree(request, root, path) if verb == "tree" else self.resolve(request, path)
+
+    def in_bucket(self, request, name, lists):
+        """A bucket has no revisions, and is listed by the start of its files' names."""
+        root = self.folder / BUCKET
+        if not lists:
+            return (
+                self.resolve(request, root / name)
+                if (root / name).is_file()
+                else refusal(404, "EntryNotFound")
+            )
+        files = {str(it.relative_to(root)): it.stat().st_size for it in root.rglob("*") if it.is_file()}
+        entries = [
+            {"type": "file", "path": path, "size": size, "xetHash": f"{size:064x}"}
+            for path, size in files.items()
+            if path.startswith(name)
+        ]
+        return 200, {}, json.dumps(entries).encode()
 
     def resolve(self, request, path):
         name = quote(f"/{path.relative_to(self.folder)}")

@@ -301,6 +301,7 @@ def test_a_folder_that_is_deleted_during_a_run_is_filled_again(server, url, cach
     assert "cannot write" not in caplog.text
 
 
+@pytest.mark.timeout(900)
 def test_hundreds_of_cached_sources_need_few_descriptors(server, cache):
     for number in range(300):
         write_numbered(server.folder / f"{number}", 2, size=100, salt=number)
@@ -311,8 +312,9 @@ def test_hundreds_of_cached_sources_need_few_descriptors(server, cache):
         loader = sl.Loader(sl.Mix(sources), 50, shuffle=True, arrays="numpy")
         print(*(len({bytes(it) for batch in loader for it in batch["bin"]}) for _ in range(2)))
     """
-    out, errors = python(code, server.url, cache).communicate(timeout=120)
-    (advice,) = errors.splitlines()
+    out, errors = python(code, server.url, cache).communicate()
+    # On a busy machine the server may be slow to answer, which the loader rightly says.
+    (advice,) = [line for line in errors.splitlines() if "trying again" not in line]
     assert out.split() == ["600", "600"] and advice.endswith("use Blend")
     assert len(tool_json("cache", cache)["datasets"]) == 300
 

@@ -158,14 +158,12 @@ def test_a_link_or_no_file_at_all_is_no_checkpoint(saved, tmp_path):
         assert checkpoints.restore()[0] == 3
 
 
-def test_a_forgotten_loader_and_a_second_job_are_told(numbered, tmp_path, caplog):
-    one, other = (sl.Checkpoints(tmp_path / "run", staging=tmp_path / name) for name in "ab")
-    with one, other:
-        save(one, 1, loader=load(numbered, 10))
-        one.wait()
-        other.restore()
-        save(other, 2, loader=load(numbered, 10))
-    assert "given no loader=" in caplog.text and "another job is saving" in caplog.text
+def test_a_saved_position_is_left_behind_only_on_request(numbered, tmp_path):
+    with sl.Checkpoints(tmp_path / "run", staging=tmp_path / "staging") as checkpoints:
+        save(checkpoints, 1, loader=load(numbered, 10))
+    with pytest.raises(ValueError, match="give loader= to go on from there, or loader=False"):
+        restored(tmp_path / "run", tmp_path / "staging")
+    assert restored(tmp_path / "run", tmp_path / "staging", loader=False) == 1
 
 
 def test_a_block_that_raises_saves_nothing(tmp_path):
@@ -194,7 +192,7 @@ def test_a_failed_drain_raises_once_and_the_next_start_finishes_it(server, bucke
 )
 def test_a_save_waits_for_drains_and_says_so(server, bucket, tmp_path, caplog, options, ahead, reason):
     gate = threading.Event()
-    server.script = lambda request: gate.wait() and None if request.method == "PUT" else None
+    server.script = lambda request: gate.wait() and None if "/parts/" in request.path else None
     with sl.Checkpoints(bucket, staging=tmp_path / "staging", **options) as checkpoints:
         for step in range(ahead):
             save(checkpoints, step + 1)
@@ -253,7 +251,12 @@ def test_ranks_need_a_process_group(tmp_path):
 @pytest.mark.timeout(400)
 def test_a_short_chaos_run_restores_weights_that_match_the_position(tmp_path):
     counts = soak(tmp_path, seconds=0, seed=1)
-    assert counts["kills"] >= 3 and counts["restores"] >= 2 and counts["store faults"] >= 1
+    assert (
+        counts["waits"] >= 1
+        and counts["kills"] >= 3
+        and counts["restores"] >= 2
+        and counts["store faults"] >= 1
+    )
 
 
 def test_a_record_that_another_rank_prunes_while_it_is_listed_is_no_failure(saved, tmp_path):

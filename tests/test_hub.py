@@ -19,6 +19,7 @@ EVERY = list(range(3000))
 def hub(tmp_path, monkeypatch):
     with Hub(tmp_path / "hub") as running:
         monkeypatch.setenv("HF_ENDPOINT", running.site.url)
+        monkeypatch.delenv("HF_HUB_OFFLINE")
         yield running
 
 
@@ -158,3 +159,31 @@ def test_what_is_wrong_with_a_name_is_said(hub, numbered):
     hub.token, hub.is_gated = "hf_x", True
     with pytest.raises(PermissionError, match=r"gated.*accept its terms"):
         sl.Dataset(f"{URL}/data")
+
+
+def test_a_token_that_is_refreshed_in_a_home_with_a_tilde_is_taken_up(hub, numbered, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("HF_HOME", "~/hf")
+    hub.push(numbered)
+    (tmp_path / "hf").mkdir()
+    (tmp_path / "hf/token").write_text(token := "hf_first")
+    hub.token = token
+    dataset = sl.Dataset("hf://datasets/owner/set/data")
+    (tmp_path / "hf/token").write_text(token := "hf_second")
+    hub.token = token
+    assert checked(load(dataset, 100)) == EVERY
+
+
+def test_offline_means_no_request(hub, numbered, monkeypatch):
+    hub.push(numbered)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    with pytest.raises(ValueError, match="HF_HUB_OFFLINE forbids"):
+        sl.Dataset("hf://datasets/owner/set/data")
+    assert not hub.site.requests
+
+
+def test_a_bucket_is_read_by_its_manifest_or_a_pattern(hub, numbered):
+    for name in ("data", "data-old"):
+        shutil.copytree(numbered, hub.folder / "buckets/owner/store" / name)
+    for source in ("data", "data/*.tar"):
+        assert checked(load(f"hf://buckets/owner/store/{source}", 100)) == EVERY

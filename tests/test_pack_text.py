@@ -244,6 +244,7 @@ def test_a_tokenizer_and_a_corpus_come_from_the_hub(file, expected, tmp_path, mo
     files = {"tokenizer.json": file.read_bytes(), "data/a.jsonl": CLEAN}
     with Hub(tmp_path / "hub") as hub:
         monkeypatch.setenv("HF_ENDPOINT", hub.site.url)
+        monkeypatch.delenv("HF_HUB_OFFLINE")
         hub.push(write_files(tmp_path / "repository", files), "")
         url = f"hf://{REPOSITORY}"
         tool("pack", f"{url}/data", tmp_path / "out", "--tokenizer", url, "--no-shuffle")

@@ -307,8 +307,8 @@ def test_too_many_bad_samples_raise(spoiled):
     assert len(list(loader)) == len(list(loader)) == 30
     with pytest.raises(sl.DataError, match=r"over max_skipped=0.0005.*s1500"):
         list(load(spoiled, 100, fields=fields, on_error="skip", max_skipped=0.0005))
-    with pytest.raises(sl.DataError, match=r"no png member.*no good sample"):
-        list(load(spoiled, 4, fields={"x": sl.Bytes("png")}, on_error="skip"))
+    with pytest.raises(sl.DataError, match=r"no good sample"):
+        list(load(spoiled, 4, fields={"x": sl.Array("cls")}, on_error="skip"))
 
 
 def test_skipping_does_not_hide_a_lost_shard(copied):

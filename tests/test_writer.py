@@ -68,6 +68,7 @@ def test_a_part_that_is_written_again_replaces_itself(tmp_path):
     with pytest.raises(sl.DataError, match=r"part 1 .* another number of parts, classes, columns"):
         sl.Writer.finish(tmp_path)
     write(tmp_path, "d", part=(0, 2))
+    write(tmp_path, "z", part=(1, 2))
     sl.Writer.finish(tmp_path)
     assert keys_of(tmp_path) == "dz" and len(os.listdir(tmp_path)) == 5
 

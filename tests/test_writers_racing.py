@@ -1,7 +1,9 @@
 """One writer wins, and an overwrite harms no reader."""
 
-import fcntl
+import json
+import os
 import random
+import shutil
 import signal
 import subprocess
 import threading
@@ -24,6 +26,7 @@ from helpers import (
     write_numbered,
     write_tar,
 )
+from scripted import DATE
 
 COUNT, SIZE = 120, 2000
 SMALL = ("--shard-size", "40KB", "--no-shuffle")
@@ -214,8 +217,111 @@ def test_only_the_last_dataset_is_kept_aside_and_the_command_says_so(rivals, tmp
     assert not list(tmp_path.glob(".shardline-lock*"))
 
 
-def test_the_lock_is_on_a_regular_file_as_nfs_needs(tmp_path):
-    with sl.Writer(tmp_path) as writer, (tmp_path / ".shardline-lock").open("r+") as file:
-        writer.write({"__key__": "a", "txt": "a"})
-        with pytest.raises(BlockingIOError):
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+def test_a_writer_on_another_node_is_seen_without_flock(rivals, tmp_path):
+    """Of a writer on another node, all that shows where `flock` is local is a file that keeps changing."""
+    lock, is_over = write_files(tmp_path, {".shardline-lock": ""}) / ".shardline-lock", threading.Event()
+
+    def renew():
+        for renewals in range(10**6):
+            holder = {"id": "1", "machine": "another", "pid": os.getpid(), "renewals": renewals}
+            lock.write_text(json.dumps(holder))
+            if is_over.wait(0.2):
+                return
+
+    (other := threading.Thread(target=renew)).start()
+    try:
+        assert "another process is writing" in tool("pack", rivals[0], tmp_path, status=1).stderr
+    finally:
+        is_over.set()
+        other.join()
+    assert "may have died" in tool("pack", rivals[0], tmp_path).stderr and winner(tmp_path) == 0
+
+
+def test_a_local_writer_that_was_taken_over_replaces_no_shard(rivals, tmp_path):
+    writer = sl.Writer(tmp_path, shard_size="40KB")
+    (tmp_path / ".shardline-lock").unlink()
+    tool("pack", rivals[1], tmp_path, *SMALL)
+    # It learns of the loss when it next renews its lock.
+    time.sleep(3)
+    with pytest.raises(FileExistsError, match="another writer has taken over"), writer:
+        for number in range(COUNT):
+            writer.write({"__key__": number, "bin": bytes(SIZE)})
+    assert winner(tmp_path) == 1
+
+
+def test_a_child_that_outlives_a_killed_writer_holds_no_lock(rivals, tmp_path):
+    code = """
+        import os
+        writer = sl.Writer(sys.argv[1])
+        if os.fork() == 0:
+            sys.stdin.read()
+            os._exit(0)
+        os.kill(os.getpid(), 9)
+    """
+    killed = python(code, tmp_path, stdin=subprocess.PIPE)
+    try:
+        killed.wait()
+        tool("pack", rivals[0], tmp_path)
+    finally:
+        killed.communicate()
+    assert winner(tmp_path) == 0
+
+
+@pytest.mark.parametrize("has_dataset", [False, True])
+def test_an_overwrite_never_deletes_a_tar_that_is_not_ours(has_dataset, rivals, tmp_path):
+    if has_dataset:
+        tool("pack", rivals[0], tmp_path)
+    own = write_tar(tmp_path / "shard-000007.tar", {"mine.txt": b"mine"})
+    before = own.read_bytes()
+    assert "shard-000007.tar, which no" in tool("pack", rivals[1], tmp_path, "--overwrite", status=1).stderr
+    for options in ({}, {"part": (0, 1)}):
+        with pytest.raises(FileExistsError, match="which no manifest lists"):
+            sl.Writer(tmp_path, overwrite=True, **options)
+    assert own.read_bytes() == before
+
+
+def test_the_part_of_an_earlier_job_is_not_published_with_a_rerun(tmp_path):
+    def write(part, job):
+        with sl.Writer(tmp_path, part=(part, 3)) as writer:
+            writer.write({"__key__": part, "txt": job})
+
+    for part, job in [(0, "first"), (1, "first"), (0, "second"), (2, "second")]:
+        write(part, job)
+    with pytest.raises(sl.DataError, match=r"part 1 in .* is from an earlier run"):
+        sl.Writer.finish(tmp_path)
+    write(1, "second")
+    sl.Writer.finish(tmp_path)
+    assert [it["txt"] for it in contents(tmp_path).values()] == [b"second"] * 3
+    assert not list(tmp_path.glob("*reruns"))
+
+
+@pytest.mark.parametrize("ending", ["success", "failed"])
+def test_an_overwrite_waits_for_azures_pending_copies(ending, server, rivals):
+    """Copy Blob may answer 202 with `x-ms-copy-status: pending`. The blob is empty until the copy has been made."""
+    pending = {}
+
+    def script(request):
+        path = server.folder / request.path.lstrip("/")
+        if source := request.headers["x-ms-copy-source"]:
+            write_files(path.parent, {path.name: b""})
+            pending[path] = [server.folder / source.removeprefix(server.url).lstrip("/"), 0]
+            return 202, {"x-ms-copy-status": "pending"}, b""
+        if request.method != "HEAD" or path not in pending:
+            return None
+        pending[path][1] += 1
+        status = "pending" if pending[path][1] < 3 else ending
+        if status == "success":
+            shutil.copy(pending.pop(path)[0], path)
+        return 200, {"x-ms-copy-status": status, "ETag": '"1"', "Last-Modified": DATE}, b""
+
+    server.script = script
+    options = [f"--storage-option={it}" for it in (f"endpoint={server.url}", "account_name=a", "anonymous=1")]
+    tool("pack", rivals[0], "az://box/p", *SMALL, *options)
+    done = tool("pack", rivals[1], "az://box/p", *SMALL, *options, "--overwrite", status=None)
+    if ending == "failed":
+        assert "gave up the copy" in done.stderr and winner(server.folder / "box/p") == 0
+    else:
+        assert (winner(server.folder / "box/p"), winner(server.folder / "box/p/.shardline-previous")) == (
+            1,
+            0,
+        )

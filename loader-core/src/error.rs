@@ -1,6 +1,7 @@
 //! The one error type. A message says what happened, where, and what to do next.
 
 use std::any::Any;
+use std::cell::Cell;
 use std::fmt::{self, Display};
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -100,20 +101,67 @@ macro_rules! ensure {
     }};
 }
 
+thread_local!(static LAST_PANIC: Cell<Option<(String, u32)>> = const { Cell::new(None) });
+
+/// Makes each panic note its file and line for its error, and print nothing.
+pub fn silence_panics() {
+    std::panic::set_hook(Box::new(|panic| {
+        LAST_PANIC.set(panic.location().map(|place| (place.file().to_owned(), place.line())));
+    }));
+}
+
+/// Runs `work`. If it panics, returns the error and whether the panic is known to be in our own code.
+fn caught<T>(work: impl FnOnce() -> T) -> Result<T, (Error, bool)> {
+    const OUR_FOLDERS: [&str; 3] = ["loader-core/src/", "loader-py/src/", "shardtool/src/"];
+    catch_unwind(AssertUnwindSafe(work)).map_err(|panic| {
+        let place = LAST_PANIC.take();
+        let is_ours =
+            place.as_ref().is_some_and(|(file, _)| OUR_FOLDERS.iter().any(|it| file.starts_with(it)));
+        let place = place.map(|(file, line)| format!(" at {file}:{line}")).unwrap_or_default();
+        (error!(Internal, "internal error{place} ({}); please report it", panic_message(&*panic)), is_ours)
+    })
+}
+
 /// Runs `work`, turning a panic into an error so that nobody waits for ever on its result.
 pub fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
-        Err(error!(Internal, "internal error ({}); please report it", panic_message(&*panic)))
-    })
+    caught(work).map_err(|(error, _)| error)?
 }
 
 /// Calls another crate's decoder. One that panics on a hostile file has only met a bad sample, whereas a
 /// panic of our own code stays an internal error.
 pub fn foreign<T>(call: impl FnOnce() -> T) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(call)).map_err(|_| error!(Sample, "it is damaged, and its decoder gave up"))
+    let damaged = || error!(Sample, "it is damaged, and its decoder gave up");
+    caught(call).map_err(|(error, is_ours)| if is_ours { error } else { damaged() })
+}
+
+/// As [`foreign`], for the reader of a whole file.
+pub fn foreign_reader<T>(read: impl FnOnce() -> Result<T>) -> Result<T> {
+    let damaged = || error!(Data, "it is damaged, and its reader gave up");
+    caught(read).map_err(|(error, is_ours)| if is_ours { error } else { damaged() })?
 }
 
 fn panic_message(panic: &dyn Any) -> &str {
     let owned = panic.downcast_ref::<String>().map(String::as_str);
     owned.or_else(|| panic.downcast_ref::<&str>().copied()).unwrap_or("no message")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn our_own_panic_has_its_place_and_is_never_called_damage() {
+        let usual = std::panic::take_hook();
+        silence_panics();
+        let errors = [
+            guarded::<()>(|| panic!("a slip")),
+            foreign(|| panic!("a slip")),
+            foreign_reader(|| panic!("a slip")),
+        ];
+        std::panic::set_hook(usual);
+        for error in errors.map(Result::unwrap_err) {
+            assert_eq!(error.kind(), Kind::Internal);
+            assert!(error.to_string().starts_with("internal error at loader-core/src/error.rs:"), "{error}");
+        }
+    }
 }

@@ -79,6 +79,23 @@ pub fn exception(py: Python<'_>, error: &Error) -> PyErr {
         .map_or_else(|failed| failed, PyErr::from_value)
 }
 
+// Signals reach only the main thread, so another is told to stop by a function of its own.
+thread_local!(static IS_CANCELLED: RefCell<Option<Py<PyAny>>> = const { RefCell::new(None) });
+
+pub fn stop_when(is_cancelled: Py<PyAny>) {
+    IS_CANCELLED.set(Some(is_cancelled));
+}
+
+fn check_interrupts(py: Python<'_>) -> PyResult<()> {
+    py.check_signals()?;
+    match IS_CANCELLED.with_borrow(|it| it.as_ref().map(|it| it.clone_ref(py))) {
+        Some(is_cancelled) if is_cancelled.call0(py)?.is_truthy(py)? => {
+            Err(exception(py, &Error::interrupted()))
+        }
+        _ => pass_on_warnings(py),
+    }
+}
+
 /// Runs `work`, which may wait.
 pub fn detached<T: Send>(py: Python<'_>, work: impl FnOnce() -> Result<T> + Send) -> PyResult<T> {
     let (result, signal) = py.detach(|| {
@@ -86,8 +103,7 @@ pub fn detached<T: Send>(py: Python<'_>, work: impl FnOnce() -> Result<T> + Send
         let (raised, looked) = (signal.clone(), Cell::new(Instant::now()));
         let stop = move || {
             if raised.borrow().is_none() && looked.get().elapsed() > interrupt::SLICE / 2 {
-                let found =
-                    Python::try_attach(|py| py.check_signals().and_then(|()| pass_on_warnings(py)).err());
+                let found = Python::try_attach(|py| check_interrupts(py).err());
                 raised.replace(found.flatten());
                 looked.set(Instant::now());
             }

@@ -118,8 +118,15 @@ impl Checkpoints {
     }
 
     /// The folder, the loader's state, and when it was saved.
-    fn fetch(&self, py: Python<'_>, name: &str) -> PyResult<(PathBuf, Option<String>, u64)> {
-        self.with(py, |core| core.fetch(parsed(name)?).map(|it| (it.folder, it.state, it.saved_at)))
+    fn fetch(
+        &self,
+        py: Python<'_>,
+        name: &str,
+        wants_state: bool,
+    ) -> PyResult<(PathBuf, Option<String>, u64)> {
+        self.with(py, |core| {
+            core.fetch(parsed(name)?, wants_state).map(|it| (it.folder, it.state, it.saved_at))
+        })
     }
 
     fn distrust(&self, py: Python<'_>, name: &str) -> PyResult<()> {

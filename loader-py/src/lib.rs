@@ -47,7 +47,7 @@ mod _native {
         crate::call::install_logger();
         loader_core::format::ffmpeg::provide(&crate::ffmpeg::PyAv);
         // A panic becomes an error at its batch, and must not be printed as well.
-        std::panic::set_hook(Box::new(|_| {}));
+        loader_core::error::silence_panics();
         module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
         module.add("IS_DEBUG_BUILD", cfg!(debug_assertions))
     }
@@ -65,6 +65,33 @@ mod _native {
     #[pyfunction]
     fn end_with_parent(py: Python<'_>, parent: u32) -> PyResult<()> {
         crate::call::attached(py, || loader_core::process::end_with_parent(parent))
+    }
+
+    #[pyfunction]
+    fn split_sources(source: &str) -> Vec<&str> {
+        loader_core::dataset::source::split_list(source)
+    }
+
+    #[pyfunction]
+    fn without_signatures(source: &str) -> String {
+        loader_core::dataset::source::without_signatures(source)
+    }
+
+    /// Makes this thread's waits in the core end once `is_cancelled()` is true.
+    #[pyfunction]
+    fn stop_when(is_cancelled: Py<PyAny>) {
+        crate::call::stop_when(is_cancelled);
+    }
+
+    /// Makes the process end with the status 1, after Python has done all its own clearing up.
+    #[pyfunction]
+    #[allow(unsafe_code)]
+    fn fail_at_exit() {
+        extern "C" fn fail() {
+            std::process::exit(1)
+        }
+        // SAFETY: the caller holds the GIL, and `fail` uses nothing of Python.
+        unsafe { pyo3::ffi::Py_AtExit(Some(fail)) };
     }
 
     /// Runs `shardtool`, which then owns the process's signals and warnings.

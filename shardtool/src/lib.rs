@@ -50,7 +50,7 @@ pub fn run(program: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
         let _ = signal_hook::flag::register(signal, stop.clone());
     }
     // A panic is reported as an error, like any other.
-    std::panic::set_hook(Box::new(|_| {}));
+    loader_core::error::silence_panics();
     let (terminal, _net) = (Terminal::new(cli.json, [program, arguments].concat()), net::lease());
     let work = || loader_core::error::guarded(|| cli.command.run(&terminal));
     match interrupt::scope(move || stop.load(Ordering::Relaxed), work) {

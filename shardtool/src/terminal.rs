@@ -20,6 +20,16 @@ fn say(line: impl Display) {
     BAR.suspend(|| drop(writeln!(stderr(), "{}", text::printable(&line.to_string()))));
 }
 
+/// JSON needs no escape for some characters that a terminal obeys, but allows one.
+fn printable_json(result: &impl Serialize) -> String {
+    let json = serde_json::to_string_pretty(result).expect("results hold only text and numbers");
+    let show = |c: char| match c != '\n' && text::is_unprintable(c) {
+        true => format!("\\u{:04x}", u32::from(c)),
+        false => c.to_string(),
+    };
+    json.chars().chain(['\n']).map(show).collect()
+}
+
 fn printable_lines(lines: impl IntoIterator<Item = String>) -> String {
     lines.into_iter().map(|line| format!("{}\n", text::printable(&line))).collect()
 }
@@ -73,7 +83,7 @@ impl Terminal {
     pub fn show(&self, result: &impl Serialize, lines: impl IntoIterator<Item = String>) -> Result<()> {
         BAR.finish_and_clear();
         let text = match self.json {
-            true => serde_json::to_string_pretty(result).expect("results hold only text and numbers") + "\n",
+            true => printable_json(result),
             false => printable_lines(lines),
         };
         print(&text)

@@ -3,6 +3,7 @@
 import gzip
 import itertools
 import os
+import shutil
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -272,6 +273,16 @@ def test_buckets_of_sound_and_video_come_as_they_do_locally(store, tmp_path, has
     with shardline.ray.Loader(folder, 8, rank=1, world_size=2, actors=2, **options) as served:
         assert_same(list(served), list(local))
         assert served.stats().padding == local.stats().padding > 0
+
+
+def test_secrets_reach_actors_and_tasks(server, numbered):
+    shutil.copytree(numbered, server.folder / "data")
+    server.script = lambda request: None if request.headers["Authorization"] == "Bearer TOKEN" else 403
+    data = sl.Dataset(f"{server.url}/data", storage_options={"token": "TOKEN"}).subset(range(20))
+    assert ray.get(ray.remote(lambda given: len(given)).remote(data)) == 20
+    assert ray.get(ray.remote(lambda: len(data)).remote()) == 20
+    with shardline.ray.Loader(data, 10, actors=1) as loader:
+        assert [len(it["__key__"]) for it in loader] == [10, 10]
 
 
 def test_a_bucketed_blend_of_joined_subsets_gives_its_images_as_it_does_locally(store, tmp_path):

@@ -6,16 +6,18 @@
 use std::fs;
 use std::path::Path;
 
-use super::name::{Name, folder_of};
+use super::name::{Name, Run, folder_of};
 use super::record::{self, Part};
 use super::transfer;
-use crate::store::{Listed, Location, local};
-use crate::{Kind, Result, ensure, parallel, text};
+use crate::store::{Access, FolderLock, Listed, Location, local};
+use crate::{Error, Kind, Result, ensure, error, parallel, text};
 
 /// With two, the link is not idle between files. More would take longer to yield.
 const FILES_AT_ONCE: usize = 2;
 const LIST: &str = "jsonl";
 const DONE: &str = "done";
+/// Names the run that last took the lock.
+const LATEST_RUN: &str = "latest-run";
 
 #[derive(Clone)]
 pub struct Destination(pub Location);
@@ -73,6 +75,47 @@ impl Destination {
         Ok(names)
     }
 
+    pub fn latest_run(&self) -> Result<Option<Run>> {
+        let text = self.0.join(LATEST_RUN).read_if_present(256)?.unwrap_or_default();
+        Ok(Run::parse(text::name(&text).trim()))
+    }
+
+    /// Whether this run has saved here, as opposed to a destination of this name that has since been deleted.
+    pub fn knows(&self, run: Run) -> Result<bool> {
+        Ok(self.latest_run()? == Some(run) || self.begun()?.iter().any(|name| name.run == run))
+    }
+
+    /// Takes the lock for a run that knows of no checkpoint after `known`.
+    pub fn claim(&self, run: Run, known: Option<Name>) -> Result<FolderLock> {
+        let lock = FolderLock::take(&self.0, Access::Exclusive)?;
+        let unknown = self.whole()?.into_iter().find(|it| it.run != run && Some(*it) > known);
+        unknown.map_or(Ok(()), |name| Err(self.rival_error(name)))?;
+        self.refuse_rival(run, &self.whole()?)?;
+        lock.folder().join(LATEST_RUN).put(format!("{run}\n").as_bytes(), true).map(|()| lock)
+    }
+
+    /// Refuses to go on beside checkpoints of another job that would count as newer than ours.
+    pub fn refuse_rival(&self, own: Run, whole: &[Name]) -> Result<()> {
+        let rival = whole.iter().find(|other| other.run != own && other.run.number >= own.number);
+        rival.map_or(Ok(()), |&name| Err(self.rival_error(name)))
+    }
+
+    fn rival_error(&self, name: Name) -> Error {
+        error!(
+            Exists,
+            "another job has saved step {} to {} since this one started; start again to go on from that, or name \
+             another destination",
+            name.step,
+            self.0
+        )
+    }
+
+    /// Makes a checkpoint cease to exist, since this rank's part is not all that it wrote.
+    pub fn retract(&self, name: Name, rank: u64) -> Result<()> {
+        self.mark(name, rank, DONE).remove()?;
+        self.record(name).remove()
+    }
+
     pub fn parts(&self, name: Name) -> Result<Vec<Part>> {
         record::read(&self.record(name))
     }
@@ -83,6 +126,7 @@ impl Destination {
         })
     }
 
+    /// Copies a part's files. It counts only once it is [marked as done](Self::mark_done).
     pub fn store(
         &self,
         name: Name,
@@ -94,8 +138,12 @@ impl Destination {
         let to = self.files(name, part.rank);
         parallel::map(&part.files, FILES_AT_ONCE, |file| {
             transfer::copy(&from.join(&file.name.0), &to.join(&file.name.0), file, &admit)
-        })?;
-        self.mark(name, part.rank, DONE).put(b"done\n", true)
+        })
+        .map(drop)
+    }
+
+    pub fn mark_done(&self, name: Name, rank: u64) -> Result<()> {
+        self.mark(name, rank, DONE).put(b"done\n", true)
     }
 
     /// Writes the record if every rank is done, and says whether it did. Ranks that race write the same bytes.
@@ -131,6 +179,7 @@ impl Destination {
     /// Removes every checkpoint, whole or not.
     pub fn clear(&self) -> Result<()> {
         self.remove(&self.whole()?, |_| true)?;
+        self.0.join(LATEST_RUN).remove()?;
         self.0.path().inspect(|folder| remove_empty(folder));
         Ok(())
     }

@@ -1,18 +1,20 @@
 //! Copies one rank's staged parts to the destination, in the order in which they were saved.
 
-use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use crossbeam::channel::{Receiver, RecvTimeoutError, Sender};
 
 use super::name::Name;
 use super::pace::Pace;
+use super::record::Part;
 use super::staging::RunFolder;
 use super::{Durable, Place, Settings};
 use crate::error::guarded;
-use crate::store::Location;
+use crate::store::{FolderLock, Location};
 use crate::sync::Mutex;
-use crate::{Error, Kind, Result, interrupt, text};
+use crate::{Error, Kind, Result, text};
 
-pub const POLL: Duration = Duration::from_millis(10);
 /// A rank that is done looks for the others' parts after this long, and then ever more rarely.
 const FIRST_LOOK: Duration = Duration::from_secs(1);
 /// Ranks that step together are never so many checkpoints apart.
@@ -24,12 +26,16 @@ pub struct Drain {
     pub settings: Settings,
     pub pace: Pace,
     pub state: Mutex<State>,
+    /// Rank 0 holds the destination from its first save on.
+    pub claim: OnceLock<FolderLock>,
 }
 
 #[derive(Default)]
 pub struct State {
-    /// The first is being copied.
-    pub undrained: VecDeque<Name>,
+    /// The parts that are queued or being copied.
+    pub undrained: usize,
+    /// The latest part that has been copied, whose folder is watched for files that come late.
+    stored: Option<(Name, Part)>,
     /// One that the caller has not been told of.
     pub failure: Option<Error>,
     /// The latest part that has been copied, or has failed to be, if it is still staged.
@@ -44,32 +50,60 @@ pub struct State {
 }
 
 impl Drain {
-    /// The thread's whole life.
-    pub fn run(&self) {
-        let (mut looked, mut pause) = (Instant::now(), FIRST_LOOK);
-        while interrupt::sleep(POLL).is_ok() {
-            let next = self.state.lock().undrained.front().copied();
-            if let Some(name) = next {
-                self.drain(name);
-                (looked, pause) = (Instant::now(), FIRST_LOOK);
-            } else if looked.elapsed() > pause {
-                // What else fails here is tried again by the next save or wait.
-                if let Some(error) = self.settle().err().filter(|error| error.kind() == Kind::Data) {
-                    self.fail(error);
+    /// The thread's whole life, which ends with the queue. It tells `drained` of each part that it has dealt with.
+    pub fn run(&self, queue: &Receiver<Name>, drained: &Sender<()>) {
+        let mut pause = FIRST_LOOK;
+        loop {
+            match queue.recv_timeout(pause) {
+                Ok(name) => {
+                    self.drain(name);
+                    let _ = drained.try_send(());
+                    pause = FIRST_LOOK;
                 }
-                (looked, pause) = (Instant::now(), 2 * pause);
+                Err(RecvTimeoutError::Timeout) => {
+                    // What else fails here is tried again by the next save or wait.
+                    let is_final = |error: &Error| matches!(error.kind(), Kind::Data | Kind::Exists);
+                    if let Some(error) =
+                        self.check_late_files().and_then(|()| self.settle()).err().filter(is_final)
+                    {
+                        self.fail(error);
+                    }
+                    pause *= 2;
+                }
+                Err(RecvTimeoutError::Disconnected) => return,
             }
         }
     }
 
+    /// Fails unless this run still holds the destination, as far as this rank can tell.
+    pub fn confirm_claim(&self) -> Result<()> {
+        self.claim.get().map_or(Ok(()), FolderLock::confirm)
+    }
+
+    /// Withdraws the latest stored part if more has been written into its folder.
+    pub fn check_late_files(&self) -> Result<()> {
+        let Some((name, part)) = self.state.lock().stored.clone() else { return Ok(()) };
+        let Err(error) = self.folder.check_complete(name, &part) else { return Ok(()) };
+        self.place.destination.retract(name, part.rank)?;
+        let mut state = self.state.lock();
+        state.awaited.take_if(|(awaited, _)| *awaited == name);
+        state.durable.take_if(|durable| durable.saved_at == part.saved_at);
+        // The caller and the drain's thread may both find it, and only one tells of it.
+        match state.stored.take_if(|(stored, _)| *stored == name) {
+            Some(_) => Err(error.at(format_args!("the checkpoint of step {} has been withdrawn", name.step))),
+            None => Ok(()),
+        }
+    }
+
     fn drain(&self, name: Name) {
+        self.check_late_files().unwrap_or_else(|error| self.fail(error));
         let outcome = guarded(|| self.copy(name));
         let older = self.state.lock().spare.replace(name);
         older.inspect(|&older| self.folder.remove_part(older, self.settings.rank));
         if let Err(error) = outcome {
             self.fail(error.at(format_args!("the checkpoint of step {} was not stored", name.step)));
         }
-        self.state.lock().undrained.pop_front();
+        self.state.lock().undrained -= 1;
     }
 
     fn fail(&self, error: Error) {
@@ -81,10 +115,14 @@ impl Drain {
         let part = self.folder.checksummed(name, rank, true)?;
         let files = Location::Local(self.folder.files(name, rank));
         self.place.destination.store(name, &part, &files, |bytes| self.pace.admit(bytes))?;
+        self.folder.check_complete(name, &part)?;
+        self.confirm_claim()?;
+        self.place.destination.mark_done(name, rank)?;
         self.folder.unseal(name, rank);
         let lead = {
             let mut state = self.state.lock();
             state.awaited = Some((name, part.saved_at));
+            state.stored = Some((name, part));
             state.lead += 1;
             state.lead
         };
@@ -104,15 +142,6 @@ impl Drain {
         ))
     }
 
-    fn warn_of_rival(&self, own: Name, whole: &[Name]) {
-        if whole.iter().any(|other| other.run != own.run && other.run.number >= own.run.number) {
-            log::warn!(
-                "another job is saving to {}, and one's checkpoints displace the other's; stop it",
-                self.place.destination.0
-            );
-        }
-    }
-
     fn prune(&self) {
         let damaged = self.state.lock().damaged.clone();
         if let Err(error) = self.place.destination.prune(self.settings.keep, &damaged)
@@ -125,20 +154,29 @@ impl Drain {
     /// Writes the record of the awaited checkpoint if that is due, and says whether nothing is awaited any more.
     pub fn settle(&self) -> Result<bool> {
         let Some((name, saved_at)) = self.state.lock().awaited else { return Ok(true) };
-        let destination = &self.place.destination;
-        let whole = destination.whole()?;
-        self.warn_of_rival(name, &whole);
-        let give_up = |error: &Error| {
-            self.state.lock().awaited.take_if(|_| error.kind() == Kind::Data);
-        };
-        let mut newest = whole.into_iter().find(|whole| whole.run == name.run);
-        if newest < Some(name) && destination.commit(name).inspect_err(give_up)? {
-            newest = Some(name);
-            self.prune();
-        }
+        let newest = self.commit_if_due(name).inspect_err(|error| {
+            self.state.lock().awaited.take_if(|_| matches!(error.kind(), Kind::Data | Kind::Exists));
+        })?;
         // Every rank is past a checkpoint that a whole one follows.
         self.folder.remove_where(|&staged| Some(staged) < newest);
+        Ok(self.note_newest(name, saved_at, newest))
+    }
 
+    /// Writes a checkpoint's record if every rank is done, and returns the newest whole checkpoint of its run.
+    fn commit_if_due(&self, name: Name) -> Result<Option<Name>> {
+        let destination = &self.place.destination;
+        let whole = destination.whole()?;
+        destination.refuse_rival(name.run, &whole)?;
+        let newest = whole.into_iter().find(|whole| whole.run == name.run);
+        if newest >= Some(name) || !destination.commit(name)? {
+            return Ok(newest);
+        }
+        self.prune();
+        Ok(Some(name))
+    }
+
+    /// Notes how far the run's whole checkpoints reach, and says whether they include the awaited one.
+    fn note_newest(&self, name: Name, saved_at: u64, newest: Option<Name>) -> bool {
         let mut state = self.state.lock();
         let is_whole = newest >= Some(name);
         if is_whole {
@@ -148,6 +186,6 @@ impl Drain {
         if is_whole || newest.is_some_and(|newest| newest.save + u64::from(SUSPICIOUS_LEAD) > name.save) {
             state.lead = 0;
         }
-        Ok(is_whole)
+        is_whole
     }
 }

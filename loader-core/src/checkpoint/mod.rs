@@ -11,21 +11,22 @@ mod restore;
 mod staging;
 mod transfer;
 
-use std::fs::File;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 use std::time::SystemTime;
 
+use crossbeam::channel::{self, Receiver, Sender};
+
 use self::destination::Destination;
-use self::drain::{Drain, POLL};
+use self::drain::Drain;
 pub use self::name::{Name, Run};
 use self::pace::Pace;
 use self::record::Part;
 use self::restore::Fetch;
 use self::staging::Staging;
-use crate::store::Location;
+use crate::store::{FolderLock, Location};
 use crate::sync::Mutex;
 use crate::{Kind, Result, ensure, error, interrupt, process};
 
@@ -98,16 +99,17 @@ impl Place {
         for (run, _lock) in self.staging.ended() {
             let newest = self.whole()?.first().copied();
             for (name, rank) in run.sealed().into_iter().filter(|&(name, _)| Some(name) > newest) {
-                if self.destination.ranks_done(name)?.contains(&rank) {
+                if !self.destination.knows(name.run)? || self.destination.ranks_done(name)?.contains(&rank) {
                     continue;
                 }
                 log::warn!("storing what rank {rank} had saved of step {} when it was stopped", name.step);
                 let files = Location::Local(run.files(name, rank));
-                let part = run.checksummed(name, rank, false);
-                pass_over_damage(
-                    name,
-                    part.and_then(|part| self.destination.store(name, &part, &files, |_| Ok(()))),
-                )?;
+                let stored = run.checksummed(name, rank, false).and_then(|part| {
+                    run.check_complete(name, &part)?;
+                    self.destination.store(name, &part, &files, |_| Ok(()))?;
+                    self.destination.mark_done(name, rank)
+                });
+                pass_over_damage(name, stored)?;
             }
         }
         Ok(())
@@ -119,7 +121,8 @@ impl Place {
         for &name in begun.iter().filter(|&&name| Some(name) > newest) {
             pass_over_damage(name, self.destination.commit(name).map(drop))?;
         }
-        let latest = newest.max(begun.last().copied()).map_or(0, |name| name.run.number);
+        let latest = newest.max(begun.last().copied()).map(|name| name.run);
+        let latest = latest.max(self.destination.latest_run()?).map_or(0, |run| run.number);
         Ok(Run { number: latest.saturating_add(1), token: process::unique_number() as u64 })
     }
 
@@ -136,6 +139,14 @@ pub struct Restored {
     pub saved_at: u64,
 }
 
+/// What a rank remembers of its last restore.
+#[derive(Clone, Copy)]
+struct Adopted {
+    name: Name,
+    /// The newest checkpoint at that time.
+    newest: Name,
+}
+
 /// One rank of one run. Dropping it stops the drain where it is.
 pub struct Checkpoints {
     drain: Arc<Drain>,
@@ -145,14 +156,20 @@ pub struct Checkpoints {
     part_size: AtomicU64,
     stop: Arc<AtomicBool>,
     threads: Vec<JoinHandle<()>>,
-    lock: Mutex<File>,
+    /// It is `None` only while the drain is being stopped.
+    queue: Option<Sender<Name>>,
+    drained: Receiver<()>,
+    adopted: Mutex<Option<Adopted>>,
+    staging_lock: Mutex<FolderLock>,
 }
 
 impl Checkpoints {
     pub fn start(place: Place, run: Run, settings: Settings) -> Result<Self> {
         let (folder, lock) = place.staging.enter(run)?;
         let pace = Pace::new(&place.staging.signal(), settings.bytes_per_s)?;
-        let drain = Arc::new(Drain { place, folder, settings, pace, state: Mutex::default() });
+        let (state, claim) = (Mutex::default(), OnceLock::new());
+        let drain = Arc::new(Drain { place, folder, settings, pace, state, claim });
+        let ((queue, queued), (tell_drained, drained)) = (channel::unbounded(), channel::bounded(1));
         let mut this = Self {
             drain,
             run,
@@ -160,14 +177,17 @@ impl Checkpoints {
             part_size: AtomicU64::new(0),
             stop: Arc::default(),
             threads: Vec::new(),
-            lock: Mutex::new(lock),
+            queue: Some(queue),
+            drained,
+            adopted: Mutex::default(),
+            staging_lock: Mutex::new(lock),
         };
-        this.spawn("drain", Drain::run)?;
+        this.spawn("drain", move |drain| drain.run(&queued, &tell_drained))?;
         this.spawn("pace", |drain| drain.pace.watch_loaders())?;
         Ok(this)
     }
 
-    fn spawn(&mut self, role: &str, work: fn(&Drain)) -> Result<()> {
+    fn spawn(&mut self, role: &str, work: impl FnOnce(&Drain) + Send + 'static) -> Result<()> {
         let (drain, stop) = (self.drain.clone(), self.stop.clone());
         self.threads.push(process::spawn(role, move || {
             process::yield_to_the_trainer();
@@ -182,12 +202,33 @@ impl Checkpoints {
 
     /// Somebody may have emptied staging since the run began.
     fn hold_staging(&self) -> Result<()> {
-        let (_, lock) = self.drain.place.staging.enter(self.run)?;
-        *self.lock.lock() = lock;
+        let mut lock = self.staging_lock.lock();
+        if lock.confirm().is_err() {
+            *lock = self.drain.place.staging.enter(self.run)?.1;
+        }
+        Ok(())
+    }
+
+    /// Makes this run the only one that saves to the destination. Jobs that only restore never come here.
+    fn claim_destination(&self) -> Result<()> {
+        if self.drain.settings.rank == 0 && self.drain.claim.get().is_none() {
+            let known = self.adopted.lock().map(|it| it.newest);
+            let _ = self.drain.claim.set(self.drain.place.destination.claim(self.run, known)?);
+        }
+        Ok(())
+    }
+
+    /// Waits until `is_over` holds, which only the end of a drain can bring about.
+    fn wait_until(&self, is_over: impl Fn() -> bool) -> Result<()> {
+        while !is_over() {
+            let _ = self.drained.recv_timeout(interrupt::SLICE);
+            interrupt::check()?;
+        }
         Ok(())
     }
 
     fn raise_failure(&self) -> Result<()> {
+        self.drain.check_late_files()?;
         self.drain.state.lock().failure.take().map_or(Ok(()), Err)
     }
 
@@ -203,7 +244,7 @@ impl Checkpoints {
     fn hindrance(&self) -> Option<&'static str> {
         let (undrained, has_spare) = {
             let state = self.drain.state.lock();
-            (state.undrained.len(), state.spare.is_some())
+            (state.undrained, state.spare.is_some())
         };
         if has_spare && !self.has_room(undrained + 1) {
             let spare = self.drain.state.lock().spare.take();
@@ -225,14 +266,16 @@ impl Checkpoints {
         // A save that fails on one rank still counts, so that the ranks' later names agree.
         let name = Name { run: self.run, save: self.saves.fetch_add(1, Relaxed), step };
         self.hold_staging()?;
+        self.claim_destination()?;
         if name.save == 0 {
             self.drain.place.staging.remove_ended();
         }
+        if let Some(restored) = self.adopted.lock().filter(|_| !self.has_room(1)) {
+            self.drain.folder.remove_restored(restored.name, self.drain.settings.rank);
+        }
         if let Some(reason) = self.hindrance() {
             log::warn!("the save of step {step} waits: {reason}");
-            while self.hindrance().is_some() {
-                interrupt::sleep(POLL)?;
-            }
+            self.wait_until(|| self.hindrance().is_none())?;
         }
         self.raise_failure()?;
         let folder = self.drain.folder.files(name, self.drain.settings.rank);
@@ -243,10 +286,11 @@ impl Checkpoints {
     pub fn finish(&self, name: Name, state: Option<String>) -> Result<()> {
         let Settings { rank, world_size, .. } = self.drain.settings;
         let saved_at = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
-        let part = Part { rank, world_size, saved_at, state: state.filter(|_| rank == 0), files: Vec::new() };
+        let part = Part { rank, world_size, saved_at, state, files: Vec::new() };
         self.part_size.store(self.drain.folder.seal(name, part)?, Relaxed);
-        self.drain.state.lock().undrained.push_back(name);
-        Ok(())
+        self.drain.state.lock().undrained += 1;
+        let sent = self.queue.as_ref().and_then(|queue| queue.send(name).ok());
+        sent.ok_or_else(|| error!(Internal, "the drain has ended; please report it"))
     }
 
     pub fn abandon(&self, name: Name) {
@@ -255,14 +299,13 @@ impl Checkpoints {
 
     /// Waits for this rank's drains.
     pub fn wait(&self) -> Result<()> {
-        while !self.drain.state.lock().undrained.is_empty() {
-            interrupt::sleep(POLL)?;
-        }
+        self.wait_until(|| self.drain.state.lock().undrained == 0)?;
         self.raise_failure()
     }
 
     /// Once every rank has waited: makes sure that this rank's latest checkpoint exists.
     pub fn confirm(&self) -> Result<()> {
+        self.drain.confirm_claim()?;
         if self.drain.settle()? {
             return Ok(());
         }
@@ -271,13 +314,18 @@ impl Checkpoints {
     }
 
     /// A checkpoint that is damaged, or has lost a file, gives an error of the kind `Data`.
-    pub fn fetch(&self, name: Name) -> Result<Restored> {
+    pub fn fetch(&self, name: Name, wants_state: bool) -> Result<Restored> {
         let Drain { place, folder, settings, .. } = &*self.drain;
         self.hold_staging()?;
         let parts = place.destination.parts(name).map_err(loss_as_damage)?;
         let first = parts.first().ok_or_else(|| error!(Data, "its record lists no part"))?;
-        let folder = Fetch { place, folder, name }.folder_for(&parts, settings.rank, settings.world_size)?;
-        Ok(Restored { folder, state: first.state.clone(), saved_at: first.saved_at })
+        let Settings { rank, world_size, .. } = *settings;
+        let state =
+            if wants_state { restore::state_for(&parts, rank, world_size)? } else { first.state.clone() };
+        let folder = Fetch { place, folder, name }.folder_for(&parts, rank, world_size)?;
+        // Any rank of this node may write all of the next checkpoint.
+        self.part_size.store(parts.iter().flat_map(|part| &part.files).map(|file| file.size).sum(), Relaxed);
+        Ok(Restored { folder, state, saved_at: first.saved_at })
     }
 
     /// Notes that a rank could not fetch it, so that it takes the place of no sound one.
@@ -288,6 +336,7 @@ impl Checkpoints {
     /// Once every rank has fetched a checkpoint: frees what else is staged, up to the `newest` that exists.
     pub fn adopt(&self, name: Name, saved_at: u64, newest: Name) {
         self.drain.state.lock().durable = Some(Durable { step: name.step, saved_at });
+        *self.adopted.lock() = Some(Adopted { name, newest });
         self.drain.place.staging.remove_ended();
         self.drain.folder.remove_where(|&staged| staged <= newest && staged != name);
     }
@@ -296,6 +345,7 @@ impl Checkpoints {
 impl Drop for Checkpoints {
     fn drop(&mut self) {
         self.stop.store(true, Relaxed);
+        self.queue = None;
         self.threads.drain(..).for_each(|thread| drop(thread.join()));
     }
 }

@@ -20,7 +20,7 @@ pub struct Part {
     pub world_size: u64,
     /// Milliseconds since 1970.
     pub saved_at: u64,
-    /// The loader's, as JSON. Only rank 0 keeps it.
+    /// The loader's, as JSON. A rank has none if it shares that of rank 0.
     pub state: Option<String>,
     pub files: Vec<SavedFile>,
 }

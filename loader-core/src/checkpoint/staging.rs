@@ -1,6 +1,7 @@
 //! The local disk. Each run has a folder there, which no other process changes while the run holds its lock.
 
-use std::fs::{self, File, TryLockError};
+use std::collections::BTreeMap;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -8,8 +9,8 @@ use serde::{Deserialize, Serialize};
 use super::name::{Name, Run, folder_of};
 use super::record::{self, FileName, Part, SavedFile};
 use super::transfer;
-use crate::store::{Location, local};
-use crate::{Error, Result, ensure, error, interrupt};
+use crate::store::{Access, FolderLock, Location, local};
+use crate::{Error, Result, ensure, error};
 
 const SEAL: &str = "seal";
 
@@ -47,18 +48,6 @@ pub fn create_folder(path: &Path) -> Result<()> {
 pub fn open_or_create(path: &Path) -> Result<File> {
     let file = File::options().read(true).write(true).create(true).truncate(false).open(path);
     file.map_err(|cause| Error::io("write", path.display(), cause))
-}
-
-/// The lock lasts as long as the file that is returned.
-pub fn wait_for_lock(path: &Path, try_lock: fn(&File) -> Result<(), TryLockError>) -> Result<File> {
-    let file = open_or_create(path)?;
-    loop {
-        match try_lock(&file) {
-            Ok(()) => return Ok(file),
-            Err(TryLockError::WouldBlock) => interrupt::sleep(interrupt::SLICE)?,
-            Err(TryLockError::Error(cause)) => return Err(Error::io("lock", path.display(), cause)),
-        }
-    }
 }
 
 /// Hidden files count too: torch.distributed.checkpoint writes one.
@@ -104,32 +93,33 @@ impl Staging {
     }
 
     /// The lock comes first, so that nobody takes the folder for that of a run which has ended.
-    pub fn enter(&self, run: Run) -> Result<(RunFolder, File)> {
+    pub fn enter(&self, run: Run) -> Result<(RunFolder, FolderLock)> {
         let folder = RunFolder(self.0.join(run.to_string()));
-        create_folder(&self.0)?;
-        let lock = wait_for_lock(&folder.lock(), File::try_lock_shared)?;
+        let lock = FolderLock::wait(&Location::Local(folder.locks()), Access::Shared)?;
         create_folder(&folder.0).map(|()| (folder, lock))
     }
 
     /// The runs that have ended, and that no other process is seeing to, each with its lock.
-    pub fn ended(&self) -> impl Iterator<Item = (RunFolder, File)> {
+    pub fn ended(&self) -> impl Iterator<Item = (RunFolder, FolderLock)> {
         self.runs().into_iter().filter_map(|run| {
-            let lock = open_or_create(&run.lock()).ok()?;
-            lock.try_lock().ok().map(|()| (run, lock))
+            let lock = FolderLock::take(&Location::Local(run.locks()), Access::Exclusive).ok()?;
+            Some((run, lock))
         })
     }
 
     pub fn remove_ended(&self) {
-        for (run, _lock) in self.ended() {
+        for (run, lock) in self.ended() {
             let _ = fs::remove_dir_all(&run.0);
-            let _ = fs::remove_file(run.lock());
+            drop(lock);
+            let _ = fs::remove_dir(run.locks());
         }
     }
 }
 
 impl RunFolder {
-    fn lock(&self) -> PathBuf {
-        self.0.with_extension("lock")
+    /// The folder of its ranks' locks, which outlasts its own.
+    fn locks(&self) -> PathBuf {
+        self.0.with_extension("locks")
     }
 
     pub fn files(&self, name: Name, rank: u64) -> PathBuf {
@@ -189,6 +179,32 @@ impl RunFolder {
             file.crc32c = crc32c;
         }
         record::write(&seal, &Seal { part: part.clone(), changed, unchecked_in: None }, true).map(|()| part)
+    }
+
+    /// Fails if a file has appeared or changed its size since the part was sealed.
+    pub fn check_complete(&self, name: Name, part: &Part) -> Result<()> {
+        let mut found = Vec::new();
+        // Staging may have been emptied meanwhile, which says nothing about the part.
+        let _ = add_files(&self.files(name, part.rank), "", &mut found);
+        let sizes: BTreeMap<_, _> = part.files.iter().map(|file| (&file.name, file.size)).collect();
+        let late = found.iter().find(|(file, _)| sizes.get(&file.name) != Some(&file.size));
+        late.map_or(Ok(()), |(file, _)| {
+            Err(error!(
+                Data,
+                "{} was written after its save had ended; finish each file inside the with block, or hand the \
+                 writer's future to finish_after",
+                file.name.0
+            ))
+        })
+    }
+
+    /// Removes a rank's folder of restored files, and the files that it links to.
+    pub fn remove_restored(&self, name: Name, rank: u64) {
+        let folder = self.0.join(name.to_string());
+        let own = format!("restored-{rank}");
+        for entry in entries(&folder, |it| (it == own || it.starts_with("rank-")).then(|| it.to_owned())) {
+            let _ = fs::remove_dir_all(folder.join(entry));
+        }
     }
 
     /// The files of a stored part stay, but only to save a download.

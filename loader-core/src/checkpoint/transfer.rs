@@ -48,7 +48,7 @@ pub fn copy(
     expected: &SavedFile,
     admit: impl Fn(usize) -> Result<()>,
 ) -> Result<()> {
-    let mut upload = Upload::new(to, true)?;
+    let mut upload = Upload::new(to, true)?.of_size(expected.size);
     let found = scan(from, |piece| {
         admit(piece.len())?;
         upload.write_all(piece).map_err(|cause| Error::io("write", to, cause))

@@ -46,7 +46,17 @@ pub enum Stacking {
     None,
 }
 
+/// The most bytes that decoding may take, so that one odd sample cannot exhaust the machine.
+#[derive(Clone, Copy)]
+pub struct Limits {
+    /// For one member.
+    pub row: u64,
+    /// For a column whose rows are padded to the longest.
+    pub padded: u64,
+}
+
 pub struct Decoder {
+    pub limits: Limits,
     content: Content,
     seed: u64,
     stacking: Stacking,
@@ -150,7 +160,8 @@ impl Decoder {
             Fields::Members => Content::Members,
             Fields::Whole => Content::Whole,
         };
-        Ok(Self { content, seed, stacking, records: None, data: None })
+        let limits = Limits { row: u64::MAX, padded: u64::MAX };
+        Ok(Self { limits, content, seed, stacking, records: None, data: None })
     }
 
     /// Gives the fields that ask for it a cache, which `open` makes for so many fields.
@@ -199,9 +210,9 @@ impl Decoder {
     }
 
     /// Refuses fields that no sample of the data can give a value.
-    pub fn check_members_exist(&self, data: &Data) -> Result<()> {
+    pub fn check_members_exist(&self, data: &Data, skips_bad_samples: bool) -> Result<()> {
         let Some(extensions) = data.dataset().and_then(|dataset| dataset.extensions()) else { return Ok(()) };
-        self.named().iter().try_for_each(|it| it.field.check_member_exists(&extensions))
+        self.named().iter().try_for_each(|it| it.field.check_member_exists(&extensions, skips_bad_samples))
     }
 
     fn named(&self) -> &[PreparedField] {
@@ -391,13 +402,14 @@ impl Decoder {
             }
             (Some(Stored::Plain(data)), _) => data,
             (Some(Stored::Gzipped(data)), _) => {
-                compression::gunzip(data, &mut scratch.gunzipped)?;
+                compression::gunzip(data, self.limits.row, &mut scratch.gunzipped)?;
                 &scratch.gunzipped
             }
             (None, Missing::Member(stand_in)) => stand_in,
             (None, _) => return field.write_default(cell),
         };
         let input = Input {
+            most_bytes: self.limits.row,
             data,
             deferred: deferred.map(|_| row),
             open_member: deferred.map(|_| &open_member as _),
@@ -425,7 +437,8 @@ impl Decoder {
             let memory = output.map_or(SlotSource::Ring, SlotSource::of);
             match (ColumnPart::join(parts, keys.len(), memory, ring, threads)?, output) {
                 (Column::Ragged(rows), Some(output)) if self.stacks(output) => {
-                    let stacked = stack::stack(rows, &name, output, &keys, ring);
+                    let stacked = stack::check_padding(&rows, output, &keys, self.limits.padded)
+                        .and_then(|()| stack::stack(rows, &name, output, &keys, ring));
                     columns.extend(stacked.map_err(|error| error.at(format_args!("field {name:?}")))?);
                 }
                 // Only a sample that was then skipped can have left such a column of members.

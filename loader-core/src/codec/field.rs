@@ -91,13 +91,23 @@ impl Field {
     }
 
     /// Refuses a field that looks for its members by kind and would be empty, or its default, in every sample.
-    pub(super) fn check_member_exists(&self, present: &BTreeSet<&str>) -> Result<()> {
+    ///
+    /// With `skips_bad_samples`, it also refuses one that every sample would be skipped for.
+    pub(super) fn check_member_exists(
+        &self,
+        present: &BTreeSet<&str>,
+        skips_bad_samples: bool,
+    ) -> Result<()> {
         let has_default = !matches!(self.missing, Missing::Error);
         let is_found = match (self.codec.takes_several(), self.codec.usual_members()) {
             (Some(matches), _) => present.iter().any(|extension| matches(extension)),
-            (None, Some(usual)) if self.extensions.is_empty() && has_default => {
+            (None, Some(usual)) if self.extensions.is_empty() && (has_default || skips_bad_samples) => {
                 present.iter().any(|extension| usual.extensions.contains(&extension.trim_end_matches(".gz")))
             }
+            _ if skips_bad_samples && !has_default => self
+                .extensions
+                .iter()
+                .any(|it| present.contains(&**it) || present.contains(&*format!("{it}.gz"))),
             _ => true,
         };
         ensure!(

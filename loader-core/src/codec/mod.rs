@@ -26,7 +26,7 @@ use serde::Deserialize;
 pub use self::batch_part::{BatchPart, Decoded};
 pub use self::column::{ArrayType, ByteStrings, Column, Ragged};
 pub use self::column_part::Cell;
-pub use self::decoder::{Decoder, Fields, Scratch, Stacking, field_key, sample_key};
+pub use self::decoder::{Decoder, Fields, Limits, Scratch, Stacking, field_key, sample_key};
 pub use self::dtype::{Dtype, Scalar};
 pub use self::field::{Field, Missing};
 pub use self::portion::{Portion, PortionLayout};
@@ -167,6 +167,8 @@ pub struct UsualMembers {
 /// One member, and what a codec may need to decode it.
 pub struct Input<'a> {
     pub data: &'a [u8],
+    /// The most bytes that a value whose size the caller has not chosen may take when it is decoded.
+    pub most_bytes: u64,
     /// In place of that, if it takes several: their extensions and bytes, in the order of their names.
     pub several: &'a [(String, &'a [u8])],
     /// The row, if the codec defers reading and the dataset allows that. `data` may then be empty.

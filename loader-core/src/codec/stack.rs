@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{ArrayType, ByteStrings, Column, Dtype, Joining, Output, Ragged, Scalar};
 use crate::ring::{Ring, Slot};
-use crate::{Result, error, text};
+use crate::{Result, ensure, error, text};
 
 /// The name of the further column that a field gives, and what that holds.
 pub fn companion(name: &str, output: &Output) -> Option<(String, &'static str)> {
@@ -14,6 +14,23 @@ pub fn companion(name: &str, output: &Output) -> Option<(String, &'static str)> 
         Output::Concatenated => Some((format!("{name}_offsets"), "the offsets")),
         _ => None,
     }
+}
+
+/// Refuses rows that would take more than `most` bytes once they are padded to the longest.
+pub fn check_padding(rows: &Ragged, output: &Output, keys: &ByteStrings, most: u64) -> Result<()> {
+    let Output::Padded { length: None, .. } = output else { return Ok(()) };
+    let Some(longest) = (0..rows.rows()).max_by_key(|&row| rows.row(row).len()) else { return Ok(()) };
+    let size = (rows.row(longest).len() as u64).saturating_mul(rows.rows() as u64);
+    ensure!(
+        size <= most,
+        Data,
+        "padded to the length of sample {:?}, the batch would take {}, which is over the limit of {}; crop the \
+         rows, batch them with Buckets and a budget, or raise memory=",
+        text::name(keys.get(longest)),
+        text::size(size),
+        text::size(most)
+    );
+    Ok(())
 }
 
 /// The stacked column, and its companion if it has one.

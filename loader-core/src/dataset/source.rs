@@ -5,7 +5,7 @@ use foldhash::HashSet;
 use super::{splits, wids};
 use crate::format::compression::{self, Compression};
 use crate::format::manifest::{self, Listing, Manifest};
-use crate::store::{Location, Locator, redact, split_query};
+use crate::store::{Location, Locator, redact, split_query, split_version};
 use crate::{Result, ensure, error, text};
 
 /// The most names that braces may stand for.
@@ -108,6 +108,16 @@ pub fn pin(source: &str, locator: &mut Locator) -> Result<String> {
     Ok(split_list(source).into_iter().map(pin_part).collect::<Result<Vec<_>>>()?.join("::"))
 }
 
+/// The same source, without the signatures in its URLs.
+pub fn without_signatures(source: &str) -> String {
+    let public = |part: &str| {
+        let (name, query) = if part.starts_with("pipe:") { (part, "") } else { split_query(part) };
+        let version = split_version(query.trim_start_matches('?')).0;
+        version.map_or_else(|| name.to_owned(), |version| format!("{name}?{version}"))
+    };
+    split_list(source).into_iter().map(public).collect::<Vec<_>>().join("::")
+}
+
 fn classify(location: Location) -> Result<Item> {
     let name = location.split().1;
     let is_file = match location.path() {
@@ -122,7 +132,7 @@ fn classify(location: Location) -> Result<Item> {
 }
 
 /// Splits at each `::` that is not part of an IPv6 address.
-fn split_list(source: &str) -> Vec<&str> {
+pub fn split_list(source: &str) -> Vec<&str> {
     let (mut parts, mut start) = (Vec::new(), 0);
     for (at, _) in source.match_indices("::") {
         if source[start..at].rfind('[') <= source[start..at].rfind(']') {
@@ -246,7 +256,8 @@ pub fn inflated(listing: Vec<u8>) -> Result<Vec<u8>> {
         return Ok(listing);
     }
     let mut plain = Vec::new();
-    compression::gunzip(&listing, &mut plain).map_err(|error| error!(Data, "{error}"))?;
+    compression::gunzip(&listing, compression::MAX_INFLATED, &mut plain)
+        .map_err(|error| error!(Data, "{error}"))?;
     Ok(plain)
 }
 

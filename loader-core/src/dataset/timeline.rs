@@ -1,6 +1,6 @@
 //! The shares of a blend's sources, from its first row on.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -26,6 +26,39 @@ pub struct Part {
     pub share: f64,
 }
 
+/// Stages as a state holds them, with each source named once.
+#[derive(Serialize, Deserialize)]
+struct Table {
+    sources: Vec<(String, Digest)>,
+    /// Each stage's first row, and each source's share in it, which may be 0.
+    stages: Vec<(u64, Vec<f64>)>,
+}
+
+impl Table {
+    fn of(stages: &[Stage]) -> Self {
+        let parts = stages.iter().flat_map(|stage| &stage.sources);
+        let named: BTreeSet<(&String, u128)> = parts.map(|(name, part)| (name, part.digest.0)).collect();
+        let shares = |stage: &Stage| {
+            let part = |&(name, digest)| stage.sources.get(name).filter(|it: &&Part| it.digest.0 == digest);
+            (stage.from, named.iter().map(|source| part(source).map_or(0.0, |it| it.share)).collect())
+        };
+        Self {
+            stages: stages.iter().map(shares).collect(),
+            sources: named.iter().map(|&(name, digest)| (name.clone(), Digest(digest))).collect(),
+        }
+    }
+
+    fn into_stages(self) -> Vec<Stage> {
+        let stage = |(from, shares): (u64, Vec<f64>)| {
+            let parts = self.sources.iter().zip(shares).filter(|&(_, share)| share != 0.0);
+            let sources =
+                parts.map(|((name, digest), share)| (name.clone(), Part { digest: *digest, share }));
+            Stage { from, sources: sources.collect() }
+        };
+        self.stages.into_iter().map(stage).collect()
+    }
+}
+
 impl Stage {
     /// Each source's name and share.
     pub fn describe(&self) -> String {
@@ -49,7 +82,12 @@ impl Timeline {
         let invalid = |cause: &dyn std::fmt::Display| {
             error!(Usage, "the state's list of shares is damaged ({cause}); use another checkpoint")
         };
-        let stages: Vec<Stage> = serde_json::from_str(text).map_err(|cause| invalid(&cause))?;
+        // States of release 0.2 hold the list of stages itself.
+        let stages: Vec<Stage> = match text.starts_with('[') {
+            true => serde_json::from_str(text),
+            false => serde_json::from_str(text).map(Table::into_stages),
+        }
+        .map_err(|cause| invalid(&cause))?;
         let is_possible = stages.first().is_some_and(|first| first.from == 0)
             && stages.is_sorted_by(|earlier, later| earlier.from < later.from)
             && stages.iter().all(Stage::is_possible);
@@ -58,7 +96,7 @@ impl Timeline {
     }
 
     pub fn to_json(&self) -> String {
-        serde_json::to_string(self).expect("a timeline holds only text and numbers")
+        serde_json::to_string(&Table::of(&self.0)).expect("a timeline holds only text and numbers")
     }
 
     pub fn stages(&self) -> &[Stage] {

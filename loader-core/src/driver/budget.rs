@@ -2,6 +2,7 @@
 //!
 //! The mean size of a sample decides only that division. Each batch is admitted by its own real size.
 
+use crate::codec::Limits;
 use crate::plan::{RowCost, VariableSize};
 use crate::{Result, ensure, text};
 
@@ -20,9 +21,15 @@ const HELD_BATCHES: u64 = 2;
 /// The ring may keep at least one part in this many of memory for reuse.
 const SPARE_PARTS: u64 = 8;
 
+/// A batch is admitted whatever its size, so these limits hold it back. They go by at least this much memory.
+const LEAST_FOR_LIMITS: u64 = 256 << 20;
+/// If the caller has not set `memory`, a padded column may take this many times the default.
+const PADDED_OVER_DEFAULT: u64 = 8;
+
 #[derive(Clone, Copy)]
 pub struct Budget {
     pub memory: u64,
+    pub limits: Limits,
     threads: u64,
     /// The slots of a batch of mean size.
     usual_batch: u64,
@@ -48,6 +55,7 @@ impl Budget {
             "a batch would take {}; use a smaller batch_size",
             text::size(batch)
         );
+        let padded_share = if memory.is_some() { 1 } else { PADDED_OVER_DEFAULT };
         let memory = memory.unwrap_or((DEFAULT_BATCHES * batch).max(DEFAULT_MEMORY));
         ensure!(
             memory >= (2 * batch).max(1),
@@ -59,7 +67,9 @@ impl Budget {
         // Batches differ in size, and a slot that grows is made with room to spare.
         let usual_batch = decoded + decoded.min(stored) / 2;
         let is_batch_known = mean_size > 0 && cost.variable != VariableSize::Expanded;
-        Ok(Self { memory, threads: threads as u64, usual_batch, is_batch_known })
+        let limit = memory.max(LEAST_FOR_LIMITS);
+        let limits = Limits { row: limit / 2, padded: limit.saturating_mul(padded_share) };
+        Ok(Self { memory, limits, threads: threads as u64, usual_batch, is_batch_known })
     }
 
     /// How many batches of this size are worth having ready or in the making, whatever memory allows.

@@ -58,7 +58,7 @@ impl Pipeline {
         );
 
         let mut decoder = Decoder::new(fields, batching.seed, settings.stacking)?;
-        decoder.check_members_exist(data)?;
+        decoder.check_members_exist(data, settings.on_error == super::OnError::Substitute)?;
         // Workers are sent tars, and a full shuffle would load a page of members for each sample.
         let may_copy_once = !settings.decodes_elsewhere && batching.shuffle.keeps_lanes();
         let choice = decoder.choose_members(data, may_copy_once);
@@ -70,6 +70,7 @@ impl Pipeline {
         let cost = undecoded.as_deref().unwrap_or(&decoder).cost();
         let budget =
             Budget::new(settings.memory, batch_rows(data, &batching), row_size.unwrap_or(0), cost, threads)?;
+        decoder.limits = budget.limits;
         let needs =
             Needs { members: choice, token_arrays: decoder.token_arrays(), labelling: decoder.labelling() };
         let source = plan::open_source(data, needs, batching, settings.buckets.clone(), budget.memory)?;

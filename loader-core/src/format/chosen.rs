@@ -31,6 +31,7 @@ pub const SUFFIX: &str = ".parquet";
 pub const KEY: &str = "__key__";
 pub const MAX_SIZE: u64 = 16 << 30;
 const MAX_COLUMNS: usize = 1024;
+const MAX_GUNZIPPED: u64 = 128 << 20;
 const NOTE_KEY: &str = "shardline";
 /// The footer's length, and `PAR1`.
 const TRAILER: usize = 8;
@@ -67,15 +68,15 @@ pub fn checked_names(names: impl IntoIterator<Item = String>) -> Result<Vec<Stri
 /// The value at each path of a JSON member, or `None` if that cannot be read.
 pub fn values_in(member: &[u8], is_gzipped: bool, paths: &[String]) -> Result<Option<Vec<Value<'static>>>> {
     let mut plain = Vec::new();
-    if is_gzipped && compression::gunzip(member, &mut plain).is_err() {
+    if is_gzipped && compression::gunzip(member, MAX_GUNZIPPED, &mut plain).is_err() {
         return Ok(None);
     }
     let Ok(document) = str::from_utf8(if is_gzipped { &plain } else { member }) else { return Ok(None) };
+    let Ok(found) = json_path::select_each(document.trim_start_matches('\u{feff}'), paths) else {
+        return Ok(None);
+    };
     let mut values = Vec::with_capacity(paths.len());
-    for path in paths {
-        let Ok(found) = json_path::select(document.trim_start_matches('\u{feff}'), Some(path)) else {
-            return Ok(None);
-        };
+    for (path, found) in paths.iter().zip(found) {
         let value = found.map_or(Ok(Value::Missing), |found| parse_value(&found));
         values.push(value.map_err(|error| error.at(format_args!("column {path:?}")))?);
     }

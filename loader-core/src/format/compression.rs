@@ -135,8 +135,8 @@ pub fn plain<'a>(mut input: impl BufRead + Send + 'a) -> Result<Box<dyn BufRead 
     })
 }
 
-/// Decompresses a gzip member into `out`.
-pub fn gunzip(bytes: &[u8], out: &mut Vec<u8>) -> Result<()> {
+/// Decompresses a gzip member into `out`, unless it holds more than `most` bytes.
+pub fn gunzip(bytes: &[u8], most: u64, out: &mut Vec<u8>) -> Result<()> {
     /// Up to this size it is done in one pass.
     const SMALL: u64 = 32 << 20;
     let damaged = |cause| error!(Sample, "it is not whole gzip data ({cause})");
@@ -144,13 +144,10 @@ pub fn gunzip(bytes: &[u8], out: &mut Vec<u8>) -> Result<()> {
     out.clear();
     if decoder().take(SMALL).read_to_end(out).map_err(damaged)? as u64 == SMALL {
         // Counting first refuses a member that is over the limit without holding any of it.
-        let size = io::copy(&mut decoder().take(MAX_INFLATED + 1), &mut io::sink()).map_err(damaged)?;
-        ensure!(
-            size <= MAX_INFLATED,
-            Sample,
-            "decompressed, it is over the limit of {}",
-            text::size(MAX_INFLATED)
-        );
+        let most = most.min(MAX_INFLATED);
+        let size = io::copy(&mut decoder().take(most + 1), &mut io::sink()).map_err(damaged)?;
+        let advice = if most < MAX_INFLATED { " for one row; raise memory=" } else { "" };
+        ensure!(size <= most, Sample, "decompressed, it is over the limit of {}{advice}", text::size(most));
         *out = crate::ring::reserved(size + 64)?;
         decoder().read_to_end(out).map_err(damaged)?;
     }

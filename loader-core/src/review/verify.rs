@@ -45,7 +45,7 @@ impl Verified {
     ) -> Result<()> {
         if let Some(inner) = extension.strip_suffix(".gz").filter(|inner| Medium::of(inner).is_some()) {
             let mut plain = Vec::new();
-            compression::gunzip(data, &mut plain)?;
+            compression::gunzip(data, compression::MAX_INFLATED, &mut plain)?;
             return self.decode(inner, &plain, scratch);
         }
         if image::is_image(extension) {

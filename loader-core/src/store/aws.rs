@@ -61,6 +61,11 @@ pub async fn bucket(
         connector.ca_bundle.or_else(|| setting(&profile, "AWS_CA_BUNDLE", "ca_bundle").map(Into::into));
 
     let mut builder = configured(options)?;
+    let has_style =
+        options.for_bucket().any(|(key, _)| matches!(key.parse(), Ok(Key::VirtualHostedStyleRequest)));
+    if !has_style && asks_for_virtual_hosts(&profile) {
+        builder = builder.with_virtual_hosted_style_request(true);
+    }
     let home = builder.get_config_value(&Key::Region).or_else(|| profile.region().map(Region::to_string));
     let home = header_text("region", home.as_deref().unwrap_or("us-east-1"))?;
     let endpoint = given_endpoint(options).or_else(|| setting(&profile, "AWS_ENDPOINT_URL", "endpoint_url"));
@@ -129,7 +134,13 @@ fn located(
     let is_hosted = builder.get_config_value(&Key::VirtualHostedStyleRequest);
     let is_hosted = is_hosted.is_some_and(|value| value.eq_ignore_ascii_case("true"));
     Ok(match endpoint {
-        Some(endpoint) => check_endpoint(&endpoint).map(|()| builder.with_endpoint(endpoint))?,
+        Some(endpoint) => {
+            check_endpoint(&endpoint)?;
+            let hosted = is_hosted.then(|| with_bucket_in_host(&endpoint, bucket)).flatten();
+            let builder = builder.with_virtual_hosted_style_request(hosted.is_some());
+            let endpoint = hosted.unwrap_or(endpoint);
+            builder.with_config(Key::S3Endpoint, &endpoint).with_endpoint(endpoint)
+        }
         None if bucket.ends_with(DIRECTORY_BUCKET) => builder.with_s3_express(true),
         None if region.starts_with("cn-") => {
             let subdomain = if is_hosted { format!("{bucket}.") } else { String::new() };
@@ -137,6 +148,19 @@ fn located(
         }
         None => builder,
     })
+}
+
+/// object_store wants a virtual host's endpoint to name the bucket already. An IP address cannot.
+fn with_bucket_in_host(endpoint: &str, bucket: &str) -> Option<String> {
+    let is_named = url::Url::parse(endpoint).ok()?.domain()?.starts_with(&format!("{bucket}."));
+    Some(if is_named { endpoint.into() } else { endpoint.replacen("://", &format!("://{bucket}."), 1) })
+}
+
+/// Whether the profile has `addressing_style = virtual` among its nested settings for S3.
+fn asks_for_virtual_hosts(profile: &SdkConfig) -> bool {
+    let nested = setting(profile, "AWS_S3", "s3").unwrap_or_default();
+    let mut pairs = nested.lines().filter_map(|line| line.split_once('='));
+    pairs.any(|(key, value)| (key.trim(), value.trim()) == ("addressing_style", "virtual"))
 }
 
 /// A setting for S3, from the variable or the profile's key, with or without the service's name.

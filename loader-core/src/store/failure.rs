@@ -148,6 +148,9 @@ fn refusal(status: u16, code: &str, said: &str) -> Error {
         (_, "RevisionNotFound") => {
             error!(NotFound, "it has no such revision ({said}); check what follows the @")
         }
+        (_, "InvalidPart" | "EntityTooSmall" | "EntityTooLarge") => {
+            error!(Storage, "the store does not take parts of these sizes ({said}); write smaller files")
+        }
         (400, _) => error!(
             Denied,
             "the request was refused ({said}); check the credentials, the region and any query in the URL"

@@ -2,7 +2,7 @@
 //!
 //! A revision is turned into its commit when a name is parsed, so nothing that is pushed later changes a run.
 
-use std::path::PathBuf;
+use std::path::Path;
 
 use http::HeaderMap;
 use percent_encoding::{percent_decode_str, utf8_percent_encode};
@@ -10,15 +10,15 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use url::Url;
 
-use super::Listed;
 use super::address::web_url;
 use super::client::{Client, check_endpoint};
 use super::remote::{RESERVED_IN_PATHS, Remote};
+use super::{Listed, Location};
 use crate::process::exported;
 use crate::{Kind, Result, ensure, error};
 
 const ENDPOINT: &str = "https://huggingface.co";
-const KINDS: [&str; 3] = ["datasets", "spaces", "models"];
+const KINDS: [&str; 4] = ["datasets", "spaces", "models", "buckets"];
 const COMMIT_DIGITS: usize = 40;
 
 pub fn endpoint() -> Result<Url> {
@@ -35,13 +35,26 @@ pub fn may_be_token(text: &str) -> bool {
     text.trim_start().starts_with("hf_")
 }
 
+fn is_switched_on(variable: &str) -> bool {
+    exported(variable)
+        .is_some_and(|it| ["1", "on", "yes", "true"].contains(&it.to_ascii_lowercase().as_str()))
+}
+
+pub fn refuse_if_offline() -> Result<()> {
+    ensure!(
+        !is_switched_on("HF_HUB_OFFLINE"),
+        Usage,
+        "HF_HUB_OFFLINE forbids requests to the Hub; unset it, or name a local copy"
+    );
+    Ok(())
+}
+
 /// The token that huggingface_hub would send.
 pub fn stored_token() -> Option<String> {
-    let is_true = |value: String| ["1", "on", "yes", "true"].contains(&value.to_ascii_lowercase().as_str());
-    if exported("HF_HUB_DISABLE_IMPLICIT_TOKEN").is_some_and(is_true) {
+    if is_switched_on("HF_HUB_DISABLE_IMPLICIT_TOKEN") {
         return None;
     }
-    let path = |variable| exported(variable).map(PathBuf::from);
+    let path = |variable| Some(Location::local(Path::new(&exported(variable)?)).ok()?.path()?.to_owned());
     let caches = || path("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")));
     let home = || path("HF_HOME").or_else(|| Some(caches()?.join("huggingface")));
     let file = || path("HF_TOKEN_PATH").or_else(|| Some(home()?.join("token")));
@@ -76,8 +89,12 @@ pub fn split(text: &str) -> Result<(String, &str)> {
     }
     let path = path.trim_matches('/');
     ensure!(!path.split('/').any(|part| part == ".."), Usage, "a path on the Hub may not hold `..`");
+    // A bucket has no revisions.
+    if kind == "buckets" {
+        return Ok((format!("buckets/{owner}/{name}"), path));
+    }
     let kind = if kind == "models" { String::new() } else { format!("{kind}/") };
-    let revision = utf8_percent_encode(&revision, RESERVED_IN_PATHS).to_string().replace('/', "%2F");
+    let revision = as_one_segment(&revision);
     Ok((format!("{kind}{owner}/{name}@{revision}"), path))
 }
 
@@ -90,15 +107,27 @@ fn is_commit(revision: &str) -> bool {
     revision.len() == COMMIT_DIGITS && revision.bytes().all(|c| c.is_ascii_hexdigit())
 }
 
+fn is_bucket(host: &str) -> bool {
+    !host.contains('@')
+}
+
 pub fn is_pinned(host: &str) -> bool {
-    is_commit(parts(host).1)
+    is_bucket(host) || is_commit(parts(host).1)
 }
 
 fn url(origin: &Url, path: &str) -> Result<Url> {
     web_url(&format!("{}/{path}", origin.as_str().trim_end_matches('/')))
 }
 
+/// Encodes a path, with its slashes.
+fn as_one_segment(path: &str) -> String {
+    utf8_percent_encode(path, RESERVED_IN_PATHS).to_string().replace('/', "%2F")
+}
+
 pub fn file_url(origin: &Url, host: &str, key: &str) -> Result<Url> {
+    if is_bucket(host) {
+        return url(origin, &format!("{host}/resolve/{}", as_one_segment(key)));
+    }
     let (repository, revision) = parts(host);
     url(origin, &format!("{repository}/resolve/{revision}/{}", utf8_percent_encode(key, RESERVED_IN_PATHS)))
 }
@@ -106,7 +135,8 @@ pub fn file_url(origin: &Url, host: &str, key: &str) -> Result<Url> {
 fn api_url(origin: &Url, host: &str, verb: &str, rest: &str) -> Result<Url> {
     let (repository, revision) = parts(host);
     let kind = if repository.matches('/').count() == 1 { "models/" } else { "" };
-    url(origin, &format!("api/{kind}{repository}/{verb}/{revision}{rest}"))
+    let slash = if is_bucket(host) { "" } else { "/" };
+    url(origin, &format!("api/{kind}{repository}/{verb}{slash}{revision}{rest}"))
 }
 
 async fn call<T: DeserializeOwned>(remote: &Remote, url: &Url) -> Result<(HeaderMap, T)> {
@@ -142,13 +172,16 @@ struct TreeEntry {
     path: String,
     #[serde(default)]
     size: u64,
-    #[serde(default)]
-    oid: String,
+    /// A repository's file has this, and a bucket's has only the next.
+    oid: Option<String>,
+    #[serde(rename = "xetHash")]
+    xet_hash: Option<String>,
 }
 
 pub async fn list(folder: &Remote, recursive: bool) -> Result<Vec<Listed>> {
     let prefix = if folder.key.is_empty() { String::new() } else { format!("{}/", folder.key) };
-    let path = utf8_percent_encode(&folder.key, RESERVED_IN_PATHS).to_string().replace('/', "%2F");
+    // A bucket is listed by the start of its names, and a repository by folder.
+    let path = as_one_segment(if is_bucket(folder.host()) { &prefix } else { &folder.key });
     let rest = format!("{}{path}?recursive={recursive}&expand=false", if path.is_empty() { "" } else { "/" });
     let mut next = Some(api_url(folder.origin(), folder.host(), "tree", &rest)?);
     let mut files = Vec::new();
@@ -159,7 +192,8 @@ pub async fn list(folder: &Remote, recursive: bool) -> Result<Vec<Listed>> {
         };
         files.extend(entries.iter().filter(|entry| entry.kind == "file").filter_map(|entry| {
             // A file has no time. This one is before any real time, and changes with the contents.
-            let changed = -i64::from(xxhash_rust::xxh3::xxh3_64(entry.oid.as_bytes()) as u32);
+            let hash = entry.oid.as_deref().or(entry.xet_hash.as_deref()).unwrap_or_default();
+            let changed = -i64::from(xxhash_rust::xxh3::xxh3_64(hash.as_bytes()) as u32);
             Some(Listed {
                 name: entry.path.strip_prefix(&prefix)?.as_bytes().into(),
                 size: entry.size,
@@ -195,6 +229,7 @@ mod tests {
             ("datasets/o/n@my%2Fbranch/a", "datasets/o/n@my%2Fbranch", "a"),
             ("o/n/tokenizer.json", "o/n@main", "tokenizer.json"),
             ("models/o/n", "o/n@main", ""),
+            ("buckets/o/n/a/b.tar", "buckets/o/n", "a/b.tar"),
         ];
         for (text, host, path) in cases {
             assert_eq!(split(text).unwrap(), (host.to_owned(), path));

@@ -95,6 +95,7 @@ pub fn publish(file: NamedTempFile, path: &Path, sync: bool) -> Result<()> {
     if sync {
         file.as_file().sync_all().map_err(failed)?;
     }
+    super::lease::check_path(path)?;
     file.persist(path).map_err(|cause| failed(cause.error))?;
     if let Some(folder) = path.parent().filter(|_| sync) {
         // Some file systems cannot sync a folder.
@@ -116,6 +117,16 @@ pub fn create(path: &Path, bytes: &[u8], sync: bool) -> Result<()> {
         Err(cause) if cause.error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
         // Some mounts have neither links nor a rename that refuses to replace.
         Err(cause) => publish(cause.file, path, sync),
+    }
+}
+
+/// Removes a file, if it is there.
+pub fn remove(path: &Path) -> Result<()> {
+    match fs::remove_file(path) {
+        Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
+            Err(Error::io("remove", path.display(), cause))
+        }
+        _ => Ok(()),
     }
 }
 

@@ -12,7 +12,7 @@ use super::address::{Address, Scheme, Server};
 use super::net::block_on;
 use super::remote::{Remote, Written};
 use super::session::Store;
-use super::{Reader, StorageOptions, Upload, hub, local};
+use super::{Reader, StorageOptions, Upload, hub, lease, local};
 use crate::{Error, Kind, Result, ensure, error, text};
 
 #[derive(Clone)]
@@ -284,10 +284,7 @@ impl Location {
     /// Removes a file, if it is there.
     pub fn remove(&self) -> Result<()> {
         match self {
-            Self::Local(path) => {
-                present(std::fs::remove_file(path).map_err(|cause| Error::io("remove", self, cause)))
-                    .map(drop)
-            }
+            Self::Local(path) => lease::check_path(path).and_then(|()| local::remove(path)),
             Self::Remote(remote) => self.ask("remove", remote.remove()),
         }
     }
@@ -307,6 +304,7 @@ impl Location {
                 let link =
                     builder.prefix(local::TEMPORARY).make_in(folder, |at| std::fs::hard_link(from, at));
                 if let Ok(link) = link {
+                    lease::check_path(path)?;
                     // Renaming onto another link of the same file leaves both; the guard removes ours.
                     return std::fs::rename(link.path(), path).map_err(|cause| Error::io("write", to, cause));
                 }
@@ -316,7 +314,7 @@ impl Location {
             }
             _ => {}
         }
-        let mut upload = Upload::new(to, sync)?;
+        let mut upload = Upload::new(to, sync)?.of_size(size);
         std::io::copy(&mut Reader::open(self)?, &mut upload)
             .map_err(|cause| Error::io("copy", self, cause))?;
         upload.finish()

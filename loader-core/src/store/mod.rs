@@ -32,7 +32,7 @@ mod transport;
 mod upload;
 mod web;
 
-pub use address::split_query;
+pub use address::{split_query, split_version};
 pub use failure::{redact, replaced};
 pub use guard::Guard;
 pub use location::{Listed, Location, Locator};

@@ -41,6 +41,13 @@ impl StorageOptions {
                 "query" => options.query = Some(value.trim_start_matches('?').to_owned()),
                 "retry_timeout" => options.retry_timeout = Some(seconds(&key, &value)?),
                 "read_timeout" => options.read_timeout = Some(seconds(&key, &value)?),
+                "timeout" | "aws_timeout" | "azure_timeout" | "google_timeout" => {
+                    return Err(error!(
+                        Usage,
+                        "the storage option {key} would cut off a slow request that is making progress; give \
+                         read_timeout or retry_timeout, in seconds"
+                    ));
+                }
                 other => drop(options.others.insert(other.to_owned(), value)),
             }
         }

@@ -312,7 +312,12 @@ impl Remote {
 
     pub async fn copy_to(&self, other: &Self) -> Result<()> {
         let (from, to) = (&client::path(&self.key)?, &client::path(&other.key)?);
-        other.changed(|client| async move { Ok(client.bucket()?.copy(from, to).await?) }).await
+        other.changed(|client| async move { Ok(client.bucket()?.copy(from, to).await?) }).await?;
+        if self.scheme() != Scheme::Az {
+            return Ok(());
+        }
+        // The transport lets this fail for as long as the copy is pending.
+        other.retried(None, |client| async move { Ok(client.bucket()?.head(to).await.map(drop)?) }).await
     }
 
     pub async fn remove(&self) -> Result<()> {

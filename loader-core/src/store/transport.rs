@@ -105,6 +105,16 @@ impl Transport {
         if !response.status().is_success() {
             return Err(Failure::of_response(response, wait).await);
         }
+        // Azure may answer a copy before it has made it, and then tells of its progress with the new blob's properties.
+        let copy_status =
+            response.headers().get("x-ms-copy-status").filter(|_| request.method == Method::HEAD);
+        match copy_status.map(http::HeaderValue::as_bytes) {
+            Some(b"pending") => return Err(Failure::Transient("a copy to it is still pending".into())),
+            Some(b"failed" | b"aborted") => {
+                return Err(error!(Storage, "the store gave up the copy; try again").into());
+            }
+            _ => {}
+        }
         if !request.may_fail_late() {
             return Ok(Answer::Success(response));
         }

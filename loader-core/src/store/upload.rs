@@ -15,9 +15,11 @@ use super::{Location, Object, client, local};
 use crate::{Kind, Result, interrupt};
 
 const PART: usize = 8 << 20;
-/// An upload may have 10,000 parts, so they grow after the first 8 GB.
-const PARTS_PER_DOUBLING: usize = 1000;
-const MOST_DOUBLINGS: usize = 8;
+/// An upload may have 10,000 parts, and Cloudflare R2 wants them all of one size. So they grow only after this many,
+/// which an upload of a known size never reaches.
+const EQUAL_PARTS: usize = 9000;
+const PARTS_PER_DOUBLING: usize = 100;
+const MOST_DOUBLINGS: usize = 9;
 const PARTS_IN_FLIGHT: usize = 4;
 /// An upload is recognised by its size, and by this much of its end.
 const TAIL: usize = 256 << 10;
@@ -37,6 +39,8 @@ struct Multipart {
     remote: Remote,
     net: Arc<Net>,
     buffer: Vec<u8>,
+    /// The size of the whole file, or 0 if that is unknown.
+    expected: u64,
     /// The request for an id. It outlives an interrupted wait, since only its answer can abort the upload.
     creating: Option<AbortOnDrop<Result<String>>>,
     /// Set while there is an upload to abort.
@@ -57,6 +61,7 @@ impl Upload {
                 remote: remote.clone(),
                 net: net::lease(),
                 buffer: Vec::new(),
+                expected: 0,
                 creating: None,
                 id: None,
                 size: 0,
@@ -66,6 +71,15 @@ impl Upload {
             })),
         };
         Ok(Self { location: location.clone(), sink })
+    }
+
+    /// Says how large the file will be, before anything is written.
+    #[must_use]
+    pub fn of_size(mut self, size: u64) -> Self {
+        if let Sink::Remote(upload) = &mut self.sink {
+            upload.expected = size;
+        }
+        self
     }
 
     pub fn finish(self) -> Result<()> {
@@ -94,10 +108,14 @@ impl Write for Upload {
     }
 }
 
+fn part_size(number: usize, expected: u64) -> usize {
+    let doublings = number.checked_sub(EQUAL_PARTS).map_or(0, |beyond| 1 + beyond / PARTS_PER_DOUBLING);
+    (PART << doublings.min(MOST_DOUBLINGS)).max((expected as usize).div_ceil(EQUAL_PARTS))
+}
+
 impl Multipart {
     fn write(&mut self, bytes: &[u8]) -> Result<usize> {
-        let doublings = (self.sent.len() + self.sending.len()) / PARTS_PER_DOUBLING;
-        let part = PART << doublings.min(MOST_DOUBLINGS);
+        let part = part_size(self.sent.len() + self.sending.len(), self.expected);
         let count = bytes.len().min(part - self.buffer.len());
         self.buffer.extend_from_slice(&bytes[..count]);
         if self.buffer.len() == part {
@@ -202,5 +220,29 @@ impl Drop for Multipart {
                 self.remote
             );
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn parts_are_equal_for_any_known_size_and_for_75_gb_of_an_unknown_one() {
+        let sizes = |total: u64, expected: u64| {
+            let mut left = total;
+            let parts = (0..).map(|number| part_size(number, expected) as u64);
+            let is_needed = |&size: &u64| {
+                let before = left;
+                left = left.saturating_sub(size);
+                before > 0
+            };
+            parts.take_while(is_needed).collect::<Vec<_>>()
+        };
+        for (total, expected) in [(75_000_000_000, 0), (9 << 30, 9 << 30), (4 << 40, 4 << 40)] {
+            let parts = sizes(total, expected);
+            assert!(parts.len() <= 10_000 && parts.iter().all(|&size| size == parts[0]), "{total}");
+        }
+        assert!(sizes(1 << 40, 0).len() <= 10_000);
     }
 }

@@ -36,6 +36,8 @@ const MAX_NEW_LINKS: u32 = 2;
 pub struct Web {
     transport: Transport,
     authorization: Option<HeaderValue>,
+    /// The Hub's stored token as it was when this client was made, unless the caller has chosen the credentials.
+    stored_token: Option<Option<String>>,
     /// Whether the server has been seen to redirect.
     redirects: Arc<AtomicBool>,
     files: Mutex<HashMap<Url, Arc<ResolvedFile>>>,
@@ -81,8 +83,10 @@ impl Web {
                 _ => return Err(unknown_option(key, "http")),
             }
         }
-        if is_hub && !options.anonymous && authorization.is_none() {
-            authorization = hub::stored_token().map(|token| format!("Bearer {token}"));
+        is_hub.then(hub::refuse_if_offline).transpose()?;
+        let stored_token = (is_hub && !options.anonymous && authorization.is_none()).then(hub::stored_token);
+        if let Some(Some(token)) = &stored_token {
+            authorization = Some(format!("Bearer {token}"));
         }
         let mut authorization = authorization
             .map(|text| HeaderValue::try_from(text.trim()))
@@ -91,7 +95,7 @@ impl Web {
         authorization.iter_mut().for_each(|value| value.set_sensitive(true));
         redirects.fetch_or(is_hub, Ordering::Relaxed);
         let transport = Connector::new(options).transport(&settings)?;
-        Ok(Self { transport, authorization, redirects, files: Mutex::default() })
+        Ok(Self { transport, authorization, stored_token, redirects, files: Mutex::default() })
     }
 
     fn request(&self, url: &Url, range: Option<&Range<u64>>) -> Request {
@@ -105,18 +109,30 @@ impl Web {
         Request { method: Method::GET, url: url.clone(), headers, body: Bytes::new() }
     }
 
+    /// Asks for a new client if a request was denied and the stored token has been replaced meanwhile.
+    fn with_new_token(&self, failure: Failure) -> Failure {
+        let is_outdated = || self.stored_token.as_ref().is_some_and(|used| *used != hub::stored_token());
+        match failure {
+            Failure::Fatal(error) if error.kind() == Kind::Denied && is_outdated() => {
+                Failure::Expired("the Hub refused its token".into())
+            }
+            other => other,
+        }
+    }
+
     /// The answer of an API at `origin`, and its headers.
     pub async fn call(&self, origin: &Url, url: &Url) -> Result<(HeaderMap, Bytes), Failure> {
         let mut request = self.request(origin, None);
         request.redirect(url.clone());
-        let (head, body) = self.transport.send(request, |_| {}).await?.into_parts();
+        let response = self.transport.send(request, |_| {}).await;
+        let (head, body) = response.map_err(|it| self.with_new_token(it))?.into_parts();
         Ok((head.headers, body.bytes().await?))
     }
 
     pub async fn get(&self, url: &Url, range: Option<Range<u64>>) -> Result<Reply, Failure> {
         let request = self.request(url, range.as_ref());
         let response = if self.redirects.load(Ordering::Relaxed) {
-            self.get_by_link(url, range.as_ref()).await?
+            self.get_by_link(url, range.as_ref()).await.map_err(|it| self.with_new_token(it))?
         } else {
             let redirected = |to: &Url| {
                 self.redirects.store(true, Ordering::Relaxed);

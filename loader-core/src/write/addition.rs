@@ -20,6 +20,8 @@ use crate::store::{Access, FolderLock, Location, net};
 use crate::{Result, ensure, error, parallel, text};
 
 const RECEIPT: &str = "shardline.part-";
+/// Holds how often the parts have been started afresh, if they ever were.
+const RERUNS: &str = "shardline.reruns";
 const MARKER: &[u8] = b"Shards are still being added to this folder.\n";
 
 /// What is to become of a dataset that is already there.
@@ -53,6 +55,9 @@ struct Receipt {
     #[serde(default)]
     tokenizer: Option<Tokenizer>,
     shards: Vec<(String, IndexedShard)>,
+    /// The number in [`RERUNS`] when the part ended.
+    #[serde(default)]
+    reruns: u64,
 }
 
 pub struct Addition {
@@ -69,6 +74,23 @@ pub struct Addition {
 
 fn receipt_name(part: u64) -> String {
     format!("{RECEIPT}{part:06}")
+}
+
+fn reruns_in(folder: &Location) -> Result<u64> {
+    let text = folder.join(RERUNS).read_if_present(64)?.unwrap_or_default();
+    Ok(text::name(&text).trim().parse().unwrap_or(0))
+}
+
+/// Removes a part's receipt. A part that had already finished is begun again only if the whole job is, so the other
+/// parts that have finished are then out of date. Parts that notice this together write the same number.
+fn reopen(folder: &Location, part: u64) -> Result<()> {
+    let file = folder.join(receipt_name(part));
+    let Some(bytes) = file.read_if_present(manifest::MAX_SIZE)? else { return Ok(()) };
+    let reruns = reruns_in(folder)?;
+    if serde_json::from_slice(&bytes).is_ok_and(|receipt: Receipt| receipt.reruns == reruns) {
+        folder.join(RERUNS).put((reruns + 1).to_string().as_bytes(), true)?;
+    }
+    file.remove()
 }
 
 /// The tokenizer of samples that join `earlier` ones. Where only one of them names any, it stands for both.
@@ -142,7 +164,7 @@ impl Addition {
         }
 
         folder.join(UNFINISHED).put(MARKER, true)?;
-        part.iter().try_for_each(|part| folder.join(receipt_name(part.number)).remove())?;
+        part.iter().try_for_each(|part| reopen(folder, part.number))?;
         let first_number =
             listed.iter().filter_map(|name| folder::shard_number(name)).max().map_or(0, |last| last + 1);
         let kept = old.filter(|_| existing == Existing::Append);
@@ -173,8 +195,9 @@ impl Addition {
     pub fn end(self, shards: Vec<IndexedShard>) -> Result<()> {
         let shards = (0..).map(|number| self.name(number)).zip(shards).collect();
         let Some(part) = self.part else { return publish(&self.lock, &self.terms, self.tokenizer, shards) };
-        let receipt =
-            serde_json::json!(Receipt { terms: self.terms, tokenizer: self.tokenizer, shards }).to_string();
+        let reruns = reruns_in(&self.folder)?;
+        let receipt = Receipt { terms: self.terms, tokenizer: self.tokenizer, shards, reruns };
+        let receipt = serde_json::json!(receipt).to_string();
         self.lock.confirm()?;
         self.folder.join(receipt_name(part.number)).put(receipt.as_bytes(), true)
     }
@@ -259,6 +282,7 @@ pub fn finish_parts(folder: &Location) -> Result<()> {
         text::first_few(lacking())
     );
 
+    let reruns = reruns_in(folder)?;
     let mut shards = Vec::new();
     let mut tokenizer = None;
     for (part, receipt) in
@@ -269,6 +293,12 @@ pub fn finish_parts(folder: &Location) -> Result<()> {
             Data,
             "part {part} in {folder} was written with another number of parts, classes, columns or mode than part \
              {first}, or in an earlier run; write it again"
+        );
+        ensure!(
+            receipt.reruns >= reruns,
+            Data,
+            "part {part} in {folder} is from an earlier run, since finished parts have been written again after it; \
+             write it again too"
         );
         tokenizer = common_tokenizer(tokenizer, receipt.tokenizer)
             .map_err(|error| error.at(format_args!("part {part} in {folder}")))?;
@@ -284,5 +314,6 @@ pub fn finish_parts(folder: &Location) -> Result<()> {
         Some(published) => folder::clear_up(folder, None, &published)?,
         None => publish(&lock, &terms, tokenizer, shards)?,
     }
-    folder::remove(folder, receipts)
+    folder::remove(folder, receipts)?;
+    folder.join(RERUNS).remove()
 }

@@ -167,8 +167,8 @@ impl Destination {
         let old = folder::old_manifest(folder)?;
         if self.replacing {
             old.iter().try_for_each(|old| folder::retire(folder, old, digest, sync))?;
-            switch(&|name| self.first_name(name))?;
             folder.join(UNFINISHED).put(self.marker().as_bytes(), sync)?;
+            switch(&|name| self.first_name(name))?;
             parallel::map(names, parallel::io_threads(), |name| {
                 let staged = files_of(&self.first_name(name), has_columns);
                 let mut pairs = staged.into_iter().zip(files_of(name, has_columns));

@@ -9,7 +9,7 @@ use crate::format::index::SUFFIX;
 use crate::format::manifest::{self, LAYER_SUBSET, Listing, Manifest, PREVIOUS, STAGED, UNFINISHED};
 use crate::format::{Digest, chosen};
 use crate::store::{Access, FolderLock, Location, local};
-use crate::{Error, Kind, Result, ensure, parallel, text};
+use crate::{Error, Kind, Result, ensure, error, parallel, text};
 
 const MIN_DIGITS: usize = 6;
 
@@ -105,7 +105,26 @@ pub fn holds_dataset(folder: &Location, found: &Names, overwrite: bool) -> Resul
         Exists,
         "{folder} already holds a dataset; choose another folder, or replace it with --overwrite"
     );
-    Ok(holds)
+    if holds && found.contains(manifest::NAME) {
+        return refuse_unlisted(folder, found, old_manifest(folder)?.as_ref()).map(|()| true);
+    }
+    refuse_unlisted(folder, found, None).map(|()| holds)
+}
+
+/// Refuses a tar that is not known to be ours, but has a name that we would write over or clear away.
+fn refuse_unlisted(folder: &Location, found: &Names, old: Option<&Manifest>) -> Result<()> {
+    let listed: Option<HashSet<&String>> = old.map(|old| old.shards.iter().map(|it| &it.name).collect());
+    // Where the manifest is missing or damaged, a shard of ours still has its index.
+    let is_known = |name: &String| {
+        listed.as_ref().map_or_else(|| found.contains(&format!("{name}{SUFFIX}")), |it| it.contains(name))
+    };
+    finished_tars(found).filter(|name| is_ours(name) && !is_known(name)).min().map_or(Ok(()), |name| {
+        Err(error!(
+            Exists,
+            "{folder} holds {name}, which no manifest lists; move or delete it, or run `shardtool index --overwrite` \
+             to make it part of the dataset"
+        ))
+    })
 }
 
 pub fn remove(folder: &Location, names: impl IntoIterator<Item = String>) -> Result<()> {

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import threading
 import weakref
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -10,7 +11,8 @@ from typing import Any, Self
 
 from . import _checks as checks
 from . import _native
-from ._errors import DataError, ExistsError, NotFoundError, ShardlineError
+from ._errors import DataError, ExistsError, NotFoundError
+from ._late_writers import refuse_late_files
 from ._loader import Loader
 from ._log import log
 from ._stats import CheckpointClock
@@ -25,6 +27,9 @@ class Checkpoints(checks.FixedArguments):
     `save` returns once the files are in staging. They are then drained, while this node's loaders can spare
     the bandwidth and at no more than `rate` bytes a second for each rank. A checkpoint exists once every
     rank's files are stored, and the newest `keep` stay. `staging_size` limits what a rank stages.
+
+    Once `wait` has returned for a step, a restart restores that step or a later one of the same run, with
+    every file. A job holds the destination from its first save on, and any other that saves there raises.
 
     Every rank makes it, after `init_process_group`, and every rank calls each method. Making it finishes the
     drains that a killed job left in staging.
@@ -64,9 +69,10 @@ class Checkpoints(checks.FixedArguments):
             """The newest checkpoint of an earlier run, until `restore` has been called."""
             self._core = self._place.start(run, settings)
         self._clock.core = self._core
-        self._is_saving = False
-        self._has_unloaded_position = False
-        self._finish = weakref.finalize(self, _finish, self._core, os.getpid())
+        self._futures: list[Any] | None = None
+        """What the present save waits for, or None outside a save."""
+        self._writing = _Writing(self._core)
+        self._finish = weakref.finalize(self, _finish, self._core, self._writing, os.getpid())
 
     @contextlib.contextmanager
     def save(self, step: int, *, loader: Any = None) -> Iterator[Path]:
@@ -80,35 +86,56 @@ class Checkpoints(checks.FixedArguments):
                 f"the destination has a checkpoint of step {self._unrestored[0][1]}, which new ones would "
                 "displace; call restore() to go on from it, or name another destination"
             )
-        if self._is_saving:
+        if self._futures is not None:
             raise RuntimeError("a save cannot begin inside another")
-        if loader is not None and self._has_unloaded_position:
-            self._has_unloaded_position = False
-            log.warning(
-                "restore() was given no loader=, so this loader did not go on from the saved position"
-            )
         with self._clock.timing("save_s"):
-            state = None if loader is None else json.dumps(self._checked_loader(loader).state_dict())
+            state = None if loader is None else self._state_of(self._checked_loader(loader))
+            self._writing.wait()
             name, folder = self._core.begin(step)
-            self._is_saving = True
+            self._futures, threads = [], set(threading.enumerate())
             try:
                 yield folder
-                self._core.finish(name, state)
+                if self._futures:
+                    self._writing.start(self._futures, name, state, step)
+                else:
+                    refuse_late_files(folder, threads)
+                    self._core.finish(name, state)
             except BaseException:
                 self._core.abandon(name)
                 raise
             finally:
-                self._is_saving = False
+                self._futures = None
         self._clock.saves += 1
+
+    def finish_after(self, future: Any) -> None:
+        """Lets the files of the present save be written after its block, until `future` is done.
+
+        Call it inside the block, with what `dcp.async_save` or an executor's `submit` has returned. If the
+        future fails, nothing is saved, and its error is raised by the next `save`, `wait` or `close`.
+        """
+        if self._futures is None:
+            raise RuntimeError("call finish_after inside the with block of save")
+        # With asynchronous staging, dcp.async_save returns a pair of futures.
+        future = getattr(future, "upload_completion", future)
+        if not hasattr(future, "result"):
+            raise TypeError(f"finish_after needs a concurrent.futures.Future, not {type(future).__name__}")
+        self._futures.append(future)
+
+    def _state_of(self, loader: Any) -> str | None:
+        """A Loader that all ranks share has one state, which rank 0 keeps."""
+        is_shared = isinstance(loader, Loader) and loader._split.world_size == self._team.world_size
+        return None if is_shared and self._team.rank > 0 else json.dumps(loader.state_dict())
 
     def restore(self, *, loader: Any = None, step: int | None = None) -> tuple[int, Path | None]:
         """The step and folder of the newest whole checkpoint, or `(0, None)`. It moves the loader there.
 
         The folder has all ranks' files, and lasts until the next save or restore. A damaged checkpoint
-        is passed over with a warning. `step` asks for that one alone.
+        is passed over with a warning. `step` asks for that one alone. `loader=False` restores the files of a
+        checkpoint that has a loader's position, without that.
         """
         wanted = checks.optional_integer("step", step)
-        if loader is not None:
+        wants_state = loader is not None and loader is not False
+        if wants_state:
             self._checked_loader(loader)
         self.wait()
         with self._clock.timing("restore_s"):
@@ -120,20 +147,26 @@ class Checkpoints(checks.FixedArguments):
                 )
             if not candidates:
                 return 0, None
-            name, found, (folder, state, saved_at) = self._fetch_first_sound(candidates)
-            if loader is not None:
+            name, found, (folder, state, saved_at) = self._fetch_first_sound(candidates, wants_state)
+            if loader is None and state is not None:
+                raise ValueError(
+                    f"step {found} was saved with a loader's position; give loader= to go on from there, or "
+                    "loader=False for the files alone"
+                )
+            if wants_state:
                 if state is None:
                     raise ValueError(f"step {found} was saved without loader=, so restore it without")
                 loader.load_state_dict(json.loads(state))
             self._core.adopt(name, saved_at, whole[0][0])
             self._unrestored = []
-            self._has_unloaded_position = loader is None and state is not None
             return found, folder
 
-    def _fetch_first_sound(self, candidates: list[tuple[str, int]]) -> tuple[str, int, _Fetched]:
+    def _fetch_first_sound(
+        self, candidates: list[tuple[str, int]], wants_state: bool
+    ) -> tuple[str, int, _Fetched]:
         for name, step in candidates:
             try:
-                return name, step, self._fetch(name)
+                return name, step, self._fetch(name, wants_state)
             except DataError as error:
                 self._core.distrust(name)
                 damage = f"the checkpoint of step {step} is damaged: {error}"
@@ -141,8 +174,11 @@ class Checkpoints(checks.FixedArguments):
                     log.warning("%s; going back to the one before", damage)
         raise DataError(f"{damage}; no other was asked for, or is sound")
 
-    def _fetch(self, name: str) -> _Fetched:
-        return self._team.each(lambda: self._core.fetch(name))[self._team.rank]
+    def _fetch(self, name: str, wants_state: bool) -> _Fetched:
+        # The ranks need to hear only of each other's errors, and a state may be large.
+        own: list[_Fetched] = []
+        self._team.each(lambda: own.append(self._core.fetch(name, wants_state)))
+        return own[0]
 
     def _checked_loader(self, loader: Any) -> Any:
         """A Loader's stats then count these checkpoints."""
@@ -155,6 +191,7 @@ class Checkpoints(checks.FixedArguments):
     def wait(self) -> None:
         """Returns once all that has been saved is durable, or raises the reason why it is not."""
         with self._clock.timing("save_s"):
+            self._team.each(self._writing.wait)
             self._team.each(self._core.wait)
             self._team.each(self._core.confirm)
 
@@ -162,7 +199,7 @@ class Checkpoints(checks.FixedArguments):
         """Waits for this rank's drains, as a normal exit does, and stops. It needs no other rank."""
         try:
             if self._finish.detach():
-                self._core.wait()
+                _wait_for_all(self._core, self._writing)
         finally:
             self._core.close()
 
@@ -173,12 +210,52 @@ class Checkpoints(checks.FixedArguments):
         self.close()
 
 
-def _finish(core: _native.Checkpoints, pid: int) -> None:
+class _Writing:
+    """The save whose files are still being written after its block, if there is one."""
+
+    def __init__(self, core: _native.Checkpoints) -> None:
+        self._core = core
+        self._thread: threading.Thread | None = None
+        self._error: BaseException | None = None
+
+    def start(self, futures: list[Any], name: str, state: str | None, step: int) -> None:
+        def finish() -> None:
+            try:
+                for future in futures:
+                    future.result()
+                self._core.finish(name, state)
+            # torch.distributed.checkpoint raises a BaseException.
+            except BaseException as error:
+                self._error = DataError(f"the files of step {step} were not written: {error!r}")
+                self._error.__cause__ = error
+                self._core.abandon(name)
+
+        self._thread = threading.Thread(target=finish, name="shardline-save")
+        self._thread.start()
+
+    def wait(self) -> None:
+        """Returns once it has been handed to the drain, or raises why it has not."""
+        if self._thread:
+            self._thread.join()
+        self._thread, error, self._error = None, self._error, None
+        if error:
+            raise error
+
+
+def _wait_for_all(core: _native.Checkpoints, writing: _Writing) -> None:
+    try:
+        writing.wait()
+    finally:
+        core.wait()
+
+
+def _finish(core: _native.Checkpoints, writing: _Writing, pid: int) -> None:
     if pid != os.getpid():
         return
     try:
-        core.wait()
-    except ShardlineError as error:
-        log.error("%s; the next start on this node will try again", error)
+        _wait_for_all(core, writing)
+    except Exception as error:
+        log.error("%s; this process will end with the status 1", error)
+        _native.fail_at_exit()
     finally:
         core.close()

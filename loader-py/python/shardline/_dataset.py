@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from . import _checks as checks
 from . import _columns, _native, _subsets
 from ._errors import DataError, MissingKeyError
+from ._secrets import Private, public_options
 
 if TYPE_CHECKING:
     import numpy.typing as npt
@@ -27,7 +28,8 @@ class Dataset(checks.FixedArguments):
     Credentials are found as each cloud's own tools find them. `storage_options` may give others, and
     `endpoint`, `region`, `profile`, `anonymous`, `token`, `ca_bundle`, `retry_timeout` or `read_timeout`.
 
-    It can be pickled and forked, so it also serves as a map-style dataset for torch's DataLoader.
+    It can be pickled and forked, so it also serves as a map-style dataset for torch's DataLoader. Keys,
+    tokens and signatures go with it to workers and Ray actors, but not into a pickle that is saved.
     """
 
     def __init__(
@@ -87,14 +89,20 @@ class Dataset(checks.FixedArguments):
         return self._opened_with()[-1] if given is None else checks.storage_options(given)
 
     def __getstate__(self) -> dict[str, Any]:
-        recipe = self._recipe
+        recipe: Any = self._recipe
         if recipe[0] == "bitmap":
             recipe = (*recipe[:2], self._data.encode_subset())
+        elif recipe[0] == "open":
+            kind, sources, *middle, options = recipe
+            public = kind, [*map(_native.without_signatures, sources)], *middle, public_options(options)
+            recipe = recipe if public == recipe else Private(recipe, public)
         return {**self.__dict__, "_recipe": recipe, "_data": self._data.digest}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        self._begin(*self._recipe)
+        # A shallow copy hands over the state without pickling it.
+        recipe = state["_recipe"]
+        self._begin(*(recipe.whole if isinstance(recipe, Private) else recipe))
         if self._data.digest != state["_data"]:
             raise DataError("the dataset has changed since it was pickled; open it again")
 
@@ -298,4 +306,4 @@ def _anchored(name: Path) -> str:
     if "pipe:" in text or re.search(r"[][*?{}]|::", here):
         return text
     is_placed = re.compile(r"$|[/~]|.*://|\{(.*,)?[/~]").match
-    return "::".join(part if is_placed(part) else os.path.join(here, part) for part in text.split("::"))
+    return "::".join(it if is_placed(it) else os.path.join(here, it) for it in _native.split_sources(text))

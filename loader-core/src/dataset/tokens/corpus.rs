@@ -146,7 +146,8 @@ impl Corpus {
         let catalog = &shard.catalog;
         let all_have_it = catalog.columns.built_in.get(&self.column)?.samples == catalog.samples;
         let total = catalog.shard_lengths.get(&shard.summary.digest)?.get(&self.extension)?;
-        (is_whole && all_have_it && self.dataset.most_parts() == 1).then_some(*total)
+        let is_possible = *total <= shard.summary.size;
+        (is_whole && is_possible && all_have_it && self.dataset.most_parts() == 1).then_some(*total)
     }
 
     pub fn is_local(&self) -> bool {
@@ -193,6 +194,13 @@ impl Corpus {
                     Entry::Vacant(new) => new.insert(shard_columns::built_in(shard, &self.column, meter)?),
                 };
                 if let Value::Int(found) = column.get(row as usize) {
+                    ensure!(
+                        found as u64 <= shard.summary.size,
+                        Data,
+                        "{}: its {} claims {found} tokens, which is more than its shard holds; write it again",
+                        self.describe(number, meter),
+                        self.extension
+                    );
                     length = Some(found as u64);
                 }
             }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use crate::dataset::auto_index;
 use crate::format::{Digest, crc32c};
-use crate::store::local;
+use crate::store::Location;
 use crate::{Result, interrupt};
 
 /// How long to wait for another process that is counting the same. It may be suspended.
@@ -45,7 +45,7 @@ fn load(path: &Path) -> Option<Vec<u64>> {
 fn store(path: &Path, numbers: &[u64]) {
     let mut bytes: Vec<u8> = numbers.iter().flat_map(|number| number.to_le_bytes()).collect();
     bytes.extend(crc32c(&bytes).to_le_bytes());
-    if let Err(error) = local::create(path, &bytes, false) {
+    if let Err(error) = Location::Local(path.into()).put(&bytes, false) {
         log::warn!("the next start will count the tokens again: {error}");
     }
 }

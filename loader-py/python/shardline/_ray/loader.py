@@ -1,9 +1,9 @@
 """A loader whose fetching, decoding and transforms run in Ray actors."""
 
 import contextlib
-import pickle
 import weakref
 from collections.abc import Callable, Mapping
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, Self
 
 import ray
@@ -79,7 +79,7 @@ class Loader(_loader.Loader):
             **self._actor_options,
         }
         kind = ray.remote(**options)(Actor)
-        dataset = pickle.dumps(self.dataset)
+        dataset = bytes(ForkingPickler.dumps(self.dataset))
         # A collate_fn runs here, and only needs the actors to give samples.
         transform = self._functions.transform or (dict if self._functions.take_samples else None)
         settings = [self._core_settings(self._split, (number, self._count)) for number in range(self._count)]

@@ -2,6 +2,7 @@
 
 import random
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -22,6 +23,10 @@ from .device import Pinner
 
 Sample = dict[str, Any]
 _Found = tuple[Sample, Row]
+
+_IS_EXITING = threading.Event()
+# Python joins the threads of pools before it runs the functions of `atexit`.
+threading._register_atexit(_IS_EXITING.set)  # type: ignore[attr-defined]
 
 _BATCHES_AHEAD = 3
 # The key under which the lengths of a sample's sounds go from the transform to the collation.
@@ -106,8 +111,17 @@ class Transformer:
         """Each comes with what is wrong with its video, if it is to be skipped for that."""
         if self._decode_clips is None:
             return map(self._decoded, self._samples(batch))
-        with ThreadPoolExecutor(self.threads, "shardline") as pool:
-            return iter(list(pool.map(self._decoded, self._samples(batch))))
+        is_left = threading.Event()
+
+        def is_cancelled() -> bool:
+            return is_left.is_set() or _IS_EXITING.is_set() or self.cancelled()
+
+        # The pool waits for its threads, here and at exit, so those must give up on a store that has stalled.
+        with ThreadPoolExecutor(self.threads, "shardline", _native.stop_when, (is_cancelled,)) as pool:
+            try:
+                return iter(list(pool.map(self._decoded, self._samples(batch))))
+            finally:
+                is_left.set()
 
     def _decoded(self, found: _Found) -> tuple[Sample, Row, str | None]:
         sample, row = found

@@ -20,8 +20,9 @@ use crate::error::foreign;
 use crate::format::ffmpeg;
 use crate::format::measure::SOUNDS;
 use crate::random::Key;
-use crate::{Result, ensure, error};
+use crate::{Result, ensure, error, text};
 
+const MAX_UPSAMPLING: u32 = 100;
 const SETUP_NS: f64 = 20_000.0;
 const DECODE_NS_PER_BYTE: f64 = 15.0;
 /// Reading a part takes several requests, one after another. That pays for members that are on average larger than
@@ -91,6 +92,19 @@ impl Audio {
         Ok(rate)
     }
 
+    /// Refuses a sound of so many frames if all of it is wanted and it would not fit.
+    fn check_size(&self, frames: u64, most_bytes: u64) -> Result<()> {
+        let bytes = frames.saturating_mul((self.channels.unwrap_or(1) * size_of::<f32>()) as u64);
+        ensure!(
+            self.seconds.is_some() || bytes <= most_bytes,
+            Sample,
+            "decoded, it would take {}, which is over the limit of {} for one row; give seconds=, or raise memory=",
+            text::size(bytes),
+            text::size(most_bytes)
+        );
+        Ok(())
+    }
+
     /// The frames to keep, of so many.
     fn stretch(&self, frames: u64, length: u64, key: Key) -> Range<u64> {
         let spare = frames.saturating_sub(length);
@@ -107,11 +121,21 @@ impl Audio {
         &self,
         member: Member<'_>,
         key: Key,
+        most_bytes: u64,
         scratch: &'a mut Scratch,
     ) -> Result<Option<&'a Planes>> {
         let Scratch { packet, decoded, resampled, resamplers, .. } = scratch;
         let Some(mut sound) = Sound::open(member)? else { return Ok(None) };
         let rates = [sound.rate(), self.output_rate(sound.rate())?];
+        ensure!(
+            rates[1] / rates[0] < MAX_UPSAMPLING,
+            Sample,
+            "it states a rate of {} Hz, which is too far under {} Hz to be resampled",
+            rates[0],
+            rates[1]
+        );
+        let stated = sound.stated_frames().map_or(0, |frames| resampled_length(frames, rates));
+        self.check_size(stated, most_bytes)?;
         let frames = if self.crop == Crop::Start { 0 } else { sound.frames()? };
         let wanted =
             self.length_at(rates[1]).map(|length| self.stretch(resampled_length(frames, rates), length, key));
@@ -131,6 +155,7 @@ impl Audio {
             Sample,
             "resampled, it is over the limit of {MAX_SAMPLES} samples; give seconds="
         );
+        self.check_size(wanted.end - wanted.start, most_bytes)?;
         resampled.resize(decoded.len(), Vec::new());
         for (plane, out) in decoded.iter().zip(resampled.iter_mut()) {
             resampler.run(plane, needed.start, wanted.clone(), out);
@@ -182,11 +207,11 @@ impl Codec for Audio {
     }
 
     fn decode(&self, input: Input<'_>, cell: &mut Cell<'_>) -> Result<Outcome> {
-        let Input { data, key, open_member, .. } = input;
+        let Input { data, key, open_member, most_bytes, .. } = input;
         let member = open_member.map_or(Member::InMemory(data), Member::Deferred);
         let scratch: &mut Scratch = input.per_thread.get();
         let mut interleaved = std::mem::take(&mut scratch.interleaved);
-        let Some(planes) = foreign(|| self.planes(member, key, scratch))?? else {
+        let Some(planes) = foreign(|| self.planes(member, key, most_bytes, scratch))?? else {
             ensure!(self.has_default, Sample, "it has no sound; for an empty row, give default=0");
             return Ok(Outcome::NoValue);
         };

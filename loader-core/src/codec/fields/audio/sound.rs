@@ -76,6 +76,14 @@ impl<'a> Sound<'a> {
         }
     }
 
+    /// Returns its length if its header states that.
+    pub fn stated_frames(&self) -> Option<u64> {
+        match self {
+            Self::Native(sound, _) => sound.stated_frames(),
+            Self::Ffmpeg(_) => None,
+        }
+    }
+
     /// Returns its length, which may take reading it all.
     pub fn frames(&mut self) -> Result<u64> {
         match self {

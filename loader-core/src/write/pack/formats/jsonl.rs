@@ -17,7 +17,10 @@ use crate::format::scan::read_error;
 use crate::store::{Location, Reader};
 use crate::{Result, ensure, error, interrupt, text};
 
-const MAX_LINE: u64 = 1 << 30;
+const MAX_LINE: u64 = 128 << 20;
+/// Parsed, a value takes 32 bytes and as many to spare, and an object takes as much as `OBJECT_COST` values.
+const MAX_VALUES: usize = 1 << 22;
+const OBJECT_COST: usize = 16;
 const BOM: &[u8] = "\u{feff}".as_bytes();
 
 /// Where a line is.
@@ -168,7 +171,27 @@ fn has_huge_number(value: &Value) -> bool {
     }
 }
 
+/// Counts a line's values by their commas and brackets, without building them.
+fn count_values(line: &str) -> usize {
+    let (mut count, mut is_in_string, mut bytes) = (0, false, line.bytes());
+    while let Some(byte) = bytes.next() {
+        match (byte, is_in_string) {
+            (b'"', _) => is_in_string = !is_in_string,
+            (b'\\', true) => drop(bytes.next()),
+            (b',' | b'[', false) => count += 1,
+            (b'{', false) => count += OBJECT_COST,
+            _ => {}
+        }
+    }
+    count
+}
+
 fn parse(line: &str) -> Result<Value> {
+    ensure!(
+        line.len() < MAX_VALUES / OBJECT_COST || count_values(line) <= MAX_VALUES,
+        Data,
+        "it is over the limit of {MAX_VALUES} values; divide it into several rows, or store its numbers as .npy"
+    );
     serde_json::from_str(line).or_else(|cause| {
         // Python writes NaN and Infinity, which JSON lacks.
         json::parse(line).ok_or_else(|| {

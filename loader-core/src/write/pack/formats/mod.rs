@@ -29,7 +29,7 @@ use super::{Options, Packed};
 use crate::dataset::source;
 use crate::progress::Progress;
 use crate::store::{Location, Reader};
-use crate::{Error, Kind, Result, error, parallel};
+use crate::{Error, Result, parallel};
 
 const COMPRESSIONS: [&str; 5] = [".gz", ".zst", ".zstd", ".xz", ".bz2"];
 /// What is taken off a container's name, in this order, to leave the start of its keys.
@@ -105,10 +105,11 @@ fn first_bytes(location: &Location) -> Result<Vec<u8>> {
 
 /// Names the file in any error of `read`. The libraries behind these formats may panic on a damaged file.
 fn reading<T>(location: &Location, read: impl FnOnce() -> Result<T>) -> Result<T> {
-    crate::error::guarded(read).map_err(|error| match error.kind() {
-        Kind::Internal => error!(Data, "{location}: it is damaged, and its reader gave up"),
-        _ if error.to_string().contains(&location.to_string()) => error,
-        _ => error.at(location),
+    crate::error::foreign_reader(read).map_err(|error| {
+        match error.to_string().contains(&location.to_string()) {
+            true => error,
+            false => error.at(location),
+        }
     })
 }
 

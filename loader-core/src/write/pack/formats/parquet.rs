@@ -20,7 +20,7 @@ use super::record::{self, Cell};
 use super::spool::Spool;
 use crate::codec::Dtype;
 use crate::store::Location;
-use crate::{Error, Kind, Result, ensure, error, text};
+use crate::{Error, Result, ensure, error, text};
 
 /// Rows may be whole images, so few are held at once.
 const BATCH_ROWS: usize = 64;
@@ -284,7 +284,7 @@ pub fn read_cells(
     file: std::fs::File,
     mut take: impl FnMut(u64, Vec<(String, Cell)>) -> Result<()>,
 ) -> Result<()> {
-    guarded(|| {
+    crate::error::foreign_reader(|| {
         let input = || file.try_clone().map_err(|cause| Error::io("open", "it", cause));
         for_each_row(&open_groups(input, 0..u64::MAX)?, |number, row, schema| {
             take(
@@ -314,13 +314,5 @@ pub fn read_values(
         })?;
         Ok(listed_classes(&reader))
     };
-    guarded(read)
-}
-
-/// The library may panic on a damaged file.
-fn guarded<T>(read: impl FnOnce() -> Result<T>) -> Result<T> {
-    crate::error::guarded(read).map_err(|error| match error.kind() {
-        Kind::Internal => error!(Data, "it is damaged, and its reader gave up"),
-        _ => error,
-    })
+    crate::error::foreign_reader(read)
 }

@@ -1,17 +1,23 @@
-//! A lock on an object store: an object that its holder keeps rewriting.
+//! A lock on any store: a small file that its holder keeps rewriting.
 //!
 //! It is taken and renewed by conditional writes. One that stands unchanged for [`LIFETIME`] is of a dead writer, and
-//! may be taken over; no clocks are compared. A holder that cannot renew in half that time stops writing.
+//! may be taken over; no clocks are compared. A holder that cannot renew in half that time stops writing. It belongs to
+//! one process, so a forked child neither holds it nor keeps it alive.
+
+mod fence;
+mod file;
+mod holder;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use object_store::{PutMode, UpdateVersion};
-use serde::{Deserialize, Serialize};
 
-use super::failure::Failure;
+pub use self::fence::{Fence, check_path};
+pub use self::file::LeaseFile;
+use self::holder::Holder;
 use super::net::{self, AbortOnDrop, Net};
-use super::remote::{Remote, Written};
+use super::remote::Written;
 use crate::sync::Mutex;
 use crate::{Error, Result, error, interrupt};
 
@@ -21,49 +27,6 @@ const LOOK_EVERY: Duration = Duration::from_millis(250);
 /// Without conditional writes, a rival who found the lease free must have written it within this time.
 const SETTLING_TIME: Duration = Duration::from_secs(2);
 
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-struct Holder {
-    id: String,
-    /// The kernel and the namespace in which `pid` has its meaning.
-    machine: Option<String>,
-    pid: u32,
-    renewals: u64,
-}
-
-impl Holder {
-    fn encode(&self) -> Vec<u8> {
-        serde_json::to_vec(self).expect("a holder has only text and numbers")
-    }
-
-    /// Whether it ran on this machine, and has ended.
-    fn has_ended(&self) -> bool {
-        let pid = i32::try_from(self.pid).ok().and_then(rustix::process::Pid::from_raw);
-        let is_gone = |pid| rustix::process::test_kill_process(pid) == Err(rustix::io::Errno::SRCH);
-        self.machine.is_some() && self.machine == this_machine() && pid.is_some_and(is_gone)
-    }
-}
-
-fn this_machine() -> Option<String> {
-    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
-    let namespace = std::fs::read_link("/proc/self/ns/pid").ok()?;
-    Some(format!("{} {}", boot.trim(), namespace.display()))
-}
-
-/// Says whether a lease's holder may write. Each request that changes the store asks first.
-pub struct Fence {
-    /// When the last renewal began, unless the lease is lost.
-    renewed: Mutex<Result<Instant>>,
-}
-
-impl Fence {
-    pub(super) fn check(&self) -> Result<(), Failure> {
-        match self.renewed.lock().clone()?.elapsed() < LIFETIME / 2 {
-            true => Ok(()),
-            false => Err(Failure::Transient("the lock on the folder could not be renewed".into())),
-        }
-    }
-}
-
 /// What became of a lease that was watched.
 pub enum Observed {
     Free,
@@ -72,17 +35,20 @@ pub enum Observed {
 }
 
 /// Watches a lease for as long as it takes to tell.
-pub async fn observe(object: &Remote) -> Result<Observed> {
-    let Some((first, version)) = object.read_versioned().await? else { return Ok(Observed::Free) };
-    if serde_json::from_slice(&first).is_ok_and(|holder: Holder| holder.has_ended()) {
-        return Ok(Observed::Abandoned(version));
+pub async fn observe(file: &LeaseFile) -> Result<Observed> {
+    let Some((first, version)) = file.read().await? else { return Ok(Observed::Free) };
+    let LeaseFile(object) = file;
+    match Holder::decode(&first).and_then(|holder| holder.is_running()) {
+        Some(false) => return Ok(Observed::Abandoned(version)),
+        Some(true) if object.path().is_some() => return Ok(Observed::Held),
+        _ => {}
     }
     let start = Instant::now();
     let mut has_warned = false;
     loop {
         tokio::time::sleep(LOOK_EVERY).await;
         let waited = start.elapsed();
-        match object.read_versioned().await? {
+        match file.read().await? {
             None => return Ok(Observed::Free),
             Some((now, _)) if now != first => return Ok(Observed::Held),
             Some(_) if waited > LIFETIME => return Ok(Observed::Abandoned(version)),
@@ -98,23 +64,23 @@ pub async fn observe(object: &Remote) -> Result<Observed> {
 }
 
 struct Claim {
-    object: Remote,
+    object: LeaseFile,
     holder: Holder,
 }
 
 impl Claim {
     /// The lease's version, if it is ours.
     async fn read_own(&self) -> Result<Option<UpdateVersion>> {
-        let is_own =
-            |bytes: &[u8]| serde_json::from_slice(bytes).is_ok_and(|it: Holder| it.id == self.holder.id);
-        Ok(self.object.read_versioned().await?.filter(|(bytes, _)| is_own(bytes)).map(|(_, version)| version))
+        let is_own = |bytes: &[u8]| Holder::decode(bytes).is_some_and(|it| it.id == self.holder.id);
+        Ok(self.object.read().await?.filter(|(bytes, _)| is_own(bytes)).map(|(_, version)| version))
     }
 
     async fn write(&self, mode: PutMode) -> Result<Written> {
-        self.object.put_if(self.holder.encode().into(), mode).await
+        self.object.write(self.holder.encode(), mode).await
     }
 
     async fn take(&self) -> Result<bool> {
+        let start = Instant::now();
         let mode = match observe(&self.object).await? {
             Observed::Held => return Ok(false),
             Observed::Free => PutMode::Create,
@@ -127,7 +93,9 @@ impl Claim {
             Written::Refused => true,
             Written::Unsupported => self.write(PutMode::Overwrite).await.map(|_| false)?,
         };
-        if !is_conditional {
+        // In a folder, a rival on another node may have waited for the same dead writer, out of the reach of `flock`.
+        let may_have_rival = self.object.0.path().is_some() && start.elapsed() > LIFETIME;
+        if !is_conditional || may_have_rival {
             tokio::time::sleep(SETTLING_TIME).await;
         }
         Ok(self.read_own().await?.is_some())
@@ -169,13 +137,11 @@ pub struct Lease {
 
 impl Lease {
     /// `None` if another writer has it.
-    pub fn take(object: &Remote) -> Result<Option<Self>> {
-        let id = format!("{:032x}", crate::process::unique_number());
-        let holder = Holder { id, machine: this_machine(), pid: std::process::id(), renewals: 0 };
-        let net = net::lease();
+    pub fn take(object: LeaseFile) -> Result<Option<Self>> {
+        let (holder, net) = (Holder::this_process(), net::lease());
         let mut lease = Self {
             claim: Arc::new(Claim { object: object.clone(), holder }.into()),
-            fence: Arc::new(Fence { renewed: Mutex::new(Err(lost(object))) }),
+            fence: Arc::new(Fence { renewed: Mutex::new(Err(lost(&object))) }),
             pid: std::process::id(),
             renewing: None,
             _net: net.clone(),
@@ -198,11 +164,11 @@ impl Lease {
     }
 }
 
-fn lost(object: &Remote) -> Error {
+fn lost(LeaseFile(object): &LeaseFile) -> Error {
     error!(
         Exists,
-        "another writer has taken over {}, as it may once this one has been suspended or cut off for {} s; wait for \
-         it to end",
+        "another writer has taken over {}, as it may once this one has been suspended or cut off for {} s, or its \
+         lock has been deleted; wait for any other writer to end, and start again",
         object.split().0,
         LIFETIME.as_secs()
     )
