@@ -346,18 +346,3 @@ def test_a_ledger_that_stays_locked_stops_no_reader(server, url, cache, caplog):
         assert epoch(server, url, cache) >= 1
     epoch(server, url, cache)
     assert epoch(server, url, cache) < 0.001 and "cannot write" not in caplog.text
-
-
-@pytest.mark.parametrize("is_in_use", [False, True])
-def test_a_folder_of_the_first_release_is_removed_unless_a_job_uses_it(server, url, cache, is_in_use):
-    old = cache / f"shardline-v1-uid{os.geteuid()}"
-    write_files(old, {"ledger": bytes(16), f"{'a' * 32}/{'b' * 32}-0.pages": bytes(20_480)})
-    with (old / "ledger").open("rb") as file:
-        if is_in_use:
-            fcntl.fcntl(
-                file, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", fcntl.F_RDLCK, os.SEEK_SET, 1 << 40, 1, 0)
-            )
-        assert epoch(server, url, cache) >= 1
-        eventually(lambda: old.exists() == is_in_use)
-        assert len(list(old.rglob("*.pages"))) == is_in_use
-    assert epoch(server, url, cache) < 0.001

@@ -2,14 +2,13 @@
 
 import collections
 import itertools
-import pickle
 import time
 
 import numpy as np
 import pytest
 
 import shardline as sl
-from helpers import ROOT, encoded, indices, load, output_of, picture, python, write_samples
+from helpers import encoded, indices, load, output_of, picture, python, write_samples
 
 
 @pytest.mark.parametrize("options", [{}, {"steps": 7}, {"rank": 1, "world_size": 3}, {"drop_last": True}])
@@ -37,27 +36,6 @@ def test_samples_at_reads_nothing_and_says_where_it_cannot_know(copied):
     assert loader.samples_at(2) == list(range(20, 30))
     with pytest.raises(ValueError, match="no step 300 in an epoch of 300"):
         loader.samples_at(300)
-
-
-def unpickled(name):
-    golden = ROOT / "tests/golden"
-    return pickle.loads((golden / name).read_bytes().replace(b"GOLDEN", bytes(golden)))
-
-
-def test_a_ray_loader_that_the_first_release_pickled_keeps_its_position():
-    loader = unpickled("ray_loader.pickle")
-    assert loader.state_dict() == unpickled("loader.pickle").state_dict()
-    assert (type(loader).__module__, loader.step, loader.samples_at(1)) == (
-        "shardline._ray.loader",
-        1,
-        [2, 3],
-    )
-
-
-def test_a_loader_that_the_first_release_pickled_goes_on():
-    loader = unpickled("loader.pickle")
-    found = [(it["__index__"].tolist(), it["mask"][:, 0, 0].tolist(), it["text"]) for it in loader]
-    assert found == [([2, 3], [100, 80], ["-", "-"]), ([1, 0], [57, 49], ["-", "-"])]
 
 
 @pytest.mark.parametrize("shuffle", [False, True, "full"])

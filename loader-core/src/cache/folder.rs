@@ -13,7 +13,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsE
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use super::{Share, lock};
+use super::Share;
 use crate::format::Digest;
 
 const VERSION: u32 = 2;
@@ -85,18 +85,12 @@ impl StoredFile {
 }
 
 impl Folder {
-    /// Our own folder inside the user's. Nothing outside it is ever touched, but for its [predecessor].
-    ///
-    /// [predecessor]: Self::remove_predecessor
+    /// Our own folder inside the user's. Nothing outside it is ever touched.
     pub fn new(directory: &Path) -> Self {
         let is_shared = crate::process::exported_switch("SHARDLINE_CACHE_SHARED") == Some(true);
-        Self::of_version(directory, VERSION, is_shared)
-    }
-
-    fn of_version(directory: &Path, version: u32, is_shared: bool) -> Self {
         let owner =
             if is_shared { "shared".into() } else { format!("uid{}", rustix::process::geteuid().as_raw()) };
-        Self { root: directory.join(format!("shardline-v{version}-{owner}")), is_shared }
+        Self { root: directory.join(format!("shardline-v{VERSION}-{owner}")), is_shared }
     }
 
     pub fn ledger_path(&self) -> PathBuf {
@@ -195,27 +189,6 @@ impl Folder {
             let _ = fs::remove_file(self.share_path(dataset.digest, share));
         }
         let _ = fs::remove_dir(self.dataset_path(dataset.digest));
-    }
-
-    fn predecessor(&self) -> Option<Self> {
-        Some(Self::of_version(self.root.parent()?, VERSION - 1, self.is_shared)).filter(Self::is_ours)
-    }
-
-    pub fn has_predecessor(&self) -> bool {
-        self.predecessor().is_some_and(|old| old.ledger_path().exists())
-    }
-
-    /// Frees the space of a folder of version 1, whose files have the same kind of names, unless a job of that
-    /// version is using it.
-    pub fn remove_predecessor(&self) -> io::Result<()> {
-        let Some(old) = self.predecessor() else { return Ok(()) };
-        let is_locked = |ledger: File| lock::holder(&ledger, 0..i64::MAX as u64).is_some();
-        if !File::open(old.ledger_path()).is_ok_and(is_locked) {
-            old.clear()?;
-            let _ = fs::remove_file(old.ledger_path());
-            let _ = fs::remove_dir(&old.root);
-        }
-        Ok(())
     }
 }
 

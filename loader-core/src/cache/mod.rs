@@ -234,7 +234,6 @@ pub fn holdings(directory: &Path) -> Result<Vec<Holding>> {
 pub fn clear(directory: &Path) -> Result<()> {
     let folder = Folder::new(directory);
     let clear = || {
-        folder.remove_predecessor()?;
         if folder.root.exists() {
             folder.prepare()?;
             folder.clear()?;

@@ -25,6 +25,8 @@ const HEADROOM_PARTS: u64 = 20;
 /// By default the cache may take this share of the space that it could have.
 const DEFAULT_PERCENT: u64 = 80;
 const MAX_DEFERRED: u64 = 64 << 20;
+/// Deferred writes are given up after this many evictions in a row have made room for none of them.
+const MAX_FUTILE_ROUNDS: u32 = 3;
 /// How long to leave a full or failing cache alone before looking again.
 pub const REST: Duration = Duration::from_secs(30);
 /// The ledger's lock is held for microseconds, unless its holder has been suspended.
@@ -114,9 +116,6 @@ impl Space {
             let space =
                 Arc::new(Self { folder: folder.clone(), given_limit: limit, state: Mutex::default() });
             *known = Arc::downgrade(&space);
-            if folder.has_predecessor() {
-                space.begin_eviction(&mut space.state.lock());
-            }
             space
         })
     }
@@ -239,20 +238,26 @@ impl Space {
     }
 
     fn evict_and_write(self: Arc<Self>) {
-        // The default limit depends on the space that this frees.
-        if self.folder.has_predecessor() && self.folder.remove_predecessor().is_ok() {
-            self.state.lock().limit = None;
-        }
+        let mut futile_rounds = 0;
         loop {
             let has_room = self.make_room().unwrap_or(false);
             let deferred = std::mem::take(&mut self.state.lock().deferred);
-            for DeferredWrite { cost, write } in deferred {
-                if let Ok(Some(_room)) = self.reserve(cost) {
-                    write();
+            let count = deferred.len();
+            let mut unwritten = Vec::new();
+            for deferred in deferred {
+                match self.reserve(deferred.cost) {
+                    Ok(Some(_room)) => (deferred.write)(),
+                    _ => unwritten.push(deferred),
                 }
+            }
+            // Writes that came during the eviction may need more room than it made, so they get another round.
+            futile_rounds = if unwritten.len() < count { 0 } else { futile_rounds + 1 };
+            if futile_rounds >= MAX_FUTILE_ROUNDS {
+                unwritten.clear();
             }
 
             let mut state = self.state.lock();
+            state.deferred.append(&mut unwritten);
             state.exhausted = (!has_room).then(Instant::now);
             if !has_room || state.deferred.is_empty() {
                 state.is_evicting = false;

@@ -56,9 +56,6 @@ class Dataset(checks.FixedArguments):
         self._recipe: tuple[Any, ...] = (kind, *arguments)
         if kind == "open":
             self._data = _native.Data(*arguments)
-        elif kind == "subset":
-            # The first release pickled a subset as its numbers.
-            self._data = arguments[0]._data.subset([arguments[1]])
         elif kind == "bitmap":
             self._data = arguments[0]._data.decode_subset(arguments[1])
         elif kind == "join":

@@ -7,7 +7,7 @@ Each is the Python half of a codec in the core. It checks its arguments, and say
 from .annotations import Boxes, Geometry, Points
 from .array import Array
 from .audio import Audio
-from .field import Field, _Unset
+from .field import Field
 from .file import File
 from .image import Image, Mask
 from .images import Images
@@ -15,7 +15,6 @@ from .plain import Bytes, Float, Int, Json, Text
 from .tokens import Boundaries, Labels, Positions, Tokens, causal_lm
 from .video import Video
 
-# Pickled fields name `_Unset` here.
 __all__ = [
     "Array",
     "Audio",
@@ -37,6 +36,5 @@ __all__ = [
     "Text",
     "Tokens",
     "Video",
-    "_Unset",
     "causal_lm",
 ]

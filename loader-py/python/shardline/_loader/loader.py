@@ -75,9 +75,6 @@ class Loader(checks.FixedArguments):
         arrays: "numpy" gives arrays in place of tensors, and needs no torch.
     """
 
-    _buckets: dict[str, Any] | None = None
-    _arguments: dict[str, Any] | None = None
-    """Loaders of release 0.1 were pickled without these two."""
     _trainer_split: Split | None = None
     """The share that a trainer has chosen, which counts if the caller has chosen none."""
     _checks_classes = True
@@ -411,10 +408,6 @@ class Loader(checks.FixedArguments):
         return loader
 
     def _remade(self, **changes: Any) -> Self:
-        if self._arguments is None:
-            raise ValueError(
-                "release 0.1 pickled this loader; make a new one, and load this one's state_dict()"
-            )
         return type(self)(**{"data": self._dataset, **self._arguments, **changes})
 
     def stats(self) -> Stats:
@@ -459,9 +452,6 @@ class Loader(checks.FixedArguments):
         attributes = vars(self)
         attributes.update(pickled)
         state, is_chosen = attributes.pop("_saved")
-        # Loaders of release 0.1 were pickled with a pair.
-        if isinstance(self._functions, tuple):
-            self._functions = Functions(*self._functions)
         self._open()
         self._driver.restore(state, is_chosen, attributes.pop("_is_loaded"), attributes.pop("_has_begun"))
 
