@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 SOURCES := Cargo.toml Cargo.lock pyproject.toml \
-	$(shell find loader-core loader-py shardtool -type f \( -name '*.rs' -o -name '*.py' -o -name '*.pyi' \
+	$(shell find loader-* shardtool -type f \( -name '*.rs' -o -name '*.py' -o -name '*.pyi' \
 		-o -name '*.toml' -o -name '*.html' \) -not -path '*/tests/*')
 
 .PHONY: demo test soak fuzz memcheck lint wheel install bench clean

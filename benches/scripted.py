@@ -165,6 +165,8 @@ class _Handler(BaseHTTPRequestHandler):
         path = server.folder / request.path.lstrip("/")
         if ".." in path.parts or "delete" in query:
             return 501, {}, b"<Error><Code>NotImplemented</Code></Error>"
+        if query.get("comp") == ["batch"]:
+            return self._delete_blobs(body)
         if "uploads" in query or "uploadId" in query:
             return self._multipart(path, query, body)
         if self.command == "DELETE":
@@ -180,6 +182,16 @@ class _Handler(BaseHTTPRequestHandler):
                 return NO_SUCH_KEY
             body = original.read_bytes()
         return 200, {"ETag": self._store(path, body)}, b""
+
+    def _delete_blobs(self, body: bytes) -> Reply:
+        """Answers Azure's Blob Batch, which has a subrequest for each blob."""
+        answers = []
+        for number, url in enumerate(re.findall(r"DELETE (\S+) HTTP", body.decode())):
+            (self.server.folder / unquote(urlsplit(url).path).lstrip("/")).unlink(missing_ok=True)
+            head = f"--answer\r\nContent-Type: application/http\r\nContent-ID: {number}\r\n\r\n"
+            answers.append(f"{head}HTTP/1.1 202 Accepted\r\nx-ms-delete-type-permanent: true\r\n\r\n")
+        kind = {"Content-Type": "multipart/mixed; boundary=answer"}
+        return 202, kind, "".join([*answers, "--answer--\r\n"]).encode()
 
     def _multipart(self, path: Path, query: dict[str, list[str]], body: bytes) -> Reply:
         uploads = self.server.uploads

@@ -209,6 +209,16 @@ def pack_tokens(folder):
     return folder / "tokens"
 
 
+def labels_as_stored(batch, data):
+    """A repeated row has no labels, so it is given those that it has in its own turn."""
+    labels = batch["labels"].tolist()
+    for row in np.flatnonzero(batch["__pad__"]):
+        assert set(labels[row]) == {-100}
+        alone = load(data.subset([int(batch["__index__"][row])]), 1, fields={"x": sl.Labels("mask.npy")})
+        labels[row] = alone.peek()["x"][0].tolist()
+    return labels
+
+
 def observed_tokens(shards):
     rows = {it: sl.Packed(shards, 24, too_long=it) for it in ("split", "truncate", "drop")}
     found = {}
@@ -221,7 +231,8 @@ def observed_tokens(shards):
                 data, 4, fields=sl.causal_lm("mask.npy"), shuffle=shuffle, seed=7, rank=1, world_size=2
             )
             batches = [
-                [batch[it].tolist() for it in ("input_ids", "labels", "position_ids")] for batch in loader
+                [batch["input_ids"].tolist(), labels_as_stored(batch, data), batch["position_ids"].tolist()]
+                for batch in loader
             ]
             found[f"{name} {shuffle}"] = digest([batches, loader.state_dict()])
     return found

@@ -43,7 +43,9 @@ def test_a_saved_pickle_holds_no_secret(guarded, tmp_path):
 
 
 def test_secrets_reach_spawned_workers(guarded):
-    batches = torch.utils.data.DataLoader(guarded, None, [7], num_workers=1, multiprocessing_context="spawn")
+    batches = torch.utils.data.DataLoader(
+        guarded, None, sampler=[7], num_workers=1, multiprocessing_context="spawn"
+    )
     assert [it["__key__"] for it in batches] == [guarded[7]["__key__"]]
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         assert pool.apply(len, (guarded,)) == 3000

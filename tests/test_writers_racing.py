@@ -275,7 +275,7 @@ def test_an_overwrite_never_deletes_a_tar_that_is_not_ours(has_dataset, rivals, 
     before = own.read_bytes()
     assert "shard-000007.tar, which no" in tool("pack", rivals[1], tmp_path, "--overwrite", status=1).stderr
     for options in ({}, {"part": (0, 1)}):
-        with pytest.raises(FileExistsError, match="which no manifest lists"):
+        with pytest.raises(sl.DataError, match="which no manifest lists"):
             sl.Writer(tmp_path, overwrite=True, **options)
     assert own.read_bytes() == before
 

@@ -5,7 +5,7 @@ mod sources;
 mod stored;
 mod text;
 
-use loader_core::{Kind, Result};
+use loader_base::{Kind, Result};
 
 pub type Target = fn(&[u8]);
 

@@ -4,10 +4,11 @@ use std::sync::{Arc, LazyLock};
 
 use loader_core::codec::{Field, Fields};
 use loader_core::driver::{Driver, Settings};
-use loader_core::format::measure::{Ends, Medium};
-use loader_core::format::tar::write_member;
 use loader_core::order::{Batching, Row};
 use loader_core::plan::{BatchPlan, Read};
+use loader_fields::NamedCodec;
+use loader_format::measure::{Ends, Medium};
+use loader_format::tar::write_member;
 use serde_json::{Value, json};
 
 use crate::accepted;
@@ -21,7 +22,8 @@ const PHOTO: &[u8] = include_bytes!("../../tests/data/arithmetic.jpg");
 /// A field over the fuzzed member.
 fn field(codec: Value, path: Option<&str>) -> Field {
     let spec = json!({"name": "x", "extensions": ["x"], "path": path, "missing": "error", "codec": codec});
-    serde_json::from_value(spec).expect("the codec's options are right")
+    let field: Field<NamedCodec> = serde_json::from_value(spec).expect("the codec's options are right");
+    field.resolve(NamedCodec::into_codec)
 }
 
 fn geometry(size: Option<u32>, crop: Option<&str>) -> Value {
@@ -113,7 +115,7 @@ pub fn npy(input: &[u8]) {
         let arrays = drivers([json!({}), cut].map(|options| field(json!({ "array": options }), None)));
         [arrays, vec![annotated("boxes", None), annotated("points", None)]].concat()
     });
-    loader_core::format::npy::first_axis(input);
+    loader_format::npy::first_axis(input);
     decode(&DRIVERS, input);
 }
 

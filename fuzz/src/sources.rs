@@ -4,10 +4,10 @@ use std::fs;
 use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
-use loader_core::format::crc32c;
-use loader_core::store::net::{self, Net};
-use loader_core::store::{Location, Locator};
-use loader_core::write::pack::{Labels, Options, PackJob, TokenOptions};
+use loader_format::crc32c;
+use loader_store::net::{self, Net};
+use loader_store::{Location, Locator};
+use shardtool::write::pack::{Labels, Options, PackJob, TokenOptions};
 
 use crate::{accepted, two_files};
 

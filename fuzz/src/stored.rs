@@ -9,13 +9,13 @@ use loader_core::dataset::timeline::Timeline;
 use loader_core::dataset::tokens::TokenView;
 use loader_core::dataset::{Data, OpenOptions, source};
 use loader_core::driver::{Driver, Settings};
-use loader_core::format::chosen::Footer;
-use loader_core::format::sample::Layout;
-use loader_core::format::{crc32c, index, npy, subset, tar};
 use loader_core::order::{Batching, Shuffle, State};
-use loader_core::store::{Location, Locator};
-use loader_core::write::{Writer, WriterOptions};
+use loader_format::chosen::Footer;
+use loader_format::sample::Layout;
+use loader_format::{crc32c, index, npy, subset, tar};
+use loader_store::{Location, Locator};
 use serde_json::json;
+use shardtool::write::{Writer, WriterOptions};
 use tempfile::TempDir;
 
 use crate::{accepted, two_files};
@@ -27,7 +27,7 @@ pub struct Written {
 
 type Members<'a> = [(&'a str, &'a [u8])];
 
-fn write(folder: &Path, samples: &[&Members<'_>]) -> loader_core::Result<Data> {
+fn write(folder: &Path, samples: &[&Members<'_>]) -> loader_base::Result<Data> {
     let mut writer = Writer::new(&Location::local(folder)?, WriterOptions::default())?;
     for (number, members) in samples.iter().enumerate() {
         writer.write(number.to_string().as_bytes(), members)?;

@@ -1,9 +1,9 @@
 //! Names, URLs and headers. Nothing here makes a request.
 
 use http::{HeaderMap, HeaderValue, StatusCode};
-use loader_core::checkpoint::Name;
+use loader_checkpoint::Name;
 use loader_core::dataset::source;
-use loader_core::store::{self, parsers};
+use loader_store::parsers;
 
 use crate::accepted;
 
@@ -15,7 +15,7 @@ pub fn names(input: &[u8]) {
     accepted(parsers::Address::parse(text));
     accepted(parsers::hub_source(text));
     accepted(parsers::connection_string(text));
-    store::redact(text);
+    loader_store::redact(text);
     assert!(Name::parse(text).is_none_or(|name| name.to_string() == text));
     if text.matches(char::is_numeric).count() + text.matches('{').count() <= MOST_DIGITS {
         accepted(source::expand_braces(text));

@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::time::Instant;
 
 use loader_core::dataset::{Data, OpenOptions};
-use loader_core::format::crc32c;
+use loader_format::crc32c;
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
@@ -21,7 +21,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         files.push(std::fs::File::open(shard.origin.to_string())?);
     }
     let strands: Vec<_> = samples.chunks(samples.len().div_ceil(1024)).collect();
-    let epoch = |strands: &[&[(usize, loader_core::format::index::Entry)]]| {
+    let epoch = |strands: &[&[(usize, loader_format::index::Entry)]]| {
         let largest = samples.iter().map(|(_, entry)| entry.length as usize).max().unwrap_or(0);
         let (mut slot, mut held) = (vec![0; batch * largest], vec![(0, 0..0, Vec::new()); strands.len()]);
         let (mut scratch, mut rows, mut end) = (vec![0; largest], 0, 0);
@@ -51,7 +51,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     };
     let (start, mut epochs) = (Instant::now(), 0);
     while start.elapsed().as_secs() < 2 {
-        let threads = loader_core::process::cores();
+        let threads = loader_base::process::cores();
         std::thread::scope(|scope| {
             strands.chunks(strands.len().div_ceil(threads)).for_each(|ours| drop(scope.spawn(|| epoch(ours))))
         });

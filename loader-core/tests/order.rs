@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use loader_core::format::Digest;
 use loader_core::order::{
     Batching, Cursor, EpochOrder, EpochShape, Order, Row, Schedule, Shuffle, State, Steps,
 };
+use loader_format::Digest;
 
 const SHUFFLES: [Shuffle; 3] = [Shuffle::Off, Shuffle::Strands, Shuffle::Full];
 

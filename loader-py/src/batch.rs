@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
+use loader_base::ring::Slot;
 use loader_core::codec::{ArrayType, Column, Ragged};
 use loader_core::dataset::blend::split_number;
 use loader_core::plan::BatchPlan;
-use loader_core::ring::Slot;
 use loader_core::{driver, order};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;

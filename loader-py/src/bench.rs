@@ -1,6 +1,6 @@
 //! What `shardtool bench` would say of steps that the package has taken.
 
-use loader_core::stats::{Causes, Delivery};
+use loader_base::stats::{Causes, Delivery};
 use pyo3::prelude::*;
 use shardtool::{Outcome, Pace, Step};
 

@@ -2,8 +2,8 @@
 
 use std::ffi::c_int;
 
-use loader_core::ring::Slot;
-use loader_core::{Result, ensure};
+use loader_base::ring::Slot;
+use loader_base::{Result, ensure};
 use pyo3::buffer::PyBuffer;
 use pyo3::ffi;
 use pyo3::prelude::*;

@@ -9,9 +9,9 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{LazyLock, Mutex};
 use std::time::Instant;
 
-use loader_core::error::guarded;
-use loader_core::process::PerProcess;
-use loader_core::{Error, Kind, Result, interrupt, text};
+use loader_base::error::guarded;
+use loader_base::process::PerProcess;
+use loader_base::{Error, Kind, Result, interrupt, text};
 use log::Log;
 use pyo3::prelude::*;
 
@@ -130,5 +130,5 @@ pub fn drop_detached<T: Send>(value: T) {
 /// Reads what the package's own code has written as JSON.
 pub fn from_json<T: serde::de::DeserializeOwned>(text: &str) -> Result<T> {
     serde_json::from_str(text)
-        .map_err(|cause| loader_core::error!(Usage, "an argument is out of range: {cause}"))
+        .map_err(|cause| loader_base::error!(Usage, "an argument is out of range: {cause}"))
 }

@@ -3,20 +3,20 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use loader_core::checkpoint::{self, Name, Run};
-use loader_core::store::{Location, Locator, StorageOptions};
-use loader_core::sync::Mutex;
-use loader_core::{Result, ensure, error};
+use loader_base::sync::Mutex;
+use loader_base::{Result, ensure, error};
+use loader_checkpoint::{Name, Run};
+use loader_store::{Location, Locator, StorageOptions};
 use pyo3::prelude::*;
 
 use crate::call::{detached, drop_detached};
 
 #[pyclass(frozen, module = "shardline._native")]
-pub struct CheckpointPlace(checkpoint::Place);
+pub struct CheckpointPlace(loader_checkpoint::Place);
 
 #[pyclass(frozen, module = "shardline._native")]
 pub struct Checkpoints {
-    open: Mutex<Option<Arc<checkpoint::Checkpoints>>>,
+    open: Mutex<Option<Arc<loader_checkpoint::Checkpoints>>>,
     pid: u32,
 }
 
@@ -47,7 +47,7 @@ impl CheckpointPlace {
         detached(py, || {
             let destination = Locator::new(StorageOptions::new(options)?).parse(destination)?;
             let staging = Location::local(&staging)?;
-            checkpoint::Place::new(destination, staging.path().unwrap_or(Path::new("."))).map(Self)
+            loader_checkpoint::Place::new(destination, staging.path().unwrap_or(Path::new("."))).map(Self)
         })
     }
 
@@ -67,10 +67,18 @@ impl CheckpointPlace {
     fn start(&self, py: Python<'_>, run: &str, settings: Settings) -> PyResult<Checkpoints> {
         let Settings { rank, world_size, keep, rate, staging_size } = settings;
         let keep = keep.unwrap_or(usize::MAX);
-        let settings = checkpoint::Settings { rank, world_size, keep, bytes_per_s: rate, staging_size };
+        let is_short_of_data = loader_core::driver::is_any_short_of_data;
+        let settings = loader_checkpoint::Settings {
+            rank,
+            world_size,
+            keep,
+            bytes_per_s: rate,
+            staging_size,
+            is_short_of_data,
+        };
         detached(py, || {
             let run = Run::parse(run).ok_or_else(|| error!(Internal, "{run} names no run"))?;
-            let started = checkpoint::Checkpoints::start(self.0.clone(), run, settings)?;
+            let started = loader_checkpoint::Checkpoints::start(self.0.clone(), run, settings)?;
             Ok(Checkpoints { open: Mutex::new(Some(Arc::new(started))), pid: std::process::id() })
         })
     }
@@ -80,7 +88,7 @@ impl Checkpoints {
     fn with<T: Send>(
         &self,
         py: Python<'_>,
-        work: impl FnOnce(&checkpoint::Checkpoints) -> Result<T> + Send,
+        work: impl FnOnce(&loader_checkpoint::Checkpoints) -> Result<T> + Send,
     ) -> PyResult<T> {
         detached(py, || {
             ensure!(self.pid == std::process::id(), Usage, "Checkpoints cannot be used after a fork");
@@ -110,11 +118,11 @@ impl Checkpoints {
     }
 
     fn wait(&self, py: Python<'_>) -> PyResult<()> {
-        self.with(py, checkpoint::Checkpoints::wait)
+        self.with(py, loader_checkpoint::Checkpoints::wait)
     }
 
     fn confirm(&self, py: Python<'_>) -> PyResult<()> {
-        self.with(py, checkpoint::Checkpoints::confirm)
+        self.with(py, loader_checkpoint::Checkpoints::confirm)
     }
 
     /// The folder, the loader's state, and when it was saved.

@@ -1,16 +1,18 @@
 //! `pack`, `index` and `verify`, in pieces that a cluster can share out.
 
+use loader_base::sync::Mutex;
+use loader_base::{Result, error};
 use loader_core::dataset::{Data, OpenOptions};
-use loader_core::format::encoding;
-use loader_core::store::{Locator, StorageOptions};
-use loader_core::sync::Mutex;
-use loader_core::write::pack::{
-    self, ClassOptions, Labels, PackJob, TableOptions, Task, TokenOptions, Written,
-};
-use loader_core::{Result, error, review, write};
+use loader_format::encoding;
+use loader_store::{Locator, StorageOptions};
 use pyo3::prelude::*;
 use pythonize::pythonize;
 use serde_json::json;
+use shardtool::review;
+use shardtool::write;
+use shardtool::write::pack::{
+    self, ClassOptions, Labels, PackJob, TableOptions, Task, TokenOptions, Written,
+};
 
 use crate::call::{detached, from_json};
 use crate::settings::from_plain_values;

@@ -1,7 +1,7 @@
 //! A dataset's column, for the package to make an array of.
 
-use loader_core::format::values::{ValueType, Values};
-use loader_core::ring::Slot;
+use loader_base::ring::Slot;
+use loader_format::values::{ValueType, Values};
 use pyo3::prelude::*;
 
 use crate::buffer::Buffer;

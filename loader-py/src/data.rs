@@ -3,18 +3,18 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use loader_base::sync::Mutex;
+use loader_base::{Result, error};
 use loader_core::dataset::blend::{Blend, Change};
 use loader_core::dataset::mix::Amounts;
 use loader_core::dataset::selection::{Bitmap, bitmap_of_mask};
-use loader_core::dataset::subset::Selectable;
+use loader_core::dataset::subset::{self, Selectable};
 use loader_core::dataset::timeline::Timeline;
 use loader_core::dataset::tokens::{LENGTHS, TokenView};
-use loader_core::dataset::{self, Dataset, FoundKeys, OpenOptions, subset};
-use loader_core::format::name::extension;
-use loader_core::format::sample::Layout;
-use loader_core::store::{Location, Locator, StorageOptions};
-use loader_core::sync::Mutex;
-use loader_core::{Result, cache, error, format};
+use loader_core::dataset::{self, Dataset, FoundKeys, OpenOptions};
+use loader_format::name::extension;
+use loader_format::sample::Layout;
+use loader_store::{Location, Locator, StorageOptions, cache};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::{PyBytes, PyDict};
@@ -241,7 +241,7 @@ impl Data {
     fn load_subset(&self, py: Python<'_>, name: &str, options: Vec<(String, String)>) -> PyResult<Self> {
         detached(py, || {
             let file = locate(name, options)?;
-            self.decoded_subset(&file.read(format::subset::MAX_SIZE)?).map_err(|error| error.at(file))
+            self.decoded_subset(&file.read(loader_format::subset::MAX_SIZE)?).map_err(|error| error.at(file))
         })
     }
 

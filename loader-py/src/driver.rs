@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
+use loader_base::stats::{Causes, Delivery};
 use loader_core::dataset;
 use loader_core::driver::{self, Snapshot};
 use loader_core::order::{self, State};
-use loader_core::stats::{Causes, Delivery};
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 
@@ -219,7 +219,7 @@ impl Iteration {
             causes,
             samples,
             bytes,
-            tokens: loader_core::stats::TokenCounts { all: tokens.0, labelled: tokens.1 },
+            tokens: loader_base::stats::TokenCounts { all: tokens.0, labelled: tokens.1 },
             bad_samples,
             ..Delivery::default()
         });

@@ -6,11 +6,11 @@ use std::io::{Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-use loader_core::format::ffmpeg::{Ffmpeg, FfmpegSound};
-use loader_core::format::measure::Measures;
-use loader_core::format::recording::Input;
-use loader_core::sync::Mutex;
-use loader_core::{Error, Result, error, interrupt};
+use loader_base::sync::Mutex;
+use loader_base::{Error, Result, error, interrupt};
+use loader_format::ffmpeg::{Ffmpeg, FfmpegSound};
+use loader_format::measure::Measures;
+use loader_format::recording::Input;
 use pyo3::buffer::PyBuffer;
 use pyo3::prelude::*;
 

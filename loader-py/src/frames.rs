@@ -2,8 +2,8 @@
 
 use std::cell::RefCell;
 
-use loader_core::codec::fields::image::{Draws, Image, Scratch};
 use loader_core::codec::{Codec, Column};
+use loader_fields::image::{Draws, Image, Scratch};
 use pyo3::buffer::PyBuffer;
 use pyo3::prelude::*;
 
@@ -19,7 +19,7 @@ thread_local!(static SCRATCH: RefCell<Scratch> = RefCell::default());
 #[pyclass(frozen, module = "shardline._native")]
 pub struct Frames {
     image: Image,
-    key: loader_core::random::Key,
+    key: loader_base::random::Key,
     bucket: usize,
 }
 

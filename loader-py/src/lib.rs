@@ -45,26 +45,26 @@ mod _native {
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         crate::call::install_logger();
-        loader_core::format::ffmpeg::provide(&crate::ffmpeg::PyAv);
+        loader_format::ffmpeg::provide(&crate::ffmpeg::PyAv);
         // A panic becomes an error at its batch, and must not be printed as well.
-        loader_core::error::silence_panics();
+        loader_base::error::silence_panics();
         module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
         module.add("IS_DEBUG_BUILD", cfg!(debug_assertions))
     }
 
     #[pyfunction]
     fn parse_size(py: Python<'_>, text: &str) -> PyResult<u64> {
-        loader_core::text::parse_size(text).map_err(|error| crate::call::exception(py, &error))
+        loader_base::text::parse_size(text).map_err(|error| crate::call::exception(py, &error))
     }
 
     #[pyfunction]
     fn assume_local_ranks(ranks: usize) -> usize {
-        loader_core::process::assume_local_ranks(ranks)
+        loader_base::process::assume_local_ranks(ranks)
     }
 
     #[pyfunction]
     fn end_with_parent(py: Python<'_>, parent: u32) -> PyResult<()> {
-        crate::call::attached(py, || loader_core::process::end_with_parent(parent))
+        crate::call::attached(py, || loader_base::process::end_with_parent(parent))
     }
 
     #[pyfunction]

@@ -4,11 +4,12 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use loader_base::ring::Loan;
+use loader_base::stats::Waits;
+use loader_base::{Result, error, text};
 use loader_core::driver::{self, PortionHeader};
+use loader_core::order;
 use loader_core::plan::{BatchPlan, Read};
-use loader_core::ring::Loan;
-use loader_core::stats::Waits;
-use loader_core::{Result, error, order, text};
 use pyo3::buffer::PyBuffer;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -198,7 +199,7 @@ impl Pipeline {
 
 #[pyclass(frozen, module = "shardline._native")]
 pub struct PinnedBytes {
-    meter: Arc<loader_core::stats::Meter>,
+    meter: Arc<loader_base::stats::Meter>,
     bytes: u64,
 }
 

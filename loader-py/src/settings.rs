@@ -79,5 +79,9 @@ pub fn from_plain_values<T: serde::de::DeserializeOwned>(value: &Bound<'_, PyAny
 
 /// Each codec declares its own options, so a new one needs nothing here.
 pub fn fields(specs: Option<&Bound<'_, PyAny>>) -> PyResult<Fields> {
-    Ok(specs.map(from_plain_values).transpose()?.map_or(Fields::Members, Fields::Named))
+    let specs: Option<Vec<loader_core::codec::Field<loader_fields::NamedCodec>>> =
+        specs.map(from_plain_values).transpose()?;
+    Ok(specs.map_or(Fields::Members, |all| {
+        Fields::Named(all.into_iter().map(|it| it.resolve(loader_fields::NamedCodec::into_codec)).collect())
+    }))
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use loader_core::stats::{self, Delivery, Meter, Waits};
+use loader_base::stats::{self, Delivery, Meter, Waits};
 use pyo3::prelude::*;
 
 use crate::call::{attached, from_json};

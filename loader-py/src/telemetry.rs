@@ -4,8 +4,8 @@ use std::any::Any;
 use std::path::PathBuf;
 use std::sync::Mutex;
 
-use loader_core::telemetry::{MetricsServer, Trace};
 use pyo3::prelude::*;
+use shardtool::telemetry::{MetricsServer, Trace};
 
 use crate::call::{attached, detached};
 use crate::driver::Driver;

@@ -1,11 +1,11 @@
 //! Writes shards.
 
-use loader_core::store::{Locator, StorageOptions};
-use loader_core::sync::Mutex;
-use loader_core::write::{self, Existing, Part, WriterOptions};
-use loader_core::{Error, Result, error};
+use loader_base::sync::Mutex;
+use loader_base::{Error, Result, error};
+use loader_store::{Locator, StorageOptions};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
+use shardtool::write::{self, Existing, Part, WriterOptions};
 
 use crate::call::detached;
 

@@ -4,14 +4,14 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use clap::Args;
-use loader_core::cache::Settings;
+pub use loader_base::text::parse_size as size;
+use loader_base::{Result, error};
 use loader_core::dataset::stream::Stream;
 use loader_core::dataset::{Data, OpenOptions};
-use loader_core::store::{Locator, StorageOptions};
-use loader_core::write::pack::Keys;
-use loader_core::{Result, error};
+use loader_store::cache::Settings;
+use loader_store::{Locator, StorageOptions};
 
-pub use loader_core::text::parse_size as size;
+use crate::write::pack::Keys;
 
 /// `I/N`, counting from 0.
 pub fn part(text: &str) -> Result<(usize, usize), &'static str> {

@@ -2,16 +2,19 @@
 
 mod arguments;
 mod commands;
+pub mod review;
 mod simulation;
+pub mod telemetry;
 mod terminal;
+pub mod write;
 
 use std::ffi::OsString;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use clap::Parser;
-use loader_core::store::net;
-use loader_core::{Kind, interrupt};
+use loader_base::{Kind, interrupt};
+use loader_store::net;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use self::commands::Command;
@@ -50,9 +53,9 @@ pub fn run(program: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
         let _ = signal_hook::flag::register(signal, stop.clone());
     }
     // A panic is reported as an error, like any other.
-    loader_core::error::silence_panics();
+    loader_base::error::silence_panics();
     let (terminal, _net) = (Terminal::new(cli.json, [program, arguments].concat()), net::lease());
-    let work = || loader_core::error::guarded(|| cli.command.run(&terminal));
+    let work = || loader_base::error::guarded(|| cli.command.run(&terminal));
     match interrupt::scope(move || stop.load(Ordering::Relaxed), work) {
         Ok(()) => 0,
         Err(error) => {

@@ -7,8 +7,8 @@ use std::sync::{LazyLock, Mutex};
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
-use loader_core::progress::Progress;
-use loader_core::{Error, Result, text};
+use loader_base::progress::Progress;
+use loader_base::{Error, Result, text};
 use serde::Serialize;
 
 /// How often a log file, which cannot hold a bar, gets a line of progress.

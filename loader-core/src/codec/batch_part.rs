@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use loader_base::ring::Ring;
+use loader_format::name;
+
 use super::column_part::{Cell, ColumnPart, SlotSource, TaskProgress};
 use super::{ByteStrings, Column};
-use crate::format::name;
-use crate::ring::Ring;
 
 pub struct BatchPart {
     pub(super) keys: ByteStrings,

@@ -1,9 +1,8 @@
 //! The columns of a finished batch.
 
+use loader_base::ring::Slot;
+use loader_format::Dtype;
 use serde::{Deserialize, Serialize};
-
-use super::Dtype;
-use crate::ring::Slot;
 
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ArrayType {

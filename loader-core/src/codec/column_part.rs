@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use loader_base::ring::{Part, Ring, Slot};
+use loader_base::{Result, parallel};
+
 use super::{ArrayType, Column, Joining, Output, Ragged};
-use crate::ring::{Part, Ring, Slot};
-use crate::{Result, parallel};
 
 /// A slot that grows gets one part in this many more than the rows so far suggest.
 const SLACK_PARTS: usize = 4;

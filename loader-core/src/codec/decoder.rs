@@ -4,6 +4,12 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
+use loader_base::random::{Key, Purpose};
+use loader_base::ring::Ring;
+use loader_base::{Result, ensure, error, text};
+use loader_format::sample::{Layout, Sample, SampleBytes};
+use loader_format::{compression, tar};
+use loader_store::cache::Records;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::column_part::{ColumnPart, SlotSource};
@@ -11,17 +17,11 @@ use super::field::Stored;
 use super::{
     BatchPart, Cell, Column, Decoded, Field, Input, Missing, Outcome, Output, Sharing, TypeMap, stack,
 };
-use crate::cache::Records;
 use crate::dataset::Data;
 use crate::dataset::members::{MemberChoice, WantedMember};
 use crate::fetch::MemberRow;
-use crate::format::sample::{Layout, Sample, SampleBytes};
-use crate::format::{compression, tar};
 use crate::order::Row;
 use crate::plan::{BatchPlan, Labelling, RowCost, VariableSize};
-use crate::random::{Key, Purpose};
-use crate::ring::Ring;
-use crate::{Result, ensure, error, text};
 
 /// Parsing a sample's tar headers, and keeping its key.
 const SAMPLE_NS: f64 = 200.0;

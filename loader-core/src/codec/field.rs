@@ -3,18 +3,19 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use loader_base::{Error, Result, ensure, error, text};
+use loader_format::Scalar;
+use loader_format::measure::Medium;
+use loader_format::name::{self, has_extension};
+use loader_format::sample::Sample;
 use serde::Deserialize;
 
-use super::{Cell, Codec, Output, Scalar, fields};
+use super::{Cell, Codec, Output};
 use crate::dataset::Dataset;
 use crate::dataset::members::WantedMember;
-use crate::format::measure::Medium;
-use crate::format::name::{self, has_extension};
-use crate::format::sample::Sample;
-use crate::{Error, Result, ensure, error, text};
 
 #[derive(Clone, Deserialize)]
-pub struct Field {
+pub struct Field<C = Arc<dyn Codec>> {
     pub name: String,
     /// In lower case, by priority. With none, the codec's usual members are taken.
     pub extensions: Vec<String>,
@@ -23,8 +24,15 @@ pub struct Field {
     pub missing: Missing,
     /// The field whose random draws this one shares, if it has none of its own.
     pub draws_like: Option<String>,
-    #[serde(deserialize_with = "fields::deserialize")]
-    pub codec: Arc<dyn Codec>,
+    pub codec: C,
+}
+
+impl<C> Field<C> {
+    /// Makes the codec from its description.
+    pub fn resolve(self, make: impl FnOnce(C) -> Arc<dyn Codec>) -> Field {
+        let Self { name, extensions, path, missing, draws_like, codec } = self;
+        Field { name, extensions, path, missing, draws_like, codec: make(codec) }
+    }
 }
 
 /// What stands in for a member that is not there.

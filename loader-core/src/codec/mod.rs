@@ -1,8 +1,8 @@
 //! Turns samples into the columns of a batch.
 //!
 //! A [`Field`] says which member of a sample to take. Its [`Codec`] says what that member becomes, and at
-//! what cost. The [`Decoder`] runs all fields over a row, and knows none of them by name: each lives in
-//! [`fields`].
+//! what cost. The [`Decoder`] runs all fields over a row, and knows none of them by name: they live in the
+//! crate `loader-fields`.
 //!
 //! A batch is decoded in [`BatchPart`]s of consecutive rows, which any thread may take. A field whose rows
 //! have one known size writes straight into the batch's slot. Any other grows a slot for each part, and
@@ -12,31 +12,32 @@ mod batch_part;
 mod column;
 mod column_part;
 mod decoder;
-mod dtype;
+
 mod field;
-pub mod fields;
+
 mod portion;
 mod stack;
 mod type_map;
 
 use std::any::Any;
 
+use loader_base::Result;
+use loader_base::random::Key;
+use loader_format::{Dtype, Scalar};
+use loader_store::cache::Records;
 use serde::Deserialize;
 
 pub use self::batch_part::{BatchPart, Decoded};
 pub use self::column::{ArrayType, ByteStrings, Column, Ragged};
 pub use self::column_part::Cell;
 pub use self::decoder::{Decoder, Fields, Limits, Scratch, Stacking, field_key, sample_key};
-pub use self::dtype::{Dtype, Scalar};
-pub use self::field::{Field, Missing};
-pub use self::portion::{Portion, PortionLayout};
-pub use self::type_map::TypeMap;
-use crate::Result;
-use crate::cache::Records;
 use crate::dataset::MemberFile;
 use crate::order::Row;
 use crate::plan::{Labelling, VariableSize};
-use crate::random::Key;
+
+pub use self::field::{Field, Missing};
+pub use self::portion::{Portion, PortionLayout};
+pub use self::type_map::TypeMap;
 
 /// One kind of field. Only the first three methods must be written.
 pub trait Codec: Any + Send + Sync {

@@ -4,11 +4,11 @@
 
 use std::sync::Arc;
 
+use loader_base::Result;
+use loader_base::ring::{Ring, Slot};
 use serde::{Deserialize, Serialize};
 
 use super::{ArrayType, BatchPart, ByteStrings, Cell, Column, Decoded, Decoder, Ragged};
-use crate::Result;
-use crate::ring::{Ring, Slot};
 
 #[derive(Serialize, Deserialize)]
 pub struct PortionLayout {

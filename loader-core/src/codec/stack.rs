@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
-use super::{ArrayType, ByteStrings, Column, Dtype, Joining, Output, Ragged, Scalar};
-use crate::ring::{Ring, Slot};
-use crate::{Result, ensure, error, text};
+use loader_base::ring::{Ring, Slot};
+use loader_base::{Result, ensure, error, text};
+use loader_format::{Dtype, Scalar};
+
+use super::{ArrayType, ByteStrings, Column, Joining, Output, Ragged};
 
 /// The name of the further column that a field gives, and what that holds.
 pub fn companion(name: &str, output: &Output) -> Option<(String, &'static str)> {

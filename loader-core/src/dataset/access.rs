@@ -2,17 +2,18 @@
 
 use std::sync::{Arc, OnceLock};
 
+use loader_base::stats::Meter;
+use loader_base::sync::Mutex;
+use loader_base::{Result, ensure};
+use loader_format::index::Entry;
+use loader_format::index::members::MemberPage;
+use loader_format::sample::{Layout, SampleBytes};
+use loader_format::tar;
+use loader_store::net::{self, Net};
+
 use super::members::{ChosenMember, ListedSample, MemberChoice};
 use super::pages::{self, EntryPage, IndexPages};
 use super::{Dataset, Place, Shard};
-use crate::format::index::Entry;
-use crate::format::index::members::MemberPage;
-use crate::format::sample::{Layout, SampleBytes};
-use crate::format::tar;
-use crate::stats::Meter;
-use crate::store::net::{self, Net};
-use crate::sync::Mutex;
-use crate::{Result, ensure};
 
 /// What random access keeps between reads.
 #[derive(Default)]

@@ -7,12 +7,13 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use loader_base::{Error, Result, interrupt, parallel};
+use loader_format::Digester;
+use loader_format::index::{self, IndexedShard, Summary};
+use loader_format::manifest::ColumnList;
+use loader_store::{Location, local};
+
 use super::shard_columns;
-use crate::format::Digester;
-use crate::format::index::{self, IndexedShard, Summary};
-use crate::format::manifest::ColumnList;
-use crate::store::{Location, local};
-use crate::{Error, Result, interrupt, parallel};
 
 /// How long to wait for another process that is indexing the same tar. It may be suspended.
 const PATIENCE: Duration = Duration::from_secs(60);

@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use loader_base::{Result, ensure, error};
+use loader_format::{Digest, Digester};
+
 use super::mix::Amounts;
 use super::timeline::{Part, Stage, Timeline};
 use super::tokens::common_tokenizer;
 use super::{Data, Dataset};
-use crate::format::{Digest, Digester};
-use crate::{Result, ensure, error};
 
 /// A blend's row keeps its source in the bits above these, and its number in that source in them.
 const INDEX_BITS: u32 = 48;

@@ -3,11 +3,10 @@
 use std::collections::BTreeMap;
 
 use foldhash::HashMap;
-
-use crate::format::Digest;
-use crate::format::manifest::{ColumnList, LayerBase, Listing, Manifest, Tokenizer};
-use crate::store::Location;
-use crate::text;
+use loader_base::text;
+use loader_format::Digest;
+use loader_format::manifest::{ColumnList, LayerBase, Listing, Manifest, Tokenizer};
+use loader_store::Location;
 
 pub struct Catalog {
     /// The folder of the manifest, or of tars that have none.

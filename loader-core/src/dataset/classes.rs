@@ -1,6 +1,6 @@
 //! The names of a dataset's classes, and whether its sources agree on them.
 
-use crate::text;
+use loader_base::text;
 
 #[derive(Clone)]
 pub enum Classes {

@@ -3,13 +3,14 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use loader_base::{Error, Result, ensure, error, parallel, text};
+use loader_format::chosen::KEY;
+use loader_format::index::columns::{self, BYTES, LABEL, MEASURES};
+use loader_format::values::{Value, ValueType, Values};
+use loader_store::net;
+
 use super::selection::{Bitmap, Selection, bitmap_of_all};
 use super::{Catalog, Dataset, Layer, Shard, View, shard_columns};
-use crate::format::chosen::KEY;
-use crate::format::index::columns::{self, BYTES, LABEL, MEASURES};
-use crate::format::values::{Value, ValueType, Values};
-use crate::store::net;
-use crate::{Error, Result, ensure, error, parallel, text};
 
 #[derive(Clone, Copy)]
 pub(super) enum Column<'a> {

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+use loader_format::Digest;
+
 use super::Dataset;
 use super::blend::{Blend, split_number};
 use super::stream::Stream;
 use super::tokens::TokenView;
-use crate::format::Digest;
 
 /// Opening a source gives one of the first two.
 #[derive(Clone)]

@@ -2,11 +2,11 @@
 
 use std::io::{self, BufRead, Read};
 
-use crate::format::compression::Compression;
-use crate::format::index::{self, Index};
-use crate::progress::Progress;
-use crate::store::{Location, Reader};
-use crate::{Error, Result, ensure};
+use loader_base::progress::Progress;
+use loader_base::{Error, Result, ensure};
+use loader_format::compression::Compression;
+use loader_format::index::{self, Index};
+use loader_store::{Location, Reader};
 
 const REPORT_EVERY_BYTES: u64 = 1 << 20;
 

@@ -1,14 +1,14 @@
 //! Finds samples by their keys, which the indexes hold.
 
 use foldhash::HashMap;
+use loader_base::{Result, error, text};
+use loader_format::name::plain_key;
+use loader_store::net;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Dataset;
 use super::columns::Column;
 use super::selection::{Bitmap, bitmap_of_all};
-use crate::format::name::plain_key;
-use crate::store::net;
-use crate::{Result, error, text};
 
 /// For each sample a hash of its key, with its number in the low bits, in order.
 pub(super) struct KeyTable {

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
+use loader_base::{Result, ensure, error};
+use loader_format::index::columns::LABEL;
+use loader_format::manifest::{self, LAYER_SUBSET, LayerBase};
+use loader_format::{Digester, subset};
+
 use super::selection::{Bitmap, Selection};
 use super::{Dataset, Shard, View};
-use crate::format::index::columns::LABEL;
-use crate::format::manifest::{self, LAYER_SUBSET, LayerBase};
-use crate::format::{Digester, subset};
-use crate::{Result, ensure, error};
 
 #[derive(Clone)]
 pub struct Layer {
@@ -72,7 +73,7 @@ impl Layer {
     }
 }
 
-fn not_a_layer() -> crate::Error {
+fn not_a_layer() -> loader_base::Error {
     error!(
         Usage,
         "only a whole layer can be joined; make one with `shardtool layer BASE SOURCE DST`, and name DST"

@@ -4,12 +4,13 @@ use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::sync::Arc;
 
+use loader_base::stats::Meter;
+use loader_base::{Result, error, text};
+use loader_format::index::members::ListedMember;
+use loader_format::index::{CHECKED_BLOCK, has_block_checksums};
+use loader_format::{crc32c, recording};
+
 use super::{Dataset, Shard, members};
-use crate::format::index::members::ListedMember;
-use crate::format::index::{CHECKED_BLOCK, has_block_checksums};
-use crate::format::{crc32c, recording};
-use crate::stats::Meter;
-use crate::{Result, error, text};
 
 /// Block checksums are read this many at a time.
 const CHECKSUMS_AT_ONCE: u64 = 1024;

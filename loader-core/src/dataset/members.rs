@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
+use loader_base::Result;
+use loader_format::index::Entry;
+use loader_format::index::columns::BYTES;
+use loader_format::index::members::{ListedMember, MemberPage};
+use loader_format::sample::misaligned_layer;
+use loader_store::{local, mapping};
+
 use super::{Dataset, View};
-use crate::Result;
-use crate::format::index::Entry;
-use crate::format::index::columns::BYTES;
-use crate::format::index::members::{ListedMember, MemberPage};
-use crate::format::sample::misaligned_layer;
-use crate::store::{local, mapping};
 
 /// Whole samples are fetched unless this much of the average one can be left out. Below it, a request for the
 /// rest costs less than one for each member.

@@ -3,8 +3,9 @@
 //! The sequence is a series of short periods, each with a piece of every source in proportion. Any
 //! stretch of it therefore has the right shares, and the order can cut it like any dataset.
 
+use loader_base::{Result, ensure};
+
 use super::strands::run_length;
-use crate::{Result, ensure};
 
 /// The most samples that a mix may have.
 const MAX_SIZE: u64 = 1 << 48;

@@ -31,6 +31,11 @@ mod wids;
 
 use std::sync::{Arc, OnceLock};
 
+use loader_base::process::PerProcess;
+use loader_base::{Result, ensure};
+use loader_format::{Digest, Digester, manifest};
+use loader_store::cache;
+
 use self::access::Access;
 pub use self::catalog::Catalog;
 pub use self::classes::Classes;
@@ -42,9 +47,6 @@ pub use self::member_file::MemberFile;
 pub use self::open::OpenOptions;
 use self::selection::Selection;
 pub use self::shard::{Shard, damaged};
-use crate::format::{Digest, Digester, manifest};
-use crate::process::PerProcess;
-use crate::{Result, cache, ensure};
 
 /// Numbered samples. It never changes, and may be used from any thread and after a fork.
 pub struct Dataset {

@@ -7,13 +7,13 @@ use std::collections::VecDeque;
 use std::sync::{Arc, LazyLock};
 
 use foldhash::HashMap;
+use loader_base::process::PerProcess;
+use loader_base::sync::Mutex;
+use loader_base::{Kind, Result};
+use loader_format::manifest::{self, Listing, Manifest};
+use loader_store::Location;
 
 use super::source;
-use crate::format::manifest::{self, Listing, Manifest};
-use crate::process::PerProcess;
-use crate::store::Location;
-use crate::sync::Mutex;
-use crate::{Kind, Result};
 
 const KEPT: usize = 4;
 

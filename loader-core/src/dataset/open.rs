@@ -4,17 +4,17 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
+use loader_base::{Result, ensure, error};
+use loader_format::compression::Compression;
+use loader_format::index::{IndexedShard, SUFFIX, Summary};
+use loader_format::manifest::{ColumnList, Listing, Manifest};
+use loader_store::cache::{self, Cache};
+use loader_store::{Location, Locator, StorageOptions, local, net};
 
 use super::neighbours::Neighbours;
 use super::source::{self, Item, Listed};
 use super::{Catalog, Data, Dataset, Shard, auto_index};
-use crate::cache::{self, Cache};
 use crate::dataset::stream::{Origin, Stream, StreamedShard};
-use crate::format::compression::Compression;
-use crate::format::index::{IndexedShard, SUFFIX, Summary};
-use crate::format::manifest::{ColumnList, Listing, Manifest};
-use crate::store::{Location, Locator, StorageOptions, local, net};
-use crate::{Result, ensure, error};
 
 #[derive(Clone, Default)]
 pub struct OpenOptions {
@@ -84,7 +84,7 @@ impl Data {
             .iter()
             .find(|(tar, _)| matches!(tar, Origin::File(file) if !seen.insert(file.public_name())))
         {
-            return Err(crate::error!(
+            return Err(loader_base::error!(
                 Usage,
                 "the source names {twice} more than once; name each shard once, or to repeat samples use Blend"
             ));
@@ -111,7 +111,7 @@ impl Data {
             dataset.samples > 0,
             Data,
             "{} holds no samples; a sample's files are named KEY.EXTENSION, as `shardtool pack` names them",
-            crate::store::redact(&sources[0])
+            loader_store::redact(&sources[0])
         );
         Ok(Self::Indexed(Arc::new(dataset)))
     }

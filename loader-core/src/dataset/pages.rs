@@ -6,13 +6,13 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use loader_base::stats::Meter;
+use loader_base::sync::Mutex;
+use loader_base::{Result, cpu};
+use loader_format::index::members::MemberPage;
+use loader_format::index::{Entry, Summary};
 
 use super::Shard;
-use crate::format::index::members::MemberPage;
-use crate::format::index::{Entry, Summary};
-use crate::stats::Meter;
-use crate::sync::Mutex;
-use crate::{Result, cpu};
 
 /// A strand soon asks for the entries that follow, so this many are brought into the CPU's cache.
 const ENTRIES_AHEAD: usize = 4;

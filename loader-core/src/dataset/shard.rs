@@ -5,16 +5,16 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use futures_util::FutureExt;
+use loader_base::stats::Meter;
+use loader_base::{Error, Kind, Result, error, text};
+use loader_format::index::{BLOCK_ENTRIES, Entry, Summary};
+use loader_format::sample::{Layout, Sample};
+use loader_format::{Digest, Digester, crc32c};
+use loader_store::cache::{Cache, Cached, Fetched, Wanted, Writes};
+use loader_store::{Location, Object, ReadOptions, Relocation, Role, net, replaced};
 
 use super::Catalog;
 use super::pages::Page;
-use crate::cache::{Cache, Cached, Fetched, Wanted, Writes};
-use crate::format::index::{BLOCK_ENTRIES, Entry, Summary};
-use crate::format::sample::{Layout, Sample};
-use crate::format::{Digest, Digester, crc32c};
-use crate::stats::Meter;
-use crate::store::{Location, Object, ReadOptions, Relocation, Role, net, replaced};
-use crate::{Error, Kind, Result, error, text};
 
 /// A page of an index is this many blocks where each read is a round trip, and otherwise one.
 const REMOTE_PAGE_BLOCKS: u64 = 4;

@@ -4,16 +4,16 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use loader_base::stats::Meter;
+use loader_base::{Error, Kind, Result, error};
+use loader_format::chosen::{self, Footer};
+use loader_format::index::columns::Contents;
+use loader_format::index::members::MemberPage;
+use loader_format::index::{SUFFIX, Summary};
+use loader_format::values::{ValueType, Values};
+use loader_store::{Location, Object};
 
 use super::Shard;
-use crate::format::chosen::{self, Footer};
-use crate::format::index::columns::Contents;
-use crate::format::index::members::MemberPage;
-use crate::format::index::{SUFFIX, Summary};
-use crate::format::values::{ValueType, Values};
-use crate::stats::Meter;
-use crate::store::{Location, Object};
-use crate::{Error, Kind, Result, error};
 
 /// The list of a file's columns nearly always fits in this much of its end.
 const TAIL: u64 = 4 << 10;

@@ -2,13 +2,13 @@
 
 use std::sync::{Arc, OnceLock};
 
+use loader_base::Result;
+use loader_format::chosen::KEY;
+use loader_format::values::Value;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Dataset;
 use super::selection::Bitmap;
-use crate::Result;
-use crate::format::chosen::KEY;
-use crate::format::values::Value;
 
 /// The samples whose values are read and kept together.
 const BLOCK: u64 = 512;

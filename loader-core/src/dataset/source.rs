@@ -1,12 +1,12 @@
 //! What a source's text names: lists, braces and globs, folders, manifests and tars.
 
 use foldhash::HashSet;
+use loader_base::{Result, ensure, error, text};
+use loader_format::compression::{self, Compression};
+use loader_format::manifest::{self, Listing, Manifest};
+use loader_store::{Location, Locator, redact, split_query, split_version};
 
 use super::{splits, wids};
-use crate::format::compression::{self, Compression};
-use crate::format::manifest::{self, Listing, Manifest};
-use crate::store::{Location, Locator, redact, split_query, split_version};
-use crate::{Result, ensure, error, text};
 
 /// The most names that braces may stand for.
 const MAX_NAMES: usize = 10_000_000;
@@ -121,7 +121,9 @@ pub fn without_signatures(source: &str) -> String {
 fn classify(location: Location) -> Result<Item> {
     let name = location.split().1;
     let is_file = match location.path() {
-        Some(path) => !path.metadata().map_err(|cause| crate::Error::io("open", &location, cause))?.is_dir(),
+        Some(path) => {
+            !path.metadata().map_err(|cause| loader_base::Error::io("open", &location, cause))?.is_dir()
+        }
         None => is_tar_name(&name) || name.ends_with(".json"),
     };
     Ok(match is_file {

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+use loader_base::{Result, ensure, error};
+use loader_format::subset::{self, Step};
+use loader_format::{Digest, Digester};
+
 use super::selection::{Bitmap, Selection};
 use super::{Dataset, View};
-use crate::format::subset::{self, Step};
-use crate::format::{Digest, Digester};
-use crate::{Result, ensure, error};
 
 /// Adds numbers, none of which may have come before.
 pub fn select(bitmap: &mut Bitmap, numbers: impl IntoIterator<Item = u64>) -> Result<()> {

@@ -2,10 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use loader_base::{Result, ensure, error};
+use loader_format::Digest;
 use serde::{Deserialize, Serialize};
-
-use crate::format::Digest;
-use crate::{Result, ensure, error};
 
 /// Stages in the order of their first rows. The first begins at row 0, and the last never ends.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -26,7 +25,10 @@ pub struct Part {
     pub share: f64,
 }
 
-/// Stages as a state holds them, with each source named once.
+/// A state holds a longer timeline than this as a [`Table`].
+const MOST_LISTED_STAGES: usize = 8;
+
+/// A compact form of many stages, in which each source is named once.
 #[derive(Serialize, Deserialize)]
 struct Table {
     sources: Vec<(String, Digest)>,
@@ -82,7 +84,6 @@ impl Timeline {
         let invalid = |cause: &dyn std::fmt::Display| {
             error!(Usage, "the state's list of shares is damaged ({cause}); use another checkpoint")
         };
-        // States of release 0.2 hold the list of stages itself.
         let stages: Vec<Stage> = match text.starts_with('[') {
             true => serde_json::from_str(text),
             false => serde_json::from_str(text).map(Table::into_stages),
@@ -96,7 +97,11 @@ impl Timeline {
     }
 
     pub fn to_json(&self) -> String {
-        serde_json::to_string(&Table::of(&self.0)).expect("a timeline holds only text and numbers")
+        match self.0.len() <= MOST_LISTED_STAGES {
+            true => serde_json::to_string(&self.0),
+            false => serde_json::to_string(&Table::of(&self.0)),
+        }
+        .expect("a timeline holds only text and numbers")
     }
 
     pub fn stages(&self) -> &[Stage] {

@@ -3,12 +3,12 @@
 //! A descriptor lists shards of its own and then those of its `datasets`, each of which is a list or the
 //! address of another descriptor. A list's names are relative to its `base`, or else to its file.
 
+use loader_base::{Result, ensure, error};
+use loader_format::manifest;
+use loader_store::{Location, Locator, redact};
 use serde::Deserialize;
 
 use super::source::follow;
-use crate::format::manifest;
-use crate::store::{Location, Locator, redact};
-use crate::{Result, ensure, error};
 
 /// wids itself follows one link, and a descriptor that names itself must come to an end.
 const MAX_DEPTH: usize = 8;

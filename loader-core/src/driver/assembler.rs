@@ -5,17 +5,18 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use loader_base::ring::Ring;
+use loader_base::span;
+use loader_base::stats::{Meter, TokenCounts};
+use loader_base::{Error, Kind, Result, error, interrupt, parallel};
+use loader_format::sample::SampleBytes;
+
 use super::queue::{Assembly, Need};
 use super::{OnError, Pipeline};
 use crate::codec::{BatchPart, Decoded, Decoder, Scratch, Stacking};
 use crate::fetch::{FetchedBatch, LARGE_ROW, RowReader};
-use crate::format::sample::SampleBytes;
 use crate::order::{Cursor, Row};
 use crate::plan::{BatchPlan, RowCost, Substitute, VariableSize};
-use crate::ring::Ring;
-use crate::stats::{Meter, TokenCounts};
-use crate::trace::span;
-use crate::{Error, Kind, Result, error, interrupt, parallel};
 
 /// The estimate of how samples expand follows a larger batch at once, and keeps this much of itself
 /// after a smaller one.

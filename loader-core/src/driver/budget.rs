@@ -2,9 +2,10 @@
 //!
 //! The mean size of a sample decides only that division. Each batch is admitted by its own real size.
 
+use loader_base::{Result, ensure, text};
+
 use crate::codec::Limits;
 use crate::plan::{RowCost, VariableSize};
-use crate::{Result, ensure, text};
 
 const DEFAULT_MEMORY: u64 = 1 << 30;
 /// The default holds at least this many batches.

@@ -7,11 +7,12 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use loader_base::Result;
+use loader_base::stats::{Causes, Delivery};
+
 use super::skip_limit::SkipLimit;
 use super::{Batch, Driver, Local, Pipeline, Prefetcher};
-use crate::Result;
 use crate::order::Cursor;
-use crate::stats::{Causes, Delivery};
 
 pub struct Iteration {
     driver: Arc<Driver>,

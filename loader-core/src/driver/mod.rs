@@ -24,6 +24,10 @@ mod skip_limit;
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
+use loader_base::Result;
+use loader_base::process::PerProcess;
+use loader_base::stats::{Report, Waits};
+use loader_base::sync::Mutex;
 
 pub use self::assembler::Batch;
 pub use self::iteration::Iteration;
@@ -33,13 +37,9 @@ use self::position::Position;
 pub use self::position::Snapshot;
 pub use self::prefetcher::{Prefetcher, is_any_short_of_data};
 pub use self::settings::{OnError, Settings};
-use crate::Result;
 use crate::codec::Fields;
 use crate::dataset::Data;
 use crate::order::{Batching, Cursor, Row, State};
-use crate::process::PerProcess;
-use crate::stats::{Report, Waits};
-use crate::sync::Mutex;
 
 pub struct Driver {
     fields: Fields,

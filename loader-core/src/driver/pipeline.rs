@@ -2,19 +2,20 @@
 
 use std::sync::{Arc, OnceLock};
 
+use loader_base::process::{self, PerProcess};
+use loader_base::random::{Key, Purpose};
+use loader_base::ring::{self, Ring};
+use loader_base::stats::{Meter, Report, Waits};
+use loader_base::{Error, Kind, Result, ensure, interrupt};
+use loader_format::Digest;
+
 use super::assembler::Assembler;
 use super::budget::Budget;
 use super::{Batch, OnError, Settings};
 use crate::codec::{self, Decoder, Fields, Stacking};
 use crate::dataset::Data;
-use crate::format::Digest;
 use crate::order::{ANY_BLEND, Batching, Cursor, MAX_COUNT, Order, Row, State};
 use crate::plan::{self, BatchPlan, Needs, Source, StepOutline, Substitute};
-use crate::process::{self, PerProcess};
-use crate::random::{Key, Purpose};
-use crate::ring::{self, Ring};
-use crate::stats::{Meter, Report, Waits};
-use crate::{Error, Kind, Result, ensure, interrupt};
 
 const MAX_THREADS: usize = 1024;
 

@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
+use loader_base::Result;
+use loader_base::ring::Slot;
+use loader_base::stats::TokenCounts;
 use serde::{Deserialize, Serialize};
 
 use super::{Batch, Pipeline};
-use crate::Result;
 use crate::codec::{Portion, PortionLayout};
 use crate::order::{Cursor, Row};
-use crate::ring::Slot;
-use crate::stats::TokenCounts;
 
 /// All of a portion but the bytes of its slots.
 #[derive(Serialize, Deserialize)]

@@ -1,8 +1,9 @@
 //! Where the next batch is, and where the next iteration begins.
 
+use loader_base::{Result, ensure};
+
 use super::Pipeline;
 use crate::order::{Cursor, MAX_COUNT, Order, State};
-use crate::{Result, ensure};
 
 #[derive(Clone, Copy)]
 pub struct Position {

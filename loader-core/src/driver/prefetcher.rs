@@ -6,18 +6,18 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use crossbeam::channel::{Receiver, RecvTimeoutError, bounded};
+use loader_base::error::guarded;
+use loader_base::process::{self, PerProcess};
+use loader_base::span;
+use loader_base::sync::Mutex;
+use loader_base::{Error, Result, interrupt};
 
 use super::assembler::{Assembler, DecodeTask, FinishedTask, SizedBatch};
 use super::queue::{Queue, Taken};
 use super::{Batch, Pipeline};
-use crate::error::guarded;
 use crate::fetch::Fetcher;
 use crate::order::Cursor;
 use crate::plan::WindowSize;
-use crate::process::PerProcess;
-use crate::sync::Mutex;
-use crate::trace::span;
-use crate::{Error, Result, interrupt, process};
 
 /// The most batches that are read of an epoch which has not been asked for.
 const STEPS_PAST_THE_END: usize = 4;

@@ -12,9 +12,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use crate::error::guarded;
-use crate::sync::{Condvar, Mutex, MutexGuard};
-use crate::{Error, Result};
+use loader_base::error::guarded;
+use loader_base::sync::{Condvar, Mutex, MutexGuard};
+use loader_base::{Error, Result};
 
 /// A worker stops looking for room by itself once the caller has taken nothing for this long.
 const WATCH_TIME: Duration = Duration::from_secs(10);

@@ -1,6 +1,6 @@
 //! Counts an iteration's bad samples, tells of them, and ends the job when there are too many.
 
-use crate::{Result, ensure};
+use loader_base::{Result, ensure};
 
 /// After so many, only each doubling is logged.
 const LOGGED_IN_FULL: u64 = 20;

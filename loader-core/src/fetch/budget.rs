@@ -6,11 +6,10 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use loader_base::stats::Meter;
+use loader_base::sync::{Condvar, Mutex};
+use loader_base::{Result, interrupt};
 use tokio::sync::Notify;
-
-use crate::stats::Meter;
-use crate::sync::{Condvar, Mutex};
-use crate::{Result, interrupt};
 
 pub struct ByteBudget {
     limit: u64,

@@ -9,12 +9,12 @@ use std::os::unix::fs::FileExt;
 use std::sync::{Arc, OnceLock};
 
 use foldhash::{HashMap, HashMapExt};
+use loader_base::pool::{Buffer, Pool};
+use loader_format::crc32c;
 
 use super::Route;
 use super::files::ShardFile;
-use crate::format::crc32c;
 use crate::plan::ShardRange;
-use crate::pool::{Buffer, Pool};
 
 /// Larger samples gain less from a shared call than they lose by leaving the CPU's cache.
 pub const MAX_MEAN_SIZE: u64 = 12 << 10;

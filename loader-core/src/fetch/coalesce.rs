@@ -9,8 +9,9 @@
 
 use std::ops::Range;
 
+use loader_base::random::{Key, Purpose};
+
 use crate::plan::ShardRange;
-use crate::random::{Key, Purpose};
 
 /// The bounds on the longest span of a window.
 const MIN_SPAN_LIMIT: u64 = 1 << 20;

@@ -4,12 +4,12 @@ use std::fs::File;
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use loader_base::Result;
+use loader_store::cache::MappedCopy;
+use loader_store::{Mapping, local};
 
 use super::page_cache;
-use crate::Result;
-use crate::cache::MappedCopy;
 use crate::dataset::Shard;
-use crate::store::{Mapping, local};
 
 /// Open files take at most one part in this many of the process's descriptors. A mapping takes none.
 const DESCRIPTOR_PARTS: usize = 8;

@@ -24,12 +24,13 @@ mod spans;
 
 use std::sync::Arc;
 
+use loader_base::Error;
+
 use self::budget::Piece;
 use self::bundles::Bundles;
 use self::files::ShardFile;
 pub use self::router::Fetcher;
 pub use self::row::{LARGE_ROW, MemberRow, RowReader};
-use crate::Error;
 use crate::dataset::Shard;
 use crate::plan::{BatchPlan, Read};
 

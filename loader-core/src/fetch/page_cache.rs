@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use crate::process::exported_switch;
+use loader_base::process::exported_switch;
 
 const DIRECT_IO: &str = "SHARDLINE_DIRECT_IO";
 /// Far over a read from memory, and under one from the fastest disk.

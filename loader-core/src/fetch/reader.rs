@@ -5,17 +5,18 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use loader_base::span;
+use loader_base::stats::{Meter, Traffic};
+use loader_base::{Error, Result, cpu};
+use loader_format::index::Entry;
+use loader_format::{Crc, crc32c};
+use loader_store::{Guard, local};
+
 use super::bundles::BundleState;
 use super::files::ShardFile;
 use super::{FetchedBatch, Route};
 use crate::dataset::Shard;
-use crate::format::index::Entry;
-use crate::format::{Crc, crc32c};
 use crate::plan::{Read, ShardRange};
-use crate::stats::{Meter, Traffic};
-use crate::store::{Guard, local};
-use crate::trace::span;
-use crate::{Error, Result, cpu};
 
 /// Bytes are checked in pieces, while each is still in the CPU's cache: of a copy, and of a system call.
 const COPIED_PIECE: usize = 16 << 10;

@@ -5,19 +5,19 @@
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use loader_base::pool::Pool;
+use loader_base::stats::Meter;
+use loader_base::{Error, Result};
+use loader_store::cache::Share;
+use loader_store::{Guard, ReadOptions};
 
 use super::bundles::{self, Bundles};
 use super::coalesce::{self, Request};
 use super::files::{ShardFile, ShardFiles};
 use super::spans::{Span, SpanFetcher};
 use super::{FetchedBatch, Route, Window, page_cache};
-use crate::cache::Share;
 use crate::dataset::Shard;
 use crate::plan::{AccessPattern, BatchPlan, Read, ShardRange};
-use crate::pool::Pool;
-use crate::stats::Meter;
-use crate::store::{Guard, ReadOptions};
-use crate::{Error, Result};
 
 /// How much longer each window is than the last, at first: of spans, and of direct reads.
 const SPAN_WINDOW_GROWTH: u64 = 6;

@@ -4,14 +4,15 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use loader_base::ring::{self, Ring, Slot};
+use loader_base::stats::Meter;
+use loader_base::{Error, Result};
+use loader_format::sample::SampleBytes;
+
 use super::FetchedBatch;
 use super::reader::{BatchRead, Reader};
 use crate::dataset::members::WantedMember;
-use crate::format::sample::SampleBytes;
 use crate::plan::{MemberNames, Read};
-use crate::ring::{self, Ring, Slot};
-use crate::stats::Meter;
-use crate::{Error, Result};
 
 /// A read of this size goes into a slot of the ring, which takes it back at once. Buffers of the threads'
 /// own would each stay that large.

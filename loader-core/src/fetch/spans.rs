@@ -6,18 +6,18 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
+use loader_base::span;
+use loader_base::stats::Meter;
+use loader_base::sync::Mutex;
+use loader_base::{Result, error};
+use loader_store::ReadOptions;
+use loader_store::cache::{Fetched, Share, Wanted};
+use loader_store::net::{self, AbortOnDrop, Net};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use super::budget::{ByteBudget, Piece};
-use crate::cache::{Fetched, Share, Wanted};
 use crate::dataset::Shard;
-use crate::stats::Meter;
-use crate::store::ReadOptions;
-use crate::store::net::{self, AbortOnDrop, Net};
-use crate::sync::Mutex;
-use crate::trace::span;
-use crate::{Result, error};
 
 const FEWEST_CONNECTIONS: usize = 12;
 /// Each connection has buffers of its own, so a small budget gets fewer, within these bounds.

@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use loader_base::random::{Key, Purpose};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::rotation::{CIRCLE, Rotation};
@@ -14,7 +15,6 @@ use super::{Batching, EpochOrder, EpochShape, Row};
 use crate::dataset::blend::{self, Blend, Source};
 use crate::dataset::strands::run_length;
 use crate::dataset::timeline::Stage;
-use crate::random::{Key, Purpose};
 
 /// A pure function from position to row. It remembers how far each lane is, which changes no result.
 pub struct BlendOrder {

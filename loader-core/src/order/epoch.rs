@@ -3,10 +3,10 @@
 use std::ops::Range;
 
 use foldhash::HashMap;
+use loader_base::random::{Key, Permutation, Purpose};
 
 use super::Shuffle;
 use crate::dataset::strands::{RUNS_IN_A_STRAND, STRANDS, strand_count};
-use crate::random::{Key, Permutation, Purpose};
 
 /// Up to this many runs are put in order by shuffling a list of them.
 const FEW_RUNS: usize = 32;

@@ -13,16 +13,14 @@ mod substitutes;
 
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
-
 pub use buckets::{Buckets, Window};
 pub use epoch::{EpochOrder, EpochShape};
+use loader_base::Result;
 pub use schedule::{Batching, Cursor, MAX_COUNT, Row, Schedule, Steps};
 pub use sequence::{Sequence, StepRows};
+use serde::{Deserialize, Serialize};
 pub use state::{ANY_BLEND, State};
 pub use streamed::StreamSchedule;
-
-use crate::Result;
 
 /// How a position moves. The driver knows an order only by this.
 pub trait Order {

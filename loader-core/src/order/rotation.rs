@@ -8,7 +8,7 @@
 
 use std::ops::Range;
 
-use crate::random::Key;
+use loader_base::random::Key;
 
 /// The points on the circle.
 pub const CIRCLE: u64 = 1 << 63;

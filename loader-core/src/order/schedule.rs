@@ -1,13 +1,13 @@
 //! Cuts epochs into one rank's steps, and moves through them.
 
+use loader_base::random::{Key, Purpose};
+use loader_base::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::buckets::{SavedWindow, Window};
 use super::epoch::{EpochOrder, EpochShape};
 use super::{Order, Shuffle, State};
 use crate::dataset::strands::{run_length, strand_count};
-use crate::random::{Key, Purpose};
-use crate::{Result, ensure};
 
 /// The most lanes, and so the largest global batch.
 pub const MAX_LANES: u64 = 1 << 32;

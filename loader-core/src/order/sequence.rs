@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use loader_base::Result;
+
 use super::blend::{BlendOrder, source_shape};
 use super::buckets::{BucketOrder, Buckets};
 use super::{Batching, Cursor, Order, Row, Schedule, Steps};
-use crate::Result;
 use crate::dataset::Data;
 use crate::dataset::blend::{self, Blend};
 

@@ -1,5 +1,7 @@
 //! The saved state: a cursor, and what is needed to refuse it in another run.
 
+use loader_base::{Result, ensure, error};
+use loader_format::Digest;
 use serde::{Deserialize, Serialize};
 
 use super::buckets::SavedWindow;
@@ -7,8 +9,6 @@ use super::schedule::{MAX_COUNT, MAX_LANES};
 use super::{Batching, Cursor, Order, Shuffle};
 use crate::dataset::blend::Blend;
 use crate::dataset::timeline::Timeline;
-use crate::format::Digest;
-use crate::{Result, ensure, error};
 
 const VERSION: u64 = 1;
 /// What a blend's state has for its dataset.

@@ -2,8 +2,9 @@
 //! `steps`, since the stream began. `run` holds the size of the shuffle buffer, so that a resumed
 //! stream replays the same order under any memory budget.
 
+use loader_base::{Result, ensure};
+
 use super::{Batching, Cursor, Order, State, Window};
-use crate::{Result, ensure};
 
 const LARGEST_BUFFER: u64 = 256 << 20;
 

@@ -4,8 +4,9 @@
 //! all samples by one distance, which gives different bad samples different substitutes, and gives
 //! neighbours substitutes that share a page of the index. The distances depend only on seed and epoch.
 
+use loader_base::random::{Key, Permutation, Purpose};
+
 use super::EpochShape;
-use crate::random::{Key, Permutation, Purpose};
 
 /// Past this many bad samples in a row, the fault is in the fields or the dataset.
 pub(super) const MAX_ATTEMPTS: u64 = 10_000;

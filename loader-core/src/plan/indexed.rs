@@ -3,22 +3,23 @@
 
 use std::sync::Arc;
 
+use loader_base::stats::Meter;
+use loader_base::{Result, error, process, text};
+use loader_format::Digester;
+use loader_format::index::members::MemberPage;
+use loader_store::cache::{Records, Share};
+
 use super::lookup::{ReadPlanner, ShardList};
 use super::member_reads::{self, MemberReads};
 use super::sample_reads::{PLAN_BYTES_PER_READ, SampleReads};
 use super::{
     AccessPattern, BatchPlan, PlannedRow, Planner, Read, Source, StepOutline, Substitute, WindowSize,
 };
-use crate::cache::{Records, Share};
 use crate::dataset::blend::split_number;
 use crate::dataset::members::MemberChoice;
 use crate::dataset::pages::{IndexPages, Page};
 use crate::dataset::{Dataset, Place, Shard};
-use crate::format::Digester;
-use crate::format::index::members::MemberPage;
 use crate::order::{Batching, Cursor, Order, Row, Sequence, Shuffle, StepRows};
-use crate::stats::Meter;
-use crate::{Result, error, process, text};
 
 /// The pages of indexes that are kept for each strand, in bytes, and the bounds on those of all strands.
 const PAGES_PER_STRAND: u64 = 24 << 10;

@@ -5,14 +5,14 @@ use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use futures_util::{StreamExt, stream};
+use loader_base::stats::Meter;
+use loader_base::{Error, Result};
+use loader_store::net;
 
 use super::BatchPlan;
 use crate::dataset::pages::{IndexPages, Page};
 use crate::dataset::{Place, Shard};
 use crate::order::Row;
-use crate::stats::Meter;
-use crate::store::net;
-use crate::{Error, Result};
 
 /// The pages of indexes that are asked for at once.
 const INDEX_REQUESTS: usize = 64;

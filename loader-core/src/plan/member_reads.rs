@@ -3,18 +3,19 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use loader_base::pool::Buffer;
+use loader_base::stats::Meter;
+use loader_base::{Error, Result};
+use loader_format::index::Entry;
+use loader_format::index::members::MemberPage;
+use loader_format::sample::misaligned_layer;
+
 use super::lookup::{Lookup, ReadPlanner, ShardList};
 use super::{BatchPlan, Read, ShardRange};
 use crate::dataset::members::MemberChoice;
 use crate::dataset::pages::IndexPages;
 use crate::dataset::{Place, Shard};
-use crate::format::index::Entry;
-use crate::format::index::members::MemberPage;
-use crate::format::sample::misaligned_layer;
 use crate::order::Row;
-use crate::pool::Buffer;
-use crate::stats::Meter;
-use crate::{Error, Result};
 
 /// What a row costs in memory, and each of its members.
 const PLAN_BYTES_PER_ROW: u64 = 120;

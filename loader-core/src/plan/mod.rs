@@ -22,17 +22,17 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use loader_base::pool::Buffer;
+use loader_base::stats::{Meter, TokenCounts};
+use loader_base::{Error, Result};
+use loader_format::index::Entry;
+use loader_store::cache::{Records, Share};
 
 pub use self::cost::{RowCost, VariableSize};
 pub use self::member_reads::MemberNames;
-use crate::cache::{Records, Share};
 use crate::dataset::members::MemberChoice;
 use crate::dataset::{Data, Shard};
-use crate::format::index::Entry;
 use crate::order::{Batching, Buckets, Cursor, Order, Row, Sequence, StepRows};
-use crate::pool::Buffer;
-use crate::stats::{Meter, TokenCounts};
-use crate::{Error, Result};
 
 /// One step of one rank.
 pub struct BatchPlan {

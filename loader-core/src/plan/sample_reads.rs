@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
+use loader_base::Result;
+use loader_base::stats::Meter;
+use loader_format::index::Entry;
+
 use super::lookup::{Lookup, ReadPlanner, ShardList};
 use super::{BatchPlan, Read, ShardRange};
-use crate::Result;
 use crate::dataset::pages::{EntryPage, IndexPages};
 use crate::dataset::{Place, Shard};
-use crate::format::index::Entry;
 use crate::order::Row;
-use crate::stats::Meter;
 
 /// What planning and routing a read costs in memory.
 pub const PLAN_BYTES_PER_READ: u64 = 160;

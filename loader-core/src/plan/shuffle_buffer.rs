@@ -6,14 +6,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use crossbeam::channel::{Receiver, Sender, bounded};
+use loader_base::error::guarded;
+use loader_base::pool::{Buffer, Pool};
+use loader_base::random::{Generator, Key, Purpose};
+use loader_base::stats::Meter;
+use loader_base::{Error, Result, ensure, interrupt, process};
 
 use crate::dataset::stream::{Stamp, Stream};
-use crate::error::guarded;
 use crate::order::{Batching, Row};
-use crate::pool::{Buffer, Pool};
-use crate::random::{Generator, Key, Purpose};
-use crate::stats::Meter;
-use crate::{Error, Result, ensure, interrupt, process};
 
 /// The shards that are read in turn. Saved states depend on this and the next three.
 const OPEN_SHARDS: usize = 8;

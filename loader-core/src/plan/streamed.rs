@@ -3,15 +3,16 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use loader_base::pool::Pool;
+use loader_base::stats::Meter;
+use loader_base::{Result, ensure, error, interrupt};
+use loader_store::cache::{Records, Share};
+use loader_store::net::{self, Net};
+
 use super::shuffle_buffer::{ShuffleBuffer, StreamContext, StreamedSample};
 use super::{AccessPattern, BatchPlan, Planner, Read, Source, StepOutline, Substitute, WindowSize};
-use crate::cache::{Records, Share};
 use crate::dataset::stream::Stream;
 use crate::order::{Batching, Cursor, Order, Row, StreamSchedule};
-use crate::pool::Pool;
-use crate::stats::Meter;
-use crate::store::net::{self, Net};
-use crate::{Result, ensure, error, interrupt};
 
 /// Reading this many samples again takes long enough to be worth a word.
 const LONG_REPLAY: u64 = 100_000;

@@ -5,19 +5,19 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use loader_base::pool::Pool;
+use loader_base::process::PerProcess;
+use loader_base::stats::{Meter, TokenCounts};
+use loader_base::{Kind, Result, interrupt, parallel};
+use loader_format::token_row::TokenRow;
+use loader_store::cache::{Records, Share};
 
 use super::{
     AccessPattern, BatchPlan, Labelling, Needs, Planner, Read, Source, StepOutline, Substitute, WindowSize,
 };
-use crate::cache::{Records, Share};
 use crate::dataset::blend::split_number;
 use crate::dataset::tokens::{SINGLE_ROW_MEMORY, TokenReader, TokenView};
-use crate::format::token_row::TokenRow;
 use crate::order::{Cursor, Order, Row, Sequence, StepRows};
-use crate::pool::Pool;
-use crate::process::PerProcess;
-use crate::stats::{Meter, TokenCounts};
-use crate::{Kind, Result, interrupt, parallel};
 
 /// The reader may keep this share of the planner's memory. The rest holds the planned rows.
 const READER_PERCENT: u64 = 85;

@@ -2,17 +2,17 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use loader_core::cache::Settings as CacheSettings;
-use loader_core::codec::fields::image::Image;
+use loader_base::{Error, Kind, Result, ensure, error};
 use loader_core::codec::{Field, Fields};
 use loader_core::dataset::Data;
 use loader_core::driver::{Driver, Settings};
 use loader_core::order::{Batching, Shuffle};
-use loader_core::telemetry::{MetricsServer, Trace};
-use loader_core::{Error, Kind, Result, ensure, error};
+use loader_fields::image::Image;
+use loader_store::cache::Settings as CacheSettings;
 
 use crate::arguments::{self, Cache, SourceArguments};
 use crate::simulation::{self, Disturbance, Outcome, Pace, Rank, Workload};
+use crate::telemetry::{MetricsServer, Trace};
 use crate::terminal::Terminal;
 
 /// Without `--steps`, a run ends after one epoch or this long.
@@ -153,7 +153,7 @@ impl Bench {
             steps,
             ..Batching::new(batch_size)
         };
-        let threads = self.threads.unwrap_or((loader_core::process::default_threads() / ranks).max(1));
+        let threads = self.threads.unwrap_or((loader_base::process::default_threads() / ranks).max(1));
         Driver::new(
             data,
             fields,

@@ -1,8 +1,8 @@
 use std::path::PathBuf;
 
-use loader_core::cache::{self, Settings};
-use loader_core::text::{count, size};
-use loader_core::{Result, error};
+use loader_base::text::{count, size};
+use loader_base::{Result, error};
+use loader_store::cache::{self, Settings};
 use serde_json::json;
 
 use crate::terminal::Terminal;

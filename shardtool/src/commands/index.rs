@@ -1,9 +1,9 @@
-use loader_core::Result;
-use loader_core::text::{count, first_so_many, size};
-use loader_core::write::index::{self, Options};
+use loader_base::Result;
+use loader_base::text::{count, first_so_many, size};
 
 use crate::arguments::{self, Columns, SourceArguments};
 use crate::terminal::Terminal;
+use crate::write::index::{self, Options};
 
 /// Write indexes and a manifest for tars that exist, upgrade old ones, or add columns
 #[derive(clap::Args)]

@@ -1,12 +1,12 @@
 use std::sync::Arc;
 
+use loader_base::text::{self, count, size};
+use loader_base::{Result, error};
 use loader_core::dataset::{Data, OpenOptions};
-use loader_core::review::distribution::Distribution;
-use loader_core::review::inspect::{Inspected, Options, inspect};
-use loader_core::text::{self, count, size};
-use loader_core::{Result, error};
 
 use crate::arguments::SourceArguments;
+use crate::review::distribution::Distribution;
+use crate::review::inspect::{Inspected, Options, inspect};
 use crate::terminal::Terminal;
 
 const MOST_SOUNDS: usize = 10;

@@ -1,9 +1,10 @@
 //! The flags of `pack` about labels and columns.
 
-use loader_core::Result;
-use loader_core::format::encoding::{self, Encoding};
-use loader_core::store::Locator;
-use loader_core::write::pack::{ClassOptions, Labels, TableOptions};
+use loader_base::Result;
+use loader_format::encoding::{self, Encoding};
+use loader_store::Locator;
+
+use crate::write::pack::{ClassOptions, Labels, TableOptions};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Labels and columns")]

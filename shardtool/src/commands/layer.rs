@@ -1,11 +1,11 @@
-use loader_core::Result;
-use loader_core::format::encoding::{self, Encoding};
-use loader_core::text::{count, first_few};
-use loader_core::write::layer::{KeyCount, Layered, Options, RowOptions, layer};
-use loader_core::write::pack::TableOptions;
+use loader_base::Result;
+use loader_base::text::{count, first_few};
+use loader_format::encoding::{self, Encoding};
 
 use crate::arguments::{self, Columns, KeyRule, Storage};
 use crate::terminal::Terminal;
+use crate::write::layer::{KeyCount, Layered, Options, RowOptions, layer};
+use crate::write::pack::TableOptions;
 
 /// Make a layer: tars that add members to a dataset's samples, or replace them, joined by key
 #[derive(clap::Args)]

@@ -13,7 +13,7 @@ mod tokenising;
 mod unpack;
 mod verify;
 
-use loader_core::Result;
+use loader_base::Result;
 
 use crate::terminal::Terminal;
 

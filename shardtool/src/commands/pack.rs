@@ -1,12 +1,12 @@
-use loader_core::Result;
-use loader_core::progress::Progress;
-use loader_core::text::{count, size};
-use loader_core::write::pack::{Format, Options, PackJob, Share, Split};
+use loader_base::Result;
+use loader_base::progress::Progress;
+use loader_base::text::{count, size};
 
 use super::labelling::Labelling;
 use super::tokenising::Tokenising;
 use crate::arguments::{self, Columns, KeyRule, Storage};
 use crate::terminal::Terminal;
+use crate::write::pack::{Format, Options, PackJob, Share, Split};
 
 /// Packing one split of a corpus skips all the others, which would bury the summary.
 const SKIPS_SHOWN: usize = 20;

@@ -1,8 +1,8 @@
-use loader_core::Result;
-use loader_core::review::probe::{Reads, probe};
-use loader_core::text::size;
+use loader_base::Result;
+use loader_base::text::size;
 
 use crate::arguments::{self, Storage};
+use crate::review::probe::{Reads, probe};
 use crate::terminal::Terminal;
 
 /// Measure a path or bucket as a loader meets it, and recommend settings

@@ -1,10 +1,10 @@
+use loader_base::text::{count, size};
+use loader_base::{Result, ensure, error};
 use loader_core::dataset::Data;
 use loader_core::order::{Batching, Shuffle};
-use loader_core::review::stage;
-use loader_core::text::{count, size};
-use loader_core::{Result, ensure, error};
 
 use crate::arguments::{self, Cache, SourceArguments};
+use crate::review::stage;
 use crate::terminal::Terminal;
 
 /// Fill the cache ahead of a job, with a whole dataset or one node's share

@@ -1,7 +1,8 @@
 //! The flags of `pack` about text and tokens.
 
-use loader_core::codec::Dtype;
-use loader_core::write::pack::{SpecialTokens, TokenOptions};
+use loader_format::Dtype;
+
+use crate::write::pack::{SpecialTokens, TokenOptions};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Text and tokens")]

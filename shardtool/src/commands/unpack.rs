@@ -1,8 +1,8 @@
-use loader_core::review::unpack::unpack;
-use loader_core::text::{count, size};
-use loader_core::{Result, ensure};
+use loader_base::text::{count, size};
+use loader_base::{Result, ensure};
 
 use crate::arguments::SourceArguments;
+use crate::review::unpack::unpack;
 use crate::terminal::Terminal;
 
 /// Write a dataset's members back out as files

@@ -1,8 +1,8 @@
-use loader_core::review::verify::verify;
-use loader_core::text::count;
-use loader_core::{Result, ensure};
+use loader_base::text::count;
+use loader_base::{Result, ensure};
 
 use crate::arguments::{self, SourceArguments};
+use crate::review::verify::verify;
 use crate::terminal::Terminal;
 
 /// Check every sample against its checksum, and list all faults

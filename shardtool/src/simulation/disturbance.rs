@@ -7,12 +7,13 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use crossbeam::channel::{Receiver, unbounded};
-use loader_core::checkpoint::{Checkpoints, Place, Settings};
+use loader_base::{Error, Kind, Result, ensure, error, interrupt, process};
+use loader_checkpoint::{Checkpoints, Place, Settings};
 use loader_core::dataset::Data;
 use loader_core::dataset::stream::Origin;
-use loader_core::review::probe::{Scratch, write_noise};
-use loader_core::store::{Location, local};
-use loader_core::{Error, Kind, Result, ensure, error, interrupt, process};
+use loader_store::{Location, local};
+
+use crate::review::probe::{Scratch, write_noise};
 
 const BETWEEN_CHECKPOINTS: Duration = Duration::from_secs(2);
 
@@ -33,7 +34,14 @@ fn write_staged(folder: &Location, staging: &Path, size: u64, paused: impl Fn(f6
     let own = own.map_err(|cause| Error::io("write", staging.display(), cause))?;
     let place = Place::new(Scratch::name_in(folder), own.path())?;
     let save = || {
-        let settings = Settings { rank: 0, world_size: 1, keep: 1, bytes_per_s: None, staging_size: None };
+        let settings = Settings {
+            is_short_of_data: loader_core::driver::is_any_short_of_data,
+            rank: 0,
+            world_size: 1,
+            keep: 1,
+            bytes_per_s: None,
+            staging_size: None,
+        };
         let (checkpoints, start) =
             (Checkpoints::start(place.clone(), place.next_run()?, settings)?, Instant::now());
         let (name, files) = checkpoints.begin(0)?;

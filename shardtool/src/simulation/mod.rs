@@ -9,9 +9,9 @@ mod workload;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use loader_base::progress::Progress;
+use loader_base::{Result, interrupt};
 use loader_core::driver::Driver;
-use loader_core::progress::Progress;
-use loader_core::{Result, interrupt};
 
 pub use self::disturbance::Disturbance;
 use self::outcome::Swept;
@@ -36,7 +36,7 @@ pub fn lead(
     progress: &dyn Progress,
 ) -> Result<Outcome> {
     others.iter_mut().try_for_each(Rank::ready)?;
-    progress.begin(&format!("stepping on {}", loader_core::text::count(others.len() as u64 + 1, "rank")), 0);
+    progress.begin(&format!("stepping on {}", loader_base::text::count(others.len() as u64 + 1, "rank")), 0);
     let mut iteration = ranks::begin(driver);
     let start = Instant::now();
     let mut steps = Vec::new();

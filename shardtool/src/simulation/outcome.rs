@@ -1,11 +1,11 @@
 //! What a simulated job came to. As in MLPerf Storage, the wait for the first batch is left out.
 
+use loader_base::stats::{Bottleneck, Causes, Delivery, Meter, Percentiles, Report, TrafficReport, Waits};
+use loader_base::text::{count, size};
 use loader_core::dataset::Data;
 use loader_core::dataset::stream::Origin;
 use loader_core::driver::Driver;
-use loader_core::stats::{Bottleneck, Causes, Delivery, Meter, Percentiles, Report, TrafficReport, Waits};
-use loader_core::store::redact;
-use loader_core::text::{count, size};
+use loader_store::redact;
 use serde::{Deserialize, Serialize};
 
 use super::Pace;

@@ -1,7 +1,7 @@
 //! An outcome as one page, with no script and nothing to fetch.
 
-use loader_core::stats::{Bottleneck, Causes};
-use loader_core::text::printable;
+use loader_base::stats::{Bottleneck, Causes};
+use loader_base::text::printable;
 
 use super::{Outcome, Step};
 

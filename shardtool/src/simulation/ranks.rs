@@ -7,9 +7,9 @@ use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 
 use crossbeam::channel::{Receiver, unbounded};
+use loader_base::stats::{Delivery, Report};
+use loader_base::{Error, Result, error, interrupt, process};
 use loader_core::driver::{Driver, Iteration};
-use loader_core::stats::{Delivery, Report};
-use loader_core::{Error, Result, error, interrupt, process};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use loader_core::progress::Progress;
-use loader_core::store::Location;
-use loader_core::write::{Writer, WriterOptions};
-use loader_core::{Kind, Result, interrupt};
+use loader_base::progress::Progress;
+use loader_base::{Kind, Result, interrupt};
+use loader_store::Location;
+
+use crate::write::{Writer, WriterOptions};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Workload {

@@ -7,13 +7,13 @@ use std::io::BufRead;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use crate::format::index::{Entry, Summary};
-use crate::format::scan::{Keep, Scanned, Scanner};
-use crate::format::{Digest, Digester, compression};
-use crate::pool::Pool;
-use crate::stats::Meter;
-use crate::store::{Location, Reader};
-use crate::{Result, ensure};
+use loader_base::pool::Pool;
+use loader_base::stats::Meter;
+use loader_base::{Result, ensure};
+use loader_format::index::{Entry, Summary};
+use loader_format::scan::{Keep, Scanned, Scanner};
+use loader_format::{Digest, Digester, compression};
+use loader_store::{Location, Reader};
 
 /// The largest sample that is held in memory.
 const MAX_SAMPLE: u64 = 4 << 30;

@@ -4,11 +4,10 @@ use std::io::{self, BufReader, Read};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, ChildStdout, Command, Stdio};
 
+use loader_base::{Error, Result, error, interrupt};
+use loader_store::redact;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, Signal, kill_process_group};
-
-use crate::store::redact;
-use crate::{Error, Result, error, interrupt};
 
 /// The program and the shards that a command names, without its other words.
 pub fn shown(command: &str) -> String {

@@ -7,17 +7,18 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use loader_base::Result;
+use loader_base::stats::Meter;
+use loader_format::crc32c;
+use loader_format::index::members::ListedMember;
+use loader_format::index::{CHECKED_BLOCK, Entry};
+use loader_store::Mapping;
+
 use super::corpus::Corpus;
 use super::mapped::{Copier, Slices};
 use super::memo::{Memo, Unused, Weighed};
 use super::vector::Vector;
-use crate::Result;
 use crate::dataset::Shard;
-use crate::format::crc32c;
-use crate::format::index::members::ListedMember;
-use crate::format::index::{CHECKED_BLOCK, Entry};
-use crate::stats::Meter;
-use crate::store::Mapping;
 
 /// A span reads through this much that nobody wants: the headers and small members between two arrays.
 const MAX_GAP: u64 = 8 << 10;

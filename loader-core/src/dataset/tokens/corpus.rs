@@ -5,17 +5,17 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use loader_base::stats::Meter;
+use loader_base::{Result, ensure, error, parallel, text};
+use loader_format::Digester;
+use loader_format::index::columns::{BYTES, LENGTH};
+use loader_format::manifest::Tokenizer;
+use loader_format::token_row::MASK;
+use loader_format::values::{Value, Values};
+use loader_store::net;
 
 use super::{LENGTHS, kept};
 use crate::dataset::{Dataset, Shard, shard_columns};
-use crate::format::Digester;
-use crate::format::index::columns::{BYTES, LENGTH};
-use crate::format::manifest::Tokenizer;
-use crate::format::token_row::MASK;
-use crate::format::values::{Value, Values};
-use crate::stats::Meter;
-use crate::store::net;
-use crate::{Result, ensure, error, parallel, text};
 
 const USUAL_EXTENSION: &str = "tokens.npy";
 

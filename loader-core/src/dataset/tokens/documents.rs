@@ -3,12 +3,13 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use loader_base::stats::Meter;
+use loader_base::{Result, ensure};
+
 use super::corpus::Corpus;
 use super::memo::Memo;
 use super::{LENGTHS, TokenRows, vector};
 use crate::dataset::members;
-use crate::stats::Meter;
-use crate::{Result, ensure};
 
 pub struct Document {
     pub sample: u64,

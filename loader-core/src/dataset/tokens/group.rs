@@ -3,6 +3,10 @@
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
+use loader_base::stats::Meter;
+use loader_base::{Error, Result, error};
+use loader_format::index::has_block_checksums;
+
 use super::chunks::{LargeArray, Member, Span};
 use super::corpus::Corpus;
 use super::documents::Document;
@@ -10,9 +14,6 @@ use super::layout::Layout;
 use super::mapped::Mappings;
 use super::memo::{Unused, Weighed};
 use crate::dataset::members::{self, ListedSample};
-use crate::format::index::has_block_checksums;
-use crate::stats::Meter;
-use crate::{Error, Result, error};
 
 pub struct Group {
     pub documents: Vec<Document>,

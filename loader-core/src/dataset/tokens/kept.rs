@@ -4,10 +4,11 @@ use std::fs::{self, File};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use loader_base::{Result, interrupt};
+use loader_format::{Digest, crc32c};
+use loader_store::Location;
+
 use crate::dataset::auto_index;
-use crate::format::{Digest, crc32c};
-use crate::store::Location;
-use crate::{Result, interrupt};
 
 /// How long to wait for another process that is counting the same. It may be suspended.
 const PATIENCE: Duration = Duration::from_secs(600);

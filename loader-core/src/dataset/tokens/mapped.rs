@@ -10,13 +10,13 @@ use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use foldhash::HashMap;
+use loader_base::stats::Meter;
+use loader_base::sync::Mutex;
+use loader_format::crc32c;
+use loader_format::index::{CHECKED_BLOCK, Entry};
+use loader_store::{Guard, Mapping};
 
 use crate::dataset::Shard;
-use crate::format::crc32c;
-use crate::format::index::{CHECKED_BLOCK, Entry};
-use crate::stats::Meter;
-use crate::store::{Guard, Mapping};
-use crate::sync::Mutex;
 
 const SLICE: u64 = 1024;
 /// Mapped pages count towards the resident size, and need page tables. So shards are mapped anew after this many
@@ -89,7 +89,7 @@ impl Slices {
     pub fn prefetch(&self, mapping: &Mapping, bytes: &Range<u64>) {
         let Range { start, end } = self.widened(bytes, SLICE);
         mapping.prefetch(self.entry.offset + start..self.entry.offset + end);
-        crate::cpu::prefetch(&self.checksums[(start / SLICE) as usize..][..1]);
+        loader_base::cpu::prefetch(&self.checksums[(start / SLICE) as usize..][..1]);
     }
 }
 
@@ -100,7 +100,7 @@ impl<'a> Copier<'a> {
 
     fn unchecked(&mut self, mapping: &Mapping, start: u64, length: u64) -> Option<&[u8]> {
         (start.checked_add(length)? <= mapping.size()).then_some(())?;
-        let out = crate::ring::scratch(&mut self.buffer, length as usize).ok()?;
+        let out = loader_base::ring::scratch(&mut self.buffer, length as usize).ok()?;
         mapping.copy(self.guard, start, out);
         Some(out)
     }

@@ -4,11 +4,10 @@ use std::hash::Hash;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
+use loader_base::Result;
+use loader_base::stats::Meter;
+use loader_base::sync::Mutex;
 use lru::LruCache;
-
-use crate::Result;
-use crate::stats::Meter;
-use crate::sync::Mutex;
 
 /// The bookkeeping of a value, which matters if it is small.
 const OVERHEAD: u64 = 200;

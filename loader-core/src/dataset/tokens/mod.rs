@@ -25,6 +25,13 @@ mod windows;
 
 use std::sync::{Arc, OnceLock};
 
+use loader_base::process::PerProcess;
+use loader_base::{Kind, Result, ensure, error};
+use loader_format::index::columns::LENGTH;
+use loader_format::manifest::Tokenizer;
+use loader_format::token_row::TokenRow;
+use loader_format::{Digest, npy};
+
 pub(super) use self::corpus::common_tokenizer;
 pub use self::packing::TooLong;
 pub use self::reader::{FoundRow, RowMaker, TokenReader};
@@ -33,13 +40,6 @@ pub use self::rows::{Method, RowOptions};
 use super::selection::{Bitmap, Selection};
 use super::subset::{self, Selectable};
 use super::{Dataset, Shard};
-use crate::format::Digest;
-use crate::format::index::columns::LENGTH;
-use crate::format::manifest::Tokenizer;
-use crate::format::npy;
-use crate::format::token_row::TokenRow;
-use crate::process::PerProcess;
-use crate::{Kind, Result, ensure, error};
 
 /// The member that divides a sample into documents.
 pub const LENGTHS: &str = "lengths.npy";

@@ -5,11 +5,11 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
+use loader_base::random::{Key, Purpose};
 use serde::Deserialize;
 
 use super::documents::Document;
 use super::layout::{Layout, Piece};
-use crate::random::{Key, Purpose};
 
 /// A group's stretch would fill this many rows. Larger groups fill their rows better, and take more memory.
 pub const GROUP_ROWS: u64 = 256;

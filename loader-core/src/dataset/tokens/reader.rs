@@ -6,6 +6,11 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
+use loader_base::stats::Meter;
+use loader_base::{Result, ensure, text};
+use loader_format::token_row::{MASK, RowWriter};
+use loader_store::net::{self, Net};
+
 use super::chunks::{Chunks, LargeArray};
 use super::documents::{Documents, ItemKey};
 use super::group::{Array, Group, Sample};
@@ -13,10 +18,6 @@ use super::mapped::{Copier, Mappings};
 use super::memo::Memo;
 use super::vector::Vector;
 use super::{TokenRows, TokenView};
-use crate::format::token_row::{MASK, RowWriter};
-use crate::stats::Meter;
-use crate::store::net::{self, Net};
-use crate::{Result, ensure, text};
 
 /// Memory is divided into this many parts. One holds documents, and one arrays. Groups and chunks share the rest.
 const MEMORY_PARTS: u64 = 10;
@@ -136,7 +137,7 @@ impl TokenReader {
 }
 
 impl RowMaker<'_> {
-    /// The row as a tar whose one member is a [`TokenRow`](crate::format::token_row::TokenRow).
+    /// The row as a tar whose one member is a [`TokenRow`](loader_format::token_row::TokenRow).
     pub fn make(&mut self, found: &FoundRow<'_>) -> Result<&[u8]> {
         let &FoundRow { rows, number, ref group, place } = found;
         let TokenReader { extensions, meter, made_bytes, .. } = self.reader;

@@ -4,6 +4,10 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use loader_base::stats::Meter;
+use loader_base::{Result, ensure, error, interrupt, parallel};
+use loader_format::{Digest, Digester};
+use loader_store::net;
 use serde::Deserialize;
 
 use super::corpus::Corpus;
@@ -13,10 +17,6 @@ use super::layout::Layout;
 use super::packing::{GROUP_ROWS, Packing, TooLong};
 use super::windows::Windows;
 use crate::dataset::Dataset;
-use crate::format::{Digest, Digester};
-use crate::stats::Meter;
-use crate::store::net;
-use crate::{Result, ensure, error, interrupt, parallel};
 
 const MAX_LENGTH: u64 = 1 << 28;
 const MAX_TOKENS: u64 = 1 << 48;

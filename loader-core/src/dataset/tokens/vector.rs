@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use crate::format::npy::Header;
-use crate::format::token_row::{TypeCode, element_size};
-use crate::{Result, ensure, error};
+use loader_base::{Result, ensure, error};
+use loader_format::npy::Header;
+use loader_format::token_row::{TypeCode, element_size};
 
 const TYPES: [&str; 12] = ["b1", "u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f2", "f4", "f8"];
 

@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
+use loader_base::random::{Key, Purpose};
+
 use super::documents::Document;
 use super::layout::{Layout, Piece};
-use crate::random::{Key, Purpose};
 
 /// The rows of about this many tokens are laid out together. It changes no row.
 const GROUP_TOKENS: u64 = 1 << 19;

@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
+use loader_base::random::Key;
+
 use super::cut::Cut;
 use crate::order::Row;
-use crate::random::Key;
 
 pub struct LaneWindow {
     cut: Cut,

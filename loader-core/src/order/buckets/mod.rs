@@ -14,6 +14,10 @@ mod moves;
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use loader_base::process::PerProcess;
+use loader_base::random::{Key, Permutation, Purpose};
+use loader_base::sync::Mutex;
+use loader_base::{Result, ensure, error, interrupt};
 use serde::{Deserialize, Serialize};
 
 use self::cut::Cut;
@@ -26,10 +30,6 @@ use crate::dataset::blend::{Blend, number, split_number};
 use crate::dataset::sort_column::SortColumn;
 use crate::dataset::strands::strand_count;
 use crate::dataset::{Data, Dataset};
-use crate::process::PerProcess;
-use crate::random::{Key, Permutation, Purpose};
-use crate::sync::Mutex;
-use crate::{Result, ensure, error, interrupt};
 
 const MAX_DRAWS: u64 = 1 << 24;
 /// The lanes' windows that are kept for the planner, substitutes and statistics: so many, and two for each lane

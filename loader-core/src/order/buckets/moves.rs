@@ -1,9 +1,10 @@
 //! How a cursor moves through the windows of buckets.
 
+use loader_base::{Result, ensure, interrupt};
+
 use super::{BucketOrder, MAX_DRAWS, SavedWindow, Window};
 use crate::dataset::strands::run_length;
 use crate::order::{Batching, Cursor, MAX_COUNT, Order, State};
-use crate::{Result, ensure, interrupt};
 
 impl BucketOrder {
     pub(super) fn epoch_start(&self, epoch: u64) -> Cursor {

@@ -1,0 +1,167 @@
+//! The one error type. A message says what happened, where, and what to do next.
+
+use std::any::Any;
+use std::cell::Cell;
+use std::fmt::{self, Display};
+use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What a caller can do about an error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// An argument is wrong.
+    Usage,
+    /// One sample is bad, and may be skipped.
+    Sample,
+    /// A shard, index or manifest is bad.
+    Data,
+    NotFound,
+    Denied,
+    Exists,
+    /// The storage failed in some other way.
+    Storage,
+    Interrupted,
+    /// A fault of ours.
+    Internal,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Error {
+    kind: Kind,
+    message: String,
+}
+
+impl Error {
+    pub fn new(kind: Kind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into() }
+    }
+
+    /// A failed attempt to `verb` something at `place`.
+    pub fn io(verb: &str, place: impl Display, cause: io::Error) -> Self {
+        // Readers and writers over stores carry our errors inside `io::Error`.
+        if let Some(ours) = cause.get_ref().and_then(|inner| inner.downcast_ref::<Self>()) {
+            return ours.clone();
+        }
+        let (kind, advice) = match cause.kind() {
+            io::ErrorKind::NotFound => (Kind::NotFound, "; check the path"),
+            io::ErrorKind::PermissionDenied => (Kind::Denied, "; check its permissions"),
+            io::ErrorKind::StorageFull => (Kind::Storage, "; free some space and try again"),
+            _ => (Kind::Storage, ""),
+        };
+        Self::new(kind, format!("cannot {verb} {place}: {cause}{advice}"))
+    }
+
+    pub fn interrupted() -> Self {
+        Self::new(Kind::Interrupted, "interrupted")
+    }
+
+    pub fn kind(&self) -> Kind {
+        self.kind
+    }
+
+    /// Says where the error happened.
+    #[must_use]
+    pub fn at(self, place: impl Display) -> Self {
+        Self::new(self.kind, format!("{place}: {}", self.message))
+    }
+}
+
+impl Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&crate::text::printable(&self.message))
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        Self::other(error)
+    }
+}
+
+/// Makes an [`Error`] of the named kind from a format string.
+#[macro_export]
+macro_rules! error {
+    ($kind:ident, $($message:tt)+) => {
+        $crate::Error::new($crate::Kind::$kind, format!($($message)+))
+    };
+}
+
+/// Returns an [`Error`] of the named kind unless the condition holds.
+#[macro_export]
+macro_rules! ensure {
+    ($condition:expr, $kind:ident, $($message:tt)+) => {{
+        let holds: bool = $condition;
+        if !holds {
+            return Err($crate::error!($kind, $($message)+));
+        }
+    }};
+}
+
+thread_local!(static LAST_PANIC: Cell<Option<(String, u32)>> = const { Cell::new(None) });
+
+/// Makes each panic note its file and line for its error, and print nothing.
+pub fn silence_panics() {
+    std::panic::set_hook(Box::new(|panic| {
+        LAST_PANIC.set(panic.location().map(|place| (place.file().to_owned(), place.line())));
+    }));
+}
+
+/// Runs `work`. If it panics, returns the error and whether the panic is known to be in our own code.
+fn caught<T>(work: impl FnOnce() -> T) -> Result<T, (Error, bool)> {
+    const OUR_FOLDERS: [&str; 2] = ["loader-", "shardtool/"];
+    catch_unwind(AssertUnwindSafe(work)).map_err(|panic| {
+        let place = LAST_PANIC.take();
+        let is_ours =
+            place.as_ref().is_some_and(|(file, _)| OUR_FOLDERS.iter().any(|it| file.starts_with(it)));
+        let place = place.map(|(file, line)| format!(" at {file}:{line}")).unwrap_or_default();
+        (error!(Internal, "internal error{place} ({}); please report it", panic_message(&*panic)), is_ours)
+    })
+}
+
+/// Runs `work`, turning a panic into an error so that nobody waits for ever on its result.
+pub fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    caught(work).map_err(|(error, _)| error)?
+}
+
+/// Calls another crate's decoder. One that panics on a hostile file has only met a bad sample, whereas a
+/// panic of our own code stays an internal error.
+pub fn foreign<T>(call: impl FnOnce() -> T) -> Result<T> {
+    let damaged = || error!(Sample, "it is damaged, and its decoder gave up");
+    caught(call).map_err(|(error, is_ours)| if is_ours { error } else { damaged() })
+}
+
+/// As [`foreign`], for the reader of a whole file.
+pub fn foreign_reader<T>(read: impl FnOnce() -> Result<T>) -> Result<T> {
+    let damaged = || error!(Data, "it is damaged, and its reader gave up");
+    caught(read).map_err(|(error, is_ours)| if is_ours { error } else { damaged() })?
+}
+
+fn panic_message(panic: &dyn Any) -> &str {
+    let owned = panic.downcast_ref::<String>().map(String::as_str);
+    owned.or_else(|| panic.downcast_ref::<&str>().copied()).unwrap_or("no message")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn our_own_panic_has_its_place_and_is_never_called_damage() {
+        let usual = std::panic::take_hook();
+        silence_panics();
+        let errors = [
+            guarded::<()>(|| panic!("a slip")),
+            foreign(|| panic!("a slip")),
+            foreign_reader(|| panic!("a slip")),
+        ];
+        std::panic::set_hook(usual);
+        for error in errors.map(Result::unwrap_err) {
+            assert_eq!(error.kind(), Kind::Internal);
+            assert!(error.to_string().starts_with("internal error at loader-core/src/error.rs:"), "{error}");
+        }
+    }
+}

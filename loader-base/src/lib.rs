@@ -1,0 +1,20 @@
+//! What all crates of Shardline use: errors, threads, buffers and counters. It knows nothing of datasets.
+
+pub mod cpu;
+pub mod error;
+pub mod interrupt;
+pub mod parallel;
+pub mod pool;
+pub mod process;
+pub mod progress;
+pub mod random;
+pub mod ring;
+pub mod stats;
+pub mod sync;
+pub mod text;
+pub mod trace;
+
+// The tests of interleavings put other locks here.
+use std::sync as locks;
+
+pub use error::{Error, Kind, Result};

@@ -1,0 +1,68 @@
+//! Slots and pooled buffers.
+
+use loader_base::pool::{Buffer, Pool};
+use loader_base::ring::{Part, Ring};
+
+const PAGE: usize = 4096;
+
+#[test]
+fn a_slot_is_reused_only_after_it_is_dropped() {
+    let ring = Ring::new(1 << 20);
+    let first = ring.take(5000).unwrap();
+    let address = first.raw().0;
+    assert!((address.as_ptr() as usize).is_multiple_of(PAGE));
+    let second = ring.take(5000).unwrap();
+    assert_ne!(second.raw().0, address);
+    drop(first);
+    assert_eq!(ring.take(6000).unwrap().raw().0, address);
+}
+
+#[test]
+fn spare_slots_stay_within_their_limit() {
+    let ring = Ring::new(3 * PAGE as u64);
+    drop((0..10).map(|_| ring.take(PAGE).unwrap()).collect::<Vec<_>>());
+    assert_eq!(ring.mapped(), 3 * PAGE as u64);
+}
+
+#[test]
+fn parts_written_on_threads_join_into_the_slot() {
+    let mut parts = Ring::new(0).take(6).unwrap().split([1, 2, 3].into_iter());
+    std::thread::scope(|scope| {
+        for (value, part) in (1..).zip(&mut parts) {
+            scope.spawn(move || part.bytes_mut().fill(value));
+        }
+    });
+    assert_eq!(Part::join(parts.into_iter()).unwrap().bytes(), [1, 2, 2, 3, 3, 3]);
+}
+
+#[test]
+fn pooled_buffers_behave_as_vectors_do() {
+    let (pool, mut random) = (Pool::new(1 << 20), fastrand::Rng::with_seed(1));
+    let mut live: Vec<(Buffer, Vec<u8>)> = Vec::new();
+    for step in 0..2000 {
+        if live.len() < 12 {
+            live.push((pool.reserved(random.u64(0..200_000)).unwrap(), Vec::new()));
+        }
+        let at = random.usize(..live.len());
+        let ((buffer, model), length) = (&mut live[at], random.usize(0..80_000));
+        match random.u8(0..4) {
+            0 => assert_eq!(Vec::from(std::mem::take(buffer)), live.swap_remove(at).1),
+            1 => (buffer.truncate(length), model.truncate(length)).0,
+            _ => {
+                (
+                    buffer.extend_from_slice(&vec![step as u8; length]),
+                    model.resize(model.len() + length, step as u8),
+                )
+                    .0
+            }
+        }
+    }
+    assert!(live.iter().all(|(buffer, model)| buffer[..] == model[..]));
+}
+
+#[test]
+fn a_pool_reuses_what_is_dropped() {
+    let pool = Pool::new(1 << 20);
+    pool.take(100_000).unwrap().fill(7);
+    assert!(pool.take(100_000).unwrap().iter().all(|&byte| byte == 7));
+}

@@ -1,0 +1,237 @@
+//! Where checkpoints are durable.
+//!
+//! A rank lists its files in `parts/`, copies them, and marks its part as done. Whoever then sees all parts done writes
+//! the record, by which alone a checkpoint exists. Removal goes the other way, and takes only what a part lists.
+
+use std::fs;
+use std::path::Path;
+
+use loader_base::{Error, Kind, Result, ensure, error, parallel, text};
+use loader_store::{Access, FolderLock, Listed, Location, local};
+
+use super::name::{Name, Run, folder_of};
+use super::record::{self, Part};
+use super::transfer;
+
+/// With two, the link is not idle between files. More would take longer to yield.
+const FILES_AT_ONCE: usize = 2;
+const LIST: &str = "jsonl";
+const DONE: &str = "done";
+/// Names the run that last took the lock.
+const LATEST_RUN: &str = "latest-run";
+
+#[derive(Clone)]
+pub struct Destination(pub Location);
+
+/// A file in `parts/`.
+struct Mark {
+    name: Name,
+    rank: u64,
+    is_done: bool,
+}
+
+impl Mark {
+    fn parse(text: &str) -> Option<Self> {
+        let (name, rest) = text.split_once(".rank-")?;
+        let (rank, kind) = rest.split_once('.').filter(|(_, kind)| [LIST, DONE].contains(kind))?;
+        Some(Self { name: Name::parse(name)?, rank: rank.parse().ok()?, is_done: kind == DONE })
+    }
+}
+
+impl Destination {
+    fn record(&self, name: Name) -> Location {
+        self.0.join(format!("records/{name}.{LIST}"))
+    }
+
+    fn mark(&self, name: Name, rank: u64, kind: &str) -> Location {
+        self.0.join(format!("parts/{name}.rank-{rank}.{kind}"))
+    }
+
+    pub fn files(&self, name: Name, rank: u64) -> Location {
+        self.0.join(folder_of(name, rank))
+    }
+
+    fn listed<T>(&self, folder: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Vec<T>> {
+        let folder = self.0.join(folder);
+        let files = match folder.path() {
+            Some(path) => present_files(path)?,
+            None => folder.list(false)?,
+        };
+        Ok(files.iter().filter_map(|file| parse(&text::name(&file.name))).collect())
+    }
+
+    /// The checkpoints that exist, newest first.
+    pub fn whole(&self) -> Result<Vec<Name>> {
+        let mut names =
+            self.listed("records", |file| Name::parse(file.strip_suffix(LIST)?.strip_suffix('.')?))?;
+        names.sort_unstable_by(|a, b| b.cmp(a));
+        Ok(names)
+    }
+
+    /// All that a rank has begun to copy, oldest first.
+    pub fn begun(&self) -> Result<Vec<Name>> {
+        let mut names = self.listed("parts", |file| Mark::parse(file).map(|mark| mark.name))?;
+        names.sort_unstable();
+        names.dedup();
+        Ok(names)
+    }
+
+    pub fn latest_run(&self) -> Result<Option<Run>> {
+        let text = self.0.join(LATEST_RUN).read_if_present(256)?.unwrap_or_default();
+        Ok(Run::parse(text::name(&text).trim()))
+    }
+
+    /// Whether this run has saved here, as opposed to a destination of this name that has since been deleted.
+    pub fn knows(&self, run: Run) -> Result<bool> {
+        Ok(self.latest_run()? == Some(run) || self.begun()?.iter().any(|name| name.run == run))
+    }
+
+    /// Takes the lock for a run that knows of no checkpoint after `known`.
+    pub fn claim(&self, run: Run, known: Option<Name>) -> Result<FolderLock> {
+        let lock = FolderLock::take(&self.0, Access::Exclusive)?;
+        let unknown = self.whole()?.into_iter().find(|it| it.run != run && Some(*it) > known);
+        unknown.map_or(Ok(()), |name| Err(self.rival_error(name)))?;
+        self.refuse_rival(run, &self.whole()?)?;
+        lock.folder().join(LATEST_RUN).put(format!("{run}\n").as_bytes(), true).map(|()| lock)
+    }
+
+    /// Refuses to go on beside checkpoints of another job that would count as newer than ours.
+    pub fn refuse_rival(&self, own: Run, whole: &[Name]) -> Result<()> {
+        let rival = whole.iter().find(|other| other.run != own && other.run.number >= own.number);
+        rival.map_or(Ok(()), |&name| Err(self.rival_error(name)))
+    }
+
+    fn rival_error(&self, name: Name) -> Error {
+        error!(
+            Exists,
+            "another job has saved step {} to {} since this one started; start again to go on from that, or name \
+             another destination",
+            name.step,
+            self.0
+        )
+    }
+
+    /// Makes a checkpoint cease to exist, since this rank's part is not all that it wrote.
+    pub fn retract(&self, name: Name, rank: u64) -> Result<()> {
+        self.mark(name, rank, DONE).remove()?;
+        self.record(name).remove()
+    }
+
+    pub fn parts(&self, name: Name) -> Result<Vec<Part>> {
+        record::read(&self.record(name))
+    }
+
+    pub fn ranks_done(&self, name: Name) -> Result<Vec<u64>> {
+        self.listed("parts", |file| {
+            Mark::parse(file).filter(|it| it.name == name && it.is_done).map(|it| it.rank)
+        })
+    }
+
+    /// Copies a part's files. It counts only once it is [marked as done](Self::mark_done).
+    pub fn store(
+        &self,
+        name: Name,
+        part: &Part,
+        from: &Location,
+        admit: impl Fn(usize) -> Result<()> + Sync,
+    ) -> Result<()> {
+        record::write(&self.mark(name, part.rank, LIST), part, true)?;
+        let to = self.files(name, part.rank);
+        parallel::map(&part.files, FILES_AT_ONCE, |file| {
+            transfer::copy(&from.join(&file.name.0), &to.join(&file.name.0), file, &admit)
+        })
+        .map(drop)
+    }
+
+    pub fn mark_done(&self, name: Name, rank: u64) -> Result<()> {
+        self.mark(name, rank, DONE).put(b"done\n", true)
+    }
+
+    /// Writes the record if every rank is done, and says whether it did. Ranks that race write the same bytes.
+    pub fn commit(&self, name: Name) -> Result<bool> {
+        let Some(parts) = self.finished_parts(name)? else { return Ok(false) };
+        let has_files = parts.iter().any(|part| !part.files.is_empty());
+        ensure!(has_files, Data, "no rank wrote a file into the folder that save gave it");
+        record::write(&self.record(name), &parts, true).map(|()| true)
+    }
+
+    /// Every rank's part, unless one is not done, or a rank that is ahead has pruned it meanwhile.
+    fn finished_parts(&self, name: Name) -> Result<Option<Vec<Part>>> {
+        let read = |rank| match record::read::<Part>(&self.mark(name, rank, LIST)) {
+            Err(error) if error.kind() == Kind::NotFound => Ok(None),
+            part => part.map(Some),
+        };
+        let done = self.ranks_done(name)?;
+        let any = done.first().map(|&rank| read(rank)).transpose()?.flatten();
+        let Some(any) = any.filter(|any| done.len() as u64 >= any.world_size) else { return Ok(None) };
+        Ok(parallel::map(0..any.world_size, parallel::io_threads(), read)?.into_iter().collect())
+    }
+
+    /// Removes all but the newest `keep`, and the parts of saves that those have overtaken. The `damaged`
+    /// do not count.
+    pub fn prune(&self, keep: usize, damaged: &[Name]) -> Result<()> {
+        let whole = self.whole()?;
+        let last_kept =
+            (0..whole.len()).filter(|&at| !damaged.contains(&whole[at])).nth(keep.saturating_sub(1));
+        let (kept, old) = whole.split_at(last_kept.map_or(whole.len(), |at| at + 1));
+        self.remove(old, |name| kept.first().is_some_and(|newest| name < newest) && !kept.contains(name))
+    }
+
+    /// Removes every checkpoint, whole or not.
+    pub fn clear(&self) -> Result<()> {
+        self.remove(&self.whole()?, |_| true)?;
+        self.0.join(LATEST_RUN).remove()?;
+        self.0.path().inspect(|folder| remove_empty(folder));
+        Ok(())
+    }
+
+    fn remove(&self, records: &[Name], is_unwanted: impl Fn(&Name) -> bool) -> Result<()> {
+        records.iter().try_for_each(|&name| self.record(name).remove())?;
+        let unwanted =
+            self.listed("parts", |file| Mark::parse(file).filter(|it| !it.is_done && is_unwanted(&it.name)))?;
+        parallel::map(&unwanted, parallel::io_threads(), |mark| self.remove_part(mark.name, mark.rank))?;
+        for mark in unwanted {
+            self.0.join(mark.name.to_string()).path().inspect(|folder| remove_empty(folder));
+        }
+        Ok(())
+    }
+
+    fn remove_part(&self, name: Name, rank: u64) -> Result<()> {
+        let (list, folder) = (self.mark(name, rank, LIST), self.files(name, rank));
+        self.mark(name, rank, DONE).remove()?;
+        match record::read::<Part>(&list) {
+            Ok(part) => part.files.iter().try_for_each(|file| folder.join(&file.name.0).remove())?,
+            Err(error) if error.kind() == Kind::Data => {
+                log::warn!("{error}, so the files in {folder} are left there")
+            }
+            // Another rank has removed it.
+            Err(error) if error.kind() == Kind::NotFound => {}
+            Err(error) => return Err(error),
+        }
+        list.remove()
+    }
+}
+
+/// A folder that is not there is empty, as in a store. A file that another rank prunes meanwhile is left out.
+fn present_files(folder: &Path) -> Result<Vec<Listed>> {
+    let tree = match local::walk(folder, false) {
+        Err(error) if error.kind() == Kind::NotFound => return Ok(Vec::new()),
+        tree => tree?,
+    };
+    match tree.faults.into_iter().find(|fault| fault.kind() != Kind::NotFound) {
+        Some(fault) => Err(fault),
+        None => Ok(tree.files),
+    }
+}
+
+/// Removes the folders that hold nothing, or only what a killed copy left.
+fn remove_empty(folder: &Path) {
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+            remove_empty(&entry.path());
+        } else if entry.file_name().to_string_lossy().starts_with(local::TEMPORARY) {
+            let _ = fs::remove_file(entry.path());
+        }
+    }
+    let _ = fs::remove_dir(folder);
+}

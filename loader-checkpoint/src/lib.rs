@@ -1,0 +1,353 @@
+//! Checkpoints that are written to a local disk, and drained to any store while the loaders can spare the bandwidth.
+//!
+//! Ranks meet only at the destination. Where they must agree, on a [`Run`] or on what to restore, the caller lets them.
+
+mod destination;
+mod drain;
+mod name;
+mod pace;
+mod record;
+mod restore;
+mod staging;
+mod transfer;
+
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::thread::JoinHandle;
+use std::time::SystemTime;
+
+use crossbeam::channel::{self, Receiver, Sender};
+use loader_base::sync::Mutex;
+use loader_base::{Kind, Result, ensure, error, interrupt, process};
+use loader_store::{FolderLock, Location};
+
+use self::destination::Destination;
+use self::drain::Drain;
+pub use self::name::{Name, Run};
+use self::pace::Pace;
+use self::record::Part;
+use self::restore::Fetch;
+use self::staging::Staging;
+
+/// A save waits while this many have not been drained.
+const MOST_UNDRAINED: usize = 2;
+
+#[derive(Clone, Copy)]
+pub struct Settings {
+    pub rank: u64,
+    pub world_size: u64,
+    pub keep: usize,
+    /// This and the next are one rank's.
+    pub bytes_per_s: Option<u64>,
+    pub staging_size: Option<u64>,
+    /// Says whether a loader of this process is waiting for storage. The drain then leaves it the bandwidth.
+    pub is_short_of_data: fn() -> bool,
+}
+
+/// The newest checkpoint that a rank knows to exist.
+#[derive(Clone, Copy)]
+pub struct Durable {
+    pub step: u64,
+    /// Milliseconds since 1970.
+    pub saved_at: u64,
+}
+
+/// A destination, and its staging on this node.
+#[derive(Clone)]
+pub struct Place {
+    destination: Destination,
+    staging: Staging,
+}
+
+fn is_damage(error: &loader_base::Error) -> bool {
+    matches!(error.kind(), Kind::Data | Kind::NotFound)
+}
+
+fn loss_as_damage(error: loader_base::Error) -> loader_base::Error {
+    if is_damage(&error) { error!(Data, "{error}") } else { error }
+}
+
+/// What a killed run left may be damaged, which must not keep the next from starting.
+fn pass_over_damage(name: Name, outcome: Result<()>) -> Result<()> {
+    match outcome {
+        Err(error) if is_damage(&error) => {
+            log::warn!("step {} cannot be finished: {error}", name.step);
+            Ok(())
+        }
+        outcome => outcome,
+    }
+}
+
+impl Place {
+    pub fn new(destination: Location, staging: &Path) -> Result<Self> {
+        ensure!(
+            !destination.is_read_only(),
+            Usage,
+            "{destination} cannot be written, so it can hold no checkpoints"
+        );
+        let is_file = destination.path().is_some_and(Path::is_file);
+        ensure!(!is_file, Usage, "{destination} is a file; name a folder for the checkpoints");
+        Ok(Self { staging: Staging::new(staging, &destination)?, destination: Destination(destination) })
+    }
+
+    /// The checkpoints that exist, newest first.
+    pub fn whole(&self) -> Result<Vec<Name>> {
+        self.destination.whole()
+    }
+
+    /// Drains what killed runs left on this node. All nodes do so before one calls [`next_run`](Self::next_run).
+    pub fn finish_drains(&self) -> Result<()> {
+        for (run, _lock) in self.staging.ended() {
+            let newest = self.whole()?.first().copied();
+            for (name, rank) in run.sealed().into_iter().filter(|&(name, _)| Some(name) > newest) {
+                if !self.destination.knows(name.run)? || self.destination.ranks_done(name)?.contains(&rank) {
+                    continue;
+                }
+                log::warn!("storing what rank {rank} had saved of step {} when it was stopped", name.step);
+                let files = Location::Local(run.files(name, rank));
+                let stored = run.checksummed(name, rank, false).and_then(|part| {
+                    run.check_complete(name, &part)?;
+                    self.destination.store(name, &part, &files, |_| Ok(()))?;
+                    self.destination.mark_done(name, rank)
+                });
+                pass_over_damage(name, stored)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes the records that earlier runs did not get to, and names a new run.
+    pub fn next_run(&self) -> Result<Run> {
+        let (newest, begun) = (self.whole()?.first().copied(), self.destination.begun()?);
+        for &name in begun.iter().filter(|&&name| Some(name) > newest) {
+            pass_over_damage(name, self.destination.commit(name).map(drop))?;
+        }
+        let latest = newest.max(begun.last().copied()).map(|name| name.run);
+        let latest = latest.max(self.destination.latest_run()?).map_or(0, |run| run.number);
+        Ok(Run { number: latest.saturating_add(1), token: process::unique_number() as u64 })
+    }
+
+    /// Removes every checkpoint from the destination.
+    pub fn clear(&self) -> Result<()> {
+        self.destination.clear()
+    }
+}
+
+/// A checkpoint as one rank gets it.
+pub struct Restored {
+    pub folder: PathBuf,
+    pub state: Option<String>,
+    pub saved_at: u64,
+}
+
+/// What a rank remembers of its last restore.
+#[derive(Clone, Copy)]
+struct Adopted {
+    name: Name,
+    /// The newest checkpoint at that time.
+    newest: Name,
+}
+
+/// One rank of one run. Dropping it stops the drain where it is.
+pub struct Checkpoints {
+    drain: Arc<Drain>,
+    run: Run,
+    saves: AtomicU64,
+    /// That of this rank's latest part, by which the next is judged.
+    part_size: AtomicU64,
+    stop: Arc<AtomicBool>,
+    threads: Vec<JoinHandle<()>>,
+    /// It is `None` only while the drain is being stopped.
+    queue: Option<Sender<Name>>,
+    drained: Receiver<()>,
+    adopted: Mutex<Option<Adopted>>,
+    staging_lock: Mutex<FolderLock>,
+}
+
+impl Checkpoints {
+    pub fn start(place: Place, run: Run, settings: Settings) -> Result<Self> {
+        let (folder, lock) = place.staging.enter(run)?;
+        let pace = Pace::new(&place.staging.signal(), settings.bytes_per_s)?;
+        let (state, claim) = (Mutex::default(), OnceLock::new());
+        let drain = Arc::new(Drain { place, folder, settings, pace, state, claim });
+        let ((queue, queued), (tell_drained, drained)) = (channel::unbounded(), channel::bounded(1));
+        let mut this = Self {
+            drain,
+            run,
+            saves: AtomicU64::new(0),
+            part_size: AtomicU64::new(0),
+            stop: Arc::default(),
+            threads: Vec::new(),
+            queue: Some(queue),
+            drained,
+            adopted: Mutex::default(),
+            staging_lock: Mutex::new(lock),
+        };
+        this.spawn("drain", move |drain| drain.run(&queued, &tell_drained))?;
+        this.spawn("pace", |drain| drain.pace.watch_loaders(drain.settings.is_short_of_data))?;
+        Ok(this)
+    }
+
+    fn spawn(&mut self, role: &str, work: impl FnOnce(&Drain) + Send + 'static) -> Result<()> {
+        let (drain, stop) = (self.drain.clone(), self.stop.clone());
+        self.threads.push(process::spawn(role, move || {
+            process::yield_to_the_trainer();
+            interrupt::scope(move || stop.load(Relaxed), || work(&drain));
+        })?);
+        Ok(())
+    }
+
+    pub fn durable(&self) -> Option<Durable> {
+        self.drain.state.lock().durable
+    }
+
+    /// Somebody may have emptied staging since the run began.
+    fn hold_staging(&self) -> Result<()> {
+        let mut lock = self.staging_lock.lock();
+        if lock.confirm().is_err() {
+            *lock = self.drain.place.staging.enter(self.run)?.1;
+        }
+        Ok(())
+    }
+
+    /// Makes this run the only one that saves to the destination. Jobs that only restore never come here.
+    fn claim_destination(&self) -> Result<()> {
+        if self.drain.settings.rank == 0 && self.drain.claim.get().is_none() {
+            let known = self.adopted.lock().map(|it| it.newest);
+            let _ = self.drain.claim.set(self.drain.place.destination.claim(self.run, known)?);
+        }
+        Ok(())
+    }
+
+    /// Waits until `is_over` holds, which only the end of a drain can bring about.
+    fn wait_until(&self, is_over: impl Fn() -> bool) -> Result<()> {
+        while !is_over() {
+            let _ = self.drained.recv_timeout(interrupt::SLICE);
+            interrupt::check()?;
+        }
+        Ok(())
+    }
+
+    fn raise_failure(&self) -> Result<()> {
+        self.drain.check_late_files()?;
+        self.drain.state.lock().failure.take().map_or(Ok(()), Err)
+    }
+
+    /// Whether one more part fits beside so many, and beside those of the node's other ranks.
+    fn has_room(&self, staged: usize) -> bool {
+        let size = self.part_size.load(Relaxed);
+        let is_allowed =
+            self.drain.settings.staging_size.is_none_or(|most| (staged as u64 + 1) * size <= most);
+        is_allowed && self.drain.folder.free_bytes() / process::local_ranks() as u64 > size
+    }
+
+    /// Gives up the copy of a drained part if that makes room, and says why a save must still wait.
+    fn hindrance(&self) -> Option<&'static str> {
+        let (undrained, has_spare) = {
+            let state = self.drain.state.lock();
+            (state.undrained, state.spare.is_some())
+        };
+        if has_spare && !self.has_room(undrained + 1) {
+            let spare = self.drain.state.lock().spare.take();
+            spare.inspect(|&name| self.drain.folder.remove_part(name, self.drain.settings.rank));
+        }
+        match undrained {
+            0 => None,
+            MOST_UNDRAINED.. if self.drain.settings.bytes_per_s.is_some() => {
+                Some("earlier checkpoints are still being drained; save less often, or raise rate=")
+            }
+            MOST_UNDRAINED.. => Some("earlier checkpoints are still being drained; save less often"),
+            _ => (!self.has_room(undrained))
+                .then_some("staging is full until a drain ends; give it more space"),
+        }
+    }
+
+    /// The name of a new checkpoint, and the empty folder for this rank's files.
+    pub fn begin(&self, step: u64) -> Result<(Name, PathBuf)> {
+        // A save that fails on one rank still counts, so that the ranks' later names agree.
+        let name = Name { run: self.run, save: self.saves.fetch_add(1, Relaxed), step };
+        self.hold_staging()?;
+        self.claim_destination()?;
+        if name.save == 0 {
+            self.drain.place.staging.remove_ended();
+        }
+        if let Some(restored) = self.adopted.lock().filter(|_| !self.has_room(1)) {
+            self.drain.folder.remove_restored(restored.name, self.drain.settings.rank);
+        }
+        if let Some(reason) = self.hindrance() {
+            log::warn!("the save of step {step} waits: {reason}");
+            self.wait_until(|| self.hindrance().is_none())?;
+        }
+        self.raise_failure()?;
+        let folder = self.drain.folder.files(name, self.drain.settings.rank);
+        staging::create_folder(&folder).map(|()| (name, folder))
+    }
+
+    /// Says that the files are all written, and queues them.
+    pub fn finish(&self, name: Name, state: Option<String>) -> Result<()> {
+        let Settings { rank, world_size, .. } = self.drain.settings;
+        let saved_at = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
+        let part = Part { rank, world_size, saved_at, state, files: Vec::new() };
+        self.part_size.store(self.drain.folder.seal(name, part)?, Relaxed);
+        self.drain.state.lock().undrained += 1;
+        let sent = self.queue.as_ref().and_then(|queue| queue.send(name).ok());
+        sent.ok_or_else(|| error!(Internal, "the drain has ended; please report it"))
+    }
+
+    pub fn abandon(&self, name: Name) {
+        self.drain.folder.remove_part(name, self.drain.settings.rank);
+    }
+
+    /// Waits for this rank's drains.
+    pub fn wait(&self) -> Result<()> {
+        self.wait_until(|| self.drain.state.lock().undrained == 0)?;
+        self.raise_failure()
+    }
+
+    /// Once every rank has waited: makes sure that this rank's latest checkpoint exists.
+    pub fn confirm(&self) -> Result<()> {
+        self.drain.confirm_claim()?;
+        if self.drain.settle()? {
+            return Ok(());
+        }
+        let Some((name, _)) = self.drain.state.lock().awaited.take() else { return Ok(()) };
+        Err(error!(Storage, "{}", self.drain.what_lacks(name)?))
+    }
+
+    /// A checkpoint that is damaged, or has lost a file, gives an error of the kind `Data`.
+    pub fn fetch(&self, name: Name, wants_state: bool) -> Result<Restored> {
+        let Drain { place, folder, settings, .. } = &*self.drain;
+        self.hold_staging()?;
+        let parts = place.destination.parts(name).map_err(loss_as_damage)?;
+        let first = parts.first().ok_or_else(|| error!(Data, "its record lists no part"))?;
+        let Settings { rank, world_size, .. } = *settings;
+        let state =
+            if wants_state { restore::state_for(&parts, rank, world_size)? } else { first.state.clone() };
+        let folder = Fetch { place, folder, name }.folder_for(&parts, rank, world_size)?;
+        // Any rank of this node may write all of the next checkpoint.
+        self.part_size.store(parts.iter().flat_map(|part| &part.files).map(|file| file.size).sum(), Relaxed);
+        Ok(Restored { folder, state, saved_at: first.saved_at })
+    }
+
+    /// Notes that a rank could not fetch it, so that it takes the place of no sound one.
+    pub fn distrust(&self, name: Name) {
+        self.drain.state.lock().damaged.push(name);
+    }
+
+    /// Once every rank has fetched a checkpoint: frees what else is staged, up to the `newest` that exists.
+    pub fn adopt(&self, name: Name, saved_at: u64, newest: Name) {
+        self.drain.state.lock().durable = Some(Durable { step: name.step, saved_at });
+        *self.adopted.lock() = Some(Adopted { name, newest });
+        self.drain.place.staging.remove_ended();
+        self.drain.folder.remove_where(|&staged| staged <= newest && staged != name);
+    }
+}
+
+impl Drop for Checkpoints {
+    fn drop(&mut self) {
+        self.stop.store(true, Relaxed);
+        self.queue = None;
+        self.threads.drain(..).for_each(|thread| drop(thread.join()));
+    }
+}

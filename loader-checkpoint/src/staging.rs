@@ -1,0 +1,227 @@
+//! The local disk. Each run has a folder there, which no other process changes while the run holds its lock.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use loader_base::{Error, Result, ensure, error};
+use loader_store::{Access, FolderLock, Location, local};
+use serde::{Deserialize, Serialize};
+
+use super::name::{Name, Run, folder_of};
+use super::record::{self, FileName, Part, SavedFile};
+use super::transfer;
+
+const SEAL: &str = "seal";
+
+/// The staging of one destination.
+#[derive(Clone)]
+pub struct Staging(PathBuf);
+
+/// One run's folder.
+#[derive(Clone)]
+pub struct RunFolder(pub PathBuf);
+
+/// Says that a rank has written all its files.
+#[derive(Serialize, Deserialize)]
+struct Seal {
+    part: Part,
+    /// Until the files have checksums, they can be trusted only while this boot lasts.
+    unchecked_in: Option<String>,
+    /// When each file was last written.
+    changed: Vec<i64>,
+}
+
+fn boot() -> Option<String> {
+    fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()
+}
+
+fn entries<T>(folder: &Path, parse: impl Fn(&str) -> Option<T>) -> Vec<T> {
+    let found = fs::read_dir(folder).into_iter().flatten().flatten();
+    found.filter_map(|entry| parse(entry.file_name().to_str()?)).collect()
+}
+
+pub fn create_folder(path: &Path) -> Result<()> {
+    fs::create_dir_all(path).map_err(|cause| Error::io("create", path.display(), cause))
+}
+
+pub fn open_or_create(path: &Path) -> Result<File> {
+    let file = File::options().read(true).write(true).create(true).truncate(false).open(path);
+    file.map_err(|cause| Error::io("write", path.display(), cause))
+}
+
+/// Hidden files count too: torch.distributed.checkpoint writes one.
+fn add_files(folder: &Path, prefix: &str, files: &mut Vec<(SavedFile, i64)>) -> Result<()> {
+    let failed = |cause| Error::io("list", folder.display(), cause);
+    for entry in fs::read_dir(folder).map_err(failed)? {
+        let path = entry.map_err(failed)?.path();
+        let own = path.file_name().and_then(|name| name.to_str());
+        let name = format!(
+            "{prefix}{}",
+            own.ok_or_else(|| error!(Usage, "the name of {} is not UTF-8", path.display()))?
+        );
+        let found = path.symlink_metadata().map_err(|cause| Error::io("read", path.display(), cause))?;
+        ensure!(
+            !found.is_symlink(),
+            Usage,
+            "{name} is a link, whose target may change before it is stored; copy it"
+        );
+        if found.is_dir() {
+            add_files(&path, &format!("{name}/"), files)?;
+        } else {
+            let name = FileName::try_from(name).map_err(|reason| error!(Usage, "{reason}"))?;
+            files.push((SavedFile { name, size: found.len(), crc32c: 0 }, local::changed(&found)));
+        }
+    }
+    Ok(())
+}
+
+impl Staging {
+    pub fn new(folder: &Path, destination: &Location) -> Result<Self> {
+        let hash = xxhash_rust::xxh3::xxh3_64(destination.identity().as_bytes());
+        let own = folder.join(format!("shardline-{hash:016x}"));
+        create_folder(&own).map(|()| Self(own))
+    }
+
+    /// The file by which the ranks of a node tell each other that a loader is short of data.
+    pub fn signal(&self) -> PathBuf {
+        self.0.join("short-of-data")
+    }
+
+    pub fn runs(&self) -> Vec<RunFolder> {
+        entries(&self.0, |name| Run::parse(name).map(|_| RunFolder(self.0.join(name))))
+    }
+
+    /// The lock comes first, so that nobody takes the folder for that of a run which has ended.
+    pub fn enter(&self, run: Run) -> Result<(RunFolder, FolderLock)> {
+        let folder = RunFolder(self.0.join(run.to_string()));
+        let lock = FolderLock::wait(&Location::Local(folder.locks()), Access::Shared)?;
+        create_folder(&folder.0).map(|()| (folder, lock))
+    }
+
+    /// The runs that have ended, and that no other process is seeing to, each with its lock.
+    pub fn ended(&self) -> impl Iterator<Item = (RunFolder, FolderLock)> {
+        self.runs().into_iter().filter_map(|run| {
+            let lock = FolderLock::take(&Location::Local(run.locks()), Access::Exclusive).ok()?;
+            Some((run, lock))
+        })
+    }
+
+    pub fn remove_ended(&self) {
+        for (run, lock) in self.ended() {
+            let _ = fs::remove_dir_all(&run.0);
+            drop(lock);
+            let _ = fs::remove_dir(run.locks());
+        }
+    }
+}
+
+impl RunFolder {
+    /// The folder of its ranks' locks, which outlasts its own.
+    fn locks(&self) -> PathBuf {
+        self.0.with_extension("locks")
+    }
+
+    pub fn files(&self, name: Name, rank: u64) -> PathBuf {
+        self.0.join(folder_of(name, rank))
+    }
+
+    fn seal_of(&self, name: Name, rank: u64) -> PathBuf {
+        self.files(name, rank).with_extension(SEAL)
+    }
+
+    pub fn free_bytes(&self) -> u64 {
+        rustix::fs::statvfs(&self.0).map_or(u64::MAX, |disk| disk.f_bavail.saturating_mul(disk.f_frsize))
+    }
+
+    /// Each checkpoint and rank whose files were all written.
+    pub fn sealed(&self) -> Vec<(Name, u64)> {
+        let rank_of =
+            |file: &str| file.strip_prefix("rank-")?.strip_suffix(SEAL)?.strip_suffix('.')?.parse().ok();
+        let ranks = |name: Name| {
+            entries(&self.0.join(name.to_string()), rank_of).into_iter().map(move |it| (name, it))
+        };
+        entries(&self.0, Name::parse).into_iter().flat_map(ranks).collect()
+    }
+
+    /// Lists the files in the part, and gives their size. It reads none, since the trainer waits for it.
+    pub fn seal(&self, name: Name, mut part: Part) -> Result<u64> {
+        let mut found = Vec::new();
+        add_files(&self.files(name, part.rank), "", &mut found)?;
+        let (files, changed) = found.into_iter().unzip();
+        part.files = files;
+        let (size, path) = (part.files.iter().map(|file| file.size).sum(), self.seal_of(name, part.rank));
+        let seal = Seal {
+            part,
+            changed,
+            unchecked_in: Some(boot().unwrap_or_else(|| std::process::id().to_string())),
+        };
+        record::write(&Location::Local(path), &seal, false).map(|()| size)
+    }
+
+    /// A sealed part with its checksums, which would show what a power cut tore. `is_own` says that this process sealed it.
+    pub fn checksummed(&self, name: Name, rank: u64, is_own: bool) -> Result<Part> {
+        let seal = Location::Local(self.seal_of(name, rank));
+        let Seal { mut part, changed, unchecked_in } = record::read(&seal)?;
+        if unchecked_in.is_none() {
+            return Ok(part);
+        }
+        ensure!(is_own || unchecked_in == boot(), Data, "the machine stopped before its files had checksums");
+        for (file, &changed) in part.files.iter_mut().zip(&changed) {
+            let path = self.files(name, rank).join(&file.name.0);
+            let (size, crc32c) = transfer::scan(&Location::Local(path.clone()), |_| Ok(()))?;
+            let (shown, (_, found)) = (path.display(), local::open(&path)?);
+            ensure!(
+                size == file.size && local::changed(&found) == changed,
+                Data,
+                "{shown} changed after it was saved; finish each file inside the with block"
+            );
+            file.crc32c = crc32c;
+        }
+        record::write(&seal, &Seal { part: part.clone(), changed, unchecked_in: None }, true).map(|()| part)
+    }
+
+    /// Fails if a file has appeared or changed its size since the part was sealed.
+    pub fn check_complete(&self, name: Name, part: &Part) -> Result<()> {
+        let mut found = Vec::new();
+        // Staging may have been emptied meanwhile, which says nothing about the part.
+        let _ = add_files(&self.files(name, part.rank), "", &mut found);
+        let sizes: BTreeMap<_, _> = part.files.iter().map(|file| (&file.name, file.size)).collect();
+        let late = found.iter().find(|(file, _)| sizes.get(&file.name) != Some(&file.size));
+        late.map_or(Ok(()), |(file, _)| {
+            Err(error!(
+                Data,
+                "{} was written after its save had ended; finish each file inside the with block, or hand the \
+                 writer's future to finish_after",
+                file.name.0
+            ))
+        })
+    }
+
+    /// Removes a rank's folder of restored files, and the files that it links to.
+    pub fn remove_restored(&self, name: Name, rank: u64) {
+        let folder = self.0.join(name.to_string());
+        let own = format!("restored-{rank}");
+        for entry in entries(&folder, |it| (it == own || it.starts_with("rank-")).then(|| it.to_owned())) {
+            let _ = fs::remove_dir_all(folder.join(entry));
+        }
+    }
+
+    /// The files of a stored part stay, but only to save a download.
+    pub fn unseal(&self, name: Name, rank: u64) {
+        let _ = fs::remove_file(self.seal_of(name, rank));
+    }
+
+    /// What cannot be removed only takes space until its run has ended.
+    pub fn remove_part(&self, name: Name, rank: u64) {
+        self.unseal(name, rank);
+        let _ = fs::remove_dir_all(self.files(name, rank));
+    }
+
+    /// Removes every rank's files of these checkpoints.
+    pub fn remove_where(&self, is_unwanted: impl Fn(&Name) -> bool) {
+        for name in entries(&self.0, Name::parse).into_iter().filter(is_unwanted) {
+            let _ = fs::remove_dir_all(self.0.join(name.to_string()));
+        }
+    }
+}

@@ -1,0 +1,457 @@
+//! Boxes and points that follow an image's crop and flips, and the matrix that does so.
+//!
+//! Places are measured from the edges of pixels, as COCO's and torchvision's boxes are.
+
+use loader_base::{Result, ensure, error};
+use loader_core::codec::{ArrayType, Cell, Codec, Cost, Input, Outcome, Output, UsualMembers};
+use loader_format::npy::MAGIC;
+use loader_format::{Dtype, Scalar, json};
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::USUAL_MEMBERS;
+use super::framing::Framing;
+use super::geometry::View;
+use super::shared::SampleImages;
+use crate::{npy, text};
+
+const PARSE_NS_PER_BYTE: f64 = 5.0;
+/// A share may lie a little outside its image. One beyond this is a number of pixels.
+const LARGEST_SHARE: f64 = 2.0;
+
+#[derive(Deserialize)]
+pub struct Boxes {
+    framing: Framing,
+    /// The field's own, by which its labels find it.
+    name: String,
+    format: BoxFormat,
+    /// Whether places are shares of the width and height.
+    relative: bool,
+    /// In the output's pixels.
+    min_size: f64,
+    /// Whether to keep the boxes that COCO marks with `iscrowd`.
+    #[serde(default)]
+    crowd: bool,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum BoxFormat {
+    Xywh,
+    Xyxy,
+    Cxcywh,
+}
+
+/// The labels of the boxes that a field has kept.
+#[derive(Deserialize)]
+pub struct BoxLabels {
+    of: String,
+}
+
+/// The places of the boxes that a field has kept, among all those that are stored.
+#[derive(Deserialize)]
+pub struct BoxIndex {
+    of: String,
+}
+
+#[derive(Deserialize)]
+pub struct Points {
+    framing: Framing,
+    /// Whether each has a third number, which is 0 for a point that cannot be seen.
+    has_visibility: bool,
+    /// For each of an object's points, the one that takes its place in a mirrored image.
+    flip_order: Option<Vec<usize>>,
+    relative: bool,
+}
+
+#[derive(Deserialize)]
+pub struct Matrix {
+    framing: Framing,
+}
+
+/// For each field of boxes in a sample so far, which of them it kept.
+#[derive(Default)]
+struct KeptBoxes(Vec<(String, Vec<bool>)>);
+
+impl KeptBoxes {
+    fn of(&self, field: &str) -> &[bool] {
+        self.0.iter().find(|(name, _)| name == field).map_or(&[], |(_, is_kept)| is_kept)
+    }
+}
+
+/// An array of any shape, and what the JSON around it says about it.
+#[derive(Default)]
+struct Numbers {
+    shape: Vec<usize>,
+    values: Vec<f64>,
+    /// The width and height of the image that COCO's annotations were made for.
+    stated_size: Option<[f64; 2]>,
+    /// For each object, whether it has a true `iscrowd` beside these numbers.
+    is_crowd: Vec<bool>,
+}
+
+/// The value at a path. A name takes that value of each object in a list.
+fn select(value: &Value, path: &[&str]) -> Option<Value> {
+    let Some((name, rest)) = path.split_first() else { return Some(value.clone()) };
+    match (value, name.parse::<usize>()) {
+        (Value::Array(items), Ok(position)) => select(items.get(position)?, rest),
+        (Value::Array(items), Err(_)) => {
+            Some(items.iter().map(|it| select(it, path).unwrap_or_default()).collect())
+        }
+        _ => select(value.get(name)?, rest),
+    }
+}
+
+impl Numbers {
+    fn read(input: &Input<'_>) -> Result<Option<Self>> {
+        if input.data.starts_with(MAGIC) {
+            let npy::Elements { array, data } = npy::read(input.data)?;
+            let mut values = vec![0f64; data.len() / array.dtype.size()];
+            array.dtype.convert(&data, Dtype::Float64, bytemuck::cast_slice_mut(&mut values))?;
+            ensure!(values.iter().all(|it| it.is_finite()), Sample, "it holds a number that is not finite");
+            return Ok(Some(Self { shape: array.shape, values, ..Self::default() }));
+        }
+        let root: Value = serde_json::from_str(&json::mark_non_finite(&text::unicode(input.data)?)?)
+            .map_err(|cause| error!(Sample, "it is neither .npy nor valid JSON ({cause})"))?;
+        let path: Vec<&str> = input.path.into_iter().flat_map(|path| path.split('.')).collect();
+        let Some(value) = select(&root, &path) else { return Ok(None) };
+        let firsts = std::iter::successors(value.as_array(), |items| items.first()?.as_array());
+        let side = |name: &str| {
+            root[name].as_f64().filter(|&side| side > 0.0 && path.first() == Some(&"annotations"))
+        };
+        let crowd_path: Vec<&str> =
+            path[..path.len().saturating_sub(1)].iter().copied().chain(["iscrowd"]).collect();
+        let crowd = select(&root, &crowd_path).unwrap_or_default();
+        let mut numbers = Self {
+            shape: firsts.map(Vec::len).collect(),
+            values: Vec::new(),
+            stated_size: side("width").zip(side("height")).map(Into::into),
+            is_crowd: crowd
+                .as_array()
+                .into_iter()
+                .flatten()
+                .map(|it| *it == 1 || *it == 1.0 || *it == true)
+                .collect(),
+        };
+        numbers.add(&value, 0).map(|()| Some(numbers))
+    }
+
+    /// Returns how many of these numbers span the width and the height of an image of this size.
+    ///
+    /// Images are often made smaller after they were annotated, so the size that COCO states comes first.
+    fn extent(&self, [width, height]: [f64; 2], is_relative: bool) -> Result<[f64; 2]> {
+        let Some([stated_width, stated_height]) = self.stated_size.filter(|_| !self.values.is_empty()) else {
+            return Ok(if is_relative { [1.0; 2] } else { [width, height] });
+        };
+        // Rounding each side by up to a pixel changes the proportions this much.
+        let slack = 1.0 / width.min(stated_width) + 1.0 / height.min(stated_height);
+        let is_turned = [width, height] == [stated_height, stated_width] && width != height;
+        ensure!(
+            !is_turned && (width * stated_height / (height * stated_width)).ln().abs() <= slack,
+            Sample,
+            "it was annotated at {stated_width}x{stated_height}, but the image is {width}x{height}; correct the \
+             width and height, or if EXIF turns the image and the annotations ignore that, give it exif=False"
+        );
+        Ok(if is_relative { [1.0; 2] } else { [stated_width, stated_height] })
+    }
+
+    fn add(&mut self, value: &Value, depth: usize) -> Result<()> {
+        match (value, self.shape.get(depth)) {
+            (Value::Array(items), Some(&length)) if items.len() == length => {
+                items.iter().try_for_each(|item| self.add(item, depth + 1))
+            }
+            (Value::Number(number), None) => {
+                self.values.extend(number.as_f64());
+                Ok(())
+            }
+            _ => Err(error!(
+                Sample,
+                "it holds {} among what must be lists of numbers, all of one length; check that each object has the path",
+                loader_base::text::excerpt(&value.to_string())
+            )),
+        }
+    }
+}
+
+/// The size of the image that a field is like, and its views.
+fn image_of(framing: &Framing, input: &mut Input<'_>, bucket: usize) -> Result<([f64; 2], Vec<View>)> {
+    let size = input.per_sample.get::<SampleImages>().sizes.of(input.key);
+    let size = size.ok_or_else(|| error!(Sample, "the image that it is like is missing"))?;
+    Ok((size.map(f64::from), framing.views(size, input.key, bucket)?))
+}
+
+fn write_floats(values: &[f64], shape: Vec<usize>, cell: &mut Cell<'_>) -> Result<Outcome> {
+    let out = cell.reserve_array(ArrayType { dtype: Dtype::Float32, shape })?;
+    Dtype::Float64.convert(bytemuck::cast_slice(values), Dtype::Float32, out).map(|()| Outcome::Written)
+}
+
+fn check_is_a_share(place: f64) -> Result<()> {
+    ensure!(
+        place <= LARGEST_SHARE,
+        Data,
+        "{place} is no share of the image; for pixels, leave out relative=True"
+    );
+    Ok(())
+}
+
+fn cost() -> Cost {
+    Cost { ns_per_stored_byte: PARSE_NS_PER_BYTE, ..Cost::default() }
+}
+
+/// Takes places along one axis from the stored form to the output's pixels, and back to that form.
+struct Scale {
+    factor: f64,
+    shift: f64,
+    window: f64,
+    unit: f64,
+}
+
+impl Scale {
+    /// `extent` is the image's width and height in the stored numbers, and `size` the same in pixels.
+    fn both(view: &View, size: [f64; 2], extent: [f64; 2], relative: bool) -> [Self; 2] {
+        let windows = [view.x.window, view.y.window].map(f64::from);
+        std::array::from_fn(|axis| {
+            let ([factor, shift], window) = (view.mapping()[axis], windows[axis]);
+            let unit = if relative { window } else { 1.0 };
+            Self { factor: factor * (size[axis] / extent[axis]), shift, window, unit }
+        })
+    }
+
+    fn apply(&self, place: f64) -> f64 {
+        place * self.factor + self.shift
+    }
+}
+
+impl BoxFormat {
+    /// A box's two numbers along one axis, as its start and its end.
+    fn to_ends(self, [first, second]: [f64; 2]) -> [f64; 2] {
+        match self {
+            Self::Xywh => [first, first + second],
+            Self::Xyxy => [first, second],
+            Self::Cxcywh => [first - second / 2.0, first + second / 2.0],
+        }
+    }
+
+    fn of_ends(self, [start, end]: [f64; 2]) -> [f64; 2] {
+        match self {
+            Self::Xywh => [start, end - start],
+            Self::Xyxy => [start, end],
+            Self::Cxcywh => [start.midpoint(end), end - start],
+        }
+    }
+}
+
+impl Boxes {
+    /// A box's two numbers along one axis in the output, unless too little of it is left there.
+    fn moved(&self, stored: [f64; 2], scale: &Scale, side: f64) -> Result<Option<[f64; 2]>> {
+        let [start, end] = self.format.to_ends(stored);
+        ensure!(start <= end, Sample, "a box ends at {end}, before it begins at {start}; check format=");
+        let [one, other] =
+            [start, end].map(|place| scale.apply(place.clamp(0.0, side)).clamp(0.0, scale.window));
+        let ends = [one.min(other), one.max(other)];
+        Ok((ends[1] - ends[0] >= self.min_size).then(|| self.format.of_ends(ends.map(|it| it / scale.unit))))
+    }
+}
+
+impl Codec for Boxes {
+    fn output(&self) -> Output {
+        Output::Arrays
+    }
+
+    fn cost(&self) -> Cost {
+        cost()
+    }
+
+    fn decode(&self, mut input: Input<'_>, cell: &mut Cell<'_>) -> Result<Outcome> {
+        let Some(numbers) = Numbers::read(&input)? else { return Ok(Outcome::NoValue) };
+        let Numbers { shape, values, is_crowd, .. } = &numbers;
+        ensure!(
+            matches!(shape[..], [0] | [4] | [_, 4]),
+            Sample,
+            "its shape is {shape:?}, and boxes need [N, 4]; store any classes apart, for labels="
+        );
+        let are_shares = values.iter().all(|&it| it <= 1.0) && values.iter().any(|&it| it.fract() != 0.0);
+        ensure!(
+            self.relative || !are_shares,
+            Data,
+            "its boxes lie within one pixel; for shares of the image, give relative=True"
+        );
+
+        if self.relative {
+            values.iter().copied().try_for_each(check_is_a_share)?;
+        }
+
+        let (size, views) = image_of(&self.framing, &mut input, cell.bucket)?;
+        let extent = numbers.extent(size, self.relative)?;
+        let [across, down] = Scale::both(&views[0], size, extent, self.relative);
+        let (mut moved, mut is_kept) = (Vec::new(), Vec::new());
+        for (number, &[x, y, other_x, other_y]) in values.as_chunks().0.iter().enumerate() {
+            let both = self.moved([x, other_x], &across, extent[0])?.zip(self.moved(
+                [y, other_y],
+                &down,
+                extent[1],
+            )?);
+            let both = both.filter(|_| self.crowd || is_crowd.get(number) != Some(&true));
+            moved.extend(both.into_iter().flat_map(|(x, y)| [x[0], y[0], x[1], y[1]]));
+            is_kept.push(both.is_some());
+        }
+        input.per_sample.get::<KeptBoxes>().0.push((self.name.clone(), is_kept));
+        write_floats(&moved, vec![moved.len() / 4, 4], cell)
+    }
+
+    fn fill_dtype(&self) -> Option<Dtype> {
+        Some(Dtype::Float32)
+    }
+
+    fn fill(&self, _: Scalar, cell: &mut Cell<'_>) -> Result<()> {
+        write_floats(&[], vec![0, 4], cell).map(drop)
+    }
+}
+
+impl Codec for BoxLabels {
+    fn output(&self) -> Output {
+        Output::Arrays
+    }
+
+    fn cost(&self) -> Cost {
+        cost()
+    }
+
+    /// Its member may be missing, and then comes empty.
+    fn decode(&self, input: Input<'_>, cell: &mut Cell<'_>) -> Result<Outcome> {
+        let numbers = if input.data.is_empty() { None } else { Numbers::read(&input)? };
+        let labels = numbers.map(|numbers| numbers.values).unwrap_or_default();
+        let is_kept = input.per_sample.get::<KeptBoxes>().of(&self.of);
+        ensure!(
+            labels.len() == is_kept.len(),
+            Sample,
+            "there are {} labels for {} boxes; check that labels= names a member or a path that the sample has",
+            labels.len(),
+            is_kept.len()
+        );
+
+        let kept: Vec<f64> =
+            labels.into_iter().zip(is_kept).filter(|(_, is_kept)| **is_kept).map(|it| it.0).collect();
+        let out = cell.reserve_array(ArrayType { dtype: Dtype::Int64, shape: vec![kept.len()] })?;
+        Dtype::Float64.convert(bytemuck::cast_slice(&kept), Dtype::Int64, out).map(|()| Outcome::Written)
+    }
+}
+
+impl Codec for BoxIndex {
+    fn output(&self) -> Output {
+        Output::Arrays
+    }
+
+    fn cost(&self) -> Cost {
+        Cost::default()
+    }
+
+    fn decode(&self, input: Input<'_>, cell: &mut Cell<'_>) -> Result<Outcome> {
+        let is_kept = input.per_sample.get::<KeptBoxes>().of(&self.of);
+        let kept: Vec<i64> = (0..).zip(is_kept).filter(|(_, is_kept)| **is_kept).map(|it| it.0).collect();
+        let out = cell.reserve_array(ArrayType { dtype: Dtype::Int64, shape: vec![kept.len()] })?;
+        out.copy_from_slice(bytemuck::cast_slice(&kept));
+        Ok(Outcome::Written)
+    }
+}
+
+impl Points {
+    fn numbers_each(&self) -> usize {
+        2 + usize::from(self.has_visibility)
+    }
+
+    /// Gives each object's points the order for this view. `shape` ends with those points and their numbers.
+    fn reorder(&self, values: &mut [f64], shape: &[usize], view: &View) -> Result<()> {
+        let Some(order) = self.flip_order.as_ref().filter(|_| !values.is_empty()) else { return Ok(()) };
+        let (each, points) = (self.numbers_each(), shape.iter().rev().nth(1).copied().unwrap_or(1));
+        ensure!(
+            points == order.len(),
+            Sample,
+            "an object has {points} points, and flip_order {}",
+            order.len()
+        );
+        if view.flip == view.vflip {
+            return Ok(());
+        }
+        for object in values.chunks_exact_mut(points * each) {
+            let mirrored: Vec<f64> =
+                order.iter().flat_map(|point| &object[point * each..][..each]).copied().collect();
+            object.copy_from_slice(&mirrored);
+        }
+        Ok(())
+    }
+}
+
+impl Codec for Points {
+    fn output(&self) -> Output {
+        Output::Arrays
+    }
+
+    fn cost(&self) -> Cost {
+        cost()
+    }
+
+    fn decode(&self, mut input: Input<'_>, cell: &mut Cell<'_>) -> Result<Outcome> {
+        let Some(numbers) = Numbers::read(&input)? else { return Ok(Outcome::NoValue) };
+        let (size, views) = image_of(&self.framing, &mut input, cell.bucket)?;
+        let scales = Scale::both(&views[0], size, numbers.extent(size, self.relative)?, self.relative);
+        let Numbers { mut shape, mut values, .. } = numbers;
+        let (each, last) = (self.numbers_each(), shape.pop().unwrap_or(1));
+        ensure!(
+            last.is_multiple_of(each),
+            Sample,
+            "its lists have {last} numbers, and a point has {each}; check format="
+        );
+        shape.extend((last != each).then_some(last / each).into_iter().chain([each]));
+
+        for point in values.chunks_exact_mut(each) {
+            // COCO puts a point that nobody has marked at the origin.
+            if self.has_visibility && point == [0.0; 3] {
+                continue;
+            }
+            if self.relative {
+                point[..2].iter().copied().try_for_each(check_is_a_share)?;
+            }
+            let mut is_inside = true;
+            for (place, scale) in point.iter_mut().zip(&scales) {
+                let moved = scale.apply(*place);
+                is_inside &= (0.0..=scale.window).contains(&moved);
+                *place = moved / scale.unit;
+            }
+            if self.has_visibility && !is_inside {
+                point[2] = 0.0;
+            }
+        }
+        self.reorder(&mut values, &shape, &views[0])?;
+        write_floats(&values, shape, cell)
+    }
+
+    fn fill_dtype(&self) -> Option<Dtype> {
+        Some(Dtype::Float32)
+    }
+
+    fn fill(&self, _: Scalar, cell: &mut Cell<'_>) -> Result<()> {
+        write_floats(&[], vec![0, self.numbers_each()], cell).map(drop)
+    }
+}
+
+impl Codec for Matrix {
+    fn output(&self) -> Output {
+        Output::Fixed(ArrayType { dtype: Dtype::Float32, shape: self.framing.shape(&[2, 3]) })
+    }
+
+    fn cost(&self) -> Cost {
+        Cost::default()
+    }
+
+    fn decode(&self, mut input: Input<'_>, cell: &mut Cell<'_>) -> Result<Outcome> {
+        let (_, views) = image_of(&self.framing, &mut input, cell.bucket)?;
+        let matrix = |[[across, left], [down, top]]: [[f64; 2]; 2]| [across, 0.0, left, 0.0, down, top];
+        let values: Vec<f64> = views.iter().map(View::mapping).flat_map(matrix).collect();
+        write_floats(&values, self.framing.shape(&[2, 3]), cell)
+    }
+
+    fn usual_members(&self) -> Option<UsualMembers> {
+        Some(USUAL_MEMBERS)
+    }
+}

@@ -1,0 +1,111 @@
+//! Decodes an image by its content, whatever its extension says.
+
+use std::ops::Range;
+
+use loader_base::Result;
+use loader_format::orientation::Orientation;
+
+use super::Image;
+use super::formats::jpeg::Jpeg;
+use super::formats::{self, Raster};
+use super::geometry::View;
+use super::pixels::Pixels;
+
+/// The fractions of its size that an ordinary JPEG can be decoded at.
+const SHRINKS: [usize; 3] = [8, 4, 2];
+
+#[derive(Default)]
+pub struct Buffers {
+    decoded: Decoded,
+    converted: Vec<u8>,
+    upright: Vec<u8>,
+}
+
+#[derive(Default)]
+struct Decoded {
+    general: Vec<u8>,
+    #[cfg(target_arch = "x86_64")]
+    baseline: (super::baseline::Buffers, Vec<u8>),
+}
+
+/// Chooses the view as soon as the image's size is known, and only once.
+struct Viewer<'a, F> {
+    image: &'a Image,
+    choose: F,
+    view: Option<View>,
+}
+
+/// The columns and rows of a JPEG that are needed, at one `shrink`th of its size.
+struct Region {
+    area: [Range<u32>; 2],
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
+    shrink: usize,
+}
+
+impl<F: FnMut(u32, u32) -> Result<View>> Viewer<'_, F> {
+    fn view(&mut self, width: u32, height: u32) -> Result<View> {
+        match self.view {
+            Some(view) => Ok(view),
+            None => Ok(*self.view.insert((self.choose)(width, height)?)),
+        }
+    }
+
+    /// Returns the part of the stored image that the view of the upright one needs.
+    fn region(&mut self, stored: [u32; 2], orientation: Orientation, may_shrink: bool) -> Result<Region> {
+        let orientation = if self.image.exif { orientation } else { Orientation::UPRIGHT };
+        let [width, height] = orientation.upright(stored);
+        let view = self.view(width, height)?;
+        // A reduced image ends in a partial pixel, which would shift everything if it came first.
+        let is_aligned = |shrink: usize| {
+            stored
+                .into_iter()
+                .zip(orientation.mirrors())
+                .all(|(side, mirrors)| !mirrors || side % shrink as u32 == 0)
+        };
+        let fits = |&shrink: &usize| view.x.step().min(view.y.step()) >= shrink as f64 && is_aligned(shrink);
+        let shrink = SHRINKS.into_iter().find(fits).filter(|_| self.image.fast && may_shrink).unwrap_or(1);
+        let area = orientation.upright(self.image.needed(&view, [1.0 / shrink as f64; 2]));
+        Ok(Region { area: orientation.mirrored(area, stored.map(|side| side / shrink as u32)), shrink })
+    }
+
+    fn decode_jpeg<'a>(&mut self, data: &[u8], buffers: &'a mut Decoded) -> Result<Raster<'a>> {
+        #[cfg(target_arch = "x86_64")]
+        if let Some(frame) = super::baseline::Frame::read(data) {
+            let size = frame.size.map(|side| side as u32);
+            formats::check_size(size[0], size[1], data.len())?;
+            let orientation = Orientation::of_exif(frame.exif);
+            let Region { area, shrink } = self.region(size, orientation, true)?;
+            let (scratch, out) = &mut buffers.baseline;
+            if let Some(pixels) = super::baseline::decode(&frame, &area, shrink, scratch, out) {
+                return Ok(Raster { size, ..Raster::new(pixels, orientation) });
+            }
+        }
+        let jpeg = Jpeg::open(data)?;
+        let size = [jpeg.width, jpeg.height];
+        let [_, rows] = self.region(size, jpeg.orientation, false)?.area;
+        Ok(Raster { size, ..Raster::new(jpeg.rows(rows, &mut buffers.general)?, jpeg.orientation) })
+    }
+}
+
+/// The view that `choose` makes of the image's size, and at least the pixels that it needs.
+pub fn decode<'a>(
+    data: &[u8],
+    image: &Image,
+    choose: impl FnMut(u32, u32) -> Result<View>,
+    buffers: &'a mut Buffers,
+) -> Result<(Pixels<'a>, View)> {
+    let Buffers { decoded, converted, upright } = buffers;
+    let mut viewer = Viewer { image, choose, view: None };
+    let raster = match data {
+        [0xff, 0xd8, 0xff, ..] => viewer.decode_jpeg(data, decoded),
+        [0x89, b'P', b'N', b'G', ..] => formats::png::decode(data, image.mode, &mut decoded.general),
+        [b'G', b'I', b'F', b'8', ..] => formats::gif::decode(data, image.mode, &mut decoded.general),
+        _ if formats::tiff::is_tiff(data) => formats::tiff::decode(data, image.mode, &mut decoded.general),
+        _ => formats::other::decode(data, image.mode, &mut decoded.general),
+    }?;
+    let mut pixels = raster.pixels.convert(image.mode, image.background, converted)?;
+    if raster.orientation != Orientation::UPRIGHT && (image.exif || raster.is_always_turned) {
+        pixels = pixels.orient(raster.orientation, raster.size, upright)?;
+    }
+    Ok((pixels, viewer.view(pixels.width, pixels.height)?))
+}

@@ -1,0 +1,150 @@
+//! From a view's decoded pixels to its bytes in the slot: scaled, padded, augmented and normalised.
+
+use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
+use half::{bf16, f16};
+use loader_base::random::Key;
+use loader_base::{Result, error, ring};
+use loader_format::{Dtype, Scalar};
+
+use super::augment::Planar;
+use super::geometry::{Draws, View};
+use super::pixels::{self, Pixels};
+use super::resample::Resampler;
+use super::{Image, Mode};
+
+/// Half precision is made from this many float32 at a time. It is a multiple of every number of channels.
+const NARROWED_AT_ONCE: usize = 3072;
+
+/// One thread's buffers.
+#[derive(Default)]
+pub struct Buffers {
+    pub resampler: Resampler,
+    unpadded: Vec<u8>,
+    levels: Vec<u8>,
+    planar: Planar,
+}
+
+impl Image {
+    /// The bytes of a decoded pixel that pads.
+    fn padding(&self) -> Vec<u8> {
+        let bytes = (self.fill.unwrap_or(0) as u16).to_le_bytes();
+        if self.mode.is_wide() { bytes.into() } else { vec![bytes[0]; self.mode.bytes()] }
+    }
+
+    /// Puts the rows of a view's visible part in their place in its window, whose other bytes stay.
+    fn place_visible(view: &View, pixel_bytes: usize, visible: &[u8], out: &mut [u8]) {
+        let [left, top] = [(view.x, view.flip), (view.y, view.vflip)].map(|(axis, is_flipped)| {
+            if is_flipped {
+                axis.window as usize - axis.visible().len() - axis.margin()
+            } else {
+                axis.margin()
+            }
+        });
+        let rows = out.chunks_exact_mut(view.x.window as usize * pixel_bytes).skip(top);
+        for (out, row) in rows.zip(visible.chunks_exact(view.x.visible().len() * pixel_bytes)) {
+            out[left * pixel_bytes..][..row.len()].copy_from_slice(row);
+        }
+    }
+
+    /// Gives all of `out` the view's levels.
+    fn resample(
+        &self,
+        pixels: &Pixels<'_>,
+        view: &View,
+        buffers: &mut Buffers,
+        out: &mut [u8],
+    ) -> Result<()> {
+        if !view.is_padded() {
+            return buffers.resampler.run(pixels, view, self.interpolation, out);
+        }
+        let padding = self.padding().repeat(view.x.window as usize);
+        out.chunks_exact_mut(padding.len()).for_each(|row| row.copy_from_slice(&padding));
+        let inner = View { x: view.x.unpadded(), y: view.y.unpadded(), ..*view };
+        let visible = ring::scratch(
+            &mut buffers.unpadded,
+            inner.x.window as usize * inner.y.window as usize * pixels.channels,
+        )?;
+        buffers.resampler.run(pixels, &inner, self.interpolation, visible)?;
+        Self::place_visible(view, pixels.channels, visible, out);
+        Ok(())
+    }
+
+    /// Gives all of `out` these levels, in the output's type.
+    pub(super) fn convert(&self, levels: &[u8], out: &mut [u8]) -> Result<()> {
+        let Some(normal) = &self.normal else {
+            return if self.mode.is_wide() { Dtype::Uint16 } else { Dtype::Uint8 }.convert(
+                levels,
+                self.dtype(),
+                out,
+            );
+        };
+        if self.dtype() == Dtype::Float32 {
+            pixels::normalise(levels, self.mode, normal, out);
+            return Ok(());
+        }
+        let mut floats = [0f32; NARROWED_AT_ONCE];
+        let mut narrow = [0u16; NARROWED_AT_ONCE];
+        let level_bytes = self.mode.bytes() / self.mode.channels();
+        for (levels, out) in
+            levels.chunks(NARROWED_AT_ONCE * level_bytes).zip(out.chunks_mut(2 * NARROWED_AT_ONCE))
+        {
+            let (floats, narrow) = (&mut floats[..out.len() / 2], &mut narrow[..out.len() / 2]);
+            pixels::normalise(levels, self.mode, normal, bytemuck::cast_slice_mut(floats));
+            match self.dtype() {
+                Dtype::Float16 => narrow.reinterpret_cast_mut::<f16>().convert_from_f32_slice(floats),
+                _ => narrow.reinterpret_cast_mut::<bf16>().convert_from_f32_slice(floats),
+            }
+            out.copy_from_slice(bytemuck::cast_slice(narrow));
+        }
+        Ok(())
+    }
+
+    /// A mask's padding may be any label, such as -100.
+    fn write_padded_labels(
+        &self,
+        pixels: &Pixels<'_>,
+        view: &View,
+        buffers: &mut Buffers,
+        out: &mut [u8],
+    ) -> Result<()> {
+        let fill = self.fill.ok_or_else(|| {
+            error!(Data, "its crop reaches past the mask; give fill= a label for that, such as one that the loss ignores")
+        })?;
+        let inner = View { x: view.x.unpadded(), y: view.y.unpadded(), ..*view };
+        let mut labels = ring::zeroed(self.array(inner.x.window, inner.y.window).bytes() as u64)?;
+        self.write(pixels, &inner, Key::ROOT, buffers, &mut labels)?;
+        Dtype::Int64.fill(Scalar::Int(fill.into()), out)?;
+        Self::place_visible(view, Dtype::Int64.size(), &labels, out);
+        Ok(())
+    }
+
+    /// Writes one view into all of `out`. `key` is that view's.
+    pub(super) fn write(
+        &self,
+        pixels: &Pixels<'_>,
+        view: &View,
+        key: Key,
+        buffers: &mut Buffers,
+        out: &mut [u8],
+    ) -> Result<()> {
+        if self.mode == Mode::Labels && view.is_padded() {
+            return self.write_padded_labels(pixels, view, buffers, out);
+        }
+        let (size, key) =
+            ([view.x.window as usize, view.y.window as usize], key.with(Draws::Augmentations as u64));
+        let mut spare = std::mem::take(&mut buffers.levels);
+        let is_converted = self.dtype() != Dtype::Uint8;
+        let levels = if is_converted {
+            ring::scratch(&mut spare, size[0] * size[1] * self.mode.bytes())?
+        } else {
+            &mut *out
+        };
+        self.resample(pixels, view, buffers, levels)?;
+        self.augment.apply_to_levels(levels, size, key, &mut buffers.planar);
+        if is_converted {
+            self.convert(&spare[..size[0] * size[1] * self.mode.bytes()], out)?;
+        }
+        buffers.levels = spare;
+        self.augment.erase(out, &self.array(view.x.window, view.y.window), key)
+    }
+}

@@ -1,0 +1,190 @@
+//! Scales, crops and flips pixels as Pillow does.
+
+use std::ops::Range;
+
+use fast_image_resize::images::{TypedCroppedImage, TypedImage, TypedImageRef};
+use fast_image_resize::pixels::{U8, U8x3, U8x4, U16};
+use fast_image_resize::{FilterType, PixelTrait, ResizeAlg, ResizeOptions, Resizer};
+use loader_base::{Result, error};
+use serde::Deserialize;
+
+use super::geometry::{Axis, View};
+use super::pixels::Pixels;
+
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Interpolation {
+    Nearest,
+    Bilinear,
+    Bicubic,
+    Lanczos,
+}
+
+impl Interpolation {
+    pub fn radius(self) -> f64 {
+        match self {
+            Self::Nearest | Self::Bilinear => 1.0,
+            Self::Bicubic => 2.0,
+            Self::Lanczos => 3.0,
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Resampler {
+    general: Resizer,
+    #[cfg(target_arch = "x86_64")]
+    tiles: super::tiles::Tiles,
+}
+
+impl Resampler {
+    /// Writes all of `out`, which has the size of the view's window. The view must have no padding.
+    pub fn run(
+        &mut self,
+        pixels: &Pixels<'_>,
+        view: &View,
+        interpolation: Interpolation,
+        out: &mut [u8],
+    ) -> Result<()> {
+        if self.in_tiles(pixels, view, interpolation, out).is_none() {
+            self.in_general(pixels, view, interpolation, out)?;
+        }
+        if view.vflip {
+            let mut rows = out.chunks_exact_mut(view.x.window as usize * pixels.channels);
+            while let (Some(upper), Some(lower)) = (rows.next(), rows.next_back()) {
+                upper.swap_with_slice(lower);
+            }
+        }
+        Ok(())
+    }
+
+    fn in_general(
+        &mut self,
+        pixels: &Pixels<'_>,
+        view: &View,
+        interpolation: Interpolation,
+        out: &mut [u8],
+    ) -> Result<()> {
+        let done = match (interpolation, pixels.channels) {
+            (Interpolation::Nearest, _) => {
+                nearest(pixels, view, out);
+                Some(())
+            }
+            (_, 1) => self.filter::<U8>(pixels, view, interpolation, out),
+            (_, 2) => self.filter::<U16>(pixels, view, interpolation, out),
+            (_, 3) => self.filter::<U8x3>(pixels, view, interpolation, out),
+            _ => self.filter::<U8x4>(pixels, view, interpolation, out),
+        };
+        done.ok_or_else(|| error!(Internal, "internal error (cannot resample {view:?}); please report it"))?;
+        if view.flip {
+            out.chunks_exact_mut(view.x.window as usize * pixels.channels)
+                .for_each(|row| flip(row, pixels.channels));
+        }
+        Ok(())
+    }
+
+    #[cfg(not(target_arch = "x86_64"))]
+    fn in_tiles(&mut self, _: &Pixels<'_>, _: &View, _: Interpolation, _: &mut [u8]) -> Option<()> {
+        None
+    }
+
+    /// Alpha needs the general resizer, which weights colours by it.
+    #[cfg(target_arch = "x86_64")]
+    fn in_tiles(
+        &mut self,
+        pixels: &Pixels<'_>,
+        view: &View,
+        interpolation: Interpolation,
+        out: &mut [u8],
+    ) -> Option<()> {
+        use super::tiles::{Scale, TileJob};
+        let (channels, stride) = (pixels.channels, pixels.width as usize * pixels.channels);
+        (matches!(interpolation, Interpolation::Bilinear | Interpolation::Bicubic)
+            && matches!(channels, 1 | 3))
+        .then_some(())?;
+        let [columns, rows] = view.needed(interpolation.radius(), pixels.zoom);
+        let scale = |axis: Axis, zoom, held: &Range<u32>| {
+            let (start, length) = edges(axis, zoom, held);
+            Scale { start, length, pixels: held.len(), count: axis.window as usize }
+        };
+        let (across, down) = (scale(view.x, pixels.zoom[0], &columns), scale(view.y, pixels.zoom[1], &rows));
+        // Pixels that are only cut out are quicker copied.
+        [across, down].iter().any(|it| it.length != it.count as f64).then_some(())?;
+        let first =
+            (rows.start - pixels.top) as usize * stride + (columns.start - pixels.left) as usize * channels;
+        let job = TileJob { source: &pixels.data[first..], stride, channels, across, down, flip: view.flip };
+        self.tiles.run(&job, interpolation, out)
+    }
+
+    fn filter<P: PixelTrait>(
+        &mut self,
+        pixels: &Pixels<'_>,
+        view: &View,
+        interpolation: Interpolation,
+        out: &mut [u8],
+    ) -> Option<()> {
+        // The filter sees only the stretch that is scaled, as if it had been cut out first.
+        let [columns, rows] = view.needed(interpolation.radius(), pixels.zoom);
+        let source = TypedImageRef::<P>::from_buffer(pixels.width, pixels.height, pixels.data).ok()?;
+        let (width, height) = (columns.len() as u32, rows.len() as u32);
+        let source = TypedCroppedImage::from_ref(
+            &source,
+            columns.start - pixels.left,
+            rows.start - pixels.top,
+            width,
+            height,
+        )
+        .ok()?;
+        let mut target = TypedImage::<P>::from_buffer(view.x.window, view.y.window, out).ok()?;
+
+        let ((left, width), (top, height)) =
+            (edges(view.x, pixels.zoom[0], &columns), edges(view.y, pixels.zoom[1], &rows));
+        let filter = match interpolation {
+            Interpolation::Nearest | Interpolation::Bilinear => FilterType::Bilinear,
+            Interpolation::Bicubic => FilterType::CatmullRom,
+            Interpolation::Lanczos => FilterType::Lanczos3,
+        };
+        let options =
+            ResizeOptions::new().resize_alg(ResizeAlg::Convolution(filter)).crop(left, top, width, height);
+        self.general.resize_typed(&source, &mut target, &options).ok()
+    }
+}
+
+/// The start and length of what is visible, among the `held` pixels.
+fn edges(axis: Axis, zoom: f64, held: &Range<u32>) -> (f64, f64) {
+    let [start, end] =
+        [axis.visible().start, axis.visible().end].map(|edge| axis.edge(edge, zoom) - f64::from(held.start));
+    // Rounding must not put the end a hair outside the image.
+    (start, if start + (end - start) > held.len() as f64 { end - start - 1e-6 } else { end - start })
+}
+
+fn nearest(pixels: &Pixels<'_>, view: &View, out: &mut [u8]) {
+    // Pillow adds up its steps, and a product would round differently on the edges of pixels.
+    let picks = |axis: Axis, origin: u32, zoom: f64| -> Vec<usize> {
+        let centres = std::iter::successors(Some(axis.step() / 2.0), |centre| Some(centre + axis.step()));
+        let visible = centres.skip(axis.visible().start as usize).take(axis.visible().len());
+        visible
+            .map(|centre| {
+                (f64::from(axis.start + (centre as u32).min(axis.length - 1)) * zoom) as usize
+                    - origin as usize
+            })
+            .collect()
+    };
+    let (columns, size) = (picks(view.x, pixels.left, pixels.zoom[0]), pixels.channels);
+    let rows = out.chunks_exact_mut(view.x.window as usize * size);
+    for (out, row) in rows.zip(picks(view.y, pixels.top, pixels.zoom[1])) {
+        let row = &pixels.data[row * pixels.width as usize * size..];
+        for (out, column) in out.chunks_exact_mut(size).zip(&columns) {
+            out.iter_mut().zip(&row[column * size..]).for_each(|(out, byte)| *out = *byte);
+        }
+    }
+}
+
+fn flip(row: &mut [u8], channels: usize) {
+    match channels {
+        1 => row.reverse(),
+        2 => row.as_chunks_mut::<2>().0.reverse(),
+        3 => row.as_chunks_mut::<3>().0.reverse(),
+        _ => row.as_chunks_mut::<4>().0.reverse(),
+    }
+}

@@ -1,0 +1,57 @@
+//! The kinds of field, each a [`Codec`] in a file of its own.
+
+pub mod array;
+pub mod audio;
+pub mod bytes;
+pub mod file;
+pub mod image;
+pub mod json;
+mod npy;
+pub mod number;
+pub mod text;
+pub mod tokens;
+
+use std::sync::Arc;
+
+use loader_core::codec::Codec;
+use serde::Deserialize;
+
+macro_rules! register {
+    ($($name:ident => $codec:ty,)+) => {
+        /// A codec as callers in other languages name it, in the form `{"name": options}`.
+        #[derive(Deserialize)]
+        #[serde(rename_all = "lowercase")]
+        pub enum NamedCodec {
+            $($name(Box<$codec>),)+
+        }
+
+        impl NamedCodec {
+            pub fn into_codec(self) -> Arc<dyn Codec> {
+                match self {
+                    $(Self::$name(codec) => Arc::new(*codec),)+
+                }
+            }
+        }
+    };
+}
+
+register! {
+    Array => array::Array,
+    Audio => audio::Audio,
+    Boundaries => tokens::Boundaries,
+    Boxes => image::annotations::Boxes,
+    BoxIndex => image::annotations::BoxIndex,
+    BoxLabels => image::annotations::BoxLabels,
+    Bytes => bytes::Bytes,
+    File => file::File,
+    Image => image::Image,
+    Images => image::several::Images,
+    Json => json::Json,
+    Labels => tokens::Labels,
+    Matrix => image::annotations::Matrix,
+    Number => number::Number,
+    Points => image::annotations::Points,
+    Positions => tokens::Positions,
+    Text => text::Text,
+    Tokens => tokens::Tokens,
+}

@@ -1,0 +1,75 @@
+//! Checks JSON as Python writes it, and finds a value inside it without building the rest.
+
+use std::borrow::Cow;
+
+use foldhash::HashMap;
+use loader_base::{Result, error};
+use serde::{Deserialize, Deserializer};
+use serde_json::value::RawValue;
+
+use crate::json::{mark_non_finite, unmark_non_finite};
+
+/// The JSON text of the value at `path`, if there is one.
+///
+/// A path is keys and list positions joined by dots. A key may have dots of its own.
+pub fn select<'a>(text: &'a str, path: Option<&str>) -> Result<Option<Cow<'a, str>>> {
+    Ok(match mark_non_finite(text)? {
+        Cow::Borrowed(standard) => select_in_standard(standard, path)?.map(Cow::from),
+        Cow::Owned(marked) => select_in_standard(&marked, path)?.map(|value| unmark_non_finite(value).into()),
+    })
+}
+
+/// As [`select`] for each of several paths. Every list and object on their way is parsed once.
+pub fn select_each(text: &str, paths: &[String]) -> Result<Vec<Option<String>>> {
+    let marked = mark_non_finite(text)?;
+    let mut root = Node::parse(&marked)?;
+    let is_marked = matches!(marked, Cow::Owned(_));
+    let unmarked = |value: &str| if is_marked { unmark_non_finite(value) } else { value.into() };
+    Ok(paths.iter().map(|path| root.find(path).map(unmarked)).collect())
+}
+
+fn select_in_standard<'a>(text: &'a str, path: Option<&str>) -> Result<Option<&'a str>> {
+    let mut root = Node::parse(text)?;
+    Ok(path.map_or(Some(root.value.get()), |path| root.find(path)))
+}
+
+/// A value, and its children once a path has led into it.
+struct Node<'a> {
+    value: &'a RawValue,
+    children: Option<Children<'a>>,
+}
+
+enum Children<'a> {
+    List(Vec<Node<'a>>),
+    Object(HashMap<String, Node<'a>>),
+}
+
+impl<'de: 'a, 'a> Deserialize<'de> for Node<'a> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Deserialize::deserialize(deserializer).map(|value| Self { value, children: None })
+    }
+}
+
+impl<'a> Node<'a> {
+    fn parse(text: &'a str) -> Result<Self> {
+        serde_json::from_str(text).map_err(|cause| error!(Sample, "it is not valid JSON ({cause})"))
+    }
+
+    fn child(&mut self, key: &str) -> Option<&mut Self> {
+        let text = self.value.get();
+        let parse = || match text.starts_with('[') {
+            true => Children::List(serde_json::from_str(text).unwrap_or_default()),
+            false => Children::Object(serde_json::from_str(text).unwrap_or_default()),
+        };
+        match self.children.get_or_insert_with(parse) {
+            Children::List(items) => items.get_mut(key.parse::<usize>().ok()?),
+            Children::Object(entries) => entries.get_mut(key),
+        }
+    }
+
+    fn find(&mut self, path: &str) -> Option<&'a str> {
+        let whole = self.child(path).map(|child| child.value.get());
+        let mut dots = path.match_indices('.');
+        whole.or_else(|| dots.find_map(|(dot, _)| self.child(&path[..dot])?.find(&path[dot + 1..])))
+    }
+}

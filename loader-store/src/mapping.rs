@@ -1,0 +1,62 @@
+//! A file that is mapped, and read only by copying from it.
+//!
+//! Its bytes may change or vanish at any time, so there is never a reference to them: callers check the copy.
+
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use loader_base::cpu;
+use loader_base::process::exported_switch;
+use memmap2::{MmapOptions, MmapRaw};
+use rustix::process::{Resource, getrlimit};
+
+use super::{Guard, local};
+
+pub struct Mapping {
+    map: MmapRaw,
+    /// Its device and inode.
+    identity: (u64, u64),
+}
+
+/// Under a limit on addresses, large shards would leave none for anything else.
+pub fn is_allowed() -> bool {
+    exported_switch("SHARDLINE_MMAP").unwrap_or(true) && getrlimit(Resource::As).current.is_none()
+}
+
+impl Mapping {
+    /// Maps `size` bytes if the file is on a local disk. A fault on a network mount could hang for good.
+    pub fn new(file: &File, size: u64) -> Option<Self> {
+        (is_allowed() && local::is_on_a_disk(file)).then_some(())?;
+        let metadata = file.metadata().ok()?;
+        let map = MmapOptions::new().len(size as usize).map_raw_read_only(file).ok()?;
+        Some(Self { map, identity: (metadata.dev(), metadata.ino()) })
+    }
+
+    pub fn size(&self) -> u64 {
+        self.map.len() as u64
+    }
+
+    /// Whether its file still has this name.
+    pub fn is_at(&self, path: &Path) -> bool {
+        path.metadata().is_ok_and(|found| (found.dev(), found.ino()) == self.identity)
+    }
+
+    /// Fills `out`. What the file has lost comes as zeros, now and later.
+    #[inline]
+    #[allow(unsafe_code)]
+    pub fn copy(&self, guard: Guard, offset: u64, out: &mut [u8]) {
+        let is_inside = self.size().checked_sub(offset).is_some_and(|left| out.len() as u64 <= left);
+        assert!(is_inside, "a copy is inside its mapping");
+        // SAFETY: the range is inside the mapping, and nothing refers to its bytes.
+        unsafe { guard.copy(self.map.as_ptr().add(offset as usize), out) }
+    }
+
+    /// Starts to bring these bytes into the CPU's cache.
+    #[inline]
+    pub fn prefetch(&self, bytes: Range<u64>) {
+        let start = self.map.as_ptr().wrapping_add(bytes.start as usize);
+        cpu::prefetch_at(start, (bytes.end - bytes.start) as usize);
+    }
+}

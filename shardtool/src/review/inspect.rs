@@ -1,0 +1,285 @@
+//! Describes a dataset from its listing, its columns, and samples spread over it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use loader_base::progress::Progress;
+use loader_base::{Result, text};
+use loader_core::codec::{Column, Fields};
+use loader_core::dataset::selection::Bitmap;
+use loader_core::dataset::subset::Selectable;
+use loader_core::dataset::{Data, Dataset};
+use loader_core::driver::{Batch, Driver, Settings};
+use loader_core::order::{Batching, Shuffle};
+use loader_fields::audio;
+use loader_format::manifest::Tokenizer;
+use loader_format::measure::Medium;
+use serde::Serialize;
+
+use super::distribution::Distribution;
+use super::sheet::Sheet;
+
+const FIRST_KEYS: usize = 5;
+const MAX_SAMPLES: u64 = 20_000;
+const MAX_BYTES: u64 = 500_000_000;
+/// Columns are read from this many shards, spread over the dataset.
+const COLUMN_SHARDS: usize = 64;
+const MAX_COLUMNS: usize = 60;
+const MAX_MEMBER_SETS: usize = 10;
+/// A member that this share of the samples has is expected of all.
+const USUAL_PERCENT: u64 = 90;
+const SMALL_SHARD: u64 = 50_000_000;
+const LARGE_SHARD: u64 = 2_000_000_000;
+const FEW_SHARDS: u64 = 4;
+
+#[derive(Clone, Copy)]
+pub struct Options {
+    /// Whether to read every sample, and not some that are spread over the dataset.
+    pub all: bool,
+    pub wants_sheet: bool,
+}
+
+/// Samples that have the same extensions.
+#[derive(Default, Serialize)]
+pub struct MemberSet {
+    pub extensions: Vec<String>,
+    pub samples: u64,
+    pub first_keys: Vec<String>,
+}
+
+#[derive(Default, Serialize)]
+pub struct Extension {
+    pub samples: u64,
+    pub bytes: u64,
+    pub largest: u64,
+    /// For audio and video, the members that have each kind of sound.
+    pub sounds: BTreeMap<String, u64>,
+}
+
+#[derive(Default, Serialize)]
+pub struct Inspected {
+    pub streamed: bool,
+    pub shards: u64,
+    /// Unknown for a streamed dataset that was not read to its end.
+    pub samples: Option<u64>,
+    pub bytes: Option<u64>,
+    pub smallest_shard: Option<u64>,
+    pub largest_shard: Option<u64>,
+    pub classes: Option<Vec<String>>,
+    pub tokenizer: Option<Tokenizer>,
+    pub first_keys: Vec<String>,
+    /// The samples that were read. The figures below count only those.
+    pub examined: u64,
+    pub extensions: BTreeMap<String, Extension>,
+    /// The samples of each `cls`.
+    pub labels: BTreeMap<i64, u64>,
+    /// The commonest first.
+    pub member_sets: Vec<MemberSet>,
+    /// Samples that lack a kind of member which nearly all have, and have nothing in its place.
+    pub incomplete: u64,
+    pub incomplete_keys: Vec<String>,
+    /// These come from the indexes, and count more samples than were read.
+    pub columns: BTreeMap<String, Distribution>,
+    pub advice: Vec<String>,
+    #[serde(skip)]
+    pub sheet: Sheet,
+}
+
+/// Hands `take` batches until it returns false, and says whether the epoch had ended.
+fn read(data: &Data, batching: Batching, mut take: impl FnMut(Batch) -> bool) -> Result<bool> {
+    let driver = Driver::new(data.clone(), Fields::Members, Settings::new(batching))?;
+    let Some(mut iteration) = driver.begin() else { return Ok(true) };
+    while let Some((batch, _)) = iteration.next_batch()? {
+        if !take(batch) {
+            break;
+        }
+    }
+    Ok(iteration.is_over())
+}
+
+pub fn inspect(data: &Data, options: Options, progress: &dyn Progress) -> Result<Inspected> {
+    let mut found = Inspected { classes: data.classes().map(Into::into), ..Inspected::default() };
+    match data {
+        Data::Streamed(stream) => {
+            found.streamed = true;
+            found.shards = stream.shards.len() as u64;
+        }
+        Data::Indexed(dataset) => found.describe_indexed(dataset, options)?,
+        Data::Tokens(_) | Data::Blended(_) => {
+            return Err(loader_base::error!(Usage, "only shards can be inspected"));
+        }
+    }
+    read(data, Batching::new(1), |batch| {
+        found.first_keys.extend(batch.decoded.keys.iter().map(|key| text::name(key).into_owned()));
+        found.first_keys.len() < FIRST_KEYS
+    })?;
+
+    progress.begin("reading", 0);
+    let mut bytes = 0;
+    let mut sets = BTreeMap::new();
+    let has_ended = read(data, Batching { shuffle: Shuffle::Strands, ..Batching::new(1) }, |batch| {
+        found.examine(&batch, &mut sets);
+        bytes += batch.bytes;
+        progress.advance(batch.bytes);
+        options.all || (found.examined < MAX_SAMPLES && bytes < MAX_BYTES)
+    })?;
+    found.samples = found.samples.or(has_ended.then_some(found.examined));
+
+    found.member_sets = sets.into_iter().map(|(extensions, set)| MemberSet { extensions, ..set }).collect();
+    found.member_sets.sort_by_key(|set| std::cmp::Reverse(set.samples));
+    found.find_incomplete();
+    found.member_sets.truncate(MAX_MEMBER_SETS);
+    found.advise_on_shards();
+    if options.wants_sheet {
+        found.sheet = draw_sheet(data)?;
+    }
+    Ok(found)
+}
+
+/// Of a joined dataset it shows samples that the last layer has, however few those are.
+fn draw_sheet(data: &Data) -> Result<Sheet> {
+    let mut shown = data.clone();
+    if let Data::Indexed(dataset) = data
+        && let Some(covered) = dataset.covered_samples()
+    {
+        shown = Data::Indexed(Arc::new(Dataset::subset(dataset.clone(), covered)?));
+    }
+    let mut sheet = Sheet::default();
+    read(&shown, Batching { shuffle: Shuffle::Strands, ..Batching::new(1) }, |batch| {
+        sheet.add(batch.decoded.keys.get(0), &members_of(&batch), data.classes());
+        !sheet.is_full()
+    })?;
+    Ok(sheet)
+}
+
+/// The extension and the bytes of each member, in a batch of one sample.
+fn members_of(batch: &Batch) -> Vec<(&str, &[u8])> {
+    let columns = batch.decoded.columns.iter().filter(|(_, column)| matches!(column, Column::Ragged(_)));
+    columns.map(|(name, column)| (name.as_str(), column.slot().bytes())).collect()
+}
+
+/// What a member is for, so that `jpg` and `png` are alike, and so are `0.flac` and `1.wav`.
+fn kind(extension: &str) -> String {
+    let (tag, last) = extension.rsplit_once('.').unwrap_or(("", extension));
+    let noun = match Medium::of(last) {
+        Some(Medium::Image) => "image",
+        Some(Medium::Audio) => "audio",
+        Some(Medium::Video) => "video",
+        _ => last,
+    };
+    match tag.trim_matches(|letter: char| !letter.is_alphabetic()) {
+        "" => noun.into(),
+        tag => format!("{tag}.{noun}"),
+    }
+}
+
+impl Inspected {
+    fn describe_indexed(&mut self, dataset: &Dataset, options: Options) -> Result<()> {
+        let shards = dataset.shards();
+        let sizes = || shards.iter().map(|shard| shard.summary.size);
+        self.shards = shards.len() as u64;
+        self.samples = Some(dataset.samples());
+        self.tokenizer = dataset.catalogs().iter().find_map(|catalog| catalog.tokenizer.clone());
+        self.bytes = Some(sizes().sum());
+        self.smallest_shard = sizes().min();
+        self.largest_shard = sizes().max();
+        if let Some(shard) = dataset.shard_without_columns() {
+            let command = shard.catalog.index_command(None);
+            self.advice.push(format!(
+                "Its indexes have no columns, and make loaders read whole samples; run `{command}`."
+            ));
+            return Ok(());
+        }
+
+        let spacing = if options.all { 1 } else { shards.len().div_ceil(COLUMN_SHARDS) };
+        let mut numbers = Bitmap::new();
+        let mut start = 0;
+        for (position, shard) in shards.iter().enumerate() {
+            if position.is_multiple_of(spacing) {
+                numbers.insert_range(start..start + shard.summary.samples);
+            }
+            start += shard.summary.samples;
+        }
+        let mut names = dataset.column_names();
+        let chosen = dataset.chosen_names();
+        names.sort_by_key(|name| !chosen.contains(name));
+        for name in names.into_iter().take(MAX_COLUMNS) {
+            let distribution = Distribution::of(&dataset.column_of(&name, &numbers)?);
+            self.columns.insert(name, distribution);
+        }
+        Ok(())
+    }
+
+    /// Counts a batch of one sample.
+    fn examine(&mut self, batch: &Batch, sets: &mut BTreeMap<Vec<String>, MemberSet>) {
+        let key = batch.decoded.keys.get(0);
+        let members = members_of(batch);
+        for &(name, data) in &members {
+            let extension = self.extensions.entry(name.into()).or_default();
+            extension.samples += 1;
+            extension.bytes += data.len() as u64;
+            extension.largest = extension.largest.max(data.len() as u64);
+            if matches!(Medium::of(name), Some(Medium::Audio | Medium::Video)) {
+                let sound = audio::describe(data).unwrap_or_else(|| "none that Audio can open".into());
+                *extension.sounds.entry(sound).or_default() += 1;
+            }
+            if let Some(label) = (name == "cls").then(|| text::name(data).trim().parse().ok()).flatten() {
+                *self.labels.entry(label).or_default() += 1;
+            }
+        }
+
+        let mut extensions: Vec<String> = members.iter().map(|(name, _)| (*name).into()).collect();
+        extensions.sort_unstable();
+        let set = sets.entry(extensions).or_default();
+        set.samples += 1;
+        if set.first_keys.len() < FIRST_KEYS {
+            set.first_keys.push(text::name(key).into_owned());
+        }
+        self.examined += 1;
+    }
+
+    fn find_incomplete(&mut self) {
+        let kinds_of = |set: &MemberSet| set.extensions.iter().map(|it| kind(it)).collect::<BTreeSet<_>>();
+        let mut having = BTreeMap::<String, u64>::new();
+        for set in &self.member_sets {
+            kinds_of(set).into_iter().for_each(|kind| *having.entry(kind).or_default() += set.samples);
+        }
+        having.retain(|_, samples| 100 * *samples >= USUAL_PERCENT * self.examined);
+        let usual: BTreeSet<String> = having.into_keys().collect();
+
+        let mut lacking = BTreeMap::<&String, u64>::new();
+        for set in &self.member_sets {
+            let kinds = kinds_of(set);
+            if let Some(absent) =
+                usual.iter().find(|kind| !kinds.contains(*kind)).filter(|_| kinds.is_subset(&usual))
+            {
+                *lacking.entry(absent).or_default() += set.samples;
+                self.incomplete += set.samples;
+                self.incomplete_keys.extend(set.first_keys.iter().cloned());
+            }
+        }
+        self.incomplete_keys.truncate(FIRST_KEYS);
+        self.advice.extend(lacking.into_iter().take(FIRST_KEYS).map(|(kind, samples)| {
+            format!(
+                "{} had no {kind}, which nearly all have; a field that takes it needs a default.",
+                text::count(samples, "sample")
+            )
+        }));
+    }
+
+    fn advise_on_shards(&mut self) {
+        let advice = match self.bytes.map(|bytes| bytes / self.shards) {
+            None => {
+                "It is streamed; `shardtool index` or `shardtool pack` would give it a length and exact resume."
+            }
+            Some(..SMALL_SHARD) if self.shards > FEW_SHARDS => {
+                "The shards are small, which costs requests; `shardtool pack` makes them 256 MB."
+            }
+            Some(LARGE_SHARD..) => {
+                "The shards are large, and slow to copy or replace; `shardtool pack` makes them 256 MB."
+            }
+            Some(_) => return,
+        };
+        self.advice.push(advice.into());
+    }
+}

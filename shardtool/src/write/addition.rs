@@ -1,0 +1,319 @@
+//! Shards that join others in a folder: those of one part of many, or those appended to a dataset.
+//!
+//! They get names that no listed shard has, so whatever is there stays whole until the manifest is replaced.
+//! A part ends by leaving a receipt, and [`finish_parts`] publishes them all once every receipt is there.
+
+use std::collections::BTreeMap;
+
+use foldhash::HashSet;
+use loader_base::{Result, ensure, error, parallel, text};
+use loader_core::dataset::{Catalog, source};
+use loader_format::Digest;
+use loader_format::index::IndexedShard;
+use loader_format::manifest::{self, ColumnList, Listing, Manifest, Tokenizer, UNFINISHED};
+use loader_format::values::ValueType;
+use loader_store::{Access, FolderLock, Location, net};
+use serde::{Deserialize, Serialize};
+
+use super::columns;
+use super::folder::{self, files_of, part_shard_name, shard_name};
+use super::shard::index_of;
+
+const RECEIPT: &str = "shardline.part-";
+/// Holds how often the parts have been started afresh, if they ever were.
+const RERUNS: &str = "shardline.reruns";
+const MARKER: &[u8] = b"Shards are still being added to this folder.\n";
+
+/// What is to become of a dataset that is already there.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Existing {
+    Refuse,
+    Replace,
+    Append,
+}
+
+#[derive(Clone, Copy)]
+pub struct Part {
+    pub number: u64,
+    pub count: u64,
+}
+
+/// What all parts must agree on.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+struct Terms {
+    parts: u64,
+    existing: Existing,
+    /// The dataset that was there when writing began.
+    old: Option<Digest>,
+    classes: Option<Vec<String>>,
+    columns: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Receipt {
+    terms: Terms,
+    #[serde(default)]
+    tokenizer: Option<Tokenizer>,
+    shards: Vec<(String, IndexedShard)>,
+    /// The number in [`RERUNS`] when the part ended.
+    #[serde(default)]
+    reruns: u64,
+}
+
+pub struct Addition {
+    folder: Location,
+    part: Option<Part>,
+    terms: Terms,
+    tokenizer: Option<Tokenizer>,
+    /// Over the number of any shard that is listed.
+    first_number: usize,
+    /// Of the chosen columns that it is appended to.
+    old_types: BTreeMap<String, Option<ValueType>>,
+    lock: FolderLock,
+}
+
+fn receipt_name(part: u64) -> String {
+    format!("{RECEIPT}{part:06}")
+}
+
+fn reruns_in(folder: &Location) -> Result<u64> {
+    let text = folder.join(RERUNS).read_if_present(64)?.unwrap_or_default();
+    Ok(text::name(&text).trim().parse().unwrap_or(0))
+}
+
+/// Removes a part's receipt. A part that had already finished is begun again only if the whole job is, so the other
+/// parts that have finished are then out of date. Parts that notice this together write the same number.
+fn reopen(folder: &Location, part: u64) -> Result<()> {
+    let file = folder.join(receipt_name(part));
+    let Some(bytes) = file.read_if_present(manifest::MAX_SIZE)? else { return Ok(()) };
+    let reruns = reruns_in(folder)?;
+    if serde_json::from_slice(&bytes).is_ok_and(|receipt: Receipt| receipt.reruns == reruns) {
+        folder.join(RERUNS).put((reruns + 1).to_string().as_bytes(), true)?;
+    }
+    file.remove()
+}
+
+/// The tokenizer of samples that join `earlier` ones. Where only one of them names any, it stands for both.
+fn common_tokenizer(earlier: Option<Tokenizer>, later: Option<Tokenizer>) -> Result<Option<Tokenizer>> {
+    if let (Some(earlier), Some(later)) = (&earlier, &later) {
+        ensure!(
+            earlier.digest == later.digest,
+            Usage,
+            "the tokenizer {} numbers its tokens differently from {}, which made the samples before these; use that \
+             one, or write another dataset",
+            later.name,
+            earlier.name
+        );
+    }
+    Ok(earlier.or(later))
+}
+
+impl Terms {
+    /// An appended sample has the columns and classes of those before it.
+    fn follow(&mut self, old: &Manifest, folder: &Location) -> Result<()> {
+        ensure!(old.layer_of.is_none(), Usage, "{folder} is a layer; make it again with `shardtool layer`");
+        if let Some(new) = self.columns.iter().find(|name| !old.columns.chosen.contains_key(*name)) {
+            let command = Catalog::new(folder, old).index_command(Some(new));
+            return Err(error!(Usage, "{folder} has no column {new:?}; first add it with `{command}`"));
+        }
+        self.columns = old.columns.chosen.keys().cloned().collect();
+        if let (Some(new), Some(old)) = (&self.classes, &old.classes) {
+            ensure!(
+                new.starts_with(old),
+                Usage,
+                "{folder} numbers its classes differently; give its classes, with any new ones after them"
+            );
+        }
+        self.classes = self.classes.take().or_else(|| old.classes.clone());
+        Ok(())
+    }
+}
+
+impl Addition {
+    pub fn begin(
+        folder: &Location,
+        part: Option<Part>,
+        existing: Existing,
+        classes: Option<Vec<String>>,
+        columns: Vec<String>,
+        mut tokenizer: Option<Tokenizer>,
+    ) -> Result<Self> {
+        let lock = folder::lock(folder, part.map_or(Access::Exclusive, |part| Access::Part(part.number)))?;
+        let folder = &lock.folder().clone();
+        let found = folder::names(folder)?;
+        folder::holds_dataset(folder, &found, existing != Existing::Refuse)?;
+        let old = match existing {
+            Existing::Append if found.contains(manifest::NAME) => source::manifest_in(folder)?,
+            _ => folder::old_manifest(folder)?,
+        };
+        let listed: HashSet<&String> =
+            old.iter().flat_map(|old| &old.shards).map(|shard| &shard.name).collect();
+        let parts = part.map_or(1, |part| part.count);
+        let mut terms = Terms { parts, existing, old: old.as_ref().map(Manifest::digest), classes, columns };
+        if existing == Existing::Append {
+            if let Some(unlisted) = folder::finished_tars(&found).filter(|name| !listed.contains(name)).min()
+            {
+                return Err(error!(
+                    Data,
+                    "{folder} holds {unlisted}, which no manifest lists; move it, or run `shardtool index --overwrite`"
+                ));
+            }
+            old.iter().try_for_each(|old| terms.follow(old, folder))?;
+            let earlier = old.as_ref().and_then(|old| old.tokenizer.clone());
+            tokenizer = common_tokenizer(earlier, tokenizer).map_err(|error| error.at(folder))?;
+        }
+
+        folder.join(UNFINISHED).put(MARKER, true)?;
+        part.iter().try_for_each(|part| reopen(folder, part.number))?;
+        let first_number =
+            listed.iter().filter_map(|name| folder::shard_number(name)).max().map_or(0, |last| last + 1);
+        let kept = old.filter(|_| existing == Existing::Append);
+        let old_types = kept.map(|old| old.columns.chosen).unwrap_or_default();
+        Ok(Self { folder: folder.clone(), part, terms, tokenizer, first_number, old_types, lock })
+    }
+
+    /// The type that a column has in the samples before these.
+    pub fn old_type(&self, column: &str) -> Option<ValueType> {
+        *self.old_types.get(column)?
+    }
+
+    pub fn columns(&self) -> &[String] {
+        &self.terms.columns
+    }
+
+    fn name(&self, number: usize) -> String {
+        match self.part {
+            Some(part) => part_shard_name(self.first_number, part.number, number),
+            None => shard_name(self.first_number + number),
+        }
+    }
+
+    pub fn location(&self, number: usize) -> Location {
+        self.folder.join(self.name(number))
+    }
+
+    pub fn end(self, shards: Vec<IndexedShard>) -> Result<()> {
+        let shards = (0..).map(|number| self.name(number)).zip(shards).collect();
+        let Some(part) = self.part else { return publish(&self.lock, &self.terms, self.tokenizer, shards) };
+        let reruns = reruns_in(&self.folder)?;
+        let receipt = Receipt { terms: self.terms, tokenizer: self.tokenizer, shards, reruns };
+        let receipt = serde_json::json!(receipt).to_string();
+        self.lock.confirm()?;
+        self.folder.join(receipt_name(part.number)).put(receipt.as_bytes(), true)
+    }
+
+    /// Removes the first `count` shards.
+    pub fn abandon(self, count: usize) -> Result<()> {
+        let has_columns = !self.terms.columns.is_empty();
+        let files: Vec<_> = (0..count).flat_map(|number| files_of(&self.name(number), has_columns)).collect();
+        parallel::map(files, parallel::io_threads(), |name| self.folder.join(name).remove())?;
+        // Other parts may still be writing.
+        if self.part.is_some() { Ok(()) } else { self.folder.join(UNFINISHED).remove() }
+    }
+}
+
+fn publish(
+    lock: &FolderLock,
+    terms: &Terms,
+    tokenizer: Option<Tokenizer>,
+    added: Vec<(String, IndexedShard)>,
+) -> Result<()> {
+    let folder = lock.folder();
+    let old = folder::old_manifest(folder)?;
+    ensure!(
+        old.as_ref().map(Manifest::digest) == terms.old,
+        Exists,
+        "another writer has changed the dataset in {folder} meanwhile; write these samples again"
+    );
+    let kept = old.as_ref().filter(|_| terms.existing == Existing::Append);
+    let mut shards = kept.map(listed_shards).unwrap_or_default();
+    shards.extend(added.into_iter().map(|(name, shard)| (Listing::of(name, &shard), shard)));
+    ensure!(!shards.is_empty(), Usage, "no sample was written, and a dataset cannot be empty");
+
+    let with_indexes = shards.iter().map(|(listing, shard)| (index_of(&folder.join(&listing.name)), shard));
+    let columns = columns::settle(&with_indexes.collect::<Vec<_>>(), true)?;
+    let mut new = Manifest::new(
+        shards.into_iter().map(|(listing, _)| listing).collect(),
+        columns,
+        terms.classes.clone(),
+    );
+    new.tokenizer = tokenizer;
+    if let Some(old) = old.as_ref().filter(|_| terms.existing == Existing::Replace) {
+        folder::retire(folder, old, new.digest(), true)?;
+    }
+    lock.confirm()?;
+    folder.join(manifest::NAME).put(&new.encode(), true)?;
+    folder::clear_up(folder, old.as_ref(), &new)
+}
+
+/// A manifest has only the totals of its built-in columns, so its first shard stands for all.
+fn listed_shards(manifest: &Manifest) -> Vec<(Listing, IndexedShard)> {
+    let mut built_in = manifest.columns.built_in.clone();
+    let shard = |listing: &Listing| {
+        let columns =
+            ColumnList { built_in: std::mem::take(&mut built_in), chosen: manifest.columns.chosen.clone() };
+        (listing.clone(), IndexedShard { summary: listing.summary(), columns })
+    };
+    manifest.shards.iter().map(shard).collect()
+}
+
+/// Publishes the shards of all parts as one dataset, in the order of the parts.
+pub fn finish_parts(folder: &Location) -> Result<()> {
+    let _net = net::lease();
+    let lock = folder::lock(folder, Access::Exclusive)?;
+    let folder = lock.folder();
+    let found = folder::names(folder)?;
+    let read = |part: u64| -> Result<Receipt> {
+        let file = folder.join(receipt_name(part));
+        serde_json::from_slice(&file.read(manifest::MAX_SIZE)?)
+            .map_err(|cause| error!(Data, "{file} is damaged ({cause}); write part {part} again"))
+    };
+    let receipts: Vec<String> = found.iter().filter(|name| name.starts_with(RECEIPT)).cloned().collect();
+    let first = receipts.iter().filter_map(|name| name[RECEIPT.len()..].parse().ok()).min().ok_or_else(|| {
+        error!(Data, "{folder} holds no finished parts that are still to be published; call finish once, after every part's Writer has been closed")
+    })?;
+    let terms = read(first)?.terms;
+    let lacking = || (0..terms.parts).filter(|&part| !found.contains(&receipt_name(part)));
+    ensure!(
+        lacking().next().is_none(),
+        Data,
+        "of the {} parts in {folder}, these are not finished: {}; wait for their Writers to close, or write them again",
+        terms.parts,
+        text::first_few(lacking())
+    );
+
+    let reruns = reruns_in(folder)?;
+    let mut shards = Vec::new();
+    let mut tokenizer = None;
+    for (part, receipt) in
+        parallel::map(0..terms.parts, parallel::io_threads(), read)?.into_iter().enumerate()
+    {
+        ensure!(
+            receipt.terms == terms,
+            Data,
+            "part {part} in {folder} was written with another number of parts, classes, columns or mode than part \
+             {first}, or in an earlier run; write it again"
+        );
+        ensure!(
+            receipt.reruns >= reruns,
+            Data,
+            "part {part} in {folder} is from an earlier run, since finished parts have been written again after it; \
+             write it again too"
+        );
+        tokenizer = common_tokenizer(tokenizer, receipt.tokenizer)
+            .map_err(|error| error.at(format_args!("part {part} in {folder}")))?;
+        shards.extend(receipt.shards);
+    }
+    // A call that was interrupted may have done all but clear up.
+    let has_them = |now: &Manifest| {
+        let last = now.shards.iter().rev().map(|listing| (&listing.name, listing.summary()));
+        !shards.is_empty()
+            && last.take(shards.len()).eq(shards.iter().rev().map(|(name, it)| (name, it.summary)))
+    };
+    match folder::old_manifest(folder)?.filter(has_them) {
+        Some(published) => folder::clear_up(folder, None, &published)?,
+        None => publish(&lock, &terms, tokenizer, shards)?,
+    }
+    folder::remove(folder, receipts)?;
+    folder.join(RERUNS).remove()
+}

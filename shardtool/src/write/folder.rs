@@ -1,0 +1,195 @@
+//! The files of a dataset's folder: which names are ours, who may write there, and clearing up.
+
+use std::fs;
+
+use foldhash::{HashMap, HashSet};
+use loader_base::{Error, Kind, Result, ensure, error, parallel, text};
+use loader_core::dataset::source;
+use loader_format::index::SUFFIX;
+use loader_format::manifest::{self, LAYER_SUBSET, Listing, Manifest, PREVIOUS, STAGED, UNFINISHED};
+use loader_format::{Digest, chosen};
+use loader_store::{Access, FolderLock, Location, local};
+
+const MIN_DIGITS: usize = 6;
+
+pub type Names = HashSet<String>;
+
+pub fn shard_name(number: usize) -> String {
+    format!("shard-{number:06}.tar")
+}
+
+/// The name of a part's `number`th shard. It sorts where shard number `first` would.
+pub fn part_shard_name(first: usize, part: u64, number: usize) -> String {
+    format!("shard-{first:06}-{part:06}-{number:06}.tar")
+}
+
+/// The first number in a name that we would give to a shard.
+pub fn shard_number(name: &str) -> Option<usize> {
+    let numbers: Vec<&str> = name.strip_prefix("shard-")?.strip_suffix(".tar")?.split('-').collect();
+    let is_number = |it: &&str| it.len() >= MIN_DIGITS && it.bytes().all(|byte| byte.is_ascii_digit());
+    (matches!(numbers.len(), 1 | 3) && numbers.iter().all(is_number)).then(|| numbers[0].parse().ok())?
+}
+
+/// The shard that a file is, or that it belongs to as its index or its columns.
+pub fn shard_of(name: &str) -> &str {
+    let of_columns = || name.strip_prefix(chosen::FOLDER)?.strip_prefix('/')?.strip_suffix(chosen::SUFFIX);
+    name.strip_suffix(SUFFIX).or_else(of_columns).unwrap_or(name)
+}
+
+/// A shard's files, with the one that marks it as finished last.
+pub fn files_of(shard: &str, has_columns: bool) -> Vec<String> {
+    let columns = has_columns.then(|| format!("{}/{shard}{}", chosen::FOLDER, chosen::SUFFIX));
+    [shard.to_owned()].into_iter().chain(columns).chain([format!("{shard}{SUFFIX}")]).collect()
+}
+
+/// Whether we would give this name to a shard, or to one of its other files.
+pub fn is_ours(name: &str) -> bool {
+    shard_number(shard_of(name)).is_some()
+}
+
+pub fn is_temporary(name: &str) -> bool {
+    name.rsplit('/').next().is_some_and(|base| base.starts_with(local::TEMPORARY))
+}
+
+fn check_writable(folder: &Location) -> Result<()> {
+    ensure!(
+        !folder.path().is_some_and(|path| path.is_file()),
+        Usage,
+        "{folder} is a file; name a folder for the shards"
+    );
+    ensure!(!folder.is_read_only(), Usage, "{folder} can only be read; write to a folder or a bucket");
+    Ok(())
+}
+
+pub fn lock(folder: &Location, access: Access) -> Result<FolderLock> {
+    check_writable(folder)?;
+    FolderLock::take(folder, access)
+}
+
+/// The names in a folder and in its folder of columns, hidden ones too.
+pub fn names(folder: &Location) -> Result<Names> {
+    check_writable(folder)?;
+    let mut found = names_in(folder)?;
+    let of_columns = names_in(&folder.join(chosen::FOLDER))?;
+    found.extend(of_columns.into_iter().map(|name| format!("{}/{name}", chosen::FOLDER)));
+    Ok(found)
+}
+
+fn names_in(folder: &Location) -> Result<Names> {
+    let Some(path) = folder.path() else {
+        return Ok(folder.list(false)?.iter().map(|file| text::name(&file.name).into_owned()).collect());
+    };
+    match fs::read_dir(path) {
+        Ok(entries) => {
+            Ok(entries.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned()).collect())
+        }
+        Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => Ok(Names::default()),
+        Err(cause) => Err(Error::io("list", folder, cause)),
+    }
+}
+
+/// The tars that no interrupted writer can have left.
+pub fn finished_tars(found: &Names) -> impl Iterator<Item = &String> {
+    let is_unfinished = |name: &str| found.contains(UNFINISHED) && is_ours(name);
+    found
+        .iter()
+        .filter(move |name| source::is_shard_name(name) && !name.starts_with('.') && !is_unfinished(name))
+}
+
+/// Whether these files are a dataset, which is an error without permission to replace it.
+pub fn holds_dataset(folder: &Location, found: &Names, overwrite: bool) -> Result<bool> {
+    let holds = finished_tars(found).next().is_some() || found.contains(manifest::NAME);
+    ensure!(
+        !holds || overwrite,
+        Exists,
+        "{folder} already holds a dataset; choose another folder, or replace it with --overwrite"
+    );
+    if holds && found.contains(manifest::NAME) {
+        return refuse_unlisted(folder, found, old_manifest(folder)?.as_ref()).map(|()| true);
+    }
+    refuse_unlisted(folder, found, None).map(|()| holds)
+}
+
+/// Refuses a tar that is not known to be ours, but has a name that we would write over or clear away.
+fn refuse_unlisted(folder: &Location, found: &Names, old: Option<&Manifest>) -> Result<()> {
+    let listed: Option<HashSet<&String>> = old.map(|old| old.shards.iter().map(|it| &it.name).collect());
+    // Where the manifest is missing or damaged, a shard of ours still has its index.
+    let is_known = |name: &String| {
+        listed.as_ref().map_or_else(|| found.contains(&format!("{name}{SUFFIX}")), |it| it.contains(name))
+    };
+    finished_tars(found).filter(|name| is_ours(name) && !is_known(name)).min().map_or(Ok(()), |name| {
+        Err(error!(
+            Data,
+            "{folder} holds {name}, which no manifest lists; move or delete it, or run `shardtool index --overwrite` \
+             to make it part of the dataset"
+        ))
+    })
+}
+
+pub fn remove(folder: &Location, names: impl IntoIterator<Item = String>) -> Result<()> {
+    parallel::map(names, parallel::io_threads(), |name| folder.join(name).remove())?;
+    if let Some(path) = folder.path() {
+        // This fails, as it should, unless the folder is empty.
+        let _ = fs::remove_dir(path.join(chosen::FOLDER));
+    }
+    Ok(())
+}
+
+/// The folder's manifest, unless it is missing or damaged.
+pub fn old_manifest(folder: &Location) -> Result<Option<Manifest>> {
+    let bytes = folder.join(manifest::NAME).read_if_present(manifest::MAX_SIZE)?;
+    Ok(bytes.and_then(|bytes| Manifest::decode(&source::inflated(bytes).ok()?).ok()))
+}
+
+/// Before `old` is replaced, gives its files second names that jobs still reading it will find. They take the place
+/// of those from the overwrite before.
+pub fn retire(folder: &Location, old: &Manifest, new: Digest, sync: bool) -> Result<()> {
+    // Only files right in the folder are ever replaced or removed.
+    let is_here = |shard: &Listing| shard.url.is_none() && !shard.name.contains('/');
+    if old.digest() == new || !old.shards.iter().any(is_here) {
+        return Ok(());
+    }
+    let previous = folder.join(PREVIOUS);
+    let has_columns = !old.columns.chosen.is_empty();
+    let mut retired = old.clone();
+    let mut sources = HashMap::default();
+    for shard in retired.shards.iter_mut().filter(|shard| is_here(shard)) {
+        let digest = shard.summary().digest;
+        let name = std::mem::replace(&mut shard.name, manifest::retired_name(digest));
+        sources.extend(files_of(&shard.name, has_columns).into_iter().zip(files_of(&name, has_columns)));
+    }
+    let subset = format!("{LAYER_SUBSET}{}", old.digest());
+    sources.insert(subset.clone(), subset);
+
+    remove(&previous, names(&previous)?.into_iter().filter(|name| !sources.contains_key(name)))?;
+    parallel::map(&sources, parallel::io_threads(), |(to, from)| {
+        match folder.join(from).duplicate(&previous.join(to), sync) {
+            // The old dataset may be damaged, and be replaced for that reason.
+            Err(error) if error.kind() == Kind::NotFound => Ok(()),
+            other => other,
+        }
+    })?;
+    previous.join(manifest::NAME).put(&retired.encode(), sync)?;
+    let size =
+        text::size(old.shards.iter().fold(0, |sum: u64, shard| sum.saturating_add(shard.summary().size)));
+    log::warn!(
+        "the old dataset ({size}) stays in {previous} for jobs that are reading it; delete that once they have ended"
+    );
+    Ok(())
+}
+
+/// Once `new` is published, removes the files of ours and of `old` that it has no use for, and the marker.
+pub fn clear_up(folder: &Location, old: Option<&Manifest>, new: &Manifest) -> Result<()> {
+    let files = |manifest: &Manifest| -> Names {
+        let has_columns = !manifest.columns.chosen.is_empty();
+        let shards = manifest.shards.iter().flat_map(|shard| files_of(&shard.name, has_columns));
+        shards.chain([format!("{LAYER_SUBSET}{}", manifest.digest())]).collect()
+    };
+    let (old, new) = (old.map(files).unwrap_or_default(), files(new));
+    let is_left_over = |name: &String| {
+        let is_from_us = shard_of(name).starts_with(STAGED) || is_temporary(name) || is_ours(name);
+        (is_from_us || old.contains(name)) && !new.contains(name)
+    };
+    remove(folder, names(folder)?.into_iter().filter(is_left_over))?;
+    folder.join(UNFINISHED).remove()
+}

@@ -1,0 +1,321 @@
+//! Carries out a plan: many threads read files into blocks, and one writes the blocks in order.
+
+use std::fs;
+use std::io::{BufRead, Read};
+use std::ops::Range;
+use std::sync::Arc;
+
+use loader_base::progress::Progress;
+use loader_base::sync::Mutex;
+use loader_base::{Error, Kind, Result, ensure, error, interrupt, parallel, text};
+use loader_format::describe::SampleScan;
+use loader_format::index::{Entry, IndexedShard};
+use loader_format::{Crc, name, tar};
+use loader_store::{Reader, local};
+
+use super::input::{File, Input, Origin};
+use super::plan::{Plan, PlannedSample};
+use super::{Options, Packed};
+use crate::write::shard::{Block, ShardFile};
+
+/// A block of this size is still in the CPU's cache when it is written.
+pub const BLOCK: u64 = 1 << 20;
+/// A sample over this size is copied piece by piece, and never held whole.
+pub const LARGE: u64 = 16 << 20;
+/// Each remote file is a round trip, so many are read at once.
+const REMOTE_THREADS: usize = 48;
+const REMOTE_BLOCK_SAMPLES: usize = 8;
+
+struct CopyJob {
+    shard: usize,
+    samples: Range<usize>,
+}
+
+/// Writes these shards of the plan.
+pub fn write(
+    plan: &Plan,
+    shards: &[usize],
+    create: &dyn Fn(usize) -> Result<ShardFile>,
+    options: &Options,
+    packed: &mut Packed,
+    progress: &dyn Progress,
+) -> Result<Vec<IndexedShard>> {
+    let (threads, most) = match plan.input.is_remote() {
+        false => (parallel::io_threads(), usize::MAX),
+        true => (REMOTE_THREADS, REMOTE_BLOCK_SAMPLES),
+    };
+    // Fresh memory for each block would cost more in page faults than filling it does.
+    let spare = Mutex::new(Vec::<Vec<u8>>::new());
+    let read = |job: CopyJob| {
+        let (samples, mut block, mut faults) =
+            (&plan.samples[job.samples.clone()], Block::default(), Vec::new());
+        if samples[0].length <= LARGE {
+            let size = samples.iter().map(|sample| sample.length).sum::<u64>().max(BLOCK) + 1;
+            let reused = spare.lock().pop().filter(|bytes| bytes.capacity() as u64 >= size);
+            block.bytes = reused.map_or_else(|| loader_base::ring::reserved(size), Ok)?;
+            for sample in samples {
+                match copy_sample(plan, sample, &mut block.bytes)
+                    .and_then(|()| block.end_sample(&options.columns))
+                {
+                    Ok(()) => {}
+                    Err(fault) if is_about_a_file(&fault, &plan.input) => {
+                        block.abandon_sample();
+                        faults.push(fault);
+                    }
+                    Err(error) => return Err(error),
+                }
+            }
+        }
+        Ok((job, block, faults))
+    };
+    let (mut open, mut finished) = (None, Vec::new());
+    parallel::ordered(
+        shards.iter().flat_map(|&shard| jobs(plan, shard, most)),
+        threads,
+        read,
+        |(job, mut block, faults)| {
+            packed.skip(faults, options)?;
+            let mut shard = open.take().map_or_else(|| create(job.shard), Ok)?;
+            let first = &plan.samples[job.samples.start];
+            if first.length <= LARGE {
+                shard.append(&block)?;
+                progress.advance(block.bytes.len() as u64);
+                block.bytes.clear();
+                spare.lock().push(block.bytes);
+            } else if let Some(fault) =
+                plan.files(first).iter().find_map(|file| probe(&plan.input, file).err())
+            {
+                packed.skip(vec![fault], options)?;
+            } else {
+                let mut direct = Direct::new(&mut shard, &options.columns, progress);
+                copy_sample(plan, first, &mut direct)?;
+                direct.end_sample()?;
+            }
+            match job.samples.end == plan.shards[job.shard].samples.end {
+                true => finished.push(shard.finish()?),
+                false => open = Some(shard),
+            }
+            Ok(())
+        },
+    )?;
+    Ok(finished)
+}
+
+/// A store that denies one file has more likely stopped taking the credentials.
+fn is_about_a_file(error: &Error, input: &Input) -> bool {
+    matches!(error.kind(), Kind::Data | Kind::NotFound)
+        || (error.kind() == Kind::Denied && !input.is_remote())
+}
+
+/// Blocks of at most `most` samples. A sample that is larger than a block is a job of its own.
+fn jobs(plan: &Plan, shard: usize, most: usize) -> impl Iterator<Item = CopyJob> {
+    let mut left = plan.shards[shard].samples.clone();
+    std::iter::from_fn(move || {
+        let start = left.next()?;
+        let mut size = plan.samples[start].length;
+        while !left.is_empty() && left.start - start < most && size + plan.samples[left.start].length <= BLOCK
+        {
+            size += plan.samples[left.next()?].length;
+        }
+        Some(CopyJob { shard, samples: start..left.start })
+    })
+}
+
+/// Where a sample's bytes go.
+pub trait Sink {
+    fn begin_member(&mut self, name: &[u8], size: u64) -> Result<()>;
+
+    fn put(&mut self, bytes: &[u8]) -> Result<()>;
+
+    /// Copies all of `from`, and says how much that was.
+    fn drain(&mut self, from: &mut impl Read, failed: impl Fn(std::io::Error) -> Error) -> Result<u64>;
+
+    /// Copies a file that should have `size` bytes, and says how many were copied.
+    fn file(&mut self, file: &fs::File, size: u64, failed: impl Fn(std::io::Error) -> Error) -> Result<u64> {
+        self.drain(&mut file.take(size), failed)
+    }
+}
+
+impl Sink for Vec<u8> {
+    fn begin_member(&mut self, name: &[u8], size: u64) -> Result<()> {
+        tar::write_header(self, name, size);
+        Ok(())
+    }
+
+    fn put(&mut self, bytes: &[u8]) -> Result<()> {
+        self.extend_from_slice(bytes);
+        Ok(())
+    }
+
+    fn drain(&mut self, from: &mut impl Read, failed: impl Fn(std::io::Error) -> Error) -> Result<u64> {
+        from.read_to_end(self).map(|count| count as u64).map_err(failed)
+    }
+
+    /// `read_to_end` would feel its way with several small reads.
+    fn file(&mut self, file: &fs::File, size: u64, failed: impl Fn(std::io::Error) -> Error) -> Result<u64> {
+        let start = self.len();
+        while ((self.len() - start) as u64) < size {
+            match rustix::io::read(file, rustix::buffer::spare_capacity(self)) {
+                Ok(0) => break,
+                Ok(_) | Err(rustix::io::Errno::INTR) => {}
+                Err(cause) => return Err(failed(cause.into())),
+            }
+        }
+        Ok((self.len() - start) as u64)
+    }
+}
+
+/// Writes one large sample straight to its shard.
+pub struct Direct<'a> {
+    shard: &'a mut ShardFile,
+    start: u64,
+    key: Vec<u8>,
+    crc: Crc,
+    scan: SampleScan,
+    columns: &'a [String],
+    progress: &'a dyn Progress,
+}
+
+impl<'a> Direct<'a> {
+    pub fn new(shard: &'a mut ShardFile, columns: &'a [String], progress: &'a dyn Progress) -> Self {
+        let start = shard.size();
+        Self {
+            shard,
+            start,
+            key: Vec::new(),
+            crc: Crc::default(),
+            scan: SampleScan::default(),
+            columns,
+            progress,
+        }
+    }
+
+    pub fn end_sample(mut self) -> Result<()> {
+        let entry =
+            Entry { offset: self.start, length: self.shard.size() - self.start, crc: self.crc.value() };
+        self.shard.end_sample(&self.scan.finish(self.key, entry, self.columns)?)
+    }
+}
+
+impl Sink for Direct<'_> {
+    fn begin_member(&mut self, name: &[u8], size: u64) -> Result<()> {
+        let mut header = Vec::new();
+        tar::write_header(&mut header, name, size);
+        self.put(&header)?;
+        let dot = name::split(name)
+            .ok_or_else(|| error!(Data, "readers would pass over {}; rename its file", text::name(name)))?;
+        self.key = name[..dot].into();
+        self.scan.begin_member(
+            name::extension(&name[dot + 1..]),
+            self.shard.size() - self.start,
+            size,
+            self.columns,
+        );
+        Ok(())
+    }
+
+    fn put(&mut self, bytes: &[u8]) -> Result<()> {
+        interrupt::check()?;
+        self.crc.update(bytes);
+        self.scan.update(bytes);
+        self.progress.advance(bytes.len() as u64);
+        self.shard.write(bytes)
+    }
+
+    fn drain(&mut self, from: &mut impl Read, failed: impl Fn(std::io::Error) -> Error) -> Result<u64> {
+        let (mut from, start) = (std::io::BufReader::with_capacity(BLOCK as usize, from), self.shard.size());
+        while let piece @ [_, ..] = from.fill_buf().map_err(&failed)? {
+            let count = piece.len();
+            self.put(piece)?;
+            from.consume(count);
+        }
+        Ok(self.shard.size() - start)
+    }
+}
+
+fn copy_sample(plan: &Plan, sample: &PlannedSample, sink: &mut impl Sink) -> Result<()> {
+    for file in plan.files(sample) {
+        sink.begin_member(&file.member_name(), file.size)?;
+        copy_file(&plan.input, file, sink)?;
+        sink.put(tar::padding(file.size))?;
+    }
+    for (name, data) in plan.added(sample) {
+        sink.begin_member(&name, data.len() as u64)?;
+        sink.put(data)?;
+        sink.put(tar::padding(data.len() as u64))?;
+    }
+    Ok(())
+}
+
+pub fn changed_while_packing(file: impl std::fmt::Display) -> Error {
+    error!(Data, "{file} changed while it was being packed; run the command again once nothing writes to it")
+}
+
+/// Finds the faults of a large file that can be found before any of it is written.
+fn probe(input: &Input, file: &File) -> Result<()> {
+    if let (Some(root), Origin::Loose { changed }) = (input.root.path(), file.origin) {
+        let path = local::under(root, &file.name);
+        let now = local::open(&path)?.1;
+        ensure!(
+            (now.len(), local::changed(&now)) == (file.size, changed),
+            Data,
+            "{}",
+            changed_while_packing(path.display())
+        );
+    }
+    Ok(())
+}
+
+fn copy_file(input: &Input, file: &File, sink: &mut impl Sink) -> Result<()> {
+    let unchanged = match (file.origin, input.root.path()) {
+        (Origin::Loose { changed }, Some(root)) => {
+            let path = local::under(root, &file.name);
+            let failed = |cause| Error::io("read", path.display(), cause);
+            let opened = local::open_any(&path)?;
+            let count = sink.file(&opened, file.size, failed)?;
+            let now = opened.metadata().map_err(failed)?;
+            (count, now.len(), local::changed(&now)) == (file.size, file.size, changed)
+        }
+        (Origin::Loose { .. }, None) if file.size <= LARGE => {
+            let bytes = input.root.join(&file.name).read(2 * LARGE)?;
+            sink.put(&bytes)?;
+            bytes.len() as u64 == file.size
+        }
+        (Origin::Loose { .. }, None) => {
+            let location = input.root.join(&file.name);
+            sink.drain(&mut Reader::open(&location)?, |cause| Error::io("read", &location, cause))?
+                == file.size
+        }
+        (Origin::Spooled { offset }, _) => {
+            let (spool, _) = input.spool.as_ref().expect("spooled files have a spool");
+            for start in (offset..offset + file.size).step_by(BLOCK as usize) {
+                let mut bytes = vec![0; (offset + file.size - start).min(BLOCK) as usize];
+                local::read_at(spool, "the temporary file".as_ref(), &mut bytes, start)?;
+                sink.put(&bytes)?;
+            }
+            true
+        }
+        (Origin::Streamed { .. }, _) => {
+            return Err(error!(Internal, "a streamed member has not been spooled"));
+        }
+        (Origin::Inside { container, offset }, _) => {
+            let (container, meter) = (&input.containers[container as usize], Arc::default());
+            for start in (offset..offset + file.size).step_by(LARGE as usize) {
+                sink.put(
+                    &container
+                        .object
+                        .read_blocking(start..(start + LARGE).min(offset + file.size), &meter)?,
+                )?;
+            }
+            let location = &container.object.location;
+            location.path().is_none() || location.version()? == container.changed
+        }
+    };
+    ensure!(
+        unchanged,
+        Data,
+        "{}",
+        changed_while_packing(format_args!("{} in {}", text::name(&file.name), input.root))
+    );
+    Ok(())
+}

@@ -1,0 +1,215 @@
+//! What the rows have held in each column. The surveys of parts of a source add up to that of the whole.
+
+use foldhash::HashMap;
+use loader_base::{Result, error};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::array::ArraySurvey;
+use super::{Cell, is_medium, sniff};
+use crate::write::pack::formats::parquet::ListedClasses;
+use crate::write::pack::labels::classes::{ClassOptions, LabelSurvey};
+use crate::write::pack::table::columns;
+
+/// A list of more numbers than this is tokens or a vector: no labels, and slow to read from JSON.
+pub const LONG_LIST: usize = 256;
+/// A name of more bytes than this is text, whatever its column is called.
+const LONG_NAME: usize = 256;
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Column {
+    pub name: String,
+    /// The rows that have it.
+    rows: u64,
+    pub blobs: u64,
+    /// The blobs that are images, sound or video.
+    media: u64,
+    /// The fewest and the most items of a TFRecord feature.
+    pub feature_lengths: Option<(usize, usize)>,
+    pub lists: ArraySurvey,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Survey {
+    pub columns: Vec<Column>,
+    numbers: HashMap<String, usize>,
+    /// The columns' numbers, in the order that rows have them.
+    pub order: Vec<usize>,
+    pub rows: u64,
+    pub classes: Option<ListedClasses>,
+}
+
+/// The values of a column that may hold labels.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct LabelValues {
+    pub survey: LabelSurvey,
+    pub has_names: bool,
+    pub has_text: bool,
+}
+
+impl Column {
+    fn note(&mut self, cell: &Cell) {
+        match cell {
+            Cell::Value(value) => self.lists.add(value, None),
+            Cell::Numbers(value, dtype) => self.lists.add(value, Some(*dtype)),
+            Cell::Blob(bytes, extension) => {
+                self.blobs += u64::from(!bytes.is_empty());
+                self.media += u64::from(extension.as_deref().or_else(|| sniff(bytes)).is_some_and(is_medium));
+            }
+            Cell::MaybeText(_) => {}
+            Cell::Feature(items) => {
+                self.note_feature_lengths(items.len(), items.len());
+                items.iter().for_each(|item| self.note(item));
+            }
+        }
+    }
+
+    fn note_feature_lengths(&mut self, fewest: usize, most: usize) {
+        let (fewest_so_far, most_so_far) = self.feature_lengths.unwrap_or((usize::MAX, 0));
+        self.feature_lengths = Some((fewest_so_far.min(fewest), most_so_far.max(most)));
+    }
+
+    fn merge(&mut self, other: &Self) {
+        self.rows += other.rows;
+        self.blobs += other.blobs;
+        self.media += other.media;
+        if let Some((fewest, most)) = other.feature_lengths {
+            self.note_feature_lengths(fewest, most);
+        }
+        self.lists.merge(&other.lists);
+    }
+
+    /// Bytes of no known kind begin like a JPEG once in a while, and are still bytes.
+    pub fn holds_media(&self) -> bool {
+        2 * self.media >= self.blobs.max(1)
+    }
+
+    /// Whether it is a TFRecord feature with exactly one item in every row.
+    pub fn is_single(&self) -> bool {
+        self.feature_lengths == Some((1, 1))
+    }
+
+    pub fn longest_list(&self) -> usize {
+        self.feature_lengths.map_or(self.lists.longest, |(_, most)| most)
+    }
+}
+
+impl Survey {
+    pub fn number_of(&self, column: &str) -> Option<usize> {
+        self.numbers.get(column).copied()
+    }
+
+    /// A column that earlier rows lacked takes its place behind the one that it follows in this row.
+    fn add_column(&mut self, name: &str, previous: Option<usize>) -> usize {
+        if let Some(number) = self.number_of(name) {
+            return number;
+        }
+        let number = self.columns.len();
+        let before = self.order.iter().position(|&other| Some(other) == previous);
+        self.order.insert(before.map_or(0, |position| position + 1), number);
+        self.columns.push(Column { name: name.into(), ..Column::default() });
+        self.numbers.insert(name.into(), number);
+        number
+    }
+
+    pub fn note(&mut self, cells: &[(String, Cell)]) {
+        let mut previous = None;
+        for (name, cell) in cells {
+            let number = self.add_column(name, previous);
+            self.columns[number].rows += 1;
+            self.columns[number].note(cell);
+            previous = Some(number);
+        }
+        self.rows += 1;
+    }
+
+    fn merge(&mut self, other: &Self) {
+        let mut previous = None;
+        for column in other.order.iter().map(|&number| &other.columns[number]) {
+            let number = self.add_column(&column.name, previous);
+            self.columns[number].merge(column);
+            previous = Some(number);
+        }
+        self.rows += other.rows;
+    }
+}
+
+impl LabelValues {
+    pub fn add(&mut self, value: &Value, is_chosen: bool, options: &ClassOptions) {
+        self.has_names |= options.labels_in(value).iter().any(|label| !label.is_number());
+        self.has_text |= !is_chosen && value.as_str().is_some_and(|name| name.len() > LONG_NAME);
+        if !self.has_text {
+            self.survey.add(value, options);
+        }
+    }
+
+    fn merge(&mut self, other: Self) {
+        self.has_names |= other.has_names;
+        self.has_text |= other.has_text;
+        self.survey.merge(other.survey);
+    }
+}
+
+/// A survey of rows that are not kept. Which column has the labels is known only at the end, so it notes the values
+/// of each that might.
+#[derive(Default, Serialize, Deserialize)]
+pub struct PassingSurvey {
+    pub survey: Survey,
+    candidates: HashMap<String, Candidate>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Candidate {
+    rows: u64,
+    values: LabelValues,
+    /// The same, if the column turns out to be a feature with one item in every row.
+    single_values: LabelValues,
+}
+
+impl PassingSurvey {
+    /// `choice` is the name or number that `--label-column` gives.
+    pub fn note(&mut self, cells: &[(String, Cell)], choice: Option<&str>, options: &ClassOptions) {
+        self.survey.note(cells);
+        let names: Vec<String> = cells.iter().map(|(name, _)| name.clone()).collect();
+        let chosen = columns::chosen(&names, "", choice).ok().flatten();
+        for (position, (name, cell)) in cells.iter().enumerate() {
+            let column = &self.survey.columns[self.survey.numbers[name]];
+            let is_candidate = match choice {
+                Some(_) => chosen == Some(position),
+                None => column.longest_list() <= LONG_LIST && columns::is_for_labels(name),
+            };
+            if is_candidate {
+                let candidate = self.candidates.entry(name.clone()).or_default();
+                candidate.rows += 1;
+                candidate.values.add(&cell.value(), choice.is_some(), options);
+                if let Cell::Feature(items) = cell
+                    && let [only] = &items[..]
+                {
+                    candidate.single_values.add(&only.value(), choice.is_some(), options);
+                }
+            }
+        }
+    }
+
+    pub fn merge(&mut self, other: Self) {
+        self.survey.merge(&other.survey);
+        for (name, theirs) in other.candidates {
+            let ours = self.candidates.entry(name).or_default();
+            ours.rows += theirs.rows;
+            ours.values.merge(theirs.values);
+            ours.single_values.merge(theirs.single_values);
+        }
+    }
+
+    pub fn labels_of(&self, number: usize) -> Result<LabelValues> {
+        let column = &self.survey.columns[number];
+        let candidate = self.candidates.get(&column.name).filter(|candidate| candidate.rows == column.rows);
+        let candidate = candidate.ok_or_else(|| {
+            error!(
+                Usage,
+                "the rows differ in their columns, so give --label-column its exact name, {}", column.name
+            )
+        })?;
+        Ok(if column.is_single() { &candidate.single_values } else { &candidate.values }.clone())
+    }
+}

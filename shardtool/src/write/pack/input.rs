@@ -1,0 +1,544 @@
+//! The files to pack, wherever their bytes are.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
+use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
+use loader_base::progress::Progress;
+use loader_base::{Result, ensure, error, parallel, text};
+use loader_core::dataset::source::{self, Item};
+use loader_core::dataset::splits;
+use loader_core::dataset::stream::{self, StreamedShard};
+use loader_format::index::SUFFIX;
+use loader_format::manifest::{Listing, Manifest, Tokenizer};
+use loader_format::name::{base_start, is_junk};
+use loader_store::{Listed, Location, Locator, Object, local};
+use serde::{Deserialize, Serialize};
+
+use super::formats::pieces::Sources;
+use super::formats::spool::Spool;
+use super::formats::{Format, Gatherer, NamedFile, megatron};
+use super::plan::PlannedSample;
+use super::split::{self, Split};
+use super::{Labels, Options, Packed};
+use crate::review::verify::verify_shards;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct File {
+    /// Its path in the source.
+    pub name: Box<[u8]>,
+    /// The part of the name that is the key. Grouping sets it, unless the source has.
+    pub key: Range<u32>,
+    pub size: u64,
+    pub origin: Origin,
+    /// Whether it comes from a tar, and so may already be named as WebDataset names members.
+    pub is_member: bool,
+}
+
+impl From<Listed> for File {
+    fn from(Listed { name, size, changed }: Listed) -> Self {
+        Self { name, key: 0..0, size, origin: Origin::Loose { changed }, is_member: false }
+    }
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Origin {
+    /// Under the root, last written at this time.
+    Loose {
+        changed: i64,
+    },
+    Inside {
+        container: u32,
+        offset: u64,
+    },
+    Spooled {
+        offset: u64,
+    },
+    /// At this offset of a tar that can only be read from its start.
+    Streamed {
+        container: u32,
+        offset: u64,
+    },
+}
+
+/// A tar whose members are left in it until they are needed.
+#[derive(Clone)]
+pub struct Container {
+    pub object: Arc<Object>,
+    /// Its version when it was listed.
+    pub changed: Option<i64>,
+}
+
+pub struct Input {
+    pub root: Location,
+    pub files: Vec<File>,
+    pub containers: Vec<Container>,
+    /// A temporary file, and the checksum of all that it holds.
+    pub spool: Option<(std::fs::File, u32)>,
+    /// The folders right under the root, empty ones too.
+    pub top_folders: Vec<Vec<u8>>,
+    /// The names of classes that the source has already numbered.
+    pub classes: Option<Vec<String>>,
+    /// What made the tokens of shards that are packed again.
+    pub tokenizer: Option<Tokenizer>,
+    /// The chosen columns that the source has.
+    pub columns: Vec<String>,
+    /// Whether a manifest vouches that the source is WebDataset shards.
+    pub is_sharded: bool,
+    /// Whether the samples are the rows of Parquet, JSON Lines, TFRecord or MDS.
+    pub has_records: bool,
+    /// Whether the source is text or tokens, to be stored as documents.
+    pub has_tokens: bool,
+    /// Whether the filter has chosen among the files of rows, and so is not for their members.
+    pub is_filtered: bool,
+    /// In place of `files`, a source that is packed without a list of its samples.
+    pub unread: Option<Sources>,
+}
+
+impl Input {
+    pub fn new(root: Location) -> Self {
+        Self {
+            root,
+            files: Vec::new(),
+            containers: Vec::new(),
+            spool: None,
+            top_folders: Vec::new(),
+            classes: None,
+            tokenizer: None,
+            columns: Vec::new(),
+            is_sharded: false,
+            has_records: false,
+            has_tokens: false,
+            is_filtered: false,
+            unread: None,
+        }
+    }
+
+    pub fn files_of(&self, sample: &PlannedSample) -> &[File] {
+        &self.files[sample.files.start as usize..sample.files.end as usize]
+    }
+
+    fn has_loose_files(&self) -> bool {
+        self.files.iter().any(|file| matches!(file.origin, Origin::Loose { .. }))
+    }
+
+    /// Lists the folders right under a local folder, whose name ends with a slash.
+    pub fn folders_in(&self, folder: &[u8]) -> Result<Vec<Vec<u8>>> {
+        let folder = self.root.join(&folder[..folder.len() - 1]);
+        let path = folder.path().filter(|_| self.has_loose_files());
+        let tree = path.map(|path| local::walk(path, true)).transpose()?;
+        Ok(tree.map(|tree| tree.top_folders).unwrap_or_default())
+    }
+
+    /// Makes a folder that holds all the files the root. Its name ends with a slash.
+    pub fn enter(&mut self, folder: &[u8]) -> Result<()> {
+        // A class whose folder is empty still takes a number.
+        self.top_folders = self.folders_in(folder)?;
+        if self.has_loose_files() {
+            self.root = self.root.join(&folder[..folder.len() - 1]);
+        }
+        self.files.iter_mut().for_each(|file| file.name = file.name[folder.len()..].into());
+        Ok(())
+    }
+
+    /// Whether reading a file is a round trip.
+    pub fn is_remote(&self) -> bool {
+        self.root.path().is_none() && self.spool.is_none()
+    }
+}
+
+fn globs(patterns: &[String]) -> Result<GlobSet> {
+    let invalid = |cause: globset::Error| error!(Usage, "{cause}");
+    let mut set = GlobSetBuilder::new();
+    for pattern in patterns {
+        set.add(
+            GlobBuilder::new(pattern.trim_end_matches('/'))
+                .case_insensitive(true)
+                .build()
+                .map_err(invalid)?,
+        );
+    }
+    set.build().map_err(invalid)
+}
+
+/// Whether a pattern matches the file or one of its folders, by path or by name.
+fn matches(set: &GlobSet, name: &[u8]) -> bool {
+    let is_match = |text: &[u8]| set.is_match_candidate(&globset::Candidate::from_bytes(text));
+    let mut paths = memchr::memchr_iter(b'/', name).map(|slash| &name[..slash]).chain([name]);
+    paths.any(|path| is_match(path) || is_match(&path[base_start(path)..]))
+}
+
+/// What `--include` and `--exclude` let through.
+pub struct Filter {
+    include: GlobSet,
+    exclude: GlobSet,
+}
+
+impl Filter {
+    pub fn new(include: &[String], exclude: &[String]) -> Result<Self> {
+        Ok(Self { include: globs(include)?, exclude: globs(exclude)? })
+    }
+
+    pub fn admits(&self, name: &[u8]) -> bool {
+        (self.include.is_empty() || matches(&self.include, name))
+            && (self.exclude.is_empty() || !matches(&self.exclude, name))
+    }
+}
+
+/// Megatron names a dataset by what its two files' names begin with.
+fn megatron_by_prefix(source: &str) -> Option<String> {
+    let prefix = Location::local(source.as_ref()).ok()?;
+    let is_prefix = !prefix.path()?.exists() && megatron::file_of(&prefix, megatron::INDEX).path()?.is_file();
+    is_prefix.then(|| megatron::file_of(&prefix, megatron::TOKENS).to_string())
+}
+
+pub struct Lister<'a> {
+    pub destination: &'a Location,
+    pub options: &'a Options,
+    pub packed: &'a mut Packed,
+    pub progress: &'a dyn Progress,
+    /// Whether the files of one split have been picked out.
+    pub is_split_chosen: bool,
+}
+
+impl Lister<'_> {
+    pub fn list(&mut self, source: &str, locator: &mut Locator) -> Result<Input> {
+        let filter = self.filter()?;
+        self.progress.begin("listing", 0);
+        let source = megatron_by_prefix(source).unwrap_or(source.into());
+        let mut input = match &source::expand(&[source], locator)?[..] {
+            [Item::Folder(root)]
+                if root.path().is_some() || !Format::is_remote_file(root, self.options.format)? =>
+            {
+                self.folder(root, locator)?
+            }
+            items => self.named(items, locator)?,
+        };
+        ensure!(
+            input.has_tokens || !self.options.tokens.are_given(),
+            Usage,
+            "--tokenizer, --tokens-column and --dtype need JSON Lines, Parquet or files of tokens as SRC"
+        );
+        let before = input.files.len();
+        if !input.is_filtered {
+            input.files.retain(|file| filter.admits(&file.name));
+        }
+        self.choose_split_of_files(&mut input)?;
+        input.top_folders.retain(|folder| !matches(&filter.exclude, folder));
+        self.packed.excluded += (before - input.files.len()) as u64;
+        Ok(input)
+    }
+
+    fn choose_split_of_files(&mut self, input: &mut Input) -> Result<()> {
+        let Options { split, labels, require, .. } = self.options;
+        // A table chooses the samples itself if those without a row are left out.
+        let table_chooses = split.is_none() && matches!(labels, Labels::Tables(_)) && !require.is_empty();
+        if !(self.is_split_chosen || table_chooses || input.is_sharded || input.has_records) {
+            self.is_split_chosen = split::choose_files(input, self.options)?;
+        }
+        match split {
+            Some(Split::One(name)) if !self.is_split_chosen => Err(error!(
+                Usage,
+                "no file or folder in {} is named for the split {name}; leave out --split", input.root
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    fn filter(&self) -> Result<Filter> {
+        Filter::new(&self.options.include, &self.options.exclude)
+    }
+
+    /// Whether a named `.json` holds rows, and no list of shards.
+    fn reads_json_as_lines(&self) -> bool {
+        self.options.format == Some(Format::JsonLines) || self.options.tokens.are_given()
+    }
+
+    fn named(&mut self, items: &[Item], locator: &mut Locator) -> Result<Input> {
+        let mut files = Vec::new();
+        for item in items {
+            match item {
+                Item::Listing(file) if file.split().1 != "index.json" && !self.reads_json_as_lines() => {
+                    match source::read_listing(file, locator)? {
+                        source::Listed::Manifest(manifest) if items.len() == 1 => {
+                            return self.sharded(&file.split().0, manifest, locator);
+                        }
+                        _ => files.extend(source::tars_listed(file, locator)?),
+                    }
+                }
+                Item::Tar(file) | Item::Listing(file) => files.push(file.clone()),
+                Item::Folder(file) if file.path().is_none() => files.push(file.clone()),
+                Item::Folder(_) => {
+                    return Err(error!(
+                        Usage,
+                        "only one folder can be packed; name their parent, and choose with --include"
+                    ));
+                }
+                Item::Command(_) => {
+                    return Err(error!(
+                        Usage,
+                        "the output of a command cannot be packed; save it as a file first"
+                    ));
+                }
+            }
+        }
+        let (root, names) = source::common_folder(&files).ok_or_else(|| {
+            error!(Usage, "the files to pack must be on one store; name local ones without ..")
+        })?;
+        // A folder that cannot be read, as beside a presigned URL, has no manifest to go by.
+        if let Ok(Some(manifest)) = source::manifest_in(&root) {
+            let named: HashMap<_, _> = names.iter().zip(&files).collect();
+            let listed: Vec<_> =
+                manifest.shards.iter().filter_map(|it| Some((it, (*named.get(&it.name)?).clone()))).collect();
+            self.verify(&root, &listed)?;
+            if listed.len() == files.len() {
+                let shards =
+                    listed.into_iter().map(|(listing, tar)| (tar, Format::Tar, listing.name.clone()));
+                let input = self.gather(root, shards.collect())?;
+                return Ok(described_by(manifest, input));
+            }
+        }
+        let given = self.options.format;
+        let containers =
+            parallel::map(files.into_iter().zip(names), parallel::io_threads(), |(file, name)| {
+                let format = given.map_or_else(|| Format::of_file(&file), Ok)?;
+                Ok((file, format, name))
+            })?;
+        self.gather(root, containers)
+    }
+
+    /// Damage that was copied would get a new checksum, and never be noticed again.
+    fn verify(&self, folder: &Location, shards: &[(&Listing, Location)]) -> Result<()> {
+        let listed = shards.iter().map(|(listing, tar)| StreamedShard {
+            origin: stream::Origin::File(tar.clone()),
+            has_chosen_columns: false,
+            listed: Some((listing.summary(), folder.join(format!("{}{SUFFIX}", listing.name)))),
+        });
+        verify_shards(&listed.collect::<Vec<_>>(), false, self.progress)?.faults.first().map_or(
+            Ok(()),
+            |fault| {
+                Err(error!(
+                    Data,
+                    "{fault}; `shardtool verify` lists all faults, and `unpack` saves the good samples"
+                ))
+            },
+        )
+    }
+
+    /// The shards of a manifest in `folder`.
+    fn sharded(&mut self, folder: &Location, manifest: Manifest, locator: &mut Locator) -> Result<Input> {
+        let shard = |listing| Ok((listing, source::tar_of(folder, listing, locator)?));
+        let shards: Vec<_> = manifest.shards.iter().map(shard).collect::<Result<_>>()?;
+        self.verify(folder, &shards)?;
+        let containers = shards.into_iter().map(|(listing, tar)| (tar, Format::Tar, listing.name.clone()));
+        let input = self.gather(folder.clone(), containers.collect())?;
+        Ok(described_by(manifest, input))
+    }
+
+    fn folder(&mut self, root: &Location, locator: &mut Locator) -> Result<Input> {
+        let mut tree = match root.path() {
+            Some(path) => local::walk(path, true)?,
+            None if root.is_web() => local::Tree::default(),
+            None => local::Tree { files: root.list(true)?, ..Default::default() },
+        };
+        // The shards and the table of labels may be inside the source, and are not part of it.
+        let shards = name_under(root, self.destination);
+        let tables: HashSet<Vec<u8>> = match &self.options.labels {
+            Labels::Tables(tables) => tables.iter().filter_map(|table| name_under(root, table)).collect(),
+            _ => HashSet::default(),
+        };
+        let is_ours = |name: &[u8]| {
+            let rest = shards.as_ref().and_then(|shards| name.strip_prefix(&shards[..]));
+            matches!(rest, Some([] | [b'/', ..])) || tables.contains(name)
+        };
+        tree.files.retain(|file| !is_ours(&file.name));
+        tree.top_folders.retain(|folder| !is_ours(folder));
+        let before = tree.files.len();
+        tree.files.retain(|file| !file.name.split(|&byte| byte == b'/').any(is_junk));
+        self.packed.junk = tree.junk + (before - tree.files.len()) as u64;
+        self.packed.skip(tree.faults, self.options)?;
+
+        let format = self.format_of(root, &tree.files)?;
+        if let Some(manifest) =
+            (format == Format::Tar).then(|| source::manifest_in(root)).transpose()?.flatten()
+        {
+            return self.sharded(root, manifest, locator);
+        }
+        ensure!(
+            shards.is_none_or(|name| !name.is_empty()),
+            Usage,
+            "the shards need a folder of their own, not {root}"
+        );
+        if format == Format::Files {
+            return Ok(Input {
+                files: tree.files.into_iter().map(File::from).collect(),
+                top_folders: tree.top_folders,
+                ..Input::new(root.clone())
+            });
+        }
+
+        let mut names: Vec<String> =
+            tree.files.iter().map(|file| text::name(&file.name).into_owned()).collect();
+        names.sort_unstable();
+        if self.filters_files(format) {
+            let (filter, before) = (self.filter()?, names.len());
+            names.retain(|name| filter.admits(name.as_bytes()));
+            self.packed.excluded += (before - names.len()) as u64;
+        }
+        let has_index = names.iter().any(|name| name == "index.json");
+        let is_included = !self.options.include.is_empty();
+        let is_named = |name: &String| match format {
+            Format::Mds => name == "index.json" || (!has_index && name.ends_with("/index.json")),
+            Format::JsonLines if is_included && name.ends_with(".json") => true,
+            _ => format.is_name(name),
+        };
+        // A format that was given for files with other names means them all.
+        let all = !names.iter().any(is_named) && format != Format::Mds;
+        let (chosen, mut others): (Vec<_>, Vec<_>) =
+            names.into_iter().partition(|name| all || is_named(name));
+        others.retain(|name| !format.is_name(name));
+        if !others.is_empty() {
+            let (count, first) = (text::count(others.len() as u64, "other file"), text::first_few(&others));
+            let advice = if self.wants_tokens(format) {
+                "; for JSON Lines that are named .json give --include, and pack other formats apart"
+            } else {
+                "; to pack its files as they are, give --format files"
+            };
+            log::warn!("{root} is read as {format} files, leaving out {count} such as {first}{advice}");
+            self.packed.left_out += others.len() as u64;
+        }
+        self.gather(root.clone(), chosen.into_iter().map(|name| (root.join(&name), format, name)).collect())
+    }
+
+    fn format_of(&self, root: &Location, files: &[Listed]) -> Result<Format> {
+        if let Some(format) = self.options.format.or(root.is_web().then_some(Format::Tar)) {
+            return Ok(format);
+        }
+        let filter = self.filter()?;
+        let admitted: Vec<&Listed> = files.iter().filter(|file| filter.admits(&file.name)).collect();
+        if self.options.tokens.are_given() {
+            return Format::of_corpus(root, &admitted, self.options);
+        }
+        Ok(match Format::of_containers(files) {
+            Format::Files => Format::of_loose_files(root, &admitted, self.options),
+            format => format,
+        })
+    }
+
+    fn wants_tokens(&self, format: Format) -> bool {
+        format.has_bare_tokens() || self.options.tokens.are_given()
+    }
+
+    /// Whether the filter chooses among such files, and not among the members that come of them.
+    fn filters_files(&self, format: Format) -> bool {
+        format == Format::JsonLines || self.wants_tokens(format)
+    }
+
+    fn gather(&mut self, root: Location, mut containers: Vec<NamedFile>) -> Result<Input> {
+        let has_tokens = containers.iter().any(|(_, format, _)| self.wants_tokens(*format));
+        let is_filtered = has_tokens || containers.iter().all(|(_, format, _)| self.filters_files(*format));
+        let (filter, before) = (self.filter()?, containers.len());
+        containers.retain(|(_, format, name)| match format {
+            _ if is_filtered => filter.admits(name.as_bytes()),
+            // It is named by its index.json, which a pattern for members must not leave out.
+            Format::Mds => true,
+            _ => !matches(&filter.exclude, name.as_bytes()),
+        });
+        let split_of = |(_, _, name): &NamedFile| splits::of_file(name);
+        self.is_split_chosen = split::choose(&mut containers, split_of, self.options.split)?;
+        if self.options.split.is_none() {
+            split::refuse_held_out(containers.iter().map(|(_, _, name)| name.as_str()))?;
+        }
+        self.packed.excluded += (before - containers.len()) as u64;
+        join_pairs(&mut containers);
+
+        self.progress.begin("reading", 0);
+        let mut gatherer =
+            Gatherer::new(root.clone(), &containers, self.destination, self.options, self.progress);
+        if has_tokens || (!containers.is_empty() && containers.iter().all(|(_, format, _)| format.has_rows()))
+        {
+            let sources = Sources::cut(&containers, self.options, &Spool::beside(self.destination))?;
+            // Joining labels takes a list of all samples.
+            let is_large =
+                sources.size() > self.options.buffer_size() && matches!(self.options.labels, Labels::None);
+            if has_tokens || is_large {
+                return Ok(Input {
+                    unread: Some(sources),
+                    has_tokens,
+                    has_records: true,
+                    ..Input::new(root)
+                });
+            }
+            gatherer.read_rows(sources)?;
+        } else {
+            gatherer.read_all()?;
+        }
+        let (mut input, extents) = gatherer.finish(self.packed)?;
+        keep_apart(&mut input.files, &extents);
+        if matches!(self.options.labels, Labels::Folder) || self.options.join {
+            drop_wrapping_folders(&mut input.files);
+        }
+        Ok(Input { is_filtered, ..input })
+    }
+}
+
+/// Shards that are packed again keep what their manifest says of them.
+fn described_by(manifest: Manifest, input: Input) -> Input {
+    let columns = manifest.columns.chosen.into_iter().filter_map(|(name, it)| it.map(|_| name)).collect();
+    Input { classes: manifest.classes, tokenizer: manifest.tokenizer, columns, is_sharded: true, ..input }
+}
+
+/// Makes one entry, that of the tokens, of the two files of each Megatron dataset.
+fn join_pairs(files: &mut Vec<NamedFile>) {
+    let mut seen = HashSet::default();
+    files.retain_mut(|(location, format, name)| {
+        if *format != Format::Megatron {
+            return true;
+        }
+        *location = megatron::file_of(location, megatron::TOKENS);
+        *name = megatron::with_suffix(name, megatron::TOKENS);
+        seen.insert(name.clone())
+    });
+}
+
+/// Archives that use the same names hold different samples, so each then becomes a folder.
+fn keep_apart(files: &mut [File], extents: &[(usize, String)]) {
+    let archive_of = |at: usize| extents.partition_point(|(end, _)| *end <= at);
+    let mut seen = HashMap::default();
+    let is_repeated =
+        |&at: &usize| *seen.entry(&files[at].name[..]).or_insert(archive_of(at)) != archive_of(at);
+    let Some(file) = (0..files.len()).filter(|_| extents.len() > 1).find(is_repeated).map(|at| &files[at])
+    else {
+        return;
+    };
+    log::warn!(
+        "several archives hold a {}, so each key now begins with the name of its archive",
+        text::name(&file.name)
+    );
+    for (at, file) in files.iter_mut().enumerate().filter(|(_, file)| file.key.is_empty()) {
+        file.name = [extents[archive_of(at)].1.as_bytes(), b"/", &file.name].concat().into();
+    }
+}
+
+/// An archive usually holds one folder, and the classes or trees are inside that.
+fn drop_wrapping_folders(files: &mut [File]) {
+    while let Some(slash) = files.first().and_then(|first| memchr::memchr(b'/', &first.name)) {
+        let top = files[0].name[..=slash].to_vec();
+        let is_inside = |file: &File| file.key.is_empty() && file.name.starts_with(&top);
+        if !files.iter().all(is_inside) || !files.iter().any(|file| file.name[top.len()..].contains(&b'/')) {
+            return;
+        }
+        files.iter_mut().for_each(|file| file.name = file.name[top.len()..].into());
+    }
+}
+
+/// The name of `inner` under `root`, if it is there.
+pub fn name_under(root: &Location, inner: &Location) -> Option<Vec<u8>> {
+    let real = |location: &Location| match location.path().and_then(|path| path.canonicalize().ok()) {
+        Some(path) => path.display().to_string(),
+        None => location.to_string(),
+    };
+    let (root, inner) = (real(root), real(inner) + "/");
+    Some(inner.strip_prefix(root.trim_end_matches('/'))?.strip_prefix('/')?.trim_end_matches('/').into())
+}

@@ -1,0 +1,91 @@
+//! Labels, which become members that no file stands behind.
+//!
+//! A table is joined in four steps: [`names`] finds the sample that a cell names, [`roles`] says which
+//! column is which, [`classes`] numbers the labels, and [`join`] makes each sample's members. A
+//! [`LabelReport`] then tells the user what was understood.
+
+pub mod classes;
+mod folder;
+mod join;
+mod names;
+mod near;
+pub mod report;
+pub mod roles;
+
+use std::borrow::Cow;
+
+use loader_base::{Kind, Result, error};
+use loader_core::dataset::source::{self, Item};
+use loader_store::{Location, Locator};
+
+pub use self::folder::by_folder;
+pub use self::join::by_table;
+pub use self::report::LabelReport;
+
+#[derive(Clone)]
+pub enum Labels {
+    None,
+    /// The top folders are classes.
+    Folder,
+    /// One or more files, whose rows are joined to the samples by name.
+    Tables(Vec<Location>),
+}
+
+/// The extensions and bytes that a label adds to a sample.
+pub type Added = Vec<(Cow<'static, str>, Vec<u8>)>;
+
+#[derive(Default)]
+pub struct Labelling {
+    pub classes: Option<Vec<String>>,
+    pub labels: Vec<Added>,
+}
+
+impl Labels {
+    /// From the word `folder`, or the name of tables.
+    pub fn named(name: Option<&str>, source: &str, locator: &mut Locator) -> Result<Self> {
+        match name {
+            None => Ok(Self::None),
+            Some("folder") => Ok(Self::Folder),
+            Some(pattern) => Self::tables(pattern, source, locator),
+        }
+    }
+
+    /// The table with this name, or those that match it as a pattern. A name or pattern with no folder
+    /// that matches nothing here is looked for at any depth of `source`.
+    fn tables(pattern: &str, source: &str, locator: &mut Locator) -> Result<Self> {
+        let named = locator.parse(pattern)?;
+        if named.size().is_ok_and(|size| size.is_some()) {
+            return Ok(Self::Tables(vec![named]));
+        }
+        let mut patterns = vec![pattern.to_owned()];
+        if !pattern.contains('/') {
+            patterns.push(format!("{}/**/{pattern}", source.trim_end_matches('/')));
+        }
+        for (attempt, pattern) in patterns.into_iter().enumerate() {
+            match source::expand(&[pattern], locator) {
+                Ok(items) => {
+                    return items.into_iter().map(table_file).collect::<Result<_>>().map(Self::Tables);
+                }
+                Err(error) if error.kind() == Kind::NotFound || attempt > 0 => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Err(error!(
+            NotFound,
+            "there is no table {named}; give --labels a table, a pattern, or the word folder"
+        ))
+    }
+}
+
+fn table_file(item: Item) -> Result<Location> {
+    match item {
+        Item::Folder(folder) if folder.path().is_some() => Err(error!(
+            Usage,
+            "{folder} is a folder; give --labels a table, a pattern such as '{folder}/*.csv', or the word folder"
+        )),
+        Item::Folder(file) | Item::Listing(file) | Item::Tar(file) => Ok(file),
+        Item::Command(_) => {
+            Err(error!(Usage, "the output of a command cannot be a table; save it as a file first"))
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! The work on one pile, in this process or in another.
+
+use foldhash::HashMap;
+use loader_base::progress::Progress;
+use loader_base::{Result, error};
+use loader_store::Locator;
+use serde::{Deserialize, Serialize};
+
+use super::read::{Pile, bad_record};
+use super::rows::RowConverter;
+use super::store::{Receipt, Target};
+use super::{Converter, Recipe, Settings};
+use crate::write::pack::formats::pieces::{Content, Piece, SourceFile};
+use crate::write::pack::formats::record::survey::PassingSurvey;
+use crate::write::pack::formats::spool::Spool;
+use crate::write::pack::labels::classes::ClassOptions;
+use crate::write::pack::tokens::Encoder;
+
+pub(super) struct Worker<'a> {
+    pub settings: &'a Settings,
+    /// `None` in a dry run.
+    pub target: Option<&'a Target>,
+    pub scratch: Spool,
+    pub threads: usize,
+    pub progress: &'a dyn Progress,
+}
+
+impl Worker<'_> {
+    /// A pile's survey, which is made and saved unless it is there.
+    pub fn survey(
+        &self,
+        pile: &Pile<'_>,
+        label_column: Option<&str>,
+        classes: &ClassOptions,
+    ) -> Result<PassingSurvey> {
+        if let Some(saved) = self.target.map(|target| target.survey(pile.number)).transpose()?.flatten() {
+            return Ok(saved);
+        }
+        let mut survey = PassingSurvey::default();
+        let convert = |content: Content, file: &SourceFile| content.cells(file).map_err(bad_record);
+        self.read(pile, &[], 0, convert, |rows| {
+            for (origin, cells) in rows {
+                match cells {
+                    Ok(cells) => survey.note(&cells, label_column, classes),
+                    // It is listed when the pile is written.
+                    Err(error) => drop(origin.judge(error, self.settings.skip_bad)?),
+                }
+            }
+            Ok(())
+        })?;
+        self.target
+            .iter()
+            .try_for_each(|target| target.save_survey(pile.number, &survey, self.settings.sync))?;
+        Ok(survey)
+    }
+
+    pub fn write(&self, piles: &[Pile<'_>], recipe: &Recipe) -> Result<Vec<Receipt>> {
+        match recipe {
+            Recipe::Tokens(recipe) => self.write_all(piles, &Encoder::new(recipe)?),
+            Recipe::Rows(recipe) => self.write_all(piles, &RowConverter::new(recipe)?),
+            Recipe::Survey { .. } => Err(error!(Internal, "rows cannot be written before they are surveyed")),
+        }
+    }
+
+    fn write_all(&self, piles: &[Pile<'_>], converter: &impl Converter) -> Result<Vec<Receipt>> {
+        piles.iter().map(|pile| self.write_pile(pile, converter)).collect()
+    }
+}
+
+/// All that surveying or writing one pile takes. Doing it twice gives the same bytes.
+#[derive(Serialize, Deserialize)]
+pub struct PileTask {
+    number: usize,
+    files: Vec<SourceFile<String>>,
+    pieces: Vec<Piece>,
+    settings: Settings,
+    recipe: Recipe,
+    target: Target<String>,
+}
+
+impl PileTask {
+    pub(super) fn new(pile: &Pile<'_>, settings: &Settings, recipe: &Recipe, target: &Target) -> Self {
+        let mut files = Vec::new();
+        let mut numbers = HashMap::default();
+        let mut pieces = pile.pieces.to_vec();
+        for piece in &mut pieces {
+            let file = &pile.files[piece.file];
+            piece.file = *numbers.entry(piece.file).or_insert_with(|| {
+                files.push(file.with_location(file.location.private_name()));
+                files.len() - 1
+            });
+        }
+        let target = target.with_folder(target.folder.private_name());
+        Self {
+            number: pile.number,
+            files,
+            pieces,
+            settings: settings.clone(),
+            recipe: recipe.clone(),
+            target,
+        }
+    }
+
+    /// The pile's number and receipt, unless it was only surveyed.
+    pub fn run(self, locator: &mut Locator, threads: usize) -> Result<Option<(usize, Receipt)>> {
+        let locate = |file: &SourceFile<String>| Ok(file.with_location(locator.parse(&file.location)?));
+        let files: Vec<SourceFile> = self.files.iter().map(locate).collect::<Result<_>>()?;
+        let target = self.target.with_folder(locator.parse(&self.target.folder)?);
+        let scratch = Spool::beside(&target.folder);
+        let worker =
+            Worker { settings: &self.settings, target: Some(&target), scratch, threads, progress: &() };
+        let pile = Pile { number: self.number, files: &files, pieces: &self.pieces };
+        if let Recipe::Survey { label_column, classes } = &self.recipe {
+            return worker.survey(&pile, label_column.as_deref(), classes).map(|_| None);
+        }
+        Ok(worker.write(&[pile], &self.recipe)?.pop().map(|receipt| (self.number, receipt)))
+    }
+}

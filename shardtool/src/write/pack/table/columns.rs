@@ -1,0 +1,87 @@
+//! What a column's name says about it.
+
+use icu_normalizer::ComposingNormalizerBorrowed;
+use loader_base::{Result, error};
+
+/// A column of files is called one of these, alone or followed by one of [`FILE_SUFFIXES`].
+const FILE_NOUNS: [&str; 8] = ["file", "image", "img", "photo", "audio", "wav", "video", "clip"];
+const FILE_SUFFIXES: [&str; 7] = ["", "name", "filename", "path", "filepath", "file", "id"];
+const OTHER_FILE_NAMES: [&str; 2] = ["path", "fname"];
+/// These name the files as often as they number the rows.
+const IDENTIFIERS: [&str; 4] = ["id", "key", "name", "sample"];
+/// This and the next are by priority.
+const LABEL_NAMES: [&str; 11] = [
+    "label",
+    "class",
+    "cls",
+    "target",
+    "category",
+    "labels",
+    "classname",
+    "classid",
+    "labelid",
+    "imageclasslabel",
+    "finelabel",
+];
+const TEXT_NAMES: [&str; 7] =
+    ["text", "caption", "txt", "transcription", "sentence", "transcript", "captions"];
+
+/// A name with only its letters and digits, in lower case.
+pub fn plain(name: &str) -> String {
+    let normal = ComposingNormalizerBorrowed::new_nfkc().normalize(name);
+    normal.to_lowercase().replace(|letter: char| !letter.is_alphanumeric(), "")
+}
+
+/// Such as `file_name` or `img_id`.
+pub fn is_for_files(name: &str) -> bool {
+    let name = plain(name);
+    let has_noun = |noun: &&str| name.strip_prefix(*noun).is_some_and(|rest| FILE_SUFFIXES.contains(&rest));
+    FILE_NOUNS.iter().any(has_noun) || OTHER_FILE_NAMES.contains(&name.as_str())
+}
+
+/// Such as `file_name`, or just `id`.
+pub fn may_be_for_files(name: &str) -> bool {
+    is_for_files(name) || IDENTIFIERS.contains(&plain(name).as_str())
+}
+
+/// Such as `label` or `caption`.
+pub fn is_for_values(name: &str) -> bool {
+    let name = plain(name);
+    LABEL_NAMES.contains(&name.as_str()) || TEXT_NAMES.contains(&name.as_str())
+}
+
+pub fn is_for_labels(name: &str) -> bool {
+    LABEL_NAMES.contains(&plain(name).as_str())
+}
+
+fn first_named(columns: &[String], wanted: &[&str], taken: &[Option<usize>]) -> Option<usize> {
+    let names: Vec<String> = columns.iter().map(|column| plain(column)).collect();
+    let is_free = |column: &usize| !taken.contains(&Some(*column));
+    wanted.iter().find_map(|wanted| (0..names.len()).filter(is_free).find(|&column| names[column] == *wanted))
+}
+
+/// The likeliest column of labels, of those that are not `taken`.
+pub fn named_for_labels(columns: &[String], taken: &[Option<usize>]) -> Option<usize> {
+    first_named(columns, &LABEL_NAMES, taken)
+}
+
+pub fn named_for_text(columns: &[String], taken: &[Option<usize>]) -> Option<usize> {
+    first_named(columns, &TEXT_NAMES, taken)
+}
+
+/// The column that a flag chooses, by its name or its number from 1.
+pub fn chosen(columns: &[String], flag: &str, choice: Option<&str>) -> Result<Option<usize>> {
+    let Some(choice) = choice else { return Ok(None) };
+    let by_name = columns.iter().position(|column| column == choice);
+    let by_number = || choice.parse::<usize>().ok()?.checked_sub(1).filter(|&column| column < columns.len());
+    let by_likeness = || columns.iter().position(|column| plain(column) == plain(choice));
+    let found = by_name.or_else(by_number).or_else(by_likeness);
+    found.map(Some).ok_or_else(|| {
+        error!(
+            Usage,
+            "{flag} {choice} is no column; give one of {}, or a number from 1 to {}",
+            columns.join(", "),
+            columns.len()
+        )
+    })
+}

@@ -1,0 +1,158 @@
+//! CSV and its kin, as spreadsheets and people save them: finds the delimiter and the header.
+
+use loader_base::{Result, error};
+use serde_json::Value;
+
+use super::quoting::{self, Record};
+use super::{IsFile, Row, Syntax, Table, TableOptions, columns, spaced};
+
+/// The least likely first, since the last wins a tie.
+const DELIMITERS: [u8; 5] = [b' ', b'|', b';', b',', b'\t'];
+/// The lines that each delimiter is tried on.
+const TRIAL_LINES: usize = 500;
+/// How far down a header may stand, under titles and notes.
+const TITLE_ROWS: usize = 20;
+
+pub fn read(text: &str, options: &TableOptions, is_file: IsFile<'_>) -> Result<Table> {
+    let delimiter = options.delimiter.unwrap_or_else(|| likeliest_delimiter(text, is_file));
+    let (header, records) = if delimiter == b' ' {
+        spaced::split(text, options, is_file)
+    } else {
+        take_header(quoting::split(text, delimiter, is_file)?, options, is_file)
+    };
+    table_of(header, records, delimiter)
+}
+
+pub(super) fn table_of(header: Option<Vec<String>>, records: Vec<Record>, delimiter: u8) -> Result<Table> {
+    let mut table = Table::new(Syntax::Delimited { delimiter, has_header: header.is_some() });
+    table.columns = column_names(header.as_deref(), &records)?;
+
+    let to_value = |cell: String| if cell.is_empty() { Value::Null } else { cell.into() };
+    for Record { line, cells } in records {
+        // Exports that were joined repeat their header.
+        if header.as_ref() != Some(&cells) {
+            table.rows.push(Row { file: 0, number: line, cells: cells.into_iter().map(to_value).collect() });
+        }
+    }
+    Ok(table)
+}
+
+/// The one that reveals a header; failing that, the most files; failing that, the most columns.
+pub(super) fn likeliest_delimiter(text: &str, is_file: IsFile<'_>) -> u8 {
+    let end = text.match_indices(['\n', '\r']).nth(2 * TRIAL_LINES).map_or(text.len(), |(at, _)| at);
+    let evidence = |&delimiter: &u8| {
+        let mut records = match delimiter {
+            b' ' => spaced::words(&text[..end], is_file),
+            _ => quoting::split_leniently(&text[..end], delimiter),
+        };
+        records.retain(|record| record.cells.len() > 1);
+        let with_files =
+            records.iter().filter(|record| record.cells.iter().any(|cell| is_file(cell))).count();
+        // Any sentence has spaces, and may have the word "name".
+        if delimiter == b' ' {
+            return (false, with_files, 0);
+        }
+        let has_header = records.iter().take(TITLE_ROWS).any(|record| has_file_heading(&record.cells));
+        (has_header, with_files, records.len())
+    };
+    DELIMITERS.into_iter().max_by_key(evidence).unwrap_or(b',')
+}
+
+fn has_file_heading(cells: &[String]) -> bool {
+    cells.iter().any(|cell| columns::may_be_for_files(cell))
+}
+
+fn filled(cells: &[String]) -> usize {
+    cells.iter().filter(|cell| !cell.is_empty()).count()
+}
+
+/// Takes the header, if there is one, and any titles off the top of the records.
+fn take_header(
+    mut records: Vec<Record>,
+    options: &TableOptions,
+    is_file: IsFile<'_>,
+) -> (Option<Vec<String>>, Vec<Record>) {
+    if !options.no_header && has_column_numbers(&records, is_file) {
+        records.remove(0);
+    }
+    let position = find_header(&records, options, is_file);
+    let header = position.map(|position| records[position].cells.clone());
+    let first_row = records.iter().position(|record| filled(&record.cells) > 1 || is_file(&record.cells[0]));
+    let start = position.map_or_else(|| first_row.unwrap_or(0), |position| position + 1);
+    records.drain(..start);
+    (header, records)
+}
+
+/// pandas heads unnamed columns `0,1,2`. That is a row only where files are named by bare numbers.
+fn has_column_numbers(records: &[Record], is_file: IsFile<'_>) -> bool {
+    let [first, rows @ ..] = records else { return false };
+    let is_name = |cell: &String| is_file(cell) && cell.contains('.');
+    let counts = first.cells.iter().enumerate().all(|(number, cell)| *cell == number.to_string());
+    counts && rows.iter().any(|row| row.cells.iter().any(is_name))
+}
+
+/// Whether a flag names this cell as a column, or it is a usual heading.
+fn is_heading(cell: &str, options: &TableOptions) -> bool {
+    let choices = [&options.file_column, &options.label_column, &options.text_column];
+    let is_chosen = cell.parse::<usize>().is_err() && choices.iter().any(|it| it.as_deref() == Some(cell));
+    let is_from_pandas = cell.starts_with("Unnamed: ");
+    is_chosen || is_from_pandas || columns::may_be_for_files(cell) || columns::is_for_values(cell)
+}
+
+/// The header is above the first row that names a file, and is made of names.
+pub fn find_header(records: &[Record], options: &TableOptions, is_file: IsFile<'_>) -> Option<usize> {
+    if options.no_header {
+        return None;
+    }
+    let file_cell = |record: &Record| {
+        // `image,label` is a header even beside a file called image.jpg.
+        let has_headings = record.cells.iter().filter(|cell| is_heading(cell, options)).count() > 1;
+        let is_name = |cell: &String| is_file(cell) && !(has_headings && is_heading(cell, options));
+        record.cells.iter().position(is_name).filter(|_| record.cells.len() > 1)
+    };
+    let first_data = records.iter().enumerate().find_map(|(row, record)| Some((row, file_cell(record)?)));
+    let above = &records[..first_data.map_or(records.len(), |(row, _)| row).min(TITLE_ROWS)];
+
+    // A row whose file happens to be missing is data, and its name has a digit.
+    let may_be_header = |record: &Record| {
+        let name = first_data.and_then(|(_, column)| record.cells.get(column));
+        let is_numbered =
+            |name: &String| name.contains(|it: char| it.is_ascii_digit()) && !is_heading(name, options);
+        record.cells.len() > 1 && !name.is_some_and(is_numbered)
+    };
+    let names_files = |cells: &[String]| filled(cells) > 1 && has_file_heading(cells);
+    let has_heading = |cells: &[String]| cells.iter().any(|cell| is_heading(cell, options));
+    let is_word = |cell: &String| !cell.contains('.') && cell.parse::<f64>().is_err();
+    let is_words = |cells: &[String]| filled(cells) > 1 && cells.iter().all(is_word);
+    let last =
+        |test: &dyn Fn(&[String]) -> bool| above.iter().rposition(|it| may_be_header(it) && test(&it.cells));
+    let has_dot = |cells: &[String]| {
+        first_data.and_then(|(_, column)| cells.get(column)).is_some_and(|it| it.contains('.'))
+    };
+    last(&names_files)
+        .or_else(|| last(&|cells| has_heading(cells) && !has_dot(cells)))
+        .or_else(|| last(&is_words))
+}
+
+/// A name of its own for each column that is in use.
+fn column_names(header: Option<&[String]>, records: &[Record]) -> Result<Vec<String>> {
+    let width = |cells: &[String]| cells.iter().rposition(|cell| !cell.is_empty()).map_or(0, |last| last + 1);
+    let is_too_wide = |record: &&Record| header.is_some_and(|header| width(&record.cells) > header.len());
+    if let Some(Record { line, .. }) = records.iter().find(is_too_wide) {
+        return Err(error!(
+            Data,
+            "line {line} has more cells than the header; put quotes around text that holds the delimiter"
+        ));
+    }
+    let header = header.unwrap_or_default();
+    let count = records.iter().map(|record| width(&record.cells)).fold(width(header), usize::max);
+    let mut names: Vec<String> = Vec::new();
+    for number in 1..=count {
+        names.push(match header.get(number - 1).filter(|name| !name.is_empty()) {
+            None => format!("column{number}"),
+            Some(name) if names.contains(name) => format!("{name}{number}"),
+            Some(name) => name.clone(),
+        });
+    }
+    Ok(names)
+}

@@ -1,0 +1,263 @@
+//! Reads tables into columns and rows: delimited text, JSON, COCO annotations and Parquet.
+//!
+//! Cells are kept as they were typed. What a column means is decided later, in `labels`.
+
+pub mod coco;
+pub mod columns;
+mod delimited;
+mod json;
+pub mod numbers;
+pub mod pieces;
+mod quoting;
+mod spaced;
+
+use std::borrow::Cow;
+use std::fmt;
+
+use bytes::Bytes;
+use loader_base::{Error, Result, ensure, error, text};
+use loader_format::encoding::{self, Encoding};
+use loader_store::Location;
+use serde_json::{Map, Value};
+
+use super::formats::parquet;
+
+const MAX_SIZE: u64 = 16 << 30;
+
+/// What the user has said about a table, so that it need not be inferred.
+#[derive(Clone, Default)]
+pub struct TableOptions {
+    /// This and the next two are a name, or a number from 1.
+    pub file_column: Option<String>,
+    pub label_column: Option<String>,
+    pub text_column: Option<String>,
+    pub delimiter: Option<u8>,
+    pub no_header: bool,
+    pub encoding: Option<&'static Encoding>,
+}
+
+impl TableOptions {
+    /// Text that stands between values, as people type it.
+    pub fn parse_separator(text: &str) -> Result<String> {
+        match text {
+            "" => Err(error!(Usage, "it must not be empty")),
+            "tab" | "\\t" => Ok("\t".into()),
+            "space" => Ok(" ".into()),
+            other => Ok(other.into()),
+        }
+    }
+
+    pub fn parse_delimiter(text: &str) -> Result<u8> {
+        match Self::parse_separator(text)?.as_bytes() {
+            [byte] if !b"\"\r\n".contains(byte) => Ok(*byte),
+            _ => Err(error!(Usage, "write one ASCII character other than a quote, or the word tab or space")),
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Syntax {
+    Delimited { delimiter: u8, has_header: bool },
+    JsonLines,
+    JsonList,
+    Coco,
+    Parquet,
+}
+
+pub struct Row {
+    /// Which of the table's files it is in.
+    pub file: usize,
+    /// Its line or, where the syntax has no lines, its place, from 1.
+    pub number: u64,
+    /// Null where a cell is empty. Delimited text gives only strings.
+    pub cells: Vec<Value>,
+}
+
+pub struct Table {
+    pub files: Vec<Location>,
+    pub syntax: Syntax,
+    pub encoding: Option<&'static Encoding>,
+    pub columns: Vec<String>,
+    pub rows: Vec<Row>,
+    /// For each column whose classes the file lists, their names in order.
+    pub classes: Vec<(String, Vec<String>)>,
+}
+
+/// Says whether a cell names one of the files that are being packed.
+pub type IsFile<'a> = &'a dyn Fn(&str) -> bool;
+
+fn decode_text<'a>(
+    bytes: &'a [u8],
+    given: Option<&'static Encoding>,
+    file: impl fmt::Display,
+) -> Result<(Cow<'a, str>, &'static Encoding)> {
+    let is_workbook = bytes.starts_with(b"PK\x03\x04") || bytes.starts_with(b"\xd0\xcf");
+    ensure!(!is_workbook, Data, "{file}: it is a workbook; save the sheet as CSV");
+    let (text, encoding) = encoding::decode(bytes, given, &file)?;
+    ensure!(
+        !text.contains('\0'),
+        Data,
+        "{file}: it is not text; decompress it or, if it is UTF-16, give --encoding utf-16le"
+    );
+    Ok((text, encoding))
+}
+
+impl Row {
+    pub fn cell(&self, column: usize) -> &Value {
+        self.cells.get(column).unwrap_or(&Value::Null)
+    }
+}
+
+impl Table {
+    fn new(syntax: Syntax) -> Self {
+        Self {
+            files: Vec::new(),
+            syntax,
+            encoding: None,
+            columns: Vec::new(),
+            rows: Vec::new(),
+            classes: Vec::new(),
+        }
+    }
+
+    /// The rows of all these files, one after another.
+    pub fn read(files: &[Location], options: &TableOptions, is_file: IsFile<'_>) -> Result<Self> {
+        let mut table = Self::read_file(&files[0], options, is_file)?;
+        for file in &files[1..] {
+            table.append(Self::read_file(file, options, is_file)?)?;
+        }
+        ensure!(
+            !table.rows.is_empty(),
+            Data,
+            "{table}: it has no rows; it needs a column of file names, and one or more of labels"
+        );
+        Ok(table)
+    }
+
+    fn read_file(file: &Location, options: &TableOptions, is_file: IsFile<'_>) -> Result<Self> {
+        let bytes = Bytes::from(file.read(MAX_SIZE)?);
+        let located = |error: Error| error.at(file);
+        if bytes.starts_with(b"PAR1") && bytes.contains(&0) {
+            return Ok(Self { files: vec![file.clone()], ..Self::from_parquet(bytes).map_err(located)? });
+        }
+
+        let (text, encoding) = decode_text(&bytes, options.encoding, file)?;
+        let table = if options.delimiter.is_none() && json::is_json(&text) {
+            json::read(&text)
+        } else {
+            delimited::read(&text, options, is_file)
+        };
+        Ok(Self { files: vec![file.clone()], encoding: Some(encoding), ..table.map_err(located)? })
+    }
+
+    fn from_parquet(bytes: Bytes) -> Result<Self> {
+        let mut table = Self::new(Syntax::Parquet);
+        table.classes = parquet::read_values(bytes, |number, object| table.push_object(number, object))?;
+        Ok(table)
+    }
+
+    /// Adds a row by its columns' names, and any column that is new.
+    fn push_object(&mut self, number: u64, object: Map<String, Value>) {
+        let mut cells = vec![Value::Null; self.columns.len()];
+        for (name, value) in object {
+            match self.columns.iter().position(|column| *column == name) {
+                Some(column) => cells[column] = value,
+                None => {
+                    self.columns.push(name);
+                    cells.push(value);
+                }
+            }
+        }
+        self.rows.push(Row { file: self.files.len().saturating_sub(1), number, cells });
+    }
+
+    fn append(&mut self, mut other: Self) -> Result<()> {
+        if self.rows.is_empty() {
+            other.files.splice(..0, self.files.drain(..));
+            let file = other.files.len() - 1;
+            other.rows.iter_mut().for_each(|row| row.file = file);
+            *self = other;
+            return Ok(());
+        }
+        let shares_columns =
+            |one: &Self, another: &Self| one.columns.iter().all(|it| another.columns.contains(it));
+        let is_alike =
+            (shares_columns(self, &other) || shares_columns(&other, self)) && self.classes == other.classes;
+        ensure!(
+            is_alike || other.rows.is_empty(),
+            Data,
+            "{other} ({}) differs from {} ({}) in its columns or classes; narrow the pattern of --labels",
+            other.columns.join(", "),
+            self.files[0],
+            self.columns.join(", ")
+        );
+        self.files.append(&mut other.files);
+        for row in other.rows {
+            self.push_object(row.number, other.columns.iter().cloned().zip(row.cells).collect());
+        }
+        Ok(())
+    }
+
+    pub fn has_header(&self) -> bool {
+        !matches!(self.syntax, Syntax::Delimited { has_header: false, .. })
+    }
+
+    /// The cells of a column that are not empty.
+    pub fn values(&self, column: usize) -> impl Iterator<Item = &Value> {
+        self.rows
+            .iter()
+            .map(move |row| row.cell(column))
+            .filter(|value| !loader_format::json::is_missing(value))
+    }
+
+    /// Whether a column goes 0, 1, 2 or 1, 2, 3.
+    pub fn counts_rows(&self, column: usize) -> bool {
+        let as_text = |row: &Row| loader_format::json::as_text(row.cell(column)).into_owned();
+        let counts_from =
+            |first: u64| (first..).zip(&self.rows).all(|(n, row)| as_text(row) == n.to_string());
+        counts_from(0) || counts_from(1)
+    }
+
+    /// Such as `line 7`, with the file if there are several.
+    pub fn place(&self, row: &Row) -> String {
+        let unit = match self.syntax {
+            Syntax::Delimited { .. } | Syntax::JsonLines => "line",
+            Syntax::JsonList | Syntax::Parquet => "row",
+            Syntax::Coco => "image",
+        };
+        match self.files.len() {
+            1 => format!("{unit} {}", row.number),
+            _ => format!("{unit} {} of {}", row.number, self.files[row.file]),
+        }
+    }
+}
+
+impl fmt::Display for Table {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.files.len() as u64 - 1 {
+            0 => write!(f, "{}", self.files[0]),
+            others => write!(f, "{} and {}", self.files[0], text::count(others, "other table")),
+        }
+    }
+}
+
+impl fmt::Display for Syntax {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Delimited { delimiter, has_header } => {
+                match delimiter {
+                    b',' => f.write_str("comma-separated")?,
+                    b';' => f.write_str("semicolon-separated")?,
+                    b'\t' => f.write_str("tab-separated")?,
+                    b' ' => f.write_str("space-separated")?,
+                    other => write!(f, "separated by {}", char::from(other))?,
+                }
+                f.write_str(if has_header { ", with a header" } else { ", with no header" })
+            }
+            Self::JsonLines => f.write_str("JSON Lines"),
+            Self::JsonList => f.write_str("a JSON list"),
+            Self::Coco => f.write_str("COCO annotations"),
+            Self::Parquet => f.write_str("Parquet"),
+        }
+    }
+}

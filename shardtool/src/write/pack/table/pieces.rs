@@ -1,0 +1,122 @@
+//! Reads a table of text a piece at a time, so that it need not fit in memory.
+//!
+//! There is no list of files here to tell a header from data, so the header is the first row.
+
+use std::io::Read;
+
+use loader_base::{Error, Result};
+use loader_format::compression;
+use loader_format::encoding::Encoding;
+use loader_store::{Location, Reader};
+
+use super::{IsFile, MAX_SIZE, Syntax, Table, TableOptions, decode_text, delimited, json, quoting};
+
+const PIECE: u64 = 8 << 20;
+const NO_FILES: IsFile<'static> = &|_| false;
+
+/// What the first piece settles for the others.
+struct Dialect {
+    syntax: Syntax,
+    encoding: &'static Encoding,
+    header: Option<Vec<String>>,
+}
+
+/// Hands `take` one table after another. Their rows are numbered as in the whole file.
+pub fn for_each(
+    file: &Location,
+    options: &TableOptions,
+    mut take: impl FnMut(Table) -> Result<()>,
+) -> Result<()> {
+    let mut input = compression::plain(Reader::open(file)?).map_err(|error| error.at(file))?;
+    let mut fill = |bytes: &mut Vec<u8>, most: u64| {
+        let count =
+            input.by_ref().take(most).read_to_end(bytes).map_err(|cause| Error::io("read", file, cause))?;
+        Ok::<_, Error>((count as u64) < most)
+    };
+    let mut bytes = Vec::new();
+    let mut is_last = fill(&mut bytes, PIECE)?;
+    if !can_be_cut(&bytes) {
+        is_last = fill(&mut bytes, MAX_SIZE)?;
+    }
+    let mut dialect = None;
+    let mut lines_before = 0;
+    loop {
+        let end = if is_last { bytes.len() } else { last_row_start(&bytes, dialect.as_ref(), options) };
+        let place = match lines_before {
+            0 => file.to_string(),
+            _ => format!("{file}, counting from its line {}", lines_before + 1),
+        };
+        if end > 0 || is_last {
+            let mut table = read_piece(&bytes[..end], &mut dialect, options, &place)?;
+            table.files = vec![file.clone()];
+            table.rows.iter_mut().for_each(|row| row.number += lines_before);
+            take(table)?;
+        }
+        if is_last {
+            return Ok(());
+        }
+        lines_before += bytes.drain(..end).filter(|&byte| byte == b'\n').count() as u64;
+        is_last = fill(&mut bytes, PIECE)?;
+    }
+}
+
+/// A JSON list is one value, and in UTF-16 a byte does not tell where a line ends.
+fn can_be_cut(start: &[u8]) -> bool {
+    let text = start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(start);
+    !text.trim_ascii_start().starts_with(b"[") && !start.contains(&0)
+}
+
+/// Where the last row begins, which may be cut short. A quoted cell may hold line ends.
+fn last_row_start(bytes: &[u8], dialect: Option<&Dialect>, options: &TableOptions) -> usize {
+    let last_line = memchr::memrchr(b'\n', bytes).map_or(0, |end| end + 1);
+    let delimiter = match dialect.map(|dialect| dialect.syntax) {
+        Some(Syntax::Delimited { delimiter, .. }) => Some(delimiter),
+        Some(_) => None,
+        None => delimiter_of(&String::from_utf8_lossy(bytes), options),
+    };
+    let Some(delimiter) = delimiter else { return last_line };
+    let mut builder = csv::ReaderBuilder::new();
+    let reader = builder.has_headers(false).flexible(true).delimiter(delimiter).from_reader(bytes);
+    let starts =
+        reader.into_byte_records().flatten().filter_map(|record| Some(record.position()?.byte() as usize));
+    // No row is as long as a piece: the quote that seems to open one is text.
+    starts.last().filter(|&start| start > 1).unwrap_or(last_line)
+}
+
+/// `None` for JSON.
+fn delimiter_of(text: &str, options: &TableOptions) -> Option<u8> {
+    let is_json = json::is_json(text.trim_start_matches('\u{feff}'));
+    options.delimiter.or_else(|| (!is_json).then(|| delimited::likeliest_delimiter(text, NO_FILES)))
+}
+
+fn read_piece(
+    bytes: &[u8],
+    dialect: &mut Option<Dialect>,
+    options: &TableOptions,
+    place: &str,
+) -> Result<Table> {
+    let (text, encoding) =
+        decode_text(bytes, dialect.as_ref().map(|it| it.encoding).or(options.encoding), place)?;
+    let delimiter = match dialect {
+        Some(Dialect { syntax: Syntax::Delimited { delimiter, .. }, .. }) => Some(*delimiter),
+        Some(_) => None,
+        None => delimiter_of(&text, options),
+    };
+    let mut header = dialect.as_ref().and_then(|dialect| dialect.header.clone());
+    let table = match delimiter {
+        None => json::read(&text),
+        Some(delimiter) => quoting::split(&text, delimiter, NO_FILES).and_then(|mut records| {
+            // Excel takes the delimiter from a first line such as `sep=;`.
+            if dialect.is_none() && records.first().is_some_and(|first| first.cells[0] == "sep=") {
+                records.remove(0);
+            }
+            if header.is_none() && !options.no_header && !records.is_empty() {
+                header = Some(records.remove(0).cells);
+            }
+            delimited::table_of(header.clone(), records, delimiter)
+        }),
+    };
+    let table = table.map_err(|error| error.at(place))?;
+    *dialect = Some(Dialect { syntax: table.syntax, encoding, header });
+    Ok(table)
+}

@@ -1,0 +1,111 @@
+//! A pack that is planned in one process, and whose shards are written in others.
+
+use std::sync::Arc;
+
+use loader_base::{Result, process};
+use loader_format::index::IndexedShard;
+use loader_store::{Location, Locator, Object, net};
+use serde::{Deserialize, Serialize};
+
+use super::formats::spool::Spool;
+use super::input::{Container, File, Input};
+use super::labels::{Added, Labelling};
+use super::piles::{PileTask, Receipt};
+use super::plan::{Plan, PlannedSample, PlannedShard};
+use super::streams::Streams;
+use super::{Options, Packed, copy};
+use crate::write::destination::Destination;
+use crate::write::shard::ShardFile;
+
+/// Doing one twice gives the same bytes.
+#[derive(Serialize, Deserialize)]
+pub struct Task(pub(super) TaskKind);
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum TaskKind {
+    Shards(Box<ShardTask>),
+    Pile(Box<PileTask>),
+}
+
+/// What a task has done.
+#[derive(Serialize, Deserialize)]
+pub struct Written(pub(super) Outcome);
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Outcome {
+    Shards { shards: Vec<(usize, IndexedShard)>, skipped: Vec<String> },
+    Pile(usize, Receipt),
+    Survey,
+}
+
+impl Task {
+    /// Rows are converted on at most so many threads.
+    pub fn run(self, locator: &mut Locator, threads: usize) -> Result<Written> {
+        let _net = net::lease();
+        Ok(Written(match self.0 {
+            TaskKind::Shards(task) => task.run(locator)?,
+            TaskKind::Pile(task) => match task.run(locator, threads.clamp(1, process::cores()))? {
+                Some((pile, receipt)) => Outcome::Pile(pile, receipt),
+                None => Outcome::Survey,
+            },
+        }))
+    }
+}
+
+/// All that writing some planned shards takes.
+#[derive(Serialize, Deserialize)]
+pub(super) struct ShardTask {
+    folder: String,
+    /// Each shard's number in the dataset, and where it goes.
+    targets: Vec<(usize, String)>,
+    root: String,
+    files: Vec<File>,
+    containers: Vec<(String, Option<i64>)>,
+    samples: Vec<PlannedSample>,
+    shards: Vec<PlannedShard>,
+    labels: Vec<Added>,
+    columns: Vec<String>,
+    skip_bad: bool,
+    sync: bool,
+}
+
+impl ShardTask {
+    pub fn new(plan: &Plan, numbers: &[usize], destination: &Destination, options: &Options) -> Self {
+        let Plan { input, labels, samples, shards, .. } = plan.extract(numbers);
+        let container = |it: &Container| (it.object.location.private_name(), it.changed);
+        Self {
+            folder: destination.folder().private_name(),
+            targets: numbers.iter().map(|&it| (it, destination.location(it).private_name())).collect(),
+            root: input.root.private_name(),
+            containers: input.containers.iter().map(container).collect(),
+            files: input.files,
+            samples,
+            shards,
+            labels: labels.labels,
+            columns: options.columns.clone(),
+            skip_bad: options.skip_bad,
+            sync: options.sync,
+        }
+    }
+
+    fn run(self, locator: &mut Locator) -> Result<Outcome> {
+        let targets: Vec<Location> =
+            self.targets.iter().map(|(_, it)| locator.parse(it)).collect::<Result<_>>()?;
+        let container = |(name, changed): &(String, _)| {
+            Ok(Container { object: Arc::new(Object::new(locator.parse(name)?, None)), changed: *changed })
+        };
+        let containers = self.containers.iter().map(container).collect::<Result<_>>()?;
+        let mut input = Input { files: self.files, containers, ..Input::new(locator.parse(&self.root)?) };
+        Streams::default().spool(&mut input, Spool::beside(&locator.parse(&self.folder)?))?;
+        let labels = Labelling { classes: None, labels: self.labels };
+        let plan = Plan { input, labels, samples: self.samples, shards: self.shards, pile_ends: Vec::new() };
+
+        let options = Options { columns: self.columns, skip_bad: self.skip_bad, ..Options::default() };
+        let mut packed = Packed::default();
+        let all: Vec<usize> = (0..targets.len()).collect();
+        let create = |shard: usize| ShardFile::create(targets[shard].clone(), &options.columns, self.sync);
+        let shards = copy::write(&plan, &all, &create, &options, &mut packed, &())?;
+        let numbers = self.targets.into_iter().map(|(number, _)| number);
+        Ok(Outcome::Shards { shards: numbers.zip(shards).collect(), skipped: packed.skipped })
+    }
+}

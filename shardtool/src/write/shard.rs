@@ -1,0 +1,120 @@
+//! One shard on its way to storage, and its index.
+
+use std::io::Write;
+
+use loader_base::{Error, Result};
+use loader_core::dataset::shard_columns::chosen_file;
+use loader_format::chosen::{self, Footer};
+use loader_format::describe::{DescribedSample, describe};
+use loader_format::index::{Builder, Index, IndexedShard, SUFFIX, Summary};
+use loader_format::manifest::ColumnList;
+use loader_format::sample::Layout;
+use loader_format::tar;
+use loader_store::{Location, Upload};
+
+/// Whole samples, laid out as they will stand in a tar.
+#[derive(Default)]
+pub struct Block {
+    pub bytes: Vec<u8>,
+    /// Offsets count from the start of the block.
+    samples: Vec<DescribedSample>,
+    layout: Layout,
+}
+
+impl Block {
+    fn end(&self) -> usize {
+        self.samples.last().map_or(0, |sample| sample.entry.range().end as usize)
+    }
+
+    /// Makes a sample of the bytes added since the last one.
+    pub fn end_sample(&mut self, columns: &[String]) -> Result<()> {
+        let start = self.end();
+        self.samples.push(describe(&self.bytes[start..], start as u64, columns, &mut self.layout)?);
+        Ok(())
+    }
+
+    /// Drops the bytes added since the last sample.
+    pub fn abandon_sample(&mut self) {
+        self.bytes.truncate(self.end());
+    }
+
+    /// Adds a sample that was described by itself.
+    pub fn push(&mut self, bytes: Vec<u8>, mut sample: DescribedSample) {
+        sample.entry.offset = self.bytes.len() as u64;
+        self.samples.push(sample);
+        if self.bytes.is_empty() { self.bytes = bytes } else { self.bytes.extend(bytes) }
+    }
+}
+
+/// Dropping it unfinished leaves nothing behind.
+pub struct ShardFile {
+    location: Location,
+    upload: Upload,
+    index: Builder,
+    size: u64,
+    sync: bool,
+}
+
+pub fn index_of(shard: &Location) -> Location {
+    let (folder, name) = shard.split();
+    folder.join(name + SUFFIX)
+}
+
+/// The index comes last, so a shard that has one is finished.
+pub fn save_index(location: &Location, index: Index, sync: bool) -> Result<IndexedShard> {
+    if let Some(chosen) = &index.chosen {
+        chosen_file(location).put(chosen, sync)?;
+    }
+    location.put(&index.bytes, sync).map(|()| index.shard)
+}
+
+/// What an index says, if it is there, sound and of the present version, and has these chosen columns.
+pub fn stored_index(location: &Location, columns: &[String]) -> Result<Option<IndexedShard>> {
+    let Some(bytes) = location.read_if_present(u64::MAX)? else { return Ok(None) };
+    let Ok(summary) = Summary::decode(&bytes) else { return Ok(None) };
+    let Ok(Some(contents)) = summary.check(&bytes) else { return Ok(None) };
+    let mut list = ColumnList { built_in: contents.totals(), ..ColumnList::default() };
+    if !columns.is_empty() {
+        let file = chosen_file(location).read_if_present(chosen::MAX_SIZE)?.unwrap_or_default();
+        list.chosen = Footer::check(file.into(), &summary).map(|footer| footer.types()).unwrap_or_default();
+    }
+    Ok(list.chosen.keys().eq(columns).then_some(IndexedShard { summary, columns: list }))
+}
+
+impl ShardFile {
+    pub fn create(location: Location, columns: &[String], sync: bool) -> Result<Self> {
+        Ok(Self {
+            upload: Upload::new(&location, sync)?,
+            location,
+            index: Builder::new(columns),
+            size: 0,
+            sync,
+        })
+    }
+
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    pub fn append(&mut self, block: &Block) -> Result<()> {
+        block.samples.iter().try_for_each(|sample| self.index.push(sample, self.size))?;
+        self.write(&block.bytes)
+    }
+
+    /// Writes part of a sample that is too large for a block.
+    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        self.size += bytes.len() as u64;
+        self.upload.write_all(bytes).map_err(|cause| Error::io("write", &self.location, cause))
+    }
+
+    /// Makes a sample of what has been [written](Self::write).
+    pub fn end_sample(&mut self, sample: &DescribedSample) -> Result<()> {
+        self.index.push(sample, 0)
+    }
+
+    pub fn finish(mut self) -> Result<IndexedShard> {
+        self.write(&tar::END_MARKER)?;
+        self.upload.finish()?;
+        save_index(&index_of(&self.location), self.index.finish(self.size)?, self.sync)
+    }
+}

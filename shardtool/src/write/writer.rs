@@ -1,0 +1,262 @@
+//! Writes samples as they come, in that order.
+
+use std::sync::Arc;
+
+use loader_base::{Result, ensure, error, text};
+use loader_format::describe::{DescribedSample, describe};
+use loader_format::index::IndexedShard;
+use loader_format::manifest::Tokenizer;
+use loader_format::sample::Layout;
+use loader_format::values::{Value, Values, exact_float};
+use loader_format::{Digest, chosen, name, tar};
+use loader_store::Location;
+use loader_store::net::{self, Net};
+
+use super::addition::{Addition, Existing, Part};
+use super::destination::{Description, Destination, WriteMode};
+use super::shard::{Block, ShardFile};
+
+/// Small samples are gathered up to this size, to save system calls.
+const BLOCK: usize = 1 << 20;
+
+pub struct WriterOptions {
+    pub shard_size: u64,
+    pub classes: Option<Vec<String>>,
+    /// Paths into each sample's JSON.
+    pub columns: Vec<String>,
+    /// It is only recorded.
+    pub tokenizer: Option<Tokenizer>,
+    pub existing: Existing,
+    pub part: Option<Part>,
+}
+
+impl Default for WriterOptions {
+    fn default() -> Self {
+        Self {
+            shard_size: super::DEFAULT_SHARD_SIZE,
+            classes: None,
+            columns: Vec::new(),
+            tokenizer: None,
+            existing: Existing::Refuse,
+            part: None,
+        }
+    }
+}
+
+enum Target {
+    Whole(Destination, Description),
+    Addition(Addition),
+}
+
+/// Nothing opens as a dataset until [`finish`](Self::finish).
+pub struct Writer {
+    target: Target,
+    shard_size: u64,
+    columns: Vec<String>,
+    /// For each column, its type and the last value that decided which others it can hold.
+    witnesses: Vec<Values>,
+    shards: Vec<IndexedShard>,
+    open: Option<ShardFile>,
+    block: Block,
+    layout: Layout,
+    last_key: Vec<u8>,
+    /// Set while a write is under way, so it stays set after one that failed.
+    broken: bool,
+    _net: Arc<Net>,
+}
+
+impl Writer {
+    pub fn new(folder: &Location, options: WriterOptions) -> Result<Self> {
+        let WriterOptions { shard_size, classes, columns, tokenizer, existing, part } = options;
+        ensure!(shard_size > 0, Usage, "shard_size must be more than 0");
+        super::warn_of_shard_size(shard_size);
+        let mut columns = chosen::checked_names(columns)?;
+        let _net = net::lease();
+        let target = if part.is_some() || existing == Existing::Append {
+            let addition = Addition::begin(folder, part, existing, classes, columns, tokenizer)?;
+            columns = addition.columns().to_vec();
+            Target::Addition(addition)
+        } else {
+            let overwrite = existing == Existing::Replace;
+            let mode = WriteMode { overwrite, sync: true, shared: false, finishing: false };
+            // What will be written is unknown, so no earlier run's shards can be kept.
+            let destination =
+                Destination::begin(folder, Digest(loader_base::process::unique_number()), mode)?;
+            Target::Whole(destination, Description { classes, tokenizer, ..Description::default() })
+        };
+        let mut witnesses = vec![Values::default(); columns.len()];
+        if let Target::Addition(addition) = &target {
+            witnesses
+                .iter_mut()
+                .zip(&columns)
+                .try_for_each(|(it, name)| it.widen(addition.old_type(name)))?;
+        }
+        Ok(Self {
+            target,
+            shard_size,
+            witnesses,
+            columns,
+            shards: Vec::new(),
+            open: None,
+            block: Block::default(),
+            layout: Layout::default(),
+            last_key: Vec::new(),
+            broken: false,
+            _net,
+        })
+    }
+
+    /// Adds a sample. If it is refused, nothing has changed and writing may go on.
+    pub fn write(&mut self, key: &[u8], members: &[(&str, &[u8])]) -> Result<()> {
+        self.check_whole()?;
+        let (shown, key) = (text::name(key), name::escape(key));
+        let inside = key.split(|&byte| byte == b'/').all(|part| !matches!(part, b"" | b".."));
+        ensure!(
+            inside,
+            Usage,
+            "{shown:?} cannot be a key; use a relative path with no `..` and no empty part"
+        );
+        ensure!(
+            key != self.last_key,
+            Usage,
+            "two samples in a row have the key {shown:?}, so readers would join them"
+        );
+        self.write_stored(&key, members)
+    }
+
+    /// As [`write`](Self::write), for a key as it is to stand in the tar.
+    pub(super) fn write_stored(&mut self, key: &[u8], members: &[(&str, &[u8])]) -> Result<()> {
+        let shown = text::name(key);
+        ensure!(
+            !members.is_empty(),
+            Usage,
+            "sample {shown:?} has no members; add one, such as \"jpg\" or \"txt\""
+        );
+        let names: Vec<_> =
+            members.iter().map(|(extension, _)| [key, b".", extension.as_bytes()].concat()).collect();
+        for (at, ((extension, _), name)) in members.iter().zip(&names).enumerate() {
+            let readable =
+                !extension.is_empty() && !name.contains(&0) && name::split(name) == Some(key.len());
+            ensure!(
+                readable,
+                Usage,
+                "readers would not take {:?} as a member of {shown:?}; rename it",
+                text::name(name)
+            );
+            let twice =
+                members[..at].iter().any(|(other, _)| other.to_lowercase() == extension.to_lowercase());
+            ensure!(
+                !twice,
+                Usage,
+                "sample {shown:?} has {extension:?} twice, since readers ignore letter case"
+            );
+        }
+
+        let lengths = members
+            .iter()
+            .zip(&names)
+            .map(|((_, data), name)| tar::member_length(name.len(), data.len() as u64));
+        let length = lengths.sum();
+        let mut bytes = loader_base::ring::reserved(length)?;
+        for ((_, data), name) in members.iter().zip(&names) {
+            tar::write_member(&mut bytes, name, data);
+        }
+        let sample = describe(&bytes, 0, &self.columns, &mut self.layout)?;
+        self.check_types(&sample).map_err(|error| error.at(format_args!("sample {shown:?}")))?;
+
+        self.broken = true;
+        let held = self.open.as_ref().map_or(0, ShardFile::size) + self.block.bytes.len() as u64;
+        if held > 0 && held + length + tar::END_MARKER.len() as u64 > self.shard_size {
+            self.end_shard()?;
+        } else if bytes.len() >= BLOCK {
+            self.open = Some(self.flushed()?);
+        }
+        self.block.push(bytes, sample);
+        if self.block.bytes.len() >= BLOCK {
+            self.open = Some(self.flushed()?);
+        }
+        self.last_key = key.into();
+        self.broken = false;
+        Ok(())
+    }
+
+    /// Refuses a value that its column cannot hold, while the caller can still do something about it.
+    fn check_types(&mut self, sample: &DescribedSample) -> Result<()> {
+        let mut changed = Vec::new();
+        for (column, value) in sample.chosen.iter().flatten().enumerate() {
+            let is_new_type =
+                value.value_type().is_some_and(|own| Some(own) != self.witnesses[column].value_type());
+            if is_new_type || matches!(value, Value::Int(whole) if exact_float(*whole).is_err()) {
+                let mut witnesses = self.witnesses[column].clone();
+                witnesses
+                    .push(value)
+                    .map_err(|error| error.at(format_args!("column {:?}", self.columns[column])))?;
+                changed.push((column, witnesses.take([witnesses.len() - 1])?));
+            }
+        }
+        changed.into_iter().for_each(|(column, witnesses)| self.witnesses[column] = witnesses);
+        Ok(())
+    }
+
+    fn check_whole(&self) -> Result<()> {
+        ensure!(
+            !self.broken,
+            Storage,
+            "an earlier write failed, so samples are missing; write the dataset again"
+        );
+        Ok(())
+    }
+
+    fn flushed(&mut self) -> Result<ShardFile> {
+        let create = || {
+            let location = match &self.target {
+                Target::Whole(destination, _) => destination.location(self.shards.len()),
+                Target::Addition(addition) => addition.location(self.shards.len()),
+            };
+            ShardFile::create(location, &self.columns, true)
+        };
+        let mut shard = self.open.take().map_or_else(create, Ok)?;
+        shard.append(&std::mem::take(&mut self.block)).map(|()| shard)
+    }
+
+    fn end_shard(&mut self) -> Result<()> {
+        let shard = self.flushed()?.finish()?;
+        self.shards.push(shard);
+        Ok(())
+    }
+
+    /// What the manifest will say, unless shards are being added to others.
+    pub(super) fn description(&mut self) -> Option<&mut Description> {
+        match &mut self.target {
+            Target::Whole(_, description) => Some(description),
+            Target::Addition(_) => None,
+        }
+    }
+
+    pub fn finish(mut self) -> Result<()> {
+        let ended = self.check_whole().and_then(|()| match (&self.target, self.last_key.is_empty()) {
+            (_, false) => self.end_shard(),
+            (Target::Addition(_), true) => Ok(()),
+            (Target::Whole(..), true) => {
+                Err(error!(Usage, "no sample was written, and a dataset cannot be empty"))
+            }
+        });
+        if let Err(error) = ended {
+            return self.abandon().and(Err(error));
+        }
+        match self.target {
+            Target::Whole(destination, description) => destination.publish(&self.shards, description),
+            Target::Addition(addition) => addition.end(self.shards),
+        }
+    }
+
+    /// Removes what was written.
+    pub fn abandon(self) -> Result<()> {
+        drop(self.open);
+        let begun = self.shards.len() + 1;
+        match self.target {
+            Target::Whole(destination, _) => destination.abandon(begun, !self.columns.is_empty()),
+            Target::Addition(addition) => addition.abandon(begun),
+        }
+    }
+}
