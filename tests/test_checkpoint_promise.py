@@ -199,3 +199,38 @@ def test_ranks_get_their_own_state_and_files_or_are_told(tmp_path):
             alone.restore(loader=torch.nn.Linear(1, 1))
         found = held(alone.restore(loader=False)[1])
     assert found == {"config": b"same", "saved-by-rank-0/rng": b"0", "saved-by-rank-1/rng": b"1"}
+
+
+@pytest.mark.parametrize("successor_saves", [False, True])
+def test_a_job_that_outlives_its_destination_brings_nothing_back(successor_saves, tmp_path):
+    def start():
+        return sl.Checkpoints(tmp_path / "run", staging=tmp_path / "staging", keep=1)
+
+    with start() as old:
+        save(old, 1)
+        old.wait()
+        shutil.rmtree(tmp_path / "run")
+        if successor_saves:
+            with start() as new:
+                save(new, 3)
+                new.wait()
+        with pytest.raises(FileExistsError, match="has been deleted"):
+            save(old, 2)
+            old.wait()
+    with start() as restarted:
+        assert restarted.restore()[0] == (3 if successor_saves else 0)
+
+
+def test_a_restart_withdraws_a_checkpoint_that_got_a_file_just_before_the_kill(tmp_path):
+    code = f"""{SAVE}
+        checkpoints = sl.Checkpoints(sys.argv[1], staging=sys.argv[2])
+        save(checkpoints, 1)
+        with checkpoints.save(2) as folder:
+            (folder / "config").write_text("early")
+        checkpoints.wait()
+        (folder / "model").write_text("late")
+        os._exit(0)
+    """
+    assert python(code, tmp_path / "run", tmp_path / "staging").wait() == 0
+    with sl.Checkpoints(tmp_path / "run", staging=tmp_path / "staging") as restarted:
+        assert restarted.restore()[0] == 1

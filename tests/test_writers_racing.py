@@ -287,7 +287,7 @@ def test_the_part_of_an_earlier_job_is_not_published_with_a_rerun(tmp_path):
 
     for part, job in [(0, "first"), (1, "first"), (0, "second"), (2, "second")]:
         write(part, job)
-    with pytest.raises(sl.DataError, match=r"part 1 in .* is from an earlier run"):
+    with pytest.raises(sl.DataError, match=r"part 1 in .* may be from an earlier run"):
         sl.Writer.finish(tmp_path)
     write(1, "second")
     sl.Writer.finish(tmp_path)

@@ -81,11 +81,6 @@ impl Destination {
         Ok(Run::parse(text::name(&text).trim()))
     }
 
-    /// Whether this run has saved here, as opposed to a destination of this name that has since been deleted.
-    pub fn knows(&self, run: Run) -> Result<bool> {
-        Ok(self.latest_run()? == Some(run) || self.begun()?.iter().any(|name| name.run == run))
-    }
-
     /// Takes the lock for a run that knows of no checkpoint after `known`.
     pub fn claim(&self, run: Run, known: Option<Name>) -> Result<FolderLock> {
         let lock = FolderLock::take(&self.0, Access::Exclusive)?;

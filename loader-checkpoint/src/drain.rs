@@ -112,6 +112,7 @@ impl Drain {
 
     fn copy(&self, name: Name) -> Result<()> {
         let rank = self.settings.rank;
+        self.confirm_claim()?;
         let part = self.folder.checksummed(name, rank, true)?;
         let files = Location::Local(self.folder.files(name, rank));
         self.place.destination.store(name, &part, &files, |bytes| self.pace.admit(bytes))?;

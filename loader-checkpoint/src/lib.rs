@@ -28,7 +28,7 @@ pub use self::name::{Name, Run};
 use self::pace::Pace;
 use self::record::Part;
 use self::restore::Fetch;
-use self::staging::Staging;
+use self::staging::{RunFolder, Staging};
 
 /// A save waits while this many have not been drained.
 const MOST_UNDRAINED: usize = 2;
@@ -99,9 +99,12 @@ impl Place {
     /// Drains what killed runs left on this node. All nodes do so before one calls [`next_run`](Self::next_run).
     pub fn finish_drains(&self) -> Result<()> {
         for (run, _lock) in self.staging.ended() {
+            self.withdraw_if_incomplete(&run)?;
+            // Any other run has lost the destination, or has saved to one of this name that has been deleted.
+            let owner = self.destination.latest_run()?;
             let newest = self.whole()?.first().copied();
             for (name, rank) in run.sealed().into_iter().filter(|&(name, _)| Some(name) > newest) {
-                if !self.destination.knows(name.run)? || self.destination.ranks_done(name)?.contains(&rank) {
+                if Some(name.run) != owner || self.destination.ranks_done(name)?.contains(&rank) {
                     continue;
                 }
                 log::warn!("storing what rank {rank} had saved of step {} when it was stopped", name.step);
@@ -117,14 +120,32 @@ impl Place {
         Ok(())
     }
 
-    /// Writes the records that earlier runs did not get to, and names a new run.
+    /// Withdraws the newest checkpoint if a run's staging shows that files were written after it had been stored.
+    fn withdraw_if_incomplete(&self, run: &RunFolder) -> Result<()> {
+        let Some(&name) = self.whole()?.first().filter(|name| run.0.ends_with(name.run.to_string())) else {
+            return Ok(());
+        };
+        // A record that cannot be read is reported when it is restored.
+        for part in self.destination.parts(name).unwrap_or_default() {
+            if let Some(file) = run.unlisted_file(name, &part) {
+                log::warn!("step {} is withdrawn, since {file} was written after its save had ended", name.step);
+                return self.destination.retract(name, part.rank);
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes the records that the last run did not get to, and names a new run.
     pub fn next_run(&self) -> Result<Run> {
         let (newest, begun) = (self.whole()?.first().copied(), self.destination.begun()?);
-        for &name in begun.iter().filter(|&&name| Some(name) > newest) {
+        let owner = self.destination.latest_run()?;
+        // A destination has no owner if release 0.2 saved to it last.
+        let is_due = |name: Name| Some(name) > newest && owner.is_none_or(|owner| owner == name.run);
+        for &name in begun.iter().filter(|&&name| is_due(name)) {
             pass_over_damage(name, self.destination.commit(name).map(drop))?;
         }
         let latest = newest.max(begun.last().copied()).map(|name| name.run);
-        let latest = latest.max(self.destination.latest_run()?).map_or(0, |run| run.number);
+        let latest = latest.max(owner).map_or(0, |run| run.number);
         Ok(Run { number: latest.saturating_add(1), token: process::unique_number() as u64 })
     }
 

@@ -1,6 +1,6 @@
 //! The local disk. Each run has a folder there, which no other process changes while the run holds its lock.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
@@ -196,6 +196,14 @@ impl RunFolder {
                 file.name.0
             ))
         })
+    }
+
+    /// Returns the name of a file in a part's folder that the part does not list.
+    pub fn unlisted_file(&self, name: Name, part: &Part) -> Option<String> {
+        let mut found = Vec::new();
+        add_files(&self.files(name, part.rank), "", &mut found).ok()?;
+        let listed: BTreeSet<_> = part.files.iter().map(|file| &file.name).collect();
+        found.into_iter().map(|(file, _)| file.name).find(|name| !listed.contains(name)).map(|name| name.0)
     }
 
     /// Removes a rank's folder of restored files, and the files that it links to.

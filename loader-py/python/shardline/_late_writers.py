@@ -1,14 +1,22 @@
 """Notices a thread that goes on writing a checkpoint's files after the block of its save has ended."""
 
+import sys
 import threading
+import traceback
 from pathlib import Path
 
 from ._errors import DataError
 
-# torch.distributed.checkpoint gives its thread this name. It always ends, and so is waited for.
-_KNOWN_WRITER = "AsyncCheckpoint"
+# A thread that is running this package always ends, and so is waited for.
+_KNOWN_WRITER = "torch.distributed.checkpoint"
 # Any other thread may belong to a pool, and never end.
 _PATIENCE_S = 1.0
+
+
+def _is_known_writer(thread: threading.Thread) -> bool:
+    innermost = sys._current_frames().get(thread.ident or 0)
+    frames = traceback.walk_stack(innermost) if innermost else ()
+    return any(frame.f_globals.get("__name__", "").startswith(_KNOWN_WRITER) for frame, _ in frames)
 
 
 def _sizes(folder: Path) -> dict[Path, int]:
@@ -29,7 +37,9 @@ def refuse_late_files(folder: Path, earlier_threads: set[threading.Thread]) -> N
     before = _sizes(folder)
     for thread in started:
         if thread.is_alive():
-            thread.join(None if thread.name.startswith(_KNOWN_WRITER) else _PATIENCE_S / len(started))
+            thread.join(_PATIENCE_S / len(started))
+        while _is_known_writer(thread):
+            thread.join(_PATIENCE_S)
     if _sizes(folder) != before:
         raise DataError(
             "files were still being written when the with block of save ended, so nothing was saved; finish "

@@ -172,8 +172,8 @@ impl Lease {
 fn lost(LeaseFile(object): &LeaseFile) -> Error {
     error!(
         Exists,
-        "another writer has taken over {}, as it may once this one has been suspended or cut off for {} s, or its \
-         lock has been deleted; wait for any other writer to end, and start again",
+        "{} or its lock has been deleted, or another writer has taken over, as it may once this one has been suspended \
+         or cut off for {} s; wait for any other writer to end, and start again",
         object.split().0,
         LIFETIME.as_secs()
     )

@@ -297,8 +297,8 @@ pub fn finish_parts(folder: &Location) -> Result<()> {
         ensure!(
             receipt.reruns >= reruns,
             Data,
-            "part {part} in {folder} is from an earlier run, since finished parts have been written again after it; \
-             write it again too"
+            "part {part} in {folder} may be from an earlier run, since finished parts have been written again \
+             after it; write it again too"
         );
         tokenizer = common_tokenizer(tokenizer, receipt.tokenizer)
             .map_err(|error| error.at(format_args!("part {part} in {folder}")))?;

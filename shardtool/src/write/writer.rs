@@ -134,7 +134,8 @@ impl Writer {
         );
         let names: Vec<_> =
             members.iter().map(|(extension, _)| [key, b".", extension.as_bytes()].concat()).collect();
-        for (at, ((extension, _), name)) in members.iter().zip(&names).enumerate() {
+        let mut extensions = foldhash::HashSet::default();
+        for ((extension, _), name) in members.iter().zip(&names) {
             let readable =
                 !extension.is_empty() && !name.contains(&0) && name::split(name) == Some(key.len());
             ensure!(
@@ -143,10 +144,8 @@ impl Writer {
                 "readers would not take {:?} as a member of {shown:?}; rename it",
                 text::name(name)
             );
-            let twice =
-                members[..at].iter().any(|(other, _)| other.to_lowercase() == extension.to_lowercase());
             ensure!(
-                !twice,
+                extensions.insert(extension.to_lowercase()),
                 Usage,
                 "sample {shown:?} has {extension:?} twice, since readers ignore letter case"
             );
