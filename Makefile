@@ -7,35 +7,43 @@ SOURCES := Cargo.toml Cargo.lock pyproject.toml \
 	$(shell find loader-* shardtool -type f \( -name '*.rs' -o -name '*.py' -o -name '*.pyi' \
 		-o -name '*.toml' -o -name '*.html' \) -not -path '*/tests/*')
 
-.PHONY: demo test soak fuzz memcheck lint wheel install bench clean
+.PHONY: demo dev test soak fuzz memcheck lint wheel install bench clean
 
 demo: $(VENV)/demo.done install
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/dev.done build/writers/done install
-	-PYTHONPATH=tests $(BIN)/python -c "import servers; servers.install(); servers.install_ffmpeg()"
+	-PYTHONPATH=tests/support $(BIN)/python -c "import servers; servers.install(); servers.install_ffmpeg()"
 	cargo test --release --locked --workspace --lib --tests --exclude loader-py
 	$(BIN)/pytest --numprocesses 3 -m "not alone"
 	$(BIN)/pytest -m alone
 
+# Only the project's own crates get other settings, so the dependencies are those of the release build.
+QUICK := $(foreach crate,$(wildcard loader-*) shardtool,$(foreach setting,opt-level=1 incremental=true codegen-units=64,\
+	--config profile.release.package.$(crate).$(setting)))
+dev: $(VENV)/dev.done $(VENV)/build.done
+	rm -rf build/dev $(VENV)/install.done
+	$(BIN)/maturin build --release --interpreter $(BIN)/python --out build/dev --auditwheel skip $(QUICK)
+	$(INSTALL) --reinstall-package shardline build/dev/*.whl
+
 SEED ?= 0
 soak: $(VENV)/dev.done install
-	$(BIN)/python tests/soak.py 1200 $(SEED)
-	$(BIN)/python tests/soak_checkpoints.py 600 $(SEED)
+	$(BIN)/python tests/support/soak.py 1200 $(SEED)
+	$(BIN)/python tests/support/soak_checkpoints.py 600 $(SEED)
 
 # Each target runs for so many seconds, and goes on from the inputs that earlier runs kept.
 SECONDS ?= 60
 fuzz: $(VENV)/dev.done build/writers/done install
 	RUSTC_WORKSPACE_WRAPPER=$(abspath fuzz/instrument.sh) \
 		cargo build --release --locked --workspace --bin fuzz --features libfuzzer
-	PYTHONPATH=tests $(BIN)/python fuzz/run.py $(SECONDS) $(TARGETS)
+	PYTHONPATH=tests/support $(BIN)/python fuzz/run.py $(SECONDS) $(TARGETS)
 
 # Python's own allocator would hide its objects from valgrind, and the interpreter reads undefined bytes.
 memcheck: $(VENV)/dev.done install
 	CARGO_TARGET_$(shell rustc --print host-tuple | tr a-z- A-Z_)_RUNNER="valgrind --quiet --error-exitcode=1" \
 		cargo test --release --locked --workspace --exclude loader-py --test memory
 	PYTHONMALLOC=malloc valgrind --quiet --error-exitcode=1 --undef-value-errors=no --fair-sched=yes \
-		--suppressions=tests/valgrind.supp $(BIN)/python tests/memcheck.py
+		--suppressions=tests/support/valgrind.supp $(BIN)/python tests/support/memcheck.py
 
 lint: $(VENV)/dev.done
 	cargo fmt --all --check
@@ -51,7 +59,7 @@ bench: $(VENV)/bench.done build/writers/done install
 	-$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python build/peers
 	-$(BIN)/uv pip install --quiet --python build/peers/bin/python --group peers
 	-$(BIN)/uv pip install --quiet --python build/peers/bin/python --only-binary :all: nvidia-dali-cuda130
-	-PYTHONPATH=tests $(BIN)/python -c "import servers; servers.install_ffmpeg()"
+	-PYTHONPATH=tests/support $(BIN)/python -c "import servers; servers.install_ffmpeg()"
 	-UV=$(abspath $(BIN))/uv PYTHON=$(abspath $(BIN))/python sh benches/ffcv.sh $(abspath build/ffcv)
 	$(BIN)/python benches/make_data.py $(DATA)
 	$(BIN)/python benches/peers.py --data $(DATA) --chart docs/peers.svg

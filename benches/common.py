@@ -15,6 +15,9 @@ from typing import Any
 ROOT = Path(__file__).parents[1]
 SHARDTOOL = Path(sys.executable).with_name("shardtool")
 
+# The benchmarks use the same servers as the tests.
+sys.path.append(str(ROOT / "tests/support"))
+
 
 def arguments(description: str | None, cases: Iterable[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)

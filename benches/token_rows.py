@@ -6,6 +6,8 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +16,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import shardline as sl
-from common import ROOT, in_new_process, repeated, report, run_cases, warm
+from common import ROOT, in_new_process, interleaved, repeated, report, run_cases, timed, warm
 from minio import Minio
 from peers import QUIET
+from scripted import Scripted
 from token_contenders import BATCH, LENGTH
 
 DOCUMENTS, MEDIAN_LENGTH, SPREAD, VOCABULARY = 220_000, 500, 1.1, 50_257
@@ -79,6 +82,47 @@ def windows(data: Path, rounds: int) -> None:
     report(
         "Windows with boundaries, over a memmap", speeds["shardline_windows"] / speeds["memmap"], "x", least=1
     )
+
+
+def threads(data: Path, rounds: int) -> None:
+    """Large batches leave the trainer's thread little to do."""
+    rows = sl.Windows(corpus(data), LENGTH)
+    warm(corpus(data))
+
+    def speed(count: int) -> float:
+        with sl.Loader(
+            rows, 256, fields=sl.causal_lm(), shuffle=True, threads=count, arrays="numpy"
+        ) as loader:
+            return 3 * rows.tokens / timed(lambda: [sum(1 for _ in loader) for _ in range(3)])
+
+    counts = [count for count in (1, 2, 4, 8) if count <= len(os.sched_getaffinity(0))]
+    speeds = interleaved({str(count): partial(speed, count) for count in counts}, rounds)
+    for count, value in speeds.items():
+        report(
+            f"Windows on {count} threads: {value / 1e6:.0f} million a second, over one",
+            value / speeds["1"],
+            "x",
+        )
+
+
+def round_trips(data: Path, rounds: int) -> None:
+    """Counts the requests that had to wait for one another, as the seconds that 30 ms of latency add."""
+    latency_s, source = 0.03, repeated(data, "tokens", 3)
+
+    def seconds(delay_s: float) -> tuple[float, float]:
+        with tempfile.TemporaryDirectory(dir=data) as home, Scripted(data) as server:
+            os.environ["XDG_CACHE_HOME"], server.delay_s = home, delay_s
+            start = time.perf_counter()
+            rows = sl.Packed(f"{server.url}/{source.name}", 32_768)
+            opened = time.perf_counter()
+            with sl.Loader(rows, 4, fields=sl.causal_lm(), shuffle=True, arrays="numpy") as loader:
+                next(iter(loader))
+                return opened - start, time.perf_counter() - opened
+
+    corpus(data)
+    added = np.median([np.subtract(seconds(latency_s), seconds(0)) for _ in range(rounds)], 0) / latency_s
+    report("Packed rows of 32,768 on 600 million tokens: opening", added[0], "round trips", most=40)
+    report("its first batch", added[1], "round trips", most=10)
 
 
 def packed(data: Path, rounds: int) -> None:
@@ -174,4 +218,4 @@ def at_scale(data: Path, rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    run_cases(__doc__, windows, packed, fetched, shares, at_scale)
+    run_cases(__doc__, windows, threads, round_trips, packed, fetched, shares, at_scale)

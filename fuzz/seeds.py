@@ -75,7 +75,7 @@ def states(scratch):
 def records(scratch):
     """As the formats' own libraries write them."""
     subprocess.run(
-        [ROOT / "build/writers/bin/python", ROOT / "tests/write_formats.py", scratch],
+        [ROOT / "build/writers/bin/python", ROOT / "tests/support/write_formats.py", scratch],
         check=True,
         capture_output=True,
     )

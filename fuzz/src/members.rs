@@ -54,9 +54,9 @@ fn decode(drivers: &[Arc<Driver>], input: &[u8]) {
     write_member(&mut sample, b"a.jpg", PHOTO);
     for driver in drivers {
         // The epoch chooses the crop.
-        let row = Row { epoch: input.len() as u64, ..driver.rows_at(None, 0).expect("it has a row")[0] };
+        let row = Row::new(0, 0, input.len() as u64);
         let mut plan = BatchPlan::new(driver.cursor(), driver.cursor());
-        plan.push(row, 0, [Read::Ready(sample.clone().into())]);
+        plan.push(row, [Read::Ready(sample.clone().into())]);
         accepted(driver.pipeline().decode(plan, 1));
     }
 }

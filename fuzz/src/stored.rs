@@ -5,11 +5,13 @@ use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
 use loader_core::codec::Fields;
-use loader_core::dataset::timeline::Timeline;
-use loader_core::dataset::tokens::TokenView;
-use loader_core::dataset::{Data, OpenOptions, source};
+use loader_core::dataset::{OpenOptions, Opened, source};
+use loader_core::driver::RandomAccess;
 use loader_core::driver::{Driver, Settings};
 use loader_core::order::{Batching, Shuffle, State};
+use loader_core::rows::timeline::Timeline;
+use loader_core::rows::tokens::TokenRows;
+use loader_core::rows::{Data, Rows};
 use loader_format::chosen::Footer;
 use loader_format::sample::Layout;
 use loader_format::{crc32c, index, npy, subset, tar};
@@ -33,7 +35,7 @@ fn write(folder: &Path, samples: &[&Members<'_>]) -> loader_base::Result<Data> {
         writer.write(number.to_string().as_bytes(), members)?;
     }
     writer.finish()?;
-    Data::open(&[folder.display().to_string()], &OpenOptions::default())
+    Opened::open(&[folder.display().to_string()], &OpenOptions::default()).map(Data::from)
 }
 
 /// The one from which `seeds.py` takes its states.
@@ -156,7 +158,10 @@ pub fn tokens(input: &[u8]) {
     let options =
         serde_json::from_value(json!({"length": 4, "regroup": 0, "method": {"windows": {"overlap": 1}}}))
             .unwrap();
-    if let Some(view) = accepted(TokenView::new(data.dataset().unwrap().clone(), &options)) {
-        accepted(view.get(view.rows() / 2));
+    if let Some(rows) = accepted(TokenRows::new(data.dataset().unwrap().clone(), &options)) {
+        let rows: Arc<dyn Rows> = Arc::new(rows);
+        accepted(
+            RandomAccess::new(&rows, &["tokens.npy"]).with_row(rows.count() / 2, |view| Ok(view.tokens())),
+        );
     }
 }

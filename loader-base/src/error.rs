@@ -5,6 +5,7 @@ use std::cell::Cell;
 use std::fmt::{self, Display};
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -15,6 +16,8 @@ pub enum Kind {
     Usage,
     /// One sample is bad, and may be skipped.
     Sample,
+    /// Code that the caller gave has rejected one sample, which is therefore always skipped.
+    Rejected,
     /// A shard, index or manifest is bad.
     Data,
     NotFound,
@@ -23,19 +26,34 @@ pub enum Kind {
     /// The storage failed in some other way.
     Storage,
     Interrupted,
+    /// Code that the caller gave has failed. The error's source is what that code raised.
+    Callback,
     /// A fault of ours.
     Internal,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub struct Error {
     kind: Kind,
     message: String,
+    source: Option<Arc<dyn std::error::Error + Send + Sync>>,
+}
+
+impl PartialEq for Error {
+    fn eq(&self, other: &Self) -> bool {
+        (self.kind, &self.message) == (other.kind, &other.message)
+    }
 }
 
 impl Error {
     pub fn new(kind: Kind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into() }
+        Self { kind, message: message.into(), source: None }
+    }
+
+    /// Keeps the error that caused this one, for callers that want more than the message.
+    #[must_use]
+    pub fn caused_by(self, source: impl std::error::Error + Send + Sync + 'static) -> Self {
+        Self { source: Some(Arc::new(source)), ..self }
     }
 
     /// A failed attempt to `verb` something at `place`.
@@ -50,7 +68,7 @@ impl Error {
             io::ErrorKind::StorageFull => (Kind::Storage, "; free some space and try again"),
             _ => (Kind::Storage, ""),
         };
-        Self::new(kind, format!("cannot {verb} {place}: {cause}{advice}"))
+        Self::new(kind, format!("cannot {verb} {place}: {cause}{advice}")).caused_by(cause)
     }
 
     pub fn interrupted() -> Self {
@@ -61,10 +79,16 @@ impl Error {
         self.kind
     }
 
+    /// Returns the same error in other words.
+    #[must_use]
+    pub fn reworded(self, reword: impl FnOnce(&str) -> String) -> Self {
+        Self { message: reword(&self.message), ..self }
+    }
+
     /// Says where the error happened.
     #[must_use]
     pub fn at(self, place: impl Display) -> Self {
-        Self::new(self.kind, format!("{place}: {}", self.message))
+        Self { message: format!("{place}: {}", self.message), ..self }
     }
 }
 
@@ -74,7 +98,11 @@ impl Display for Error {
     }
 }
 
-impl std::error::Error for Error {}
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.source.as_deref().map(|source| source as _)
+    }
+}
 
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
@@ -161,7 +189,7 @@ mod tests {
         std::panic::set_hook(usual);
         for error in errors.map(Result::unwrap_err) {
             assert_eq!(error.kind(), Kind::Internal);
-            assert!(error.to_string().starts_with("internal error at loader-core/src/error.rs:"), "{error}");
+            assert!(error.to_string().starts_with("internal error at loader-base/src/error.rs:"), "{error}");
         }
     }
 }

@@ -13,6 +13,7 @@ pub mod stats;
 pub mod sync;
 pub mod text;
 pub mod trace;
+pub mod type_map;
 
 // The tests of interleavings put other locks here.
 use std::sync as locks;

@@ -49,7 +49,7 @@ pub fn exported(name: &str) -> Option<String> {
 
 /// An environment variable that turns something on or off.
 pub fn exported_switch(name: &str) -> Option<bool> {
-    exported(name).map(|value| !["0", "false", "no", "off"].contains(&value.to_lowercase().as_str()))
+    crate::text::parse_switch(&exported(name)?)
 }
 
 /// A number that no other process draws. fastrand's would be the same in a forked child.

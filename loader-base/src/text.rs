@@ -67,3 +67,12 @@ pub fn first_so_many(items: impl IntoIterator<Item = impl std::fmt::Display>, mo
     let shown: Vec<_> = items.by_ref().take(most).map(|item| item.to_string()).collect();
     shown.join(", ") + if items.next().is_some() { ", ..." } else { "" }
 }
+
+/// Reads a setting that turns something on or off.
+pub fn parse_switch(text: &str) -> Option<bool> {
+    match text.trim().to_ascii_lowercase().as_str() {
+        "true" | "1" | "yes" | "y" | "on" => Some(true),
+        "false" | "0" | "no" | "n" | "off" => Some(false),
+        _ => None,
+    }
+}

@@ -128,7 +128,10 @@ impl Place {
         // A record that cannot be read is reported when it is restored.
         for part in self.destination.parts(name).unwrap_or_default() {
             if let Some(file) = run.unlisted_file(name, &part) {
-                log::warn!("step {} is withdrawn, since {file} was written after its save had ended", name.step);
+                log::warn!(
+                    "step {} is withdrawn, since {file} was written after its save had ended",
+                    name.step
+                );
                 return self.destination.retract(name, part.rank);
             }
         }

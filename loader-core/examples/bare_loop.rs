@@ -4,14 +4,14 @@
 use std::os::unix::fs::FileExt;
 use std::time::Instant;
 
-use loader_core::dataset::{Data, OpenOptions};
+use loader_core::dataset::{OpenOptions, Opened};
 use loader_format::crc32c;
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let (batch, span): (usize, u64) = (arguments[1].parse()?, arguments[2].parse()?);
-    let Data::Streamed(stream) =
-        Data::open(&arguments[..1], &OpenOptions { stream: Some(true), ..Default::default() })?
+    let Opened::Streamed(stream) =
+        Opened::open(&arguments[..1], &OpenOptions { stream: Some(true), ..Default::default() })?
     else {
         unreachable!()
     };

@@ -16,3 +16,4 @@ pub mod driver;
 pub mod fetch;
 pub mod order;
 pub mod plan;
+pub mod rows;

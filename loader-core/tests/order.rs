@@ -139,7 +139,7 @@ fn walk(schedule: Schedule, mut at: Cursor, most: usize) -> (Vec<Vec<Vec<Row>>>,
 
 fn real(steps: &[Vec<Vec<Row>>]) -> Vec<u64> {
     let mut samples: Vec<u64> =
-        steps.iter().flatten().flatten().filter(|row| !row.pad).map(|row| row.sample).collect();
+        steps.iter().flatten().flatten().filter(|row| !row.pad).map(|row| row.id.index).collect();
     samples.sort_unstable();
     samples
 }
@@ -198,6 +198,6 @@ fn a_place_in_a_trillion_samples_costs_no_more_than_any_other() {
             Batching { rank: 5, world_size: 1024, shuffle, steps: Some(1000), ..Batching::new(256) };
         let schedule = Schedule::new(batching, 1_000_000_000_000, 4096).unwrap();
         let rows = Steps::new(schedule).rows(schedule.start(3000));
-        assert_eq!(rows.iter().map(|row| row.sample).collect::<BTreeSet<_>>().len(), 256);
+        assert_eq!(rows.iter().map(|row| row.id.index).collect::<BTreeSet<_>>().len(), 256);
     }
 }

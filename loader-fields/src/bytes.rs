@@ -1,7 +1,7 @@
 //! A member as it is stored.
 
 use loader_base::Result;
-use loader_core::codec::{Cell, Codec, Cost, Input, Outcome, Output};
+use loader_core::codec::{Cell, Codec, Cost, Input, Needs, Outcome, Output};
 use serde::Deserialize;
 
 #[derive(Deserialize)]
@@ -21,11 +21,7 @@ impl Codec for Bytes {
         Ok(Outcome::Written)
     }
 
-    fn copies_member(&self) -> bool {
-        true
-    }
-
-    fn takes_stored_bytes(&self) -> bool {
-        true
+    fn needs(&self) -> Needs {
+        Needs { copies_member: true, takes_stored_bytes: true, ..Needs::default() }
     }
 }

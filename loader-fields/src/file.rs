@@ -1,10 +1,11 @@
 //! A member that the caller reads later, in parts. The batch holds only what is needed to open it.
 
 use loader_base::Result;
-use loader_core::codec::{Cell, Codec, Cost, Input, Outcome, Output};
+use loader_core::codec::{Cell, Codec, Cost, Input, Needs, Outcome, Output};
+use loader_core::order::RowId;
 use serde::Deserialize;
 
-/// A row's first byte. After this one come the epoch and the sample's number, 8 bytes each.
+/// A row's first byte. After this one come the row's source and its number there, in 8 bytes each.
 const REFERENCE: u8 = 1;
 /// After this one comes the member, from a stream or from an index that lists no members.
 const WHOLE: u8 = 0;
@@ -22,8 +23,9 @@ impl Codec for File {
     }
 
     fn decode(&self, input: Input<'_>, cell: &mut Cell<'_>) -> Result<Outcome> {
-        if let Some(row) = input.deferred {
-            cell.write(&[&[REFERENCE][..], &row.epoch.to_le_bytes(), &row.sample.to_le_bytes()].concat())?;
+        if input.open_member.is_some() {
+            let RowId { source, index, .. } = input.row.id;
+            cell.write(&[&[REFERENCE][..], &u64::from(source).to_le_bytes(), &index.to_le_bytes()].concat())?;
         } else {
             let out = cell.reserve(1 + input.data.len())?;
             out[0] = WHOLE;
@@ -32,11 +34,7 @@ impl Codec for File {
         Ok(Outcome::Written)
     }
 
-    fn takes_stored_bytes(&self) -> bool {
-        true
-    }
-
-    fn defers_reading(&self, _: f64) -> bool {
-        true
+    fn needs(&self) -> Needs {
+        Needs { takes_stored_bytes: true, defers_from: Some(0.0), ..Needs::default() }
     }
 }

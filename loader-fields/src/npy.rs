@@ -2,9 +2,8 @@
 
 use std::borrow::Cow;
 
-use loader_base::{Result, ensure, error};
+use loader_base::{Result, ensure};
 use loader_core::codec::ArrayType;
-use loader_format::Dtype;
 use loader_format::npy::{Header, damaged};
 
 const MAX_AXES: usize = 32;
@@ -16,17 +15,9 @@ pub struct Elements<'a> {
     pub data: Cow<'a, [u8]>,
 }
 
-fn dtype(header: &Header) -> Result<Dtype> {
-    let descr = header.descr()?;
-    Dtype::from_code(descr.trim_start_matches(['<', '>', '|', '='])).ok_or_else(|| match descr {
-        "|O" => error!(Sample, "it holds pickled objects, which are never loaded; save it as numbers"),
-        _ => error!(Sample, "its elements are not plain numbers; read it with Bytes and numpy.load"),
-    })
-}
-
 pub fn read(bytes: &[u8]) -> Result<Elements<'_>> {
     let (header, data) = Header::split(bytes)?;
-    let array = ArrayType { dtype: dtype(&header)?, shape: header.shape()? };
+    let array = ArrayType { dtype: header.dtype()?, shape: header.shape()? };
     // An empty array may claim any other sides, so their product is bounded too.
     let extent = array.shape.iter().try_fold(array.dtype.size(), |size, &side| size.checked_mul(side.max(1)));
     if extent.is_none_or(|bytes| bytes >= MAX_BYTES) || array.shape.len() > MAX_AXES {

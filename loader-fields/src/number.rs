@@ -2,7 +2,7 @@
 
 use loader_base::text::excerpt;
 use loader_base::{Result, error};
-use loader_core::codec::{ArrayType, Cell, Codec, Cost, Input, Outcome, Output};
+use loader_core::codec::{ArrayType, Cell, Codec, Cost, Input, Needs, Outcome, Output};
 use loader_format::{Dtype, Scalar, json_path};
 use serde::Deserialize;
 
@@ -61,7 +61,7 @@ impl Codec for Number {
         Ok(Outcome::Written)
     }
 
-    fn fill_dtype(&self) -> Option<Dtype> {
-        Some(self.0)
+    fn needs(&self) -> Needs {
+        Needs { fill_dtype: Some(self.0), ..Needs::default() }
     }
 }

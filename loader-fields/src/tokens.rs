@@ -1,9 +1,10 @@
 //! The fields of a row of tokens: the tokens themselves, their positions, labels and boundaries.
 
-use loader_base::{Result, cpu, ensure, error};
-use loader_core::codec::{ArrayType, Cell, Codec, Cost, Input, Joining, Outcome, Output};
-use loader_core::plan::Labelling;
-use loader_format::token_row::{Segment, TokenRow, element_size};
+use loader_base::{Result, cpu, ensure};
+use loader_core::codec::{
+    ArrayType, Cell, Codec, Cost, Input, Joining, Labelling, Needs, Outcome, Output, Takes,
+};
+use loader_core::fetch::RowView;
 use loader_format::{Dtype, Scalar};
 use serde::Deserialize;
 
@@ -58,7 +59,7 @@ impl RowShape {
     /// A cell's bytes for the row's tokens, and those for its padding.
     fn reserve<'a>(
         self,
-        row: TokenRow<'_>,
+        row: &RowView<'_>,
         dtype: Dtype,
         cell: &'a mut Cell<'_>,
     ) -> Result<[&'a mut [u8]; 2]> {
@@ -70,10 +71,19 @@ impl RowShape {
     }
 
     /// The lengths of the row's documents. Its padding counts as another, so that nothing attends to it.
-    fn lengths(self, row: TokenRow<'_>) -> impl Iterator<Item = usize> {
+    fn lengths(self, row: &RowView<'_>) -> impl Iterator<Item = usize> {
         let padding = Some(self.length - row.tokens()).filter(|&padding| padding > 0 && !self.flat);
-        row.lengths().chain(padding)
+        segment_lengths(row).chain(padding)
     }
+}
+
+fn segment_lengths(row: &RowView<'_>) -> impl Iterator<Item = usize> {
+    row.segments.iter().map(|&length| length as usize)
+}
+
+/// Returns the needs of a field that reads these arrays.
+fn takes<'a>(arrays: impl IntoIterator<Item = &'a String>) -> Needs {
+    Needs { takes: Takes::Arrays(arrays.into_iter().cloned().collect()), ..Needs::default() }
 }
 
 fn cost() -> Cost {
@@ -81,18 +91,12 @@ fn cost() -> Cost {
 }
 
 /// Writes one array of the row as `dtype`.
-fn convert(row: TokenRow<'_>, array: &str, dtype: Dtype, mut out: &mut [u8]) -> Result<()> {
-    let segments = row.array(array).ok_or_else(|| error!(Data, "its samples have no {array}"))?;
-    for Segment { code, length, elements } in segments {
-        let stored = match &code {
-            b"u2" => Some(Dtype::Uint16),
-            b"u4" => Some(Dtype::Uint32),
-            other => str::from_utf8(other).ok().and_then(Dtype::from_code),
-        };
-        let stored = stored.ok_or_else(|| error!(Internal, "a row has the type {code:?}"))?;
-        let part = out.split_off_mut(..length * dtype.size()).expect("there is room for the row");
-        stored.convert(elements, dtype, part)?;
+fn convert(row: &RowView<'_>, array: &str, dtype: Dtype, mut out: &mut [u8]) -> Result<()> {
+    for (stored, elements) in row.array(array) {
+        let part = out.split_off_mut(..elements.len() / stored.size() * dtype.size());
+        stored.convert(elements, dtype, part.expect("there is room for the row"))?;
     }
+    ensure!(out.is_empty(), Data, "its samples have no {array}");
     Ok(())
 }
 
@@ -106,7 +110,7 @@ impl Codec for Tokens {
     }
 
     fn decode(&self, input: Input<'_>, cell: &mut Cell<'_>) -> Result<Outcome> {
-        let row = TokenRow::new(input.data);
+        let row = input.view;
         let [tokens, padding] = self.shape.reserve(row, self.dtype, cell)?;
         convert(row, &self.array, self.dtype, tokens)?;
         if !padding.is_empty() {
@@ -119,8 +123,8 @@ impl Codec for Tokens {
         self.dtype.check(&self.pad).map_err(|error| error.at("pad"))
     }
 
-    fn token_arrays(&self) -> Vec<&str> {
-        vec![&self.array]
+    fn needs(&self) -> Needs {
+        takes([&self.array])
     }
 }
 
@@ -138,42 +142,41 @@ impl Codec for Positions {
             let places = out.iter_mut().enumerate();
             cpu::vectorised(|| places.for_each(|(position, out)| *out = (position as i64).to_le_bytes()));
         };
-        let row = TokenRow::new(input.data);
+        let row = input.view;
         let [tokens, padding] = self.shape.reserve(row, Dtype::Int64, cell)?;
         let mut rest = tokens.as_chunks_mut().0;
-        for length in row.lengths() {
+        for length in segment_lengths(row) {
             count_up(rest.split_off_mut(..length).expect("there is room for the row"));
         }
         count_up(padding.as_chunks_mut().0);
         Ok(Outcome::Written)
     }
+
+    fn needs(&self) -> Needs {
+        takes([])
+    }
 }
 
-/// Labels that are given as a mask would keep every token, since -100 is not 0.
-fn check_mask(mask: Segment<'_>) -> Result<()> {
-    let size = element_size(mask.code);
-    let is_signed = matches!(mask.code[0], b'i' | b'f');
+/// Ignores the labels where these elements of a mask are 0.
+fn apply_mask(dtype: Dtype, mask: &[u8], labels: &mut [Int64]) -> Result<()> {
+    let size = dtype.size();
+    // Labels that are given as a mask would keep every token, since -100 is not 0.
     let is_negative = |value: &[u8]| value[size - 1].cast_signed() < 0;
     ensure!(
-        !is_signed || !mask.elements.chunks_exact(size).any(is_negative),
+        !dtype.code().starts_with(['i', 'f']) || !mask.chunks_exact(size).any(is_negative),
         Data,
         "the mask holds a negative number; store 1 for each token to learn and 0 for the others, as by labels != -100"
     );
-    Ok(())
-}
-
-/// Ignores the labels where a segment of the mask is 0.
-fn apply_mask(mask: Segment<'_>, labels: &mut [Int64]) {
     let keep_if =
         |label: &mut Int64, is_kept: bool| *label = if is_kept { *label } else { IGNORED.to_le_bytes() };
-    match element_size(mask.code) {
-        1 => labels.iter_mut().zip(mask.elements).for_each(|(label, &value)| keep_if(label, value != 0)),
-        size => {
-            for (label, value) in labels.iter_mut().zip(mask.elements.chunks_exact(size)) {
-                keep_if(label, value.iter().any(|&byte| byte != 0));
-            }
+    if size == 1 {
+        labels.iter_mut().zip(mask).for_each(|(label, &value)| keep_if(label, value != 0));
+    } else {
+        for (label, value) in labels.iter_mut().zip(mask.chunks_exact(size)) {
+            keep_if(label, value.iter().any(|&byte| byte != 0));
         }
     }
+    Ok(())
 }
 
 impl Codec for Labels {
@@ -186,24 +189,28 @@ impl Codec for Labels {
     }
 
     fn decode(&self, input: Input<'_>, cell: &mut Cell<'_>) -> Result<Outcome> {
-        let row = TokenRow::new(input.data);
+        let row = input.view;
         let [tokens, padding] = self.shape.reserve(row, Dtype::Int64, cell)?;
         padding.as_chunks_mut().0.fill(IGNORED.to_le_bytes());
         // A repeated row is learnt in its own turn.
-        if input.is_padding {
+        if input.row.pad {
             tokens.as_chunks_mut().0.fill(IGNORED.to_le_bytes());
             return Ok(Outcome::Written);
         }
         convert(row, &self.array, Dtype::Int64, tokens)?;
 
-        let mut masks = self.mask.as_ref().and_then(|mask| row.array(mask));
         let mut rest = tokens.as_chunks_mut().0;
-        for length in row.lengths() {
+        for (dtype, mask) in self.mask.iter().flat_map(|mask| row.array(mask)) {
+            apply_mask(
+                dtype,
+                mask,
+                rest.split_off_mut(..mask.len() / dtype.size()).expect("there is room for the row"),
+            )?;
+        }
+
+        let mut rest = tokens.as_chunks_mut().0;
+        for length in segment_lengths(row) {
             let labels = rest.split_off_mut(..length).expect("there is room for the row");
-            if let Some(mask) = masks.as_mut().and_then(Iterator::next) {
-                check_mask(mask)?;
-                apply_mask(mask, labels);
-            }
             // Nothing in the row comes before a document's first token, so nothing can predict it.
             labels[0] = IGNORED.to_le_bytes();
             if self.shift {
@@ -213,12 +220,9 @@ impl Codec for Labels {
         Ok(Outcome::Written)
     }
 
-    fn token_arrays(&self) -> Vec<&str> {
-        std::iter::once(&self.array).chain(&self.mask).map(String::as_str).collect()
-    }
-
-    fn labelling(&self) -> Option<Labelling> {
-        Some(Labelling { mask: self.mask.clone() })
+    fn needs(&self) -> Needs {
+        let labelling = Some(Labelling { mask: self.mask.clone() });
+        Needs { labelling, ..takes(std::iter::once(&self.array).chain(&self.mask)) }
     }
 }
 
@@ -232,12 +236,16 @@ impl Codec for Boundaries {
     }
 
     fn decode(&self, input: Input<'_>, cell: &mut Cell<'_>) -> Result<Outcome> {
-        let row = TokenRow::new(input.data);
+        let row = input.view;
         let shape = vec![self.shape.lengths(row).count()];
         let out = cell.reserve_array(ArrayType { dtype: Dtype::Int32, shape })?;
         for (out, length) in out.as_chunks_mut().0.iter_mut().zip(self.shape.lengths(row)) {
             *out = (length as i32).to_le_bytes();
         }
         Ok(Outcome::Written)
+    }
+
+    fn needs(&self) -> Needs {
+        takes([])
     }
 }

@@ -20,7 +20,6 @@ pub mod sample;
 pub mod scan;
 pub mod subset;
 pub mod tar;
-pub mod token_row;
 pub mod values;
 
 use std::fmt;

@@ -105,6 +105,11 @@ impl ColumnList {
         }
     }
 
+    /// Whether there are so few built-in columns that [`trim`](Self::trim) has left none out.
+    pub fn is_complete(&self) -> bool {
+        self.built_in.len() < Self::MAX_BUILT_IN
+    }
+
     /// Keeps the built-in columns that the most samples have.
     pub fn trim(&mut self) {
         let mut columns: Vec<_> = std::mem::take(&mut self.built_in).into_iter().collect();

@@ -2,7 +2,7 @@
 
 use loader_base::{Error, Result, ensure, error, text};
 
-use super::array;
+use super::{Dtype, array};
 
 pub const MAGIC: &[u8] = b"\x93NUMPY";
 /// Where the header begins in version 1, and in later ones, whose length takes four bytes.
@@ -38,7 +38,16 @@ impl Header {
         Ok(after_key.trim_start().strip_prefix(':').ok_or_else(damaged)?.trim_start())
     }
 
-    /// Such as `<f4`.
+    /// Returns the type of the elements, whatever their byte order.
+    pub fn dtype(&self) -> Result<Dtype> {
+        let descr = self.descr()?;
+        Dtype::from_code(descr.trim_start_matches(['<', '>', '|', '='])).ok_or_else(|| match descr {
+            "|O" => error!(Sample, "it holds pickled objects, which are never loaded; save it as numbers"),
+            _ => error!(Sample, "its elements are not plain numbers; read it with Bytes and numpy.load"),
+        })
+    }
+
+    /// Returns numpy's description of the type, such as `<f4`.
     pub fn descr(&self) -> Result<&str> {
         Ok(self.value("'descr'")?.trim_start_matches('\'').split('\'').next().unwrap_or_default())
     }
@@ -52,6 +61,44 @@ impl Header {
         let sides = tuple.ok_or_else(damaged)?.0.split(',').map(|side| side.trim().trim_end_matches('L'));
         sides.filter(|side| !side.is_empty()).map(|side| side.parse().map_err(|_| damaged())).collect()
     }
+}
+
+/// What the header of an array with one axis says.
+#[derive(Clone, Copy)]
+pub struct Vector {
+    pub dtype: Dtype,
+    pub length: u64,
+    /// Where its elements begin in the file.
+    pub start: u64,
+}
+
+impl Vector {
+    /// `head` is the start of a file of `size` bytes.
+    pub fn parse(head: &[u8], size: u64) -> Result<Self> {
+        let (header, after) = Header::split(head)?;
+        let shape = header.shape()?;
+        let &[length] = &shape[..] else {
+            return Err(error!(Sample, "its shape is {shape:?}; save it with one axis, as by array.ravel()"));
+        };
+        let descr = header.descr()?;
+        let dtype = header.dtype().ok().filter(|_| !descr.starts_with('>'));
+        let dtype =
+            dtype.ok_or_else(|| error!(Sample, "its type is {descr:?}; save it as little-endian numbers"))?;
+        let vector = Self { dtype, length: length as u64, start: (head.len() - after.len()) as u64 };
+        let (needed, present) = (vector.length.saturating_mul(dtype.size() as u64), size - vector.start);
+        ensure!(needed == present, Sample, "its shape needs {needed} bytes, but it has {present}");
+        Ok(vector)
+    }
+}
+
+/// Returns the elements of a whole file of lengths, which must be whole numbers and not negative.
+pub fn lengths(file: &[u8]) -> Result<Vec<u64>> {
+    let Vector { dtype, length, start } = Vector::parse(file, file.len() as u64)?;
+    ensure!(dtype.code().starts_with(['i', 'u']), Sample, "it does not hold whole numbers; save it as int64");
+    let mut lengths = vec![0u64; length as usize];
+    let converted =
+        dtype.convert(&file[start as usize..], Dtype::Uint64, bytemuck::cast_slice_mut(&mut lengths));
+    converted.map(|()| lengths).map_err(|_| error!(Sample, "it holds a negative length"))
 }
 
 /// The length of the first axis, given at least the header.

@@ -7,29 +7,11 @@ use loader_base::{Error, Result, error};
 use super::name;
 use super::tar::{self, BLOCK, Header, Overrides, Type, padded};
 
-/// A sample as it was read. Its checksums have been checked.
+/// A sample's members with their tar headers, and then what each layer has for it.
 #[derive(Clone, Copy)]
-pub enum SampleBytes<'a> {
-    /// Members with their tar headers.
-    Tar(&'a [u8]),
-    /// The same, and then what each layer has for it.
-    Layered(&'a [&'a [u8]]),
-}
-
-impl<'a> SampleBytes<'a> {
-    pub fn size(self) -> u64 {
-        match self {
-            Self::Tar(bytes) => bytes.len() as u64,
-            Self::Layered(parts) => parts.iter().map(|it| it.len() as u64).sum(),
-        }
-    }
-
-    fn part(self, part: usize) -> &'a [u8] {
-        match self {
-            Self::Tar(bytes) => bytes,
-            Self::Layered(parts) => parts[part],
-        }
-    }
+enum Parts<'a> {
+    One(&'a [u8]),
+    Several(&'a [&'a [u8]]),
 }
 
 /// Where a sample's key and members are. It is reused, so parsing allocates nothing.
@@ -62,19 +44,25 @@ pub fn misaligned_layer() -> Error {
 impl Layout {
     /// Reads the headers of a sample whose checksum has been checked.
     pub fn parse<'a>(&'a mut self, bytes: &'a [u8]) -> Result<Sample<'a>> {
-        self.read(SampleBytes::Tar(bytes))
+        self.begin();
+        self.add_tar(0, bytes)?;
+        self.sample(Parts::One(bytes))
     }
 
+    /// Does the same for a sample that is followed by what each of its layers has for it.
     #[inline]
-    pub fn read<'a>(&'a mut self, bytes: SampleBytes<'a>) -> Result<Sample<'a>> {
+    pub fn read<'a>(&'a mut self, parts: &'a [&'a [u8]]) -> Result<Sample<'a>> {
+        self.begin();
+        parts.iter().enumerate().try_for_each(|(part, bytes)| self.add_tar(part, bytes))?;
+        self.sample(Parts::Several(parts))
+    }
+
+    fn begin(&mut self) {
         self.names.clear();
         self.members.clear();
-        match bytes {
-            SampleBytes::Tar(bytes) => self.add_tar(0, bytes)?,
-            SampleBytes::Layered(parts) => {
-                parts.iter().enumerate().try_for_each(|(part, bytes)| self.add_tar(part, bytes))?;
-            }
-        }
+    }
+
+    fn sample<'a>(&'a self, bytes: Parts<'a>) -> Result<Sample<'a>> {
         if self.members.is_empty() {
             return Err(not_whole());
         }
@@ -137,7 +125,7 @@ impl Layout {
 #[derive(Clone, Copy)]
 pub struct Sample<'a> {
     layout: &'a Layout,
-    bytes: SampleBytes<'a>,
+    bytes: Parts<'a>,
 }
 
 #[derive(Clone, Copy)]
@@ -152,20 +140,15 @@ impl<'a> Sample<'a> {
         &self.layout.names[..self.layout.key]
     }
 
+    #[inline]
     pub fn members(self) -> impl Iterator<Item = Member<'a>> {
         self.layout.members.iter().map(move |member| Member {
             extension: &self.layout.names[member.extension.clone()],
-            data: &self.bytes.part(member.part)[member.data.clone()],
+            data: match self.bytes {
+                Parts::One(bytes) => &bytes[member.data.clone()],
+                Parts::Several(parts) => &parts[member.part][member.data.clone()],
+            },
         })
-    }
-
-    /// The members as they would stand in a tar.
-    pub fn to_tar(self) -> Vec<u8> {
-        let mut out = Vec::with_capacity(self.bytes.size() as usize + 2 * BLOCK * self.layout.members.len());
-        for member in self.members() {
-            tar::write_member(&mut out, &[self.key(), b".", member.extension].concat(), member.data);
-        }
-        out
     }
 
     pub fn member(self, extension: &str) -> Option<Member<'a>> {

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use loader_base::ring::Slot;
 use loader_core::codec::{ArrayType, Column, Ragged};
-use loader_core::dataset::blend::split_number;
 use loader_core::plan::BatchPlan;
 use loader_core::{driver, order};
 use pyo3::IntoPyObjectExt;
@@ -13,6 +12,7 @@ use pyo3::types::{PyBytes, PyDict, PyList, PyString};
 
 use crate::buffer::Buffer;
 use crate::pipeline::Cursor;
+use crate::single_rows::Meter;
 
 #[pyclass(frozen, module = "shardline._native")]
 pub struct Batch {
@@ -37,7 +37,7 @@ pub struct Batch {
     #[pyo3(get)]
     wanted_loans: Vec<usize>,
     rows: Vec<order::Row>,
-    sources: Vec<u32>,
+    meter: Arc<loader_base::stats::Meter>,
     pub plan: Option<Arc<BatchPlan>>,
 }
 
@@ -56,20 +56,23 @@ pub struct RaggedColumn {
     missing: Vec<usize>,
     /// Each row's type and shape, if the rows are arrays.
     arrays: Vec<Option<(&'static str, Vec<usize>)>>,
+    /// The rows that are Python objects, each after its number.
+    objects: Vec<(usize, Py<PyAny>)>,
 }
 
 #[pyclass(frozen, get_all, module = "shardline._native")]
 pub struct Row {
-    sample: u64,
+    source: u16,
+    index: u64,
     epoch: u64,
-    pub source: u32,
     pad: bool,
     bucket: u16,
 }
 
 impl Row {
     pub fn core(&self) -> order::Row {
-        order::Row { sample: self.sample, epoch: self.epoch, pad: self.pad, bucket: self.bucket }
+        let Self { source, index, epoch, pad, bucket } = *self;
+        order::Row { id: order::RowId { source, index, epoch }, pad, bucket }
     }
 }
 
@@ -77,18 +80,12 @@ impl Row {
 impl Row {
     /// This and the next are for pickle.
     #[new]
-    fn new(sample: u64, epoch: u64, source: u32, pad: bool, bucket: u16) -> Self {
-        Self { sample, epoch, source, pad, bucket }
+    fn new(source: u16, index: u64, epoch: u64, pad: bool, bucket: u16) -> Self {
+        Self { source, index, epoch, pad, bucket }
     }
 
-    /// Its number in its own source.
-    #[getter]
-    fn index(&self) -> u64 {
-        split_number(self.sample).1
-    }
-
-    fn __getnewargs__(&self) -> (u64, u64, u32, bool, u16) {
-        (self.sample, self.epoch, self.source, self.pad, self.bucket)
+    fn __getnewargs__(&self) -> (u16, u64, u64, bool, u16) {
+        (self.source, self.index, self.epoch, self.pad, self.bucket)
     }
 }
 
@@ -109,10 +106,15 @@ pub fn column(py: Python<'_>, column: Column) -> PyResult<Bound<'_, PyAny>> {
         Column::Dense { slot, array: ArrayType { dtype, shape } } => {
             DenseColumn { data: Py::new(py, Buffer(slot))?, dtype: dtype.code(), shape }.into_bound_py_any(py)
         }
-        Column::Ragged(Ragged { slot, offsets, missing, arrays }) => {
+        Column::Ragged(Ragged { slot, offsets, missing, arrays, objects }) => {
+            let from_python = |(row, object): (usize, loader_core::codec::Object)| {
+                (row, *object.downcast().expect("only Python fields write objects"))
+            };
+            let objects = objects.into_iter().map(from_python).collect();
             let offsets = Py::new(py, int64s(offsets.into_iter().map(|offset| offset as u64)))?;
             let arrays = arrays.into_iter().map(|row| row.map(|it| (it.dtype.code(), it.shape))).collect();
-            RaggedColumn { data: Py::new(py, Buffer(slot))?, offsets, missing, arrays }.into_bound_py_any(py)
+            RaggedColumn { data: Py::new(py, Buffer(slot))?, offsets, missing, arrays, objects }
+                .into_bound_py_any(py)
         }
     }
 }
@@ -136,7 +138,7 @@ impl Batch {
             storage_wait: batch.storage_wait.as_secs_f64(),
             wanted_loans,
             rows: batch.rows,
-            sources: batch.sources,
+            meter: batch.meter,
             plan: batch.plan,
         })
     }
@@ -146,16 +148,22 @@ impl Batch {
 #[pymethods]
 impl Batch {
     fn rows(&self) -> Vec<Row> {
-        let rows = self.rows.iter().zip(&self.sources);
-        rows.map(|(row, &source)| Row::new(row.sample, row.epoch, source, row.pad, row.bucket)).collect()
+        self.rows
+            .iter()
+            .map(|row| Row::new(row.id.source, row.id.index, row.id.epoch, row.pad, row.bucket))
+            .collect()
     }
 
-    fn samples(&self) -> Buffer {
-        int64s(self.rows.iter().map(|row| split_number(row.sample).1))
+    fn meter(&self) -> Meter {
+        Meter(self.meter.clone())
+    }
+
+    fn indices(&self) -> Buffer {
+        int64s(self.rows.iter().map(|row| row.id.index))
     }
 
     fn sources(&self) -> Buffer {
-        int64s(self.sources.iter().map(|&source| source.into()))
+        int64s(self.rows.iter().map(|row| row.id.source.into()))
     }
 
     fn pad(&self) -> Buffer {

@@ -42,7 +42,7 @@ pub fn bytes_of(buffer: &PyBuffer<u8>) -> Result<&[u8]> {
     if buffer.len_bytes() == 0 {
         return Ok(&[]);
     }
-    // SAFETY: the export keeps that many contiguous bytes alive. Each caller passes what Ray or PyAV has
+    // SAFETY: the export keeps that many contiguous bytes alive. Each caller passes what Ray, PyAV or a field has
     // given to it alone, and does not write to that.
     Ok(unsafe { std::slice::from_raw_parts(buffer.buf_ptr().cast(), buffer.len_bytes()) })
 }

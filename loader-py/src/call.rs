@@ -1,6 +1,6 @@
 //! Calls into the core: without the GIL, open to Ctrl-C, with its warnings and errors made Python's.
 //!
-//! The core's threads take the GIL only to call FFmpeg, and a Python thread must release it while it waits for
+//! The core's threads take the GIL for callbacks, so a Python thread must release it while it waits for
 //! them. Their warnings queue here until a Python thread comes by.
 
 use std::cell::{Cell, RefCell};
@@ -63,37 +63,33 @@ pub fn pass_on_warnings(py: Python<'_>) -> PyResult<()> {
 }
 
 pub fn exception(py: Python<'_>, error: &Error) -> PyErr {
+    if let Some(raised) = std::error::Error::source(error).and_then(|source| source.downcast_ref::<PyErr>()) {
+        let place = error.to_string();
+        let place = place.split_once(": decoding it raised").map_or(&*place, |(place, _)| place);
+        return raised
+            .add_note(py, format!("It was raised in decoding {place}."))
+            .err()
+            .unwrap_or(raised.clone_ref(py));
+    }
     let (module, name) = match error.kind() {
         Kind::Usage => ("builtins", "ValueError"),
-        Kind::Sample => ("shardline._errors", "BadSampleError"),
+        Kind::Sample | Kind::Rejected => ("shardline._errors", "BadSampleError"),
         Kind::Data => ("shardline._errors", "DataError"),
         Kind::NotFound => ("shardline._errors", "NotFoundError"),
         Kind::Denied => ("shardline._errors", "DeniedError"),
         Kind::Exists => ("shardline._errors", "ExistsError"),
         Kind::Storage => ("shardline._errors", "StorageError"),
         Kind::Interrupted => ("shardline._errors", "ClosedError"),
-        Kind::Internal => ("shardline._errors", "ShardlineError"),
+        Kind::Callback | Kind::Internal => ("shardline._errors", "ShardlineError"),
     };
     py.import(module)
         .and_then(|module| module.call_method1(name, (error.to_string(),)))
         .map_or_else(|failed| failed, PyErr::from_value)
 }
 
-// Signals reach only the main thread, so another is told to stop by a function of its own.
-thread_local!(static IS_CANCELLED: RefCell<Option<Py<PyAny>>> = const { RefCell::new(None) });
-
-pub fn stop_when(is_cancelled: Py<PyAny>) {
-    IS_CANCELLED.set(Some(is_cancelled));
-}
-
 fn check_interrupts(py: Python<'_>) -> PyResult<()> {
     py.check_signals()?;
-    match IS_CANCELLED.with_borrow(|it| it.as_ref().map(|it| it.clone_ref(py))) {
-        Some(is_cancelled) if is_cancelled.call0(py)?.is_truthy(py)? => {
-            Err(exception(py, &Error::interrupted()))
-        }
-        _ => pass_on_warnings(py),
-    }
+    pass_on_warnings(py)
 }
 
 /// Runs `work`, which may wait.

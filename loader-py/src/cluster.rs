@@ -2,117 +2,19 @@
 
 use loader_base::sync::Mutex;
 use loader_base::{Result, error};
-use loader_core::dataset::{Data, OpenOptions};
-use loader_format::encoding;
+use loader_core::dataset::{OpenOptions, Opened};
 use loader_store::{Locator, StorageOptions};
 use pyo3::prelude::*;
 use pythonize::pythonize;
 use serde_json::json;
-use shardtool::review;
-use shardtool::write;
-use shardtool::write::pack::{
-    self, ClassOptions, Labels, PackJob, TableOptions, Task, TokenOptions, Written,
-};
+use shardtool::write::pack::{self, PackJob, Task, Written};
+use shardtool::{keywords, review, write};
 
-use crate::call::{detached, from_json};
-use crate::settings::from_plain_values;
+use crate::call::from_json;
 
-/// `PackOptions` of `_native.pyi`.
-#[derive(FromPyObject)]
-#[pyo3(from_item_all)]
-struct PackOptions {
-    shard_size: u64,
-    seed: Option<u64>,
-    shuffle_buffer: Option<u64>,
-    #[pyo3(from_py_with = from_plain_values)]
-    format: Option<pack::Format>,
-    #[pyo3(from_py_with = from_plain_values)]
-    keys: pack::Keys,
-    split: Option<String>,
-    join: bool,
-    include: Vec<String>,
-    exclude: Vec<String>,
-    require: Vec<String>,
-    skip_bad: bool,
-    dry_run: bool,
-    overwrite: bool,
-    sync: bool,
-    labels: Option<String>,
-    file_column: Option<String>,
-    label_column: Option<String>,
-    text_column: Option<String>,
-    label_separator: Option<String>,
-    delimiter: Option<String>,
-    no_header: bool,
-    encoding: Option<String>,
-    classes_from: Option<String>,
-    numbered_classes: bool,
-    literal_labels: bool,
-    arrays: Vec<String>,
-    columns: Vec<String>,
-    tokenizer: Option<String>,
-    tokens_column: Option<String>,
-    mask_column: Option<String>,
-    special_tokens: Option<String>,
-    end_token: Option<String>,
-    dtype: Option<String>,
-    separate: bool,
-}
-
-/// Parses the text of an option, if it was given.
-fn parsed<T>(name: &str, text: Option<String>, parse: impl FnOnce(&str) -> Result<T>) -> Result<Option<T>> {
-    text.map(|text| parse(&text).map_err(|error| error.at(name))).transpose()
-}
-
-impl PackOptions {
-    fn resolve(self, source: &str, locator: &mut Locator) -> Result<pack::Options> {
-        let table = TableOptions {
-            file_column: self.file_column,
-            label_column: self.label_column,
-            text_column: self.text_column,
-            delimiter: parsed("delimiter", self.delimiter, TableOptions::parse_delimiter)?,
-            no_header: self.no_header,
-            encoding: parsed("encoding", self.encoding, encoding::by_name)?,
-        };
-        let classes = ClassOptions {
-            known: self.classes_from.map(|shards| ClassOptions::classes_in(&shards, locator)).transpose()?,
-            numbered: self.numbered_classes,
-            literal: self.literal_labels,
-            separator: parsed("label_separator", self.label_separator, TableOptions::parse_separator)?,
-        };
-        let tokens = TokenOptions {
-            tokenizer: self.tokenizer,
-            tokens_column: self.tokens_column,
-            mask_column: self.mask_column,
-            special_tokens: parsed("special_tokens", self.special_tokens, pack::SpecialTokens::parse)?,
-            end_token: self.end_token,
-            dtype: parsed("dtype", self.dtype, TokenOptions::parse_dtype)?,
-            separate: self.separate,
-        };
-        Ok(pack::Options {
-            shard_size: self.shard_size,
-            seed: self.seed,
-            shuffle_buffer: self.shuffle_buffer,
-            tokens,
-            labels: Labels::named(self.labels.as_deref(), source, locator)?,
-            table,
-            classes,
-            arrays: self.arrays,
-            columns: self.columns,
-            format: self.format,
-            split: parsed("split", self.split, pack::Split::parse)?,
-            keys: self.keys,
-            join: self.join,
-            include: self.include,
-            exclude: self.exclude,
-            require: self.require,
-            skip_bad: self.skip_bad,
-            dry_run: self.dry_run,
-            overwrite: self.overwrite,
-            sync: self.sync,
-            share: pack::Share::All,
-        })
-    }
+/// Runs work whose advice names the command's flags, which are keywords for the caller.
+fn detached<T: Send>(py: Python<'_>, work: impl FnOnce() -> Result<T> + Send) -> PyResult<T> {
+    crate::call::detached(py, || work().map_err(keywords::with_keywords))
 }
 
 #[pyfunction]
@@ -149,7 +51,7 @@ pub fn verify(
 ) -> PyResult<Bound<'_, PyAny>> {
     let verified = detached(py, || {
         let options = OpenOptions { cache: None, storage: StorageOptions::new(storage)?, stream: Some(true) };
-        let Data::Streamed(stream) = Data::open(&sources, &options)? else {
+        let Opened::Streamed(stream) = Opened::open(&sources, &options)? else {
             unreachable!("streaming was asked for")
         };
         review::verify::verify(&stream, part, decode, &())
@@ -158,15 +60,20 @@ pub fn verify(
 }
 
 #[pyclass(frozen, module = "shardline._native")]
-pub struct Packing(Mutex<Option<PackJob>>);
+pub struct Packing {
+    job: Mutex<Option<PackJob>>,
+    /// The storage options that its tasks need.
+    #[pyo3(get)]
+    storage: Vec<(String, String)>,
+}
 
 impl Packing {
     fn with<T>(&self, work: impl FnOnce(&mut PackJob) -> Result<T>) -> Result<T> {
-        work(self.0.lock().as_mut().ok_or_else(|| error!(Usage, "the pack has ended"))?)
+        work(self.job.lock().as_mut().ok_or_else(|| error!(Usage, "the pack has ended"))?)
     }
 
     fn take(&self) -> Option<PackJob> {
-        self.0.lock().take()
+        self.job.lock().take()
     }
 }
 
@@ -177,14 +84,11 @@ impl Packing {
         py: Python<'_>,
         source: &str,
         destination: &str,
-        options: PackOptions,
-        storage: Vec<(String, String)>,
+        given: Vec<keywords::Keyword>,
     ) -> PyResult<Self> {
         detached(py, || {
-            let mut locator = Locator::new(StorageOptions::new(storage)?);
-            let options = options.resolve(source, &mut locator)?;
-            let job = PackJob::plan(source, &locator.parse(destination)?, &mut locator, options, &())?;
-            Ok(Self(Mutex::new(Some(job))))
+            let pack = keywords::pack(source, destination, &given)?;
+            Ok(Self { job: Mutex::new(Some(pack.plan(&())?)), storage: pack.storage_options()? })
         })
     }
 

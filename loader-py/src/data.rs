@@ -1,111 +1,85 @@
-//! Datasets.
+//! Anything that a loader can read: datasets, rows of other kinds, streams and blends.
 
+use std::any::Any;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
+use loader_base::process::PerProcess;
 use loader_base::sync::Mutex;
 use loader_base::{Result, error};
-use loader_core::dataset::blend::{Blend, Change};
-use loader_core::dataset::mix::Amounts;
 use loader_core::dataset::selection::{Bitmap, bitmap_of_mask};
-use loader_core::dataset::subset::{self, Selectable};
-use loader_core::dataset::timeline::Timeline;
-use loader_core::dataset::tokens::{LENGTHS, TokenView};
-use loader_core::dataset::{self, Dataset, FoundKeys, OpenOptions};
-use loader_format::name::extension;
-use loader_format::sample::Layout;
+use loader_core::dataset::{self, Dataset, FoundKeys, OpenOptions, Opened, subset};
+use loader_core::driver::{self, RandomAccess};
+use loader_core::rows::blend::{Amounts, Blend, Change};
+use loader_core::rows::timeline::Timeline;
+use loader_core::rows::tokens::TokenRows;
+use loader_core::rows::{self, RowShape, Rows, Samples, views};
+use loader_format::index::columns::BYTES;
 use loader_store::{Location, Locator, StorageOptions, cache};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
-use pyo3::types::{PyBytes, PyDict};
+use pyo3::types::PyDict;
 
-use crate::batch::name;
 use crate::call::{attached, detached};
 use crate::columns::ColumnValues;
 use crate::settings::from_plain_values;
+use crate::single_rows;
 
 #[pyclass(frozen, weakref, module = "shardline._native")]
-pub struct Data(pub dataset::Data);
+pub struct Data {
+    pub core: rows::Data,
+    /// Keeps what has been looked up for one row of tokens for the next.
+    access: PerProcess<OnceLock<Mutex<RandomAccess>>>,
+}
+
+impl From<rows::Data> for Data {
+    fn from(core: rows::Data) -> Self {
+        Self { core, access: PerProcess::default() }
+    }
+}
 
 impl Data {
-    fn indexed(&self) -> Result<&Arc<Dataset>> {
-        match &self.0 {
-            dataset::Data::Indexed(dataset) => Ok(dataset),
-            dataset::Data::Streamed(_) => Err(error!(
+    fn of_rows(rows: Arc<dyn Rows>) -> Self {
+        rows::Data::Rows(rows).into()
+    }
+
+    fn of_blend(blend: Blend) -> Self {
+        rows::Data::Blended(blend.into()).into()
+    }
+
+    fn rows(&self) -> Result<&Arc<dyn Rows>> {
+        match &self.core {
+            rows::Data::Rows(rows) => Ok(rows),
+            rows::Data::Streamed(_) => Err(error!(
                 Usage,
                 "a streamed dataset has no numbered samples or columns; run `shardtool index` on it"
             )),
-            dataset::Data::Tokens(_) => Err(error!(
-                Usage,
-                "rows of tokens have no keys, columns or layers of their own, and are mixed with Blend; for the \
-                 others, use the dataset that they are made from"
-            )),
-            dataset::Data::Blended(_) => {
+            rows::Data::Blended(_) => {
                 Err(error!(Usage, "a Blend is an endless stream that only a Loader reads; use its sources"))
             }
         }
     }
 
+    fn dataset(&self) -> Result<&Arc<Dataset>> {
+        Samples::behind(self.rows()?).ok_or_else(|| {
+            error!(Usage, "these rows are not whole samples; use the dataset that they are made from")
+        })
+    }
+
     fn subset_of(&self, numbers: Bitmap) -> Result<Self> {
-        match &self.0 {
-            dataset::Data::Tokens(view) => TokenView::subset(view.clone(), numbers).map(Self::of_tokens),
-            _ => Dataset::subset(self.indexed()?.clone(), numbers).map(Self::of),
-        }
+        views::subset(self.rows()?, numbers).map(Self::of_rows)
     }
 
-    fn encoded_subset(&self) -> Result<Vec<u8>> {
-        match &self.0 {
-            dataset::Data::Tokens(view) => view.encode_subset(),
-            _ => self.indexed()?.encode_subset(),
-        }
-    }
-
-    fn decoded_subset(&self, bytes: &[u8]) -> Result<Self> {
-        Ok(Self(match &self.0 {
-            dataset::Data::Tokens(view) => {
-                dataset::Data::Tokens(TokenView::decode_subset(view.clone(), bytes)?)
-            }
-            _ => dataset::Data::Indexed(Dataset::decode_subset(self.indexed()?.clone(), bytes)?),
-        }))
-    }
-
-    /// Returns its rows of tokens, or those of each source of a blend.
-    fn token_views(&self) -> impl Iterator<Item = &Arc<TokenView>> {
-        let sources = self.0.blend().into_iter().flat_map(|blend| blend.sources()).map(|source| &source.data);
+    /// Returns those of its sources whose samples have a member with this extension.
+    fn sources_with(&self, extension: &str) -> Vec<Arc<dyn Rows>> {
+        let mut sources = self.core.sources();
+        sources.retain(|rows| rows.dataset().members_with(BYTES).contains(extension));
         sources
-            .chain(Some(&self.0).filter(|data| data.blend().is_none()))
-            .filter_map(dataset::Data::token_view)
-    }
-
-    fn of_tokens(view: TokenView) -> Self {
-        Self(dataset::Data::Tokens(Arc::new(view)))
-    }
-
-    fn of_blend(blend: Blend) -> Self {
-        Self(dataset::Data::Blended(Arc::new(blend)))
-    }
-
-    fn of(dataset: Dataset) -> Self {
-        Self(dataset::Data::Indexed(Arc::new(dataset)))
     }
 }
 
 fn locate(name: &str, options: Vec<(String, String)>) -> Result<Location> {
     Locator::new(StorageOptions::new(options)?).parse(name)
-}
-
-fn amounts(shares: Option<Vec<f64>>, repeats: Option<Vec<f64>>) -> Amounts {
-    shares.map(Amounts::Shares).or(repeats.map(Amounts::Repeats)).unwrap_or(Amounts::Whole)
-}
-
-fn token_row<'py>(py: Python<'py>, view: &TokenView, number: u64) -> PyResult<Bound<'py, PyDict>> {
-    let row = detached(py, || view.get(number))?;
-    let members = PyDict::new(py);
-    members.set_item("__key__", row.key.to_string())?;
-    members.set_item(view.extension(), PyBytes::new(py, &row.tokens))?;
-    members.set_item(LENGTHS, PyBytes::new(py, &row.lengths))?;
-    members.set_item("__samples__", row.samples)?;
-    Ok(members)
 }
 
 /// The places in a list of the keys that are missing, listed twice, and shared by samples.
@@ -123,81 +97,94 @@ impl Data {
         options: Vec<(String, String)>,
     ) -> PyResult<Self> {
         detached(py, || {
-            let (cache, storage) =
-                (cache::Settings::resolve(cache.as_deref(), cache_size)?, StorageOptions::new(options)?);
-            dataset::Data::open(&sources, &OpenOptions { cache, storage, stream }).map(Self)
+            let cache = cache::Settings::resolve(cache.as_deref(), cache_size)?;
+            let opened = Opened::open(
+                &sources,
+                &OpenOptions { cache, storage: StorageOptions::new(options)?, stream },
+            )?;
+            Ok(rows::Data::from(opened).into())
         })
     }
 
+    /// Each source comes with whether the caller gave it as a path object.
     #[staticmethod]
-    fn pin(py: Python<'_>, sources: Vec<String>, options: Vec<(String, String)>) -> PyResult<Vec<String>> {
+    fn pin(
+        py: Python<'_>,
+        sources: Vec<(String, bool)>,
+        options: Vec<(String, String)>,
+    ) -> PyResult<Vec<String>> {
         detached(py, || {
             let mut locator = Locator::new(StorageOptions::new(options)?);
-            sources.iter().map(|source| dataset::source::pin(source, &mut locator)).collect()
+            sources
+                .iter()
+                .map(|(source, is_path)| dataset::source::pin(source, *is_path, &mut locator))
+                .collect()
         })
     }
 
     #[staticmethod]
-    fn mix(
-        py: Python<'_>,
-        sources: Vec<Bound<'_, Self>>,
-        shares: Option<Vec<f64>>,
-        repeats: Option<Vec<f64>>,
-        size: Option<u64>,
-    ) -> PyResult<Self> {
+    #[pyo3(signature = (*parts))]
+    fn concatenate(py: Python<'_>, parts: Vec<Bound<'_, Self>>) -> PyResult<Self> {
         attached(py, || {
-            let sources =
-                sources.iter().map(|source| source.get().indexed().cloned()).collect::<Result<_>>()?;
-            Dataset::mix(sources, &amounts(shares, repeats), size).map(Self::of)
+            let parts = parts.iter().map(|part| part.get().rows().cloned()).collect::<Result<_>>()?;
+            views::concatenate(parts).map(Self::of_rows)
         })
     }
 
     /// Each change is its first row, and an amount for each source.
     #[staticmethod]
+    #[pyo3(signature = (*sources, names, shares, repeats, changes))]
     fn blend(
         py: Python<'_>,
-        sources: Vec<(String, Bound<'_, Self>)>,
+        sources: Vec<Bound<'_, Self>>,
+        names: Vec<String>,
         shares: Option<Vec<f64>>,
         repeats: Option<Vec<f64>>,
         changes: Vec<(u64, Vec<f64>)>,
     ) -> PyResult<Self> {
-        let named = sources.into_iter().map(|(name, data)| (name, data.get().0.clone())).collect();
+        let named = names.into_iter().zip(sources.iter().map(|data| data.get().core.clone())).collect();
+        let amounts = shares.map(Amounts::Shares).or(repeats.map(Amounts::Repeats)).unwrap_or(Amounts::Whole);
         let changes: Vec<_> = changes.into_iter().map(|(from, amounts)| Change { from, amounts }).collect();
-        attached(py, || Blend::new(named, &amounts(shares, repeats), &changes).map(Self::of_blend))
+        attached(py, || Blend::new(named, &amounts, &changes).map(Self::of_blend))
     }
 
-    /// A blend as another process has resumed it.
+    /// Returns a blend as another process has resumed it.
     fn with_timeline(&self, py: Python<'_>, timeline: &str) -> PyResult<Self> {
         attached(py, || {
-            let blend = self.0.blend().ok_or_else(|| error!(Internal, "only a blend has a timeline"))?;
+            let blend = self.core.blend().ok_or_else(|| error!(Internal, "only a blend has a timeline"))?;
             blend.with_timeline(Timeline::from_json(timeline)?).map(Self::of_blend)
         })
     }
 
     fn token_rows(&self, py: Python<'_>, options: &Bound<'_, PyAny>) -> PyResult<Self> {
         let options = from_plain_values(options)?;
-        detached(py, || TokenView::new(self.indexed()?.clone(), &options).map(Self::of_tokens))
+        detached(py, || Ok(Self::of_rows(Arc::new(TokenRows::new(self.dataset()?.clone(), &options)?))))
     }
 
-    /// If its rows are tokens, their length and the extension of their member.
+    /// If its rows are tokens, this is their length and the extension of their member.
     #[getter]
     fn token_row(&self) -> Option<(u64, &str)> {
-        self.0.token_view().map(|view| (view.length(), view.extension()))
+        let RowShape::Tokens { length, extension } = self.core.shape() else { return None };
+        Some((*length, extension))
     }
 
     #[getter]
     fn tokens(&self) -> Option<u64> {
-        let dataset::Data::Tokens(view) = &self.0 else { return None };
-        view.tokens()
+        (&**self.rows().ok()? as &dyn Any).downcast_ref().map(TokenRows::tokens)
     }
 
-    /// Whether its rows tell their source.
+    /// Whether its rows are just the samples of a dataset.
     #[getter]
-    fn has_sources(&self) -> bool {
-        self.0.blend().is_some() || self.mix_counts().is_some()
+    fn is_dataset(&self) -> bool {
+        self.dataset().is_ok()
     }
 
-    /// Each piece holds int64 values, none negative.
+    #[getter]
+    fn is_blend(&self) -> bool {
+        self.core.blend().is_some()
+    }
+
+    /// Each piece holds int64 values, none of which is negative.
     fn subset(&self, py: Python<'_>, pieces: &Bound<'_, PyAny>) -> PyResult<Self> {
         let mut bitmap = Bitmap::new();
         for piece in pieces.try_iter()? {
@@ -220,138 +207,103 @@ impl Data {
         keys: Vec<PyBackedBytes>,
     ) -> PyResult<(Option<Self>, KeyFaults)> {
         detached(py, || {
-            let FoundKeys { numbers, missing, listed_twice, shared } = self.indexed()?.find_keys(&keys)?;
+            let FoundKeys { numbers, missing, listed_twice, shared } = self.dataset()?.find_keys(&keys)?;
             let subset = (!numbers.is_empty()).then(|| self.subset_of(numbers)).transpose()?;
             Ok((subset, (missing, listed_twice, shared)))
         })
     }
 
     fn encode_subset(&self, py: Python<'_>) -> PyResult<Vec<u8>> {
-        detached(py, || self.encoded_subset())
+        detached(py, || views::encode_subset(self.rows()?))
     }
 
-    fn decode_subset(&self, py: Python<'_>, bytes: &[u8]) -> PyResult<Self> {
-        detached(py, || self.decoded_subset(bytes))
+    fn decode_subset(&self, py: Python<'_>, encoded: &[u8]) -> PyResult<Self> {
+        detached(py, || views::decode_subset(self.rows()?, encoded).map(Self::of_rows))
     }
 
     fn save_subset(&self, py: Python<'_>, name: &str, options: Vec<(String, String)>) -> PyResult<()> {
-        detached(py, || locate(name, options)?.put(&self.encoded_subset()?, true))
+        detached(py, || locate(name, options)?.put(&views::encode_subset(self.rows()?)?, true))
     }
 
     fn load_subset(&self, py: Python<'_>, name: &str, options: Vec<(String, String)>) -> PyResult<Self> {
         detached(py, || {
             let file = locate(name, options)?;
-            self.decoded_subset(&file.read(loader_format::subset::MAX_SIZE)?).map_err(|error| error.at(file))
+            let encoded = file.read(loader_format::subset::MAX_SIZE)?;
+            views::decode_subset(self.rows()?, &encoded).map(Self::of_rows).map_err(|error| error.at(file))
         })
     }
 
     fn join(&self, py: Python<'_>, layer: &Self) -> PyResult<Self> {
-        detached(py, || self.indexed()?.join(layer.indexed()?).map(Self::of))
+        detached(py, || Ok(Self::of_rows(Arc::new(Samples(self.dataset()?.join(layer.dataset()?)?.into())))))
     }
 
-    /// How many samples the last layer has.
+    /// Counts the samples that the last layer has.
     fn count_covered(&self, py: Python<'_>) -> PyResult<u64> {
         detached(py, || {
-            self.indexed().map(|it| it.covered_samples().map_or(it.samples(), |covered| covered.len()))
+            self.dataset().map(|it| it.covered_samples().map_or(it.samples(), |covered| covered.len()))
         })
     }
 
     fn subset_of_covered(&self, py: Python<'_>) -> PyResult<Option<Self>> {
-        detached(py, || self.indexed()?.covered_samples().map(|covered| self.subset_of(covered)).transpose())
+        detached(py, || self.dataset()?.covered_samples().map(|covered| self.subset_of(covered)).transpose())
     }
 
     #[getter]
     fn column_names(&self) -> Vec<String> {
-        self.indexed().map(|dataset| dataset.column_names()).unwrap_or_default()
+        self.rows().map(|rows| rows.column_names()).unwrap_or_default()
     }
 
     fn column(&self, py: Python<'_>, name: &str) -> PyResult<ColumnValues> {
-        ColumnValues::new(py, &detached(py, || self.indexed()?.column(name))?)
+        let read = || {
+            let (rows, mut all) = (self.rows()?, Bitmap::new());
+            all.insert_range(0..rows.count());
+            rows.column(name, &all)
+        };
+        ColumnValues::new(py, &detached(py, read)?)
     }
 
     fn number_of_key(&self, py: Python<'_>, key: &[u8]) -> PyResult<Option<u64>> {
-        detached(py, || self.indexed()?.number_of_key(key))
+        detached(py, || self.dataset()?.number_of_key(key))
     }
 
-    fn has_token_array(&self, extension: &str) -> bool {
-        self.token_views().any(|view| view.has_array(extension))
+    fn has_member(&self, extension: &str) -> bool {
+        !self.sources_with(extension).is_empty()
     }
 
     fn check_mask(&self, py: Python<'_>, mask: &str, is_named: bool) -> PyResult<()> {
-        let mut masked = self.token_views().filter(|view| view.has_array(mask));
-        detached(py, || masked.try_for_each(|view| view.check_mask(mask, is_named)))
+        detached(py, || {
+            self.sources_with(mask).iter().try_for_each(|rows| driver::check_mask(rows, mask, is_named))
+        })
     }
 
     #[getter]
     fn class_conflict(&self) -> Option<&str> {
-        self.0.class_conflict()
-    }
-
-    fn open_member(
-        &self,
-        py: Python<'_>,
-        epoch: u64,
-        number: u64,
-        extensions: Vec<String>,
-    ) -> PyResult<MemberFile> {
-        let file = detached(py, || {
-            let (dataset, index) =
-                self.0.dataset_of(number).map_or_else(|| Ok((self.indexed()?, number)), Ok)?;
-            dataset.open_member(epoch, index, &extensions)
-        })?;
-        Ok(MemberFile { size: file.size(), file: Mutex::new(file) })
+        self.core.class_conflict()
     }
 
     #[getter]
-    fn samples(&self) -> Option<u64> {
-        self.0.samples()
+    fn count(&self) -> Option<u64> {
+        self.core.count()
     }
 
     #[getter]
     fn classes(&self) -> Option<Vec<String>> {
-        self.0.classes().map(<[String]>::to_vec)
+        self.core.classes().map(<[String]>::to_vec)
     }
 
     #[getter]
     fn digest(&self) -> String {
-        self.0.digest().to_string()
+        self.core.digest().to_string()
     }
 
-    #[getter]
-    fn mix_counts(&self) -> Option<Vec<u64>> {
-        self.indexed().ok()?.mix_counts().map(<[u64]>::to_vec)
-    }
-
+    /// Returns a row's key and the bytes of its members.
     fn get<'py>(&self, py: Python<'py>, number: u64) -> PyResult<Bound<'py, PyDict>> {
-        if let dataset::Data::Tokens(view) = &self.0 {
-            return token_row(py, view, number);
-        }
-        let (place, bytes) = detached(py, || self.indexed()?.get(number))?;
-        let (mut layout, members) = (Layout::default(), PyDict::new(py));
-        let sample = layout
-            .parse(&bytes)
-            .map_err(|error| crate::call::exception(py, &error.at(place.shard.location())))?;
-        members.set_item("__key__", name(py, sample.key())?)?;
-        for member in sample.members() {
-            members.set_item(extension(member.extension), PyBytes::new(py, member.data))?;
-        }
-        if self.mix_counts().is_some() {
-            members.set_item("__source__", place.source)?;
-        }
-        Ok(members)
-    }
-}
-
-#[pyclass(frozen, module = "shardline._native")]
-pub struct MemberFile {
-    #[pyo3(get)]
-    size: u64,
-    file: Mutex<dataset::MemberFile>,
-}
-
-#[pymethods]
-impl MemberFile {
-    fn read(&self, py: Python<'_>, start: u64, count: u64) -> PyResult<Vec<u8>> {
-        detached(py, || Ok(self.file.lock().read_at(start, count)?.to_vec()))
+        let rows = attached(py, || self.rows())?;
+        let RowShape::Tokens { extension, .. } = rows.shape() else {
+            return single_rows::sample(py, rows, number);
+        };
+        let access = self.access.get();
+        let access = access.get_or_init(|| Mutex::new(RandomAccess::new(rows, &[extension])));
+        single_rows::token_row(py, access, extension, number)
     }
 }

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use loader_base::stats::{Causes, Delivery};
-use loader_core::dataset;
 use loader_core::driver::{self, Snapshot};
 use loader_core::order::{self, State};
 use pyo3::prelude::*;
@@ -46,7 +45,7 @@ impl Driver {
         settings: Settings,
     ) -> PyResult<Self> {
         let fields = settings::fields(fields)?;
-        attached(py, || Ok(Self(Some(driver::Driver::new(data.0.clone(), fields, settings.into())?))))
+        attached(py, || Ok(Self(Some(driver::Driver::new(data.core.clone(), fields, settings.into())?))))
     }
 
     #[getter]
@@ -74,7 +73,7 @@ impl Driver {
     }
 
     fn set_rank(&self, py: Python<'_>, rank: u64, world_size: u64) -> PyResult<()> {
-        attached(py, || self.core().set_rank(rank, world_size))
+        detached(py, || self.core().set_rank(rank, world_size))
     }
 
     fn hold_position(&self) {
@@ -90,17 +89,9 @@ impl Driver {
     }
 
     /// Each row's source, and its number there.
-    fn samples_at(&self, py: Python<'_>, epoch: Option<u64>, step: u64) -> PyResult<Vec<(u32, u64)>> {
+    fn samples_at(&self, py: Python<'_>, epoch: Option<u64>, step: u64) -> PyResult<Vec<(u16, u64)>> {
         detached(py, || {
-            let pipeline = self.core().pipeline();
-            let place = |row: order::Row| match pipeline.data() {
-                dataset::Data::Indexed(dataset) => (dataset.locate(row.epoch, row.sample).source, row.sample),
-                _ => {
-                    let (source, index) = dataset::blend::split_number(row.sample);
-                    (source as u32, index)
-                }
-            };
-            Ok(self.core().rows_at(epoch, step)?.into_iter().map(place).collect())
+            Ok(self.core().rows_at(epoch, step)?.iter().map(|row| (row.id.source, row.id.index)).collect())
         })
     }
 
@@ -109,7 +100,7 @@ impl Driver {
     }
 
     fn load_state(&self, py: Python<'_>, state: &str) -> PyResult<()> {
-        attached(py, || self.core().load_state(&State::from_json(state)?))
+        detached(py, || self.core().load_state(&State::from_json(state)?))
     }
 
     /// The arguments of `restore`.
@@ -126,7 +117,7 @@ impl Driver {
         is_loaded: bool,
         has_begun: bool,
     ) -> PyResult<()> {
-        attached(py, || {
+        detached(py, || {
             self.core().restore(&Snapshot {
                 state: State::from_json(state)?,
                 is_chosen,
@@ -140,8 +131,8 @@ impl Driver {
         Cursor(self.core().upcoming(is_iterating))
     }
 
-    fn begin(&self) -> Option<Iteration> {
-        self.core().begin().map(|iteration| Iteration(Some(iteration)))
+    fn begin(&self, py: Python<'_>) -> Option<Iteration> {
+        py.detach(|| self.core().begin()).map(|iteration| Iteration(Some(iteration)))
     }
 
     fn rest(&self, py: Python<'_>) -> PyResult<()> {

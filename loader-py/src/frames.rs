@@ -7,11 +7,10 @@ use loader_fields::image::{Draws, Image, Scratch};
 use pyo3::buffer::PyBuffer;
 use pyo3::prelude::*;
 
-use crate::batch::{self, Row};
 use crate::buffer::bytes_of;
-use crate::call::{attached, detached};
-use crate::pipeline::Pipeline;
+use crate::call::attached;
 use crate::settings::from_plain_values;
+use crate::{batch, python_field};
 
 thread_local!(static SCRATCH: RefCell<Scratch> = RefCell::default());
 
@@ -27,13 +26,8 @@ pub struct Frames {
 impl Frames {
     /// `options` are those of the core's `Image`.
     #[new]
-    fn new(pipeline: &Pipeline, row: &Row, field: &str, options: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let row = row.core();
-        Ok(Self {
-            image: from_plain_values(options)?,
-            key: pipeline.0.field_key(row, field),
-            bucket: row.bucket.into(),
-        })
+    fn new(draws: &python_field::Draws, options: &Bound<'_, PyAny>) -> PyResult<Self> {
+        Ok(Self { image: from_plain_values(options)?, key: draws.key, bucket: draws.bucket })
     }
 
     #[staticmethod]
@@ -55,12 +49,13 @@ impl Frames {
         width: u32,
         height: u32,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let (array, slot) = detached(py, || {
+        let rendered = py.detach(|| {
             let frame = bytes_of(&pixels)?;
             SCRATCH.with_borrow_mut(|scratch| {
                 self.image.render(frame, [width, height], (self.key, self.bucket), scratch)
             })
-        })?;
+        });
+        let (array, slot) = attached(py, || rendered)?;
         batch::column(py, Column::Dense { slot, array })
     }
 }

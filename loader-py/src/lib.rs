@@ -4,6 +4,7 @@ mod batch;
 mod bench;
 mod buffer;
 mod call;
+mod callback;
 mod checkpoints;
 mod cluster;
 mod columns;
@@ -12,7 +13,9 @@ mod driver;
 mod ffmpeg;
 mod frames;
 mod pipeline;
+mod python_field;
 mod settings;
+mod single_rows;
 mod stats;
 mod telemetry;
 mod writer;
@@ -30,13 +33,15 @@ mod _native {
         batch::{Batch, DenseColumn, RaggedColumn, Row},
         bench::bench_outcome,
         buffer::Buffer,
+        callback::end_callbacks,
         checkpoints::{CheckpointPlace, Checkpoints},
         cluster::{Packing, index, verify},
         columns::ColumnValues,
-        data::{Data, MemberFile},
+        data::Data,
         driver::{Driver, Iteration},
         frames::Frames,
         pipeline::{Cursor, Pipeline, Prefetcher, Substitutes},
+        single_rows::{MemberFile, take_member_reads},
         stats::{Recorder, Report},
         telemetry::Watch,
         writer::Writer,
@@ -68,19 +73,8 @@ mod _native {
     }
 
     #[pyfunction]
-    fn split_sources(source: &str) -> Vec<&str> {
-        loader_core::dataset::source::split_list(source)
-    }
-
-    #[pyfunction]
     fn without_signatures(source: &str) -> String {
         loader_core::dataset::source::without_signatures(source)
-    }
-
-    /// Makes this thread's waits in the core end once `is_cancelled()` is true.
-    #[pyfunction]
-    fn stop_when(is_cancelled: Py<PyAny>) {
-        crate::call::stop_when(is_cancelled);
     }
 
     /// Makes the process end with the status 1, after Python has done all its own clearing up.

@@ -9,7 +9,6 @@ use loader_base::stats::Waits;
 use loader_base::{Result, error, text};
 use loader_core::driver::{self, PortionHeader};
 use loader_core::order;
-use loader_core::plan::{BatchPlan, Read};
 use pyo3::buffer::PyBuffer;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -63,7 +62,7 @@ impl Pipeline {
         settings: Settings,
     ) -> PyResult<Self> {
         let fields = settings::fields(fields)?;
-        attached(py, || Ok(Self(Arc::new(driver::Pipeline::new(&data.0, &fields, settings.into())?))))
+        attached(py, || Ok(Self(Arc::new(driver::Pipeline::new(&data.core, &fields, settings.into())?))))
     }
 
     /// That of its blend, for `Data.with_timeline`.
@@ -80,11 +79,6 @@ impl Pipeline {
     #[getter]
     fn shortens_bad_batches(&self) -> bool {
         self.0.shortens_bad_batches()
-    }
-
-    #[getter]
-    fn skips_bad_samples(&self) -> bool {
-        self.0.settings().on_error == driver::OnError::Substitute
     }
 
     #[getter]
@@ -105,7 +99,7 @@ impl Pipeline {
         detached(py, || self.0.outline(at.0, portions).map(|outline| (outline.owners, Cursor(outline.after))))
     }
 
-    /// Decodes the whole samples of an `undecoded` batch.
+    /// Decodes the encoded rows of an `undecoded` batch.
     fn decode(
         &self,
         py: Python<'_>,
@@ -114,11 +108,9 @@ impl Pipeline {
         samples: Vec<PyBackedBytes>,
         threads: usize,
     ) -> PyResult<Batch> {
-        let mut plan = BatchPlan::new(at.0, at.0);
-        for (row, sample) in rows.iter().zip(samples) {
-            plan.push(row.core(), row.source, [Read::Ready(sample.to_vec().into())]);
-        }
-        Batch::new(py, detached(py, || self.0.decode(plan, threads))?)
+        let rows: Vec<_> =
+            rows.iter().zip(samples).map(|(row, sample)| (row.core(), sample.to_vec())).collect();
+        Batch::new(py, detached(py, || self.0.decode_encoded(at.0, rows.into_iter(), threads))?)
     }
 
     /// Puts together what `Prefetcher.next_portion` gave in other processes.

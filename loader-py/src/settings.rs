@@ -1,10 +1,15 @@
 //! A loader's settings and fields, as the package passes them.
 
-use loader_core::codec::{Fields, Stacking};
+use std::sync::Arc;
+
+use loader_core::codec::{Field, Fields, Stacking};
 use loader_core::driver::{self, OnError};
 use loader_core::order::{Batching, Buckets, Shuffle};
+use loader_fields::NamedCodec;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+
+use crate::python_field::PythonCodec;
 
 /// `Settings` of `_native.pyi`.
 #[derive(FromPyObject)]
@@ -79,9 +84,13 @@ pub fn from_plain_values<T: serde::de::DeserializeOwned>(value: &Bound<'_, PyAny
 
 /// Each codec declares its own options, so a new one needs nothing here.
 pub fn fields(specs: Option<&Bound<'_, PyAny>>) -> PyResult<Fields> {
-    let specs: Option<Vec<loader_core::codec::Field<loader_fields::NamedCodec>>> =
-        specs.map(from_plain_values).transpose()?;
-    Ok(specs.map_or(Fields::Members, |all| {
-        Fields::Named(all.into_iter().map(|it| it.resolve(loader_fields::NamedCodec::into_codec)).collect())
-    }))
+    let Some(specs) = specs else { return Ok(Fields::Members) };
+    let field = |(plain, callback): (Bound<'_, PyAny>, Option<PythonCodec>)| {
+        let field: Field<Option<NamedCodec>> = from_plain_values(&plain)?;
+        Ok(field.resolve(|named| match named {
+            Some(named) => named.into_codec(),
+            None => Arc::new(callback.expect("a field has a codec or a callback")),
+        }))
+    };
+    specs.extract::<Vec<_>>()?.into_iter().map(field).collect::<PyResult<_>>().map(Fields::Named)
 }

@@ -50,7 +50,7 @@ impl Settings {
 /// The core's advice names the command's flag.
 fn naming_keywords(error: Error) -> Error {
     let advice = "add to it with append=True, or replace it with overwrite=True";
-    Error::new(error.kind(), error.to_string().replace("or replace it with --overwrite", advice))
+    error.reworded(|message| message.replace("or replace it with --overwrite", advice))
 }
 
 impl Writer {

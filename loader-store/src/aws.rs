@@ -132,7 +132,7 @@ fn located(
 ) -> Result<AmazonS3Builder> {
     let builder = builder.with_bucket_name(bucket).with_region(region);
     let is_hosted = builder.get_config_value(&Key::VirtualHostedStyleRequest);
-    let is_hosted = is_hosted.is_some_and(|value| value.eq_ignore_ascii_case("true"));
+    let is_hosted = is_hosted.as_deref().and_then(loader_base::text::parse_switch) == Some(true);
     Ok(match endpoint {
         Some(endpoint) => {
             check_endpoint(&endpoint)?;

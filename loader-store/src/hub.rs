@@ -36,8 +36,7 @@ pub fn may_be_token(text: &str) -> bool {
 }
 
 fn is_switched_on(variable: &str) -> bool {
-    exported(variable)
-        .is_some_and(|it| ["1", "on", "yes", "true"].contains(&it.to_ascii_lowercase().as_str()))
+    loader_base::process::exported_switch(variable) == Some(true)
 }
 
 pub fn refuse_if_offline() -> Result<()> {

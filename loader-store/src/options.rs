@@ -68,11 +68,8 @@ impl StorageOptions {
 }
 
 pub(super) fn flag(key: &str, value: &str) -> Result<bool> {
-    match value.to_ascii_lowercase().as_str() {
-        "true" | "1" | "yes" | "y" | "on" => Ok(true),
-        "false" | "0" | "no" | "n" | "off" => Ok(false),
-        _ => Err(error!(Usage, "the storage option {key} must be true or false")),
-    }
+    loader_base::text::parse_switch(value)
+        .ok_or_else(|| error!(Usage, "the storage option {key} must be true or false"))
 }
 
 fn seconds(key: &str, value: &str) -> Result<Duration> {

@@ -7,7 +7,7 @@ use clap::Args;
 pub use loader_base::text::parse_size as size;
 use loader_base::{Result, error};
 use loader_core::dataset::stream::Stream;
-use loader_core::dataset::{Data, OpenOptions};
+use loader_core::dataset::{OpenOptions, Opened};
 use loader_store::cache::Settings;
 use loader_store::{Locator, StorageOptions};
 
@@ -28,12 +28,16 @@ pub struct Storage {
 }
 
 impl Storage {
-    pub fn options(&self) -> Result<StorageOptions> {
+    pub fn pairs(&self) -> Result<Vec<(String, String)>> {
         // Checked here, because clap's own message would quote the value, which may be a secret.
         let pair =
             |text: &String| text.split_once('=').map(|(key, value)| (key.to_owned(), value.to_owned()));
         let pairs: Option<Vec<_>> = self.options.iter().map(pair).collect();
-        StorageOptions::new(pairs.ok_or_else(|| error!(Usage, "write each --storage-option as KEY=VALUE"))?)
+        pairs.ok_or_else(|| error!(Usage, "write each --storage-option as KEY=VALUE"))
+    }
+
+    pub fn options(&self) -> Result<StorageOptions> {
+        StorageOptions::new(self.pairs()?)
     }
 
     pub fn locator(&self) -> Result<Locator> {
@@ -44,7 +48,7 @@ impl Storage {
 #[derive(Args)]
 pub struct Columns {
     /// Keep this value of each sample's json as a column, such as quality.score; may be repeated
-    #[arg(long = "column", value_name = "PATH")]
+    #[arg(long = "column", alias = "columns", value_name = "PATH")]
     pub paths: Vec<String>,
 }
 
@@ -81,14 +85,14 @@ pub struct SourceArguments {
 impl SourceArguments {
     /// The shards, to be read whole. None is indexed first, so a bad one stops nothing.
     pub fn shards(&self) -> Result<Arc<Stream>> {
-        let Data::Streamed(stream) = self.open(None, Some(true))? else {
+        let Opened::Streamed(stream) = self.open(None, Some(true))? else {
             unreachable!("streaming was asked for")
         };
         Ok(stream)
     }
 
-    pub fn open(&self, cache: Option<Settings>, stream: Option<bool>) -> Result<Data> {
-        Data::open(&self.names, &OpenOptions { cache, storage: self.storage.options()?, stream })
+    pub fn open(&self, cache: Option<Settings>, stream: Option<bool>) -> Result<Opened> {
+        Opened::open(&self.names, &OpenOptions { cache, storage: self.storage.options()?, stream })
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod commands;
+pub mod keywords;
 pub mod review;
 mod simulation;
 pub mod telemetry;

@@ -4,11 +4,10 @@
 use std::sync::Arc;
 
 use loader_base::{Kind, Result, ensure, error};
-use loader_core::codec::{ArrayType, Cell, Codec, Cost, Field, Fields, Input, Outcome, Output};
-use loader_core::dataset::{Data, OpenOptions};
+use loader_core::codec::{ArrayType, Cell, Codec, Cost, Field, Fields, Input, Needs, Outcome, Output};
+use loader_core::dataset::{OpenOptions, Opened};
 use loader_core::driver::{Batch, Driver, OnError, Settings};
 use loader_core::order::Batching;
-use loader_core::plan::{BatchPlan, Read, ShardRange};
 use loader_format::Dtype;
 use loader_store::Location;
 use shardtool::write::{Writer, WriterOptions};
@@ -59,13 +58,13 @@ impl<F: Fn(Input<'_>) -> Result<bool> + Send + Sync + 'static> Codec for Probe<F
         Ok(Outcome::Written)
     }
 
-    fn decode_key(&self) -> Option<u64> {
-        Some(0)
+    fn needs(&self) -> Needs {
+        Needs { decode_key: Some(0), ..Needs::default() }
     }
 }
 
 /// Sample `n` has `n` bytes of the value `20 * n`, so that the first is empty.
-fn driver(fields: Vec<Field>) -> (Arc<Driver>, Data, TempDir) {
+fn driver(fields: Vec<Field>) -> (Arc<Driver>, TempDir) {
     let folder = tempfile::tempdir().unwrap();
     let mut writer = Writer::new(
         &Location::local(folder.path()).unwrap(),
@@ -77,14 +76,14 @@ fn driver(fields: Vec<Field>) -> (Arc<Driver>, Data, TempDir) {
         writer.write(format!("s{number}").as_bytes(), &members).unwrap();
     }
     writer.finish().unwrap();
-    let data = Data::open(&[folder.path().display().to_string()], &OpenOptions::default()).unwrap();
+    let data = Opened::open(&[folder.path().display().to_string()], &OpenOptions::default()).unwrap();
     let batching = Batching::new(SAMPLES.into());
     let settings = Settings { on_error: OnError::Substitute, max_skipped: 1.0, ..Settings::new(batching) };
-    (Driver::new(data.clone(), Fields::Named(fields), settings).unwrap(), data, folder)
+    (Driver::new(data.into(), Fields::Named(fields), settings).unwrap(), folder)
 }
 
 fn first_batch(fields: Vec<Field>) -> Result<Batch> {
-    let (driver, _, _folder) = driver(fields);
+    let (driver, _folder) = driver(fields);
     Ok(driver.begin().unwrap().next_batch()?.unwrap().0)
 }
 
@@ -106,9 +105,9 @@ fn a_new_codec_gets_batching_and_substitutes() {
     let expected = |sample: i64| if 20 * sample < 128 { [sample, 0] } else { [0, sample] };
     assert_eq!(
         counts(&batch),
-        batch.rows.iter().flat_map(|row| expected(row.sample as i64)).collect::<Vec<_>>()
+        batch.rows.iter().flat_map(|row| expected(row.id.index as i64)).collect::<Vec<_>>()
     );
-    assert!(batch.rows[0].pad && batch.rows[0].sample != 0);
+    assert!(batch.rows[0].pad && batch.rows[0].id.index != 0);
     assert!(batch.faults[0].ends_with("sample \"s0\": field \"x\": it is empty; leave it out"));
 }
 
@@ -137,30 +136,4 @@ fn fields_of_one_member_share_a_decode() {
     let batch = first_batch(vec![field("a", "bin"), field("b", "txt"), field("c", "bin")]).unwrap();
     let decodes = batch.decoded.columns.iter().map(|(_, column)| column.slot().bytes().iter().sum::<u8>());
     assert_eq!(decodes.collect::<Vec<_>>(), [SAMPLES, SAMPLES, 0]);
-}
-
-#[test]
-fn a_row_may_be_several_reads() {
-    let (driver, data, _folder) = driver(vec![Field::new("x", &["bin"], Histogram { bins: 2 })]);
-    let Data::Indexed(dataset) = data else { panic!("the dataset has an index") };
-    let shard = dataset.shards()[0].clone();
-    let entry = dataset.entry(&shard, 9, &Arc::default()).unwrap();
-    let bytes = std::fs::read(shard.location().path().unwrap()).unwrap();
-    let sample = &bytes[entry.offset as usize..][..entry.length as usize];
-
-    // The first member comes from the shard, and the second is at hand.
-    let (first, second) = sample.split_at(sample.len() / 2);
-    let entry = loader_format::index::Entry {
-        length: first.len() as u64,
-        crc: loader_format::crc32c(first),
-        ..entry
-    };
-    let mut plan = BatchPlan { shards: [shard].into(), ..BatchPlan::new(driver.cursor(), driver.cursor()) };
-    let reads = [
-        Read::Range(ShardRange { shard: 0, ordinal: 9, entry, before: 0, after: 0 }),
-        Read::Ready(second.to_vec().into()),
-    ];
-    plan.push(driver.rows_at(None, 0).unwrap()[9], 0, reads);
-    let batch = driver.pipeline().decode(plan, 1).unwrap();
-    assert_eq!((counts(&batch), batch.bytes), (vec![0, 9], sample.len() as u64));
 }

@@ -114,7 +114,7 @@ def test_keywords_mean_what_the_flags_do(store, tmp_path):
     expected = tool_json("pack", tmp_path / "files", tmp_path / "a", *flags)
     assert shardline.ray.pack(tmp_path / "files", tmp_path / "b", **keywords, join=False) == expected
     assert (tmp_path / "a/shardline.json").read_text() == (tmp_path / "b/shardline.json").read_text()
-    with pytest.raises(ValueError, match="no_shuffle or seed"):
+    with pytest.raises(ValueError, match=r"no_shuffle=True.* cannot be used with .*seed="):
         shardline.ray.pack(tmp_path / "files", tmp_path / "c", no_shuffle=True, seed=1)
 
 

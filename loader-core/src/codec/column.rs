@@ -39,11 +39,21 @@ pub struct Ragged {
     pub missing: Vec<usize>,
     /// Each row's type, if the rows are arrays. Missing rows at the end may be left out.
     pub arrays: Vec<Option<ArrayType>>,
+    /// The rows that are objects of the caller's language, each after its number.
+    pub objects: Vec<(usize, Object)>,
 }
+
+pub type Object = Box<dyn std::any::Any + Send + Sync>;
 
 impl Ragged {
     pub(super) fn empty() -> Self {
-        Self { slot: Slot::ordinary(0), offsets: vec![0], missing: Vec::new(), arrays: Vec::new() }
+        Self {
+            slot: Slot::ordinary(0),
+            offsets: vec![0],
+            missing: Vec::new(),
+            arrays: Vec::new(),
+            objects: Vec::new(),
+        }
     }
 
     pub fn rows(&self) -> usize {

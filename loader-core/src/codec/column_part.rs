@@ -5,7 +5,7 @@ use std::sync::Arc;
 use loader_base::ring::{Part, Ring, Slot};
 use loader_base::{Result, parallel};
 
-use super::{ArrayType, Column, Joining, Output, Ragged};
+use super::{ArrayType, Column, Joining, Object, Output, Ragged};
 
 /// A slot that grows gets one part in this many more than the rows so far suggest.
 const SLACK_PARTS: usize = 4;
@@ -41,9 +41,10 @@ impl SlotSource {
     /// For a column's slot before it is stacked.
     pub fn of(output: &Output) -> Self {
         match output {
-            Output::Bytes | Output::Padded { .. } => Self::Ring,
+            Output::Bytes | Output::Nothing | Output::Padded { .. } => Self::Ring,
             Output::Fixed(_)
             | Output::Arrays
+            | Output::Values
             | Output::Stacked { .. }
             | Output::Concatenated
             | Output::Joined(Joining::Flat) => Self::Lendable,
@@ -106,6 +107,7 @@ impl ColumnPart {
             rows.offsets.truncate(count + 1);
             rows.arrays.truncate(count);
             rows.missing.retain(|&row| row < count);
+            rows.objects.retain(|&(row, _)| row < count);
             rows.slot.resize(rows.end());
         }
     }
@@ -161,6 +163,7 @@ fn concatenate(
         let (first_row, start) = (whole.rows(), whole.end());
         whole.offsets.extend(part.offsets[1..].iter().map(|offset| start + offset));
         whole.missing.extend(part.missing.iter().map(|row| first_row + row));
+        whole.objects.extend(part.objects.drain(..).map(|(row, object)| (first_row + row, object)));
         if !part.arrays.is_empty() {
             whole.arrays.resize(first_row, None);
             whole.arrays.append(&mut part.arrays);
@@ -198,6 +201,7 @@ pub struct Cell<'a> {
 
 impl Cell<'_> {
     /// The cell's bytes, all of which the caller must write.
+    #[inline]
     pub fn reserve(&mut self, length: usize) -> Result<&mut [u8]> {
         let (rows, memory) = match self.column {
             ColumnPart::Growing { rows, memory } => (rows, memory),
@@ -231,6 +235,14 @@ impl Cell<'_> {
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
         self.reserve(bytes.len())?.copy_from_slice(bytes);
         Ok(())
+    }
+
+    /// Makes the row an object. The output must be [`Output::Values`].
+    pub fn write_object(&mut self, object: Object) -> Result<()> {
+        if let ColumnPart::Growing { rows, .. } = self.column {
+            rows.objects.push((self.row, object));
+        }
+        self.write(&[])
     }
 
     pub(super) fn mark_missing(&mut self) {

@@ -4,24 +4,24 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
-use loader_base::random::{Key, Purpose};
+use loader_base::random::Key;
 use loader_base::ring::Ring;
+use loader_base::stats::{Meter, TokenCounts};
 use loader_base::{Result, ensure, error, text};
-use loader_format::sample::{Layout, Sample, SampleBytes};
-use loader_format::{compression, tar};
+use loader_format::name;
 use loader_store::cache::Records;
-use xxhash_rust::xxh3::xxh3_64;
 
 use super::column_part::{ColumnPart, SlotSource};
-use super::field::Stored;
+use super::prepared::{PreparedField, Scratch, matching_members};
 use super::{
-    BatchPart, Cell, Column, Decoded, Field, Input, Missing, Outcome, Output, Sharing, TypeMap, stack,
+    BatchPart, Cell, Column, Decoded, Field, Input, Labelling, Missing, Outcome, Output, Sharing, Takes,
+    stack,
 };
-use crate::dataset::Data;
 use crate::dataset::members::{MemberChoice, WantedMember};
-use crate::fetch::MemberRow;
+use crate::fetch::{MemberFile, MemberLoader, RowView};
 use crate::order::Row;
-use crate::plan::{BatchPlan, Labelling, RowCost, VariableSize};
+use crate::plan::{BatchPlan, RowCost, VariableSize, Wanted};
+use crate::rows::{Data, RowShape};
 
 /// Parsing a sample's tar headers, and keeping its key.
 const SAMPLE_NS: f64 = 200.0;
@@ -32,8 +32,8 @@ pub enum Fields {
     Named(Vec<Field>),
     /// A column of bytes for each extension.
     Members,
-    /// The sample's bytes as they stand in the tar, for another process to decode.
-    Whole,
+    /// Each row with all its bytes, for another process to decode.
+    Encoded,
 }
 
 /// Which arrays of varying size become one.
@@ -60,113 +60,51 @@ pub struct Decoder {
     content: Content,
     seed: u64,
     stacking: Stacking,
+    labelling: Option<Labelling>,
     records: Option<Records>,
-    /// Where deferred members are opened.
+    /// Where members are opened and listed, if rows have only those that were chosen.
     data: Option<Data>,
 }
 
 enum Content {
     Named(Vec<PreparedField>),
     Members,
-    Whole,
+    Encoded,
 }
 
-/// A field, and what is worked out once from it and its neighbours.
-struct PreparedField {
-    field: Field,
-    output: Output,
-    /// Keeps its random draws apart from those of other fields.
-    salt: u64,
-    /// The first of the fields that share its decode, if there are several.
-    shared_decode: Option<usize>,
-    is_cached: bool,
-    /// The extensions to look for, if reading is deferred.
-    deferred: Option<Vec<String>>,
-    copies_member: bool,
-    /// Its place among the wanted members, if rows are read by members.
-    member: usize,
-}
-
-/// One thread's buffers.
-#[derive(Default)]
-pub struct Scratch {
-    layout: Layout,
-    codecs: CodecScratch,
-}
-
-#[derive(Default)]
-struct CodecScratch {
-    gunzipped: Vec<u8>,
-    per_thread: TypeMap,
-    per_sample: TypeMap,
-}
-
-/// The key of all random draws for a sample.
-pub fn sample_key(seed: u64, row: Row) -> Key {
-    Key::new(seed, row.epoch, Purpose::Sample).with(row.sample)
-}
-
-fn salt(field: &str) -> u64 {
-    xxh3_64(field.as_bytes())
-}
-
-/// That of the draws for one of its fields.
-pub fn field_key(seed: u64, row: Row, field: &str) -> Key {
-    sample_key(seed, row).with(salt(field))
-}
-
-impl PreparedField {
-    fn new(field: &Field, all: &[Field]) -> Result<Self> {
-        field.check().map_err(|error| error.at(format_args!("field {:?}", field.name)))?;
-        let output = field.codec.output();
-        if let Some((companion, what)) = stack::companion(&field.name, &output) {
-            let is_free = all.iter().all(|other| other.name != companion);
-            ensure!(is_free, Usage, "{companion:?} holds {what} of {:?}; rename that field", field.name);
-        }
-        let key = field.codec.decode_key();
-        let shares = |other: &Field| {
-            key.is_some() && other.codec.decode_key() == key && other.extensions == field.extensions
-        };
-        let is_shared = all.iter().filter(|other| shares(other)).count() > 1;
-        Ok(Self {
-            field: field.clone(),
-            output,
-            salt: salt(field.draws_like.as_ref().unwrap_or(&field.name)),
-            shared_decode: all.iter().position(shares).filter(|_| is_shared),
-            is_cached: field.codec.cache_option().is_some(),
-            deferred: None,
-            copies_member: field.codec.copies_member(),
-            member: 0,
-        })
-    }
-
-    fn cost(&self) -> RowCost {
-        let cost = self.field.codec.cost();
-        RowCost {
-            fixed_bytes: self.output.row_bytes().unwrap_or(0) as u64,
-            variable: self.output.variable_size(cost),
-            fixed_ns: cost.fixed_ns,
-            ns_per_stored_byte: cost.ns_per_stored_byte,
-        }
-    }
+/// A row that is being decoded.
+pub struct DecodedRow<'a, 'b> {
+    pub row: Row,
+    pub view: &'a RowView<'a>,
+    pub loader: &'a mut MemberLoader<'b>,
+    /// Counts the reads of the members that codecs open.
+    pub meter: &'a Arc<Meter>,
 }
 
 impl Decoder {
     pub fn new(fields: &Fields, seed: u64, stacking: Stacking) -> Result<Self> {
         let content = match fields {
             Fields::Named(all) => {
-                Content::Named(all.iter().map(|field| PreparedField::new(field, all)).collect::<Result<_>>()?)
+                let decode_keys: Vec<_> = all.iter().map(|field| field.codec.needs().decode_key).collect();
+                Content::Named(
+                    all.iter()
+                        .map(|field| PreparedField::new(field, all, &decode_keys))
+                        .collect::<Result<_>>()?,
+                )
             }
             Fields::Members => Content::Members,
-            Fields::Whole => Content::Whole,
+            Fields::Encoded => Content::Encoded,
         };
         let limits = Limits { row: u64::MAX, padded: u64::MAX };
-        Ok(Self { limits, content, seed, stacking, records: None, data: None })
+        let mut decoder =
+            Self { limits, content, seed, stacking, labelling: None, records: None, data: None };
+        decoder.labelling = decoder.named().iter().find_map(|it| it.needs.labelling.clone());
+        Ok(decoder)
     }
 
     /// Gives the fields that ask for it a cache, which `open` makes for so many fields.
     pub fn open_cache(&mut self, open: impl FnOnce(u64) -> Option<Records>) -> Result<()> {
-        let options: Vec<_> = self.named().iter().filter_map(|it| it.field.codec.cache_option()).collect();
+        let options: Vec<_> = self.named().iter().filter_map(|it| it.needs.cache_option).collect();
         let Some(option) = options.first() else { return Ok(()) };
         let records = open(options.len() as u64).ok_or_else(|| {
             error!(Usage, "{option} needs an indexed dataset with a cache; pass Dataset(source, cache=DIR)")
@@ -175,50 +113,72 @@ impl Decoder {
         Ok(())
     }
 
-    /// The members to read for these fields, unless it is better to read whole samples.
-    pub fn choose_members(&mut self, data: &Data, may_copy_once: bool) -> Option<MemberChoice> {
-        let dataset = data.dataset()?;
-        let Content::Named(fields) = &mut self.content else { return None };
-        fields.iter().all(|prepared| prepared.field.codec.takes_several().is_none()).then_some(())?;
-        let mut wanted: Vec<WantedMember> = Vec::new();
-        for prepared in &mut *fields {
-            let member = prepared.field.wanted_member(dataset);
-            prepared.member = wanted.iter().position(|other| *other == member).unwrap_or(wanted.len());
-            if prepared.member == wanted.len() {
-                wanted.push(member);
+    /// Refuses fields that no row of the data can give a value.
+    pub fn check_suits(&self, data: &Data, skips_bad_samples: bool) -> Result<()> {
+        let (shape, extensions) = (data.shape(), data.dataset().and_then(|dataset| dataset.extensions()));
+        ensure!(
+            *shape == RowShape::Sample || !matches!(self.content, Content::Members),
+            Usage,
+            "{shape} need fields"
+        );
+        for PreparedField { field, needs, .. } in self.named() {
+            let suits = matches!(needs.takes, Takes::Arrays(_)) != (*shape == RowShape::Sample);
+            ensure!(suits, Usage, "the field {:?} cannot read {shape}", field.name);
+            extensions
+                .iter()
+                .try_for_each(|present| field.check_member_exists(needs, present, skips_bad_samples))?;
+        }
+        Ok(())
+    }
+
+    /// Decides what is read of each row for these fields.
+    pub fn choose_reads(&mut self, data: &Data, may_copy_once: bool) -> Wanted {
+        if *data.shape() == RowShape::Sample {
+            return self
+                .choose_members(data, may_copy_once)
+                .map_or(Wanted::Samples, |it| Wanted::Members(it.into()));
+        }
+        let mut arrays = BTreeSet::new();
+        for prepared in self.named() {
+            if let Takes::Arrays(own) = &prepared.needs.takes {
+                arrays.extend(own.iter().cloned());
             }
         }
-        let choice = MemberChoice::if_worthwhile(wanted, dataset, may_copy_once)?;
-        for prepared in fields {
-            let wanted = &choice.wanted[prepared.member];
-            prepared.deferred = wanted.is_deferred.then(|| wanted.extensions.clone());
+        Wanted::Arrays(arrays.into_iter().collect())
+    }
+
+    /// Returns the members to read, unless it is better to read whole samples.
+    fn choose_members(&mut self, data: &Data, may_copy_once: bool) -> Option<MemberChoice> {
+        let dataset = data.dataset()?;
+        let Content::Named(fields) = &mut self.content else { return None };
+        let by_field: Vec<_> =
+            fields.iter().map(|field| field.wanted_members(dataset)).collect::<Option<_>>()?;
+        let mut wanted: Vec<WantedMember> = Vec::new();
+        for member in by_field.iter().flatten() {
+            if !wanted.contains(member) {
+                wanted.push(member.clone());
+            }
+        }
+        let takes_several = fields.iter().any(|field| matches!(field.needs.takes, Takes::Several(_)));
+        let choice = MemberChoice::if_worthwhile(wanted, dataset, may_copy_once && !takes_several)?;
+        for (field, own) in fields.iter_mut().zip(by_field) {
+            field.is_deferred = own.iter().any(|member| member.is_deferred);
         }
         self.data = Some(data.clone());
         Some(choice)
     }
 
-    /// The extensions of the arrays that the fields need in a row of tokens.
-    pub fn token_arrays(&self) -> Vec<String> {
-        let arrays: BTreeSet<&str> =
-            self.named().iter().flat_map(|it| it.field.codec.token_arrays()).collect();
-        arrays.into_iter().map(Into::into).collect()
-    }
-
-    /// Says which tokens get a label, if a field gives labels.
-    pub fn labelling(&self) -> Option<Labelling> {
-        self.named().iter().find_map(|it| it.field.codec.labelling())
-    }
-
-    /// Refuses fields that no sample of the data can give a value.
-    pub fn check_members_exist(&self, data: &Data, skips_bad_samples: bool) -> Result<()> {
-        let Some(extensions) = data.dataset().and_then(|dataset| dataset.extensions()) else { return Ok(()) };
-        self.named().iter().try_for_each(|it| it.field.check_member_exists(&extensions, skips_bad_samples))
+    /// Counts the tokens of a row, and those of them that these fields give a label.
+    #[inline]
+    pub fn count_tokens(&self, view: &RowView<'_>) -> TokenCounts {
+        let labelled = self.labelling.as_ref().map_or(0, |it| view.labelled_tokens(it.mask.as_deref()));
+        TokenCounts { all: view.tokens() as u64, labelled: labelled as u64 }
     }
 
     fn named(&self) -> &[PreparedField] {
         match &self.content {
             Content::Named(fields) => fields,
-            Content::Members | Content::Whole => &[],
+            Content::Members | Content::Encoded => &[],
         }
     }
 
@@ -230,7 +190,7 @@ impl Decoder {
         let sample = RowCost { fixed_ns: SAMPLE_NS, ..RowCost::default() };
         match &self.content {
             Content::Named(fields) => fields.iter().fold(sample, |sum, field| sum + field.cost()),
-            Content::Members | Content::Whole => RowCost { variable: VariableSize::AsStored, ..sample },
+            Content::Members | Content::Encoded => RowCost { variable: VariableSize::AsStored, ..sample },
         }
     }
 
@@ -266,166 +226,128 @@ impl Decoder {
     }
 
     /// Adds a row. After an error, the part is as it was.
+    #[inline]
     pub fn add(
         &self,
         part: &mut BatchPart,
-        bytes: SampleBytes<'_>,
-        row: Row,
+        mut row: DecodedRow<'_, '_>,
         ring: &Arc<Ring>,
         scratch: &mut Scratch,
     ) -> Result<()> {
-        let sample = scratch.layout.read(bytes)?;
-        part.begin_row(bytes.size());
+        let view = row.view;
+        part.begin_row(view.stored_bytes);
         let written = match &self.content {
-            Content::Named(_) => self.write_fields(part, sample, row, ring, &mut scratch.codecs),
-            Content::Members => {
-                sample.members().try_for_each(|it| write_member(part, it.extension, it.data, ring))
+            Content::Named(fields) => {
+                let key = row.row.id.random_key(self.seed);
+                let written = fields.iter().enumerate().try_for_each(|(column, prepared)| {
+                    self.write_field(prepared, &mut row, key, &mut part.cell(column, ring), scratch)
+                        .map_err(|error| error.at(format_args!("field {:?}", prepared.field.name)))
+                });
+                scratch.per_sample.clear();
+                written
             }
-            Content::Whole => match bytes {
-                SampleBytes::Tar(tar) => write_member(part, b"", tar, ring),
-                _ => write_member(part, b"", &sample.to_tar(), ring),
-            },
+            Content::Members => view.members.iter().try_for_each(|&member| {
+                let column = part.member_column(member.extension);
+                row.loader.copy(member, part.cell(column, ring).reserve(row.loader.length(member))?)
+            }),
+            Content::Encoded => {
+                scratch.bytes.clear();
+                let column = part.member_column(b"");
+                view.encode(row.loader, &mut scratch.bytes)
+                    .and_then(|()| part.cell(column, ring).write(&scratch.bytes))
+            }
         };
-        end_row(part, written, sample.key(), bytes.size())
+        if let Err(error) = written {
+            part.abandon_row(view.stored_bytes);
+            return Err(error.at(format_args!("sample {:?}", text::name(view.key))));
+        }
+        part.end_row(view.key);
+        Ok(())
     }
 
-    /// Whether a row of members has what [`add_members`](Self::add_members) needs. If not, its sample must be
-    /// read anew: the error for a missing member lists those that are there, and a tar cannot be empty.
+    /// Finds what a field takes of a row, and has its codec write the cell.
     #[inline]
-    pub fn can_add(&self, members: &MemberRow<'_>) -> bool {
-        let is_empty = || (0..members.count()).all(|member| members.extension(member).is_none());
-        !members.lacks_a_required_member() && (matches!(self.content, Content::Named(_)) || !is_empty())
-    }
-
-    /// As [`add`](Self::add), for a row that is read by members.
-    pub fn add_members(
-        &self,
-        part: &mut BatchPart,
-        members: &mut MemberRow<'_>,
-        row: Row,
-        ring: &Arc<Ring>,
-        scratch: &mut Scratch,
-    ) -> Result<()> {
-        let size = members.size();
-        part.begin_row(size);
-        let written = match &self.content {
-            Content::Named(_) => self.write_fields_of_members(part, members, row, ring, &mut scratch.codecs),
-            Content::Members | Content::Whole => {
-                to_tar(members).and_then(|tar| write_member(part, b"", &tar, ring))
-            }
-        };
-        end_row(part, written, members.key(), size)
-    }
-
-    fn write_fields_of_members(
-        &self,
-        part: &mut BatchPart,
-        members: &mut MemberRow<'_>,
-        row: Row,
-        ring: &Arc<Ring>,
-        scratch: &mut CodecScratch,
-    ) -> Result<()> {
-        scratch.per_sample.clear();
-        let key = sample_key(self.seed, row);
-        for (column, prepared) in self.named().iter().enumerate() {
-            let cell = &mut part.cell(column, ring);
-            let written = match members.extension(prepared.member) {
-                Some(_) if prepared.copies_member => {
-                    let length = members.length(prepared.member) as usize;
-                    cell.reserve(length).and_then(|out| members.copy(prepared.member, out))
-                }
-                Some(extension) => members.with_member(prepared.member, |data| {
-                    self.write_field(
-                        prepared,
-                        Some(prepared.field.stored(extension, data)),
-                        row,
-                        key,
-                        cell,
-                        scratch,
-                    )
-                }),
-                None => self.write_field(prepared, None, row, key, cell, scratch),
-            };
-            written.map_err(|error| error.at(format_args!("field {:?}", prepared.field.name)))?;
-        }
-        Ok(())
-    }
-
-    fn write_fields(
-        &self,
-        part: &mut BatchPart,
-        sample: Sample<'_>,
-        row: Row,
-        ring: &Arc<Ring>,
-        scratch: &mut CodecScratch,
-    ) -> Result<()> {
-        scratch.per_sample.clear();
-        let key = sample_key(self.seed, row);
-        for (column, prepared) in self.named().iter().enumerate() {
-            let field = &prepared.field;
-            let written = match field.member(sample) {
-                None if matches!(field.missing, Missing::Error) => Err(field.no_member_error(sample)),
-                member => self.write_field(prepared, member, row, key, &mut part.cell(column, ring), scratch),
-            };
-            written.map_err(|error| error.at(format_args!("field {:?}", prepared.field.name)))?;
-        }
-        Ok(())
-    }
-
     fn write_field(
         &self,
         prepared: &PreparedField,
-        member: Option<Stored<'_>>,
-        row: Row,
+        row: &mut DecodedRow<'_, '_>,
         key: Key,
         cell: &mut Cell<'_>,
-        scratch: &mut CodecScratch,
+        scratch: &mut Scratch,
     ) -> Result<()> {
-        let field = &prepared.field;
+        let DecodedRow { row, view, ref mut loader, meter } = *row;
+        let (field, needs) = (&prepared.field, &prepared.needs);
+        let member = prepared.find(view);
+        if let Some((_, member)) = member.filter(|_| needs.copies_member) {
+            return loader.copy(member, cell.reserve(loader.length(member))?);
+        }
+        let several = match &needs.takes {
+            Takes::Several(matches) => matching_members(view, loader, matches)?,
+            Takes::Member | Takes::Arrays(_) => Vec::new(),
+        };
+        let sharers: Vec<_> = match prepared.shared_decode {
+            None => Vec::new(),
+            number => {
+                let sharers = self.named().iter().filter(|other| other.shared_decode == number);
+                sharers.map(|other| (&*other.field.codec, key.with(other.salt))).collect()
+            }
+        };
+        let open_member =
+            || MemberFile::open(self.data.as_ref().expect("it defers"), row.id, &prepared.extensions, meter);
+        let Scratch { bytes: gunzipped, per_thread, per_sample } = scratch;
         cell.bucket = row.bucket.into();
-        let sharers = || {
-            let sharers = self.named().iter().filter(|other| other.shared_decode == prepared.shared_decode);
-            sharers.map(|other| (&*other.field.codec, key.with(other.salt))).collect()
+        let mut decode = |data: &[u8]| {
+            let input = Input {
+                data,
+                row,
+                view,
+                most_bytes: self.limits.row,
+                several: &several,
+                open_member: (prepared.is_deferred && member.is_some()).then_some(&open_member),
+                path: field.path.as_deref(),
+                key: key.with(prepared.salt),
+                sharing: prepared
+                    .shared_decode
+                    .filter(|_| member.is_some())
+                    .map(|number| Sharing { number, fields: &sharers }),
+                records: needs.cache_option.and(self.records.as_ref()),
+                per_thread,
+                per_sample,
+            };
+            field.codec.decode(input, cell)
         };
-        let shared_decode = prepared.shared_decode.filter(|_| member.is_some());
-        let deferred = prepared.deferred.as_ref().filter(|_| member.is_some());
-        let open_member = || {
-            let (dataset, number) =
-                self.data.as_ref().and_then(|data| data.dataset_of(row.sample)).expect("it defers");
-            dataset.open_member(row.epoch, number, deferred.expect("it defers"))
-        };
-        let mut several = Vec::new();
-        let data = match (member, &field.missing) {
-            (Some(Stored::Several(members)), _) => {
-                several = members;
-                &[][..]
+        let outcome = match (member, &needs.takes, &field.missing) {
+            (_, Takes::Several(_) | Takes::Arrays(_), _) => decode(&[])?,
+            (Some((extension, member)), ..) => loader.with_bytes(member, |stored| {
+                decode(prepared.plain(extension, stored, self.limits.row, gunzipped)?)
+            })?,
+            (None, _, Missing::Member(stand_in)) => decode(stand_in)?,
+            (None, _, Missing::Error) => {
+                return Err(field.no_member_error(needs, &self.extensions_of(row, view, meter)?));
             }
-            (Some(Stored::Plain(data)), _) => data,
-            (Some(Stored::Gzipped(data)), _) => {
-                compression::gunzip(data, self.limits.row, &mut scratch.gunzipped)?;
-                &scratch.gunzipped
-            }
-            (None, Missing::Member(stand_in)) => stand_in,
-            (None, _) => return field.write_default(cell),
+            (None, ..) => Outcome::NoValue,
         };
-        let input = Input {
-            most_bytes: self.limits.row,
-            data,
-            deferred: deferred.map(|_| row),
-            open_member: deferred.map(|_| &open_member as _),
-            path: field.path.as_deref(),
-            key: key.with(prepared.salt),
-            is_padding: row.pad,
-            several: &several,
-            sharing: shared_decode.map(|number| Sharing { number, fields: &sharers }),
-            records: self.records.as_ref().filter(|_| prepared.is_cached),
-            per_thread: &mut scratch.per_thread,
-            per_sample: &mut scratch.per_sample,
-        };
-        match field.codec.decode(input, cell)? {
+        match outcome {
             Outcome::Written => Ok(()),
             Outcome::NoValue => field.write_default(cell),
         }
+    }
+
+    /// Lists the extensions of all members of a row's sample, also of those that were not read.
+    #[cold]
+    fn extensions_of(&self, row: Row, view: &RowView<'_>, meter: &Arc<Meter>) -> Result<Vec<String>> {
+        let sample =
+            self.data.as_ref().map(|data| data.first_sample(row.id.source, row.id.index)).transpose()?;
+        let Some((dataset, number)) = sample.flatten() else {
+            return Ok(view.members.iter().map(|member| name::extension(member.extension)).collect());
+        };
+        let mut extensions: Vec<String> = Vec::new();
+        for member in dataset.listed(dataset.locate(number), meter)?.iter().flat_map(|part| &part.members) {
+            if !extensions.iter().any(|known| **known == *member.extension) {
+                extensions.push(member.extension.to_string());
+            }
+        }
+        Ok(extensions)
     }
 
     /// Joins the parts of one batch, and stacks its arrays. Large copies are shared among `threads`.
@@ -441,6 +363,7 @@ impl Decoder {
                         .and_then(|()| stack::stack(rows, &name, output, &keys, ring));
                     columns.extend(stacked.map_err(|error| error.at(format_args!("field {name:?}")))?);
                 }
+                (_, Some(Output::Nothing)) => {}
                 // Only a sample that was then skipped can have left such a column of members.
                 (Column::Ragged(rows), None) if rows.missing.len() == keys.len() => {}
                 (column, _) => columns.push((name, column)),
@@ -451,43 +374,11 @@ impl Decoder {
 
     fn stacks(&self, output: &Output) -> bool {
         match output {
-            Output::Stacked { .. } | Output::Concatenated | Output::Joined(_) => {
+            Output::Stacked { .. } | Output::Values | Output::Concatenated | Output::Joined(_) => {
                 self.stacking == Stacking::All
             }
             Output::Padded { .. } => self.stacking != Stacking::None,
-            Output::Fixed(_) | Output::Bytes | Output::Arrays => false,
+            Output::Fixed(_) | Output::Bytes | Output::Arrays | Output::Nothing => false,
         }
     }
-}
-
-#[inline]
-fn end_row(part: &mut BatchPart, written: Result<()>, key: &[u8], stored_bytes: u64) -> Result<()> {
-    if let Err(error) = written {
-        part.abandon_row(stored_bytes);
-        return Err(error.at(format_args!("sample {:?}", text::name(key))));
-    }
-    part.end_row(key);
-    Ok(())
-}
-
-/// The members as they would stand in a tar. Where two fields have the same one, it is the one that was read.
-fn to_tar(members: &mut MemberRow<'_>) -> Result<Vec<u8>> {
-    let mut found: Vec<(&str, usize)> =
-        (0..members.count()).filter_map(|member| Some((members.extension(member)?, member))).collect();
-    found.sort_by_key(|&(extension, member)| (extension, std::cmp::Reverse(members.length(member))));
-    found.dedup_by_key(|&mut (extension, _)| extension);
-    let mut out = Vec::new();
-    for (extension, member) in found {
-        let name = [members.key(), b".", extension.as_bytes()].concat();
-        members.with_member(member, |data| {
-            tar::write_member(&mut out, &name, data);
-            Ok(())
-        })?;
-    }
-    Ok(out)
-}
-
-fn write_member(part: &mut BatchPart, extension: &[u8], data: &[u8], ring: &Arc<Ring>) -> Result<()> {
-    let column = part.member_column(extension);
-    part.cell(column, ring).write(data)
 }

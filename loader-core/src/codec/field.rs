@@ -6,13 +6,9 @@ use std::sync::Arc;
 use loader_base::{Error, Result, ensure, error, text};
 use loader_format::Scalar;
 use loader_format::measure::Medium;
-use loader_format::name::{self, has_extension};
-use loader_format::sample::Sample;
 use serde::Deserialize;
 
-use super::{Cell, Codec, Output};
-use crate::dataset::Dataset;
-use crate::dataset::members::WantedMember;
+use super::{Cell, Codec, Needs, Output, Takes};
 
 #[derive(Clone, Deserialize)]
 pub struct Field<C = Arc<dyn Codec>> {
@@ -48,26 +44,6 @@ pub enum Missing {
     Member(Vec<u8>),
 }
 
-/// A member's bytes.
-pub(super) enum Stored<'a> {
-    Plain(&'a [u8]),
-    Gzipped(&'a [u8]),
-    /// With their extensions.
-    Several(Vec<(String, &'a [u8])>),
-}
-
-/// Returns the key by which members are sorted. Numbers go by their values, so `2.jpg` comes before `10.jpg`.
-///
-/// A bare extension comes first, because `pack` names the first image of a list `jpg` and the next `images_1.jpg`.
-fn name_order(extension: &str) -> (bool, Vec<(usize, Vec<u8>)>) {
-    let runs = extension.as_bytes().chunk_by(|one, next| one.is_ascii_digit() && next.is_ascii_digit());
-    let key = |run: &[u8]| {
-        let zeros = run.iter().take_while(|&&byte| byte == b'0').count();
-        (run.len() - zeros, run[zeros..].to_vec())
-    };
-    (extension.contains('.'), runs.map(key).collect())
-}
-
 impl Field {
     /// A field that every sample must have.
     pub fn new(name: &str, extensions: &[&str], codec: impl Codec + 'static) -> Self {
@@ -81,16 +57,16 @@ impl Field {
         }
     }
 
-    pub(super) fn check(&self) -> Result<()> {
+    pub(super) fn check(&self, needs: &Needs) -> Result<()> {
         self.codec.check()?;
         match &self.missing {
             Missing::Mark => {
-                let is_list = matches!(self.codec.output(), Output::Bytes | Output::Arrays);
+                let is_list = matches!(self.codec.output(), Output::Bytes | Output::Arrays | Output::Nothing);
                 ensure!(is_list, Usage, "its rows form one array, so its default cannot be None");
             }
             Missing::Fill(number) => {
                 let dtype =
-                    self.codec.fill_dtype().ok_or_else(|| error!(Usage, "its default cannot be a number"))?;
+                    needs.fill_dtype.ok_or_else(|| error!(Usage, "its default cannot be a number"))?;
                 dtype.check(number).map_err(|error| error.at("default"))?;
             }
             Missing::Error | Missing::Member(_) => {}
@@ -103,13 +79,17 @@ impl Field {
     /// With `skips_bad_samples`, it also refuses one that every sample would be skipped for.
     pub(super) fn check_member_exists(
         &self,
+        needs: &Needs,
         present: &BTreeSet<&str>,
         skips_bad_samples: bool,
     ) -> Result<()> {
         let has_default = !matches!(self.missing, Missing::Error);
-        let is_found = match (self.codec.takes_several(), self.codec.usual_members()) {
-            (Some(matches), _) => present.iter().any(|extension| matches(extension)),
-            (None, Some(usual)) if self.extensions.is_empty() && (has_default || skips_bad_samples) => {
+        let is_found = match (&needs.takes, needs.usual_members) {
+            (Takes::Arrays(_), _) => true,
+            (Takes::Several(matches), _) => present.iter().any(|extension| matches(extension)),
+            (Takes::Member, Some(usual))
+                if self.extensions.is_empty() && (has_default || skips_bad_samples) =>
+            {
                 present.iter().any(|extension| usual.extensions.contains(&extension.trim_end_matches(".gz")))
             }
             _ if skips_bad_samples && !has_default => self
@@ -128,75 +108,23 @@ impl Field {
         Ok(())
     }
 
-    /// The extensions that [`member`](Self::member) looks for, in its order.
-    pub(super) fn wanted_member(&self, dataset: &Dataset) -> WantedMember {
-        let usual = self.codec.usual_members().filter(|_| self.extensions.is_empty());
+    /// Returns the extensions that its member may have, by priority.
+    pub(super) fn all_extensions(&self, needs: &Needs) -> Vec<String> {
+        let usual = needs.usual_members.filter(|_| self.extensions.is_empty());
         let usual = usual.into_iter().flat_map(|usual| usual.extensions).copied();
         let mut extensions = Vec::new();
         for extension in usual.chain(self.extensions.iter().map(String::as_str)) {
             extensions.push(extension.to_owned());
-            if !self.codec.takes_stored_bytes() {
+            if !needs.takes_stored_bytes {
                 extensions.push(format!("{extension}.gz"));
             }
         }
-        // A gzipped member can only be read whole.
-        let gzipped: Vec<String> = extensions.iter().filter(|it| it.ends_with(".gz")).cloned().collect();
-        let has_gzipped = dataset.mean_member_size(&gzipped) > 0.0;
-        let mean_bytes = if has_gzipped { 0.0 } else { dataset.mean_member_size(&extensions) };
-        WantedMember {
-            extensions,
-            is_deferred: self.codec.defers_reading(mean_bytes),
-            is_required: matches!(self.missing, Missing::Error),
-        }
+        extensions
     }
 
-    pub(super) fn member<'a>(&self, sample: Sample<'a>) -> Option<Stored<'a>> {
-        if let Some(matches) = self.codec.takes_several() {
-            let members = sample.members().map(|member| (name::extension(member.extension), member.data));
-            let mut several: Vec<_> = members.filter(|(extension, _)| matches(extension)).collect();
-            several.sort_by_cached_key(|(extension, _)| name_order(extension));
-            return Some(Stored::Several(several));
-        }
-        if self.extensions.is_empty() {
-            return self
-                .codec
-                .usual_members()?
-                .extensions
-                .iter()
-                .find_map(|wanted| self.find(sample, wanted));
-        }
-        self.extensions.iter().find_map(|wanted| self.find(sample, wanted))
-    }
-
-    #[inline]
-    pub(super) fn stored<'a>(&self, extension: &str, data: &'a [u8]) -> Stored<'a> {
-        let is_gzipped =
-            (extension == "gz" || extension.ends_with(".gz")) && !self.codec.takes_stored_bytes();
-        if is_gzipped { Stored::Gzipped(data) } else { Stored::Plain(data) }
-    }
-
-    /// The member with this extension, or with this and `.gz`.
-    fn find<'a>(&self, sample: Sample<'a>, wanted: &str) -> Option<Stored<'a>> {
-        let exact = sample.member(wanted).map(|member| member.data);
-        if self.codec.takes_stored_bytes() {
-            return exact.map(Stored::Plain);
-        }
-        if let Some(data) = exact {
-            return Some(self.stored(wanted, data));
-        }
-        let is_gzipped = |extension: &[u8]| {
-            let parts = extension.split_last_chunk::<3>();
-            parts.is_some_and(|(start, end)| end.eq_ignore_ascii_case(b".gz") && has_extension(start, wanted))
-        };
-        sample
-            .members()
-            .find(|member| is_gzipped(member.extension))
-            .map(|member| Stored::Gzipped(member.data))
-    }
-
-    pub(super) fn no_member_error(&self, sample: Sample<'_>) -> Error {
-        let present: Vec<String> = sample.members().map(|member| name::extension(member.extension)).collect();
-        let usual = self.codec.usual_members();
+    /// Returns the error for a sample that has only members with these other extensions.
+    pub(super) fn no_member_error(&self, needs: &Needs, present: &[String]) -> Error {
+        let usual = needs.usual_members;
         let wanted = match usual {
             Some(usual) if self.extensions.is_empty() => usual.noun.into(),
             _ => self.extensions.join(" or "),

@@ -16,28 +16,30 @@ mod decoder;
 mod field;
 
 mod portion;
+mod prepared;
 mod stack;
-mod type_map;
 
 use std::any::Any;
+use std::borrow::Cow;
 
 use loader_base::Result;
 use loader_base::random::Key;
+use loader_base::type_map::TypeMap;
 use loader_format::{Dtype, Scalar};
 use loader_store::cache::Records;
 use serde::Deserialize;
 
 pub use self::batch_part::{BatchPart, Decoded};
-pub use self::column::{ArrayType, ByteStrings, Column, Ragged};
+pub use self::column::{ArrayType, ByteStrings, Column, Object, Ragged};
 pub use self::column_part::Cell;
-pub use self::decoder::{Decoder, Fields, Limits, Scratch, Stacking, field_key, sample_key};
-use crate::dataset::MemberFile;
+pub use self::decoder::{DecodedRow, Decoder, Fields, Limits, Stacking};
+use crate::fetch::{MemberFile, RowView};
 use crate::order::Row;
-use crate::plan::{Labelling, VariableSize};
+use crate::plan::VariableSize;
 
 pub use self::field::{Field, Missing};
 pub use self::portion::{Portion, PortionLayout};
-pub use self::type_map::TypeMap;
+pub use self::prepared::Scratch;
 
 /// One kind of field. Only the first three methods must be written.
 pub trait Codec: Any + Send + Sync {
@@ -53,64 +55,56 @@ pub trait Codec: Any + Send + Sync {
         Ok(())
     }
 
-    /// The members to take if the caller names none.
-    fn usual_members(&self) -> Option<UsualMembers> {
-        None
+    /// Says what it needs of a row, if that is other than the bytes of one member that the caller names.
+    fn needs(&self) -> Needs {
+        Needs::default()
     }
 
-    /// Tells the extensions of its members, if it takes all that match.
-    fn takes_several(&self) -> Option<ExtensionTest<'_>> {
-        None
-    }
-
-    /// Whether its output is just the member, which may then go straight to its cell without [`decode`](Self::decode).
-    fn copies_member(&self) -> bool {
-        false
-    }
-
-    /// Whether a `.gz` member is given as it is stored, and not gunzipped.
-    fn takes_stored_bytes(&self) -> bool {
-        false
-    }
-
-    /// Whether only parts of a member of about this size are used, which the codec or the caller then reads itself.
-    fn defers_reading(&self, _mean_bytes: f64) -> bool {
-        false
-    }
-
-    /// The type of the number that may stand in for a missing member, if one may.
-    fn fill_dtype(&self) -> Option<Dtype> {
-        None
-    }
-
-    /// Writes a row whose every element is that number. A codec whose rows vary in size must say how.
+    /// Writes a row whose every element is the number that stands in for a missing member. A codec whose rows vary in size must say how.
     fn fill(&self, value: Scalar, cell: &mut Cell<'_>) -> Result<()> {
         let Output::Fixed(row) = self.output() else { unreachable!("the codec has no fill of its own") };
         row.dtype.fill(value, cell.reserve(row.bytes())?)
     }
-
-    /// Fields that take the same member and give the same number here can share one decode.
-    fn decode_key(&self) -> Option<u64> {
-        None
-    }
-
-    /// Whether it keeps decoded values in the dataset's cache. The name is how the caller asked for that.
-    fn cache_option(&self) -> Option<&'static str> {
-        None
-    }
-
-    /// The extensions of the arrays that it needs in a row of tokens.
-    fn token_arrays(&self) -> Vec<&str> {
-        Vec::new()
-    }
-
-    /// Says which tokens of a row get a label, if this codec gives labels.
-    fn labelling(&self) -> Option<Labelling> {
-        None
-    }
 }
 
-pub type ExtensionTest<'a> = Box<dyn Fn(&str) -> bool + 'a>;
+/// What a codec needs of each row and of the loader.
+#[derive(Default)]
+pub struct Needs {
+    pub takes: Takes,
+    /// The members to take if the caller names none.
+    pub usual_members: Option<UsualMembers>,
+    /// Whether its output is just the member, which may then go straight to its cell without [`Codec::decode`].
+    pub copies_member: bool,
+    /// Whether a `.gz` member is given as it is stored, and not gunzipped.
+    pub takes_stored_bytes: bool,
+    /// If the average member has at least this many bytes, it is not read, and the codec opens it to read parts.
+    pub defers_from: Option<f64>,
+    /// The type of the number that may stand in for a missing member, if one may.
+    pub fill_dtype: Option<Dtype>,
+    /// Fields that take the same member and have the same number here can share one decode.
+    pub decode_key: Option<u64>,
+    /// If it keeps decoded values in the dataset's cache, this is how the caller asked for that.
+    pub cache_option: Option<&'static str>,
+    /// Says which tokens of a row get a label, if this codec gives labels.
+    pub labelling: Option<Labelling>,
+}
+
+#[derive(Default)]
+pub enum Takes {
+    /// The member with the first of the field's extensions.
+    #[default]
+    Member,
+    /// All members whose extensions pass a test.
+    Several(Box<dyn Fn(&str) -> bool + Send + Sync>),
+    /// The parts of these arrays that a row of tokens consists of.
+    Arrays(Vec<String>),
+}
+
+#[derive(Clone)]
+pub struct Labelling {
+    /// The extension of the array that is 0 for the tokens that get no label.
+    pub mask: Option<String>,
+}
 
 /// The layout of a codec's rows.
 #[derive(Clone)]
@@ -121,6 +115,10 @@ pub enum Output {
     Bytes,
     /// Arrays that stay a list.
     Arrays,
+    /// Arrays or objects. They become one array if all are arrays of one type and shape, and otherwise stay a list.
+    Values,
+    /// The codec only prepares something for later fields, and the batch has no column for it.
+    Nothing,
     /// Arrays that become one, and so must agree in shape. If they do not, `advice` says what to do.
     Stacked { advice: &'static str },
     /// Arrays that become one by padding their first axis, to `length` or else to the longest. Their own
@@ -168,23 +166,22 @@ pub struct UsualMembers {
 /// One member, and what a codec may need to decode it.
 pub struct Input<'a> {
     pub data: &'a [u8],
+    pub row: Row,
+    /// The whole row, from which a codec that takes arrays gets them.
+    pub view: &'a RowView<'a>,
     /// The most bytes that a value whose size the caller has not chosen may take when it is decoded.
     pub most_bytes: u64,
-    /// In place of that, if it takes several: their extensions and bytes, in the order of their names.
-    pub several: &'a [(String, &'a [u8])],
-    /// The row, if the codec defers reading and the dataset allows that. `data` may then be empty.
-    pub deferred: Option<Row>,
-    /// Opens the member, in that case.
+    /// If it takes several members, their extensions and bytes, in the order of their names.
+    pub several: &'a [(String, Cow<'a, [u8]>)],
+    /// Opens the member, if the codec defers reading and the dataset allows that. `data` may then be empty.
     pub open_member: Option<&'a dyn Fn() -> Result<MemberFile>>,
     /// The place of the value inside a JSON member.
     pub path: Option<&'a str>,
     /// The source of all random draws. Fields that must draw alike, as an image and its mask, get one key.
     pub key: Key,
-    /// Whether the row only fills its batch, or stands in for a bad sample.
-    pub is_padding: bool,
     /// If other fields can share this decode.
     pub sharing: Option<Sharing<'a>>,
-    /// The cache, if [`Codec::cache_option`] asked for it.
+    /// The cache, if [`Needs::cache_option`] asked for it.
     pub records: Option<&'a Records>,
     /// Values that last as long as the thread, such as buffers.
     pub per_thread: &'a mut TypeMap,
@@ -197,8 +194,8 @@ pub struct Input<'a> {
 pub struct Sharing<'a> {
     /// What they have in common.
     pub number: usize,
-    /// Lists their codecs, each with the key of its draws.
-    pub fields: &'a dyn Fn() -> Vec<(&'a dyn Codec, Key)>,
+    /// Their codecs, each with the key of its draws.
+    pub fields: &'a [(&'a dyn Codec, Key)],
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -211,7 +208,7 @@ pub enum Outcome {
 impl Output {
     fn variable_size(&self, cost: Cost) -> VariableSize {
         match self {
-            Self::Fixed(_) => VariableSize::None,
+            Self::Fixed(_) | Self::Nothing => VariableSize::None,
             _ if cost.expands => VariableSize::Expanded,
             _ => VariableSize::AsStored,
         }

@@ -33,7 +33,8 @@ impl Decoded {
     pub fn into_portion(self) -> (PortionLayout, Vec<Slot>) {
         let split = |(name, column)| match column {
             Column::Dense { slot, .. } => ((name, ColumnLayout::Dense), slot),
-            Column::Ragged(Ragged { slot, offsets, missing, arrays }) => {
+            Column::Ragged(Ragged { slot, offsets, missing, arrays, objects }) => {
+                assert!(objects.is_empty(), "a field that runs for another machine writes only bytes");
                 ((name, ColumnLayout::Ragged { offsets, missing, arrays }), slot)
             }
         };

@@ -50,6 +50,10 @@ pub fn stack(
 fn columns(rows: Ragged, output: &Output, keys: &ByteStrings, ring: &Arc<Ring>) -> Result<Vec<Column>> {
     let arrays: Vec<&ArrayType> = rows.arrays.iter().flatten().collect();
     match *output {
+        Output::Values if arrays.len() == rows.rows() && arrays.iter().all(|it| *it == arrays[0]) => {
+            let array = arrays[0].stacked(arrays.len());
+            Ok(vec![Column::Dense { slot: rows.slot, array }])
+        }
         Output::Stacked { advice } => {
             check_alike(&arrays, 0, keys, advice)?;
             let array = arrays[0].stacked(arrays.len());
@@ -88,7 +92,9 @@ fn columns(rows: Ragged, output: &Output, keys: &ByteStrings, ring: &Arc<Ring>) 
         Output::Joined(Joining::OffsetsAndLongest) => Ok(vec![offsets(&rows)?, longest(&rows)]),
         Output::Joined(Joining::DocumentNumbers) => Ok(vec![document_numbers(&rows, rows.rows(), ring)?]),
         Output::Joined(Joining::FlatDocumentNumbers) => Ok(vec![document_numbers(&rows, 1, ring)?]),
-        Output::Fixed(_) | Output::Bytes | Output::Arrays => Ok(vec![Column::Ragged(rows)]),
+        Output::Fixed(_) | Output::Bytes | Output::Arrays | Output::Values | Output::Nothing => {
+            Ok(vec![Column::Ragged(rows)])
+        }
     }
 }
 

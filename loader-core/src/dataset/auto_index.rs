@@ -36,7 +36,7 @@ pub fn ensure(tars: &[&Path]) -> Result<Vec<(Location, IndexedShard)>> {
 }
 
 /// Containers often have no home that can be written.
-pub(super) fn folder() -> Result<PathBuf> {
+pub fn folder() -> Result<PathBuf> {
     let user = rustix::process::geteuid().as_raw();
     let named = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
     let home = named

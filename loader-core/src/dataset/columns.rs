@@ -9,7 +9,7 @@ use loader_format::index::columns::{self, BYTES, LABEL, MEASURES};
 use loader_format::values::{Value, ValueType, Values};
 use loader_store::net;
 
-use super::selection::{Bitmap, Selection, bitmap_of_all};
+use super::selection::{Bitmap, bitmap_of_all, numbers_in};
 use super::{Catalog, Dataset, Layer, Shard, View, shard_columns};
 
 #[derive(Clone, Copy)]
@@ -49,13 +49,13 @@ impl Dataset {
                 };
                 base.chosen_names().into_iter().chain(layers.iter().flat_map(of_layer)).collect()
             }
-            View::Mix { sources, .. } => sources.iter().flat_map(|source| source.chosen_names()).collect(),
+            View::Concatenated { parts, .. } => parts.iter().flat_map(|part| part.chosen_names()).collect(),
         };
         names.into_iter().collect()
     }
 
     /// The extensions of the members that have this built-in column.
-    pub(super) fn members_with(&self, measure: &str) -> BTreeSet<&str> {
+    pub fn members_with(&self, measure: &str) -> BTreeSet<&str> {
         let names = self.built_in_names().into_iter();
         names.filter_map(|name| name.strip_suffix(measure)?.strip_suffix('.')).collect()
     }
@@ -65,27 +65,32 @@ impl Dataset {
         self.shard_without_columns().is_none().then(|| self.members_with(BYTES))
     }
 
+    /// Does the same, unless a manifest has so many that it may have left out the rarest.
+    pub fn all_extensions(&self) -> Option<BTreeSet<&str>> {
+        self.extensions().filter(|_| self.catalogs().iter().all(|catalog| catalog.columns.is_complete()))
+    }
+
     /// The member that chosen columns come from: `json`, or failing that one like `meta.json`.
-    pub(super) fn json_member(&self) -> Option<&str> {
+    pub fn json_member(&self) -> Option<&str> {
         let members = self.members_with(BYTES).into_iter();
         let is_json = |member: &&str| member.trim_end_matches(".gz").rsplit('.').next() == Some("json");
         members.filter(is_json).min_by_key(|member| member.trim_end_matches(".gz") != "json")
     }
 
     /// Whether every sample's value is known, if only to be missing.
-    pub(super) fn has_chosen(&self, name: &str) -> bool {
+    pub fn has_chosen(&self, name: &str) -> bool {
         match &self.view {
             View::Shards { catalogs, .. } => catalogs.iter().all(|catalog| catalog.has_chosen(name)),
             View::Subset { parent, .. } => parent.has_chosen(name),
             View::Joined { base, layers } => {
                 base.has_chosen(name) || layers.iter().any(|layer| layer.own_column(name).is_some())
             }
-            View::Mix { sources, .. } => sources.iter().all(|source| source.has_chosen(name)),
+            View::Concatenated { parts, .. } => parts.iter().all(|part| part.has_chosen(name)),
         }
     }
 
     /// Whether any part of it has a chosen column of text with this name.
-    pub(super) fn is_text_column(&self, name: &str) -> bool {
+    pub fn is_text_column(&self, name: &str) -> bool {
         match &self.view {
             View::Shards { catalogs, .. } => {
                 catalogs.iter().any(|it| it.columns.chosen.get(name) == Some(&Some(ValueType::Text)))
@@ -97,7 +102,7 @@ impl Dataset {
                 };
                 base.is_text_column(name) || layers.iter().any(has_it)
             }
-            View::Mix { sources, .. } => sources.iter().any(|source| source.is_text_column(name)),
+            View::Concatenated { parts, .. } => parts.iter().any(|part| part.is_text_column(name)),
         }
     }
 
@@ -109,7 +114,7 @@ impl Dataset {
                 let mut prefixed = layers.iter().filter(|layer| !layer.column_prefix.is_empty());
                 prefixed.find_map(|layer| Some((layer, name.strip_prefix(&layer.column_prefix)?)))
             }
-            View::Shards { .. } | View::Mix { .. } => None,
+            View::Shards { .. } | View::Concatenated { .. } => None,
         }
     }
 
@@ -119,7 +124,6 @@ impl Dataset {
 
     /// The values of these samples alone.
     pub fn column_of(&self, name: &str, numbers: &Bitmap) -> Result<Values> {
-        self.check_fixed("its columns would change too; take those of its sources")?;
         let _net = net::lease();
         if name == KEY {
             return self.gather(Column::Keys, numbers);
@@ -212,33 +216,13 @@ impl Dataset {
                 let add = |values, layer| add_layer(values, layer, column, numbers);
                 take(layers.iter().try_fold(base.gather(column, numbers)?, add)?)
             }
-            View::Mix { sources, layout } => {
-                let places = numbers.iter().map(|number| layout.locate(0, number)).collect::<Vec<_>>();
-                take(gather_from_sources(sources, &places, column)?)
+            View::Concatenated { parts, starts } => {
+                parts.iter().zip(starts).try_for_each(|(part, &start)| {
+                    part.for_each_piece(column, &numbers_in(numbers, start..start + part.samples), take)
+                })
             }
         }
     }
-}
-
-/// The values at these places, each of which is a source and a number in it.
-fn gather_from_sources(
-    sources: &[Arc<Dataset>],
-    places: &[(usize, u64)],
-    column: Column<'_>,
-) -> Result<Values> {
-    let mut wanted = vec![Bitmap::new(); sources.len()];
-    for &(source, number) in places {
-        wanted[source].insert(number);
-    }
-    let wanted: Vec<Selection> = wanted.into_iter().map(Selection::new).collect();
-    let gathered = sources.iter().zip(&wanted).map(|(source, own)| source.gather(column, own.bitmap()));
-    let gathered = gathered.collect::<Result<Vec<_>>>()?;
-    let mut values = Values::default();
-    for &(source, number) in places {
-        let row = wanted[source].position(number).expect("it was gathered");
-        values.push(&gathered[source].get(row as usize))?;
-    }
-    Ok(values)
 }
 
 fn read_shards(

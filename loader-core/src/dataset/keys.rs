@@ -1,5 +1,7 @@
 //! Finds samples by their keys, which the indexes hold.
 
+use std::sync::Arc;
+
 use foldhash::HashMap;
 use loader_base::{Result, error, text};
 use loader_format::name::plain_key;
@@ -31,7 +33,6 @@ pub struct FoundKeys {
 impl Dataset {
     /// Hands `take` each sample's number and key, in order, and holds only a few shards' keys.
     pub fn for_each_key(&self, mut take: impl FnMut(u64, &[u8]) -> Result<()>) -> Result<()> {
-        self.check_fixed("its keys would change too; look in its sources")?;
         let _net = net::lease();
         let mut numbers = 0..;
         self.for_each_piece(Column::Keys, &bitmap_of_all(self.samples), &mut |keys| {
@@ -94,7 +95,7 @@ impl Dataset {
         let mut found = None;
         for entry in entries[start..].iter().take_while(|&entry| entry & !number_mask == hash) {
             let number = entry & number_mask;
-            let listed = self.listed(self.visit(0, number)?, &self.access.get().meter)?;
+            let listed = self.listed(self.visit(number)?, &Arc::default())?;
             if plain_key(&listed[0].key) == plain
                 && let Some(first) = found.replace(number)
             {

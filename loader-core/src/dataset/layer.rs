@@ -68,7 +68,7 @@ impl Layer {
     }
 
     pub(super) fn locate(&self, base_number: u64) -> Option<(&Arc<Shard>, u64)> {
-        let place = self.dataset.locate(0, self.number_of(base_number)?);
+        let place = self.dataset.locate(self.number_of(base_number)?);
         Some((place.shard, place.row))
     }
 }
@@ -103,8 +103,11 @@ impl Dataset {
                     ..parent.with_view(view)
                 });
             }
-            View::Mix { .. } => {
-                return Err(error!(Usage, "a Mix has no layers; join its sources, and mix those"));
+            View::Concatenated { .. } => {
+                return Err(error!(
+                    Usage,
+                    "a layer belongs to one dataset; join it before you concatenate that with others"
+                ));
             }
         };
         layers.push(Layer::open(layer, &base)?);
@@ -126,14 +129,14 @@ impl Dataset {
             View::Shards { .. } => 1,
             View::Joined { layers, .. } => 1 + layers.len() as u64,
             View::Subset { parent, .. } => parent.most_parts(),
-            View::Mix { sources, .. } => sources.iter().map(|source| source.most_parts()).max().unwrap_or(1),
+            View::Concatenated { parts, .. } => parts.iter().map(|part| part.most_parts()).max().unwrap_or(1),
         }
     }
 
     /// The samples that its last layer has, or `None` if that is all of them.
     pub fn covered_samples(&self) -> Option<Bitmap> {
         let covered = match &self.view {
-            View::Shards { .. } | View::Mix { .. } => return None,
+            View::Shards { .. } | View::Concatenated { .. } => return None,
             View::Joined { layers, .. } => match layers.last()? {
                 Layer { selection: Some(selection), .. } => selection.bitmap().clone(),
                 Layer { dataset, .. } => super::selection::bitmap_of_all(dataset.samples),

@@ -1,12 +1,7 @@
 //! Which members of each sample are read, where that is cheaper than reading whole samples.
 
-use std::sync::Arc;
-
-use loader_base::Result;
-use loader_format::index::Entry;
 use loader_format::index::columns::BYTES;
 use loader_format::index::members::{ListedMember, MemberPage};
-use loader_format::sample::misaligned_layer;
 use loader_store::{local, mapping};
 
 use super::{Dataset, View};
@@ -24,7 +19,6 @@ pub struct WantedMember {
     pub extensions: Vec<String>,
     /// Whether the field reads it later, and now needs to know only that it is there.
     pub is_deferred: bool,
-    pub is_required: bool,
 }
 
 pub struct MemberChoice {
@@ -36,18 +30,10 @@ pub struct MemberChoice {
 }
 
 /// What an index says of one sample.
+#[derive(Default)]
 pub struct ListedSample {
     pub key: Box<[u8]>,
     pub members: Vec<ListedMember>,
-}
-
-/// A member of a row.
-pub struct ChosenMember {
-    pub extension: Arc<str>,
-    /// Which of the sample's parts it is in: 0 for the base, and then its layers.
-    pub part: usize,
-    /// `None` if it is not read, and the row has an empty member in its place.
-    pub entry: Option<Entry>,
 }
 
 /// The bytes that one extension takes of the average sample.
@@ -86,33 +72,6 @@ impl MemberChoice {
         }
         let copies_once = may_copy_once && dataset.is_dense() && dataset.is_mappable();
         copies_once.then(|| Self { wanted, mean_size: dataset.stored_size(), fetches_samples: true })
-    }
-
-    /// The members of one sample's row, given its parts.
-    pub fn choose(&self, parts: &[ListedSample]) -> Result<Vec<ChosenMember>> {
-        if parts.iter().any(|part| part.key != parts[0].key) {
-            return Err(misaligned_layer());
-        }
-        let mut chosen: Vec<ChosenMember> = Vec::new();
-        let mut add = |part: usize, member: &ListedMember, is_read: bool| {
-            let entry = Some(member.entry).filter(|entry| is_read && entry.length > 0);
-            match chosen.iter_mut().find(|other| other.extension == member.extension) {
-                Some(earlier) => earlier.entry = earlier.entry.or(entry),
-                None => chosen.push(ChosenMember { extension: member.extension.clone(), part, entry }),
-            }
-        };
-        let mut lacks_any = self.wanted.is_empty();
-        for wanted in &self.wanted {
-            match find(parts, &wanted.extensions) {
-                Some((part, member)) => add(part, member, !wanted.is_deferred),
-                None => lacks_any = true,
-            }
-        }
-        // The error for a missing member lists those that are there.
-        if lacks_any {
-            parts.iter().flat_map(|part| &part.members).for_each(|member| add(0, member, false));
-        }
-        Ok(chosen)
     }
 }
 
@@ -168,10 +127,10 @@ impl Dataset {
                 }
                 Some(sizes)
             }
-            View::Mix { sources, layout } => {
+            View::Concatenated { parts, .. } => {
                 let mut sizes = Vec::new();
-                for (source, &count) in sources.iter().zip(&layout.counts) {
-                    sizes.extend(scaled(source.member_sizes()?, count as f64 / self.samples as f64));
+                for part in parts {
+                    sizes.extend(scaled(part.member_sizes()?, part.samples as f64 / self.samples as f64));
                 }
                 Some(sizes)
             }

@@ -1,52 +1,47 @@
-//! What exists: shards, the samples in them, and views that select, join or mix those samples.
+//! Says which samples exist, and where they are stored. It reads manifests and indexes, and never sample data.
 
 mod access;
-mod auto_index;
-pub mod blend;
+pub mod auto_index;
+
 mod catalog;
 mod classes;
 mod columns;
-mod data;
+
 pub mod indexing;
 mod keys;
 mod layer;
-mod member_file;
+pub mod lookup;
 pub mod members;
-pub mod mix;
 mod neighbours;
 mod open;
 pub mod pages;
 pub mod selection;
 mod shard;
 pub mod shard_columns;
-pub mod sort_column;
+
 pub mod source;
 pub mod splits;
 pub mod strands;
 pub mod stream;
 pub mod subset;
-pub mod timeline;
-pub mod tokens;
+
 mod wids;
 
 use std::sync::{Arc, OnceLock};
 
 use loader_base::process::PerProcess;
-use loader_base::{Result, ensure};
 use loader_format::{Digest, Digester, manifest};
 use loader_store::cache;
 
 use self::access::Access;
 pub use self::catalog::Catalog;
 pub use self::classes::Classes;
-pub use self::data::Data;
 pub use self::keys::FoundKeys;
 use self::keys::KeyTable;
 use self::layer::Layer;
-pub use self::member_file::MemberFile;
-pub use self::open::OpenOptions;
+pub use self::open::{OpenOptions, Opened};
 use self::selection::Selection;
-pub use self::shard::{Shard, damaged};
+pub use self::shard::{Blob, Shard};
 
 /// Numbered samples. It never changes, and may be used from any thread and after a fork.
 pub struct Dataset {
@@ -81,9 +76,10 @@ enum View {
         parent: Arc<Dataset>,
         selection: Arc<Selection>,
     },
-    Mix {
-        sources: Vec<Arc<Dataset>>,
-        layout: mix::MixLayout,
+    Concatenated {
+        parts: Vec<Arc<Dataset>>,
+        /// The number of each part's first sample.
+        starts: Vec<u64>,
     },
 }
 
@@ -92,8 +88,6 @@ enum View {
 pub struct Place<'a> {
     pub shard: &'a Arc<Shard>,
     pub row: u64,
-    /// Which dataset of the outermost mix it comes from.
-    pub source: u32,
     /// Goes up by one from a sample to the next that is used, whatever a subset leaves out between them.
     pub ordinal: u64,
     layers: &'a [Layer],
@@ -115,14 +109,31 @@ impl<'a> Place<'a> {
     }
 }
 
+/// Returns where each of several parts begins, given their sizes.
+pub fn starts_of(sizes: impl Iterator<Item = u64>) -> Vec<u64> {
+    sizes.scan(0, |end, size| Some(std::mem::replace(end, *end + size))).collect()
+}
+
+/// Returns the part that holds a number, and the number's place in that part.
+#[inline]
+pub fn part_of(starts: &[u64], number: u64) -> (usize, u64) {
+    let part = starts.partition_point(|&start| start <= number) - 1;
+    (part, number - starts[part])
+}
+
+/// Returns the mean of values that each come after their weight, rounded down.
+pub fn weighted_mean(values: impl Iterator<Item = (u64, u64)>) -> u64 {
+    let add = |(weights, sum), (weight, value)| {
+        (weights + u128::from(weight), sum + u128::from(weight) * u128::from(value))
+    };
+    let (weights, sum): (u128, u128) = values.fold((0, 0), add);
+    (sum / weights.max(1)) as u64
+}
+
 impl Dataset {
     fn of_shards(shards: Vec<Arc<Shard>>, classes: Classes, cache: Option<cache::Settings>) -> Self {
-        let mut samples = 0;
-        let start = |shard: &Arc<Shard>| {
-            samples += shard.summary.samples;
-            samples - shard.summary.samples
-        };
-        let starts = shards.iter().map(start).collect();
+        let samples: u64 = shards.iter().map(|shard| shard.summary.samples).sum();
+        let starts = starts_of(shards.iter().map(|shard| shard.summary.samples));
         let bytes: u128 = shards.iter().map(|shard| u128::from(shard.summary.size)).sum();
         let mean_size = (bytes / u128::from(samples.max(1))) as u64;
         let runs = shards.chunk_by(|one, next| Arc::ptr_eq(&one.catalog, &next.catalog));
@@ -153,38 +164,35 @@ impl Dataset {
         }
     }
 
-    pub fn mix(sources: Vec<Arc<Self>>, amounts: &mix::Amounts, size: Option<u64>) -> Result<Self> {
-        let extents =
-            sources.iter().map(|source| mix::Extent { samples: source.samples, mean_size: source.mean_size });
-        let layout = mix::MixLayout::new(extents.collect(), amounts, size)?;
-        let mut digester = Digester::default();
-        digester.bytes("mix");
-        for (source, &count) in sources.iter().zip(&layout.counts) {
-            digester.digest(source.numbering).number(count);
+    /// Returns the samples of these datasets, one dataset after another. There must be at least one.
+    pub fn concatenated(parts: Vec<Arc<Self>>) -> Self {
+        let (mut numbering, mut layers) = (Digester::default(), Digester::default());
+        numbering.bytes("concatenated");
+        for part in &parts {
+            numbering.digest(part.numbering);
+            layers.digest(part.layers.unwrap_or_default());
         }
-        let layers = sources.iter().any(|source| source.layers.is_some()).then(|| {
-            let mut digester = Digester::default();
-            for source in &sources {
-                digester.digest(source.layers.unwrap_or_default());
-            }
-            digester.finish()
-        });
-        let classes = Classes::of_all(sources.iter().map(|source| source.classes.clone()));
-        let weighted = sources.iter().zip(&layout.counts);
-        let stored: u128 =
-            weighted.map(|(source, &count)| u128::from(count) * u128::from(source.stored_size)).sum();
-        Ok(Self {
-            samples: layout.size,
-            mean_size: layout.mean_size,
-            stored_size: (stored / u128::from(layout.size)) as u64,
-            numbering: digester.finish(),
-            layers,
-            classes,
-            cache: sources.iter().find_map(|source| source.cache.clone()),
-            view: View::Mix { sources, layout },
+        let starts = starts_of(parts.iter().map(|part| part.samples));
+        Self {
+            samples: parts.iter().map(|part| part.samples).sum(),
+            mean_size: weighted_mean(parts.iter().map(|part| (part.samples, part.mean_size))),
+            stored_size: weighted_mean(parts.iter().map(|part| (part.samples, part.stored_size))),
+            numbering: numbering.finish(),
+            layers: parts.iter().any(|part| part.layers.is_some()).then(|| layers.finish()),
+            classes: Classes::of_all(parts.iter().map(|part| part.classes.clone())),
+            cache: parts.iter().find_map(|part| part.cache.clone()),
+            view: View::Concatenated { parts, starts },
             key_table: OnceLock::new(),
             access: PerProcess::default(),
-        })
+        }
+    }
+
+    /// Does the same, but whole datasets give just what opening all their paths together would give.
+    pub fn concatenated_as_opened(parts: Vec<Arc<Self>>) -> Self {
+        let are_whole = parts.iter().all(|part| matches!(part.view, View::Shards { .. }));
+        let shards = parts.iter().flat_map(|part| part.shards()).cloned().collect();
+        let all = Self::concatenated(parts);
+        if are_whole { Self::of_shards(shards, all.classes, all.cache) } else { all }
     }
 
     pub fn samples(&self) -> u64 {
@@ -217,12 +225,17 @@ impl Dataset {
         self.cache.as_ref()
     }
 
-    /// The shards, unless this is a subset or a mix.
+    /// Describes a label that means different classes in different parts, if there is one.
+    pub fn class_conflict(&self) -> Option<&str> {
+        self.classes.conflict()
+    }
+
+    /// Returns the shards, or none if this is a subset or a concatenation.
     pub fn shards(&self) -> &[Arc<Shard>] {
         match &self.view {
             View::Shards { shards, .. } => shards,
             View::Joined { base, .. } => base.shards(),
-            View::Subset { .. } | View::Mix { .. } => &[],
+            View::Subset { .. } | View::Concatenated { .. } => &[],
         }
     }
 
@@ -234,7 +247,7 @@ impl Dataset {
                 std::iter::once(&**base).chain(layers.iter().map(|layer| &*layer.dataset)).collect()
             }
             View::Subset { parent, .. } => parent.leaves(),
-            View::Mix { sources, .. } => sources.iter().flat_map(|source| source.leaves()).collect(),
+            View::Concatenated { parts, .. } => parts.iter().flat_map(|part| part.leaves()).collect(),
         }
     }
 
@@ -245,51 +258,34 @@ impl Dataset {
         }
     }
 
-    /// The samples that an epoch draws from each source, if this is a mix or part of one.
-    pub fn mix_counts(&self) -> Option<&[u64]> {
+    /// Whether all its shards are files of this machine, with no cache in front.
+    pub fn is_local(&self) -> bool {
+        self.leaves().into_iter().flat_map(Self::shards).all(|shard| shard.data.is_plain_file())
+    }
+
+    /// Whether each of its shards gives one stretch of samples, in storage order.
+    pub fn follows_storage(&self) -> bool {
         match &self.view {
-            View::Shards { .. } | View::Joined { .. } => None,
-            View::Subset { parent, .. } => parent.mix_counts(),
-            View::Mix { layout, .. } => Some(&layout.counts),
+            View::Shards { .. } | View::Joined { .. } => true,
+            View::Subset { parent, .. } => parent.follows_storage(),
+            View::Concatenated { .. } => false,
         }
     }
 
-    /// Whether a number stands for different samples in different epochs.
-    fn drifts(&self) -> bool {
-        let View::Mix { sources, layout } = &self.view else { return false };
-        sources
-            .iter()
-            .zip(&layout.counts)
-            .any(|(source, count)| !count.is_multiple_of(source.samples) || source.drifts())
-    }
-
-    fn check_fixed(&self, consequence: &str) -> Result<()> {
-        ensure!(!self.drifts(), Usage, "this Mix draws other samples in each epoch, so {consequence}");
-        Ok(())
-    }
-
-    /// Where sample `number` is. Only a mix depends on the epoch.
-    pub fn locate(&self, epoch: u64, number: u64) -> Place<'_> {
+    /// Returns where a sample is stored.
+    pub fn locate(&self, number: u64) -> Place<'_> {
         match &self.view {
             View::Shards { shards, starts, .. } => {
-                let at = starts.partition_point(|&start| start <= number) - 1;
-                let row = number - starts[at];
-                Place {
-                    shard: &shards[at],
-                    row,
-                    source: 0,
-                    ordinal: number,
-                    layers: &[],
-                    base_number: number,
-                }
+                let (shard, row) = part_of(starts, number);
+                Place { shard: &shards[shard], row, ordinal: number, layers: &[], base_number: number }
             }
-            View::Joined { base, layers } => Place { layers, ..base.locate(epoch, number) },
+            View::Joined { base, layers } => Place { layers, ..base.locate(number) },
             View::Subset { parent, selection } => {
-                Place { ordinal: number, ..parent.locate(epoch, selection.number(number)) }
+                Place { ordinal: number, ..parent.locate(selection.number(number)) }
             }
-            View::Mix { sources, layout } => {
-                let (source, number) = layout.locate(epoch, number);
-                Place { source: source as u32, ..sources[source].locate(epoch, number) }
+            View::Concatenated { parts, starts } => {
+                let (part, number_in_part) = part_of(starts, number);
+                Place { ordinal: number, ..parts[part].locate(number_in_part) }
             }
         }
     }

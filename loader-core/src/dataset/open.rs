@@ -13,7 +13,7 @@ use loader_store::{Location, Locator, StorageOptions, local, net};
 
 use super::neighbours::Neighbours;
 use super::source::{self, Item, Listed};
-use super::{Catalog, Data, Dataset, Shard, auto_index};
+use super::{Catalog, Dataset, Shard, auto_index};
 use crate::dataset::stream::{Origin, Stream, StreamedShard};
 
 #[derive(Clone, Default)]
@@ -70,7 +70,14 @@ fn index_now(tars: &[Location]) -> Result<Vec<Indexed>> {
     Ok(made.into_iter().map(indexed).collect())
 }
 
-impl Data {
+/// What opening a source gives.
+#[derive(Clone)]
+pub enum Opened {
+    Indexed(Arc<Dataset>),
+    Streamed(Arc<Stream>),
+}
+
+impl Opened {
     pub fn open(sources: &[String], options: &OpenOptions) -> Result<Self> {
         let _net = net::lease();
         let (tars, classes, folders) = Default::default();

@@ -28,6 +28,13 @@ pub fn bitmap_of_all(samples: u64) -> Bitmap {
     bitmap
 }
 
+/// Returns those of the numbers that lie in a range, counted from its start.
+pub fn numbers_in(numbers: &Bitmap, range: std::ops::Range<u64>) -> Bitmap {
+    let mut later = numbers.iter();
+    later.advance_to(range.start);
+    later.take_while(|&number| number < range.end).map(|number| number - range.start).collect()
+}
+
 impl Selection {
     pub fn new(mut bitmap: Bitmap) -> Self {
         bitmap.optimize();

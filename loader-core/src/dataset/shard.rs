@@ -6,12 +6,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use futures_util::FutureExt;
 use loader_base::stats::Meter;
-use loader_base::{Error, Kind, Result, error, text};
-use loader_format::index::{BLOCK_ENTRIES, Entry, Summary};
-use loader_format::sample::{Layout, Sample};
-use loader_format::{Digest, Digester, crc32c};
+use loader_base::{Error, Kind, Result, error};
+use loader_format::index::{BLOCK_ENTRIES, Summary};
+use loader_format::{Digest, Digester};
 use loader_store::cache::{Cache, Cached, Fetched, Wanted, Writes};
-use loader_store::{Location, Object, ReadOptions, Relocation, Role, net, replaced};
+use loader_store::{Location, Object, ReadOptions, Relocation, Role, net};
 
 use super::Catalog;
 use super::pages::Page;
@@ -63,7 +62,7 @@ impl Blob {
         Ok(parts.swap_remove(0).into())
     }
 
-    async fn read_range(&self, range: Range<u64>, meter: &Arc<Meter>) -> Result<Vec<u8>> {
+    pub async fn read_range(&self, range: Range<u64>, meter: &Arc<Meter>) -> Result<Vec<u8>> {
         self.read_one(Wanted::range(range), meter).await
     }
 
@@ -214,42 +213,4 @@ impl Shard {
             other => other,
         }
     }
-
-    /// The bytes of a sample, or of a member of the one with this key, checked.
-    pub fn sample(&self, entry: &Entry, key: Option<&[u8]>, meter: &Arc<Meter>) -> Result<Vec<u8>> {
-        let bytes = self.data.read_blocking(entry.range(), meter)?;
-        if crc32c(&bytes) == entry.crc { Ok(bytes) } else { self.sample_again(entry, key, meter) }
-    }
-
-    /// Reads a sample that failed its checksum once more, from the source itself. The network or the
-    /// cache may have changed it, or the shard may have been restored.
-    pub fn sample_again(&self, entry: &Entry, key: Option<&[u8]>, meter: &Arc<Meter>) -> Result<Vec<u8>> {
-        let mut bytes = self.data.read_from_source(entry.range(), meter)?;
-        if crc32c(&bytes) != entry.crc && self.data.object.relocate_blocking()? {
-            bytes = self.data.read_from_source(entry.range(), meter)?;
-        }
-        match key {
-            _ if crc32c(&bytes) == entry.crc => Ok(bytes),
-            _ if self.data.object.has_other_version() => Err(replaced().at(self.location())),
-            Some(_) => Err(wrong_checksum(self.location(), entry, key)),
-            None => Err(damaged(self.location(), entry, &bytes)),
-        }
-    }
-}
-
-/// The error for a sample whose bytes do not have its checksum.
-pub fn damaged(shard: &Location, entry: &Entry, bytes: &[u8]) -> Error {
-    wrong_checksum(shard, entry, Layout::default().parse(bytes).ok().map(Sample::key))
-}
-
-fn wrong_checksum(shard: &Location, entry: &Entry, key: Option<&[u8]>) -> Error {
-    let key = key.map(|key| format!(" {:?}", text::name(key)));
-    error!(
-        Sample,
-        "{}, sample{} at byte {}: its checksum is wrong, so the shard was damaged or altered after it \
-             was indexed; restore it, or run `shardtool index --overwrite` if the change was meant",
-        shard,
-        key.unwrap_or_default(),
-        entry.offset
-    )
 }

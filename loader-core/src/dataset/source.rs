@@ -95,13 +95,33 @@ pub fn expand(sources: &[String], locator: &mut Locator) -> Result<Vec<Item>> {
     Ok(items)
 }
 
-/// The same source, with the commit that each revision on the Hub stands for now.
-pub fn pin(source: &str, locator: &mut Locator) -> Result<String> {
+/// Returns a source that names the same shards in another process, whatever its working folder.
+///
+/// Paths become absolute, and each revision on the Hub becomes its present commit. If `is_path` says that the caller's
+/// value was a path object, it never becomes a command.
+pub fn pin(source: &str, is_path: bool, locator: &mut Locator) -> Result<String> {
+    let absolute = |path: &str| {
+        let whole = std::path::absolute(path).map_err(|cause| loader_base::Error::io("find", path, cause))?;
+        Ok(whole.into_os_string().into_string().unwrap_or_else(|_| path.to_owned()))
+    };
+    if std::path::Path::new(source).exists() || (is_path && source.starts_with("pipe:")) {
+        return absolute(source);
+    }
+    // The name of the working folder must not be taken for a pattern, and a command may hold anything.
+    let here: String = absolute(".")?;
+    let may_anchor =
+        !source.contains("pipe:") && !here.contains(['[', ']', '*', '?', '{', '}']) && !here.contains("::");
+    let is_relative = |part: &str| {
+        let mut starts =
+            part.strip_prefix('{').map_or(vec![part], |choices| choices.split(',').collect()).into_iter();
+        !part.is_empty() && !part.contains("://") && !starts.any(|start| start.starts_with(['/', '~']))
+    };
     let pin_part = |part: &str| {
         let is_in_repository =
             |at: usize| part[..at].matches('/').count() < "hf://kind/owner/name/".matches('/').count();
         match part.starts_with("hf://") && !part.find('{').is_some_and(is_in_repository) {
             true => locator.parse(part).map(|pinned| pinned.to_string()),
+            false if may_anchor && is_relative(part) => absolute(part),
             false => Ok(part.to_owned()),
         }
     };

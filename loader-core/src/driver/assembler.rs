@@ -6,17 +6,15 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use loader_base::ring::Ring;
-use loader_base::span;
 use loader_base::stats::{Meter, TokenCounts};
-use loader_base::{Error, Kind, Result, error, interrupt, parallel};
-use loader_format::sample::SampleBytes;
+use loader_base::{Error, Result, error, interrupt, parallel, span};
 
 use super::queue::{Assembly, Need};
 use super::{OnError, Pipeline};
-use crate::codec::{BatchPart, Decoded, Decoder, Scratch, Stacking};
+use crate::codec::{BatchPart, Decoded, DecodedRow, Decoder, Scratch, Stacking};
 use crate::fetch::{FetchedBatch, LARGE_ROW, RowReader};
 use crate::order::{Cursor, Row};
-use crate::plan::{BatchPlan, RowCost, Substitute, VariableSize};
+use crate::plan::{BatchPlan, RowCost, VariableSize};
 
 /// The estimate of how samples expand follows a larger batch at once, and keeps this much of itself
 /// after a smaller one.
@@ -26,8 +24,6 @@ pub struct Batch {
     pub at: Cursor,
     pub after: Cursor,
     pub rows: Vec<Row>,
-    /// For each row, its dataset in the blend, or in the outermost mix.
-    pub sources: Vec<u32>,
     pub decoded: Decoded,
     /// What was wrong with each sample that was replaced.
     pub faults: Vec<String>,
@@ -39,6 +35,8 @@ pub struct Batch {
     pub storage_share: f64,
     /// The part of the caller's wait for it that went to storage.
     pub storage_wait: Duration,
+    /// Counts the reads of its loader, also those that the caller makes later.
+    pub meter: Arc<Meter>,
     /// Kept if the caller takes the batch apart, and so may ask for substitutes.
     pub plan: Option<Arc<BatchPlan>>,
 }
@@ -74,7 +72,8 @@ impl SizedBatch {
 pub struct Assembler {
     pipeline: Arc<Pipeline>,
     decoder: Arc<Decoder>,
-    on_error: OnError,
+    /// If this is `None`, no row is replaced, because the row is a substitute itself.
+    on_error: Option<OnError>,
     threads: usize,
     cost: RowCost,
     ring: Arc<Ring>,
@@ -98,6 +97,7 @@ pub struct FinishedTask {
     part: BatchPart,
     replacements: Vec<Replacement>,
     bytes: u64,
+    tokens: TokenCounts,
     storage_time: Duration,
     time: Duration,
 }
@@ -105,12 +105,17 @@ pub struct FinishedTask {
 struct Replacement {
     position: usize,
     fault: Error,
-    row: Row,
-    source: u32,
+    /// The plan of the row that took its place.
+    substitute: FetchedBatch,
 }
 
 impl Assembler {
-    pub fn new(pipeline: &Arc<Pipeline>, decoder: &Arc<Decoder>, on_error: OnError, threads: usize) -> Self {
+    pub fn new(
+        pipeline: &Arc<Pipeline>,
+        decoder: &Arc<Decoder>,
+        on_error: Option<OnError>,
+        threads: usize,
+    ) -> Self {
         let cost = decoder.cost();
         // Until one batch has been seen, rows that expand may take any amount of memory.
         let expansion = if cost.variable == VariableSize::Expanded { f64::INFINITY } else { 1.0 };
@@ -128,8 +133,8 @@ impl Assembler {
     }
 
     /// Makes a batch on this thread, and on as many more as it was given.
-    pub fn assemble(&self, plan: BatchPlan) -> Result<Batch> {
-        let job = SizedBatch::new(FetchedBatch::direct(plan));
+    pub fn assemble(&self, fetched: FetchedBatch) -> Result<Batch> {
+        let job = SizedBatch::new(fetched);
         let tasks = self.split(&job)?;
         let decode = |task| self.decode(&job, task, &mut self.workspace());
         let finished = match tasks.len() {
@@ -180,64 +185,46 @@ impl Assembler {
         }
     }
 
-    /// Adds a row to a part, and gives its stored bytes.
-    fn add(
-        &self,
-        part: &mut BatchPart,
-        bytes: SampleBytes<'_>,
-        row: Row,
-        scratch: &mut Scratch,
-    ) -> Result<u64> {
-        let added = self.decoder.add(part, bytes, row, &self.ring, scratch);
-        added.map_err(|error| error.at(self.pipeline.shard_of(row)))?;
-        Ok(bytes.size())
-    }
-
-    /// Reads the row at `position` and adds it to a part, and gives its stored bytes.
+    /// Reads the row at `position` and adds it to a part. Returns its stored bytes, and the tokens of it that count.
     #[inline]
-    fn read_and_add(
+    fn add(
         &self,
         batch: &FetchedBatch,
         position: usize,
         part: &mut BatchPart,
         workspace: &mut Workspace,
-    ) -> Result<u64> {
+    ) -> Result<(u64, TokenCounts)> {
         let Workspace { reader, scratch } = workspace;
         let row = batch.plan.rows[position].row;
-        let Some(names) = &batch.plan.members else {
-            return reader
-                .with_sample(batch, position, |bytes| self.add(part, bytes, row, scratch))
-                .flatten();
-        };
-        let mut members = reader.members(batch, names, position)?;
-        if !self.decoder.can_add(&members) {
-            let sample = self.pipeline.source.reread(row, &self.meter)?;
-            return self.add(part, SampleBytes::Tar(&sample), row, scratch);
-        }
-        match self.decoder.add_members(part, &mut members, row, &self.ring, scratch) {
-            Ok(()) => Ok(members.size()),
-            Err(error) => {
-                Err(members.into_failure().unwrap_or_else(|| error.at(self.pipeline.shard_of(row))))
-            }
-        }
+        let added = reader.with_row(batch, position, |view, loader| {
+            self.decoder.add(
+                part,
+                DecodedRow { row, view, loader, meter: &self.meter },
+                &self.ring,
+                scratch,
+            )?;
+            Ok((
+                view.stored_bytes,
+                if row.pad { TokenCounts::default() } else { self.pipeline.decoder.count_tokens(view) },
+            ))
+        });
+        added?.map_err(|error| error.at(self.pipeline.shard_of(row)))
     }
 
-    /// Adds a good sample in place of the one at `position`, and gives its stored bytes too.
+    /// Adds a good row in place of the one at `position`. Returns its stored bytes too.
     fn replace(
         &self,
         plan: &BatchPlan,
         position: usize,
         fault: Error,
         part: &mut BatchPart,
-        scratch: &mut Scratch,
+        workspace: &mut Workspace,
     ) -> Result<(Replacement, u64)> {
-        let add = |Substitute { row, source, bytes }: Substitute<'_>| {
-            Ok((row, source, self.add(part, SampleBytes::Tar(&bytes), row, scratch)?))
-        };
+        let add = |substitute: FetchedBatch| Ok((self.add(&substitute, 0, part, workspace)?.0, substitute));
         let found = self.pipeline.find_substitute(plan, position, &mut 0, add)?;
-        let (row, source, bytes) =
+        let (bytes, substitute) =
             found.ok_or_else(|| error!(Data, "{fault}; and no good sample was found to take its place"))?;
-        Ok((Replacement { position, fault, row, source }, bytes))
+        Ok((Replacement { position, fault, substitute }, bytes))
     }
 }
 
@@ -273,50 +260,54 @@ impl Assembly for Assembler {
         let _span = span!("decode", step = plan.at.step);
         let start = Instant::now();
         let mut replacements = Vec::new();
-        let mut bytes = 0;
+        let (mut bytes, mut tokens) = (0, TokenCounts::default());
         for position in rows {
             interrupt::check()?;
-            bytes += match self.read_and_add(&job.fetched, position, &mut part, workspace) {
-                Err(fault) if fault.kind() == Kind::Sample && self.on_error == OnError::Substitute => {
-                    let (replacement, bytes) =
-                        self.replace(plan, position, fault, &mut part, &mut workspace.scratch)?;
-                    replacements.push(replacement);
-                    bytes
+            match self.add(&job.fetched, position, &mut part, workspace) {
+                Ok((stored_bytes, own_tokens)) => {
+                    (bytes, tokens) = (bytes + stored_bytes, tokens + own_tokens)
                 }
-                added => added?,
-            };
+                Err(fault) if self.on_error.is_some_and(|it| it.replaces(&fault)) => {
+                    let (replacement, stored_bytes) =
+                        self.replace(plan, position, fault, &mut part, workspace)?;
+                    replacements.push(replacement);
+                    bytes += stored_bytes;
+                }
+                Err(error) => return Err(error),
+            }
         }
+        let reads = workspace.reader.report();
         Ok(FinishedTask {
             part,
             replacements,
-            bytes,
-            storage_time: workspace.reader.report(),
+            bytes: bytes + reads.bytes,
+            tokens,
+            storage_time: reads.time,
             time: start.elapsed(),
         })
     }
 
-    fn finish(&self, job: &SizedBatch, tasks: Vec<FinishedTask>) -> Result<(Batch, u64)> {
+    fn finish(&self, job: &SizedBatch, mut tasks: Vec<FinishedTask>) -> Result<(Batch, u64)> {
         let plan = &job.fetched.plan;
-        let (mut rows, mut sources): (Vec<Row>, Vec<u32>) =
-            plan.rows.iter().map(|it| (it.row, it.source)).unzip();
+        let mut rows: Vec<Row> = plan.rows.iter().map(|it| it.row).collect();
         let mut faults = Vec::new();
-        for Replacement { position, fault, row, source } in tasks.iter().flat_map(|task| &task.replacements) {
+        for Replacement { position, fault, substitute } in tasks.iter().flat_map(|task| &task.replacements) {
             // A row that only fills the batch has been counted in its own turn.
             if !rows[*position].pad {
                 faults.push(fault.to_string());
             }
-            rows[*position] = *row;
-            sources[*position] = *source;
+            rows[*position] = substitute.plan.rows[0].row;
         }
         let replaced: usize = tasks.iter().map(|task| task.replacements.len()).sum();
         if replaced == rows.len() && replaced > 1 && self.pipeline.shortens_bad_batches() {
+            let first = tasks[0].replacements.swap_remove(0).substitute;
             drop(tasks);
-            let sample = self.pipeline.source.reread(rows[0], &self.meter)?;
-            let batch = Batch { faults, ..self.assemble(plan.with_only(rows[0], sources[0], sample))? };
+            let batch = Batch { faults, ..self.assemble(first)? };
             let held = batch.slot_bytes();
             return Ok((batch, held));
         }
         let bytes = tasks.iter().map(|task| task.bytes).sum();
+        let tokens = tasks.iter().fold(TokenCounts::default(), |sum, task| sum + task.tokens);
         let storage_time: Duration = tasks.iter().map(|task| task.storage_time).sum();
         let time: Duration = tasks.iter().map(|task| task.time).sum();
 
@@ -329,11 +320,11 @@ impl Assembly for Assembler {
             at: plan.at,
             after: plan.after,
             rows,
-            sources,
+            meter: self.meter.clone(),
             decoded,
             faults,
             bytes,
-            tokens: plan.tokens,
+            tokens,
             storage_share: storage_time.div_duration_f64(time.max(Duration::from_nanos(1))).min(1.0),
             storage_wait: Duration::ZERO,
             plan: (self.decoder.stacking() == Stacking::OnlyPadded).then(|| plan.clone()),

@@ -18,6 +18,7 @@ mod portion;
 mod position;
 mod prefetcher;
 mod queue;
+mod random_access;
 mod settings;
 mod skip_limit;
 
@@ -36,10 +37,12 @@ pub use self::portion::PortionHeader;
 use self::position::Position;
 pub use self::position::Snapshot;
 pub use self::prefetcher::{Prefetcher, is_any_short_of_data};
+pub use self::random_access::{RandomAccess, check_mask};
 pub use self::settings::{OnError, Settings};
 use crate::codec::Fields;
-use crate::dataset::Data;
 use crate::order::{Batching, Cursor, Row, State};
+use crate::rows::Data;
+use crate::rows::blend::Blend;
 
 pub struct Driver {
     fields: Fields,
@@ -88,8 +91,12 @@ impl Driver {
     fn pipeline_after(&self, state: &State) -> Result<Arc<Pipeline>> {
         let present = self.pipeline();
         let Some(blend) = present.data().blend() else { return Ok(present) };
-        let resumed = state.resume_blend(blend)?;
-        if resumed.timeline() == blend.timeline() {
+        self.pipeline_of(state.resume_blend(blend)?)
+    }
+
+    fn pipeline_of(&self, resumed: Blend) -> Result<Arc<Pipeline>> {
+        let present = self.pipeline();
+        if present.data().blend().is_some_and(|blend| resumed.timeline() == blend.timeline()) {
             return Ok(present);
         }
         Pipeline::new(&Data::Blended(resumed.into()), &self.fields, present.settings().clone()).map(Arc::new)
@@ -148,8 +155,15 @@ impl Driver {
     }
 
     pub fn load_state(&self, state: &State) -> Result<()> {
-        let pipeline = self.pipeline_after(state)?;
-        let at = pipeline.resume(state)?;
+        let present = self.pipeline();
+        let (state, pipeline) = match present.data().blend().filter(|_| state.blend.is_none()) {
+            Some(blend) => {
+                let (state, blend) = state.migrated_from_mix(blend, &present.settings().batching)?;
+                (state, self.pipeline_of(blend)?)
+            }
+            None => (state.clone(), self.pipeline_after(state)?),
+        };
+        let at = pipeline.resume(&state)?;
         self.position.lock().load(at);
         self.adopt(pipeline);
         Ok(())

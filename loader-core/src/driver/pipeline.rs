@@ -1,21 +1,23 @@
 //! The stages of one rank, put together. It holds no position, so that any process can make any step.
 
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use loader_base::process::{self, PerProcess};
 use loader_base::random::{Key, Purpose};
 use loader_base::ring::{self, Ring};
 use loader_base::stats::{Meter, Report, Waits};
-use loader_base::{Error, Kind, Result, ensure, interrupt};
+use loader_base::{Error, Result, ensure, interrupt};
 use loader_format::Digest;
 
 use super::assembler::Assembler;
 use super::budget::Budget;
 use super::{Batch, OnError, Settings};
-use crate::codec::{self, Decoder, Fields, Stacking};
-use crate::dataset::Data;
+use crate::codec::{Decoder, Fields, Stacking};
+use crate::fetch::FetchedBatch;
 use crate::order::{ANY_BLEND, Batching, Cursor, MAX_COUNT, Order, Row, State};
-use crate::plan::{self, BatchPlan, Needs, Source, StepOutline, Substitute};
+use crate::plan::{self, BatchPlan, Contents, Read, Source, StepOutline, Wanted};
+use crate::rows::{Data, RowShape};
 
 const MAX_THREADS: usize = 1024;
 
@@ -43,7 +45,7 @@ struct Local {
 /// The most rows that a batch can have.
 fn batch_rows(data: &Data, batching: &Batching) -> u64 {
     let portions = batching.portion.map_or(1, |(_, count)| count);
-    let epoch = data.samples().filter(|_| batching.steps.is_none() && data.blend().is_none());
+    let epoch = data.count().filter(|_| batching.steps.is_none() && data.blend().is_none());
     batching.batch_size.div_ceil(portions).min(epoch.unwrap_or(u64::MAX))
 }
 
@@ -59,22 +61,21 @@ impl Pipeline {
         );
 
         let mut decoder = Decoder::new(fields, batching.seed, settings.stacking)?;
-        decoder.check_members_exist(data, settings.on_error == super::OnError::Substitute)?;
-        // Workers are sent tars, and a full shuffle would load a page of members for each sample.
+        decoder.check_suits(data, settings.on_error == OnError::Substitute)?;
+        // Rows for workers are copied anyway, and a full shuffle would load a page of members for each sample.
         let may_copy_once = !settings.decodes_elsewhere && batching.shuffle.keeps_lanes();
-        let choice = decoder.choose_members(data, may_copy_once);
-        let row_size = choice.as_ref().map(|choice| choice.mean_size).or(data.mean_size());
+        let wanted = decoder.choose_reads(data, may_copy_once);
+        let row_size =
+            if let Wanted::Members(choice) = &wanted { Some(choice.mean_size) } else { data.row_size() };
         let undecoded = settings
             .decodes_elsewhere
-            .then(|| Decoder::new(&Fields::Whole, 0, Stacking::None).map(Arc::new))
+            .then(|| Decoder::new(&Fields::Encoded, 0, Stacking::None).map(Arc::new))
             .transpose()?;
         let cost = undecoded.as_deref().unwrap_or(&decoder).cost();
         let budget =
             Budget::new(settings.memory, batch_rows(data, &batching), row_size.unwrap_or(0), cost, threads)?;
         decoder.limits = budget.limits;
-        let needs =
-            Needs { members: choice, token_arrays: decoder.token_arrays(), labelling: decoder.labelling() };
-        let source = plan::open_source(data, needs, batching, settings.buckets.clone(), budget.memory)?;
+        let source = plan::open_source(data, wanted, batching, settings.buckets.clone(), budget.memory)?;
         decoder.open_cache(|fields| source.records(fields))?;
         Ok(Self {
             data: data.clone(),
@@ -163,7 +164,7 @@ impl Pipeline {
 
     /// For a caller's own random draws: those for one sample, and those for a whole step.
     pub fn sample_key(&self, row: Row) -> Key {
-        codec::sample_key(self.batching().seed, row)
+        row.id.random_key(self.batching().seed)
     }
 
     pub fn step_key(&self, at: Cursor) -> Key {
@@ -172,11 +173,6 @@ impl Pipeline {
         let (epoch, place) =
             if self.settings.buckets.is_some() { (at.iteration, at.step) } else { (at.epoch, at.position) };
         Key::new(seed, epoch, Purpose::Step).with(place).with(rank)
-    }
-
-    /// That of the draws for one field of a sample, for a field that the caller decodes.
-    pub fn field_key(&self, row: Row, field: &str) -> Key {
-        codec::field_key(self.batching().seed, row, field)
     }
 
     /// The loans that a batch is known beforehand to take. [`Batch::wanted_loans`] has the others too.
@@ -195,14 +191,30 @@ impl Pipeline {
         report.memory_bytes += self.ring().mapped();
         report.memory_limit_bytes = self.budget.memory;
         report.threads = self.threads;
-        let places = self.data.token_view().map_or(0, |view| report.samples * view.length());
+        let places =
+            if let RowShape::Tokens { length, .. } = self.data.shape() { report.samples * length } else { 0 };
         report.fill = report.tokens as f64 / places.max(1) as f64;
         report.advise()
     }
 
-    /// Decodes a plan here and now, as a worker process does with the samples that it is sent.
+    /// Makes the batch of a plan here and now.
     pub fn decode(self: &Arc<Self>, plan: BatchPlan, threads: usize) -> Result<Batch> {
-        Assembler::new(self, &self.decoder, self.settings.on_error, threads).assemble(plan)
+        let start = Instant::now();
+        let batch = Assembler::new(self, &self.decoder, Some(self.settings.on_error), threads)
+            .assemble(FetchedBatch::direct(plan))?;
+        Ok(Batch { storage_wait: start.elapsed().mul_f64(batch.storage_share), ..batch })
+    }
+
+    /// Makes a batch of rows that another process has fetched, as a worker process does.
+    pub fn decode_encoded(
+        self: &Arc<Self>,
+        at: Cursor,
+        rows: impl Iterator<Item = (Row, Vec<u8>)>,
+        threads: usize,
+    ) -> Result<Batch> {
+        let mut plan = BatchPlan { contents: Contents::Encoded, ..BatchPlan::new(at, at) };
+        rows.for_each(|(row, encoded)| plan.push(row, [Read::Ready(encoded.into())]));
+        self.decode(plan, threads)
     }
 
     /// Whether a batch of nothing but bad samples is replaced by a single substitute.
@@ -226,16 +238,15 @@ impl Pipeline {
         plan: &BatchPlan,
         row: usize,
         attempts: &mut u64,
-        mut accept: impl FnMut(Substitute<'_>) -> Result<T>,
+        mut accept: impl FnMut(FetchedBatch) -> Result<T>,
     ) -> Result<Option<T>> {
         let meter = self.meter();
         loop {
             interrupt::check()?;
             let substitute = self.source.substitute(plan, row, *attempts, &meter);
             *attempts += 1;
-            match substitute.and_then(|found| found.map(&mut accept).transpose()) {
-                Err(fault)
-                    if fault.kind() == Kind::Sample && self.settings.on_error == OnError::Substitute => {}
+            match substitute.and_then(|found| found.map(FetchedBatch::direct).map(&mut accept).transpose()) {
+                Err(fault) if self.settings.on_error.replaces(&fault) => {}
                 outcome => return outcome,
             }
         }
@@ -255,10 +266,7 @@ impl Iterator for Substitutes {
 
     fn next(&mut self) -> Option<Result<Batch>> {
         let Self { pipeline, plan, row, attempts } = self;
-        let decode = |substitute: Substitute<'_>| {
-            let alone = plan.with_only(substitute.row, substitute.source, substitute.bytes.into_owned());
-            Assembler::new(pipeline, &pipeline.decoder, OnError::Raise, 1).assemble(alone)
-        };
+        let decode = |alone| Assembler::new(pipeline, &pipeline.decoder, None, 1).assemble(alone);
         pipeline.find_substitute(plan, *row, attempts, decode).transpose()
     }
 }

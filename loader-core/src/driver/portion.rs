@@ -15,7 +15,6 @@ use crate::order::{Cursor, Row};
 #[derive(Serialize, Deserialize)]
 pub struct PortionHeader {
     rows: Vec<Row>,
-    sources: Vec<u32>,
     layout: PortionLayout,
     faults: Vec<String>,
     bytes: u64,
@@ -24,9 +23,9 @@ pub struct PortionHeader {
 
 impl Batch {
     pub fn into_portion(self) -> (PortionHeader, Vec<Slot>) {
-        let Self { rows, sources, decoded, faults, bytes, tokens, .. } = self;
+        let Self { rows, decoded, faults, bytes, tokens, .. } = self;
         let (layout, slots) = decoded.into_portion();
-        (PortionHeader { rows, sources, layout, faults, bytes, tokens }, slots)
+        (PortionHeader { rows, layout, faults, bytes, tokens }, slots)
     }
 }
 
@@ -53,7 +52,7 @@ impl Pipeline {
             after: outline.after,
             decoded: decoded.map_err(|error| self.in_batch(error, rows[0]))?,
             rows,
-            sources: places.iter().map(|&(portion, row)| header(portion).sources[row]).collect(),
+            meter: self.meter(),
             faults: used().flat_map(|header| header.faults.clone()).collect(),
             bytes: used().map(|header| header.bytes).sum(),
             tokens: used().fold(TokenCounts::default(), |sum, header| sum + header.tokens),

@@ -59,7 +59,7 @@ impl Prefetcher {
         let assembler = Assembler::new(
             pipeline,
             pipeline.decoder_of_prefetchers(),
-            pipeline.settings().on_error,
+            Some(pipeline.settings().on_error),
             pipeline.threads(),
         );
         let shared = Arc::new(Shared {

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use loader_base::{Error, Kind};
+
 use crate::codec::Stacking;
 use crate::order::{Batching, Buckets};
 
@@ -25,6 +27,13 @@ pub struct Settings {
 pub enum OnError {
     Raise,
     Substitute,
+}
+
+impl OnError {
+    /// Returns whether a row that has failed with this error is replaced by another.
+    pub(super) fn replaces(self, error: &Error) -> bool {
+        error.kind() == Kind::Rejected || (error.kind() == Kind::Sample && self == Self::Substitute)
+    }
 }
 
 impl Settings {

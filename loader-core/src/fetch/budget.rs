@@ -15,9 +15,16 @@ pub struct ByteBudget {
     limit: u64,
     pub meter: Arc<Meter>,
     /// The bytes of pieces that are in memory or on their way.
-    bytes: Mutex<u64>,
+    bytes: Mutex<Held>,
     freed: Notify,
     arrived: Condvar,
+}
+
+#[derive(Default)]
+struct Held {
+    all: u64,
+    /// Those of the pieces that are kept beyond their window.
+    kept: u64,
 }
 
 impl ByteBudget {
@@ -25,7 +32,7 @@ impl ByteBudget {
         Arc::new(Self {
             limit,
             meter,
-            bytes: Mutex::new(0),
+            bytes: Mutex::default(),
             freed: Notify::new(),
             arrived: Condvar::default(),
         })
@@ -37,17 +44,24 @@ impl ByteBudget {
             range,
             bytes: OnceLock::new(),
             is_admitted: AtomicBool::new(false),
+            is_kept: AtomicBool::new(false),
             budget: self.clone(),
         })
     }
 
     /// Waits until the pieces fit in the budget, or in `allowance` if that is more. It has one caller.
+    ///
+    /// Kept pieces may never be freed, so they come on top of the allowance.
     pub async fn admit(&self, pieces: &[Arc<Piece>], allowance: u64) {
         let size: u64 = pieces.iter().map(|piece| piece.size()).sum();
-        while *self.bytes.lock() + size > self.limit.max(allowance) {
+        let fits = |held: &Held| held.all + size <= self.limit.max(allowance + held.kept);
+        while !fits(&self.bytes.lock()) {
             self.freed.notified().await;
         }
-        *self.bytes.lock() += size;
+        let mut held = self.bytes.lock();
+        held.all += size;
+        held.kept +=
+            pieces.iter().filter(|piece| piece.is_kept.load(Relaxed)).map(|piece| piece.size()).sum::<u64>();
         self.meter.span_bytes.fetch_add(size, Relaxed);
         pieces.iter().for_each(|piece| piece.is_admitted.store(true, Relaxed));
     }
@@ -69,12 +83,18 @@ pub struct Piece {
     pub range: Range<u64>,
     bytes: OnceLock<Result<Bytes>>,
     is_admitted: AtomicBool,
+    is_kept: AtomicBool,
     budget: Arc<ByteBudget>,
 }
 
 impl Piece {
     pub fn size(&self) -> u64 {
         self.range.end - self.range.start
+    }
+
+    /// Says that the piece may outlive the window that fetches it. It must not have been admitted yet.
+    pub fn keep(&self) {
+        self.is_kept.store(true, Relaxed);
     }
 
     pub fn has_come(&self) -> bool {
@@ -114,7 +134,10 @@ impl Drop for Piece {
         if *self.is_admitted.get_mut() {
             self.bytes.take();
             self.budget.meter.span_bytes.fetch_sub(self.size(), Relaxed);
-            *self.budget.bytes.lock() -= self.size();
+            let mut held = self.budget.bytes.lock();
+            held.all -= self.size();
+            held.kept -= if self.is_kept.load(Relaxed) { self.size() } else { 0 };
+            drop(held);
             self.budget.freed.notify_one();
         }
     }

@@ -38,7 +38,7 @@ pub struct Request {
     offset: u64,
     pub length: u64,
     /// The step of the window that needs it.
-    step: u32,
+    pub step: u32,
     /// Its place among the window's reads.
     pub index: u32,
     /// How many reads it serves from there on.

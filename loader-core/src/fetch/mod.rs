@@ -1,4 +1,4 @@
-//! Gets the bytes of planned reads, and checks them. It knows nothing of fields.
+//! Reads sample data and checks it. No other module does, and this one knows nothing of fields.
 //!
 //! The order is known, so plans come a window at a time, and the [`Fetcher`] gives each read a route:
 //!
@@ -10,27 +10,41 @@
 //!
 //! Spans come from a disk directly, unless the `page_cache` could keep them for the next epoch.
 //!
-//! A decoding thread then takes each row of a [`FetchedBatch`] through its own [`RowReader`].
+//! A decoding thread then gets each row of a [`FetchedBatch`] as a [`RowView`] from its own [`RowReader`].
+//!
+//! Three kinds of read cannot be planned, and are made when they are asked for: a [`stream`], the parts of a
+//! [`MemberFile`], and the single samples and lists of lengths of [`direct`].
 
+mod array_member;
 mod budget;
 mod bundles;
 mod coalesce;
+pub mod direct;
 mod files;
+mod kept_blocks;
+mod member_file;
 mod page_cache;
+mod pipe;
 mod reader;
 mod router;
 mod row;
+pub mod shuffle_buffer;
 mod spans;
+pub mod stream;
+mod view;
 
 use std::sync::Arc;
 
 use loader_base::Error;
 
+pub use self::array_member::ArrayMember;
 use self::budget::Piece;
 use self::bundles::Bundles;
 use self::files::ShardFile;
+pub use self::member_file::{MemberFile, MemberReads};
 pub use self::router::Fetcher;
-pub use self::row::{LARGE_ROW, MemberRow, RowReader};
+pub use self::row::{LARGE_ROW, MemberLoader, RowReader};
+pub use self::view::{Member, RowView};
 use crate::dataset::Shard;
 use crate::plan::{BatchPlan, Read};
 
@@ -74,8 +88,8 @@ impl FetchedBatch {
 
     /// The first shard whose bytes have not come.
     pub fn awaited_shard(&self) -> Option<&Shard> {
-        self.plan.reads.iter().zip(&self.routes).find_map(|pair| match pair {
-            (Read::Range(range), Route::Prefetched(piece)) if !piece.has_come() => {
+        self.plan.reads.iter().map(Read::range).zip(&self.routes).find_map(|pair| match pair {
+            (Some(range), Route::Prefetched(piece)) if !piece.has_come() => {
                 Some(&*self.plan.shards[range.shard as usize])
             }
             _ => None,

@@ -1,20 +1,21 @@
 //! Gets the bytes of one read by its route, and checks them.
 
 use std::borrow::Cow;
+use std::fs::File;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use loader_base::span;
 use loader_base::stats::{Meter, Traffic};
-use loader_base::{Error, Result, cpu};
-use loader_format::index::Entry;
+use loader_base::{Error, Result, cpu, span};
 use loader_format::{Crc, crc32c};
-use loader_store::{Guard, local};
+use loader_store::{Guard, Mapping, local};
 
+use super::array_member::{ArrayMember, SLICE};
 use super::bundles::BundleState;
 use super::files::ShardFile;
-use super::{FetchedBatch, Route};
+use super::{FetchedBatch, Route, direct};
 use crate::dataset::Shard;
 use crate::plan::{Read, ShardRange};
 
@@ -97,15 +98,12 @@ impl<'a> BatchRead<'a> {
     /// Starts to bring its first bytes into the CPU's cache, if they are in memory.
     #[inline]
     pub fn prefetch(self) {
-        let range = match &self.batch.plan.reads[self.number] {
-            Read::Range(range) => range,
-            Read::Shared(bytes) => {
-                return cpu::prefetch(&bytes[..bytes.len().min(PREFETCHED_BYTES as usize)]);
-            }
-            Read::Ready(_) | Read::Failed(_) => return,
-        };
-        let Entry { offset, length, .. } = range.entry;
-        let start = offset..offset + length.min(PREFETCHED_BYTES);
+        let read = &self.batch.plan.reads[self.number];
+        let Some(range) = read.range() else { return };
+        let skipped =
+            if let Read::Part(_, part) = read { part.start / SLICE as u32 * SLICE as u32 } else { 0 };
+        let offset = range.entry.offset + u64::from(skipped);
+        let start = offset..range.entry.range().end.min(offset + PREFETCHED_BYTES);
         match self.route() {
             Route::Direct => {
                 if let Some(mapping) = self.file(range).and_then(ShardFile::mapping) {
@@ -168,13 +166,12 @@ impl Reader {
     fn origin<'a>(&mut self, read: BatchRead<'a>) -> Result<Origin<'a>> {
         match (&read.batch.plan.reads[read.number], read.route()) {
             (Read::Ready(bytes), _) => Ok(Origin::Checked(bytes)),
-            (Read::Shared(bytes), _) => Ok(Origin::Checked(bytes)),
             (Read::Failed(error), _) | (_, Route::Failed(error)) => Err(Error::clone(error)),
-            (Read::Range(range), Route::Direct) => Ok(Origin::File(range)),
-            (Read::Range(range), Route::Prefetched(piece)) => {
+            (Read::Range(range) | Read::Part(range, _), Route::Direct) => Ok(Origin::File(range)),
+            (Read::Range(range) | Read::Part(range, _), Route::Prefetched(piece)) => {
                 Ok(Origin::Unchecked(piece.wait(range.entry.range(), &mut self.storage_time)?, range))
             }
-            (Read::Range(range), &Route::Bundled { bundle, .. }) => {
+            (Read::Range(range) | Read::Part(range, _), &Route::Bundled { bundle, .. }) => {
                 if matches!(read.batch.window.bundles.state(bundle), BundleState::Unread) {
                     self.read_bundle(read.batch, bundle);
                 }
@@ -220,7 +217,7 @@ impl Reader {
                 };
                 (fill_and_sum(out, COPIED_PIECE, copy)?, range)
             }
-            Origin::File(range) => (self.timed_read(read, range, out)?, range),
+            Origin::File(range) => (self.read_file(read, range, out)?, range),
         };
         if crc != range.entry.crc {
             out.copy_from_slice(&self.read_again(read, range)?);
@@ -228,9 +225,56 @@ impl Reader {
         Ok(())
     }
 
+    /// Copies the slices under a part of a block to the start of `room` and checks them. Returns the part's place there.
+    ///
+    /// `room` must have space for the whole block, since the first read from a block checks all of it.
+    #[inline]
+    pub fn copy_part(
+        &mut self,
+        read: BatchRead<'_>,
+        member: &ArrayMember,
+        room: &mut [u8],
+    ) -> Result<Range<usize>> {
+        let Read::Part(range, part) = &read.batch.plan.reads[read.number] else {
+            unreachable!("it is a part")
+        };
+        let (block, wanted) = (&range.entry, part.start as usize..part.end as usize);
+        let slices = member.slices_of(block);
+        let copied = match slices {
+            Some(_) => {
+                wanted.start / SLICE * SLICE..wanted.end.next_multiple_of(SLICE).min(block.length as usize)
+            }
+            None => 0..block.length as usize,
+        };
+        let out = &mut room[..copied.len()];
+        match self.origin(read)? {
+            Origin::Checked(bytes) | Origin::Unchecked(bytes, _) => {
+                out.copy_from_slice(&bytes[copied.clone()])
+            }
+            Origin::File(_) => {
+                let source = FileSource::of(read, range, copied.len())?;
+                self.timed(read, range, copied.len(), |reader| {
+                    source.fill(reader, block.offset + copied.start as u64, out)
+                })?;
+            }
+        }
+        let is_intact = match slices {
+            Some(slices) => out
+                .chunks(SLICE)
+                .zip(&slices[copied.start / SLICE..])
+                .all(|(slice, &sum)| crc32c(slice) == sum),
+            None => (crc32c(out) == block.crc).then(|| member.note_slices(block, out)).is_some(),
+        };
+        if is_intact {
+            return Ok(wanted.start - copied.start..wanted.end - copied.start);
+        }
+        room[..wanted.len()].copy_from_slice(&member.read_again(block, part, &self.meter)?);
+        Ok(0..wanted.len())
+    }
+
     #[cold]
     fn read_again(&self, read: BatchRead<'_>, range: &ShardRange) -> Result<Vec<u8>> {
-        read.shard(range).sample_again(&range.entry, read.key, &self.meter)
+        direct::read_again(read.shard(range), &range.entry, read.key, &self.meter)
     }
 
     fn read_bundle(&mut self, batch: &FetchedBatch, bundle: u32) {
@@ -244,59 +288,94 @@ impl Reader {
         self.file.latest_latency = time.checked_div(calls as u32).or(self.file.latest_latency);
     }
 
-    /// Fills `out` from a file of this machine, and gives its checksum.
+    /// Fills `out` with a whole range that has not been fetched ahead, and returns its checksum.
     #[inline]
-    fn timed_read(&mut self, read: BatchRead<'_>, range: &ShardRange, out: &mut [u8]) -> Result<u32> {
-        let (shard, file) = (read.shard(range), read.file(range));
-        let tally = if matches!(file, Some(ShardFile::Cached(_))) { &mut self.cache } else { &mut self.file };
-        let is_large = range.entry.length > SMALL_READ;
-        let start = (is_large || tally.reads.is_multiple_of(SMALL_READS_PER_TIMING)).then(Instant::now);
-        let _span = start.and_then(|_| span!("read", shard = %shard.location(), bytes = range.entry.length));
-        let crc = read_file(shard, file, range.entry.offset, out, &mut self.guard)?;
+    fn read_file(&mut self, read: BatchRead<'_>, range: &ShardRange, out: &mut [u8]) -> Result<u32> {
+        let source = FileSource::of(read, range, out.len())?;
+        let piece = match source {
+            FileSource::Mapped(_) => COPIED_PIECE,
+            FileSource::Kept(..) | FileSource::Opened(..) => READ_PIECE,
+            FileSource::Store(_) => usize::MAX,
+        };
+        self.timed(read, range, out.len(), |reader| {
+            fill_and_sum(out, piece, |at, piece| source.fill(reader, range.entry.offset + at as u64, piece))
+        })
+    }
 
-        if let Some(latency) = start.map(|start| start.elapsed()) {
-            // A task's first read is always timed, and stands only for itself.
-            self.storage_time +=
-                latency * if is_large || tally.reads == 0 { 1 } else { SMALL_READS_PER_TIMING as u32 };
-            tally.latest_latency = Some(latency);
+    /// Counts a read of so many bytes, and the time that it takes.
+    #[inline]
+    fn timed<T>(
+        &mut self,
+        read: BatchRead<'_>,
+        range: &ShardRange,
+        bytes: usize,
+        work: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        let (shard, file, bytes) = (read.shard(range), read.file(range), bytes as u64);
+        let is_cached = matches!(file, Some(ShardFile::Cached(_)));
+        let earlier_reads = if is_cached { self.cache.reads } else { self.file.reads };
+        let is_large = bytes > SMALL_READ;
+        let start = (is_large || earlier_reads.is_multiple_of(SMALL_READS_PER_TIMING)).then(Instant::now);
+        let _span = start.and_then(|_| span!("read", shard = %shard.location(), bytes));
+        let outcome = work(self)?;
+        let latency = start.map(|start| start.elapsed());
+        // A task's first read is always timed, and stands only for itself.
+        let stands_for = if is_large || earlier_reads == 0 { 1 } else { SMALL_READS_PER_TIMING as u32 };
+        latency.inspect(|&latency| self.storage_time += latency * stands_for);
+        // A store counts its own reads.
+        if file.is_some() || shard.data.is_plain_file() {
+            let tally = if is_cached { &mut self.cache } else { &mut self.file };
+            tally.latest_latency = latency.or(tally.latest_latency);
+            tally.reads += 1;
+            tally.bytes += bytes;
         }
-        tally.reads += 1;
-        tally.bytes += range.entry.length;
-        Ok(crc)
+        Ok(outcome)
     }
 }
 
-#[inline]
-fn read_file(
-    shard: &Shard,
-    file: Option<&ShardFile>,
-    offset: u64,
-    out: &mut [u8],
-    guard: &mut Option<Guard>,
-) -> Result<u32> {
-    let is_worth_mapping =
-        |file: &&ShardFile| matches!(file, ShardFile::Cached(_)) || (out.len() as u64) < MIN_UNMAPPED;
-    if let Some(mapping) = file.filter(is_worth_mapping).and_then(ShardFile::mapping) {
-        let guard = *guard.get_or_insert_with(Guard::install);
-        return fill_and_sum(out, COPIED_PIECE, |at, piece| {
-            mapping.copy(guard, offset + at as u64, piece);
-            Ok(())
-        });
+/// Where a read that has not been fetched ahead is made.
+enum FileSource<'a> {
+    Mapped(&'a Mapping),
+    Kept(&'a File, &'a Shard),
+    Opened(File, &'a Shard),
+    /// Only substitutes and single rows are read from a store while a thread waits.
+    Store(&'a Shard),
+}
+
+impl<'a> FileSource<'a> {
+    #[inline]
+    fn of(read: BatchRead<'a>, range: &ShardRange, bytes: usize) -> Result<Self> {
+        let shard = read.shard(range);
+        Ok(match read.file(range) {
+            Some(ShardFile::Cached(copy)) => Self::Mapped(&copy.mapping),
+            Some(ShardFile::Mapped(mapping)) if (bytes as u64) < MIN_UNMAPPED => Self::Mapped(mapping),
+            Some(ShardFile::Open(file)) => Self::Kept(file, shard),
+            _ if shard.data.cache().is_some() => Self::Store(shard),
+            _ => shard.data.object.open()?.map_or(Self::Store(shard), |file| Self::Opened(file, shard)),
+        })
     }
-    let kept = file.and_then(ShardFile::descriptor);
-    let opened = if kept.is_none() { shard.data.object.open()? } else { None };
-    let (Some(file), Some(path)) = (kept.or(opened.as_ref()), shard.location().path()) else {
-        unreachable!("only local files are read directly")
-    };
-    fill_and_sum(out, READ_PIECE, |at, piece| {
-        let start = offset + at as u64;
-        match file.read_exact_at(piece, start) {
-            Err(cause) if local::is_stale(&cause) => {
-                let range = start..start + piece.len() as u64;
-                piece.copy_from_slice(&shard.data.read_blocking(range, &Arc::default())?);
-                Ok(())
+
+    /// Fills `out` from this place in the shard. The bytes are not checked.
+    #[inline]
+    fn fill(&self, reader: &mut Reader, offset: u64, out: &mut [u8]) -> Result<()> {
+        let (file, shard) = match self {
+            Self::Mapped(mapping) => {
+                mapping.copy(*reader.guard.get_or_insert_with(Guard::install), offset, out);
+                return Ok(());
             }
-            other => other.map_err(|cause| local::read_error(path, cause)),
+            Self::Kept(file, shard) => (Some(*file), *shard),
+            Self::Opened(file, shard) => (Some(file), *shard),
+            Self::Store(shard) => (None, *shard),
+        };
+        match file.map(|file| file.read_exact_at(out, offset)) {
+            Some(Ok(())) => Ok(()),
+            Some(Err(cause)) if !local::is_stale(&cause) => {
+                Err(local::read_error(shard.location().path().expect("it is a file"), cause))
+            }
+            _ => shard
+                .data
+                .read_blocking(offset..offset + out.len() as u64, &reader.meter)
+                .map(|bytes| out.copy_from_slice(&bytes)),
         }
-    })
+    }
 }

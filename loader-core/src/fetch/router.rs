@@ -14,10 +14,11 @@ use loader_store::{Guard, ReadOptions};
 use super::bundles::{self, Bundles};
 use super::coalesce::{self, Request};
 use super::files::{ShardFile, ShardFiles};
+use super::kept_blocks::KeptBlocks;
 use super::spans::{Span, SpanFetcher};
 use super::{FetchedBatch, Route, Window, page_cache};
 use crate::dataset::Shard;
-use crate::plan::{AccessPattern, BatchPlan, Read, ShardRange};
+use crate::plan::{AccessPattern, BatchPlan, Contents, PLAN_BYTES_PER_READ, Read, ShardRange};
 
 /// How much longer each window is than the last, at first: of spans, and of direct reads.
 const SPAN_WINDOW_GROWTH: u64 = 6;
@@ -38,6 +39,9 @@ const MAX_BUNDLED_RUN: u64 = 16;
 /// The spans that one step needs take this share of the budget. The rest holds the plans, and spans that
 /// are on their way before they are needed.
 const NEEDED_SPANS_PERCENT: u64 = 70;
+/// Where rows are parts of blocks, the spans get this share instead, and the blocks that are kept get the next.
+const NEEDED_BLOCKS_PERCENT: u64 = 45;
+const KEPT_BLOCKS_PERCENT: u64 = 40;
 /// Pieces are read in whole blocks, so the pool has one part in this many more than the budget.
 const POOL_SLACK_PARTS: u64 = 8;
 /// Shards stay mapped for this many budgets of reading, and for `MIN_MAPPED` bytes at least.
@@ -54,6 +58,7 @@ pub struct Fetcher {
     /// This and the next are made when they are first needed.
     pool: Option<Pool>,
     spans: Option<SpanFetcher>,
+    blocks: KeptBlocks,
     /// The rows in the next window, if memory allows.
     next_rows: u64,
 }
@@ -71,6 +76,8 @@ struct PendingRead<'a> {
     step: u32,
     index: u32,
     range: &'a ShardRange,
+    /// The bytes that it needs of its range, if other rows may need the rest.
+    part: Option<u64>,
 }
 
 impl Routing {
@@ -78,6 +85,10 @@ impl Routing {
         let shards = plans.first().map(|plan| plan.shards.clone()).unwrap_or_default();
         let reads = plans.iter().map(|plan| plan.reads.len()).sum();
         Self { plans, shards, routes: std::iter::repeat_with(|| Route::Direct).take(reads).collect() }
+    }
+
+    fn has_segments(&self) -> bool {
+        self.plans.first().is_some_and(|plan| matches!(plan.contents, Contents::Segments(_)))
     }
 
     fn into_batches(self, window: Window) -> Vec<FetchedBatch> {
@@ -94,16 +105,17 @@ impl Routing {
 
 fn pending_reads(plans: &[BatchPlan]) -> impl Iterator<Item = PendingRead<'_>> {
     let reads = (0..).zip(plans).flat_map(|(step, plan)| plan.reads.iter().map(move |read| (step, read)));
-    (0..).zip(reads).filter_map(|(index, (step, read))| match read {
-        Read::Range(range) => Some(PendingRead { step, index, range }),
-        _ => None,
+    (0..).zip(reads).filter_map(|(index, (step, read))| {
+        let part = matches!(read, Read::Part(..)).then(|| read.length());
+        Some(PendingRead { step, index, range: read.range()?, part })
     })
 }
 
 impl Fetcher {
     pub fn new(pattern: AccessPattern, budget: u64, meter: Arc<Meter>) -> Self {
         let files = ShardFiles::new(budget.saturating_mul(MAPPED_BUDGETS).max(MIN_MAPPED));
-        Self { pattern, budget, meter, files, pool: None, spans: None, next_rows: 1 }
+        let blocks = KeptBlocks::new(budget / 100 * KEPT_BLOCKS_PERCENT);
+        Self { pattern, budget, meter, files, blocks, pool: None, spans: None, next_rows: 1 }
     }
 
     /// The rows that the next window should have.
@@ -117,13 +129,23 @@ impl Fetcher {
     pub fn fetch(&mut self, plans: Vec<BatchPlan>) -> Result<Vec<FetchedBatch>> {
         let rows = plans.iter().map(|plan| plan.rows.len() as u64).sum();
         let mut routing = Routing::new(plans);
+        // How many reads a row of segments has is known only once some have been planned.
+        if routing.has_segments() {
+            self.pattern.plan_bytes_per_row =
+                PLAN_BYTES_PER_READ * (routing.routes.len() as u64).div_ceil(rows);
+        }
         self.files.begin_window(self.pattern.mean_size.saturating_mul(rows));
         let files = self.open_files(&mut routing);
-        let requests = self.slow_reads(&routing, &files);
-        let makes_bundles =
-            self.has_small_samples() && files.iter().flatten().any(|it| it.descriptor().is_some());
-        self.next_rows =
-            self.rows_after(rows, requests.iter().map(|request| request.length).sum(), makes_bundles);
+        let requests = self.slow_reads(&mut routing, &files);
+        let is_unmapped = || files.iter().flatten().any(|it| it.descriptor().is_some());
+        let makes_bundles = self.has_small_samples() && !routing.has_segments() && is_unmapped();
+        // Rows that share a block ask for it again and again, so their requests say little of what is fetched.
+        let span_bytes = match routing.has_segments() {
+            true if requests.is_empty() && self.spans.is_none() => 0,
+            true => rows.saturating_mul(self.pattern.mean_size).max(1),
+            false => requests.iter().map(|request| request.length).sum(),
+        };
+        self.next_rows = self.rows_after(rows, span_bytes, makes_bundles);
 
         let mut bundles = Bundles::default();
         if !requests.is_empty() {
@@ -155,23 +177,30 @@ impl Fetcher {
     }
 
     /// The reads that a decoding thread would have to wait for.
-    fn slow_reads(&mut self, routing: &Routing, files: &[Option<Arc<ShardFile>>]) -> Vec<Request> {
-        let mut nearness = Nearness::new(&routing.shards, files, self.pattern.share);
-        let are_warm = !page_cache::is_always_bypassed() && nearness.are_warm(routing);
+    fn slow_reads(&mut self, routing: &mut Routing, files: &[Option<Arc<ShardFile>>]) -> Vec<Request> {
+        let mut residency = Residency::new(&routing.shards, files, self.pattern.share);
+        let are_warm = !page_cache::is_always_bypassed() && residency.are_warm(routing);
         if are_warm && routing.shards.iter().all(|shard| shard.data.is_plain_file()) {
             return Vec::new();
         }
         let mut requests: Vec<Request> = Vec::new();
         for read in pending_reads(&routing.plans) {
-            let is_slow = !(are_warm && nearness.is_here(read.range));
+            let is_slow = !(are_warm && residency.is_here(read.range));
             if is_slow && matches!(routing.routes[read.index as usize], Route::Direct) {
+                let shard = &routing.shards[read.range.shard as usize];
+                if let Some(piece) =
+                    read.part.and_then(|bytes| self.blocks.find(shard, &read.range.entry, bytes))
+                {
+                    routing.routes[read.index as usize] = Route::Prefetched(piece);
+                    continue;
+                }
                 let request = Request::new(read.range, read.step, read.index);
                 if !requests.last_mut().is_some_and(|last| last.absorb(&request)) {
                     requests.push(request);
                 }
             }
         }
-        nearness.lacking_copies().for_each(|shard| self.files.drop_if_removed(shard));
+        residency.lacking_copies().for_each(|shard| self.files.drop_if_removed(shard));
         requests
     }
 
@@ -207,7 +236,17 @@ impl Fetcher {
 
     /// Merges the requests into spans, queues those, and routes each read to its piece.
     fn prefetch(&mut self, mut requests: Vec<Request>, routing: &mut Routing) -> Result<()> {
-        let merged = coalesce::coalesce(&mut requests, self.budget / 100 * NEEDED_SPANS_PERCENT);
+        let shares_blocks = routing.has_segments();
+        let percent = if shares_blocks { NEEDED_BLOCKS_PERCENT } else { NEEDED_SPANS_PERCENT };
+        let merged = coalesce::coalesce(&mut requests, self.budget / 100 * percent);
+        let is_part = |read: &Read| matches!(read, Read::Part(..));
+        let are_parts: Vec<bool> = routing
+            .plans
+            .iter()
+            .filter(|_| shares_blocks)
+            .flat_map(|plan| &plan.reads)
+            .map(is_part)
+            .collect();
         let fetcher = match self.spans.take() {
             Some(fetcher) => fetcher,
             None => {
@@ -229,14 +268,21 @@ impl Fetcher {
                     let routes = &mut routing.routes[request.index as usize..][..request.reads as usize];
                     routes.fill(Route::Prefetched(piece.clone()));
                 }
+                for same in served.chunk_by(|one, next| one.bytes() == next.bytes()).filter(|_| shares_blocks)
+                {
+                    if are_parts[same[0].index as usize] {
+                        self.blocks.offer(&shard, same[0].bytes(), same[same.len() - 1].step, &piece);
+                    }
+                }
                 if shard.data.cache().is_some() {
-                    let runs = served.chunk_by(|one, next| one.bytes().end == next.bytes().start);
+                    let runs = served.chunk_by(|one, next| one.bytes().end >= next.bytes().start);
                     used.extend(runs.map(|run| run[0].bytes().start..run[run.len() - 1].bytes().end));
                 }
                 pieces.push(piece);
             }
             spans.push(Span { shard, pieces, used, allowance: planned.allowance });
         }
+        self.blocks.end_window(self.budget);
         fetcher.fetch(spans);
         self.spans = Some(fetcher);
         Ok(())
@@ -244,7 +290,7 @@ impl Fetcher {
 }
 
 /// Which of a window's reads are on this machine, and whether those are in memory.
-struct Nearness<'a> {
+struct Residency<'a> {
     shards: &'a [Arc<Shard>],
     files: &'a [Option<Arc<ShardFile>>],
     share: Share,
@@ -256,7 +302,7 @@ struct Nearness<'a> {
     is_lacking: Vec<bool>,
 }
 
-impl<'a> Nearness<'a> {
+impl<'a> Residency<'a> {
     fn new(shards: &'a [Arc<Shard>], files: &'a [Option<Arc<ShardFile>>], share: Share) -> Self {
         Self {
             shards,

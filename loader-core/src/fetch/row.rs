@@ -1,21 +1,23 @@
-//! Gives a decoding thread the bytes of one row after another.
+//! Gives a decoding thread one row after another, as a view of checked bytes.
 
+use std::io::Write;
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Duration;
 
 use loader_base::ring::{self, Ring, Slot};
 use loader_base::stats::Meter;
-use loader_base::{Error, Result};
-use loader_format::sample::SampleBytes;
+use loader_base::{Error, Result, error};
+use loader_format::Dtype;
+use loader_format::sample::Layout;
+use smallvec::SmallVec;
 
-use super::FetchedBatch;
 use super::reader::{BatchRead, Reader};
-use crate::dataset::members::WantedMember;
-use crate::plan::{MemberNames, Read};
+use super::view::{self, Content, Member, Members, RowView};
+use super::{FetchedBatch, MemberReads};
+use crate::plan::{Contents, MemberNames, Read, Run};
 
-/// A read of this size goes into a slot of the ring, which takes it back at once. Buffers of the threads'
-/// own would each stay that large.
+/// A read of this size goes into a slot of the ring, which takes it back at once. Buffers of the threads' own would
+/// each stay that large.
 pub const LARGE_ROW: u64 = 8 << 20;
 /// The row that is this far ahead is brought into the CPU's cache.
 const PREFETCH_DISTANCE: usize = 2;
@@ -23,7 +25,13 @@ const PREFETCH_DISTANCE: usize = 2;
 /// One thread's buffers and counts.
 pub struct RowReader {
     reader: Reader,
-    room: Room,
+    /// Holds what a view borrows, and the member that a field is reading.
+    row_room: Room,
+    member_room: Room,
+    layout: Layout,
+    runs: RunBuffer,
+    key: Vec<u8>,
+    lengths: Vec<u32>,
 }
 
 struct Room {
@@ -31,19 +39,28 @@ struct Room {
     buffer: Vec<u8>,
 }
 
-/// A row whose reads are members. They are numbered as the plan's choice wants them.
-pub struct MemberRow<'a> {
-    rows: &'a mut RowReader,
+/// The elements that a row of segments takes from its arrays.
+#[derive(Default)]
+struct RunBuffer {
+    /// It only grows, so that it need not be cleared for each row.
+    bytes: Vec<u8>,
+    /// The place of an array's extension, its type, and where some of its elements are in `bytes`.
+    pieces: Vec<(u16, Dtype, Range<usize>)>,
+    end: usize,
+}
+
+/// Gives a field the bytes of a view's members, and reads those that are not in memory yet.
+pub struct MemberLoader<'a> {
+    reader: &'a mut Reader,
+    room: &'a mut Room,
     batch: &'a FetchedBatch,
-    names: &'a MemberNames,
     key: &'a [u8],
-    first_read: usize,
-    /// Why a member could not be read. It names its own place, which an error of a field does not.
+    /// Why a member could not be read.
     failure: Option<Error>,
 }
 
 impl Room {
-    /// A large one is kept in `large`.
+    /// Returns room for so many bytes. If that is a slot, it is kept in `large`.
     #[inline]
     fn take<'a>(&'a mut self, bytes: u64, large: &'a mut Option<Slot>) -> Result<&'a mut [u8]> {
         match bytes >= LARGE_ROW {
@@ -53,127 +70,199 @@ impl Room {
     }
 }
 
-fn whole_reads(batch: &FetchedBatch, numbers: Range<usize>) -> impl Iterator<Item = BatchRead<'_>> {
-    numbers.map(move |number| BatchRead { batch, number, key: None })
-}
-
-/// The reads of a row. It also prefetches a later row.
-#[inline]
-fn begin_row(batch: &FetchedBatch, row: usize) -> Range<usize> {
-    let later = row + PREFETCH_DISTANCE;
-    if later < batch.plan.rows.len() {
-        whole_reads(batch, batch.plan.reads_of(later..later + 1)).for_each(BatchRead::prefetch);
-    }
-    batch.plan.reads_of(row..row + 1)
+fn reads<'a>(
+    batch: &'a FetchedBatch,
+    numbers: Range<usize>,
+    key: Option<&'a [u8]>,
+) -> impl Iterator<Item = BatchRead<'a>> {
+    numbers.map(move |number| BatchRead { batch, number, key })
 }
 
 impl RowReader {
     pub fn new(ring: Arc<Ring>, meter: Arc<Meter>) -> Self {
-        Self { reader: Reader::new(meter), room: Room { ring, buffer: Vec::new() } }
+        let room = || Room { ring: ring.clone(), buffer: Vec::new() };
+        let (layout, runs, key, lengths) = Default::default();
+        Self { reader: Reader::new(meter), row_room: room(), member_room: room(), layout, runs, key, lengths }
     }
 
-    /// Ends a task: reports its reads, and gives the time that went to storage.
-    pub fn report(&mut self) -> Duration {
-        self.reader.report()
+    /// Ends a task. Returns the time that went to storage, and the bytes that fields have read without a plan.
+    pub fn report(&mut self) -> MemberReads {
+        let unplanned = MemberReads::take();
+        MemberReads { time: self.reader.report() + unplanned.time, ..unplanned }
     }
 
-    /// Hands `take` a row of whole samples, once they have come and their checksums are right.
-    pub fn with_sample<T>(
+    /// Hands `take` a row once its bytes have come and their checksums are right.
+    ///
+    /// The outer error is one of reading, and names its own place. The inner one is about what the row holds.
+    #[inline]
+    pub fn with_row<T>(
         &mut self,
         batch: &FetchedBatch,
         row: usize,
-        take: impl FnOnce(SampleBytes<'_>) -> T,
-    ) -> Result<T> {
-        let Self { reader, room } = self;
-        let numbers = begin_row(batch, row);
-        let size =
-            whole_reads(batch, numbers.clone()).map(|read| reader.room_for(read)).sum::<Result<u64>>()?;
-        let mut large = None;
-        let mut room = room.take(size, &mut large)?;
-        let mut parts = whole_reads(batch, numbers.clone()).map(|read| reader.checked(read, &mut room));
-        if numbers.len() == 1 {
-            return Ok(take(SampleBytes::Tar(&parts.next().expect("there is one")?)));
+        take: impl FnOnce(&RowView<'_>, &mut MemberLoader<'_>) -> Result<T>,
+    ) -> Result<Result<T>> {
+        let Self { reader, row_room, member_room, layout, runs, key, lengths } = self;
+        let (plan, later) = (&*batch.plan, row + PREFETCH_DISTANCE);
+        if later < plan.rows.len() {
+            reads(batch, plan.reads_of(later..later + 1), None).for_each(BatchRead::prefetch);
         }
-        let parts = parts.collect::<Result<Vec<_>>>()?;
-        let parts: Vec<&[u8]> = parts.iter().map(AsRef::as_ref).collect();
-        Ok(take(SampleBytes::Layered(&parts)))
-    }
-
-    /// A row of a plan that has these names.
-    #[inline]
-    pub fn members<'a>(
-        &'a mut self,
-        batch: &'a FetchedBatch,
-        names: &'a MemberNames,
-        row: usize,
-    ) -> Result<MemberRow<'a>> {
-        let first_read = begin_row(batch, row).start;
-        if let Read::Failed(error) = &batch.plan.reads[first_read] {
+        let numbers = plan.reads_of(row..row + 1);
+        if let Read::Failed(error) = &plan.reads[numbers.start] {
             return Err(Error::clone(error));
         }
-        Ok(MemberRow { rows: self, batch, names, key: names.key(row), first_read, failure: None })
+        let stored_bytes = plan.stored_bytes(row..row + 1);
+        let hand_over = |reader: &mut Reader, key: &[u8], members: &[Member<'_>], segments: &[u32]| {
+            let view = RowView { key, members, segments, stored_bytes };
+            let mut loader = MemberLoader { reader, room: member_room, batch, key, failure: None };
+            take(&view, &mut loader)
+                .map_or_else(|error| loader.failure.map_or(Ok(Err(error)), Err), |value| Ok(Ok(value)))
+        };
+        match &plan.contents {
+            Contents::Samples | Contents::Encoded => {
+                let size = reads(batch, numbers.clone(), None)
+                    .map(|read| reader.room_for(read))
+                    .sum::<Result<u64>>()?;
+                let mut large = None;
+                let mut room = row_room.take(size, &mut large)?;
+                let parts = reads(batch, numbers, None).map(|read| reader.checked(read, &mut room));
+                let parts = parts.collect::<Result<SmallVec<[_; 2]>>>()?;
+                let parts: SmallVec<[&[u8]; 2]> = parts.iter().map(AsRef::as_ref).collect();
+                lengths.clear();
+                let found = match plan.contents {
+                    Contents::Encoded => view::decode(parts[0], lengths),
+                    _ => layout.read(&parts).map(|sample| (sample.key(), view::members_of(sample))),
+                };
+                match found {
+                    Ok((key, members)) => hand_over(reader, key, &members, lengths),
+                    Err(error) => Ok(Err(error)),
+                }
+            }
+            Contents::Members(names) => {
+                hand_over(reader, names.key(row), &planned_members(names, numbers), &[])
+            }
+            Contents::Segments(lists) => {
+                let (number, segments, own_runs) = lists.row(row);
+                runs.read(reader, batch, numbers.start, own_runs)?;
+                key.clear();
+                write!(key, "{number}").expect("a vector grows as needed");
+                let member = |(array, dtype, place): &(u16, Dtype, Range<usize>)| Member {
+                    extension: lists.arrays[usize::from(*array)].as_bytes(),
+                    content: Content::Elements(*dtype, &runs.bytes[place.clone()]),
+                };
+                hand_over(reader, key, &runs.pieces.iter().map(member).collect::<Members<'_>>(), segments)
+            }
+        }
     }
 }
 
-impl<'a> MemberRow<'a> {
-    pub fn key(&self) -> &'a [u8] {
-        self.key
+/// Lists the members that a row's reads have found. One that a field reads now replaces one that another reads later.
+#[inline]
+fn planned_members(names: &MemberNames, reads: Range<usize>) -> Members<'_> {
+    let mut members = Members::new();
+    for (read, wanted) in reads.zip(&names.choice.wanted) {
+        let Some(found) = names.extension(read) else { continue };
+        let member =
+            Member { extension: wanted.extensions[found].as_bytes(), content: Content::Planned(read) };
+        match members.iter_mut().find(|other| other.extension == member.extension) {
+            Some(other) if !wanted.is_deferred => *other = member,
+            Some(_) => {}
+            None => members.push(member),
+        }
     }
+    members
+}
 
-    fn wanted(&self) -> &'a [WantedMember] {
-        &self.names.choice.wanted
-    }
-
-    pub fn count(&self) -> usize {
-        self.wanted().len()
-    }
-
-    /// The member's extension, unless the sample lacks it.
+impl RunBuffer {
+    /// Returns room for so many bytes after those that are in use.
     #[inline]
-    pub fn extension(&self, member: usize) -> Option<&'a str> {
-        Some(&self.wanted()[member].extensions[self.names.extension(self.first_read + member)?])
+    fn room(&mut self, bytes: u64) -> Result<&mut [u8]> {
+        let needed = self.end + bytes as usize;
+        if self.bytes.len() < needed {
+            let grown = self.bytes.try_reserve(needed - self.bytes.len());
+            grown.map_err(|_| error!(Storage, "there is not enough memory for a row"))?;
+            self.bytes.resize(needed, 0);
+        }
+        Ok(&mut self.bytes[self.end..needed])
     }
 
+    /// Copies and checks the elements of a row's runs, whose reads begin with this one.
+    fn read(
+        &mut self,
+        reader: &mut Reader,
+        batch: &FetchedBatch,
+        mut next_read: usize,
+        runs: &[Run],
+    ) -> Result<()> {
+        self.pieces.clear();
+        self.end = 0;
+        for Run { array, member, elements, has_header, reads: count } in runs {
+            let numbers = next_read..next_read + *count as usize;
+            next_read = numbers.end;
+            for (place, read) in reads(batch, numbers, Some(member.key())).enumerate() {
+                let planned = &batch.plan.reads[read.number];
+                let room = self.room(planned.range().map_or(0, |range| range.entry.length))?;
+                let (header, copied) = if matches!(planned, Read::Part(..)) {
+                    let copied = reader.copy_part(read, member, room)?;
+                    (member.header_for_part(&room[copied.clone()])?, copied)
+                } else {
+                    reader.copy(read, room).map_err(|error| member.at(error))?;
+                    let header = member.header(room)?;
+                    let at = |element: u64| (header.start + element * header.dtype.size() as u64) as usize;
+                    (header, at(elements.start)..at(elements.end))
+                };
+                if !(*has_header && place == 0) {
+                    self.pieces.push((*array, header.dtype, self.end + copied.start..self.end + copied.end));
+                    self.end += copied.end;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl MemberLoader<'_> {
     #[inline]
-    pub fn lacks_a_required_member(&self) -> bool {
-        (0..self.count()).any(|member| self.wanted()[member].is_required && self.extension(member).is_none())
+    pub fn length(&self, member: Member<'_>) -> usize {
+        match member.content {
+            Content::Bytes(bytes) | Content::Elements(_, bytes) => bytes.len(),
+            Content::Planned(number) => self.batch.plan.reads[number].length() as usize,
+        }
     }
 
+    /// Moves a member to `out`, which has its length. One that has not been read yet is checked there.
     #[inline]
-    fn read(&self, member: usize) -> BatchRead<'a> {
-        BatchRead { batch: self.batch, number: self.first_read + member, key: Some(self.key) }
+    pub fn copy(&mut self, member: Member<'_>, out: &mut [u8]) -> Result<()> {
+        match member.content {
+            Content::Bytes(bytes) | Content::Elements(_, bytes) => out.copy_from_slice(bytes),
+            Content::Planned(number) => {
+                let read = BatchRead { batch: self.batch, number, key: Some(self.key) };
+                self.reader.copy(read, out).inspect_err(|error| self.failure = Some(error.clone()))?;
+            }
+        }
+        Ok(())
     }
 
-    #[inline]
-    pub fn length(&self, member: usize) -> u64 {
-        self.read(member).length()
-    }
-
-    /// The bytes of all its members.
-    #[inline]
-    pub fn size(&self) -> u64 {
-        (0..self.count()).map(|member| self.length(member)).sum()
-    }
-
-    /// Moves a member to `out`, which has its length, and checks it there.
-    #[inline]
-    pub fn copy(&mut self, member: usize, out: &mut [u8]) -> Result<()> {
-        let read = self.read(member);
-        self.rows.reader.copy(read, out).inspect_err(|error| self.failure = Some(error.clone()))
+    /// Returns a member's bytes, for a field that needs several members at once.
+    pub fn bytes<'a>(&mut self, member: Member<'a>) -> Result<std::borrow::Cow<'a, [u8]>> {
+        match member.content {
+            Content::Bytes(bytes) | Content::Elements(_, bytes) => Ok(bytes.into()),
+            Content::Planned(_) => self.with_bytes(member, |bytes| Ok(bytes.to_vec().into())),
+        }
     }
 
     /// Hands `take` a member, once it has come and its checksum is right.
     #[inline]
-    pub fn with_member<T>(&mut self, member: usize, take: impl FnOnce(&[u8]) -> Result<T>) -> Result<T> {
-        let read = self.read(member);
-        let RowReader { reader, room } = self.rows;
+    pub fn with_bytes<T>(&mut self, member: Member<'_>, take: impl FnOnce(&[u8]) -> Result<T>) -> Result<T> {
         let mut large = None;
-        let room = reader.room_for(read).and_then(|size| room.take(size, &mut large));
-        let bytes = room.and_then(|mut room| reader.checked(read, &mut room));
-        take(&bytes.inspect_err(|error| self.failure = Some(error.clone()))?)
-    }
-
-    pub fn into_failure(self) -> Option<Error> {
-        self.failure
+        let bytes = match member.content {
+            Content::Bytes(bytes) | Content::Elements(_, bytes) => bytes.into(),
+            Content::Planned(number) => {
+                let read = BatchRead { batch: self.batch, number, key: Some(self.key) };
+                let room = self.reader.room_for(read).and_then(|size| self.room.take(size, &mut large));
+                let bytes = room.and_then(|mut room| self.reader.checked(read, &mut room));
+                bytes.inspect_err(|error| self.failure = Some(error.clone()))?
+            }
+        };
+        take(&bytes)
     }
 }

@@ -12,9 +12,9 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::rotation::{CIRCLE, Rotation};
 use super::{Batching, EpochOrder, EpochShape, Row};
-use crate::dataset::blend::{self, Blend, Source};
 use crate::dataset::strands::run_length;
-use crate::dataset::timeline::Stage;
+use crate::rows::blend::{Blend, Source};
+use crate::rows::timeline::Stage;
 
 /// A pure function from position to row. It remembers how far each lane is, which changes no result.
 pub struct BlendOrder {
@@ -46,12 +46,12 @@ struct LaneProgress {
 /// One epoch of one source. It goes by the source's name, and so not by which others there are.
 pub fn source_shape(source: &Source, batching: &Batching, lanes: u64, epoch: u64) -> EpochShape {
     EpochShape {
-        samples: source.rows,
+        samples: source.rows.count(),
         shuffle: batching.shuffle,
         seed: Key::new(batching.seed, 0, Purpose::Blend).with(xxh3_64(source.name.as_bytes())).value(),
         epoch,
         lanes,
-        run: run_length(source.rows, source.mean_size, lanes),
+        run: run_length(source.rows.count(), source.rows.nominal_size(), lanes),
     }
 }
 
@@ -126,11 +126,12 @@ impl BlendOrder {
 
     fn row_of_source(&mut self, number: usize, position: u64) -> Row {
         let source = &self.blend.sources()[number];
-        let epoch = position / source.rows;
+        let count = source.rows.count();
+        let epoch = position / count;
         let order = &mut self.epochs[number][(epoch % 2) as usize];
         order.take_if(|order| order.shape().epoch != epoch);
         let order = order
             .get_or_insert_with(|| EpochOrder::new(source_shape(source, &self.batching, self.lanes, epoch)));
-        Row::new(blend::number(number, order.sample(position % source.rows)), epoch)
+        Row::new(number as u16, order.sample(position % count), epoch)
     }
 }

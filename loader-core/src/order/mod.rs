@@ -16,7 +16,7 @@ use std::fmt;
 pub use buckets::{Buckets, Window};
 pub use epoch::{EpochOrder, EpochShape};
 use loader_base::Result;
-pub use schedule::{Batching, Cursor, MAX_COUNT, Row, Schedule, Steps};
+pub use schedule::{Batching, Cursor, MAX_COUNT, Row, RowId, Schedule, Steps};
 pub use sequence::{Sequence, StepRows};
 use serde::{Deserialize, Serialize};
 pub use state::{ANY_BLEND, State};

@@ -88,7 +88,7 @@ impl Batching {
 }
 
 /// A place between two steps. It is the same on every rank.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Cursor {
     pub epoch: u64,
     pub position: u64,
@@ -105,12 +105,28 @@ pub struct Cursor {
     pub(crate) window: Window,
 }
 
+/// Says which row is meant.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RowId {
+    /// The number of its source in a blend, and otherwise 0.
+    pub source: u16,
+    /// Its number among the rows of that source.
+    pub index: u64,
+    pub epoch: u64,
+}
+
+impl RowId {
+    /// Returns the key of all random draws for this row. Saved states depend on how it is made.
+    #[inline]
+    pub fn random_key(self, seed: u64) -> Key {
+        Key::new(seed, self.epoch, Purpose::Sample).with(u64::from(self.source) << 48 | self.index)
+    }
+}
+
 /// One row of a batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Row {
-    /// In a blend it tells the source too: see [`crate::dataset::blend::number`].
-    pub sample: u64,
-    pub epoch: u64,
+    pub id: RowId,
     /// Whether it only fills the batch, and so must not be counted.
     pub pad: bool,
     /// Which of the buckets' sizes its batch takes.
@@ -118,8 +134,13 @@ pub struct Row {
 }
 
 impl Row {
-    pub fn new(sample: u64, epoch: u64) -> Self {
-        Self { sample, epoch, pad: false, bucket: 0 }
+    pub fn new(source: u16, index: u64, epoch: u64) -> Self {
+        Self { id: RowId { source, index, epoch }, pad: false, bucket: 0 }
+    }
+
+    /// Returns the row of the same source with this index, as a stand-in for this one.
+    pub fn replaced_by(self, index: u64) -> Self {
+        Self { id: RowId { index, ..self.id }, pad: true, ..self }
     }
 }
 
@@ -443,7 +464,7 @@ impl Steps {
             if order.shape() != shape {
                 *order = EpochOrder::new(shape);
             }
-            Row::new(order.sample(position), shape.epoch)
+            Row::new(0, order.sample(position), shape.epoch)
         })
     }
 }

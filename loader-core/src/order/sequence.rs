@@ -6,9 +6,9 @@ use loader_base::Result;
 
 use super::blend::{BlendOrder, source_shape};
 use super::buckets::{BucketOrder, Buckets};
-use super::{Batching, Cursor, Order, Row, Schedule, Steps};
-use crate::dataset::Data;
-use crate::dataset::blend::{self, Blend};
+use super::{Batching, Cursor, Order, Row, RowId, Schedule, Steps};
+use crate::rows::Data;
+use crate::rows::blend::Blend;
 
 #[derive(Clone)]
 pub enum Sequence {
@@ -80,29 +80,25 @@ impl Sequence {
     }
 
     /// Those of a step's rows that are bad before they are read: their places, and why.
-    pub fn misfits(&self, at: Cursor, rows: &[Row]) -> Result<Vec<(usize, String)>> {
+    pub fn unfit_rows(&self, at: Cursor, rows: &[Row]) -> Result<Vec<(usize, String)>> {
         match self {
             Self::Epochs(_) | Self::Blended(..) => Ok(Vec::new()),
-            Self::Bucketed(order) => order.misfits(at, rows),
+            Self::Bucketed(order) => order.unfit_rows(at, rows),
         }
     }
 
     /// What to try in place of a bad row of the step at `at`. In a blend it comes from the same source, and in a
     /// bucket it is of like size.
     pub fn substitute(&self, at: Cursor, bad: Row, attempt: u64) -> Result<Option<Row>> {
-        let (source, index) = blend::split_number(bad.sample);
+        let RowId { source, index, epoch } = bad.id;
         let shape = match self {
-            Self::Epochs(schedule) => schedule.shape(at, bad.epoch),
+            Self::Epochs(schedule) => schedule.shape(at, epoch),
             Self::Blended(schedule, blend) => {
-                source_shape(&blend.sources()[source], &schedule.batching, at.lanes, bad.epoch)
+                source_shape(&blend.sources()[usize::from(source)], &schedule.batching, at.lanes, epoch)
             }
             Self::Bucketed(order) => return order.substitute(at, bad, attempt),
         };
-        Ok(shape.substitute(index, attempt).map(|index| Row {
-            sample: blend::number(source, index),
-            pad: true,
-            ..bad
-        }))
+        Ok(shape.substitute(index, attempt).map(|index| bad.replaced_by(index)))
     }
 }
 

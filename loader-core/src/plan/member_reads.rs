@@ -4,18 +4,19 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use loader_base::pool::Buffer;
-use loader_base::stats::Meter;
 use loader_base::{Error, Result};
 use loader_format::index::Entry;
 use loader_format::index::members::MemberPage;
 use loader_format::sample::misaligned_layer;
 
-use super::lookup::{Lookup, ReadPlanner, ShardList};
-use super::{BatchPlan, Read, ShardRange};
+use super::row_planner::{ReadPlanner, WindowRow};
+use super::{BatchPlan, Contents, Read, ShardRange};
+use crate::dataset::Shard;
+use crate::dataset::lookup::{Lookup, ShardList};
 use crate::dataset::members::MemberChoice;
 use crate::dataset::pages::IndexPages;
-use crate::dataset::{Place, Shard};
 use crate::order::Row;
+use crate::rows::RowCache;
 
 /// What a row costs in memory, and each of its members.
 const PLAN_BYTES_PER_ROW: u64 = 120;
@@ -102,7 +103,7 @@ impl SamplePart {
     #[inline]
     fn fill(self, plan: &mut BatchPlan, shard: &Shard, page: &MemberPage, at: usize) {
         let first_read = plan.rows[self.row as usize].reads.start as usize;
-        let names = plan.members.as_mut().expect("the plan was begun");
+        let Contents::Members(names) = &mut plan.contents else { unreachable!("the plan was begun") };
         if matches!(plan.reads[first_read], Read::Failed(_)) {
             return;
         }
@@ -154,7 +155,7 @@ impl ReadPlanner for MemberReads {
     fn begin_step(&mut self, plan: &mut BatchPlan, rows: usize) {
         let reads = rows * reads_per_row(&self.choice);
         plan.reads.reserve(reads);
-        plan.members = Some(MemberNames {
+        plan.contents = Contents::Members(MemberNames {
             choice: self.choice.clone(),
             keys: Vec::with_capacity(rows * USUAL_KEY_LENGTH),
             key_places: vec![None; rows],
@@ -163,13 +164,11 @@ impl ReadPlanner for MemberReads {
     }
 
     #[inline]
-    fn add(&mut self, plan: &mut BatchPlan, step: usize, row: Row, place: Place<'_>, shards: &mut ShardList) {
+    fn add(&mut self, plan: &mut BatchPlan, next: WindowRow<'_>, shards: &mut ShardList) {
+        let WindowRow { step, row, dataset, segments } = next;
+        let place = dataset.locate(segments[0].sample);
         let position = plan.rows.len() as u32;
-        plan.push(
-            row,
-            place.source,
-            (0..reads_per_row(&self.choice)).map(|_| Read::Ready(Buffer::default())),
-        );
+        plan.push(row, (0..reads_per_row(&self.choice)).map(|_| Read::Ready(Buffer::default())));
         for (part, (shard, row)) in (0..).zip(place.parts()) {
             let listed = shards.place_of(shard);
             let part =
@@ -181,13 +180,19 @@ impl ReadPlanner for MemberReads {
         }
     }
 
+    fn add_failed(&mut self, plan: &mut BatchPlan, row: Row, error: Error) {
+        let others = (1..reads_per_row(&self.choice)).map(|_| Read::Ready(Buffer::default()));
+        plan.push(row, std::iter::once(Read::Failed(error.into())).chain(others));
+    }
+
     fn end_window(
         &mut self,
         plans: &mut [BatchPlan],
-        shards: &[Arc<Shard>],
-        meter: &Arc<Meter>,
+        shards: &mut ShardList,
+        cache: &mut RowCache,
     ) -> Result<()> {
-        self.lookup.load(shards, meter, |part, found| {
+        let shards = &shards.shards;
+        self.lookup.load(shards, &cache.meter, |part, found| {
             let plan = &mut plans[part.step as usize];
             match found {
                 Ok((page, at)) => part.fill(plan, &shards[part.shard as usize], page, at),

@@ -4,35 +4,35 @@
 //! sizes, the driver can admit it to memory and split it over threads by its [`RowCost`], whatever the
 //! fields are.
 //!
-//! A [`Source`] is a dataset together with its order. Indexed samples, streams and rows of tokens are its
-//! implementations, and nothing after this module tells them apart: the last two must be read to be planned,
-//! so their reads simply come with their bytes.
+//! A [`Source`] is data together with its order. Numbered rows are planned from indexes alone. A stream must be read
+//! in order to be planned, so its reads come with their bytes.
 
 mod cost;
-mod indexed;
-mod lookup;
 mod member_reads;
+mod numbered;
+mod row_planner;
 mod sample_reads;
-mod shuffle_buffer;
+mod segment_reads;
 mod streamed;
-mod tokens;
 
-use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::Arc;
 
-use bytes::Bytes;
 use loader_base::pool::Buffer;
-use loader_base::stats::{Meter, TokenCounts};
+use loader_base::stats::Meter;
 use loader_base::{Error, Result};
 use loader_format::index::Entry;
 use loader_store::cache::{Records, Share};
 
 pub use self::cost::{RowCost, VariableSize};
 pub use self::member_reads::MemberNames;
+pub use self::row_planner::RowPlanner;
+pub use self::sample_reads::PLAN_BYTES_PER_READ;
+pub use self::segment_reads::{Run, SegmentLists};
+use crate::dataset::Shard;
 use crate::dataset::members::MemberChoice;
-use crate::dataset::{Data, Shard};
 use crate::order::{Batching, Buckets, Cursor, Order, Row, Sequence, StepRows};
+use crate::rows::Data;
 
 /// One step of one rank.
 pub struct BatchPlan {
@@ -41,29 +41,36 @@ pub struct BatchPlan {
     pub rows: Vec<PlannedRow>,
     /// The reads of all rows, in their order.
     pub reads: Vec<Read>,
-    /// If each read is the bare data of one member, and not a whole sample or what a layer adds to it.
-    pub members: Option<MemberNames>,
+    pub contents: Contents,
     /// The shards that the reads name by their place here. The plans of one window share the list.
     pub shards: Arc<[Arc<Shard>]>,
-    /// The tokens in the rows that count, if they are rows of tokens.
-    pub tokens: TokenCounts,
+}
+
+/// What the reads of a plan hold.
+pub enum Contents {
+    /// A row has a read for its sample as the tar stores it, and one for what each layer adds.
+    Samples,
+    /// A row has a read for each member that the fields want.
+    Members(MemberNames),
+    /// A row has reads for the parts of arrays that its segments take.
+    Segments(SegmentLists),
+    /// A row has one read, which is the row as another process has fetched and encoded it.
+    Encoded,
 }
 
 #[derive(Clone)]
 pub struct PlannedRow {
     pub row: Row,
-    /// Its dataset in the blend, or in the outermost mix.
-    pub source: u32,
     /// Its part of the plan's reads.
     pub reads: Range<u32>,
 }
 
 pub enum Read {
     Range(ShardRange),
+    /// A checksummed block, and the bytes of it that are needed. Other rows may need the rest.
+    Part(ShardRange, Range<u32>),
     /// Bytes that are at hand, and checked.
     Ready(Buffer),
-    /// The same, in a buffer that several reads share.
-    Shared(Bytes),
     /// Its index could not be read. The error waits for its row, so that earlier batches still come.
     Failed(Arc<Error>),
 }
@@ -84,13 +91,6 @@ impl ShardRange {
     pub fn fetched(&self) -> Range<u64> {
         self.entry.offset - u64::from(self.before)..self.entry.range().end + u64::from(self.after)
     }
-}
-
-/// A sample that is tried in place of a bad one.
-pub struct Substitute<'a> {
-    pub row: Row,
-    pub source: u32,
-    pub bytes: Cow<'a, [u8]>,
 }
 
 /// What is known beforehand of how a source is read.
@@ -146,18 +146,16 @@ pub trait Source: Send + Sync {
     /// The name of the shard that a row's sample is in.
     fn shard_of(&self, row: Row) -> String;
 
-    /// A row's sample as a tar, read anew. It has an empty member for each that the fields do not want.
-    fn reread(&self, row: Row, meter: &Arc<Meter>) -> Result<Vec<u8>>;
-
-    /// What to try in place of a plan's bad row, or `None` when nothing is left. It depends only on the
-    /// data, the position and the attempt, which counts from 0.
-    fn substitute<'a>(
+    /// Plans a batch whose one row is tried in place of a plan's bad row, or returns `None` when nothing is left to try.
+    ///
+    /// That row depends only on the data, the position and the attempt, which counts from 0.
+    fn substitute(
         &self,
-        plan: &'a BatchPlan,
+        plan: &BatchPlan,
         row: usize,
         attempt: u64,
         meter: &Arc<Meter>,
-    ) -> Result<Option<Substitute<'a>>>;
+    ) -> Result<Option<BatchPlan>>;
 
     /// Room in the dataset's cache for so many records of each sample, if it has a cache.
     fn records(&self, per_sample: u64) -> Option<Records>;
@@ -172,25 +170,18 @@ pub struct StepOutline {
 }
 
 /// What the fields need of each row.
-pub struct Needs {
-    /// With none, samples are read whole.
-    pub members: Option<MemberChoice>,
-    /// The extensions of the arrays in a row of tokens.
-    pub token_arrays: Vec<String>,
-    pub labelling: Option<Labelling>,
-}
-
-/// Which tokens of a row get a label.
 #[derive(Clone)]
-pub struct Labelling {
-    /// The extension of the array that is 0 for the tokens that get none.
-    pub mask: Option<String>,
+pub enum Wanted {
+    Samples,
+    Members(Arc<MemberChoice>),
+    /// The parts of the arrays with these extensions that the row's segments take.
+    Arrays(Arc<[String]>),
 }
 
 /// `memory` is the loader's whole budget, on which the order of a stream depends.
 pub fn open_source(
     data: &Data,
-    needs: Needs,
+    wanted: Wanted,
     batching: Batching,
     buckets: Option<Arc<Buckets>>,
     memory: u64,
@@ -200,27 +191,10 @@ pub fn open_source(
         (Data::Streamed(stream), None) => {
             return Ok(Box::new(streamed::StreamedSource::new(stream.clone(), batching, memory)?));
         }
-        (Data::Indexed(dataset), None) => {
-            Sequence::of_epochs(batching, dataset.samples(), dataset.mean_size())?
-        }
-        (Data::Tokens(view), None) => Sequence::of_epochs(batching, view.rows(), view.mean_size())?,
+        (Data::Rows(rows), None) => Sequence::of_epochs(batching, rows.count(), rows.nominal_size())?,
         (Data::Blended(blend), None) => Sequence::of_blend(batching, blend.clone())?,
     };
-    let sources: Vec<&Data> = match data.blend() {
-        Some(blend) => blend.sources().iter().map(|source| &source.data).collect(),
-        None => vec![data],
-    };
-    Ok(match data.dataset() {
-        Some(whole) => {
-            let blended =
-                data.blend().map(|_| sources.into_iter().filter_map(Data::dataset).cloned().collect());
-            Box::new(indexed::IndexedSource::new(whole.clone(), blended, needs.members, sequence))
-        }
-        None => {
-            let views = sources.into_iter().filter_map(Data::token_view).cloned().collect();
-            Box::new(tokens::TokenSource::new(views, needs, sequence))
-        }
-    })
+    Ok(Box::new(numbered::NumberedSource::new(data.clone(), wanted, sequence)))
 }
 
 impl StepOutline {
@@ -261,36 +235,37 @@ impl Read {
         match self {
             Self::Range(range) => range.entry.length,
             Self::Ready(bytes) => bytes.len() as u64,
-            Self::Shared(bytes) => bytes.len() as u64,
+            Self::Part(_, bytes) => bytes.len() as u64,
             Self::Failed(_) => 0,
+        }
+    }
+
+    /// Returns the checksummed range that it lies in, unless there is nothing to read.
+    #[inline]
+    pub fn range(&self) -> Option<&ShardRange> {
+        match self {
+            Self::Range(range) | Self::Part(range, _) => Some(range),
+            Self::Ready(_) | Self::Failed(_) => None,
         }
     }
 }
 
 impl BatchPlan {
-    /// Returns a plan for the same step with a single row, whose sample has been read already.
-    pub fn with_only(&self, row: Row, source: u32, sample: Vec<u8>) -> Self {
-        let mut plan = Self::new(self.at, self.after);
-        plan.push(row, source, [Read::Ready(sample.into())]);
-        plan
-    }
-
     pub fn new(at: Cursor, after: Cursor) -> Self {
         Self {
             at,
             after,
             rows: Vec::new(),
             reads: Vec::new(),
-            members: None,
+            contents: Contents::Samples,
             shards: Arc::default(),
-            tokens: TokenCounts::default(),
         }
     }
 
-    pub fn push(&mut self, row: Row, source: u32, reads: impl IntoIterator<Item = Read>) {
+    pub fn push(&mut self, row: Row, reads: impl IntoIterator<Item = Read>) {
         let start = self.reads.len() as u32;
         self.reads.extend(reads);
-        self.rows.push(PlannedRow { row, source, reads: start..self.reads.len() as u32 });
+        self.rows.push(PlannedRow { row, reads: start..self.reads.len() as u32 });
     }
 
     /// The places in `reads` of these rows' reads.

@@ -1,16 +1,13 @@
 //! Plans rows that are whole samples, each with what its layers add.
 
-use std::sync::Arc;
-
 use loader_base::Result;
-use loader_base::stats::Meter;
 use loader_format::index::Entry;
 
-use super::lookup::{Lookup, ReadPlanner, ShardList};
+use super::row_planner::{ReadPlanner, WindowRow};
 use super::{BatchPlan, Read, ShardRange};
+use crate::dataset::lookup::{Lookup, ShardList};
 use crate::dataset::pages::{EntryPage, IndexPages};
-use crate::dataset::{Place, Shard};
-use crate::order::Row;
+use crate::rows::RowCache;
 
 /// What planning and routing a read costs in memory.
 pub const PLAN_BYTES_PER_READ: u64 = 160;
@@ -35,7 +32,9 @@ impl ReadPlanner for SampleReads {
     }
 
     #[inline]
-    fn add(&mut self, plan: &mut BatchPlan, step: usize, row: Row, place: Place<'_>, shards: &mut ShardList) {
+    fn add(&mut self, plan: &mut BatchPlan, next: WindowRow<'_>, shards: &mut ShardList) {
+        let WindowRow { step, row, dataset, segments } = next;
+        let place = dataset.locate(segments[0].sample);
         let lookup = &mut self.0;
         let reads = (plan.reads.len()..).zip(place.parts()).map(|(read, (shard, row))| {
             let listed = shards.place_of(shard);
@@ -45,16 +44,16 @@ impl ReadPlanner for SampleReads {
             });
             Read::Range(ShardRange { shard: listed, ordinal: place.ordinal, entry, before: 0, after: 0 })
         });
-        plan.push(row, place.source, reads);
+        plan.push(row, reads);
     }
 
     fn end_window(
         &mut self,
         plans: &mut [BatchPlan],
-        shards: &[Arc<Shard>],
-        meter: &Arc<Meter>,
+        shards: &mut ShardList,
+        cache: &mut RowCache,
     ) -> Result<()> {
-        self.0.load(shards, meter, |ReadId { step, read }, found| {
+        self.0.load(&shards.shards, &cache.meter, |ReadId { step, read }, found| {
             match (&mut plans[step].reads[read], found) {
                 (Read::Range(range), Ok((page, at))) => range.entry = page[at],
                 (read, Err(error)) => *read = Read::Failed(error),

@@ -9,9 +9,9 @@ use loader_base::{Result, ensure, error, interrupt};
 use loader_store::cache::{Records, Share};
 use loader_store::net::{self, Net};
 
-use super::shuffle_buffer::{ShuffleBuffer, StreamContext, StreamedSample};
-use super::{AccessPattern, BatchPlan, Planner, Read, Source, StepOutline, Substitute, WindowSize};
+use super::{AccessPattern, BatchPlan, Contents, Planner, Read, Source, StepOutline, WindowSize};
 use crate::dataset::stream::Stream;
+use crate::fetch::shuffle_buffer::{ShuffleBuffer, StreamContext, StreamedSample};
 use crate::order::{Batching, Cursor, Order, Row, StreamSchedule};
 
 /// Reading this many samples again takes long enough to be worth a word.
@@ -75,30 +75,27 @@ impl Source for StreamedSource {
     }
 
     fn shard_of(&self, row: Row) -> String {
-        self.stream.origin_of(row.sample).to_string()
+        self.stream.origin_of(row.id.index).to_string()
     }
 
     /// A stream has only the rest of the batch at hand.
-    fn reread(&self, _: Row, _: &Arc<Meter>) -> Result<Vec<u8>> {
-        unreachable!("the plans of a stream hold whole samples")
-    }
-
-    fn substitute<'a>(
+    fn substitute(
         &self,
-        plan: &'a BatchPlan,
+        plan: &BatchPlan,
         row: usize,
         attempt: u64,
         _: &Arc<Meter>,
-    ) -> Result<Option<Substitute<'a>>> {
+    ) -> Result<Option<BatchPlan>> {
         let Some(other) = (row + 1..plan.rows.len()).chain(0..row).nth(attempt as usize) else {
             return Ok(None);
         };
         let [Read::Ready(bytes)] = &plan.reads[plan.reads_of(other..other + 1)] else { return Ok(None) };
-        Ok(Some(Substitute {
-            row: Row { pad: true, ..plan.rows[other].row },
-            source: 0,
-            bytes: bytes[..].into(),
-        }))
+        let mut alone = BatchPlan::new(plan.at, plan.after);
+        if matches!(plan.contents, Contents::Encoded) {
+            alone.contents = Contents::Encoded;
+        }
+        alone.push(Row { pad: true, ..plan.rows[other].row }, [Read::Ready(bytes.to_vec().into())]);
+        Ok(Some(alone))
     }
 
     fn records(&self, _: u64) -> Option<Records> {
@@ -188,7 +185,7 @@ impl Planner for StreamPlanner {
         let is_last = left < wanted;
         let mut plan = BatchPlan::new(self.at, self.schedule.advance(self.at, is_last));
         for StreamedSample { row, bytes } in self.ahead.drain(..left.min(batch_size)) {
-            plan.push(row, 0, [Read::Ready(bytes)]);
+            plan.push(row, [Read::Ready(bytes)]);
         }
         if is_last {
             self.ahead.clear();

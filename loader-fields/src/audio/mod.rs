@@ -13,7 +13,7 @@ use std::sync::OnceLock;
 use loader_base::error::foreign;
 use loader_base::random::Key;
 use loader_base::{Result, ensure, error, text};
-use loader_core::codec::{ArrayType, Cell, Codec, Cost, Input, Outcome, Output, UsualMembers};
+use loader_core::codec::{ArrayType, Cell, Codec, Cost, Input, Needs, Outcome, Output, UsualMembers};
 use loader_format::measure::SOUNDS;
 use loader_format::{Dtype, Scalar, ffmpeg};
 use serde::Deserialize;
@@ -231,18 +231,14 @@ impl Codec for Audio {
         Ok(())
     }
 
-    fn usual_members(&self) -> Option<UsualMembers> {
-        Some(UsualMembers { noun: "audio", extensions: &SOUNDS })
-    }
-
-    fn defers_reading(&self, mean_bytes: f64) -> bool {
-        self.seconds.is_some_and(|seconds| {
-            mean_bytes > MIN_DEFERRED_BYTES.max(seconds * MIN_DEFERRED_BYTES_PER_SECOND)
-        })
-    }
-
-    fn fill_dtype(&self) -> Option<Dtype> {
-        Some(self.dtype)
+    fn needs(&self) -> Needs {
+        let defers_from = |seconds| MIN_DEFERRED_BYTES.max(seconds * MIN_DEFERRED_BYTES_PER_SECOND);
+        Needs {
+            usual_members: Some(UsualMembers { noun: "audio", extensions: &SOUNDS }),
+            defers_from: self.seconds.map(defers_from),
+            fill_dtype: Some(self.dtype),
+            ..Needs::default()
+        }
     }
 
     /// The row is all padding.

@@ -4,7 +4,7 @@ use std::io::Cursor;
 use std::ops::Range;
 
 use loader_base::{Result, ensure, error, text};
-use loader_core::dataset::MemberFile;
+use loader_core::fetch::MemberFile;
 use loader_format::ffmpeg::{self, FfmpegSound};
 use loader_format::recording::{Input, Opened, Recording};
 

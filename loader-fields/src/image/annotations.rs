@@ -3,7 +3,7 @@
 //! Places are measured from the edges of pixels, as COCO's and torchvision's boxes are.
 
 use loader_base::{Result, ensure, error};
-use loader_core::codec::{ArrayType, Cell, Codec, Cost, Input, Outcome, Output, UsualMembers};
+use loader_core::codec::{ArrayType, Cell, Codec, Cost, Input, Needs, Outcome, Output};
 use loader_format::npy::MAGIC;
 use loader_format::{Dtype, Scalar, json};
 use serde::Deserialize;
@@ -299,8 +299,8 @@ impl Codec for Boxes {
         write_floats(&moved, vec![moved.len() / 4, 4], cell)
     }
 
-    fn fill_dtype(&self) -> Option<Dtype> {
-        Some(Dtype::Float32)
+    fn needs(&self) -> Needs {
+        Needs { fill_dtype: Some(Dtype::Float32), ..Needs::default() }
     }
 
     fn fill(&self, _: Scalar, cell: &mut Cell<'_>) -> Result<()> {
@@ -426,8 +426,8 @@ impl Codec for Points {
         write_floats(&values, shape, cell)
     }
 
-    fn fill_dtype(&self) -> Option<Dtype> {
-        Some(Dtype::Float32)
+    fn needs(&self) -> Needs {
+        Needs { fill_dtype: Some(Dtype::Float32), ..Needs::default() }
     }
 
     fn fill(&self, _: Scalar, cell: &mut Cell<'_>) -> Result<()> {
@@ -451,7 +451,7 @@ impl Codec for Matrix {
         write_floats(&values, self.framing.shape(&[2, 3]), cell)
     }
 
-    fn usual_members(&self) -> Option<UsualMembers> {
-        Some(USUAL_MEMBERS)
+    fn needs(&self) -> Needs {
+        Needs { usual_members: Some(USUAL_MEMBERS), ..Needs::default() }
     }
 }

@@ -26,7 +26,9 @@ mod tiles;
 use loader_base::random::Key;
 use loader_base::ring::Slot;
 use loader_base::{Result, ensure};
-use loader_core::codec::{ArrayType, Cell, Codec, Cost, Input, Outcome, Output, Sharing, UsualMembers};
+use loader_core::codec::{
+    ArrayType, Cell, Codec, Cost, Input, Needs, Outcome, Output, Sharing, UsualMembers,
+};
 use loader_format::{Dtype, Scalar};
 use serde::Deserialize;
 
@@ -234,7 +236,7 @@ impl Image {
             let mut size = [0; 2];
             let choose = |width, height| {
                 size = [width, height];
-                Ok(shared::covering((sharing.fields)().into_iter(), size, bucket))
+                Ok(shared::covering(sharing.fields.iter().copied(), size, bucket))
             };
             let (pixels, _) = decode::decode(data, self, choose, buffers)?;
             shared.push(SharedPixels::new(sharing.number, size, pixels)?);
@@ -324,12 +326,15 @@ impl Codec for Image {
         self.framing.check()
     }
 
-    fn usual_members(&self) -> Option<UsualMembers> {
-        Some(USUAL_MEMBERS)
-    }
-
-    fn fill_dtype(&self) -> Option<Dtype> {
-        Some(self.level_dtype())
+    fn needs(&self) -> Needs {
+        Needs {
+            usual_members: Some(USUAL_MEMBERS),
+            fill_dtype: Some(self.level_dtype()),
+            // A reduced decode, or one from the cache, gives other pixels than a shared one would.
+            decode_key: (!self.fast && !self.cache).then(|| self.decoding_options()),
+            cache_option: self.cache.then_some("Image(cache=True)"),
+            ..Needs::default()
+        }
     }
 
     /// With no size to go by, the image has one pixel.
@@ -342,15 +347,6 @@ impl Codec for Image {
         let mut levels = vec![0; out.len() / self.dtype().size() * self.level_dtype().size()];
         self.level_dtype().fill(value, &mut levels)?;
         self.convert(&levels, out)
-    }
-
-    /// A reduced decode, or one from the cache, gives other pixels than a shared one would.
-    fn decode_key(&self) -> Option<u64> {
-        (!self.fast && !self.cache).then(|| self.decoding_options())
-    }
-
-    fn cache_option(&self) -> Option<&'static str> {
-        self.cache.then_some("Image(cache=True)")
     }
 }
 

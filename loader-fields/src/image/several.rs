@@ -2,7 +2,7 @@
 
 use globset::{Glob, GlobSet};
 use loader_base::{Result, ensure};
-use loader_core::codec::{ArrayType, Cell, Codec, Cost, ExtensionTest, Input, Outcome, Output};
+use loader_core::codec::{ArrayType, Cell, Codec, Cost, Input, Needs, Outcome, Output, Takes};
 use serde::Deserialize;
 
 use super::geometry::view_key;
@@ -80,9 +80,10 @@ impl Codec for Images {
         self.image.check()
     }
 
-    fn takes_several(&self) -> Option<ExtensionTest<'_>> {
-        Some(Box::new(|extension| {
-            self.patterns.as_ref().map_or(is_image(extension), |it| it.0.is_match(extension))
-        }))
+    fn needs(&self) -> Needs {
+        let patterns = self.patterns.as_ref().map(|patterns| patterns.0.clone());
+        let matches =
+            move |extension: &str| patterns.as_ref().map_or(is_image(extension), |it| it.is_match(extension));
+        Needs { takes: Takes::Several(Box::new(matches)), ..Needs::default() }
     }
 }

@@ -7,7 +7,7 @@
 mod builder;
 pub mod columns;
 pub mod members;
-mod wire;
+pub mod wire;
 
 use std::ops::Range;
 

@@ -8,7 +8,7 @@ from ._blend import Blend
 from ._buckets import Buckets
 from ._bytes import ByteColumn
 from ._checkpoints import Checkpoints
-from ._dataset import Dataset, Mix
+from ._dataset import Dataset
 from ._errors import DataError, ShardlineError, Skip, StorageError
 from ._fields import (
     Array,
@@ -34,6 +34,7 @@ from ._fields import (
     causal_lm,
 )
 from ._loader import Loader
+from ._rows import Rows
 from ._stats import Measured, Stats, measure, trace
 from ._token_rows import Packed, Windows
 from ._writer import Writer
@@ -63,10 +64,10 @@ __all__ = [
     "Loader",
     "Mask",
     "Measured",
-    "Mix",
     "Packed",
     "Points",
     "Positions",
+    "Rows",
     "ShardlineError",
     "Skip",
     "Stats",

@@ -1,15 +1,16 @@
 """Several datasets as one endless stream."""
 
 from collections.abc import Mapping
-from typing import NoReturn
+from typing import Any
 
 from . import _checks as checks
-from ._dataset import Dataset, Source, as_dataset
+from ._dataset import Source, as_readable
+from ._rows import Derivation, Readable
 
 Amounts = Mapping[str, float]
 
 
-class Blend(Dataset):
+class Blend(Readable):
     """Named datasets as one endless stream, in which every batch holds their `shares`.
 
     `repeats` gives each source a share in proportion to its size times that number; with neither, each is
@@ -23,7 +24,7 @@ class Blend(Dataset):
 
     def __init__(
         self,
-        sources: Mapping[str, Dataset | Source],
+        sources: Mapping[str, Readable | Source],
         *,
         shares: Amounts | None = None,
         repeats: Amounts | None = None,
@@ -42,23 +43,23 @@ class Blend(Dataset):
             (checks.integer("a change's row", row), _in_order(f"the change at row {row}", amounts, names))
             for row, amounts in (changes or {}).items()
         ]
-        self._begin(
-            "blend",
-            [as_dataset(it) for it in sources.values()],
-            names,
-            None if shares is None else _in_order("shares", shares, names),
-            None if repeats is None else _in_order("repeats", repeats, names),
-            sorted(listed_changes),
-        )
+        self._sources = {name: as_readable(it) for name, it in sources.items()}
+        arguments = {
+            "names": names,
+            "shares": None if shares is None else _in_order("shares", shares, names),
+            "repeats": None if repeats is None else _in_order("repeats", repeats, names),
+            "changes": sorted(listed_changes),
+        }
+        self._begin(Derivation("blend", list(self._sources.values()), arguments))
 
     @property
-    def sources(self) -> dict[str, Dataset]:
+    def sources(self) -> dict[str, Any]:
         """Its datasets by name, in the order in which `__source__` numbers them."""
-        _, datasets, names, *_ = self._recipe
-        return dict(zip(names, datasets, strict=True))
+        return dict(self._sources)
 
-    def __iter__(self) -> NoReturn:
-        raise TypeError("a Blend is an endless stream that only a Loader reads")
+    def __len__(self) -> int:
+        """Returns the rows of all sources, each counted as often as it is repeated."""
+        return self._data.count or 0
 
     def __repr__(self) -> str:
         return f"<Blend of {', '.join(map(repr, self.sources))}>"

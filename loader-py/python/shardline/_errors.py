@@ -14,7 +14,7 @@ class StorageError(ShardlineError):
 
 
 class Skip(Exception):
-    """Raise it in a transform to have the sample counted as bad and replaced."""
+    """Raise it in a transform, or in a field's `decode`, to have the sample counted as bad and replaced."""
 
 
 class BadSampleError(DataError):

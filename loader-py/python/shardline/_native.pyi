@@ -1,4 +1,4 @@
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeAlias, TypedDict, final
@@ -6,7 +6,7 @@ from typing import Any, TypeAlias, TypedDict, final
 VERSION: str
 IS_DEBUG_BUILD: bool
 
-_Fields = list[dict[str, Any]] | None
+_Fields = list[tuple[dict[str, Any], Any]] | None
 _Options = list[tuple[str, str]]
 
 # These dicts exist only for type checkers.
@@ -21,50 +21,14 @@ class Options(TypedDict):
     memory: int | None
     skip: bool
     unstacked: bool
-    undecoded: bool
 
 class Settings(Options):
     rank: int
     world_size: int
     portion: tuple[int, int] | None
+    undecoded: bool
     max_skipped: float
     buckets: dict[str, Any] | None
-
-class PackOptions(TypedDict):
-    shard_size: int
-    seed: int | None
-    shuffle_buffer: int | None
-    format: str | None
-    keys: str
-    split: str | None
-    join: bool
-    include: list[str]
-    exclude: list[str]
-    require: list[str]
-    skip_bad: bool
-    dry_run: bool
-    overwrite: bool
-    sync: bool
-    labels: str | None
-    file_column: str | None
-    label_column: str | None
-    text_column: str | None
-    label_separator: str | None
-    delimiter: str | None
-    no_header: bool
-    encoding: str | None
-    classes_from: str | None
-    numbered_classes: bool
-    literal_labels: bool
-    arrays: list[str]
-    columns: list[str]
-    tokenizer: str | None
-    tokens_column: str | None
-    mask_column: str | None
-    special_tokens: str | None
-    end_token: str | None
-    dtype: str | None
-    separate: bool
 
 class WriterSettings(TypedDict):
     shard_size: int
@@ -82,8 +46,8 @@ def bench_outcome(
 ) -> tuple[list[str], str, str]: ...
 def assume_local_ranks(ranks: int) -> int: ...
 def fail_at_exit() -> None: ...
-def split_sources(source: str) -> list[str]: ...
-def stop_when(is_cancelled: Callable[[], bool]) -> None: ...
+def end_callbacks() -> None: ...
+def take_member_reads() -> tuple[float, int]: ...
 def without_signatures(source: str) -> str: ...
 def parse_size(text: str) -> int: ...
 def end_with_parent(parent: int) -> None: ...
@@ -113,14 +77,23 @@ class Cursor:
 
 @final
 class Row:
-    sample: int
     index: int
     epoch: int
     source: int
     pad: bool
 
 @final
+class Meter: ...
+
+@final
+class Draws:
+    seed: int
+
+@final
 class MemberFile:
+    def __init__(
+        self, data: Data, source: int, index: int, extensions: list[str], meter: Meter | None
+    ) -> None: ...
     size: int
     def read(self, start: int, count: int) -> bytes: ...
 
@@ -144,6 +117,7 @@ class RaggedColumn:
     offsets: Any
     missing: list[int]
     arrays: list[tuple[str, list[int]] | None]
+    objects: list[tuple[int, Any]]
 
 @final
 class Batch:
@@ -157,7 +131,8 @@ class Batch:
     storage_wait: float
     wanted_loans: list[int]
     def rows(self) -> list[Row]: ...
-    def samples(self) -> Any: ...
+    def meter(self) -> Meter: ...
+    def indices(self) -> Any: ...
     def sources(self) -> Any: ...
     def pad(self) -> Any: ...
 
@@ -172,14 +147,13 @@ class Data:
         options: _Options,
     ) -> None: ...
     @staticmethod
-    def pin(sources: list[str], options: list[tuple[str, str]]) -> list[str]: ...
+    def pin(sources: list[tuple[str, bool]], options: _Options) -> list[str]: ...
     @staticmethod
-    def mix(
-        sources: list[Data], shares: list[float] | None, repeats: list[float] | None, size: int | None
-    ) -> Data: ...
+    def concatenate(*parts: Data) -> Data: ...
     @staticmethod
     def blend(
-        sources: list[tuple[str, Data]],
+        *sources: Data,
+        names: list[str],
         shares: list[float] | None,
         repeats: list[float] | None,
         changes: list[tuple[int, list[float]]],
@@ -189,14 +163,14 @@ class Data:
     token_row: tuple[int, str] | None
     tokens: int | None
     class_conflict: str | None
-    has_sources: bool
+    is_blend: bool
     def subset(self, pieces: Iterable[bytes]) -> Data: ...
     def subset_by_mask(self, mask: bytes) -> Data: ...
     def subset_by_keys(
         self, keys: list[bytes]
     ) -> tuple[Data | None, tuple[list[int], list[int], list[int]]]: ...
     def encode_subset(self) -> bytes: ...
-    def decode_subset(self, bytes: bytes) -> Data: ...
+    def decode_subset(self, encoded: bytes) -> Data: ...
     def save_subset(self, name: str, options: _Options) -> None: ...
     def load_subset(self, name: str, options: _Options) -> Data: ...
     def join(self, layer: Data) -> Data: ...
@@ -207,17 +181,14 @@ class Data:
     def column(self, name: str) -> ColumnValues: ...
     def number_of_key(self, key: bytes) -> int | None: ...
     def check_mask(self, mask: str, is_named: bool) -> None: ...
-    def has_token_array(self, extension: str) -> bool: ...
-    def open_member(self, epoch: int, number: int, extensions: list[str]) -> MemberFile: ...
+    def has_member(self, extension: str) -> bool: ...
     def get(self, number: int) -> dict[str, Any]: ...
     @property
-    def samples(self) -> int | None: ...
+    def count(self) -> int | None: ...
     @property
     def classes(self) -> list[str] | None: ...
     @property
     def digest(self) -> str: ...
-    @property
-    def mix_counts(self) -> list[int] | None: ...
 
 @final
 class Prefetcher:
@@ -242,7 +213,6 @@ class Recorder:
 @final
 class Pipeline:
     def __init__(self, data: Data, fields: _Fields, settings: Settings) -> None: ...
-    skips_bad_samples: bool
     shortens_bad_batches: bool
     timeline: str | None
     threads: int
@@ -265,7 +235,7 @@ class Pipeline:
 
 @final
 class Frames:
-    def __init__(self, pipeline: Pipeline, row: Row, field: str, options: dict[str, Any]) -> None: ...
+    def __init__(self, draws: Draws, options: dict[str, Any]) -> None: ...
     @staticmethod
     def check(options: dict[str, Any]) -> None: ...
     draw: float
@@ -340,7 +310,8 @@ class Checkpoints:
 
 @final
 class Packing:
-    def __init__(self, source: str, destination: str, options: PackOptions, storage: _Options) -> None: ...
+    def __init__(self, source: str, destination: str, given: list[tuple[str, list[str]]]) -> None: ...
+    storage: _Options
     def surveys(self) -> list[int]: ...
     def settle(self) -> None: ...
     def tasks(self) -> list[int]: ...

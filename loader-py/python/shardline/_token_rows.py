@@ -3,10 +3,11 @@
 from typing import Any, Literal
 
 from . import _checks as checks
-from ._dataset import Dataset, Source, as_dataset
+from ._dataset import Dataset, Source, as_readable
+from ._rows import Derivation, Rows
 
 
-class _TokenRows(Dataset):
+class _TokenRows(Rows):
     def _cut(
         self, data: Dataset | Source, length: int, ext: str | None, method: Any, regroup: int, **more: bool
     ) -> None:
@@ -17,12 +18,13 @@ class _TokenRows(Dataset):
             "regroup": checks.integer("regroup", regroup),
             **more,
         }
-        self._begin("tokens", as_dataset(data), options)
+        self._length: int = options["length"]
+        self._begin(Derivation("token_rows", [as_readable(data)], {"options": options}))
 
     @property
     def length(self) -> int:
         """The tokens that a row holds."""
-        return int(self._recipe[2]["length"])
+        return self._length
 
     @property
     def tokens(self) -> int:

@@ -14,8 +14,8 @@ import numpy as np
 
 from . import _bfloat16, _native
 from . import _checks as checks
-from ._dataset import Path
 from ._log import log
+from ._rows import Path
 
 _MAX_PARTS = 1_000_000
 _BARE = ("bin", "raw", "tokens", "tok")

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use loader_base::{Error, Kind, Result, ensure, error};
 use loader_core::codec::{Field, Fields};
-use loader_core::dataset::Data;
+use loader_core::dataset::Opened;
 use loader_core::driver::{Driver, Settings};
 use loader_core::order::{Batching, Shuffle};
 use loader_fields::image::Image;
@@ -139,12 +139,12 @@ impl Bench {
         })
     }
 
-    fn driver(&self, data: Data, rank: usize, ranks: usize) -> Result<Arc<Driver>> {
+    fn driver(&self, data: Opened, rank: usize, ranks: usize) -> Result<Arc<Driver>> {
         let image = |side| Fields::Named(vec![Field::new("image", &[], Image::for_training(side))]);
         let fields = self.image.map_or(Fields::Members, image);
         let batch_size = self.batch_size.or(self.workload.map(|it| it.shape().batch_size)).unwrap_or(64);
         // A sweep's epochs get ever shorter, and a stream on several ranks has none.
-        let is_endless = self.sweep || (ranks > 1 && matches!(data, Data::Streamed(_)));
+        let is_endless = self.sweep || (ranks > 1 && matches!(data, Opened::Streamed(_)));
         let steps = self.steps.or(is_endless.then_some(1 << 40));
         let batching = Batching {
             rank: rank as u64,
@@ -155,7 +155,7 @@ impl Bench {
         };
         let threads = self.threads.unwrap_or((loader_base::process::default_threads() / ranks).max(1));
         Driver::new(
-            data,
+            data.into(),
             fields,
             Settings { threads: Some(threads), memory: self.memory, ..Settings::new(batching) },
         )

@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use loader_base::text::{self, count, size};
 use loader_base::{Result, error};
-use loader_core::dataset::{Data, OpenOptions};
+use loader_core::dataset::{OpenOptions, Opened};
 
 use crate::arguments::SourceArguments;
 use crate::review::distribution::Distribution;
@@ -105,11 +105,13 @@ fn describe(it: &Inspected) -> Vec<String> {
 }
 
 impl Inspect {
-    fn open(&self) -> Result<Data> {
+    fn open(&self) -> Result<Opened> {
         let options =
             OpenOptions { cache: None, storage: self.source.storage.options()?, stream: Some(false) };
-        let join = |data, layer: &String| match (data, Data::open(std::slice::from_ref(layer), &options)?) {
-            (Data::Indexed(base), Data::Indexed(layer)) => Ok(Data::Indexed(Arc::new(base.join(&layer)?))),
+        let join = |data, layer: &String| match (data, Opened::open(std::slice::from_ref(layer), &options)?) {
+            (Opened::Indexed(base), Opened::Indexed(layer)) => {
+                Ok(Opened::Indexed(Arc::new(base.join(&layer)?)))
+            }
             _ => Err(error!(Usage, "a streamed dataset has no layers; run `shardtool index` on it")),
         };
         self.join.iter().try_fold(self.source.open(None, None)?, join)

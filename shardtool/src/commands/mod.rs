@@ -6,7 +6,7 @@ mod index;
 mod inspect;
 mod labelling;
 mod layer;
-mod pack;
+pub mod pack;
 mod probe;
 mod stage;
 mod tokenising;

@@ -98,7 +98,13 @@ enum Kind {
 }
 
 impl Pack {
-    fn plan(&self, progress: &dyn Progress) -> Result<PackJob> {
+    /// Returns the storage options as they were given, for the tasks that other machines run.
+    pub fn storage_options(&self) -> Result<Vec<(String, String)>> {
+        self.storage.pairs()
+    }
+
+    /// Lists the source, and plans the shards.
+    pub fn plan(&self, progress: &dyn Progress) -> Result<PackJob> {
         let mut locator = self.storage.locator()?;
         let options = Options {
             shard_size: self.shard_size,
@@ -139,7 +145,7 @@ impl Pack {
         PackJob::plan(&self.source, &folder, &mut locator, options, progress)
     }
 
-    pub fn run(self, terminal: &Terminal) -> Result<()> {
+    pub(crate) fn run(self, terminal: &Terminal) -> Result<()> {
         let folder = self.storage.locator()?.parse(&self.destination)?;
         let mut job = self.plan(terminal)?;
         job.settle(terminal)?;

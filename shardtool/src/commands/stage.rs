@@ -1,6 +1,6 @@
 use loader_base::text::{count, size};
 use loader_base::{Result, ensure, error};
-use loader_core::dataset::Data;
+use loader_core::dataset::Opened;
 use loader_core::order::{Batching, Shuffle};
 
 use crate::arguments::{self, Cache, SourceArguments};
@@ -40,7 +40,7 @@ impl Stage {
             .cache
             .settings()?
             .ok_or_else(|| error!(Usage, "name the cache with --cache DIR, or set SHARDLINE_CACHE"))?;
-        let Data::Indexed(dataset) = self.source.open(Some(settings.clone()), Some(false))? else {
+        let Opened::Indexed(dataset) = self.source.open(Some(settings.clone()), Some(false))? else {
             unreachable!("streaming is ruled out")
         };
         let ((node, nodes), ranks) = (self.node.unwrap_or((0, 1)), u64::from(self.ranks_per_node));

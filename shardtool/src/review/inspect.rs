@@ -7,10 +7,10 @@ use loader_base::progress::Progress;
 use loader_base::{Result, text};
 use loader_core::codec::{Column, Fields};
 use loader_core::dataset::selection::Bitmap;
-use loader_core::dataset::subset::Selectable;
-use loader_core::dataset::{Data, Dataset};
+use loader_core::dataset::{Dataset, Opened};
 use loader_core::driver::{Batch, Driver, Settings};
 use loader_core::order::{Batching, Shuffle};
+use loader_core::rows::Data;
 use loader_fields::audio;
 use loader_format::manifest::Tokenizer;
 use loader_format::measure::Medium;
@@ -86,8 +86,8 @@ pub struct Inspected {
 }
 
 /// Hands `take` batches until it returns false, and says whether the epoch had ended.
-fn read(data: &Data, batching: Batching, mut take: impl FnMut(Batch) -> bool) -> Result<bool> {
-    let driver = Driver::new(data.clone(), Fields::Members, Settings::new(batching))?;
+fn read(data: &Opened, batching: Batching, mut take: impl FnMut(Batch) -> bool) -> Result<bool> {
+    let driver = Driver::new(data.clone().into(), Fields::Members, Settings::new(batching))?;
     let Some(mut iteration) = driver.begin() else { return Ok(true) };
     while let Some((batch, _)) = iteration.next_batch()? {
         if !take(batch) {
@@ -97,17 +97,15 @@ fn read(data: &Data, batching: Batching, mut take: impl FnMut(Batch) -> bool) ->
     Ok(iteration.is_over())
 }
 
-pub fn inspect(data: &Data, options: Options, progress: &dyn Progress) -> Result<Inspected> {
-    let mut found = Inspected { classes: data.classes().map(Into::into), ..Inspected::default() };
+pub fn inspect(data: &Opened, options: Options, progress: &dyn Progress) -> Result<Inspected> {
+    let mut found =
+        Inspected { classes: Data::from(data.clone()).classes().map(Into::into), ..Inspected::default() };
     match data {
-        Data::Streamed(stream) => {
+        Opened::Streamed(stream) => {
             found.streamed = true;
             found.shards = stream.shards.len() as u64;
         }
-        Data::Indexed(dataset) => found.describe_indexed(dataset, options)?,
-        Data::Tokens(_) | Data::Blended(_) => {
-            return Err(loader_base::error!(Usage, "only shards can be inspected"));
-        }
+        Opened::Indexed(dataset) => found.describe_indexed(dataset, options)?,
     }
     read(data, Batching::new(1), |batch| {
         found.first_keys.extend(batch.decoded.keys.iter().map(|key| text::name(key).into_owned()));
@@ -137,16 +135,17 @@ pub fn inspect(data: &Data, options: Options, progress: &dyn Progress) -> Result
 }
 
 /// Of a joined dataset it shows samples that the last layer has, however few those are.
-fn draw_sheet(data: &Data) -> Result<Sheet> {
+fn draw_sheet(data: &Opened) -> Result<Sheet> {
     let mut shown = data.clone();
-    if let Data::Indexed(dataset) = data
+    if let Opened::Indexed(dataset) = data
         && let Some(covered) = dataset.covered_samples()
     {
-        shown = Data::Indexed(Arc::new(Dataset::subset(dataset.clone(), covered)?));
+        shown = Opened::Indexed(Arc::new(dataset.subset(covered)?));
     }
+    let rows = Data::from(data.clone());
     let mut sheet = Sheet::default();
     read(&shown, Batching { shuffle: Shuffle::Strands, ..Batching::new(1) }, |batch| {
-        sheet.add(batch.decoded.keys.get(0), &members_of(&batch), data.classes());
+        sheet.add(batch.decoded.keys.get(0), &members_of(&batch), rows.classes());
         !sheet.is_full()
     })?;
     Ok(sheet)

@@ -8,7 +8,6 @@ use loader_base::stats::Meter;
 use loader_base::{Result, ensure, parallel};
 use loader_core::dataset::{Dataset, Shard};
 use loader_core::order::{Batching, Order, Schedule};
-use loader_format::crc32c;
 use loader_format::index::Entry;
 use loader_store::net;
 use serde::Serialize;
@@ -50,7 +49,7 @@ pub fn stage(dataset: &Dataset, samples: &[Range<u64>], progress: &dyn Progress)
     });
     let read = |piece: Range<u64>| {
         let entry = |number| {
-            let place = dataset.locate(0, number);
+            let place = dataset.locate(number);
             // A loader that reads only some members looks them up in another part of the index.
             if place.shard.summary.index_size.is_some() {
                 dataset.listed(place, &meter)?;
@@ -77,25 +76,8 @@ pub fn stage(dataset: &Dataset, samples: &[Range<u64>], progress: &dyn Progress)
 }
 
 fn stage_span(samples: &[(&Arc<Shard>, Entry)], meter: &Arc<Meter>) -> Result<Staged> {
-    let (shard, range) = (samples[0].0, samples[0].1.offset..samples[samples.len() - 1].1.range().end);
-    let bytes = read_and_keep(shard, &range, meter)?;
-    for (_, entry) in samples {
-        if crc32c(&bytes[(entry.offset - range.start) as usize..][..entry.length as usize]) != entry.crc {
-            shard.sample_again(entry, None, meter)?;
-        }
-    }
-    let (samples, left_out_bytes) = (samples.len() as u64, shard.data.uncached(&range));
-    Ok(Staged { samples, bytes: range.end - range.start, fetched_bytes: 0, left_out_bytes })
-}
-
-/// A loader's writes are dropped if they come faster than room is made for them. These are tried once more.
-fn read_and_keep(shard: &Shard, range: &Range<u64>, meter: &Arc<Meter>) -> Result<Vec<u8>> {
-    let cache = shard.data.cache().expect("it was checked");
-    let bytes = shard.data.read_blocking(range.clone(), meter)?;
-    let is_lacking = || shard.data.uncached(range) > 0;
-    if is_lacking() && cache.settle(range.end - range.start)? && is_lacking() {
-        shard.data.read_blocking(range.clone(), meter)?;
-        cache.settle(0)?;
-    }
-    Ok(bytes)
+    let entries: Vec<Entry> = samples.iter().map(|&(_, entry)| entry).collect();
+    let left_out_bytes = loader_core::fetch::direct::fill_cache(samples[0].0, &entries, meter)?;
+    let bytes = entries[entries.len() - 1].range().end - entries[0].offset;
+    Ok(Staged { samples: samples.len() as u64, bytes, fetched_bytes: 0, left_out_bytes })
 }

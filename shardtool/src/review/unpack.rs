@@ -69,7 +69,7 @@ pub fn unpack(stream: &Stream, folder: &Location, progress: &dyn Progress) -> Re
     progress.begin("unpacking", Stream::listed_bytes(&stream.shards).unwrap_or(0));
     let (mut unpacked, mut layout, mut seen) = (Unpacked::default(), Layout::default(), HashMap::default());
     for shard in &stream.shards {
-        let walked = super::walk(shard, |bytes| {
+        let walked = loader_core::fetch::stream::walk(shard, |bytes| {
             interrupt::check()?;
             let added = bytes.and_then(|bytes| {
                 progress.advance(bytes.len() as u64);

@@ -69,7 +69,7 @@ fn shard(shard: &StreamedShard, decode: bool, progress: &dyn Progress) -> Result
     let mut found =
         Verified { shards: 1, unindexed_shards: shard.listed.is_none().into(), ..Verified::default() };
     let (mut layout, mut scratch) = (Layout::default(), Default::default());
-    let walked = super::walk(shard, |bytes| {
+    let walked = loader_core::fetch::stream::walk(shard, |bytes| {
         interrupt::check()?;
         found.samples += 1;
         progress.advance(bytes.as_ref().map_or(0, |bytes| bytes.len() as u64));

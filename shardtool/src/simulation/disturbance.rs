@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use crossbeam::channel::{Receiver, unbounded};
 use loader_base::{Error, Kind, Result, ensure, error, interrupt, process};
 use loader_checkpoint::{Checkpoints, Place, Settings};
-use loader_core::dataset::Data;
+use loader_core::dataset::Opened;
 use loader_core::dataset::stream::Origin;
 use loader_store::{Location, local};
 
@@ -55,15 +55,16 @@ fn write_staged(folder: &Location, staging: &Path, size: u64, paused: impl Fn(f6
 }
 
 impl Disturbance {
-    pub fn start(data: &Data, cold: bool, checkpoint: Option<u64>, staging: Option<&Path>) -> Result<Self> {
+    pub fn start(data: &Opened, cold: bool, checkpoint: Option<u64>, staging: Option<&Path>) -> Result<Self> {
         let shards: Vec<Location> = match data {
-            Data::Indexed(dataset) => dataset.shards().iter().map(|shard| shard.location().clone()).collect(),
-            Data::Streamed(stream) => stream
+            Opened::Indexed(dataset) => {
+                dataset.shards().iter().map(|shard| shard.location().clone()).collect()
+            }
+            Opened::Streamed(stream) => stream
                 .shards
                 .iter()
                 .filter_map(|it| if let Origin::File(file) = &it.origin { Some(file.clone()) } else { None })
                 .collect(),
-            Data::Tokens(_) | Data::Blended(_) => Vec::new(),
         };
         let (written, checkpoints) = unbounded();
         let mut this = Self { stop: Arc::default(), threads: Vec::new(), checkpoints };

@@ -2,7 +2,7 @@
 
 use loader_base::stats::{Bottleneck, Causes, Delivery, Meter, Percentiles, Report, TrafficReport, Waits};
 use loader_base::text::{count, size};
-use loader_core::dataset::Data;
+use loader_core::dataset::Opened;
 use loader_core::dataset::stream::Origin;
 use loader_core::driver::Driver;
 use loader_store::redact;
@@ -119,7 +119,7 @@ impl Outcome {
     }
 
     /// Adds what depends on the dataset. `by_epoch` says that a last step ended an epoch.
-    pub fn describe(&mut self, names: &[String], data: &Data, by_epoch: bool) {
+    pub fn describe(&mut self, names: &[String], data: &Opened, by_epoch: bool) {
         let shown = |name: &String| {
             name.strip_prefix("pipe:")
                 .map_or_else(|| redact(name), |command| Origin::Command(command.into()).to_string())
@@ -128,7 +128,7 @@ impl Outcome {
         let is_whole = by_epoch && self.timeline.last().is_some_and(|step| step.is_last);
         let scale = match data {
             _ if is_whole => 1.0,
-            Data::Indexed(dataset) => {
+            Opened::Indexed(dataset) => {
                 (dataset.samples() * dataset.mean_size()) as f64
                     / (self.remote.bytes + self.cache.bytes).max(1) as f64
             }

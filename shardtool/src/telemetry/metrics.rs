@@ -1,12 +1,13 @@
 //! A loader's figures, for Prometheus to scrape.
 
-use std::io::{BufRead, BufReader, Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::net::{SocketAddr, TcpListener};
 use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
-use std::time::Duration;
 
+use hyper::header::CONTENT_TYPE;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
 use loader_base::stats::{Percentiles, Report, TrafficReport};
 use loader_base::{Error, Result, interrupt, process};
 use loader_core::driver::Driver;
@@ -15,9 +16,9 @@ use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, text};
 use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
+use tokio::sync::oneshot;
 
-/// A client that says nothing holds up the next for no longer than this.
-const PATIENCE: Duration = Duration::from_secs(1);
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 #[derive(Debug)]
 struct Figures(Report);
@@ -96,29 +97,34 @@ impl Collector for Figures {
 /// It serves until it is dropped.
 pub struct MetricsServer {
     pub address: SocketAddr,
-    stop: Arc<AtomicBool>,
-    thread: Option<JoinHandle<()>>,
+    /// The server's thread, and the sender whose dropping stops it.
+    running: Option<(JoinHandle<()>, oneshot::Sender<()>)>,
     pid: u32,
 }
 
-fn answer(stream: &TcpStream, driver: &Weak<Driver>) -> std::io::Result<()> {
-    stream.set_nonblocking(false)?;
-    stream.set_read_timeout(Some(PATIENCE))?;
-    stream.set_write_timeout(Some(PATIENCE))?;
-    // Every request gets the same answer, once its head has been read.
-    BufReader::new(stream.take(16 << 10)).lines().map_while(Result::ok).find(String::is_empty);
-    let Some(driver) = driver.upgrade() else { return Ok(()) };
+fn answer(driver: &Weak<Driver>) -> Option<hyper::Response<String>> {
+    let (driver, mut body) = (driver.upgrade()?, String::new());
     let rank = [("rank".into(), driver.pipeline().batching().rank.to_string().into())];
-    let (mut registry, mut body) =
-        (Registry::with_prefix_and_labels("shardline", rank.into_iter()), String::new());
+    let mut registry = Registry::with_prefix_and_labels("shardline", rank.into_iter());
     registry.register_collector(Box::new(Figures(driver.report())));
-    text::encode(&mut body, &registry).map_err(std::io::Error::other)?;
-    let kind = "application/openmetrics-text; version=1.0.0; charset=utf-8";
-    let reply = format!(
-        "HTTP/1.1 200 OK\r\nContent-Type: {kind}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n{body}",
-        body.len()
-    );
-    { stream }.write_all(reply.as_bytes())
+    text::encode(&mut body, &registry).ok()?;
+    hyper::Response::builder().header(CONTENT_TYPE, OPEN_METRICS).body(body).ok()
+}
+
+/// Gives every request the same answer.
+async fn serve(listener: TcpListener, driver: Weak<Driver>) -> std::io::Result<()> {
+    let listener = tokio::net::TcpListener::from_std(listener)?;
+    loop {
+        let Ok((stream, _)) = listener.accept().await else {
+            tokio::time::sleep(interrupt::SLICE).await;
+            continue;
+        };
+        let driver = driver.clone();
+        let service = service_fn(move |_| std::future::ready(answer(&driver).ok_or("the loader is gone")));
+        tokio::spawn(
+            http1::Builder::new().timer(TokioTimer::new()).serve_connection(TokioIo::new(stream), service),
+        );
+    }
 }
 
 impl MetricsServer {
@@ -126,27 +132,23 @@ impl MetricsServer {
         let failed = |cause| Error::io("serve metrics on", format_args!("{host}:{port}"), cause);
         let listener = TcpListener::bind((host, port)).map_err(failed)?;
         let address = listener.set_nonblocking(true).and_then(|()| listener.local_addr()).map_err(failed)?;
-        let stop = Arc::new(AtomicBool::new(false));
-        let stopped = stop.clone();
-        let served = Arc::downgrade(driver);
-        let thread = process::spawn("metrics", move || {
-            while !stopped.load(Relaxed) {
-                match listener.accept() {
-                    Ok((stream, _)) => drop(answer(&stream, &served)),
-                    Err(_) => std::thread::sleep(interrupt::SLICE),
-                }
-            }
-        })?;
-        Ok(Self { address, stop, thread: Some(thread), pid: std::process::id() })
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(failed)?;
+        runtime.spawn(serve(listener, Arc::downgrade(driver)));
+        let (stop, stopped) = oneshot::channel();
+        let thread = process::spawn("metrics", move || drop(runtime.block_on(stopped)))?;
+        Ok(Self { address, running: Some((thread, stop)), pid: std::process::id() })
     }
 }
 
 impl Drop for MetricsServer {
     fn drop(&mut self) {
-        self.stop.store(true, Relaxed);
-        match self.thread.take() {
-            Some(thread) if self.pid == std::process::id() => drop(thread.join()),
-            thread => std::mem::forget(thread),
+        match self.running.take() {
+            Some((thread, stop)) if self.pid == std::process::id() => {
+                drop(stop);
+                drop(thread.join());
+            }
+            // A forked child does not have the thread.
+            running => std::mem::forget(running),
         }
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::dataset::sort_column::rounded_up;
+use crate::rows::sort_column::rounded_up;
 
 /// The smallest budget that gives no more batches is found to this many binary digits.
 const SEARCH_STEPS: u32 = 24;

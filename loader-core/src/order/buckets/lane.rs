@@ -86,7 +86,12 @@ impl LaneWindow {
     /// What may stand in for a row of a batch: the window's good samples that fit there, the nearest first.
     pub fn substitutes(&self, turn: usize, bad: Row) -> impl Iterator<Item = Row> {
         let batch = self.batches[turn].clone();
-        let place = batch.clone().find(|&place| self.rows[place].sample == bad.sample).unwrap_or(batch.start);
+        let place = batch
+            .clone()
+            .find(|&place| {
+                (self.rows[place].id.source, self.rows[place].id.index) == (bad.id.source, bad.id.index)
+            })
+            .unwrap_or(batch.start);
         let shorter = place + 1..self.good;
         let longer = (0..place.min(self.good))
             .rev()

@@ -26,10 +26,11 @@ use super::blend::BlendOrder;
 use super::schedule::ENDLESS;
 use super::substitutes::MAX_ATTEMPTS;
 use super::{Batching, Cursor, EpochOrder, EpochShape, Row};
-use crate::dataset::blend::{Blend, number, split_number};
-use crate::dataset::sort_column::SortColumn;
 use crate::dataset::strands::strand_count;
-use crate::dataset::{Data, Dataset};
+use crate::dataset::weighted_mean;
+use crate::rows::blend::Blend;
+use crate::rows::sort_column::SortColumn;
+use crate::rows::{Data, Rows};
 
 const MAX_DRAWS: u64 = 1 << 24;
 /// The lanes' windows that are kept for the planner, substitutes and statistics: so many, and two for each lane
@@ -104,6 +105,15 @@ impl SavedWindow {
         })
     }
 
+    pub fn to_json(&self) -> String {
+        serde_json::json!(self).to_string()
+    }
+
+    /// Returns the same window as it was before any of its batches had been taken.
+    pub fn rewound(self) -> Self {
+        Self { window: Window { turns: 0, taken: 0, ..self.window }, ..self }
+    }
+
     pub fn has_begun(&self) -> bool {
         self.window.taken > 0
     }
@@ -123,21 +133,15 @@ impl Window {
 impl BucketOrder {
     pub fn new(data: &Data, options: Arc<Buckets>, mut batching: Batching) -> Result<Self> {
         batching.check()?;
-        let whole = data.dataset().ok_or_else(|| match data {
-            Data::Streamed(_) => {
-                error!(Usage, "buckets need a column, which a streamed dataset lacks; run `shardtool index`")
-            }
-            _ => error!(
-                Usage,
-                "rows of tokens all have one length; leave out buckets, or use them on the documents"
-            ),
-        })?;
-        let blend = data.blend().cloned();
-        let sources =
-            blend.iter().flat_map(|blend| blend.sources()).filter_map(|source| source.data.dataset());
-        let datasets: Vec<_> = if blend.is_some() { sources.collect() } else { vec![whole] };
-        let column_of = |it: &Arc<Dataset>| Ok((SortColumn::new(it.clone(), &options.column)?, it.samples()));
-        let columns = datasets.into_iter().map(column_of).collect::<Result<Vec<_>>>()?;
+        let (sources, blend) = (data.sources(), data.blend().cloned());
+        ensure!(
+            !sources.is_empty(),
+            Usage,
+            "buckets need a column, which a streamed dataset lacks; run `shardtool index`"
+        );
+        let column_of =
+            |rows: &Arc<dyn Rows>| Ok((SortColumn::new(rows.clone(), &options.column)?, rows.count()));
+        let columns = sources.iter().map(column_of).collect::<Result<Vec<_>>>()?;
         let has_text = columns.iter().any(|(column, _)| column.is_text());
         let is_measure = options.budget.is_some() || !options.sizes.is_empty();
         ensure!(
@@ -166,9 +170,9 @@ impl BucketOrder {
         ensure!(cut.is_possible(), Usage, "the budget, power and window of buckets must be above 0");
         ensure!(draws <= MAX_DRAWS, Usage, "a window may hold at most {MAX_DRAWS} samples");
 
-        let samples = if blend.is_some() { ENDLESS } else { whole.samples() };
+        let samples = if blend.is_some() { ENDLESS } else { sources[0].count() };
         ensure!(samples > 0, Data, "the dataset has no samples; check the source");
-        let mean_size = whole.mean_size();
+        let mean_size = weighted_mean(sources.iter().map(|rows| (rows.count(), rows.nominal_size())));
         let order = Self {
             options,
             batching,
@@ -217,7 +221,7 @@ impl BucketOrder {
         self.blend.iter().try_for_each(|blend| blend.check_has_sources_from(at.position))?;
         let mut row_at = |position| match &mut blend_order {
             Some(order) => order.row(position),
-            None => Row::new(epoch_order.sample(position), epoch),
+            None => Row::new(0, epoch_order.sample(position), epoch),
         };
 
         let mut rows = Vec::new();
@@ -233,8 +237,9 @@ impl BucketOrder {
             }));
         }
         for (source, (column, _)) in self.columns.iter().enumerate() {
-            let numbers = rows.iter().map(|row| split_number(row.sample));
-            column.load(numbers.filter(|&(own, _)| own == source).map(|(_, index)| index))?;
+            column.load(
+                rows.iter().filter(|row| usize::from(row.id.source) == source).map(|row| row.id.index),
+            )?;
         }
         let sort_value = |value| if at.window.cut.admits(value) { value } else { f32::NEG_INFINITY };
         Ok(rows.into_iter().map(|row| (row, sort_value(self.value_of(row)))).collect())
@@ -242,8 +247,7 @@ impl BucketOrder {
 
     #[inline]
     fn value_of(&self, row: Row) -> f32 {
-        let (source, index) = split_number(row.sample);
-        self.columns[source].0.get(index)
+        self.columns[usize::from(row.id.source)].0.get(row.id.index)
     }
 
     /// The batches that each lane has in a window: the most that any needs.
@@ -328,7 +332,7 @@ impl BucketOrder {
 
     /// Which of `count` portions a row is in. Each has its own part of every strand.
     pub fn owner(&self, at: Cursor, row: Row, count: u64) -> u64 {
-        let (source, index) = split_number(row.sample);
+        let (source, index) = (usize::from(row.id.source), row.id.index);
         let parts = u128::from(strand_count(at.lanes)) * u128::from(count);
         (u128::from(index) * parts / u128::from(self.columns[source].1) % u128::from(count)) as u64
     }
@@ -342,9 +346,9 @@ impl BucketOrder {
         if let Some(row) = window.substitutes(turn, bad).nth(attempt as usize) {
             return Ok(Some(row));
         }
-        let (source, index) = split_number(bad.sample);
+        let (source, index) = (usize::from(bad.id.source), bad.id.index);
         let (column, samples) = &self.columns[source];
-        let key = Key::new(self.batching.seed, bad.epoch, Purpose::Substitute);
+        let key = Key::new(self.batching.seed, bad.id.epoch, Purpose::Substitute);
         let distances = Permutation::new(key, *samples);
         let mut passed_over = attempt - window.substitutes(turn, bad).count() as u64;
         for place in 0..MAX_ATTEMPTS.min(*samples) {
@@ -352,7 +356,7 @@ impl BucketOrder {
             column.load([other].into_iter())?;
             match (window.admits(column.get(other)), passed_over) {
                 (false, _) => {}
-                (true, 0) => return Ok(Some(Row { sample: number(source, other), pad: true, ..bad })),
+                (true, 0) => return Ok(Some(bad.replaced_by(other))),
                 (true, _) => passed_over -= 1,
             }
         }
@@ -360,7 +364,7 @@ impl BucketOrder {
     }
 
     /// Why these rows of the step at `at` cannot be in any batch, for those that cannot, with their places.
-    pub fn misfits(&self, at: Cursor, rows: &[Row]) -> Result<Vec<(usize, String)>> {
+    pub fn unfit_rows(&self, at: Cursor, rows: &[Row]) -> Result<Vec<(usize, String)>> {
         let cut = self.settled(self.later(at, self.batching.rank))?.unwrap_or(at).window.cut;
         let Buckets { column, .. } = &*self.options;
         let describe = |value: f32| match cut.budget {

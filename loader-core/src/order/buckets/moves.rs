@@ -191,8 +191,7 @@ impl Order for BucketOrder {
     }
 
     fn saved_buckets(&self, at: Cursor) -> Option<String> {
-        let saved = SavedWindow { column: self.options.column.clone(), window: at.window };
-        Some(serde_json::json!(saved).to_string())
+        Some(SavedWindow { column: self.options.column.clone(), window: at.window }.to_json())
     }
 
     fn used_and_room(&self, at: Cursor) -> Result<(f64, f64)> {

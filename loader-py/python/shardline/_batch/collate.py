@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from .._fields import Field
+from .._fields.declaration import Output
+from .._fields.field import padded
 from .columns import Columns
 
 RESERVED = ("__key__", "__index__", "__pad__", "__source__")
@@ -26,6 +27,17 @@ def is_channels_last(tensor: Any) -> bool:
     return tensor.ndim == 3 and not tensor.is_contiguous() and bool(tensor.permute(1, 2, 0).is_contiguous())
 
 
+def _stays_a_list(rows: list[Any], output: Output) -> bool:
+    if output.joining == "stack_numbers":
+        return not all(isinstance(row, int | float) or hasattr(row, "shape") for row in rows)
+    if output.rows == "values":
+        forms = {(getattr(row, "shape", None), getattr(row, "dtype", None)) for row in rows}
+        return len(forms) > 1 or (None, None) in forms
+    if output.joining == "stack_if_alike":
+        return len({getattr(row, "shape", None) for row in rows}) > 1
+    return output.joining == "list"
+
+
 class Collator:
     """Stacks arrays and numbers, goes into dicts and tuples, and lists everything else."""
 
@@ -37,15 +49,15 @@ class Collator:
         return self._join([tuple(it) if isinstance(it, list) else it for it in samples], keys, None)
 
     def _join(self, rows: list[Any], keys: list[str], name: str | None) -> Any:
-        field = self._columns.fields.get(name or "")
+        output = self._columns.outputs.get(name or "", Output())
         torch = sys.modules.get("torch")
         arrays = (np.ndarray, torch.Tensor) if torch else (np.ndarray,)
-        if field and field._stays_a_list(rows):
+        if _stays_a_list(rows, output):
             return rows
         if all(isinstance(row, arrays) for row in rows):
-            return self._join_arrays(rows, keys, name, field)
+            return self._join_arrays(rows, keys, name, output)
         if all(isinstance(row, int | float | np.number | np.bool_) for row in rows):
-            return self._join_numbers(rows, field)
+            return self._join_numbers(rows, output)
         if all(isinstance(row, Mapping) for row in rows):
             return self._join_dicts(rows, keys, name)
         if all(isinstance(row, tuple) for row in rows):
@@ -54,27 +66,27 @@ class Collator:
             return type(rows[0])(*parts) if hasattr(rows[0], "_fields") else tuple(parts)
         return rows
 
-    def _join_arrays(self, rows: list[Any], keys: list[str], name: str | None, field: Field | None) -> Any:
-        if field and all(row.ndim for row in rows):
+    def _join_arrays(self, rows: list[Any], keys: list[str], name: str | None, output: Output) -> Any:
+        if output.pad is not None and all(row.ndim for row in rows):
             # A sample that stands in for a skipped one may be longer than the batch's longest.
             longest = max(map(len, rows))
-            rows = [field._to_length(row, longest) for row in rows]
+            rows = [padded(row, longest, output.pad) for row in rows]
         _check_alike(rows, keys, name, lambda row: f"{row.dtype} of shape {tuple(row.shape)}")
         return self.stack(rows, self._columns.as_tensors)
 
-    def _join_numbers(self, rows: list[Any], field: Field | None) -> Any:
+    def _join_numbers(self, rows: list[Any], output: Output) -> Any:
         array = np.array(rows)
         # No one type holds them all, and floats would round them.
         if array.dtype.kind in "fO" and all(isinstance(row, int | np.integer) for row in rows):
             return rows
         if array.dtype.kind == "f" and not isinstance(rows[0], np.floating):
-            array = array.astype(field._float_dtype() if field else "float32")
+            array = array.astype(output.float_dtype)
         return self._columns.wrap(array)
 
     def _join_dicts(self, rows: list[Any], keys: list[str], name: str | None) -> dict[str, Any]:
         every_name = dict.fromkeys(it for row in rows for it in row)
         names = [it for it in every_name if it not in (*RESERVED, "__seed__")]
-        if name is None and not self._columns.fields:
+        if name is None and not self._columns.outputs:
             # Such a sample may also have members that no other has.
             members = [it for it in names if all(isinstance(row.get(it), bytes | None) for row in rows)]
             rows = [{**dict.fromkeys(members), **row} for row in rows]
@@ -82,8 +94,7 @@ class Collator:
         joined: dict[str, Any] = {}
         for it in names:
             column = [row[it] for row in rows]
-            field = self._columns.fields.get(it)
-            if field and field._concatenates:
+            if self._columns.outputs.get(it, Output()).joining == "concatenate":
                 joined |= self._concatenate(column, keys, it)
             else:
                 joined[it] = self._join(column, keys, it)

@@ -1,5 +1,6 @@
 """Makes the caller's values from a native batch, as views of its slots."""
 
+import pickle
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from .. import _bfloat16, _native
 from .._bytes import ByteColumn, wrapper
 from .._fields import Field
+from .._fields.declaration import Callback, Context, Declaration, Output
 from .._fields.tokens import PackingInput
 
 
@@ -25,12 +27,21 @@ def _aliases(fields: Mapping[str, Field]) -> dict[str, str]:
     return {name: first for name, first in found.items() if first != name}
 
 
+def _declare(names: list[str], context: Context) -> dict[str, Declaration]:
+    """Returns the columns of these fields, in the order in which they are decoded."""
+    columns: dict[str, Declaration] = {}
+    for name in names:
+        own = context.fields[name]._declare(name, context)
+        if taken := (own.keys() - {name}) & context.fields.keys():
+            raise ValueError(f"{taken.pop()!r} comes with the field {name!r}; rename your field of that name")
+        columns |= own
+    return dict(sorted(columns.items(), key=lambda item: item[1].order))
+
+
 class Columns:
-    def __init__(
-        self, fields: Mapping[str, Field] | None, as_tensors: bool, data: _native.Data, by_samples: bool
-    ) -> None:
+    def __init__(self, context: Context, has_fields: bool, by_samples: bool) -> None:
         """`by_samples` says that batches are taken apart for a `transform` or `collate_fn`."""
-        fields = fields or {}
+        self.context, fields = context, context.fields
         self.derived = [
             name
             for name, it in fields.items()
@@ -38,16 +49,14 @@ class Columns:
         ]
         """The names of the fields that the core does not give."""
         self._aliases = {} if by_samples else _aliases(fields)
-        from_core = fields.keys() - {*self.derived, *self._aliases}
-        self.fields = {name: it._attach(data) for name, it in fields.items() if name in from_core}
-        readers = {name: field._read_as(self.fields) for name, field in self.fields.items()}
-        self.readers = {
-            name: it if it is self.fields[name] else it._attach(data) for name, it in readers.items()
-        }
-        """The fields as the core reads them."""
-        self.as_tensors = as_tensors
-        self.has_sources = data.has_sources
-        self.wrap = wrapper(as_tensors)
+        declared = _declare([name for name in fields if name not in (*self.derived, *self._aliases)], context)
+        self.specs = [it.for_core(name) for name, it in declared.items()] if has_fields else None
+        """The fields as the core takes them."""
+        self.outputs = {name: it.output for name, it in declared.items()}
+        self.runs_python = any(isinstance(it.codec, Callback) for it in declared.values())
+        self.as_tensors = context.as_tensors
+        self.has_sources = context.data.is_blend
+        self.wrap = wrapper(context.as_tensors)
 
     def batch(self, batch: _native.Batch) -> dict[str, Any]:
         values = self.values(batch)
@@ -55,37 +64,42 @@ class Columns:
         for alias, name in self._aliases.items():
             values[alias] = values[name]
         values["__key__"] = batch.keys
-        values["__index__"] = self.wrap(np.frombuffer(batch.samples(), "i8"))
+        values["__index__"] = self.wrap(np.frombuffer(batch.indices(), "i8"))
         values["__pad__"] = self.wrap(pad_of(batch))
         if self.has_sources:
             values["__source__"] = self.wrap(np.frombuffer(batch.sources(), "i8"))
         return values
 
     def values(self, batch: _native.Batch) -> dict[str, Any]:
-        return {name: self._value(self.readers.get(name), it, batch) for name, it in batch.columns.items()}
+        return {name: self._value(self.outputs.get(name), it, batch) for name, it in batch.columns.items()}
 
     def _value(
-        self, field: Field | None, column: _native.DenseColumn | _native.RaggedColumn, batch: _native.Batch
+        self, output: Output | None, column: _native.DenseColumn | _native.RaggedColumn, batch: _native.Batch
     ) -> Any:
-        """A column with no field is a member's bytes, or a field's companion, such as its lengths."""
+        """A column with no declared output holds a member's bytes, or such as a field's lengths."""
         if isinstance(column, _native.DenseColumn):
             shape = column.shape
             if not shape:
                 # Attention kernels take the longest length as a number, which needs no wait for a device.
                 return np.frombuffer(column.data, column.dtype).item()
             array = self._view(column.data, column.dtype, shape, 0)
-            return field._from_stacked(array) if field else array
-        if field and field._gives_arrays:
-            return self._array_rows(field, column)
+            return output.from_array(array) if output else array
+        if output and output.rows != "bytes":
+            return self._rows(output, column)
         rows = ByteColumn(column.data, column.offsets, column.missing, self.as_tensors)
-        return field._from_bytes(rows, batch.keys) if field else rows
+        return output.from_bytes(rows, batch) if output and output.from_bytes else rows
 
-    def _array_rows(self, field: Field, column: _native.RaggedColumn) -> list[Any]:
-        starts = memoryview(column.offsets).cast("q")[:-1]
-        rows: list[Any] = [None] * len(starts)
-        for row, array in enumerate(column.arrays):
-            if array:
-                rows[row] = field._from_array_row(self._view(column.data, *array, starts[row]))
+    def _rows(self, output: Output, column: _native.RaggedColumn) -> list[Any]:
+        offsets, arrays = memoryview(column.offsets).cast("q"), column.arrays
+        rows: list[Any] = [None] * (len(offsets) - 1)
+        for row in range(len(rows)):
+            if array := (arrays[row] if row < len(arrays) else None):
+                rows[row] = output.from_array(self._view(column.data, *array, offsets[row]))
+            elif offsets[row] < offsets[row + 1]:
+                # One of the loader's own Ray actors has decoded this object.
+                rows[row] = pickle.loads(memoryview(column.data)[offsets[row] : offsets[row + 1]])
+        for row, value in column.objects:
+            rows[row] = value
         return rows
 
     def _view(self, buffer: Any, dtype: str, shape: list[int], start: int) -> Any:

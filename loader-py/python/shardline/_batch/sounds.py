@@ -1,9 +1,9 @@
 """Pads the sounds of a batch's samples to one length, after a transform has seen each at its own."""
 
-from collections.abc import Mapping
 from typing import Any
 
-from .._fields import Audio, Field, Video
+from .._fields import Audio
+from .._fields.declaration import Context
 from .._fields.field import padded
 
 Lengths = dict[str, int]
@@ -16,14 +16,10 @@ def _last_axis(value: Any) -> int | None:
 
 
 class SoundPadder:
-    def __init__(self, fields: Mapping[str, Field]) -> None:
-        self._fixed_lengths: dict[str, int] = {}
+    def __init__(self, context: Context) -> None:
+        sounds = {name: it for name, it in context.fields.items() if isinstance(it, Audio)}
+        self._fixed_lengths = {name: it._fixed_length(context) or 0 for name, it in sounds.items()}
         """For each `Audio` field, the length that all its rows have in any batch, or else 0."""
-        for name, field in fields.items():
-            if isinstance(field, Audio):
-                video = fields.get(field._like or "")
-                seconds = video._seconds if isinstance(video, Video) else field._options["seconds"]
-                self._fixed_lengths[name] = round((seconds or 0) * (field._options["rate"] or 0))
 
     def trim(self, sample: dict[str, Any]) -> Lengths:
         """Cuts the padding off a sample's sounds, and returns their lengths."""

@@ -174,7 +174,7 @@ class VideoStream:
     def read(
         self, start: float, seconds: float, count: int, renderer: _native.Frames, allows_hdr: bool
     ) -> tuple[Any, Any]:
-        """Returns `count` frames at even times over a clip as `[T, H, W, C]`, and their times."""
+        """Returns `count` frames at even times over a clip as `[T, C, H, W]`, and their times."""
         wanted = [start + number * seconds / count + _ROUNDING_S for number in range(count)]
         pictures, times, display = [], [], None
         for frame in self._shown_at(wanted):
@@ -182,6 +182,10 @@ class VideoStream:
                 refuse_hdr(frame)
             display = display or Display(self._stream, frame)
             rendered = renderer.render(display.picture(frame), *display.size)
-            pictures.append(np.ndarray(rendered.shape, rendered.dtype, rendered.data))
+            pictures.append(np.ndarray(rendered.shape, rendered.dtype, rendered.data).transpose(2, 0, 1))
             times.append(self._time_of(frame))
-        return np.stack(pictures), np.array(times)
+        if len({it.shape for it in pictures}) > 1:
+            raise BadSampleError("its frames change in size; give Video a size")
+        return np.stack(pictures, out=np.empty((count, *pictures[0].shape), pictures[0].dtype)), np.array(
+            times
+        )

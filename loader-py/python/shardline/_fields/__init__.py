@@ -1,7 +1,7 @@
 """Fields say which member of a sample to take, and how to decode it.
 
-Each is the Python half of a codec in the core. It checks its arguments, and says through the hooks of
-`Field` how the codec's column becomes the caller's value.
+Each checks its arguments, and declares as data which columns the core must make for it, and how those become
+the caller's values.
 """
 
 from .annotations import Boxes, Geometry, Points

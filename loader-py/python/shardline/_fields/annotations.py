@@ -1,52 +1,41 @@
 """Boxes and points that follow an image's crop and flips, and the matrix that does so."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Literal
+from collections.abc import Sequence
+from typing import Any, Literal
 
 from .. import _checks as checks
-from .field import REQUIRED, Extensions, Field
+from .declaration import Context, Declaration, Output
+from .field import REQUIRED, Extensions, NativeField, checked_extensions, filled_if
 from .framing import checked_like, lead_of
 
 _MEMBER_ENDINGS = ("npy", "json")
+_LIST = Output(joining="list")
+# Annotations are decoded after the images that they follow.
+_AFTER_IMAGES = 1
 
 
-class _Annotation(Field):
-    _follows_an_image = True
-    _codec: ClassVar[str]
+class _Places(NativeField):
+    """Any number of places for each row."""
 
     def __init__(
-        self, ext: Extensions | None, path: str | None, like: str, options: dict[str, Any], default: Any
+        self, ext: Extensions, path: str | None, like: str, options: dict[str, Any], default: Any
     ) -> None:
+        if default is not REQUIRED and (not isinstance(default, list | tuple) or default):
+            raise TypeError(f"the default of {type(self).__name__} can only be [], for none, not {default!r}")
         self._like = checked_like(like)
         self._options = options
-        super().__init__(ext, None, default, path)
+        super().__init__(checked_extensions(ext), default, filled_if(True), path)
 
-    def _spec(self, name: str, fields: Mapping[str, Field]) -> dict[str, Any]:
-        lead_name, lead = lead_of(name, self._like, fields)
-        codec = {self._codec: {**self._options, "name": name, "framing": lead._framing()}}
-        return {**super()._spec(name, fields), "codec": codec, "draws_like": lead_name}
-
-
-class _Places(_Annotation):
-    """Any number of them for each row."""
-
-    _gives_arrays = True
-
-    def _stand_in(self, default: Any) -> object:
-        if not isinstance(default, list | tuple) or default:
-            raise TypeError(f"the default of {type(self).__name__} can only be [], for none, not {default!r}")
-        return {"fill": "0"}
-
-    def _spec(self, name: str, fields: Mapping[str, Field]) -> dict[str, Any]:
-        spec = super()._spec(name, fields)
-        if spec["codec"][self._codec]["framing"]["views"] is not None:
+    def _following(self, codec: str, name: str, context: Context) -> Declaration:
+        """Returns its column, which follows the crop and the flips of its image."""
+        lead_name, lead = lead_of(name, self._like, context.fields)
+        framing = lead._framing(context)
+        if framing["views"] is not None:
             raise ValueError(
                 f'field "{name}" cannot follow several views; make each view a field, or use Geometry'
             )
-        return spec
-
-    def _stays_a_list(self, rows: list[Any]) -> bool:
-        return True
+        options = {**self._options, "name": name, "framing": framing}
+        return self._column({codec: options}, _LIST, draws_like=lead_name, order=_AFTER_IMAGES)
 
 
 class Boxes(_Places):
@@ -62,8 +51,6 @@ class Boxes(_Places):
 
     `ext` names the member, or choices such as `"a;b"`. `default` stands in for one that is missing.
     """
-
-    _codec = "boxes"
 
     def __init__(
         self,
@@ -89,31 +76,24 @@ class Boxes(_Places):
         }
         super().__init__(ext, path, like, options, default)
 
-    def _companions(self, name: str) -> dict[str, Field]:
-        companions: dict[str, Field] = {
-            f"{name}_index": OfKeptBoxes("boxindex", self._extensions, None, name)
+    def _declare(self, name: str, context: Context) -> dict[str, Declaration]:
+        def of_kept_boxes(codec: str, extensions: list[str], path: str | None) -> Declaration:
+            # A sample with no boxes may lack the member.
+            return Declaration(
+                {codec: {"of": name}}, _LIST, extensions, path, {"member": []}, order=_AFTER_IMAGES
+            )
+
+        columns = {
+            name: self._following("boxes", name, context),
+            f"{name}_index": of_kept_boxes("boxindex", self._extensions, None),
         }
         if self._labels is not None:
             is_member = self._labels.lower().rpartition(".")[2] in _MEMBER_ENDINGS
-            ext, path = (self._labels, None) if is_member else (self._extensions, self._labels)
-            companions[f"{name}_labels"] = OfKeptBoxes("boxlabels", ext, path, name)
-        return companions
-
-
-class OfKeptBoxes(Field):
-    """A number for each box that a field has kept. A sample with no boxes may lack the member."""
-
-    _follows_an_image = True
-    _gives_arrays = True
-
-    def __init__(self, codec: str, ext: Extensions, path: str | None, boxes: str) -> None:
-        super().__init__(ext, {codec: {"of": boxes}}, [], path)
-
-    def _stand_in(self, default: Any) -> object:
-        return {"member": []}
-
-    def _stays_a_list(self, rows: list[Any]) -> bool:
-        return True
+            place = (
+                (checked_extensions(self._labels), None) if is_member else (self._extensions, self._labels)
+            )
+            columns[f"{name}_labels"] = of_kept_boxes("boxlabels", *place)
+        return columns
 
 
 class Points(_Places):
@@ -128,8 +108,6 @@ class Points(_Places):
 
     `ext` names the member, or choices such as `"a;b"`. `default` stands in for one that is missing.
     """
-
-    _codec = "points"
 
     def __init__(
         self,
@@ -156,26 +134,27 @@ class Points(_Places):
         }
         super().__init__(ext, path, like, options, default)
 
-    def _spec(self, name: str, fields: Mapping[str, Field]) -> dict[str, Any]:
-        spec = super()._spec(name, fields)
-        geometry = spec["codec"][self._codec]["framing"]["geometry"]
+    def _declare(self, name: str, context: Context) -> dict[str, Declaration]:
+        column = self._following("points", name, context)
+        geometry = lead_of(name, self._like, context.fields)[1]._options["geometry"]
         if (geometry["hflip"] or geometry["vflip"]) and not self._may_flip:
             raise ValueError(
                 f'field "{name}" follows an image that is flipped, which would swap left and right; give it '
                 'flip_order, or flip_order="same" if its points have no sides'
             )
-        return spec
+        return {name: column}
 
 
-class Geometry(_Annotation):
+class Geometry(NativeField):
     """`[B, 2, 3]`, or `[B, N, 2, 3]` for views: `matrix @ (x, y, 1)` is a stored place in the output."""
 
-    _codec = "matrix"
-    _needs_extension = False
-
     def __init__(self, like: str) -> None:
-        super().__init__(None, None, like, {}, REQUIRED)
+        self._like = checked_like(like)
+        super().__init__([])
 
-    def _spec(self, name: str, fields: Mapping[str, Field]) -> dict[str, Any]:
-        _, lead = lead_of(name, self._like, fields)
-        return {**super()._spec(name, fields), "extensions": lead._extensions}
+    def _declare(self, name: str, context: Context) -> dict[str, Declaration]:
+        lead_name, lead = lead_of(name, self._like, context.fields)
+        codec = {"matrix": {"name": name, "framing": lead._framing(context)}}
+        return {
+            name: Declaration(codec, Output(), lead._extensions, draws_like=lead_name, order=_AFTER_IMAGES)
+        }

@@ -7,10 +7,11 @@ import numpy as np
 
 from .. import _bfloat16
 from .. import _checks as checks
-from .field import REQUIRED, Extensions, Field, dtype_name, padded
+from .declaration import Context, Declaration, Output
+from .field import REQUIRED, Extensions, NativeField, checked_extensions, dtype_name
 
 
-class Array(Field):
+class Array(NativeField):
     """Stacked `.npy` members, or bare little-endian elements of `raw_dtype`.
 
     `dtype` converts, and refuses a value that does not fit. `pad` fills the first axis up to `length`
@@ -19,8 +20,6 @@ class Array(Field):
 
     `ext` names the member, or choices such as `"a;b"`. `default` stands in for one that is missing.
     """
-
-    _gives_arrays = True
 
     def __init__(
         self,
@@ -34,15 +33,15 @@ class Array(Field):
         default: Any = REQUIRED,
     ) -> None:
         self._raw_dtype = dtype_name("raw_dtype", raw_dtype)
-        form = {
+        self._options = {
             "dtype": dtype_name("dtype", dtype),
             "raw_dtype": self._raw_dtype,
             "length": checks.optional_integer("length", length, 1),
             "pad": None if pad is None else checks.number_text("pad", pad),
             "truncate": checks.choice("truncate", truncate, None, "start", "random"),
         }
-        self._pad, self._length = pad, length
-        super().__init__(ext, {"array": form}, default)
+        self._output = Output(pad=pad, pads_to_longest=pad is not None and length is None)
+        super().__init__(checked_extensions(ext), default, default is REQUIRED or self._stand_in(default))
 
     def _stand_in(self, default: Any) -> object:
         if self._raw_dtype == "bfloat16":
@@ -55,8 +54,5 @@ class Array(Field):
         np.save(file := io.BytesIO(), array, allow_pickle=False)
         return {"member": list(file.getvalue())}
 
-    def _to_length(self, array: Any, length: int) -> Any:
-        return array if self._pad is None else padded(array, length, self._pad)
-
-    def _pads_to_longest(self) -> bool:
-        return self._pad is not None and self._length is None
+    def _declare(self, name: str, context: Context) -> dict[str, Declaration]:
+        return {name: self._column({"array": self._options}, self._output)}

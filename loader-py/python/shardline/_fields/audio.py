@@ -1,20 +1,18 @@
 """Sound."""
 
 import numbers
-from collections.abc import Mapping
 from typing import Any, Literal
 
-import numpy as np
-
 from .. import _checks as checks
-from .field import REQUIRED, Extensions, Field, dtype_name
-from .file import File
+from .. import _native
+from .declaration import Callback, Context, Declaration, Output, SampleState
+from .field import REQUIRED, Extensions, NativeField, checked_extensions, dtype_name, filled_if, for_core
 from .video import Video
 
 _MAX_CHANNELS = 255
 
 
-class Audio(Field):
+class Audio(NativeField):
     """Sound as `[B, T]`, or with other `channels` than 1 as `[B, C, T]`, padded with zeros.
 
     Each row's own length comes in `NAME_length`. The format is told by the content, and all but the
@@ -27,10 +25,6 @@ class Audio(Field):
     `like` names a `Video` field, and gives the sound of the same clip. `default=0` gives an empty row for
     a sample with no sound.
     """
-
-    _needs_extension = False
-    _gives_arrays = True
-    _usual_number = "rate"
 
     def __init__(
         self,
@@ -65,38 +59,57 @@ class Audio(Field):
             ),
             "has_default": default is not REQUIRED,
         }
-        super().__init__(ext, {"audio": self._options}, default)
-
-    def _stand_in(self, default: Any) -> object:
-        if not isinstance(default, numbers.Real) or default != 0:
+        if default is not REQUIRED and (not isinstance(default, numbers.Real) or default != 0):
             raise TypeError(f"the default of Audio can only be 0, for an empty row, not {default!r}")
-        return {"fill": "0"}
+        super().__init__(checked_extensions(ext, "rate"), default, filled_if(True))
 
-    def _spec(self, name: str, fields: Mapping[str, Field]) -> dict[str, Any]:
-        in_step = [other for other, it in fields.items() if isinstance(it, Audio) and it._crop == "random"]
-        return {**super()._spec(name, fields), "draws_like": in_step[0] if name in in_step else name}
+    def _fixed_length(self, context: Context) -> int | None:
+        """Returns the length that its rows are padded to, if that is the same in every batch."""
+        video = context.fields.get(self._like or "")
+        seconds = video._seconds if isinstance(video, Video) else self._options["seconds"]
+        return round((seconds or 0) * (self._options["rate"] or 0)) or None
 
-    def _read_as(self, fields: Mapping[str, Field]) -> Field:
-        if self._like is None:
-            return self
-        video = fields.get(self._like)
+    def _declare(self, name: str, context: Context) -> dict[str, Declaration]:
+        output = Output(from_array=_channels_first)
+        if self._like is not None:
+            return {name: self._sound_of_clip(self._like, output, context)}
+        self._refuse_out_of_step(name, context)
+        in_step = [
+            other for other, it in context.fields.items() if isinstance(it, Audio) and it._crop == "random"
+        ]
+        draws_like = in_step[0] if name in in_step else name
+        return {name: self._column({"audio": self._options}, output, draws_like=draws_like)}
+
+    def _refuse_out_of_step(self, name: str, context: Context) -> None:
+        for clip, video in context.fields.items():
+            if not (isinstance(video, Video) and video._seconds and self._options["seconds"]):
+                continue
+            if self._crop == "random" or (self._crop is None and video._crop_time_in(context) != "start"):
+                raise ValueError(
+                    f"the field {name!r} would be cropped at another time than {clip!r}; give it "
+                    f'like={clip!r} for the sound of that clip, or choose crop="start" or "independent"'
+                )
+
+    def _sound_of_clip(self, like: str, output: Output, context: Context) -> Declaration:
+        video = context.fields.get(like)
         if not isinstance(video, Video):
-            raise ValueError(f'an Audio is like="{self._like}", but no Video field has that name')
-        return File(
-            self._extensions or video._extensions, default=None if self._options["has_default"] else REQUIRED
-        )
+            raise ValueError(f'an Audio is like="{like}", but no Video field has that name')
+        from .._ffmpeg.clips import SoundDecoder
 
-    def _from_stacked(self, array: Any) -> Any:
-        return array if array.ndim == 2 else array.swapaxes(1, 2)
+        decoder = SoundDecoder(like, self._options)
 
-    def _finished(self, planes: Any) -> Any:
-        """The row for sound that PyAV has decoded, as float `[C, T]`."""
-        channels, dtype = self._options["channels"], self._options["dtype"]
-        row = (
-            planes.mean(0)
-            if channels == 1
-            else np.broadcast_to(planes, (channels or len(planes), planes.shape[1]))
+        def decode(file: Any, draws: "_native.Draws", state: SampleState) -> Any:
+            return for_core(decoder.decode(file, state), context)
+
+        callback = Callback(
+            decode,
+            "file" if self._extensions else "nothing",
+            "padded",
+            self._fixed_length(context),
+            lambda: for_core(decoder.silence(), context),
         )
-        if dtype == "int16":
-            row = np.clip(np.rint(row * 2**15), -(2**15), 2**15 - 1)
-        return row.astype(dtype)
+        return self._column(callback, output, extensions=self._extensions or video._extensions, order=1)
+
+
+def _channels_first(array: Any) -> Any:
+    return array if array.ndim == 2 else array.swapaxes(1, 2)

@@ -1,15 +1,17 @@
-"""The base of all fields, and the hooks by which the rest of the package treats them alike."""
+"""The base of all fields, which is also how a field is written in Python."""
 
+import copy
 import enum
+import sys
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import numpy.typing as npt
 
+from .. import _bfloat16, _native
 from .. import _checks as checks
-from .. import _native
-from .._bytes import ByteColumn
+from .declaration import Callback, Context, Declaration, Output
 
 Extensions = str | Sequence[str]
 
@@ -24,127 +26,108 @@ class _Unset(enum.Enum):
 REQUIRED = _Unset.REQUIRED
 
 
-class Batching(NamedTuple):
-    """What a field may need to know about the loader that uses it."""
-
-    sizes: list[list[int]]
-    """The height and width of each bucket, if batches are made by aspect."""
-    is_shuffled: bool
-
-
 class Field(checks.FixedArguments):
-    """The base of all fields.
+    """The base of all fields. To write one in Python, subclass it and define `decode`.
 
-    `ext` is an extension, or choices such as `"jpg;png"`. `default` stands in for a missing member,
-    which is otherwise an error.
+        class PointCloud(sl.Field):
+            def __init__(self):
+                super().__init__("ply")
+
+            def decode(self, data: memoryview, rng: np.random.Generator) -> np.ndarray: ...
+
+    `decode` gets the member's bytes. If it returns arrays of one shape and type for a batch, they are
+    stacked, and otherwise the batch has a list. `rng` depends only on the seed, the epoch, the row and the
+    field's name. Raise `Skip` to have the sample counted as bad and replaced.
+
+    It runs on several threads at once, or in the loader's `num_workers` processes.
+
+    Args:
+        ext: The member's extension, or choices such as `"ply;pcd"`.
+        default: The value for a sample that lacks the member, which is otherwise an error.
     """
 
-    _needs_extension: ClassVar[bool] = True
-    _gives_arrays: bool = False
-    """Whether its rows are arrays, and not bytes, when they vary in size."""
-    _usual_number: ClassVar[str] = "size"
-    """The argument that a caller means who gives a number in place of an extension."""
-    _takes_token_rows: ClassVar[bool] = False
-    _follows_an_image: ClassVar[bool] = False
-    """Whether the core must decode it after the images."""
-    _concatenates: bool = False
-    """Whether a batch has its rows end to end, with `NAME_offsets`."""
-
-    def __init__(self, ext: Extensions | None, form: object, default: Any, path: str | None = None) -> None:
-        self._extensions = self._checked_extensions(ext)
-        if not isinstance(path, str | None):
-            raise TypeError(f'path must be text such as "label.id", not {path!r}')
-        self._form = form
+    def __init__(self, ext: Extensions, *, default: Any = REQUIRED) -> None:
+        self._extensions = checked_extensions(ext)
         self._default = default
-        self._path = path
-        self._missing = "error" if default is REQUIRED else self._stand_in(default)
 
-    def _checked_extensions(self, ext: Extensions | None) -> list[str]:
-        if ext is None and not self._needs_extension:
-            return []
-        choices = [ext] if isinstance(ext, str) else () if ext is None else ext
-        if not isinstance(choices, Sequence) or not all(isinstance(it, str) for it in choices):
-            hint = (
-                ""
-                if self._needs_extension
-                else f"; for a {self._usual_number}, write {self._usual_number}={ext!r}"
-            )
-            raise TypeError(f'ext must be an extension such as "jpg", not {ext!r}{hint}')
-        extensions = [it.strip().lstrip(".").lower() for text in choices for it in text.split(";")]
-        if not extensions or not all(extensions):
-            raise ValueError(f'ext must name an extension such as "jpg", not {ext!r}')
-        return extensions
+    if TYPE_CHECKING:
+
+        def decode(self, data: memoryview, rng: np.random.Generator) -> Any: ...
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({';'.join(self._extensions) or None!r})"
+        return f"{type(self).__name__}({';'.join(getattr(self, '_extensions', ())) or None!r})"
 
-    # What the core is told.
+    def _declare(self, name: str, context: Context) -> dict[str, Declaration]:
+        """Returns the columns that the core must make for it, by name."""
 
-    def _stand_in(self, default: Any) -> object:
-        """The core's `Missing` for a default."""
-        return "mark"
+        def decode(data: bytes, draws: "_native.Draws") -> Any:
+            return for_core(self.decode(memoryview(data), np.random.default_rng(draws.seed)), context)
 
-    def _for_loader(self, batching: Batching) -> Self:
-        """Returns the field with the options filled in that depend on its loader."""
-        return self
+        def default() -> Any:
+            return for_core(copy.deepcopy(self._default), context)
 
-    def _companions(self, name: str) -> dict[str, "Field"]:
-        """Further fields that come with it, by name."""
-        return {}
+        has_default = self._default is not REQUIRED
+        callback = Callback(decode, default=default if has_default else None)
+        output = Output("values", joining="stack_if_alike")
+        return {name: Declaration(callback, output, self._extensions, missing=filled_if(has_default))}
 
-    def _read_as(self, fields: Mapping[str, "Field"]) -> "Field":
-        """What the core reads for it, which is another field if the package then decodes it."""
-        return self
 
-    def _spec(self, name: str, fields: Mapping[str, "Field"]) -> dict[str, Any]:
-        """The core's `Field`. The form is a codec's name, or `{name: options}`."""
-        return {
-            "name": name,
-            "extensions": self._extensions,
-            "path": self._path,
-            "missing": self._missing,
-            "codec": {self._form: None} if isinstance(self._form, str) else self._form,
-        }
+class NativeField(Field):
+    """A field of this package. `missing` is the core's `Missing` for its default, if it has one."""
 
-    # From the core's column to the batch's value.
+    def __init__(
+        self,
+        extensions: list[str],
+        default: Any = REQUIRED,
+        missing: object = "mark",
+        path: str | None = None,
+    ) -> None:
+        if not isinstance(path, str | None):
+            raise TypeError(f'path must be text such as "label.id", not {path!r}')
+        self._extensions = extensions
+        self._default = default
+        self._missing = "error" if default is REQUIRED else missing
+        self._path = path
 
-    def _attach(self, data: _native.Data) -> "Field":
-        """The field as one loader uses it, for those whose values need the dataset."""
-        return self
+    def _column(self, codec: Mapping[str, Any] | Callback, output: Output, **more: Any) -> Declaration:
+        """Returns a column that is made from this field's member."""
+        own = {"extensions": self._extensions, "path": self._path, "missing": self._missing}
+        return Declaration(codec, output, **{**own, **more})
 
-    def _from_stacked(self, array: Any) -> Any:
-        return array
 
-    def _from_array_row(self, array: Any) -> Any:
-        return array
+def filled_if(has_default: bool) -> object:
+    """Returns the core's `Missing` for a codec that writes its own default."""
+    return {"fill": "0"} if has_default else "error"
 
-    def _from_bytes(self, column: ByteColumn, keys: list[str]) -> Any:
-        return column
 
-    # Taking a batch apart for a transform, and joining the samples again.
+def for_core(value: Any, context: Context) -> Any:
+    """Returns a row's value in the form that the core takes from a `Callback`."""
+    torch = sys.modules.get("torch")
+    is_tensor = bool(torch) and type(value) is torch.Tensor and value.layout == torch.strided  # type: ignore[union-attr]
+    if is_tensor or type(value) is np.ndarray or isinstance(value, np.generic):
+        array = np.asarray(_bfloat16.to_numpy(value))
+        if _bfloat16.holds_numbers(array) and array.itemsize <= 8:
+            array = np.asarray(array, array.dtype.newbyteorder("<"), order="C")
+            return array.dtype.str[1:], array.shape, array.reshape(-1).view("u1")
+    return context.pickle(value) if context.pickle else (value,)
 
-    def _to_samples(self, value: Any) -> Any:
-        """Something that gives each sample's value by its index."""
-        return value
 
-    def _to_length(self, array: Any, length: int) -> Any:
-        """A sample's array, padded to this length if the field pads."""
-        return array
+def checked_extensions(ext: Any, usual_number: str | None = None) -> list[str]:
+    """Returns the extensions in lower case.
 
-    def _stays_a_list(self, rows: list[Any]) -> bool:
-        return False
-
-    def _float_dtype(self) -> str:
-        """The type that Python floats are joined as."""
-        return "float32"
-
-    def _pads_to_longest(self) -> bool:
-        """Whether a sample's value depends on the rest of its batch."""
-        return False
-
-    def _spans_the_batch(self) -> bool:
-        """Whether its value has no part for each sample."""
-        return False
+    `usual_number` is given for a field that needs no extension. It names the argument that a caller means who
+    gives a number in its place.
+    """
+    if ext is None and usual_number:
+        return []
+    choices = [ext] if isinstance(ext, str) else () if ext is None else ext
+    if not isinstance(choices, Sequence) or not all(isinstance(it, str) for it in choices):
+        hint = f"; for a {usual_number}, write {usual_number}={ext!r}" if usual_number else ""
+        raise TypeError(f'ext must be an extension such as "jpg", not {ext!r}{hint}')
+    extensions = [it.strip().lstrip(".").lower() for text in choices for it in text.split(";")]
+    if not extensions or not all(extensions):
+        raise ValueError(f'ext must name an extension such as "jpg", not {ext!r}')
+    return extensions
 
 
 def padded(array: Any, length: int, pad: float) -> Any:

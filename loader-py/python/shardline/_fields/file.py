@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from .. import _native
 from .._bytes import ByteColumn
 from .._errors import ShardlineError
-from .field import REQUIRED, Extensions, Field
+from .declaration import Context, Declaration, Output
+from .field import REQUIRED, Extensions, NativeField, checked_extensions
 
 _REFERENCE = struct.Struct("<xQQ")
 _PEEK_BYTES = 4096
@@ -23,7 +24,7 @@ def _open_dataset(digest: str) -> _native.Data | None:
     return next((data for data, own in reversed(list(_open_datasets.items())) if own == digest), None)
 
 
-class File(Field):
+class File(NativeField):
     """A list of seekable, read-only binary files. Their reads are ranged, cached and checked.
 
     A member of a streamed dataset, or of one whose indexes have version 1, is read whole.
@@ -31,43 +32,46 @@ class File(Field):
     `ext` names the member, or choices such as `"a;b"`. `default` stands in for one that is missing.
     """
 
-    _data: _native.Data
-    _digest: str
-
     def __init__(self, ext: Extensions, *, default: Any = REQUIRED) -> None:
         if default is not REQUIRED and default is not None:
             raise TypeError(f"the default of File can only be None, not {default!r}")
-        super().__init__(ext, "file", default)
+        super().__init__(checked_extensions(ext), default)
 
-    def _attach(self, data: _native.Data) -> "File":
-        attached = File(self._extensions, default=self._default)
-        attached._data = data
-        attached._digest = data.digest
-        _open_datasets[data] = attached._digest
-        return attached
+    def _declare(self, name: str, context: Context) -> dict[str, Declaration]:
+        digest = _open_datasets[context.data] = context.data.digest
 
-    def _from_bytes(self, column: ByteColumn, keys: list[str]) -> list[Any]:
-        return [None if row is None else self._open(row, key) for row, key in zip(column, keys, strict=True)]
+        def file(row: memoryview, key: str, meter: "_native.Meter") -> "MemberFile":
+            is_reference = row[0]
+            if not is_reference:
+                return MemberFile(key, bytes(row[1:]))
+            source, index = _REFERENCE.unpack(row)
+            return MemberFile(key, Reference(digest, source, index, self._extensions), context.data, meter)
 
-    def _open(self, row: memoryview, key: str) -> "MemberFile":
-        is_reference = row[0]
-        if not is_reference:
-            return MemberFile(key, bytes(row[1:]))
-        epoch, number = _REFERENCE.unpack(row)
-        return MemberFile(key, Reference(self._digest, epoch, number, self._extensions), self._data)
+        def files(column: ByteColumn, batch: _native.Batch) -> list[Any]:
+            rows, meter = zip(column, batch.keys, strict=True), batch.meter()
+            return [None if row is None else file(row, key, meter) for row, key in rows]
+
+        return {name: self._column({"file": None}, Output("bytes", from_bytes=files))}
 
 
 class Reference(NamedTuple):
     dataset: str
-    epoch: int
-    number: int
+    source: int
+    row: int
     extensions: list[str]
 
 
 class MemberFile(io.RawIOBase):
     """Nothing is read, and nothing is held open, until it is used."""
 
-    def __init__(self, key: str, content: bytes | Reference, data: _native.Data | None = None) -> None:
+    def __init__(
+        self,
+        key: str,
+        content: bytes | Reference,
+        data: _native.Data | None = None,
+        meter: "_native.Meter | None" = None,
+    ) -> None:
+        self._meter = meter
         self._key = key
         self._content = content
         self._data = data or (_open_dataset(content.dataset) if isinstance(content, Reference) else None)
@@ -76,14 +80,14 @@ class MemberFile(io.RawIOBase):
     @cached_property
     def _member(self) -> _native.MemberFile:
         assert isinstance(self._content, Reference)
-        dataset, epoch, number, extensions = self._content
+        dataset, source, row, extensions = self._content
         data = self._data or _open_dataset(dataset)
         if data is None:
             raise ShardlineError(
                 f"the file of sample {self._key!r} is in a process that has no Loader of its dataset; "
                 "send what it reads instead"
             )
-        return data.open_member(epoch, number, extensions)
+        return _native.MemberFile(data, source, row, extensions, self._meter)
 
     @property
     def size(self) -> int:

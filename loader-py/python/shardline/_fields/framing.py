@@ -4,22 +4,33 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from .. import _checks as checks
-from .field import Field
+from .declaration import Context
+from .field import Field, NativeField
 
 Sides = int | Sequence[int]
 Crop = Literal["random_resized", "center", "random", "cover", "pad"]
 
 
-class Framed(Field):
+class Framed(NativeField):
     """A field whose codec is the core's image, which others can be like."""
 
-    _form: dict[str, dict[str, Any]]
+    _options: dict[str, Any]
+    """Those of the core's `Image`."""
     _moving_augmentations: Sequence[dict[str, Any]] = ()
     """All its augmentations, if one of them moves pixels."""
 
-    def _framing(self) -> dict[str, Any]:
-        """The core's `Framing`."""
-        options = self._form["image"]
+    def _options_in(self, context: Context) -> dict[str, Any]:
+        """Returns its options, with the sizes of the loader's buckets if it takes those."""
+        options, sizes = self._options, context.sizes
+        if options["geometry"]["size"] != "bucket":
+            return options
+        if not sizes:
+            raise ValueError('size="bucket" needs a Loader with buckets=sl.Buckets("aspect", sizes=[...])')
+        return {**options, "geometry": {**options["geometry"], "size": sizes[0]}, "sizes": sizes}
+
+    def _framing(self, context: Context) -> dict[str, Any]:
+        """Returns the core's `Framing`."""
+        options = self._options_in(context)
         return {
             "geometry": options["geometry"],
             "sizes": options.get("sizes", []),
@@ -39,10 +50,10 @@ def lead_of(name: str, like: str, fields: Mapping[str, Field]) -> tuple[str, Fra
         lead = fields.get(like)
         if not isinstance(lead, Framed):
             raise ValueError(f'field "{name}" is like="{like}", but no Image field has that name')
-        if lead._form["image"]["like"] is None:
+        if lead._options["like"] is None:
             _check_stay_aligned(name, like, fields)
             return like, lead
-        like = lead._form["image"]["like"]
+        like = lead._options["like"]
     raise ValueError(f'field "{name}" is like itself; one of the fields must choose the crop')
 
 

@@ -1,15 +1,15 @@
 """Images and masks."""
 
-import copy
 import numbers
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal, Self
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import numpy as np
 
 from .. import _checks as checks
 from ..augment import Augmentation, RandomErasing
-from .field import REQUIRED, Batching, Extensions, Field, dtype_name
+from .declaration import Context, Declaration, Output
+from .field import REQUIRED, Extensions, checked_extensions, dtype_name
 from .framing import Crop, Framed, Sides, checked_like, geometry, lead_of
 
 _CHANNELS = {"RGB": 3, "L": 1, "RGBA": 4, "I;16": 1}
@@ -17,36 +17,21 @@ _MAX_VIEWS = 1024
 
 
 class _Picture(Framed):
-    _gives_arrays = True
-
-    def _stand_in(self, default: Any) -> object:
+    def __init__(self, extensions: list[str], options: dict[str, Any], default: Any, output: Output) -> None:
+        missing: object = {"member": list(default)} if isinstance(default, bytes) else "mark"
         if isinstance(default, numbers.Real):
-            return {"fill": checks.number_text("default", default)}
-        if not isinstance(default, bytes | None):
+            missing = {"fill": checks.number_text("default", default)}
+        elif not isinstance(default, bytes | None) and default is not REQUIRED:
             raise TypeError("an image's default must be a pixel value, an encoded image's bytes, or None")
-        return "mark" if default is None else {"member": list(default)}
+        self._options, self._output = options, output
+        super().__init__(extensions, default, missing)
 
-    def _spec(self, name: str, fields: Mapping[str, Field]) -> dict[str, Any]:
-        """One that is like another takes its geometry and its random draws."""
-        like = self._form["image"]["like"]
-        lead_name, lead = (name, self) if like is None else lead_of(name, like, fields)
-        options = {**self._form["image"], **lead._framing()}
-        return {**super()._spec(name, fields), "codec": {"image": options}, "draws_like": lead_name}
-
-    def _for_loader(self, batching: Batching) -> Self:
-        options, sizes = self._form["image"], batching.sizes
-        if options["geometry"]["size"] != "bucket":
-            return self
-        if not sizes:
-            raise ValueError('size="bucket" needs a Loader with buckets=sl.Buckets("aspect", sizes=[...])')
-        sized = copy.copy(self)
-        sized._form = {
-            "image": {**options, "geometry": {**options["geometry"], "size": sizes[0]}, "sizes": sizes}
-        }
-        return sized
-
-    def _stays_a_list(self, rows: list[Any]) -> bool:
-        return len({getattr(row, "shape", None) for row in rows}) > 1
+    def _declare(self, name: str, context: Context) -> dict[str, Declaration]:
+        """A picture that is like another takes its geometry and its random draws."""
+        like = self._options["like"]
+        lead_name, lead = (name, self) if like is None else lead_of(name, like, context.fields)
+        codec = {"image": {**self._options, **lead._framing(context)}}
+        return {name: self._column(codec, self._output, draws_like=lead_name)}
 
 
 class Image(_Picture):
@@ -77,8 +62,6 @@ class Image(_Picture):
     an RGB colour, or None to drop the alpha channel as Pillow's `convert` does.
     """
 
-    _needs_extension = False
-
     def __init__(
         self,
         ext: Extensions | None = None,
@@ -108,7 +91,7 @@ class Image(_Picture):
         cache_side: int | None = None,
         default: Any = REQUIRED,
     ) -> None:
-        self._output = checks.choice("output", output, None, "pil")
+        from_array = _pillow if checks.choice("output", output, None, "pil") else _channels_first
         if like is not None and (
             hflip or vflip or any(it is not None for it in (size, crop, resize, zoom, views))
         ):
@@ -153,13 +136,8 @@ class Image(_Picture):
             "background": None if background is None else _colour("background", background),
             "like": None if like is None else checked_like(like),
         }
-        super().__init__(ext, {"image": form}, default)
-
-    def _from_stacked(self, array: Any) -> Any:
-        return _pillow(array) if self._output == "pil" else _channels_first(array)
-
-    def _from_array_row(self, array: Any) -> Any:
-        return self._from_stacked(array)
+        given = Output(from_array=from_array, joining="stack_if_alike")
+        super().__init__(checked_extensions(ext, "size"), form, default, given)
 
 
 class Mask(_Picture):
@@ -189,7 +167,7 @@ class Mask(_Picture):
             "exif": checks.flag("exif", exif),
             "like": None if like is None else checked_like(like),
         }
-        super().__init__(ext, {"image": form}, default)
+        super().__init__(checked_extensions(ext), form, default, Output(joining="stack_if_alike"))
 
 
 def _colour(name: str, value: int | Sequence[int]) -> list[int]:

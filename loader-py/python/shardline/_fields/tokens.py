@@ -1,24 +1,20 @@
 """The fields of `Windows` and `Packed`."""
 
-import copy
 from typing import Any, Literal, Self
 
 from .. import _checks as checks
 from .. import _native
-from .field import REQUIRED, Field, dtype_name
+from .declaration import Context, Declaration, Output
+from .field import Field, NativeField, dtype_name
 
-_ROW_EXTENSION = "token-row"
 _USUAL_MASK = "mask.npy"
 
 
-class TokenField(Field):
+class TokenField(NativeField):
     """It learns the length of its rows, and the name of their tokens, from the loader's dataset."""
 
-    _takes_token_rows = True
-    _form: Any
-
     def __init__(self, codec: str, **options: Any) -> None:
-        super().__init__(_ROW_EXTENSION, None, REQUIRED)
+        super().__init__([])
         self._codec = codec
         self._options = options
         self._is_flat = False
@@ -27,16 +23,13 @@ class TokenField(Field):
         self._is_flat = True
         return self
 
-    def _attach(self, data: _native.Data) -> Self:
-        assert data.token_row, "the loader has checked its fields"
-        length, extension = data.token_row
-        attached = copy.copy(self)
+    def _declare(self, name: str, context: Context, **options: Any) -> dict[str, Declaration]:
+        assert context.data.token_row, "the loader has checked its fields"
+        length, extension = context.data.token_row
         shape = {"length": length, "flat": self._is_flat}
-        attached._form = {self._codec: {"shape": shape, "array": extension, **self._options}}
-        return attached
-
-    def _spans_the_batch(self) -> bool:
-        return self._is_flat
+        codec = {self._codec: {"shape": shape, "array": extension, **self._options, **options}}
+        spans_the_batch = self._is_flat or isinstance(self, Boundaries)
+        return {name: self._column(codec, Output(joining="none" if spans_the_batch else "stack"))}
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
@@ -73,24 +66,22 @@ class Labels(TokenField):
 
     def __init__(self, mask: str | Literal[False] | None = None, shift: bool = False) -> None:
         self._mask = mask if mask is None or mask is False else checks.extension("mask", mask)
-        super().__init__("labels", mask=None, shift=checks.flag("shift", shift))
+        super().__init__("labels", shift=checks.flag("shift", shift))
 
     def _mask_in(self, data: _native.Data) -> str | None:
         if self._mask is None:
-            return _USUAL_MASK if data.has_token_array(_USUAL_MASK) else None
+            return _USUAL_MASK if data.has_member(_USUAL_MASK) else None
         return self._mask or None
 
     def _check_mask(self, data: _native.Data) -> None:
         """Refuses a mask that is missing, that is all zeros, or whose chats the rows would cut apart."""
         if mask := self._mask_in(data):
-            if not data.has_token_array(mask):
+            if not data.has_member(mask):
                 raise ValueError(f"no sample has an array {mask}; leave out mask=, or name another")
             data.check_mask(mask, self._mask is not None)
 
-    def _attach(self, data: _native.Data) -> Self:
-        attached = super()._attach(data)
-        attached._form["labels"]["mask"] = self._mask_in(data)
-        return attached
+    def _declare(self, name: str, context: Context, **options: Any) -> dict[str, Declaration]:
+        return super()._declare(name, context, mask=self._mask_in(context.data))
 
 
 class Boundaries(TokenField):
@@ -101,9 +92,6 @@ class Boundaries(TokenField):
 
     def __init__(self) -> None:
         super().__init__("boundaries", joining="offsets_and_longest")
-
-    def _spans_the_batch(self) -> bool:
-        return True
 
 
 class PackingInput(TokenField):

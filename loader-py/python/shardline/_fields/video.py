@@ -1,22 +1,22 @@
-"""Clips of video. The core gives their files, and `_ffmpeg` decodes those."""
+"""Clips of video. They are decoded in Python, by the same path as any field that a user writes."""
 
-import copy
 import importlib.util
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal, Self
+from collections.abc import Sequence
+from typing import Any, Literal
 
 from .. import _checks as checks
 from .. import _native
-from .field import REQUIRED, Batching, Extensions, Field
-from .file import File
+from .declaration import Callback, Context, Declaration, Output, SampleState
+from .field import Extensions, NativeField, checked_extensions, for_core
 from .framing import Sides
 from .image import Image
 
 _EXTENSIONS = "mp4;webm;mkv;mov;m4v;avi;flv;ts"
 _MAX_FRAMES = 1 << 16
+_SECONDS_PER_FRAME = 1e-3
 
 
-class Video(Field):
+class Video(NativeField):
     """`frames` frames as `[B, T, C, H, W]`, spread evenly over a clip of `seconds`, or the whole video.
 
     `crop_time` says where the clip lies. By default that is `"random"` if the loader shuffles, and otherwise
@@ -67,17 +67,37 @@ class Video(Field):
             mean=mean,
             std=std,
         )
-        super().__init__(_EXTENSIONS if ext is None else ext, None, REQUIRED)
+        super().__init__(checked_extensions(_EXTENSIONS if ext is None else ext))
 
-    def _for_loader(self, batching: Batching) -> Self:
-        sized = copy.copy(self)
-        sized._image = self._image._for_loader(batching)
-        sized._crop_time = self._crop_time or ("random" if batching.is_shuffled else "center")
-        _native.Frames.check(sized._image._form["image"])
-        return sized
+    def _crop_time_in(self, context: Context) -> str:
+        return self._crop_time or ("random" if context.is_shuffled else "center")
 
-    def _read_as(self, fields: Mapping[str, Field]) -> Field:
-        return File(self._extensions)
+    def _declare(self, name: str, context: Context) -> dict[str, Declaration]:
+        from .._ffmpeg.clips import ClipDecoder, clip_name
 
-    def _stays_a_list(self, rows: list[Any]) -> bool:
-        return self._image._stays_a_list(rows)
+        options, crop_time = self._image._options_in(context), self._crop_time_in(context)
+        _native.Frames.check(options)
+        clips = {other: it for other, it in context.fields.items() if isinstance(it, Video) and it._seconds}
+        in_step = [other for other, it in clips.items() if it._crop_time_in(context) == crop_time]
+        group = in_step if self._seconds and crop_time != "independent" else [name]
+        decoder = ClipDecoder(name, self._frames, self._seconds, crop_time, self._allows_hdr, options, group)
+
+        def frames(file: Any, draws: "_native.Draws", state: SampleState) -> Any:
+            if len(group) == 1:
+                decoder.open(file, draws, state)
+            return for_core(decoder.decode(state), context)
+
+        def times(file: None, draws: "_native.Draws", state: SampleState) -> Any:
+            return for_core(state.values[clip_name(name)].times, context)
+
+        takes: Any = "file" if len(group) == 1 else "nothing"
+        callback = Callback(frames, takes, seconds=self._frames * _SECONDS_PER_FRAME)
+        columns = {
+            name: self._column(callback, Output("values", joining="stack_if_alike")),
+            f"{name}_times": self._column(Callback(times, "nothing"), Output("values")),
+        }
+        if len(group) > 1:
+            # A clip's place depends on the durations of all videos of its group, so those are opened first.
+            opener = Callback(decoder.open, "file", "nothing")
+            columns[f"{name} (opening)"] = self._column(opener, Output(), draws_like=name, order=-1)
+        return columns

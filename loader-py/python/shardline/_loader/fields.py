@@ -1,18 +1,17 @@
-"""Prepares a loader's fields, and refuses those that would give wrong values for its data."""
+"""Refuses fields that are not well formed, or that would give wrong values for a loader's data."""
 
 from collections.abc import Mapping
 
 from .._blend import Blend
-from .._dataset import Dataset
-from .._fields import Array, Audio, Field, Labels, Video
-from .._fields.field import Batching
-from .._stages.transform import Functions
+from .._fields import Array, Field, Labels
+from .._fields.field import NativeField
+from .._fields.tokens import TokenField
+from .._rows import Readable
 
 _LABEL_MEMBERS = {"cls", "cls.npy", "row.cls", "row.cls.npy"}
 
 
-def prepared_fields(fields: Mapping[str, Field] | None, batching: Batching) -> dict[str, Field] | None:
-    """Returns the fields as this loader uses them, with their companions, in the order of decoding."""
+def checked_fields(fields: Mapping[str, Field] | None) -> dict[str, Field] | None:
     if fields is None:
         return None
     if not isinstance(fields, Mapping):
@@ -24,40 +23,27 @@ def prepared_fields(fields: Mapping[str, Field] | None, batching: Batching) -> d
             )
         if name.startswith("__") and name.endswith("__"):
             raise ValueError(f"names like {name!r} are reserved; give the field another")
-        if isinstance(field, Video) and f"{name}_times" in fields:
-            raise ValueError(f"'{name}_times' holds the times of {name!r}; rename that field")
-    prepared: dict[str, Field] = {}
-    for name, field in sorted(fields.items(), key=lambda item: item[1]._follows_an_image):
-        companions = field._companions(name)
-        if taken := companions.keys() & fields.keys():
-            raise ValueError(f"{taken.pop()!r} comes with the field {name!r}; rename your field of that name")
-        prepared |= {name: field._for_loader(batching), **companions}
-    _refuse_sound_out_of_step(prepared)
-    return prepared
+        kind = type(field).__name__
+        if not hasattr(field, "_extensions"):
+            raise TypeError(f'{kind} has not named its member; in its __init__, call super().__init__("ext")')
+        if isinstance(field, NativeField) and hasattr(field, "decode"):
+            raise TypeError(
+                f"the decode of {kind} would never run; subclass sl.Field itself, or use a transform"
+            )
+        if not isinstance(field, NativeField) and not hasattr(field, "decode"):
+            raise TypeError(f"the field {name!r} cannot decode; give {kind} a method decode(self, data, rng)")
+    return dict(fields)
 
 
-def _refuse_sound_out_of_step(fields: Mapping[str, Field]) -> None:
-    clips = {name: it for name, it in fields.items() if isinstance(it, Video) and it._seconds}
-    for name, field in fields.items():
-        if not isinstance(field, Audio) or not field._options["seconds"]:
-            continue
-        for clip, video in clips.items():
-            if field._crop == "random" or (field._crop is None and video._crop_time != "start"):
-                raise ValueError(
-                    f"the field {name!r} would be cropped at another time than {clip!r}; give it "
-                    f'like={clip!r} for the sound of that clip, or choose crop="start" or "independent"'
-                )
-
-
-def check_fields_suit(fields: Mapping[str, Field], dataset: Dataset, functions: Functions) -> None:
+def check_fields_suit(fields: Mapping[str, Field], dataset: Readable) -> None:
     has_token_rows = dataset._data.token_row is not None
     for name, field in fields.items():
-        if field._takes_token_rows and not has_token_rows:
+        if isinstance(field, TokenField) and not has_token_rows:
             raise TypeError(
                 f"the field {name!r} needs rows of tokens; give the Loader sl.Packed(data, length) or "
                 'sl.Windows(data, length), or for a document in each row use sl.Array("tokens.npy", pad=0)'
             )
-        if has_token_rows and not field._takes_token_rows:
+        if has_token_rows and not isinstance(field, TokenField):
             raise TypeError(
                 f"the field {name!r} reads whole samples, and these rows are made of several; use sl.Tokens, "
                 "Positions, Labels, Boundaries or causal_lm"
@@ -67,16 +53,11 @@ def check_fields_suit(fields: Mapping[str, Field], dataset: Dataset, functions: 
                 f"these samples hold several documents each, which the field {name!r} would give as one; use "
                 'sl.Packed, or pack them with --separate, or divide them yourself by sl.Array("lengths.npy")'
             )
-        if field._spans_the_batch() and functions.take_samples:
-            raise ValueError(
-                f"the field {name!r} spans the batch, so a transform or collate_fn cannot have it row by "
-                "row; use batch_transform"
-            )
         if isinstance(field, Labels):
             field._check_mask(dataset._data)
 
 
-def refuse_conflicting_classes(fields: Mapping[str, Field] | None, dataset: Dataset) -> None:
+def refuse_conflicting_classes(fields: Mapping[str, Field] | None, dataset: Readable) -> None:
     """Refuses to read labels whose numbers mean different classes in different sources."""
     reads_labels = fields is None or any(_LABEL_MEMBERS & set(it._extensions) for it in fields.values())
     sources = (
@@ -90,9 +71,7 @@ def refuse_conflicting_classes(fields: Mapping[str, Field] | None, dataset: Data
         )
 
 
-def _has_bundles(dataset: Dataset, fields: Mapping[str, Field]) -> bool:
+def _has_bundles(dataset: Readable, fields: Mapping[str, Field]) -> bool:
     """Whether samples have the lengths of their documents, and no field reads those."""
-    if isinstance(dataset, Blend):
-        return any(_has_bundles(source, fields) for source in dataset.sources.values())
     are_read = any("lengths.npy" in field._extensions for field in fields.values())
-    return not are_read and dataset._data.samples is not None and "lengths.npy.length" in dataset.columns
+    return not are_read and dataset._data.has_member("lengths.npy")

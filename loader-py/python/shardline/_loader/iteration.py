@@ -71,6 +71,8 @@ class Iteration:
                 raise RuntimeError("a transform or collate_fn raised StopIteration") from error
             raise
         self._loader._note_padding(delivery)
+        # The trainer itself may have read from the files of the batch before.
+        delivery.size += _native.take_member_reads()[1]
         if is_last:
             self.close()
         waited = perf_counter() - start
@@ -122,11 +124,11 @@ def _causes(delivery: Delivery, waited: float) -> tuple[float, float, float, flo
     """A wait's seconds on storage, decoding, Python, the device and the network."""
     known = delivery.storage_s + delivery.decode_s + delivery.device_s + delivery.network_s
     rest = max(0.0, waited - known)
-    decode = rest * delivery.decode_share
+    storage, decode = rest * delivery.storage_share, rest * delivery.decode_share
     return (
-        delivery.storage_s,
+        delivery.storage_s + storage,
         delivery.decode_s + decode,
-        rest - decode,
+        max(0.0, rest - storage - decode),
         delivery.device_s,
         delivery.network_s,
     )

@@ -11,18 +11,19 @@ from .. import _checks as checks
 from .. import _lightning, _native, _ranks
 from .._batch.columns import Columns
 from .._buckets import Buckets
-from .._dataset import Dataset, Mix, Source, as_dataset
-from .._fields import Field, Tokens, Video
-from .._fields.field import Batching
+from .._dataset import Source, as_readable
+from .._fields import Field, Tokens
+from .._fields.declaration import Context
 from .._log import log
 from .._ranks import Split, find_split, refuse_dataloader_worker
+from .._rows import Readable
 from .._stages import device as devices
 from .._stages.direct import Direct, Pinned
 from .._stages.stage import Delivery, Stage
 from .._stages.transform import Functions, OnThread, Transformer
 from .._stages.workers import InWorkers
 from .._stats import CheckpointClock, Stats
-from .fields import check_fields_suit, prepared_fields, refuse_conflicting_classes
+from .fields import check_fields_suit, checked_fields, refuse_conflicting_classes
 from .iteration import Iteration
 from .samplers import BatchSampler, Sampler
 
@@ -33,6 +34,7 @@ _loaders: "weakref.WeakSet[Loader]" = weakref.WeakSet()
 def _close_all() -> None:
     for loader in list(_loaders):
         loader.close()
+    _native.end_callbacks()
 
 
 class Loader(checks.FixedArguments):
@@ -59,7 +61,8 @@ class Loader(checks.FixedArguments):
         transform: Gets each sample's dict. It may raise `Skip`.
         collate_fn: Gets the list of a batch's samples.
         batch_transform: Gets each whole batch.
-        num_workers: Forked processes for those three functions. With 0 they run on a thread.
+        num_workers: Forked processes for those three functions, and for fields that are written in
+            Python. With 0 they run on threads.
         on_error: "skip" logs a bad sample and replaces it by a good one.
         max_skipped: The share of an epoch that may be skipped.
         rank, world_size: By default those of torch.distributed, or of torchrun's variables.
@@ -81,7 +84,7 @@ class Loader(checks.FixedArguments):
 
     def __init__(
         self,
-        data: Dataset | Source,
+        data: Readable | Source,
         batch_size: int,
         *,
         fields: Mapping[str, Field] | None = None,
@@ -110,12 +113,9 @@ class Loader(checks.FixedArguments):
         if not isinstance(buckets, Buckets | None):
             raise TypeError(f'buckets must be such as sl.Buckets("seconds"), not {buckets!r}')
         self._buckets = buckets._options if buckets else None
-        batching = Batching(self._buckets["sizes"] if self._buckets else [], bool(shuffle))
-        self._fields = prepared_fields(fields, batching)
-        has_clips = any(isinstance(field, Video) for field in (self._fields or {}).values())
-        self._functions = Functions(transform, collate_fn, batch_transform, has_clips)
-        # With no Python to run, workers would only add copies to what threads already do.
-        self._workers = checks.integer("num_workers", num_workers, 0, 1024) * bool(self._functions)
+        self._fields = checked_fields(fields)
+        self._functions = Functions(transform, collate_fn, batch_transform)
+        self._workers = checks.integer("num_workers", num_workers, 0, 1024)
         self._arguments["fields"] = fields and dict(fields)
         self._max_skipped = checks.real("max_skipped", max_skipped)
         if not 0 <= self._max_skipped <= 1:
@@ -133,30 +133,33 @@ class Loader(checks.FixedArguments):
             "memory": None if memory is None else checks.size("memory", memory),
             "skip": checks.choice("on_error", on_error, "raise", "skip") == "skip",
             "unstacked": self._functions.take_samples,
-            "undecoded": self._workers > 0,
         }
         self._as_tensors = checks.choice("arrays", arrays, "torch", "numpy") == "torch"
         self._device = _checked_device(device, self._as_tensors)
         self._placement = rank, world_size, group
         find_split(*self._placement)
-        self._dataset = as_dataset(data)
+        self._dataset = as_readable(data)
         if self._fields is None and self._dataset._data.token_row:
             self._fields = {"tokens": Tokens()}
-        check_fields_suit(self._fields or {}, self._dataset, self._functions)
+        check_fields_suit(self._fields or {}, self._dataset)
         if self._checks_classes:
             refuse_conflicting_classes(self._fields, self._dataset)
-        if shuffle and isinstance(data, Mix):
-            log.warning(
-                "a Mix holds its shares over a whole epoch, but not in each batch or on each rank; for a new "
-                "run, use Blend"
-            )
         self._open()
 
     def _open(self) -> None:
         """Makes all that is not pickled."""
-        self._columns = Columns(
-            self._fields, self._as_tensors, self._dataset._data, self._functions.take_samples
-        )
+        sizes = self._buckets["sizes"] if self._buckets else []
+        is_shuffled = self._settings["shuffle"] != "off"
+        context = Context(self._fields or {}, self._dataset._data, sizes, is_shuffled, self._as_tensors)
+        self._columns = Columns(context, self._fields is not None, self._functions.take_samples)
+        for name, output in self._columns.outputs.items():
+            if output.joining == "none" and self._functions.take_samples:
+                raise ValueError(
+                    f"the field {name!r} spans the batch, so a transform or collate_fn cannot have it row by "
+                    "row; use batch_transform"
+                )
+        # With no Python to run, workers would only add copies to what threads already do.
+        self._workers *= bool(self._functions) or self._columns.runs_python
         self._iterations: weakref.WeakSet[Iteration] = weakref.WeakSet()
         self._metrics: _native.Watch | None = None
         self._checkpoint_clock: CheckpointClock | None = None
@@ -166,14 +169,9 @@ class Loader(checks.FixedArguments):
         self._is_state_unused = False
         split = find_split(*self._placement)
         self._local_ranks = _native.assume_local_ranks(_ranks.guess_local_ranks())
-        self._driver = _native.Driver(self._dataset._data, self._field_specs(), self._core_settings(split))
+        self._driver = _native.Driver(self._dataset._data, self._columns.specs, self._core_settings(split))
         self._adopt_split(split)
         _loaders.add(self)
-
-    def _field_specs(self) -> list[dict[str, Any]] | None:
-        if self._fields is None:
-            return None
-        return [field._spec(name, self._fields) for name, field in self._columns.readers.items()]
 
     def _core_settings(self, split: Split, portion: tuple[int, int] | None = None) -> "_native.Settings":
         return {
@@ -181,6 +179,7 @@ class Loader(checks.FixedArguments):
             "rank": split.rank,
             "world_size": split.world_size,
             "portion": portion,
+            "undecoded": self._workers > 0,
             "max_skipped": self._max_skipped,
             "buckets": self._buckets,
         }
@@ -209,7 +208,7 @@ class Loader(checks.FixedArguments):
         self._split, self._local_ranks = split, local_ranks
 
     @property
-    def dataset(self) -> Dataset:
+    def dataset(self) -> Any:
         """The dataset that it reads."""
         return self._dataset
 
@@ -274,7 +273,7 @@ class Loader(checks.FixedArguments):
 
     def _refuse_unknown_length_under_lightning(self) -> None:
         """This waits for the first batch, because Lightning hides an error from `iter` behind its own."""
-        has_no_length = self._dataset._data.samples is None and self._settings["steps"] is None
+        has_no_length = self._dataset._data.count is None and self._settings["steps"] is None
         if (has_no_length or self._varies_in_length) and _lightning.is_fetching_for_training():
             raise ValueError(
                 "Lightning needs to know the length of every epoch, which a stream and buckets with a budget "
@@ -363,7 +362,10 @@ class Loader(checks.FixedArguments):
             )
 
     def peek(self) -> Any:
-        """The next batch, without moving."""
+        """Returns the next batch, without moving and without changing `pad`."""
+        return self._peek().batch
+
+    def _peek(self) -> Delivery:
         refuse_dataloader_worker()
         self._follow_split()
         at = self._driver.upcoming(any(iteration.is_running for iteration in self._iterations))
@@ -375,13 +377,11 @@ class Loader(checks.FixedArguments):
 
         stage = self._chain_stages(at, start_prefetcher, min(self._workers, 1))
         try:
-            delivery = stage.next()
+            return stage.next()
         finally:
             for prefetcher in prefetchers:
                 prefetcher.stop()
             stage.close()
-        self._note_padding(delivery)
-        return delivery.batch
 
     def preview(self, path: str | os.PathLike[str], rows: int = 16) -> None:
         """Draws the next batch's first `rows` as the model sees them, with labels, masks, boxes and points.
@@ -392,8 +392,9 @@ class Loader(checks.FixedArguments):
         from .._preview.drawing import sheet
 
         most = checks.integer("rows", rows, 1)
-        found = Cards(self.peek(), self._fields or {}, self._dataset.classes)
-        cards = [found.card(row, len(self._pad)) for row in range(min(most, len(self._pad)))]
+        delivery = self._peek()
+        found, count = Cards(delivery.batch, self._fields or {}, self._dataset.classes), len(delivery.pad)
+        cards = [found.card(row, count) for row in range(min(most, count))]
         if not any(card.tiles for card in cards):
             raise ValueError("the batch has no picture to draw; give the Loader a field such as sl.Image()")
         sheet(cards).save(path)
@@ -500,7 +501,7 @@ class Loader(checks.FixedArguments):
         pinner: devices.Pinner | None,
     ) -> Stage:
         pipeline = self._driver.pipeline
-        if self._functions:
+        if self._functions or workers:
             transformer = Transformer(pipeline, self._columns, self._functions)
             if workers:
                 return InWorkers(start_prefetcher(), transformer, pinner, workers)

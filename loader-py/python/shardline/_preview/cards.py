@@ -45,7 +45,7 @@ def _levels(planes: Any, field: Field | None) -> Any:
     """Undoes a field's normalising. Other floats are stretched, unless they lie from 0 to 1."""
     pixels = np.moveaxis(planes, 0, -1)
     image = field._image if isinstance(field, Images | Video) else field
-    normal = image._form["image"]["normal"] if isinstance(image, Framed) else None
+    normal = image._options["normal"] if isinstance(image, Framed) else None
     if pixels.dtype.kind != "f":
         shares = pixels / (2**16 - 1 if pixels.dtype == np.uint16 else _WHITE)
     elif normal and len(normal) == len(planes):
@@ -88,7 +88,7 @@ class Cards:
 
     @staticmethod
     def _by_row(name: str, batch: Mapping[str, Any], field: Field | None) -> Any:
-        if field and field._concatenates and f"{name}_offsets" in batch:
+        if isinstance(field, Images) and f"{name}_offsets" in batch:
             offsets = batch[f"{name}_offsets"].tolist()
             return [batch[name][start:end] for start, end in itertools.pairwise(offsets)]
         return batch[name]
@@ -113,7 +113,7 @@ class Cards:
 
     def _mask_tiles(self, name: str, field: Mask, labels: Any, tiles: dict[str, list[Tile]]) -> list[Tile]:
         """Each view's mask lies over a copy of its image, if that has the same size."""
-        like = field._form["image"]["like"]
+        like = field._options["like"]
         images = tiles.get(lead_of(name, like, self._fields)[0], []) if like else []
         found = []
         for view, mask in enumerate(labels.reshape(-1, *labels.shape[-2:])):

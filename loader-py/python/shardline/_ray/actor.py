@@ -1,5 +1,6 @@
 """What runs in a Ray actor: one portion of each of a rank's batches."""
 
+import dataclasses
 import pickle
 import sys
 from dataclasses import dataclass
@@ -7,12 +8,13 @@ from time import perf_counter
 from typing import Any
 
 import numpy as np
+from ray import cloudpickle
 
 from .. import _native
 from .._batch.columns import Columns
 from .._batch.tensors import map_tensors
 from .._bytes import wrapper
-from .._fields import Field
+from .._fields.declaration import Context
 from .._stages.transform import Functions, Transformer
 
 
@@ -62,19 +64,20 @@ class Actor:
         self,
         dataset: bytes,
         timeline: str | None,
-        specs: list[dict[str, Any]] | None,
         settings: "_native.Settings",
-        fields: dict[str, Field] | None,
-        as_tensors: bool,
+        context: Context,
+        has_fields: bool,
         functions: Functions,
     ) -> None:
-        """`timeline` is that of a blend. With `functions` that take samples, the caller gets samples."""
+        """`timeline` is that of a blend, and `context` lacks its data, which the actor opens.
+
+        With `functions` that take samples, the caller gets samples.
+        """
         self._dataset = dataset
         self._timeline = timeline
-        self._specs = specs
         self._settings = settings
-        self._fields = fields
-        self._as_tensors = as_tensors
+        self._context = context
+        self._has_fields = has_fields
         self._transformer: Transformer | None = None
         self._functions = functions
         self._pipeline: _native.Pipeline | None = None
@@ -85,9 +88,13 @@ class Actor:
         if self._pipeline is None:
             data = pickle.loads(self._dataset)._data
             data = data.with_timeline(self._timeline) if self._timeline else data
-            self._pipeline = _native.Pipeline(data, self._specs, self._settings)
-            if self._functions.take_samples:
-                columns = Columns(self._fields, self._as_tensors, data, by_samples=True)
+            by_samples = self._functions.take_samples
+            context = dataclasses.replace(
+                self._context, data=data, pickle=None if by_samples else cloudpickle.dumps
+            )
+            columns = Columns(context, self._has_fields, by_samples)
+            self._pipeline = _native.Pipeline(data, columns.specs, self._settings)
+            if by_samples:
                 self._transformer = Transformer(self._pipeline, columns, self._functions)
         prefetcher = self._unpark(at) or self._pipeline.prefetcher(at)
         prefetcher.open(at.iteration)
@@ -103,9 +110,10 @@ class Actor:
         self._parked = batch.after, prefetcher
         came = perf_counter()
         samples = _transformed(batch, self._transformer)
-        return Portion(
-            samples, (batch.storage_wait, came - start - batch.storage_wait, perf_counter() - came)
-        )
+        read_s, read_bytes = _native.take_member_reads()
+        samples.size += read_bytes
+        decode_s, python_s = came - start - batch.storage_wait, perf_counter() - came - read_s
+        return Portion(samples, (batch.storage_wait + read_s, decode_s, python_s))
 
     def _unpark(self, at: _native.Cursor) -> _native.Prefetcher | None:
         parked, self._parked = self._parked, None

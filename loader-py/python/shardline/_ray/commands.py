@@ -1,32 +1,20 @@
 """`shardtool`'s long jobs, as Ray tasks that may be run again at any time."""
 
-import contextlib
 import os
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import ray
 
 from .. import _checks as checks
 from .. import _native
-from .._dataset import Path, Source, _names
-from .._errors import DataError, ShardlineError
-from .pack_options import Keywords, pack_options
+from .._dataset import Source, pinned_names
+from .._errors import DataError
+from .._rows import Path
 
 Options = Mapping[str, object] | None
 
 _PARTS_PER_CPU = 4
-_SWITCHES = {
-    "dry_run",
-    "join",
-    "no_header",
-    "no_shuffle",
-    "numbered_classes",
-    "overwrite",
-    "separate",
-    "skip_bad",
-}
 
 
 def results(references: Any) -> Any:
@@ -67,23 +55,18 @@ def _absolute(place: Path) -> str:
     return os.fspath(place) if "://" in os.fspath(place) else os.path.abspath(os.path.expanduser(place))
 
 
-@contextlib.contextmanager
-def _naming_keywords() -> Iterator[None]:
-    """The core's advice names the command's flags, which are keywords here."""
-
-    def keyword(match: re.Match[str]) -> str:
-        if match["flag"] is None:
-            return match[0]
-        name = match["flag"].replace("-", "_")
-        return f"{name}=True" if name in _SWITCHES else f"{name}="
-
-    try:
-        yield
-    except (ShardlineError, ValueError) as error:
-        # A whole command, in backticks, is for the shell, and text in quotes is the user's.
-        pattern = r'`[^`]*`|"[^"]*"|(?<= )--(?P<flag>[a-z][a-z-]*)'
-        error.args = (re.sub(pattern, keyword, str(error)),)
-        raise
+def _keywords(options: Mapping[str, Any]) -> list[tuple[str, list[str]]]:
+    """Returns the values of each flag as text. `None` and `False` are the same as leaving a flag out."""
+    keywords = []
+    for name, value in options.items():
+        # The result is always what `--json` prints.
+        if value is None or value is False or name == "json":
+            continue
+        if name in ("part", "finish"):
+            raise ValueError(f"{name} is for clusters without Ray, which shares out the work itself")
+        values = list(value) if isinstance(value, list | tuple) else [value]
+        keywords += [(name, [] if value is True else [str(it) for it in values])] if values else []
+    return keywords
 
 
 # Ray can pickle these three, and not the native functions.
@@ -110,7 +93,6 @@ def _in_parts(function: Callable[..., dict[str, Any]], *arguments: Any) -> list[
     return _run_all(function, ((*arguments, (part, parts)) for part in range(parts)))
 
 
-@_naming_keywords()
 def pack(
     source: Path, destination: Path, *, storage_options: Options = None, **options: Any
 ) -> dict[str, Any]:
@@ -118,9 +100,10 @@ def pack(
 
     It returns what `--json` prints. The shards are byte for byte those of the command.
     """
-    keywords = Keywords(options)
-    storage = checks.storage_options(storage_options) + keywords.storage_options()
-    packing = _native.Packing(_absolute(source), _absolute(destination), pack_options(keywords), storage)
+    pairs = [f"{key}={value}" for key, value in checks.storage_options(storage_options)]
+    keywords = _keywords({"storage_option": pairs}) + _keywords(options)
+    packing = _native.Packing(_absolute(source), _absolute(destination), keywords)
+    storage = packing.storage
     try:
         _run_tasks(packing, packing.surveys(), storage)
         packing.settle()
@@ -129,7 +112,6 @@ def pack(
         packing.close()
 
 
-@_naming_keywords()
 def index(
     source: Source,
     *,
@@ -140,7 +122,7 @@ def index(
 ) -> dict[str, Any]:
     """`shardtool index`, with the tars shared out. It returns what `--json` prints."""
     arguments = (
-        [_absolute(name) for name in _names(source)],
+        [_absolute(name) for name in pinned_names(source, checks.storage_options(storage_options))],
         _absolute(output) if output else None,
         bool(overwrite),
         checks.names("columns", columns),
@@ -154,7 +136,7 @@ def index(
 def verify(source: Source, *, decode: bool = False, storage_options: Options = None) -> dict[str, Any]:
     """`shardtool verify`, with the shards shared out. It returns what `--json` prints, or raises
     `DataError` with every fault."""
-    names = [_absolute(name) for name in _names(source)]
+    names = [_absolute(name) for name in pinned_names(source, checks.storage_options(storage_options))]
     parts = _in_parts(_verify, names, bool(decode), checks.storage_options(storage_options))
     if faults := sorted(fault for part in parts for fault in part["faults"]):
         raise DataError("\n".join([f"the dataset has {len(faults)} faults:", *faults]))

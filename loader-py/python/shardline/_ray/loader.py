@@ -1,6 +1,7 @@
 """A loader whose fetching, decoding and transforms run in Ray actors."""
 
 import contextlib
+import dataclasses
 import weakref
 from collections.abc import Callable, Mapping
 from multiprocessing.reduction import ForkingPickler
@@ -44,10 +45,11 @@ class Loader(_loader.Loader):
             raise ValueError("the actors run the transform, so raise actors in place of num_workers")
         options["threads"] = options.get("threads") or max(1, int(self._actor_options.get("num_cpus", 1)))
         super().__init__(data, batch_size, **options)
-        len(self.dataset)
-        fields = (self._fields or {}).values()
-        takes_samples = self._functions.transform or self._functions.collate_fn
-        if takes_samples and any(field._pads_to_longest() for field in fields):
+        if self._dataset._data.count is None:
+            raise TypeError(
+                "a streamed dataset cannot be shared out over actors; `shardtool index` or `pack` it"
+            )
+        if self._functions.take_samples and any(it.pads_to_longest for it in self._columns.outputs.values()):
             raise ValueError(
                 "an actor's transform cannot know a batch's longest array; give the padded Array a length, "
                 "or use batch_transform"
@@ -83,17 +85,10 @@ class Loader(_loader.Loader):
         # A collate_fn runs here, and only needs the actors to give samples.
         transform = self._functions.transform or (dict if self._functions.take_samples else None)
         settings = [self._core_settings(self._split, (number, self._count)) for number in range(self._count)]
+        context = dataclasses.replace(self._columns.context, data=None)  # type: ignore[arg-type]
+        timeline, has_fields = self._driver.pipeline.timeline, self._fields is not None
         return [
-            kind.remote(
-                dataset,
-                self._driver.pipeline.timeline,
-                self._field_specs(),
-                it,
-                self._fields,
-                self._as_tensors,
-                Functions(transform, has_clips=self._functions.has_clips),
-            )
-            for it in settings
+            kind.remote(dataset, timeline, it, context, has_fields, Functions(transform)) for it in settings
         ]
 
     def _first_stage(

@@ -26,6 +26,11 @@ class Transformed:
     batch: Any
     pad: Any
     skipped: list[str]
+    read_bytes: int = 0
+    """The bytes that were read from member files after the core had made the batch."""
+    storage_share: float = 0.0
+    """This and the next are the parts of its time that went to those reads, and to decoding in a worker."""
+    decode_share: float = 0.0
 
 
 @dataclass(slots=True)
@@ -43,9 +48,11 @@ class Fed:
             result.pad,
             source.after,
             len(source.keys),
-            source.size,
+            source.size + result.read_bytes,
             [*source.faults, *result.skipped],
             tokens=source.tokens,
+            storage_share=result.storage_share,
+            decode_share=result.decode_share,
             storage_s=source.storage_wait,
             decode_s=self.came - self.asked - source.storage_wait,
         )

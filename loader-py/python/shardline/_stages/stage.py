@@ -21,8 +21,10 @@ class Delivery:
     decode_s: float = 0.0
     device_s: float = 0.0
     network_s: float = 0.0
+    storage_share: float = 0.0
+    """The part of the remaining wait in which the caller's functions or a worker read parts of members."""
     decode_share: float = 0.0
-    """The part of the remaining wait that a worker spent on decoding, and not in Python."""
+    """The part of the remaining wait in which a worker decoded. The rest went to the caller's functions."""
     tokens: tuple[int, int] = 0, 0
     """All its tokens, and those that have a label."""
     gpu_tensors: Sequence[Any] = ()

@@ -2,10 +2,9 @@
 
 import random
 import sys
-import threading
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,8 @@ from .._batch.columns import Columns, pad_of
 from .._batch.packing import packing_inputs
 from .._batch.sounds import SoundPadder
 from .._bytes import ByteColumn
-from .._errors import BadSampleError, ClosedError, DataError, Skip
+from .._errors import ClosedError, DataError, Skip
+from .._fields.field import padded
 from .._native import Row
 from .background import Background, Fed, Transformed
 from .device import Pinner
@@ -24,9 +24,6 @@ from .device import Pinner
 Sample = dict[str, Any]
 _Found = tuple[Sample, Row]
 
-_IS_EXITING = threading.Event()
-# Python joins the threads of pools before it runs the functions of `atexit`.
-threading._register_atexit(_IS_EXITING.set)  # type: ignore[attr-defined]
 
 _BATCHES_AHEAD = 3
 # The key under which the lengths of a sample's sounds go from the transform to the collation.
@@ -40,8 +37,6 @@ class Functions:
     transform: Callable[[Sample], Any] | None = None
     collate_fn: Callable[[list[Any]], Any] | None = None
     batch_transform: Callable[[Any], Any] | None = None
-    has_clips: bool = False
-    """Whether the package must first decode video, which it does as a transform would."""
 
     def __post_init__(self) -> None:
         for name in ("transform", "collate_fn", "batch_transform"):
@@ -55,7 +50,7 @@ class Functions:
     @property
     def take_samples(self) -> bool:
         """Whether batches must be taken apart for them."""
-        return self.transform is not None or self.collate_fn is not None or self.has_clips
+        return self.transform is not None or self.collate_fn is not None
 
 
 class Transformer:
@@ -64,18 +59,19 @@ class Transformer:
         self._columns = columns
         self.functions = functions
         self.collator = Collator(columns)
-        self._sounds = SoundPadder(columns.fields)
+        self._sounds = SoundPadder(columns.context)
         self.seeds_globally = False
         """True in a worker process, whose global generators nothing else draws from."""
         self.cancelled: Callable[[], bool] = bool
-        self.threads = pipeline.threads
-        self._decode_clips: Callable[[Sample, Row], None] | None = None
-        if functions.has_clips:
-            from .._ffmpeg.samples import ClipDecoder
-
-            self._decode_clips = ClipDecoder(pipeline, columns)
 
     def __call__(self, batch: _native.Batch) -> Transformed:
+        start = perf_counter()
+        result = self._transform(batch)
+        read_s, result.read_bytes = _native.take_member_reads()
+        result.storage_share = min(1.0, read_s / (perf_counter() - start))
+        return result
+
+    def _transform(self, batch: _native.Batch) -> Transformed:
         first = self._place({"__key__": batch.keys[0]}, batch.rows()[0])
         if not self.functions.take_samples:
             whole = self.transform_batch(self._columns.batch(batch), batch.at, first)
@@ -87,18 +83,16 @@ class Transformer:
     def each(self, batch: _native.Batch) -> tuple[list[Any], list[Sample], list[str]]:
         """The transformed samples, their reserved keys, and the reasons for any skips."""
         results, origins, skipped, replaced = [], [], [], 0
-        for at, (sample, row, fault) in enumerate(self._decoded_samples(batch)):
+        for at, (sample, row) in enumerate(self._samples(batch)):
             if self.cancelled():
                 raise ClosedError("the loader was closed")
             reserved = _reserved(sample)
             try:
-                if not fault:
-                    result, reserved = self._apply_unpadded(sample, row)
+                result, reserved = self._apply_unpadded(sample, row)
             except Skip as skip:
                 fault = f"{self._place(reserved, row)}: the transform skipped it" + (
                     f" ({skip})" if skip.args else ""
                 )
-            if fault:
                 skipped += [] if row.pad else [fault]
                 result, reserved = self._replace(batch, at, fault)
                 replaced += 1
@@ -106,34 +100,6 @@ class Transformer:
             origins.append(reserved)
         kept = 1 if replaced == len(results) and self.pipeline.shortens_bad_batches else len(results)
         return results[:kept], origins[:kept], skipped
-
-    def _decoded_samples(self, batch: _native.Batch) -> Iterator[tuple[Sample, Row, str | None]]:
-        """Each comes with what is wrong with its video, if it is to be skipped for that."""
-        if self._decode_clips is None:
-            return map(self._decoded, self._samples(batch))
-        is_left = threading.Event()
-
-        def is_cancelled() -> bool:
-            return is_left.is_set() or _IS_EXITING.is_set() or self.cancelled()
-
-        # The pool waits for its threads, here and at exit, so those must give up on a store that has stalled.
-        with ThreadPoolExecutor(self.threads, "shardline", _native.stop_when, (is_cancelled,)) as pool:
-            try:
-                return iter(list(pool.map(self._decoded, self._samples(batch))))
-            finally:
-                is_left.set()
-
-    def _decoded(self, found: _Found) -> tuple[Sample, Row, str | None]:
-        sample, row = found
-        try:
-            if self._decode_clips and not self.cancelled():
-                self._decode_clips(sample, row)
-        except DataError as error:
-            fault = f"{self._place(sample, row)}: {error}"
-            if isinstance(error, BadSampleError) and self.pipeline.skips_bad_samples:
-                return sample, row, fault
-            raise type(error)(fault) from None
-        return sample, row, None
 
     def _samples(self, batch: _native.Batch) -> Iterator[_Found]:
         columns = {name: self._rows(name, column) for name, column in self._columns.values(batch).items()}
@@ -149,9 +115,9 @@ class Transformer:
     def _rows(self, name: str, column: Any) -> Any:
         if isinstance(column, ByteColumn):
             return [None if row is None else bytes(row) for row in column]
-        field = self._columns.readers.get(name)
-        # A column with no field of its own holds the lengths of a padded array.
-        return field._to_samples(column) if field else column.tolist()
+        output = self._columns.outputs.get(name)
+        # A column with no declared output holds the lengths of a padded array.
+        return column if output and output.rows != "numbers" else column.tolist()
 
     def _place(self, reserved: Sample, row: Row) -> str:
         return f"{self.pipeline.shard_of(row)}, sample {reserved['__key__']!r}"
@@ -190,9 +156,7 @@ class Transformer:
         for substitute in self.pipeline.substitutes(batch, at):
             if self.cancelled():
                 raise ClosedError("the loader was closed")
-            sample, row, own_fault = self._decoded(next(self._samples(substitute)))
-            if own_fault:
-                continue
+            sample, row = next(self._samples(substitute))
             self._conform(sample, batch)
             try:
                 return self._apply_unpadded(sample, row)
@@ -204,9 +168,9 @@ class Transformer:
         """Gives a sample that was decoded alone the members and padding that it would have in the batch."""
         for name, column in batch.columns.items():
             sample.setdefault(name, None)
-            field = self._columns.fields.get(name)
-            if field and field._pads_to_longest() and isinstance(column, _native.DenseColumn):
-                sample[name] = field._to_length(sample[name], column.shape[1])
+            output = self._columns.outputs.get(name)
+            if output and output.pads_to_longest and isinstance(column, _native.DenseColumn):
+                sample[name] = padded(sample[name], column.shape[1], output.pad or 0)
 
     def collate(self, results: list[Any], origins: list[Sample], at: _native.Cursor, first: str) -> Any:
         results = self._sounds.pad(results, [origin[_SOUND_LENGTHS] for origin in origins])

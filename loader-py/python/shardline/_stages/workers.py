@@ -151,7 +151,6 @@ def _serve(
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)
     transformer.seeds_globally = True
-    transformer.threads = threads
     if transformer.functions.batch_transform is None:
         transformer.collator.stack = wire.stack_later
     while True:
@@ -163,12 +162,17 @@ def _serve(
             start = perf_counter()
             samples = [bytes(row or b"") for row in ByteColumn(data, offsets, (), False)]
             decoded = transformer.pipeline.decode(at, rows, samples, threads)
+            decoder_read = max(0, decoded.size - sum(map(len, samples)))
             del samples, data
             middle = perf_counter()
             result = transformer(decoded)
             result.skipped[:0] = decoded.faults
-            decode_share = (middle - start) / (perf_counter() - start)
-            wire.send(channel, file, (None, (result, decode_share)))
+            end = perf_counter()
+            storage_s = decoded.storage_wait + result.storage_share * (end - middle)
+            result.read_bytes += decoder_read
+            result.storage_share = storage_s / (end - start)
+            result.decode_share = (middle - start - decoded.storage_wait) / (end - start)
+            wire.send(channel, file, (None, result))
             del result, decoded
         except BaseException as error:
             with contextlib.suppress(OSError):
@@ -247,10 +251,8 @@ class InWorkers(Background):
             if failure:
                 raise _rebuilt(*failure)
             fed = sent[0]
-            delivery = fed.delivery(answer[0])
-            delivery.decode_share = answer[1]
-            self._hand_over(delivery, fed.asked, fed.came)
-            del answer, delivery, fed
+            self._hand_over(fed.delivery(answer), fed.asked, fed.came)
+            del answer, fed
 
     def _answer(self, process: BaseProcess, channel: socket.socket) -> Any:
         self._awaited = process

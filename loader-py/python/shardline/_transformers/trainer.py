@@ -15,11 +15,11 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from .._batch.collate import RESERVED
 from .._blend import Blend
-from .._dataset import Dataset
 from .._fields import Labels, Positions
 from .._loader import Loader
 from .._log import log
 from .._ranks import find_split
+from .._rows import Readable
 from .evaluation import EvaluationBatches
 from .probe import check_packing, with_position_rows
 from .rows import IGNORED, token_labels
@@ -313,7 +313,7 @@ def _replaced(owner: object, **attributes: Any) -> Iterator[None]:
 
 
 def _refuse_dataset(data: object) -> None:
-    if isinstance(data, Dataset):
+    if isinstance(data, Readable):
         raise TypeError(
             "a shardline.Dataset holds undecoded samples; give the Trainer a Loader over it, as in "
             "sl.Loader(dataset, 32, fields=...)"

@@ -14,7 +14,7 @@ use std::io;
 use loader_base::progress::Progress;
 use loader_base::{Error, Result, ensure, error, interrupt, text};
 use loader_core::dataset::selection::Bitmap;
-use loader_core::dataset::{Data, Dataset, OpenOptions};
+use loader_core::dataset::{Dataset, OpenOptions, Opened};
 use loader_format::chosen;
 use loader_format::index::columns::BYTES;
 use loader_format::manifest::LayerBase;
@@ -123,7 +123,7 @@ pub fn layer(
     let _net = net::lease();
     let holds_dataset = folder::holds_dataset(folder, &folder::names(folder)?, options.overwrite)?;
     let open = OpenOptions { cache: None, storage: options.storage.clone(), stream: Some(false) };
-    let Data::Indexed(base) = Data::open(base, &open)? else { unreachable!("streaming was ruled out") };
+    let Opened::Indexed(base) = Opened::open(base, &open)? else { unreachable!("streaming was ruled out") };
     ensure!(
         base.catalogs().iter().all(|catalog| catalog.folder.identity() != folder.identity()),
         Usage,

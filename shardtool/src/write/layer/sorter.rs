@@ -1,11 +1,13 @@
 //! Sorts more records than fit in memory: sorted runs go to a temporary file, and are then merged.
 
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
 use std::fs::File;
 use std::io::{self, Write};
+use std::iter::Peekable;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use itertools::Itertools;
 
 pub type Record = [u64; 4];
 
@@ -23,16 +25,14 @@ pub struct Sorter {
     runs: Vec<Range<u64>>,
 }
 
-pub struct Sorted {
-    file: File,
-    runs: Vec<Run>,
-    /// The next record of each run, and the run's number.
-    heads: BinaryHeap<Reverse<(Record, usize)>>,
-}
+pub struct Sorted(Peekable<Box<dyn Iterator<Item = io::Result<Record>> + Send>>);
 
-struct Run {
-    unread: Range<u64>,
-    held: std::vec::IntoIter<Record>,
+fn read_run(file: Arc<File>, run: Range<u64>) -> impl Iterator<Item = io::Result<Record>> {
+    let read = move |start: u64| {
+        let mut records = vec![Record::default(); READ_RECORDS.min(run.end - start) as usize];
+        file.read_exact_at(bytemuck::cast_slice_mut(&mut records), start * RECORD_BYTES).map(|()| records)
+    };
+    run.step_by(READ_RECORDS as usize).map(read).flatten_ok()
 }
 
 impl Sorter {
@@ -56,35 +56,18 @@ impl Sorter {
 
     pub fn finish(mut self) -> io::Result<Sorted> {
         self.end_run()?;
-        let runs = self.runs.into_iter().map(|unread| Run { unread, held: Vec::new().into_iter() });
-        let mut sorted = Sorted { file: self.file, runs: runs.collect(), heads: BinaryHeap::new() };
-        (0..sorted.runs.len()).try_for_each(|run| sorted.advance(run))?;
-        Ok(sorted)
+        let file = Arc::new(self.file);
+        let runs = self.runs.into_iter().map(|run| read_run(file.clone(), run));
+        // An error sorts before every record.
+        let merged = runs.kmerge_by(|one, other| one.as_ref().ok() < other.as_ref().ok());
+        Ok(Sorted((Box::new(merged) as Box<dyn Iterator<Item = _> + Send>).peekable()))
     }
 }
 
 impl Sorted {
-    fn advance(&mut self, number: usize) -> io::Result<()> {
-        let run = &mut self.runs[number];
-        if run.held.len() == 0 {
-            let count = READ_RECORDS.min(run.unread.end - run.unread.start);
-            let mut records = vec![Record::default(); count as usize];
-            self.file
-                .read_exact_at(bytemuck::cast_slice_mut(&mut records), run.unread.start * RECORD_BYTES)?;
-            run.unread.start += count;
-            run.held = records.into_iter();
-        }
-        self.heads.extend(run.held.next().map(|record| Reverse((record, number))));
-        Ok(())
-    }
-
     /// Takes the least record that is left, if it passes the test.
     pub fn next_if(&mut self, test: impl FnOnce(&Record) -> bool) -> io::Result<Option<Record>> {
-        let Some(&Reverse((record, run))) = self.heads.peek().filter(|head| test(&head.0.0)) else {
-            return Ok(None);
-        };
-        self.heads.pop();
-        self.advance(run).map(|()| Some(record))
+        self.0.next_if(|next| next.as_ref().map_or(true, test)).transpose()
     }
 }
 

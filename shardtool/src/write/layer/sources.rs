@@ -5,7 +5,7 @@ use std::sync::Arc;
 use loader_base::{Result, ensure, parallel, text};
 use loader_core::dataset::source::{self, Item};
 use loader_core::dataset::stream::Stream;
-use loader_core::dataset::{Data, OpenOptions};
+use loader_core::dataset::{OpenOptions, Opened};
 use loader_format::name::{self, is_junk};
 use loader_format::sample::Layout;
 use loader_format::{manifest, tar};
@@ -84,7 +84,7 @@ impl Source {
             "the flags about columns need a table as SOURCE, such as 'DIR/*.parquet'"
         );
         let open = OpenOptions { cache: None, storage: options.storage.clone(), stream: Some(true) };
-        let Data::Streamed(stream) = Data::open(&names, &open)? else {
+        let Opened::Streamed(stream) = Opened::open(&names, &open)? else {
             unreachable!("streaming was asked for")
         };
         Ok(Self::Shards(stream))
@@ -130,13 +130,20 @@ impl Source {
 fn read_shards(stream: &Stream, take: Take<'_>) -> Result<()> {
     let mut layout = Layout::default();
     for shard in &stream.shards {
-        shard.scan(READ_AHEAD, &Default::default(), &Arc::default(), |scanned| {
-            let sample = layout.parse(&scanned.bytes)?;
-            let members = sample
-                .members()
-                .map(|it| SourceMember { extension: name::extension(it.extension), data: it.data.into() });
-            take(SourceSample { key: sample.key().into(), members: members.collect() })
-        })?;
+        loader_core::fetch::stream::scan(
+            shard,
+            READ_AHEAD,
+            &Default::default(),
+            &Arc::default(),
+            |scanned| {
+                let sample = layout.parse(&scanned.bytes)?;
+                let members = sample.members().map(|it| SourceMember {
+                    extension: name::extension(it.extension),
+                    data: it.data.into(),
+                });
+                take(SourceSample { key: sample.key().into(), members: members.collect() })
+            },
+        )?;
     }
     Ok(())
 }

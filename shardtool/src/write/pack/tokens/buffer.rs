@@ -4,7 +4,7 @@ use std::fs;
 use std::ops::Range;
 
 use loader_base::{Result, parallel};
-use loader_format::token_row::MASK;
+use loader_core::rows::tokens::MASK;
 use loader_format::{Dtype, name, npy, tar};
 use loader_store::local;
 

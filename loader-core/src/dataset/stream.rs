@@ -1,0 +1,98 @@
+//! Shards that can only be read whole and in sequence: compressed, piped, or with no index at hand.
+
+use std::fmt;
+use std::time::SystemTime;
+
+use loader_base::Result;
+use loader_format::index::{Entry, Summary};
+use loader_format::{Digest, Digester};
+use loader_store::{Location, redact};
+
+#[derive(Clone)]
+pub enum Origin {
+    File(Location),
+    Command(String),
+}
+
+/// Never shows a whole command, which may hold a token.
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::File(location) => location.fmt(f),
+            Self::Command(command) => f.write_str(&shown_command(command)),
+        }
+    }
+}
+
+/// Returns the program and the shards that a command names, without its other words.
+pub fn shown_command(command: &str) -> String {
+    let mut words = command.split_whitespace().map(|word| redact(word.trim_matches(['"', '\''])));
+    // After an assignment, the next word may still be part of its value.
+    let program = words.next().filter(|word| !word.contains('=')).unwrap_or_else(|| "...".into());
+    words
+        .filter(|word| super::source::is_tar_name(word))
+        .fold(format!("pipe:{program}"), |text, word| text + " " + &word)
+}
+
+#[derive(Clone)]
+pub struct StreamedShard {
+    pub origin: Origin,
+    /// What a manifest says of it, and where its index is.
+    pub listed: Option<(Summary, Location)>,
+    pub has_chosen_columns: bool,
+}
+
+/// A file's size, and when it was written.
+pub type Stamp = (u64, SystemTime);
+
+impl StreamedShard {
+    /// Only for a local file with no index, since nothing else would show that it has been replaced.
+    pub fn stamp(&self) -> Option<Stamp> {
+        let (Origin::File(file), None) = (&self.origin, &self.listed) else { return None };
+        let metadata = file.path()?.metadata().ok().filter(std::fs::Metadata::is_file)?;
+        Some((metadata.len(), metadata.modified().ok()?))
+    }
+
+    /// Its whole index, if it has one.
+    pub fn entries(&self) -> Result<Option<Vec<Entry>>> {
+        let Some((summary, index)) = &self.listed else { return Ok(None) };
+        summary.decode_entries(&index.read(u64::MAX)?).map(Some).map_err(|error| error.at(index))
+    }
+}
+
+pub struct Stream {
+    pub shards: Vec<StreamedShard>,
+    pub classes: super::Classes,
+}
+
+impl Stream {
+    /// A streamed sample's number is made of its shard's and its place in that shard.
+    pub fn number(shard: usize, row: u64) -> u64 {
+        (shard as u64) << 32 | row
+    }
+
+    /// The size of these shards, if manifests list them all.
+    pub fn listed_bytes(shards: &[StreamedShard]) -> Option<u64> {
+        shards.iter().map(|shard| Some(shard.listed.as_ref()?.0.size)).sum()
+    }
+
+    pub fn origin_of(&self, number: u64) -> &Origin {
+        &self.shards[(number >> 32) as usize].origin
+    }
+
+    /// All that is known of the contents without reading them.
+    pub fn digest(&self) -> Digest {
+        let mut digester = Digester::default();
+        digester.bytes("stream");
+        for shard in &self.shards {
+            match (&shard.listed, &shard.origin) {
+                (Some((listed, _)), _) => digester.digest(listed.digest),
+                (None, Origin::File(file)) => digester.bytes(file.split().1),
+                (None, Origin::Command(command)) => {
+                    digester.bytes(shown_command(command).rsplit(['/', ' ']).next().unwrap_or_default())
+                }
+            };
+        }
+        digester.finish()
+    }
+}

@@ -1,0 +1,150 @@
+//! Turns any numbered rows into reads: the rows give their segments, and the indexes give the byte ranges of those.
+
+use std::sync::Arc;
+
+use loader_base::stats::Meter;
+use loader_base::{Error, Result};
+
+use super::member_reads::MemberReads;
+use super::sample_reads::SampleReads;
+use super::segment_reads::SegmentReads;
+use super::{BatchPlan, Read, Wanted};
+use crate::dataset::Dataset;
+use crate::dataset::lookup::ShardList;
+use crate::dataset::pages::{DEFAULT_GENERATION, IndexPages};
+use crate::order::Row;
+use crate::rows::{Data, MEMORY_FOR_ONE_CALLER, RowCache, Rows, Segment, checked_segments};
+
+/// Rows are prepared about this many at a time. What those need must fit in the cache together, and rows that are
+/// drawn at random share nothing.
+const PREPARED_ROWS: usize = 1 << 14;
+const PREPARED_RANDOM_ROWS: usize = 256;
+
+/// Gives each row its reads, in one of the ways that [`Contents`](super::Contents) lists.
+pub trait ReadPlanner: Send {
+    /// Prepares a plan that will get so many rows.
+    fn begin_step(&mut self, plan: &mut BatchPlan, rows: usize);
+
+    /// Adds a row to a plan. Its reads may be incomplete until the window ends.
+    fn add(&mut self, plan: &mut BatchPlan, next: WindowRow<'_>, shards: &mut ShardList);
+
+    /// Adds a row whose segments could not be found.
+    fn add_failed(&mut self, plan: &mut BatchPlan, row: Row, error: Error) {
+        plan.push(row, [Read::Failed(error.into())]);
+    }
+
+    /// Loads all that the window's rows lack of the indexes, and completes their reads.
+    fn end_window(
+        &mut self,
+        plans: &mut [BatchPlan],
+        shards: &mut ShardList,
+        cache: &mut RowCache,
+    ) -> Result<()>;
+}
+
+pub struct WindowRow<'a> {
+    /// The place of its plan in the window.
+    pub step: usize,
+    pub row: Row,
+    pub dataset: &'a Dataset,
+    pub segments: &'a [Segment],
+}
+
+/// How much of the indexes is kept in each of two generations of pages.
+#[derive(Clone, Copy)]
+pub struct PageSizes {
+    pub entry_bytes: usize,
+    pub member_bytes: usize,
+    pub member_pages: usize,
+    /// Whether rows are drawn at random, so that every page is needed again and again.
+    pub is_random: bool,
+}
+
+pub struct RowPlanner {
+    sources: Vec<Arc<dyn Rows>>,
+    reads: Box<dyn ReadPlanner>,
+    cache: RowCache,
+    prepared_rows: usize,
+}
+
+impl RowPlanner {
+    pub(super) fn new(
+        data: &Data,
+        wanted: &Wanted,
+        sizes: PageSizes,
+        memory: u64,
+        meter: Arc<Meter>,
+    ) -> Self {
+        let member_pages =
+            || IndexPages::new(sizes.member_bytes, sizes.is_random).with_most_pages(sizes.member_pages);
+        let reads: Box<dyn ReadPlanner> = match wanted {
+            Wanted::Samples => {
+                Box::new(SampleReads::new(IndexPages::new(sizes.entry_bytes, sizes.is_random)))
+            }
+            Wanted::Members(choice) => Box::new(MemberReads::new(choice.clone(), member_pages())),
+            Wanted::Arrays(arrays) => Box::new(SegmentReads::new(data.sources(), arrays.clone())),
+        };
+        let prepared_rows = if sizes.is_random { PREPARED_RANDOM_ROWS } else { PREPARED_ROWS };
+        Self {
+            sources: data.sources(),
+            reads,
+            cache: RowCache::new(memory, member_pages(), meter),
+            prepared_rows,
+        }
+    }
+
+    /// Returns a planner for rows that are asked for one at a time.
+    pub fn for_one_caller(data: &Data, wanted: &Wanted, meter: Arc<Meter>) -> Self {
+        let (entry_bytes, member_bytes) = (DEFAULT_GENERATION, DEFAULT_GENERATION);
+        let sizes = PageSizes { entry_bytes, member_bytes, member_pages: usize::MAX, is_random: false };
+        Self::new(data, wanted, sizes, MEMORY_FOR_ONE_CALLER, meter)
+    }
+
+    pub fn segments(&mut self, source: u16, row: u64) -> Result<Vec<Segment>> {
+        let mut segments = Vec::new();
+        checked_segments(&*self.sources[usize::from(source)], row, &mut self.cache, &mut segments)
+            .map(|()| segments)
+    }
+
+    /// Gives an empty plan one row.
+    pub fn plan_row(&mut self, plan: BatchPlan, row: Row) -> Result<BatchPlan> {
+        Ok(self.plan(vec![(plan, vec![row])])?.swap_remove(0))
+    }
+
+    /// Gives each of a window's empty plans the rows that come with it.
+    pub fn plan(&mut self, window: Vec<(BatchPlan, Vec<Row>)>) -> Result<Vec<BatchPlan>> {
+        let (mut plans, steps): (Vec<BatchPlan>, Vec<Vec<Row>>) = window.into_iter().unzip();
+        let (mut shards, mut segments) = (ShardList::default(), Vec::new());
+        let steps_at_once = self.prepared_rows.div_ceil(steps[0].len());
+        for (step, (plan, rows)) in plans.iter_mut().zip(&steps).enumerate() {
+            if step % steps_at_once == 0 {
+                self.prepare(steps[step..].iter().take(steps_at_once).flatten())?;
+            }
+            plan.rows.reserve(rows.len());
+            self.reads.begin_step(plan, rows.len());
+            for &row in rows {
+                let source = &*self.sources[usize::from(row.id.source)];
+                match checked_segments(source, row.id.index, &mut self.cache, &mut segments) {
+                    Ok(()) => {
+                        let next = WindowRow { step, row, dataset: source.dataset(), segments: &segments };
+                        self.reads.add(plan, next, &mut shards);
+                    }
+                    Err(error) => self.reads.add_failed(plan, row, error),
+                }
+            }
+        }
+        self.reads.end_window(&mut plans, &mut shards, &mut self.cache)?;
+        let shards: Arc<[_]> = shards.shards.into();
+        plans.iter_mut().for_each(|plan| plan.shards = shards.clone());
+        Ok(plans)
+    }
+
+    fn prepare<'a>(&mut self, rows: impl Iterator<Item = &'a Row>) -> Result<()> {
+        let mut by_source = vec![Vec::new(); self.sources.len()];
+        rows.for_each(|row| by_source[usize::from(row.id.source)].push(row.id.index));
+        self.sources
+            .iter()
+            .zip(by_source)
+            .try_for_each(|(source, rows)| source.prepare(&rows, &mut self.cache))
+    }
+}

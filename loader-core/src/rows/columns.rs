@@ -1,0 +1,71 @@
+//! The columns that any rows have, which follow from their segments.
+
+use std::sync::Arc;
+
+use loader_base::{Result, error, interrupt};
+use loader_format::chosen::KEY;
+use loader_format::values::{Value, ValueType, Values};
+use loader_store::net;
+
+use super::{RowCache, RowShape, Rows, Segment, checked_segments};
+use crate::dataset::selection::{Bitmap, Selection};
+
+/// The columns of rows of tokens: the number of segments, and the number of tokens without padding.
+const DOCUMENTS: &str = "documents";
+const LENGTH: &str = "length";
+const ROWS_AT_ONCE: usize = 1 << 14;
+
+pub fn names(rows: &(impl Rows + ?Sized)) -> Vec<String> {
+    match rows.shape() {
+        RowShape::Sample => rows.dataset().column_names(),
+        RowShape::Tokens { .. } => vec![DOCUMENTS.into(), LENGTH.into()],
+    }
+}
+
+/// Returns a number for each of these rows, given its segments.
+fn measured(
+    rows: &(impl Rows + ?Sized),
+    numbers: &Bitmap,
+    measure: impl Fn(&[Segment]) -> u64,
+) -> Result<Vec<u64>> {
+    let _net = net::lease();
+    let (mut cache, mut segments) = (RowCache::for_one_caller(Arc::default()), Vec::new());
+    let mut numbers: Vec<u64> = numbers.iter().collect();
+    for chunk in numbers.chunks_mut(ROWS_AT_ONCE) {
+        interrupt::check()?;
+        rows.prepare(chunk, &mut cache)?;
+        for number in chunk {
+            checked_segments(rows, *number, &mut cache, &mut segments)?;
+            *number = measure(&segments);
+        }
+    }
+    Ok(numbers)
+}
+
+pub fn values(rows: &(impl Rows + ?Sized), name: &str, numbers: &Bitmap) -> Result<Values> {
+    if *rows.shape() == RowShape::Sample {
+        let samples = measured(rows, numbers, |segments| segments[0].sample)?;
+        let distinct = Selection::new(samples.iter().copied().collect());
+        let places =
+            samples.iter().map(|&sample| distinct.position(sample).expect("it was selected") as usize);
+        return rows.dataset().column_of(name, distinct.bitmap())?.take(places);
+    }
+    let counts = match name {
+        DOCUMENTS => measured(rows, numbers, |segments| segments.len() as u64)?,
+        LENGTH => measured(rows, numbers, |segments| segments.iter().map(Segment::length).sum())?,
+        KEY => {
+            let keys: Vec<String> = numbers.iter().map(|row| rows.key(row).to_string()).collect();
+            return Ok(keys.iter().map(String::as_bytes).collect());
+        }
+        _ => {
+            return Err(error!(
+                Usage,
+                "rows of tokens have no column {name:?}, only {DOCUMENTS} and {LENGTH}; for the columns of their \
+                 samples, use the dataset that they are made from"
+            ));
+        }
+    };
+    let mut values = Values::default();
+    values.widen(Some(ValueType::Int64))?;
+    counts.into_iter().try_for_each(|count| values.push(&Value::Int(count as i64))).map(|()| values)
+}

@@ -1,0 +1,112 @@
+//! Anything that a loader can read.
+
+use std::sync::Arc;
+
+use loader_base::Result;
+use loader_format::Digest;
+
+use super::blend::Blend;
+use super::{RowCache, RowShape, Rows, Samples, checked_segments};
+use crate::dataset::stream::Stream;
+use crate::dataset::{Dataset, Opened};
+
+#[derive(Clone)]
+pub enum Data {
+    Rows(Arc<dyn Rows>),
+    Streamed(Arc<Stream>),
+    Blended(Arc<Blend>),
+}
+
+impl From<Opened> for Data {
+    fn from(opened: Opened) -> Self {
+        match opened {
+            Opened::Indexed(dataset) => Self::Rows(Arc::new(Samples(dataset))),
+            Opened::Streamed(stream) => Self::Streamed(stream),
+        }
+    }
+}
+
+impl Data {
+    /// Returns the rows of each source of a blend, or else its own. A stream has none.
+    pub fn sources(&self) -> Vec<Arc<dyn Rows>> {
+        match self {
+            Self::Rows(rows) => vec![rows.clone()],
+            Self::Streamed(_) => Vec::new(),
+            Self::Blended(blend) => blend.sources().iter().map(|source| source.rows.clone()).collect(),
+        }
+    }
+
+    fn source(&self, number: u16) -> Option<&Arc<dyn Rows>> {
+        match self {
+            Self::Rows(rows) => Some(rows),
+            Self::Streamed(_) => None,
+            Self::Blended(blend) => blend.sources().get(usize::from(number)).map(|source| &source.rows),
+        }
+    }
+
+    pub fn shape(&self) -> &RowShape {
+        self.source(0).map_or(&RowShape::Sample, |rows| rows.shape())
+    }
+
+    /// Returns all the samples that its rows are made from, unless it is streamed.
+    pub fn dataset(&self) -> Option<&Arc<Dataset>> {
+        match self {
+            Self::Rows(rows) => Some(rows.dataset()),
+            Self::Streamed(_) => None,
+            Self::Blended(blend) => Some(blend.dataset()),
+        }
+    }
+
+    /// Returns the dataset and the number of a row's first sample, unless the data is streamed.
+    pub fn first_sample(&self, source: u16, row: u64) -> Result<Option<(&Arc<Dataset>, u64)>> {
+        let Some(rows) = self.source(source) else { return Ok(None) };
+        let mut segments = Vec::new();
+        checked_segments(&**rows, row, &mut RowCache::for_one_caller(Arc::default()), &mut segments)?;
+        Ok(Some((rows.dataset(), segments[0].sample)))
+    }
+
+    pub fn classes(&self) -> Option<&[String]> {
+        match self {
+            Self::Streamed(stream) => stream.classes.names(),
+            _ => self.dataset().filter(|_| *self.shape() == RowShape::Sample)?.classes(),
+        }
+    }
+
+    /// Describes a label that means different classes in different sources, if there is one.
+    pub fn class_conflict(&self) -> Option<&str> {
+        match self {
+            Self::Streamed(stream) => stream.classes.conflict(),
+            _ => self.dataset().filter(|_| *self.shape() == RowShape::Sample)?.class_conflict(),
+        }
+    }
+
+    /// Returns the number of rows, unless it is streamed.
+    pub fn count(&self) -> Option<u64> {
+        match self {
+            Self::Rows(rows) => Some(rows.count()),
+            Self::Streamed(_) => None,
+            Self::Blended(blend) => Some(blend.size()),
+        }
+    }
+
+    /// Returns about how many stored bytes a row has, unless it is streamed.
+    pub fn row_size(&self) -> Option<u64> {
+        match self.shape() {
+            RowShape::Sample => self.dataset().map(|dataset| dataset.stored_size()),
+            RowShape::Tokens { length, .. } => Some(length * size_of::<u32>() as u64),
+        }
+    }
+
+    pub fn digest(&self) -> Digest {
+        match self {
+            Self::Rows(rows) => rows.digest(),
+            Self::Streamed(stream) => stream.digest(),
+            Self::Blended(blend) => blend.digest(),
+        }
+    }
+
+    pub fn blend(&self) -> Option<&Arc<Blend>> {
+        let Self::Blended(blend) = self else { return None };
+        Some(blend)
+    }
+}

@@ -1,0 +1,199 @@
+//! Says which segments of which samples make each row of a batch.
+//!
+//! Every kind of row implements [`Rows`]. Subsets, concatenation, blends, buckets, the cache, skipping, workers and Ray
+//! are written against that trait, so a new kind gets them all. `docs/architecture.md` has a worked example.
+
+pub mod blend;
+mod cache;
+mod columns;
+mod data;
+mod samples;
+pub mod sort_column;
+pub mod timeline;
+pub mod tokens;
+pub mod views;
+
+use std::any::Any;
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use loader_base::{Result, ensure, error};
+use loader_format::Digest;
+use loader_format::values::Values;
+
+pub use self::cache::{MEMORY_FOR_ONE_CALLER, RowCache};
+pub use self::data::Data;
+pub use self::samples::Samples;
+use crate::dataset::selection::Bitmap;
+use crate::dataset::{Catalog, Dataset};
+
+/// The order takes a token to have this many bytes, so that it does not depend on the type that is stored.
+const NOMINAL_TOKEN_BYTES: u64 = 2;
+
+/// Numbered rows that are made from the samples of a dataset. Only the first five methods must be written.
+///
+/// Each answer must depend only on the data and the options, because saved states and other ranks rely on it.
+pub trait Rows: Any + Send + Sync {
+    /// Returns the dataset whose samples the segments refer to.
+    fn dataset(&self) -> &Arc<Dataset>;
+
+    /// Returns the number of rows, which must be at least 1 and under 2<sup>48</sup>.
+    fn count(&self) -> u64;
+
+    /// Returns a digest of the dataset and of every option that changes a row. A state resumes only on the same digest.
+    fn digest(&self) -> Digest;
+
+    fn shape(&self) -> &RowShape;
+
+    /// Adds a row's segments to `out`, which is empty. An error of the kind `Sample` makes this one row bad.
+    fn segments(&self, row: u64, cache: &mut RowCache, out: &mut Vec<Segment>) -> Result<()>;
+
+    /// Loads into the cache what [`segments`](Self::segments) will need for these rows, with its requests side by side.
+    fn prepare(&self, _rows: &[u64], _cache: &mut RowCache) -> Result<()> {
+        Ok(())
+    }
+
+    /// Returns the size that the shuffle takes a row to have. It decides the order, so it must never change.
+    fn nominal_size(&self) -> u64 {
+        match self.shape() {
+            RowShape::Sample => self.dataset().mean_size(),
+            RowShape::Tokens { length, .. } => length * NOMINAL_TOKEN_BYTES,
+        }
+    }
+
+    /// Returns the number that is the key of a row of tokens. A row that is a whole sample has that sample's key.
+    fn key(&self, row: u64) -> u64 {
+        row
+    }
+
+    fn column_names(&self) -> Vec<String> {
+        columns::names(self)
+    }
+
+    /// Returns the values that these rows have in a column.
+    fn column(&self, name: &str, rows: &Bitmap) -> Result<Values> {
+        columns::values(self, name, rows)
+    }
+
+    /// Refuses a mask whose chats these rows would cut apart. `is_named` says that the caller asked for the mask.
+    fn check_keeps_chats(&self, _mask: &str, _is_named: bool) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// What all rows of one kind consist of. It decides which fields they can have.
+#[derive(Clone, PartialEq, Eq)]
+pub enum RowShape {
+    /// A row is one whole sample.
+    Sample,
+    /// A row is parts of the arrays with this extension, with at most `length` elements in all.
+    Tokens { length: u64, extension: String },
+}
+
+/// A sample, or a part of one.
+#[derive(Clone)]
+pub struct Segment {
+    /// The sample's number in the dataset of the rows.
+    pub sample: u64,
+    pub part: Part,
+}
+
+#[derive(Clone)]
+pub enum Part {
+    Whole,
+    /// A range of the elements of the sample's arrays, which each have `of` elements.
+    Elements {
+        range: Range<u64>,
+        of: u64,
+    },
+}
+
+impl Segment {
+    pub fn whole(sample: u64) -> Self {
+        Self { sample, part: Part::Whole }
+    }
+
+    pub fn elements(sample: u64, range: Range<u64>, of: u64) -> Self {
+        Self { sample, part: Part::Elements { range, of } }
+    }
+
+    /// Returns the number of its elements, or 0 if it is a whole sample.
+    pub fn length(&self) -> u64 {
+        match &self.part {
+            Part::Whole => 0,
+            Part::Elements { range, .. } => range.end - range.start,
+        }
+    }
+}
+
+impl fmt::Display for RowShape {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Sample => f.write_str("whole samples"),
+            Self::Tokens { length, extension } => write!(f, "rows of {length} tokens from {extension}"),
+        }
+    }
+}
+
+/// Replaces the contents of `out` with a row's segments, and checks that they fit the shape of the rows.
+#[inline]
+pub fn checked_segments(
+    rows: &(impl Rows + ?Sized),
+    row: u64,
+    cache: &mut RowCache,
+    out: &mut Vec<Segment>,
+) -> Result<()> {
+    out.clear();
+    rows.segments(row, cache, out)?;
+    let fits = match rows.shape() {
+        RowShape::Sample => matches!(out[..], [Segment { part: Part::Whole, .. }]),
+        RowShape::Tokens { length, .. } => {
+            let is_inside = |it: &Segment| matches!(&it.part, Part::Elements { range, of } if !range.is_empty() && range.end <= *of);
+            out.iter().all(is_inside) && (1..=*length).contains(&out.iter().map(Segment::length).sum())
+        }
+    };
+    let samples = rows.dataset().samples();
+    ensure!(
+        fits && out.iter().all(|segment| segment.sample < samples),
+        Internal,
+        "the segments of row {row} are empty, lie outside their samples, or do not fit {}; please report it",
+        rows.shape()
+    );
+    Ok(())
+}
+
+/// Refuses rows that cannot share a batch. Each comes with its name for the message, and `what` names them all.
+fn check_alike<'a>(named: impl Iterator<Item = (String, &'a Arc<dyn Rows>)>, what: &str) -> Result<()> {
+    let named: Vec<_> = named.collect();
+    let (first_name, first) = &named[0];
+    if let Some((name, odd)) = named.iter().find(|(_, rows)| rows.shape() != first.shape()) {
+        return Err(error!(
+            Usage,
+            "{first_name} has {}, and {name} has {}; {what} must be alike",
+            first.shape(),
+            odd.shape()
+        ));
+    }
+    let catalogs = named
+        .iter()
+        .flat_map(|(name, rows)| rows.dataset().catalogs().into_iter().map(|it| (name.clone(), it)));
+    check_one_tokenizer(catalogs)
+}
+
+/// Refuses data that comes from different tokenizers. Each catalog comes with its name for the message.
+fn check_one_tokenizer<'a>(catalogs: impl Iterator<Item = (String, &'a Arc<Catalog>)>) -> Result<()> {
+    let mut named = catalogs.filter_map(|(name, catalog)| Some((name, catalog.tokenizer.as_ref()?)));
+    let Some((first_name, first)) = named.next() else { return Ok(()) };
+    named.find(|(_, other)| other.digest != first.digest).map_or(Ok(()), |(name, other)| {
+        Err(error!(
+            Usage,
+            "{first_name} and {name} come from different tokenizers, {} (digest {}) and {} (digest {}), so one \
+             number would stand for two tokens; pack both with the same --tokenizer",
+            first.name,
+            first.digest,
+            other.name,
+            other.digest
+        ))
+    })
+}

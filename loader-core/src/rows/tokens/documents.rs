@@ -1,0 +1,186 @@
+//! Finds the documents that hold stretches of a corpus.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use loader_base::{Result, ensure, parallel};
+use loader_format::npy;
+
+use super::LENGTHS;
+use super::corpus::Corpus;
+use super::lru::SizedLru;
+use crate::dataset::members;
+use crate::fetch::direct::{self, StoredMember};
+use crate::rows::RowCache;
+
+/// The share of the memory for reading that bounds may take while they are kept for later rows.
+const KEPT_BOUNDS_FRACTION: f64 = 0.05;
+
+pub struct Document {
+    pub sample: u64,
+    /// Where its sample begins and ends in the corpus.
+    pub sample_start: u64,
+    pub sample_end: u64,
+    /// Its place in the corpus, which is never empty.
+    pub tokens: Range<u64>,
+}
+
+/// Where each of some consecutive parts begins in the corpus, and then where the last one ends.
+type Bounds = Arc<[u64]>;
+
+#[derive(Default)]
+struct KeptBounds {
+    sections: SizedLru<Bounds>,
+    samples: SizedLru<Bounds>,
+}
+
+/// The bounds of the samples and documents in some stretches of a corpus. A failure waits for the stretch that needs it.
+pub struct Documents<'a> {
+    corpus: &'a Corpus,
+    sections: HashMap<u64, Result<Bounds>>,
+    samples: HashMap<u64, Result<Bounds>>,
+}
+
+/// Returns the parts between these bounds that have any of `tokens`, each with its number.
+fn overlapping(bounds: &[u64], tokens: &Range<u64>) -> impl Iterator<Item = (u64, Range<u64>)> {
+    let first = bounds.partition_point(|&bound| bound <= tokens.start).saturating_sub(1);
+    let parts = (first as u64..).zip(bounds[first..].windows(2).map(|pair| pair[0]..pair[1]));
+    parts.take_while(|(_, part)| part.start < tokens.end).filter(|(_, part)| !part.is_empty())
+}
+
+/// Returns the bounds of each wanted section or sample. `load` is given those that the cache lacks, all at once.
+fn kept_or_loaded<T>(
+    corpus: &Corpus,
+    mut wanted: Vec<(u64, T)>,
+    cache: &mut RowCache,
+    kept: fn(&mut KeptBounds) -> &mut SizedLru<Bounds>,
+    load: impl FnOnce(&[(u64, T)], &mut RowCache) -> Result<Vec<Result<Bounds>>>,
+) -> Result<HashMap<u64, Result<Bounds>>> {
+    wanted.sort_unstable_by_key(|&(number, _)| number);
+    wanted.dedup_by_key(|&mut (number, _)| number);
+    let mut found = HashMap::default();
+    wanted.retain(|&(number, _)| {
+        let bounds = kept(cache.state.get()).get((corpus.id, number));
+        bounds.map(|bounds| found.insert(number, Ok(bounds.clone()))).is_none()
+    });
+    let limit = (cache.memory as f64 * KEPT_BOUNDS_FRACTION) as u64;
+    for (&(number, _), loaded) in wanted.iter().zip(load(&wanted, cache)?) {
+        if let Ok(bounds) = &loaded {
+            kept(cache.state.get()).insert(
+                (corpus.id, number),
+                bounds.clone(),
+                size_of_val(&**bounds),
+                limit,
+            );
+        }
+        found.insert(number, loaded);
+    }
+    Ok(found)
+}
+
+impl<'a> Documents<'a> {
+    pub fn load(corpus: &'a Corpus, stretches: &[Range<u64>], cache: &mut RowCache) -> Result<Self> {
+        let wanted =
+            stretches.iter().flat_map(|stretch| corpus.sections(stretch)).map(|it| (it as u64, ())).collect();
+        let sections = kept_or_loaded(
+            corpus,
+            wanted,
+            cache,
+            |kept| &mut kept.sections,
+            |lacking, cache| {
+                let meter = &cache.meter;
+                let offsets = |&(section, ()): &(u64, ())| {
+                    Ok(corpus.offsets(section as usize, meter).map(Bounds::from))
+                };
+                parallel::map(lacking, corpus.threads(), offsets)
+            },
+        )?;
+        let mut documents = Self { corpus, sections, samples: HashMap::default() };
+        if corpus.has_bundles {
+            let wanted = stretches
+                .iter()
+                .flat_map(|stretch| documents.samples_in(stretch).unwrap_or_default())
+                .collect();
+            let load = |lacking: &[_], cache: &mut _| load_bundles(corpus, lacking, cache);
+            documents.samples = kept_or_loaded(corpus, wanted, cache, |kept| &mut kept.samples, load)?;
+        }
+        Ok(documents)
+    }
+
+    /// Returns the samples that have any of these tokens, each with its place in the corpus.
+    fn samples_in(&self, tokens: &Range<u64>) -> Result<Vec<(u64, Range<u64>)>> {
+        let mut samples = Vec::new();
+        for section in self.corpus.sections(tokens) {
+            let (offsets, first) =
+                (self.sections[&(section as u64)].clone()?, self.corpus.first_sample(section));
+            samples.extend(overlapping(&offsets, tokens).map(|(place, whole)| (first + place, whole)));
+        }
+        Ok(samples)
+    }
+
+    /// Returns the documents that have any tokens of one of the stretches, in order.
+    pub fn find(&self, tokens: &Range<u64>) -> Result<Vec<Document>> {
+        let mut documents = Vec::new();
+        for (sample, whole) in self.samples_in(tokens)? {
+            let document =
+                |tokens| Document { sample, sample_start: whole.start, sample_end: whole.end, tokens };
+            match self.samples.get(&sample) {
+                Some(bounds) => {
+                    documents.extend(overlapping(&bounds.clone()?, tokens).map(|(_, it)| document(it)))
+                }
+                None => documents.push(document(whole.clone())),
+            }
+        }
+        Ok(documents)
+    }
+}
+
+/// Reads the lengths of the documents in these samples, and returns their bounds.
+fn load_bundles(
+    corpus: &Corpus,
+    samples: &[(u64, Range<u64>)],
+    cache: &mut RowCache,
+) -> Result<Vec<Result<Bounds>>> {
+    let dataset = &*corpus.dataset;
+    let listed = cache.listed(&samples.iter().map(|&(sample, _)| (dataset, sample)).collect::<Vec<_>>())?;
+    let stored_lengths = |(&(sample, _), listed): (&(u64, _), Result<Vec<_>>)| {
+        let listed = listed?;
+        Ok(members::find(&listed, &[LENGTHS.into()]).map(|(part, member)| StoredMember {
+            shard: dataset.locate(sample).shard_of_part(part),
+            entry: member.entry,
+            key: listed[0].key.clone(),
+        }))
+    };
+    let members: Vec<Result<Option<StoredMember<'_>>>> =
+        samples.iter().zip(listed).map(stored_lengths).collect();
+    let mut files =
+        direct::read_members(&members.iter().flatten().flatten().collect::<Vec<_>>(), &cache.meter)?
+            .into_iter();
+    let bounds = |((sample, whole), member): (&(u64, Range<u64>), Result<Option<_>>)| {
+        if member?.is_none() {
+            return Ok([whole.start, whole.end].into());
+        }
+        bounds_of(corpus, whole, &files.next().expect("each member was read")?)
+            .map_err(|error| error.at(format_args!("{}, {LENGTHS}", dataset.describe(*sample, &cache.meter))))
+    };
+    Ok(samples.iter().zip(members).map(bounds).collect())
+}
+
+fn bounds_of(corpus: &Corpus, sample: &Range<u64>, lengths_file: &[u8]) -> Result<Bounds> {
+    let mut bounds = vec![sample.start];
+    let mut end = sample.start;
+    for length in npy::lengths(lengths_file)? {
+        end = end.saturating_add(length);
+        bounds.push(end);
+    }
+    ensure!(
+        end == sample.end,
+        Sample,
+        "its lengths add up to {}, but {} has {} tokens; write the sample again",
+        end - sample.start,
+        corpus.extension,
+        sample.end - sample.start
+    );
+    Ok(bounds.into())
+}

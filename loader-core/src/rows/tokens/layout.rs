@@ -1,0 +1,88 @@
+//! Which pieces of which documents make each row of a group.
+
+use std::ops::Range;
+
+use super::documents::Document;
+use crate::rows::Segment;
+
+/// The part of a document that is in one row.
+#[derive(Clone, Copy)]
+pub struct Piece {
+    /// Its place among the group's documents.
+    pub document: u32,
+    pub length: u32,
+    /// Where it begins in the corpus.
+    pub start: u64,
+}
+
+#[derive(Default)]
+pub struct Layout {
+    /// Those of all rows, in their order.
+    pub pieces: Vec<Piece>,
+    /// Where each row's pieces end.
+    ends: Vec<u32>,
+}
+
+impl Piece {
+    pub fn new(document: usize, tokens: Range<u64>) -> Self {
+        Self { document: document as u32, length: (tokens.end - tokens.start) as u32, start: tokens.start }
+    }
+}
+
+impl Layout {
+    pub fn push_row(&mut self, pieces: impl IntoIterator<Item = Piece>) {
+        self.pieces.extend(pieces);
+        self.ends.push(self.pieces.len() as u32);
+    }
+
+    pub fn rows(&self) -> usize {
+        self.ends.len()
+    }
+}
+
+/// The segments of all rows of a group. It holds no tokens.
+pub struct Group {
+    segments: Box<[StoredSegment]>,
+    /// Where each row's segments end.
+    ends: Vec<u32>,
+    unused_rows: usize,
+}
+
+/// A [`Segment`] in less memory.
+struct StoredSegment {
+    sample: u64,
+    sample_length: u64,
+    start: u64,
+    length: u32,
+}
+
+impl Group {
+    pub fn new(Layout { pieces, ends }: Layout, documents: &[Document]) -> Self {
+        let segment = |Piece { document, length, start }| {
+            let Document { sample, sample_start, sample_end, .. } = documents[document as usize];
+            StoredSegment {
+                sample,
+                sample_length: sample_end - sample_start,
+                start: start - sample_start,
+                length,
+            }
+        };
+        Self { segments: pieces.into_iter().map(segment).collect(), unused_rows: ends.len(), ends }
+    }
+
+    pub fn memory(&self) -> usize {
+        size_of_val(&*self.segments) + size_of_val(&*self.ends)
+    }
+
+    /// Adds a row's segments to `out`, and says whether as many rows have now been taken as the group has.
+    #[inline]
+    pub fn take_row(&mut self, row: usize, out: &mut Vec<Segment>) -> bool {
+        let (start, end) = (row.checked_sub(1).map_or(0, |before| self.ends[before]), self.ends[row]);
+        let own = self.segments[start as usize..end as usize].iter();
+        out.extend(own.map(|it| {
+            Segment::elements(it.sample, it.start..it.start + u64::from(it.length), it.sample_length)
+        }));
+        self.unused_rows -= 1;
+        self.unused_rows == 0
+    }
+}
