@@ -7,7 +7,7 @@ use loader_store::{Locator, StorageOptions};
 use pyo3::prelude::*;
 use pythonize::pythonize;
 use serde_json::json;
-use shardtool::write::pack::{self, PackJob, Task, Written};
+use shardtool::write::pack::{PackJob, Task, Written};
 use shardtool::{keywords, review, write};
 
 use crate::call::from_json;

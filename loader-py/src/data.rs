@@ -173,12 +173,6 @@ impl Data {
         (&**self.rows().ok()? as &dyn Any).downcast_ref().map(TokenRows::tokens)
     }
 
-    /// Whether its rows are just the samples of a dataset.
-    #[getter]
-    fn is_dataset(&self) -> bool {
-        self.dataset().is_ok()
-    }
-
     #[getter]
     fn is_blend(&self) -> bool {
         self.core.blend().is_some()

@@ -4,14 +4,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use clap::Args;
-pub use loader_base::text::parse_size as size;
 use loader_base::{Result, error};
 use loader_core::dataset::stream::Stream;
 use loader_core::dataset::{OpenOptions, Opened};
 use loader_store::cache::Settings;
 use loader_store::{Locator, StorageOptions};
-
-use crate::write::pack::Keys;
+pub use loader_base::text::parse_size as size;
 
 /// `I/N`, counting from 0.
 pub fn part(text: &str) -> Result<(usize, usize), &'static str> {
@@ -50,27 +48,6 @@ pub struct Columns {
     /// Keep this value of each sample's json as a column, such as quality.score; may be repeated
     #[arg(long = "column", alias = "columns", value_name = "PATH")]
     pub paths: Vec<String>,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-pub enum KeyRule {
-    /// At the last dot, but .nii.gz stays whole and 0001.seg.png joins 0001.jpg
-    Auto,
-    FirstDot,
-    LastDot,
-    /// Each file is a sample of its own
-    Whole,
-}
-
-impl From<KeyRule> for Keys {
-    fn from(rule: KeyRule) -> Self {
-        match rule {
-            KeyRule::Auto => Self::Auto,
-            KeyRule::FirstDot => Self::FirstDot,
-            KeyRule::LastDot => Self::LastDot,
-            KeyRule::Whole => Self::Whole,
-        }
-    }
 }
 
 #[derive(Args)]

@@ -69,7 +69,7 @@ def test_images_beside_a_video_do_not_fetch_all_of_it(recordings, server):
 def test_peek_and_preview_leave_pad_as_it_was(recordings, tmp_path):
     loader = load(recordings, 3, fields={"x": sl.Image("0.png")})
     next(batches := iter(loader))
-    assert loader.peek()["__pad__"].tolist() == [False, True, True] or len(loader.peek()["x"]) == 1
+    assert loader.peek()["__pad__"].tolist() == [False, True, True]
     loader.preview(tmp_path / "sheet.png")
     assert loader.pad.tolist() == [False] * 3
     assert len(next(batches)["x"]) == len(loader.pad)
@@ -84,5 +84,6 @@ def test_rows_of_tokens_have_columns_subsets_and_buckets(tmp_path):
     assert list(several) == [row for row, it in zip(rows, lengths, strict=True) if len(it) > 1]
     loader = load(rows, 4, fields={"x": sl.Positions()}, buckets=sl.Buckets("documents"), shuffle=True)
     spreads = [np.ptp(rows.column("documents")[batch["__index__"][~batch["__pad__"]]]) for batch in loader]
-    assert np.mean(spreads) < 0.5
+    # One window holds all rows, so its batches are consecutive parts of the sorted column.
+    assert sum(spreads) <= np.ptp(rows.column("documents"))
     assert not hasattr(rows, "join") and not hasattr(sl.Blend({"a": rows}), "column")

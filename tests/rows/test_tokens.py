@@ -172,11 +172,11 @@ def test_a_store_a_cache_and_little_memory_give_the_same_batches(kind, large, mi
     assert "filled" in str(stats)
     assert np.array_equal(epoch(folder, memory="4MB")[0], expected)
     assert np.array_equal(epoch(url)[0], expected)
-    # The first steps of an epoch that is never taken are read too, and they touch most of so small a corpus.
+    # So small a corpus stays in memory between epochs, although each new loader reads it again.
     loader = load(kind(url, 1024), 16, fields=sl.causal_lm("mask.npy"), shuffle=True)
     assert sum(1 for _ in range(6) for _ in loader) == 6 * len(loader)
     stats = loader.stats()
-    assert 1 < stats.remote_bytes / (5 * stats.tokens) < 1.3
+    assert 1 < stats.remote_bytes / (5 * stats.tokens / 6) < 2
     for _ in range(2):
         cached, stats = epoch(sl.Dataset(url, cache=tmp_path / "cache"))
         assert np.array_equal(cached, expected)

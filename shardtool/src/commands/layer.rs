@@ -2,7 +2,7 @@ use loader_base::Result;
 use loader_base::text::{count, first_few};
 use loader_format::encoding::{self, Encoding};
 
-use crate::arguments::{self, Columns, KeyRule, Storage};
+use crate::arguments::{self, Columns, Storage};
 use crate::terminal::Terminal;
 use crate::write::layer::{KeyCount, Layered, Options, RowOptions, layer};
 use crate::write::pack::TableOptions;
@@ -28,7 +28,7 @@ pub struct Layer {
     prefix: Option<String>,
     /// Where the key of a loose file ends
     #[arg(long, value_enum, default_value = "auto")]
-    keys: KeyRule,
+    keys: crate::write::pack::Keys,
     #[command(flatten)]
     columns: Columns,
     /// The most that a shard may hold
@@ -117,7 +117,7 @@ impl Layer {
             columns: self.columns.paths,
             only: self.only.clone(),
             prefix: self.prefix,
-            keys: self.keys.into(),
+            keys: self.keys,
             rows: RowOptions { table, arrays: array },
             storage: self.storage.options()?,
         };

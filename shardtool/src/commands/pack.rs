@@ -4,9 +4,9 @@ use loader_base::text::{count, size};
 
 use super::labelling::Labelling;
 use super::tokenising::Tokenising;
-use crate::arguments::{self, Columns, KeyRule, Storage};
+use crate::arguments::{self, Columns, Storage};
 use crate::terminal::Terminal;
-use crate::write::pack::{Format, Options, PackJob, Share, Split};
+use crate::write::pack::{Format, Keys, Options, PackJob, Share, Split};
 
 /// Packing one split of a corpus skips all the others, which would bury the summary.
 const SKIPS_SHOWN: usize = 20;
@@ -37,13 +37,13 @@ pub struct Pack {
     shuffle_buffer: Option<u64>,
     /// What SRC holds [default: told from the names of its files]
     #[arg(long, value_enum)]
-    format: Option<Kind>,
+    format: Option<Format>,
     /// The split to pack, going by the names of files and folders; needed if SRC holds several
     #[arg(long, value_name = "train|validation|test|all", value_parser = Split::parse)]
     split: Option<Split>,
     /// Where a file's key ends
     #[arg(long, value_enum, default_value = "auto")]
-    keys: KeyRule,
+    keys: Keys,
     /// Join parallel trees: images/a.jpg and masks/a.png become a.images.jpg and a.masks.png
     #[arg(long)]
     join: bool,
@@ -84,19 +84,6 @@ pub struct Pack {
     tokenising: Tokenising,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Kind {
-    Files,
-    Tar,
-    Zip,
-    Parquet,
-    Tfrecord,
-    Mds,
-    Jsonl,
-    Megatron,
-    Tokens,
-}
-
 impl Pack {
     /// Returns the storage options as they were given, for the tasks that other machines run.
     pub fn storage_options(&self) -> Result<Vec<(String, String)>> {
@@ -117,18 +104,8 @@ impl Pack {
             arrays: self.labelling.array.clone(),
             columns: self.columns.paths.clone(),
             split: self.split,
-            keys: self.keys.into(),
-            format: self.format.map(|kind| match kind {
-                Kind::Files => Format::Files,
-                Kind::Tar => Format::Tar,
-                Kind::Zip => Format::Zip,
-                Kind::Parquet => Format::Parquet,
-                Kind::Tfrecord => Format::TfRecord,
-                Kind::Mds => Format::Mds,
-                Kind::Jsonl => Format::JsonLines,
-                Kind::Megatron => Format::Megatron,
-                Kind::Tokens => Format::Tokens,
-            }),
+            keys: self.keys,
+            format: self.format,
             join: self.join,
             include: self.include.clone(),
             exclude: self.exclude.clone(),

@@ -9,14 +9,13 @@ use memchr::{memchr, memchr_iter, memrchr};
 use super::input::{File, Origin};
 
 /// Where a file's key ends.
-#[derive(Clone, Copy, PartialEq, Eq, serde::Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Keys {
-    /// At the last dot, but `.nii.gz` stays whole and `0001.seg.png` joins `0001.jpg`.
+    /// At the last dot, but .nii.gz stays whole and 0001.seg.png joins 0001.jpg
     Auto,
     FirstDot,
     LastDot,
-    /// After the extension, so that each file is a sample.
+    /// Each file is a sample of its own
     Whole,
 }
 

@@ -49,8 +49,8 @@ const SUFFIXES: [&str; 12] = [
     mds::INDEX,
 ];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[value(rename_all = "lower")]
 pub enum Format {
     Files,
     Tar,
@@ -58,10 +58,10 @@ pub enum Format {
     Parquet,
     TfRecord,
     Mds,
-    #[serde(rename = "jsonl")]
+    #[value(name = "jsonl")]
     JsonLines,
     Megatron,
-    /// Flat files of tokens.
+    // These are flat files of tokens.
     Tokens,
 }
 

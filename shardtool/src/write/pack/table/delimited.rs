@@ -13,8 +13,7 @@ const TRIAL_LINES: usize = 500;
 /// How far down a header may stand, under titles and notes.
 const TITLE_ROWS: usize = 20;
 
-pub fn read(text: &str, options: &TableOptions, is_file: IsFile<'_>) -> Result<Table> {
-    let delimiter = options.delimiter.unwrap_or_else(|| likeliest_delimiter(text, is_file));
+pub fn read(text: &str, delimiter: u8, options: &TableOptions, is_file: IsFile<'_>) -> Result<Table> {
     let (header, records) = if delimiter == b' ' {
         spaced::split(text, options, is_file)
     } else {

@@ -102,6 +102,11 @@ fn decode_text<'a>(
     Ok((text, encoding))
 }
 
+/// Returns the delimiter of a table, or `None` if it is JSON.
+fn delimiter_of(text: &str, options: &TableOptions, is_file: IsFile<'_>) -> Option<u8> {
+    options.delimiter.or_else(|| (!json::is_json(text)).then(|| delimited::likeliest_delimiter(text, is_file)))
+}
+
 impl Row {
     pub fn cell(&self, column: usize) -> &Value {
         self.cells.get(column).unwrap_or(&Value::Null)
@@ -142,10 +147,9 @@ impl Table {
         }
 
         let (text, encoding) = decode_text(&bytes, options.encoding, file)?;
-        let table = if options.delimiter.is_none() && json::is_json(&text) {
-            json::read(&text)
-        } else {
-            delimited::read(&text, options, is_file)
+        let table = match delimiter_of(&text, options, is_file) {
+            Some(delimiter) => delimited::read(&text, delimiter, options, is_file),
+            None => json::read(&text),
         };
         Ok(Self { files: vec![file.clone()], encoding: Some(encoding), ..table.map_err(located)? })
     }

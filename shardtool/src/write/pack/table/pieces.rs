@@ -9,14 +9,15 @@ use loader_format::compression;
 use loader_format::encoding::Encoding;
 use loader_store::{Location, Reader};
 
-use super::{IsFile, MAX_SIZE, Syntax, Table, TableOptions, decode_text, delimited, json, quoting};
+use super::{IsFile, MAX_SIZE, Table, TableOptions, decode_text, delimited, json, quoting};
 
 const PIECE: u64 = 8 << 20;
 const NO_FILES: IsFile<'static> = &|_| false;
 
 /// What the first piece settles for the others.
 struct Dialect {
-    syntax: Syntax,
+    /// `None` for JSON.
+    delimiter: Option<u8>,
     encoding: &'static Encoding,
     header: Option<Vec<String>>,
 }
@@ -69,11 +70,7 @@ fn can_be_cut(start: &[u8]) -> bool {
 /// Where the last row begins, which may be cut short. A quoted cell may hold line ends.
 fn last_row_start(bytes: &[u8], dialect: Option<&Dialect>, options: &TableOptions) -> usize {
     let last_line = memchr::memrchr(b'\n', bytes).map_or(0, |end| end + 1);
-    let delimiter = match dialect.map(|dialect| dialect.syntax) {
-        Some(Syntax::Delimited { delimiter, .. }) => Some(delimiter),
-        Some(_) => None,
-        None => delimiter_of(&String::from_utf8_lossy(bytes), options),
-    };
+    let delimiter = dialect.map_or_else(|| delimiter_of(&String::from_utf8_lossy(bytes), options), |it| it.delimiter);
     let Some(delimiter) = delimiter else { return last_line };
     let mut builder = csv::ReaderBuilder::new();
     let reader = builder.has_headers(false).flexible(true).delimiter(delimiter).from_reader(bytes);
@@ -83,10 +80,8 @@ fn last_row_start(bytes: &[u8], dialect: Option<&Dialect>, options: &TableOption
     starts.last().filter(|&start| start > 1).unwrap_or(last_line)
 }
 
-/// `None` for JSON.
 fn delimiter_of(text: &str, options: &TableOptions) -> Option<u8> {
-    let is_json = json::is_json(text.trim_start_matches('\u{feff}'));
-    options.delimiter.or_else(|| (!is_json).then(|| delimited::likeliest_delimiter(text, NO_FILES)))
+    super::delimiter_of(text.trim_start_matches('\u{feff}'), options, NO_FILES)
 }
 
 fn read_piece(
@@ -97,11 +92,7 @@ fn read_piece(
 ) -> Result<Table> {
     let (text, encoding) =
         decode_text(bytes, dialect.as_ref().map(|it| it.encoding).or(options.encoding), place)?;
-    let delimiter = match dialect {
-        Some(Dialect { syntax: Syntax::Delimited { delimiter, .. }, .. }) => Some(*delimiter),
-        Some(_) => None,
-        None => delimiter_of(&text, options),
-    };
+    let delimiter = dialect.as_ref().map_or_else(|| delimiter_of(&text, options), |it| it.delimiter);
     let mut header = dialect.as_ref().and_then(|dialect| dialect.header.clone());
     let table = match delimiter {
         None => json::read(&text),
@@ -117,6 +108,6 @@ fn read_piece(
         }),
     };
     let table = table.map_err(|error| error.at(place))?;
-    *dialect = Some(Dialect { syntax: table.syntax, encoding, header });
+    *dialect = Some(Dialect { delimiter, encoding, header });
     Ok(table)
 }
