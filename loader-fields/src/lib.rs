@@ -1,15 +1,15 @@
 //! The kinds of field, each a [`Codec`] in a file of its own.
 
-pub mod array;
+mod array;
 pub mod audio;
-pub mod bytes;
-pub mod file;
+mod bytes;
+mod file;
 pub mod image;
-pub mod json;
+mod json;
 mod npy;
-pub mod number;
-pub mod text;
-pub mod tokens;
+mod number;
+mod text;
+mod tokens;
 
 use std::sync::Arc;
 

@@ -20,7 +20,7 @@ pub fn select<'a>(text: &'a str, path: Option<&str>) -> Result<Option<Cow<'a, st
 }
 
 /// As [`select`] for each of several paths. Every list and object on their way is parsed once.
-pub fn select_each(text: &str, paths: &[String]) -> Result<Vec<Option<String>>> {
+pub(crate) fn select_each(text: &str, paths: &[String]) -> Result<Vec<Option<String>>> {
     let marked = mark_non_finite(text)?;
     let mut root = Node::parse(&marked)?;
     let is_marked = matches!(marked, Cow::Owned(_));

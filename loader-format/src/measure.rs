@@ -15,7 +15,7 @@ use super::recording::{self, Opened, Recording};
 use super::{ffmpeg, npy};
 
 /// Of a larger member than twice this, only so much of each end is looked at.
-pub const END_BYTES: usize = 8 << 20;
+pub(crate) const END_BYTES: usize = 8 << 20;
 
 const IMAGES: [&str; 16] = [
     "jpg", "jpeg", "jpe", "jfif", "png", "webp", "gif", "bmp", "tif", "tiff", "avif", "heic", "jxl", "ppm",

@@ -189,7 +189,7 @@ impl<R: BufRead> Scanner<R> {
     }
 
     /// One that keeps no bytes, and says all that an index holds of each sample.
-    pub fn describing(input: R, columns: &[String]) -> Self {
+    pub(crate) fn describing(input: R, columns: &[String]) -> Self {
         Self { describer: Some((columns.to_vec(), SampleScan::default())), ..Self::new(input, None) }
     }
 

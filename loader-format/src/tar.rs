@@ -39,7 +39,7 @@ impl<'a> Header<'a> {
         *self.0 == [0; BLOCK]
     }
 
-    pub fn has_right_checksum(self) -> bool {
+    pub(crate) fn has_right_checksum(self) -> bool {
         let sum = |value: fn(u8) -> i64| {
             let of = |bytes: &[u8]| bytes.iter().map(|&byte| value(byte)).sum::<i64>();
             of(self.0) - of(&self.0[148..156]) + 8 * i64::from(b' ')
@@ -69,7 +69,7 @@ impl<'a> Header<'a> {
     }
 
     /// The size of an extension header's data.
-    pub fn extension_size(self) -> Result<usize> {
+    pub(crate) fn extension_size(self) -> Result<usize> {
         let size = self.size()?;
         ensure!(
             size <= MAX_EXTENSION,

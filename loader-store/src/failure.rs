@@ -69,12 +69,12 @@ pub fn replaced() -> Error {
 }
 
 impl Failure {
-    pub fn timed_out() -> Self {
+    pub(crate) fn timed_out() -> Self {
         Self::Transient("the request timed out".into())
     }
 
     /// What a response that is not a success means. `wait` is the pause that it asks for.
-    pub async fn of_response(response: HttpResponse, wait: Option<Duration>) -> Self {
+    pub(crate) async fn of_response(response: HttpResponse, wait: Option<Duration>) -> Self {
         let status = response.status();
         let header = |name| Some(response.headers().get(name)?.to_str().ok()?.to_owned());
         let region = header("x-amz-bucket-region");

@@ -9,7 +9,7 @@ mod azure;
 pub mod cache;
 mod client;
 mod connector;
-pub mod disk;
+mod disk;
 mod failure;
 mod gcs;
 mod guard;

@@ -274,7 +274,7 @@ impl Location {
             Self::Local(path) => local::create(path, bytes, sync),
             Self::Remote(remote) => {
                 match self.ask("write", remote.put_if(bytes.to_vec().into(), PutMode::Create))? {
-                    Written::Done(_) | Written::Refused => Ok(()),
+                    Written::Done | Written::Refused => Ok(()),
                     Written::Unsupported => self.put(bytes, sync),
                 }
             }

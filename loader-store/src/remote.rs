@@ -35,7 +35,7 @@ pub struct Remote {
 
 /// What became of a write with a condition.
 pub enum Written {
-    Done(UpdateVersion),
+    Done,
     Refused,
     Unsupported,
 }
@@ -81,7 +81,7 @@ impl Remote {
         format!("{} {}", self.with_query(self.version_parameter()), redact(&server.unwrap_or_default()))
     }
 
-    pub fn with_query(&self, query: Option<&str>) -> String {
+    pub(crate) fn with_query(&self, query: Option<&str>) -> String {
         query
             .filter(|query| !query.is_empty())
             .map_or_else(|| self.to_string(), |query| format!("{self}?{query}"))
@@ -92,7 +92,7 @@ impl Remote {
     }
 
     /// The part of the query that names a version of the object.
-    pub fn version_parameter(&self) -> Option<&str> {
+    pub(crate) fn version_parameter(&self) -> Option<&str> {
         split_version(&self.query).0
     }
 
@@ -102,7 +102,7 @@ impl Remote {
     }
 
     /// The same object, which is written only while the fence allows.
-    pub fn fenced(&self, fence: Arc<Fence>) -> Self {
+    pub(crate) fn fenced(&self, fence: Arc<Fence>) -> Self {
         Self { fence: Some(fence), ..self.clone() }
     }
 
@@ -223,7 +223,7 @@ impl Remote {
     }
 
     /// A small object and its version, if it is there.
-    pub async fn read_versioned(&self) -> Result<Option<(Bytes, UpdateVersion)>> {
+    pub(crate) async fn read_versioned(&self) -> Result<Option<(Bytes, UpdateVersion)>> {
         let path = &client::path(&self.key)?;
         let read = self.hedged(1, None, |client| async move {
             let got = client.bucket()?.get(path).await?;
@@ -290,12 +290,12 @@ impl Remote {
         .await
     }
 
-    pub async fn put_if(&self, bytes: Bytes, mode: PutMode) -> Result<Written> {
+    pub(crate) async fn put_if(&self, bytes: Bytes, mode: PutMode) -> Result<Written> {
         let (path, bytes, mode) = (&client::path(&self.key)?, &bytes, &mode);
         self.changed(|client| async move {
             let put = client.bucket()?.put_opts(path, bytes.clone().into(), mode.clone().into()).await;
             match (put.map_err(Failure::from), mode) {
-                (Ok(result), _) => Ok(Written::Done(result.into())),
+                (Ok(_), _) => Ok(Written::Done),
                 (Err(failure), PutMode::Overwrite) => Err(failure),
                 (Err(Failure::Unmet), _) => Ok(Written::Refused),
                 (Err(Failure::Fatal(error)), PutMode::Update(_)) if error.kind() == Kind::NotFound => {
@@ -310,7 +310,7 @@ impl Remote {
         .await
     }
 
-    pub async fn copy_to(&self, other: &Self) -> Result<()> {
+    pub(crate) async fn copy_to(&self, other: &Self) -> Result<()> {
         let (from, to) = (&client::path(&self.key)?, &client::path(&other.key)?);
         other.changed(|client| async move { Ok(client.bucket()?.copy(from, to).await?) }).await?;
         if self.scheme() != Scheme::Az {

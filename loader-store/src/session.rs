@@ -119,7 +119,7 @@ impl Store {
     }
 
     /// As [`retried`](Self::retried), with a second request for a straggler.
-    pub async fn hedged<T, F>(
+    pub(crate) async fn hedged<T, F>(
         &self,
         object: &(impl Display + Sync),
         bytes: u64,

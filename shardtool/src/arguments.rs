@@ -4,12 +4,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use clap::Args;
+pub use loader_base::text::parse_size as size;
 use loader_base::{Result, error};
 use loader_core::dataset::stream::Stream;
 use loader_core::dataset::{OpenOptions, Opened};
 use loader_store::cache::Settings;
 use loader_store::{Locator, StorageOptions};
-pub use loader_base::text::parse_size as size;
 
 /// `I/N`, counting from 0.
 pub fn part(text: &str) -> Result<(usize, usize), &'static str> {

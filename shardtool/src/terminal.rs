@@ -75,7 +75,7 @@ impl Terminal {
     }
 
     /// Prints lines ahead of the result, unless that is JSON.
-    pub fn preface(&self, lines: Vec<String>) -> Result<()> {
+    pub(crate) fn preface(&self, lines: Vec<String>) -> Result<()> {
         if self.json { Ok(()) } else { BAR.suspend(|| print(&printable_lines(lines))) }
     }
 

@@ -87,3 +87,17 @@ def test_rows_of_tokens_have_columns_subsets_and_buckets(tmp_path):
     # One window holds all rows, so its batches are consecutive parts of the sorted column.
     assert sum(spreads) <= np.ptp(rows.column("documents"))
     assert not hasattr(rows, "join") and not hasattr(sl.Blend({"a": rows}), "column")
+
+
+@pytest.mark.parametrize("budget", [None, 4000])
+def test_buckets_need_few_more_requests_than_a_plain_shuffle(server, budget):
+    lengths = np.minimum(random_lengths(0, 60_000, 100), 4000)
+    write_samples(server.folder / "s", ({"tokens.npy": np.zeros(it, "u2")} for it in lengths))
+
+    def requests(buckets):
+        before, fields = len(server.requests), {"x": sl.Array("tokens.npy", pad=0)}
+        with load(f"{server.url}/s", 16, fields=fields, buckets=buckets, shuffle=True, rank=0, world_size=8) as loader:
+            list(loader)
+        return len({it.headers["Range"] for it in server.requests[before:] if it.path.endswith(".tar")})
+
+    assert requests(sl.Buckets("length", budget=budget)) <= 2 * requests(None)

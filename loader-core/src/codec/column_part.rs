@@ -85,12 +85,12 @@ impl TaskProgress {
 }
 
 impl ColumnPart {
-    pub fn growing(memory: SlotSource) -> Self {
+    pub(crate) fn growing(memory: SlotSource) -> Self {
         Self::Growing { rows: Ragged::empty(), memory }
     }
 
     /// A part for each task, which have so many rows.
-    pub fn for_tasks(output: &Output, task_rows: &[usize], ring: &Arc<Ring>) -> Result<Vec<Self>> {
+    pub(crate) fn for_tasks(output: &Output, task_rows: &[usize], ring: &Arc<Ring>) -> Result<Vec<Self>> {
         let Output::Fixed(row) = output else {
             let memory = if task_rows.len() == 1 { SlotSource::of(output) } else { SlotSource::Ring };
             return Ok(task_rows.iter().map(|_| Self::growing(memory)).collect());
@@ -114,7 +114,7 @@ impl ColumnPart {
 
     /// Marks rows as missing until there are `count`.
     #[inline]
-    pub fn fill_with_missing(&mut self, count: usize) {
+    pub(crate) fn fill_with_missing(&mut self, count: usize) {
         let Self::Growing { rows, .. } = self else { return };
         while rows.rows() < count {
             rows.missing.push(rows.rows());

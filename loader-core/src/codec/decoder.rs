@@ -103,7 +103,7 @@ impl Decoder {
     }
 
     /// Gives the fields that ask for it a cache, which `open` makes for so many fields.
-    pub fn open_cache(&mut self, open: impl FnOnce(u64) -> Option<Records>) -> Result<()> {
+    pub(crate) fn open_cache(&mut self, open: impl FnOnce(u64) -> Option<Records>) -> Result<()> {
         let options: Vec<_> = self.named().iter().filter_map(|it| it.needs.cache_option).collect();
         let Some(option) = options.first() else { return Ok(()) };
         let records = open(options.len() as u64).ok_or_else(|| {
@@ -114,7 +114,7 @@ impl Decoder {
     }
 
     /// Refuses fields that no row of the data can give a value.
-    pub fn check_suits(&self, data: &Data, skips_bad_samples: bool) -> Result<()> {
+    pub(crate) fn check_suits(&self, data: &Data, skips_bad_samples: bool) -> Result<()> {
         let (shape, extensions) = (data.shape(), data.dataset().and_then(|dataset| dataset.extensions()));
         ensure!(
             *shape == RowShape::Sample || !matches!(self.content, Content::Members),
@@ -132,7 +132,7 @@ impl Decoder {
     }
 
     /// Decides what is read of each row for these fields.
-    pub fn choose_reads(&mut self, data: &Data, may_copy_once: bool) -> Wanted {
+    pub(crate) fn choose_reads(&mut self, data: &Data, may_copy_once: bool) -> Wanted {
         if *data.shape() == RowShape::Sample {
             return self
                 .choose_members(data, may_copy_once)
@@ -170,7 +170,7 @@ impl Decoder {
 
     /// Counts the tokens of a row, and those of them that these fields give a label.
     #[inline]
-    pub fn count_tokens(&self, view: &RowView<'_>) -> TokenCounts {
+    pub(crate) fn count_tokens(&self, view: &RowView<'_>) -> TokenCounts {
         let labelled = self.labelling.as_ref().map_or(0, |it| view.labelled_tokens(it.mask.as_deref()));
         TokenCounts { all: view.tokens() as u64, labelled: labelled as u64 }
     }
@@ -195,7 +195,7 @@ impl Decoder {
     }
 
     /// The bytes of a row in each column whose size is known beforehand.
-    pub fn fixed_row_bytes(&self) -> impl Iterator<Item = usize> {
+    pub(crate) fn fixed_row_bytes(&self) -> impl Iterator<Item = usize> {
         self.named().iter().filter_map(|field| field.output.row_bytes())
     }
 

@@ -29,16 +29,19 @@ use loader_format::{Dtype, Scalar};
 use loader_store::cache::Records;
 use serde::Deserialize;
 
-pub use self::batch_part::{BatchPart, Decoded};
-pub use self::column::{ArrayType, ByteStrings, Column, Object, Ragged};
+pub(crate) use self::batch_part::BatchPart;
+pub use self::batch_part::Decoded;
+pub(crate) use self::column::ByteStrings;
+pub use self::column::{ArrayType, Column, Object, Ragged};
 pub use self::column_part::Cell;
-pub use self::decoder::{DecodedRow, Decoder, Fields, Limits, Stacking};
+pub(crate) use self::decoder::DecodedRow;
+pub use self::decoder::{Decoder, Fields, Limits, Stacking};
 use crate::fetch::{MemberFile, RowView};
 use crate::order::Row;
 use crate::plan::VariableSize;
 
 pub use self::field::{Field, Missing};
-pub use self::portion::{Portion, PortionLayout};
+pub(crate) use self::portion::{Portion, PortionLayout};
 pub use self::prepared::Scratch;
 
 /// One kind of field. Only the first three methods must be written.

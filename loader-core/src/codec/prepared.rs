@@ -88,7 +88,7 @@ impl PreparedField {
     }
 
     /// Returns the members that it wants of a dataset's samples, unless it takes several and those cannot be listed.
-    pub fn wanted_members(&self, dataset: &Dataset) -> Option<Vec<WantedMember>> {
+    pub(crate) fn wanted_members(&self, dataset: &Dataset) -> Option<Vec<WantedMember>> {
         if let Takes::Several(matches) = &self.needs.takes {
             let matching = dataset.all_extensions()?.into_iter().filter(|extension| matches(extension));
             return Some(
@@ -127,7 +127,7 @@ impl PreparedField {
 }
 
 /// Returns all members of a row whose extensions match, with those extensions, in the order of their names.
-pub fn matching_members<'a>(
+pub(crate) fn matching_members<'a>(
     view: &RowView<'a>,
     loader: &mut MemberLoader<'_>,
     matches: &dyn Fn(&str) -> bool,

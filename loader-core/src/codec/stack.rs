@@ -9,7 +9,7 @@ use loader_format::{Dtype, Scalar};
 use super::{ArrayType, ByteStrings, Column, Joining, Output, Ragged};
 
 /// The name of the further column that a field gives, and what that holds.
-pub fn companion(name: &str, output: &Output) -> Option<(String, &'static str)> {
+pub(crate) fn companion(name: &str, output: &Output) -> Option<(String, &'static str)> {
     match output {
         Output::Padded { .. } => Some((format!("{name}_length"), "the lengths")),
         Output::Joined(Joining::OffsetsAndLongest) => Some((format!("{name}_longest"), "the longest")),
@@ -19,7 +19,7 @@ pub fn companion(name: &str, output: &Output) -> Option<(String, &'static str)> 
 }
 
 /// Refuses rows that would take more than `most` bytes once they are padded to the longest.
-pub fn check_padding(rows: &Ragged, output: &Output, keys: &ByteStrings, most: u64) -> Result<()> {
+pub(crate) fn check_padding(rows: &Ragged, output: &Output, keys: &ByteStrings, most: u64) -> Result<()> {
     let Output::Padded { length: None, .. } = output else { return Ok(()) };
     let Some(longest) = (0..rows.rows()).max_by_key(|&row| rows.row(row).len()) else { return Ok(()) };
     let size = (rows.row(longest).len() as u64).saturating_mul(rows.rows() as u64);

@@ -46,7 +46,7 @@ impl Dataset {
     }
 
     /// Finds a sample for a caller who will ask for more, and so keeps connections open from then on.
-    pub fn visit(&self, number: u64) -> Result<Place<'_>> {
+    pub(crate) fn visit(&self, number: u64) -> Result<Place<'_>> {
         ensure!(number < self.samples, Usage, "there is no sample {number} in {}", self.samples);
         let place = self.locate(number);
         if place.parts().any(|(shard, _)| !shard.data.is_plain_file()) {

@@ -21,7 +21,7 @@ impl Classes {
     /// Returns the classes of several sources that are read together. They have names only if every source names them.
     ///
     /// Sources agree if each number has one name, so a source may have further classes at the end of its list.
-    pub fn of_all(sources: impl Iterator<Item = Self>) -> Self {
+    pub(crate) fn of_all(sources: impl Iterator<Item = Self>) -> Self {
         let (mut longest, mut are_all_named) = (Vec::new(), true);
         for source in sources {
             let names = match source {
@@ -50,7 +50,7 @@ impl Classes {
         Some(names)
     }
 
-    pub fn conflict(&self) -> Option<&str> {
+    pub(crate) fn conflict(&self) -> Option<&str> {
         let Self::Conflicting(example) = self else { return None };
         Some(example)
     }

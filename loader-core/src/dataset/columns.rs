@@ -66,12 +66,12 @@ impl Dataset {
     }
 
     /// Does the same, unless a manifest has so many that it may have left out the rarest.
-    pub fn all_extensions(&self) -> Option<BTreeSet<&str>> {
+    pub(crate) fn all_extensions(&self) -> Option<BTreeSet<&str>> {
         self.extensions().filter(|_| self.catalogs().iter().all(|catalog| catalog.columns.is_complete()))
     }
 
     /// The member that chosen columns come from: `json`, or failing that one like `meta.json`.
-    pub fn json_member(&self) -> Option<&str> {
+    pub(crate) fn json_member(&self) -> Option<&str> {
         let members = self.members_with(BYTES).into_iter();
         let is_json = |member: &&str| member.trim_end_matches(".gz").rsplit('.').next() == Some("json");
         members.filter(is_json).min_by_key(|member| member.trim_end_matches(".gz") != "json")
@@ -90,7 +90,7 @@ impl Dataset {
     }
 
     /// Whether any part of it has a chosen column of text with this name.
-    pub fn is_text_column(&self, name: &str) -> bool {
+    pub(crate) fn is_text_column(&self, name: &str) -> bool {
         match &self.view {
             View::Shards { catalogs, .. } => {
                 catalogs.iter().any(|it| it.columns.chosen.get(name) == Some(&Some(ValueType::Text)))

@@ -124,7 +124,7 @@ impl Dataset {
     }
 
     /// The most shards that one sample is in.
-    pub fn most_parts(&self) -> u64 {
+    pub(crate) fn most_parts(&self) -> u64 {
         match &self.view {
             View::Shards { .. } => 1,
             View::Joined { layers, .. } => 1 + layers.len() as u64,

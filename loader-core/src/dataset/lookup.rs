@@ -27,7 +27,7 @@ pub struct ShardList {
 
 impl ShardList {
     #[inline]
-    pub fn place_of(&mut self, shard: &Arc<Shard>) -> u32 {
+    pub(crate) fn place_of(&mut self, shard: &Arc<Shard>) -> u32 {
         *self.places.entry(shard.id).or_insert_with(|| {
             self.shards.push(shard.clone());
             self.shards.len() as u32 - 1

@@ -60,7 +60,11 @@ pub fn find<'a>(parts: &'a [ListedSample], extensions: &[String]) -> Option<(usi
 impl MemberChoice {
     /// `None` if whole samples are as cheap to read, or if an index does not list members. Even where little is
     /// left out, members go from a mapping to their slots with one copy. `may_copy_once` allows that reason.
-    pub fn if_worthwhile(wanted: Vec<WantedMember>, dataset: &Dataset, may_copy_once: bool) -> Option<Self> {
+    pub(crate) fn if_worthwhile(
+        wanted: Vec<WantedMember>,
+        dataset: &Dataset,
+        may_copy_once: bool,
+    ) -> Option<Self> {
         let is_read = |size: &MemberSize| {
             !size.is_replaced
                 && wanted.iter().any(|it| !it.is_deferred && it.extensions.contains(&size.extension))
@@ -81,7 +85,7 @@ fn scaled(sizes: Vec<MemberSize>, factor: f64) -> impl Iterator<Item = MemberSiz
 
 impl Dataset {
     /// The bytes that the average sample has in members with these extensions, or 0 if that is unknown.
-    pub fn mean_member_size(&self, extensions: &[String]) -> f64 {
+    pub(crate) fn mean_member_size(&self, extensions: &[String]) -> f64 {
         let sizes = self.member_sizes().into_iter().flatten();
         sizes.filter(|size| extensions.contains(&size.extension)).map(|size| size.mean).sum()
     }

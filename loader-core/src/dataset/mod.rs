@@ -1,7 +1,7 @@
 //! Says which samples exist, and where they are stored. It reads manifests and indexes, and never sample data.
 
 mod access;
-pub mod auto_index;
+pub(crate) mod auto_index;
 
 mod catalog;
 mod classes;
@@ -10,18 +10,18 @@ mod columns;
 pub mod indexing;
 mod keys;
 mod layer;
-pub mod lookup;
-pub mod members;
+pub(crate) mod lookup;
+pub(crate) mod members;
 mod neighbours;
 mod open;
-pub mod pages;
+pub(crate) mod pages;
 pub mod selection;
 mod shard;
 pub mod shard_columns;
 
 pub mod source;
 pub mod splits;
-pub mod strands;
+pub(crate) mod strands;
 pub mod stream;
 pub mod subset;
 
@@ -104,25 +104,25 @@ impl<'a> Place<'a> {
     }
 
     /// The shard of one of those.
-    pub fn shard_of_part(self, part: usize) -> &'a Arc<Shard> {
+    pub(crate) fn shard_of_part(self, part: usize) -> &'a Arc<Shard> {
         self.parts().nth(part).expect("each listed part has a place").0
     }
 }
 
 /// Returns where each of several parts begins, given their sizes.
-pub fn starts_of(sizes: impl Iterator<Item = u64>) -> Vec<u64> {
+pub(crate) fn starts_of(sizes: impl Iterator<Item = u64>) -> Vec<u64> {
     sizes.scan(0, |end, size| Some(std::mem::replace(end, *end + size))).collect()
 }
 
 /// Returns the part that holds a number, and the number's place in that part.
 #[inline]
-pub fn part_of(starts: &[u64], number: u64) -> (usize, u64) {
+pub(crate) fn part_of(starts: &[u64], number: u64) -> (usize, u64) {
     let part = starts.partition_point(|&start| start <= number) - 1;
     (part, number - starts[part])
 }
 
 /// Returns the mean of values that each come after their weight, rounded down.
-pub fn weighted_mean(values: impl Iterator<Item = (u64, u64)>) -> u64 {
+pub(crate) fn weighted_mean(values: impl Iterator<Item = (u64, u64)>) -> u64 {
     let add = |(weights, sum), (weight, value)| {
         (weights + u128::from(weight), sum + u128::from(weight) * u128::from(value))
     };
@@ -165,7 +165,7 @@ impl Dataset {
     }
 
     /// Returns the samples of these datasets, one dataset after another. There must be at least one.
-    pub fn concatenated(parts: Vec<Arc<Self>>) -> Self {
+    pub(crate) fn concatenated(parts: Vec<Arc<Self>>) -> Self {
         let (mut numbering, mut layers) = (Digester::default(), Digester::default());
         numbering.bytes("concatenated");
         for part in &parts {
@@ -188,7 +188,7 @@ impl Dataset {
     }
 
     /// Does the same, but whole datasets give just what opening all their paths together would give.
-    pub fn concatenated_as_opened(parts: Vec<Arc<Self>>) -> Self {
+    pub(crate) fn concatenated_as_opened(parts: Vec<Arc<Self>>) -> Self {
         let are_whole = parts.iter().all(|part| matches!(part.view, View::Shards { .. }));
         let shards = parts.iter().flat_map(|part| part.shards()).cloned().collect();
         let all = Self::concatenated(parts);
@@ -205,7 +205,7 @@ impl Dataset {
     }
 
     /// The same with the bytes of its layers.
-    pub fn stored_size(&self) -> u64 {
+    pub(crate) fn stored_size(&self) -> u64 {
         self.stored_size
     }
 
@@ -264,7 +264,7 @@ impl Dataset {
     }
 
     /// Whether each of its shards gives one stretch of samples, in storage order.
-    pub fn follows_storage(&self) -> bool {
+    pub(crate) fn follows_storage(&self) -> bool {
         match &self.view {
             View::Shards { .. } | View::Joined { .. } => true,
             View::Subset { parent, .. } => parent.follows_storage(),

@@ -16,7 +16,7 @@ use super::Shard;
 
 /// A strand soon asks for the entries that follow, so this many are brought into the CPU's cache.
 const ENTRIES_AHEAD: usize = 4;
-pub const DEFAULT_GENERATION: usize = 6 << 20;
+pub(crate) const DEFAULT_GENERATION: usize = 6 << 20;
 /// The bookkeeping of a page, which matters if it has few entries.
 const PAGE_OVERHEAD: usize = 96;
 const MAX_SPILL: u64 = 4 << 30;
@@ -101,13 +101,13 @@ impl<P: Page> IndexPages<P> {
     }
 
     /// Also holds no more than twice so many pages.
-    pub fn with_most_pages(self, most_pages: usize) -> Self {
+    pub(crate) fn with_most_pages(self, most_pages: usize) -> Self {
         Self { most_pages, ..self }
     }
 
     /// Gives `read` a page, if it is here.
     #[inline]
-    pub fn with_page<T>(&mut self, shard: &Shard, page: u64, read: impl FnOnce(&P) -> T) -> Option<T> {
+    pub(crate) fn with_page<T>(&mut self, shard: &Shard, page: u64, read: impl FnOnce(&P) -> T) -> Option<T> {
         match self.newer.get(&(shard.id, page)) {
             Some(found) => Some(read(found)),
             None => self.recall(shard, page).as_ref().map(read),

@@ -22,14 +22,14 @@ pub fn bitmap_of_mask(mask: &[u8]) -> Bitmap {
     Bitmap::from_bitmaps(parts.filter(|(_, part)| !part.is_empty()))
 }
 
-pub fn bitmap_of_all(samples: u64) -> Bitmap {
+pub(crate) fn bitmap_of_all(samples: u64) -> Bitmap {
     let mut bitmap = Bitmap::new();
     bitmap.insert_range(0..samples);
     bitmap
 }
 
 /// Returns those of the numbers that lie in a range, counted from its start.
-pub fn numbers_in(numbers: &Bitmap, range: std::ops::Range<u64>) -> Bitmap {
+pub(crate) fn numbers_in(numbers: &Bitmap, range: std::ops::Range<u64>) -> Bitmap {
     let mut later = numbers.iter();
     later.advance_to(range.start);
     later.take_while(|&number| number < range.end).map(|number| number - range.start).collect()

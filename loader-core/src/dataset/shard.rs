@@ -36,11 +36,11 @@ impl Blob {
     }
 
     /// Whether it is a local file with no cache in front, which any thread can read at once.
-    pub fn is_plain_file(&self) -> bool {
+    pub(crate) fn is_plain_file(&self) -> bool {
         self.cache.is_none() && self.object.location.path().is_some()
     }
 
-    pub fn is_plain_remote(&self) -> bool {
+    pub(crate) fn is_plain_remote(&self) -> bool {
         self.cache.is_none() && self.object.location.path().is_none()
     }
 
@@ -74,7 +74,7 @@ impl Blob {
     }
 
     /// Reads past the cache, and replaces what that holds: it may be damaged, or the source restored since.
-    pub fn read_from_source(&self, range: Range<u64>, meter: &Arc<Meter>) -> Result<Vec<u8>> {
+    pub(crate) fn read_from_source(&self, range: Range<u64>, meter: &Arc<Meter>) -> Result<Vec<u8>> {
         match self.cache {
             Some(_) => {
                 net::block_on(self.read_one(Wanted { is_repair: true, ..Wanted::range(range) }, meter))
@@ -84,7 +84,7 @@ impl Blob {
     }
 
     /// How much of `range` the cache lacks.
-    pub fn uncached(&self, range: &Range<u64>) -> u64 {
+    pub(crate) fn uncached(&self, range: &Range<u64>) -> u64 {
         self.cached().map_or(range.end - range.start, |cached| cached.lacks(range))
     }
 }
@@ -134,7 +134,7 @@ impl Shard {
 
     /// The page of the index that has a sample's entry, and its place there.
     #[inline]
-    pub fn page_of(&self, row: u64) -> (u64, usize) {
+    pub(crate) fn page_of(&self, row: u64) -> (u64, usize) {
         (row >> self.page_bits, (row & ((1 << self.page_bits) - 1)) as usize)
     }
 
@@ -143,12 +143,12 @@ impl Shard {
         page * count..self.summary.blocks().min((page + 1) * count)
     }
 
-    pub fn forget_index(&self) {
+    pub(crate) fn forget_index(&self) {
         self.index.cached().inspect(Cached::forget);
     }
 
     /// Says which index an error is about, and drops a damaged one from the cache.
-    pub fn index_error(&self, error: Error) -> Error {
+    pub(crate) fn index_error(&self, error: Error) -> Error {
         match error.kind() {
             Kind::NotFound => {
                 error!(NotFound, "{error}, or make the index again with `shardtool index --overwrite`")
@@ -177,7 +177,11 @@ impl Shard {
     }
 
     /// These blocks of the index, decoded and as they were read.
-    pub async fn load_blocks<P: Page>(&self, blocks: Range<u64>, meter: &Arc<Meter>) -> Result<(P, Vec<u8>)> {
+    pub(crate) async fn load_blocks<P: Page>(
+        &self,
+        blocks: Range<u64>,
+        meter: &Arc<Meter>,
+    ) -> Result<(P, Vec<u8>)> {
         let load = || async {
             let loaded = self.read_blocks(blocks.clone(), |range| self.index.read_range(range, meter)).await;
             loaded.map_err(|error| self.index_error(error))
@@ -192,7 +196,11 @@ impl Shard {
         }
     }
 
-    pub fn blocks_blocking<P: Page>(&self, blocks: Range<u64>, meter: &Arc<Meter>) -> Result<(P, Vec<u8>)> {
+    pub(crate) fn blocks_blocking<P: Page>(
+        &self,
+        blocks: Range<u64>,
+        meter: &Arc<Meter>,
+    ) -> Result<(P, Vec<u8>)> {
         if !self.index.is_plain_file() {
             return net::block_on(self.load_blocks(blocks, meter));
         }
@@ -204,7 +212,7 @@ impl Shard {
     }
 
     /// For what is read from the index or beside it. The network, the cache or an overwrite may be at fault.
-    pub fn once_more_if_damaged<T>(&self, load: impl Fn() -> Result<T>) -> Result<T> {
+    pub(crate) fn once_more_if_damaged<T>(&self, load: impl Fn() -> Result<T>) -> Result<T> {
         match load() {
             Err(error) if matches!(error.kind(), Kind::Data | Kind::NotFound) => {
                 let has_moved = self.index.object.relocate_blocking()?;

@@ -32,7 +32,7 @@ pub fn chosen_file(index: &Location) -> Location {
     ))
 }
 
-pub fn old_index(shard: &Shard) -> Error {
+pub(crate) fn old_index(shard: &Shard) -> Error {
     let catalog = &shard.catalog;
     let command = catalog.index_command(None);
     error!(

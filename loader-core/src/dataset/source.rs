@@ -154,7 +154,7 @@ fn classify(location: Location) -> Result<Item> {
 }
 
 /// Splits at each `::` that is not part of an IPv6 address.
-pub fn split_list(source: &str) -> Vec<&str> {
+pub(crate) fn split_list(source: &str) -> Vec<&str> {
     let (mut parts, mut start) = (Vec::new(), 0);
     for (at, _) in source.match_indices("::") {
         if source[start..at].rfind('[') <= source[start..at].rfind(']') {

@@ -25,7 +25,7 @@ impl fmt::Display for Origin {
 }
 
 /// Returns the program and the shards that a command names, without its other words.
-pub fn shown_command(command: &str) -> String {
+pub(crate) fn shown_command(command: &str) -> String {
     let mut words = command.split_whitespace().map(|word| redact(word.trim_matches(['"', '\''])));
     // After an assignment, the next word may still be part of its value.
     let program = words.next().filter(|word| !word.contains('=')).unwrap_or_else(|| "...".into());
@@ -47,7 +47,7 @@ pub type Stamp = (u64, SystemTime);
 
 impl StreamedShard {
     /// Only for a local file with no index, since nothing else would show that it has been replaced.
-    pub fn stamp(&self) -> Option<Stamp> {
+    pub(crate) fn stamp(&self) -> Option<Stamp> {
         let (Origin::File(file), None) = (&self.origin, &self.listed) else { return None };
         let metadata = file.path()?.metadata().ok().filter(std::fs::Metadata::is_file)?;
         Some((metadata.len(), metadata.modified().ok()?))
@@ -76,7 +76,7 @@ impl Stream {
         shards.iter().map(|shard| Some(shard.listed.as_ref()?.0.size)).sum()
     }
 
-    pub fn origin_of(&self, number: u64) -> &Origin {
+    pub(crate) fn origin_of(&self, number: u64) -> &Origin {
         &self.shards[(number >> 32) as usize].origin
     }
 

@@ -42,12 +42,12 @@ impl Dataset {
     }
 
     /// Returns a digest of its samples and their order, which does not depend on its layers.
-    pub fn numbering(&self) -> Digest {
+    pub(crate) fn numbering(&self) -> Digest {
         self.numbering
     }
 
     /// If this is a subset, returns what it was taken from, and which samples of that it has.
-    pub fn selected_from(&self) -> Option<(&Arc<Self>, &Arc<Selection>)> {
+    pub(crate) fn selected_from(&self) -> Option<(&Arc<Self>, &Arc<Selection>)> {
         let View::Subset { parent, selection } = &self.view else { return None };
         Some((parent, selection))
     }

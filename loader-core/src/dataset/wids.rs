@@ -28,7 +28,7 @@ struct WidsShard {
     url: String,
 }
 
-pub fn is_descriptor(bytes: &[u8]) -> bool {
+pub(crate) fn is_descriptor(bytes: &[u8]) -> bool {
     ["\"shardlist\"", "\"wids_version\""]
         .iter()
         .any(|key| memchr::memmem::find(bytes, key.as_bytes()).is_some())

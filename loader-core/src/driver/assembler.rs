@@ -133,7 +133,7 @@ impl Assembler {
     }
 
     /// Makes a batch on this thread, and on as many more as it was given.
-    pub fn assemble(&self, fetched: FetchedBatch) -> Result<Batch> {
+    pub(crate) fn assemble(&self, fetched: FetchedBatch) -> Result<Batch> {
         let job = SizedBatch::new(fetched);
         let tasks = self.split(&job)?;
         let decode = |task| self.decode(&job, task, &mut self.workspace());

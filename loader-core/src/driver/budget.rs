@@ -74,13 +74,13 @@ impl Budget {
     }
 
     /// How many batches of this size are worth having ready or in the making, whatever memory allows.
-    pub fn wanted_depth(&self, batch: u64) -> usize {
+    pub(crate) fn wanted_depth(&self, batch: u64) -> usize {
         let tiny = (TINY_BATCHES_BYTES / batch.max(1)).min(MAX_TINY_DEPTH);
         (self.threads + BATCHES_BEYOND_THREADS).max(MIN_DEPTH).max(tiny) as usize
     }
 
     /// How many batches of mean size are ready or in the making.
-    pub fn usual_depth(&self) -> usize {
+    pub(crate) fn usual_depth(&self) -> usize {
         let fitting = self.memory / 2 / self.usual_batch.max(1);
         self.wanted_depth(self.usual_batch).min(fitting.max(1) as usize)
     }

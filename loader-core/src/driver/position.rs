@@ -33,7 +33,7 @@ pub struct Snapshot {
 }
 
 /// `at`, or the next iteration's start if no step is left there.
-pub fn skip_if_spent(order: &dyn Order, at: Cursor) -> Cursor {
+pub(crate) fn skip_if_spent(order: &dyn Order, at: Cursor) -> Cursor {
     if order.is_spent(at) { order.seek_iteration(at, at.iteration + 1) } else { at }
 }
 
@@ -72,7 +72,7 @@ impl Position {
         Ok(())
     }
 
-    pub fn next_start(&self, order: &dyn Order) -> Cursor {
+    pub(crate) fn next_start(&self, order: &dyn Order) -> Cursor {
         match self.next_start {
             NextStart::Epoch(at) | NextStart::Loaded(at) => at,
             NextStart::Following if self.cursor.step == 0 => self.cursor,
@@ -89,7 +89,7 @@ impl Position {
     }
 
     /// Moves to the same place in the order of another rank and world size.
-    pub fn carry_over(&mut self, old: &Pipeline, new: &Pipeline) -> Result<()> {
+    pub(crate) fn carry_over(&mut self, old: &Pipeline, new: &Pipeline) -> Result<()> {
         let is_loaded = matches!(self.next_start, NextStart::Loaded(_));
         let is_untouched = !is_loaded && self.cursor == old.order().start(self.cursor.iteration);
         let carry = |at: Cursor| match is_untouched {

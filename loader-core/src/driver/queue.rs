@@ -180,7 +180,7 @@ impl<J, T, P, B> Queue<J, T, P, B> {
         }
     }
 
-    pub fn is_stopped(&self) -> bool {
+    pub(crate) fn is_stopped(&self) -> bool {
         self.is_stopped.load(Relaxed)
     }
 

@@ -69,7 +69,7 @@ impl ArrayMember {
     }
 
     /// Reads the block checksums of those members that have any, with the requests side by side.
-    pub fn load_checksums(members: &mut [Result<Self>], meter: &Arc<Meter>) -> Result<()> {
+    pub(crate) fn load_checksums(members: &mut [Result<Self>], meter: &Arc<Meter>) -> Result<()> {
         let is_large = |member: &Self| has_block_checksums(member.entry().length);
         let request = |Self { shard, listed, .. }: &'_ Self| {
             listed.checksum_bytes(&shard.summary, 0..listed.entry.length.div_ceil(CHECKED_BLOCK))
@@ -105,7 +105,7 @@ impl ArrayMember {
         &self.key
     }
 
-    pub fn is_header_known(&self) -> bool {
+    pub(crate) fn is_header_known(&self) -> bool {
         self.header.get().is_some()
     }
 
@@ -113,7 +113,7 @@ impl ArrayMember {
     ///
     /// They do if the header has fewer bytes than the array has elements. The header itself must then confirm them.
     #[inline]
-    pub fn likely_layout(&self) -> Option<(u64, u64)> {
+    pub(crate) fn likely_layout(&self) -> Option<(u64, u64)> {
         self.layout
     }
 
@@ -124,7 +124,7 @@ impl ArrayMember {
 
     /// Returns each block that has any of these bytes of the member, and the place of those bytes in it.
     #[inline]
-    pub fn blocks_under(&self, bytes: Range<u64>) -> impl Iterator<Item = (Entry, Range<u32>)> {
+    pub(crate) fn blocks_under(&self, bytes: Range<u64>) -> impl Iterator<Item = (Entry, Range<u32>)> {
         let (size, whole) = (self.block_size(), self.entry());
         (bytes.start / size..bytes.end.div_ceil(size)).map(move |number| {
             let (start, end) = (number * size, whole.length.min((number + 1) * size));

@@ -97,7 +97,7 @@ impl Piece {
         self.is_kept.store(true, Relaxed);
     }
 
-    pub fn has_come(&self) -> bool {
+    pub(crate) fn has_come(&self) -> bool {
         self.bytes.get().is_some()
     }
 

@@ -17,10 +17,10 @@ use super::files::ShardFile;
 use crate::plan::ShardRange;
 
 /// Larger samples gain less from a shared call than they lose by leaving the CPU's cache.
-pub const MAX_MEAN_SIZE: u64 = 12 << 10;
+pub(crate) const MAX_MEAN_SIZE: u64 = 12 << 10;
 const MAX_SAMPLE_SIZE: u64 = 4 * MAX_MEAN_SIZE;
 /// A window is long enough for runs of about this size. Longer ones gain no more than they cost in memory.
-pub const USUAL_RUN_BYTES: u64 = 32 << 10;
+pub(crate) const USUAL_RUN_BYTES: u64 = 32 << 10;
 const MAX_RUN_BYTES: u32 = 64 << 10;
 const BUNDLE_BYTES: u32 = 256 << 10;
 /// About the most runs that are open at once.

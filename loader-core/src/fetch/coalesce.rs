@@ -97,7 +97,7 @@ struct Limits {
 
 /// Sorts the requests, and gives their spans in the order of first need. Unless one step alone needs more,
 /// no step holds over `memory`.
-pub fn coalesce(requests: &mut [Request], memory: u64) -> Vec<PlannedSpan> {
+pub(crate) fn coalesce(requests: &mut [Request], memory: u64) -> Vec<PlannedSpan> {
     let bytes: u64 = requests.iter().map(|request| request.length).sum();
     let steps = requests.iter().map(|request| request.step + 1).max().unwrap_or(1);
     let steps_in_memory = memory as f64 / bytes.max(1) as f64 * f64::from(steps);

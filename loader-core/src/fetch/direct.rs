@@ -54,7 +54,10 @@ pub(super) fn read_ranges(
 }
 
 /// Reads many small members, with their requests side by side.
-pub fn read_members(members: &[&StoredMember<'_>], meter: &Arc<Meter>) -> Result<Vec<Result<Vec<u8>>>> {
+pub(crate) fn read_members(
+    members: &[&StoredMember<'_>],
+    meter: &Arc<Meter>,
+) -> Result<Vec<Result<Vec<u8>>>> {
     let ranges: Vec<_> = members.iter().map(|member| (&member.shard.data, member.entry.range())).collect();
     let check = |(member, bytes): (&&StoredMember<'_>, Result<Vec<u8>>)| {
         checked(member.shard, &member.entry, Some(&member.key), bytes?, meter)

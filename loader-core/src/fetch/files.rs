@@ -20,7 +20,7 @@ const MAX_MAPPED: usize = 4096;
 const IDLE_WINDOWS: u64 = 2;
 
 /// The descriptors that this process may have.
-pub fn descriptor_limit() -> usize {
+pub(crate) fn descriptor_limit() -> usize {
     rustix::process::getrlimit(rustix::process::Resource::Nofile)
         .current
         .map_or(usize::MAX, |limit| limit as usize)
@@ -50,7 +50,7 @@ impl ShardFile {
     }
 
     /// Whether the page cache has this byte of it.
-    pub fn is_warm(&self, shard: &Shard, offset: u64) -> bool {
+    pub(crate) fn is_warm(&self, shard: &Shard, offset: u64) -> bool {
         let reopened = match (self, shard.data.cached()) {
             (Self::Open(file), _) => return page_cache::has(file, offset),
             (_, Some(cached)) => File::open(cached.path()).ok(),
@@ -96,7 +96,7 @@ impl ShardFiles {
     }
 
     /// `bytes` is about what the window will read.
-    pub fn begin_window(&mut self, bytes: u64) {
+    pub(crate) fn begin_window(&mut self, bytes: u64) {
         self.window += 1;
         if self.read_since_mapping > self.mapped_limit {
             self.read_since_mapping = 0;
@@ -140,7 +140,7 @@ impl ShardFiles {
     }
 
     /// Lets go of a copy in the cache that has been removed, so that the next window finds its successor.
-    pub fn drop_if_removed(&mut self, shard: &Shard) {
+    pub(crate) fn drop_if_removed(&mut self, shard: &Shard) {
         let mapping = self.files.get(&shard.id).and_then(|kept| kept.file.mapping());
         if mapping.zip(shard.data.cached()).is_some_and(|(mapping, cached)| !mapping.is_at(&cached.path())) {
             self.files.remove(&shard.id);

@@ -46,14 +46,14 @@ impl KeptBlocks {
     }
 
     /// Notes a block that the present window fetches, and needs until this step.
-    pub fn offer(&mut self, shard: &Shard, block: Range<u64>, last_step: u32, piece: &Arc<Piece>) {
+    pub(crate) fn offer(&mut self, shard: &Shard, block: Range<u64>, last_step: u32, piece: &Arc<Piece>) {
         let bytes = block.end - block.start;
         self.fetched += if shard.data.is_plain_remote() { bytes } else { 0 };
         self.offered.push((last_step, (shard.id, block.start), KeptBlock { piece: piece.clone(), bytes }));
     }
 
     /// Keeps the blocks that are needed last, since the next window goes on where this one ends.
-    pub fn end_window(&mut self, budget: u64) {
+    pub(crate) fn end_window(&mut self, budget: u64) {
         self.offered.sort_unstable_by_key(|&(last_step, ..)| std::cmp::Reverse(last_step));
         let mut room = Some(self.limit);
         let mut chosen = std::mem::take(&mut self.offered);

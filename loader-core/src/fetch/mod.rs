@@ -28,7 +28,7 @@ mod pipe;
 mod reader;
 mod router;
 mod row;
-pub mod shuffle_buffer;
+pub(crate) mod shuffle_buffer;
 mod spans;
 pub mod stream;
 mod view;
@@ -37,13 +37,14 @@ use std::sync::Arc;
 
 use loader_base::Error;
 
-pub use self::array_member::ArrayMember;
+pub(crate) use self::array_member::ArrayMember;
 use self::budget::Piece;
 use self::bundles::Bundles;
 use self::files::ShardFile;
 pub use self::member_file::{MemberFile, MemberReads};
-pub use self::router::Fetcher;
-pub use self::row::{LARGE_ROW, MemberLoader, RowReader};
+pub(crate) use self::router::Fetcher;
+pub use self::row::RowReader;
+pub(crate) use self::row::{LARGE_ROW, MemberLoader};
 pub use self::view::{Member, RowView};
 use crate::dataset::Shard;
 use crate::plan::{BatchPlan, Read};
@@ -87,7 +88,7 @@ impl FetchedBatch {
     }
 
     /// The first shard whose bytes have not come.
-    pub fn awaited_shard(&self) -> Option<&Shard> {
+    pub(crate) fn awaited_shard(&self) -> Option<&Shard> {
         self.plan.reads.iter().map(Read::range).zip(&self.routes).find_map(|pair| match pair {
             (Some(range), Route::Prefetched(piece)) if !piece.has_come() => {
                 Some(&*self.plan.shards[range.shard as usize])

@@ -15,13 +15,13 @@ const KEPT_PERCENT: u64 = 80;
 
 /// Whether to read disks directly, given the bytes that this node reads in an epoch. An epoch that is larger than
 /// the page cache pushes each page out before it is needed again, and so gets only its costs.
-pub fn should_bypass(epoch_bytes: u64) -> bool {
+pub(crate) fn should_bypass(epoch_bytes: u64) -> bool {
     let is_too_large = || room().is_some_and(|room| epoch_bytes > room / 100 * KEPT_PERCENT);
     exported_switch(DIRECT_IO).unwrap_or_else(is_too_large)
 }
 
 /// Whether the user wants direct reads even of what seems to be in memory.
-pub fn is_always_bypassed() -> bool {
+pub(crate) fn is_always_bypassed() -> bool {
     exported_switch(DIRECT_IO) == Some(true)
 }
 

@@ -182,7 +182,7 @@ impl Reader {
 
     /// The buffer that [`checked`](Self::checked) needs for a read.
     #[inline]
-    pub fn room_for(&mut self, read: BatchRead<'_>) -> Result<u64> {
+    pub(crate) fn room_for(&mut self, read: BatchRead<'_>) -> Result<u64> {
         Ok(if matches!(self.origin(read)?, Origin::File(_)) { read.length() } else { 0 })
     }
 
@@ -229,7 +229,7 @@ impl Reader {
     ///
     /// `room` must have space for the whole block, since the first read from a block checks all of it.
     #[inline]
-    pub fn copy_part(
+    pub(crate) fn copy_part(
         &mut self,
         read: BatchRead<'_>,
         member: &ArrayMember,

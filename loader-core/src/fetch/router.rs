@@ -119,7 +119,7 @@ impl Fetcher {
     }
 
     /// The rows that the next window should have.
-    pub fn window_rows(&self) -> u64 {
+    pub(crate) fn window_rows(&self) -> u64 {
         let by_span_length = BUDGETS_PER_WINDOW.saturating_mul(self.budget) / self.pattern.mean_size.max(1);
         let by_plan_size = self.budget / PLAN_PARTS / 2 / self.pattern.plan_bytes_per_row;
         self.next_rows.min(by_span_length).min(by_plan_size).min(MAX_WINDOW_ROWS)

@@ -18,7 +18,7 @@ use crate::plan::{Contents, MemberNames, Read, Run};
 
 /// A read of this size goes into a slot of the ring, which takes it back at once. Buffers of the threads' own would
 /// each stay that large.
-pub const LARGE_ROW: u64 = 8 << 20;
+pub(crate) const LARGE_ROW: u64 = 8 << 20;
 /// The row that is this far ahead is brought into the CPU's cache.
 const PREFETCH_DISTANCE: usize = 2;
 
@@ -252,7 +252,11 @@ impl MemberLoader<'_> {
 
     /// Hands `take` a member, once it has come and its checksum is right.
     #[inline]
-    pub fn with_bytes<T>(&mut self, member: Member<'_>, take: impl FnOnce(&[u8]) -> Result<T>) -> Result<T> {
+    pub(crate) fn with_bytes<T>(
+        &mut self,
+        member: Member<'_>,
+        take: impl FnOnce(&[u8]) -> Result<T>,
+    ) -> Result<T> {
         let mut large = None;
         let bytes = match member.content {
             Content::Bytes(bytes) | Content::Elements(_, bytes) => bytes.into(),

@@ -159,7 +159,7 @@ impl ShuffleBuffer {
         self.epoch
     }
 
-    pub fn has_given_any(&self) -> bool {
+    pub(crate) fn has_given_any(&self) -> bool {
         self.has_given_any
     }
 

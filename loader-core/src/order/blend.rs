@@ -44,7 +44,7 @@ struct LaneProgress {
 }
 
 /// One epoch of one source. It goes by the source's name, and so not by which others there are.
-pub fn source_shape(source: &Source, batching: &Batching, lanes: u64, epoch: u64) -> EpochShape {
+pub(crate) fn source_shape(source: &Source, batching: &Batching, lanes: u64, epoch: u64) -> EpochShape {
     EpochShape {
         samples: source.rows.count(),
         shuffle: batching.shuffle,

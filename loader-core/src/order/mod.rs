@@ -13,14 +13,18 @@ mod substitutes;
 
 use std::fmt;
 
-pub use buckets::{Buckets, Window};
+pub use buckets::Buckets;
+pub(crate) use buckets::Window;
 pub use epoch::{EpochOrder, EpochShape};
 use loader_base::Result;
-pub use schedule::{Batching, Cursor, MAX_COUNT, Row, RowId, Schedule, Steps};
-pub use sequence::{Sequence, StepRows};
+pub(crate) use schedule::MAX_COUNT;
+pub use schedule::{Batching, Cursor, Row, RowId, Schedule, Steps};
+pub use sequence::Sequence;
+pub(crate) use sequence::StepRows;
 use serde::{Deserialize, Serialize};
-pub use state::{ANY_BLEND, State};
-pub use streamed::StreamSchedule;
+pub(crate) use state::ANY_BLEND;
+pub use state::State;
+pub(crate) use streamed::StreamSchedule;
 
 /// How a position moves. The driver knows an order only by this.
 pub trait Order {
@@ -90,7 +94,7 @@ pub enum Shuffle {
 
 /// All that the rest of the core asks of a shuffle, so that the compiler asks it of a new one.
 impl Shuffle {
-    pub fn is_random(self) -> bool {
+    pub(crate) fn is_random(self) -> bool {
         match self {
             Self::Off => false,
             Self::Strands | Self::Full => true,
@@ -99,7 +103,7 @@ impl Shuffle {
 
     /// Whether a lane stays within its own strands, so that neighbours are read at about the same time. A
     /// stream can only be read so.
-    pub fn keeps_lanes(self) -> bool {
+    pub(crate) fn keeps_lanes(self) -> bool {
         match self {
             Self::Off | Self::Strands => true,
             Self::Full => false,
@@ -107,7 +111,7 @@ impl Shuffle {
     }
 
     /// Whether lanes take turns at their strands, which leaves the rows of a batch in an order of their own.
-    pub fn draws_in_rounds(self) -> bool {
+    pub(crate) fn draws_in_rounds(self) -> bool {
         match self {
             Self::Strands => true,
             Self::Off | Self::Full => false,

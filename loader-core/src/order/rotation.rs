@@ -11,7 +11,7 @@ use std::ops::Range;
 use loader_base::random::Key;
 
 /// The points on the circle.
-pub const CIRCLE: u64 = 1 << 63;
+pub(crate) const CIRCLE: u64 = 1 << 63;
 /// The circle over the golden ratio.
 const GOLDEN_TURN: u64 = 0x4f1b_bcdc_bfa5_3e0b;
 

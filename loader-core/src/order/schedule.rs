@@ -10,9 +10,9 @@ use super::{Order, Shuffle, State};
 use crate::dataset::strands::{run_length, strand_count};
 
 /// The most lanes, and so the largest global batch.
-pub const MAX_LANES: u64 = 1 << 32;
+pub(crate) const MAX_LANES: u64 = 1 << 32;
 /// The bound on epochs, iterations and steps, which keeps their arithmetic in range.
-pub const MAX_COUNT: u64 = 1 << 48;
+pub(crate) const MAX_COUNT: u64 = 1 << 48;
 
 /// The positions of a blend, whose one epoch never ends.
 pub(super) const ENDLESS: u64 = 1 << 62;
@@ -37,7 +37,7 @@ pub struct Batching {
 
 impl Batching {
     /// The steps that take at least so many rows, in whole global batches.
-    pub fn steps_for(&self, rows: u64) -> u64 {
+    pub(crate) fn steps_for(&self, rows: u64) -> u64 {
         rows.div_ceil(self.global()) * (self.global() / self.stride())
     }
 
@@ -118,7 +118,7 @@ pub struct RowId {
 impl RowId {
     /// Returns the key of all random draws for this row. Saved states depend on how it is made.
     #[inline]
-    pub fn random_key(self, seed: u64) -> Key {
+    pub(crate) fn random_key(self, seed: u64) -> Key {
         Key::new(seed, self.epoch, Purpose::Sample).with(u64::from(self.source) << 48 | self.index)
     }
 }
@@ -139,7 +139,7 @@ impl Row {
     }
 
     /// Returns the row of the same source with this index, as a stand-in for this one.
-    pub fn replaced_by(self, index: u64) -> Self {
+    pub(crate) fn replaced_by(self, index: u64) -> Self {
         Self { id: RowId { index, ..self.id }, pad: true, ..self }
     }
 }
@@ -200,7 +200,7 @@ impl Schedule {
     }
 
     /// The strands that this rank reads at once.
-    pub fn open_strands(&self) -> u64 {
+    pub(crate) fn open_strands(&self) -> u64 {
         match self.batching.shuffle {
             Shuffle::Off => 1,
             Shuffle::Strands | Shuffle::Full => strand_count(self.lanes()) / self.batching.world_size,

@@ -25,7 +25,7 @@ pub struct StepRows {
 }
 
 impl Sequence {
-    pub fn of_epochs(batching: Batching, rows: u64, mean_size: u64) -> Result<Self> {
+    pub(crate) fn of_epochs(batching: Batching, rows: u64, mean_size: u64) -> Result<Self> {
         Schedule::new(batching, rows, mean_size).map(Self::Epochs)
     }
 
@@ -35,7 +35,7 @@ impl Sequence {
         Ok(Self::Blended(Schedule::endless(batching)?, blend))
     }
 
-    pub fn of_buckets(batching: Batching, data: &Data, buckets: Arc<Buckets>) -> Result<Self> {
+    pub(crate) fn of_buckets(batching: Batching, data: &Data, buckets: Arc<Buckets>) -> Result<Self> {
         Ok(Self::Bucketed(Arc::new(BucketOrder::new(data, buckets, batching)?)))
     }
 
@@ -51,7 +51,7 @@ impl Sequence {
     }
 
     /// The strands that this rank reads at once.
-    pub fn open_strands(&self) -> u64 {
+    pub(crate) fn open_strands(&self) -> u64 {
         match self {
             Self::Epochs(schedule) => schedule.open_strands(),
             Self::Blended(schedule, blend) => schedule.open_strands() * blend.sources().len() as u64,
@@ -59,7 +59,7 @@ impl Sequence {
         }
     }
 
-    pub fn step_rows(&self) -> StepRows {
+    pub(crate) fn step_rows(&self) -> StepRows {
         StepRows { sequence: self.clone(), epochs: None, blended: None }
     }
 
@@ -80,7 +80,7 @@ impl Sequence {
     }
 
     /// Those of a step's rows that are bad before they are read: their places, and why.
-    pub fn unfit_rows(&self, at: Cursor, rows: &[Row]) -> Result<Vec<(usize, String)>> {
+    pub(crate) fn unfit_rows(&self, at: Cursor, rows: &[Row]) -> Result<Vec<(usize, String)>> {
         match self {
             Self::Epochs(_) | Self::Blended(..) => Ok(Vec::new()),
             Self::Bucketed(order) => order.unfit_rows(at, rows),
@@ -89,7 +89,7 @@ impl Sequence {
 
     /// What to try in place of a bad row of the step at `at`. In a blend it comes from the same source, and in a
     /// bucket it is of like size.
-    pub fn substitute(&self, at: Cursor, bad: Row, attempt: u64) -> Result<Option<Row>> {
+    pub(crate) fn substitute(&self, at: Cursor, bad: Row, attempt: u64) -> Result<Option<Row>> {
         let RowId { source, index, epoch } = bad.id;
         let shape = match self {
             Self::Epochs(schedule) => schedule.shape(at, epoch),

@@ -12,7 +12,7 @@ use crate::rows::timeline::Timeline;
 
 const VERSION: u64 = 1;
 /// What a blend's state has for its dataset.
-pub const ANY_BLEND: Digest = Digest(0xb1e4d);
+pub(crate) const ANY_BLEND: Digest = Digest(0xb1e4d);
 
 /// Its keys never vary and none is null, since torch.distributed.checkpoint loads into the keys of
 /// a fresh state.
@@ -64,7 +64,7 @@ impl State {
     ///
     /// Such a state holds only a digest of the `Mix`, so any state that is not of one of the sources is taken for one.
     /// The counts of steps and samples carry on, and each source starts from its beginning.
-    pub fn migrated_from_mix(&self, blend: &Blend, batching: &Batching) -> Result<(Self, Blend)> {
+    pub(crate) fn migrated_from_mix(&self, blend: &Blend, batching: &Batching) -> Result<(Self, Blend)> {
         let is_of_a_source = blend.sources().iter().any(|source| source.rows.digest() == self.dataset);
         ensure!(
             !is_of_a_source && self.world_size == 0,
@@ -94,7 +94,7 @@ impl State {
     }
 
     /// Returns the blend that goes on from this state, which is then [checked](Self::check) against [`ANY_BLEND`].
-    pub fn resume_blend(&self, blend: &Blend) -> Result<Blend> {
+    pub(crate) fn resume_blend(&self, blend: &Blend) -> Result<Blend> {
         let past = self.blend.as_ref().ok_or_else(|| error!(Usage, "the state is not that of a Blend"))?;
         // A window that has begun keeps the shares that it was drawn with.
         let buckets = self.buckets.as_deref().map(SavedWindow::from_json).transpose()?;

@@ -15,7 +15,7 @@ impl EpochShape {
     /// The sample for an attempt, counting from 0, or `None` when there are no more to try.
     ///
     /// The first is in the bad sample's lane, and so in its rank's share and cache. The others may be anywhere.
-    pub fn substitute(&self, sample: u64, attempt: u64) -> Option<u64> {
+    pub(crate) fn substitute(&self, sample: u64, attempt: u64) -> Option<u64> {
         let key = Key::new(self.seed, self.epoch, Purpose::Substitute);
         let in_lane = self.across_the_lane(sample, key.with(0));
         let Some(later) = attempt.checked_sub(in_lane.is_some().into()) else { return in_lane };

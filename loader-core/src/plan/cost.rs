@@ -48,7 +48,7 @@ impl std::ops::Add for RowCost {
 
 impl RowCost {
     /// The bytes of the outputs of rows, where each stored byte gives `expansion` bytes of variable size.
-    pub fn output_bytes(&self, rows: u64, stored_bytes: u64, expansion: f64) -> u64 {
+    pub(crate) fn output_bytes(&self, rows: u64, stored_bytes: u64, expansion: f64) -> u64 {
         let variable =
             if self.variable == VariableSize::None { 0 } else { (stored_bytes as f64 * expansion) as u64 };
         rows.saturating_mul(self.fixed_bytes).saturating_add(variable)
@@ -60,7 +60,7 @@ impl RowCost {
     }
 
     /// Whether splitting the plan over threads adds little to its cost.
-    pub fn splits_cheaply(&self, plan: &BatchPlan) -> bool {
+    pub(crate) fn splits_cheaply(&self, plan: &BatchPlan) -> bool {
         let copy_ns = plan.stored_bytes(plan.all_rows()) as f64 * COPY_NS_PER_BYTE;
         self.variable == VariableSize::None || self.time_ns(plan, plan.all_rows()) >= WORTH_A_COPY * copy_ns
     }

@@ -61,7 +61,7 @@ fn reads_per_row(choice: &MemberChoice) -> usize {
     choice.wanted.len().max(1)
 }
 
-pub fn plan_bytes_per_row(choice: &MemberChoice) -> u64 {
+pub(crate) fn plan_bytes_per_row(choice: &MemberChoice) -> u64 {
     PLAN_BYTES_PER_ROW + reads_per_row(choice) as u64 * PLAN_BYTES_PER_MEMBER
 }
 

@@ -24,15 +24,19 @@ use loader_base::{Error, Result};
 use loader_format::index::Entry;
 use loader_store::cache::{Records, Share};
 
-pub use self::cost::{RowCost, VariableSize};
-pub use self::member_reads::MemberNames;
-pub use self::row_planner::RowPlanner;
-pub use self::sample_reads::PLAN_BYTES_PER_READ;
-pub use self::segment_reads::{Run, SegmentLists};
+pub(crate) use self::cost::{RowCost, VariableSize};
+pub(crate) use self::member_reads::MemberNames;
+pub(crate) use self::row_planner::RowPlanner;
+pub(crate) use self::sample_reads::PLAN_BYTES_PER_READ;
+pub use self::segment_reads::Run;
+pub(crate) use self::segment_reads::SegmentLists;
 use crate::dataset::Shard;
 use crate::dataset::members::MemberChoice;
 use crate::order::{Batching, Buckets, Cursor, Order, Row, Sequence, StepRows};
 use crate::rows::Data;
+
+/// A window of plans may be this many rows longer than was asked, in order to end where a window of buckets does.
+const MAX_EXTRA_ROWS: u64 = 1 << 14;
 
 /// One step of one rank.
 pub struct BatchPlan {
@@ -220,10 +224,14 @@ impl WindowSize {
             let after = sequence.advance(at)?;
             rows += step_rows.len() as u64;
             window.push((BatchPlan::new(at, after), step_rows));
+            // The steps that buckets cut from one sorted window have one position. Their samples lie side by side only
+            // when they are taken together, so a window of plans that ended among them would need many more requests.
+            let is_among_buckets = (after.epoch, after.position) == (at.epoch, at.position);
+            let most_rows = self.rows.saturating_add(if is_among_buckets { MAX_EXTRA_ROWS } else { 0 });
             at = after;
             // The next epoch may never be asked for, so a window does not run into it.
             let ends_epoch = at.iteration != first.iteration && sequence.batching().steps.is_none();
-            if ends_epoch || rows >= self.rows || window.len() as u64 >= self.steps {
+            if ends_epoch || rows >= most_rows || window.len() as u64 >= self.steps {
                 return Ok(window);
             }
         }
@@ -269,20 +277,20 @@ impl BatchPlan {
     }
 
     /// The places in `reads` of these rows' reads.
-    pub fn reads_of(&self, rows: Range<usize>) -> Range<usize> {
+    pub(crate) fn reads_of(&self, rows: Range<usize>) -> Range<usize> {
         self.rows[rows.start].reads.start as usize..self.rows[rows.end - 1].reads.end as usize
     }
 
     /// The bytes that these rows take in their shards.
-    pub fn stored_bytes(&self, rows: Range<usize>) -> u64 {
+    pub(crate) fn stored_bytes(&self, rows: Range<usize>) -> u64 {
         self.reads[self.reads_of(rows)].iter().map(Read::length).sum()
     }
 
-    pub fn all_rows(&self) -> Range<usize> {
+    pub(crate) fn all_rows(&self) -> Range<usize> {
         0..self.rows.len()
     }
 
-    pub fn largest_row(&self) -> u64 {
+    pub(crate) fn largest_row(&self) -> u64 {
         self.all_rows().map(|row| self.stored_bytes(row..row + 1)).max().unwrap_or(0)
     }
 }

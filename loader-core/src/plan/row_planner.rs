@@ -94,7 +94,7 @@ impl RowPlanner {
     }
 
     /// Returns a planner for rows that are asked for one at a time.
-    pub fn for_one_caller(data: &Data, wanted: &Wanted, meter: Arc<Meter>) -> Self {
+    pub(crate) fn for_one_caller(data: &Data, wanted: &Wanted, meter: Arc<Meter>) -> Self {
         let (entry_bytes, member_bytes) = (DEFAULT_GENERATION, DEFAULT_GENERATION);
         let sizes = PageSizes { entry_bytes, member_bytes, member_pages: usize::MAX, is_random: false };
         Self::new(data, wanted, sizes, MEMORY_FOR_ONE_CALLER, meter)
@@ -107,7 +107,7 @@ impl RowPlanner {
     }
 
     /// Gives an empty plan one row.
-    pub fn plan_row(&mut self, plan: BatchPlan, row: Row) -> Result<BatchPlan> {
+    pub(crate) fn plan_row(&mut self, plan: BatchPlan, row: Row) -> Result<BatchPlan> {
         Ok(self.plan(vec![(plan, vec![row])])?.swap_remove(0))
     }
 

@@ -10,7 +10,7 @@ use crate::dataset::pages::{EntryPage, IndexPages};
 use crate::rows::RowCache;
 
 /// What planning and routing a read costs in memory.
-pub const PLAN_BYTES_PER_READ: u64 = 160;
+pub(crate) const PLAN_BYTES_PER_READ: u64 = 160;
 
 pub struct SampleReads(Lookup<EntryPage, ReadId>);
 

@@ -119,7 +119,7 @@ impl Blend {
         &self.sources
     }
 
-    pub fn position_of(&self, name: &str) -> Option<usize> {
+    pub(crate) fn position_of(&self, name: &str) -> Option<usize> {
         self.sources.iter().position(|source| source.name == name)
     }
 
@@ -165,7 +165,7 @@ impl Blend {
     }
 
     /// Returns the blend whose own order starts at `row`, after a run that read the data with this digest.
-    pub fn begun_after(&self, digest: Digest, row: u64) -> Self {
+    pub(crate) fn begun_after(&self, digest: Digest, row: u64) -> Self {
         Self { timeline: Timeline::of_other_data(digest).followed_by(row, &self.given), ..self.clone() }
     }
 
@@ -211,7 +211,7 @@ impl Blend {
     }
 
     /// Refuses a row after which the run drew from a source that is gone.
-    pub fn check_has_sources_from(&self, row: u64) -> Result<()> {
+    pub(crate) fn check_has_sources_from(&self, row: u64) -> Result<()> {
         let stages = &self.timeline.stages()[self.timeline.stage_of(row)..];
         let mut names = stages.iter().flat_map(|stage| stage.sources.keys());
         match names.find(|name| self.position_of(name).is_none()) {

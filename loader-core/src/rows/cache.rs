@@ -12,7 +12,7 @@ use crate::dataset::lookup::{Lookup, ShardList};
 use crate::dataset::members::ListedSample;
 use crate::dataset::pages::IndexPages;
 
-pub const MEMORY_FOR_ONE_CALLER: u64 = 128 << 20;
+pub(crate) const MEMORY_FOR_ONE_CALLER: u64 = 128 << 20;
 
 /// Everything in it can be loaded again, so nothing here belongs in a saved state.
 pub struct RowCache {
@@ -31,7 +31,7 @@ impl RowCache {
     }
 
     /// Returns a cache for work outside a loader.
-    pub fn for_one_caller(meter: Arc<Meter>) -> Self {
+    pub(crate) fn for_one_caller(meter: Arc<Meter>) -> Self {
         Self::new(MEMORY_FOR_ONE_CALLER, IndexPages::default(), meter)
     }
 

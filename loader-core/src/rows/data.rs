@@ -90,7 +90,7 @@ impl Data {
     }
 
     /// Returns about how many stored bytes a row has, unless it is streamed.
-    pub fn row_size(&self) -> Option<u64> {
+    pub(crate) fn row_size(&self) -> Option<u64> {
         match self.shape() {
             RowShape::Sample => self.dataset().map(|dataset| dataset.stored_size()),
             RowShape::Tokens { length, .. } => Some(length * size_of::<u32>() as u64),

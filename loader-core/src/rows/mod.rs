@@ -8,7 +8,7 @@ mod cache;
 mod columns;
 mod data;
 mod samples;
-pub mod sort_column;
+pub(crate) mod sort_column;
 pub mod timeline;
 pub mod tokens;
 pub mod views;
@@ -22,7 +22,8 @@ use loader_base::{Result, ensure, error};
 use loader_format::Digest;
 use loader_format::values::Values;
 
-pub use self::cache::{MEMORY_FOR_ONE_CALLER, RowCache};
+pub(crate) use self::cache::MEMORY_FOR_ONE_CALLER;
+pub use self::cache::RowCache;
 pub use self::data::Data;
 pub use self::samples::Samples;
 use crate::dataset::selection::Bitmap;
@@ -138,7 +139,7 @@ impl fmt::Display for RowShape {
 
 /// Replaces the contents of `out` with a row's segments, and checks that they fit the shape of the rows.
 #[inline]
-pub fn checked_segments(
+pub(crate) fn checked_segments(
     rows: &(impl Rows + ?Sized),
     row: u64,
     cache: &mut RowCache,

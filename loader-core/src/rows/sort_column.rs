@@ -26,7 +26,7 @@ pub struct SortColumn {
 }
 
 /// A budget that holds for the rounded values then holds for the true ones.
-pub fn rounded_up(value: f64) -> f32 {
+pub(crate) fn rounded_up(value: f64) -> f32 {
     let nearest = value as f32;
     if f64::from(nearest) < value { nearest.next_up() } else { nearest }
 }

@@ -81,7 +81,7 @@ impl Timeline {
     }
 
     /// Returns the timeline of a run that has so far read other data, which no blend has as a source.
-    pub fn of_other_data(digest: Digest) -> Self {
+    pub(crate) fn of_other_data(digest: Digest) -> Self {
         let sources = [(format!("the Mix {digest}"), Part { digest, share: 1.0 })].into();
         Self(vec![Stage { from: 0, sources }])
     }
@@ -115,7 +115,7 @@ impl Timeline {
     }
 
     /// The place of the stage that a row is in.
-    pub fn stage_of(&self, row: u64) -> usize {
+    pub(crate) fn stage_of(&self, row: u64) -> usize {
         self.0.partition_point(|stage| stage.from <= row) - 1
     }
 
@@ -125,7 +125,7 @@ impl Timeline {
     }
 
     /// This one until a row, and `later` from there on.
-    pub fn followed_by(&self, row: u64, later: &Self) -> Self {
+    pub(crate) fn followed_by(&self, row: u64, later: &Self) -> Self {
         let mut stages: Vec<Stage> = self.0.iter().filter(|stage| stage.from < row).cloned().collect();
         let rest = &later.0[later.stage_of(row)..];
         stages.extend(rest.iter().map(|stage| Stage { from: stage.from.max(row), ..stage.clone() }));

@@ -52,7 +52,7 @@ impl<'a> NativeSound<'a> {
     }
 
     /// Returns its length by its header, if that states one.
-    pub fn stated_frames(&self) -> Option<u64> {
+    pub(crate) fn stated_frames(&self) -> Option<u64> {
         self.recording.stated_seconds().map(|seconds| (seconds * f64::from(self.rate)).round() as u64)
     }
 

@@ -7,8 +7,8 @@ use symphonia::core::codecs::audio::{AudioCodecParameters, AudioDecoder, AudioDe
 use symphonia::core::errors::{Error as Fault, Result};
 use symphonia::core::packet::Packet;
 
-pub const OPUS_RATE: u32 = 48_000;
-pub const INT16_SCALE: f32 = 32_768.0;
+pub(crate) const OPUS_RATE: u32 = 48_000;
+pub(crate) const INT16_SCALE: f32 = 32_768.0;
 
 /// One list of samples for each channel.
 pub type Planes = Vec<Vec<f32>>;

@@ -45,7 +45,7 @@ fn greatest_common_divisor(a: u64, b: u64) -> u64 {
 }
 
 /// The frames that so many become at another rate.
-pub fn resampled_length(frames: u64, [from, to]: [u32; 2]) -> u64 {
+pub(crate) fn resampled_length(frames: u64, [from, to]: [u32; 2]) -> u64 {
     let (from, to) = (u128::from(from), u128::from(to));
     ((u128::from(frames) * to + from / 2) / from) as u64
 }

@@ -11,7 +11,7 @@ use loader_format::recording::{Input, Opened, Recording};
 use super::native::NativeSound;
 use super::packets::Planes;
 
-pub const MAX_RATE: u32 = 768_000;
+pub(crate) const MAX_RATE: u32 = 768_000;
 /// The most samples of one member, in all channels that are kept. They take 1 GiB as float32.
 pub const MAX_SAMPLES: u64 = 1 << 28;
 
@@ -40,7 +40,7 @@ impl<'a> Member<'a> {
         }
     }
 
-    pub fn to_owned_input(self) -> Result<Box<dyn Input>> {
+    pub(crate) fn to_owned_input(self) -> Result<Box<dyn Input>> {
         Ok(match self {
             Self::InMemory(data) => Box::new(Cursor::new(data.to_vec())),
             Self::Deferred(open) => Box::new(open()?),
@@ -78,7 +78,7 @@ impl<'a> Sound<'a> {
     }
 
     /// Returns its length if its header states that.
-    pub fn stated_frames(&self) -> Option<u64> {
+    pub(crate) fn stated_frames(&self) -> Option<u64> {
         match self {
             Self::Native(sound, _) => sound.stated_frames(),
             Self::Ffmpeg(_) => None,

@@ -26,7 +26,7 @@ fn record_name(image: &Image, data: &[u8]) -> u128 {
 }
 
 /// The view that `choose` makes of the image's size, and at least the pixels that it needs.
-pub fn load_or_decode<'a>(
+pub(crate) fn load_or_decode<'a>(
     image: &Image,
     data: &[u8],
     records: &Records,

@@ -26,7 +26,7 @@ impl Framing {
         (0..self.sizes.len().max(1)).try_for_each(|bucket| self.geometry_in(bucket).check())
     }
 
-    pub fn geometry_in(&self, bucket: usize) -> Geometry {
+    pub(crate) fn geometry_in(&self, bucket: usize) -> Geometry {
         Geometry { size: self.sizes.get(bucket).copied().or(self.geometry.size), ..self.geometry }
     }
 

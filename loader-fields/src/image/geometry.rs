@@ -16,7 +16,7 @@ pub enum Draws {
 }
 
 /// The first view draws as a field with no views does.
-pub fn view_key(key: Key, view: usize) -> Key {
+pub(crate) fn view_key(key: Key, view: usize) -> Key {
     if view == 0 { key } else { key.with(Draws::Views as u64).with(view as u64) }
 }
 
@@ -82,7 +82,7 @@ impl Axis {
     }
 
     /// The part of `0..scaled` that is in the window.
-    pub fn visible(&self) -> std::ops::Range<u32> {
+    pub(crate) fn visible(&self) -> std::ops::Range<u32> {
         self.offset.max(0) as u32..(self.offset + i64::from(self.window)).min(self.scaled.into()) as u32
     }
 
@@ -91,7 +91,7 @@ impl Axis {
     }
 
     /// Only its visible part.
-    pub fn unpadded(self) -> Self {
+    pub(crate) fn unpadded(self) -> Self {
         Self { offset: self.visible().start.into(), window: self.visible().len() as u32, ..self }
     }
 
@@ -129,7 +129,7 @@ impl Axis {
 
 impl View {
     /// These columns and rows, with one pixel for every `step`.
-    pub fn of_area(area: [std::ops::Range<u32>; 2], step: f64) -> Self {
+    pub(crate) fn of_area(area: [std::ops::Range<u32>; 2], step: f64) -> Self {
         let axis = |it: std::ops::Range<u32>| {
             Axis::whole(it.start, it.len() as u32, (it.len() as f64 / step).ceil() as u32)
         };
@@ -137,7 +137,7 @@ impl View {
         Self { x, y, flip: false, vflip: false }
     }
 
-    pub fn is_padded(&self) -> bool {
+    pub(crate) fn is_padded(&self) -> bool {
         [self.x, self.y].iter().any(|axis| axis.unpadded() != *axis)
     }
 

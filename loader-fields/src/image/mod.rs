@@ -5,7 +5,7 @@
 //! (`cached`), once for all its views and all fields of its member (`shared`). Each view is then resampled,
 //! augmented and normalised into the slot (`output`).
 
-pub mod annotations;
+pub(crate) mod annotations;
 mod augment;
 #[cfg(target_arch = "x86_64")]
 mod baseline;
@@ -18,7 +18,7 @@ mod output;
 mod pixels;
 mod records;
 mod resample;
-pub mod several;
+pub(crate) mod several;
 mod shared;
 #[cfg(target_arch = "x86_64")]
 mod tiles;
@@ -43,7 +43,7 @@ use self::shared::{SampleImages, SharedPixels};
 /// What a field with no extension takes, by priority.
 pub const EXTENSIONS: [&str; 10] = ["jpg", "jpeg", "png", "webp", "jfif", "jpe", "bmp", "gif", "tif", "tiff"];
 const USUAL_MEMBERS: UsualMembers = UsualMembers { noun: "image", extensions: &EXTENSIONS };
-pub const MAX_PIXELS: u64 = 1 << 28;
+pub(crate) const MAX_PIXELS: u64 = 1 << 28;
 const DECODE_NS_PER_BYTE: f64 = 8.0;
 const RESAMPLE_NS_PER_BYTE: f64 = 2.0;
 /// Setting up a decoder, which is most of the work for a tiny image.

@@ -33,7 +33,7 @@ impl<'a> Pixels<'a> {
     }
 
     /// The same rectangle, whose bytes are elsewhere.
-    pub fn with_data(self, data: &[u8]) -> Pixels<'_> {
+    pub(crate) fn with_data(self, data: &[u8]) -> Pixels<'_> {
         let Self { channels, left, top, width, height, zoom, .. } = self;
         Pixels { data, channels, left, top, width, height, zoom }
     }

@@ -21,7 +21,7 @@ pub enum Interpolation {
 }
 
 impl Interpolation {
-    pub fn radius(self) -> f64 {
+    pub(crate) fn radius(self) -> f64 {
         match self {
             Self::Nearest | Self::Bilinear => 1.0,
             Self::Bicubic => 2.0,

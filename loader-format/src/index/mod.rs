@@ -27,7 +27,7 @@ pub const BLOCK_ENTRIES: u64 = 256;
 const MAGIC: &[u8; 8] = b"SHRDLIDX";
 pub const VERSION: u32 = 2;
 /// The most that is read of an index in one piece.
-pub const MAX_PIECE: u64 = 1 << 30;
+pub(crate) const MAX_PIECE: u64 = 1 << 30;
 const MAX_SIZE: u64 = 1 << 40;
 /// A column takes memory for every sample of its shard.
 const MAX_SAMPLES: u64 = 1 << 28;

@@ -5,7 +5,7 @@ use loader_base::Result;
 use super::damaged;
 
 /// Adds an unsigned LEB128 number, as Protocol Buffers writes lengths.
-pub fn put_number(out: &mut Vec<u8>, number: u64) {
+pub(crate) fn put_number(out: &mut Vec<u8>, number: u64) {
     prost::encode_length_delimiter(number as usize, out).expect("a vector grows as needed");
 }
 

@@ -207,7 +207,7 @@ impl<'a> Recording<'a> {
     }
 
     /// Works its length out from its size, if it is an MP3 whose first packets differ only by a byte of padding.
-    pub fn seconds_at_constant_bit_rate(mut self) -> Option<f64> {
+    pub(crate) fn seconds_at_constant_bit_rate(mut self) -> Option<f64> {
         (self.format() == FORMAT_ID_MP3).then_some(())?;
         let packets: Vec<Packet> =
             (0..PACKETS_OF_A_CONSTANT_RATE).map(|_| self.next_packet().ok()?).collect::<Option<_>>()?;

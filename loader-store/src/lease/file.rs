@@ -57,7 +57,7 @@ impl LeaseFile {
                         PutMode::Create | PutMode::Overwrite => create(&path, &bytes),
                     };
                     match done {
-                        Ok(true) => Ok(Written::Done(version_of(&bytes))),
+                        Ok(true) => Ok(Written::Done),
                         Ok(false) => Ok(Written::Refused),
                         Err(cause) if is_gone(&cause) => Ok(Written::Refused),
                         Err(cause) => Err(Error::io("write", path.display(), cause)),

@@ -15,8 +15,8 @@ use loader_base::sync::Mutex;
 use loader_base::{Error, Result, error, interrupt};
 use object_store::{PutMode, UpdateVersion};
 
-pub use self::fence::{Fence, check_path};
-pub use self::file::LeaseFile;
+pub(crate) use self::fence::{Fence, check_path};
+pub(crate) use self::file::LeaseFile;
 use self::holder::Holder;
 use super::net::{self, AbortOnDrop, Net};
 use super::remote::Written;
@@ -89,7 +89,7 @@ impl Claim {
             };
             match self.write(mode).await? {
                 // A store that ignores conditions lets the object be created again.
-                Written::Done(_) => break matches!(self.write(PutMode::Create).await?, Written::Refused),
+                Written::Done => break matches!(self.write(PutMode::Create).await?, Written::Refused),
                 // The answer to an earlier try may have been lost.
                 Written::Refused if self.read_own().await?.is_some() => break true,
                 // The last renewal of a dead holder may have landed only now.
@@ -124,7 +124,7 @@ impl Claim {
 
     async fn update(&self, version: UpdateVersion) -> Result<bool> {
         match self.write(PutMode::Update(version)).await? {
-            Written::Done(_) => Ok(true),
+            Written::Done => Ok(true),
             // The answer to an earlier try may have been lost.
             Written::Refused => Ok(self.read_own().await?.is_some()),
             Written::Unsupported => self.write(PutMode::Overwrite).await.map(|_| true),

@@ -53,7 +53,7 @@ impl Labelling {
         Labels::named(self.labels.as_deref(), source, locator)
     }
 
-    pub fn table_options(&self) -> TableOptions {
+    pub(crate) fn table_options(&self) -> TableOptions {
         TableOptions {
             file_column: self.file_column.clone(),
             label_column: self.label_column.clone(),
@@ -64,7 +64,7 @@ impl Labelling {
         }
     }
 
-    pub fn class_options(&self, locator: &mut Locator) -> Result<ClassOptions> {
+    pub(crate) fn class_options(&self, locator: &mut Locator) -> Result<ClassOptions> {
         let known =
             self.classes_from.as_ref().map(|shards| ClassOptions::classes_in(shards, locator)).transpose()?;
         Ok(ClassOptions {

@@ -51,7 +51,7 @@ pub struct Probed {
 pub struct Scratch(pub Vec<Location>);
 
 impl Scratch {
-    pub fn name_in(folder: &Location) -> Location {
+    pub(crate) fn name_in(folder: &Location) -> Location {
         folder.join(format!(".shardline-scratch-{:016x}", fastrand::u64(..)))
     }
 }
@@ -67,7 +67,7 @@ impl Drop for Scratch {
 }
 
 /// Writes `size` bytes that no store can compress or deduplicate.
-pub fn write_noise(file: &Location, size: u64, progress: &dyn Progress) -> Result<()> {
+pub(crate) fn write_noise(file: &Location, size: u64, progress: &dyn Progress) -> Result<()> {
     let (mut upload, mut block, mut random) =
         (Upload::new(file, true)?, vec![0; 1 << 20], fastrand::Rng::new());
     for start in (0..size).step_by(block.len()) {

@@ -103,7 +103,7 @@ impl Sheet {
         encode_png(&canvas.pixels, canvas.width)
     }
 
-    pub fn html(&self) -> Result<String> {
+    pub(crate) fn html(&self) -> Result<String> {
         let mut page = String::from(
             "<!doctype html><meta charset=\"utf-8\"><title>Samples</title><style>body{display:flex;flex-wrap:wrap;\
              font:13px sans-serif}figure{margin:8px;width:min-content;min-width:192px;overflow-wrap:anywhere}\

@@ -57,7 +57,7 @@ impl Unpacked {
     }
 }
 
-pub fn unpack(stream: &Stream, folder: &Location, progress: &dyn Progress) -> Result<Unpacked> {
+pub(crate) fn unpack(stream: &Stream, folder: &Location, progress: &dyn Progress) -> Result<Unpacked> {
     // An empty folder has no file to lose, and no link to follow out of it. We never make a link.
     let is_empty = match folder.path() {
         Some(path) => {

@@ -114,7 +114,11 @@ pub fn verify(
     verify_shards(shards, decode, progress)
 }
 
-pub fn verify_shards(shards: &[StreamedShard], decode: bool, progress: &dyn Progress) -> Result<Verified> {
+pub(crate) fn verify_shards(
+    shards: &[StreamedShard],
+    decode: bool,
+    progress: &dyn Progress,
+) -> Result<Verified> {
     progress.begin("verifying", Stream::listed_bytes(shards).unwrap_or(0));
     let mut all = Verified::default();
     let add = |one: Verified| {

@@ -13,12 +13,13 @@ use loader_base::progress::Progress;
 use loader_base::{Result, interrupt};
 use loader_core::driver::Driver;
 
-pub use self::disturbance::Disturbance;
+pub(crate) use self::disturbance::Disturbance;
 use self::outcome::Swept;
 pub use self::outcome::{Outcome, Step};
 pub use self::page::page;
-pub use self::ranks::{Rank, Seat, follow};
-pub use self::workload::Workload;
+pub(crate) use self::ranks::Seat;
+pub use self::ranks::{Rank, follow};
+pub(crate) use self::workload::Workload;
 
 #[derive(Clone, Copy)]
 pub struct Pace {

@@ -26,7 +26,7 @@ pub struct Seat {
 }
 
 impl Seat {
-    pub fn of_this_process() -> Option<Self> {
+    pub(crate) fn of_this_process() -> Option<Self> {
         serde_json::from_str(&std::env::var(SEAT).ok()?).ok()
     }
 }

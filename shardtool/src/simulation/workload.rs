@@ -34,7 +34,12 @@ impl Workload {
     }
 
     /// Writes random samples of the workload's size, unless a dataset is there.
-    pub fn generate(self, folder: &Location, size: Option<u64>, progress: &dyn Progress) -> Result<()> {
+    pub(crate) fn generate(
+        self,
+        folder: &Location,
+        size: Option<u64>,
+        progress: &dyn Progress,
+    ) -> Result<()> {
         let WorkloadSizes { sample, batch_size, .. } = self.shape();
         let count =
             size.map_or((2_000_000_000 / sample).max(8 * batch_size), |size| size.div_ceil(sample).max(1));

@@ -173,7 +173,7 @@ impl Addition {
     }
 
     /// The type that a column has in the samples before these.
-    pub fn old_type(&self, column: &str) -> Option<ValueType> {
+    pub(crate) fn old_type(&self, column: &str) -> Option<ValueType> {
         *self.old_types.get(column)?
     }
 

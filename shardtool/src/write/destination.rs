@@ -111,7 +111,7 @@ impl Destination {
     }
 
     /// The name of a file of this plan that is removed once the dataset is published.
-    pub fn hidden_name(&self, name: &str) -> String {
+    pub(crate) fn hidden_name(&self, name: &str) -> String {
         manifest::staged_name(self.plan, name)
     }
 
@@ -141,7 +141,7 @@ impl Destination {
     }
 
     /// Each shard has been written under the [first name](Self::first_name) for its name.
-    pub fn publish_as(
+    pub(crate) fn publish_as(
         self,
         names: &[String],
         shards: &[IndexedShard],

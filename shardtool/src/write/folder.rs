@@ -14,17 +14,17 @@ const MIN_DIGITS: usize = 6;
 
 pub type Names = HashSet<String>;
 
-pub fn shard_name(number: usize) -> String {
+pub(crate) fn shard_name(number: usize) -> String {
     format!("shard-{number:06}.tar")
 }
 
 /// The name of a part's `number`th shard. It sorts where shard number `first` would.
-pub fn part_shard_name(first: usize, part: u64, number: usize) -> String {
+pub(crate) fn part_shard_name(first: usize, part: u64, number: usize) -> String {
     format!("shard-{first:06}-{part:06}-{number:06}.tar")
 }
 
 /// The first number in a name that we would give to a shard.
-pub fn shard_number(name: &str) -> Option<usize> {
+pub(crate) fn shard_number(name: &str) -> Option<usize> {
     let numbers: Vec<&str> = name.strip_prefix("shard-")?.strip_suffix(".tar")?.split('-').collect();
     let is_number = |it: &&str| it.len() >= MIN_DIGITS && it.bytes().all(|byte| byte.is_ascii_digit());
     (matches!(numbers.len(), 1 | 3) && numbers.iter().all(is_number)).then(|| numbers[0].parse().ok())?
@@ -37,7 +37,7 @@ pub fn shard_of(name: &str) -> &str {
 }
 
 /// A shard's files, with the one that marks it as finished last.
-pub fn files_of(shard: &str, has_columns: bool) -> Vec<String> {
+pub(crate) fn files_of(shard: &str, has_columns: bool) -> Vec<String> {
     let columns = has_columns.then(|| format!("{}/{shard}{}", chosen::FOLDER, chosen::SUFFIX));
     [shard.to_owned()].into_iter().chain(columns).chain([format!("{shard}{SUFFIX}")]).collect()
 }
@@ -47,7 +47,7 @@ pub fn is_ours(name: &str) -> bool {
     shard_number(shard_of(name)).is_some()
 }
 
-pub fn is_temporary(name: &str) -> bool {
+pub(crate) fn is_temporary(name: &str) -> bool {
     name.rsplit('/').next().is_some_and(|base| base.starts_with(local::TEMPORARY))
 }
 
@@ -89,7 +89,7 @@ fn names_in(folder: &Location) -> Result<Names> {
 }
 
 /// The tars that no interrupted writer can have left.
-pub fn finished_tars(found: &Names) -> impl Iterator<Item = &String> {
+pub(crate) fn finished_tars(found: &Names) -> impl Iterator<Item = &String> {
     let is_unfinished = |name: &str| found.contains(UNFINISHED) && is_ours(name);
     found
         .iter()
@@ -97,7 +97,7 @@ pub fn finished_tars(found: &Names) -> impl Iterator<Item = &String> {
 }
 
 /// Whether these files are a dataset, which is an error without permission to replace it.
-pub fn holds_dataset(folder: &Location, found: &Names, overwrite: bool) -> Result<bool> {
+pub(crate) fn holds_dataset(folder: &Location, found: &Names, overwrite: bool) -> Result<bool> {
     let holds = finished_tars(found).next().is_some() || found.contains(manifest::NAME);
     ensure!(
         !holds || overwrite,
@@ -136,14 +136,14 @@ pub fn remove(folder: &Location, names: impl IntoIterator<Item = String>) -> Res
 }
 
 /// The folder's manifest, unless it is missing or damaged.
-pub fn old_manifest(folder: &Location) -> Result<Option<Manifest>> {
+pub(crate) fn old_manifest(folder: &Location) -> Result<Option<Manifest>> {
     let bytes = folder.join(manifest::NAME).read_if_present(manifest::MAX_SIZE)?;
     Ok(bytes.and_then(|bytes| Manifest::decode(&source::inflated(bytes).ok()?).ok()))
 }
 
 /// Before `old` is replaced, gives its files second names that jobs still reading it will find. They take the place
 /// of those from the overwrite before.
-pub fn retire(folder: &Location, old: &Manifest, new: Digest, sync: bool) -> Result<()> {
+pub(crate) fn retire(folder: &Location, old: &Manifest, new: Digest, sync: bool) -> Result<()> {
     // Only files right in the folder are ever replaced or removed.
     let is_here = |shard: &Listing| shard.url.is_none() && !shard.name.contains('/');
     if old.digest() == new || !old.shards.iter().any(is_here) {
@@ -179,7 +179,7 @@ pub fn retire(folder: &Location, old: &Manifest, new: Digest, sync: bool) -> Res
 }
 
 /// Once `new` is published, removes the files of ours and of `old` that it has no use for, and the marker.
-pub fn clear_up(folder: &Location, old: Option<&Manifest>, new: &Manifest) -> Result<()> {
+pub(crate) fn clear_up(folder: &Location, old: Option<&Manifest>, new: &Manifest) -> Result<()> {
     let files = |manifest: &Manifest| -> Names {
         let has_columns = !manifest.columns.chosen.is_empty();
         let shards = manifest.shards.iter().flat_map(|shard| files_of(&shard.name, has_columns));

@@ -5,7 +5,7 @@ mod columns;
 mod destination;
 mod folder;
 pub mod index;
-pub mod layer;
+pub(crate) mod layer;
 pub mod pack;
 mod shard;
 mod stragglers;
@@ -16,7 +16,7 @@ pub use addition::{Existing, Part, finish_parts};
 use loader_base::text;
 pub use writer::{Writer, WriterOptions};
 
-pub const DEFAULT_SHARD_SIZE: u64 = 256_000_000;
+pub(crate) const DEFAULT_SHARD_SIZE: u64 = 256_000_000;
 
 fn warn_of_shard_size(size: u64) {
     if !(100_000_000..=1 << 30).contains(&size) {

@@ -27,14 +27,14 @@ impl Block {
     }
 
     /// Makes a sample of the bytes added since the last one.
-    pub fn end_sample(&mut self, columns: &[String]) -> Result<()> {
+    pub(crate) fn end_sample(&mut self, columns: &[String]) -> Result<()> {
         let start = self.end();
         self.samples.push(describe(&self.bytes[start..], start as u64, columns, &mut self.layout)?);
         Ok(())
     }
 
     /// Drops the bytes added since the last sample.
-    pub fn abandon_sample(&mut self) {
+    pub(crate) fn abandon_sample(&mut self) {
         self.bytes.truncate(self.end());
     }
 
@@ -61,7 +61,7 @@ pub fn index_of(shard: &Location) -> Location {
 }
 
 /// The index comes last, so a shard that has one is finished.
-pub fn save_index(location: &Location, index: Index, sync: bool) -> Result<IndexedShard> {
+pub(crate) fn save_index(location: &Location, index: Index, sync: bool) -> Result<IndexedShard> {
     if let Some(chosen) = &index.chosen {
         chosen_file(location).put(chosen, sync)?;
     }
@@ -69,7 +69,7 @@ pub fn save_index(location: &Location, index: Index, sync: bool) -> Result<Index
 }
 
 /// What an index says, if it is there, sound and of the present version, and has these chosen columns.
-pub fn stored_index(location: &Location, columns: &[String]) -> Result<Option<IndexedShard>> {
+pub(crate) fn stored_index(location: &Location, columns: &[String]) -> Result<Option<IndexedShard>> {
     let Some(bytes) = location.read_if_present(u64::MAX)? else { return Ok(None) };
     let Ok(summary) = Summary::decode(&bytes) else { return Ok(None) };
     let Ok(Some(contents)) = summary.check(&bytes) else { return Ok(None) };
@@ -108,7 +108,7 @@ impl ShardFile {
     }
 
     /// Makes a sample of what has been [written](Self::write).
-    pub fn end_sample(&mut self, sample: &DescribedSample) -> Result<()> {
+    pub(crate) fn end_sample(&mut self, sample: &DescribedSample) -> Result<()> {
         self.index.push(sample, 0)
     }
 

@@ -65,7 +65,7 @@ impl Cut {
         })
     }
 
-    pub fn fewest_batches(&self, values: &[f32]) -> usize {
+    pub(crate) fn fewest_batches(&self, values: &[f32]) -> usize {
         let by_rows = values.len().div_ceil(self.batch_size as usize);
         self.budget.map_or(by_rows, |budget| self.greedily(budget, values).count())
     }

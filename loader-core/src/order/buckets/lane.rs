@@ -63,7 +63,7 @@ impl LaneWindow {
     }
 
     /// Keeps a window of an unshuffled order from the longest down.
-    pub fn unshuffled(mut self) -> Self {
+    pub(crate) fn unshuffled(mut self) -> Self {
         self.batches.sort_unstable_by_key(|batch| batch.start);
         self
     }
@@ -73,7 +73,7 @@ impl LaneWindow {
     }
 
     /// The sum of a batch's values, and what that would be if all were the longest.
-    pub fn used_and_room(&self, turn: usize) -> (f64, f64) {
+    pub(crate) fn used_and_room(&self, turn: usize) -> (f64, f64) {
         let values = &self.values[self.batches[turn].clone()];
         (values.iter().copied().map(f64::from).sum(), f64::from(values[0]) * values.len() as f64)
     }

@@ -110,7 +110,7 @@ impl SavedWindow {
     }
 
     /// Returns the same window as it was before any of its batches had been taken.
-    pub fn rewound(self) -> Self {
+    pub(crate) fn rewound(self) -> Self {
         Self { window: Window { turns: 0, taken: 0, ..self.window }, ..self }
     }
 
@@ -119,13 +119,13 @@ impl SavedWindow {
     }
 
     /// The first position after `position` that no batch so far depends on.
-    pub fn first_free(&self, position: u64, lanes: u64) -> u64 {
+    pub(crate) fn first_free(&self, position: u64, lanes: u64) -> u64 {
         self.window.first_free(position, lanes)
     }
 }
 
 impl Window {
-    pub fn first_free(&self, position: u64, lanes: u64) -> u64 {
+    pub(crate) fn first_free(&self, position: u64, lanes: u64) -> u64 {
         position.saturating_add(if self.taken > 0 { self.cut.draws.saturating_mul(lanes) } else { 0 })
     }
 }
@@ -193,7 +193,7 @@ impl BucketOrder {
     }
 
     /// The strands that this rank reads at once.
-    pub fn open_strands(&self) -> u64 {
+    pub(crate) fn open_strands(&self) -> u64 {
         let lanes = self.epoch_start(0).lanes;
         let strands = if self.batching.shuffle.is_random() { strand_count(lanes) } else { lanes };
         strands / self.batching.world_size * self.columns.len() as u64
@@ -341,7 +341,7 @@ impl BucketOrder {
     ///
     /// The window's samples that fit the batch come first, and those include the batch's own. If they are all bad,
     /// any sample of the same source will do that fits a batch by itself.
-    pub fn substitute(&self, at: Cursor, bad: Row, attempt: u64) -> Result<Option<Row>> {
+    pub(crate) fn substitute(&self, at: Cursor, bad: Row, attempt: u64) -> Result<Option<Row>> {
         let (window, turn, _) = self.own_batch(at)?;
         if let Some(row) = window.substitutes(turn, bad).nth(attempt as usize) {
             return Ok(Some(row));
@@ -364,7 +364,7 @@ impl BucketOrder {
     }
 
     /// Why these rows of the step at `at` cannot be in any batch, for those that cannot, with their places.
-    pub fn unfit_rows(&self, at: Cursor, rows: &[Row]) -> Result<Vec<(usize, String)>> {
+    pub(crate) fn unfit_rows(&self, at: Cursor, rows: &[Row]) -> Result<Vec<(usize, String)>> {
         let cut = self.settled(self.later(at, self.batching.rank))?.unwrap_or(at).window.cut;
         let Buckets { column, .. } = &*self.options;
         let describe = |value: f32| match cut.budget {

@@ -139,7 +139,7 @@ impl Corpus {
     }
 
     /// The sections that hold any of these tokens.
-    pub fn sections(&self, tokens: &Range<u64>) -> Range<usize> {
+    pub(crate) fn sections(&self, tokens: &Range<u64>) -> Range<usize> {
         let first = self.first_tokens.partition_point(|&start| start <= tokens.start) - 1;
         first..self.first_tokens.partition_point(|&start| start < tokens.end)
     }

@@ -30,7 +30,7 @@ impl Piece {
 }
 
 impl Layout {
-    pub fn push_row(&mut self, pieces: impl IntoIterator<Item = Piece>) {
+    pub(crate) fn push_row(&mut self, pieces: impl IntoIterator<Item = Piece>) {
         self.pieces.extend(pieces);
         self.ends.push(self.pieces.len() as u32);
     }
@@ -76,7 +76,7 @@ impl Group {
 
     /// Adds a row's segments to `out`, and says whether as many rows have now been taken as the group has.
     #[inline]
-    pub fn take_row(&mut self, row: usize, out: &mut Vec<Segment>) -> bool {
+    pub(crate) fn take_row(&mut self, row: usize, out: &mut Vec<Segment>) -> bool {
         let (start, end) = (row.checked_sub(1).map_or(0, |before| self.ends[before]), self.ends[row]);
         let own = self.segments[start as usize..end as usize].iter();
         out.extend(own.map(|it| {

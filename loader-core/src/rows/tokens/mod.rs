@@ -28,7 +28,7 @@ use self::corpus::Corpus;
 use self::documents::Documents;
 use self::layout::Group;
 use self::lru::SizedLru;
-pub use self::packing::TooLong;
+pub(crate) use self::packing::TooLong;
 use self::packing::{GROUP_ROWS, Packing};
 use self::windows::Windows;
 use super::{NOMINAL_TOKEN_BYTES, RowCache, RowShape, Rows, Segment};

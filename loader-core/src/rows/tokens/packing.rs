@@ -12,7 +12,7 @@ use super::documents::Document;
 use super::layout::{Layout, Piece};
 
 /// A group's stretch would fill this many rows. Larger groups fill their rows better, and take more memory.
-pub const GROUP_ROWS: u64 = 256;
+pub(crate) const GROUP_ROWS: u64 = 256;
 /// Under `regroup`, a piece is sorted as if it were longer by up to one part in this many. Strict order would pair the
 /// same documents again wherever they share a group.
 const JITTER_PARTS: u64 = 8;
@@ -83,7 +83,7 @@ impl Packing {
     }
 
     /// Tells `place` the row of each piece, and gives the number of rows.
-    pub fn best_fit(&self, pieces: &[Piece], mut place: impl FnMut(usize, Piece)) -> usize {
+    pub(crate) fn best_fit(&self, pieces: &[Piece], mut place: impl FnMut(usize, Piece)) -> usize {
         // Each row's room and number, the least room first.
         let mut rooms: Vec<(u32, u32)> = Vec::new();
         for &piece in pieces {

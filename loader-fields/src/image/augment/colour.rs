@@ -16,7 +16,7 @@ fn scale_and_shift(levels: &mut [u8], gain: f32, bias: f32) {
     map_levels(levels, |level| truncated(f32::from(level) * gain + bias));
 }
 
-pub fn brightness(image: &mut Planar, factor: f32) {
+pub(crate) fn brightness(image: &mut Planar, factor: f32) {
     scale_and_shift(&mut image.levels, factor, 0.0);
 }
 
@@ -40,12 +40,12 @@ fn mean_grey(image: &mut Planar) -> f32 {
     sum as f32 / image.pixels() as f32
 }
 
-pub fn contrast(image: &mut Planar, factor: f32) {
+pub(crate) fn contrast(image: &mut Planar, factor: f32) {
     let mean = mean_grey(image);
     scale_and_shift(&mut image.levels, factor, mean * (1.0 - factor));
 }
 
-pub fn saturation(image: &mut Planar, factor: f32) {
+pub(crate) fn saturation(image: &mut Planar, factor: f32) {
     image.map_colours(
         #[inline(always)]
         |[red, green, blue]| {
@@ -59,7 +59,7 @@ pub fn saturation(image: &mut Planar, factor: f32) {
     );
 }
 
-pub fn grayscale(image: &mut Planar) {
+pub(crate) fn grayscale(image: &mut Planar) {
     image.map_colours(
         #[inline(always)]
         |colour| [grey(colour); 3],
@@ -67,7 +67,7 @@ pub fn grayscale(image: &mut Planar) {
 }
 
 /// `turn` is a share of the colour wheel, from -0.5 to 0.5. Hues count in sixths of the wheel here.
-pub fn hue(image: &mut Planar, turn: f32) {
+pub(crate) fn hue(image: &mut Planar, turn: f32) {
     const SIXTHS: f32 = 6.0;
     let shift = turn * SIXTHS + SIXTHS;
     let wrapped = |hue: f32| if hue >= SIXTHS { hue - SIXTHS } else { hue };
@@ -94,18 +94,18 @@ pub fn hue(image: &mut Planar, turn: f32) {
     );
 }
 
-pub fn solarize(image: &mut Planar, threshold: f32) {
+pub(crate) fn solarize(image: &mut Planar, threshold: f32) {
     if let Ok(least) = u8::try_from(threshold.ceil() as u32) {
         map_levels(&mut image.levels, |level| if level >= least { !level } else { level });
     }
 }
 
-pub fn posterize(image: &mut Planar, bits: u32) {
+pub(crate) fn posterize(image: &mut Planar, bits: u32) {
     let mask = !u8::MAX.checked_shr(bits).unwrap_or(0);
     map_levels(&mut image.levels, |level| level & mask);
 }
 
-pub fn autocontrast(image: &mut Planar) {
+pub(crate) fn autocontrast(image: &mut Planar) {
     for plane in image.planes() {
         let (darkest, lightest) =
             plane.iter().fold((u8::MAX, 0), |(low, high), &it| (low.min(it), high.max(it)));
@@ -116,7 +116,7 @@ pub fn autocontrast(image: &mut Planar) {
     }
 }
 
-pub fn equalize(image: &mut Planar) {
+pub(crate) fn equalize(image: &mut Planar) {
     for plane in image.planes() {
         // Neighbours are often equal, and would wait for each other in one table.
         let mut tables = [[0u32; 256]; 4];

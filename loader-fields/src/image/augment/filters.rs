@@ -29,7 +29,7 @@ fn reflected(place: isize, length: usize) -> usize {
 }
 
 /// `size` is the kernel's width and height. A plane is given mirrored margins, and then filtered as one long row.
-pub fn blur(image: &mut Planar, size: [usize; 2], deviation: f32) {
+pub(crate) fn blur(image: &mut Planar, size: [usize; 2], deviation: f32) {
     let [across, down] = size.map(|size| gaussian(size, deviation));
     let (width, height, left, top) = (image.width, image.height, across.len() - 1, down.len() - 1);
     let stride = width + 2 * left;
@@ -81,7 +81,7 @@ fn convolve(values: &[u16], weights: &[u16], spacing: usize, out: &mut [u16]) {
 }
 
 /// Blends with a smoothed copy, in which a pixel counts five times as much as each neighbour. Edges stay as they are.
-pub fn sharpness(image: &mut Planar, factor: f32) {
+pub(crate) fn sharpness(image: &mut Planar, factor: f32) {
     let (width, pixels) = (image.width, image.pixels());
     if width.min(image.height) < 3 {
         return;

@@ -16,7 +16,7 @@ use loader_core::codec::ArrayType;
 use serde::Deserialize;
 
 use self::erasing::Erasing;
-pub use self::planar::Planar;
+pub(crate) use self::planar::Planar;
 use self::policy::Policy;
 
 #[derive(Clone, Default, Deserialize)]
@@ -65,7 +65,7 @@ impl Augmentations {
     }
 
     /// All but erasing, on the interleaved levels of an image with this width and height.
-    pub fn apply_to_levels(&self, levels: &mut [u8], size: [usize; 2], key: Key, image: &mut Planar) {
+    pub(crate) fn apply_to_levels(&self, levels: &mut [u8], size: [usize; 2], key: Key, image: &mut Planar) {
         let mut picked = self.picked(key).filter(|(it, _)| !matches!(it, Operation::Erasing(_))).peekable();
         if picked.peek().is_none() {
             return;
@@ -86,7 +86,7 @@ impl Augmentations {
         image.store(levels);
     }
 
-    pub fn erase(&self, out: &mut [u8], array: &ArrayType, key: Key) -> Result<()> {
+    pub(crate) fn erase(&self, out: &mut [u8], array: &ArrayType, key: Key) -> Result<()> {
         self.picked(key).try_for_each(|(operation, mut random)| match operation {
             Operation::Erasing(erasing) => erasing.apply(out, array, &mut random),
             _ => Ok(()),

@@ -80,7 +80,7 @@ impl Planar {
 
     /// Replaces each pixel's colour, unless it is grey.
     #[inline(always)]
-    pub fn map_colours(&mut self, change: impl Fn([f32; 3]) -> [u8; 3]) {
+    pub(crate) fn map_colours(&mut self, change: impl Fn([f32; 3]) -> [u8; 3]) {
         let Some([red, green, blue]) = self.colours() else { return };
         vectorised(
             #[inline(always)]
@@ -122,7 +122,7 @@ fn interleave(red: &[u8], green: &[u8], blue: &[u8], interleaved: &mut [u8]) {
 }
 
 #[inline(always)]
-pub fn map_levels(levels: &mut [u8], change: impl Fn(u8) -> u8) {
+pub(crate) fn map_levels(levels: &mut [u8], change: impl Fn(u8) -> u8) {
     vectorised(
         #[inline(always)]
         || levels.iter_mut().for_each(|level| *level = change(*level)),

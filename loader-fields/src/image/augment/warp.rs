@@ -17,7 +17,7 @@ pub fn rotation(image: &Planar, degrees: f64) -> Inverse {
 }
 
 /// `fill` has a level for each channel, for what lies outside the source.
-pub fn warp(image: &mut Planar, inverse: Inverse, interpolation: Interpolation, fill: [u8; 3]) {
+pub(crate) fn warp(image: &mut Planar, inverse: Inverse, interpolation: Interpolation, fill: [u8; 3]) {
     match image.levels.len() / image.pixels() {
         1 => warp_channels(image, inverse, interpolation, [fill[0]]),
         _ => warp_channels(image, inverse, interpolation, fill),

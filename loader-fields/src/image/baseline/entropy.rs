@@ -191,7 +191,7 @@ impl Bits<'_> {
     }
 
     #[inline(always)]
-    pub fn dc(&mut self, table: &Table, predicted: &mut i16) -> Option<i16> {
+    pub(crate) fn dc(&mut self, table: &Table, predicted: &mut i16) -> Option<i16> {
         self.refill()?;
         *predicted = predicted.wrapping_add(self.symbol(table)?.1);
         Some(*predicted)
@@ -208,7 +208,7 @@ impl Bits<'_> {
 
     /// Writes a block's other coefficients over zeros. It follows [`dc`](Self::dc), and uses its bits.
     #[inline(always)]
-    pub fn ac(&mut self, table: &Table, block: &mut [i16; 128]) -> Option<()> {
+    pub(crate) fn ac(&mut self, table: &Table, block: &mut [i16; 128]) -> Option<()> {
         let mut at = self.coefficient(table, 0, block)?;
         while at < 63 {
             self.refill()?;
@@ -234,7 +234,7 @@ impl Bits<'_> {
     }
 
     #[inline(always)]
-    pub fn skip_ac(&mut self, table: &Table) -> Option<()> {
+    pub(crate) fn skip_ac(&mut self, table: &Table) -> Option<()> {
         let mut at = self.skip(table, 0)?;
         while at < 63 {
             self.refill()?;

@@ -6,7 +6,7 @@ use bytemuck::cast;
 
 /// The place of each coefficient, by its order in the file. Blocks are kept column by column, which
 /// saves transposing them once. Past the last is a place outside the block.
-pub static PLACES: [u8; 128] = {
+pub(crate) static PLACES: [u8; 128] = {
     let (mut places, mut at, mut diagonal) = ([64; 128], 0, 0);
     while diagonal < 15 {
         let mut along = 0;

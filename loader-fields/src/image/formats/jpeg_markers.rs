@@ -54,11 +54,11 @@ impl Frame {
         })
     }
 
-    pub fn is_progressive(&self) -> bool {
+    pub(crate) fn is_progressive(&self) -> bool {
         self.process & 3 == 2
     }
 
-    pub fn is_lossless(&self) -> bool {
+    pub(crate) fn is_lossless(&self) -> bool {
         self.process & 3 == 3
     }
 
@@ -67,7 +67,7 @@ impl Frame {
     }
 
     /// What is rare about the file, if anything is. A decoder that fails on it has not found damage.
-    pub fn rarity(&self) -> Option<String> {
+    pub(crate) fn rarity(&self) -> Option<String> {
         let is_odd = |factor: &usize| !factor.is_power_of_two();
         if let Some(Component { sampling: [across, down], .. }) =
             self.components.iter().find(|it| it.sampling.iter().any(is_odd))

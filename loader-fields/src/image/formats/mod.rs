@@ -1,11 +1,11 @@
 //! The file formats. Each gives the pixels that Pillow gives, as grey, grey and alpha, RGB or RGBA.
 
-pub mod gif;
-pub mod jpeg;
+pub(crate) mod gif;
+pub(crate) mod jpeg;
 mod jpeg_markers;
-pub mod other;
+pub(crate) mod other;
 pub mod png;
-pub mod tiff;
+pub(crate) mod tiff;
 
 use loader_base::{Result, ensure};
 use loader_format::orientation::Orientation;

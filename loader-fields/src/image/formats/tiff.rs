@@ -25,7 +25,7 @@ const REFERENCE_BLACK_WHITE: Tag = Tag::Unknown(532);
 
 type Tiff<'a> = Decoder<Cursor<&'a [u8]>>;
 
-pub fn is_tiff(data: &[u8]) -> bool {
+pub(crate) fn is_tiff(data: &[u8]) -> bool {
     matches!(data, [b'I', b'I', b'*' | b'+', 0, ..] | [b'M', b'M', 0, b'*' | b'+', ..])
 }
 

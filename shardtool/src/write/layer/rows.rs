@@ -112,7 +112,7 @@ impl<'a> RowReader<'a> {
         Self { options, roles: None, outcomes: Vec::new(), doubted: HashSet::default() }
     }
 
-    pub fn roles(self) -> Vec<(String, String)> {
+    pub(crate) fn roles(self) -> Vec<(String, String)> {
         self.outcomes
     }
 

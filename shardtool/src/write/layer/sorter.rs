@@ -12,7 +12,7 @@ use itertools::Itertools;
 pub type Record = [u64; 4];
 
 /// 16 MiB of records.
-pub const RUN_RECORDS: usize = 1 << 19;
+pub(crate) const RUN_RECORDS: usize = 1 << 19;
 /// 32 KiB of each run are held while merging.
 const READ_RECORDS: u64 = 1 << 10;
 const RECORD_BYTES: u64 = size_of::<Record>() as u64;

@@ -19,7 +19,7 @@ use crate::write::pack::group;
 use crate::write::pack::input::File;
 
 const TABLE_SUFFIXES: [&str; 7] = [".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", PARQUET];
-pub const PARQUET: &str = ".parquet";
+pub(crate) const PARQUET: &str = ".parquet";
 const READ_AHEAD: u64 = 32 << 20;
 
 /// It is a Protocol Buffers message so that it can wait in a temporary file.

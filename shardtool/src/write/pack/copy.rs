@@ -21,7 +21,7 @@ use crate::write::shard::{Block, ShardFile};
 /// A block of this size is still in the CPU's cache when it is written.
 pub const BLOCK: u64 = 1 << 20;
 /// A sample over this size is copied piece by piece, and never held whole.
-pub const LARGE: u64 = 16 << 20;
+pub(crate) const LARGE: u64 = 16 << 20;
 /// Each remote file is a round trip, so many are read at once.
 const REMOTE_THREADS: usize = 48;
 const REMOTE_BLOCK_SAMPLES: usize = 8;
@@ -190,7 +190,7 @@ impl<'a> Direct<'a> {
         }
     }
 
-    pub fn end_sample(mut self) -> Result<()> {
+    pub(crate) fn end_sample(mut self) -> Result<()> {
         let entry =
             Entry { offset: self.start, length: self.shard.size() - self.start, crc: self.crc.value() };
         self.shard.end_sample(&self.scan.finish(self.key, entry, self.columns)?)
@@ -247,7 +247,7 @@ fn copy_sample(plan: &Plan, sample: &PlannedSample, sink: &mut impl Sink) -> Res
     Ok(())
 }
 
-pub fn changed_while_packing(file: impl std::fmt::Display) -> Error {
+pub(crate) fn changed_while_packing(file: impl std::fmt::Display) -> Error {
     error!(Data, "{file} changed while it was being packed; run the command again once nothing writes to it")
 }
 

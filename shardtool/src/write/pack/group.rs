@@ -37,12 +37,12 @@ impl File {
         }
     }
 
-    pub fn member_name(&self) -> Vec<u8> {
+    pub(crate) fn member_name(&self) -> Vec<u8> {
         self.sibling_name(&self.extension())
     }
 
     /// The name of this sample's member with this extension.
-    pub fn sibling_name(&self, extension: &[u8]) -> Vec<u8> {
+    pub(crate) fn sibling_name(&self, extension: &[u8]) -> Vec<u8> {
         let name = [self.key(), b".", extension].concat();
         // A key that readers already take whole must survive resharding unchanged.
         if self.is_member && split(&name) == Some(self.key().len()) {

@@ -115,7 +115,7 @@ impl Input {
         }
     }
 
-    pub fn files_of(&self, sample: &PlannedSample) -> &[File] {
+    pub(crate) fn files_of(&self, sample: &PlannedSample) -> &[File] {
         &self.files[sample.files.start as usize..sample.files.end as usize]
     }
 
@@ -124,7 +124,7 @@ impl Input {
     }
 
     /// Lists the folders right under a local folder, whose name ends with a slash.
-    pub fn folders_in(&self, folder: &[u8]) -> Result<Vec<Vec<u8>>> {
+    pub(crate) fn folders_in(&self, folder: &[u8]) -> Result<Vec<Vec<u8>>> {
         let folder = self.root.join(&folder[..folder.len() - 1]);
         let path = folder.path().filter(|_| self.has_loose_files());
         let tree = path.map(|path| local::walk(path, true)).transpose()?;
@@ -143,7 +143,7 @@ impl Input {
     }
 
     /// Whether reading a file is a round trip.
-    pub fn is_remote(&self) -> bool {
+    pub(crate) fn is_remote(&self) -> bool {
         self.root.path().is_none() && self.spool.is_none()
     }
 }

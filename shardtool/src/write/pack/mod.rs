@@ -28,17 +28,19 @@ use loader_store::net::{self, Net};
 use loader_store::{Location, Locator};
 use serde::Serialize;
 
-pub use self::formats::Format;
+pub(crate) use self::formats::Format;
 pub use self::group::Keys;
-pub use self::labels::classes::ClassOptions;
-pub use self::labels::{LabelReport, Labels};
+pub(crate) use self::labels::LabelReport;
+pub use self::labels::Labels;
+pub(crate) use self::labels::classes::ClassOptions;
 use self::piles::PiledPack;
 use self::planned::PlannedPack;
 pub use self::split::Split;
-pub use self::table::TableOptions;
+pub(crate) use self::table::TableOptions;
 use self::tasks::{Outcome, TaskKind};
 pub use self::tasks::{Task, Written};
-pub use self::tokens::{SpecialTokens, TokenOptions, TokenReport};
+pub use self::tokens::TokenOptions;
+pub(crate) use self::tokens::{SpecialTokens, TokenReport};
 use super::destination::{Destination, WriteMode};
 
 const DEFAULT_SHUFFLE_BUFFER: u64 = 2_000_000_000;

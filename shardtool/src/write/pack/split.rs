@@ -61,7 +61,7 @@ pub fn choose<T>(
 }
 
 /// Refuses a file of the validation or test split beside files whose names tell no split.
-pub fn refuse_held_out<'a>(mut names: impl Iterator<Item = &'a str> + Clone) -> Result<()> {
+pub(crate) fn refuse_held_out<'a>(mut names: impl Iterator<Item = &'a str> + Clone) -> Result<()> {
     let held_out =
         names.clone().find_map(|it| Some((it, splits::of_file(it).filter(|&split| split != TRAIN)?)));
     let Some(((name, split), other)) = held_out.zip(names.find(|it| splits::of_file(it).is_none())) else {
@@ -84,7 +84,7 @@ fn split_folder(path: &[u8]) -> Option<(&'static str, usize)> {
 }
 
 /// Returns the folder that follows a split's folder in this path.
-pub fn folder_in_split(path: &[u8]) -> Option<&[u8]> {
+pub(crate) fn folder_in_split(path: &[u8]) -> Option<&[u8]> {
     let rest = &path[split_folder(path)?.1..];
     Some(&rest[..memchr::memchr(b'/', rest)?])
 }
@@ -103,7 +103,7 @@ fn classes_of(input: &Input, split: &str) -> Result<BTreeSet<Vec<u8>>> {
 ///
 /// If folders are classes or are joined, the split's folder is no longer part of the names. Every split then
 /// gets the classes of the training split, so that a number means the same in all of them.
-pub fn choose_files(input: &mut Input, options: &Options) -> Result<bool> {
+pub(crate) fn choose_files(input: &mut Input, options: &Options) -> Result<bool> {
     let has_classes = matches!(options.labels, Labels::Folder);
     // Among a thousand class folders, one may be `bullet_train` and another `test_tube`.
     let in_splits = input.files.iter().filter(|file| split_folder(&file.name).is_some()).count();

@@ -21,7 +21,7 @@ const KEPT_OPEN: usize = 4;
 const SKIP_STEP: u64 = 4 << 20;
 
 /// Puts the tars in a random order, and each one's samples as it has them.
-pub fn sort_by_tar(samples: &mut [PlannedSample], input: &Input, key: Key) {
+pub(crate) fn sort_by_tar(samples: &mut [PlannedSample], input: &Input, key: Key) {
     let order = Permutation::new(key, input.containers.len() as u64);
     samples.sort_by_cached_key(|sample| {
         match input.files_of(sample).iter().max_by_key(|file| file.size).map(|file| file.origin) {
@@ -95,7 +95,7 @@ impl Streams {
     }
 
     /// Brings all streamed members of `input` within reach.
-    pub fn spool(&mut self, input: &mut Input, mut spool: Spool) -> Result<()> {
+    pub(crate) fn spool(&mut self, input: &mut Input, mut spool: Spool) -> Result<()> {
         let place = |origin, size| match origin {
             Origin::Streamed { container, offset } => Some(Member { container, offset, size }),
             _ => None,

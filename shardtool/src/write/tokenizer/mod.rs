@@ -126,20 +126,20 @@ impl Tokenizer {
         }
     }
 
-    pub fn id_of(&self, token: &str) -> Option<u32> {
+    pub(crate) fn id_of(&self, token: &str) -> Option<u32> {
         self.inner.token_to_id(token)
     }
 
-    pub fn token_of(&self, id: u32) -> Option<String> {
+    pub(crate) fn token_of(&self, id: u32) -> Option<String> {
         self.inner.id_to_token(id)
     }
 
-    pub fn start_token(&self) -> Option<u32> {
+    pub(crate) fn start_token(&self) -> Option<u32> {
         self.id_of(self.named.start.as_ref()?)
     }
 
     /// Returns the ids that control a model. The token for unknown text is not among them, unless it has another role.
-    pub fn special_ids(&self) -> impl Iterator<Item = u32> {
+    pub(crate) fn special_ids(&self) -> impl Iterator<Item = u32> {
         let NamedTokens { start, end, unknown } = &self.named;
         let unknown = unknown.as_ref().filter(|_| unknown != start && unknown != end);
         let added = self.inner.get_added_tokens_decoder().into_iter();
@@ -147,7 +147,7 @@ impl Tokenizer {
     }
 
     /// Returns a copy that encodes the name of a special token as it does any other text.
-    pub fn without_special_tokens(&self) -> Result<Self> {
+    pub(crate) fn without_special_tokens(&self) -> Result<Self> {
         let mut copy = self.clone();
         copy.inner.set_encode_special_tokens(true);
         // A Unigram model has those names among its own pieces, so there they get names that no text has.
@@ -165,7 +165,7 @@ impl Tokenizer {
     }
 
     /// Returns the token that ends a document.
-    pub fn find_end_token(&self) -> Result<u32> {
+    pub(crate) fn find_end_token(&self) -> Result<u32> {
         const ADVICE: &str = "give --end-token with a token, its id, or none";
         let name = &self.name;
         if let Some(token) = &self.named.end {

@@ -132,7 +132,7 @@ impl Settings {
     }
 
     /// Changes the steps of a parsed `tokenizer.json` to those that its class would build.
-    pub fn apply_to_steps(&self, tokenizer: &mut Value) {
+    pub(crate) fn apply_to_steps(&self, tokenizer: &mut Value) {
         let prefix_space = self.flag("add_prefix_space");
         let is_byte_level = byte_level(&mut tokenizer["pre_tokenizer"]).is_some();
         match self.class().as_deref().unwrap_or_default() {
@@ -169,7 +169,7 @@ impl Settings {
     }
 
     /// Lists the tokens to add to a tokenizer, in order. `is_added` tells those that it has added already.
-    pub fn tokens_to_add(&self, is_added: impl Fn(&str) -> bool) -> Vec<AddedToken> {
+    pub(crate) fn tokens_to_add(&self, is_added: impl Fn(&str) -> bool) -> Vec<AddedToken> {
         let lists = TOKEN_LISTS.iter().filter_map(|name| self.values.get(*name));
         let listed = lists.flat_map(|list| {
             list.as_array().into_iter().flatten().chain(list.as_object().into_iter().flat_map(Map::values))

@@ -35,7 +35,7 @@ fn is_json_lines(name: &str) -> bool {
 
 impl Format {
     /// The kind of container that a name can only be.
-    pub fn of_name(name: &str) -> Self {
+    pub(crate) fn of_name(name: &str) -> Self {
         let name = base_name(name);
         match name {
             _ if source::is_tar_name(&name) => Self::Tar,
@@ -85,7 +85,7 @@ impl Format {
     }
 
     /// Whether a remote name is a file to read, and no prefix.
-    pub fn is_remote_file(location: &Location, given: Option<Self>) -> Result<bool> {
+    pub(crate) fn is_remote_file(location: &Location, given: Option<Self>) -> Result<bool> {
         let name = location.split().1;
         let may_be = |format: &Self| format.is_name(&name) || given == Some(*format);
         Ok(Self::of_name(&name) != Self::Files
@@ -94,7 +94,7 @@ impl Format {
     }
 
     /// One kind of container if those are most of a folder's bytes, or if a listing vouches for them.
-    pub fn of_containers(files: &[Listed]) -> Self {
+    pub(crate) fn of_containers(files: &[Listed]) -> Self {
         let bytes =
             |format| bytes_of(files.iter().filter(|file| Self::of_name(&text::name(&file.name)) == format));
         let has = |name: &str| files.iter().any(|file| *file.name == *name.as_bytes());
@@ -113,7 +113,7 @@ impl Format {
     }
 
     /// What a folder without containers is a dataset of. Most often its files are the samples.
-    pub fn of_loose_files(root: &Location, files: &[&Listed], options: &Options) -> Self {
+    pub(crate) fn of_loose_files(root: &Location, files: &[&Listed], options: &Options) -> Self {
         let groups_files =
             options.join || options.keys != Keys::Auto || !matches!(options.labels, Labels::None);
         if !groups_files && holds_megatron(root, files) {
@@ -134,7 +134,7 @@ impl Format {
     }
 
     /// The format with the most bytes, of those that text or tokens can be taken from.
-    pub fn of_corpus(root: &Location, files: &[&Listed], options: &Options) -> Result<Self> {
+    pub(crate) fn of_corpus(root: &Location, files: &[&Listed], options: &Options) -> Result<Self> {
         if holds_megatron(root, files) {
             return Ok(Self::Megatron);
         }

@@ -29,7 +29,7 @@ pub struct Extent {
     pub end_token: Option<u32>,
 }
 
-pub fn is_integer(dtype: Dtype) -> bool {
+pub(crate) fn is_integer(dtype: Dtype) -> bool {
     dtype.code().starts_with(['u', 'i'])
 }
 

@@ -205,7 +205,7 @@ fn parse(line: &str) -> Result<Value> {
     })
 }
 
-pub fn cells(line: &[u8]) -> Result<Vec<(String, Cell)>> {
+pub(crate) fn cells(line: &[u8]) -> Result<Vec<(String, Cell)>> {
     let line = str::from_utf8(line).map_err(|cause| {
         let byte = cause.valid_up_to() + 1;
         error!(Data, "its byte {byte} is not valid UTF-8; save the file as UTF-8, or give its --encoding")

@@ -12,7 +12,7 @@ use serde_json::Value;
 use super::pieces::{Content, FileKind, Piece, Row, RowReader, SourceFile, Sources};
 use super::record::{self, Cell};
 
-pub const INDEX: &str = "index.json";
+pub(crate) const INDEX: &str = "index.json";
 /// Offsets in a shard have 32 bits.
 const MAX_SHARD: u64 = 1 << 32;
 /// numpy's limit.
@@ -203,7 +203,7 @@ impl MdsShard {
         Ok(())
     }
 
-    pub fn cells(&self, bytes: &[u8]) -> Result<Vec<(String, Cell)>> {
+    pub(crate) fn cells(&self, bytes: &[u8]) -> Result<Vec<(String, Cell)>> {
         sample(bytes, &self.layout)
     }
 }

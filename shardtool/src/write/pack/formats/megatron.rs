@@ -12,8 +12,8 @@ use super::first_bytes;
 use super::pieces::{Content, FileKind, Piece, Row, RowReader, SourceFile, Sources, TokenRun};
 use super::ranged::{RangeReader, RangedFile};
 
-pub const TOKENS: &str = ".bin";
-pub const INDEX: &str = ".idx";
+pub(crate) const TOKENS: &str = ".bin";
+pub(crate) const INDEX: &str = ".idx";
 const MAGIC: &[u8] = b"MMIDIDX\0\0";
 const VERSION: u64 = 1;
 /// Where the fields of the header begin.
@@ -35,17 +35,17 @@ pub struct Header {
 }
 
 /// The name of one file of a pair, given the other's.
-pub fn with_suffix(name: &str, suffix: &str) -> String {
+pub(crate) fn with_suffix(name: &str, suffix: &str) -> String {
     let prefix = name.strip_suffix(TOKENS).or_else(|| name.strip_suffix(INDEX));
     format!("{}{suffix}", prefix.unwrap_or(name))
 }
 
-pub fn file_of(location: &Location, suffix: &str) -> Location {
+pub(crate) fn file_of(location: &Location, suffix: &str) -> Location {
     let (folder, name) = location.split();
     folder.join(with_suffix(&name, suffix))
 }
 
-pub fn is_index(location: &Location) -> bool {
+pub(crate) fn is_index(location: &Location) -> bool {
     first_bytes(location).is_ok_and(|start| start.starts_with(MAGIC))
 }
 

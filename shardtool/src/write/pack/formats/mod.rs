@@ -6,17 +6,17 @@
 
 mod archive;
 mod detect;
-pub mod flat;
-pub mod jsonl;
+pub(crate) mod flat;
+pub(crate) mod jsonl;
 mod mds;
-pub mod megatron;
+pub(crate) mod megatron;
 pub mod parquet;
 mod parquet_file;
 mod parquet_values;
-pub mod pieces;
+pub(crate) mod pieces;
 mod ranged;
-pub mod record;
-pub mod spool;
+pub(crate) mod record;
+pub(crate) mod spool;
 mod tfrecord;
 
 use std::io::Read;
@@ -92,7 +92,7 @@ impl Format {
     }
 }
 
-pub fn without_compression(name: &str) -> &str {
+pub(crate) fn without_compression(name: &str) -> &str {
     COMPRESSIONS.iter().find_map(|suffix| name.strip_suffix(suffix)).unwrap_or(name)
 }
 
@@ -186,7 +186,7 @@ impl<'a> Gatherer<'a> {
     }
 
     /// Stages each row as a sample. It is called at most once.
-    pub fn read_rows(&mut self, mut sources: Sources) -> Result<()> {
+    pub(crate) fn read_rows(&mut self, mut sources: Sources) -> Result<()> {
         let records = self.records.insert(Records::new(&self.spool)?);
         records.survey.classes = sources.classes;
         join_adjacent(&mut sources.pieces, &sources.files);

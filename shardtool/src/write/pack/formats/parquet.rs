@@ -52,7 +52,7 @@ fn size_of_field(field: &Field) -> usize {
     }
 }
 
-pub fn size_of_row(row: &Row) -> usize {
+pub(crate) fn size_of_row(row: &Row) -> usize {
     row.get_column_iter().map(|(_, field)| size_of_field(field)).sum()
 }
 
@@ -178,7 +178,7 @@ fn for_each_row(
     numbered.try_for_each(|(number, row)| take(number, row.map_err(damaged)?, &schema))
 }
 
-pub fn cells(row: &Row, schema: &Type) -> Result<Vec<(String, Cell)>> {
+pub(crate) fn cells(row: &Row, schema: &Type) -> Result<Vec<(String, Cell)>> {
     let mut cells = Vec::new();
     columns(row, schema).try_for_each(|(column, value)| flatten(column.clone(), value, &mut cells))?;
     Ok(cells)
@@ -279,7 +279,7 @@ impl RowReader for Rows {
 }
 
 /// Hands `take` the cells of each row, numbered from 1, and holds only a few rows at a time.
-pub fn read_cells(
+pub(crate) fn read_cells(
     file: std::fs::File,
     mut take: impl FnMut(u64, Vec<(String, Cell)>) -> Result<()>,
 ) -> Result<()> {
@@ -295,7 +295,7 @@ pub fn read_cells(
 }
 
 /// Hands `take` each row of a table of labels, numbered from 1. An embedded file stands for its path.
-pub fn read_values(
+pub(crate) fn read_values(
     bytes: bytes::Bytes,
     mut take: impl FnMut(u64, Map<String, Value>),
 ) -> Result<ListedClasses> {

@@ -31,7 +31,7 @@ pub struct Typed<'a> {
 /// Returns the schema with its INT96 timestamps declared as bytes, or `None` if it has none.
 ///
 /// Spark writes such timestamps, and the library would round them to milliseconds.
-pub fn with_int96_as_bytes(declared: &TypePtr) -> ParquetResult<Option<TypePtr>> {
+pub(crate) fn with_int96_as_bytes(declared: &TypePtr) -> ParquetResult<Option<TypePtr>> {
     let Type::GroupType { basic_info, fields } = &**declared else {
         let is_int96 = declared.get_physical_type() == PhysicalType::INT96;
         let as_bytes = Type::primitive_type_builder(declared.name(), PhysicalType::FIXED_LEN_BYTE_ARRAY)

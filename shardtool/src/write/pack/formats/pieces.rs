@@ -19,7 +19,7 @@ use crate::write::pack::copy::changed_while_packing;
 /// A shuffle buffer mixes about this many pieces, where the format lets them be that small.
 const PIECES_IN_A_BUFFER: u64 = 256;
 /// What a compressed file is taken to hold, over its size, until it has been read.
-pub const USUAL_EXPANSION: u64 = 3;
+pub(crate) const USUAL_EXPANSION: u64 = 3;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub enum FileKind {
@@ -119,7 +119,7 @@ impl Piece {
 }
 
 /// Joins pieces that follow each other in a file. Parquet's stay apart, since each is fetched at once.
-pub fn join_adjacent(pieces: &mut Vec<Piece>, files: &[SourceFile]) {
+pub(crate) fn join_adjacent(pieces: &mut Vec<Piece>, files: &[SourceFile]) {
     pieces.dedup_by(|next, piece| match (&mut piece.range, &next.range) {
         (Some(range), Some(more))
             if piece.file == next.file
@@ -151,7 +151,7 @@ impl Content {
     }
 
     /// An error means that this row alone is bad.
-    pub fn cells(self, file: &SourceFile) -> Result<Vec<(String, Cell)>> {
+    pub(crate) fn cells(self, file: &SourceFile) -> Result<Vec<(String, Cell)>> {
         match (self, &file.kind) {
             (Self::Line(line), _) => jsonl::cells(&line),
             (Self::Parquet(row, schema), _) => parquet::cells(&row, &schema),
@@ -162,12 +162,12 @@ impl Content {
     }
 }
 
-pub fn size_of_file(location: &Location) -> Result<u64> {
+pub(crate) fn size_of_file(location: &Location) -> Result<u64> {
     location.size()?.ok_or_else(|| error!(NotFound, "there is no file {location}; check the path"))
 }
 
 impl<L> SourceFile<L> {
-    pub fn with_location<M>(&self, location: M) -> SourceFile<M> {
+    pub(crate) fn with_location<M>(&self, location: M) -> SourceFile<M> {
         let Self { size, version, .. } = *self;
         SourceFile { location, stem: self.stem.clone(), size, version, kind: self.kind.clone() }
     }
@@ -188,7 +188,7 @@ impl SourceFile {
     }
 
     /// About how many bytes it holds, given whether it is compressed. Some servers tell no size.
-    pub fn estimated_size(&self, is_compressed: bool) -> u64 {
+    pub(crate) fn estimated_size(&self, is_compressed: bool) -> u64 {
         const UNKNOWN: u64 = 1 << 30;
         let size = if self.size == u64::MAX { UNKNOWN } else { self.size };
         if is_compressed { size.saturating_mul(USUAL_EXPANSION) } else { size }
@@ -310,7 +310,7 @@ impl Sources {
         self.pieces.iter().fold(0, |sum, piece| sum.saturating_add(piece.size))
     }
 
-    pub fn add_to(&self, digester: &mut Digester) {
+    pub(crate) fn add_to(&self, digester: &mut Digester) {
         for file in &self.files {
             let described = file.with_location(file.location.identity());
             digester.bytes(serde_json::json!(described).to_string());

@@ -44,7 +44,7 @@ impl RangedFile {
     }
 
     /// A reader that begins with `held`, the bytes at `start`.
-    pub fn reader_holding(&self, start: u64, held: Bytes) -> RangeReader {
+    pub(crate) fn reader_holding(&self, start: u64, held: Bytes) -> RangeReader {
         let end = start + held.len() as u64;
         RangeReader { file: self.clone(), expected: end..end, held }
     }

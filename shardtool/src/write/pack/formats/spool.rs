@@ -48,7 +48,7 @@ impl Spool {
         Error::io("write", place, cause)
     }
 
-    pub fn another_file(&self) -> Result<fs::File> {
+    pub(crate) fn another_file(&self) -> Result<fs::File> {
         tempfile::tempfile_in(&self.folder).map_err(|cause| self.error(cause))
     }
 
@@ -85,7 +85,7 @@ impl Spool {
     }
 
     /// The file, or a copy of it if it is remote, for formats that are read by seeking.
-    pub fn seekable(&self, location: &Location) -> Result<fs::File> {
+    pub(crate) fn seekable(&self, location: &Location) -> Result<fs::File> {
         if let Some(path) = location.path() {
             return Ok(loader_store::local::open(path)?.0);
         }

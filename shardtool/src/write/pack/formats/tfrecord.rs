@@ -98,7 +98,7 @@ fn text_or_bytes(item: Vec<u8>) -> Cell {
     }
 }
 
-pub fn cells(record: &[u8]) -> Result<Vec<(String, Cell)>> {
+pub(crate) fn cells(record: &[u8]) -> Result<Vec<(String, Cell)>> {
     let example =
         Example::decode(record).map_err(|cause| error!(Data, "it is not a tf.train.Example ({cause})"))?;
     ensure!(

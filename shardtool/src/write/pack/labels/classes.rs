@@ -21,7 +21,7 @@ const LIST_SEPARATORS: [char; 4] = [',', ';', '|', ' '];
 /// Classes that are numbered by their names are listed from 0, so a huge number would be a huge list.
 const MAX_CLASS_NUMBER: i64 = 10_000_000;
 /// With fewer labels than this, each may well be of its own class.
-pub const LABELS_FOR_A_PATTERN: u64 = 20;
+pub(crate) const LABELS_FOR_A_PATTERN: u64 = 20;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct ClassOptions {
@@ -37,7 +37,7 @@ pub struct ClassOptions {
 
 impl ClassOptions {
     /// The classes of a folder of shards.
-    pub fn classes_in(shards: &str, locator: &mut Locator) -> Result<Vec<String>> {
+    pub(crate) fn classes_in(shards: &str, locator: &mut Locator) -> Result<Vec<String>> {
         let folder = locator.parse(shards)?;
         let manifest = manifest_in(&folder)?.ok_or_else(|| {
             error!(NotFound, "there is no packed dataset at {folder}; check --classes-from")
@@ -50,12 +50,12 @@ impl ClassOptions {
         })
     }
 
-    pub fn renumbers(&self) -> bool {
+    pub(crate) fn renumbers(&self) -> bool {
         self.known.is_some() || self.numbered
     }
 
     /// The labels in a cell, without the blank ones.
-    pub fn labels_in(&self, cell: &Value) -> Vec<Value> {
+    pub(crate) fn labels_in(&self, cell: &Value) -> Vec<Value> {
         let as_label = |part: &str| match part.trim().parse::<i64>() {
             Ok(number) if number.to_string() == part.trim() => Value::from(number),
             _ => Value::from(part),
@@ -71,7 +71,7 @@ impl ClassOptions {
 }
 
 /// macOS writes an accent apart from its letter, and most programs write the two as one.
-pub fn composed(text: &str) -> std::borrow::Cow<'_, str> {
+pub(crate) fn composed(text: &str) -> std::borrow::Cow<'_, str> {
     ComposingNormalizerBorrowed::new_nfc().normalize(text)
 }
 
@@ -124,7 +124,7 @@ impl LabelSurvey {
     }
 
     /// Whether nearly every label is a name that no other row has.
-    pub fn is_free_text(&self) -> bool {
+    pub(crate) fn is_free_text(&self) -> bool {
         self.has_names
             && self.total() >= LABELS_FOR_A_PATTERN
             && 10 * self.counts.len() as u64 > 9 * self.total()
@@ -255,7 +255,7 @@ impl Classes {
         })
     }
 
-    pub fn number_of_name(&self, name: &str) -> Result<i64> {
+    pub(crate) fn number_of_name(&self, name: &str) -> Result<i64> {
         self.numbers.get(composed(name).as_ref()).copied().ok_or_else(|| {
             error!(Data, "the dataset of --classes-from has no class {name:?}; correct the label, or leave a folder out with --exclude")
         })
@@ -280,7 +280,7 @@ impl Classes {
 }
 
 /// Refuses `--classes-from` where there were no names to number.
-pub fn check_renumbered(classes: Option<&[String]>, options: &ClassOptions) -> Result<()> {
+pub(crate) fn check_renumbered(classes: Option<&[String]>, options: &ClassOptions) -> Result<()> {
     let Some(known) = &options.known else { return Ok(()) };
     ensure!(
         classes == Some(known),
@@ -296,7 +296,7 @@ pub fn as_array(numbers: &[i64]) -> Vec<u8> {
     npy::encode("i8", &[numbers.len()], &elements)
 }
 
-pub fn warn_of_misfit(column: &str, label: &str) {
+pub(crate) fn warn_of_misfit(column: &str, label: &str) {
     log::warn!(
         "column {column} holds {}, which is no class, so there is no cls; read it from json",
         text::excerpt(label)

@@ -32,7 +32,7 @@ fn class_folders(input: &Input, is_in_splits: bool) -> Vec<&[u8]> {
 }
 
 /// Gives each sample its label, and drops those that are in no class.
-pub fn by_folder(
+pub(crate) fn by_folder(
     input: &Input,
     samples: &mut Vec<PlannedSample>,
     options: &ClassOptions,

@@ -39,7 +39,7 @@ struct Joiner<'a> {
     text_extension: &'static str,
 }
 
-pub fn by_table(
+pub(crate) fn by_table(
     files: &[Location],
     input: &Input,
     samples: &mut [PlannedSample],

@@ -4,13 +4,13 @@
 //! column is which, [`classes`] numbers the labels, and [`join`] makes each sample's members. A
 //! [`LabelReport`] then tells the user what was understood.
 
-pub mod classes;
+pub(crate) mod classes;
 mod folder;
 mod join;
 mod names;
 mod near;
-pub mod report;
-pub mod roles;
+pub(crate) mod report;
+pub(crate) mod roles;
 
 use std::borrow::Cow;
 
@@ -18,9 +18,9 @@ use loader_base::{Kind, Result, error};
 use loader_core::dataset::source::{self, Item};
 use loader_store::{Location, Locator};
 
-pub use self::folder::by_folder;
-pub use self::join::by_table;
-pub use self::report::LabelReport;
+pub(crate) use self::folder::by_folder;
+pub(crate) use self::join::by_table;
+pub(crate) use self::report::LabelReport;
 
 #[derive(Clone)]
 pub enum Labels {

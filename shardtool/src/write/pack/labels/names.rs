@@ -77,7 +77,7 @@ pub struct Names<'a> {
 }
 
 /// A cell as a relative path with forward slashes.
-pub fn as_path(cell: &Value) -> String {
+pub(crate) fn as_path(cell: &Value) -> String {
     // pandas makes floats of a column of whole numbers that has a gap.
     let whole = cell.as_f64().filter(|real| cell.is_f64() && real.fract() == 0.0);
     let text = whole.map_or_else(|| json::as_text(cell), |real| format!("{real:.0}").into());
@@ -114,7 +114,7 @@ impl<'a> Names<'a> {
     }
 
     /// A table of `train/1.jpg` matches the folder `val` too, if both number their files.
-    pub fn refuse_other_split(&self, table: &Table, column: usize, matches: &[Match]) -> Result<()> {
+    pub(crate) fn refuse_other_split(&self, table: &Table, column: usize, matches: &[Match]) -> Result<()> {
         let Some((row, _)) = table.rows.iter().zip(matches).find(|(_, found)| **found != Match::None) else {
             return Ok(());
         };
@@ -132,7 +132,7 @@ impl<'a> Names<'a> {
     }
 
     /// The sample that each of these rows names in this column.
-    pub fn match_rows(&self, table: &Table, rows: &[Row], column: usize) -> Vec<Match> {
+    pub(crate) fn match_rows(&self, table: &Table, rows: &[Row], column: usize) -> Vec<Match> {
         let mut matches = Vec::with_capacity(rows.len());
         for rows in rows.chunk_by(|one, next| one.file == next.file) {
             let name_of = |row: &Row| {

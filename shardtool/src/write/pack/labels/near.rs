@@ -40,7 +40,7 @@ impl<'a> NearNames<'a> {
         Self { by_stem: names.map(|name| (stem(&text::name(name)).to_owned(), name)).collect() }
     }
 
-    pub fn in_column(&self, table: &Table, rows: &[Row], column: usize) -> Option<NearMiss> {
+    pub(crate) fn in_column(&self, table: &Table, rows: &[Row], column: usize) -> Option<NearMiss> {
         let with_file = |row: &Row| {
             let cell = as_path(row.cell(column));
             let file = *self.by_stem.get(stem(&cell))?;

@@ -59,7 +59,7 @@ impl<'a> Output<'a> {
         self.pile
     }
 
-    pub fn samples_so_far(&self) -> u64 {
+    pub(crate) fn samples_so_far(&self) -> u64 {
         self.receipt.tally.samples
     }
 
@@ -71,11 +71,11 @@ impl<'a> Output<'a> {
         &self.settings.columns
     }
 
-    pub fn skips_bad(&self) -> bool {
+    pub(crate) fn skips_bad(&self) -> bool {
         self.settings.skip_bad
     }
 
-    pub fn is_dry_run(&self) -> bool {
+    pub(crate) fn is_dry_run(&self) -> bool {
         self.target.is_none()
     }
 
@@ -84,7 +84,7 @@ impl<'a> Output<'a> {
     }
 
     /// The start of this buffer's draws, unless its order is to be kept.
-    pub fn shuffle_key(&self) -> Option<Key> {
+    pub(crate) fn shuffle_key(&self) -> Option<Key> {
         let key = Key::new(self.settings.seed?, 0, Purpose::Pack);
         Some(key.with(self.pile as u64).with(self.samples_so_far()))
     }

@@ -21,13 +21,15 @@ use loader_format::{Digest, Digester};
 use loader_store::{Location, Locator};
 use serde::{Deserialize, Serialize};
 
-pub use self::fill::{Buffer, Converter, Output};
+pub(crate) use self::fill::Converter;
+pub use self::fill::{Buffer, Output};
 use self::read::Pile;
-pub use self::read::bad_record;
+pub(crate) use self::read::bad_record;
 use self::rows::RowRecipe;
+pub(crate) use self::store::Receipt;
+pub use self::store::Tally;
 use self::store::Target;
-pub use self::store::{Receipt, Tally};
-pub use self::task::PileTask;
+pub(crate) use self::task::PileTask;
 use self::task::Worker;
 use super::formats::pieces::{Piece, Sources, join_adjacent};
 use super::formats::record::Schema;
@@ -185,7 +187,7 @@ impl PiledPack {
     }
 
     /// The piles that are still to be surveyed.
-    pub fn unsurveyed(&self) -> Result<Vec<usize>> {
+    pub(crate) fn unsurveyed(&self) -> Result<Vec<usize>> {
         let (Recipe::Survey { .. }, Some(target)) = (&self.recipe, &self.target) else {
             return Ok(Vec::new());
         };

@@ -18,7 +18,7 @@ pub struct Pile<'a> {
 }
 
 /// Marks an error as one row's own, which `--skip-bad` may pass over.
-pub fn bad_record(error: Error) -> Error {
+pub(crate) fn bad_record(error: Error) -> Error {
     if error.kind() == Kind::Data { Error::new(Kind::Sample, error.to_string()) } else { error }
 }
 

@@ -39,7 +39,7 @@ impl Tally {
         }
     }
 
-    pub fn add_to(self, packed: &mut Packed) {
+    pub(crate) fn add_to(self, packed: &mut Packed) {
         packed.samples += self.samples;
         packed.shards += self.shards;
         packed.bytes += self.bytes;
@@ -75,7 +75,7 @@ pub struct Target<L = Location> {
 }
 
 impl<L> Target<L> {
-    pub fn with_folder<M>(&self, folder: M) -> Target<M> {
+    pub(crate) fn with_folder<M>(&self, folder: M) -> Target<M> {
         Target {
             folder,
             shard_prefix: self.shard_prefix.clone(),
@@ -124,19 +124,19 @@ impl Target {
         Ok(if is_valid { receipt } else { Receipt::default() })
     }
 
-    pub fn save_receipt(&self, pile: usize, receipt: &Receipt, sync: bool) -> Result<()> {
+    pub(crate) fn save_receipt(&self, pile: usize, receipt: &Receipt, sync: bool) -> Result<()> {
         write(&self.note("receipt", pile), receipt, sync)
     }
 
-    pub fn has_survey(&self, pile: usize) -> Result<bool> {
+    pub(crate) fn has_survey(&self, pile: usize) -> Result<bool> {
         Ok(self.note("survey", pile).size()?.is_some())
     }
 
-    pub fn survey(&self, pile: usize) -> Result<Option<PassingSurvey>> {
+    pub(crate) fn survey(&self, pile: usize) -> Result<Option<PassingSurvey>> {
         read(&self.note("survey", pile))
     }
 
-    pub fn save_survey(&self, pile: usize, survey: &PassingSurvey, sync: bool) -> Result<()> {
+    pub(crate) fn save_survey(&self, pile: usize, survey: &PassingSurvey, sync: bool) -> Result<()> {
         write(&self.note("survey", pile), survey, sync)
     }
 }

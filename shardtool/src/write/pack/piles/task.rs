@@ -27,7 +27,7 @@ pub(super) struct Worker<'a> {
 
 impl Worker<'_> {
     /// A pile's survey, which is made and saved unless it is there.
-    pub fn survey(
+    pub(crate) fn survey(
         &self,
         pile: &Pile<'_>,
         label_column: Option<&str>,

@@ -12,8 +12,8 @@ use serde_json::{Map, Value};
 
 use super::{Syntax, Table, columns};
 
-pub const LABELS: &str = "labels";
-pub const CAPTIONS: &str = "captions";
+pub(crate) const LABELS: &str = "labels";
+pub(crate) const CAPTIONS: &str = "captions";
 
 #[derive(Deserialize)]
 struct Coco<'a> {

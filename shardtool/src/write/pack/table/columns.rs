@@ -33,24 +33,24 @@ pub fn plain(name: &str) -> String {
 }
 
 /// Such as `file_name` or `img_id`.
-pub fn is_for_files(name: &str) -> bool {
+pub(crate) fn is_for_files(name: &str) -> bool {
     let name = plain(name);
     let has_noun = |noun: &&str| name.strip_prefix(*noun).is_some_and(|rest| FILE_SUFFIXES.contains(&rest));
     FILE_NOUNS.iter().any(has_noun) || OTHER_FILE_NAMES.contains(&name.as_str())
 }
 
 /// Such as `file_name`, or just `id`.
-pub fn may_be_for_files(name: &str) -> bool {
+pub(crate) fn may_be_for_files(name: &str) -> bool {
     is_for_files(name) || IDENTIFIERS.contains(&plain(name).as_str())
 }
 
 /// Such as `label` or `caption`.
-pub fn is_for_values(name: &str) -> bool {
+pub(crate) fn is_for_values(name: &str) -> bool {
     let name = plain(name);
     LABEL_NAMES.contains(&name.as_str()) || TEXT_NAMES.contains(&name.as_str())
 }
 
-pub fn is_for_labels(name: &str) -> bool {
+pub(crate) fn is_for_labels(name: &str) -> bool {
     LABEL_NAMES.contains(&plain(name).as_str())
 }
 
@@ -61,11 +61,11 @@ fn first_named(columns: &[String], wanted: &[&str], taken: &[Option<usize>]) -> 
 }
 
 /// The likeliest column of labels, of those that are not `taken`.
-pub fn named_for_labels(columns: &[String], taken: &[Option<usize>]) -> Option<usize> {
+pub(crate) fn named_for_labels(columns: &[String], taken: &[Option<usize>]) -> Option<usize> {
     first_named(columns, &LABEL_NAMES, taken)
 }
 
-pub fn named_for_text(columns: &[String], taken: &[Option<usize>]) -> Option<usize> {
+pub(crate) fn named_for_text(columns: &[String], taken: &[Option<usize>]) -> Option<usize> {
     first_named(columns, &TEXT_NAMES, taken)
 }
 

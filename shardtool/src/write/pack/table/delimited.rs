@@ -99,7 +99,7 @@ fn is_heading(cell: &str, options: &TableOptions) -> bool {
 }
 
 /// The header is above the first row that names a file, and is made of names.
-pub fn find_header(records: &[Record], options: &TableOptions, is_file: IsFile<'_>) -> Option<usize> {
+pub(crate) fn find_header(records: &[Record], options: &TableOptions, is_file: IsFile<'_>) -> Option<usize> {
     if options.no_header {
         return None;
     }

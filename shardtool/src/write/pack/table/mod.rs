@@ -2,12 +2,12 @@
 //!
 //! Cells are kept as they were typed. What a column means is decided later, in `labels`.
 
-pub mod coco;
+pub(crate) mod coco;
 pub mod columns;
 mod delimited;
 mod json;
-pub mod numbers;
-pub mod pieces;
+pub(crate) mod numbers;
+pub(crate) mod pieces;
 mod quoting;
 mod spaced;
 
@@ -38,7 +38,7 @@ pub struct TableOptions {
 
 impl TableOptions {
     /// Text that stands between values, as people type it.
-    pub fn parse_separator(text: &str) -> Result<String> {
+    pub(crate) fn parse_separator(text: &str) -> Result<String> {
         match text {
             "" => Err(error!(Usage, "it must not be empty")),
             "tab" | "\\t" => Ok("\t".into()),
@@ -47,7 +47,7 @@ impl TableOptions {
         }
     }
 
-    pub fn parse_delimiter(text: &str) -> Result<u8> {
+    pub(crate) fn parse_delimiter(text: &str) -> Result<u8> {
         match Self::parse_separator(text)?.as_bytes() {
             [byte] if !b"\"\r\n".contains(byte) => Ok(*byte),
             _ => Err(error!(Usage, "write one ASCII character other than a quote, or the word tab or space")),
@@ -104,7 +104,9 @@ fn decode_text<'a>(
 
 /// Returns the delimiter of a table, or `None` if it is JSON.
 fn delimiter_of(text: &str, options: &TableOptions, is_file: IsFile<'_>) -> Option<u8> {
-    options.delimiter.or_else(|| (!json::is_json(text)).then(|| delimited::likeliest_delimiter(text, is_file)))
+    options
+        .delimiter
+        .or_else(|| (!json::is_json(text)).then(|| delimited::likeliest_delimiter(text, is_file)))
 }
 
 impl Row {
@@ -215,7 +217,7 @@ impl Table {
     }
 
     /// Whether a column goes 0, 1, 2 or 1, 2, 3.
-    pub fn counts_rows(&self, column: usize) -> bool {
+    pub(crate) fn counts_rows(&self, column: usize) -> bool {
         let as_text = |row: &Row| loader_format::json::as_text(row.cell(column)).into_owned();
         let counts_from =
             |first: u64| (first..).zip(&self.rows).all(|(n, row)| as_text(row) == n.to_string());

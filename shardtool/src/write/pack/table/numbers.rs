@@ -83,13 +83,13 @@ fn looks_like_a_number(cell: &str) -> bool {
 }
 
 /// Whether a cell is neither a number, in any spelling, nor the lack of one.
-pub fn is_words(cell: &str) -> bool {
+pub(crate) fn is_words(cell: &str) -> bool {
     !looks_like_a_number(cell) && !stands_for_no_number(cell)
 }
 
 /// As [`convert`], and among numbers a cell such as `NA` counts as empty. If most cells look like numbers and
 /// the column stays text, gives the place of a row that keeps it so.
-pub fn convert_measurements(table: &mut Table, column: usize) -> Option<usize> {
+pub(crate) fn convert_measurements(table: &mut Table, column: usize) -> Option<usize> {
     let Syntax::Delimited { delimiter, .. } = table.syntax else { return None };
     let cells = || table.values(column).filter_map(Value::as_str);
     let words = cells().filter(|cell| is_words(cell)).count();

@@ -70,7 +70,8 @@ fn can_be_cut(start: &[u8]) -> bool {
 /// Where the last row begins, which may be cut short. A quoted cell may hold line ends.
 fn last_row_start(bytes: &[u8], dialect: Option<&Dialect>, options: &TableOptions) -> usize {
     let last_line = memchr::memrchr(b'\n', bytes).map_or(0, |end| end + 1);
-    let delimiter = dialect.map_or_else(|| delimiter_of(&String::from_utf8_lossy(bytes), options), |it| it.delimiter);
+    let delimiter =
+        dialect.map_or_else(|| delimiter_of(&String::from_utf8_lossy(bytes), options), |it| it.delimiter);
     let Some(delimiter) = delimiter else { return last_line };
     let mut builder = csv::ReaderBuilder::new();
     let reader = builder.has_headers(false).flexible(true).delimiter(delimiter).from_reader(bytes);

@@ -118,7 +118,7 @@ pub fn split(text: &str, delimiter: u8, is_file: IsFile<'_>) -> Result<Vec<Recor
 }
 
 /// Splits each line by itself, so that one stray quote hides no other line. It serves to try a delimiter.
-pub fn split_leniently(text: &str, delimiter: u8) -> Vec<Record> {
+pub(crate) fn split_leniently(text: &str, delimiter: u8) -> Vec<Record> {
     let unwrapped =
         |parsed: Parsed<'_>| record(parsed.line, parsed.fields.iter().map(|it| it.trim_matches('"')));
     parse(text, delimiter, false).filter_map(unwrapped).collect()

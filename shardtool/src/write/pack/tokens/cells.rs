@@ -44,7 +44,7 @@ fn wrong_value(column: &str, value: &Value, wanted: &str) -> Error {
     error!(Data, "its column {column:?} holds {shown}, and not {wanted}; fix it")
 }
 
-pub fn text_of(column: &str, cell: Cell) -> Result<String> {
+pub(crate) fn text_of(column: &str, cell: Cell) -> Result<String> {
     match cell {
         Cell::Value(Value::String(text)) | Cell::MaybeText(text) => Ok(text),
         Cell::Feature(mut items) if items.len() == 1 => text_of(column, items.remove(0)),
@@ -64,7 +64,7 @@ pub fn text_of(column: &str, cell: Cell) -> Result<String> {
 }
 
 /// The items of a list, each converted.
-pub fn list_of<T>(
+pub(crate) fn list_of<T>(
     column: &str,
     cell: Cell,
     wanted: &str,

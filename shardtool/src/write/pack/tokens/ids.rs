@@ -70,7 +70,7 @@ fn take_flags(cells: &mut Cells, column: &str, ids: &[u32]) -> Result<Vec<bool>>
 }
 
 /// Refuses to tokenise the text of rows that also have ids with a mask, since the mask would be lost.
-pub fn refuse_unused_mask(
+pub(crate) fn refuse_unused_mask(
     text: &str,
     first_rows: impl FnOnce(&[String]) -> Result<Vec<Cells>>,
 ) -> Result<()> {
@@ -113,7 +113,7 @@ impl IdColumns {
     }
 
     /// Lists the columns that matter. A row need not have any but the first.
-    pub fn to_read(&self) -> Vec<String> {
+    pub(crate) fn to_read(&self) -> Vec<String> {
         let named = [&self.ids].into_iter().chain(&self.masks).map(String::as_str);
         named.chain(USUAL_MASKS).chain([ATTENTION_MASK]).map(String::from).collect()
     }

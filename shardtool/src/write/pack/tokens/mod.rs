@@ -12,9 +12,9 @@ use loader_format::{Dtype, manifest};
 use loader_store::Locator;
 use serde::{Deserialize, Serialize};
 
-pub use self::encoder::Encoder;
+pub(crate) use self::encoder::Encoder;
 use self::ids::IdColumns;
-pub use self::text::SpecialTokens;
+pub(crate) use self::text::SpecialTokens;
 use self::text::TextEncoder;
 use super::formats::flat::is_integer;
 use super::formats::pieces::{FileKind, Sources};
@@ -46,7 +46,7 @@ pub struct TokenOptions {
 
 impl TokenOptions {
     /// Whether they ask for tokens, whatever the source is.
-    pub fn are_given(&self) -> bool {
+    pub(crate) fn are_given(&self) -> bool {
         self.tokenizer.is_some() || self.tokens_column.is_some() || self.dtype.is_some()
     }
 
@@ -97,7 +97,7 @@ pub struct TokenReport {
 
 impl TokenReport {
     /// Refuses flat files that would each become one long document, because they lack the end token.
-    pub fn check_end_divides(&self, sources: &Sources) -> Result<()> {
+    pub(crate) fn check_end_divides(&self, sources: &Sources) -> Result<()> {
         let are_flat = sources.files.iter().all(|file| matches!(file.kind, FileKind::Flat(_)));
         let are_uncut = (1..=sources.files.len() as u64).contains(&self.documents);
         match self.end_token.filter(|_| are_flat && are_uncut) {

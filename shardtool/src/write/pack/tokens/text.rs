@@ -69,7 +69,7 @@ impl TextEncoder {
     /// Whether a text looks as if a chat template had been applied to it.
     ///
     /// Such a text has special tokens inside, and also one at either end. A web page only mentions them.
-    pub fn is_templated(&self, text: &str) -> Result<bool> {
+    pub(crate) fn is_templated(&self, text: &str) -> Result<bool> {
         let is_special = |id: &u32| self.special.contains(id);
         let ids = self.tokenizer.encode(text.trim())?;
         let is_framed = ids.first().is_some_and(is_special) || ids.last().is_some_and(is_special);

@@ -65,7 +65,7 @@ impl ArraySurvey {
         }
     }
 
-    pub fn has_numbers(&self) -> bool {
+    pub(crate) fn has_numbers(&self) -> bool {
         self.declared.is_some()
     }
 

@@ -5,9 +5,9 @@
 //! the rows of a small source, with their bytes in the spool and all else in a second temporary file. A large source
 //! is read twice.
 
-pub mod array;
+pub(crate) mod array;
 mod schema;
-pub mod survey;
+pub(crate) mod survey;
 
 use std::fs;
 use std::io::{BufRead, BufReader, BufWriter, Seek, Write};
@@ -17,7 +17,7 @@ use loader_format::Dtype;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-pub use self::schema::Schema;
+pub(crate) use self::schema::Schema;
 use self::survey::{LabelValues, Survey};
 use super::spool::Spool;
 use crate::write::pack::Options;
@@ -62,7 +62,7 @@ pub struct Records {
 }
 
 /// The extension of well-known content.
-pub fn sniff(bytes: &[u8]) -> Option<&'static str> {
+pub(crate) fn sniff(bytes: &[u8]) -> Option<&'static str> {
     let inner = bytes.get(4..).unwrap_or_default();
     let riff = inner.get(4..).filter(|_| bytes.starts_with(b"RIFF")).unwrap_or_default();
     let signs: [(&[u8], &[u8], _); 18] = [
@@ -93,7 +93,7 @@ fn is_medium(extension: &str) -> bool {
 }
 
 impl Cell {
-    pub fn holds_bytes(&self) -> bool {
+    pub(crate) fn holds_bytes(&self) -> bool {
         match self {
             Self::Blob(..) => true,
             Self::Feature(items) => items.iter().any(Self::holds_bytes),
@@ -102,7 +102,7 @@ impl Cell {
     }
 
     /// Bytes have none, and give null.
-    pub fn into_value(self) -> Value {
+    pub(crate) fn into_value(self) -> Value {
         match self {
             Self::Value(value) | Self::Numbers(value, _) => value,
             Self::MaybeText(text) => text.into(),

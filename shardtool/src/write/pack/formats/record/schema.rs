@@ -278,7 +278,7 @@ impl Schema {
 
 impl RecordSample {
     /// Its members, all of them in the spool.
-    pub fn into_files(self, key: &str, spool: &mut Spool) -> Result<Vec<File>> {
+    pub(crate) fn into_files(self, key: &str, spool: &mut Spool) -> Result<Vec<File>> {
         let file = |(extension, member)| {
             let (origin, size) = match member {
                 Member::Spooled(origin, size) => (origin, size),
@@ -290,7 +290,7 @@ impl RecordSample {
         self.members.into_iter().map(file).collect()
     }
 
-    pub fn add_to_examples(&self, key: &str, report: &mut LabelReport) {
+    pub(crate) fn add_to_examples(&self, key: &str, report: &mut LabelReport) {
         if report.examples.len() < EXAMPLES {
             let extensions: Vec<&str> =
                 self.members.iter().map(|(extension, _)| extension.as_str()).collect();

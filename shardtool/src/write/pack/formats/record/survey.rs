@@ -12,7 +12,7 @@ use crate::write::pack::labels::classes::{ClassOptions, LabelSurvey};
 use crate::write::pack::table::columns;
 
 /// A list of more numbers than this is tokens or a vector: no labels, and slow to read from JSON.
-pub const LONG_LIST: usize = 256;
+pub(crate) const LONG_LIST: usize = 256;
 /// A name of more bytes than this is text, whatever its column is called.
 const LONG_NAME: usize = 256;
 
@@ -80,16 +80,16 @@ impl Column {
     }
 
     /// Bytes of no known kind begin like a JPEG once in a while, and are still bytes.
-    pub fn holds_media(&self) -> bool {
+    pub(crate) fn holds_media(&self) -> bool {
         2 * self.media >= self.blobs.max(1)
     }
 
     /// Whether it is a TFRecord feature with exactly one item in every row.
-    pub fn is_single(&self) -> bool {
+    pub(crate) fn is_single(&self) -> bool {
         self.feature_lengths == Some((1, 1))
     }
 
-    pub fn longest_list(&self) -> usize {
+    pub(crate) fn longest_list(&self) -> usize {
         self.feature_lengths.map_or(self.lists.longest, |(_, most)| most)
     }
 }
@@ -201,7 +201,7 @@ impl PassingSurvey {
         }
     }
 
-    pub fn labels_of(&self, number: usize) -> Result<LabelValues> {
+    pub(crate) fn labels_of(&self, number: usize) -> Result<LabelValues> {
         let column = &self.survey.columns[number];
         let candidate = self.candidates.get(&column.name).filter(|candidate| candidate.rows == column.rows);
         let candidate = candidate.ok_or_else(|| {
