@@ -32,6 +32,7 @@ pub fn prefetch_at(start: *const u8, length: usize) {
 
 #[cfg(target_arch = "x86_64")]
 #[allow(unsafe_code)]
+#[inline]
 fn prefetch_line(address: *const i8) {
     use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
     // SAFETY: every x86-64 processor has the instruction, which changes no memory and cannot fault.

@@ -18,6 +18,7 @@ pub mod orientation;
 pub mod recording;
 pub mod sample;
 pub mod scan;
+pub mod slices;
 pub mod subset;
 pub mod tar;
 pub mod values;

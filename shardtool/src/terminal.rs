@@ -50,7 +50,7 @@ pub struct Warnings;
 impl log::Log for Warnings {
     fn enabled(&self, metadata: &log::Metadata<'_>) -> bool {
         // Other crates' messages may quote URLs and keys.
-        ["loader_core", "shardtool"].iter().any(|ours| metadata.target().starts_with(ours))
+        ["loader_", "shardtool"].iter().any(|ours| metadata.target().starts_with(ours))
     }
 
     fn log(&self, record: &log::Record<'_>) {

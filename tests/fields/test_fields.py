@@ -124,7 +124,7 @@ def test_choices_letter_case_and_gzip(read):
     assert gzip.decompress(read(sl.Bytes("txt.gz"), {"txt.gz": "a"})[0]) == b"a"
     with pytest.raises(sl.DataError, match="not whole gzip"):
         read(sl.Text("txt.gz"), {"txt.gz": gzip.compress(b"abc" * 99)[:-9]})
-    with pytest.raises(sl.DataError, match=r"over the limit of 1\.1 GB"):
+    with pytest.raises(sl.DataError, match=r"over the limit of 536\.9 MB for one row"):
         read(sl.Text("txt.gz"), {"txt.gz": gzip.compress(bytes(1 << 24)) * 65})
 
 

@@ -68,7 +68,8 @@ def test_video_on_a_stalled_store_gives_way_to_ctrl_c_and_to_an_exit(ending, ser
     is_stalled = threading.Event()
 
     def script(request):
-        if request.path.endswith(".tar"):
+        # Opening the dataset asks for a first byte, to see whether the server has ranges.
+        if request.path.endswith(".tar") and not request.headers["Range"].startswith("bytes=0-"):
             is_stalled.set()
             server.closing.wait()
 

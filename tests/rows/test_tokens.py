@@ -258,7 +258,7 @@ def test_a_state_is_refused_for_other_rows(large):
         ({"tokens.npy": np.array([1.5])}, r"1\.5 cannot be held as int64"),
         ({"lengths.npy": np.array([2, 2])}, r'"s1", lengths\.npy: .*add up to 4, but tokens\.npy has 3'),
         ({"lengths.npy": np.array([4, -1])}, "negative"),
-        ({"mask.npy": np.ones(2, bool)}, r'"s1", mask\.npy: it has 2 elements, but tokens\.npy has 3'),
+        ({"mask.npy": np.ones(2, bool)}, r'"s1", mask\.npy: it has 2 elements, but the tokens have 3'),
         ({"mask.npy": np.array([-100, 7, 8])}, "mask holds a negative number.*labels != -100"),
         ({"mask.npy": None}, r'"s1", mask\.npy: the sample has no such member'),
         ({"tokens.npy": None}, r'"s1": it has no tokens\.npy.*subset'),

@@ -314,8 +314,8 @@ def test_hundreds_of_cached_sources_need_few_descriptors(server, cache):
     """
     out, errors = python(code, server.url, cache).communicate()
     # On a busy machine the server may be slow to answer, which the loader rightly says.
-    (advice,) = [line for line in errors.splitlines() if "trying again" not in line]
-    assert out.split() == ["600", "600"] and advice.endswith("use Blend")
+    assert [line for line in errors.splitlines() if "trying again" not in line] == []
+    assert out.split() == ["600", "600"]
     assert len(tool_json("cache", cache)["datasets"]) == 300
 
 

@@ -9,15 +9,14 @@ use std::sync::{Arc, OnceLock};
 
 use loader_base::stats::Meter;
 use loader_base::{Error, Result, ensure, error, text};
-use loader_format::crc32c;
 use loader_format::index::members::ListedMember;
 use loader_format::index::{CHECKED_BLOCK, Entry, has_block_checksums};
 use loader_format::npy::Vector;
+use loader_format::slices::{self, SLICE};
 
 use super::direct;
 use crate::dataset::{Place, Shard};
 
-pub const SLICE: usize = 2048;
 /// The memory that knowing a member takes, beside that of its blocks.
 const MEMBER_BYTES: usize = 300;
 
@@ -148,10 +147,16 @@ impl ArrayMember {
         self.block(block).slices.get().map(|slices| &**slices)
     }
 
-    /// Notes the checksums of the slices of a block that has been checked.
-    pub(super) fn note_slices(&self, block: &Entry, bytes: &[u8]) {
-        let slices = self.block(block).slices.get_or_init(|| bytes.chunks(SLICE).map(crc32c).collect());
-        self.memory.fetch_add(size_of_val(&**slices) as u64, Relaxed);
+    /// Checks a whole block. If it is intact, this notes the checksums of its slices.
+    pub(super) fn check_block(&self, block: &Entry, bytes: &[u8]) -> bool {
+        let mut sums = Vec::with_capacity(bytes.len().div_ceil(SLICE));
+        slices::for_each_checksum(bytes, |sum| sums.push(sum));
+        let is_intact = slices::checksum_of_block(bytes, &sums) == block.crc;
+        if is_intact {
+            self.memory.fetch_add(size_of_val(&*sums) as u64, Relaxed);
+            self.block(block).slices.get_or_init(|| sums.into());
+        }
+        is_intact
     }
 
     /// Returns what its header says. `head` is the start of the member, and is only needed until the header is known.

@@ -9,10 +9,11 @@ use std::time::{Duration, Instant};
 
 use loader_base::stats::{Meter, Traffic};
 use loader_base::{Error, Result, cpu, span};
+use loader_format::slices::{SLICE, for_each_checksum};
 use loader_format::{Crc, crc32c};
 use loader_store::{Guard, Mapping, local};
 
-use super::array_member::{ArrayMember, SLICE};
+use super::array_member::ArrayMember;
 use super::bundles::BundleState;
 use super::files::ShardFile;
 use super::{FetchedBatch, Route, direct};
@@ -103,7 +104,12 @@ impl<'a> BatchRead<'a> {
         let skipped =
             if let Read::Part(_, part) = read { part.start / SLICE as u32 * SLICE as u32 } else { 0 };
         let offset = range.entry.offset + u64::from(skipped);
-        let start = offset..range.entry.range().end.min(offset + PREFETCHED_BYTES);
+        let length = if let Read::Part(_, part) = read {
+            u64::from(part.end - skipped).min(2 * PREFETCHED_BYTES)
+        } else {
+            PREFETCHED_BYTES
+        };
+        let start = offset..range.entry.range().end.min(offset + length);
         match self.route() {
             Route::Direct => {
                 if let Some(mapping) = self.file(range).and_then(ShardFile::mapping) {
@@ -259,11 +265,12 @@ impl Reader {
             }
         }
         let is_intact = match slices {
-            Some(slices) => out
-                .chunks(SLICE)
-                .zip(&slices[copied.start / SLICE..])
-                .all(|(slice, &sum)| crc32c(slice) == sum),
-            None => (crc32c(out) == block.crc).then(|| member.note_slices(block, out)).is_some(),
+            Some(slices) => {
+                let (mut expected, mut are_right) = (slices[copied.start / SLICE..].iter(), true);
+                for_each_checksum(out, |sum| are_right &= expected.next() == Some(&sum));
+                are_right
+            }
+            None => member.check_block(block, out),
         };
         if is_intact {
             return Ok(wanted.start - copied.start..wanted.end - copied.start);
