@@ -1,11 +1,14 @@
 //! Blocking work on several threads, with results in order.
 
+use std::cell::RefCell;
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use crossbeam::channel::{Sender, bounded, unbounded};
 
 use crate::error::guarded;
+use crate::sync::Mutex;
 use crate::{Error, Result, interrupt};
 
 /// Each item that waits has a channel, of about a kilobyte.
@@ -41,22 +44,43 @@ fn run<I: Send, O: Send>(
     work: impl Fn(I) -> Result<O> + Sync,
     mut take: impl FnMut(O) -> Result<()>,
 ) -> Result<()> {
+    let (results, work) = (RefCell::new(VecDeque::new()), &work);
+    let mut jobs = items.into_iter().map(|item| -> Job<'_> {
+        let result = Arc::new(Mutex::new(None));
+        results.borrow_mut().push_back(result.clone());
+        Box::new(move || work(item).map(|value| *result.lock() = Some(value)))
+    });
+    run_jobs(&mut jobs, threads, ahead, &mut || {
+        let value = results.borrow_mut().pop_front().and_then(|result| result.lock().take());
+        take(value.expect("the job has left its result"))
+    })
+}
+
+type Job<'a> = Box<dyn FnOnce() -> Result<()> + Send + 'a>;
+
+/// Calls `on_done` for each job that has succeeded, in order. It is not generic, so its channels are compiled only once.
+fn run_jobs(
+    items: &mut dyn Iterator<Item = Job<'_>>,
+    threads: usize,
+    ahead: usize,
+    on_done: &mut dyn FnMut() -> Result<()>,
+) -> Result<()> {
     let stop = Arc::new(AtomicBool::new(false));
-    let (jobs, queue) = unbounded::<(I, Sender<Result<O>>)>();
+    let (jobs, queue) = unbounded::<(Job<'_>, Sender<Result<()>>)>();
     let serve = || {
         let stop = stop.clone();
         interrupt::scope(
             move || stop.load(Ordering::Relaxed),
             || {
                 for (item, reply) in &queue {
-                    let _ = reply.send(interrupt::check().and_then(|()| guarded(|| work(item))));
+                    let _ = reply.send(interrupt::check().and_then(|()| guarded(item)));
                 }
             },
         );
     };
     std::thread::scope(|scope| {
-        let (jobs, mut items) = (jobs, items.into_iter().fuse());
-        let (mut replies, mut started) = (std::collections::VecDeque::new(), 0);
+        let (jobs, mut items) = (jobs, items.fuse());
+        let (mut replies, mut started) = (VecDeque::new(), 0);
         let mut drive = || loop {
             for item in items.by_ref().take(ahead - replies.len()) {
                 if started < threads {
@@ -70,7 +94,8 @@ fn run<I: Send, O: Send>(
             }
             let Some(answer) = replies.pop_front() else { return Ok(()) };
             interrupt::check()?;
-            take(interrupt::receive(&answer)?.ok_or_else(Error::interrupted)??)?;
+            interrupt::receive(&answer)?.ok_or_else(Error::interrupted)??;
+            on_done()?;
         };
         let result = drive();
         stop.store(true, Ordering::Relaxed);
