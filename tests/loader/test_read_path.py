@@ -101,3 +101,13 @@ def test_buckets_need_few_more_requests_than_a_plain_shuffle(server, budget):
         return len({it.headers["Range"] for it in server.requests[before:] if it.path.endswith(".tar")})
 
     assert requests(sl.Buckets("length", budget=budget)) <= 2 * requests(None)
+
+
+@pytest.mark.parametrize("kind", [sl.Windows, sl.Packed])
+def test_an_epoch_of_token_rows_fetches_each_byte_about_once(server, kind):
+    lengths = np.full(500, 1000, np.uint32)
+    write_samples(server.folder / "s", [{"tokens.npy": np.ones(500_000, "u2"), "lengths.npy": lengths}] * 200)
+    with load(kind(f"{server.url}/s", 2048), 16, shuffle=True) as loader:
+        for _ in loader:
+            pass
+        assert server.sent(".tar", retries=loader.stats().remote_retries) < 1.1 * 2 * loader.dataset.tokens

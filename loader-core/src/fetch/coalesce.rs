@@ -45,13 +45,25 @@ pub struct Request {
     pub reads: u32,
     /// Counts up each time that a sample is needed again too late to share the earlier read.
     repeat: u32,
+    /// Whether it is a block of which rows take parts. Other windows need the blocks around it, so no span reads through those.
+    pub is_block: bool,
 }
 
 impl Request {
     pub fn new(range: &ShardRange, step: u32, index: u32) -> Self {
         let ShardRange { shard, ordinal, .. } = *range;
         let Range { start, end } = range.fetched();
-        Self { shard, ordinal, offset: start, length: end - start, step, index, reads: 1, repeat: 0 }
+        Self {
+            shard,
+            ordinal,
+            offset: start,
+            length: end - start,
+            step,
+            index,
+            reads: 1,
+            repeat: 0,
+            is_block: false,
+        }
     }
 
     /// Serves the next request too if that is for the same bytes, as those of one sample's members may be.
@@ -207,7 +219,11 @@ impl PlannedSpan {
             return true;
         }
         let is_neighbour = matches!(request.ordinal.wrapping_sub(previous.ordinal), 0 | 1);
-        let gap = if is_neighbour { MAX_GAP } else { 0 };
+        let gap = match is_neighbour {
+            true if request.is_block || previous.is_block => MAX_GAP_IN_A_PIECE,
+            true => MAX_GAP,
+            false => 0,
+        };
         let is_near = request.offset.checked_sub(previous.bytes().end).is_some_and(|skipped| skipped <= gap);
         let steps = request.step.max(self.last_step) - request.step.min(self.first_step);
         is_near

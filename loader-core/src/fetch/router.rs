@@ -194,7 +194,8 @@ impl Fetcher {
                     routing.routes[read.index as usize] = Route::Prefetched(piece);
                     continue;
                 }
-                let request = Request::new(read.range, read.step, read.index);
+                let mut request = Request::new(read.range, read.step, read.index);
+                request.is_block = read.part.is_some();
                 if !requests.last_mut().is_some_and(|last| last.absorb(&request)) {
                     requests.push(request);
                 }
@@ -236,17 +237,8 @@ impl Fetcher {
 
     /// Merges the requests into spans, queues those, and routes each read to its piece.
     fn prefetch(&mut self, mut requests: Vec<Request>, routing: &mut Routing) -> Result<()> {
-        let shares_blocks = routing.has_segments();
-        let percent = if shares_blocks { NEEDED_BLOCKS_PERCENT } else { NEEDED_SPANS_PERCENT };
+        let percent = if routing.has_segments() { NEEDED_BLOCKS_PERCENT } else { NEEDED_SPANS_PERCENT };
         let merged = coalesce::coalesce(&mut requests, self.budget / 100 * percent);
-        let is_part = |read: &Read| matches!(read, Read::Part(..));
-        let are_parts: Vec<bool> = routing
-            .plans
-            .iter()
-            .filter(|_| shares_blocks)
-            .flat_map(|plan| &plan.reads)
-            .map(is_part)
-            .collect();
         let fetcher = match self.spans.take() {
             Some(fetcher) => fetcher,
             None => {
@@ -268,11 +260,10 @@ impl Fetcher {
                     let routes = &mut routing.routes[request.index as usize..][..request.reads as usize];
                     routes.fill(Route::Prefetched(piece.clone()));
                 }
-                for same in served.chunk_by(|one, next| one.bytes() == next.bytes()).filter(|_| shares_blocks)
+                for same in
+                    served.chunk_by(|one, next| one.bytes() == next.bytes()).filter(|same| same[0].is_block)
                 {
-                    if are_parts[same[0].index as usize] {
-                        self.blocks.offer(&shard, same[0].bytes(), same[same.len() - 1].step, &piece);
-                    }
+                    self.blocks.offer(&shard, same[0].bytes(), same[same.len() - 1].step, &piece);
                 }
                 if shard.data.cache().is_some() {
                     let runs = served.chunk_by(|one, next| one.bytes().end >= next.bytes().start);
