@@ -5,7 +5,7 @@ use std::ops::Range;
 use loader_base::{Error, Result, error};
 
 use super::name;
-use super::tar::{self, BLOCK, Header, Overrides, Type, padded};
+use super::tar::{BLOCK, Header, Overrides, Type, padded};
 
 /// A sample's members with their tar headers, and then what each layer has for it.
 #[derive(Clone, Copy)]

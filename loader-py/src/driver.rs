@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use loader_base::stats::{Causes, Delivery};
 use loader_core::driver::{self, Snapshot};
-use loader_core::order::{self, State};
+use loader_core::order::State;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 

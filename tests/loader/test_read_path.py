@@ -96,7 +96,9 @@ def test_buckets_need_few_more_requests_than_a_plain_shuffle(server, budget):
 
     def requests(buckets):
         before, fields = len(server.requests), {"x": sl.Array("tokens.npy", pad=0)}
-        with load(f"{server.url}/s", 16, fields=fields, buckets=buckets, shuffle=True, rank=0, world_size=8) as loader:
+        with load(
+            f"{server.url}/s", 16, fields=fields, buckets=buckets, shuffle=True, rank=0, world_size=8
+        ) as loader:
             list(loader)
         return len({it.headers["Range"] for it in server.requests[before:] if it.path.endswith(".tar")})
 

@@ -4,7 +4,7 @@
 //! what cost. The [`Decoder`] runs all fields over a row, and knows none of them by name: they live in the
 //! crate `loader-fields`.
 //!
-//! A batch is decoded in [`BatchPart`]s of consecutive rows, which any thread may take. A field whose rows
+//! A batch is decoded in `BatchPart`s of consecutive rows, which any thread may take. A field whose rows
 //! have one known size writes straight into the batch's slot. Any other grows a slot for each part, and
 //! those are joined at the end.
 

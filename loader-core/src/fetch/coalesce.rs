@@ -110,7 +110,10 @@ struct Limits {
 /// Sorts the requests, and gives their spans in the order of first need. Unless one step alone needs more,
 /// no step holds over `memory`.
 pub(crate) fn coalesce(requests: &mut [Request], memory: u64) -> Vec<PlannedSpan> {
-    let bytes: u64 = requests.iter().map(|request| request.length).sum();
+    sort_by_place(requests);
+    // The rows that share a block need it only once.
+    let distinct = requests.chunk_by(|a, b| a.is_block && (a.shard, a.offset) == (b.shard, b.offset));
+    let bytes: u64 = distinct.map(|same| same[0].length).sum();
     let steps = requests.iter().map(|request| request.step + 1).max().unwrap_or(1);
     let steps_in_memory = memory as f64 / bytes.max(1) as f64 * f64::from(steps);
     let mut limits = Limits {
@@ -118,7 +121,6 @@ pub(crate) fn coalesce(requests: &mut [Request], memory: u64) -> Vec<PlannedSpan
         is_staggered: bytes > memory,
         span_bytes: (bytes.min(memory) / MIN_SPANS).clamp(MIN_SPAN_LIMIT, MAX_SPAN_LIMIT),
     };
-    sort_by_place(requests);
     loop {
         separate_repeats(requests, limits.lifetime);
         let mut spans = merge(requests, limits);
@@ -272,6 +274,7 @@ mod tests {
                     index,
                     reads: 1,
                     repeat: 0,
+                    is_block: false,
                 }
             };
             let (mut requests, limit): (Vec<_>, _) =

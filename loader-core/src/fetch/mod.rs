@@ -1,6 +1,6 @@
 //! Reads sample data and checks it. No other module does, and this one knows nothing of fields.
 //!
-//! The order is known, so plans come a window at a time, and the [`Fetcher`] gives each read a route:
+//! The order is known, so plans come a window at a time, and the `Fetcher` gives each read a route:
 //!
 //! | The bytes are | Route |
 //! | --- | --- |

@@ -1,7 +1,7 @@
 //! Says what each batch is made of, before any of its samples is decoded.
 //!
 //! A [`BatchPlan`] is any number of rows, each a list of [`Read`]s from any shards. Since it has their real
-//! sizes, the driver can admit it to memory and split it over threads by its [`RowCost`], whatever the
+//! sizes, the driver can admit it to memory and split it over threads by its `RowCost`, whatever the
 //! fields are.
 //!
 //! A [`Source`] is data together with its order. Numbered rows are planned from indexes alone. A stream must be read

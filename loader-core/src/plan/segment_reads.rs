@@ -42,7 +42,7 @@ struct RowEnd {
 
 /// Consecutive elements of one array, which may cover several segments. A row has those of each array in order.
 pub struct Run {
-    /// The place of its extension in [`SegmentLists::arrays`].
+    /// The place of its extension in `SegmentLists::arrays`.
     pub array: u16,
     pub member: Arc<ArrayMember>,
     pub elements: Range<u64>,

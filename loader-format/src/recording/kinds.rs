@@ -1,6 +1,6 @@
 //! The kinds of sound that our own decoders give exactly as FFmpeg does. Every other kind is left to FFmpeg.
 //!
-//! `tests/test_against_ffmpeg.py` compares the two. Add a kind here only together with its cases there.
+//! `tests/fields/test_against_ffmpeg.py` compares the two. Add a kind here only together with its cases there.
 
 use symphonia::core::codecs::audio::well_known::{
     CODEC_ID_AAC, CODEC_ID_ALAC, CODEC_ID_FLAC, CODEC_ID_MP3, CODEC_ID_OPUS, CODEC_ID_VORBIS,

@@ -514,7 +514,11 @@ class Loader(checks.FixedArguments):
 
     def _note_padding(self, delivery: Delivery) -> None:
         self._pad = delivery.pad
-        if self._has_warned_of_padding or isinstance(delivery.batch, (dict, Mapping)) or not delivery.pad.any():
+        if (
+            self._has_warned_of_padding
+            or isinstance(delivery.batch, (dict, Mapping))
+            or not delivery.pad.any()
+        ):
             return
         self._has_warned_of_padding = True
         log.warning(
