@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use loader_base::{Result, error};
+use loader_base::{Result, ensure, error};
 use loader_core::codec::{Field, Fields};
 use loader_core::dataset::Dataset;
 use loader_core::dataset::{OpenOptions, Opened};
@@ -31,6 +31,8 @@ pub struct Heads {
 
 impl Heads {
     pub fn new(dataset: Arc<Dataset>, length: u64) -> Result<Self> {
+        let has_bundles = dataset.column_names().iter().any(|name| name == "lengths.npy.length");
+        ensure!(!has_bundles, Usage, "these samples hold several documents; pack them with --separate");
         let column = dataset.column("tokens.npy.length")?;
         let length_of = |value| match value {
             Value::Int(tokens @ 1..) => Ok(tokens as u64),

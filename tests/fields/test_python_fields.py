@@ -53,6 +53,7 @@ def test_arrays_of_one_shape_are_stacked_and_all_else_is_a_list(shards, way):
         "types": Calls(lambda n, _: np.zeros(1, "f4" if n else "i4")),
         "objects": Calls(lambda n, _: [None, {"n": n}, "text", n][n]),
         "numbers": Calls(lambda n, _: n),
+        "masked": Calls(lambda n, _: np.ma.masked_less([n], 2)),
         "label": sl.Int("cls"),
     }
     batch = sl.Loader(shards, 4, fields=fields, **way).peek()
@@ -63,6 +64,7 @@ def test_arrays_of_one_shape_are_stacked_and_all_else_is_a_list(shards, way):
     assert [row.tolist() for row in batch["ragged"]] == [[], [0], [0, 1], [0, 1, 2]]
     assert [row.dtype for row in batch["types"]] == [torch.int32] + [torch.float32] * 3
     assert batch["objects"] == [None, {"n": 1}, "text", 3]
+    assert [row.tolist() for row in batch["masked"]] == [[None], [None], [2], [3]]
     assert batch["numbers"] == batch["label"].tolist() == [0, 1, 2, 3]
 
 

@@ -275,6 +275,26 @@ def test_buckets_of_sound_and_video_come_as_they_do_locally(store, tmp_path, has
         assert served.stats().padding == local.stats().padding > 0
 
 
+@pytest.mark.parametrize("transform", [None, dict])
+def test_fields_written_in_python_run_in_the_actors(numbered, transform):
+    class Drawn(sl.Field):
+        def decode(self, data, rng):
+            if int(data) == 7:
+                raise sl.Skip
+            return {"label": int(data), "draw": rng.random()}
+
+    class Halves(sl.Field):
+        def decode(self, data, rng):
+            return np.array([len(data) / 2, rng.random()])
+
+    data = sl.Dataset([sl.Dataset(numbered).subset(range(20)), sl.Dataset(numbered).subset(range(90, 99))])
+    options = {"fields": {"a": Drawn("cls"), "b": Halves("bin")}, "transform": transform, "max_skipped": 1}
+    with shardline.ray.Loader(data, 8, actors=2, shuffle=True, **options) as served:
+        for ours, local in zip(served, sl.Loader(data, 8, shuffle=True, **options), strict=True):
+            assert ours["a"] == local["a"] and ours["b"].tolist() == local["b"].tolist()
+        assert served.stats().bad_samples == 1
+
+
 def test_secrets_reach_actors_and_tasks(server, numbered):
     shutil.copytree(numbered, server.folder / "data")
     server.script = lambda request: None if request.headers["Authorization"] == "Bearer TOKEN" else 403

@@ -135,3 +135,19 @@ def test_pack_refuses_labels_that_are_no_mask_and_ignores_a_class(tmp_path):
     assert "which the first rows lack" in pack(tmp_path, late, status=2)
     pack(tmp_path, [{"input_ids": IDS, "labels": 1}])
     assert "mask.npy" not in sl.Dataset(tmp_path / "s")[0]
+
+
+def test_joining_rows_with_a_mask_and_rows_without_is_refused_with_its_cause(tmp_path):
+    tokens = np.arange(1, 9, dtype="u2")
+    text = sl.Packed(write_samples(tmp_path / "text", [{"tokens.npy": tokens}]), 4)
+    chats = sl.Packed(
+        write_samples(tmp_path / "chats", [{"tokens.npy": tokens[:4], "mask.npy": tokens[:4] > 2}]), 4
+    )
+    with pytest.raises(ValueError, match=r"item 0 of the Dataset has no mask\.npy.*use Blend"):
+        load([text, chats], 3, fields=sl.causal_lm())
+    assert load([text, chats], 3, fields=sl.causal_lm(mask=False)).peek()["labels"][2].tolist() == [
+        -100,
+        2,
+        3,
+        4,
+    ]

@@ -125,9 +125,10 @@ impl State {
         ensure!(
             self.dataset == dataset,
             Usage,
-            "the state is for another dataset (digest {}, not {dataset}): the shards, their order, a layer or a subset \
-             differ. A state of a Mix loads into a Blend of its sources. Otherwise open the same data, which --overwrite keeps in .shardline-previous, or \
-             start afresh with set_epoch({})",
+            "the state is for another dataset (digest {}, not {dataset}): the shards, their order, a layer, \
+             a subset or the options of the rows differ. Open the same data, which --overwrite keeps in \
+             .shardline-previous, or start afresh with set_epoch({}). A state of release 0.2's Mix loads into a \
+             Blend of its sources",
             self.dataset,
             self.iteration
         );

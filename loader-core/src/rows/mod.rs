@@ -78,7 +78,15 @@ pub trait Rows: Any + Send + Sync {
     }
 
     /// Refuses a mask whose chats these rows would cut apart. `is_named` says that the caller asked for the mask.
-    fn check_keeps_chats(&self, _mask: &str, _is_named: bool) -> Result<()> {
+    ///
+    /// By default, the rows are taken to cut chats, so the caller must name the mask.
+    fn check_keeps_chats(&self, mask: &str, is_named: bool) -> Result<()> {
+        ensure!(
+            is_named,
+            Usage,
+            "the samples have a {mask}, and these rows may cut answers off from their questions; give the labels \
+             mask={mask:?} to use it anyway, or mask=False to learn every token"
+        );
         Ok(())
     }
 }
@@ -93,14 +101,14 @@ pub enum RowShape {
 }
 
 /// A sample, or a part of one.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct Segment {
     /// The sample's number in the dataset of the rows.
     pub sample: u64,
     pub part: Part,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub enum Part {
     Whole,
     /// A range of the elements of the sample's arrays, which each have `of` elements.
@@ -158,7 +166,8 @@ pub(crate) fn checked_segments(
     ensure!(
         fits && out.iter().all(|segment| segment.sample < samples),
         Internal,
-        "the segments of row {row} are empty, lie outside their samples, or do not fit {}; please report it",
+        "row {row} has the segments {out:?}, but each must be a part of one of {samples} samples that is not empty, and \
+         together they must fit {}; please report it",
         rows.shape()
     );
     Ok(())

@@ -6,6 +6,7 @@ use std::any::Any;
 use std::sync::Arc;
 
 use loader_base::{Result, ensure, error};
+use loader_format::index::columns::BYTES;
 use loader_format::subset::{self, Step};
 use loader_format::values::Values;
 use loader_format::{Digest, Digester};
@@ -201,6 +202,14 @@ impl Rows for Concatenated {
     }
 
     fn check_keeps_chats(&self, mask: &str, is_named: bool) -> Result<()> {
+        let lacks_mask = |part: &Arc<dyn Rows>| !part.dataset().members_with(BYTES).contains(mask);
+        if let Some(number) = self.parts.iter().position(lacks_mask) {
+            return Err(error!(
+                Usage,
+                "item {number} of the Dataset has no {mask}, and others have one; use Blend, which learns every token of \
+                 a source that has no mask, or give the labels mask=False"
+            ));
+        }
         self.parts.iter().try_for_each(|part| part.check_keeps_chats(mask, is_named))
     }
 }

@@ -134,6 +134,8 @@ class Dataset(Rows):
         return joined
 
     def __repr__(self) -> str:
+        if self._data.token_row:
+            return super().__repr__()
         count = self._data.count
         return (
             f"<{type(self).__name__}, streamed>"

@@ -163,4 +163,4 @@ class Rows(Readable):
         )
 
     def __repr__(self) -> str:
-        return f"<Rows: {len(self)} rows>"
+        return f"<{type(self).__name__} of {len(self)} rows>"

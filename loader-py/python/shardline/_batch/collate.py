@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._fields.declaration import Output
-from .._fields.field import padded
+from .._fields.field import is_plain_array, padded
 from .columns import Columns
 
 RESERVED = ("__key__", "__index__", "__pad__", "__source__")
@@ -32,7 +32,8 @@ def _stays_a_list(rows: list[Any], output: Output) -> bool:
         return not all(isinstance(row, int | float) or hasattr(row, "shape") for row in rows)
     if output.rows == "values":
         forms = {(getattr(row, "shape", None), getattr(row, "dtype", None)) for row in rows}
-        return len(forms) > 1 or (None, None) in forms
+        is_special = isinstance(rows[0], np.ndarray) and not is_plain_array(rows[0])
+        return len(forms) > 1 or (None, None) in forms or is_special
     if output.joining == "stack_if_alike":
         return len({getattr(row, "shape", None) for row in rows}) > 1
     return output.joining == "list"

@@ -100,13 +100,22 @@ def filled_if(has_default: bool) -> object:
     return {"fill": "0"} if has_default else "error"
 
 
+def is_plain_array(array: Any) -> bool:
+    """Returns whether a numpy array holds only numbers of a type that the core knows, and has no mask."""
+    return (
+        type(array) is np.ndarray
+        and _bfloat16.holds_numbers(_bfloat16.to_numpy(array))
+        and array.itemsize <= 8
+    )
+
+
 def for_core(value: Any, context: Context) -> Any:
     """Returns a row's value in the form that the core takes from a `Callback`."""
     torch = sys.modules.get("torch")
     is_tensor = bool(torch) and type(value) is torch.Tensor and value.layout == torch.strided  # type: ignore[union-attr]
     if is_tensor or type(value) is np.ndarray or isinstance(value, np.generic):
         array = np.asarray(_bfloat16.to_numpy(value))
-        if _bfloat16.holds_numbers(array) and array.itemsize <= 8:
+        if is_plain_array(array):
             array = np.asarray(array, array.dtype.newbyteorder("<"), order="C")
             return array.dtype.str[1:], array.shape, array.reshape(-1).view("u1")
     return context.pickle(value) if context.pickle else (value,)

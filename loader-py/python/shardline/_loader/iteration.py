@@ -68,7 +68,7 @@ class Iteration:
             self.close()
             self._error = RuntimeError(_ENDED_WITH_AN_ERROR)
             if isinstance(error, StopIteration):
-                raise RuntimeError("a transform or collate_fn raised StopIteration") from error
+                raise RuntimeError("a field, transform or collate_fn raised StopIteration") from error
             raise
         self._loader._note_padding(delivery)
         # The trainer itself may have read from the files of the batch before.
