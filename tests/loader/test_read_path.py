@@ -69,7 +69,7 @@ def test_images_beside_a_video_do_not_fetch_all_of_it(recordings, server):
 def test_peek_and_preview_leave_pad_as_it_was(recordings, tmp_path):
     loader = load(recordings, 3, fields={"x": sl.Image("0.png")})
     next(batches := iter(loader))
-    assert loader.peek()["__pad__"].tolist() == [False, True, True]
+    assert loader.peek()["__pad__"].tolist() == [False]
     loader.preview(tmp_path / "sheet.png")
     assert loader.pad.tolist() == [False] * 3
     assert len(next(batches)["x"]) == len(loader.pad)
