@@ -189,7 +189,7 @@ mod tests {
         std::panic::set_hook(usual);
         for error in errors.map(Result::unwrap_err) {
             assert_eq!(error.kind(), Kind::Internal);
-            assert!(error.to_string().starts_with("internal error at loader-base/src/error.rs:"), "{error}");
+            assert!(error.to_string().starts_with(concat!("internal error at ", file!(), ":")), "{error}");
         }
     }
 }

@@ -134,11 +134,11 @@ fn it_has_subsets_and_blends() {
     let few = views::subset(&rows, [3, 9].into_iter().collect()).unwrap();
     let named = vec![("all".into(), Data::Rows(rows)), ("few".into(), Data::Rows(few))];
     let blend = Blend::new(named, &Amounts::Shares(vec![3.0, 1.0]), &[]).unwrap();
-    let seen = read(&driver(Data::Blended(blend.into())), 2);
+    let seen = read(&driver(Data::Blended(blend.into())), 8);
     let mut of_few: Vec<u64> =
         seen.iter().filter(|(source, _)| *source == 1).map(|&(_, sample)| sample).collect();
     of_few.sort_unstable();
-    assert_eq!(of_few, [3, 9]);
+    assert_eq!(of_few, [3, 3, 3, 3, 9, 9, 9, 9]);
 }
 
 #[test]
