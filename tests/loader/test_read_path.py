@@ -91,13 +91,13 @@ def test_rows_of_tokens_have_columns_subsets_and_buckets(tmp_path):
 
 @pytest.mark.parametrize("budget", [None, 4000])
 def test_buckets_need_few_more_requests_than_a_plain_shuffle(server, budget):
-    lengths = np.minimum(random_lengths(0, 60_000, 100), 4000)
+    lengths = np.minimum(random_lengths(0, 150_000, 100), 4000)
     write_samples(server.folder / "s", ({"tokens.npy": np.zeros(it, "u2")} for it in lengths))
 
     def requests(buckets):
         before, fields = len(server.requests), {"x": sl.Array("tokens.npy", pad=0)}
         with load(
-            f"{server.url}/s", 16, fields=fields, buckets=buckets, shuffle=True, rank=0, world_size=8
+            f"{server.url}/s", 32, fields=fields, buckets=buckets, shuffle=True, rank=0, world_size=8
         ) as loader:
             list(loader)
         return len({it.headers["Range"] for it in server.requests[before:] if it.path.endswith(".tar")})

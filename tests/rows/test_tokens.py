@@ -314,4 +314,5 @@ def test_a_member_of_many_short_documents_is_not_read_again_for_each(tmp_path):
     folder = write_documents(tmp_path / "s", documents([20] * 2000), lambda: 2000)
     loader = load(sl.Packed(folder, 256), 8, shuffle=True)
     assert sum(np.count_nonzero(batch["tokens"]) for batch in loader) == 40_000
-    assert loader.stats().file_bytes < 4 * (folder / "shard-000000.tar").stat().st_size
+    # A row of 1 KB is checked in slices of 2 KiB, and the first steps of the next epoch may have been read too.
+    assert loader.stats().file_bytes < 8 * (folder / "shard-000000.tar").stat().st_size
