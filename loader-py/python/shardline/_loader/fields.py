@@ -19,8 +19,8 @@ def checked_fields(fields: Mapping[str, Field] | None) -> dict[str, Field] | Non
     for name, field in fields.items():
         if not isinstance(name, str) or not isinstance(field, Field):
             raise TypeError(
-                f'each field needs a name and a value such as sl.Int("cls"), not {name!r}: {field!r}; to decode '
-                "with code of your own, give an instance of a subclass of sl.Field"
+                f'each field needs a name and a value such as sl.Int("cls"), not {name!r}: {field!r}; to '
+                "decode with code of your own, give an instance of a subclass of sl.Field"
             )
         if name.startswith("__") and name.endswith("__"):
             raise ValueError(f"names like {name!r} are reserved; give the field another")
