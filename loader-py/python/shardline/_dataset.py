@@ -107,7 +107,8 @@ class Dataset(Rows):
             raise TypeError("subset takes either sample numbers, a mask, or keys=")
         if keys is not None:
             return self._subset_with(_subsets.by_keys(self._data, keys, may_lack=missing == "drop"))
-        return self._subset_with(_subsets.by_numbers_or_mask(self._data, len(self), indices_or_mask))
+        subset: Dataset = super().subset(indices_or_mask)
+        return subset
 
     def join(
         self, layer: "Dataset | Path", *, missing: Literal["raise", "keep", "drop"] = "raise"

@@ -11,6 +11,8 @@ from .._fields.field import is_plain_array, padded
 from .columns import Columns
 
 RESERVED = ("__key__", "__index__", "__pad__", "__source__")
+# How a value is joined that a transform has added, and that no field declares.
+_UNDECLARED = Output()
 
 
 def stack(rows: list[Any], as_tensors: bool) -> Any:
@@ -50,7 +52,7 @@ class Collator:
         return self._join([tuple(it) if isinstance(it, list) else it for it in samples], keys, None)
 
     def _join(self, rows: list[Any], keys: list[str], name: str | None) -> Any:
-        output = self._columns.outputs.get(name or "", Output())
+        output = self._columns.outputs.get(name or "", _UNDECLARED)
         torch = sys.modules.get("torch")
         arrays = (np.ndarray, torch.Tensor) if torch else (np.ndarray,)
         if _stays_a_list(rows, output):
@@ -95,7 +97,7 @@ class Collator:
         joined: dict[str, Any] = {}
         for it in names:
             column = [row[it] for row in rows]
-            if self._columns.outputs.get(it, Output()).joining == "concatenate":
+            if self._columns.outputs.get(it, _UNDECLARED).joining == "concatenate":
                 joined |= self._concatenate(column, keys, it)
             else:
                 joined[it] = self._join(column, keys, it)

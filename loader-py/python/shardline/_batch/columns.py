@@ -76,7 +76,7 @@ class Columns:
     def _value(
         self, output: Output | None, column: _native.DenseColumn | _native.RaggedColumn, batch: _native.Batch
     ) -> Any:
-        """A column with no declared output holds a member's bytes, or such as a field's lengths."""
+        """A column with no declared output holds a member's bytes, or a field's lengths or offsets."""
         if isinstance(column, _native.DenseColumn):
             shape = column.shape
             if not shape:

@@ -65,7 +65,7 @@ def clip_name(video: str) -> str:
 class SoundDecoder:
     video: str
     options: dict[str, Any]
-    """Those of the core's `Audio`."""
+    """The options of the core's `Audio` codec."""
     _rates: dict[str, int] = field(default_factory=dict)
 
     @damage_as_bad_sample()

@@ -186,6 +186,6 @@ class VideoStream:
             times.append(self._time_of(frame))
         if len({it.shape for it in pictures}) > 1:
             raise BadSampleError("its frames change in size; give Video a size")
-        return np.stack(pictures, out=np.empty((count, *pictures[0].shape), pictures[0].dtype)), np.array(
-            times
-        )
+        # Without `out`, numpy would keep the channels last in memory, and the core would need another copy.
+        clip = np.stack(pictures, out=np.empty((count, *pictures[0].shape), pictures[0].dtype))
+        return clip, np.array(times)

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from .. import _checks as checks
 from .declaration import Context, Declaration, Output
-from .field import REQUIRED, Extensions, NativeField, checked_extensions, filled_if
+from .field import CODEC_FILLS, REQUIRED, Extensions, NativeField, checked_extensions
 from .framing import checked_like, lead_of
 
 _MEMBER_ENDINGS = ("npy", "json")
@@ -24,7 +24,7 @@ class _Places(NativeField):
             raise TypeError(f"the default of {type(self).__name__} can only be [], for none, not {default!r}")
         self._like = checked_like(like)
         self._options = options
-        super().__init__(checked_extensions(ext), default, filled_if(True), path)
+        super().__init__(checked_extensions(ext), default, CODEC_FILLS, path)
 
     def _following(self, codec: str, name: str, context: Context) -> Declaration:
         """Returns its column, which follows the crop and the flips of its image."""

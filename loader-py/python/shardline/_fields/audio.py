@@ -6,7 +6,7 @@ from typing import Any, Literal
 from .. import _checks as checks
 from .. import _native
 from .declaration import Callback, Context, Declaration, Output, SampleState
-from .field import REQUIRED, Extensions, NativeField, checked_extensions, dtype_name, filled_if, for_core
+from .field import CODEC_FILLS, REQUIRED, Extensions, NativeField, checked_extensions, dtype_name, for_core
 from .video import Video
 
 _MAX_CHANNELS = 255
@@ -61,7 +61,7 @@ class Audio(NativeField):
         }
         if default is not REQUIRED and (not isinstance(default, numbers.Real) or default != 0):
             raise TypeError(f"the default of Audio can only be 0, for an empty row, not {default!r}")
-        super().__init__(checked_extensions(ext, "rate"), default, filled_if(True))
+        super().__init__(checked_extensions(ext, "rate"), default, CODEC_FILLS)
 
     def _fixed_length(self, context: Context) -> int | None:
         """Returns the length that its rows are padded to, if that is the same in every batch."""

@@ -60,7 +60,7 @@ class Output:
     """Says how the core's column becomes the caller's value, and how transformed samples are joined again."""
 
     rows: Literal["arrays", "numbers", "bytes", "values"] = "arrays"
-    """What a sample has. `"values"` are arrays or any objects."""
+    """What a sample has. `"values"` are arrays or any objects, and are stacked only if they are alike."""
     from_array: Callable[[Any], Any] = _unchanged
     """Rearranges the batch's array, or that of one row."""
     from_bytes: Callable[[ByteColumn, _native.Batch], list[Any]] | None = None

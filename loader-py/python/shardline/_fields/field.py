@@ -24,6 +24,8 @@ class _Unset(enum.Enum):
 
 
 REQUIRED = _Unset.REQUIRED
+CODEC_FILLS = {"fill": "0"}
+"""The core's `Missing` for a codec that writes its own default."""
 
 
 class Field(checks.FixedArguments):
@@ -68,8 +70,8 @@ class Field(checks.FixedArguments):
 
         has_default = self._default is not REQUIRED
         callback = Callback(decode, default=default if has_default else None)
-        output = Output("values", joining="stack_if_alike")
-        return {name: Declaration(callback, output, self._extensions, missing=filled_if(has_default))}
+        missing = CODEC_FILLS if has_default else "error"
+        return {name: Declaration(callback, Output("values"), self._extensions, missing=missing)}
 
 
 class NativeField(Field):
@@ -93,11 +95,6 @@ class NativeField(Field):
         """Returns a column that is made from this field's member."""
         own = {"extensions": self._extensions, "path": self._path, "missing": self._missing}
         return Declaration(codec, output, **{**own, **more})
-
-
-def filled_if(has_default: bool) -> object:
-    """Returns the core's `Missing` for a codec that writes its own default."""
-    return {"fill": "0"} if has_default else "error"
 
 
 def is_plain_array(array: Any) -> bool:

@@ -15,7 +15,7 @@ class Framed(NativeField):
     """A field whose codec is the core's image, which others can be like."""
 
     _options: dict[str, Any]
-    """Those of the core's `Image`."""
+    """The options of the core's `Image` codec."""
     _moving_augmentations: Sequence[dict[str, Any]] = ()
     """All its augmentations, if one of them moves pixels."""
 

@@ -93,7 +93,7 @@ class Video(NativeField):
         takes: Any = "file" if len(group) == 1 else "nothing"
         callback = Callback(frames, takes, seconds=self._frames * _SECONDS_PER_FRAME)
         columns = {
-            name: self._column(callback, Output("values", joining="stack_if_alike")),
+            name: self._column(callback, Output("values")),
             f"{name}_times": self._column(Callback(times, "nothing"), Output("values")),
         }
         if len(group) > 1:

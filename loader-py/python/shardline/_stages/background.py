@@ -29,8 +29,9 @@ class Transformed:
     read_bytes: int = 0
     """The bytes that were read from member files after the core had made the batch."""
     storage_share: float = 0.0
-    """This and the next are the parts of its time that went to those reads, and to decoding in a worker."""
+    """The share of the batch's time that went to reading member files."""
     decode_share: float = 0.0
+    """The share of the batch's time that a worker spent on decoding."""
 
 
 @dataclass(slots=True)
