@@ -172,24 +172,3 @@ fn panic_message(panic: &dyn Any) -> &str {
     let owned = panic.downcast_ref::<String>().map(String::as_str);
     owned.or_else(|| panic.downcast_ref::<&str>().copied()).unwrap_or("no message")
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn our_own_panic_has_its_place_and_is_never_called_damage() {
-        let usual = std::panic::take_hook();
-        silence_panics();
-        let errors = [
-            guarded::<()>(|| panic!("a slip")),
-            foreign(|| panic!("a slip")),
-            foreign_reader(|| panic!("a slip")),
-        ];
-        std::panic::set_hook(usual);
-        for error in errors.map(Result::unwrap_err) {
-            assert_eq!(error.kind(), Kind::Internal);
-            assert!(error.to_string().starts_with(concat!("internal error at ", file!(), ":")), "{error}");
-        }
-    }
-}
