@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use fast_image_resize::images::{TypedCroppedImage, TypedImage, TypedImageRef};
+use fast_image_resize::images::TypedImage;
 use fast_image_resize::pixels::{U8, U8x3, U8x4, U16};
 use fast_image_resize::{FilterType, PixelTrait, ResizeAlg, ResizeOptions, Resizer};
 use loader_base::{Result, error};
@@ -33,6 +33,8 @@ impl Interpolation {
 #[derive(Default)]
 pub struct Resampler {
     general: Resizer,
+    /// The pixels that the general resizer reads.
+    cropped: Vec<u8>,
     #[cfg(target_arch = "x86_64")]
     tiles: super::tiles::Tiles,
 }
@@ -123,18 +125,17 @@ impl Resampler {
         interpolation: Interpolation,
         out: &mut [u8],
     ) -> Option<()> {
-        // The filter sees only the stretch that is scaled, as if it had been cut out first.
+        // The filter must see only the pixels that are scaled. A cropped view would avoid this copy, but the resizer
+        // would then be compiled once more for each pair of image types, which lengthens the build.
         let [columns, rows] = view.needed(interpolation.radius(), pixels.zoom);
-        let source = TypedImageRef::<P>::from_buffer(pixels.width, pixels.height, pixels.data).ok()?;
-        let (width, height) = (columns.len() as u32, rows.len() as u32);
-        let source = TypedCroppedImage::from_ref(
-            &source,
-            columns.start - pixels.left,
-            rows.start - pixels.top,
-            width,
-            height,
-        )
-        .ok()?;
+        let (left, width) = ((columns.start - pixels.left) as usize, columns.len());
+        let source_rows = pixels.data.chunks(pixels.width as usize * pixels.channels);
+        self.cropped.clear();
+        for row in source_rows.skip((rows.start - pixels.top) as usize).take(rows.len()) {
+            self.cropped
+                .extend_from_slice(row.get(left * pixels.channels..(left + width) * pixels.channels)?);
+        }
+        let source = TypedImage::<P>::from_buffer(width as u32, rows.len() as u32, &mut self.cropped).ok()?;
         let mut target = TypedImage::<P>::from_buffer(view.x.window, view.y.window, out).ok()?;
 
         let ((left, width), (top, height)) =
