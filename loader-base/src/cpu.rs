@@ -8,7 +8,7 @@ const CACHE_LINE: usize = 64;
 #[inline]
 pub fn has_avx2() -> bool {
     static HAS_AVX2: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
-        crate::process::exported_switch("SHARDLINE_PORTABLE") != Some(true)
+        crate::process::env_switch("SHARDLINE_PORTABLE") != Some(true)
             && is_x86_feature_detected!("avx2")
             && is_x86_feature_detected!("bmi2")
             && is_x86_feature_detected!("fma")

@@ -32,31 +32,39 @@ pub enum Kind {
     Internal,
 }
 
+/// An error is one pointer, so it is cheap to return, and to give to every row that it affects.
 #[derive(Clone, Debug)]
-pub struct Error {
+pub struct Error(Arc<Details>);
+
+#[derive(Clone, Debug)]
+struct Details {
     kind: Kind,
+    /// The file, sample or field that the error is about, from the outside in.
+    places: Vec<String>,
     message: String,
     source: Option<Arc<dyn std::error::Error + Send + Sync>>,
 }
 
 impl PartialEq for Error {
     fn eq(&self, other: &Self) -> bool {
-        (self.kind, &self.message) == (other.kind, &other.message)
+        (self.kind(), self.to_string()) == (other.kind(), other.to_string())
     }
 }
 
 impl Error {
-    pub fn new(kind: Kind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), source: None }
+    #[cold]
+    pub fn new(kind: Kind, message: impl Display) -> Self {
+        Self(Arc::new(Details { kind, places: Vec::new(), message: message.to_string(), source: None }))
     }
 
     /// Keeps the error that caused this one, for callers that want more than the message.
     #[must_use]
-    pub fn caused_by(self, source: impl std::error::Error + Send + Sync + 'static) -> Self {
-        Self { source: Some(Arc::new(source)), ..self }
+    pub fn caused_by(mut self, source: impl std::error::Error + Send + Sync + 'static) -> Self {
+        Arc::make_mut(&mut self.0).source = Some(Arc::new(source));
+        self
     }
 
-    /// A failed attempt to `verb` something at `place`.
+    /// Describes a failed attempt to `verb` something at `place`.
     pub fn io(verb: &str, place: impl Display, cause: io::Error) -> Self {
         // Readers and writers over stores carry our errors inside `io::Error`.
         if let Some(ours) = cause.get_ref().and_then(|inner| inner.downcast_ref::<Self>()) {
@@ -76,31 +84,41 @@ impl Error {
     }
 
     pub fn kind(&self) -> Kind {
-        self.kind
+        self.0.kind
     }
 
-    /// Returns the same error in other words.
+    /// Returns where the error happened, without its message.
+    pub fn place(&self) -> String {
+        crate::text::printable(&self.0.places.join(": ")).into_owned()
+    }
+
+    /// Lets a front end word the message for its own users. The places stay as they are.
     #[must_use]
-    pub fn reworded(self, reword: impl FnOnce(&str) -> String) -> Self {
-        Self { message: reword(&self.message), ..self }
+    pub fn reworded(mut self, reword: impl FnOnce(&str) -> String) -> Self {
+        let message = reword(&self.0.message);
+        Arc::make_mut(&mut self.0).message = message;
+        self
     }
 
     /// Says where the error happened.
     #[must_use]
-    pub fn at(self, place: impl Display) -> Self {
-        Self { message: format!("{place}: {}", self.message), ..self }
+    #[cold]
+    pub fn at(mut self, place: impl Display) -> Self {
+        Arc::make_mut(&mut self.0).places.insert(0, place.to_string());
+        self
     }
 }
 
 impl Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&crate::text::printable(&self.message))
+        self.0.places.iter().try_for_each(|place| write!(f, "{}: ", crate::text::printable(place)))?;
+        f.write_str(&crate::text::printable(&self.0.message))
     }
 }
 
 impl std::error::Error for Error {
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        self.source.as_deref().map(|source| source as _)
+        self.0.source.as_deref().map(|source| source as _)
     }
 }
 
@@ -114,7 +132,7 @@ impl From<Error> for io::Error {
 #[macro_export]
 macro_rules! error {
     ($kind:ident, $($message:tt)+) => {
-        $crate::Error::new($crate::Kind::$kind, format!($($message)+))
+        $crate::Error::new($crate::Kind::$kind, format_args!($($message)+))
     };
 }
 

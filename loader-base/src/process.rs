@@ -43,13 +43,13 @@ impl<T> Drop for PerProcess<T> {
 }
 
 /// An environment variable, unless it is empty. One from a file with Windows' line ends loses its CR.
-pub fn exported(name: &str) -> Option<String> {
+pub fn env_var(name: &str) -> Option<String> {
     Some(std::env::var(name).ok()?.trim().to_owned()).filter(|value| !value.is_empty())
 }
 
 /// An environment variable that turns something on or off.
-pub fn exported_switch(name: &str) -> Option<bool> {
-    crate::text::parse_switch(&exported(name)?)
+pub fn env_switch(name: &str) -> Option<bool> {
+    crate::text::parse_switch(&env_var(name)?)
 }
 
 /// A number that no other process draws. fastrand's would be the same in a forked child.

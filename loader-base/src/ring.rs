@@ -23,11 +23,11 @@ const SMALL_SLOT: usize = 16 << 10;
 const MAX_LOCKED: usize = 64 << 20;
 const MAX_SPARE_SLOTS: usize = 256;
 /// torch's pinned allocator rounds up to a power of two, and to this at least.
-const MIN_LOAN: usize = 512;
+const MIN_PINNED_SIZE: usize = 512;
 
-/// The size of a loan that serves a slot of `length` bytes, and others of about that length.
-pub fn loan_size(length: usize) -> usize {
-    length.max(MIN_LOAN).next_power_of_two()
+/// The size of a buffer that serves a slot of `length` bytes, and others of about that length.
+pub fn pinned_size(length: usize) -> usize {
+    length.max(MIN_PINNED_SIZE).next_power_of_two()
 }
 
 fn no_memory(bytes: u64) -> Error {
@@ -58,14 +58,14 @@ pub fn scratch(buffer: &mut Vec<u8>, length: usize) -> Result<&mut [u8]> {
 }
 
 /// Memory from another allocator, such as torch's pinned one, for one use.
-pub struct Loan {
+pub struct PinnedBuffer {
     start: NonNull<u8>,
     length: usize,
     owner: Box<dyn Any + Send + Sync>,
 }
 
 #[allow(unsafe_code)]
-impl Loan {
+impl PinnedBuffer {
     /// # Safety
     /// `length` initialised bytes at `start` must stay valid while `owner` lives, and nothing else
     /// may use them until the slot is handed back to the caller.
@@ -74,19 +74,19 @@ impl Loan {
     }
 }
 
-// SAFETY: a loan is the only way to its bytes, as `Loan::new` demands, and its owner is Send.
+// SAFETY: a buffer is the only way to its bytes, as `PinnedBuffer::new` demands, and its owner is Send.
 #[allow(unsafe_code)]
-unsafe impl Send for Loan {}
-// SAFETY: a shared loan gives no access to its bytes.
+unsafe impl Send for PinnedBuffer {}
+// SAFETY: a shared buffer gives no access to its bytes.
 #[allow(unsafe_code)]
-unsafe impl Sync for Loan {}
+unsafe impl Sync for PinnedBuffer {}
 
 pub struct Ring {
     pid: u32,
     /// The most that is kept for reuse.
     spare_limit: u64,
     spare: Mutex<Vec<MmapMut>>,
-    loans: Mutex<Vec<Loan>>,
+    pinned: Mutex<Vec<PinnedBuffer>>,
     mapped: AtomicU64,
 }
 
@@ -96,7 +96,7 @@ impl Ring {
             pid: std::process::id(),
             spare_limit,
             spare: Mutex::default(),
-            loans: Mutex::default(),
+            pinned: Mutex::default(),
             mapped: AtomicU64::new(0),
         })
     }
@@ -106,39 +106,40 @@ impl Ring {
         self.mapped.load(Ordering::Relaxed)
     }
 
-    /// Offers memory for one slot. Past `most` unused loans, it gives the oldest back, since their sizes are
+    /// Offers memory for one slot. Past `most` unused buffers, it gives the oldest back, since their sizes are
     /// no longer asked for.
-    pub fn lend(&self, loan: Loan, most: usize) -> Vec<Loan> {
-        let mut loans = self.loans.lock();
-        loans.push(loan);
-        let surplus = loans.len().saturating_sub(most);
-        loans.drain(..surplus).collect()
+    pub fn add_pinned(&self, buffer: PinnedBuffer, most: usize) -> Vec<PinnedBuffer> {
+        let mut buffers = self.pinned.lock();
+        buffers.push(buffer);
+        let surplus = buffers.len().saturating_sub(most);
+        buffers.drain(..surplus).collect()
     }
 
-    /// Gives up the loans that have not been used.
-    pub fn recall(&self) -> Vec<Loan> {
-        std::mem::take(&mut self.loans.lock())
+    /// Gives up the buffers that have not been used.
+    pub fn release_pinned(&self) -> Vec<PinnedBuffer> {
+        std::mem::take(&mut self.pinned.lock())
     }
 
-    pub fn has_loans(&self) -> bool {
-        !self.loans.lock().is_empty()
+    pub fn has_pinned(&self) -> bool {
+        !self.pinned.lock().is_empty()
     }
 
-    /// A slot for an array: the smallest loan that fits it closely, or else as [`allocate`](Self::allocate).
-    pub fn borrow(self: &Arc<Self>, length: usize) -> Result<Slot> {
-        let mut slot = match self.take_loan(length) {
-            Some(loan) => Slot::new(loan.start, length, loan.length, Memory::Lent(loan)),
+    /// A slot for an array: the smallest buffer that fits it closely, or else as [`allocate`](Self::allocate).
+    pub fn allocate_pinnable(self: &Arc<Self>, length: usize) -> Result<Slot> {
+        let mut slot = match self.take_pinned(length) {
+            Some(buffer) => Slot::new(buffer.start, length, buffer.length, Memory::Pinned(buffer)),
             None => self.allocate(length)?,
         };
-        slot.wanted_loan = (length > 0).then(|| loan_size(length));
+        slot.pinned_size = (length > 0).then(|| pinned_size(length));
         Ok(slot)
     }
 
-    fn take_loan(&self, length: usize) -> Option<Loan> {
-        let mut loans = self.loans.lock();
-        let fits = |&at: &usize| length > 0 && (length..=2 * loan_size(length)).contains(&loans[at].length);
-        let smallest = (0..loans.len()).filter(fits).min_by_key(|&at| loans[at].length)?;
-        Some(loans.remove(smallest))
+    fn take_pinned(&self, length: usize) -> Option<PinnedBuffer> {
+        let mut buffers = self.pinned.lock();
+        let fits =
+            |&at: &usize| length > 0 && (length..=2 * pinned_size(length)).contains(&buffers[at].length);
+        let smallest = (0..buffers.len()).filter(fits).min_by_key(|&at| buffers[at].length)?;
+        Some(buffers.remove(smallest))
     }
 
     /// A slot of the ring or, if it is small, of ordinary memory.
@@ -190,7 +191,7 @@ impl Ring {
 
 enum Memory {
     Own(Option<MmapMut>, Weak<Ring>),
-    Lent(Loan),
+    Pinned(PinnedBuffer),
     /// Words, so that it is aligned for any element.
     Ordinary(#[expect(dead_code, reason = "it is reached through the slot's pointer")] Vec<u64>),
 }
@@ -200,25 +201,25 @@ pub struct Slot {
     length: usize,
     capacity: usize,
     memory: Memory,
-    wanted_loan: Option<usize>,
+    pinned_size: Option<usize>,
 }
 
 // SAFETY: a slot owns its bytes as a vector does, and they do not move when it does.
 #[allow(unsafe_code)]
 unsafe impl Send for Slot {}
-// SAFETY: writing needs `&mut Slot`, or a `Part`, which exists only while nobody else has the slot.
+// SAFETY: writing needs `&mut Slot`, or a `SlotPart`, which exists only while nobody else has the slot.
 #[allow(unsafe_code)]
 unsafe impl Sync for Slot {}
 
 #[allow(unsafe_code)]
 impl Slot {
     fn new(start: NonNull<u8>, length: usize, capacity: usize, memory: Memory) -> Self {
-        Self { start, length, capacity, memory, wanted_loan: None }
+        Self { start, length, capacity, memory, pinned_size: None }
     }
 
-    /// The size of the loan that would serve another such slot, if this one was asked for as a loan.
-    pub fn wanted_loan(&self) -> Option<usize> {
-        self.wanted_loan
+    /// The size of the buffer that would serve another such slot, if this one was asked for as a buffer.
+    pub fn pinned_size(&self) -> Option<usize> {
+        self.pinned_size
     }
 
     /// Zeros from the allocator, for a column too small to be worth whole pages.
@@ -264,21 +265,21 @@ impl Slot {
         fits
     }
 
-    /// What [`Loan::new`] was given, if the memory is lent.
+    /// What [`PinnedBuffer::new`] was given, if the memory is lent.
     pub fn owner(&self) -> Option<&(dyn Any + Send + Sync)> {
         match &self.memory {
-            Memory::Lent(loan) => Some(&*loan.owner),
+            Memory::Pinned(buffer) => Some(&*buffer.owner),
             _ => None,
         }
     }
 
     /// Cuts the slot into consecutive parts of these lengths, for several threads to write.
-    pub fn split(self, lengths: impl Iterator<Item = usize>) -> Vec<Part> {
+    pub fn split(self, lengths: impl Iterator<Item = usize>) -> Vec<SlotPart> {
         let (slot, mut end) = (Arc::new(self), 0);
         let part = |length| {
             end += length;
             assert!(end <= slot.length, "the parts are longer than their slot");
-            Part { slot: slot.clone(), range: end - length..end }
+            SlotPart { slot: slot.clone(), range: end - length..end }
         };
         lengths.map(part).collect()
     }
@@ -295,12 +296,12 @@ impl Drop for Slot {
 }
 
 /// The right to write one range of a slot.
-pub struct Part {
+pub struct SlotPart {
     slot: Arc<Slot>,
     range: Range<usize>,
 }
 
-impl Part {
+impl SlotPart {
     #[allow(unsafe_code)]
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         // SAFETY: `split` made the ranges disjoint and inside the slot, parts cannot be cloned, and

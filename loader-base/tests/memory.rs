@@ -1,7 +1,7 @@
 //! Slots and pooled buffers.
 
 use loader_base::pool::{Buffer, Pool};
-use loader_base::ring::{Part, Ring};
+use loader_base::ring::{Ring, SlotPart};
 
 const PAGE: usize = 4096;
 
@@ -32,7 +32,7 @@ fn parts_written_on_threads_join_into_the_slot() {
             scope.spawn(move || part.bytes_mut().fill(value));
         }
     });
-    assert_eq!(Part::join(parts.into_iter()).unwrap().bytes(), [1, 2, 2, 3, 3, 3]);
+    assert_eq!(SlotPart::join(parts.into_iter()).unwrap().bytes(), [1, 2, 2, 3, 3, 3]);
 }
 
 #[test]

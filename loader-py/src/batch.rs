@@ -35,7 +35,7 @@ pub struct Batch {
     #[pyo3(get)]
     storage_wait: f64,
     #[pyo3(get)]
-    wanted_loans: Vec<usize>,
+    pinned_sizes: Vec<usize>,
     rows: Vec<order::Row>,
     meter: Arc<loader_base::stats::Meter>,
     pub plan: Option<Arc<BatchPlan>>,
@@ -121,7 +121,7 @@ pub fn column(py: Python<'_>, column: Column) -> PyResult<Bound<'_, PyAny>> {
 
 impl Batch {
     pub fn new(py: Python<'_>, batch: driver::Batch) -> PyResult<Self> {
-        let wanted_loans = batch.wanted_loans();
+        let pinned_sizes = batch.pinned_sizes();
         let keys = batch.decoded.keys.iter().map(|key| name(py, key)).collect::<PyResult<Vec<_>>>()?;
         let columns = PyDict::new(py);
         for (name, values) in batch.decoded.columns {
@@ -136,7 +136,7 @@ impl Batch {
             size: batch.bytes,
             tokens: (batch.tokens.all, batch.tokens.labelled),
             storage_wait: batch.storage_wait.as_secs_f64(),
-            wanted_loans,
+            pinned_sizes,
             rows: batch.rows,
             meter: batch.meter,
             plan: batch.plan,

@@ -16,7 +16,7 @@ pub struct Buffer(pub Slot);
 #[allow(unsafe_code)]
 #[pymethods]
 impl Buffer {
-    /// The object that lent this memory, if one did.
+    /// Returns the pinned tensor that owns this memory, if there is one.
     #[getter]
     fn owner(&self, py: Python<'_>) -> Option<Py<PyAny>> {
         self.0.owner()?.downcast_ref::<Py<PyAny>>().map(|owner| owner.clone_ref(py))

@@ -64,12 +64,8 @@ pub fn pass_on_warnings(py: Python<'_>) -> PyResult<()> {
 
 pub fn exception(py: Python<'_>, error: &Error) -> PyErr {
     if let Some(raised) = std::error::Error::source(error).and_then(|source| source.downcast_ref::<PyErr>()) {
-        let place = error.to_string();
-        let place = place.split_once(": decoding it raised").map_or(&*place, |(place, _)| place);
-        return raised
-            .add_note(py, format!("It was raised in decoding {place}."))
-            .err()
-            .unwrap_or(raised.clone_ref(py));
+        let noted = raised.add_note(py, format!("It was raised in decoding {}.", error.place()));
+        return noted.err().unwrap_or(raised.clone_ref(py));
     }
     let (module, name) = match error.kind() {
         Kind::Usage => ("builtins", "ValueError"),

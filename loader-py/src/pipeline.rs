@@ -4,7 +4,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use loader_base::ring::Loan;
+use loader_base::ring::PinnedBuffer;
 use loader_base::stats::Waits;
 use loader_base::{Result, error, text};
 use loader_core::driver::{self, PortionHeader};
@@ -158,27 +158,33 @@ impl Pipeline {
         detached(py, || self.0.ring().take(length).map(Buffer))
     }
 
-    fn known_loans(&self) -> Vec<usize> {
-        self.0.known_loans()
+    fn known_pinned_sizes(&self) -> Vec<usize> {
+        self.0.known_pinned_sizes()
     }
 
-    fn has_loans(&self) -> bool {
-        self.0.ring().has_loans()
+    fn has_pinned(&self) -> bool {
+        self.0.ring().has_pinned()
     }
 
     /// Offers `length` bytes at `address`, which `owner` keeps alive and nothing else uses, for one slot.
     #[allow(unsafe_code)]
-    fn lend(&self, address: usize, length: usize, owner: Py<PyAny>, most_unused: usize) -> PyResult<()> {
+    fn add_pinned(
+        &self,
+        address: usize,
+        length: usize,
+        owner: Py<PyAny>,
+        most_unused: usize,
+    ) -> PyResult<()> {
         let start =
             NonNull::new(address as *mut u8).ok_or_else(|| PyValueError::new_err("the address is null"))?;
         // SAFETY: this private method's one caller passes a tensor that it has just made and then forgets.
-        let loan = unsafe { Loan::new(start, length, Box::new(owner)) };
-        drop(self.0.ring().lend(loan, most_unused));
+        let buffer = unsafe { PinnedBuffer::new(start, length, Box::new(owner)) };
+        drop(self.0.ring().add_pinned(buffer, most_unused));
         Ok(())
     }
 
-    fn recall(&self) {
-        drop(self.0.ring().recall());
+    fn release_pinned(&self) {
+        drop(self.0.ring().release_pinned());
     }
 
     /// Counts bytes of pinned memory until the result is dropped.

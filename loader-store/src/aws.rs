@@ -19,7 +19,7 @@ use aws_credential_types::provider::error::CredentialsError;
 use aws_smithy_http_client::proxy::ProxyConfig;
 use aws_smithy_http_client::tls::{self, TlsContext, TrustStore};
 use aws_types::service_config::ServiceConfigKey;
-use loader_base::process::exported;
+use loader_base::process::env_var;
 use loader_base::{Result, ensure, error};
 use object_store::CredentialProvider;
 use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as Key, AwsCredential};
@@ -43,9 +43,7 @@ fn given_endpoint(options: &StorageOptions) -> Option<String> {
 
 /// The endpoint that options or the environment name. A profile's is found later.
 pub fn named_endpoint(options: &StorageOptions) -> Option<String> {
-    given_endpoint(options)
-        .or_else(|| exported("AWS_ENDPOINT_URL_S3"))
-        .or_else(|| exported("AWS_ENDPOINT_URL"))
+    given_endpoint(options).or_else(|| env_var("AWS_ENDPOINT_URL_S3")).or_else(|| env_var("AWS_ENDPOINT_URL"))
 }
 
 /// `region` is the one that the server has named, if it has.

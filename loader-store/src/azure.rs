@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use loader_base::process::exported;
+use loader_base::process::env_var;
 use loader_base::{Result, ensure, error};
 use object_store::azure::{AzureConfigKey as Key, MicrosoftAzure, MicrosoftAzureBuilder};
 
@@ -74,14 +74,14 @@ fn value(settings: &Settings, key: Key) -> Option<&String> {
 
 /// What the Azure CLI reads and object_store does not, unless it is for another account than the given one.
 fn exported_settings(given: &Settings) -> Result<Settings> {
-    let mut settings = match exported("AZURE_STORAGE_CONNECTION_STRING") {
+    let mut settings = match env_var("AZURE_STORAGE_CONNECTION_STRING") {
         Some(text) => connection_string(&text)?,
         None => [(Key::AccountName, "AZURE_STORAGE_ACCOUNT"), (Key::AccessKey, "AZURE_STORAGE_KEY")]
             .into_iter()
-            .filter_map(|(key, variable)| Some((key, exported(variable)?)))
+            .filter_map(|(key, variable)| Some((key, env_var(variable)?)))
             .collect(),
     };
-    let wanted = value(given, Key::AccountName).cloned().or_else(|| exported("AZURE_STORAGE_ACCOUNT_NAME"));
+    let wanted = value(given, Key::AccountName).cloned().or_else(|| env_var("AZURE_STORAGE_ACCOUNT_NAME"));
     let is_for_other = match value(&settings, Key::AccountName) {
         Some(own) => wanted.is_some_and(|wanted| wanted != *own),
         None => wanted.is_some() && value(&settings, Key::UseEmulator).is_some(),
@@ -90,7 +90,7 @@ fn exported_settings(given: &Settings) -> Result<Settings> {
         settings.clear();
     }
     // object_store tries the CLI after all other credentials but a managed identity, which a client id asks for.
-    let has_chosen = exported("AZURE_USE_AZURE_CLI").or_else(|| exported("AZURE_CLIENT_ID")).is_some();
+    let has_chosen = env_var("AZURE_USE_AZURE_CLI").or_else(|| env_var("AZURE_CLIENT_ID")).is_some();
     if !has_chosen && value(given, Key::ClientId).is_none() && is_logged_in() {
         settings.push((Key::UseAzureCli, "true".into()));
     }
@@ -99,9 +99,8 @@ fn exported_settings(given: &Settings) -> Result<Settings> {
 
 /// Whether `az login` has been run, and `az` is here to be asked for a token.
 fn is_logged_in() -> bool {
-    let folder = exported("AZURE_CONFIG_DIR")
-        .map(PathBuf::from)
-        .or_else(|| Some(std::env::home_dir()?.join(".azure")));
+    let folder =
+        env_var("AZURE_CONFIG_DIR").map(PathBuf::from).or_else(|| Some(std::env::home_dir()?.join(".azure")));
     let profile = folder.and_then(|folder| std::fs::read_to_string(folder.join("azureProfile.json")).ok());
     let profile: serde_json::Value =
         serde_json::from_str(profile.unwrap_or_default().trim_start_matches('\u{feff}')).unwrap_or_default();

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 use http::HeaderMap;
-use loader_base::process::{PerProcess, exported};
+use loader_base::process::{PerProcess, env_var};
 use loader_base::sync::Mutex;
 use loader_base::{Error, Result, ensure, error};
 use loader_format::{Digest, Digester};
@@ -94,7 +94,7 @@ fn new_client(options: &ClientOptions, bundle: Option<&[u8]>) -> Result<reqwest:
     trusted.extend(certificates(bundle.unwrap_or_default())?);
     if bundle.is_none() && !is_set(options, Key::NoSystemCertificates)? {
         // Other tools' variables only add to the system's authorities, since they were not set for us.
-        let path = exported("REQUESTS_CA_BUNDLE").or_else(|| exported("CURL_CA_BUNDLE"));
+        let path = env_var("REQUESTS_CA_BUNDLE").or_else(|| env_var("CURL_CA_BUNDLE"));
         let pem = path.and_then(|path| std::fs::read(path).ok()).unwrap_or_default();
         trusted.extend(certificates(&pem).unwrap_or_default());
         // This fails on a machine with no authorities, which plain HTTP does not need.

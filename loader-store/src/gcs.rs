@@ -7,7 +7,7 @@ use google_cloud_auth::credentials::{
     AccessTokenCredentials, external_account, external_account_authorized_user, impersonated,
 };
 use http::{HeaderValue, header};
-use loader_base::process::exported;
+use loader_base::process::env_var;
 use loader_base::{Result, error};
 use object_store::CredentialProvider;
 use object_store::gcp::{
@@ -23,7 +23,7 @@ use super::options::flag;
 const SCOPE: &str = "https://www.googleapis.com/auth/cloud-platform";
 
 pub fn emulator() -> Option<String> {
-    let host = exported("STORAGE_EMULATOR_HOST")?;
+    let host = env_var("STORAGE_EMULATOR_HOST")?;
     Some(if host.contains("://") { host } else { format!("http://{host}") })
 }
 
@@ -57,7 +57,7 @@ pub fn bucket(name: &str, options: &StorageOptions) -> Result<GoogleCloudStorage
 
 fn billed_project(payer: &str) -> Result<HeaderValue> {
     let project = match flag("requester_pays", payer) {
-        Ok(_) => exported("GOOGLE_CLOUD_PROJECT"),
+        Ok(_) => env_var("GOOGLE_CLOUD_PROJECT"),
         Err(_) => Some(payer.to_owned()),
     };
     project.and_then(|project| project.try_into().ok()).ok_or_else(|| {

@@ -5,7 +5,7 @@
 use std::path::Path;
 
 use http::HeaderMap;
-use loader_base::process::exported;
+use loader_base::process::env_var;
 use loader_base::{Kind, Result, ensure, error};
 use percent_encoding::{percent_decode_str, utf8_percent_encode};
 use serde::Deserialize;
@@ -22,7 +22,7 @@ const KINDS: [&str; 4] = ["datasets", "spaces", "models", "buckets"];
 const COMMIT_DIGITS: usize = 40;
 
 pub fn endpoint() -> Result<Url> {
-    let endpoint = exported("HF_ENDPOINT").unwrap_or_else(|| ENDPOINT.into());
+    let endpoint = env_var("HF_ENDPOINT").unwrap_or_else(|| ENDPOINT.into());
     check_endpoint(&endpoint).and_then(|()| web_url(&endpoint)).map_err(|error| error.at("HF_ENDPOINT"))
 }
 
@@ -36,7 +36,7 @@ pub fn may_be_token(text: &str) -> bool {
 }
 
 fn is_switched_on(variable: &str) -> bool {
-    loader_base::process::exported_switch(variable) == Some(true)
+    loader_base::process::env_switch(variable) == Some(true)
 }
 
 pub fn refuse_if_offline() -> Result<()> {
@@ -53,12 +53,12 @@ pub fn stored_token() -> Option<String> {
     if is_switched_on("HF_HUB_DISABLE_IMPLICIT_TOKEN") {
         return None;
     }
-    let path = |variable| Some(Location::local(Path::new(&exported(variable)?)).ok()?.path()?.to_owned());
+    let path = |variable| Some(Location::local(Path::new(&env_var(variable)?)).ok()?.path()?.to_owned());
     let caches = || path("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")));
     let home = || path("HF_HOME").or_else(|| Some(caches()?.join("huggingface")));
     let file = || path("HF_TOKEN_PATH").or_else(|| Some(home()?.join("token")));
-    let token = exported("HF_TOKEN")
-        .or_else(|| exported("HUGGING_FACE_HUB_TOKEN"))
+    let token = env_var("HF_TOKEN")
+        .or_else(|| env_var("HUGGING_FACE_HUB_TOKEN"))
         .or_else(|| std::fs::read_to_string(file()?).ok())?;
     Some(token.trim().to_owned()).filter(|token| !token.is_empty())
 }

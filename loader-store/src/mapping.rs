@@ -8,7 +8,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use loader_base::cpu;
-use loader_base::process::exported_switch;
+use loader_base::process::env_switch;
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::process::{Resource, getrlimit};
 
@@ -22,7 +22,7 @@ pub struct Mapping {
 
 /// Under a limit on addresses, large shards would leave none for anything else.
 pub fn is_allowed() -> bool {
-    exported_switch("SHARDLINE_MMAP").unwrap_or(true) && getrlimit(Resource::As).current.is_none()
+    env_switch("SHARDLINE_MMAP").unwrap_or(true) && getrlimit(Resource::As).current.is_none()
 }
 
 impl Mapping {

@@ -24,7 +24,7 @@ pub struct StorageOptions {
 impl StorageOptions {
     pub fn new(pairs: impl IntoIterator<Item = (String, String)>) -> Result<Self> {
         let mut options = Self::default();
-        if let Some(value) = loader_base::process::exported("SHARDLINE_RETRY_TIMEOUT") {
+        if let Some(value) = loader_base::process::env_var("SHARDLINE_RETRY_TIMEOUT") {
             options.retry_timeout = Some(seconds("SHARDLINE_RETRY_TIMEOUT", &value)?);
         }
         for (key, value) in pairs {

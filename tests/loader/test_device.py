@@ -1,4 +1,4 @@
-"""The rules of pinned slots and device copies. Most need no GPU: any allocator can lend slots."""
+"""The rules of pinned slots and device copies. Most need no GPU: any allocator can supply slots."""
 
 import collections
 import dataclasses
@@ -29,8 +29,8 @@ def is_right(batch):
 
 
 @pytest.fixture
-def lent(monkeypatch):
-    """Stands in for torch's pinned allocator, and holds a weak reference to the storage of each loan."""
+def allocated(monkeypatch):
+    """Stands in for torch's pinned allocator, and holds a weak reference to the storage of each buffer."""
     storages = []
 
     def allocate(size):
@@ -43,25 +43,27 @@ def lent(monkeypatch):
     return storages
 
 
-def test_each_loan_is_used_once_and_batches_share_its_storage(images, lent):
+def test_each_pinned_buffer_is_used_once_and_batches_share_its_storage(images, allocated):
     batches = list(sl.Loader(images, 4, fields=FIELDS, shuffle=True))
     assert all(map(is_right, batches))
     storages = [id(batch["image"].untyped_storage()) for batch in batches]
     assert len(set(storages)) == 50
-    assert set(storages) <= {id(storage()) for storage in lent}
+    assert set(storages) <= {id(storage()) for storage in allocated}
     assert batches[0]["image"].is_contiguous(memory_format=torch.channels_last)
 
 
-def test_loans_are_bounded_and_all_go_back(images, lent):
+def test_pinned_buffers_are_bounded_and_all_go_back(images, allocated):
     loader = sl.Loader(images, 4, fields=FIELDS, threads=2, memory="500KB")
-    assert max(sum(storage() is not None for storage in lent) for _ in loader) <= 10 * len(FIELDS)
+    assert max(sum(storage() is not None for storage in allocated) for _ in loader) <= 10 * len(FIELDS)
     kept = next(iter(loader))
     del loader
-    eventually(lambda: sl.Dataset(images) and sum(storage() is not None for storage in lent) == len(FIELDS))
+    eventually(
+        lambda: sl.Dataset(images) and sum(storage() is not None for storage in allocated) == len(FIELDS)
+    )
     assert is_right(kept)
 
 
-def test_every_kind_of_array_is_decoded_into_a_loan_that_counts_as_memory(tmp_path, lent):
+def test_every_kind_of_array_is_decoded_into_a_pinned_buffer_that_counts_as_memory(tmp_path, allocated):
     def sample(n):
         return {
             "png": np.full((8, 9, 3), n, np.uint8),
@@ -78,12 +80,12 @@ def test_every_kind_of_array_is_decoded_into_a_loan_that_counts_as_memory(tmp_pa
     }
     loader = sl.Loader(write_samples(tmp_path / "s", map(sample, range(240))), 2, fields=fields)
     batches = list(loader)
-    loans = {id(storage()) for storage in lent}
+    buffers = {id(storage()) for storage in allocated}
     for name in fields:
         rows = [row for batch in batches for row in batch[name]]
         assert [int(row.max()) for row in rows] == list(range(240))
-        assert id(rows[-1].untyped_storage()) in loans
-    alive = sum(storage().nbytes() for storage in lent if storage() is not None)
+        assert id(rows[-1].untyped_storage()) in buffers
+    alive = sum(storage().nbytes() for storage in allocated if storage() is not None)
     assert loader.stats().memory_bytes >= loader.stats().pinned_bytes == alive > 0
 
     del batches, rows
@@ -91,7 +93,7 @@ def test_every_kind_of_array_is_decoded_into_a_loan_that_counts_as_memory(tmp_pa
     eventually(lambda: sl.Dataset(tmp_path / "s") and loader.stats().pinned_bytes == 0)
 
 
-def test_a_short_last_batch_needs_no_loan(images, lent):
+def test_a_short_last_batch_needs_no_pinned_buffer(images, allocated):
     assert all(map(is_right, sl.Loader(images, 7, fields=FIELDS)))
 
 

@@ -52,7 +52,7 @@ def lent_memory(work):
         storage.nbytes = lambda: size
         return types.SimpleNamespace(data_ptr=lambda: array.ctypes.data, untyped_storage=lambda: storage)
 
-    device.Lender(loader._driver.pipeline, types.SimpleNamespace(allocate=allocate)).stock()
+    device.PinnedSupply(loader._driver.pipeline, types.SimpleNamespace(allocate=allocate)).stock()
     run = loader._driver.pipeline.run(loader._driver.cursor)
     buffers = [run.next().columns["x"].data for _ in range(4)]
     del run, loader

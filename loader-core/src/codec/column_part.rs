@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use loader_base::ring::{Part, Ring, Slot};
+use loader_base::ring::{Ring, Slot, SlotPart};
 use loader_base::{Result, parallel};
 
 use super::{ArrayType, Column, Joining, Object, Output, Ragged};
@@ -19,7 +19,7 @@ const PARALLEL_COPY: usize = 32 << 20;
 pub enum ColumnPart {
     /// Its rows of the batch's slot.
     Fixed {
-        part: Part,
+        part: SlotPart,
         row: ArrayType,
         row_bytes: usize,
     },
@@ -34,7 +34,7 @@ pub enum ColumnPart {
 pub enum SlotSource {
     Ring,
     /// A loan if there is one, since the caller gets this very slot as an array.
-    Lendable,
+    Pinnable,
 }
 
 impl SlotSource {
@@ -47,7 +47,7 @@ impl SlotSource {
             | Output::Values
             | Output::Stacked { .. }
             | Output::Concatenated
-            | Output::Joined(Joining::Flat) => Self::Lendable,
+            | Output::Joined(Joining::Flat) => Self::Pinnable,
             Output::Joined(_) => Self::Ring,
         }
     }
@@ -55,7 +55,7 @@ impl SlotSource {
     fn slot(self, ring: &Arc<Ring>, length: usize) -> Result<Slot> {
         match self {
             Self::Ring => ring.allocate(length),
-            Self::Lendable => ring.borrow(length),
+            Self::Pinnable => ring.allocate_pinnable(length),
         }
     }
 }
@@ -96,7 +96,7 @@ impl ColumnPart {
             return Ok(task_rows.iter().map(|_| Self::growing(memory)).collect());
         };
         let row_bytes = row.bytes();
-        let slot = ring.borrow(row_bytes * task_rows.iter().sum::<usize>())?;
+        let slot = ring.allocate_pinnable(row_bytes * task_rows.iter().sum::<usize>())?;
         let parts = slot.split(task_rows.iter().map(|rows| rows * row_bytes));
         Ok(parts.into_iter().map(|part| Self::Fixed { part, row: row.clone(), row_bytes }).collect())
     }
@@ -142,7 +142,7 @@ impl ColumnPart {
                 Self::Growing { rows, .. } => growing.push(rows),
             }
         }
-        if let Some((slot, array)) = Part::join(fixed.into_iter()).zip(array) {
+        if let Some((slot, array)) = SlotPart::join(fixed.into_iter()).zip(array) {
             return Ok(Column::Dense { slot, array });
         }
         match <[Ragged; 1]>::try_from(growing) {

@@ -123,7 +123,7 @@ fn longest(lengths: &Ragged) -> Column {
 fn document_numbers(lengths: &Ragged, rows: usize, ring: &Arc<Ring>) -> Result<Column> {
     let tokens: usize = int32s(lengths).map(|length| length as usize).sum();
     let array = ArrayType { dtype: Dtype::Int32, shape: vec![rows, tokens / rows] };
-    let mut slot = ring.borrow(array.bytes())?;
+    let mut slot = ring.allocate_pinnable(array.bytes())?;
     let mut rest = slot.bytes_mut().as_chunks_mut().0;
     for (number, length) in (0i32..).zip(int32s(lengths)) {
         rest.split_off_mut(..length as usize).expect("the lengths were added up").fill(number.to_le_bytes());
@@ -152,10 +152,10 @@ fn pad_rows(rows: Ragged, whole: &ArrayType, pad: Scalar, ring: &Arc<Ring>) -> R
     let size = whole.shape.iter().try_fold(whole.dtype.size(), |size, &side| size.checked_mul(side));
     let size = size.ok_or_else(|| error!(Data, "padded to the shape {:?}, it is too large", whole.shape))?;
     let is_full = size == rows.end();
-    if is_full && (size == 0 || !ring.has_loans()) {
+    if is_full && (size == 0 || !ring.has_pinned()) {
         return Ok(rows.slot);
     }
-    let mut slot = ring.borrow(size)?;
+    let mut slot = ring.allocate_pinnable(size)?;
     for (row, out) in slot.bytes_mut().chunks_exact_mut(size / rows.rows()).enumerate() {
         let (data, padding) = out.split_at_mut(rows.row(row).len());
         data.copy_from_slice(rows.row(row));

@@ -66,13 +66,13 @@ impl<P: Page, W: Send> Lookup<P, W> {
         &mut self,
         shards: &[Arc<Shard>],
         meter: &Arc<Meter>,
-        mut serve: impl FnMut(W, Result<(&P, usize), Arc<Error>>),
+        mut serve: impl FnMut(W, Result<(&P, usize), Error>),
     ) -> Result<()> {
         let mut take = |id: PageId, waiters: Waiters<W>, loaded: Result<(P, Vec<u8>)>| {
             let shard = &shards[id.shard as usize];
-            let page = loaded.map(|loaded| self.pages.insert(shard, id.page, loaded)).map_err(Arc::new);
+            let page = loaded.map(|loaded| self.pages.insert(shard, id.page, loaded));
             for (waiter, at) in waiters {
-                serve(waiter, page.as_ref().map(|page| (page, at)).map_err(Arc::clone));
+                serve(waiter, page.as_ref().map(|page| (page, at)).map_err(Error::clone));
             }
         };
 

@@ -43,8 +43,8 @@ pub struct Batch {
 
 impl Batch {
     /// The loans that another such batch would take.
-    pub fn wanted_loans(&self) -> Vec<usize> {
-        self.decoded.columns.iter().filter_map(|(_, column)| column.slot().wanted_loan()).collect()
+    pub fn pinned_sizes(&self) -> Vec<usize> {
+        self.decoded.columns.iter().filter_map(|(_, column)| column.slot().pinned_size()).collect()
     }
 
     fn slot_bytes(&self) -> u64 {

@@ -175,10 +175,10 @@ impl Pipeline {
         Key::new(seed, epoch, Purpose::Step).with(place).with(rank)
     }
 
-    /// The loans that a batch is known beforehand to take. [`Batch::wanted_loans`] has the others too.
-    pub fn known_loans(&self) -> Vec<usize> {
+    /// The loans that a batch is known beforehand to take. [`Batch::pinned_sizes`] has the others too.
+    pub fn known_pinned_sizes(&self) -> Vec<usize> {
         let rows = batch_rows(&self.data, &self.batching()) as usize;
-        self.decoder.fixed_row_bytes().map(|bytes| ring::loan_size(bytes * rows)).collect()
+        self.decoder.fixed_row_bytes().map(|bytes| ring::pinned_size(bytes * rows)).collect()
     }
 
     /// How many batches of mean size are made at once.

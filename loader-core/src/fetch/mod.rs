@@ -61,7 +61,7 @@ enum Route {
     },
     Prefetched(Arc<Piece>),
     /// Its shard could not be opened.
-    Failed(Arc<Error>),
+    Failed(Error),
 }
 
 /// What the batches of one window share.

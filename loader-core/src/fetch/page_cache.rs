@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use loader_base::process::exported_switch;
+use loader_base::process::env_switch;
 
 const DIRECT_IO: &str = "SHARDLINE_DIRECT_IO";
 /// Far over a read from memory, and under one from the fastest disk.
@@ -17,12 +17,12 @@ const KEPT_PERCENT: u64 = 80;
 /// the page cache pushes each page out before it is needed again, and so gets only its costs.
 pub(crate) fn should_bypass(epoch_bytes: u64) -> bool {
     let is_too_large = || room().is_some_and(|room| epoch_bytes > room / 100 * KEPT_PERCENT);
-    exported_switch(DIRECT_IO).unwrap_or_else(is_too_large)
+    env_switch(DIRECT_IO).unwrap_or_else(is_too_large)
 }
 
 /// Whether the user wants direct reads even of what seems to be in memory.
 pub(crate) fn is_always_bypassed() -> bool {
-    exported_switch(DIRECT_IO) == Some(true)
+    env_switch(DIRECT_IO) == Some(true)
 }
 
 /// The memory that the page cache may have, by the machine and by this process's cgroup.

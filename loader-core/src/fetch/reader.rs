@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use loader_base::stats::{Meter, Traffic};
-use loader_base::{Error, Result, cpu, span};
+use loader_base::{Result, cpu, span};
 use loader_format::slices::{SLICE, for_each_checksum};
 use loader_format::{Crc, crc32c};
 use loader_store::{Guard, Mapping, local};
@@ -172,7 +172,7 @@ impl Reader {
     fn origin<'a>(&mut self, read: BatchRead<'a>) -> Result<Origin<'a>> {
         match (&read.batch.plan.reads[read.number], read.route()) {
             (Read::Ready(bytes), _) => Ok(Origin::Checked(bytes)),
-            (Read::Failed(error), _) | (_, Route::Failed(error)) => Err(Error::clone(error)),
+            (Read::Failed(error), _) | (_, Route::Failed(error)) => Err(error.clone()),
             (Read::Range(range) | Read::Part(range, _), Route::Direct) => Ok(Origin::File(range)),
             (Read::Range(range) | Read::Part(range, _), Route::Prefetched(piece)) => {
                 Ok(Origin::Unchecked(piece.wait(range.entry.range(), &mut self.storage_time)?, range))

@@ -162,10 +162,9 @@ impl Fetcher {
     fn open_files(&mut self, routing: &mut Routing) -> Vec<Option<Arc<ShardFile>>> {
         let open = |shard: &Arc<Shard>| {
             shard.data.cache().inspect(|cache| cache.claim(self.pattern.share));
-            self.files.get(shard).map_err(Arc::new)
+            self.files.get(shard)
         };
-        let opened: Vec<Result<Option<Arc<ShardFile>>, Arc<Error>>> =
-            routing.shards.iter().map(open).collect();
+        let opened: Vec<Result<Option<Arc<ShardFile>>, Error>> = routing.shards.iter().map(open).collect();
         if opened.iter().any(Result::is_err) {
             for read in pending_reads(&routing.plans) {
                 if let Err(error) = &opened[read.range.shard as usize] {

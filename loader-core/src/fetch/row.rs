@@ -108,7 +108,7 @@ impl RowReader {
         }
         let numbers = plan.reads_of(row..row + 1);
         if let Read::Failed(error) = &plan.reads[numbers.start] {
-            return Err(Error::clone(error));
+            return Err(error.clone());
         }
         let stored_bytes = plan.stored_bytes(row..row + 1);
         let hand_over = |reader: &mut Reader, key: &[u8], members: &[Member<'_>], segments: &[u32]| {

@@ -108,7 +108,7 @@ impl SamplePart {
             return;
         }
         if !names.set_key(self.row as usize, page.key(at)) {
-            return self.fail(plan, Arc::new(misaligned_layer().at(shard.location())));
+            return self.fail(plan, misaligned_layer().at(shard.location()));
         }
 
         let extent = names.choice.fetches_samples.then(|| page.extent(at));
@@ -140,7 +140,7 @@ impl SamplePart {
         }
     }
 
-    fn fail(self, plan: &mut BatchPlan, error: Arc<Error>) {
+    fn fail(self, plan: &mut BatchPlan, error: Error) {
         plan.reads[plan.rows[self.row as usize].reads.start as usize] = Read::Failed(error);
     }
 }
@@ -182,7 +182,7 @@ impl ReadPlanner for MemberReads {
 
     fn add_failed(&mut self, plan: &mut BatchPlan, row: Row, error: Error) {
         let others = (1..reads_per_row(&self.choice)).map(|_| Read::Ready(Buffer::default()));
-        plan.push(row, std::iter::once(Read::Failed(error.into())).chain(others));
+        plan.push(row, std::iter::once(Read::Failed(error)).chain(others));
     }
 
     fn end_window(

@@ -76,7 +76,7 @@ pub enum Read {
     /// Bytes that are at hand, and checked.
     Ready(Buffer),
     /// Its index could not be read. The error waits for its row, so that earlier batches still come.
-    Failed(Arc<Error>),
+    Failed(Error),
 }
 
 #[derive(Clone, Copy)]

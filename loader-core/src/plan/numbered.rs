@@ -197,7 +197,7 @@ impl Planner for NumberedPlanner {
                     _ => format!("row {}", id.index),
                 };
                 plan.reads[plan.rows[row].reads.start as usize] =
-                    Read::Failed(error!(Sample, "{place}: {reason}").into());
+                    Read::Failed(error!(Sample, "{place}: {reason}"));
             }
         }
         self.at = plans[plans.len() - 1].after;

@@ -30,7 +30,7 @@ pub trait ReadPlanner: Send {
 
     /// Adds a row whose segments could not be found.
     fn add_failed(&mut self, plan: &mut BatchPlan, row: Row, error: Error) {
-        plan.push(row, [Read::Failed(error.into())]);
+        plan.push(row, [Read::Failed(error)]);
     }
 
     /// Loads all that the window's rows lack of the indexes, and completes their reads.

@@ -261,7 +261,7 @@ impl ReadPlanner for SegmentReads {
                     own.and_then(|own| own.iter().try_for_each(|run| self.add_run(run, plan, shards)))
                 {
                     plan.reads.truncate(first_read);
-                    plan.reads.push(Read::Failed(error.into()));
+                    plan.reads.push(Read::Failed(error));
                     has_failed = true;
                 } else if plan.reads.len() == first_read {
                     // A row that wants no array still has a read, which may come to hold its error.

@@ -54,7 +54,7 @@ impl RowCache {
         self.lookup.load(&shards.shards, &self.meter, |(place, part), page| {
             match (&mut found[place], page) {
                 (Ok(parts), Ok((page, at))) => parts[part] = ListedSample::new(page, at),
-                (sample, Err(error)) => *sample = Err((*error).clone()),
+                (sample, Err(error)) => *sample = Err(error),
                 (Err(_), Ok(_)) => {}
             }
         })?;

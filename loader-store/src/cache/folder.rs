@@ -88,7 +88,7 @@ impl StoredFile {
 impl Folder {
     /// Our own folder inside the user's. Nothing outside it is ever touched.
     pub fn new(directory: &Path) -> Self {
-        let is_shared = loader_base::process::exported_switch("SHARDLINE_CACHE_SHARED") == Some(true);
+        let is_shared = loader_base::process::env_switch("SHARDLINE_CACHE_SHARED") == Some(true);
         let owner =
             if is_shared { "shared".into() } else { format!("uid{}", rustix::process::geteuid().as_raw()) };
         Self { root: directory.join(format!("shardline-v{VERSION}-{owner}")), is_shared }

@@ -19,7 +19,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use loader_base::process::{PerProcess, exported};
+use loader_base::process::{PerProcess, env_var};
 use loader_base::sync::Mutex;
 use loader_base::{Error, Result, ensure, interrupt, text};
 use loader_format::Digest;
@@ -46,7 +46,7 @@ impl Settings {
     /// The arguments, with `SHARDLINE_CACHE` and `SHARDLINE_CACHE_SIZE` for those that are missing.
     pub fn resolve(directory: Option<&Path>, limit: Option<u64>) -> Result<Option<Self>> {
         let Some(directory) =
-            directory.map(Path::to_owned).or_else(|| exported("SHARDLINE_CACHE").map(Into::into))
+            directory.map(Path::to_owned).or_else(|| env_var("SHARDLINE_CACHE").map(Into::into))
         else {
             ensure!(
                 limit.is_none(),
@@ -58,7 +58,7 @@ impl Settings {
         ensure!(!directory.to_string_lossy().contains("://"), Usage, "the cache must be a local folder");
         let Location::Local(directory) = Location::local(&directory)? else { unreachable!("it is local") };
         let parse = |size: String| text::parse_size(&size).map_err(|error| error.at("SHARDLINE_CACHE_SIZE"));
-        let limit = limit.map(Ok).or_else(|| exported("SHARDLINE_CACHE_SIZE").map(parse)).transpose()?;
+        let limit = limit.map(Ok).or_else(|| env_var("SHARDLINE_CACHE_SIZE").map(parse)).transpose()?;
         ensure!(limit != Some(0), Usage, "cache_size must be more than 0");
         Ok(Some(Self { directory, limit }))
     }

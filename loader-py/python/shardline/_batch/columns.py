@@ -110,5 +110,5 @@ class Columns:
         value = _bfloat16.from_opaque(array, self.as_tensors) if dtype == _bfloat16.CODE else self.wrap(array)
         if not is_aligned or (owner := buffer.owner) is None:
             return value
-        # A view of the lender's own tensor, so that its allocator sees the copies made from it.
+        # A view of the pinned tensor itself, so that its allocator sees the copies made from it.
         return owner[start : start + array.nbytes].view(value.dtype).view(shape)

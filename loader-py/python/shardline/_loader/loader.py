@@ -427,7 +427,7 @@ class Loader(checks.FixedArguments):
         self._cut_off("the loader was closed")
         self._metrics = None
         self._driver.rest()
-        self._driver.pipeline.recall()
+        self._driver.pipeline.release_pinned()
 
     def __enter__(self) -> Self:
         return self
@@ -508,9 +508,9 @@ class Loader(checks.FixedArguments):
             return OnThread(start_prefetcher(), transformer, pinner)
         if pinner is None:
             return Direct(start_prefetcher(), self._columns)
-        lender = devices.Lender(pipeline, pinner)
-        lender.stock()
-        return Pinned(start_prefetcher(), self._columns, lender)
+        supply = devices.PinnedSupply(pipeline, pinner)
+        supply.stock()
+        return Pinned(start_prefetcher(), self._columns, supply)
 
     def _note_padding(self, delivery: Delivery) -> None:
         self._pad = delivery.pad

@@ -74,7 +74,7 @@ def pinner(device: Any, pipeline: _native.Pipeline) -> Pinner | None:
     return Pinner(device, pipeline) if is_wanted else None
 
 
-class Lender:
+class PinnedSupply:
     """Keeps the core supplied with fresh tensors to use as slots.
 
     Each is used once and then dropped. torch's pinned allocator holds a freed block back until the
@@ -89,17 +89,17 @@ class Lender:
         self._batches = pipeline.depth + self.SPARE
 
     def stock(self) -> None:
-        """Lends the slots that a new prefetcher is known to begin with."""
-        if not self._pipeline.has_loans():
+        """Adds the buffers that a new prefetcher is known to begin with."""
+        if not self._pipeline.has_pinned():
             for _ in range(self._batches):
-                self.lend(self._pipeline.known_loans())
+                self.add(self._pipeline.known_pinned_sizes())
 
-    def lend(self, sizes: list[int]) -> None:
-        """Lends the slots of one batch."""
+    def add(self, sizes: list[int]) -> None:
+        """Adds the buffers of one batch."""
         for size in sizes:
             tensor = self.pinner.allocate(size)
             _count(self._pipeline, tensor)
-            self._pipeline.lend(tensor.data_ptr(), size, tensor, self._batches * len(sizes))
+            self._pipeline.add_pinned(tensor.data_ptr(), size, tensor, self._batches * len(sizes))
 
 
 class Copier:

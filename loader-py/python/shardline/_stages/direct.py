@@ -4,7 +4,7 @@ from time import perf_counter
 
 from .. import _native
 from .._batch.columns import Columns, pad_of
-from .device import Lender
+from .device import PinnedSupply
 from .stage import Delivery
 
 
@@ -43,16 +43,16 @@ class Direct:
 
 
 class Pinned(Direct):
-    """Lends a new slot for each one that leaves, and pins the columns that had none."""
+    """Adds a pinned buffer for each one that leaves, and pins the columns that had none."""
 
-    def __init__(self, prefetcher: _native.Prefetcher, columns: Columns, lender: Lender) -> None:
+    def __init__(self, prefetcher: _native.Prefetcher, columns: Columns, supply: PinnedSupply) -> None:
         super().__init__(prefetcher, columns)
-        self._lender = lender
+        self._supply = supply
 
     def _deliver(self, batch: _native.Batch, waited: float) -> Delivery:
         delivery = super()._deliver(batch, waited)
         start = perf_counter()
-        self._lender.lend(batch.wanted_loans)
-        delivery.batch = self._lender.pinner.pin(delivery.batch)
+        self._supply.add(batch.pinned_sizes)
+        delivery.batch = self._supply.pinner.pin(delivery.batch)
         delivery.device_s = perf_counter() - start
         return delivery
