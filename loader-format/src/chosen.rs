@@ -75,12 +75,11 @@ pub fn values_in(member: &[u8], is_gzipped: bool, paths: &[String]) -> Result<Op
     let Ok(found) = json_path::select_each(document.trim_start_matches('\u{feff}'), paths) else {
         return Ok(None);
     };
-    let mut values = Vec::with_capacity(paths.len());
-    for (path, found) in paths.iter().zip(found) {
+    let value = |(path, found): (&String, Option<String>)| {
         let value = found.map_or(Ok(Value::Missing), |found| parse_value(&found));
-        values.push(value.map_err(|error| error.at(format_args!("column {path:?}")))?);
-    }
-    Ok(Some(values))
+        value.map_err(|error| error.at(format_args!("column {path:?}")))
+    };
+    paths.iter().zip(found).map(value).collect::<Result<_>>().map(Some)
 }
 
 fn parse_value(literal: &str) -> Result<Value<'static>> {
@@ -179,7 +178,7 @@ fn damaged() -> Error {
     )
 }
 
-/// What a file says of itself.
+/// The metadata of a Parquet file of chosen columns.
 pub struct Footer {
     metadata: ParquetMetaData,
     note: Note,
@@ -187,7 +186,7 @@ pub struct Footer {
 }
 
 impl Footer {
-    /// How many of a file's last bytes its footer takes, given some of them.
+    /// Returns the length of a file's footer, given the last bytes of the file.
     pub fn length(tail: &[u8]) -> Result<u64> {
         let trailer = tail.last_chunk::<TRAILER>().ok_or_else(damaged)?;
         Ok(u64::from(u32::from_le_bytes(array(trailer, 0))) + TRAILER as u64)

@@ -1,7 +1,6 @@
 //! gzip, zstd, xz and bzip2, known by their first bytes and not by a file's name.
 
 use std::io::{self, BufRead, BufReader, Read};
-use std::marker::PhantomData;
 
 use bzip2::bufread::BzDecoder;
 use flate2::bufread::GzDecoder;
@@ -33,72 +32,46 @@ impl Compression {
     }
 }
 
-/// A decoder that stops at the end of one compressed stream, and gives its input back.
-trait StreamDecoder<R>: Read + Sized {
-    fn open(input: R) -> io::Result<Self>;
-    fn into_input(self) -> R;
+fn zstd_frame<R: BufRead>(input: R) -> io::Result<zstd::Decoder<'static, R>> {
+    // `zstd --long=31` is usual for large corpora, and the library refuses its window unless told.
+    const LARGEST_WINDOW_BITS: u32 = 31;
+    let mut decoder = zstd::Decoder::with_buffer(input)?.single_frame();
+    decoder.window_log_max(LARGEST_WINDOW_BITS)?;
+    Ok(decoder)
 }
 
-impl<R: BufRead> StreamDecoder<R> for GzDecoder<R> {
-    fn open(input: R) -> io::Result<Self> {
-        Ok(Self::new(input))
-    }
-
-    fn into_input(self) -> R {
-        self.into_inner()
-    }
+fn gzip_streams<R: BufRead>(input: R) -> io::Result<Streams<R, GzDecoder<R>>> {
+    Streams::new(input, |input| Ok(GzDecoder::new(input)), GzDecoder::into_inner)
 }
 
-impl<R: BufRead> StreamDecoder<R> for BzDecoder<R> {
-    fn open(input: R) -> io::Result<Self> {
-        Ok(Self::new(input))
-    }
-
-    fn into_input(self) -> R {
-        self.into_inner()
-    }
-}
-
-impl<R: BufRead> StreamDecoder<R> for zstd::Decoder<'static, R> {
-    fn open(input: R) -> io::Result<Self> {
-        // `zstd --long=31` is usual for large corpora, and the library refuses its window unless told.
-        const LARGEST_WINDOW_BITS: u32 = 31;
-        let mut decoder = Self::with_buffer(input)?.single_frame();
-        decoder.window_log_max(LARGEST_WINDOW_BITS)?;
-        Ok(decoder)
-    }
-
-    fn into_input(self) -> R {
-        self.finish()
-    }
-}
-
-/// Compressed streams one after another, with any zeros between or after them. bsdtar pads what it
-/// writes to a pipe, and the libraries' own readers of several streams take that for damage.
+/// Reads consecutive compressed streams, and skips any zeros between or after them. bsdtar pads what it
+/// writes to a pipe, and the libraries' own multi-stream readers report that padding as damage.
 struct Streams<R, D> {
-    /// `None` at the end.
+    /// The decoder of the current stream, or `None` at the end of the input.
     decoder: Option<D>,
-    input: PhantomData<R>,
+    /// Creates a decoder that stops at the end of one stream.
+    open: fn(R) -> io::Result<D>,
+    into_input: fn(D) -> R,
 }
 
-impl<R: BufRead, D: StreamDecoder<R>> Streams<R, D> {
-    fn new(input: R) -> io::Result<Self> {
-        Ok(Self { decoder: Some(D::open(input)?), input: PhantomData })
+impl<R: BufRead, D> Streams<R, D> {
+    fn new(input: R, open: fn(R) -> io::Result<D>, into_input: fn(D) -> R) -> io::Result<Self> {
+        Ok(Self { decoder: Some(open(input)?), open, into_input })
     }
 
-    fn open_next(mut input: R) -> io::Result<Option<D>> {
+    fn open_next(&self, mut input: R) -> io::Result<Option<D>> {
         loop {
             let ahead = input.fill_buf()?;
             match ahead.iter().take_while(|&&byte| byte == 0).count() {
                 _ if ahead.is_empty() => return Ok(None),
-                0 => return D::open(input).map(Some),
+                0 => return (self.open)(input).map(Some),
                 zeros => input.consume(zeros),
             }
         }
     }
 }
 
-impl<R: BufRead, D: StreamDecoder<R>> Read for Streams<R, D> {
+impl<R: BufRead, D: Read> Read for Streams<R, D> {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
         while let Some(decoder) = &mut self.decoder {
             let count = decoder.read(out)?;
@@ -106,7 +79,7 @@ impl<R: BufRead, D: StreamDecoder<R>> Read for Streams<R, D> {
                 return Ok(count);
             }
             if let Some(finished) = self.decoder.take() {
-                self.decoder = Self::open_next(finished.into_input())?;
+                self.decoder = self.open_next((self.into_input)(finished))?;
             }
         }
         Ok(0)
@@ -126,9 +99,14 @@ pub fn plain<'a>(mut input: impl BufRead + Send + 'a) -> Result<Box<dyn BufRead 
     let input = io::Cursor::new(start).chain(input);
     Ok(match compression {
         None => Box::new(input),
-        Some(Compression::Gzip) => buffered(Streams::<_, GzDecoder<_>>::new(input).map_err(failed)?),
-        Some(Compression::Zstd) => buffered(Streams::<_, zstd::Decoder<_>>::new(input).map_err(failed)?),
-        Some(Compression::Bzip2) => buffered(Streams::<_, BzDecoder<_>>::new(input).map_err(failed)?),
+        Some(Compression::Gzip) => buffered(gzip_streams(input).map_err(failed)?),
+        Some(Compression::Zstd) => {
+            buffered(Streams::new(input, zstd_frame, zstd::Decoder::finish).map_err(failed)?)
+        }
+        Some(Compression::Bzip2) => {
+            let streams = Streams::new(input, |input| Ok(BzDecoder::new(input)), BzDecoder::into_inner);
+            buffered(streams.map_err(failed)?)
+        }
         // Padding is part of this format.
         Some(Compression::Xz) => buffered(lzma_rust2::XzReader::new_mem_limit(input, true, MAX_XZ_KIB)),
     })
@@ -139,7 +117,7 @@ pub fn gunzip(bytes: &[u8], most: u64, out: &mut Vec<u8>) -> Result<()> {
     /// Up to this size it is done in one pass.
     const SMALL: u64 = 32 << 20;
     let damaged = |cause| error!(Sample, "it is not whole gzip data ({cause})");
-    let decoder = || Streams { decoder: Some(GzDecoder::new(bytes)), input: PhantomData };
+    let decoder = || gzip_streams(bytes).expect("creating a gzip decoder does not fail");
     out.clear();
     if decoder().take(SMALL).read_to_end(out).map_err(damaged)? as u64 == SMALL {
         // Counting first refuses a member that is over the limit without holding any of it.

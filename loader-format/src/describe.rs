@@ -18,7 +18,7 @@ pub struct DescribedSample {
 
 pub struct DescribedMember {
     pub extension: String,
-    /// Of its data alone. The offset counts from the start of the sample.
+    /// The position and checksum of the member's data. The offset counts from the start of the sample.
     pub entry: Entry,
     pub block_checksums: Vec<u32>,
     pub measures: Measures,
@@ -106,7 +106,7 @@ struct MemberScan {
 }
 
 impl SampleScan {
-    /// The member's data, which is `offset` into the sample, comes next.
+    /// Starts a member whose data begins `offset` bytes into the sample, and is passed to `update` next.
     pub fn begin_member(&mut self, extension: String, offset: u64, length: u64, columns: &[String]) {
         self.end_member();
         self.open = Some(MemberScan {

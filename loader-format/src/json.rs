@@ -14,13 +14,6 @@ const ESCAPE: usize = 6;
 pub const NON_FINITE: [&str; 3] = ["NaN", "Infinity", "-Infinity"];
 const VERBATIM_KEY: &str = "$shardline::verbatim";
 
-/// Returns standard JSON in which `NaN` and `Infinity` parse to [`verbatim`] values.
-///
-/// Python also writes half of a surrogate pair, where a text was cut inside an emoji. That becomes U+FFFD.
-pub fn mark_non_finite(text: &str) -> Result<Cow<'_, str>> {
-    wrap_non_finite(text, &format!("{{\"{VERBATIM_KEY}\":\""), "\"}")
-}
-
 /// Undoes [`mark_non_finite`], for any value of the text that it gave.
 pub fn unmark_non_finite(text: &str) -> String {
     let unmark =
@@ -33,7 +26,10 @@ fn escaped_unit(bytes: &[u8]) -> Option<u16> {
     u16::from_str_radix(str::from_utf8(bytes.strip_prefix(b"\\u")?.get(..4)?).ok()?, 16).ok()
 }
 
-fn wrap_non_finite<'a>(text: &'a str, before: &str, after: &str) -> Result<Cow<'a, str>> {
+/// Returns standard JSON in which `NaN` and `Infinity` parse to [`verbatim`] values.
+///
+/// Python also writes half of a surrogate pair if a text was cut inside an emoji. Such a half becomes U+FFFD.
+pub fn mark_non_finite(text: &str) -> Result<Cow<'_, str>> {
     let bytes = text.as_bytes();
     let mut wrapped = String::new();
     let mut copied = 0;
@@ -60,7 +56,7 @@ fn wrap_non_finite<'a>(text: &'a str, before: &str, after: &str) -> Result<Cow<'
             (b']' | b'}', false) => depth = depth.saturating_sub(1),
             (b'N' | b'I' | b'-', false) => {
                 if let Some(word) = NON_FINITE.iter().find(|word| bytes[at..].starts_with(word.as_bytes())) {
-                    wrapped.extend([&text[copied..at], before, word, after]);
+                    wrapped.extend([&text[copied..at], "{\"", VERBATIM_KEY, "\":\"", word, "\"}"]);
                     copied = at + word.len();
                     at = copied - 1;
                 }

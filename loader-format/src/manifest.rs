@@ -13,7 +13,7 @@ use super::{Digest, Digester};
 pub const NAME: &str = "shardline.json";
 /// Stands in a folder while it is being written, so that nobody reads the shards so far as a whole.
 pub const UNFINISHED: &str = "shardline.unfinished";
-/// With its digest after this, the file in which a layer that lacks samples keeps the subset that it has.
+/// The prefix of the file that lists the samples that a partial layer covers. The layer's digest follows it.
 pub const LAYER_SUBSET: &str = "shardline.subset-";
 /// The start of the names under which shards wait beside the dataset that they will replace.
 pub const STAGED: &str = ".shardline-new-";
@@ -55,7 +55,7 @@ pub struct Tokenizer {
     /// Equal for tokenizers that give the same tokens the same numbers, however their files are laid out.
     pub digest: Digest,
     pub vocabulary_size: u64,
-    /// What was added to each document.
+    /// The token that was appended to each document.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub end_token: Option<u32>,
 }
@@ -72,7 +72,7 @@ pub struct ColumnList {
 pub struct Total {
     /// The samples that have a value.
     pub samples: u64,
-    /// Of the values over 0, each rounded.
+    /// The sum of the positive values, each rounded.
     pub sum: u64,
 }
 

@@ -14,7 +14,7 @@ use super::orientation::Orientation;
 use super::recording::{self, Opened, Recording};
 use super::{ffmpeg, npy};
 
-/// Of a larger member than twice this, only so much of each end is looked at.
+/// If a member is more than twice this size, only this many bytes at each end are examined.
 pub(crate) const END_BYTES: usize = 8 << 20;
 
 const IMAGES: [&str; 16] = [
@@ -113,7 +113,7 @@ fn measure_image(ends: Ends<'_>) -> Option<Measures> {
 }
 
 /// Returns FFmpeg, and warns once if it is not installed.
-fn measurer() -> Option<&'static dyn ffmpeg::Ffmpeg> {
+fn ffmpeg_or_warn() -> Option<&'static dyn ffmpeg::Ffmpeg> {
     static WARNING: Once = Once::new();
     let found = ffmpeg::get();
     if found.is_none() {
@@ -135,17 +135,15 @@ fn measure_sound(ends: Ends<'_>) -> Option<f64> {
             false => recording.seconds_at_constant_bit_rate(),
         }),
         Opened::ForFfmpeg(_) => {
-            let mut sound = measurer()?.open_sound(EndsReader::new(ends).into_owned()).ok()??;
+            let mut sound = ffmpeg_or_warn()?.open_sound(EndsReader::owned(ends)).ok()??;
             Some(sound.frames().ok()? as f64 / f64::from(sound.rate()))
         }
     }
 }
 
 fn measure_video(ends: Ends<'_>) -> Option<Measures> {
-    match measurer()?.measure_video(EndsReader::new(ends).into_owned()).ok()? {
-        Some(measures) => Some(measures),
-        None => Some(Measures { seconds: measure_sound(ends), ..Measures::default() }),
-    }
+    let video = ffmpeg_or_warn()?.measure_video(EndsReader::owned(ends)).ok()?;
+    video.or_else(|| Some(Measures { seconds: measure_sound(ends), ..Measures::default() }))
 }
 
 /// Reads the ends as a file. What lies between them is an error.
@@ -161,9 +159,8 @@ impl<'a> EndsReader<'a> {
         Self { head: head.into(), tail: tail.into(), size, position: 0 }
     }
 
-    fn into_owned(self) -> Box<dyn recording::Input> {
-        let (head, tail) = (self.head.into_owned().into(), self.tail.into_owned().into());
-        Box::new(EndsReader { head, tail, size: self.size, position: self.position })
+    fn owned(Ends { head, tail, size }: Ends<'_>) -> Box<dyn recording::Input> {
+        Box::new(EndsReader { head: head.to_vec().into(), tail: tail.to_vec().into(), size, position: 0 })
     }
 }
 

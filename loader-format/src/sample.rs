@@ -44,29 +44,23 @@ pub fn misaligned_layer() -> Error {
 impl Layout {
     /// Reads the headers of a sample whose checksum has been checked.
     pub fn parse<'a>(&'a mut self, bytes: &'a [u8]) -> Result<Sample<'a>> {
-        self.begin();
-        self.add_tar(0, bytes)?;
-        self.sample(Parts::One(bytes))
+        self.find_members(&[bytes])?;
+        Ok(Sample { layout: self, bytes: Parts::One(bytes) })
     }
 
-    /// Does the same for a sample that is followed by what each of its layers has for it.
+    /// Like [`parse`](Self::parse), for a sample's bytes followed by its bytes in each layer.
     #[inline]
     pub fn read<'a>(&'a mut self, parts: &'a [&'a [u8]]) -> Result<Sample<'a>> {
-        self.begin();
-        parts.iter().enumerate().try_for_each(|(part, bytes)| self.add_tar(part, bytes))?;
-        self.sample(Parts::Several(parts))
+        self.find_members(parts)?;
+        Ok(Sample { layout: self, bytes: Parts::Several(parts) })
     }
 
-    fn begin(&mut self) {
+    #[inline]
+    fn find_members(&mut self, parts: &[&[u8]]) -> Result<()> {
         self.names.clear();
         self.members.clear();
-    }
-
-    fn sample<'a>(&'a self, bytes: Parts<'a>) -> Result<Sample<'a>> {
-        if self.members.is_empty() {
-            return Err(not_whole());
-        }
-        Ok(Sample { layout: self, bytes })
+        parts.iter().enumerate().try_for_each(|(part, bytes)| self.add_tar(part, bytes))?;
+        if self.members.is_empty() { Err(not_whole()) } else { Ok(()) }
     }
 
     fn add_tar(&mut self, part: usize, bytes: &[u8]) -> Result<()> {
@@ -92,30 +86,22 @@ impl Layout {
             };
             let (key, extension) = (&entry.name[..dot], &entry.name[dot + 1..]);
             if self.members.is_empty() {
-                self.set_key(key);
+                self.names.extend_from_slice(key);
+                self.key = key.len();
             } else if *key != self.names[..self.key] {
                 return Err(if part == 0 { not_whole() } else { misaligned_layer() });
             }
             if part > 0 {
                 self.remove(extension);
             }
-            self.add(extension, part, data);
+            let start = self.names.len();
+            self.names.extend_from_slice(extension);
+            self.members.push(MemberPlace { extension: start..self.names.len(), part, data });
         }
         Ok(())
     }
 
-    fn set_key(&mut self, key: &[u8]) {
-        self.names.extend_from_slice(key);
-        self.key = key.len();
-    }
-
-    fn add(&mut self, extension: &[u8], part: usize, data: Range<usize>) {
-        let start = self.names.len();
-        self.names.extend_from_slice(extension);
-        self.members.push(MemberPlace { extension: start..self.names.len(), part, data });
-    }
-
-    /// A layer's extensions are in lower case.
+    /// Removes the members that a layer replaces. A layer's extensions are in lower case.
     fn remove(&mut self, extension: &[u8]) {
         let replaced = String::from_utf8_lossy(extension);
         self.members.retain(|member| !name::has_extension(&self.names[member.extension.clone()], &replaced));

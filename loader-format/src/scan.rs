@@ -148,7 +148,7 @@ pub struct Scanned {
     pub entry: IndexEntry,
     /// Its bytes, if the scanner keeps them.
     pub bytes: Buffer,
-    /// If the scanner describes samples.
+    /// The sample's description, if the scanner describes samples.
     pub described: Option<DescribedSample>,
 }
 
@@ -164,7 +164,7 @@ struct Open {
     key: Vec<u8>,
     extensions: Vec<String>,
     sample: Scanned,
-    /// Of all bytes since the sample began, stray members after its last one included.
+    /// The checksum of all bytes since the sample began, including stray members after its last member.
     crc: Crc,
 }
 
@@ -188,7 +188,7 @@ impl<R: BufRead> Scanner<R> {
         Self { walker: Walker::new(input), keep, describer: None, open: None, seen, bits, strays: 0 }
     }
 
-    /// One that keeps no bytes, and says all that an index holds of each sample.
+    /// Returns a scanner that keeps no bytes, and describes each sample for the index.
     pub(crate) fn describing(input: R, columns: &[String]) -> Self {
         Self { describer: Some((columns.to_vec(), SampleScan::default())), ..Self::new(input, None) }
     }

@@ -131,7 +131,7 @@ impl Values {
         (0..self.len()).map(|row| self.get(row))
     }
 
-    /// Lets it hold values of this type too. Whole numbers become floats beside fractions.
+    /// Widens the column's type so that it can also hold `other`. Integers become floats if both occur.
     pub fn widen(&mut self, other: Option<ValueType>) -> Result<()> {
         let common = common_type(self.value_type, other)?;
         if (self.value_type, common) == (Some(ValueType::Int64), Some(ValueType::Float64)) {
@@ -170,7 +170,7 @@ impl Values {
         other.iter().try_for_each(|value| self.push(&value))
     }
 
-    /// These rows, in this order.
+    /// Returns the given rows, in the given order.
     pub fn take(&self, rows: impl IntoIterator<Item = usize>) -> Result<Self> {
         let mut taken = Self { value_type: self.value_type, ..Self::default() };
         rows.into_iter().try_for_each(|row| taken.push(&self.get(row)))?;

@@ -20,7 +20,7 @@ pub struct Builder {
     members: MemberBlocks,
     built_in: ColumnWriters,
     chosen: Vec<(String, Values)>,
-    /// Kept only beside chosen columns.
+    /// The samples' keys. They are collected only if there are chosen columns.
     keys: Values,
     /// The keys of the samples whose JSON could not be read.
     unreadable: Vec<String>,

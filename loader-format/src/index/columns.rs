@@ -9,7 +9,6 @@ use serde::{Deserialize, Serialize};
 
 use super::wire::{self, Input};
 use super::{MAX_PIECE, Summary, damaged};
-use crate::array;
 use crate::describe::DescribedMember;
 use crate::manifest::Total;
 use crate::values::{Value, ValueType, Values};
@@ -40,10 +39,10 @@ pub struct StoredColumn {
 }
 
 impl Contents {
-    /// How many of an index's last bytes it takes, given some of them.
+    /// Returns how many bytes the list takes at the end of an index, given the last bytes of the index.
     pub fn length(shard: &Summary, tail: &[u8]) -> Result<u64> {
         let trailer = tail.last_chunk::<TRAILER>().ok_or_else(damaged)?;
-        let length = u64::from(u32::from_le_bytes(array(trailer, 0))) + TRAILER as u64;
+        let length = u64::from(u32::from_le_bytes(*trailer)) + TRAILER as u64;
         (length <= shard.index_length().min(MAX_PIECE)).then_some(length).ok_or_else(damaged)
     }
 

@@ -166,7 +166,7 @@ impl Summary {
         Ok(Some(contents))
     }
 
-    /// What follows each piece of the index. `number` tells pieces of one kind apart.
+    /// Returns the checksum that follows a piece of the index. `number` tells pieces of one kind apart.
     fn checksum(&self, number: u64, body: &[u8]) -> [u8; 4] {
         (crc32c(body) ^ self.digest.0 as u32 ^ number as u32).to_le_bytes()
     }

@@ -14,7 +14,7 @@ pub fn put_string(out: &mut Vec<u8>, bytes: &[u8]) {
     out.extend_from_slice(bytes);
 }
 
-/// What is left to read. Nothing is allocated by a length that it holds.
+/// The bytes that are left to parse. No length that is read from them causes an allocation.
 pub struct Input<'a>(pub &'a [u8]);
 
 impl<'a> Input<'a> {

@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use loader_base::{Result, ensure, error};
 use symphonia::core::codecs::audio::AudioCodecParameters;
 use symphonia::core::codecs::audio::well_known::CODEC_ID_OPUS;
-use symphonia::core::errors::Error as Fault;
+use symphonia::core::errors::Error as SymphoniaError;
 use symphonia::core::formats::probe::Hint;
 use symphonia::core::formats::well_known::{FORMAT_ID_ADTS, FORMAT_ID_MP3, FORMAT_ID_OGG};
 use symphonia::core::formats::{FormatId, FormatReader, SeekMode, SeekTo, Track, TrackType};
@@ -20,7 +20,7 @@ use symphonia::core::packet::Packet;
 use symphonia::core::units::Timestamp;
 
 use self::kinds::XingHeader;
-use self::source::{Shared, Source};
+use self::source::{Source, SourceState};
 
 const DAMAGED_START: &str = "damaged near its start";
 const CUT_SHORT: &str = "cut short";
@@ -55,14 +55,14 @@ pub struct Recording<'a> {
     peeked: Option<Packet>,
     /// The size of all frames of a FLAC file.
     pub flac_frame_bytes: Option<u64>,
-    shared: Arc<Shared>,
+    shared: Arc<SourceState>,
 }
 
 impl<'a> Recording<'a> {
     pub fn open(input: impl Input + 'a, size: u64) -> Result<Opened<'a>> {
         ensure!(size > 0, Sample, "it is empty");
-        let shared = Arc::<Shared>::default();
-        let opened = Self::of_source(Source::new(input, size, shared.clone()), shared.clone());
+        let shared = Arc::<SourceState>::default();
+        let opened = Self::of_source(Source::new(Box::new(input), size, shared.clone()), shared.clone());
         shared.failure.get().cloned().map_or(Ok(()), Err)?;
         // FFmpeg would give the start of such a file, and no error.
         if let Err(fault @ (CUT_SHORT | DAMAGED_START)) = opened {
@@ -71,7 +71,7 @@ impl<'a> Recording<'a> {
         Ok(opened.map_or_else(Opened::ForFfmpeg, Opened::Native))
     }
 
-    fn of_source(mut source: Source<'a>, shared: Arc<Shared>) -> Result<Box<Self>, &'static str> {
+    fn of_source(mut source: Source<'a>, shared: Arc<SourceState>) -> Result<Box<Self>, &'static str> {
         let start = source.start_after_tags();
         let mut edits = Vec::new();
         // The library would search any other file for something that looks like a frame of MP3.
@@ -134,13 +134,17 @@ impl<'a> Recording<'a> {
         self.sound().channels.as_ref().map_or(0, |channels| channels.count())
     }
 
-    /// Turns the outcome of a call to the library into ours.
-    pub fn checked<T>(&self, outcome: Result<T, Fault>) -> Result<T> {
+    /// Converts a result of Symphonia. A storage error takes priority, since Symphonia reports it as damage.
+    pub fn checked<T>(&self, outcome: Result<T, SymphoniaError>) -> Result<T> {
         self.shared.failure.get().cloned().map_or(Ok(()), Err)?;
         outcome.map_err(|fault| match fault {
-            Fault::Unsupported(what) => error!(Sample, "it cannot be decoded ({what}); convert it to FLAC"),
-            Fault::ResetRequired => error!(Sample, "it is several recordings joined; encode it again as one"),
-            Fault::IoError(_) => error!(Sample, "it is cut short"),
+            SymphoniaError::Unsupported(what) => {
+                error!(Sample, "it cannot be decoded ({what}); convert it to FLAC")
+            }
+            SymphoniaError::ResetRequired => {
+                error!(Sample, "it is several recordings joined; encode it again as one")
+            }
+            SymphoniaError::IoError(_) => error!(Sample, "it is cut short"),
             fault => error!(Sample, "it is damaged ({fault})"),
         })
     }

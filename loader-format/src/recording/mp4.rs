@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::source::{CHUNK_HEADER, MOST_CHUNKS, Source};
+use super::source::{CHUNK_HEADER, MAX_CHUNKS, Source};
 
 /// Tags are searched only up to this size. They are larger only if they hold a large picture.
 const MAX_TAG_BYTES: u64 = 4 << 20;
@@ -32,10 +32,10 @@ fn boxes(source: &mut Source<'_>, mut part: Range<u64>, name: &[u8; 4]) -> Vec<R
         part.start = start.checked_add(length).filter(|&end| length >= header && end <= part.end)?;
         Some((own_name, start + header..part.start))
     };
-    let all = std::iter::from_fn(&mut next).take(MOST_CHUNKS);
+    let all = std::iter::from_fn(&mut next).take(MAX_CHUNKS);
     let named = all.filter(|(own_name, _)| own_name == name).map(|(_, contents)| contents);
     // Only tracks come more than once, and a fragmented file has a long way to its end.
-    named.take(if name == b"trak" { MOST_CHUNKS } else { 1 }).collect()
+    named.take(if name == b"trak" { MAX_CHUNKS } else { 1 }).collect()
 }
 
 /// Returns the number that follows the two times in the header of the movie, or of a track.

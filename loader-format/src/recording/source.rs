@@ -13,13 +13,13 @@ use super::Input;
 /// A chunk of a WAV file, or a box of an MP4, begins with its name and its length, of four bytes each.
 pub(super) const CHUNK_HEADER: u64 = 8;
 const FIRST_CHUNK: u64 = 12;
-/// No more than this many are looked at in a row.
-pub(super) const MOST_CHUNKS: usize = 64;
+/// The maximum number of consecutive chunks that are examined.
+pub(super) const MAX_CHUNKS: usize = 64;
 const ID3V1_BYTES: u64 = 128;
 const APE_FOOTER_BYTES: u64 = 32;
 /// The state of a [`Source`] that is still needed once the library owns it.
 #[derive(Default)]
-pub struct Shared {
+pub struct SourceState {
     /// Why the input could not be read. The library would take that for damage, or for the end.
     pub failure: OnceLock<Error>,
     /// The library is told that the input is this much shorter than it is.
@@ -32,12 +32,12 @@ pub struct Source<'a> {
     position: u64,
     /// Words that are read in place of those at these offsets.
     patches: Vec<(u64, [u8; 4])>,
-    shared: Arc<Shared>,
+    shared: Arc<SourceState>,
 }
 
 impl<'a> Source<'a> {
-    pub fn new(input: impl Input + 'a, size: u64, shared: Arc<Shared>) -> Self {
-        Self { input: Box::new(input), size, position: 0, patches: Vec::new(), shared }
+    pub fn new(input: Box<dyn Input + 'a>, size: u64, shared: Arc<SourceState>) -> Self {
+        Self { input, size, position: 0, patches: Vec::new(), shared }
     }
 
     /// Returns the bytes of a range, or those of them that the input has.
@@ -73,7 +73,7 @@ impl<'a> Source<'a> {
         const IS_LAST: u8 = 0x80;
         (self.word_at(start)? == *b"fLaC").then_some(())?;
         let mut block = start + 4;
-        for _ in 0..MOST_CHUNKS {
+        for _ in 0..MAX_CHUNKS {
             let [flags, high, middle, low] = self.word_at(block)?;
             block += 4 + u64::from(u32::from_be_bytes([0, high, middle, low]));
             if flags & IS_LAST != 0 {
@@ -111,7 +111,7 @@ impl<'a> Source<'a> {
         (self.word_at(0)? == *b"RIFF" && self.word_at(CHUNK_HEADER)? == *b"WAVE").then_some(())?;
         let whole = u32::try_from(self.size - CHUNK_HEADER).ok()?;
         let mut chunk = FIRST_CHUNK;
-        for _ in 0..MOST_CHUNKS {
+        for _ in 0..MAX_CHUNKS {
             let (name, stated) = (self.word_at(chunk)?, u32::from_le_bytes(self.word_at(chunk + 4)?));
             if name == *b"data" {
                 let left = whole - chunk as u32;
