@@ -16,11 +16,11 @@ use loader_store::{Location, local};
 use super::shard_columns;
 
 /// How long to wait for another process that is indexing the same tar. It may be suspended.
-const PATIENCE: Duration = Duration::from_secs(60);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A stored index of up to this size is checked whole, and a larger one as it is used.
 const CHECKED_WHOLE: u64 = 1 << 20;
-/// So many of a tar's first bytes go into the name of its index.
+/// The number of a tar's first bytes that are hashed into the name of its index.
 const NAMING_BYTES: u64 = 4096;
 
 /// The index of each tar. Ranks that come at once share the work: each first takes the tars that
@@ -31,11 +31,11 @@ pub fn ensure(tars: &[&Path]) -> Result<Vec<(Location, IndexedShard)>> {
     let first = parallel::map(tars, threads, |tar| index_of(tar, &folder, Duration::ZERO))?;
     parallel::map(tars.iter().zip(first), threads, |(tar, done)| match done {
         Some(done) => Ok(done),
-        None => Ok(index_of(tar, &folder, PATIENCE)?.expect("with patience, it is made in the end")),
+        None => Ok(index_of(tar, &folder, LOCK_TIMEOUT)?.expect("the index is built after the timeout")),
     })
 }
 
-/// Containers often have no home that can be written.
+/// Returns the folder for indexes. It is a temporary one if the home is not writable, as in many containers.
 pub fn folder() -> Result<PathBuf> {
     let user = rustix::process::geteuid().as_raw();
     let named = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
@@ -46,83 +46,65 @@ pub fn folder() -> Result<PathBuf> {
         fs::DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
         tempfile::tempfile_in(&path).map(|_| path)
     };
-    home.and_then(|path| prepare(path).ok()).map(Ok).unwrap_or_else(|| {
-        let path = std::env::temp_dir().join(format!("shardline-indexes-{user}"));
-        let ours = |path: PathBuf| match fs::symlink_metadata(&path)?.uid() == user {
-            true => Ok(path),
-            false => Err(std::io::Error::other("it belongs to another user")),
-        };
-        let place = format!("indexes in {} (set XDG_CACHE_HOME to another folder)", path.display());
-        prepare(path).and_then(ours).map_err(|cause| Error::io("keep", place, cause))
-    })
+    if let Some(Ok(path)) = home.map(prepare) {
+        return Ok(path);
+    }
+    let path = std::env::temp_dir().join(format!("shardline-indexes-{user}"));
+    let check_owner = |path: PathBuf| match fs::symlink_metadata(&path)?.uid() == user {
+        true => Ok(path),
+        false => Err(std::io::Error::other("it belongs to another user")),
+    };
+    let place = format!("indexes in {} (set XDG_CACHE_HOME to another folder)", path.display());
+    prepare(path).and_then(check_owner).map_err(|cause| Error::io("keep", place, cause))
 }
 
-/// Where a tar's index is kept, and what shows that it is still right.
-struct IndexPlace {
-    path: PathBuf,
-    /// The time of the tar's last change of any kind, since that of its contents can be set back.
-    change_time: String,
+/// Returns the path of a tar's index, and the tar's change time, which shows whether that index is still valid.
+///
+/// The name survives a move, a link, `chmod` and another mount, so none of them leaves an index behind.
+/// The change time is used because the modification time can be set back.
+fn index_path(tar: &Path, folder: &Path) -> Result<(PathBuf, String)> {
+    let (file, metadata) = local::open(tar)?;
+    // Tars on two file systems can agree in all the numbers.
+    let mut start = vec![0; metadata.len().min(NAMING_BYTES) as usize];
+    local::read_at(&file, tar, &mut start, 0)?;
+    let mut name = Digester::default();
+    name.number(index::VERSION.into()).bytes(start);
+    name.number(metadata.len()).number(metadata.ino()).number(local::changed(&metadata) as u64);
+    let change_time = format!("{}.{:09}", metadata.ctime(), metadata.ctime_nsec());
+    Ok((folder.join(name.finish().to_string() + index::SUFFIX), change_time))
 }
 
-impl IndexPlace {
-    /// The name outlasts a move, a link, `chmod` and another mount, so none of them leaves an index behind.
-    fn of(tar: &Path, folder: &Path) -> Result<Self> {
-        let (file, it) = local::open(tar)?;
-        // Tars on two file systems can agree in all the numbers.
-        let mut start = vec![0; it.len().min(NAMING_BYTES) as usize];
-        local::read_at(&file, tar, &mut start, 0)?;
-        let mut name = Digester::default();
-        name.number(index::VERSION.into()).bytes(start);
-        name.number(it.len()).number(it.ino()).number(local::changed(&it) as u64);
-        Ok(Self {
-            path: folder.join(name.finish().to_string() + index::SUFFIX),
-            change_time: format!("{}.{:09}", it.ctime(), it.ctime_nsec()),
-        })
-    }
-
-    fn note_path(&self) -> PathBuf {
-        self.path.with_extension("changed")
-    }
-
-    fn load(&self) -> Option<IndexedShard> {
-        fs::read_to_string(self.note_path()).ok().filter(|noted| *noted == self.change_time)?;
-        stored(&self.path)
-    }
-
-    /// If only the tar's mode or links have changed, a job that is reading the old index gets the same bytes.
-    fn store(&self, index: &[u8]) -> Result<()> {
-        Location::Local(self.path.clone()).put(index, false)?;
-        Location::Local(self.note_path()).put(self.change_time.as_bytes(), false)
-    }
-}
-
-fn index_of(tar: &Path, folder: &Path, patience: Duration) -> Result<Option<(Location, IndexedShard)>> {
-    let place = IndexPlace::of(tar, folder)?;
-    let location = Location::Local(place.path.clone());
-    if let Some(shard) = place.load() {
+/// Loads or builds a tar's index. Returns `None` if `timeout` is zero and another process is building it.
+fn index_of(tar: &Path, folder: &Path, timeout: Duration) -> Result<Option<(Location, IndexedShard)>> {
+    let (path, change_time) = index_path(tar, folder)?;
+    let (location, note) = (Location::Local(path.clone()), path.with_extension("changed"));
+    let load = || fs::read_to_string(&note).ok().filter(|it| *it == change_time).and_then(|_| stored(&path));
+    if let Some(shard) = load() {
         return Ok(Some((location, shard)));
     }
     // The lock only saves work: the rename makes two writers safe, so failing to lock is no error.
-    let (lock_path, start) = (place.path.with_extension("lock"), Instant::now());
+    let (lock_path, start) = (path.with_extension("lock"), Instant::now());
     let lock = File::create(&lock_path).ok();
     while lock.as_ref().is_some_and(|lock| matches!(lock.try_lock(), Err(fs::TryLockError::WouldBlock))) {
-        if patience.is_zero() {
+        if timeout.is_zero() {
             return Ok(None);
         }
-        if start.elapsed() > patience {
+        if start.elapsed() > timeout {
             break;
         }
         interrupt::sleep(Duration::from_millis(20))?;
     }
-    let shard = place.load().map(Ok).unwrap_or_else(|| {
+    let shard = load().map(Ok).unwrap_or_else(|| {
         let index = super::indexing::scan(&Location::Local(tar.to_owned()), &[], &())?.0;
-        place.store(&index.bytes).map(|()| index.shard)
+        // If only the tar's mode or links have changed, a job that is reading the old index gets the same bytes.
+        location.put(&index.bytes, false)?;
+        Location::Local(note.clone()).put(change_time.as_bytes(), false).map(|()| index.shard)
     });
     let _ = fs::remove_file(lock_path);
     Ok(Some((location, shard?)))
 }
 
-/// What an index says, if it is there and sound.
+/// Reads the summary and columns of a stored index. Returns `None` if the index is missing or damaged.
 fn stored(path: &Path) -> Option<IndexedShard> {
     let (file, metadata) = local::open(path).ok()?;
     let size = metadata.len();

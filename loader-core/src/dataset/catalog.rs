@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 use foldhash::HashMap;
 use loader_base::text;
 use loader_format::Digest;
-use loader_format::manifest::{ColumnList, LayerBase, Listing, Manifest, Tokenizer};
+use loader_format::manifest::{ColumnList, LayerBase, Manifest, Tokenizer};
 use loader_store::Location;
 
 pub struct Catalog {
     /// The folder of the manifest, or of tars that have none.
     pub folder: Location,
-    /// Of all its shards, whether or not they are all open. The cache files them under it.
+    /// The digest of all the manifest's shards, whether or not they are open. The cache stores them under it.
     pub digest: Digest,
     pub samples: u64,
     pub columns: ColumnList,
@@ -24,14 +24,11 @@ pub struct Catalog {
 impl Catalog {
     pub fn new(folder: &Location, manifest: &Manifest) -> Self {
         let with_arrays = manifest.shards.iter().filter(|shard| !shard.lengths.is_empty());
+        let counts = manifest.shards.iter().map(|shard| shard.summary().samples);
         Self {
             folder: folder.clone(),
             digest: manifest.digest(),
-            samples: manifest
-                .shards
-                .iter()
-                .map(Listing::summary)
-                .fold(0, |sum, it| sum.saturating_add(it.samples)),
+            samples: counts.fold(0, u64::saturating_add),
             columns: manifest.columns.clone(),
             layer_of: manifest.layer_of,
             tokenizer: manifest.tokenizer.clone(),

@@ -19,7 +19,7 @@ pub(super) enum Column<'a> {
     Chosen(&'a str),
 }
 
-/// Is given a column's values piece by piece, in order.
+/// A callback that receives a column's values piece by piece, in order.
 pub(super) type Take<'a> = &'a mut dyn FnMut(Values) -> Result<()>;
 
 impl Dataset {
@@ -34,7 +34,7 @@ impl Dataset {
         names.into_iter().collect()
     }
 
-    /// The chosen columns that any part of it has, in order.
+    /// Returns the sorted names of the chosen columns that any part of the dataset has.
     pub fn chosen_names(&self) -> Vec<String> {
         let names: BTreeSet<String> = match &self.view {
             View::Shards { catalogs, .. } => {
@@ -65,7 +65,7 @@ impl Dataset {
         self.shard_without_columns().is_none().then(|| self.members_with(BYTES))
     }
 
-    /// Does the same, unless a manifest has so many that it may have left out the rarest.
+    /// Like [`extensions`](Self::extensions), but also `None` if a manifest may have left out the rarest ones.
     pub(crate) fn all_extensions(&self) -> Option<BTreeSet<&str>> {
         self.extensions().filter(|_| self.catalogs().iter().all(|catalog| catalog.columns.is_complete()))
     }
@@ -77,7 +77,7 @@ impl Dataset {
         members.filter(is_json).min_by_key(|member| member.trim_end_matches(".gz") != "json")
     }
 
-    /// Whether every sample's value is known, if only to be missing.
+    /// Whether this chosen column is stored for every sample. Some of its values may still be missing.
     pub fn has_chosen(&self, name: &str) -> bool {
         match &self.view {
             View::Shards { catalogs, .. } => catalogs.iter().all(|catalog| catalog.has_chosen(name)),
@@ -122,7 +122,7 @@ impl Dataset {
         self.column_of(name, &bitmap_of_all(self.samples))
     }
 
-    /// The values of these samples alone.
+    /// Returns a column's values for the given samples only.
     pub fn column_of(&self, name: &str, numbers: &Bitmap) -> Result<Values> {
         let _net = net::lease();
         if name == KEY {
@@ -253,7 +253,7 @@ fn read_shards(
     parallel::ordered(with_rows, parallel::read_threads(is_local), read, take)
 }
 
-/// `values`, but for each sample whose member the layer replaces, the value of the new member or none.
+/// Applies a layer to `values`. A sample whose member the layer replaces gets the new member's value, or none.
 fn add_layer(values: Values, layer: &Layer, column: Column<'_>, numbers: &Bitmap) -> Result<Values> {
     let (own_column, member) = match column {
         Column::BuiltIn(name) => (column, name.rsplit_once('.').map_or(name, |(member, _)| member)),

@@ -10,7 +10,7 @@ use loader_store::{Location, Reader};
 
 const REPORT_EVERY_BYTES: u64 = 1 << 20;
 
-/// Reports what passes through it.
+/// A reader that reports the bytes consumed as progress.
 struct ProgressReader<'a> {
     reader: Reader,
     progress: &'a dyn Progress,

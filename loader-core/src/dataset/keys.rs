@@ -24,9 +24,9 @@ pub struct FoundKeys {
     pub numbers: Bitmap,
     /// The places in the list of the keys that no sample has.
     pub missing: Vec<usize>,
-    /// Of those that came earlier in the list.
+    /// The places in the list of the keys that repeat an earlier one.
     pub listed_twice: Vec<usize>,
-    /// Of those that several samples have.
+    /// The places in the list of the keys that several samples have.
     pub shared: Vec<usize>,
 }
 
@@ -41,35 +41,31 @@ impl Dataset {
     }
 
     pub fn find_keys(&self, keys: &[impl AsRef<[u8]>]) -> Result<FoundKeys> {
-        struct Wanted {
-            place: usize,
-            samples: u64,
-        }
         let mut found = FoundKeys::default();
+        // For each key, its first place in the list and the number of samples that have it.
         let mut wanted = HashMap::default();
         for (place, key) in keys.iter().enumerate() {
-            if wanted.entry(plain_key(key.as_ref())).or_insert(Wanted { place, samples: 0 }).place != place {
+            if wanted.entry(plain_key(key.as_ref())).or_insert((place, 0u64)).0 != place {
                 found.listed_twice.push(place);
             }
         }
         self.for_each_key(|number, key| {
-            if let Some(wanted) = wanted.get_mut(&plain_key(key)) {
-                wanted.samples += 1;
+            if let Some((_, samples)) = wanted.get_mut(&plain_key(key)) {
+                *samples += 1;
                 found.numbers.insert(number);
             }
             Ok(())
         })?;
-        let places = |test: fn(u64) -> bool| {
-            let mut places: Vec<_> =
-                wanted.values().filter(|it| test(it.samples)).map(|it| it.place).collect();
-            places.sort_unstable();
-            places
-        };
-        Ok(FoundKeys {
-            missing: places(|samples| samples == 0),
-            shared: places(|samples| samples > 1),
-            ..found
-        })
+        for (place, samples) in wanted.into_values() {
+            match samples {
+                0 => found.missing.push(place),
+                1 => {}
+                _ => found.shared.push(place),
+            }
+        }
+        found.missing.sort_unstable();
+        found.shared.sort_unstable();
+        Ok(found)
     }
 
     fn key_table(&self) -> Result<&KeyTable> {

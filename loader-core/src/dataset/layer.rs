@@ -13,11 +13,11 @@ use super::{Dataset, Shard, View};
 #[derive(Clone)]
 pub struct Layer {
     pub(super) dataset: Arc<Dataset>,
-    /// The base's samples that it has. Without a selection, they are the first so many.
+    /// The base's samples that the layer covers. Without a selection, it covers a prefix of the base.
     selection: Option<Arc<Selection>>,
     /// The member that its chosen columns come from.
     pub(super) json_member: String,
-    /// Goes before their names, as `new.` does for `new.json`, unless that member replaces the base's.
+    /// The prefix of its chosen columns, such as `new.` for `new.json`. It is empty if that member replaces the base's.
     pub(super) column_prefix: String,
 }
 
@@ -54,12 +54,12 @@ impl Layer {
         Ok(Self { selection: Some(Arc::new(Selection::new(numbers))), ..whole })
     }
 
-    /// Its own name for a chosen column of the joined dataset, if it has that.
+    /// Returns the layer's own name for a chosen column of the joined dataset, if the layer has the column.
     pub(super) fn own_column<'a>(&self, name: &'a str) -> Option<&'a str> {
         name.strip_prefix(&self.column_prefix).filter(|own| self.dataset.has_chosen(own))
     }
 
-    /// Its own number for a sample of the base, if it has that.
+    /// Returns the layer's own number for a sample of the base, if the layer has the sample.
     pub(super) fn number_of(&self, base_number: u64) -> Option<u64> {
         match &self.selection {
             Some(selection) => selection.position(base_number),
@@ -81,7 +81,7 @@ fn not_a_layer() -> loader_base::Error {
 }
 
 impl Dataset {
-    /// Shards that were appended since do not matter to a layer: it only lacks their samples.
+    /// Whether this dataset starts with the shards that a layer was made for. Later shards do not matter.
     fn begins_with(&self, base: LayerBase) -> bool {
         let first = self.shards().get(..base.shards as usize).unwrap_or_default();
         let summaries = || first.iter().map(|shard| shard.summary);
@@ -143,11 +143,8 @@ impl Dataset {
             },
             View::Subset { parent, selection } => {
                 let in_parent = parent.covered_samples()?;
-                let numbers = (0..).zip(selection.bitmap());
-                numbers
-                    .filter(|(_, number)| in_parent.contains(*number))
-                    .map(|(own, _): (u64, _)| own)
-                    .collect()
+                let numbers = (0u64..).zip(selection.bitmap());
+                numbers.filter_map(|(own, number)| in_parent.contains(number).then_some(own)).collect()
             }
         };
         (covered.len() < self.samples).then_some(covered)

@@ -15,19 +15,15 @@ use loader_store::Location;
 
 use super::source;
 
-const KEPT: usize = 4;
+const CACHED_MANIFESTS: usize = 4;
 
-static RECENT: LazyLock<PerProcess<Mutex<VecDeque<Kept>>>> = LazyLock::new(PerProcess::default);
+static RECENT: LazyLock<PerProcess<Mutex<VecDeque<Arc<Neighbours>>>>> = LazyLock::new(PerProcess::default);
 
 pub struct Neighbours {
     pub manifest: Manifest,
     by_name: HashMap<String, usize>,
-}
-
-struct Kept {
     identity: String,
-    version: i64,
-    neighbours: Arc<Neighbours>,
+    version: Option<i64>,
 }
 
 impl Neighbours {
@@ -38,10 +34,10 @@ impl Neighbours {
             other => other?,
         };
         let identity = file.identity();
-        let is_same = |kept: &&Kept| kept.identity == identity && Some(kept.version) == version;
+        let is_same = |cached: &&Arc<Self>| cached.identity == identity && cached.version == version;
         let recent = RECENT.get();
-        if let Some(kept) = recent.lock().iter().find(is_same) {
-            return Ok(Some(kept.neighbours.clone()));
+        if let Some(cached) = recent.lock().iter().find(is_same) {
+            return Ok(Some(cached.clone()));
         }
 
         let manifest = match source::manifest_in(folder) {
@@ -52,11 +48,11 @@ impl Neighbours {
         let Some(manifest) = manifest else { return Ok(None) };
         let by_name =
             manifest.shards.iter().enumerate().map(|(at, shard)| (shard.name.clone(), at)).collect();
-        let neighbours = Arc::new(Self { manifest, by_name });
-        if let Some(version) = version {
+        let neighbours = Arc::new(Self { manifest, by_name, identity, version });
+        if version.is_some() {
             let mut recent = recent.lock();
-            recent.push_front(Kept { identity, version, neighbours: neighbours.clone() });
-            recent.truncate(KEPT);
+            recent.push_front(neighbours.clone());
+            recent.truncate(CACHED_MANIFESTS);
         }
         Ok(Some(neighbours))
     }

@@ -43,12 +43,9 @@ struct Opener {
     folders: HashMap<String, Option<ListedFolder>>,
 }
 
-fn indexed(listing: &Listing, catalog: &Arc<Catalog>) -> Option<Indexed> {
-    Some(Indexed {
-        index: catalog.folder.join(format!("{}{SUFFIX}", listing.name)),
-        summary: listing.summary(),
-        catalog: catalog.clone(),
-    })
+fn indexed(listing: &Listing, catalog: &Arc<Catalog>) -> Indexed {
+    let index = catalog.folder.join(format!("{}{SUFFIX}", listing.name));
+    Indexed { index, summary: listing.summary(), catalog: catalog.clone() }
 }
 
 /// Indexes local tars that have no manifest, and gives them one catalog.
@@ -86,12 +83,10 @@ impl Opened {
             opener.add(item)?;
         }
         let mut seen = HashSet::default();
-        if let Some((twice, _)) = opener
-            .tars
-            .iter()
-            .find(|(tar, _)| matches!(tar, Origin::File(file) if !seen.insert(file.public_name())))
-        {
-            return Err(loader_base::error!(
+        let mut is_repeated =
+            |tar: &Origin| matches!(tar, Origin::File(file) if !seen.insert(file.public_name()));
+        if let Some(twice) = opener.tars.iter().map(|(tar, _)| tar).find(|tar| is_repeated(tar)) {
+            return Err(error!(
                 Usage,
                 "the source names {twice} more than once; name each shard once, or to repeat samples use Blend"
             ));
@@ -103,15 +98,11 @@ impl Opened {
             }
             let shard = |(origin, found): (Origin, Option<Indexed>)| StreamedShard {
                 origin,
-                has_chosen_columns: found
-                    .as_ref()
-                    .is_some_and(|found| !found.catalog.columns.chosen.is_empty()),
+                has_chosen_columns: found.as_ref().is_some_and(|it| !it.catalog.columns.chosen.is_empty()),
                 listed: found.map(|found| (found.summary, found.index)),
             };
-            return Ok(Self::Streamed(Arc::new(Stream {
-                shards: opener.tars.into_iter().map(shard).collect(),
-                classes,
-            })));
+            let shards = opener.tars.into_iter().map(shard).collect();
+            return Ok(Self::Streamed(Arc::new(Stream { shards, classes })));
         }
         let dataset = Dataset::of_shards(opener.shards(options)?, classes, options.cache.clone());
         ensure!(
@@ -124,8 +115,12 @@ impl Opened {
     }
 }
 
-/// Why a shard cannot be read by ranges and what would fix that, if it cannot.
-fn obstacle(tar: &Origin, is_indexed: bool, asked: &mut Vec<Location>) -> Result<Option<&'static str>> {
+/// If a shard cannot be read by ranges, returns the reason and the remedy as part of a message.
+fn reason_to_stream(
+    tar: &Origin,
+    is_indexed: bool,
+    asked: &mut Vec<Location>,
+) -> Result<Option<&'static str>> {
     let Origin::File(file) = tar else {
         return Ok(Some("is a command; saved as plain tars and given to `shardtool index`"));
     };
@@ -136,7 +131,7 @@ fn obstacle(tar: &Origin, is_indexed: bool, asked: &mut Vec<Location>) -> Result
         let _ = local::open(path)?.0.read_at(&mut start, 0);
         return Ok(Compression::of(&start).map(|_| compressed));
     }
-    // One request speaks for each server.
+    // Range support is checked with one request for each server.
     if file.is_web() && !asked.iter().any(|other| other.shares_store(file)) {
         asked.push(file.clone());
         if !file.has_ranges()? {
@@ -176,10 +171,8 @@ impl Opener {
     fn add_manifest(&mut self, folder: &Location, manifest: Manifest) -> Result<()> {
         let catalog = Arc::new(Catalog::new(folder, &manifest));
         for listing in &manifest.shards {
-            self.tars.push((
-                Origin::File(source::tar_of(folder, listing, &mut self.locator)?),
-                indexed(listing, &catalog),
-            ));
+            let tar = source::tar_of(folder, listing, &mut self.locator)?;
+            self.tars.push((Origin::File(tar), Some(indexed(listing, &catalog))));
         }
         self.classes.push(manifest.classes);
         Ok(())
@@ -205,7 +198,7 @@ impl Opener {
         }
         let found = match &self.folders[&folder.to_string()] {
             Some(ListedFolder { neighbours, catalog }) => match neighbours.listing(&name) {
-                Some(listing) => indexed(listing, catalog),
+                Some(listing) => Some(indexed(listing, catalog)),
                 // It may be half of a dataset that is replacing this one.
                 None => source::refuse_unfinished(&folder).map(|()| None)?,
             },
@@ -220,22 +213,16 @@ impl Opener {
             return Ok(true);
         }
         let mut asked = Vec::new();
-        let mut obstacles = self
-            .tars
-            .iter()
-            .map(|(tar, found)| Ok(obstacle(tar, found.is_some(), &mut asked)?.map(|why| (tar, why))));
-        let found: Option<_> = obstacles.find_map(Result::transpose).transpose()?;
-        match (found, options.stream) {
-            (None, _) => return Ok(false),
-            (Some((tar, why)), Some(false)) => {
-                return Err(error!(Data, "{tar} {why}, it could be read without streaming"));
-            }
-            (Some((tar, why)), _) => log::warn!(
+        for (tar, found) in &self.tars {
+            let Some(why) = reason_to_stream(tar, found.is_some(), &mut asked)? else { continue };
+            ensure!(options.stream.is_none(), Data, "{tar} {why}, it could be read without streaming");
+            log::warn!(
                 "the dataset is streamed, since {tar} {why}, it would have a length, checksums, a full shuffle, and \
                  instant resume at any world size"
-            ),
+            );
+            return Ok(true);
         }
-        Ok(true)
+        Ok(false)
     }
 
     fn shards(self, options: &OpenOptions) -> Result<Vec<Arc<Shard>>> {

@@ -24,12 +24,8 @@ const LIKELY_TEXT_BYTES: u64 = 64;
 /// The file of chosen columns that goes with an index.
 pub fn chosen_file(index: &Location) -> Location {
     let (folder, name) = index.split();
-    folder.join(format!(
-        "{}/{}{}",
-        chosen::FOLDER,
-        name.strip_suffix(SUFFIX).unwrap_or(&name),
-        chosen::SUFFIX
-    ))
+    let stem = name.strip_suffix(SUFFIX).unwrap_or(&name);
+    folder.join(format!("{}/{stem}{}", chosen::FOLDER, chosen::SUFFIX))
 }
 
 pub(crate) fn old_index(shard: &Shard) -> Error {
@@ -61,12 +57,10 @@ fn read_footer(
     }
 }
 
-/// The list of columns of an index, given a way to read that.
+/// Reads the list of an index's columns. `read` returns a byte range of the index.
 pub fn contents(summary: &Summary, read: impl Fn(Range<u64>) -> Result<Vec<u8>>) -> Result<Contents> {
-    Contents::decode(
-        summary,
-        &read_footer(summary.index_length(), read, |tail| Contents::length(summary, tail))?,
-    )
+    let footer = read_footer(summary.index_length(), read, |tail| Contents::length(summary, tail))?;
+    Contents::decode(summary, &footer)
 }
 
 pub fn built_in(shard: &Shard, name: &str, meter: &Arc<Meter>) -> Result<Values> {

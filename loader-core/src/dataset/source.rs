@@ -11,8 +11,8 @@ use super::{splits, wids};
 /// The most names that braces may stand for.
 const MAX_NAMES: usize = 10_000_000;
 /// How the names of locks, and of staged and retired shards, begin.
-const OWN_HIDDEN: &str = ".shardline-";
-const BY_BRACES: &str =
+const HIDDEN_PREFIX: &str = ".shardline-";
+const BRACES_ADVICE: &str =
     "a web server cannot be listed, so name its shards with braces, as in shard-{000..127}.tar";
 const SHARD_SUFFIXES: [&str; 6] = [".tar", ".tar.gz", ".tgz", ".tar.zst", ".tar.zstd", ".tzst"];
 /// These are too slow to train from, so one that lies among shards is a download or a backup.
@@ -83,7 +83,7 @@ pub fn expand(sources: &[String], locator: &mut Locator) -> Result<Vec<Item>> {
             ensure!(
                 !location.is_web() || !location.to_string().contains('*'),
                 Usage,
-                "{location}: {BY_BRACES}"
+                "{location}: {BRACES_ADVICE}"
             );
             let (pattern, query) = split_query(&name);
             match pattern.find(['*', '?', '[']).filter(|_| !location.is_web() && !exists(&name)) {
@@ -234,7 +234,7 @@ fn expand_glob(
     let folder = locator.parse(&format!("{}{query}", if folder.is_empty() { "." } else { folder }))?;
     let files = folder.list(rest.contains('/'))?;
     let is_named =
-        |name: &str| glob.is_match(name) && !name.split('/').any(|part| part.starts_with(OWN_HIDDEN));
+        |name: &str| glob.is_match(name) && !name.split('/').any(|part| part.starts_with(HIDDEN_PREFIX));
     let mut names: Vec<_> =
         files.iter().map(|file| text::name(&file.name)).filter(|name| is_named(name)).collect();
     ensure!(!names.is_empty(), NotFound, "no file matches {pattern}; check the pattern");
@@ -283,8 +283,12 @@ pub fn inflated(listing: Vec<u8>) -> Result<Vec<u8>> {
     Ok(plain)
 }
 
+pub(super) fn read_inflated(file: &Location) -> Result<Vec<u8>> {
+    inflated(file.read(manifest::MAX_SIZE)?).map_err(|error| error.at(file))
+}
+
 pub fn read_listing(file: &Location, locator: &mut Locator) -> Result<Listed> {
-    let bytes = inflated(file.read(manifest::MAX_SIZE)?).map_err(|error| error.at(file))?;
+    let bytes = read_inflated(file)?;
     if wids::is_descriptor(&bytes) {
         return wids::tars(file, &bytes, locator).map(Listed::Tars);
     }
@@ -324,13 +328,10 @@ pub fn common_folder(tars: &[Location]) -> Option<(Location, Vec<String>)> {
 /// The manifest in a folder. A folder that is still being written is an error.
 pub fn manifest_in(folder: &Location) -> Result<Option<Manifest>> {
     let location = folder.join(manifest::NAME);
-    if let Some(bytes) = location.read_if_present(manifest::MAX_SIZE)? {
-        return inflated(bytes)
-            .and_then(|bytes| Manifest::decode(&bytes))
-            .map(Some)
-            .map_err(|error| error.at(location));
-    }
-    refuse_unfinished(folder).map(|()| None)
+    let Some(bytes) = location.read_if_present(manifest::MAX_SIZE)? else {
+        return refuse_unfinished(folder).map(|()| None);
+    };
+    inflated(bytes).and_then(|bytes| Manifest::decode(&bytes)).map(Some).map_err(|error| error.at(location))
 }
 
 pub fn refuse_unfinished(folder: &Location) -> Result<()> {
@@ -366,7 +367,7 @@ pub fn tars_in(folder: &Location) -> Result<Vec<Location>> {
     }
     // Only a request can tell a remote file with an unusual name from a prefix.
     if folder.path().is_none() && files.is_empty() {
-        let advice = if folder.is_web() { BY_BRACES } else { "check the name" };
+        let advice = if folder.is_web() { BRACES_ADVICE } else { "check the name" };
         let absent = || error!(NotFound, "there is no {} or tar file at {folder}; {advice}", manifest::NAME);
         return folder.size()?.map(|_| vec![folder.clone()]).ok_or_else(absent);
     }

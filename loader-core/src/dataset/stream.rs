@@ -37,7 +37,7 @@ pub(crate) fn shown_command(command: &str) -> String {
 #[derive(Clone)]
 pub struct StreamedShard {
     pub origin: Origin,
-    /// What a manifest says of it, and where its index is.
+    /// The shard's summary in its manifest, and the location of its index.
     pub listed: Option<(Summary, Location)>,
     pub has_chosen_columns: bool,
 }
@@ -46,7 +46,7 @@ pub struct StreamedShard {
 pub type Stamp = (u64, SystemTime);
 
 impl StreamedShard {
-    /// Only for a local file with no index, since nothing else would show that it has been replaced.
+    /// Returns the stamp of a local file that has no index, since nothing else shows that it was replaced.
     pub(crate) fn stamp(&self) -> Option<Stamp> {
         let (Origin::File(file), None) = (&self.origin, &self.listed) else { return None };
         let metadata = file.path()?.metadata().ok().filter(std::fs::Metadata::is_file)?;
@@ -80,7 +80,7 @@ impl Stream {
         &self.shards[(number >> 32) as usize].origin
     }
 
-    /// All that is known of the contents without reading them.
+    /// Returns a digest of everything that is known about the shards without reading them.
     pub fn digest(&self) -> Digest {
         let mut digester = Digester::default();
         digester.bytes("stream");

@@ -8,7 +8,7 @@ use loader_format::manifest;
 use loader_store::{Location, Locator, redact};
 use serde::Deserialize;
 
-use super::source::follow;
+use super::source::{follow, read_inflated};
 
 /// wids itself follows one link, and a descriptor that names itself must come to an end.
 const MAX_DEPTH: usize = 8;
@@ -66,9 +66,7 @@ fn collect(
     let folder = file.split().0;
     if let Some(url) = &descriptor.source_url {
         let other = resolve(file, &folder, url, locator)?;
-        let bytes =
-            super::source::inflated(other.read(manifest::MAX_SIZE)?).map_err(|error| error.at(&other))?;
-        return collect(parse(&other, &bytes)?, &other, depth + 1, locator, tars);
+        return collect(parse(&other, &read_inflated(&other)?)?, &other, depth + 1, locator, tars);
     }
     let base = match descriptor.base.as_deref().filter(|base| !matches!(*base, "" | "." | "./")) {
         Some(base) => resolve(file, &folder, base, locator)?,
@@ -89,7 +87,7 @@ fn collect(
     Ok(())
 }
 
-/// What `url`, in `file`, means under `base`. It never becomes a command.
+/// Resolves a `url` that appears in `file` against `base`. The result is never a command.
 fn resolve(file: &Location, base: &Location, url: &str, locator: &mut Locator) -> Result<Location> {
     let name = url.trim_start_matches("./").trim_end_matches('/');
     let is_command = name.starts_with("pipe:");

@@ -70,7 +70,8 @@ impl Cut {
         self.budget.map_or(by_rows, |budget| self.greedily(budget, values).count())
     }
 
-    /// Exactly `count` batches, of about equal cost. That must be from the fewest to one for each value.
+    /// Returns exactly `count` batches of about equal cost. `count` must be between the fewest possible and one for
+    /// each value.
     pub fn batches(&self, values: &[f32], count: usize) -> Vec<Range<usize>> {
         let Some(budget) = self.budget else {
             let size = self.batch_size as usize;

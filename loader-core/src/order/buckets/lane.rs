@@ -86,12 +86,8 @@ impl LaneWindow {
     /// What may stand in for a row of a batch: the window's good samples that fit there, the nearest first.
     pub fn substitutes(&self, turn: usize, bad: Row) -> impl Iterator<Item = Row> {
         let batch = self.batches[turn].clone();
-        let place = batch
-            .clone()
-            .find(|&place| {
-                (self.rows[place].id.source, self.rows[place].id.index) == (bad.id.source, bad.id.index)
-            })
-            .unwrap_or(batch.start);
+        let is_bad = |row: &Row| (row.id.source, row.id.index) == (bad.id.source, bad.id.index);
+        let place = batch.start + self.rows(turn).iter().position(is_bad).unwrap_or(0);
         let shorter = place + 1..self.good;
         let longer = (0..place.min(self.good))
             .rev()

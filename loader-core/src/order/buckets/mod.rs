@@ -33,14 +33,14 @@ use crate::rows::sort_column::SortColumn;
 use crate::rows::{Data, Rows};
 
 const MAX_DRAWS: u64 = 1 << 24;
-/// The lanes' windows that are kept for the planner, substitutes and statistics: so many, and two for each lane
-/// that the rank takes turns with.
-const KEPT_WINDOWS: u64 = 4;
-const KEPT_COUNTS: usize = 1 << 16;
+/// The number of lane windows that are cached for the planner, substitutes and statistics. Two more are
+/// cached for each lane that the rank reads.
+const CACHED_WINDOWS: u64 = 4;
+const CACHED_TURN_COUNTS: usize = 1 << 16;
 /// Lanes are counted in groups of about this many samples, whose values are read together.
 const COUNTED_AT_ONCE: u64 = 1 << 20;
 
-/// The caller's choices.
+/// The options of `Buckets`, as the caller gave them.
 #[derive(Deserialize)]
 pub struct Buckets {
     pub column: String,
@@ -62,7 +62,7 @@ pub struct Window {
     before: u64,
 }
 
-/// What a state says of it.
+/// The form of a [`Window`] in a saved state.
 #[derive(Serialize, Deserialize)]
 pub struct SavedWindow {
     column: String,
@@ -79,18 +79,18 @@ pub struct BucketOrder {
     /// One, or one for each source of the blend, with its number of samples.
     columns: Vec<(SortColumn, u64)>,
     has_text: bool,
-    /// How a window is cut that has not begun.
+    /// The settings for cutting any window that has not begun.
     cut: Cut,
-    kept: PerProcess<Mutex<Kept>>,
+    cache: PerProcess<Mutex<WindowCache>>,
 }
 
 /// The epoch, position and lanes of a window.
 type WindowKey = (u64, u64, u64);
 
 #[derive(Default)]
-struct Kept {
+struct WindowCache {
     turns: HashMap<WindowKey, (Cut, u64)>,
-    /// With their lanes, the latest last.
+    /// The sorted windows by window, cut and lane. The most recent is last.
     windows: Vec<((WindowKey, Cut, u64), Arc<LaneWindow>)>,
 }
 
@@ -182,7 +182,7 @@ impl BucketOrder {
             columns,
             has_text,
             cut,
-            kept: PerProcess::default(),
+            cache: PerProcess::default(),
         };
         ensure!(
             order.draws(order.epoch_start(0)) > 0,
@@ -256,8 +256,8 @@ impl BucketOrder {
         if turns > 0 || cut.budget.is_none() {
             return Ok(if turns > 0 { turns } else { draws.div_ceil(cut.batch_size) });
         }
-        let kept = self.kept.get();
-        if let Some(&(_, turns)) = kept.lock().turns.get(&key_of(at)).filter(|(own, _)| *own == cut) {
+        let cache = self.cache.get();
+        if let Some(&(_, turns)) = cache.lock().turns.get(&key_of(at)).filter(|(own, _)| *own == cut) {
             return Ok(turns);
         }
         let (mut turns, group) = (0, COUNTED_AT_ONCE.div_ceil(draws));
@@ -268,11 +268,11 @@ impl BucketOrder {
                 turns = turns.max(cut.fewest_batches(&lane::sort(&cut, &mut values, |&it| it).0) as u64);
             }
         }
-        let mut kept = kept.lock();
-        if kept.turns.len() >= KEPT_COUNTS {
-            kept.turns.clear();
+        let mut cache = cache.lock();
+        if cache.turns.len() >= CACHED_TURN_COUNTS {
+            cache.turns.clear();
         }
-        kept.turns.insert(key_of(at), (cut, turns));
+        cache.turns.insert(key_of(at), (cut, turns));
         Ok(turns)
     }
 
@@ -280,8 +280,8 @@ impl BucketOrder {
     fn batch_at(&self, at: Cursor) -> Result<(Arc<LaneWindow>, usize)> {
         let Window { cut, taken, .. } = at.window;
         let (lane, turn) = (taken % at.lanes, (taken / at.lanes) as usize);
-        let (name, kept) = ((key_of(at), cut, lane), self.kept.get());
-        if let Some((_, window)) = kept.lock().windows.iter().rfind(|(own, _)| *own == name) {
+        let (name, cache) = ((key_of(at), cut, lane), self.cache.get());
+        if let Some((_, window)) = cache.lock().windows.iter().rfind(|(own, _)| *own == name) {
             return Ok((window.clone(), turn));
         }
 
@@ -295,19 +295,19 @@ impl BucketOrder {
             )
         })?;
         let window = Arc::new(if self.batching.shuffle.is_random() { window } else { window.unshuffled() });
-        let mut kept = kept.lock();
+        let mut cache = cache.lock();
         let own_lanes = match at.lanes.is_multiple_of(self.batching.world_size) {
             true => at.lanes / self.batching.world_size,
             false => at.lanes,
         };
-        let spare = kept.windows.len().saturating_sub((KEPT_WINDOWS + 2 * own_lanes) as usize);
-        kept.windows.drain(..spare);
-        kept.windows.push((name, window.clone()));
+        let spare = cache.windows.len().saturating_sub((CACHED_WINDOWS + 2 * own_lanes) as usize);
+        cache.windows.drain(..spare);
+        cache.windows.push((name, window.clone()));
         Ok((window, turn))
     }
 
     /// This rank's batch in the step at `at`. Where ranks do not divide the lanes, an epoch's last step may have none
-    /// for it. That is told by `false`, and the batch is then another's.
+    /// for it. The flag is then `false`, and the batch is that of another rank.
     fn own_batch(&self, at: Cursor) -> Result<(Arc<LaneWindow>, usize, bool)> {
         let own = self.settled(self.later(at, self.batching.rank))?;
         let place = match own {
@@ -363,7 +363,7 @@ impl BucketOrder {
         Ok(None)
     }
 
-    /// Why these rows of the step at `at` cannot be in any batch, for those that cannot, with their places.
+    /// Returns the position and the reason for each of these rows of the step at `at` that fits no batch.
     pub(crate) fn unfit_rows(&self, at: Cursor, rows: &[Row]) -> Result<Vec<(usize, String)>> {
         let cut = self.settled(self.later(at, self.batching.rank))?.unwrap_or(at).window.cut;
         let Buckets { column, .. } = &*self.options;
@@ -380,9 +380,7 @@ impl BucketOrder {
             ),
         };
         let values = rows.iter().map(|&row| self.value_of(row)).enumerate();
-        Ok(values
-            .filter(|&(_, value)| !cut.admits(value))
-            .map(|(place, value)| (place, describe(value)))
-            .collect())
+        let unfit = values.filter(|&(_, value)| !cut.admits(value));
+        Ok(unfit.map(|(place, value)| (place, describe(value))).collect())
     }
 }

@@ -51,7 +51,7 @@ impl BucketOrder {
         })
     }
 
-    /// The same place, counted from the window that it is in, unless the iteration has ended before it.
+    /// Returns the same cursor relative to the window that it is in, or `None` if the iteration ends before it.
     pub(super) fn settled(&self, mut at: Cursor) -> Result<Option<Cursor>> {
         while at.window.taken > 0 {
             interrupt::check()?;
