@@ -19,9 +19,9 @@ const SHAPE_ADVICE: &str = "give pad= if only the first axis differs, or a colla
 pub struct Array {
     dtype: Option<Dtype>,
     raw_dtype: Option<Dtype>,
-    /// Along the first axis.
+    /// The length of the first axis.
     length: Option<usize>,
-    /// As text, so that it may be NaN.
+    /// The padding value. It is text, so that it may be NaN.
     pad: Option<String>,
     truncate: Option<Truncate>,
 }

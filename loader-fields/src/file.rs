@@ -5,9 +5,9 @@ use loader_core::codec::{Cell, Codec, Cost, Input, Needs, Outcome, Output};
 use loader_core::order::RowId;
 use serde::Deserialize;
 
-/// A row's first byte. After this one come the row's source and its number there, in 8 bytes each.
+/// A row that starts with this byte holds the row's source and its number there, in 8 bytes each.
 const REFERENCE: u8 = 1;
-/// After this one comes the member, from a stream or from an index that lists no members.
+/// A row that starts with this byte holds the whole member. Streams and indexes without members need this.
 const WHOLE: u8 = 0;
 
 #[derive(Deserialize)]

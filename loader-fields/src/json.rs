@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::text::unicode;
 
-/// For a record of a few hundred bytes.
+/// The time to check a record of a few hundred bytes.
 const DECODE_NS: f64 = 1000.0;
 
 #[derive(Deserialize)]

@@ -9,7 +9,7 @@ use loader_format::json::NON_FINITE;
 use loader_format::json_path;
 use serde::Deserialize;
 
-/// For a caption of ordinary length.
+/// The time to decode a caption of ordinary length.
 const DECODE_NS: f64 = 100.0;
 
 #[derive(Deserialize)]

@@ -20,13 +20,13 @@ use serde::Deserialize;
 
 use self::packets::{INT16_SCALE, Planes};
 use self::resample::{Resampler, resampled_length};
-use self::sound::{MAX_RATE, MAX_SAMPLES, Member, Sound};
+use self::sound::{MAX_RATE, MAX_SAMPLES, Sound, SoundSource};
 
 const MAX_UPSAMPLING: u32 = 100;
 const SETUP_NS: f64 = 20_000.0;
 const DECODE_NS_PER_BYTE: f64 = 15.0;
 /// Reading a part takes several requests, one after another. That pays for members that are on average larger than
-/// this, and than so much for each second that is wanted.
+/// both this size and the following size for each second that is wanted.
 const MIN_DEFERRED_BYTES: f64 = 1e6;
 const MIN_DEFERRED_BYTES_PER_SECOND: f64 = 2e5;
 /// A thread keeps the filters for this many pairs of rates.
@@ -34,7 +34,7 @@ const KEPT_RESAMPLERS: usize = 8;
 
 #[derive(Deserialize)]
 pub struct Audio {
-    /// With none, each member's own is kept.
+    /// The output's sample rate. With `None`, each member keeps its own.
     rate: Option<u32>,
     channels: Option<usize>,
     seconds: Option<f64>,
@@ -80,19 +80,16 @@ impl Audio {
 
     /// Without a rate of its own, all members must have one, since a batch does not tell them apart.
     fn output_rate(&self, stored: u32) -> Result<u32> {
-        let Some(rate) = self.rate else {
-            let first = *self.first_rate.get_or_init(|| stored);
-            ensure!(
-                first == stored,
-                Data,
-                "its rate is {stored} Hz, and that of other samples {first} Hz; give rate="
-            );
-            return Ok(stored);
-        };
+        let rate = self.rate.unwrap_or_else(|| *self.first_rate.get_or_init(|| stored));
+        ensure!(
+            self.rate.is_some() || rate == stored,
+            Data,
+            "its rate is {stored} Hz, and that of other samples {rate} Hz; give rate="
+        );
         Ok(rate)
     }
 
-    /// Refuses a sound of so many frames if all of it is wanted and it would not fit.
+    /// Refuses a sound that is not cropped and that would take more than `most_bytes` when decoded.
     fn check_size(&self, frames: u64, most_bytes: u64) -> Result<()> {
         let bytes = frames.saturating_mul((self.channels.unwrap_or(1) * size_of::<f32>()) as u64);
         ensure!(
@@ -105,8 +102,8 @@ impl Audio {
         Ok(())
     }
 
-    /// The frames to keep, of so many.
-    fn stretch(&self, frames: u64, length: u64, key: Key) -> Range<u64> {
+    /// Chooses `length` consecutive frames of a sound that has `frames` in all.
+    fn crop_range(&self, frames: u64, length: u64, key: Key) -> Range<u64> {
         let spare = frames.saturating_sub(length);
         let start = match self.crop {
             Crop::Start => 0,
@@ -119,7 +116,7 @@ impl Audio {
     /// The row's channels, or `None` if there is no sound.
     fn planes<'a>(
         &self,
-        member: Member<'_>,
+        member: SoundSource<'_>,
         key: Key,
         most_bytes: u64,
         scratch: &'a mut Scratch,
@@ -137,8 +134,9 @@ impl Audio {
         let stated = sound.stated_frames().map_or(0, |frames| resampled_length(frames, rates));
         self.check_size(stated, most_bytes)?;
         let frames = if self.crop == Crop::Start { 0 } else { sound.frames()? };
-        let wanted =
-            self.length_at(rates[1]).map(|length| self.stretch(resampled_length(frames, rates), length, key));
+        let wanted = self
+            .length_at(rates[1])
+            .map(|length| self.crop_range(resampled_length(frames, rates), length, key));
 
         let resampler = (rates[0] != rates[1]).then(|| resampler_for(rates, resamplers));
         let needed =
@@ -208,7 +206,7 @@ impl Codec for Audio {
 
     fn decode(&self, input: Input<'_>, cell: &mut Cell<'_>) -> Result<Outcome> {
         let Input { data, key, open_member, most_bytes, .. } = input;
-        let member = open_member.map_or(Member::InMemory(data), Member::Deferred);
+        let member = open_member.map_or(SoundSource::InMemory(data), SoundSource::Deferred);
         let scratch: &mut Scratch = input.per_thread.get();
         let mut interleaved = std::mem::take(&mut scratch.interleaved);
         let Some(planes) = foreign(|| self.planes(member, key, most_bytes, scratch))?? else {
@@ -249,13 +247,13 @@ impl Codec for Audio {
 
 /// A member's codec, rate and channels, if it has sound that can be decoded.
 pub fn describe(data: &[u8]) -> Option<String> {
-    foreign(|| Some(Sound::open(Member::InMemory(data)).ok()??.describe())).ok()?
+    foreign(|| Some(Sound::open(SoundSource::InMemory(data)).ok()??.describe())).ok()?
 }
 
 /// Decodes all the sound of a member, and says whether it has any.
 fn check_any_sound(data: &[u8], scratch: &mut Scratch) -> Result<bool> {
     foreign(|| {
-        let Some(sound) = Sound::open(Member::InMemory(data))? else { return Ok(false) };
+        let Some(sound) = Sound::open(SoundSource::InMemory(data))? else { return Ok(false) };
         sound.read(0..u64::MAX, true, &mut scratch.packet, &mut scratch.decoded).map(|()| true)
     })?
 }
@@ -270,7 +268,7 @@ pub fn check_sound(data: &[u8], scratch: &mut Scratch) -> Result<()> {
 pub fn check_video(data: &[u8], scratch: &mut Scratch) -> Result<()> {
     let ffmpeg =
         ffmpeg::get().ok_or_else(|| error!(Sample, "only FFmpeg decodes video; {}", ffmpeg::ADVICE))?;
-    let has_frames = ffmpeg.check_video(Member::InMemory(data).to_owned_input()?)?;
+    let has_frames = ffmpeg.check_video(SoundSource::InMemory(data).to_owned_input()?)?;
     ensure!(check_any_sound(data, scratch)? || has_frames, Sample, "it has neither video nor sound");
     Ok(())
 }

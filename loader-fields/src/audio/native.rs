@@ -10,7 +10,7 @@ use symphonia::core::units::Timestamp;
 use super::packets::{OPUS_RATE, PacketDecoder, Planes};
 use super::sound::MAX_SAMPLES;
 
-/// So much may follow a FLAC file's frames, and not be taken for more sound.
+/// The number of bytes that may follow a FLAC file's frames without being taken for more sound.
 const TRAILING_BYTES: u64 = 1024;
 /// A decoder needs this much before a stretch to settle. Opus takes the longest.
 const LEAD_IN_SECONDS: f64 = 0.5;

@@ -4,7 +4,7 @@ use loader_format::recording::OpusHead;
 use opus_pure::{MAX_PACKET_SAMPLES, OpusMSDecoder};
 use symphonia::core::codecs::audio::well_known::CODEC_ID_PCM_S16LE;
 use symphonia::core::codecs::audio::{AudioCodecParameters, AudioDecoder, AudioDecoderOptions};
-use symphonia::core::errors::{Error as Fault, Result};
+use symphonia::core::errors::{Error as SymphoniaError, Result};
 use symphonia::core::packet::Packet;
 
 pub(crate) const OPUS_RATE: u32 = 48_000;
@@ -40,7 +40,8 @@ impl PacketDecoder {
     pub fn new(sound: &AudioCodecParameters, rate: u32) -> Result<Self> {
         if let Some(OpusHead { channels, gain, .. }) = OpusHead::of(sound) {
             let decoder = OpusMSDecoder::new(OPUS_RATE as i32, channels.into(), 0);
-            let mut decoder = decoder.map_err(|_| Fault::Unsupported("opus: this mapping of channels"))?;
+            let mut decoder =
+                decoder.map_err(|_| SymphoniaError::Unsupported("opus: this mapping of channels"))?;
             decoder.streams_mut().iter_mut().for_each(|stream| stream.gain_q8 = gain.into());
             return Ok(Self::Opus(Box::new(decoder), vec![0.0; MAX_PACKET_SAMPLES * usize::from(channels)]));
         }
@@ -69,14 +70,14 @@ impl PacketDecoder {
             }
             Self::Opus(decoder, buffer) => {
                 let frames = decoder.decode(&packet.data, MAX_PACKET_SAMPLES, buffer);
-                let frames = frames.map_err(|_| Fault::DecodeError("opus: invalid packet"))?;
+                let frames = frames.map_err(|_| SymphoniaError::DecodeError("opus: invalid packet"))?;
                 let channels = decoder.channels();
                 split_channels(&buffer[..frames * channels], channels, planes, |sample| sample);
             }
             Self::Other(decoder, rate) => {
                 let decoded = decoder.decode(packet)?;
                 if decoded.spec().rate() != *rate {
-                    return Err(Fault::Unsupported("its rate is not that of its header"));
+                    return Err(SymphoniaError::Unsupported("its rate is not that of its header"));
                 }
                 decoded.copy_to_vecs_planar(planes);
             }

@@ -17,18 +17,18 @@ pub const MAX_SAMPLES: u64 = 1 << 28;
 
 /// Where a member's bytes come from. It can be opened any number of times.
 #[derive(Clone, Copy)]
-pub enum Member<'a> {
+pub enum SoundSource<'a> {
     InMemory(&'a [u8]),
     /// Only the parts that are needed are read.
     Deferred(&'a dyn Fn() -> Result<MemberFile>),
 }
 
 pub enum Sound<'a> {
-    Native(NativeSound<'a>, Member<'a>),
+    Native(NativeSound<'a>, SoundSource<'a>),
     Ffmpeg(Box<dyn FfmpegSound>),
 }
 
-impl<'a> Member<'a> {
+impl<'a> SoundSource<'a> {
     fn open(self) -> Result<Opened<'a>> {
         match self {
             Self::InMemory(data) => Recording::open(Cursor::new(data), data.len() as u64),
@@ -50,7 +50,7 @@ impl<'a> Member<'a> {
 
 impl<'a> Sound<'a> {
     /// Returns `None` for a video with no sound.
-    pub fn open(member: Member<'a>) -> Result<Option<Self>> {
+    pub fn open(member: SoundSource<'a>) -> Result<Option<Self>> {
         let kind = match member.open()? {
             Opened::Native(recording) => match NativeSound::new(recording) {
                 Ok(sound) => return Self::Native(sound, member).checked().map(Some),
@@ -87,14 +87,14 @@ impl<'a> Sound<'a> {
 
     /// Returns its length, which may take reading it all.
     pub fn frames(&mut self) -> Result<u64> {
+        if let Some(frames) = self.stated_frames() {
+            return Ok(frames);
+        }
         match self {
-            Self::Native(sound, member) => sound.stated_frames().map_or_else(
-                || match member.open()? {
-                    Opened::Native(recording) => NativeSound::new(recording)?.count_frames(),
-                    Opened::ForFfmpeg(_) => Err(error!(Internal, "a member has changed its kind")),
-                },
-                Ok,
-            ),
+            Self::Native(_, member) => match member.open()? {
+                Opened::Native(recording) => NativeSound::new(recording)?.count_frames(),
+                Opened::ForFfmpeg(_) => Err(error!(Internal, "a member has changed its kind")),
+            },
             Self::Ffmpeg(sound) => sound.frames(),
         }
     }

@@ -15,19 +15,19 @@ use super::geometry::View;
 use super::shared::SampleImages;
 use crate::{npy, text};
 
-const PARSE_NS_PER_BYTE: f64 = 5.0;
+const PARSE_COST: Cost = Cost { fixed_ns: 0.0, ns_per_stored_byte: 5.0, expands: false };
 /// A share may lie a little outside its image. One beyond this is a number of pixels.
 const LARGEST_SHARE: f64 = 2.0;
 
 #[derive(Deserialize)]
 pub struct Boxes {
     framing: Framing,
-    /// The field's own, by which its labels find it.
+    /// The field's name, which its labels and its index use to find it.
     name: String,
     format: BoxFormat,
     /// Whether places are shares of the width and height.
     relative: bool,
-    /// In the output's pixels.
+    /// The shortest side of a box that is kept, in the output's pixels.
     min_size: f64,
     /// Whether to keep the boxes that COCO marks with `iscrowd`.
     #[serde(default)]
@@ -122,16 +122,12 @@ impl Numbers {
         let crowd_path: Vec<&str> =
             path[..path.len().saturating_sub(1)].iter().copied().chain(["iscrowd"]).collect();
         let crowd = select(&root, &crowd_path).unwrap_or_default();
+        let is_true = |flag: &Value| *flag == 1 || *flag == 1.0 || *flag == true;
         let mut numbers = Self {
             shape: firsts.map(Vec::len).collect(),
             values: Vec::new(),
             stated_size: side("width").zip(side("height")).map(Into::into),
-            is_crowd: crowd
-                .as_array()
-                .into_iter()
-                .flatten()
-                .map(|it| *it == 1 || *it == 1.0 || *it == true)
-                .collect(),
+            is_crowd: crowd.as_array().into_iter().flatten().map(is_true).collect(),
         };
         numbers.add(&value, 0).map(|()| Some(numbers))
     }
@@ -180,9 +176,15 @@ fn image_of(framing: &Framing, input: &mut Input<'_>, bucket: usize) -> Result<(
     Ok((size.map(f64::from), framing.views(size, input.key, bucket)?))
 }
 
-fn write_floats(values: &[f64], shape: Vec<usize>, cell: &mut Cell<'_>) -> Result<Outcome> {
-    let out = cell.reserve_array(ArrayType { dtype: Dtype::Float32, shape })?;
-    Dtype::Float64.convert(bytemuck::cast_slice(values), Dtype::Float32, out).map(|()| Outcome::Written)
+fn write_as(dtype: Dtype, values: &[f64], shape: Vec<usize>, cell: &mut Cell<'_>) -> Result<Outcome> {
+    let out = cell.reserve_array(ArrayType { dtype, shape })?;
+    Dtype::Float64.convert(bytemuck::cast_slice(values), dtype, out).map(|()| Outcome::Written)
+}
+
+/// Writes the values of the boxes that were kept, as int64.
+fn write_kept(values: &[f64], is_kept: &[bool], cell: &mut Cell<'_>) -> Result<Outcome> {
+    let kept: Vec<f64> = values.iter().zip(is_kept).filter_map(|(&it, keep)| keep.then_some(it)).collect();
+    write_as(Dtype::Int64, &kept, vec![kept.len()], cell)
 }
 
 fn check_is_a_share(place: f64) -> Result<()> {
@@ -192,10 +194,6 @@ fn check_is_a_share(place: f64) -> Result<()> {
         "{place} is no share of the image; for pixels, leave out relative=True"
     );
     Ok(())
-}
-
-fn cost() -> Cost {
-    Cost { ns_per_stored_byte: PARSE_NS_PER_BYTE, ..Cost::default() }
 }
 
 /// Takes places along one axis from the stored form to the output's pixels, and back to that form.
@@ -259,7 +257,7 @@ impl Codec for Boxes {
     }
 
     fn cost(&self) -> Cost {
-        cost()
+        PARSE_COST
     }
 
     fn decode(&self, mut input: Input<'_>, cell: &mut Cell<'_>) -> Result<Outcome> {
@@ -286,17 +284,14 @@ impl Codec for Boxes {
         let [across, down] = Scale::both(&views[0], size, extent, self.relative);
         let (mut moved, mut is_kept) = (Vec::new(), Vec::new());
         for (number, &[x, y, other_x, other_y]) in values.as_chunks().0.iter().enumerate() {
-            let both = self.moved([x, other_x], &across, extent[0])?.zip(self.moved(
-                [y, other_y],
-                &down,
-                extent[1],
-            )?);
-            let both = both.filter(|_| self.crowd || is_crowd.get(number) != Some(&true));
+            let horizontal = self.moved([x, other_x], &across, extent[0])?;
+            let vertical = self.moved([y, other_y], &down, extent[1])?;
+            let both = horizontal.zip(vertical).filter(|_| self.crowd || is_crowd.get(number) != Some(&true));
             moved.extend(both.into_iter().flat_map(|(x, y)| [x[0], y[0], x[1], y[1]]));
             is_kept.push(both.is_some());
         }
         input.per_sample.get::<KeptBoxes>().0.push((self.name.clone(), is_kept));
-        write_floats(&moved, vec![moved.len() / 4, 4], cell)
+        write_as(Dtype::Float32, &moved, vec![moved.len() / 4, 4], cell)
     }
 
     fn needs(&self) -> Needs {
@@ -304,7 +299,7 @@ impl Codec for Boxes {
     }
 
     fn fill(&self, _: Scalar, cell: &mut Cell<'_>) -> Result<()> {
-        write_floats(&[], vec![0, 4], cell).map(drop)
+        write_as(Dtype::Float32, &[], vec![0, 4], cell).map(drop)
     }
 }
 
@@ -314,10 +309,10 @@ impl Codec for BoxLabels {
     }
 
     fn cost(&self) -> Cost {
-        cost()
+        PARSE_COST
     }
 
-    /// Its member may be missing, and then comes empty.
+    /// The labels' member may be missing, in which case `input.data` is empty.
     fn decode(&self, input: Input<'_>, cell: &mut Cell<'_>) -> Result<Outcome> {
         let numbers = if input.data.is_empty() { None } else { Numbers::read(&input)? };
         let labels = numbers.map(|numbers| numbers.values).unwrap_or_default();
@@ -329,11 +324,7 @@ impl Codec for BoxLabels {
             labels.len(),
             is_kept.len()
         );
-
-        let kept: Vec<f64> =
-            labels.into_iter().zip(is_kept).filter(|(_, is_kept)| **is_kept).map(|it| it.0).collect();
-        let out = cell.reserve_array(ArrayType { dtype: Dtype::Int64, shape: vec![kept.len()] })?;
-        Dtype::Float64.convert(bytemuck::cast_slice(&kept), Dtype::Int64, out).map(|()| Outcome::Written)
+        write_kept(&labels, is_kept, cell)
     }
 }
 
@@ -348,10 +339,8 @@ impl Codec for BoxIndex {
 
     fn decode(&self, input: Input<'_>, cell: &mut Cell<'_>) -> Result<Outcome> {
         let is_kept = input.per_sample.get::<KeptBoxes>().of(&self.of);
-        let kept: Vec<i64> = (0..).zip(is_kept).filter(|(_, is_kept)| **is_kept).map(|it| it.0).collect();
-        let out = cell.reserve_array(ArrayType { dtype: Dtype::Int64, shape: vec![kept.len()] })?;
-        out.copy_from_slice(bytemuck::cast_slice(&kept));
-        Ok(Outcome::Written)
+        let positions: Vec<f64> = (0..is_kept.len()).map(|position| position as f64).collect();
+        write_kept(&positions, is_kept, cell)
     }
 }
 
@@ -388,7 +377,7 @@ impl Codec for Points {
     }
 
     fn cost(&self) -> Cost {
-        cost()
+        PARSE_COST
     }
 
     fn decode(&self, mut input: Input<'_>, cell: &mut Cell<'_>) -> Result<Outcome> {
@@ -423,7 +412,7 @@ impl Codec for Points {
             }
         }
         self.reorder(&mut values, &shape, &views[0])?;
-        write_floats(&values, shape, cell)
+        write_as(Dtype::Float32, &values, shape, cell)
     }
 
     fn needs(&self) -> Needs {
@@ -431,7 +420,7 @@ impl Codec for Points {
     }
 
     fn fill(&self, _: Scalar, cell: &mut Cell<'_>) -> Result<()> {
-        write_floats(&[], vec![0, self.numbers_each()], cell).map(drop)
+        write_as(Dtype::Float32, &[], vec![0, self.numbers_each()], cell).map(drop)
     }
 }
 
@@ -448,7 +437,7 @@ impl Codec for Matrix {
         let (_, views) = image_of(&self.framing, &mut input, cell.bucket)?;
         let matrix = |[[across, left], [down, top]]: [[f64; 2]; 2]| [across, 0.0, left, 0.0, down, top];
         let values: Vec<f64> = views.iter().map(View::mapping).flat_map(matrix).collect();
-        write_floats(&values, self.framing.shape(&[2, 3]), cell)
+        write_as(Dtype::Float32, &values, self.framing.shape(&[2, 3]), cell)
     }
 
     fn needs(&self) -> Needs {

@@ -4,16 +4,16 @@ use loader_base::{Result, ring};
 use loader_store::cache::Records;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
 
-use super::geometry::{Geometry, Resize, View};
+use super::geometry::{Geometry, Resize};
 use super::pixels::Pixels;
 use super::resample::Resampler;
-use super::{Image, NO_DRAWS, decode, records};
+use super::{Image, NO_DRAWS, PLAIN_GEOMETRY, decode, records};
 
-/// Raised when a file decodes to other pixels than before, so that those in a cache are not used.
+/// Increase this when a file decodes to other pixels than before, so that cached pixels are not used.
 const DECODERS_REVISION: u64 = 2;
 
 #[derive(Default)]
-pub struct Buffers {
+pub struct CacheBuffers {
     loaded: Vec<u8>,
     reduced: Vec<u8>,
 }
@@ -25,30 +25,28 @@ fn record_name(image: &Image, data: &[u8]) -> u128 {
     xxh3_128_with_seed(data, xxh3_64(options.map(u64::to_le_bytes).as_flattened()))
 }
 
-/// The view that `choose` makes of the image's size, and at least the pixels that it needs.
+/// Returns at least the pixels that are needed for the view that `choose` makes of the image's size.
 pub(crate) fn load_or_decode<'a>(
     image: &Image,
     data: &[u8],
     records: &Records,
-    mut choose: impl FnMut(u32, u32) -> Result<View>,
-    (decoded, buffers): (&'a mut decode::Buffers, &'a mut Buffers),
+    choose: decode::ChooseView<'_>,
+    (decoded, buffers): (&'a mut decode::DecodeBuffers, &'a mut CacheBuffers),
     resampler: &mut Resampler,
-) -> Result<(Pixels<'a>, View)> {
+) -> Result<Pixels<'a>> {
     let name = record_name(image, data);
-    let mut view = None;
     let needed_rows = |[width, height]: [u32; 2], zoom| {
-        let [_, rows] = image.needed(view.insert(choose(width, height).ok()?), zoom);
+        let [_, rows] = image.needed(&choose(width, height).ok()?, zoom);
         Some(rows)
     };
-    let loaded = records::load(records, name, image.mode.bytes(), needed_rows, &mut buffers.loaded);
-    if let Some(found) = loaded.zip(view) {
-        return Ok(found);
+    if let Some(pixels) = records::load(records, name, image.mode.bytes(), needed_rows, &mut buffers.loaded) {
+        return Ok(pixels);
     }
 
     let whole = image.decode_whole(data, decoded)?;
     let pixels = reduce(image, whole, resampler, &mut buffers.reduced)?;
     records::store(records, name, [whole.width, whole.height], &pixels);
-    Ok((pixels, choose(whole.width, whole.height)?))
+    choose(whole.width, whole.height).map(|_| pixels)
 }
 
 /// Shrinks an image whose shorter side is over `cache_side`.
@@ -61,8 +59,7 @@ fn reduce<'a>(
     let Some(side) = image.cache_side.filter(|&side| side < whole.width.min(whole.height)) else {
         return Ok(whole);
     };
-    let geometry =
-        Geometry { resize: Some(Resize::ShorterSide(side)), ..Image::plain(None).framing.geometry };
+    let geometry = Geometry { resize: Some(Resize::ShorterSide(side)), ..PLAIN_GEOMETRY };
     let view = geometry.view(whole.width, whole.height, NO_DRAWS)?;
     let (width, height) = (view.x.window, view.y.window);
     let out = ring::scratch(buffer, width as usize * height as usize * whole.channels)?;

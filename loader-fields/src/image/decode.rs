@@ -15,23 +15,26 @@ use super::pixels::Pixels;
 const SHRINKS: [usize; 3] = [8, 4, 2];
 
 #[derive(Default)]
-pub struct Buffers {
-    decoded: Decoded,
+pub struct DecodeBuffers {
+    decoded: DecoderOutputs,
     converted: Vec<u8>,
     upright: Vec<u8>,
 }
 
 #[derive(Default)]
-struct Decoded {
+struct DecoderOutputs {
     general: Vec<u8>,
     #[cfg(target_arch = "x86_64")]
-    baseline: (super::baseline::Buffers, Vec<u8>),
+    baseline: (super::baseline::BaselineBuffers, Vec<u8>),
 }
 
+/// Returns the view of an image, given its width and height.
+pub type ChooseView<'a> = &'a mut dyn FnMut(u32, u32) -> Result<View>;
+
 /// Chooses the view as soon as the image's size is known, and only once.
-struct Viewer<'a, F> {
+struct LazyView<'a> {
     image: &'a Image,
-    choose: F,
+    choose: ChooseView<'a>,
     view: Option<View>,
 }
 
@@ -42,7 +45,7 @@ struct Region {
     shrink: usize,
 }
 
-impl<F: FnMut(u32, u32) -> Result<View>> Viewer<'_, F> {
+impl LazyView<'_> {
     fn view(&mut self, width: u32, height: u32) -> Result<View> {
         match self.view {
             Some(view) => Ok(view),
@@ -57,10 +60,8 @@ impl<F: FnMut(u32, u32) -> Result<View>> Viewer<'_, F> {
         let view = self.view(width, height)?;
         // A reduced image ends in a partial pixel, which would shift everything if it came first.
         let is_aligned = |shrink: usize| {
-            stored
-                .into_iter()
-                .zip(orientation.mirrors())
-                .all(|(side, mirrors)| !mirrors || side % shrink as u32 == 0)
+            let mut axes = stored.into_iter().zip(orientation.mirrors());
+            axes.all(|(side, mirrors)| !mirrors || side % shrink as u32 == 0)
         };
         let fits = |&shrink: &usize| view.x.step().min(view.y.step()) >= shrink as f64 && is_aligned(shrink);
         let shrink = SHRINKS.into_iter().find(fits).filter(|_| self.image.fast && may_shrink).unwrap_or(1);
@@ -68,9 +69,9 @@ impl<F: FnMut(u32, u32) -> Result<View>> Viewer<'_, F> {
         Ok(Region { area: orientation.mirrored(area, stored.map(|side| side / shrink as u32)), shrink })
     }
 
-    fn decode_jpeg<'a>(&mut self, data: &[u8], buffers: &'a mut Decoded) -> Result<Raster<'a>> {
+    fn decode_jpeg<'a>(&mut self, data: &[u8], buffers: &'a mut DecoderOutputs) -> Result<Raster<'a>> {
         #[cfg(target_arch = "x86_64")]
-        if let Some(frame) = super::baseline::Frame::read(data) {
+        if let Some(frame) = super::baseline::BaselineFrame::read(data) {
             let size = frame.size.map(|side| side as u32);
             formats::check_size(size[0], size[1], data.len())?;
             let orientation = Orientation::of_exif(frame.exif);
@@ -91,13 +92,13 @@ impl<F: FnMut(u32, u32) -> Result<View>> Viewer<'_, F> {
 pub fn decode<'a>(
     data: &[u8],
     image: &Image,
-    choose: impl FnMut(u32, u32) -> Result<View>,
-    buffers: &'a mut Buffers,
+    choose: ChooseView<'_>,
+    buffers: &'a mut DecodeBuffers,
 ) -> Result<(Pixels<'a>, View)> {
-    let Buffers { decoded, converted, upright } = buffers;
-    let mut viewer = Viewer { image, choose, view: None };
+    let DecodeBuffers { decoded, converted, upright } = buffers;
+    let mut lazy_view = LazyView { image, choose, view: None };
     let raster = match data {
-        [0xff, 0xd8, 0xff, ..] => viewer.decode_jpeg(data, decoded),
+        [0xff, 0xd8, 0xff, ..] => lazy_view.decode_jpeg(data, decoded),
         [0x89, b'P', b'N', b'G', ..] => formats::png::decode(data, image.mode, &mut decoded.general),
         [b'G', b'I', b'F', b'8', ..] => formats::gif::decode(data, image.mode, &mut decoded.general),
         _ if formats::tiff::is_tiff(data) => formats::tiff::decode(data, image.mode, &mut decoded.general),
@@ -107,5 +108,5 @@ pub fn decode<'a>(
     if raster.orientation != Orientation::UPRIGHT && (image.exif || raster.is_always_turned) {
         pixels = pixels.orient(raster.orientation, raster.size, upright)?;
     }
-    Ok((pixels, viewer.view(pixels.width, pixels.height)?))
+    Ok((pixels, lazy_view.view(pixels.width, pixels.height)?))
 }

@@ -12,16 +12,12 @@ pub struct Framing {
     /// The sizes of the buckets, if each batch takes one of those. The geometry has the first.
     #[serde(default)]
     pub sizes: Vec<[u32; 2]>,
-    /// With a number, the output has an axis for them.
+    /// The number of views. If it is given, the output has an axis for them.
     #[serde(default)]
     pub views: Option<usize>,
 }
 
 impl Framing {
-    pub fn of(geometry: Geometry) -> Self {
-        Self { geometry, sizes: Vec::new(), views: None }
-    }
-
     pub fn check(&self) -> Result<()> {
         (0..self.sizes.len().max(1)).try_for_each(|bucket| self.geometry_in(bucket).check())
     }

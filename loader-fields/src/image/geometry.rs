@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use super::MAX_PIXELS;
 
-/// What a field's key is extended by, for draws that leave those of its crop as they are.
+/// The values that extend a field's random key, so that other draws do not change those of its crop.
 #[derive(Clone, Copy)]
 pub enum Draws {
     ClipTime = 0,
@@ -90,7 +90,7 @@ impl Axis {
         (-self.offset).max(0) as usize
     }
 
-    /// Only its visible part.
+    /// Returns the visible part of this axis, without padding.
     pub(crate) fn unpadded(self) -> Self {
         Self { offset: self.visible().start.into(), window: self.visible().len() as u32, ..self }
     }
@@ -128,7 +128,7 @@ impl Axis {
 }
 
 impl View {
-    /// These columns and rows, with one pixel for every `step`.
+    /// Returns a view of these columns and rows, with one output pixel for every `step`.
     pub(crate) fn of_area(area: [std::ops::Range<u32>; 2], step: f64) -> Self {
         let axis = |it: std::ops::Range<u32>| {
             Axis::whole(it.start, it.len() as u32, (it.len() as f64 / step).ceil() as u32)

@@ -48,8 +48,19 @@ const DECODE_NS_PER_BYTE: f64 = 8.0;
 const RESAMPLE_NS_PER_BYTE: f64 = 2.0;
 /// Setting up a decoder, which is most of the work for a tiny image.
 const SETUP_NS: f64 = 10_000.0;
-/// For a geometry with nothing random in it.
+/// The random key for a geometry that draws nothing.
 const NO_DRAWS: Key = Key::ROOT;
+/// Neither crops, resizes nor flips. `scale` and `ratio` are torchvision's defaults.
+const PLAIN_GEOMETRY: Geometry = Geometry {
+    size: None,
+    crop: None,
+    resize: None,
+    scale: [0.08, 1.0],
+    ratio: [3.0 / 4.0, 4.0 / 3.0],
+    hflip: 0.0,
+    vflip: 0.0,
+    zoom: None,
+};
 
 /// Whether an extension such as `seg.png` ends as an image's does.
 pub fn is_image(extension: &str) -> bool {
@@ -124,25 +135,17 @@ pub struct Image {
 /// One thread's buffers.
 #[derive(Default)]
 pub struct Scratch {
-    decoded: decode::Buffers,
-    cached: cached::Buffers,
-    output: output::Buffers,
+    decoded: decode::DecodeBuffers,
+    cached: cached::CacheBuffers,
+    output: output::OutputBuffers,
 }
 
 impl Image {
-    fn plain(size: Option<[u32; 2]>) -> Self {
-        let geometry = Geometry {
-            size,
-            crop: None,
-            resize: None,
-            scale: [0.08, 1.0],
-            ratio: [3.0 / 4.0, 4.0 / 3.0],
-            hflip: 0.0,
-            vflip: 0.0,
-            zoom: None,
-        };
+    /// Returns a field that resizes to a square, with the default for every other option.
+    fn square(side: u32) -> Self {
+        let geometry = Geometry { size: Some([side, side]), ..PLAIN_GEOMETRY };
         Self {
-            framing: Framing::of(geometry),
+            framing: Framing { geometry, sizes: Vec::new(), views: None },
             like: None,
             interpolation: Interpolation::Bilinear,
             mode: Mode::Rgb,
@@ -160,9 +163,10 @@ impl Image {
 
     /// Randomly cropped to a square and flipped, as a trainer would ask.
     pub fn for_training(side: u32) -> Self {
-        let plain = Self::plain(Some([side, side]));
-        let geometry = Geometry { crop: Some(Crop::RandomResized), hflip: 0.5, ..plain.framing.geometry };
-        Self { framing: Framing::of(geometry), ..plain }
+        let mut image = Self::square(side);
+        image.framing.geometry.crop = Some(Crop::RandomResized);
+        image.framing.geometry.hflip = 0.5;
+        image
     }
 
     /// Returns a number that stands for all the options on which the decoded pixels depend. It fits in 32 bits.
@@ -193,7 +197,7 @@ impl Image {
         ArrayType { dtype: self.dtype(), shape }
     }
 
-    /// That of all its views.
+    /// Returns the type of a row, which holds all the views.
     fn row(&self, width: u32, height: u32) -> ArrayType {
         let ArrayType { dtype, shape } = self.array(width, height);
         ArrayType { dtype, shape: self.framing.shape(&shape) }
@@ -205,13 +209,14 @@ impl Image {
     }
 
     /// All the pixels, at their full size.
-    fn decode_whole<'a>(&self, data: &[u8], buffers: &'a mut decode::Buffers) -> Result<Pixels<'a>> {
+    fn decode_whole<'a>(&self, data: &[u8], buffers: &'a mut decode::DecodeBuffers) -> Result<Pixels<'a>> {
         let whole = Self { fast: false, ..self.clone() };
-        let choose = |width, height| Ok(View::of_area([0..width, 0..height], 1.0));
+        let choose = &mut |width, height| Ok(View::of_area([0..width, 0..height], 1.0));
         decode::decode(data, &whole, choose, buffers).map(|(pixels, _)| pixels)
     }
 
-    /// A view that needs all the pixels that these do. Reduced pixels reach further, so then it is the whole image.
+    /// Returns one view that covers all `views`. It is the whole image if pixels may be reduced, as those reach
+    /// further.
     fn cover(&self, views: &[View], size: [u32; 2], key: Key, bucket: usize) -> View {
         let least_step =
             views.iter().map(|view| view.x.step().min(view.y.step())).fold(f64::INFINITY, f64::min);
@@ -229,12 +234,12 @@ impl Image {
         sharing: Sharing<'_>,
         bucket: usize,
         shared: &'a mut Vec<SharedPixels>,
-        buffers: &mut decode::Buffers,
+        buffers: &mut decode::DecodeBuffers,
     ) -> Result<&'a SharedPixels> {
         let position = shared.iter().position(|it| it.decode == sharing.number).unwrap_or(shared.len());
         if position == shared.len() {
             let mut size = [0; 2];
-            let choose = |width, height| {
+            let choose = &mut |width, height| {
                 size = [width, height];
                 Ok(shared::covering(sharing.fields.iter().copied(), size, bucket))
             };
@@ -244,7 +249,7 @@ impl Image {
         Ok(&shared[position])
     }
 
-    /// What it makes of a frame that the caller has decoded, whose pixels are in its own mode.
+    /// Crops, resizes and normalises a frame that the caller has decoded in this field's mode.
     pub fn render(
         &self,
         frame: &[u8],
@@ -290,13 +295,13 @@ impl Codec for Image {
         let Scratch { decoded, cached, output } = input.per_thread.get();
         let SampleImages { sizes, decoded: shared } = input.per_sample.get();
         let mut views = Vec::new();
-        let mut choose = |width, height| {
+        let choose = &mut |width, height| {
             sizes.note(key, [width, height])?;
             views = self.framing.views([width, height], key, bucket)?;
             Ok(self.cover(&views, [width, height], key, bucket))
         };
         let pixels = if let Some(records) = input.records {
-            cached::load_or_decode(self, data, records, choose, (decoded, cached), &mut output.resampler)?.0
+            cached::load_or_decode(self, data, records, choose, (decoded, cached), &mut output.resampler)?
         } else if let Some(sharing) = input.sharing {
             let found = self.decode_shared(data, sharing, bucket, shared, decoded)?;
             choose(found.size[0], found.size[1])?;
@@ -352,26 +357,18 @@ impl Codec for Image {
 
 /// Decodes a whole image, and writes it in RGB to fill a square of `side` pixels.
 pub fn thumbnail(data: &[u8], side: u32, scratch: &mut Scratch) -> Result<Vec<u8>> {
-    whole_square(data, &Image::plain(Some([side, side])), side, scratch)
+    whole_square(data, &Image::square(side), side, scratch)
 }
 
-/// The same for a mask, whose pixels are 16-bit labels.
+/// Like [`thumbnail`], for a mask, whose pixels are 16-bit labels.
 pub fn label_thumbnail(data: &[u8], side: u32, scratch: &mut Scratch) -> Result<Vec<u16>> {
-    let mask = Image {
-        mode: Mode::Labels,
-        interpolation: Interpolation::Nearest,
-        ..Image::plain(Some([side, side]))
-    };
-    Ok(whole_square(data, &mask, side, scratch)?
-        .as_chunks()
-        .0
-        .iter()
-        .map(|it| u16::from_le_bytes(*it))
-        .collect())
+    let mask = Image { mode: Mode::Labels, interpolation: Interpolation::Nearest, ..Image::square(side) };
+    let bytes = whole_square(data, &mask, side, scratch)?;
+    Ok(bytes.as_chunks().0.iter().copied().map(u16::from_le_bytes).collect())
 }
 
 fn whole_square(data: &[u8], image: &Image, side: u32, scratch: &mut Scratch) -> Result<Vec<u8>> {
-    let choose = |width, height| image.framing.geometry.view(width, height, NO_DRAWS);
+    let choose = &mut |width, height| image.framing.geometry.view(width, height, NO_DRAWS);
     let (pixels, view) = decode::decode(data, image, choose, &mut scratch.decoded)?;
     let mut out = vec![0; (side * side) as usize * image.mode.bytes()];
     scratch.output.resampler.run(&pixels, &view, image.interpolation, &mut out)?;

@@ -17,7 +17,7 @@ const NARROWED_AT_ONCE: usize = 3072;
 
 /// One thread's buffers.
 #[derive(Default)]
-pub struct Buffers {
+pub struct OutputBuffers {
     pub resampler: Resampler,
     unpadded: Vec<u8>,
     levels: Vec<u8>,
@@ -46,12 +46,12 @@ impl Image {
         }
     }
 
-    /// Gives all of `out` the view's levels.
+    /// Fills `out` with the view's resampled and padded pixels.
     fn resample(
         &self,
         pixels: &Pixels<'_>,
         view: &View,
-        buffers: &mut Buffers,
+        buffers: &mut OutputBuffers,
         out: &mut [u8],
     ) -> Result<()> {
         if !view.is_padded() {
@@ -60,23 +60,18 @@ impl Image {
         let padding = self.padding().repeat(view.x.window as usize);
         out.chunks_exact_mut(padding.len()).for_each(|row| row.copy_from_slice(&padding));
         let inner = View { x: view.x.unpadded(), y: view.y.unpadded(), ..*view };
-        let visible = ring::scratch(
-            &mut buffers.unpadded,
-            inner.x.window as usize * inner.y.window as usize * pixels.channels,
-        )?;
+        let visible_bytes = inner.x.window as usize * inner.y.window as usize * pixels.channels;
+        let visible = ring::scratch(&mut buffers.unpadded, visible_bytes)?;
         buffers.resampler.run(pixels, &inner, self.interpolation, visible)?;
         Self::place_visible(view, pixels.channels, visible, out);
         Ok(())
     }
 
-    /// Gives all of `out` these levels, in the output's type.
+    /// Fills `out` with these levels, converted to the output's type.
     pub(super) fn convert(&self, levels: &[u8], out: &mut [u8]) -> Result<()> {
         let Some(normal) = &self.normal else {
-            return if self.mode.is_wide() { Dtype::Uint16 } else { Dtype::Uint8 }.convert(
-                levels,
-                self.dtype(),
-                out,
-            );
+            let stored = if self.mode.is_wide() { Dtype::Uint16 } else { Dtype::Uint8 };
+            return stored.convert(levels, self.dtype(), out);
         };
         if self.dtype() == Dtype::Float32 {
             pixels::normalise(levels, self.mode, normal, out);
@@ -104,7 +99,7 @@ impl Image {
         &self,
         pixels: &Pixels<'_>,
         view: &View,
-        buffers: &mut Buffers,
+        buffers: &mut OutputBuffers,
         out: &mut [u8],
     ) -> Result<()> {
         let fill = self.fill.ok_or_else(|| {
@@ -118,13 +113,13 @@ impl Image {
         Ok(())
     }
 
-    /// Writes one view into all of `out`. `key` is that view's.
+    /// Writes one view into all of `out`. `key` is the random key of the view.
     pub(super) fn write(
         &self,
         pixels: &Pixels<'_>,
         view: &View,
         key: Key,
-        buffers: &mut Buffers,
+        buffers: &mut OutputBuffers,
         out: &mut [u8],
     ) -> Result<()> {
         if self.mode == Mode::Labels && view.is_padded() {
@@ -134,15 +129,12 @@ impl Image {
             ([view.x.window as usize, view.y.window as usize], key.with(Draws::Augmentations as u64));
         let mut spare = std::mem::take(&mut buffers.levels);
         let is_converted = self.dtype() != Dtype::Uint8;
-        let levels = if is_converted {
-            ring::scratch(&mut spare, size[0] * size[1] * self.mode.bytes())?
-        } else {
-            &mut *out
-        };
+        let level_bytes = size[0] * size[1] * self.mode.bytes();
+        let levels = if is_converted { ring::scratch(&mut spare, level_bytes)? } else { &mut *out };
         self.resample(pixels, view, buffers, levels)?;
         self.augment.apply_to_levels(levels, size, key, &mut buffers.planar);
         if is_converted {
-            self.convert(&spare[..size[0] * size[1] * self.mode.bytes()], out)?;
+            self.convert(&spare[..level_bytes], out)?;
         }
         buffers.levels = spare;
         self.augment.erase(out, &self.array(view.x.window, view.y.window), key)

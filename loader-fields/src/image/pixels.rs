@@ -15,7 +15,7 @@ pub struct Pixels<'a> {
     pub top: u32,
     pub width: u32,
     pub height: u32,
-    /// These pixels for each of the image's own, across and down. All the figures above count these.
+    /// The scale of these pixels relative to the image, across and down. The fields above count scaled pixels.
     pub zoom: [f64; 2],
 }
 
@@ -32,7 +32,7 @@ impl<'a> Pixels<'a> {
         }
     }
 
-    /// The same rectangle, whose bytes are elsewhere.
+    /// Returns the same rectangle with other bytes.
     pub(crate) fn with_data(self, data: &[u8]) -> Pixels<'_> {
         let Self { channels, left, top, width, height, zoom, .. } = self;
         Pixels { data, channels, left, top, width, height, zoom }

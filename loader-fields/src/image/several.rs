@@ -10,7 +10,7 @@ use super::{Image, Scratch, decode, is_image};
 
 #[derive(Deserialize)]
 pub struct Images {
-    /// With none, any image's extension matches.
+    /// The extensions to take. With `None`, every image extension matches.
     patterns: Option<Patterns>,
     image: Image,
 }
@@ -34,7 +34,7 @@ impl Images {
         let Scratch { decoded, output, .. } = input.per_thread.get();
         let geometry = self.image.framing.geometry_in(bucket);
         let mut write = |key, data| {
-            let choose = |width, height| geometry.view(width, height, key);
+            let choose = &mut |width, height| geometry.view(width, height, key);
             let (pixels, view) = decode::decode(data, &self.image, choose, decoded)?;
             let (array, start) = (self.image.array(view.x.window, view.y.window), out.len());
             out.resize(start + array.bytes(), 0);

@@ -34,7 +34,7 @@ impl SeenSizes {
         self.0.iter().find(|&&(seen_key, _)| seen_key == key.value()).map(|&(_, size)| size)
     }
 
-    /// Images that draw alike get the same crop only if they have one size.
+    /// Records an image's size. Images with the same random key get the same crop only if their sizes are equal.
     pub fn note(&mut self, key: Key, size: [u32; 2]) -> Result<()> {
         if let Some(other) = self.of(key).filter(|&other| other != size) {
             let [own, other] = [size, other].map(|[width, height]| format!("{width}x{height}"));

@@ -14,7 +14,7 @@ const ATTEMPTS: u32 = 10;
 pub struct Erasing {
     scale: [f64; 2],
     ratio: [f64; 2],
-    /// One, or one for each channel. With none, each element is drawn from a normal distribution.
+    /// One value, or one for each channel. With `None`, each element is drawn from a normal distribution.
     value: Option<Vec<f64>>,
 }
 

@@ -56,7 +56,7 @@ fn jitter(image: &mut Planar, ranges: &[Option<[f64; 2]>; 4], random: &mut Gener
 }
 
 impl Augmentations {
-    /// Those that chance picks, each with draws of its own.
+    /// Returns the augmentations that are chosen at random, each with random draws of its own.
     fn picked(&self, key: Key) -> impl Iterator<Item = (&Operation, Generator)> {
         (0..).zip(&self.0).filter_map(move |(number, step)| {
             let mut random = key.with(number).generator();
@@ -64,7 +64,7 @@ impl Augmentations {
         })
     }
 
-    /// All but erasing, on the interleaved levels of an image with this width and height.
+    /// Applies all augmentations except erasing to the interleaved levels of an image of this width and height.
     pub(crate) fn apply_to_levels(&self, levels: &mut [u8], size: [usize; 2], key: Key, image: &mut Planar) {
         let mut picked = self.picked(key).filter(|(it, _)| !matches!(it, Operation::Erasing(_))).peekable();
         if picked.peek().is_none() {

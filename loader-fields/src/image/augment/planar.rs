@@ -11,9 +11,9 @@ pub const WHITE: f32 = 255.0;
 pub struct Planar {
     pub width: usize,
     pub height: usize,
-    /// One plane, or three.
+    /// The levels of the image, in one plane or three.
     pub levels: Vec<u8>,
-    /// For an operation that cannot work in place.
+    /// A buffer for operations that cannot work in place.
     pub spare: Vec<u8>,
     /// For blurring: levels with eight more binary digits, before a pass and after it.
     pub fine: [Vec<u16>; 2],

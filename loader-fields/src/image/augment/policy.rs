@@ -48,7 +48,7 @@ const OPERATIONS: [Operation; 14] = {
 #[derive(Clone, Deserialize)]
 pub struct Policy {
     operations: u32,
-    /// TrivialAugment has none: it draws one, from wider ranges.
+    /// The fixed magnitude. TrivialAugment has none, and draws one from wider ranges.
     magnitude: Option<u32>,
     bins: u32,
     interpolation: Interpolation,

@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::Plane;
 
 #[derive(Default)]
-pub struct Buffers {
+pub struct ColourBuffers {
     blended: Vec<u16>,
     widened: [Vec<[u8; 2]>; 2],
 }
@@ -116,10 +116,10 @@ pub fn convert(
     planes: &[Plane<'_>],
     sampling: [usize; 2],
     area: &[Range<u32>; 2],
-    buffers: &mut Buffers,
+    buffers: &mut ColourBuffers,
     out: &mut [u8],
 ) {
-    let (Buffers { blended, widened: [blues, reds] }, columns) =
+    let (ColourBuffers { blended, widened: [blues, reds] }, columns) =
         (buffers, area[0].start as usize..area[0].end as usize);
     for (y, out) in (area[1].start as usize..).zip(out.chunks_exact_mut(columns.len() * planes.len())) {
         let luma = planes[0].row(y, columns.clone());

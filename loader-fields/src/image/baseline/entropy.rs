@@ -1,7 +1,7 @@
 //! Huffman decoding. Each code's length decides where the next begins, so the speed is that of one
 //! chain of look-ups; all else is kept off that chain.
 
-use super::frame::Frame;
+use super::frame::BaselineFrame;
 use super::idct::PLACES;
 
 /// The bits that one look-up sees. Its tables must stay in the first-level cache.
@@ -55,7 +55,7 @@ impl Scan {
     }
 }
 
-pub struct Table {
+pub struct HuffmanTable {
     stored: Vec<u8>,
     is_ac: bool,
     /// By the next bits: the length of the code and its value together, then the run of zeros, then the
@@ -69,7 +69,7 @@ pub struct Table {
     all: Vec<u32>,
 }
 
-impl Table {
+impl HuffmanTable {
     fn new(stored: &[u8], is_ac: bool) -> Option<Box<Self>> {
         let (entries, skips, bounds) = ([0; _], [[0, 127]; _], [(0, 0); _]);
         let mut table =
@@ -125,17 +125,17 @@ impl Table {
 
 /// The latest tables, since most images have the same ones.
 #[derive(Default)]
-pub struct Tables(Vec<Box<Table>>);
+pub struct HuffmanTables(Vec<Box<HuffmanTable>>);
 
-impl Tables {
+impl HuffmanTables {
     /// The DC and AC table of each component.
-    pub fn prepare(&mut self, frame: &Frame<'_>) -> Option<Vec<(&Table, &Table)>> {
-        let find = |tables: &[Box<Table>], stored: &[u8], is_ac| {
+    pub fn prepare(&mut self, frame: &BaselineFrame<'_>) -> Option<Vec<(&HuffmanTable, &HuffmanTable)>> {
+        let find = |tables: &[Box<HuffmanTable>], stored: &[u8], is_ac| {
             tables.iter().position(|it| it.is_ac == is_ac && it.stored == stored)
         };
         for (stored, is_ac) in frame.components.iter().flat_map(|it| [(it.dc, false), (it.ac, true)]) {
             let table = find(&self.0, stored, is_ac)
-                .map_or_else(|| Table::new(stored, is_ac), |at| Some(self.0.remove(at)))?;
+                .map_or_else(|| HuffmanTable::new(stored, is_ac), |at| Some(self.0.remove(at)))?;
             self.0.truncate(11);
             self.0.insert(0, table);
         }
@@ -178,7 +178,7 @@ impl Bits<'_> {
 
     /// The run of zeros, and the value after it.
     #[inline(always)]
-    fn symbol(&mut self, table: &Table) -> Option<(usize, i16)> {
+    fn symbol(&mut self, table: &HuffmanTable) -> Option<(usize, i16)> {
         let entry = table.entry(self.held)?;
         let (mask, bits) = (entry >> 16, self.held.wrapping_shr(entry.wrapping_neg()) as u32);
         self.drop_bits(entry as u8);
@@ -191,7 +191,7 @@ impl Bits<'_> {
     }
 
     #[inline(always)]
-    pub(crate) fn dc(&mut self, table: &Table, predicted: &mut i16) -> Option<i16> {
+    pub(crate) fn dc(&mut self, table: &HuffmanTable, predicted: &mut i16) -> Option<i16> {
         self.refill()?;
         *predicted = predicted.wrapping_add(self.symbol(table)?.1);
         Some(*predicted)
@@ -199,7 +199,7 @@ impl Bits<'_> {
 
     /// Takes a coefficient, and gives its place in the block's order.
     #[inline(always)]
-    fn coefficient(&mut self, table: &Table, after: usize, block: &mut [i16; 128]) -> Option<usize> {
+    fn coefficient(&mut self, table: &HuffmanTable, after: usize, block: &mut [i16; 128]) -> Option<usize> {
         let (run, value) = self.symbol(table)?;
         let at = after + run + 1;
         block[usize::from(PLACES[at & 127]) & 127] = value;
@@ -208,7 +208,7 @@ impl Bits<'_> {
 
     /// Writes a block's other coefficients over zeros. It follows [`dc`](Self::dc), and uses its bits.
     #[inline(always)]
-    pub(crate) fn ac(&mut self, table: &Table, block: &mut [i16; 128]) -> Option<()> {
+    pub(crate) fn ac(&mut self, table: &HuffmanTable, block: &mut [i16; 128]) -> Option<()> {
         let mut at = self.coefficient(table, 0, block)?;
         while at < 63 {
             self.refill()?;
@@ -222,7 +222,7 @@ impl Bits<'_> {
 
     /// Steps over some coefficients, and gives the place of the last.
     #[inline(always)]
-    fn skip(&mut self, table: &Table, after: usize) -> Option<usize> {
+    fn skip(&mut self, table: &HuffmanTable, after: usize) -> Option<usize> {
         let [length, covered] = table.skips[(self.held >> (64 - SKIP_LOOK)) as usize];
         let at = after + usize::from(covered);
         // A full block has no end code, so near its end the later codes may be the next block's.
@@ -234,7 +234,7 @@ impl Bits<'_> {
     }
 
     #[inline(always)]
-    pub(crate) fn skip_ac(&mut self, table: &Table) -> Option<()> {
+    pub(crate) fn skip_ac(&mut self, table: &HuffmanTable) -> Option<()> {
         let mut at = self.skip(table, 0)?;
         while at < 63 {
             self.refill()?;

@@ -8,7 +8,7 @@ pub struct Component<'a> {
     pub ac: &'a [u8],
 }
 
-pub struct Frame<'a> {
+pub struct BaselineFrame<'a> {
     /// Width and height.
     pub size: [usize; 2],
     /// The first component's blocks in a unit, across and down. The others have one.
@@ -24,7 +24,7 @@ fn wide(bytes: &[u8], at: usize) -> Option<usize> {
     Some(u16::from_be_bytes(*bytes.get(at..)?.first_chunk()?).into())
 }
 
-impl<'a> Frame<'a> {
+impl<'a> BaselineFrame<'a> {
     pub fn read(data: &'a [u8]) -> Option<Self> {
         let (mut steps, mut codes) = ([None; 4], [[None; 4]; 2]);
         let (mut rest, mut described, mut restart, mut exif) = (data.get(2..)?, None, 0, None);

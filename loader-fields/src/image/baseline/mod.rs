@@ -13,18 +13,18 @@ use std::ops::Range;
 
 use loader_base::{cpu, ring};
 
-use self::entropy::{Bits, Scan, Table, Tables};
-pub use self::frame::Frame;
+use self::entropy::{Bits, HuffmanTable, HuffmanTables, Scan};
+pub use self::frame::BaselineFrame;
 use super::pixels::Pixels;
 
 #[derive(Default)]
-pub struct Buffers {
+pub struct BaselineBuffers {
     scan: Scan,
-    tables: Tables,
+    tables: HuffmanTables,
     /// One row of blocks. A block's end code writes a zero just past it, so there is room to spare.
     coefficients: Vec<i16>,
     planes: [Vec<u8>; 3],
-    colour: colour::Buffers,
+    colour: colour::ColourBuffers,
 }
 
 /// The samples of one component, over whole units.
@@ -39,10 +39,10 @@ pub struct Plane<'a> {
 /// These columns and rows of the image at one `shrink`th of its size, which is 1, 2, 4 or 8.
 #[allow(unsafe_code)]
 pub fn decode<'a>(
-    frame: &Frame<'_>,
+    frame: &BaselineFrame<'_>,
     area: &[Range<u32>; 2],
     shrink: usize,
-    buffers: &mut Buffers,
+    buffers: &mut BaselineBuffers,
     out: &'a mut Vec<u8>,
 ) -> Option<Pixels<'a>> {
     // SAFETY: the processor has the features that the function is compiled for.
@@ -51,13 +51,13 @@ pub fn decode<'a>(
 
 #[target_feature(enable = "avx2,bmi2,fma")]
 fn decode_area<'a>(
-    frame: &Frame<'_>,
+    frame: &BaselineFrame<'_>,
     area: &[Range<u32>; 2],
     shrink: usize,
-    buffers: &mut Buffers,
+    buffers: &mut BaselineBuffers,
     out: &'a mut Vec<u8>,
 ) -> Option<Pixels<'a>> {
-    let Buffers { scan, tables, coefficients, planes, colour } = buffers;
+    let BaselineBuffers { scan, tables, coefficients, planes, colour } = buffers;
     let (side, sampling, count) = (8 / shrink, frame.sampling, frame.components.len());
     // A unit is the blocks that cover one patch. Smooth upsampling reads a neighbour on each side.
     let all = [0, 1].map(|axis| frame.size[axis].div_ceil(8 * sampling[axis]));
@@ -151,7 +151,7 @@ fn decode_area<'a>(
 }
 
 /// A block's component, and its DC and AC tables.
-type Codes<'a> = (usize, &'a Table, &'a Table);
+type Codes<'a> = (usize, &'a HuffmanTable, &'a HuffmanTable);
 
 // This and the next are functions of their own so that the bits stay in registers.
 #[inline(never)]

@@ -12,7 +12,7 @@ use zune_core::options::DecoderOptions;
 use zune_jpeg::{JpegDecoder, ScanlineReadStatus};
 
 use super::check_size;
-use super::jpeg_markers::{self, Frame};
+use super::jpeg_markers::{self, FrameHeader};
 use crate::image::pixels::Pixels;
 
 /// What programs fill a file up with.
@@ -23,7 +23,7 @@ const FILLER_BYTES: usize = 4096;
 
 pub struct Jpeg<'a> {
     data: Cow<'a, [u8]>,
-    frame: Frame,
+    frame: FrameHeader,
     pub width: u32,
     pub height: u32,
     pub orientation: Orientation,
@@ -80,7 +80,7 @@ impl<'a> Jpeg<'a> {
         Ok(())
     }
 
-    /// At least these rows.
+    /// Decodes at least these rows.
     pub fn rows<'b>(&self, rows: Range<u32>, buffer: &'b mut Vec<u8>) -> Result<Pixels<'b>> {
         let failed = |cause| failure(Some(&self.frame), cause);
         let mut decoder = foreign(|| read_headers(&self.data))?.map_err(failed)?;
@@ -120,11 +120,11 @@ fn read_headers(data: &[u8]) -> Result<JpegDecoder<ZCursor<&[u8]>>, zune_jpeg::e
     Ok(decoder)
 }
 
-fn failure(frame: Option<&Frame>, cause: impl std::fmt::Display) -> Error {
-    match frame.and_then(Frame::rarity) {
-        Some(rarity) => error!(
+fn failure(frame: Option<&FrameHeader>, cause: impl std::fmt::Display) -> Error {
+    match frame.and_then(FrameHeader::unsupported_feature) {
+        Some(unsupported_feature) => error!(
             Sample,
-            "this kind of JPEG is not supported ({rarity}); convert it, or read it with Bytes and a transform"
+            "this kind of JPEG is not supported ({unsupported_feature}); convert it, or read it with Bytes and a transform"
         ),
         None => error!(Sample, "the JPEG is damaged ({})", cause.to_string().trim().trim_matches('"')),
     }

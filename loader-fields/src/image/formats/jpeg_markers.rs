@@ -12,7 +12,7 @@ const FIRST_RESTART: u8 = 0xd0;
 
 /// The frame header.
 #[derive(Default)]
-pub struct Frame {
+pub struct FrameHeader {
     /// The marker, which tells how the image is coded.
     process: u8,
     precision: u8,
@@ -30,7 +30,7 @@ struct Component {
 }
 
 pub struct Outline {
-    pub frame: Frame,
+    pub frame: FrameHeader,
     pub has_end: bool,
 }
 
@@ -38,7 +38,7 @@ fn wide(bytes: &[u8], at: usize) -> Option<usize> {
     Some(u16::from_be_bytes(*bytes.get(at..)?.first_chunk()?).into())
 }
 
-impl Frame {
+impl FrameHeader {
     fn read(process: u8, body: &[u8]) -> Option<Self> {
         let component = |&[id, sampling, _]: &[u8; 3]| Component {
             id,
@@ -66,8 +66,8 @@ impl Frame {
         self.process & 8 != 0
     }
 
-    /// What is rare about the file, if anything is. A decoder that fails on it has not found damage.
-    pub(crate) fn rarity(&self) -> Option<String> {
+    /// Names a rare feature of the file, if it has one. A decoder that fails on such a file has not found damage.
+    pub(crate) fn unsupported_feature(&self) -> Option<String> {
         let is_odd = |factor: &usize| !factor.is_power_of_two();
         if let Some(Component { sampling: [across, down], .. }) =
             self.components.iter().find(|it| it.sampling.iter().any(is_odd))
@@ -168,7 +168,7 @@ fn coded_data(bytes: &[u8]) -> Result<(usize, usize)> {
 
 /// Thumbnails have markers of their own, but inside segments, which are stepped over.
 pub fn outline(data: &[u8]) -> Result<Outline> {
-    let mut frame = Frame::default();
+    let mut frame = FrameHeader::default();
     let mut interval = 0;
     let mut rest = data.get(2..).unwrap_or_default();
     while let Some(found) = memchr::memchr(0xff, rest) {
@@ -196,7 +196,7 @@ pub fn outline(data: &[u8]) -> Result<Outline> {
         rest = after;
         match marker {
             0xc0..=0xc3 | 0xc5..=0xc7 | 0xc9..=0xcb | 0xcd..=0xcf | 0xf7 if frame.components.is_empty() => {
-                frame = Frame::read(marker, body)
+                frame = FrameHeader::read(marker, body)
                     .ok_or_else(|| error!(Sample, "the JPEG's frame header is damaged"))?;
             }
             RESTART_INTERVAL => interval = wide(body, 0).unwrap_or(0),
