@@ -43,19 +43,20 @@ class Blend(Readable):
             (checks.integer("a change's row", row), _in_order(f"the change at row {row}", amounts, names))
             for row, amounts in (changes or {}).items()
         ]
-        self._sources = {name: as_readable(it) for name, it in sources.items()}
+        parents = [as_readable(it) for it in sources.values()]
         arguments = {
             "names": names,
             "shares": None if shares is None else _in_order("shares", shares, names),
             "repeats": None if repeats is None else _in_order("repeats", repeats, names),
             "changes": sorted(listed_changes),
         }
-        self._begin(Derivation("blend", list(self._sources.values()), arguments))
+        self._begin(Derivation("blend", parents, arguments))
 
     @property
     def sources(self) -> dict[str, Any]:
         """Its datasets by name, in the order in which `__source__` numbers them."""
-        return dict(self._sources)
+        assert isinstance(self._recipe, Derivation)
+        return dict(zip(self._recipe.arguments["names"], self._recipe.parents, strict=True))
 
     def __len__(self) -> int:
         """Returns the rows of all sources, each counted as often as it is repeated."""

@@ -6,6 +6,7 @@ from typing import Any
 from . import _checks as checks
 
 _MAX_SIZES = 1 << 16
+_NOT_RATIOS = ("width", "height", "seconds", "length", "bytes")
 
 
 class Buckets(checks.FixedArguments):
@@ -31,13 +32,7 @@ class Buckets(checks.FixedArguments):
             raise ValueError("power needs a budget")
         if budget is not None and sizes is not None:
             raise ValueError("give Buckets a budget or sizes, not both")
-        if sizes is not None and column.rpartition(".")[2] in (
-            "width",
-            "height",
-            "seconds",
-            "length",
-            "bytes",
-        ):
+        if sizes is not None and column.rpartition(".")[2] in _NOT_RATIOS:
             raise ValueError(f'sizes need a ratio of width to height, such as "aspect", and not {column!r}')
         self._options: dict[str, Any] = {
             "column": column,

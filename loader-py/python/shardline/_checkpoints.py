@@ -71,7 +71,7 @@ class Checkpoints(checks.FixedArguments):
         self._clock.core = self._core
         self._futures: list[Any] | None = None
         """What the present save waits for, or None outside a save."""
-        self._writing = _Writing(self._core)
+        self._writing = _AsyncSave(self._core)
         self._finish = weakref.finalize(self, _finish, self._core, self._writing, os.getpid())
 
     @contextlib.contextmanager
@@ -122,7 +122,7 @@ class Checkpoints(checks.FixedArguments):
         self._futures.append(future)
 
     def _state_of(self, loader: Any) -> str | None:
-        """A Loader that all ranks share has one state, which rank 0 keeps."""
+        """Returns the loader's state as JSON. If all ranks share the Loader, only rank 0 saves it."""
         is_shared = isinstance(loader, Loader) and loader._split.world_size == self._team.world_size
         return None if is_shared and self._team.rank > 0 else json.dumps(loader.state_dict())
 
@@ -147,7 +147,7 @@ class Checkpoints(checks.FixedArguments):
                 )
             if not candidates:
                 return 0, None
-            name, found, (folder, state, saved_at) = self._fetch_first_sound(candidates, wants_state)
+            name, found, (folder, state, saved_at) = self._fetch_first_intact(candidates, wants_state)
             if loader is None and state is not None:
                 raise ValueError(
                     f"step {found} was saved with a loader's position; give loader= to go on from there, or "
@@ -161,7 +161,7 @@ class Checkpoints(checks.FixedArguments):
             self._unrestored = []
             return found, folder
 
-    def _fetch_first_sound(
+    def _fetch_first_intact(
         self, candidates: list[tuple[str, int]], wants_state: bool
     ) -> tuple[str, int, _Fetched]:
         for name, step in candidates:
@@ -181,7 +181,7 @@ class Checkpoints(checks.FixedArguments):
         return own[0]
 
     def _checked_loader(self, loader: Any) -> Any:
-        """A Loader's stats then count these checkpoints."""
+        """Checks a loader, and makes the stats of a Loader count these checkpoints."""
         if not hasattr(loader, "state_dict"):
             raise TypeError(f"loader must be a Loader, or have its state_dict, not {type(loader).__name__}")
         if isinstance(loader, Loader):
@@ -210,7 +210,7 @@ class Checkpoints(checks.FixedArguments):
         self.close()
 
 
-class _Writing:
+class _AsyncSave:
     """The save whose files are still being written after its block, if there is one."""
 
     def __init__(self, core: _native.Checkpoints) -> None:
@@ -234,7 +234,7 @@ class _Writing:
         self._thread.start()
 
     def wait(self) -> None:
-        """Returns once it has been handed to the drain, or raises why it has not."""
+        """Waits until the save has been handed to the drain, or raises the error that prevented it."""
         if self._thread:
             self._thread.join()
         self._thread, error, self._error = None, self._error, None
@@ -242,14 +242,14 @@ class _Writing:
             raise error
 
 
-def _wait_for_all(core: _native.Checkpoints, writing: _Writing) -> None:
+def _wait_for_all(core: _native.Checkpoints, writing: _AsyncSave) -> None:
     try:
         writing.wait()
     finally:
         core.wait()
 
 
-def _finish(core: _native.Checkpoints, writing: _Writing, pid: int) -> None:
+def _finish(core: _native.Checkpoints, writing: _AsyncSave, pid: int) -> None:
     if pid != os.getpid():
         return
     try:

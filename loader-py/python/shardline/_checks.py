@@ -27,8 +27,8 @@ def integer(name: str, value: Any, least: int = 0, most: int = 2**63 - 1) -> int
     return number
 
 
-def optional_integer(name: str, value: Any, least: int = 0) -> int | None:
-    return None if value is None else integer(name, value, least)
+def optional_integer(name: str, value: Any, least: int = 0, most: int = 2**63 - 1) -> int | None:
+    return None if value is None else integer(name, value, least, most)
 
 
 def real(name: str, value: Any) -> float:
@@ -82,7 +82,7 @@ def extension(name: str, value: Any) -> str:
 
 
 def names(name: str, value: Any) -> list[str]:
-    """A list of texts, or one alone."""
+    """Returns a list of names, given either a list or a single name."""
     many = [value] if isinstance(value, str) or not isinstance(value, Iterable) else list(value)
     if not all(isinstance(it, str) for it in many):
         raise TypeError(f"{name} must be a list of names, not {value!r}")
@@ -109,7 +109,7 @@ def number_text(name: str, value: Any) -> str:
 
 
 def storage_options(options: Mapping[str, object] | None) -> list[tuple[str, str]]:
-    """Its errors never quote a value, which may be a secret."""
+    """Returns the options as pairs of text. Errors never quote a value, which may be a secret."""
     if not isinstance(options, Mapping | None):
         raise TypeError("storage_options must be a dict")
     pairs = [(str(key), value) for key, value in (options or {}).items() if value is not None]

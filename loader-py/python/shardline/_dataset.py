@@ -137,12 +137,8 @@ class Dataset(Rows):
     def __repr__(self) -> str:
         if self._data.token_row:
             return super().__repr__()
-        count = self._data.count
-        return (
-            f"<{type(self).__name__}, streamed>"
-            if count is None
-            else f"<{type(self).__name__} of {count} samples>"
-        )
+        size = ", streamed" if self._data.count is None else f" of {self._data.count} samples"
+        return f"<{type(self).__name__}{size}>"
 
 
 def _blank() -> Dataset:

@@ -10,7 +10,7 @@ from ._errors import DataError
 # A thread that is running this package always ends, and so is waited for.
 _KNOWN_WRITER = "torch.distributed.checkpoint"
 # Any other thread may belong to a pool, and never end.
-_PATIENCE_S = 1.0
+_JOIN_TIMEOUT_S = 1.0
 
 
 def _is_known_writer(thread: threading.Thread) -> bool:
@@ -37,9 +37,9 @@ def refuse_late_files(folder: Path, earlier_threads: set[threading.Thread]) -> N
     before = _sizes(folder)
     for thread in started:
         if thread.is_alive():
-            thread.join(_PATIENCE_S / len(started))
+            thread.join(_JOIN_TIMEOUT_S / len(started))
         while _is_known_writer(thread):
-            thread.join(_PATIENCE_S)
+            thread.join(_JOIN_TIMEOUT_S)
     if _sizes(folder) != before:
         raise DataError(
             "files were still being written when the with block of save ended, so nothing was saved; finish "

@@ -1,4 +1,4 @@
-"""Which share of each step is this process's."""
+"""Finds this process's rank and the world size, which decide its share of each step."""
 
 import os
 import sys
@@ -16,7 +16,7 @@ class Split(NamedTuple):
     rank: int
     world_size: int
     origin: str | None
-    """Where it was inferred from, if it was."""
+    """Where the split was inferred from, if it was inferred."""
 
 
 def _distributed() -> Any:
@@ -42,17 +42,17 @@ def find_split(rank: int | None, world_size: int | None, group: Any) -> Split:
         return Split(distributed.get_rank(group), distributed.get_world_size(group), "the group")
     if group is not None:
         raise ValueError("group needs torch.distributed; call init_process_group first")
-    exported = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
-    if not exported[1] or exported[1] == "1":
+    env_rank, env_size = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
+    if not env_size or env_size == "1":
         return Split(0, 1, None)
-    if not (exported[0] and exported[0].isdecimal() and exported[1].isdecimal()):
-        # Lightning's launcher exports only the size, and starts the process group later.
-        if not exported[0] and "LOCAL_RANK" in os.environ and exported[1].isdecimal():
-            return Split(0, 1, None)
+    # Lightning's launcher exports only the size, and starts the process group later.
+    if not env_rank and "LOCAL_RANK" in os.environ and env_size.isdecimal():
+        return Split(0, 1, None)
+    if not (env_rank and env_rank.isdecimal() and env_size.isdecimal()):
         raise ValueError(
-            f"RANK={exported[0]!r} and WORLD_SIZE={exported[1]!r} are no split; pass rank and world_size"
+            f"RANK={env_rank!r} and WORLD_SIZE={env_size!r} are no split; pass rank and world_size"
         )
-    return Split(int(exported[0]), int(exported[1]), "RANK and WORLD_SIZE")
+    return Split(int(env_rank), int(env_size), "RANK and WORLD_SIZE")
 
 
 def lightning_split() -> Split | None:
@@ -62,26 +62,26 @@ def lightning_split() -> Split | None:
     return Split(share["rank"], share["num_replicas"], "Lightning's strategy") if share else None
 
 
-def _exported_number(name: str) -> int:
+def _env_int(name: str) -> int:
     text = os.environ.get(name, "").strip()
     return int(text) if text.isdecimal() else 0
 
 
-def _unjoined_launcher() -> str | None:
+def _multi_task_env_var() -> str | None:
     """Returns the variable that shows this process to be one of several, in a job with no process group."""
     if os.environ.get("WORLD_SIZE"):
-        return "WORLD_SIZE" if _exported_number("WORLD_SIZE") > 1 else None
+        return "WORLD_SIZE" if _env_int("WORLD_SIZE") > 1 else None
     # A batch script has SLURM_NTASKS too, although it is a single process. Only srun's tasks are in a step.
     if "SLURM_STEP_NUM_TASKS" in os.environ:
         slurm = ["SLURM_STEP_NUM_TASKS"]
     else:
-        slurm = ["SLURM_NTASKS"] if _exported_number("SLURM_PROCID") or "SLURM_STEP_ID" in os.environ else []
-    return next((name for name in (*slurm, *_MPI_SIZES) if _exported_number(name) > 1), None)
+        slurm = ["SLURM_NTASKS"] if _env_int("SLURM_PROCID") or "SLURM_STEP_ID" in os.environ else []
+    return next((name for name in (*slurm, *_MPI_SIZES) if _env_int(name) > 1), None)
 
 
 def refuse_doubtful(split: Split) -> None:
     """Refuses an inferred split if there are signs that it is not the one that the job needs."""
-    if split.origin is None and (name := _unjoined_launcher()):
+    if split.origin is None and (name := _multi_task_env_var()):
         raise ValueError(
             f"{name} is {os.environ[name]}, but there is no process group, so every task would read all "
             "the data; call torch.distributed.init_process_group first, or give the Loader rank= and "

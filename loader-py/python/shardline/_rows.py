@@ -63,7 +63,7 @@ class Derivation:
 
     @property
     def opening(self) -> Opening:
-        """The arguments with which its first shards were opened."""
+        """The arguments with which the first parent's shards were opened."""
         return self.parents[0]._recipe.opening
 
 

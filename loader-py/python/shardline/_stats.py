@@ -31,11 +31,11 @@ class CheckpointClock:
             self._seconds[name] += perf_counter() - start
 
     def figures(self, wait_s: float, wall_s: float) -> dict[str, float]:
-        """Given the wait for batches, and the time spent iterating."""
+        """Returns the checkpoint figures, given the wait for batches and the time spent iterating."""
         lost_s = wait_s + sum(self._seconds.values())
         figures = {"saves": self.saves, **self._seconds}
         figures["goodput"] = 1 - lost_s / max(perf_counter() - self._start, wall_s, lost_s)
-        # It is closed, or this is a forked child.
+        # The core raises ValueError if it is closed, or if this is a forked child.
         with contextlib.suppress(ValueError):
             if durable := self.core and self.core.durable():
                 figures["durable_step"] = durable[0]

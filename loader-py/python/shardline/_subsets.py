@@ -15,7 +15,7 @@ _SHOWN_KEYS = 5
 
 def by_numbers_or_mask(data: _native.Data, count: int, selection: Any) -> _native.Data:
     if isinstance(selection, range):
-        _check_span(selection[:1], selection[-1:], count=count)
+        _check_span([*selection[:1], *selection[-1:]], count)
         return data.subset(_pieces(selection))
     chosen = _as_array(selection)
     if chosen.ndim != 1 or (chosen.size and chosen.dtype.kind not in "biu"):
@@ -26,14 +26,14 @@ def by_numbers_or_mask(data: _native.Data, count: int, selection: Any) -> _nativ
             raise ValueError(f"the mask has {len(chosen)} entries, but the dataset has {count} samples")
         return data.subset_by_mask(np.packbits(chosen, bitorder="little").tobytes())
     if chosen.size:
-        _check_span([chosen.min(), chosen.max()], count=count)
+        _check_span([int(chosen.min()), int(chosen.max())], count)
     if len(chosen) == count > 2 and chosen.max() <= 1:
         raise ValueError("the subset names a sample twice; if its 0s and 1s are a mask, add .astype(bool)")
     return data.subset(_pieces(chosen))
 
 
 def _as_array(selection: Any) -> Any:
-    """A sample whose test has no answer is left out."""
+    """Converts a selection to an array. Masked and null entries do not select a sample."""
     if isinstance(selection, np.ma.MaskedArray):
         return selection.filled(False) if selection.dtype.kind == "b" else selection.compressed()
     is_loose = isinstance(selection, Iterable) and not hasattr(selection, "__getitem__")
@@ -44,12 +44,9 @@ def _as_array(selection: Any) -> Any:
     return array
 
 
-def _check_span(*ends: Iterable[int], count: int) -> None:
-    numbers = [int(number) for end in ends for number in end]
-    if numbers and not 0 <= min(numbers) <= max(numbers) < count:
-        raise IndexError(
-            f"the subset spans {min(numbers)} to {max(numbers)}, but samples are 0 to {count - 1}"
-        )
+def _check_span(ends: list[int], count: int) -> None:
+    if ends and not 0 <= min(ends) <= max(ends) < count:
+        raise IndexError(f"the subset spans {min(ends)} to {max(ends)}, but samples are 0 to {count - 1}")
 
 
 def _pieces(numbers: Any) -> Iterator[bytes]:
@@ -61,10 +58,6 @@ def _pieces(numbers: Any) -> Iterator[bytes]:
 
 def encode_key(key: str) -> bytes:
     return key.encode("utf-8", "surrogateescape")
-
-
-def _first_key(data: _native.Data) -> str:
-    return str(data.get(0)["__key__"])
 
 
 def by_keys(data: _native.Data, keys: Any, may_lack: bool) -> _native.Data:
@@ -85,10 +78,10 @@ def by_keys(data: _native.Data, keys: Any, may_lack: bool) -> _native.Data:
             f"several samples have {some(shared)}; select by number, as `table` gives in __index__"
         )
     if missing and (subset is None or not may_lack):
-        advice = (
-            '; to leave them out, pass missing="drop"' if subset else f"; keys are like {_first_key(data)!r}"
-        )
-        raise MissingKeyError(f"no sample has {some(missing)}{advice}")
+        advice = 'to leave them out, pass missing="drop"'
+        if not subset:
+            advice = f"keys are like {data.get(0)['__key__']!r}"
+        raise MissingKeyError(f"no sample has {some(missing)}; {advice}")
     if subset is None:
         raise ValueError("the subset is empty; select at least one sample")
     if missing:

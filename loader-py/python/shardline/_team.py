@@ -32,7 +32,7 @@ class Team:
         return values
 
     def each(self, work: Callable[[], T]) -> list[T]:
-        """Every rank's result."""
+        """Runs `work` on every rank, and returns all results. If one rank raises, all ranks do."""
         try:
             result = work()
         except Exception as error:
@@ -47,7 +47,7 @@ class Team:
         return [result for result, _ in outcomes]
 
     def first(self, work: Callable[[], T]) -> T:
-        """The result of rank 0, which alone does the work."""
+        """Runs `work` on rank 0 only, and returns its result on every rank."""
         results: list[Any] = self.each(work if self.rank == 0 else lambda: None)
         result: T = results[0]
         return result

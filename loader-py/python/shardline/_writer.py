@@ -154,9 +154,8 @@ def _encode(extension: str, value: Any) -> bytes:
         import PIL.Image
 
         image = value if isinstance(value, PIL.Image.Image) else PIL.Image.fromarray(value)
-        image.save(file, _IMAGE_FORMATS[last], quality=95) if last in ("jpg", "jpeg", "webp") else image.save(
-            file, _IMAGE_FORMATS[last]
-        )
+        options = {"quality": 95} if last in ("jpg", "jpeg", "webp") else {}
+        image.save(file, _IMAGE_FORMATS[last], **options)
     elif isinstance(value, numbers.Real | np.bool_) or (isinstance(value, np.ndarray) and value.ndim == 0):
         number = _plain(np.asarray(value))
         return str(int(number) if isinstance(number, bool) else number).encode()

@@ -29,7 +29,7 @@ _MAX_KERNEL = 1023
 
 
 class Augmentation(checks.FixedArguments):
-    """The base of them all. The core runs only those of this module."""
+    """The base class of augmentations. The core runs only those of this module."""
 
     _moves_pixels: ClassVar[bool] = False
 
@@ -41,14 +41,14 @@ class Augmentation(checks.FixedArguments):
         return {"chance": self._chance, "operation": self._operation}
 
     def _check_suits(self, channels: int, is_float: bool) -> None:
-        """Refuses an output that it cannot work on."""
+        """Raises if this augmentation cannot work on such an output."""
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(p={self._chance})"
 
 
 class ColorJitter(Augmentation):
-    """Changes each in a random order. A number is the most change, and a pair is a range."""
+    """Changes four properties in a random order. A number is the largest change, and a pair is a range."""
 
     def __init__(
         self,

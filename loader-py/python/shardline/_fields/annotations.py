@@ -15,7 +15,7 @@ _AFTER_IMAGES = 1
 
 
 class _Places(NativeField):
-    """Any number of places for each row."""
+    """The base of fields that give any number of boxes or points for each row."""
 
     def __init__(
         self, ext: Extensions, path: str | None, like: str, options: dict[str, Any], default: Any

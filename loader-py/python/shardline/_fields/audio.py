@@ -39,7 +39,7 @@ class Audio(NativeField):
         default: Any = REQUIRED,
     ) -> None:
         self._crop = crop
-        """None if it was left to the default."""
+        """The crop that the caller gave, or None for the default."""
         crop = "start" if crop is None else crop
         checks.choice("crop", crop, "start", "center", "random", "independent")
         if not isinstance(like, str | None):
@@ -50,8 +50,8 @@ class Audio(NativeField):
             raise ValueError(f"crop={crop!r} needs seconds")
         self._like = like
         self._options: dict[str, Any] = {
-            "rate": None if rate is None else checks.integer("rate", rate, 1, 768_000),
-            "channels": None if channels is None else checks.integer("channels", channels, 1, _MAX_CHANNELS),
+            "rate": checks.optional_integer("rate", rate, 1, 768_000),
+            "channels": checks.optional_integer("channels", channels, 1, _MAX_CHANNELS),
             "seconds": None if seconds is None else checks.positive("seconds", seconds),
             "crop": "random" if crop == "independent" else crop,
             "dtype": checks.choice(

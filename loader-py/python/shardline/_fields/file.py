@@ -17,7 +17,7 @@ _REFERENCE = struct.Struct("<xQQ")
 _PEEK_BYTES = 4096
 
 _open_datasets: "weakref.WeakKeyDictionary[_native.Data, str]" = weakref.WeakKeyDictionary()
-"""With their digests. A file that comes from a worker finds its dataset here, and carries no credentials."""
+"""The digest of each open dataset. A file from a worker finds its dataset here, and needs no credentials."""
 
 
 def _open_dataset(digest: str) -> _native.Data | None:
@@ -62,7 +62,7 @@ class Reference(NamedTuple):
 
 
 class MemberFile(io.RawIOBase):
-    """Nothing is read, and nothing is held open, until it is used."""
+    """A member as a read-only file. Nothing is read or held open until the file is used."""
 
     def __init__(
         self,
@@ -115,7 +115,7 @@ class MemberFile(io.RawIOBase):
         return len(data)
 
     def peek(self, size: int = 0, /) -> bytes:
-        """Without it, `readline` would read one byte at a time."""
+        """Returns the next bytes without moving. `readline` would otherwise read one byte at a time."""
         return self._bytes_here(max(size, _PEEK_BYTES))
 
     def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:

@@ -29,7 +29,7 @@ class Framed(NativeField):
         return {**options, "geometry": {**options["geometry"], "size": sizes[0]}, "sizes": sizes}
 
     def _framing(self, context: Context) -> dict[str, Any]:
-        """Returns the core's `Framing`."""
+        """Returns the options of the core's `Framing`."""
         options = self._options_in(context)
         return {
             "geometry": options["geometry"],
@@ -69,7 +69,7 @@ def _check_stay_aligned(name: str, lead: str, fields: Mapping[str, Field]) -> No
 def _sides(name: str, value: Sides | None) -> int | list[int] | None:
     if isinstance(value, tuple | list):
         return [checks.integer(name, side, 1, 2**31) for side in checks.pair(name, value)]
-    return None if value is None else checks.integer(name, value, 1, 2**31)
+    return checks.optional_integer(name, value, 1, 2**31)
 
 
 def geometry(
@@ -83,7 +83,7 @@ def geometry(
     hflip: float = 0.0,
     vflip: float = 0.0,
 ) -> dict[str, object]:
-    """The core's `Geometry`."""
+    """Checks the arguments, and returns the options of the core's `Geometry`."""
     checks.choice("crop", crop, None, "random_resized", "center", "random", "cover", "pad")
     if crop != "random_resized" and (scale is not None or ratio is not None):
         raise ValueError('scale and ratio need crop="random_resized"')

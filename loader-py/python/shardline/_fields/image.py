@@ -120,7 +120,7 @@ class Image(_Picture):
                 hflip=hflip,
                 vflip=vflip,
             ),
-            "views": None if views is None else checks.integer("views", views, 1, _MAX_VIEWS),
+            "views": checks.optional_integer("views", views, 1, _MAX_VIEWS),
             "fill": checks.integer("fill", fill, 0, int(np.iinfo(level_dtype).max)),
             "augment": [step._spec() for step in steps],
             "interpolation": checks.choice(
@@ -131,7 +131,7 @@ class Image(_Picture):
             "dtype": self._dtype if is_float else None,
             "fast": checks.flag("fast", fast),
             "cache": checks.flag("cache", cache),
-            "cache_side": None if cache_side is None else checks.integer("cache_side", cache_side, 1, 2**31),
+            "cache_side": checks.optional_integer("cache_side", cache_side, 1, 2**31),
             "exif": checks.flag("exif", exif),
             "background": None if background is None else _colour("background", background),
             "like": None if like is None else checked_like(like),

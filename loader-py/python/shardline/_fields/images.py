@@ -35,11 +35,8 @@ class Images(NativeField):
 
     def _declare(self, name: str, context: Context) -> dict[str, Declaration]:
         endings = [it.removeprefix("*.") for it in self._extensions]
-        patterns = [
-            *endings,
-            *(form.format(it) for form in ("*.{}", "{}_[0-9]*.*") for it in endings),
-        ] or None
-        codec = {"images": {"patterns": patterns, "image": self._image._options_in(context)}}
+        globs = [form.format(it) for form in ("{}", "*.{}", "{}_[0-9]*.*") for it in endings]
+        codec = {"images": {"patterns": globs or None, "image": self._image._options_in(context)}}
 
         def split_rows(column: ByteColumn, batch: _native.Batch) -> list[list[Any]]:
             return [self._split(row, context.as_tensors) for row in column]

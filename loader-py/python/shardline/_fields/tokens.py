@@ -1,6 +1,6 @@
 """The fields of `Windows` and `Packed`."""
 
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from .. import _checks as checks
 from .. import _native
@@ -11,17 +11,13 @@ _USUAL_MASK = "mask.npy"
 
 
 class TokenField(NativeField):
-    """It learns the length of its rows, and the name of their tokens, from the loader's dataset."""
+    """The base of token fields. The row length and the tokens' extension come from the loader's dataset."""
 
     def __init__(self, codec: str, **options: Any) -> None:
         super().__init__([])
         self._codec = codec
         self._options = options
         self._is_flat = False
-
-    def _flattened(self) -> Self:
-        self._is_flat = True
-        return self
 
     def _declare(self, name: str, context: Context, **options: Any) -> dict[str, Declaration]:
         assert context.data.token_row, "the loader has checked its fields"
@@ -131,4 +127,6 @@ def causal_lm(
         for side in "qk":
             fields[f"cu_seq_lens_{side}"] = PackingInput("offsets")
             fields[f"max_length_{side}"] = PackingInput("longest")
-    return {name: field._flattened() if is_flat else field for name, field in fields.items()}
+    for field in fields.values():
+        field._is_flat = is_flat
+    return dict(fields)

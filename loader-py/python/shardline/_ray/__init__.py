@@ -1,1 +1,1 @@
-"""What stands behind `shardline.ray`."""
+"""The implementation of `shardline.ray`."""

@@ -37,7 +37,7 @@ class Samples:
 
 
 class _Tensor:
-    """Travels as a numpy array, which Ray does not pickle, and arrives as a tensor."""
+    """Is sent as a numpy array, which Ray does not pickle, and arrives as a tensor."""
 
     def __init__(self, array: Any) -> None:
         self.array = array
@@ -50,7 +50,7 @@ def _as_tensor(array: Any) -> Any:
     return wrapper(True)(array.copy(order="K"))
 
 
-def _for_travel(tensor: Any) -> Any:
+def _serializable(tensor: Any) -> Any:
     try:
         return _Tensor(tensor.numpy())
     except (TypeError, RuntimeError):
@@ -58,7 +58,7 @@ def _for_travel(tensor: Any) -> Any:
 
 
 class Actor:
-    """It holds nothing but a head start: any step can be asked of a new one."""
+    """Produces one portion of each batch. It only prefetches, so a new actor can serve any step."""
 
     def __init__(
         self,
@@ -81,7 +81,7 @@ class Actor:
         self._transformer: Transformer | None = None
         self._functions = functions
         self._pipeline: _native.Pipeline | None = None
-        self._parked: tuple[_native.Cursor, _native.Prefetcher] | None = None
+        self._idle: tuple[_native.Cursor, _native.Prefetcher] | None = None
 
     def fetch(self, at: _native.Cursor) -> Portion:
         # Opening here makes its errors those of a batch, and not the death of an actor.
@@ -96,18 +96,18 @@ class Actor:
             self._pipeline = _native.Pipeline(data, columns.specs, self._settings)
             if by_samples:
                 self._transformer = Transformer(self._pipeline, columns, self._functions)
-        prefetcher = self._unpark(at) or self._pipeline.prefetcher(at)
+        prefetcher = self._take_idle_prefetcher(at) or self._pipeline.prefetcher(at)
         prefetcher.open(at.iteration)
         start = perf_counter()
         if self._transformer is None:
             header, slots, after, storage = prefetcher.next_portion()
-            self._parked = after, prefetcher
+            self._idle = after, prefetcher
             # Ray passes numpy arrays without pickling them.
             values = header, [np.frombuffer(slot, "u1") for slot in slots]
             return Portion(values, (storage, perf_counter() - start - storage, 0.0))
 
         batch = prefetcher.next()
-        self._parked = batch.after, prefetcher
+        self._idle = batch.after, prefetcher
         came = perf_counter()
         samples = _transformed(batch, self._transformer)
         read_s, read_bytes = _native.take_member_reads()
@@ -115,9 +115,9 @@ class Actor:
         decode_s, python_s = came - start - batch.storage_wait, perf_counter() - came - read_s
         return Portion(samples, (batch.storage_wait + read_s, decode_s, python_s))
 
-    def _unpark(self, at: _native.Cursor) -> _native.Prefetcher | None:
-        parked, self._parked = self._parked, None
-        return parked[1] if parked and parked[0] == at else None
+    def _take_idle_prefetcher(self, at: _native.Cursor) -> _native.Prefetcher | None:
+        idle, self._idle = self._idle, None
+        return idle[1] if idle and idle[0] == at else None
 
     def report(self) -> _native.Report | None:
         return self._pipeline.report() if self._pipeline else None
@@ -127,5 +127,5 @@ def _transformed(batch: _native.Batch, transformer: Transformer) -> Samples:
     transformer.seeds_globally = True
     results, origins, skipped = transformer.each(batch)
     if "torch" in sys.modules:
-        results = map_tensors(results, _for_travel, "to")
+        results = map_tensors(results, _serializable, "to")
     return Samples(results, origins, batch.size, batch.tokens, batch.faults + skipped)

@@ -69,7 +69,7 @@ def _keywords(options: Mapping[str, Any]) -> list[tuple[str, list[str]]]:
     return keywords
 
 
-# Ray can pickle these three, and not the native functions.
+# Ray cannot pickle native functions, so its tasks run the three wrappers below.
 def _index(*arguments: Any) -> dict[str, Any]:
     return _native.index(*arguments)
 
@@ -121,13 +121,10 @@ def index(
     storage_options: Options = None,
 ) -> dict[str, Any]:
     """`shardtool index`, with the tars shared out. It returns what `--json` prints."""
-    arguments = (
-        [_absolute(name) for name in pinned_names(source, checks.storage_options(storage_options))],
-        _absolute(output) if output else None,
-        bool(overwrite),
-        checks.names("columns", columns),
-        checks.storage_options(storage_options),
-    )
+    storage = checks.storage_options(storage_options)
+    names = [_absolute(name) for name in pinned_names(source, storage)]
+    folder = _absolute(output) if output else None
+    arguments = names, folder, bool(overwrite), checks.names("columns", columns), storage
     parts = _in_parts(_index, *arguments)
     counts = {name: sum(part[name] for part in parts) for name in ("kept_shards", "stray_members")}
     return {**_index(*arguments, None), **counts}
@@ -136,8 +133,9 @@ def index(
 def verify(source: Source, *, decode: bool = False, storage_options: Options = None) -> dict[str, Any]:
     """`shardtool verify`, with the shards shared out. It returns what `--json` prints, or raises
     `DataError` with every fault."""
-    names = [_absolute(name) for name in pinned_names(source, checks.storage_options(storage_options))]
-    parts = _in_parts(_verify, names, bool(decode), checks.storage_options(storage_options))
+    storage = checks.storage_options(storage_options)
+    names = [_absolute(name) for name in pinned_names(source, storage)]
+    parts = _in_parts(_verify, names, bool(decode), storage)
     if faults := sorted(fault for part in parts for fault in part["faults"]):
         raise DataError("\n".join([f"the dataset has {len(faults)} faults:", *faults]))
     return {name: [] if name == "faults" else sum(part[name] for part in parts) for name in parts[0]}

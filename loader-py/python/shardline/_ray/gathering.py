@@ -57,7 +57,7 @@ class Gathering(Background):
             self._hand_over(self._join(at, portions, came - start), start, came)
 
     def _wait_for(self, references: list[Any]) -> bool:
-        """Whether they all came before the stage was closed."""
+        """Waits for the results, and returns False if the stage is closed first."""
         while not self._closed:
             _, pending = ray.wait(references, num_returns=len(references), timeout=LOOK_EVERY_S)
             if not pending:

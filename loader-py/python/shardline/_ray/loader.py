@@ -70,9 +70,9 @@ class Loader(_loader.Loader):
         super().load_state_dict(state)
         # Where a blend's sources stand depends on its past, which the actors were told when they started.
         if self._driver.pipeline.timeline != timeline:
-            self._dismiss()
+            self._stop_actors()
 
-    def _hire(self) -> list[Any]:
+    def _start_actors(self) -> list[Any]:
         options = {
             "num_cpus": self._settings["threads"],
             "scheduling_strategy": "SPREAD",
@@ -98,7 +98,7 @@ class Loader(_loader.Loader):
         workers: int,
         pinner: Pinner | None,
     ) -> Stage:
-        self._actors = self._actors or self._hire()
+        self._actors = self._actors or self._start_actors()
         transformer = Transformer(self._driver.pipeline, self._columns, self._functions)
         # The stage must not keep the loader alive, or dropping the loader would not stop it.
         loader = weakref.ref(self)
@@ -124,9 +124,9 @@ class Loader(_loader.Loader):
     def close(self) -> None:
         """Ends the actors. Iterating again starts new ones."""
         super().close()
-        self._dismiss()
+        self._stop_actors()
 
-    def _dismiss(self) -> None:
+    def _stop_actors(self) -> None:
         self._past_reports += [report.without_memory() for report in self._actor_reports()]
         for actor in self._actors if ray.is_initialized() else ():
             ray.kill(actor)

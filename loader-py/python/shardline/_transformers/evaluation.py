@@ -66,7 +66,7 @@ class EvaluationBatches(DataLoaderStateMixin):  # type: ignore[misc]
             for batch in self.loader:
                 inputs = self._model_inputs(batch)
                 self._begin_step(batch["__index__"])
-                # Metrics that are computed batch by batch are told of the last one by this.
+                # This flag tells metrics that are computed batch by batch that the batch is the last.
                 self.end_of_dataloader = self.loader.epoch > 0
                 yield inputs
         finally:

@@ -45,7 +45,7 @@ class Trainer(transformers.Trainer):
         self._evaluation: EvaluationBatches | None = None
         _refuse_dataset(self.train_dataset)
         if isinstance(self.train_dataset, Loader):
-            # The Trainer's logs, and DeepSpeed's automatic settings, go by this.
+            # The Trainer's logs and DeepSpeed's automatic settings use this batch size.
             self.args.per_device_train_batch_size = self.train_dataset.batch_size
         given = inspect.signature(super().__init__).bind(*arguments, **options).arguments
         self._given_collator = given.get("data_collator")
@@ -119,7 +119,7 @@ class Trainer(transformers.Trainer):
                 f"{type(batch).__name__}; make the Loader's transform or collate_fn return one"
             )
         inputs = {name: value for name, value in batch.items() if name not in RESERVED}
-        # transformers' own collators rename it so.
+        # transformers' own collators also rename `label` to `labels`.
         if "label" in inputs and "labels" not in inputs and "label" not in self.label_names:
             inputs["labels"] = inputs.pop("label")
         # With a cache, transformers lets the documents of a row attend to each other. A model that has parts
@@ -196,7 +196,7 @@ class Trainer(transformers.Trainer):
         return TrainingBatches(loader, self._model_inputs, self._is_position_restored)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        """The rest of an epoch."""
+        """Returns the batches of the rest of an epoch."""
         if not isinstance(dataloader, TrainingBatches):
             return super().get_resumed_dataloader(dataloader, num_batches)
         dataloader.skipped = num_batches
@@ -300,7 +300,7 @@ class Trainer(transformers.Trainer):
 
 @contextlib.contextmanager
 def _replaced(owner: object, **attributes: Any) -> Iterator[None]:
-    """Gives an object other attributes for a while."""
+    """Replaces attributes of an object during a `with` block."""
     own = vars(owner)
     before = {name: own[name] for name in attributes if name in own}
     own.update(attributes)
