@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use loader_base::progress::Progress;
 use loader_base::sync::Mutex;
-use loader_base::{Error, Kind, Result, ensure, error, interrupt, parallel, text};
+use loader_base::{Error, Kind, Result, error, interrupt, parallel, text};
 use loader_format::describe::SampleScan;
 use loader_format::index::{Entry, IndexedShard};
 use loader_format::{Crc, name, tar};
@@ -26,29 +26,24 @@ pub(crate) const LARGE: u64 = 16 << 20;
 const REMOTE_THREADS: usize = 48;
 const REMOTE_BLOCK_SAMPLES: usize = 8;
 
-struct CopyJob {
-    shard: usize,
-    samples: Range<usize>,
-}
-
-/// Writes these shards of the plan.
+/// Writes the shards of the plan that have these numbers, or all of them if `shards` is `None`.
 pub fn write(
     plan: &Plan,
-    shards: &[usize],
+    shards: Option<&[usize]>,
     create: &dyn Fn(usize) -> Result<ShardFile>,
     options: &Options,
     packed: &mut Packed,
     progress: &dyn Progress,
 ) -> Result<Vec<IndexedShard>> {
+    let shards = shards.map_or_else(|| (0..plan.shards.len()).collect(), <[usize]>::to_vec);
     let (threads, most) = match plan.input.is_remote() {
         false => (parallel::io_threads(), usize::MAX),
         true => (REMOTE_THREADS, REMOTE_BLOCK_SAMPLES),
     };
     // Fresh memory for each block would cost more in page faults than filling it does.
     let spare = Mutex::new(Vec::<Vec<u8>>::new());
-    let read = |job: CopyJob| {
-        let (samples, mut block, mut faults) =
-            (&plan.samples[job.samples.clone()], Block::default(), Vec::new());
+    let read = |(number, range): (usize, Range<usize>)| {
+        let (samples, mut block, mut faults) = (&plan.samples[range.clone()], Block::default(), Vec::new());
         if samples[0].length <= LARGE {
             let size = samples.iter().map(|sample| sample.length).sum::<u64>().max(BLOCK) + 1;
             let reused = spare.lock().pop().filter(|bytes| bytes.capacity() as u64 >= size);
@@ -66,38 +61,35 @@ pub fn write(
                 }
             }
         }
-        Ok((job, block, faults))
+        Ok((number, range, block, faults))
     };
     let (mut open, mut finished) = (None, Vec::new());
-    parallel::ordered(
-        shards.iter().flat_map(|&shard| jobs(plan, shard, most)),
-        threads,
-        read,
-        |(job, mut block, faults)| {
-            packed.skip(faults, options)?;
-            let mut shard = open.take().map_or_else(|| create(job.shard), Ok)?;
-            let first = &plan.samples[job.samples.start];
-            if first.length <= LARGE {
-                shard.append(&block)?;
-                progress.advance(block.bytes.len() as u64);
-                block.bytes.clear();
-                spare.lock().push(block.bytes);
-            } else if let Some(fault) =
-                plan.files(first).iter().find_map(|file| probe(&plan.input, file).err())
-            {
-                packed.skip(vec![fault], options)?;
-            } else {
-                let mut direct = Direct::new(&mut shard, &options.columns, progress);
-                copy_sample(plan, first, &mut direct)?;
-                direct.end_sample()?;
-            }
-            match job.samples.end == plan.shards[job.shard].samples.end {
-                true => finished.push(shard.finish()?),
-                false => open = Some(shard),
-            }
-            Ok(())
-        },
-    )?;
+    let jobs = shards.into_iter().flat_map(|number| {
+        let samples = plan.shards[number].samples.clone();
+        blocks(&plan.samples, samples, |sample| sample.length, most).map(move |range| (number, range))
+    });
+    parallel::ordered(jobs, threads, read, |(number, range, mut block, faults)| {
+        packed.skip(faults, options)?;
+        let mut shard = open.take().map_or_else(|| create(number), Ok)?;
+        let first = &plan.samples[range.start];
+        if first.length <= LARGE {
+            shard.append(&block)?;
+            progress.advance(block.bytes.len() as u64);
+            block.bytes.clear();
+            spare.lock().push(block.bytes);
+        } else if let Some(fault) = plan.files(first).iter().find_map(|file| probe(&plan.input, file).err()) {
+            packed.skip(vec![fault], options)?;
+        } else {
+            let mut direct = Direct::new(&mut shard, &options.columns, progress);
+            copy_sample(plan, first, &mut direct)?;
+            direct.end_sample()?;
+        }
+        match range.end == plan.shards[number].samples.end {
+            true => finished.push(shard.finish()?),
+            false => open = Some(shard),
+        }
+        Ok(())
+    })?;
     Ok(finished)
 }
 
@@ -107,17 +99,20 @@ fn is_about_a_file(error: &Error, input: &Input) -> bool {
         || (error.kind() == Kind::Denied && !input.is_remote())
 }
 
-/// Blocks of at most `most` samples. A sample that is larger than a block is a job of its own.
-fn jobs(plan: &Plan, shard: usize, most: usize) -> impl Iterator<Item = CopyJob> {
-    let mut left = plan.shards[shard].samples.clone();
+/// Cuts a range of `samples` into blocks of at most `most` samples. A sample over [`BLOCK`] bytes is alone.
+pub(crate) fn blocks<T>(
+    samples: &[T],
+    mut left: Range<usize>,
+    length: impl Fn(&T) -> u64,
+    most: usize,
+) -> impl Iterator<Item = Range<usize>> {
     std::iter::from_fn(move || {
         let start = left.next()?;
-        let mut size = plan.samples[start].length;
-        while !left.is_empty() && left.start - start < most && size + plan.samples[left.start].length <= BLOCK
-        {
-            size += plan.samples[left.next()?].length;
+        let mut size = length(&samples[start]);
+        while !left.is_empty() && left.start - start < most && size + length(&samples[left.start]) <= BLOCK {
+            size += length(&samples[left.next()?]);
         }
-        Some(CopyJob { shard, samples: start..left.start })
+        Some(start..left.start)
     })
 }
 
@@ -178,16 +173,8 @@ pub struct Direct<'a> {
 
 impl<'a> Direct<'a> {
     pub fn new(shard: &'a mut ShardFile, columns: &'a [String], progress: &'a dyn Progress) -> Self {
-        let start = shard.size();
-        Self {
-            shard,
-            start,
-            key: Vec::new(),
-            crc: Crc::default(),
-            scan: SampleScan::default(),
-            columns,
-            progress,
-        }
+        let (start, crc, scan) = (shard.size(), Crc::default(), SampleScan::default());
+        Self { shard, start, key: Vec::new(), crc, scan, columns, progress }
     }
 
     pub(crate) fn end_sample(mut self) -> Result<()> {
@@ -205,12 +192,8 @@ impl Sink for Direct<'_> {
         let dot = name::split(name)
             .ok_or_else(|| error!(Data, "readers would pass over {}; rename its file", text::name(name)))?;
         self.key = name[..dot].into();
-        self.scan.begin_member(
-            name::extension(&name[dot + 1..]),
-            self.shard.size() - self.start,
-            size,
-            self.columns,
-        );
+        let offset = self.shard.size() - self.start;
+        self.scan.begin_member(name::extension(&name[dot + 1..]), offset, size, self.columns);
         Ok(())
     }
 
@@ -256,14 +239,22 @@ fn probe(input: &Input, file: &File) -> Result<()> {
     if let (Some(root), Origin::Loose { changed }) = (input.root.path(), file.origin) {
         let path = local::under(root, &file.name);
         let now = local::open(&path)?.1;
-        ensure!(
-            (now.len(), local::changed(&now)) == (file.size, changed),
-            Data,
-            "{}",
-            changed_while_packing(path.display())
-        );
+        if (now.len(), local::changed(&now)) != (file.size, changed) {
+            return Err(changed_while_packing(path.display()));
+        }
     }
     Ok(())
+}
+
+pub(crate) fn read_spooled(spool: &fs::File, range: Range<u64>) -> Result<Vec<u8>> {
+    let mut bytes = vec![0; (range.end - range.start) as usize];
+    local::read_at(spool, "the temporary file".as_ref(), &mut bytes, range.start)?;
+    Ok(bytes)
+}
+
+pub(crate) fn copy_spooled(spool: &fs::File, range: Range<u64>, sink: &mut impl Sink) -> Result<()> {
+    let mut starts = range.clone().step_by(BLOCK as usize);
+    starts.try_for_each(|start| sink.put(&read_spooled(spool, start..range.end.min(start + BLOCK))?))
 }
 
 fn copy_file(input: &Input, file: &File, sink: &mut impl Sink) -> Result<()> {
@@ -288,11 +279,7 @@ fn copy_file(input: &Input, file: &File, sink: &mut impl Sink) -> Result<()> {
         }
         (Origin::Spooled { offset }, _) => {
             let (spool, _) = input.spool.as_ref().expect("spooled files have a spool");
-            for start in (offset..offset + file.size).step_by(BLOCK as usize) {
-                let mut bytes = vec![0; (offset + file.size - start).min(BLOCK) as usize];
-                local::read_at(spool, "the temporary file".as_ref(), &mut bytes, start)?;
-                sink.put(&bytes)?;
-            }
+            copy_spooled(spool, offset..offset + file.size, sink)?;
             true
         }
         (Origin::Streamed { .. }, _) => {
@@ -301,21 +288,15 @@ fn copy_file(input: &Input, file: &File, sink: &mut impl Sink) -> Result<()> {
         (Origin::Inside { container, offset }, _) => {
             let (container, meter) = (&input.containers[container as usize], Arc::default());
             for start in (offset..offset + file.size).step_by(LARGE as usize) {
-                sink.put(
-                    &container
-                        .object
-                        .read_blocking(start..(start + LARGE).min(offset + file.size), &meter)?,
-                )?;
+                let end = (start + LARGE).min(offset + file.size);
+                sink.put(&container.object.read_blocking(start..end, &meter)?)?;
             }
             let location = &container.object.location;
             location.path().is_none() || location.version()? == container.changed
         }
     };
-    ensure!(
-        unchanged,
-        Data,
-        "{}",
-        changed_while_packing(format_args!("{} in {}", text::name(&file.name), input.root))
-    );
+    if !unchanged {
+        return Err(changed_while_packing(format_args!("{} in {}", text::name(&file.name), input.root)));
+    }
     Ok(())
 }

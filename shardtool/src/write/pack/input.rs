@@ -119,6 +119,12 @@ impl Input {
         &self.files[sample.files.start as usize..sample.files.end as usize]
     }
 
+    /// Adds a container and returns its number.
+    pub(crate) fn add_container(&mut self, container: Container) -> u32 {
+        self.containers.push(container);
+        self.containers.len() as u32 - 1
+    }
+
     fn has_loose_files(&self) -> bool {
         self.files.iter().any(|file| matches!(file.origin, Origin::Loose { .. }))
     }
@@ -152,12 +158,8 @@ fn globs(patterns: &[String]) -> Result<GlobSet> {
     let invalid = |cause: globset::Error| error!(Usage, "{cause}");
     let mut set = GlobSetBuilder::new();
     for pattern in patterns {
-        set.add(
-            GlobBuilder::new(pattern.trim_end_matches('/'))
-                .case_insensitive(true)
-                .build()
-                .map_err(invalid)?,
-        );
+        let glob = GlobBuilder::new(pattern.trim_end_matches('/')).case_insensitive(true).build();
+        set.add(glob.map_err(invalid)?);
     }
     set.build().map_err(invalid)
 }
@@ -193,18 +195,31 @@ fn megatron_by_prefix(source: &str) -> Option<String> {
     is_prefix.then(|| megatron::file_of(&prefix, megatron::TOKENS).to_string())
 }
 
-pub struct Lister<'a> {
-    pub destination: &'a Location,
-    pub options: &'a Options,
-    pub packed: &'a mut Packed,
-    pub progress: &'a dyn Progress,
+struct Lister<'a> {
+    destination: &'a Location,
+    options: &'a Options,
+    filter: &'a Filter,
+    packed: &'a mut Packed,
+    progress: &'a dyn Progress,
     /// Whether the files of one split have been picked out.
-    pub is_split_chosen: bool,
+    is_split_chosen: bool,
+}
+
+/// Lists the files of `source` that are to be packed into `destination`.
+pub fn list(
+    source: &str,
+    destination: &Location,
+    locator: &mut Locator,
+    options: &Options,
+    packed: &mut Packed,
+    progress: &dyn Progress,
+) -> Result<Input> {
+    let filter = &Filter::new(&options.include, &options.exclude)?;
+    Lister { destination, options, filter, packed, progress, is_split_chosen: false }.list(source, locator)
 }
 
 impl Lister<'_> {
-    pub fn list(&mut self, source: &str, locator: &mut Locator) -> Result<Input> {
-        let filter = self.filter()?;
+    fn list(&mut self, source: &str, locator: &mut Locator) -> Result<Input> {
         self.progress.begin("listing", 0);
         let source = megatron_by_prefix(source).unwrap_or(source.into());
         let mut input = match &source::expand(&[source], locator)?[..] {
@@ -222,10 +237,10 @@ impl Lister<'_> {
         );
         let before = input.files.len();
         if !input.is_filtered {
-            input.files.retain(|file| filter.admits(&file.name));
+            input.files.retain(|file| self.filter.admits(&file.name));
         }
         self.choose_split_of_files(&mut input)?;
-        input.top_folders.retain(|folder| !matches(&filter.exclude, folder));
+        input.top_folders.retain(|folder| !matches(&self.filter.exclude, folder));
         self.packed.excluded += (before - input.files.len()) as u64;
         Ok(input)
     }
@@ -244,10 +259,6 @@ impl Lister<'_> {
             )),
             _ => Ok(()),
         }
-    }
-
-    fn filter(&self) -> Result<Filter> {
-        Filter::new(&self.options.include, &self.options.exclude)
     }
 
     /// Whether a named `.json` holds rows, and no list of shards.
@@ -293,10 +304,7 @@ impl Lister<'_> {
                 manifest.shards.iter().filter_map(|it| Some((it, (*named.get(&it.name)?).clone()))).collect();
             self.verify(&root, &listed)?;
             if listed.len() == files.len() {
-                let shards =
-                    listed.into_iter().map(|(listing, tar)| (tar, Format::Tar, listing.name.clone()));
-                let input = self.gather(root, shards.collect())?;
-                return Ok(described_by(manifest, input));
+                return self.gather_shards(root, &manifest, listed);
             }
         }
         let given = self.options.format;
@@ -315,15 +323,9 @@ impl Lister<'_> {
             has_chosen_columns: false,
             listed: Some((listing.summary(), folder.join(format!("{}{SUFFIX}", listing.name)))),
         });
-        verify_shards(&listed.collect::<Vec<_>>(), false, self.progress)?.faults.first().map_or(
-            Ok(()),
-            |fault| {
-                Err(error!(
-                    Data,
-                    "{fault}; `shardtool verify` lists all faults, and `unpack` saves the good samples"
-                ))
-            },
-        )
+        let verified = verify_shards(&listed.collect::<Vec<_>>(), false, self.progress)?;
+        let Some(fault) = verified.faults.first() else { return Ok(()) };
+        Err(error!(Data, "{fault}; `shardtool verify` lists all faults, and `unpack` saves the good samples"))
     }
 
     /// The shards of a manifest in `folder`.
@@ -331,9 +333,22 @@ impl Lister<'_> {
         let shard = |listing| Ok((listing, source::tar_of(folder, listing, locator)?));
         let shards: Vec<_> = manifest.shards.iter().map(shard).collect::<Result<_>>()?;
         self.verify(folder, &shards)?;
+        self.gather_shards(folder.clone(), &manifest, shards)
+    }
+
+    /// Lists the members of shards that are packed again. They keep what their manifest says about them.
+    fn gather_shards(
+        &mut self,
+        root: Location,
+        manifest: &Manifest,
+        shards: Vec<(&Listing, Location)>,
+    ) -> Result<Input> {
         let containers = shards.into_iter().map(|(listing, tar)| (tar, Format::Tar, listing.name.clone()));
-        let input = self.gather(folder.clone(), containers.collect())?;
-        Ok(described_by(manifest, input))
+        let input = self.gather(root, containers.collect())?;
+        let chosen = manifest.columns.chosen.iter().filter(|(_, column)| column.is_some());
+        let columns = chosen.map(|(name, _)| name.clone()).collect();
+        let (classes, tokenizer) = (manifest.classes.clone(), manifest.tokenizer.clone());
+        Ok(Input { classes, tokenizer, columns, is_sharded: true, ..input })
     }
 
     fn folder(&mut self, root: &Location, locator: &mut Locator) -> Result<Input> {
@@ -360,8 +375,8 @@ impl Lister<'_> {
         self.packed.skip(tree.faults, self.options)?;
 
         let format = self.format_of(root, &tree.files)?;
-        if let Some(manifest) =
-            (format == Format::Tar).then(|| source::manifest_in(root)).transpose()?.flatten()
+        if format == Format::Tar
+            && let Some(manifest) = source::manifest_in(root)?
         {
             return self.sharded(root, manifest, locator);
         }
@@ -382,8 +397,8 @@ impl Lister<'_> {
             tree.files.iter().map(|file| text::name(&file.name).into_owned()).collect();
         names.sort_unstable();
         if self.filters_files(format) {
-            let (filter, before) = (self.filter()?, names.len());
-            names.retain(|name| filter.admits(name.as_bytes()));
+            let before = names.len();
+            names.retain(|name| self.filter.admits(name.as_bytes()));
             self.packed.excluded += (before - names.len()) as u64;
         }
         let has_index = names.iter().any(|name| name == "index.json");
@@ -415,8 +430,7 @@ impl Lister<'_> {
         if let Some(format) = self.options.format.or(root.is_web().then_some(Format::Tar)) {
             return Ok(format);
         }
-        let filter = self.filter()?;
-        let admitted: Vec<&Listed> = files.iter().filter(|file| filter.admits(&file.name)).collect();
+        let admitted: Vec<&Listed> = files.iter().filter(|file| self.filter.admits(&file.name)).collect();
         if self.options.tokens.are_given() {
             return Format::of_corpus(root, &admitted, self.options);
         }
@@ -438,12 +452,12 @@ impl Lister<'_> {
     fn gather(&mut self, root: Location, mut containers: Vec<NamedFile>) -> Result<Input> {
         let has_tokens = containers.iter().any(|(_, format, _)| self.wants_tokens(*format));
         let is_filtered = has_tokens || containers.iter().all(|(_, format, _)| self.filters_files(*format));
-        let (filter, before) = (self.filter()?, containers.len());
+        let before = containers.len();
         containers.retain(|(_, format, name)| match format {
-            _ if is_filtered => filter.admits(name.as_bytes()),
+            _ if is_filtered => self.filter.admits(name.as_bytes()),
             // It is named by its index.json, which a pattern for members must not leave out.
             Format::Mds => true,
-            _ => !matches(&filter.exclude, name.as_bytes()),
+            _ => !matches(&self.filter.exclude, name.as_bytes()),
         });
         let split_of = |(_, _, name): &NamedFile| splits::of_file(name);
         self.is_split_chosen = split::choose(&mut containers, split_of, self.options.split)?;
@@ -481,12 +495,6 @@ impl Lister<'_> {
         }
         Ok(Input { is_filtered, ..input })
     }
-}
-
-/// Shards that are packed again keep what their manifest says of them.
-fn described_by(manifest: Manifest, input: Input) -> Input {
-    let columns = manifest.columns.chosen.into_iter().filter_map(|(name, it)| it.map(|_| name)).collect();
-    Input { classes: manifest.classes, tokenizer: manifest.tokenizer, columns, is_sharded: true, ..input }
 }
 
 /// Makes one entry, that of the tokens, of the two files of each Megatron dataset.

@@ -37,7 +37,6 @@ use self::piles::PiledPack;
 use self::planned::PlannedPack;
 pub use self::split::Split;
 pub(crate) use self::table::TableOptions;
-use self::tasks::{Outcome, TaskKind};
 pub use self::tasks::{Task, Written};
 pub use self::tokens::TokenOptions;
 pub(crate) use self::tokens::{SpecialTokens, TokenReport};
@@ -259,35 +258,20 @@ impl PackJob {
         super::warn_of_shard_size(options.shard_size);
         let (_net, mut packed) = (net::lease(), Packed::default());
         Destination::check(folder, options.overwrite)?;
-        let mut input = input::Lister {
-            destination: folder,
-            options: &options,
-            packed: &mut packed,
-            progress,
-            is_split_chosen: false,
-        }
-        .list(source, locator)?;
+        let mut input = input::list(source, folder, locator, &options, &mut packed, progress)?;
         if !input.has_tokens {
             options.check_columns_exist(&input)?;
         }
         options.columns = chosen::checked_names(options.columns.iter().chain(&input.columns).cloned())?;
         let work = match input.unread.take() {
             Some(sources) => {
-                let pack = PiledPack::plan(
-                    input.root,
-                    sources,
-                    input.has_tokens,
-                    folder,
-                    locator,
-                    &options,
-                    &mut packed,
-                )?;
+                let pack = PiledPack::plan(input, sources, folder, locator, &options, &mut packed)?;
                 Work::Piled(Box::new(pack))
             }
             None => Work::Planned(Box::new(PlannedPack::plan(input, &options, &mut packed)?)),
         };
         let is_empty = match &work {
-            Work::Planned(pack) => pack.is_empty(),
+            Work::Planned(pack) => pack.plan.samples.is_empty(),
             Work::Piled(pack) => pack.is_empty(),
         };
         ensure!(
@@ -313,13 +297,13 @@ impl PackJob {
             finishing: options.share == Share::Finish,
         };
         let digest = match &self.work {
-            Work::Planned(pack) => pack.digest(),
+            Work::Planned(pack) => pack.plan.digest(),
             Work::Piled(pack) => pack.digest(options),
         };
         let destination = self.destination.insert(Destination::begin(folder, digest, mode)?);
         match &mut self.work {
             Work::Planned(pack) => pack.resume(destination, options, &mut self.packed),
-            Work::Piled(pack) => pack.resume(destination, options.share),
+            Work::Piled(pack) => pack.resume(destination, options.share, &mut self.packed),
         }
     }
 
@@ -358,22 +342,20 @@ impl PackJob {
     pub fn task(&self, number: usize) -> Result<Task> {
         let destination =
             self.destination.as_ref().ok_or_else(|| error!(Usage, "a dry run writes nothing"))?;
-        Ok(Task(match &self.work {
-            Work::Planned(pack) => {
-                TaskKind::Shards(Box::new(pack.task(number, destination, &self.options)?))
-            }
-            Work::Piled(pack) => TaskKind::Pile(Box::new(pack.task(number)?)),
-        }))
+        Ok(match &self.work {
+            Work::Planned(pack) => Task::Shards(Box::new(pack.task(number, destination, &self.options)?)),
+            Work::Piled(pack) => Task::Pile(Box::new(pack.task(number)?)),
+        })
     }
 
     /// Takes note of what a task has done.
     pub fn record(&mut self, written: Written) {
-        match (&mut self.work, written.0) {
-            (Work::Planned(pack), Outcome::Shards { shards, skipped }) => {
+        match (&mut self.work, written) {
+            (Work::Planned(pack), Written::Shards { shards, skipped }) => {
                 shards.into_iter().for_each(|(number, shard)| pack.record(number, shard));
                 self.packed.skipped.extend(skipped);
             }
-            (Work::Piled(pack), Outcome::Pile(pile, receipt)) => pack.record(pile, receipt),
+            (Work::Piled(pack), Written::Pile(pile, receipt)) => pack.record(pile, receipt),
             _ => {}
         }
     }

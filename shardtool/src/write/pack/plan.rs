@@ -35,6 +35,10 @@ pub struct Plan {
 }
 
 impl Plan {
+    pub fn empty(input: Input, labels: Labelling) -> Self {
+        Self { input, labels, samples: Vec::new(), shards: Vec::new(), pile_ends: Vec::new() }
+    }
+
     pub fn new(mut input: Input, options: &Options, packed: &mut Packed) -> Result<Self> {
         let keys = if input.is_sharded && options.keys == Keys::Auto { Keys::FirstDot } else { options.keys };
         let bare = group::find_keys(&mut input.files, keys, options.join);
@@ -52,12 +56,13 @@ impl Plan {
             Usage,
             "there are over 2**32 files; pack them as several datasets"
         );
-        let sample = |files: Range<usize>| PlannedSample {
-            files: files.start as u32..files.end as u32,
-            label: None,
-            length: 0,
-        };
-        let mut samples: Vec<PlannedSample> = group::samples(&input.files).map(sample).collect();
+        let mut samples = group::samples(&input.files)
+            .map(|files| PlannedSample {
+                files: files.start as u32..files.end as u32,
+                label: None,
+                length: 0,
+            })
+            .collect::<Vec<_>>();
         surprises::check(&input, &samples, options)?;
         let labels = match &options.labels {
             _ if samples.is_empty() => Labelling::default(),
@@ -72,7 +77,7 @@ impl Plan {
             classes::check_renumbered(labels.classes.as_deref(), &options.classes)?;
         }
 
-        let mut plan = Self { input, labels, samples: Vec::new(), shards: Vec::new(), pile_ends: Vec::new() };
+        let mut plan = Self::empty(input, labels);
         let mut faults = Vec::new();
         samples.retain_mut(|sample| {
             plan.measure(sample, &options.require)
@@ -105,10 +110,8 @@ impl Plan {
                 if number == 0 { key } else { key.with(number) }.generator().shuffle(ours);
             }
             for PlannedShard { samples, size } in cut(ours, length, options.shard_size) {
-                self.shards.push(PlannedShard {
-                    samples: pile.start + samples.start..pile.start + samples.end,
-                    size,
-                });
+                let samples = pile.start + samples.start..pile.start + samples.end;
+                self.shards.push(PlannedShard { samples, size });
             }
             self.pile_ends.extend(is_streamed.then_some(self.shards.len()));
         }
@@ -117,13 +120,7 @@ impl Plan {
 
     /// A plan of only these shards, which holds nothing that they do not need. There must be no spool.
     pub fn extract(&self, shards: &[usize]) -> Self {
-        let mut part = Self {
-            input: Input::new(self.input.root.clone()),
-            labels: Labelling::default(),
-            samples: Vec::new(),
-            shards: Vec::new(),
-            pile_ends: Vec::new(),
-        };
+        let mut part = Self::empty(Input::new(self.input.root.clone()), Labelling::default());
         let mut containers = HashMap::default();
         for shard in shards.iter().map(|&shard| &self.shards[shard]) {
             let start = part.samples.len();
@@ -140,20 +137,15 @@ impl Plan {
         let start = self.input.files.len() as u32;
         for mut file in whole.files(sample).iter().cloned() {
             if let Origin::Inside { container, .. } | Origin::Streamed { container, .. } = &mut file.origin {
-                *container = *containers.entry(*container).or_insert_with(|| {
-                    self.input.containers.push(whole.input.containers[*container as usize].clone());
-                    self.input.containers.len() as u32 - 1
-                });
+                let add = || self.input.add_container(whole.input.containers[*container as usize].clone());
+                *container = *containers.entry(*container).or_insert_with(add);
             }
             self.input.files.push(file);
         }
         self.labels.labels.extend(sample.label.map(|label| whole.labels.labels[label as usize].clone()));
         let label = sample.label.map(|_| self.labels.labels.len() as u32 - 1);
-        self.samples.push(PlannedSample {
-            files: start..self.input.files.len() as u32,
-            label,
-            length: sample.length,
-        });
+        let files = start..self.input.files.len() as u32;
+        self.samples.push(PlannedSample { files, label, ..*sample });
     }
 
     pub fn files(&self, sample: &PlannedSample) -> &[File] {
@@ -162,12 +154,9 @@ impl Plan {
 
     /// The members that a sample's label adds, by name.
     pub fn added(&self, sample: &PlannedSample) -> impl Iterator<Item = (Vec<u8>, &[u8])> {
-        let (first, added) =
-            (&self.files(sample)[0], sample.label.map(|label| &self.labels.labels[label as usize]));
-        added
-            .into_iter()
-            .flatten()
-            .map(move |(extension, data)| (first.sibling_name(extension.as_bytes()), &data[..]))
+        let first = &self.files(sample)[0];
+        let added = sample.label.map_or(&[][..], |label| &self.labels.labels[label as usize]);
+        added.iter().map(move |(extension, data)| (first.sibling_name(extension.as_bytes()), &data[..]))
     }
 
     /// A sample's length in a tar, if readers will see it whole.
@@ -196,15 +185,9 @@ impl Plan {
         let has = |choices: &&String| {
             choices.split(';').any(|it| extensions.contains(&it.trim_start_matches('.').to_lowercase()))
         };
-        match required.iter().find(|choices| !has(choices)) {
-            Some(lacking) => Err(error!(
-                Data,
-                "sample {} has no {lacking}, only {}",
-                text::name(files[0].key()),
-                extensions.join(", ")
-            )),
-            None => Ok(length),
-        }
+        let Some(lacking) = required.iter().find(|choices| !has(choices)) else { return Ok(length) };
+        let key = text::name(files[0].key());
+        Err(error!(Data, "sample {key} has no {lacking}, only {}", extensions.join(", ")))
     }
 
     /// Changes whenever the shards would.

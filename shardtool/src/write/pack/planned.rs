@@ -2,7 +2,6 @@
 
 use loader_base::progress::Progress;
 use loader_base::{Result, ensure, error, parallel, text};
-use loader_format::Digest;
 use loader_format::index::IndexedShard;
 
 use super::formats::spool::Spool;
@@ -15,7 +14,7 @@ use crate::write::destination::{Description, Destination};
 use crate::write::shard::ShardFile;
 
 pub struct PlannedPack {
-    plan: Plan,
+    pub plan: Plan,
     /// This run's shards, and those that are finished.
     shards: Vec<(usize, Option<IndexedShard>)>,
 }
@@ -25,14 +24,6 @@ impl PlannedPack {
         let plan = Plan::new(input, options, packed)?;
         packed.classes = plan.labels.classes.as_ref().map(Vec::len);
         Ok(Self { plan, shards: Vec::new() })
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.plan.samples.is_empty()
-    }
-
-    pub fn digest(&self) -> Digest {
-        self.plan.digest()
     }
 
     /// Finds the shards that earlier runs have finished.
@@ -118,21 +109,14 @@ impl PlannedPack {
         let create = |number| ShardFile::create(destination.location(number), &options.columns, options.sync);
         let mut written = Vec::new();
         if self.plan.pile_ends.is_empty() {
-            written = copy::write(&self.plan, &missing, &create, options, packed, progress)?;
+            written = copy::write(&self.plan, Some(&missing), &create, options, packed, progress)?;
         } else {
             let mut streams = Streams::default();
             for pile in missing.chunk_by(|&one, &next| self.pile_of(one) == self.pile_of(next)) {
                 let mut plan = self.plan.extract(pile);
                 streams.spool(&mut plan.input, Spool::beside(destination.folder()))?;
-                let all: Vec<usize> = (0..pile.len()).collect();
-                written.extend(copy::write(
-                    &plan,
-                    &all,
-                    &|shard| create(pile[shard]),
-                    options,
-                    packed,
-                    progress,
-                )?);
+                let create = |shard: usize| create(pile[shard]);
+                written.extend(copy::write(&plan, None, &create, options, packed, progress)?);
             }
         }
         missing.into_iter().zip(written).for_each(|(number, shard)| self.record(number, shard));

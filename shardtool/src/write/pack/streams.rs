@@ -34,7 +34,7 @@ pub(crate) fn sort_by_tar(samples: &mut [PlannedSample], input: &Input, key: Key
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-struct Member {
+struct TarExtent {
     container: u32,
     /// In the decompressed tar.
     offset: u64,
@@ -75,10 +75,15 @@ impl Streams {
     }
 
     /// Copies the members at these offsets, and says where each now is.
-    fn copy(&mut self, container: &Container, members: &[Member], spool: &mut Spool) -> Result<Vec<Origin>> {
+    fn copy(
+        &mut self,
+        container: &Container,
+        members: &[TarExtent],
+        spool: &mut Spool,
+    ) -> Result<Vec<Origin>> {
         let mut stream = self.open(container, members[0].offset)?;
         let mut origins = Vec::new();
-        for &Member { offset, size, .. } in members {
+        for &TarExtent { offset, size, .. } in members {
             stream.skip_to(offset)?;
             origins.push(spool.copy(stream.input.by_ref().take(size), size)?);
             stream.position += size;
@@ -97,7 +102,7 @@ impl Streams {
     /// Brings all streamed members of `input` within reach.
     pub(crate) fn spool(&mut self, input: &mut Input, mut spool: Spool) -> Result<()> {
         let place = |origin, size| match origin {
-            Origin::Streamed { container, offset } => Some(Member { container, offset, size }),
+            Origin::Streamed { container, offset } => Some(TarExtent { container, offset, size }),
             _ => None,
         };
         let mut members: Vec<_> =

@@ -17,44 +17,35 @@ use super::{Options, Packed, copy};
 use crate::write::destination::Destination;
 use crate::write::shard::ShardFile;
 
-/// Doing one twice gives the same bytes.
+/// Work that another process can do. Running a task twice writes the same bytes.
 #[derive(Serialize, Deserialize)]
-pub struct Task(pub(super) TaskKind);
-
-#[derive(Serialize, Deserialize)]
-pub(super) enum TaskKind {
+pub enum Task {
     Shards(Box<ShardTask>),
     Pile(Box<PileTask>),
 }
 
 /// What a task has done.
 #[derive(Serialize, Deserialize)]
-pub struct Written(pub(super) Outcome);
-
-#[derive(Serialize, Deserialize)]
-pub(super) enum Outcome {
+pub enum Written {
     Shards { shards: Vec<(usize, IndexedShard)>, skipped: Vec<String> },
     Pile(usize, Receipt),
     Survey,
 }
 
 impl Task {
-    /// Rows are converted on at most so many threads.
+    /// Runs the task, and converts rows on at most `threads` threads.
     pub fn run(self, locator: &mut Locator, threads: usize) -> Result<Written> {
         let _net = net::lease();
-        Ok(Written(match self.0 {
-            TaskKind::Shards(task) => task.run(locator)?,
-            TaskKind::Pile(task) => match task.run(locator, threads.clamp(1, process::cores()))? {
-                Some((pile, receipt)) => Outcome::Pile(pile, receipt),
-                None => Outcome::Survey,
-            },
-        }))
+        match self {
+            Self::Shards(task) => task.run(locator),
+            Self::Pile(task) => task.run(locator, threads.clamp(1, process::cores())),
+        }
     }
 }
 
 /// All that writing some planned shards takes.
 #[derive(Serialize, Deserialize)]
-pub(super) struct ShardTask {
+pub struct ShardTask {
     folder: String,
     /// Each shard's number in the dataset, and where it goes.
     targets: Vec<(usize, String)>,
@@ -70,7 +61,7 @@ pub(super) struct ShardTask {
 }
 
 impl ShardTask {
-    pub fn new(plan: &Plan, numbers: &[usize], destination: &Destination, options: &Options) -> Self {
+    pub(super) fn new(plan: &Plan, numbers: &[usize], destination: &Destination, options: &Options) -> Self {
         let Plan { input, labels, samples, shards, .. } = plan.extract(numbers);
         let container = |it: &Container| (it.object.location.private_name(), it.changed);
         Self {
@@ -88,7 +79,7 @@ impl ShardTask {
         }
     }
 
-    fn run(self, locator: &mut Locator) -> Result<Outcome> {
+    fn run(self, locator: &mut Locator) -> Result<Written> {
         let targets: Vec<Location> =
             self.targets.iter().map(|(_, it)| locator.parse(it)).collect::<Result<_>>()?;
         let container = |(name, changed): &(String, _)| {
@@ -98,14 +89,13 @@ impl ShardTask {
         let mut input = Input { files: self.files, containers, ..Input::new(locator.parse(&self.root)?) };
         Streams::default().spool(&mut input, Spool::beside(&locator.parse(&self.folder)?))?;
         let labels = Labelling { classes: None, labels: self.labels };
-        let plan = Plan { input, labels, samples: self.samples, shards: self.shards, pile_ends: Vec::new() };
+        let plan = Plan { samples: self.samples, shards: self.shards, ..Plan::empty(input, labels) };
 
         let options = Options { columns: self.columns, skip_bad: self.skip_bad, ..Options::default() };
         let mut packed = Packed::default();
-        let all: Vec<usize> = (0..targets.len()).collect();
         let create = |shard: usize| ShardFile::create(targets[shard].clone(), &options.columns, self.sync);
-        let shards = copy::write(&plan, &all, &create, &options, &mut packed, &())?;
+        let shards = copy::write(&plan, None, &create, &options, &mut packed, &())?;
         let numbers = self.targets.into_iter().map(|(number, _)| number);
-        Ok(Outcome::Shards { shards: numbers.zip(shards).collect(), skipped: packed.skipped })
+        Ok(Written::Shards { shards: numbers.zip(shards).collect(), skipped: packed.skipped })
     }
 }

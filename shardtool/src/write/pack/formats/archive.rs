@@ -52,7 +52,8 @@ pub fn tar(location: &Location, gatherer: &mut Gatherer<'_>) -> Result<()> {
     let changed = location.version()?;
     let container = Container { object: Arc::new(Object::new(location.clone(), None)), changed };
     let is_in_reach = is_plain && location.has_ranges()?;
-    let container = (is_in_reach || !gatherer.may_spool_tars()?).then(|| gatherer.add_container(container));
+    let container =
+        (is_in_reach || !gatherer.may_spool_tars()?).then(|| gatherer.input.add_container(container));
     let (mut walker, first, mut links) =
         (Walker::new(compression::plain(reader)?), gatherer.input.files.len(), Vec::new());
     while let Some(found) = walker.entry()? {

@@ -32,19 +32,17 @@ pub enum Place {
     Offset(u64),
 }
 
-impl Place {
-    pub fn describe(self, file: &SourceFile, exact: bool) -> String {
+impl std::fmt::Display for Place {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
-            Self::Number(number) => format!("line {number}"),
-            Self::Offset(offset) => match exact.then(|| lines_before(file, offset)) {
-                Some(Ok(lines)) => format!("line {}", lines + 1),
-                _ => format!("the line at byte {offset}"),
-            },
+            Self::Number(number) => write!(f, "line {number}"),
+            Self::Offset(offset) => write!(f, "the line at byte {offset}"),
         }
     }
 }
 
-fn lines_before(file: &SourceFile, offset: u64) -> Result<u64> {
+/// Counts the lines of the file before `offset`.
+pub(super) fn lines_before(file: &SourceFile, offset: u64) -> Result<u64> {
     let mut input = Reader::open(&file.location)?.take(offset);
     let mut lines = 0;
     while let bytes @ [_, ..] = input.fill_buf().map_err(|cause| read_error(0, cause))? {
@@ -137,10 +135,7 @@ impl RowReader for Lines {
         while self.offset < self.end {
             self.lines = self.lines.map(|lines| lines + 1);
             let place = self.lines.map_or(Place::Offset(self.offset), Place::Number);
-            let mut line = self.read_line().map_err(|error| match place {
-                Place::Number(number) => error.at(format_args!("line {number}")),
-                Place::Offset(offset) => error.at(format_args!("the line at byte {offset}")),
-            })?;
+            let mut line = self.read_line().map_err(|error| error.at(place))?;
             if line.is_empty() {
                 break;
             }
@@ -150,12 +145,9 @@ impl RowReader for Lines {
             }
             line.truncate(line.trim_ascii_end().len());
             if !line.is_empty() {
+                let number = self.rows;
                 self.rows += 1;
-                return Ok(Some(Row {
-                    number: self.rows - 1,
-                    line: Some(place),
-                    content: Content::Line(line),
-                }));
+                return Ok(Some(Row { number, line: Some(place), content: Content::Line(line) }));
             }
         }
         Ok(None)

@@ -257,10 +257,8 @@ impl Samples {
 
 impl RowReader for Samples {
     fn next_row(&mut self) -> Result<Option<Row>> {
-        Ok(self
-            .ranges
-            .next()
-            .map(|(row, range)| Row::new(row as u64, Content::Mds(self.bytes[range].into()))))
+        let Some((number, range)) = self.ranges.next() else { return Ok(None) };
+        Ok(Some(Row::new(number as u64, Content::Mds(self.bytes[range].into()))))
     }
 }
 

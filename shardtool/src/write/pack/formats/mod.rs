@@ -29,7 +29,7 @@ use loader_store::{Location, Reader};
 use self::pieces::{Sources, USUAL_EXPANSION, join_adjacent};
 use self::record::Records;
 use self::spool::Spool;
-use super::input::{Container, File, Input, Origin};
+use super::input::{File, Input, Origin};
 use super::{Options, Packed};
 
 const COMPRESSIONS: [&str; 5] = [".gz", ".zst", ".zstd", ".xz", ".bz2"];
@@ -214,11 +214,10 @@ impl<'a> Gatherer<'a> {
             reading(location, || read(location, self))?;
             self.extents.push((self.input.files.len(), stem(name, *format).to_owned()));
         }
-        if others.is_empty() {
-            Ok(())
-        } else {
-            self.read_rows(Sources::cut(&others, self.options, &self.spool)?)
+        if !others.is_empty() {
+            self.read_rows(Sources::cut(&others, self.options, &self.spool)?)?;
         }
+        Ok(())
     }
 
     /// The members, and where each container's end.
@@ -231,11 +230,6 @@ impl<'a> Gatherer<'a> {
         packed.junk += self.junk;
         packed.skip(self.faults, self.options)?;
         Ok((self.input, self.extents))
-    }
-
-    fn add_container(&mut self, container: Container) -> u32 {
-        self.input.containers.push(container);
-        self.input.containers.len() as u32 - 1
     }
 }
 

@@ -132,7 +132,7 @@ fn flatten(column: String, value: Typed<'_>, cells: &mut Vec<(String, Cell)>) ->
 }
 
 /// The names that `datasets` wrote for each `ClassLabel`, alone or in a list.
-fn listed_classes(reader: &impl FileReader) -> ListedClasses {
+fn listed_classes(reader: &dyn FileReader) -> ListedClasses {
     let pairs = reader.metadata().file_metadata().key_value_metadata().into_iter().flatten();
     let text = pairs.filter(|pair| pair.key == "huggingface").find_map(|pair| pair.value.as_deref());
     let described: Value = text.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
@@ -144,7 +144,7 @@ fn listed_classes(reader: &impl FileReader) -> ListedClasses {
     features.filter_map(|(column, feature)| Some((column.clone(), names(feature)?))).collect()
 }
 
-fn schema_of(reader: &impl FileReader) -> TypePtr {
+fn schema_of(reader: &dyn FileReader) -> TypePtr {
     reader.metadata().file_metadata().schema_descr().root_schema_ptr()
 }
 
@@ -169,13 +169,19 @@ fn open_groups<R: ChunkReader + 'static>(
     }
 }
 
-fn for_each_row(
-    reader: &SerializedFileReader<impl ChunkReader + 'static>,
-    mut take: impl FnMut(u64, Row, &Type) -> Result<()>,
-) -> Result<()> {
-    let (rows, schema) = (reader.get_row_iter(None).map_err(damaged)?, schema_of(reader));
-    let mut numbered = (0..).zip(rows.with_batch_size(BATCH_ROWS));
-    numbered.try_for_each(|(number, row)| take(number, row.map_err(damaged)?, &schema))
+/// Calls `take` with each row of a whole file, numbered from 1. Returns the classes that the file lists.
+fn for_each_row<R: ChunkReader + 'static>(
+    input: impl Fn() -> Result<R>,
+    take: &mut dyn FnMut(u64, Row, &Type) -> Result<()>,
+) -> Result<ListedClasses> {
+    loader_base::error::foreign_reader(|| {
+        let reader = open_groups(input, 0..u64::MAX)?;
+        let (rows, schema) = (reader.get_row_iter(None).map_err(damaged)?, schema_of(&reader));
+        for (number, row) in (1..).zip(rows.with_batch_size(BATCH_ROWS)) {
+            take(number, row.map_err(damaged)?, &schema)?;
+        }
+        Ok(listed_classes(&reader))
+    })
 }
 
 pub(crate) fn cells(row: &Row, schema: &Type) -> Result<Vec<(String, Cell)>> {
@@ -259,12 +265,8 @@ impl Rows {
             ParquetFile::Remote { .. } => open(ranges.collect())?,
         };
         let rows = RowIter::from_file_into(Box::new(reader)).project(projection).map_err(damaged)?;
-        Ok(Self {
-            rows: rows.with_batch_size(BATCH_ROWS),
-            schema,
-            first_row: piece.first_row.unwrap_or(0),
-            count: 0,
-        })
+        let first_row = piece.first_row.unwrap_or(0);
+        Ok(Self { rows: rows.with_batch_size(BATCH_ROWS), schema, first_row, count: 0 })
     }
 }
 
@@ -283,21 +285,17 @@ pub(crate) fn read_cells(
     file: std::fs::File,
     mut take: impl FnMut(u64, Vec<(String, Cell)>) -> Result<()>,
 ) -> Result<()> {
-    loader_base::error::foreign_reader(|| {
-        let input = || file.try_clone().map_err(|cause| Error::io("open", "it", cause));
-        for_each_row(&open_groups(input, 0..u64::MAX)?, |number, row, schema| {
-            take(
-                number + 1,
-                cells(&row, schema).map_err(|error| error.at(format_args!("row {}", number + 1)))?,
-            )
-        })
-    })
+    let input = || file.try_clone().map_err(|cause| Error::io("open", "it", cause));
+    for_each_row(input, &mut |number, row, schema| {
+        take(number, cells(&row, schema).map_err(|error| error.at(format_args!("row {number}")))?)
+    })?;
+    Ok(())
 }
 
 /// Hands `take` each row of a table of labels, numbered from 1. An embedded file stands for its path.
 pub(crate) fn read_values(
     bytes: bytes::Bytes,
-    mut take: impl FnMut(u64, Map<String, Value>),
+    take: &mut dyn FnMut(u64, Map<String, Value>),
 ) -> Result<ListedClasses> {
     let to_json = |value: Typed<'_>| match (value.field, bytes_and_path(value.field)) {
         (_, Some((_, path))) => path.to_json_value(),
@@ -305,13 +303,8 @@ pub(crate) fn read_values(
         (Field::Bytes(bytes), _) if holds_bytes(value) => bytes.as_utf8().map_or(Value::Null, Value::from),
         _ => value.to_json(),
     };
-    let read = || {
-        let reader = open_groups(|| Ok(bytes.clone()), 0..u64::MAX)?;
-        for_each_row(&reader, |number, row, schema| {
-            take(number + 1, columns(&row, schema).map(|(name, it)| (name.clone(), to_json(it))).collect());
-            loader_base::interrupt::check()
-        })?;
-        Ok(listed_classes(&reader))
-    };
-    loader_base::error::foreign_reader(read)
+    for_each_row(|| Ok(bytes.clone()), &mut |number, row, schema| {
+        take(number, columns(&row, schema).map(|(name, it)| (name.clone(), to_json(it))).collect());
+        loader_base::interrupt::check()
+    })
 }

@@ -180,13 +180,6 @@ impl SourceFile {
         Ok(Self { location: location.clone(), stem: stem.into(), size, version: location.version()?, kind })
     }
 
-    fn check_unchanged(&self) -> Result<()> {
-        if self.location.version()? != self.version {
-            return Err(changed_while_packing(&self.location));
-        }
-        Ok(())
-    }
-
     /// About how many bytes it holds, given whether it is compressed. Some servers tell no size.
     pub(crate) fn estimated_size(&self, is_compressed: bool) -> u64 {
         const UNKNOWN: u64 = 1 << 30;
@@ -202,7 +195,7 @@ impl SourceFile {
                     Box::new(jsonl::Lines::open(self, piece, encoding.as_deref())?)
                 }
                 FileKind::Parquet => Box::new(parquet::Rows::open(self, piece, columns, scratch)?),
-                FileKind::TfRecord => Box::new(tfrecord::Examples::open(&self.location)?),
+                FileKind::TfRecord => Box::new(tfrecord::open(&self.location)?),
                 FileKind::Mds(shard) => Box::new(mds::Samples::open(&self.location, shard)?),
                 FileKind::Megatron(header) => Box::new(megatron::Documents::open(self, header, piece)?),
                 FileKind::Flat(extent) => Box::new(flat::Documents::open(self, extent, piece)?),
@@ -216,7 +209,11 @@ impl SourceFile {
         let location = &self.location;
         let in_file = piece.first_row.unwrap_or(0) + number;
         match (&self.kind, line) {
-            (_, Some(line)) => format!("{location}, {}", line.describe(self, exact)),
+            (_, Some(line @ jsonl::Place::Offset(offset))) if exact => {
+                let numbered = jsonl::lines_before(self, offset).map(|it| jsonl::Place::Number(it + 1));
+                format!("{location}, {}", numbered.unwrap_or(line))
+            }
+            (_, Some(line)) => format!("{location}, {line}"),
             (FileKind::Mds(_), _) => format!("{location}, sample {number}"),
             (FileKind::TfRecord, _) => format!("{location}, record {number}"),
             (FileKind::Parquet, _) => format!("{location}, row {in_file}"),
@@ -238,8 +235,8 @@ pub struct PieceReader<'a> {
 impl PieceReader<'_> {
     pub fn next_row(&mut self) -> Result<Option<Row>> {
         let row = reading(&self.file.location, || self.rows.next_row());
-        if !matches!(row, Ok(Some(_))) {
-            self.file.check_unchanged()?;
+        if !matches!(row, Ok(Some(_))) && self.file.location.version()? != self.file.version {
+            return Err(changed_while_packing(&self.file.location));
         }
         row
     }
@@ -277,10 +274,9 @@ impl Sources {
                 )),
             })
         };
+        let each = parallel::map(containers, parallel::io_threads(), cut)?;
         let mut all = Self::default();
-        for (more, (location, ..)) in
-            parallel::map(containers, parallel::io_threads(), cut)?.into_iter().zip(containers)
-        {
+        for (more, (location, ..)) in each.into_iter().zip(containers) {
             all.append(more).map_err(|error| error.at(location))?;
         }
         Ok(all)

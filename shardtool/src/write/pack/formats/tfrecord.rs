@@ -123,8 +123,7 @@ fn is_plain(head: &[u8]) -> bool {
     head.len() >= 12 && masked(&head[..8]) == head[8..12]
 }
 
-/// The records' bytes.
-fn open(location: &Location) -> Result<Box<dyn Read>> {
+pub fn open(location: &Location) -> Result<Examples> {
     let mut input = Reader::open(location)?;
     let mut head = Vec::new();
     input.by_ref().take(12).read_to_end(&mut head).map_err(|cause| Error::io("read", location, cause))?;
@@ -132,11 +131,12 @@ fn open(location: &Location) -> Result<Box<dyn Read>> {
     // zlib has no signature: its first byte names the method, and its first two are a multiple of 31.
     let is_zlib = matches!(head[..], [first, second, ..] if first & 0x0f == 8 && u16::from_be_bytes([first, second]) % 31 == 0);
     let input = Cursor::new(head).chain(input);
-    Ok(match (is_plain, is_zlib) {
+    let input: Box<dyn Read> = match (is_plain, is_zlib) {
         (true, _) => Box::new(input),
         (false, true) => Box::new(flate2::bufread::ZlibDecoder::new(input)),
         (false, false) => compression::plain(input)?,
-    })
+    };
+    Ok(Examples { input, count: 0 })
 }
 
 /// Nothing says where a record begins but the one before it, so a file is one piece.
@@ -149,12 +149,6 @@ pub fn cut(location: &Location, stem: &str) -> Result<Sources> {
 pub struct Examples {
     input: Box<dyn Read>,
     count: u64,
-}
-
-impl Examples {
-    pub fn open(location: &Location) -> Result<Self> {
-        Ok(Self { input: open(location)?, count: 0 })
-    }
 }
 
 impl RowReader for Examples {

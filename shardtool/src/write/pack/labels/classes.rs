@@ -90,8 +90,9 @@ pub struct LabelSurvey {
     /// How often each label came.
     counts: BTreeMap<String, u64>,
     has_names: bool,
-    /// A label that can be no class, such as a fraction.
-    misfit: Option<String>,
+    /// The first label that cannot be a class, such as a fraction.
+    #[serde(rename = "misfit")]
+    invalid_label: Option<String>,
     pub has_lists: bool,
 }
 
@@ -104,7 +105,7 @@ impl LabelSurvey {
             if is_name || whole_number(&label).is_some() {
                 *self.counts.entry(class_name(&label)).or_default() += 1;
             } else {
-                self.misfit.get_or_insert_with(|| class_name(&label));
+                self.invalid_label.get_or_insert_with(|| class_name(&label));
             }
         }
     }
@@ -116,7 +117,7 @@ impl LabelSurvey {
         }
         self.has_names |= other.has_names;
         self.has_lists |= other.has_lists;
-        self.misfit = self.misfit.take().or(other.misfit);
+        self.invalid_label = self.invalid_label.take().or(other.invalid_label);
     }
 
     fn total(&self) -> u64 {
@@ -130,29 +131,42 @@ impl LabelSurvey {
             && 10 * self.counts.len() as u64 > 9 * self.total()
     }
 
-    pub fn misfit(&self) -> Option<&str> {
-        self.misfit.as_deref()
+    pub(crate) fn warn_of_invalid_label(&self, column: &str) {
+        if let Some(label) = self.invalid_label.as_deref().map(text::excerpt) {
+            log::warn!(
+                "column {column} holds {label}, which is no class, so there is no cls; read it from json"
+            );
+        }
     }
 
-    /// `None` if the labels are no classes. `listed` are the names of the classes, if the source has them.
-    pub fn classes(&self, listed: Option<&[String]>, options: &ClassOptions) -> Result<Option<Classes>> {
-        if self.misfit.is_some() || (self.counts.is_empty() && listed.is_none()) {
+    /// Numbers the labels of `column`, or returns `None` if they are not classes.
+    ///
+    /// `listed` has the class names that the source itself gives for some of its columns.
+    pub fn classes(
+        &self,
+        column: &str,
+        listed: &[(String, Vec<String>)],
+        options: &ClassOptions,
+    ) -> Result<Option<Classes>> {
+        let listed = listed.iter().find(|(name, _)| name == column).map(|(_, names)| names);
+        if self.invalid_label.is_some() || (self.counts.is_empty() && listed.is_none()) {
             return Ok(None);
         }
         if let Some(listed) = listed {
             let names = listed.iter().map(|name| class_name(&name.as_str().into())).collect();
             let classes = Classes::in_order(options.known.clone().unwrap_or(names));
-            return Ok(Some(Classes { by_index: (!self.has_names).then(|| listed.to_vec()), ..classes }));
+            return Ok(Some(Classes { by_index: (!self.has_names).then(|| listed.clone()), ..classes }));
         }
         if !self.has_names {
-            return Ok(Some(Classes { names: None, numbers: HashMap::default(), by_index: None }));
+            return Ok(Some(Classes::default()));
         }
         if !options.literal && options.known.is_none() {
             let as_list = || self.find_list().filter(|_| options.separator.is_none());
-            if let Some(doubt) = self.find_stray_word().or_else(|| self.find_twins()).or_else(as_list) {
+            if let Some(problem) = self.find_stray_word().or_else(|| self.find_lookalikes()).or_else(as_list)
+            {
                 return Err(error!(
                     Usage,
-                    "{doubt}; or take each label as the name of a class with --literal-labels"
+                    "{problem}; or take each label as the name of a class with --literal-labels"
                 ));
             }
         }
@@ -160,10 +174,10 @@ impl LabelSurvey {
     }
 
     /// `Cat` and `cat` may be a typo, or may be meant, as `A` and `a` are among letters.
-    fn find_twins(&self) -> Option<String> {
+    fn find_lookalikes(&self) -> Option<String> {
         let mut seen = HashMap::default();
-        let mut twins = self.counts.keys().filter_map(|name| Some((seen.insert(plain(name), name)?, name)));
-        let (one, other) = twins.next()?;
+        let mut pairs = self.counts.keys().filter_map(|name| Some((seen.insert(plain(name), name)?, name)));
+        let (one, other) = pairs.next()?;
         Some(format!("the labels {one:?} and {other:?} would be different classes; spell them alike"))
     }
 
@@ -198,7 +212,7 @@ impl LabelSurvey {
     }
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Classes {
     /// By number, or `None` if the labels are numbers already.
     pub names: Option<Vec<String>>,
@@ -248,11 +262,8 @@ impl Classes {
             numbers.insert(name.clone(), number);
         }
         let last = numbers.values().copied().max().unwrap_or(0);
-        Ok(Self {
-            names: Some((0..=last).map(|number| number.to_string()).collect()),
-            numbers,
-            by_index: None,
-        })
+        let names = (0..=last).map(|number| number.to_string()).collect();
+        Ok(Self { names: Some(names), numbers, by_index: None })
     }
 
     pub(crate) fn number_of_name(&self, name: &str) -> Result<i64> {
@@ -290,15 +301,11 @@ pub(crate) fn check_renumbered(classes: Option<&[String]>, options: &ClassOption
     Ok(())
 }
 
-/// The bytes of `cls.npy`.
-pub fn as_array(numbers: &[i64]) -> Vec<u8> {
+/// Returns the bytes of `cls.npy` if `is_list`. Otherwise returns those of `cls`, if there is a number.
+pub fn encode(numbers: &[i64], is_list: bool) -> Option<Vec<u8>> {
+    if !is_list {
+        return numbers.first().map(|number| number.to_string().into_bytes());
+    }
     let elements: Vec<u8> = numbers.iter().flat_map(|number| number.to_le_bytes()).collect();
-    npy::encode("i8", &[numbers.len()], &elements)
-}
-
-pub(crate) fn warn_of_misfit(column: &str, label: &str) {
-    log::warn!(
-        "column {column} holds {}, which is no class, so there is no cls; read it from json",
-        text::excerpt(label)
-    );
+    Some(npy::encode("i8", &[numbers.len()], &elements))
 }

@@ -9,12 +9,9 @@ use crate::write::pack::input::{File, Input};
 use crate::write::pack::plan::PlannedSample;
 use crate::write::pack::{Packed, split};
 
-fn top_folder(file: &File) -> Option<&[u8]> {
-    memchr(b'/', file.key()).map(|slash| &file.key()[..slash])
-}
-
 fn class_folder(file: &File, is_in_splits: bool) -> Option<&[u8]> {
-    if is_in_splits { split::folder_in_split(file.key()) } else { top_folder(file) }
+    let key = file.key();
+    if is_in_splits { split::folder_in_split(key) } else { memchr(b'/', key).map(|slash| &key[..slash]) }
 }
 
 /// In the order of their names, and empty ones too.

@@ -3,6 +3,7 @@
 //! A sample's row becomes its `json`, the row's label its `cls`, and the row's text its `txt`. If any
 //! sample has several rows, every `json` is a list of rows, and `txt` has a line for each.
 
+use itertools::Itertools;
 use loader_base::{Error, Result, ensure, error, text};
 use loader_format::json;
 use loader_format::measure::Medium;
@@ -17,13 +18,14 @@ use super::{Added, Labelling};
 use crate::write::pack::input::{File, Input};
 use crate::write::pack::plan::PlannedSample;
 use crate::write::pack::table::numbers::{self, Reading};
-use crate::write::pack::table::{Row, Table, columns};
+use crate::write::pack::table::{Table, TableRow, columns};
 use crate::write::pack::{Options, Packed};
 
 /// The rows that name one sample, in their order.
 struct Group<'a> {
-    sample: usize,
-    rows: Vec<&'a Row>,
+    /// The sample's first file.
+    file: &'a File,
+    rows: Vec<&'a TableRow>,
 }
 
 /// What the members of every sample are made from.
@@ -46,36 +48,32 @@ pub(crate) fn by_table(
     options: &Options,
     packed: &mut Packed,
 ) -> Result<Labelling> {
-    let example = text::name(&input.files[0].name);
     let names = Names::new(input, samples);
     let mut table = Table::read(files, &options.table, &|cell| names.is_file(cell))?;
-    let roles = Roles::find(&table, &names, &options.table, &example)?;
+    let roles = Roles::find(&table, &names, &options.table)?;
     let matches = names.match_rows(&table, &table.rows, roles.file);
     if options.table.file_column.is_none() {
         names.refuse_other_split(&table, roles.file, &matches)?;
     }
-    drop(names);
     ensure!(
         matches.iter().any(|found| *found != Match::None),
         Data,
-        "column {} of {table} names no file such as {example}; check --file-column",
-        table.columns[roles.file]
+        "column {} of {table} names no file such as {}; check --file-column",
+        table.columns[roles.file],
+        names.example()
     );
+    drop(names);
     convert_numbers(&mut table, &roles, options);
     refuse_segments(&table, &roles, input)?;
 
     let (groups, faults) = group_rows(&table, roles.file, &matches, input, samples);
     packed.skip(faults, options)?;
     let joiner = Joiner::new(&table, &roles, &groups, input, &options.classes)?;
-    let mut labels = Vec::with_capacity(groups.len());
-    for group in &groups {
-        samples[group.sample].label = Some(labels.len() as u32);
-        labels.push(joiner.members(group)?);
-    }
+    let labels = groups.iter().map(|group| joiner.members(group)).collect::<Result<_>>()?;
 
     packed.rows_without_file = warn_of_rows_without_file(&table, roles.file, &matches);
     packed.samples_without_row = warn_of_samples_without_row(&joiner, input, samples);
-    packed.labels = Some(joiner.report(&groups, packed.rows_without_file, input, samples)?);
+    packed.labels = Some(joiner.report(&groups, packed.rows_without_file)?);
     Ok(Labelling { classes: joiner.classes.and_then(|classes| classes.names), labels })
 }
 
@@ -96,22 +94,23 @@ fn convert_numbers(table: &mut Table, roles: &Roles, options: &Options) {
     }
 }
 
-/// The rows of each sample, and the faults of those that could label the wrong one.
+/// Groups the rows by sample, and sets each sample's `label` to the index of its group.
+///
+/// Also returns an error for each row that could label the wrong sample.
 fn group_rows<'a>(
     table: &'a Table,
     file_column: usize,
     matches: &[Match],
-    input: &Input,
-    samples: &[PlannedSample],
+    input: &'a Input,
+    samples: &mut [PlannedSample],
 ) -> (Vec<Group<'a>>, Vec<Error>) {
     let mut groups: Vec<Group<'a>> = Vec::new();
-    let mut group_of_sample: Vec<Option<u32>> = vec![None; samples.len()];
     let mut faults = Vec::new();
-    let name_in = |row: &Row| as_path(row.cell(file_column));
+    let name_in = |row: &TableRow| as_path(row.cell(file_column));
     for (row, found) in table.rows.iter().zip(matches) {
         let sample = match *found {
             Match::None => continue,
-            Match::One(sample) => sample as usize,
+            Match::One(sample) => &mut samples[sample as usize],
             Match::Several => {
                 let (place, name) = (table.place(row), name_in(row));
                 faults.push(error!(
@@ -121,9 +120,9 @@ fn group_rows<'a>(
                 continue;
             }
         };
-        let Some(group) = group_of_sample[sample].map(|group| &mut groups[group as usize]) else {
-            group_of_sample[sample] = Some(groups.len() as u32);
-            groups.push(Group { sample, rows: vec![row] });
+        let Some(group) = sample.label.map(|group| &mut groups[group as usize]) else {
+            sample.label = Some(groups.len() as u32);
+            groups.push(Group { file: &input.files_of(sample)[0], rows: vec![row] });
             continue;
         };
         let first = group.rows[0];
@@ -139,7 +138,7 @@ fn group_rows<'a>(
             table.place(first),
             name_in(row),
             table.place(row),
-            text::name(input.files_of(&samples[sample])[0].key())
+            text::name(group.file.key())
         ));
     }
 
@@ -179,11 +178,10 @@ fn survey_labels(table: &Table, column: usize, options: &ClassOptions) -> Result
         "{table}: column {name} only counts the rows; choose the labels with --label-column, or give \
          --literal-labels if each row is a class of its own"
     );
-    if let Some(label) = survey.misfit().filter(|_| columns::is_for_values(name)) {
-        classes::warn_of_misfit(name, label);
+    if columns::is_for_values(name) {
+        survey.warn_of_invalid_label(name);
     }
-    let listed = table.classes.iter().find(|(column, _)| column == name).map(|(_, names)| &names[..]);
-    Ok((survey.classes(listed, options)?, survey.has_lists))
+    Ok((survey.classes(name, &table.classes, options)?, survey.has_lists))
 }
 
 impl<'a> Joiner<'a> {
@@ -200,7 +198,7 @@ impl<'a> Joiner<'a> {
         };
         let class_column = roles.label.filter(|_| classes.is_some());
         let has_several_labels =
-            has_lists || class_column.is_some_and(|it| has_rival_labels(table, it, groups));
+            has_lists || class_column.is_some_and(|it| has_conflicting_labels(table, it, groups));
         let (cls, row_cls) = if has_several_labels { ("cls.npy", "row.cls.npy") } else { ("cls", "row.cls") };
         Ok(Self {
             table,
@@ -216,7 +214,7 @@ impl<'a> Joiner<'a> {
     }
 
     fn json(&self, group: &Group<'_>) -> String {
-        let object = |row: &&Row| {
+        let object = |row: &&TableRow| {
             let columns = self.table.columns.iter().enumerate();
             Value::Object(columns.map(|(column, name)| (name.clone(), row.cell(column).clone())).collect())
         };
@@ -233,10 +231,7 @@ impl<'a> Joiner<'a> {
         for row in &group.rows {
             numbers.extend(classes.numbers(row.cell(column), self.options)?);
         }
-        if self.has_several_labels {
-            return Ok(Some(numbers));
-        }
-        Ok(numbers.first().map(|&only| vec![only]))
+        Ok(if self.has_several_labels { Some(numbers) } else { numbers.first().map(|&only| vec![only]) })
     }
 
     fn text(&self, group: &Group<'_>) -> Option<String> {
@@ -252,26 +247,13 @@ impl<'a> Joiner<'a> {
 
     fn members(&self, group: &Group<'_>) -> Result<Added> {
         let mut members: Added = vec![(self.json_extension.into(), self.json(group).into_bytes())];
-        if let Some(numbers) = self.class_numbers(group)? {
-            let bytes = match self.has_several_labels {
-                true => classes::as_array(&numbers),
-                false => numbers[0].to_string().into_bytes(),
-            };
-            members.push((self.label_extension.into(), bytes));
-        }
-        if let Some(text) = self.text(group) {
-            members.push((self.text_extension.into(), text.into_bytes()));
-        }
+        let label = self.class_numbers(group)?.and_then(|it| classes::encode(&it, self.has_several_labels));
+        members.extend(label.map(|bytes| (self.label_extension.into(), bytes)));
+        members.extend(self.text(group).map(|text| (self.text_extension.into(), text.into_bytes())));
         Ok(members)
     }
 
-    fn report(
-        &self,
-        groups: &[Group<'_>],
-        unmatched: u64,
-        input: &Input,
-        samples: &[PlannedSample],
-    ) -> Result<LabelReport> {
+    fn report(&self, groups: &[Group<'_>], unmatched: u64) -> Result<LabelReport> {
         let Self { table, roles, .. } = *self;
         let column = |(column, name): (usize, &String)| {
             let (role, member) = match Some(column) {
@@ -282,12 +264,11 @@ impl<'a> Joiner<'a> {
             };
             ColumnReport { name: name.clone(), role, member }
         };
-        let mut positions = vec![0, groups.len() / 2, groups.len().saturating_sub(1)];
-        positions.dedup();
+        let positions = [0, groups.len() / 2, groups.len().saturating_sub(1)];
         let mut examples = Vec::new();
-        for group in positions.into_iter().filter_map(|position| groups.get(position)) {
+        for group in positions.into_iter().dedup().filter_map(|position| groups.get(position)) {
             examples.push(Example {
-                file: text::name(&input.files_of(&samples[group.sample])[0].name).into_owned(),
+                file: text::name(&group.file.name).into_owned(),
                 row: table.place(group.rows[0]),
                 rows: group.rows.len(),
                 classes: self.class_numbers(group)?,
@@ -310,18 +291,17 @@ impl<'a> Joiner<'a> {
 
 /// Where `txt` has a line for each text, a text's own line ends would count as further texts.
 fn on_one_line(text: &str) -> String {
-    let parts = text.split(['\r', '\n']).map(str::trim).filter(|part| !part.is_empty());
-    parts.collect::<Vec<_>>().join(" ")
+    text.split(['\r', '\n']).map(str::trim).filter(|part| !part.is_empty()).join(" ")
 }
 
 /// Whether some sample's rows give it different labels, which is meant for boxes and tags, or is a mistake.
-fn has_rival_labels(table: &Table, column: usize, groups: &[Group<'_>]) -> bool {
-    let rivals = groups.iter().find_map(|group| {
+fn has_conflicting_labels(table: &Table, column: usize, groups: &[Group<'_>]) -> bool {
+    let conflict = groups.iter().find_map(|group| {
         let mut labelled = group.rows.iter().filter(|row| !json::is_missing(row.cell(column)));
         let first = labelled.next()?;
         Some((first, labelled.find(|row| row.cell(column) != first.cell(column))?))
     });
-    if let Some((one, other)) = rivals {
+    if let Some((one, other)) = conflict {
         log::warn!(
             "{} and {} give one file different labels, so every sample gets a list of them in cls.npy, and no \
              cls; if a file has one label, correct the table",
@@ -329,7 +309,7 @@ fn has_rival_labels(table: &Table, column: usize, groups: &[Group<'_>]) -> bool 
             table.place(other)
         );
     }
-    rivals.is_some()
+    conflict.is_some()
 }
 
 /// NeMo's and Lhotse's manifests may give a row only a part of its recording.
@@ -343,12 +323,8 @@ fn refuse_segments(table: &Table, roles: &Roles, input: &Input) -> Result<()> {
         starts.contains(&columns::plain(&table.columns[column]).as_str())
             && table.values(column).any(is_later)
     };
-    let is_recording = |file: &File| {
-        matches!(
-            Medium::of(&text::name(&file.extension()).to_lowercase()),
-            Some(Medium::Audio | Medium::Video)
-        )
-    };
+    let medium = |file: &File| Medium::of(&text::name(&file.extension()).to_lowercase());
+    let is_recording = |file: &File| matches!(medium(file), Some(Medium::Audio | Medium::Video));
     match (0..table.columns.len()).find(is_start).filter(|_| input.files.iter().any(is_recording)) {
         None => Ok(()),
         Some(column) => Err(error!(
@@ -364,13 +340,10 @@ fn warn_of_rows_without_file(table: &Table, file_column: usize, matches: &[Match
     let rows = || table.rows.iter().zip(matches).filter(|(_, found)| **found == Match::None);
     let count = rows().count() as u64;
     if count > 0 {
-        let shown = rows()
-            .map(|(row, _)| format!("{} on {}", json::as_text(row.cell(file_column)), table.place(row)));
-        log::warn!(
-            "no file was found for {} of {table}: {}",
-            text::count(count, "row"),
-            text::first_few(shown)
-        );
+        let shown =
+            |row: &TableRow| format!("{} on {}", json::as_text(row.cell(file_column)), table.place(row));
+        let examples = text::first_few(rows().map(|(row, _)| shown(row)));
+        log::warn!("no file was found for {} of {table}: {examples}", text::count(count, "row"));
     }
     count
 }

@@ -41,18 +41,14 @@ pub struct Labelling {
 }
 
 impl Labels {
-    /// From the word `folder`, or the name of tables.
+    /// Parses the value of `--labels`, which is the word `folder`, the path of a table, or a pattern of tables.
+    ///
+    /// A name or pattern with no folder that matches nothing is also looked for at any depth of `source`.
     pub fn named(name: Option<&str>, source: &str, locator: &mut Locator) -> Result<Self> {
-        match name {
-            None => Ok(Self::None),
-            Some("folder") => Ok(Self::Folder),
-            Some(pattern) => Self::tables(pattern, source, locator),
+        let Some(pattern) = name else { return Ok(Self::None) };
+        if pattern == "folder" {
+            return Ok(Self::Folder);
         }
-    }
-
-    /// The table with this name, or those that match it as a pattern. A name or pattern with no folder
-    /// that matches nothing here is looked for at any depth of `source`.
-    fn tables(pattern: &str, source: &str, locator: &mut Locator) -> Result<Self> {
         let named = locator.parse(pattern)?;
         if named.size().is_ok_and(|size| size.is_some()) {
             return Ok(Self::Tables(vec![named]));

@@ -13,7 +13,7 @@ use serde_json::Value;
 use super::classes::composed;
 use crate::write::pack::input::{Input, name_under};
 use crate::write::pack::plan::PlannedSample;
-use crate::write::pack::table::{Row, Table};
+use crate::write::pack::table::{Table, TableRow};
 
 #[derive(Clone, Copy, PartialEq, Eq, Default)]
 pub enum Match {
@@ -99,6 +99,11 @@ impl<'a> Names<'a> {
         names
     }
 
+    /// Returns the name of one file, for messages.
+    pub fn example(&self) -> std::borrow::Cow<'a, str> {
+        text::name(&self.input.files[0].name)
+    }
+
     pub fn is_file(&self, cell: &str) -> bool {
         self.find(&as_path(&cell.into())).0 != Match::None
     }
@@ -132,10 +137,10 @@ impl<'a> Names<'a> {
     }
 
     /// The sample that each of these rows names in this column.
-    pub(crate) fn match_rows(&self, table: &Table, rows: &[Row], column: usize) -> Vec<Match> {
+    pub(crate) fn match_rows(&self, table: &Table, rows: &[TableRow], column: usize) -> Vec<Match> {
         let mut matches = Vec::with_capacity(rows.len());
         for rows in rows.chunk_by(|one, next| one.file == next.file) {
-            let name_of = |row: &Row| {
+            let name_of = |row: &TableRow| {
                 let cell = row.cell(column);
                 if cell.is_string() || cell.is_number() { as_path(cell) } else { String::new() }
             };
@@ -151,12 +156,8 @@ impl<'a> Names<'a> {
     /// a whole path. Otherwise a row whose file is missing would label a namesake in another folder.
     fn match_beside(&self, folder: &str, paths: &[String]) -> Option<Vec<Match>> {
         let prefix = format!("{folder}/");
-        let is_inside = |sample: u32| {
-            self.input
-                .files_of(&self.samples[sample as usize])
-                .iter()
-                .any(|it| it.name.starts_with(prefix.as_bytes()))
-        };
+        let files_of = |sample: u32| self.input.files_of(&self.samples[sample as usize]);
+        let is_inside = |sample| files_of(sample).iter().any(|it| it.name.starts_with(prefix.as_bytes()));
         let inside = |path: &String| {
             self.paths.find(&format!("{prefix}{path}")).or_else(|| match self.find(path).0 {
                 Match::One(sample) if !is_inside(sample) => Match::None,
@@ -178,10 +179,7 @@ impl<'a> Names<'a> {
         let is_root = |dropped: &str| dropped.rsplit('/').next() == Some(root.as_str());
         let found: Vec<(Match, &str)> = paths.iter().map(|path| self.find(path)).collect();
         let names_root = found.iter().any(|(_, dropped)| !dropped.is_empty() && is_root(dropped));
-        let is_elsewhere = |dropped: &str| names_root && !dropped.is_empty() && !is_root(dropped);
-        found
-            .into_iter()
-            .map(|(found, dropped)| if is_elsewhere(dropped) { Match::None } else { found })
-            .collect()
+        let is_meant = |dropped: &str| !names_root || dropped.is_empty() || is_root(dropped);
+        found.iter().map(|&(found, dropped)| if is_meant(dropped) { found } else { Match::None }).collect()
     }
 }

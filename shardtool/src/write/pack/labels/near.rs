@@ -1,29 +1,26 @@
-//! Finds cells that all but name a file, as `7`, `7.0`, `7.jpeg` and `7.jpg#0` do `0007.jpg`.
+//! Finds cells that almost name a file, such as `7`, `7.0`, `7.jpeg` or `7.jpg#0` for `0007.jpg`.
 //!
-//! They are never joined. They show which column was meant, and why it matches nothing.
+//! Such cells are never joined. They show which column was meant, and why it matches nothing.
 
 use foldhash::{HashMap, HashSet};
 use loader_base::text;
 
 use super::names::as_path;
+use super::roles::trial_rows;
 use crate::write::pack::input::Input;
-use crate::write::pack::table::{Row, Table};
+use crate::write::pack::table::{Table, columns};
 
-pub struct NearNames<'a> {
-    by_stem: HashMap<String, &'a [u8]>,
-}
-
-/// A column whose cells all but name files.
+/// A column whose cells almost name files.
 pub struct NearMiss {
     pub column: usize,
-    /// How many different files they would name.
-    pub reach: usize,
+    /// The number of different files that the cells would name.
+    pub distinct: usize,
     pub has_repeats: bool,
-    /// Shows one cell beside its file.
+    /// A message that shows one cell beside its file.
     pub cause: String,
 }
 
-/// A name without its folders, its extension, a zero fraction or leading zeros.
+/// Returns a name without its folders, its extension, a zero fraction or leading zeros.
 pub fn stem(path: &str) -> &str {
     let name = path.rsplit('/').next().unwrap_or(path);
     let is_ending = |ending: &str| ending == "0" || ending.starts_with(char::is_alphabetic);
@@ -34,27 +31,28 @@ pub fn stem(path: &str) -> &str {
     }
 }
 
-impl<'a> NearNames<'a> {
-    pub fn new(input: &'a Input) -> Self {
-        let names = input.files.iter().map(|file| &file.name[..]);
-        Self { by_stem: names.map(|name| (stem(&text::name(name)).to_owned(), name)).collect() }
-    }
-
-    pub(crate) fn in_column(&self, table: &Table, rows: &[Row], column: usize) -> Option<NearMiss> {
-        let with_file = |row: &Row| {
-            let cell = as_path(row.cell(column));
-            let file = *self.by_stem.get(stem(&cell))?;
-            Some((cell, file))
-        };
-        let found: Vec<(String, &[u8])> = rows.iter().filter_map(with_file).collect();
-        let (cell, file) = found.first()?;
-        let reach = found.iter().map(|(_, file)| file).collect::<HashSet<_>>().len();
+/// Returns the columns that almost name files, except those whose headings mean labels or text.
+pub fn near_misses(table: &Table, input: &Input) -> Vec<NearMiss> {
+    let by_stem: HashMap<String, &[u8]> =
+        input.files.iter().map(|file| (stem(&text::name(&file.name)).to_owned(), &*file.name)).collect();
+    let in_column = |(column, name): (usize, &String)| {
+        let cells = trial_rows(table).iter().map(|row| as_path(row.cell(column)));
+        let found: Vec<_> = cells.filter_map(|cell| Some((*by_stem.get(stem(&cell))?, cell))).collect();
+        let (file, cell) = found.first()?;
+        let distinct = found.iter().map(|(file, _)| file).collect::<HashSet<_>>().len();
         let cause = format!(
             "column {} has {} where the file is {}; spell the names as the files do",
-            text::excerpt(&table.columns[column]),
+            text::excerpt(name),
             text::excerpt(cell),
             text::name(file)
         );
-        Some(NearMiss { column, reach, has_repeats: reach < found.len(), cause })
-    }
+        Some(NearMiss { column, distinct, has_repeats: distinct < found.len(), cause })
+    };
+    table
+        .columns
+        .iter()
+        .enumerate()
+        .filter(|(_, name)| !columns::is_for_values(name))
+        .filter_map(in_column)
+        .collect()
 }

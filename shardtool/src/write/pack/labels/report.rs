@@ -23,7 +23,7 @@ pub struct Example {
     pub text: Option<String>,
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct LabelReport {
     pub source: String,
     pub format: String,
@@ -50,9 +50,8 @@ impl LabelReport {
             lines.push("  some files have several rows, so each json is a list of rows".into());
         }
         if let Some(names) = &self.class_names {
-            let numbered =
-                names.iter().enumerate().map(|(number, name)| format!("{number} {}", text::excerpt(name)));
-            lines.push(format!("  classes: {} ({})", names.len(), text::first_few(numbered)));
+            let classes = (0..names.len() as i64).map(|number| self.class(number));
+            lines.push(format!("  classes: {} ({})", names.len(), text::first_few(classes)));
         }
         lines.extend(self.examples.iter().map(|example| self.example_line(example)));
         lines
@@ -78,11 +77,14 @@ impl LabelReport {
         lines
     }
 
+    /// Formats a class number, followed by its name if it has one.
+    fn class(&self, number: i64) -> String {
+        let name = self.class_names.as_ref().and_then(|names| names.get(usize::try_from(number).ok()?));
+        name.map_or_else(|| number.to_string(), |name| format!("{number} {}", text::excerpt(name)))
+    }
+
     fn example_line(&self, example: &Example) -> String {
-        let class = |&number: &i64| {
-            let name = self.class_names.as_ref().and_then(|names| names.get(usize::try_from(number).ok()?));
-            name.map_or_else(|| number.to_string(), |name| format!("{number} {}", text::excerpt(name)))
-        };
+        let class = |&number: &i64| self.class(number);
         let mut line = format!("  {} <- {}", example.file, example.row);
         if example.rows > 1 {
             line += &format!(" and {} more", example.rows - 1);

@@ -5,8 +5,8 @@ use loader_base::{Error, Result, ensure, error, text};
 use serde_json::Value;
 
 use super::names::{Match, Names, as_path};
-use super::near::{self, NearMiss, NearNames};
-use crate::write::pack::table::{Row, Syntax, Table, TableOptions, coco, columns};
+use super::near::{self, NearMiss, near_misses};
+use crate::write::pack::table::{Syntax, Table, TableOptions, TableRow, coco, columns};
 
 /// The rows on which columns are compared, unless no file is named in them.
 const TRIAL_ROWS: usize = 50_000;
@@ -22,16 +22,13 @@ pub struct Roles {
 }
 
 impl Roles {
-    pub fn find(table: &Table, names: &Names<'_>, options: &TableOptions, example: &str) -> Result<Self> {
+    pub fn find(table: &Table, names: &Names<'_>, options: &TableOptions) -> Result<Self> {
         let chosen = |flag, choice: &Option<String>| columns::chosen(&table.columns, flag, choice.as_deref());
         let file = chosen("--file-column", &options.file_column)?;
         let label = chosen("--label-column", &options.label_column)?;
         let text = chosen("--text-column", &options.text_column)?;
 
-        let file = match file {
-            Some(file) => file,
-            None => find_file_column(table, names, &[label, text], example)?,
-        };
+        let file = file.map_or_else(|| find_file_column(table, names, &[label, text]), Ok)?;
         ensure!(table.columns.len() > 1, Data, "{table} has only file names; add a column of labels");
         // COCO's images may have fields of their own, such as `category`. Its annotations come before those.
         let of_coco =
@@ -59,7 +56,7 @@ impl Roles {
         self.text = with_sentences.next();
         if let (Some(first), Some(second)) = (self.text, with_sentences.next()) {
             self.check_text_is_whole(table)?;
-            let [first, second] = [first + 1, second + 1];
+            let (first, second) = (first + 1, second + 1);
             return Err(error!(
                 Usage,
                 "{table}: columns {first} and {second} both hold text; choose with --text-column"
@@ -87,6 +84,10 @@ impl Roles {
     }
 }
 
+pub(super) fn trial_rows(table: &Table) -> &[TableRow] {
+    &table.rows[..table.rows.len().min(TRIAL_ROWS)]
+}
+
 /// pandas and R write their row numbers first, under an empty heading or one of their own.
 fn is_row_numbers(table: &Table, column: usize) -> bool {
     let name = table.columns[column].as_str();
@@ -112,39 +113,40 @@ fn holds_sentences(table: &Table, column: usize) -> bool {
 }
 
 /// A column in which some cells name files.
+#[derive(Clone)]
 struct Candidate<'a> {
     column: usize,
     name: &'a str,
     matches: Vec<Match>,
     /// How many different cells name a file. Labels such as 0 and 1 may do so too, but they are few.
-    reach: usize,
+    distinct: usize,
     has_repeats: bool,
     /// Any column of small numbers matches files that are called by numbers.
     is_numeric: bool,
 }
 
 impl<'a> Candidate<'a> {
-    fn of(table: &'a Table, rows: &[Row], column: usize, names: &Names<'_>) -> Option<Self> {
+    fn of(table: &'a Table, rows: &[TableRow], column: usize, names: &Names<'_>) -> Option<Self> {
         let matches = names.match_rows(table, rows, column);
         let matched = rows.iter().zip(&matches).filter(|(_, found)| **found != Match::None);
         let cells: Vec<String> = matched.map(|(row, _)| as_path(row.cell(column))).collect();
-        let reach = cells.iter().collect::<HashSet<_>>().len();
-        (reach > 0).then(|| Self {
+        let distinct = cells.iter().collect::<HashSet<_>>().len();
+        (distinct > 0).then(|| Self {
             column,
             name: &table.columns[column],
             matches,
-            reach,
-            has_repeats: reach < cells.len(),
+            distinct,
+            has_repeats: distinct < cells.len(),
             is_numeric: cells.iter().all(|cell| cell.parse::<u64>().is_ok()),
         })
     }
 
     /// Whether it could be the column of files, although `widest` names more of them.
-    fn rivals(&self, widest: &Self, width: usize) -> bool {
-        let is_close = 2 * self.reach > widest.reach;
+    fn competes_with(&self, widest: &Self, width: usize) -> bool {
+        let is_close = 2 * self.distinct > widest.distinct;
         // Beside a column of ids, or as the only other one, a column with repeats holds values.
         let holds_values = self.has_repeats && (columns::may_be_for_files(widest.name) || width == 2);
-        let is_as_wide = self.reach == widest.reach && (widest.has_repeats || !holds_values);
+        let is_as_wide = self.distinct == widest.distinct && (widest.has_repeats || !holds_values);
         is_as_wide || columns::may_be_for_files(self.name) || (is_close && !holds_values)
     }
 
@@ -162,42 +164,27 @@ fn prefer<'a>(candidates: &mut Vec<Candidate<'a>>, test: impl Fn(&Candidate<'a>)
     }
 }
 
-fn find_file_column(
-    table: &Table,
-    names: &Names<'_>,
-    taken: &[Option<usize>],
-    example: &str,
-) -> Result<usize> {
-    let candidates_in = |rows: &[Row]| -> Vec<Candidate<'_>> {
+fn find_file_column(table: &Table, names: &Names<'_>, taken: &[Option<usize>]) -> Result<usize> {
+    let candidates_in = |rows: &[TableRow]| -> Vec<Candidate<'_>> {
         let free = (0..table.columns.len()).filter(|column| !taken.contains(&Some(*column)));
         // COCO's ids and sizes are numbers of its own.
         let free =
             free.filter(|&column| table.syntax != Syntax::Coco || table.values(column).any(Value::is_string));
         free.filter_map(|column| Candidate::of(table, rows, column, names)).collect()
     };
-    let mut candidates = candidates_in(&table.rows[..table.rows.len().min(TRIAL_ROWS)]);
+    let mut candidates = candidates_in(trial_rows(table));
     if candidates.is_empty() {
         candidates = candidates_in(&table.rows);
     }
     prefer(&mut candidates, |it| !columns::is_for_values(it.name));
-    candidates.sort_by_key(|it| (std::cmp::Reverse(it.reach), it.has_repeats));
-    if candidates.is_empty() {
-        return Err(no_file_column(table, names, example));
-    }
-
-    let rivals: Vec<bool> =
-        candidates.iter().map(|it| it.rivals(&candidates[0], table.columns.len())).collect();
-    let mut candidates: Vec<_> =
-        candidates.into_iter().zip(rivals).filter(|(_, it)| *it).map(|(it, _)| it).collect();
-    let widest = candidates[0].reach;
+    candidates.sort_by_key(|it| (std::cmp::Reverse(it.distinct), it.has_repeats));
+    let widest = candidates.first().cloned().ok_or_else(|| no_file_column(table, names))?;
+    candidates.retain(|it| it.competes_with(&widest, table.columns.len()));
+    let is_close = |it: &Candidate<'_>| 2 * it.distinct > widest.distinct;
     if !candidates.iter().all(|it| it.agrees_with(&candidates[0])) {
-        prefer(&mut candidates, |it| {
-            !it.is_numeric && (columns::may_be_for_files(it.name) || 2 * it.reach > widest)
-        });
-        prefer(&mut candidates, |it| {
-            columns::is_for_files(it.name) && (!it.is_numeric || 2 * it.reach > widest)
-        });
-        if candidates.iter().any(|it| columns::may_be_for_files(it.name) && 2 * it.reach > widest) {
+        prefer(&mut candidates, |it| !it.is_numeric && (columns::may_be_for_files(it.name) || is_close(it)));
+        prefer(&mut candidates, |it| columns::is_for_files(it.name) && (!it.is_numeric || is_close(it)));
+        if candidates.iter().any(|it| columns::may_be_for_files(it.name) && is_close(it)) {
             candidates.retain(|it| !is_row_numbers(table, it.column));
         }
     }
@@ -215,20 +202,13 @@ fn find_file_column(
         ));
     }
     check_no_column_is_misspelt(table, best, names)?;
-    check_not_by_chance(table, best, example)?;
+    check_not_by_chance(table, best, names)?;
     Ok(best.column)
 }
 
-/// The columns that all but name files, apart from those that are called for values.
-fn near_misses(table: &Table, names: &Names<'_>) -> Vec<NearMiss> {
-    let near = NearNames::new(names.input);
-    let rows = &table.rows[..table.rows.len().min(TRIAL_ROWS)];
-    let unnamed = (0..table.columns.len()).filter(|&column| !columns::is_for_values(&table.columns[column]));
-    unnamed.filter_map(|column| near.in_column(table, rows, column)).collect()
-}
-
-fn no_file_column(table: &Table, names: &Names<'_>, example: &str) -> Error {
-    let nearest = near_misses(table, names).into_iter().max_by_key(|miss| miss.reach);
+fn no_file_column(table: &Table, names: &Names<'_>) -> Error {
+    let example = names.example();
+    let nearest = near_misses(table, names.input).into_iter().max_by_key(|miss| miss.distinct);
     let advice =
         nearest.map_or("add a column called file_name, or give --delimiter".into(), |miss| miss.cause);
     error!(
@@ -239,7 +219,7 @@ fn no_file_column(table: &Table, names: &Names<'_>, example: &str) -> Error {
     )
 }
 
-/// Row numbers match numbered files where the column that was meant has lost its zeros or its extension.
+/// TableRow numbers match numbered files where the column that was meant has lost its zeros or its extension.
 fn check_no_column_is_misspelt(table: &Table, best: &Candidate<'_>, names: &Names<'_>) -> Result<()> {
     if !best.is_numeric || columns::is_for_files(best.name) {
         return Ok(());
@@ -247,14 +227,14 @@ fn check_no_column_is_misspelt(table: &Table, best: &Candidate<'_>, names: &Name
     let is_doubtful = table.counts_rows(best.column) || is_row_numbers(table, best.column);
     let is_meant = |miss: &NearMiss| {
         let name = &table.columns[miss.column];
-        let same_file = |row: &Row| {
+        let same_file = |row: &TableRow| {
             near::stem(&as_path(row.cell(miss.column))) == near::stem(&as_path(row.cell(best.column)))
         };
         let looks_meant = columns::is_for_files(name) || (is_doubtful && !miss.has_repeats);
         let is_index = is_row_numbers(table, miss.column);
-        looks_meant && !is_index && 2 * miss.reach > best.reach && !table.rows.iter().all(same_file)
+        looks_meant && !is_index && 2 * miss.distinct > best.distinct && !table.rows.iter().all(same_file)
     };
-    let Some(miss) = near_misses(table, names).into_iter().find(is_meant) else { return Ok(()) };
+    let Some(miss) = near_misses(table, names.input).into_iter().find(is_meant) else { return Ok(()) };
     Err(error!(
         Data,
         "{table}: {}. The numbers in column {} match other files; only if those are meant, give --file-column {}",
@@ -264,13 +244,14 @@ fn check_no_column_is_misspelt(table: &Table, best: &Candidate<'_>, names: &Name
     ))
 }
 
-/// Row numbers, labels and sizes match numbered files by chance, where the column that was meant matches none.
-fn check_not_by_chance(table: &Table, best: &Candidate<'_>, example: &str) -> Result<()> {
+/// TableRow numbers, labels and sizes match numbered files by chance, where the column that was meant matches none.
+fn check_not_by_chance(table: &Table, best: &Candidate<'_>, names: &Names<'_>) -> Result<()> {
+    let example = names.example();
     let is_meant =
         |column: &usize| *column != best.column && columns::may_be_for_files(&table.columns[*column]);
     let is_doubtful = best.is_numeric && !columns::may_be_for_files(best.name);
     let Some(meant) = (0..table.columns.len()).find(is_meant).filter(|_| is_doubtful) else { return Ok(()) };
-    let is_alike = |row: &Row| as_path(row.cell(meant)).contains(&as_path(row.cell(best.column)));
+    let is_alike = |row: &TableRow| as_path(row.cell(meant)).contains(&as_path(row.cell(best.column)));
     ensure!(
         table.rows.iter().all(is_alike),
         Data,

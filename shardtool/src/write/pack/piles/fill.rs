@@ -5,10 +5,9 @@ use loader_base::random::{Key, Purpose};
 use loader_format::index::IndexedShard;
 
 use super::Settings;
-use super::read::Pile;
+use super::read::{Convert, Pile};
 use super::store::{Receipt, Tally, Target};
 use super::task::Worker;
-use crate::write::pack::formats::pieces::{Content, SourceFile};
 use crate::write::pack::formats::spool::Spool;
 use crate::write::pack::plan::PlannedShard;
 use crate::write::shard::ShardFile;
@@ -16,24 +15,9 @@ use crate::write::shard::ShardFile;
 /// A pile's size is only an estimate. Its buffer is emptied early once it holds this many times what it should.
 const SLACK: u64 = 2;
 
-/// Makes rows ready for a buffer, on many threads.
-pub trait Converter: Sync {
+/// Holds converted rows until they are shuffled and written.
+pub trait ShuffleBuffer {
     type Item: Send;
-    type Buffer<'a>: Buffer<Item = Self::Item>
-    where
-        Self: 'a;
-
-    /// The columns that it needs, or none if it needs all.
-    fn columns(&self) -> Vec<String>;
-
-    /// An error of the kind `Sample` makes the row [bad](super::bad_record).
-    fn convert(&self, content: Content, file: &SourceFile) -> Result<Self::Item>;
-
-    fn buffer(&self, spool: Spool) -> Self::Buffer<'_>;
-}
-
-pub trait Buffer {
-    type Item;
 
     /// An error of the kind `Sample` makes the row bad.
     fn add(&mut self, item: Self::Item, key: &dyn Fn() -> String, tally: &mut Tally) -> Result<()>;
@@ -47,36 +31,16 @@ pub trait Buffer {
 
 /// The shards of one pile.
 pub struct Output<'a> {
-    settings: &'a Settings,
+    pub settings: &'a Settings,
     /// `None` in a dry run.
-    target: Option<&'a Target>,
-    pile: usize,
+    pub(super) target: Option<&'a Target>,
+    pub pile: usize,
     receipt: Receipt,
 }
 
-impl<'a> Output<'a> {
-    pub fn pile(&self) -> usize {
-        self.pile
-    }
-
+impl Output<'_> {
     pub(crate) fn samples_so_far(&self) -> u64 {
         self.receipt.tally.samples
-    }
-
-    pub fn shard_size(&self) -> u64 {
-        self.settings.shard_size
-    }
-
-    pub fn columns(&self) -> &'a [String] {
-        &self.settings.columns
-    }
-
-    pub(crate) fn skips_bad(&self) -> bool {
-        self.settings.skip_bad
-    }
-
-    pub(crate) fn is_dry_run(&self) -> bool {
-        self.target.is_none()
     }
 
     pub fn tally(&mut self) -> &mut Tally {
@@ -119,7 +83,15 @@ impl<'a> Output<'a> {
 
 impl Worker<'_> {
     /// Writes a pile's shards, from where an earlier run stopped.
-    pub(super) fn write_pile(&self, pile: &Pile<'_>, converter: &impl Converter) -> Result<Receipt> {
+    ///
+    /// `convert` runs on many threads, and needs only `columns`, or all columns if that is empty.
+    pub(super) fn write_pile<B: ShuffleBuffer>(
+        &self,
+        pile: &Pile<'_>,
+        columns: &[String],
+        convert: Convert<'_, B::Item>,
+        new_buffer: &dyn Fn(Spool) -> B,
+    ) -> Result<Receipt> {
         let Self { settings, target, .. } = *self;
         let receipt = target.map(|it| it.receipt(pile.number, settings)).transpose()?.unwrap_or_default();
         if receipt.is_done {
@@ -127,18 +99,16 @@ impl Worker<'_> {
         }
         let done = receipt.chunks;
         let mut output = Output { settings, target, pile: pile.number, receipt };
-        let mut buffer = converter.buffer(self.scratch.another());
-        let convert = |content, file: &SourceFile| converter.convert(content, file);
-        self.read(pile, &converter.columns(), done, convert, |rows| {
+        let mut buffer = new_buffer(self.scratch.another());
+        self.read(pile, columns, done, convert, |rows| {
             for (origin, item) in rows {
                 if let Err(error) = item.and_then(|item| buffer.add(item, &|| origin.key(), output.tally())) {
-                    output.tally().skip(&origin.judge(error, settings.skip_bad)?);
+                    output.tally().skip(&origin.skip_or_fail(error, settings.skip_bad)?);
                 }
             }
             output.receipt.chunks += 1;
             if buffer.size().is_some_and(|size| size >= settings.buffer_size.saturating_mul(SLACK)) {
-                std::mem::replace(&mut buffer, converter.buffer(self.scratch.another()))
-                    .write(&mut output)?;
+                std::mem::replace(&mut buffer, new_buffer(self.scratch.another())).write(&mut output)?;
                 output.save_receipt()?;
             }
             Ok(())

@@ -21,8 +21,7 @@ use loader_format::{Digest, Digester};
 use loader_store::{Location, Locator};
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::fill::Converter;
-pub use self::fill::{Buffer, Output};
+pub use self::fill::{Output, ShuffleBuffer};
 use self::read::Pile;
 pub(crate) use self::read::bad_record;
 use self::rows::RowRecipe;
@@ -35,6 +34,7 @@ use super::formats::pieces::{Piece, Sources, join_adjacent};
 use super::formats::record::Schema;
 use super::formats::record::survey::PassingSurvey;
 use super::formats::spool::Spool;
+use super::input::Input;
 use super::labels::classes::{self, ClassOptions};
 use super::tokens::TokenRecipe;
 use super::{Options, Packed, Share, plan};
@@ -42,11 +42,11 @@ use crate::write::destination::{Description, Destination};
 
 /// What all piles are written by.
 #[derive(Clone, Serialize, Deserialize)]
-struct Settings {
-    shard_size: u64,
+pub struct Settings {
+    pub shard_size: u64,
     buffer_size: u64,
     seed: Option<u64>,
-    columns: Vec<String>,
+    pub columns: Vec<String>,
     skip_bad: bool,
     sync: bool,
 }
@@ -70,8 +70,6 @@ pub struct PiledPack {
     target: Option<Target>,
     /// This run's piles, and the receipts of those that are finished.
     ours: Vec<(usize, Option<Receipt>)>,
-    kept_shards: u64,
-    classes: Option<Vec<String>>,
 }
 
 fn deal(sources: &mut Sources, options: &Options) -> Vec<Vec<Piece>> {
@@ -96,17 +94,15 @@ fn deal(sources: &mut Sources, options: &Options) -> Vec<Vec<Piece>> {
 }
 
 impl PiledPack {
-    /// `are_tokens` says whether the rows become documents of tokens, or samples.
     pub fn plan(
-        root: Location,
+        input: Input,
         mut sources: Sources,
-        are_tokens: bool,
         folder: &Location,
         locator: &mut Locator,
         options: &Options,
         packed: &mut Packed,
     ) -> Result<Self> {
-        let recipe = if are_tokens {
+        let recipe = if input.has_tokens {
             let (recipe, report) = TokenRecipe::new(&mut sources, options, locator, &Spool::beside(folder))?;
             packed.tokens = Some(report);
             Recipe::Tokens(recipe)
@@ -126,19 +122,8 @@ impl PiledPack {
         };
         let piles = deal(&mut sources, options);
         let ours = options.share.of(piles.len()).map(|pile| (pile, None)).collect();
-        let folder = folder.clone();
-        Ok(Self {
-            root,
-            folder,
-            sources,
-            piles,
-            settings,
-            recipe,
-            target: None,
-            ours,
-            kept_shards: 0,
-            classes: None,
-        })
+        let (root, folder) = (input.root, folder.clone());
+        Ok(Self { root, folder, sources, piles, settings, recipe, target: None, ours })
     }
 
     pub fn is_empty(&self) -> bool {
@@ -158,7 +143,7 @@ impl PiledPack {
     }
 
     /// Finds the piles that earlier runs have finished.
-    pub fn resume(&mut self, destination: &Destination, share: Share) -> Result<()> {
+    pub fn resume(&mut self, destination: &Destination, share: Share, packed: &mut Packed) -> Result<()> {
         let target = Target::new(destination, self.piles.len() == 1);
         // The parts' own flags decided what they skipped.
         let settings =
@@ -166,7 +151,7 @@ impl PiledPack {
         let receipts =
             parallel::map(&self.ours, parallel::io_threads(), |(pile, _)| target.receipt(*pile, &settings))?;
         for ((_, ours), receipt) in self.ours.iter_mut().zip(receipts) {
-            self.kept_shards += receipt.tally.shards;
+            packed.kept_shards += receipt.tally.shards;
             *ours = Some(receipt).filter(|receipt| receipt.is_done);
         }
         self.target = Some(target);
@@ -211,10 +196,8 @@ impl PiledPack {
     }
 
     fn size_of(&self, piles: impl IntoIterator<Item = usize>) -> u64 {
-        piles
-            .into_iter()
-            .flat_map(|pile| &self.piles[pile])
-            .fold(0, |sum, piece| sum.saturating_add(piece.size))
+        let pieces = piles.into_iter().flat_map(|pile| &self.piles[pile]);
+        pieces.map(|piece| piece.size).fold(0, u64::saturating_add)
     }
 
     /// Its survey if the rows have not been [settled](Self::settle), and otherwise its shards.
@@ -243,8 +226,7 @@ impl PiledPack {
         let schema = Schema::settle(all.survey.clone(), options, |column, _| all.labels_of(column))?;
         let report = schema.report(&self.root);
         classes::check_renumbered(report.class_names.as_deref(), &options.classes)?;
-        self.classes = report.class_names.clone();
-        packed.classes = self.classes.as_ref().map(Vec::len);
+        packed.classes = report.class_names.as_ref().map(Vec::len);
         packed.labels = Some(report);
         self.recipe = Recipe::Rows(Box::new(RowRecipe::new(schema, &self.sources, options)));
         Ok(())
@@ -277,24 +259,20 @@ impl PiledPack {
                 self.target.iter().flat_map(|target| (0..).map(move |number| target.name(pile, number)));
             shards.extend(names.zip(receipt.shards));
         }
-        packed.kept_shards = self.kept_shards;
         if is_whole {
             packed.tokens.iter().try_for_each(|report| report.check_end_divides(&self.sources))?;
         }
         let Some(destination) = destination else { return Ok(()) };
-        if packed.samples == 0 && packed.skipped.is_empty() {
-            return Err(error!(
-                Data,
-                "there is nothing to pack in {}, since every row is empty or left out", self.root
-            ));
-        }
+        ensure!(
+            packed.samples > 0 || !packed.skipped.is_empty(),
+            Data,
+            "there is nothing to pack in {}, since every row is empty or left out",
+            self.root
+        );
         packed.check_not_empty()?;
         let tokenizer = packed.tokens.as_ref().and_then(|report| report.tokenizer.clone());
         let (names, shards): (Vec<_>, Vec<_>) = shards.into_iter().unzip();
-        destination.publish_as(
-            &names,
-            &shards,
-            Description { classes: self.classes, tokenizer, ..Description::default() },
-        )
+        let classes = packed.labels.as_ref().and_then(|report| report.class_names.clone());
+        destination.publish_as(&names, &shards, Description { classes, tokenizer, ..Description::default() })
     }
 }

@@ -17,6 +17,9 @@ pub struct Pile<'a> {
     pub pieces: &'a [Piece],
 }
 
+/// Converts one row. An error that [`bad_record`] has marked is about that row alone.
+pub type Convert<'a, T> = &'a (dyn Fn(Content, &SourceFile) -> Result<T> + Sync);
+
 /// Marks an error as one row's own, which `--skip-bad` may pass over.
 pub(crate) fn bad_record(error: Error) -> Error {
     if error.kind() == Kind::Data { Error::new(Kind::Sample, error.to_string()) } else { error }
@@ -37,7 +40,7 @@ impl RowOrigin<'_> {
     }
 
     /// The fault to list, if the row may be skipped, and otherwise the error that ends the pack.
-    pub fn judge(&self, error: Error, skip_bad: bool) -> Result<Error> {
+    pub fn skip_or_fail(&self, error: Error, skip_bad: bool) -> Result<Error> {
         let place = |exact| self.file.place(self.piece, self.number, self.line, exact);
         match error.kind() {
             Kind::Sample if skip_bad => Ok(error.at(place(false))),
@@ -106,7 +109,7 @@ impl Worker<'_> {
         pile: &Pile<'_>,
         columns: &[String],
         skipped: u64,
-        convert: impl Fn(Content, &SourceFile) -> Result<T> + Sync,
+        convert: Convert<'_, T>,
         mut take: impl FnMut(Vec<(RowOrigin<'_>, Result<T>)>) -> Result<()>,
     ) -> Result<()> {
         let mut chunks = Chunks {
@@ -120,22 +123,18 @@ impl Worker<'_> {
             self.progress.advance(chunk.bytes as u64);
             chunk.failure.map_or(Ok(()), Err)?;
         }
-        parallel::ordered(
-            chunks,
-            self.threads,
-            |Chunk { piece, rows, bytes, failure }| {
-                let file = &pile.files[piece.file];
-                let convert_row = |Row { number, line, content }| {
-                    (RowOrigin { file, piece, number, line }, convert(content, file))
-                };
-                Ok((rows.into_iter().map(convert_row).collect::<Vec<_>>(), bytes, failure))
-            },
-            |(rows, bytes, failure)| {
-                // A receipt must never count a chunk that was cut short.
-                failure.map_or(Ok(()), Err)?;
-                self.progress.advance(bytes as u64);
-                take(rows)
-            },
-        )
+        let convert_chunk = |Chunk { piece, rows, bytes, failure }| {
+            let file = &pile.files[piece.file];
+            let convert_row = |Row { number, line, content }| {
+                (RowOrigin { file, piece, number, line }, convert(content, file))
+            };
+            Ok((rows.into_iter().map(convert_row).collect::<Vec<_>>(), bytes, failure))
+        };
+        parallel::ordered(chunks, self.threads, convert_chunk, |(rows, bytes, failure)| {
+            // A receipt must never count a chunk that was cut short.
+            failure.map_or(Ok(()), Err)?;
+            self.progress.advance(bytes as u64);
+            take(rows)
+        })
     }
 }

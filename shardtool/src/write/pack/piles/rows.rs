@@ -4,8 +4,8 @@ use loader_base::{Result, error};
 use loader_store::Location;
 use serde::{Deserialize, Serialize};
 
-use super::{Buffer, Converter, Output, Tally, bad_record};
-use crate::write::pack::formats::pieces::{Content, FileKind, SourceFile, Sources};
+use super::{Output, ShuffleBuffer, Tally, bad_record};
+use crate::write::pack::formats::pieces::{FileKind, Sources};
 use crate::write::pack::formats::record::{Cell, Schema};
 use crate::write::pack::formats::spool::Spool;
 use crate::write::pack::input::{File, Filter, Input};
@@ -18,9 +18,9 @@ const MEMORY_OF_A_MEMBER: u64 = 200;
 #[derive(Clone, Serialize, Deserialize)]
 pub struct RowRecipe {
     schema: Schema,
-    /// This and the next are for the names of members.
-    include: Vec<String>,
-    exclude: Vec<String>,
+    /// `include` and `exclude` are patterns for the names of members.
+    pub include: Vec<String>,
+    pub exclude: Vec<String>,
     require: Vec<String>,
 }
 
@@ -34,50 +34,19 @@ impl RowRecipe {
     }
 }
 
-pub struct RowConverter<'a> {
-    recipe: &'a RowRecipe,
-    filter: Filter,
-}
-
-impl<'a> RowConverter<'a> {
-    pub fn new(recipe: &'a RowRecipe) -> Result<Self> {
-        Ok(Self { recipe, filter: Filter::new(&recipe.include, &recipe.exclude)? })
-    }
-}
-
-impl Converter for RowConverter<'_> {
-    type Item = Vec<(String, Cell)>;
-    type Buffer<'b>
-        = RowBuffer<'b>
-    where
-        Self: 'b;
-
-    fn columns(&self) -> Vec<String> {
-        Vec::new()
-    }
-
-    fn convert(&self, content: Content, file: &SourceFile) -> Result<Self::Item> {
-        content.cells(file).map_err(bad_record)
-    }
-
-    fn buffer(&self, spool: Spool) -> RowBuffer<'_> {
-        RowBuffer { recipe: self.recipe, filter: &self.filter, spool, files: Vec::new() }
-    }
-}
-
 pub struct RowBuffer<'a> {
-    recipe: &'a RowRecipe,
-    filter: &'a Filter,
-    spool: Spool,
-    files: Vec<File>,
+    pub recipe: &'a RowRecipe,
+    pub filter: &'a Filter,
+    pub spool: Spool,
+    pub files: Vec<File>,
 }
 
-impl Buffer for RowBuffer<'_> {
+impl ShuffleBuffer for RowBuffer<'_> {
     type Item = Vec<(String, Cell)>;
 
     fn add(&mut self, cells: Self::Item, key: &dyn Fn() -> String, tally: &mut Tally) -> Result<()> {
         let schema = &self.recipe.schema;
-        let sample = schema.sample(schema.stage(cells, &mut self.spool)?).map_err(bad_record)?;
+        let sample = schema.sample(schema.survey.stage(cells, &mut self.spool)?).map_err(bad_record)?;
         for file in sample.into_files(&key(), &mut self.spool)? {
             match self.filter.admits(&file.name) {
                 true => self.files.push(file),
@@ -93,11 +62,11 @@ impl Buffer for RowBuffer<'_> {
 
     fn write(self, output: &mut Output<'_>) -> Result<()> {
         let options = Options {
-            shard_size: output.shard_size(),
+            shard_size: output.settings.shard_size,
             seed: output.shuffle_key().map(|key| key.value()),
-            columns: output.columns().to_vec(),
+            columns: output.settings.columns.clone(),
             require: self.recipe.require.clone(),
-            skip_bad: output.skips_bad(),
+            skip_bad: output.settings.skip_bad,
             ..Options::default()
         };
         let root = Location::Local(self.spool.folder().into());
@@ -105,13 +74,12 @@ impl Buffer for RowBuffer<'_> {
             Input { files: self.files, spool: self.spool.finish()?, has_records: true, ..Input::new(root) };
         let mut packed = Packed::default();
         let plan = Plan::new(input, &options, &mut packed)?;
-        if output.is_dry_run() {
+        if output.target.is_none() {
             plan.shards.iter().for_each(|shard| output.count(shard));
         } else {
-            let all: Vec<usize> = (0..plan.shards.len()).collect();
             let create =
                 |number| output.create(number).ok_or_else(|| error!(Usage, "a dry run writes nothing"))?;
-            let shards = copy::write(&plan, &all, &create, &options, &mut packed, &())?;
+            let shards = copy::write(&plan, None, &create, &options, &mut packed, &())?;
             shards.into_iter().for_each(|shard| output.add(shard));
         }
         packed.skipped.iter().for_each(|fault| output.tally().skip(fault));

@@ -7,14 +7,21 @@ use loader_store::Locator;
 use serde::{Deserialize, Serialize};
 
 use super::read::{Pile, bad_record};
-use super::rows::RowConverter;
+use super::rows::RowBuffer;
 use super::store::{Receipt, Target};
-use super::{Converter, Recipe, Settings};
+use super::{Recipe, Settings};
+use crate::write::pack::Written;
 use crate::write::pack::formats::pieces::{Content, Piece, SourceFile};
+use crate::write::pack::formats::record::Cell;
 use crate::write::pack::formats::record::survey::PassingSurvey;
 use crate::write::pack::formats::spool::Spool;
+use crate::write::pack::input::Filter;
 use crate::write::pack::labels::classes::ClassOptions;
-use crate::write::pack::tokens::Encoder;
+use crate::write::pack::tokens::{DocumentBuffer, Encoder};
+
+fn cells_of(content: Content, file: &SourceFile) -> Result<Vec<(String, Cell)>> {
+    content.cells(file).map_err(bad_record)
+}
 
 pub(super) struct Worker<'a> {
     pub settings: &'a Settings,
@@ -37,13 +44,12 @@ impl Worker<'_> {
             return Ok(saved);
         }
         let mut survey = PassingSurvey::default();
-        let convert = |content: Content, file: &SourceFile| content.cells(file).map_err(bad_record);
-        self.read(pile, &[], 0, convert, |rows| {
+        self.read(pile, &[], 0, &cells_of, |rows| {
             for (origin, cells) in rows {
                 match cells {
                     Ok(cells) => survey.note(&cells, label_column, classes),
                     // It is listed when the pile is written.
-                    Err(error) => drop(origin.judge(error, self.settings.skip_bad)?),
+                    Err(error) => drop(origin.skip_or_fail(error, self.settings.skip_bad)?),
                 }
             }
             Ok(())
@@ -56,14 +62,22 @@ impl Worker<'_> {
 
     pub fn write(&self, piles: &[Pile<'_>], recipe: &Recipe) -> Result<Vec<Receipt>> {
         match recipe {
-            Recipe::Tokens(recipe) => self.write_all(piles, &Encoder::new(recipe)?),
-            Recipe::Rows(recipe) => self.write_all(piles, &RowConverter::new(recipe)?),
+            Recipe::Tokens(recipe) => {
+                let encoder = Encoder::new(recipe)?;
+                let convert = |content, file: &SourceFile| encoder.convert(content, file);
+                let buffer = |spool| DocumentBuffer::new(recipe, spool);
+                piles
+                    .iter()
+                    .map(|pile| self.write_pile(pile, &encoder.columns(), &convert, &buffer))
+                    .collect()
+            }
+            Recipe::Rows(recipe) => {
+                let filter = &Filter::new(&recipe.include, &recipe.exclude)?;
+                let buffer = |spool| RowBuffer { recipe, filter, spool, files: Vec::new() };
+                piles.iter().map(|pile| self.write_pile(pile, &[], &cells_of, &buffer)).collect()
+            }
             Recipe::Survey { .. } => Err(error!(Internal, "rows cannot be written before they are surveyed")),
         }
-    }
-
-    fn write_all(&self, piles: &[Pile<'_>], converter: &impl Converter) -> Result<Vec<Receipt>> {
-        piles.iter().map(|pile| self.write_pile(pile, converter)).collect()
     }
 }
 
@@ -101,8 +115,7 @@ impl PileTask {
         }
     }
 
-    /// The pile's number and receipt, unless it was only surveyed.
-    pub fn run(self, locator: &mut Locator, threads: usize) -> Result<Option<(usize, Receipt)>> {
+    pub fn run(self, locator: &mut Locator, threads: usize) -> Result<Written> {
         let locate = |file: &SourceFile<String>| Ok(file.with_location(locator.parse(&file.location)?));
         let files: Vec<SourceFile> = self.files.iter().map(locate).collect::<Result<_>>()?;
         let target = self.target.with_folder(locator.parse(&self.target.folder)?);
@@ -111,8 +124,8 @@ impl PileTask {
             Worker { settings: &self.settings, target: Some(&target), scratch, threads, progress: &() };
         let pile = Pile { number: self.number, files: &files, pieces: &self.pieces };
         if let Recipe::Survey { label_column, classes } = &self.recipe {
-            return worker.survey(&pile, label_column.as_deref(), classes).map(|_| None);
+            return worker.survey(&pile, label_column.as_deref(), classes).map(|_| Written::Survey);
         }
-        Ok(worker.write(&[pile], &self.recipe)?.pop().map(|receipt| (self.number, receipt)))
+        Ok(Written::Pile(self.number, worker.write(&[pile], &self.recipe)?.remove(0)))
     }
 }

@@ -4,6 +4,7 @@
 //! their categories) and `captions` that they have.
 
 use foldhash::HashMap;
+use loader_base::text::count;
 use loader_base::{Result, ensure, error};
 use loader_format::json;
 use serde::Deserialize;
@@ -111,10 +112,7 @@ fn group_by_image(coco: &Coco<'_>) -> Result<Vec<Annotations>> {
         own.records.push(json::verbatim(json::to_string(&annotation)));
     }
     if orphans > 0 {
-        log::warn!(
-            "left out {} whose image_id is not among the images",
-            loader_base::text::count(orphans, "annotation")
-        );
+        log::warn!("left out {} whose image_id is not among the images", count(orphans, "annotation"));
     }
     Ok(by_image)
 }

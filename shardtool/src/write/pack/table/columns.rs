@@ -46,8 +46,7 @@ pub(crate) fn may_be_for_files(name: &str) -> bool {
 
 /// Such as `label` or `caption`.
 pub(crate) fn is_for_values(name: &str) -> bool {
-    let name = plain(name);
-    LABEL_NAMES.contains(&name.as_str()) || TEXT_NAMES.contains(&name.as_str())
+    is_for_labels(name) || TEXT_NAMES.contains(&plain(name).as_str())
 }
 
 pub(crate) fn is_for_labels(name: &str) -> bool {

@@ -4,7 +4,7 @@ use loader_base::{Result, error};
 use serde_json::Value;
 
 use super::quoting::{self, Record};
-use super::{IsFile, Row, Syntax, Table, TableOptions, columns, spaced};
+use super::{IsFile, Syntax, Table, TableOptions, TableRow, columns, spaced};
 
 /// The least likely first, since the last wins a tie.
 const DELIMITERS: [u8; 5] = [b' ', b'|', b';', b',', b'\t'];
@@ -23,17 +23,17 @@ pub fn read(text: &str, delimiter: u8, options: &TableOptions, is_file: IsFile<'
 }
 
 pub(super) fn table_of(header: Option<Vec<String>>, records: Vec<Record>, delimiter: u8) -> Result<Table> {
-    let mut table = Table::new(Syntax::Delimited { delimiter, has_header: header.is_some() });
-    table.columns = column_names(header.as_deref(), &records)?;
-
+    let columns = column_names(header.as_deref(), &records)?;
     let to_value = |cell: String| if cell.is_empty() { Value::Null } else { cell.into() };
-    for Record { line, cells } in records {
-        // Exports that were joined repeat their header.
-        if header.as_ref() != Some(&cells) {
-            table.rows.push(Row { file: 0, number: line, cells: cells.into_iter().map(to_value).collect() });
-        }
-    }
-    Ok(table)
+    let to_row = |Record { line, cells }| TableRow {
+        file: 0,
+        number: line,
+        cells: cells.into_iter().map(to_value).collect(),
+    };
+    // Exports that were concatenated repeat their header.
+    let rows =
+        records.into_iter().filter(|record| header.as_ref() != Some(&record.cells)).map(to_row).collect();
+    Ok(Table { columns, rows, ..Table::new(Syntax::Delimited { delimiter, has_header: header.is_some() }) })
 }
 
 /// The one that reveals a header; failing that, the most files; failing that, the most columns.
@@ -74,12 +74,11 @@ fn take_header(
     if !options.no_header && has_column_numbers(&records, is_file) {
         records.remove(0);
     }
-    let position = find_header(&records, options, is_file);
-    let header = position.map(|position| records[position].cells.clone());
+    if let Some(position) = find_header(&records, options, is_file) {
+        return (Some(records[position].cells.clone()), records.split_off(position + 1));
+    }
     let first_row = records.iter().position(|record| filled(&record.cells) > 1 || is_file(&record.cells[0]));
-    let start = position.map_or_else(|| first_row.unwrap_or(0), |position| position + 1);
-    records.drain(..start);
-    (header, records)
+    (None, records.split_off(first_row.unwrap_or(0)))
 }
 
 /// pandas heads unnamed columns `0,1,2`. That is a row only where files are named by bare numbers.
@@ -112,25 +111,21 @@ pub(crate) fn find_header(records: &[Record], options: &TableOptions, is_file: I
     let first_data = records.iter().enumerate().find_map(|(row, record)| Some((row, file_cell(record)?)));
     let above = &records[..first_data.map_or(records.len(), |(row, _)| row).min(TITLE_ROWS)];
 
-    // A row whose file happens to be missing is data, and its name has a digit.
-    let may_be_header = |record: &Record| {
-        let name = first_data.and_then(|(_, column)| record.cells.get(column));
-        let is_numbered =
-            |name: &String| name.contains(|it: char| it.is_ascii_digit()) && !is_heading(name, options);
-        record.cells.len() > 1 && !name.is_some_and(is_numbered)
+    let in_file_column = |cells: &[String], test: &dyn Fn(&str) -> bool| {
+        first_data.and_then(|(_, column)| cells.get(column)).is_some_and(|name| test(name))
     };
-    let names_files = |cells: &[String]| filled(cells) > 1 && has_file_heading(cells);
+    // A row whose file happens to be missing is data, and its name has a digit.
+    let is_numbered =
+        |name: &str| name.contains(|it: char| it.is_ascii_digit()) && !is_heading(name, options);
+    let may_be_header = |cells: &[String]| cells.len() > 1 && !in_file_column(cells, &is_numbered);
+    let last = |test: &dyn Fn(&[String]) -> bool| {
+        above.iter().rposition(|it| may_be_header(&it.cells) && test(&it.cells))
+    };
     let has_heading = |cells: &[String]| cells.iter().any(|cell| is_heading(cell, options));
     let is_word = |cell: &String| !cell.contains('.') && cell.parse::<f64>().is_err();
-    let is_words = |cells: &[String]| filled(cells) > 1 && cells.iter().all(is_word);
-    let last =
-        |test: &dyn Fn(&[String]) -> bool| above.iter().rposition(|it| may_be_header(it) && test(&it.cells));
-    let has_dot = |cells: &[String]| {
-        first_data.and_then(|(_, column)| cells.get(column)).is_some_and(|it| it.contains('.'))
-    };
-    last(&names_files)
-        .or_else(|| last(&|cells| has_heading(cells) && !has_dot(cells)))
-        .or_else(|| last(&is_words))
+    last(&|cells| filled(cells) > 1 && has_file_heading(cells))
+        .or_else(|| last(&|cells| has_heading(cells) && !in_file_column(cells, &|name| name.contains('.'))))
+        .or_else(|| last(&|cells| filled(cells) > 1 && cells.iter().all(is_word)))
 }
 
 /// A name of its own for each column that is in use.

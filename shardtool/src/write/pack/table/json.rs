@@ -18,15 +18,11 @@ pub fn is_json(text: &str) -> bool {
 }
 
 pub fn read(text: &str) -> Result<Table> {
-    let text = json::mark_non_finite(text).map_err(|error| Error::new(Kind::Data, error.to_string()))?;
-    if text.trim_start().starts_with('[') {
-        return read_list(&text);
+    let text = json::mark_non_finite(text).map_err(|error| Error::new(Kind::Data, error))?;
+    if !text.trim_start().starts_with('[') {
+        return coco::read(&text).unwrap_or_else(|| read_lines(&text));
     }
-    coco::read(&text).unwrap_or_else(|| read_lines(&text))
-}
-
-fn read_list(text: &str) -> Result<Table> {
-    let objects: Vec<Object> = serde_json::from_str(text)
+    let objects: Vec<Object> = serde_json::from_str(&text)
         .map_err(|cause| error!(Data, "it is not a JSON list of objects ({cause})"))?;
     let mut table = Table::new(Syntax::JsonList);
     for (number, object) in (1..).zip(objects) {

@@ -15,12 +15,13 @@ use std::borrow::Cow;
 use std::fmt;
 
 use bytes::Bytes;
-use loader_base::{Error, Result, ensure, error, text};
+use loader_base::{Result, ensure, error, text};
 use loader_format::encoding::{self, Encoding};
+use loader_format::json::{as_text, is_missing};
 use loader_store::Location;
 use serde_json::{Map, Value};
 
-use super::formats::parquet;
+use super::formats::parquet::{self, ListedClasses};
 
 const MAX_SIZE: u64 = 16 << 30;
 
@@ -55,16 +56,20 @@ impl TableOptions {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Syntax {
-    Delimited { delimiter: u8, has_header: bool },
+    Delimited {
+        delimiter: u8,
+        has_header: bool,
+    },
+    #[default]
     JsonLines,
     JsonList,
     Coco,
     Parquet,
 }
 
-pub struct Row {
+pub struct TableRow {
     /// Which of the table's files it is in.
     pub file: usize,
     /// Its line or, where the syntax has no lines, its place, from 1.
@@ -73,14 +78,14 @@ pub struct Row {
     pub cells: Vec<Value>,
 }
 
+#[derive(Default)]
 pub struct Table {
     pub files: Vec<Location>,
     pub syntax: Syntax,
     pub encoding: Option<&'static Encoding>,
     pub columns: Vec<String>,
-    pub rows: Vec<Row>,
-    /// For each column whose classes the file lists, their names in order.
-    pub classes: Vec<(String, Vec<String>)>,
+    pub rows: Vec<TableRow>,
+    pub classes: ListedClasses,
 }
 
 /// Says whether a cell names one of the files that are being packed.
@@ -89,11 +94,11 @@ pub type IsFile<'a> = &'a dyn Fn(&str) -> bool;
 fn decode_text<'a>(
     bytes: &'a [u8],
     given: Option<&'static Encoding>,
-    file: impl fmt::Display,
+    file: &dyn fmt::Display,
 ) -> Result<(Cow<'a, str>, &'static Encoding)> {
     let is_workbook = bytes.starts_with(b"PK\x03\x04") || bytes.starts_with(b"\xd0\xcf");
     ensure!(!is_workbook, Data, "{file}: it is a workbook; save the sheet as CSV");
-    let (text, encoding) = encoding::decode(bytes, given, &file)?;
+    let (text, encoding) = encoding::decode(bytes, given, file)?;
     ensure!(
         !text.contains('\0'),
         Data,
@@ -109,7 +114,7 @@ fn delimiter_of(text: &str, options: &TableOptions, is_file: IsFile<'_>) -> Opti
         .or_else(|| (!json::is_json(text)).then(|| delimited::likeliest_delimiter(text, is_file)))
 }
 
-impl Row {
+impl TableRow {
     pub fn cell(&self, column: usize) -> &Value {
         self.cells.get(column).unwrap_or(&Value::Null)
     }
@@ -117,14 +122,7 @@ impl Row {
 
 impl Table {
     fn new(syntax: Syntax) -> Self {
-        Self {
-            files: Vec::new(),
-            syntax,
-            encoding: None,
-            columns: Vec::new(),
-            rows: Vec::new(),
-            classes: Vec::new(),
-        }
+        Self { syntax, ..Self::default() }
     }
 
     /// The rows of all these files, one after another.
@@ -143,9 +141,12 @@ impl Table {
 
     fn read_file(file: &Location, options: &TableOptions, is_file: IsFile<'_>) -> Result<Self> {
         let bytes = Bytes::from(file.read(MAX_SIZE)?);
-        let located = |error: Error| error.at(file);
         if bytes.starts_with(b"PAR1") && bytes.contains(&0) {
-            return Ok(Self { files: vec![file.clone()], ..Self::from_parquet(bytes).map_err(located)? });
+            let mut table = Self { files: vec![file.clone()], ..Self::new(Syntax::Parquet) };
+            table.classes =
+                parquet::read_values(bytes, &mut |number, object| table.push_object(number, object))
+                    .map_err(|error| error.at(file))?;
+            return Ok(table);
         }
 
         let (text, encoding) = decode_text(&bytes, options.encoding, file)?;
@@ -153,13 +154,11 @@ impl Table {
             Some(delimiter) => delimited::read(&text, delimiter, options, is_file),
             None => json::read(&text),
         };
-        Ok(Self { files: vec![file.clone()], encoding: Some(encoding), ..table.map_err(located)? })
-    }
-
-    fn from_parquet(bytes: Bytes) -> Result<Self> {
-        let mut table = Self::new(Syntax::Parquet);
-        table.classes = parquet::read_values(bytes, |number, object| table.push_object(number, object))?;
-        Ok(table)
+        Ok(Self {
+            files: vec![file.clone()],
+            encoding: Some(encoding),
+            ..table.map_err(|error| error.at(file))?
+        })
     }
 
     /// Adds a row by its columns' names, and any column that is new.
@@ -174,7 +173,7 @@ impl Table {
                 }
             }
         }
-        self.rows.push(Row { file: self.files.len().saturating_sub(1), number, cells });
+        self.rows.push(TableRow { file: self.files.len().saturating_sub(1), number, cells });
     }
 
     fn append(&mut self, mut other: Self) -> Result<()> {
@@ -210,22 +209,17 @@ impl Table {
 
     /// The cells of a column that are not empty.
     pub fn values(&self, column: usize) -> impl Iterator<Item = &Value> {
-        self.rows
-            .iter()
-            .map(move |row| row.cell(column))
-            .filter(|value| !loader_format::json::is_missing(value))
+        self.rows.iter().map(move |row| row.cell(column)).filter(|value| !is_missing(value))
     }
 
     /// Whether a column goes 0, 1, 2 or 1, 2, 3.
     pub(crate) fn counts_rows(&self, column: usize) -> bool {
-        let as_text = |row: &Row| loader_format::json::as_text(row.cell(column)).into_owned();
-        let counts_from =
-            |first: u64| (first..).zip(&self.rows).all(|(n, row)| as_text(row) == n.to_string());
-        counts_from(0) || counts_from(1)
+        let cells = || self.rows.iter().map(|row| as_text(row.cell(column)));
+        [0u64, 1].into_iter().any(|first| (first..).zip(cells()).all(|(n, cell)| cell == n.to_string()))
     }
 
     /// Such as `line 7`, with the file if there are several.
-    pub fn place(&self, row: &Row) -> String {
+    pub fn place(&self, row: &TableRow) -> String {
         let unit = match self.syntax {
             Syntax::Delimited { .. } | Syntax::JsonLines => "line",
             Syntax::JsonList | Syntax::Parquet => "row",

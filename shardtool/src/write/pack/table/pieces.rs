@@ -73,10 +73,8 @@ fn last_row_start(bytes: &[u8], dialect: Option<&Dialect>, options: &TableOption
     let delimiter =
         dialect.map_or_else(|| delimiter_of(&String::from_utf8_lossy(bytes), options), |it| it.delimiter);
     let Some(delimiter) = delimiter else { return last_line };
-    let mut builder = csv::ReaderBuilder::new();
-    let reader = builder.has_headers(false).flexible(true).delimiter(delimiter).from_reader(bytes);
-    let starts =
-        reader.into_byte_records().flatten().filter_map(|record| Some(record.position()?.byte() as usize));
+    let records = quoting::csv_reader(bytes, delimiter, true).into_byte_records().flatten();
+    let starts = records.filter_map(|record| Some(record.position()?.byte() as usize));
     // No row is as long as a piece: the quote that seems to open one is text.
     starts.last().filter(|&start| start > 1).unwrap_or(last_line)
 }
@@ -92,23 +90,19 @@ fn read_piece(
     place: &str,
 ) -> Result<Table> {
     let (text, encoding) =
-        decode_text(bytes, dialect.as_ref().map(|it| it.encoding).or(options.encoding), place)?;
+        decode_text(bytes, dialect.as_ref().map(|it| it.encoding).or(options.encoding), &place)?;
     let delimiter = dialect.as_ref().map_or_else(|| delimiter_of(&text, options), |it| it.delimiter);
-    let mut header = dialect.as_ref().and_then(|dialect| dialect.header.clone());
-    let table = match delimiter {
-        None => json::read(&text),
-        Some(delimiter) => quoting::split(&text, delimiter, NO_FILES).and_then(|mut records| {
-            // Excel takes the delimiter from a first line such as `sep=;`.
-            if dialect.is_none() && records.first().is_some_and(|first| first.cells[0] == "sep=") {
-                records.remove(0);
-            }
-            if header.is_none() && !options.no_header && !records.is_empty() {
-                header = Some(records.remove(0).cells);
-            }
-            delimited::table_of(header.clone(), records, delimiter)
-        }),
-    };
-    let table = table.map_err(|error| error.at(place))?;
-    *dialect = Some(Dialect { delimiter, encoding, header });
-    Ok(table)
+    let is_first = dialect.is_none();
+    let header = dialect.take().and_then(|it| it.header);
+    let header = &mut dialect.insert(Dialect { delimiter, encoding, header }).header;
+    let Some(delimiter) = delimiter else { return json::read(&text).map_err(|error| error.at(place)) };
+    let mut records = quoting::split(&text, delimiter, NO_FILES).map_err(|error| error.at(place))?;
+    // Excel takes the delimiter from a first line such as `sep=;`.
+    if is_first && records.first().is_some_and(|first| first.cells[0] == "sep=") {
+        records.remove(0);
+    }
+    if header.is_none() && !options.no_header && !records.is_empty() {
+        *header = Some(records.remove(0).cells);
+    }
+    delimited::table_of(header.clone(), records, delimiter).map_err(|error| error.at(place))
 }

@@ -20,10 +20,13 @@ struct Parsed<'a> {
     fields: csv::StringRecord,
 }
 
-fn parse(text: &str, delimiter: u8, quoting: bool) -> impl Iterator<Item = Parsed<'_>> {
+pub(super) fn csv_reader(bytes: &[u8], delimiter: u8, quoting: bool) -> csv::Reader<&[u8]> {
     let mut builder = csv::ReaderBuilder::new();
-    builder.has_headers(false).flexible(true).delimiter(delimiter).quoting(quoting);
-    let mut reader = builder.from_reader(text.as_bytes());
+    builder.has_headers(false).flexible(true).delimiter(delimiter).quoting(quoting).from_reader(bytes)
+}
+
+fn parse(text: &str, delimiter: u8, quoting: bool) -> impl Iterator<Item = Parsed<'_>> {
+    let mut reader = csv_reader(text.as_bytes(), delimiter, quoting);
     std::iter::from_fn(move || {
         let start = reader.position().clone();
         let mut fields = csv::StringRecord::new();

@@ -12,35 +12,18 @@ const MAX_NAME_WORDS: usize = 16;
 /// Fewer lines than this may have equally many words by chance.
 const ROWS_FOR_A_PATTERN: usize = 5;
 
-/// A line, cut after its first cell.
-struct Line<'a> {
-    number: u64,
-    first: &'a str,
-    rest: &'a str,
-}
-
-impl<'a> Line<'a> {
-    fn new(number: u64, text: &'a str, is_file: IsFile<'_>) -> Self {
-        let cuts = || text.match_indices(' ').map(|(at, _)| at).take(MAX_NAME_WORDS);
-        let longest_file = cuts().filter(|&at| is_file(&text[..at])).last();
-        // The file of `a b.jpg 0` may be missing, but its name still ends with the extension.
-        let path_end =
-            || cuts().find(|&at| has_extension(&text[..at])).filter(|&at| !text[at + 1..].contains(' '));
-        let is_numbered = text.split(' ').nth(1).is_some_and(|word| has_extension(word) && is_file(word))
-            && text.split(' ').next().is_some_and(|word| word.parse::<u64>().is_ok());
-        let cut = longest_file.or_else(|| path_end().filter(|_| !is_numbered)).or_else(|| cuts().next());
-        let (first, rest) = text.split_at(cut.unwrap_or(text.len()));
-        Self { number, first: first.trim(), rest: rest.trim() }
-    }
-
-    fn as_words(&self) -> Record {
-        let words = [self.first].into_iter().chain(self.rest.split_whitespace());
-        Record { line: self.number, cells: words.map(str::to_owned).collect() }
-    }
-
-    fn as_pair(&self) -> Record {
-        Record { line: self.number, cells: vec![self.first.into(), self.rest.into()] }
-    }
+/// Splits a line into its first cell, which is usually a file's name, and the rest.
+fn split_name<'a>(line: &'a str, is_file: IsFile<'_>) -> (&'a str, &'a str) {
+    let cuts = || line.match_indices(' ').map(|(at, _)| at).take(MAX_NAME_WORDS);
+    let longest_file = cuts().filter(|&at| is_file(&line[..at])).last();
+    // The file of `a b.jpg 0` may be missing, but its name still ends with the extension.
+    let path_end =
+        || cuts().find(|&at| has_extension(&line[..at])).filter(|&at| !line[at + 1..].contains(' '));
+    let is_numbered = line.split(' ').nth(1).is_some_and(|word| has_extension(word) && is_file(word))
+        && line.split(' ').next().is_some_and(|word| word.parse::<u64>().is_ok());
+    let cut = longest_file.or_else(|| path_end().filter(|_| !is_numbered)).or_else(|| cuts().next());
+    let (first, rest) = line.split_at(cut.unwrap_or(line.len()));
+    (first.trim(), rest.trim())
 }
 
 fn has_extension(name: &str) -> bool {
@@ -49,19 +32,21 @@ fn has_extension(name: &str) -> bool {
     name.rsplit_once('.').is_some_and(|(_, extension)| is_extension(extension))
 }
 
-fn lines<'a>(text: &'a str, is_file: IsFile<'_>) -> Vec<Line<'a>> {
+/// Splits each line that is not blank into its first cell and the cells that `split_rest` makes of the rest.
+fn lines(text: &str, is_file: IsFile<'_>, split_rest: fn(&str) -> Vec<&str>) -> Vec<Record> {
+    let to_record = |(line, text)| {
+        let (first, rest) = split_name(text, is_file);
+        Record { line, cells: [first].into_iter().chain(split_rest(rest)).map(str::to_owned).collect() }
+    };
     let numbered = (1..).zip(text.lines().flat_map(|line| line.split('\r')).map(str::trim));
-    numbered
-        .filter(|(_, line)| !line.is_empty())
-        .map(|(number, line)| Line::new(number, line, is_file))
-        .collect()
+    numbered.filter(|(_, line)| !line.is_empty()).map(to_record).collect()
 }
 
 /// Each line as its first cell and then its words. A list that wraps its names in quotes, as R writes
 /// one, is plain CSV.
 pub fn words(text: &str, is_file: IsFile<'_>) -> Vec<Record> {
     let wrapped = text.trim_start().starts_with('"').then(|| quoting::split(text, b' ', is_file).ok());
-    wrapped.flatten().unwrap_or_else(|| lines(text, is_file).iter().map(Line::as_words).collect())
+    wrapped.flatten().unwrap_or_else(|| lines(text, is_file, |rest| rest.split_whitespace().collect()))
 }
 
 /// The header, if there is one, and the rows.
@@ -93,18 +78,15 @@ pub fn split(text: &str, options: &TableOptions, is_file: IsFile<'_>) -> (Option
     if are_columns || text.trim_start().starts_with('"') {
         return (header, records);
     }
-    if header.is_none()
-        && !is_name_and_text
-        && is_even(&records)
-        && records.len() >= ROWS_FOR_A_PATTERN
-        && records[0].cells.len() > 2
-    {
+    let look_like_columns =
+        records.len() >= ROWS_FOR_A_PATTERN && is_even(&records) && records[0].cells.len() > 2;
+    if look_like_columns && header.is_none() && !is_name_and_text {
         log::warn!(
             "the {} words after each file's name are taken as one cell; if they are columns, give --delimiter space",
             records[0].cells.len() - 1
         );
     }
-    (header, lines(text, is_file)[comments + start..].iter().map(Line::as_pair).collect())
+    (header, lines(text, is_file, |rest| vec![rest]).split_off(comments + start))
 }
 
 fn is_even(records: &[Record]) -> bool {

@@ -6,13 +6,12 @@ use std::ops::Range;
 use loader_base::{Result, parallel};
 use loader_core::rows::tokens::MASK;
 use loader_format::{Dtype, name, npy, tar};
-use loader_store::local;
 
 use super::encoder::Document;
-use super::{Origin, TokenRecipe};
-use crate::write::pack::copy::{BLOCK, Direct, LARGE, Sink};
+use super::{TokenRecipe, TokenSource};
+use crate::write::pack::copy::{Direct, LARGE, Sink, blocks, copy_spooled, read_spooled};
 use crate::write::pack::formats::spool::Spool;
-use crate::write::pack::piles::{Buffer, Output, Tally};
+use crate::write::pack::piles::{Output, ShuffleBuffer, Tally};
 use crate::write::pack::plan;
 use crate::write::shard::Block;
 
@@ -26,7 +25,7 @@ const JSON: &str = "json";
 
 /// A document in the spool: its tokens, and then whichever it has of its mask, its JSON and its key.
 #[derive(Clone, Copy)]
-struct Entry {
+struct SpooledDocument {
     offset: u64,
     tokens: u64,
     json_size: u32,
@@ -36,7 +35,7 @@ struct Entry {
 pub struct DocumentBuffer<'a> {
     recipe: &'a TokenRecipe,
     spool: Spool,
-    entries: Vec<Entry>,
+    entries: Vec<SpooledDocument>,
     /// Where the latest document begins, if more of it is to come.
     open: Option<u64>,
 }
@@ -47,7 +46,7 @@ impl<'a> DocumentBuffer<'a> {
     }
 }
 
-impl Buffer for DocumentBuffer<'_> {
+impl ShuffleBuffer for DocumentBuffer<'_> {
     type Item = Document;
 
     fn add(&mut self, document: Document, key: &dyn Fn() -> String, tally: &mut Tally) -> Result<()> {
@@ -68,7 +67,7 @@ impl Buffer for DocumentBuffer<'_> {
         {
             self.spool.write(part)?;
         }
-        self.entries.push(Entry {
+        self.entries.push(SpooledDocument {
             offset,
             tokens,
             json_size: document.json.len() as u32,
@@ -88,13 +87,13 @@ impl Buffer for DocumentBuffer<'_> {
         if let Some(key) = output.shuffle_key() {
             key.generator().shuffle(&mut self.entries);
         }
-        let samples = Samples {
+        let samples = ShuffledDocuments {
             file,
             entries: self.entries,
             dtype: self.recipe.dtype,
-            has_mask: matches!(&self.recipe.origin, Origin::Ids(columns) if !columns.masks.is_empty()),
+            has_mask: matches!(&self.recipe.origin, TokenSource::Ids(columns) if !columns.masks.is_empty()),
             separate: self.recipe.separate,
-            pile: output.pile(),
+            pile: output.pile,
             first_number: output.samples_so_far(),
         };
         samples.write(output)
@@ -102,9 +101,9 @@ impl Buffer for DocumentBuffer<'_> {
 }
 
 /// The documents in their final order.
-struct Samples {
+struct ShuffledDocuments {
     file: fs::File,
-    entries: Vec<Entry>,
+    entries: Vec<SpooledDocument>,
     dtype: Dtype,
     has_mask: bool,
     separate: bool,
@@ -113,8 +112,7 @@ struct Samples {
     first_number: u64,
 }
 
-#[derive(Clone)]
-struct Sample {
+struct TokenSample {
     number: u64,
     documents: Range<usize>,
     /// The bytes that it takes in a tar.
@@ -122,69 +120,50 @@ struct Sample {
 }
 
 /// A member: some bytes, and then stretches of the spool.
-struct Member {
+struct MemberParts {
     extension: &'static str,
     head: Vec<u8>,
     spooled: Vec<Range<u64>>,
 }
 
-/// Runs of samples that fill a block. A larger sample is alone.
-fn blocks(samples: &[Sample]) -> impl Iterator<Item = &[Sample]> {
-    let mut size = 0;
-    samples.chunk_by(move |last, next| {
-        size += last.length;
-        let fits = size + next.length <= BLOCK;
-        if !fits {
-            size = 0;
-        }
-        fits
-    })
-}
-
-impl Member {
+impl MemberParts {
     fn size(&self) -> u64 {
         self.head.len() as u64 + self.spooled.iter().map(|range| range.end - range.start).sum::<u64>()
     }
 }
 
-impl Samples {
-    fn tokens_of(&self, entry: &Entry) -> Range<u64> {
+impl ShuffledDocuments {
+    fn tokens_of(&self, entry: &SpooledDocument) -> Range<u64> {
         entry.offset..entry.offset + entry.tokens * self.dtype.size() as u64
     }
 
-    fn mask_of(&self, entry: &Entry) -> Range<u64> {
+    fn mask_of(&self, entry: &SpooledDocument) -> Range<u64> {
         let start = self.tokens_of(entry).end;
         start..start + if self.has_mask { entry.tokens } else { 0 }
     }
 
-    fn json_of(&self, entry: &Entry) -> Range<u64> {
+    fn json_of(&self, entry: &SpooledDocument) -> Range<u64> {
         let start = self.mask_of(entry).end;
         start..start + u64::from(entry.json_size)
-    }
-
-    fn read(&self, range: Range<u64>) -> Result<Vec<u8>> {
-        let mut bytes = vec![0; (range.end - range.start) as usize];
-        local::read_at(&self.file, "the temporary file".as_ref(), &mut bytes, range.start)?;
-        Ok(bytes)
     }
 
     fn bundle_key(&self, number: u64) -> String {
         format!("{:06}-{number:09}", self.pile)
     }
 
-    fn key(&self, sample: &Sample) -> Result<Vec<u8>> {
+    fn key(&self, sample: &TokenSample) -> Result<Vec<u8>> {
         if !self.separate {
             return Ok(self.bundle_key(sample.number).into());
         }
         let entry = &self.entries[sample.documents.start];
         let start = self.json_of(entry).end;
-        self.read(start..start + u64::from(entry.key_size))
+        read_spooled(&self.file, start..start + u64::from(entry.key_size))
     }
 
-    fn members(&self, documents: Range<usize>) -> Vec<Member> {
+    fn members(&self, documents: Range<usize>) -> Vec<MemberParts> {
         let entries = &self.entries[documents];
         let tokens: u64 = entries.iter().map(|entry| entry.tokens).sum();
-        let array = |extension, dtype: Dtype, part: fn(&Self, &Entry) -> Range<u64>| Member {
+        let array = |extension, dtype: Dtype, part: fn(&Self, &SpooledDocument) -> Range<u64>| MemberParts {
             extension,
             head: npy::encode(dtype.code(), &[tokens as usize], &[]),
             spooled: entries.iter().map(|entry| part(self, entry)).collect(),
@@ -195,30 +174,27 @@ impl Samples {
             let lengths =
                 entries.iter().flat_map(|entry| entry.tokens.to_le_bytes().into_iter().take(dtype.size()));
             let head = npy::encode(dtype.code(), &[entries.len()], &lengths.collect::<Vec<u8>>());
-            members.push(Member { extension: LENGTHS, head, spooled: Vec::new() });
+            members.push(MemberParts { extension: LENGTHS, head, spooled: Vec::new() });
         }
         if self.has_mask {
             members.push(array(MASK, Dtype::Uint8, Self::mask_of));
         }
         if entries[0].json_size > 0 {
-            members.push(Member {
-                extension: JSON,
-                head: Vec::new(),
-                spooled: vec![self.json_of(&entries[0])],
-            });
+            let spooled = vec![self.json_of(&entries[0])];
+            members.push(MemberParts { extension: JSON, head: Vec::new(), spooled });
         }
         members
     }
 
     /// Groups the documents into samples.
-    fn bundle(&self, shard_size: u64) -> Vec<Sample> {
+    fn bundle(&self, shard_size: u64) -> Vec<TokenSample> {
         let limit = if self.separate { 0 } else { BUNDLE.min(shard_size / FEWEST_BUNDLES_IN_A_SHARD) };
-        let size_of = |entry: &Entry| self.mask_of(entry).end - entry.offset;
+        let size_of = |entry: &SpooledDocument| self.mask_of(entry).end - entry.offset;
         let mut samples = Vec::new();
         let mut start = 0;
         while let Some(first) = self.entries.get(start) {
             let mut size = size_of(first);
-            let fits = |entry: &&Entry| {
+            let fits = |entry: &&SpooledDocument| {
                 size += size_of(entry);
                 size <= limit
             };
@@ -226,23 +202,22 @@ impl Samples {
             let number = self.first_number + samples.len() as u64;
             let key_size =
                 if self.separate { first.key_size as usize } else { self.bundle_key(number).len() };
-            let length_of = |it: &Member| tar::member_length(key_size + 1 + it.extension.len(), it.size());
+            let length_of =
+                |it: &MemberParts| tar::member_length(key_size + 1 + it.extension.len(), it.size());
             let length = self.members(start..end).iter().map(length_of).sum();
-            samples.push(Sample { number, documents: start..end, length });
+            samples.push(TokenSample { number, documents: start..end, length });
             start = end;
         }
         samples
     }
 
-    fn copy(&self, sample: &Sample, sink: &mut impl Sink) -> Result<()> {
+    fn copy(&self, sample: &TokenSample, sink: &mut impl Sink) -> Result<()> {
         let key = self.key(sample)?;
         for member in self.members(sample.documents.clone()) {
             sink.begin_member(&[&key[..], b".", member.extension.as_bytes()].concat(), member.size())?;
             sink.put(&member.head)?;
             for range in &member.spooled {
-                for start in range.clone().step_by(BLOCK as usize) {
-                    sink.put(&self.read(start..range.end.min(start + BLOCK))?)?;
-                }
+                copy_spooled(&self.file, range.clone(), sink)?;
             }
             sink.put(tar::padding(member.size()))?;
         }
@@ -250,34 +225,30 @@ impl Samples {
     }
 
     fn write(&self, output: &mut Output<'_>) -> Result<()> {
-        let samples = self.bundle(output.shard_size());
-        let columns = output.columns();
-        for planned in plan::cut(&samples, |sample| sample.length, output.shard_size()) {
+        let (shard_size, columns) = (output.settings.shard_size, &output.settings.columns);
+        let samples = self.bundle(shard_size);
+        for planned in plan::cut(&samples, |sample| sample.length, shard_size) {
             let Some(mut shard) = output.create(0).transpose()? else {
                 output.count(&planned);
                 continue;
             };
-            let read = |samples: &'_ [Sample]| {
+            let read = |range: Range<usize>| {
                 let mut block = Block::default();
-                for sample in samples.iter().filter(|sample| sample.length <= LARGE) {
+                for sample in samples[range.clone()].iter().filter(|sample| sample.length <= LARGE) {
                     self.copy(sample, &mut block.bytes)?;
                     block.end_sample(columns)?;
                 }
-                Ok((samples[0].clone(), block))
+                Ok((&samples[range.start], block))
             };
-            parallel::ordered(
-                blocks(&samples[planned.samples]),
-                parallel::io_threads(),
-                read,
-                |(first, block)| {
-                    if first.length <= LARGE {
-                        return shard.append(&block);
-                    }
-                    let mut direct = Direct::new(&mut shard, columns, &());
-                    self.copy(&first, &mut direct)?;
-                    direct.end_sample()
-                },
-            )?;
+            let jobs = blocks(&samples, planned.samples, |sample| sample.length, usize::MAX);
+            parallel::ordered(jobs, parallel::io_threads(), read, |(first, block)| {
+                if first.length <= LARGE {
+                    return shard.append(&block);
+                }
+                let mut direct = Direct::new(&mut shard, columns, &());
+                self.copy(first, &mut direct)?;
+                direct.end_sample()
+            })?;
             output.add(shard.finish()?);
         }
         Ok(())

@@ -4,14 +4,12 @@ use loader_base::{Error, Kind, Result, ensure, error};
 use loader_format::{Dtype, json};
 use serde_json::Map;
 
-use super::buffer::DocumentBuffer;
 use super::cells::{Cells, take, text_of};
 use super::ids::IdColumns;
 use super::text::TextEncoder;
-use super::{Origin, TokenRecipe};
+use super::{TokenRecipe, TokenSource};
 use crate::write::pack::formats::pieces::{Content, FileKind, SourceFile, TokenRun};
-use crate::write::pack::formats::spool::Spool;
-use crate::write::pack::piles::{Converter, bad_record};
+use crate::write::pack::piles::bad_record;
 
 /// A document, or a part of a long one. One without tokens is left out.
 #[derive(Default)]
@@ -32,7 +30,7 @@ pub struct Encoder<'a> {
 
 impl<'a> Encoder<'a> {
     pub fn new(recipe: &'a TokenRecipe) -> Result<Self> {
-        let Origin::Text { tokenizer, special_tokens, .. } = &recipe.origin else {
+        let TokenSource::Text { tokenizer, special_tokens, .. } = &recipe.origin else {
             return Ok(Self { recipe, text: None });
         };
         Ok(Self { recipe, text: Some(TextEncoder::new(tokenizer, *special_tokens, recipe.end_token)?) })
@@ -74,11 +72,11 @@ impl<'a> Encoder<'a> {
 
     fn convert_row(&self, mut cells: Cells) -> Result<Document> {
         let mut document = match (&self.recipe.origin, &self.text) {
-            (Origin::Text { column, .. }, Some(encoder)) => {
+            (TokenSource::Text { column, .. }, Some(encoder)) => {
                 let ids = encoder.encode(&text_of(column, take(&mut cells, column, "--text-column")?)?)?;
                 Document { tokens: self.stored(&ids)?, ..Document::default() }
             }
-            (Origin::Ids(columns), _) => self.take_ids(&mut cells, columns)?,
+            (TokenSource::Ids(columns), _) => self.take_ids(&mut cells, columns)?,
             _ => return Err(error!(Internal, "a row has come where there are no columns")),
         };
         if self.recipe.separate {
@@ -110,25 +108,18 @@ impl<'a> Encoder<'a> {
         }
         Ok(Document { tokens: self.stored(&ids)?, continues: !run.is_last, ..Document::default() })
     }
-}
 
-impl Converter for Encoder<'_> {
-    type Item = Document;
-    type Buffer<'b>
-        = DocumentBuffer<'b>
-    where
-        Self: 'b;
-
-    fn columns(&self) -> Vec<String> {
+    /// Returns the columns that must be read, or an empty list if all are needed.
+    pub fn columns(&self) -> Vec<String> {
         match &self.recipe.origin {
             _ if self.recipe.separate => Vec::new(),
-            Origin::Text { column, .. } => vec![column.clone()],
-            Origin::Ids(columns) => columns.to_read(),
-            Origin::Binary => Vec::new(),
+            TokenSource::Text { column, .. } => vec![column.clone()],
+            TokenSource::Ids(columns) => columns.to_read(),
+            TokenSource::Binary => Vec::new(),
         }
     }
 
-    fn convert(&self, content: Content, file: &SourceFile) -> Result<Document> {
+    pub fn convert(&self, content: Content, file: &SourceFile) -> Result<Document> {
         match content {
             // One wrong token among bare ones means a wrong type or tokenizer, so it is never skipped.
             Content::Tokens(run) => {
@@ -136,9 +127,5 @@ impl Converter for Encoder<'_> {
             }
             row => row.cells(file).and_then(|cells| self.convert_row(cells)).map_err(bad_record),
         }
-    }
-
-    fn buffer(&self, spool: Spool) -> DocumentBuffer<'_> {
-        DocumentBuffer::new(self.recipe, spool)
     }
 }

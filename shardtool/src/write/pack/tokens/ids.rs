@@ -4,8 +4,10 @@ use loader_base::{Result, ensure, text};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::cells::{Cells, list_of, take};
+use super::cells::{Cells, first_rows, list_of, take};
+use crate::write::pack::formats::pieces::Sources;
 use crate::write::pack::formats::record::Cell;
+use crate::write::pack::formats::spool::Spool;
 
 /// The columns that are used as the mask without being named. transformers and TRL write them.
 const USUAL_MASKS: [&str; 7] =
@@ -70,12 +72,9 @@ fn take_flags(cells: &mut Cells, column: &str, ids: &[u32]) -> Result<Vec<bool>>
 }
 
 /// Refuses to tokenise the text of rows that also have ids with a mask, since the mask would be lost.
-pub(crate) fn refuse_unused_mask(
-    text: &str,
-    first_rows: impl FnOnce(&[String]) -> Result<Vec<Cells>>,
-) -> Result<()> {
+pub(crate) fn refuse_unused_mask(text: &str, sources: &Sources, scratch: &Spool) -> Result<()> {
     let columns: Vec<String> = [text, USUAL_IDS].into_iter().chain(USUAL_MASKS).map(String::from).collect();
-    let rows = first_rows(&columns)?;
+    let rows = first_rows(sources, &columns, scratch)?;
     let with_ids = rows.iter().filter(|cells| cells.iter().any(|(name, _)| name == USUAL_IDS));
     with_ids.flat_map(usual_masks).next().map_or(Ok(()), |mask| {
         Err(loader_base::error!(
@@ -88,14 +87,10 @@ pub(crate) fn refuse_unused_mask(
 
 impl IdColumns {
     /// Finds the masks in the first rows unless the user has named one, and refuses them if they keep nothing.
-    pub fn new(
-        ids: &str,
-        mask: Option<&str>,
-        first_rows: impl FnOnce(&[String]) -> Result<Vec<Cells>>,
-    ) -> Result<Self> {
+    pub fn new(ids: &str, mask: Option<&str>, sources: &Sources, scratch: &Spool) -> Result<Self> {
         let masks = mask.filter(|&mask| mask != NO_MASK).map(String::from).into_iter().collect();
         let mut columns = Self { ids: ids.into(), masks, are_inferred: mask.is_none() };
-        let rows = first_rows(&columns.to_read())?;
+        let rows = first_rows(sources, &columns.to_read(), scratch)?;
         if columns.are_inferred {
             columns.masks = rows.iter().flat_map(usual_masks).filter(|name| *name != ids).cloned().collect();
             columns.masks.sort_unstable();

@@ -12,6 +12,7 @@ use loader_format::{Dtype, manifest};
 use loader_store::Locator;
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::buffer::DocumentBuffer;
 pub(crate) use self::encoder::Encoder;
 use self::ids::IdColumns;
 pub(crate) use self::text::SpecialTokens;
@@ -58,7 +59,7 @@ impl TokenOptions {
 
 /// Where in a row the document is.
 #[derive(Clone, Serialize, Deserialize)]
-enum Origin {
+enum TokenSource {
     Text {
         column: String,
         tokenizer: TokenizerFile,
@@ -72,7 +73,7 @@ enum Origin {
 /// All that decides how a row becomes a document.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct TokenRecipe {
-    origin: Origin,
+    origin: TokenSource,
     /// It is added to a document that lacks it.
     end_token: Option<u32>,
     /// Every id is below this.
@@ -180,7 +181,7 @@ fn check_flags(options: &Options) -> Result<()> {
     Ok(())
 }
 
-impl Origin {
+impl TokenSource {
     fn choose(
         sources: &Sources,
         options: &Options,
@@ -203,8 +204,7 @@ impl Origin {
         }
         match (&tokens.tokens_column, tokenizer) {
             (Some(column), _) => {
-                let first_rows = |columns: &[String]| cells::first_rows(sources, columns, scratch);
-                IdColumns::new(column, tokens.mask_column.as_deref(), first_rows).map(Self::Ids)
+                IdColumns::new(column, tokens.mask_column.as_deref(), sources, scratch).map(Self::Ids)
             }
             (None, Some(tokenizer)) => {
                 ensure!(
@@ -213,9 +213,7 @@ impl Origin {
                     "the tokenizer decides the type of text's tokens; leave out --dtype"
                 );
                 if text_column.is_none() {
-                    ids::refuse_unused_mask(TEXT_COLUMN, |columns| {
-                        cells::first_rows(sources, columns, scratch)
-                    })?;
+                    ids::refuse_unused_mask(TEXT_COLUMN, sources, scratch)?;
                 }
                 let column = text_column.as_deref().unwrap_or(TEXT_COLUMN).into();
                 let special_tokens = tokens.special_tokens.unwrap_or(SpecialTokens::Text);
@@ -241,9 +239,9 @@ impl TokenRecipe {
         let location = given.tokenizer.as_ref().map(|it| tokenizer::locate(it, locator)).transpose()?;
         let file = location.as_ref().map(TokenizerFile::read).transpose()?;
         let tokenizer = file.as_ref().map(TokenizerFile::load).transpose()?;
-        let origin = Origin::choose(sources, options, file, scratch)?;
+        let origin = TokenSource::choose(sources, options, file, scratch)?;
         // Megatron's files and rows of ids tell where their documents end. Text and flat files do not.
-        let needs_end = matches!(origin, Origin::Text { .. })
+        let needs_end = matches!(origin, TokenSource::Text { .. })
             || sources.files.iter().all(|file| matches!(file.kind, FileKind::Flat(_)));
         let end_token = match (&given.end_token, &tokenizer) {
             (Some(token), _) => given_end_token(token, tokenizer.as_ref())?,
@@ -288,7 +286,7 @@ impl TokenRecipe {
 
     /// A chat's roles must become tokens, and a web page's mention of one must not. Only the user knows which it is.
     fn refuse_templated_text(&self, sources: &Sources, scratch: &Spool) -> Result<()> {
-        let Origin::Text { column, tokenizer, .. } = &self.origin else { return Ok(()) };
+        let TokenSource::Text { column, tokenizer, .. } = &self.origin else { return Ok(()) };
         let encoder = TextEncoder::new(tokenizer, SpecialTokens::Parse, self.end_token)?;
         let rows = cells::first_rows(sources, std::slice::from_ref(column), scratch)?;
         let text_of = |mut row| cells::text_of(column, cells::take(&mut row, column, "").ok()?).ok();
@@ -307,12 +305,12 @@ impl TokenRecipe {
     fn describe(&self, tokenizer: Option<&Tokenizer>, described: Option<&manifest::Tokenizer>) -> String {
         let name = described.map_or("", |it| &it.name);
         let source = match &self.origin {
-            Origin::Text { column, .. } => format!("Tokenising column {} with {name}", excerpt(column)),
-            Origin::Ids(IdColumns { ids, masks, .. }) => {
+            TokenSource::Text { column, .. } => format!("Tokenising column {} with {name}", excerpt(column)),
+            TokenSource::Ids(IdColumns { ids, masks, .. }) => {
                 let masks: String = masks.iter().map(|it| format!(", masked by {}", excerpt(it))).collect();
                 format!("Taking the ids of column {}{masks}", excerpt(ids))
             }
-            Origin::Binary => "Taking the files' ids".into(),
+            TokenSource::Binary => "Taking the files' ids".into(),
         };
         let end = match self.end_token.map(|id| (id, tokenizer.and_then(|it| it.token_of(id)))) {
             Some((id, Some(token))) => format!("the end token is {id}, {}", excerpt(&token)),

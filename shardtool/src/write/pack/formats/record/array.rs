@@ -37,11 +37,8 @@ impl ArraySurvey {
         self.declared = match (self.declared, dtype) {
             // Files that disagree get the widest type of their kind.
             (Some(one), Some(other)) if one != other => {
-                Some(if [one, other].iter().any(|it| it.code().starts_with('f')) {
-                    Dtype::Float64
-                } else {
-                    Dtype::Int64
-                })
+                let has_float = [one, other].iter().any(|it| it.code().starts_with('f'));
+                Some(if has_float { Dtype::Float64 } else { Dtype::Int64 })
             }
             (one, other) => one.or(other),
         };

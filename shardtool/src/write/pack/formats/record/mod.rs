@@ -111,10 +111,6 @@ impl Cell {
         }
     }
 
-    fn value(&self) -> Value {
-        self.clone().into_value()
-    }
-
     fn stage(self, spool: &mut Spool) -> Result<Staged> {
         Ok(match self {
             Self::Value(value) | Self::Numbers(value, _) => Staged::Value(value),
@@ -130,15 +126,20 @@ impl Cell {
     }
 }
 
-/// Moves the bytes of a row that has been surveyed to the spool.
-fn stage(cells: Vec<(String, Cell)>, survey: &Survey, spool: &mut Spool) -> Result<StagedCells> {
-    let stage = |(name, cell): (String, Cell)| {
-        let number = survey.number_of(&name).ok_or_else(|| {
-            error!(Data, "it has gained the column {name:?} while it was being packed; run the command again")
-        })?;
-        Ok((number, cell.stage(spool)?))
-    };
-    cells.into_iter().map(stage).collect()
+impl Survey {
+    /// Moves the bytes of a surveyed row to the spool.
+    pub fn stage(&self, cells: Vec<(String, Cell)>, spool: &mut Spool) -> Result<StagedCells> {
+        let stage = |(name, cell): (String, Cell)| {
+            let number = self.number_of(&name).ok_or_else(|| {
+                error!(
+                    Data,
+                    "it has gained the column {name:?} while it was being packed; run the command again"
+                )
+            })?;
+            Ok((number, cell.stage(spool)?))
+        };
+        cells.into_iter().map(stage).collect()
+    }
 }
 
 impl Records {
@@ -149,7 +150,7 @@ impl Records {
     pub fn add(&mut self, key: String, cells: Vec<(String, Cell)>, spool: &mut Spool) -> Result<()> {
         interrupt::check()?;
         self.survey.note(&cells);
-        let row = StagedRow { key, cells: stage(cells, &self.survey, spool)? };
+        let row = StagedRow { key, cells: self.survey.stage(cells, spool)? };
         serde_json::to_writer(&mut self.staged, &row).map_err(|cause| spool.error(cause.into()))?;
         self.staged.write_all(b"\n").map_err(|cause| spool.error(cause))
     }
@@ -191,15 +192,13 @@ impl Records {
         })?;
         let mut report = schema.report(&input.root);
         self.for_each_row(|StagedRow { key, cells }| {
-            let sample = match schema.sample(cells) {
-                Ok(sample) => sample,
-                Err(fault) => {
-                    faults.push(fault.at(format_args!("row {key} of {}", input.root)));
-                    return Ok(());
+            match schema.sample(cells) {
+                Ok(sample) => {
+                    sample.add_to_examples(&key, &mut report);
+                    input.files.extend(sample.into_files(&key, spool)?);
                 }
-            };
-            sample.add_to_examples(&key, &mut report);
-            input.files.extend(sample.into_files(&key, spool)?);
+                Err(fault) => faults.push(fault.at(format_args!("row {key} of {}", input.root))),
+            }
             Ok(())
         })?;
         input.classes = report.class_names.clone();

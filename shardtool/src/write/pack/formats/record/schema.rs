@@ -4,14 +4,14 @@
 //! `COLUMN.EXTENSION`, and a chosen array as `COLUMN.npy`. All other values go in one `json`; a label is
 //! also `cls`, and a caption `txt`.
 
-use loader_base::{Result, ensure};
+use loader_base::{Error, Result, ensure};
 use loader_format::json;
 use loader_store::Location;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::survey::{Column, LONG_LIST, LabelValues, Survey};
-use super::{Cell, Staged, StagedCells, is_medium};
+use super::{Staged, StagedCells, is_medium};
 use crate::write::pack::formats::spool::Spool;
 use crate::write::pack::input::{File, Origin};
 use crate::write::pack::labels::LabelReport;
@@ -24,7 +24,7 @@ const EXAMPLES: usize = 3;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Schema {
-    survey: Survey,
+    pub survey: Survey,
     options: ClassOptions,
     first_medium: Option<usize>,
     arrays: Vec<usize>,
@@ -39,7 +39,13 @@ struct Label {
     is_list: bool,
 }
 
-enum Member {
+impl Label {
+    fn extension(&self) -> &'static str {
+        if self.is_list { "cls.npy" } else { "cls" }
+    }
+}
+
+enum MemberData {
     Spooled(Origin, u64),
     Bytes(Vec<u8>),
 }
@@ -47,7 +53,7 @@ enum Member {
 #[derive(Default)]
 pub struct RecordSample {
     /// By extension.
-    members: Vec<(String, Member)>,
+    members: Vec<(String, MemberData)>,
     classes: Option<Vec<i64>>,
     text: Option<String>,
 }
@@ -134,18 +140,13 @@ impl Schema {
             );
             return Ok(None);
         }
-        if let Some(label) = survey.misfit() {
-            classes::warn_of_misfit(&column.name, label);
-        }
-        let listed = self.survey.classes.iter().flatten().find(|(name, _)| *name == column.name);
-        let classes = survey.classes(listed.map(|(_, names)| &names[..]), &self.options)?;
+        survey.warn_of_invalid_label(&column.name);
+        let listed = self.survey.classes.as_deref().unwrap_or_default();
+        let classes = survey.classes(&column.name, listed, &self.options)?;
         // A feature that is empty or single is a label that some rows lack.
         let is_optional = column.feature_lengths == Some((0, 1)) && self.options.separator.is_none();
-        Ok(classes.map(|classes| Label {
-            column: number,
-            classes,
-            is_list: survey.has_lists && !is_optional,
-        }))
+        let is_list = survey.has_lists && !is_optional;
+        Ok(classes.map(|classes| Label { column: number, classes, is_list }))
     }
 
     fn warn_of_long_lists(&self) {
@@ -157,11 +158,6 @@ impl Schema {
                 "the lists of column {name} are stored as JSON; --array {name} is smaller, and faster to read"
             );
         }
-    }
-
-    /// Moves a row's bytes to the spool.
-    pub fn stage(&self, cells: Vec<(String, Cell)>, spool: &mut Spool) -> Result<StagedCells> {
-        super::stage(cells, &self.survey, spool)
     }
 
     pub fn sample(&self, cells: StagedCells) -> Result<RecordSample> {
@@ -183,11 +179,9 @@ impl Schema {
             if !self.arrays.contains(&number) {
                 values.insert(column.name.clone(), value);
             } else if !value.is_null() {
-                let bytes = column
-                    .lists
-                    .encode(&value)
-                    .map_err(|it| it.at(format_args!("column {}", column.name)))?;
-                sample.members.push((format!("{}.npy", safe(&column.name)), Member::Bytes(bytes)));
+                let located = |error: Error| error.at(format_args!("column {}", column.name));
+                let bytes = column.lists.encode(&value).map_err(located)?;
+                sample.members.push((format!("{}.npy", safe(&column.name)), MemberData::Bytes(bytes)));
             }
         }
         self.add_values(&mut sample, values);
@@ -199,13 +193,13 @@ impl Schema {
         number: usize,
         name: &str,
         cell: Staged,
-        members: &mut Vec<(String, Member)>,
+        members: &mut Vec<(String, MemberData)>,
         values: &mut Map<String, Value>,
     ) {
         let column = &self.survey.columns[number];
         let (member, extension) = match cell {
-            Staged::Blob { origin, size, extension } => (Member::Spooled(origin, size), extension),
-            Staged::MaybeText(text) => (Member::Bytes(text.into_bytes()), None),
+            Staged::Blob { origin, size, extension } => (MemberData::Spooled(origin, size), extension),
+            Staged::MaybeText(text) => (MemberData::Bytes(text.into_bytes()), None),
             Staged::Feature(items) => {
                 for (position, item) in items.into_iter().enumerate() {
                     let name =
@@ -228,33 +222,25 @@ impl Schema {
 
     fn add_values(&self, sample: &mut RecordSample, values: Map<String, Value>) {
         let members = &mut sample.members;
-        match (&sample.classes, self.label.as_ref().is_some_and(|label| label.is_list)) {
-            (Some(numbers), true) => {
-                members.push(("cls.npy".into(), Member::Bytes(classes::as_array(numbers))))
-            }
-            (Some(numbers), false) => {
-                members
-                    .extend(numbers.first().map(|it| ("cls".into(), Member::Bytes(it.to_string().into()))));
-            }
-            (None, _) => {}
+        if let (Some(numbers), Some(label)) = (&sample.classes, &self.label) {
+            let bytes = classes::encode(numbers, label.is_list);
+            members.extend(bytes.map(|bytes| (label.extension().into(), MemberData::Bytes(bytes))));
         }
-        members.extend(sample.text.clone().map(|text| ("txt".into(), Member::Bytes(text.into()))));
+        members.extend(sample.text.clone().map(|text| ("txt".into(), MemberData::Bytes(text.into()))));
         if values.is_empty() && !members.is_empty() {
             return;
         }
         for (extension, _) in members.iter_mut().filter(|(extension, _)| extension == "json") {
             extension.insert_str(0, "json.");
         }
-        members.push(("json".into(), Member::Bytes(json::to_string(&values.into()).into())));
+        members.push(("json".into(), MemberData::Bytes(json::to_string(&values.into()).into())));
     }
 
     pub fn report(&self, source: &Location) -> LabelReport {
         let describe = |&number: &usize| {
             let column = &self.survey.columns[number];
             let (role, member) = match &self.label {
-                Some(label) if label.column == number => {
-                    ("label", Some(if label.is_list { "cls.npy" } else { "cls" }))
-                }
+                Some(label) if label.column == number => ("label", Some(label.extension())),
                 _ if self.text == Some(number) => ("text", Some("txt")),
                 _ if self.arrays.contains(&number) => ("array", None),
                 _ if column.blobs > 0 => ("bytes", None),
@@ -265,13 +251,10 @@ impl Schema {
         LabelReport {
             source: source.to_string(),
             format: "rows".into(),
-            encoding: None,
             columns: self.survey.order.iter().map(describe).collect(),
             rows: self.survey.rows,
-            matched_rows: None,
-            has_several_rows: false,
             class_names: self.label.as_ref().and_then(|label| label.classes.names.clone()),
-            examples: Vec::new(),
+            ..LabelReport::default()
         }
     }
 }
@@ -281,8 +264,8 @@ impl RecordSample {
     pub(crate) fn into_files(self, key: &str, spool: &mut Spool) -> Result<Vec<File>> {
         let file = |(extension, member)| {
             let (origin, size) = match member {
-                Member::Spooled(origin, size) => (origin, size),
-                Member::Bytes(bytes) => (spool.write(&bytes)?, bytes.len() as u64),
+                MemberData::Spooled(origin, size) => (origin, size),
+                MemberData::Bytes(bytes) => (spool.write(&bytes)?, bytes.len() as u64),
             };
             let name = format!("{key}.{extension}").into_bytes().into();
             Ok(File { name, key: 0..key.len() as u32, size, origin, is_member: false })

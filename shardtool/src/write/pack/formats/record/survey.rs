@@ -181,11 +181,11 @@ impl PassingSurvey {
             if is_candidate {
                 let candidate = self.candidates.entry(name.clone()).or_default();
                 candidate.rows += 1;
-                candidate.values.add(&cell.value(), choice.is_some(), options);
+                candidate.values.add(&cell.clone().into_value(), choice.is_some(), options);
                 if let Cell::Feature(items) = cell
                     && let [only] = &items[..]
                 {
-                    candidate.single_values.add(&only.value(), choice.is_some(), options);
+                    candidate.single_values.add(&only.clone().into_value(), choice.is_some(), options);
                 }
             }
         }
