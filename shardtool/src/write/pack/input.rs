@@ -28,7 +28,7 @@ use crate::review::verify::verify_shards;
 pub struct File {
     /// Its path in the source.
     pub name: Box<[u8]>,
-    /// The part of the name that is the key. Grouping sets it, unless the source has.
+    /// The part of the name that is the key. Grouping sets it, unless the source already has.
     pub key: Range<u32>,
     pub size: u64,
     pub origin: Origin,
@@ -44,7 +44,7 @@ impl From<Listed> for File {
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Origin {
-    /// Under the root, last written at this time.
+    /// A file under the root, with its modification time.
     Loose {
         changed: i64,
     },
@@ -80,7 +80,7 @@ pub struct Input {
     pub top_folders: Vec<Vec<u8>>,
     /// The names of classes that the source has already numbered.
     pub classes: Option<Vec<String>>,
-    /// What made the tokens of shards that are packed again.
+    /// The tokenizer of shards that are packed again.
     pub tokenizer: Option<Tokenizer>,
     /// The chosen columns that the source has.
     pub columns: Vec<String>,
@@ -92,7 +92,7 @@ pub struct Input {
     pub has_tokens: bool,
     /// Whether the filter has chosen among the files of rows, and so is not for their members.
     pub is_filtered: bool,
-    /// In place of `files`, a source that is packed without a list of its samples.
+    /// A source that is packed without listing its samples. `files` is then empty.
     pub unread: Option<Sources>,
 }
 
@@ -316,7 +316,7 @@ impl Lister<'_> {
         self.gather(root, containers)
     }
 
-    /// Damage that was copied would get a new checksum, and never be noticed again.
+    /// Verifies shards before they are copied, because copied damage would get a new checksum and never be noticed.
     fn verify(&self, folder: &Location, shards: &[(&Listing, Location)]) -> Result<()> {
         let listed = shards.iter().map(|(listing, tar)| StreamedShard {
             origin: stream::Origin::File(tar.clone()),
@@ -497,7 +497,7 @@ impl Lister<'_> {
     }
 }
 
-/// Makes one entry, that of the tokens, of the two files of each Megatron dataset.
+/// Replaces the two files of each Megatron dataset with one entry, the file of tokens.
 fn join_pairs(files: &mut Vec<NamedFile>) {
     let mut seen = HashSet::default();
     files.retain_mut(|(location, format, name)| {

@@ -59,7 +59,7 @@ pub struct Options {
     pub arrays: Vec<String>,
     /// Paths into each sample's JSON.
     pub columns: Vec<String>,
-    /// `None` tells it from the names of the files.
+    /// With `None`, the format is detected from the names of the files.
     pub format: Option<Format>,
     /// With none, a source that holds several splits is refused.
     pub split: Option<Split>,
@@ -82,12 +82,12 @@ pub enum Share {
     All,
     /// The Ith of N even shares, and no manifest.
     Part(usize, usize),
-    /// None: the parts have written them, and only the manifest is left.
+    /// No shards. The parts have written them, and only the manifest is left.
     Finish,
 }
 
 impl Share {
-    /// This run's share of so many things.
+    /// Returns the range of `count` items that this run is responsible for.
     fn of(self, count: usize) -> Range<usize> {
         match self {
             Self::Part(part, parts) => count * part / parts..count * (part + 1) / parts,
@@ -139,7 +139,7 @@ impl Options {
         }
     }
 
-    /// A flag about columns that nothing has would otherwise be passed over in silence.
+    /// Refuses flags about columns if the source has none, because they would be silently ignored.
     fn check_columns_exist(&self, input: &input::Input) -> Result<()> {
         let TokenOptions { mask_column, end_token, special_tokens, separate, .. } = &self.tokens;
         ensure!(
@@ -307,7 +307,7 @@ impl PackJob {
         }
     }
 
-    /// The numbers of the tasks that look through a large source's rows.
+    /// Returns the numbers of the tasks that survey a large source's rows.
     pub fn surveys(&self) -> Result<Vec<usize>> {
         match &self.work {
             Work::Planned(_) => Ok(Vec::new()),
@@ -329,7 +329,7 @@ impl PackJob {
         labels.chain(self.packed.tokens.as_ref().map(|report| report.description.clone())).collect()
     }
 
-    /// The numbers of the tasks that write shards.
+    /// Returns the numbers of the tasks that write shards.
     pub fn tasks(&self) -> Vec<usize> {
         match &self.work {
             _ if self.destination.is_none() => Vec::new(),
@@ -338,7 +338,7 @@ impl PackJob {
         }
     }
 
-    /// A survey until the job is settled, and from then on a task that writes.
+    /// Returns the task with this number. It surveys rows until the job is settled, and writes shards afterwards.
     pub fn task(&self, number: usize) -> Result<Task> {
         let destination =
             self.destination.as_ref().ok_or_else(|| error!(Usage, "a dry run writes nothing"))?;
@@ -360,7 +360,7 @@ impl PackJob {
         }
     }
 
-    /// Writes what no task has, and publishes the dataset unless this is one part of it.
+    /// Writes the shards that no task has written, and publishes the dataset unless this run is one part of it.
     pub fn finish(self, progress: &dyn Progress) -> Result<Packed> {
         let Self { work, options, mut packed, mut destination, _net } = self;
         // A part keeps its lock until it has ended.

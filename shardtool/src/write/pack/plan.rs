@@ -159,7 +159,7 @@ impl Plan {
         added.iter().map(move |(extension, data)| (first.sibling_name(extension.as_bytes()), &data[..]))
     }
 
-    /// A sample's length in a tar, if readers will see it whole.
+    /// Returns a sample's length in a tar, or an error if readers would not see all its members.
     fn measure(&self, sample: &PlannedSample, required: &[String]) -> Result<u64, Error> {
         let files = self.files(sample);
         let own = files.iter().map(|file| (file.member_name(), file.size));
@@ -190,7 +190,7 @@ impl Plan {
         Err(error!(Data, "sample {key} has no {lacking}, only {}", extensions.join(", ")))
     }
 
-    /// Changes whenever the shards would.
+    /// Returns a digest that changes whenever the shards would.
     pub fn digest(&self) -> Digest {
         let mut digester = Digester::default();
         digester
@@ -225,7 +225,7 @@ impl Plan {
     }
 }
 
-/// As few shards as the size allows, each ending at the sample nearest to an even share of the rest.
+/// Cuts samples into as few shards as the size allows. Each ends at the sample nearest to an even share of the rest.
 pub fn cut<T>(samples: &[T], length: impl Fn(&T) -> u64, shard_size: u64) -> Vec<PlannedShard> {
     let marker = tar::END_MARKER.len() as u64;
     let mut left: u64 = samples.iter().map(&length).sum();

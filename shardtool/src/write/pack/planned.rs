@@ -15,7 +15,7 @@ use crate::write::shard::ShardFile;
 
 pub struct PlannedPack {
     pub plan: Plan,
-    /// This run's shards, and those that are finished.
+    /// The numbers of this run's shards, each with its index once it is finished.
     shards: Vec<(usize, Option<IndexedShard>)>,
 }
 
@@ -74,7 +74,8 @@ impl PlannedPack {
         }
     }
 
-    /// The first missing shard of each task. Only this process can read its spool, so with one there are none.
+    /// Returns the first missing shard of each task. A plan with a spool has no tasks, since only this process can read
+    /// it.
     pub fn tasks(&self) -> Vec<usize> {
         let mut shards = if self.plan.input.spool.is_some() { Vec::new() } else { self.missing() };
         shards.dedup_by_key(|shard| self.pile_of(*shard));

@@ -60,7 +60,7 @@ fn is_medium(file: &File) -> bool {
     [&image::EXTENSIONS[..], &SOUNDS, &VIDEOS].iter().any(|list| is_among(last_extension(file), list))
 }
 
-/// Such as a `boxes.txt` in each folder of photos.
+/// Warns of samples without media, such as a `boxes.txt` in each folder of photos.
 fn warn_of_strays(input: &Input, samples: &[PlannedSample], options: &Options) {
     let mut strays =
         samples.iter().map(|sample| input.files_of(sample)).filter(|files| !files.iter().any(is_medium));
@@ -107,7 +107,7 @@ fn split_key(file: &File) -> (&[u8], &[u8]) {
     memchr(b'/', key).map_or((&[][..], key), |slash| (&key[..slash], &key[slash + 1..]))
 }
 
-/// Such as `images/a.jpg` and `masks/a.png`.
+/// Refuses folders that hold the parts of samples, such as `images/a.jpg` and `masks/a.png`.
 fn refuse_parallel_trees(input: &Input, samples: &[PlannedSample], options: &Options) -> Result<()> {
     let first_file = |sample: &PlannedSample| &input.files_of(sample)[0];
     let folder_of = |sample: &PlannedSample| split_key(first_file(sample)).0;

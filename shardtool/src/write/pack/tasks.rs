@@ -43,7 +43,7 @@ impl Task {
     }
 }
 
-/// All that writing some planned shards takes.
+/// Everything that another process needs to write some planned shards.
 #[derive(Serialize, Deserialize)]
 pub struct ShardTask {
     folder: String,

@@ -25,7 +25,7 @@ pub struct Extent {
     pub dtype: Dtype,
     start: u64,
     tokens: u64,
-    /// What its documents are cut after.
+    /// The token that ends each document.
     pub end_token: Option<u32>,
 }
 
@@ -128,7 +128,7 @@ pub struct Documents {
     /// Tokens that have been read, and from `taken` on not yet handed out.
     held: Vec<u8>,
     taken: usize,
-    /// This and the next count tokens from the start of the file.
+    /// `position` and `end` count tokens from the start of the file.
     position: u64,
     end: u64,
     /// Where the latest document began, if it has not ended.

@@ -26,9 +26,9 @@ const BOM: &[u8] = "\u{feff}".as_bytes();
 /// Where a line is.
 #[derive(Clone, Copy)]
 pub enum Place {
-    /// From 1.
+    /// The line's number, from 1.
     Number(u64),
-    /// In a piece that begins in the middle of its file, only this is known.
+    /// The line's byte offset. Its number is unknown in a piece that begins in the middle of the file.
     Offset(u64),
 }
 

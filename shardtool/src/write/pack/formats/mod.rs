@@ -96,7 +96,7 @@ pub(crate) fn without_compression(name: &str) -> &str {
     COMPRESSIONS.iter().find_map(|suffix| name.strip_suffix(suffix)).unwrap_or(name)
 }
 
-/// Enough of a file to tell its format.
+/// Reads enough of a file to tell its format.
 fn first_bytes(location: &Location) -> Result<Vec<u8>> {
     const COUNT: u64 = 16;
     let mut bytes = Vec::new();
@@ -220,7 +220,7 @@ impl<'a> Gatherer<'a> {
         Ok(())
     }
 
-    /// The members, and where each container's end.
+    /// Returns the input, and the `extents` that say which of its files came from each archive.
     pub fn finish(mut self, packed: &mut Packed) -> Result<(Input, Vec<(usize, String)>)> {
         if let Some(records) = self.records {
             packed.labels =

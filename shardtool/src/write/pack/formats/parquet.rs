@@ -30,7 +30,7 @@ const SMALLEST_ROW: u64 = 64;
 /// For each column whose classes are listed, their names in order.
 pub type ListedClasses = Vec<(String, Vec<String>)>;
 
-/// A store's own failure stays what it is.
+/// Reports a Parquet error as damage, unless it wraps an error of the store.
 fn damaged(cause: ParquetError) -> Error {
     let mut inner: Option<&(dyn std::error::Error + 'static)> = std::error::Error::source(&cause);
     if let Some(failed) = inner.and_then(|it| it.downcast_ref::<std::io::Error>()) {

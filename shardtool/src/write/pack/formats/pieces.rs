@@ -18,7 +18,7 @@ use crate::write::pack::copy::changed_while_packing;
 
 /// A shuffle buffer mixes about this many pieces, where the format lets them be that small.
 const PIECES_IN_A_BUFFER: u64 = 256;
-/// What a compressed file is taken to hold, over its size, until it has been read.
+/// The assumed ratio of a compressed file's content to its size, until it has been read.
 pub(crate) const USUAL_EXPANSION: u64 = 3;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -31,7 +31,7 @@ pub enum FileKind {
     Flat(flat::Extent),
 }
 
-/// Between processes, its location is a name.
+/// A file of rows or tokens. `L` is `String` when it is sent to another process.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct SourceFile<L = Location> {
     pub location: L,
@@ -54,7 +54,7 @@ pub struct Piece {
 }
 
 pub struct Row {
-    /// Within its piece.
+    /// The row's number within its piece, from 0.
     pub number: u64,
     /// Where a line of JSON is, for messages.
     pub line: Option<jsonl::Place>,
@@ -226,7 +226,7 @@ impl SourceFile {
     }
 }
 
-/// Its errors name the file, and end the pack, since nothing after them can be read.
+/// Reads the rows of a piece. Its errors name the file and end the pack, since nothing after them can be read.
 pub struct PieceReader<'a> {
     file: &'a SourceFile,
     rows: Box<dyn RowReader>,

@@ -12,7 +12,7 @@ use crate::write::pack::input::Origin;
 
 const BUFFER: u64 = 1 << 20;
 
-/// A store's own failure stays what it is.
+/// Reports a read error as damage, unless it is already an error of the store.
 fn damaged(cause: io::Error) -> Error {
     cause.downcast().unwrap_or_else(|cause| error!(Data, "it is damaged ({cause})"))
 }
@@ -34,7 +34,7 @@ impl Spool {
         Self { folder, file: None, size: 0, crc: Crc::default() }
     }
 
-    /// An empty one in the same folder.
+    /// Returns an empty spool in the same folder.
     pub fn another(&self) -> Self {
         Self { folder: self.folder.clone(), file: None, size: 0, crc: Crc::default() }
     }

@@ -1,4 +1,4 @@
-//! From labels to class numbers.
+//! Converts labels to class numbers.
 //!
 //! A [`LabelSurvey`] sees every label of a column first, so that all samples get the same kind of
 //! member: `cls` with one number or, if any sample has several labels, `cls.npy` with a list of them.
@@ -16,7 +16,7 @@ use serde_json::Value;
 
 use crate::write::pack::table::columns::plain;
 
-/// What people put between the labels of one cell.
+/// The characters that people put between the labels of one cell.
 const LIST_SEPARATORS: [char; 4] = [',', ';', '|', ' '];
 /// Classes that are numbered by their names are listed from 0, so a huge number would be a huge list.
 const MAX_CLASS_NUMBER: i64 = 10_000_000;
@@ -25,18 +25,18 @@ pub(crate) const LABELS_FOR_A_PATTERN: u64 = 20;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct ClassOptions {
-    /// The classes by number, if they are not to be numbered afresh.
+    /// The class names from `--classes-from`, in the order of their numbers.
     pub known: Option<Vec<String>>,
     /// Whether names such as `07` are the classes' numbers.
     pub numbered: bool,
-    /// What stands between the labels of one cell.
+    /// The text that separates the labels of one cell.
     pub separator: Option<String>,
     /// Whether each label is the name of one class just as it is written, however unlikely that looks.
     pub literal: bool,
 }
 
 impl ClassOptions {
-    /// The classes of a folder of shards.
+    /// Reads the class names of a packed dataset.
     pub(crate) fn classes_in(shards: &str, locator: &mut Locator) -> Result<Vec<String>> {
         let folder = locator.parse(shards)?;
         let manifest = manifest_in(&folder)?.ok_or_else(|| {
@@ -54,7 +54,7 @@ impl ClassOptions {
         self.known.is_some() || self.numbered
     }
 
-    /// The labels in a cell, without the blank ones.
+    /// Returns the labels in a cell, without the blank ones.
     pub(crate) fn labels_in(&self, cell: &Value) -> Vec<Value> {
         let as_label = |part: &str| match part.trim().parse::<i64>() {
             Ok(number) if number.to_string() == part.trim() => Value::from(number),
@@ -70,7 +70,7 @@ impl ClassOptions {
     }
 }
 
-/// macOS writes an accent apart from its letter, and most programs write the two as one.
+/// Normalises text to NFC, because macOS writes an accent apart from its letter and most programs do not.
 pub(crate) fn composed(text: &str) -> std::borrow::Cow<'_, str> {
     ComposingNormalizerBorrowed::new_nfc().normalize(text)
 }
@@ -87,7 +87,7 @@ fn whole_number(label: &Value) -> Option<i64> {
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct LabelSurvey {
-    /// How often each label came.
+    /// The number of times that each label occurs.
     counts: BTreeMap<String, u64>,
     has_names: bool,
     /// The first label that cannot be a class, such as a fraction.
@@ -214,10 +214,10 @@ impl LabelSurvey {
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Classes {
-    /// By number, or `None` if the labels are numbers already.
+    /// The class names in the order of their numbers, or `None` if the labels are numbers already.
     pub names: Option<Vec<String>>,
     numbers: HashMap<String, i64>,
-    /// The source's own list of names, if its labels are places in that.
+    /// The source's own list of names, if its labels are indexes into that list.
     by_index: Option<Vec<String>>,
 }
 

@@ -14,7 +14,7 @@ fn class_folder(file: &File, is_in_splits: bool) -> Option<&[u8]> {
     if is_in_splits { split::folder_in_split(key) } else { memchr(b'/', key).map(|slash| &key[..slash]) }
 }
 
-/// In the order of their names, and empty ones too.
+/// Returns the class folders, including empty ones, in the order of their names.
 fn class_folders(input: &Input, is_in_splits: bool) -> Vec<&[u8]> {
     let mut folders: Vec<&[u8]> =
         input.files.iter().filter_map(|it| class_folder(it, is_in_splits)).collect();

@@ -28,7 +28,7 @@ struct Group<'a> {
     rows: Vec<&'a TableRow>,
 }
 
-/// What the members of every sample are made from.
+/// Makes the members of each sample from its rows.
 struct Joiner<'a> {
     table: &'a Table,
     roles: &'a Roles,
@@ -77,7 +77,7 @@ pub(crate) fn by_table(
     Ok(Labelling { classes: joiner.classes.and_then(|classes| classes.names), labels })
 }
 
-/// Names and text stay as they were typed.
+/// Converts numeric columns to numbers. File names and text stay as they were typed.
 fn convert_numbers(table: &mut Table, roles: &Roles, options: &Options) {
     for column in (0..table.columns.len()).filter(|&it| it != roles.file && Some(it) != roles.text) {
         let name = &table.columns[column];
@@ -142,14 +142,14 @@ fn group_rows<'a>(
         ));
     }
 
-    // Exports that were joined repeat rows whole. That alone gives no sample several rows.
+    // Concatenated exports repeat whole rows. If all repeats are exact copies, each sample keeps one row.
     if groups.iter().all(|group| group.rows.iter().all(|row| row.cells == group.rows[0].cells)) {
         groups.iter_mut().for_each(|group| group.rows.truncate(1));
     }
     (groups, faults)
 }
 
-/// `usual`, unless files have that extension already.
+/// Returns the extension `usual`, or `other` if some files already have `usual`.
 fn free_extension(input: &Input, usual: &'static str, other: &'static str, is_used: bool) -> &'static str {
     if !is_used || !input.files.iter().any(|file| file.extension().eq_ignore_ascii_case(usual.as_bytes())) {
         return usual;
@@ -158,7 +158,7 @@ fn free_extension(input: &Input, usual: &'static str, other: &'static str, is_us
     other
 }
 
-/// The classes of a column, and whether its cells are lists.
+/// Returns the classes of a column, and whether its cells are lists.
 fn survey_labels(table: &Table, column: usize, options: &ClassOptions) -> Result<(Option<Classes>, bool)> {
     let name = &table.columns[column];
     let mut survey = LabelSurvey::default();
@@ -224,7 +224,7 @@ impl<'a> Joiner<'a> {
         }
     }
 
-    /// `None` if the sample gets no member of labels.
+    /// Returns `None` if the sample gets neither `cls` nor `cls.npy`.
     fn class_numbers(&self, group: &Group<'_>) -> Result<Option<Vec<i64>>> {
         let Some((column, classes)) = self.roles.label.zip(self.classes.as_ref()) else { return Ok(None) };
         let mut numbers = Vec::new();
@@ -289,7 +289,7 @@ impl<'a> Joiner<'a> {
     }
 }
 
-/// Where `txt` has a line for each text, a text's own line ends would count as further texts.
+/// Replaces line ends with spaces, because they would count as further texts where `txt` has a line for each.
 fn on_one_line(text: &str) -> String {
     text.split(['\r', '\n']).map(str::trim).filter(|part| !part.is_empty()).join(" ")
 }
@@ -312,7 +312,7 @@ fn has_conflicting_labels(table: &Table, column: usize, groups: &[Group<'_>]) ->
     conflict.is_some()
 }
 
-/// NeMo's and Lhotse's manifests may give a row only a part of its recording.
+/// Refuses rows that describe only a part of their recording, as those in NeMo's and Lhotse's manifests may.
 ///
 /// Times under other names than `offset` may be annotations, which do no harm as long as they stay in the `json`.
 fn refuse_segments(table: &Table, roles: &Roles, input: &Input) -> Result<()> {

@@ -1,4 +1,4 @@
-//! Labels, which become members that no file stands behind.
+//! Adds labels to samples, as members that do not come from files.
 //!
 //! A table is joined in four steps: [`names`] finds the sample that a cell names, [`roles`] says which
 //! column is which, [`classes`] numbers the labels, and [`join`] makes each sample's members. A

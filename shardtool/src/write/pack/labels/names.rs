@@ -24,7 +24,7 @@ pub enum Match {
 }
 
 impl Match {
-    /// What a name means that could be either.
+    /// Combines two matches of one name. Different samples make the name ambiguous.
     fn merge(self, other: Self) -> Self {
         match (self, other) {
             (Self::None, it) | (it, Self::None) => it,
@@ -41,7 +41,7 @@ impl Match {
 #[derive(Default)]
 struct Spellings<'a> {
     exact: HashMap<&'a [u8], Match>,
-    /// Only the names that folding changes.
+    /// Holds only the names that [`fold`] changes.
     folded: HashMap<String, Match>,
 }
 
@@ -76,7 +76,7 @@ pub struct Names<'a> {
     tails: Spellings<'a>,
 }
 
-/// A cell as a relative path with forward slashes.
+/// Converts a cell to a relative path with forward slashes.
 pub(crate) fn as_path(cell: &Value) -> String {
     // pandas makes floats of a column of whole numbers that has a gap.
     let whole = cell.as_f64().filter(|real| cell.is_f64() && real.fract() == 0.0);
@@ -108,7 +108,7 @@ impl<'a> Names<'a> {
         self.find(&as_path(&cell.into())).0 != Match::None
     }
 
-    /// The match, and the folders at the start of `path` that had to be dropped for it.
+    /// Returns the match, and the folders at the start of `path` that had to be dropped to find it.
     fn find<'p>(&self, path: &'p str) -> (Match, &'p str) {
         let found = self.paths.find(path).or_else(|| self.tails.find(path));
         if found != Match::None {
@@ -118,7 +118,8 @@ impl<'a> Names<'a> {
         path.match_indices('/').map(shortened).find(|(found, _)| *found != Match::None).unwrap_or_default()
     }
 
-    /// A table of `train/1.jpg` matches the folder `val` too, if both number their files.
+    /// Refuses the table of another split. `train/1.jpg` would match in the folder `val` too, if both number their
+    /// files.
     pub(crate) fn refuse_other_split(&self, table: &Table, column: usize, matches: &[Match]) -> Result<()> {
         let Some((row, _)) = table.rows.iter().zip(matches).find(|(_, found)| **found != Match::None) else {
             return Ok(());
@@ -136,7 +137,7 @@ impl<'a> Names<'a> {
         }
     }
 
-    /// The sample that each of these rows names in this column.
+    /// Returns the sample that each of these rows names in this column.
     pub(crate) fn match_rows(&self, table: &Table, rows: &[TableRow], column: usize) -> Vec<Match> {
         let mut matches = Vec::with_capacity(rows.len());
         for rows in rows.chunk_by(|one, next| one.file == next.file) {

@@ -8,15 +8,15 @@ pub struct ColumnReport {
     pub name: String,
     /// One of `file`, `label`, `text`, `array`, `bytes` and `other`.
     pub role: &'static str,
-    /// The member that it becomes, apart from its place in `json`.
+    /// The member that the column becomes, in addition to its entry in `json`.
     pub member: Option<&'static str>,
 }
 
-/// One real join.
+/// One sample and the rows that were joined to it.
 #[derive(Serialize)]
 pub struct Example {
     pub file: String,
-    /// Where its first row is, and how many it has.
+    /// Where the sample's first row is.
     pub row: String,
     pub rows: usize,
     pub classes: Option<Vec<i64>>,

@@ -8,7 +8,7 @@ use super::names::{Match, Names, as_path};
 use super::near::{self, NearMiss, near_misses};
 use crate::write::pack::table::{Syntax, Table, TableOptions, TableRow, coco, columns};
 
-/// The rows on which columns are compared, unless no file is named in them.
+/// Columns are compared on this many rows, or on all rows if these name no file.
 const TRIAL_ROWS: usize = 50_000;
 /// A cell of this many words is a sentence.
 const SENTENCE_WORDS: usize = 3;
@@ -45,7 +45,8 @@ impl Roles {
         Ok(roles)
     }
 
-    /// Where no name tells, sentences are text, and the only other column holds the labels.
+    /// Used when no heading gives a role. A column of sentences is the text, or else the only other column is the
+    /// label.
     fn infer_from_values(&mut self, table: &Table) -> Result<()> {
         let is_other = |&column: &usize| column != self.file && !is_row_numbers(table, column);
         let others: Vec<usize> = (0..table.columns.len()).filter(is_other).collect();
@@ -102,7 +103,7 @@ fn word_count(cell: &str) -> usize {
     cell.split_whitespace().count().max(cell.chars().filter(is_unspaced).count() / 2)
 }
 
-/// Classes repeat and are short. Sentences do neither.
+/// Whether a column's cells are long and varied like sentences, and not short and repeated like classes.
 fn holds_sentences(table: &Table, column: usize) -> bool {
     let cells: Vec<&str> = table.values(column).take(TRIAL_ROWS).filter_map(Value::as_str).collect();
     let distinct = cells.iter().collect::<HashSet<_>>().len();
@@ -118,10 +119,10 @@ struct Candidate<'a> {
     column: usize,
     name: &'a str,
     matches: Vec<Match>,
-    /// How many different cells name a file. Labels such as 0 and 1 may do so too, but they are few.
+    /// The number of different cells that name a file. Labels such as 0 and 1 may name files too, but only a few.
     distinct: usize,
     has_repeats: bool,
-    /// Any column of small numbers matches files that are called by numbers.
+    /// Whether all matching cells are numbers. Any column of small numbers matches files that are named by numbers.
     is_numeric: bool,
 }
 
@@ -141,7 +142,7 @@ impl<'a> Candidate<'a> {
         })
     }
 
-    /// Whether it could be the column of files, although `widest` names more of them.
+    /// Whether this could be the column of files, although `widest` names more of them.
     fn competes_with(&self, widest: &Self, width: usize) -> bool {
         let is_close = 2 * self.distinct > widest.distinct;
         // Beside a column of ids, or as the only other one, a column with repeats holds values.
@@ -219,7 +220,7 @@ fn no_file_column(table: &Table, names: &Names<'_>) -> Error {
     )
 }
 
-/// TableRow numbers match numbered files where the column that was meant has lost its zeros or its extension.
+/// Row numbers match numbered files where the column that was meant has lost its zeros or its extension.
 fn check_no_column_is_misspelt(table: &Table, best: &Candidate<'_>, names: &Names<'_>) -> Result<()> {
     if !best.is_numeric || columns::is_for_files(best.name) {
         return Ok(());
@@ -244,7 +245,7 @@ fn check_no_column_is_misspelt(table: &Table, best: &Candidate<'_>, names: &Name
     ))
 }
 
-/// TableRow numbers, labels and sizes match numbered files by chance, where the column that was meant matches none.
+/// Row numbers, labels and sizes match numbered files by chance, where the column that was meant matches none.
 fn check_not_by_chance(table: &Table, best: &Candidate<'_>, names: &Names<'_>) -> Result<()> {
     let example = names.example();
     let is_meant =

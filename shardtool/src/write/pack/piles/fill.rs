@@ -22,7 +22,7 @@ pub trait ShuffleBuffer {
     /// An error of the kind `Sample` makes the row bad.
     fn add(&mut self, item: Self::Item, key: &dyn Fn() -> String, tally: &mut Tally) -> Result<()>;
 
-    /// What it takes on disk and in memory, or `None` while it holds only a part of a row.
+    /// Returns the bytes used on disk and in memory, or `None` while the buffer holds only a part of a row.
     fn size(&self) -> Option<u64>;
 
     /// Shuffles what it holds into shards.
@@ -47,7 +47,7 @@ impl Output<'_> {
         &mut self.receipt.tally
     }
 
-    /// The start of this buffer's draws, unless its order is to be kept.
+    /// Returns the random key that shuffles this buffer, or `None` if the order is to be kept.
     pub(crate) fn shuffle_key(&self) -> Option<Key> {
         let key = Key::new(self.settings.seed?, 0, Purpose::Pack);
         Some(key.with(self.pile as u64).with(self.samples_so_far()))

@@ -40,7 +40,7 @@ use super::tokens::TokenRecipe;
 use super::{Options, Packed, Share, plan};
 use crate::write::destination::{Description, Destination};
 
-/// What all piles are written by.
+/// The settings with which every pile is written.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Settings {
     pub shard_size: u64,
@@ -68,7 +68,7 @@ pub struct PiledPack {
     recipe: Recipe,
     /// `None` in a dry run.
     target: Option<Target>,
-    /// This run's piles, and the receipts of those that are finished.
+    /// The numbers of this run's piles, each with its receipt once it is finished.
     ours: Vec<(usize, Option<Receipt>)>,
 }
 
@@ -200,14 +200,14 @@ impl PiledPack {
         pieces.map(|piece| piece.size).fold(0, u64::saturating_add)
     }
 
-    /// Its survey if the rows have not been [settled](Self::settle), and otherwise its shards.
+    /// Returns the task that surveys a pile or, once the rows are [settled](Self::settle), writes its shards.
     pub fn task(&self, number: usize) -> Result<PileTask> {
         let target = self.target.as_ref().ok_or_else(|| error!(Usage, "a dry run writes nothing"))?;
         ensure!(number < self.piles.len(), Usage, "there is no pile {number}");
         Ok(PileTask::new(&self.pile(number), &self.settings, &self.recipe, target))
     }
 
-    /// Surveys the piles that no process has, and names the rows' members.
+    /// Surveys the piles that no other process has surveyed, and names the rows' members.
     pub fn settle(&mut self, options: &Options, packed: &mut Packed, progress: &dyn Progress) -> Result<()> {
         let Recipe::Survey { label_column, classes } = &self.recipe else { return Ok(()) };
         let count = self.piles.len();

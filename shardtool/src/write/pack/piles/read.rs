@@ -39,7 +39,7 @@ impl RowOrigin<'_> {
         self.piece.key(&self.file.stem, self.number)
     }
 
-    /// The fault to list, if the row may be skipped, and otherwise the error that ends the pack.
+    /// Returns the error to report if the row may be skipped. Otherwise fails with the error that ends the pack.
     pub fn skip_or_fail(&self, error: Error, skip_bad: bool) -> Result<Error> {
         let place = |exact| self.file.place(self.piece, self.number, self.line, exact);
         match error.kind() {

@@ -64,7 +64,7 @@ pub struct Receipt {
     pub tally: Tally,
 }
 
-/// Between processes, its folder is a name.
+/// Where piles write their shards and notes. `L` is `String` when it is sent to another process.
 #[derive(Serialize, Deserialize)]
 pub struct Target<L = Location> {
     pub folder: L,

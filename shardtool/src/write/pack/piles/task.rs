@@ -33,7 +33,7 @@ pub(super) struct Worker<'a> {
 }
 
 impl Worker<'_> {
-    /// A pile's survey, which is made and saved unless it is there.
+    /// Returns a pile's saved survey, or makes and saves one.
     pub(crate) fn survey(
         &self,
         pile: &Pile<'_>,
@@ -81,7 +81,7 @@ impl Worker<'_> {
     }
 }
 
-/// All that surveying or writing one pile takes. Doing it twice gives the same bytes.
+/// Everything that another process needs to survey or write one pile.
 #[derive(Serialize, Deserialize)]
 pub struct PileTask {
     number: usize,

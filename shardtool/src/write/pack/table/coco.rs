@@ -47,7 +47,7 @@ struct Annotations {
     captions: Vec<Value>,
 }
 
-/// `None` if the text is something else.
+/// Returns `None` if the text is not COCO annotations.
 pub fn read(text: &str) -> Option<Result<Table>> {
     let coco: Coco<'_> = serde_json::from_str(text).ok()?;
     let has_ids = !coco.images.is_empty() && coco.images.iter().all(|image| image.contains_key("id"));
@@ -79,7 +79,7 @@ fn to_table(mut coco: Coco<'_>) -> Result<Table> {
     Ok(table)
 }
 
-/// The annotations of each image, in the order of the images.
+/// Returns the annotations of each image, in the order of the images.
 fn group_by_image(coco: &Coco<'_>) -> Result<Vec<Annotations>> {
     let mut images = HashMap::default();
     for (position, image) in coco.images.iter().enumerate() {

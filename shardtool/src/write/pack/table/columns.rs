@@ -1,4 +1,4 @@
-//! What a column's name says about it.
+//! Guesses a column's role from its heading.
 
 use icu_normalizer::ComposingNormalizerBorrowed;
 use loader_base::{Result, error};
@@ -7,9 +7,9 @@ use loader_base::{Result, error};
 const FILE_NOUNS: [&str; 8] = ["file", "image", "img", "photo", "audio", "wav", "video", "clip"];
 const FILE_SUFFIXES: [&str; 7] = ["", "name", "filename", "path", "filepath", "file", "id"];
 const OTHER_FILE_NAMES: [&str; 2] = ["path", "fname"];
-/// These name the files as often as they number the rows.
+/// These headings are used for file names as often as for row numbers.
 const IDENTIFIERS: [&str; 4] = ["id", "key", "name", "sample"];
-/// This and the next are by priority.
+/// `LABEL_NAMES` and `TEXT_NAMES` are in order of priority.
 const LABEL_NAMES: [&str; 11] = [
     "label",
     "class",
@@ -26,25 +26,25 @@ const LABEL_NAMES: [&str; 11] = [
 const TEXT_NAMES: [&str; 7] =
     ["text", "caption", "txt", "transcription", "sentence", "transcript", "captions"];
 
-/// A name with only its letters and digits, in lower case.
+/// Returns only the letters and digits of a name, in lower case.
 pub fn plain(name: &str) -> String {
     let normal = ComposingNormalizerBorrowed::new_nfkc().normalize(name);
     normal.to_lowercase().replace(|letter: char| !letter.is_alphanumeric(), "")
 }
 
-/// Such as `file_name` or `img_id`.
+/// Whether a heading clearly means file names, as `file_name` and `img_id` do.
 pub(crate) fn is_for_files(name: &str) -> bool {
     let name = plain(name);
     let has_noun = |noun: &&str| name.strip_prefix(*noun).is_some_and(|rest| FILE_SUFFIXES.contains(&rest));
     FILE_NOUNS.iter().any(has_noun) || OTHER_FILE_NAMES.contains(&name.as_str())
 }
 
-/// Such as `file_name`, or just `id`.
+/// Whether a heading may mean file names. This includes vague headings such as `id`.
 pub(crate) fn may_be_for_files(name: &str) -> bool {
     is_for_files(name) || IDENTIFIERS.contains(&plain(name).as_str())
 }
 
-/// Such as `label` or `caption`.
+/// Whether a heading means labels or text, as `label` and `caption` do.
 pub(crate) fn is_for_values(name: &str) -> bool {
     is_for_labels(name) || TEXT_NAMES.contains(&plain(name).as_str())
 }
@@ -59,7 +59,7 @@ fn first_named(columns: &[String], wanted: &[&str], taken: &[Option<usize>]) -> 
     wanted.iter().find_map(|wanted| (0..names.len()).filter(is_free).find(|&column| names[column] == *wanted))
 }
 
-/// The likeliest column of labels, of those that are not `taken`.
+/// Returns the column whose heading most likely means labels, among those that are not `taken`.
 pub(crate) fn named_for_labels(columns: &[String], taken: &[Option<usize>]) -> Option<usize> {
     first_named(columns, &LABEL_NAMES, taken)
 }
@@ -68,7 +68,7 @@ pub(crate) fn named_for_text(columns: &[String], taken: &[Option<usize>]) -> Opt
     first_named(columns, &TEXT_NAMES, taken)
 }
 
-/// The column that a flag chooses, by its name or its number from 1.
+/// Returns the column that a flag chooses by its name or by its number from 1.
 pub fn chosen(columns: &[String], flag: &str, choice: Option<&str>) -> Result<Option<usize>> {
     let Some(choice) = choice else { return Ok(None) };
     let by_name = columns.iter().position(|column| column == choice);

@@ -1,4 +1,4 @@
-//! CSV and its kin, as spreadsheets and people save them: finds the delimiter and the header.
+//! Reads CSV and other delimited text, and finds its delimiter and its header.
 
 use loader_base::{Result, error};
 use serde_json::Value;
@@ -6,11 +6,11 @@ use serde_json::Value;
 use super::quoting::{self, Record};
 use super::{IsFile, Syntax, Table, TableOptions, TableRow, columns, spaced};
 
-/// The least likely first, since the last wins a tie.
+/// Ordered from least to most likely, because the last delimiter wins a tie.
 const DELIMITERS: [u8; 5] = [b' ', b'|', b';', b',', b'\t'];
-/// The lines that each delimiter is tried on.
+/// The number of lines on which each delimiter is tried.
 const TRIAL_LINES: usize = 500;
-/// How far down a header may stand, under titles and notes.
+/// The header is looked for in this many rows, because titles and notes may stand above it.
 const TITLE_ROWS: usize = 20;
 
 pub fn read(text: &str, delimiter: u8, options: &TableOptions, is_file: IsFile<'_>) -> Result<Table> {
@@ -36,7 +36,7 @@ pub(super) fn table_of(header: Option<Vec<String>>, records: Vec<Record>, delimi
     Ok(Table { columns, rows, ..Table::new(Syntax::Delimited { delimiter, has_header: header.is_some() }) })
 }
 
-/// The one that reveals a header; failing that, the most files; failing that, the most columns.
+/// Picks the delimiter that reveals a header, or else the most file names, or else the most rows with several cells.
 pub(super) fn likeliest_delimiter(text: &str, is_file: IsFile<'_>) -> u8 {
     let end = text.match_indices(['\n', '\r']).nth(2 * TRIAL_LINES).map_or(text.len(), |(at, _)| at);
     let evidence = |&delimiter: &u8| {
@@ -47,7 +47,7 @@ pub(super) fn likeliest_delimiter(text: &str, is_file: IsFile<'_>) -> u8 {
         records.retain(|record| record.cells.len() > 1);
         let with_files =
             records.iter().filter(|record| record.cells.iter().any(|cell| is_file(cell))).count();
-        // Any sentence has spaces, and may have the word "name".
+        // Spaces never count as revealing a header, because any sentence may have the word "name".
         if delimiter == b' ' {
             return (false, with_files, 0);
         }
@@ -81,7 +81,7 @@ fn take_header(
     (None, records.split_off(first_row.unwrap_or(0)))
 }
 
-/// pandas heads unnamed columns `0,1,2`. That is a row only where files are named by bare numbers.
+/// Whether the first record is pandas' default header `0,1,2`. It is data only if files are named by bare numbers.
 fn has_column_numbers(records: &[Record], is_file: IsFile<'_>) -> bool {
     let [first, rows @ ..] = records else { return false };
     let is_name = |cell: &String| is_file(cell) && cell.contains('.');
@@ -97,7 +97,7 @@ fn is_heading(cell: &str, options: &TableOptions) -> bool {
     is_chosen || is_from_pandas || columns::may_be_for_files(cell) || columns::is_for_values(cell)
 }
 
-/// The header is above the first row that names a file, and is made of names.
+/// Returns the position of the header, which consists of names and stands above the first row that names a file.
 pub(crate) fn find_header(records: &[Record], options: &TableOptions, is_file: IsFile<'_>) -> Option<usize> {
     if options.no_header {
         return None;
@@ -128,7 +128,7 @@ pub(crate) fn find_header(records: &[Record], options: &TableOptions, is_file: I
         .or_else(|| last(&|cells| filled(cells) > 1 && cells.iter().all(is_word)))
 }
 
-/// A name of its own for each column that is in use.
+/// Returns a unique name for each column that is in use.
 fn column_names(header: Option<&[String]>, records: &[Record]) -> Result<Vec<String>> {
     let width = |cells: &[String]| cells.iter().rposition(|cell| !cell.is_empty()).map_or(0, |last| last + 1);
     let is_too_wide = |record: &&Record| header.is_some_and(|header| width(&record.cells) > header.len());

@@ -8,7 +8,7 @@ use super::{Syntax, Table, coco};
 
 type Object = Map<String, Value>;
 
-/// How far down an object is looked for. JSON Lines under a comment or a code fence must be refused
+/// The number of lines that are searched for an object. JSON Lines under a comment or a code fence must be refused
 /// as JSON, and not searched for columns.
 const LEADING_LINES: usize = 4;
 

@@ -25,10 +25,10 @@ use super::formats::parquet::{self, ListedClasses};
 
 const MAX_SIZE: u64 = 16 << 30;
 
-/// What the user has said about a table, so that it need not be inferred.
+/// Flags that describe a table. Whatever they leave out is inferred.
 #[derive(Clone, Default)]
 pub struct TableOptions {
-    /// This and the next two are a name, or a number from 1.
+    /// Each of the three columns is given by its name, or by its number from 1.
     pub file_column: Option<String>,
     pub label_column: Option<String>,
     pub text_column: Option<String>,
@@ -38,7 +38,7 @@ pub struct TableOptions {
 }
 
 impl TableOptions {
-    /// Text that stands between values, as people type it.
+    /// Parses a separator, which may be written as the word `tab` or `space`.
     pub(crate) fn parse_separator(text: &str) -> Result<String> {
         match text {
             "" => Err(error!(Usage, "it must not be empty")),
@@ -70,11 +70,11 @@ pub enum Syntax {
 }
 
 pub struct TableRow {
-    /// Which of the table's files it is in.
+    /// The index in [`Table::files`] of the file that holds this row.
     pub file: usize,
-    /// Its line or, where the syntax has no lines, its place, from 1.
+    /// The row's line number, or its position if the syntax has no lines. Both count from 1.
     pub number: u64,
-    /// Null where a cell is empty. Delimited text gives only strings.
+    /// An empty cell is null. All other cells of delimited text are strings.
     pub cells: Vec<Value>,
 }
 
@@ -125,7 +125,7 @@ impl Table {
         Self { syntax, ..Self::default() }
     }
 
-    /// The rows of all these files, one after another.
+    /// Reads these files as one table, with their rows in the order of the files.
     pub fn read(files: &[Location], options: &TableOptions, is_file: IsFile<'_>) -> Result<Self> {
         let mut table = Self::read_file(&files[0], options, is_file)?;
         for file in &files[1..] {
@@ -161,7 +161,7 @@ impl Table {
         })
     }
 
-    /// Adds a row by its columns' names, and any column that is new.
+    /// Adds a row whose cells are keyed by column name, and any columns that the table lacks.
     fn push_object(&mut self, number: u64, object: Map<String, Value>) {
         let mut cells = vec![Value::Null; self.columns.len()];
         for (name, value) in object {
@@ -207,18 +207,18 @@ impl Table {
         !matches!(self.syntax, Syntax::Delimited { has_header: false, .. })
     }
 
-    /// The cells of a column that are not empty.
+    /// Returns the cells of a column that are not empty.
     pub fn values(&self, column: usize) -> impl Iterator<Item = &Value> {
         self.rows.iter().map(move |row| row.cell(column)).filter(|value| !is_missing(value))
     }
 
-    /// Whether a column goes 0, 1, 2 or 1, 2, 3.
+    /// Whether a column holds consecutive row numbers that start at 0 or 1.
     pub(crate) fn counts_rows(&self, column: usize) -> bool {
         let cells = || self.rows.iter().map(|row| as_text(row.cell(column)));
         [0u64, 1].into_iter().any(|first| (first..).zip(cells()).all(|(n, cell)| cell == n.to_string()))
     }
 
-    /// Such as `line 7`, with the file if there are several.
+    /// Describes where a row is, such as `line 7`. It also names the file if there are several.
     pub fn place(&self, row: &TableRow) -> String {
         let unit = match self.syntax {
             Syntax::Delimited { .. } | Syntax::JsonLines => "line",

@@ -1,4 +1,4 @@
-//! Makes numbers of the columns of delimited text that hold nothing else.
+//! Converts the columns of delimited text that hold only numbers.
 
 use foldhash::HashMap;
 use serde_json::{Number, Value};
@@ -13,7 +13,7 @@ const NO_NUMBER: [&str; 6] = ["nan", "na", "n/a", "#n/a", "null", "none"];
 /// How freely a column's cells are read as numbers.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Reading {
-    /// Any spelling of a number will do.
+    /// Measurements, for which any spelling of a number is accepted.
     Measurement,
     /// Labels, which may be measurements: no spelling may be lost.
     LabelOrMeasurement,
@@ -21,10 +21,10 @@ pub enum Reading {
     Label,
 }
 
-/// A leading zero marks a code, which stays text, as JSON has it.
+/// Parses a number as JSON does, so a code with a leading zero stays text.
 fn parse(text: &str, reading: Reading, allows_comma: bool) -> Option<Number> {
     if let Some((_, decimals)) = text.split_once(',') {
-        // Before three digits it may mark thousands, and `3,10` may be two labels.
+        // A comma before three digits may mark thousands, and `3,10` may be two labels.
         let is_lossy = reading != Reading::Measurement && decimals.ends_with('0');
         if !allows_comma || decimals.len() == 3 || is_lossy {
             return None;
@@ -47,7 +47,7 @@ fn merges_cells(cells: &[&str], numbers: &[Number]) -> bool {
     fractions.any(|(number, cell)| *spellings.entry(number).or_insert(cell) != cell)
 }
 
-/// Changes the column only if all its cells are numbers.
+/// Converts a column to numbers, but only if all its cells are numbers.
 pub fn convert(table: &mut Table, column: usize, reading: Reading) {
     let Syntax::Delimited { delimiter, .. } = table.syntax else { return };
     // Spreadsheets in much of the world write a decimal comma, and then split their cells by something else.
@@ -82,13 +82,13 @@ fn looks_like_a_number(cell: &str) -> bool {
     cell.replace(',', ".").parse::<f64>().is_ok()
 }
 
-/// Whether a cell is neither a number, in any spelling, nor the lack of one.
+/// Whether a cell is neither a number in any spelling, nor a marker for a missing number such as `NA`.
 pub(crate) fn is_words(cell: &str) -> bool {
     !looks_like_a_number(cell) && !stands_for_no_number(cell)
 }
 
-/// As [`convert`], and among numbers a cell such as `NA` counts as empty. If most cells look like numbers and
-/// the column stays text, gives the place of a row that keeps it so.
+/// Works like [`convert`], but treats a cell such as `NA` among numbers as empty. If most cells look like numbers and
+/// the column stays text, returns the index of a row that prevents the conversion.
 pub(crate) fn convert_measurements(table: &mut Table, column: usize) -> Option<usize> {
     let Syntax::Delimited { delimiter, .. } = table.syntax else { return None };
     let cells = || table.values(column).filter_map(Value::as_str);

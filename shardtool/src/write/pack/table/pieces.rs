@@ -14,7 +14,7 @@ use super::{IsFile, MAX_SIZE, Table, TableOptions, decode_text, delimited, json,
 const PIECE: u64 = 8 << 20;
 const NO_FILES: IsFile<'static> = &|_| false;
 
-/// What the first piece settles for the others.
+/// The properties that are found in the first piece and reused for the later pieces.
 struct Dialect {
     /// `None` for JSON.
     delimiter: Option<u8>,
@@ -22,7 +22,7 @@ struct Dialect {
     header: Option<Vec<String>>,
 }
 
-/// Hands `take` one table after another. Their rows are numbered as in the whole file.
+/// Calls `take` with each piece as a table. Rows keep the numbers that they have in the whole file.
 pub fn for_each(
     file: &Location,
     options: &TableOptions,
@@ -61,13 +61,13 @@ pub fn for_each(
     }
 }
 
-/// A JSON list is one value, and in UTF-16 a byte does not tell where a line ends.
+/// A JSON list cannot be cut because it is one value, nor can UTF-16, where one byte does not mark a line end.
 fn can_be_cut(start: &[u8]) -> bool {
     let text = start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(start);
     !text.trim_ascii_start().starts_with(b"[") && !start.contains(&0)
 }
 
-/// Where the last row begins, which may be cut short. A quoted cell may hold line ends.
+/// Returns the offset of the last row, which may be incomplete. A quoted cell may hold line ends.
 fn last_row_start(bytes: &[u8], dialect: Option<&Dialect>, options: &TableOptions) -> usize {
     let last_line = memchr::memrchr(b'\n', bytes).map_or(0, |end| end + 1);
     let delimiter =
@@ -75,7 +75,7 @@ fn last_row_start(bytes: &[u8], dialect: Option<&Dialect>, options: &TableOption
     let Some(delimiter) = delimiter else { return last_line };
     let records = quoting::csv_reader(bytes, delimiter, true).into_byte_records().flatten();
     let starts = records.filter_map(|record| Some(record.position()?.byte() as usize));
-    // No row is as long as a piece: the quote that seems to open one is text.
+    // No row is as long as a piece, so a quote that seems to open such a row is ordinary text.
     starts.last().filter(|&start| start > 1).unwrap_or(last_line)
 }
 

@@ -9,7 +9,7 @@ use super::IsFile;
 
 pub struct Record {
     pub line: u64,
-    /// Trimmed, and not all empty.
+    /// The cells are trimmed, and at least one of them is not empty.
     pub cells: Vec<String>,
 }
 

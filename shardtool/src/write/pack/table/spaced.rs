@@ -7,7 +7,7 @@ use super::delimited::find_header;
 use super::quoting::{self, Record};
 use super::{IsFile, TableOptions, columns};
 
-/// The most words that a file's name is looked for in.
+/// The largest number of words that a file's name may have.
 const MAX_NAME_WORDS: usize = 16;
 /// Fewer lines than this may have equally many words by chance.
 const ROWS_FOR_A_PATTERN: usize = 5;
@@ -42,14 +42,14 @@ fn lines(text: &str, is_file: IsFile<'_>, split_rest: fn(&str) -> Vec<&str>) -> 
     numbered.filter(|(_, line)| !line.is_empty()).map(to_record).collect()
 }
 
-/// Each line as its first cell and then its words. A list that wraps its names in quotes, as R writes
+/// Splits each line into its first cell and then its words. A list that wraps its names in quotes, as R writes
 /// one, is plain CSV.
 pub fn words(text: &str, is_file: IsFile<'_>) -> Vec<Record> {
     let wrapped = text.trim_start().starts_with('"').then(|| quoting::split(text, b' ', is_file).ok());
     wrapped.flatten().unwrap_or_else(|| lines(text, is_file, |rest| rest.split_whitespace().collect()))
 }
 
-/// The header, if there is one, and the rows.
+/// Returns the header, if there is one, and the rows.
 pub fn split(text: &str, options: &TableOptions, is_file: IsFile<'_>) -> (Option<Vec<String>>, Vec<Record>) {
     let mut records = words(text, is_file);
     let comments = count_comments(&records, is_file);
@@ -93,7 +93,7 @@ fn is_even(records: &[Record]) -> bool {
     records.windows(2).all(|pair| pair[0].cells.len() == pair[1].cells.len())
 }
 
-/// The lines at the top that start with `#`, but for a last one that may be the header.
+/// Counts the lines at the top that start with `#`. The last of them is not counted if it may be the header.
 fn count_comments(records: &[Record], is_file: IsFile<'_>) -> usize {
     let is_comment = |record: &&Record| record.cells[0].starts_with('#') && !is_file(&record.cells[0]);
     let count = records.iter().take_while(is_comment).count();

@@ -107,7 +107,7 @@ struct ShuffledDocuments {
     dtype: Dtype,
     has_mask: bool,
     separate: bool,
-    /// This and the next make a bundle's key.
+    /// A bundle's key is made from `pile` and its number, which counts from `first_number`.
     pile: usize,
     first_number: u64,
 }

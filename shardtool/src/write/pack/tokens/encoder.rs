@@ -14,7 +14,7 @@ use crate::write::pack::piles::bad_record;
 /// A document, or a part of a long one. One without tokens is left out.
 #[derive(Default)]
 pub struct Document {
-    /// As they are stored.
+    /// The tokens' bytes, in the type in which they are stored.
     pub tokens: Vec<u8>,
     pub mask: Vec<u8>,
     /// The row's other columns, if it is to be a sample of its own.

@@ -74,7 +74,7 @@ enum TokenSource {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct TokenRecipe {
     origin: TokenSource,
-    /// It is added to a document that lacks it.
+    /// The token that is appended to each document that does not end with it.
     end_token: Option<u32>,
     /// Every id is below this.
     vocabulary_size: u64,
@@ -227,7 +227,7 @@ impl TokenSource {
 }
 
 impl TokenRecipe {
-    /// It also tells flat files where their documents end.
+    /// Makes the recipe, and sets the end token of each flat file in `sources`.
     pub fn new(
         sources: &mut Sources,
         options: &Options,

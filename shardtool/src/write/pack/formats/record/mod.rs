@@ -47,7 +47,7 @@ pub enum Staged {
     Feature(Vec<Staged>),
 }
 
-/// By the number of their columns.
+/// A row's cells, each with the number of its column.
 type StagedCells = Vec<(usize, Staged)>;
 
 #[derive(Serialize, Deserialize)]
@@ -101,7 +101,7 @@ impl Cell {
         }
     }
 
-    /// Bytes have none, and give null.
+    /// Converts the cell to JSON. Bytes become null.
     pub(crate) fn into_value(self) -> Value {
         match self {
             Self::Value(value) | Self::Numbers(value, _) => value,

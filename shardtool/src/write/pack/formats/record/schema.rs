@@ -52,7 +52,7 @@ enum MemberData {
 
 #[derive(Default)]
 pub struct RecordSample {
-    /// By extension.
+    /// Each member's extension and data.
     members: Vec<(String, MemberData)>,
     classes: Option<Vec<i64>>,
     text: Option<String>,
@@ -89,7 +89,7 @@ impl Schema {
             Ok(found)
         };
 
-        // With --labels, the flags are about that.
+        // With `--labels`, the column flags refer to that table and not to these rows.
         let is_own = matches!(options.labels, Labels::None);
         let chosen_label =
             chosen("--label-column", options.table.label_column.as_deref().filter(|_| is_own))?;
@@ -260,7 +260,7 @@ impl Schema {
 }
 
 impl RecordSample {
-    /// Its members, all of them in the spool.
+    /// Writes the sample's members to the spool, and returns them as files.
     pub(crate) fn into_files(self, key: &str, spool: &mut Spool) -> Result<Vec<File>> {
         let file = |(extension, member)| {
             let (origin, size) = match member {

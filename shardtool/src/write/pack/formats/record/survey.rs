@@ -19,7 +19,7 @@ const LONG_NAME: usize = 256;
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Column {
     pub name: String,
-    /// The rows that have it.
+    /// The number of rows that have this column.
     rows: u64,
     pub blobs: u64,
     /// The blobs that are images, sound or video.
@@ -162,7 +162,7 @@ pub struct PassingSurvey {
 struct Candidate {
     rows: u64,
     values: LabelValues,
-    /// The same, if the column turns out to be a feature with one item in every row.
+    /// The values to use if the column turns out to be a feature with one item in every row.
     single_values: LabelValues,
 }
 
