@@ -37,7 +37,6 @@ use self::piles::PiledPack;
 use self::planned::PlannedPack;
 pub use self::split::Split;
 pub(crate) use self::table::TableOptions;
-use self::tasks::{Outcome, TaskKind};
 pub use self::tasks::{Task, Written};
 pub use self::tokens::TokenOptions;
 pub(crate) use self::tokens::{SpecialTokens, TokenReport};
@@ -60,7 +59,7 @@ pub struct Options {
     pub arrays: Vec<String>,
     /// Paths into each sample's JSON.
     pub columns: Vec<String>,
-    /// `None` tells it from the names of the files.
+    /// With `None`, the format is detected from the names of the files.
     pub format: Option<Format>,
     /// With none, a source that holds several splits is refused.
     pub split: Option<Split>,
@@ -83,12 +82,12 @@ pub enum Share {
     All,
     /// The Ith of N even shares, and no manifest.
     Part(usize, usize),
-    /// None: the parts have written them, and only the manifest is left.
+    /// No shards. The parts have written them, and only the manifest is left.
     Finish,
 }
 
 impl Share {
-    /// This run's share of so many things.
+    /// Returns the range of `count` items that this run is responsible for.
     fn of(self, count: usize) -> Range<usize> {
         match self {
             Self::Part(part, parts) => count * part / parts..count * (part + 1) / parts,
@@ -140,7 +139,7 @@ impl Options {
         }
     }
 
-    /// A flag about columns that nothing has would otherwise be passed over in silence.
+    /// Refuses flags about columns if the source has none, because they would be silently ignored.
     fn check_columns_exist(&self, input: &input::Input) -> Result<()> {
         let TokenOptions { mask_column, end_token, special_tokens, separate, .. } = &self.tokens;
         ensure!(
@@ -259,35 +258,20 @@ impl PackJob {
         super::warn_of_shard_size(options.shard_size);
         let (_net, mut packed) = (net::lease(), Packed::default());
         Destination::check(folder, options.overwrite)?;
-        let mut input = input::Lister {
-            destination: folder,
-            options: &options,
-            packed: &mut packed,
-            progress,
-            is_split_chosen: false,
-        }
-        .list(source, locator)?;
+        let mut input = input::list(source, folder, locator, &options, &mut packed, progress)?;
         if !input.has_tokens {
             options.check_columns_exist(&input)?;
         }
         options.columns = chosen::checked_names(options.columns.iter().chain(&input.columns).cloned())?;
         let work = match input.unread.take() {
             Some(sources) => {
-                let pack = PiledPack::plan(
-                    input.root,
-                    sources,
-                    input.has_tokens,
-                    folder,
-                    locator,
-                    &options,
-                    &mut packed,
-                )?;
+                let pack = PiledPack::plan(input, sources, folder, locator, &options, &mut packed)?;
                 Work::Piled(Box::new(pack))
             }
             None => Work::Planned(Box::new(PlannedPack::plan(input, &options, &mut packed)?)),
         };
         let is_empty = match &work {
-            Work::Planned(pack) => pack.is_empty(),
+            Work::Planned(pack) => pack.plan.samples.is_empty(),
             Work::Piled(pack) => pack.is_empty(),
         };
         ensure!(
@@ -313,17 +297,17 @@ impl PackJob {
             finishing: options.share == Share::Finish,
         };
         let digest = match &self.work {
-            Work::Planned(pack) => pack.digest(),
+            Work::Planned(pack) => pack.plan.digest(),
             Work::Piled(pack) => pack.digest(options),
         };
         let destination = self.destination.insert(Destination::begin(folder, digest, mode)?);
         match &mut self.work {
             Work::Planned(pack) => pack.resume(destination, options, &mut self.packed),
-            Work::Piled(pack) => pack.resume(destination, options.share),
+            Work::Piled(pack) => pack.resume(destination, options.share, &mut self.packed),
         }
     }
 
-    /// The numbers of the tasks that look through a large source's rows.
+    /// Returns the numbers of the tasks that survey a large source's rows.
     pub fn surveys(&self) -> Result<Vec<usize>> {
         match &self.work {
             Work::Planned(_) => Ok(Vec::new()),
@@ -345,7 +329,7 @@ impl PackJob {
         labels.chain(self.packed.tokens.as_ref().map(|report| report.description.clone())).collect()
     }
 
-    /// The numbers of the tasks that write shards.
+    /// Returns the numbers of the tasks that write shards.
     pub fn tasks(&self) -> Vec<usize> {
         match &self.work {
             _ if self.destination.is_none() => Vec::new(),
@@ -354,31 +338,29 @@ impl PackJob {
         }
     }
 
-    /// A survey until the job is settled, and from then on a task that writes.
+    /// Returns the task with this number. It surveys rows until the job is settled, and writes shards afterwards.
     pub fn task(&self, number: usize) -> Result<Task> {
         let destination =
             self.destination.as_ref().ok_or_else(|| error!(Usage, "a dry run writes nothing"))?;
-        Ok(Task(match &self.work {
-            Work::Planned(pack) => {
-                TaskKind::Shards(Box::new(pack.task(number, destination, &self.options)?))
-            }
-            Work::Piled(pack) => TaskKind::Pile(Box::new(pack.task(number)?)),
-        }))
+        Ok(match &self.work {
+            Work::Planned(pack) => Task::Shards(Box::new(pack.task(number, destination, &self.options)?)),
+            Work::Piled(pack) => Task::Pile(Box::new(pack.task(number)?)),
+        })
     }
 
     /// Takes note of what a task has done.
     pub fn record(&mut self, written: Written) {
-        match (&mut self.work, written.0) {
-            (Work::Planned(pack), Outcome::Shards { shards, skipped }) => {
+        match (&mut self.work, written) {
+            (Work::Planned(pack), Written::Shards { shards, skipped }) => {
                 shards.into_iter().for_each(|(number, shard)| pack.record(number, shard));
                 self.packed.skipped.extend(skipped);
             }
-            (Work::Piled(pack), Outcome::Pile(pile, receipt)) => pack.record(pile, receipt),
+            (Work::Piled(pack), Written::Pile(pile, receipt)) => pack.record(pile, receipt),
             _ => {}
         }
     }
 
-    /// Writes what no task has, and publishes the dataset unless this is one part of it.
+    /// Writes the shards that no task has written, and publishes the dataset unless this run is one part of it.
     pub fn finish(self, progress: &dyn Progress) -> Result<Packed> {
         let Self { work, options, mut packed, mut destination, _net } = self;
         // A part keeps its lock until it has ended.

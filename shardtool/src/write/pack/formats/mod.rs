@@ -29,7 +29,7 @@ use loader_store::{Location, Reader};
 use self::pieces::{Sources, USUAL_EXPANSION, join_adjacent};
 use self::record::Records;
 use self::spool::Spool;
-use super::input::{Container, File, Input, Origin};
+use super::input::{File, Input, Origin};
 use super::{Options, Packed};
 
 const COMPRESSIONS: [&str; 5] = [".gz", ".zst", ".zstd", ".xz", ".bz2"];
@@ -96,7 +96,7 @@ pub(crate) fn without_compression(name: &str) -> &str {
     COMPRESSIONS.iter().find_map(|suffix| name.strip_suffix(suffix)).unwrap_or(name)
 }
 
-/// Enough of a file to tell its format.
+/// Reads enough of a file to tell its format.
 fn first_bytes(location: &Location) -> Result<Vec<u8>> {
     const COUNT: u64 = 16;
     let mut bytes = Vec::new();
@@ -214,14 +214,13 @@ impl<'a> Gatherer<'a> {
             reading(location, || read(location, self))?;
             self.extents.push((self.input.files.len(), stem(name, *format).to_owned()));
         }
-        if others.is_empty() {
-            Ok(())
-        } else {
-            self.read_rows(Sources::cut(&others, self.options, &self.spool)?)
+        if !others.is_empty() {
+            self.read_rows(Sources::cut(&others, self.options, &self.spool)?)?;
         }
+        Ok(())
     }
 
-    /// The members, and where each container's end.
+    /// Returns the input, and the `extents` that say which of its files came from each archive.
     pub fn finish(mut self, packed: &mut Packed) -> Result<(Input, Vec<(usize, String)>)> {
         if let Some(records) = self.records {
             packed.labels =
@@ -231,11 +230,6 @@ impl<'a> Gatherer<'a> {
         packed.junk += self.junk;
         packed.skip(self.faults, self.options)?;
         Ok((self.input, self.extents))
-    }
-
-    fn add_container(&mut self, container: Container) -> u32 {
-        self.input.containers.push(container);
-        self.input.containers.len() as u32 - 1
     }
 }
 

@@ -13,7 +13,7 @@ use serde_json::Value;
 use super::classes::composed;
 use crate::write::pack::input::{Input, name_under};
 use crate::write::pack::plan::PlannedSample;
-use crate::write::pack::table::{Row, Table};
+use crate::write::pack::table::{Table, TableRow};
 
 #[derive(Clone, Copy, PartialEq, Eq, Default)]
 pub enum Match {
@@ -24,7 +24,7 @@ pub enum Match {
 }
 
 impl Match {
-    /// What a name means that could be either.
+    /// Combines two matches of one name. Different samples make the name ambiguous.
     fn merge(self, other: Self) -> Self {
         match (self, other) {
             (Self::None, it) | (it, Self::None) => it,
@@ -41,7 +41,7 @@ impl Match {
 #[derive(Default)]
 struct Spellings<'a> {
     exact: HashMap<&'a [u8], Match>,
-    /// Only the names that folding changes.
+    /// Holds only the names that [`fold`] changes.
     folded: HashMap<String, Match>,
 }
 
@@ -76,7 +76,7 @@ pub struct Names<'a> {
     tails: Spellings<'a>,
 }
 
-/// A cell as a relative path with forward slashes.
+/// Converts a cell to a relative path with forward slashes.
 pub(crate) fn as_path(cell: &Value) -> String {
     // pandas makes floats of a column of whole numbers that has a gap.
     let whole = cell.as_f64().filter(|real| cell.is_f64() && real.fract() == 0.0);
@@ -99,11 +99,16 @@ impl<'a> Names<'a> {
         names
     }
 
+    /// Returns the name of one file, for messages.
+    pub fn example(&self) -> std::borrow::Cow<'a, str> {
+        text::name(&self.input.files[0].name)
+    }
+
     pub fn is_file(&self, cell: &str) -> bool {
         self.find(&as_path(&cell.into())).0 != Match::None
     }
 
-    /// The match, and the folders at the start of `path` that had to be dropped for it.
+    /// Returns the match, and the folders at the start of `path` that had to be dropped to find it.
     fn find<'p>(&self, path: &'p str) -> (Match, &'p str) {
         let found = self.paths.find(path).or_else(|| self.tails.find(path));
         if found != Match::None {
@@ -113,7 +118,8 @@ impl<'a> Names<'a> {
         path.match_indices('/').map(shortened).find(|(found, _)| *found != Match::None).unwrap_or_default()
     }
 
-    /// A table of `train/1.jpg` matches the folder `val` too, if both number their files.
+    /// Refuses the table of another split. `train/1.jpg` would match in the folder `val` too, if both number their
+    /// files.
     pub(crate) fn refuse_other_split(&self, table: &Table, column: usize, matches: &[Match]) -> Result<()> {
         let Some((row, _)) = table.rows.iter().zip(matches).find(|(_, found)| **found != Match::None) else {
             return Ok(());
@@ -131,11 +137,11 @@ impl<'a> Names<'a> {
         }
     }
 
-    /// The sample that each of these rows names in this column.
-    pub(crate) fn match_rows(&self, table: &Table, rows: &[Row], column: usize) -> Vec<Match> {
+    /// Returns the sample that each of these rows names in this column.
+    pub(crate) fn match_rows(&self, table: &Table, rows: &[TableRow], column: usize) -> Vec<Match> {
         let mut matches = Vec::with_capacity(rows.len());
         for rows in rows.chunk_by(|one, next| one.file == next.file) {
-            let name_of = |row: &Row| {
+            let name_of = |row: &TableRow| {
                 let cell = row.cell(column);
                 if cell.is_string() || cell.is_number() { as_path(cell) } else { String::new() }
             };
@@ -151,12 +157,8 @@ impl<'a> Names<'a> {
     /// a whole path. Otherwise a row whose file is missing would label a namesake in another folder.
     fn match_beside(&self, folder: &str, paths: &[String]) -> Option<Vec<Match>> {
         let prefix = format!("{folder}/");
-        let is_inside = |sample: u32| {
-            self.input
-                .files_of(&self.samples[sample as usize])
-                .iter()
-                .any(|it| it.name.starts_with(prefix.as_bytes()))
-        };
+        let files_of = |sample: u32| self.input.files_of(&self.samples[sample as usize]);
+        let is_inside = |sample| files_of(sample).iter().any(|it| it.name.starts_with(prefix.as_bytes()));
         let inside = |path: &String| {
             self.paths.find(&format!("{prefix}{path}")).or_else(|| match self.find(path).0 {
                 Match::One(sample) if !is_inside(sample) => Match::None,
@@ -178,10 +180,7 @@ impl<'a> Names<'a> {
         let is_root = |dropped: &str| dropped.rsplit('/').next() == Some(root.as_str());
         let found: Vec<(Match, &str)> = paths.iter().map(|path| self.find(path)).collect();
         let names_root = found.iter().any(|(_, dropped)| !dropped.is_empty() && is_root(dropped));
-        let is_elsewhere = |dropped: &str| names_root && !dropped.is_empty() && !is_root(dropped);
-        found
-            .into_iter()
-            .map(|(found, dropped)| if is_elsewhere(dropped) { Match::None } else { found })
-            .collect()
+        let is_meant = |dropped: &str| !names_root || dropped.is_empty() || is_root(dropped);
+        found.iter().map(|&(found, dropped)| if is_meant(dropped) { found } else { Match::None }).collect()
     }
 }

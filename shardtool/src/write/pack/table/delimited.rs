@@ -1,16 +1,16 @@
-//! CSV and its kin, as spreadsheets and people save them: finds the delimiter and the header.
+//! Reads CSV and other delimited text, and finds its delimiter and its header.
 
 use loader_base::{Result, error};
 use serde_json::Value;
 
 use super::quoting::{self, Record};
-use super::{IsFile, Row, Syntax, Table, TableOptions, columns, spaced};
+use super::{IsFile, Syntax, Table, TableOptions, TableRow, columns, spaced};
 
-/// The least likely first, since the last wins a tie.
+/// Ordered from least to most likely, because the last delimiter wins a tie.
 const DELIMITERS: [u8; 5] = [b' ', b'|', b';', b',', b'\t'];
-/// The lines that each delimiter is tried on.
+/// The number of lines on which each delimiter is tried.
 const TRIAL_LINES: usize = 500;
-/// How far down a header may stand, under titles and notes.
+/// The header is looked for in this many rows, because titles and notes may stand above it.
 const TITLE_ROWS: usize = 20;
 
 pub fn read(text: &str, delimiter: u8, options: &TableOptions, is_file: IsFile<'_>) -> Result<Table> {
@@ -23,20 +23,20 @@ pub fn read(text: &str, delimiter: u8, options: &TableOptions, is_file: IsFile<'
 }
 
 pub(super) fn table_of(header: Option<Vec<String>>, records: Vec<Record>, delimiter: u8) -> Result<Table> {
-    let mut table = Table::new(Syntax::Delimited { delimiter, has_header: header.is_some() });
-    table.columns = column_names(header.as_deref(), &records)?;
-
+    let columns = column_names(header.as_deref(), &records)?;
     let to_value = |cell: String| if cell.is_empty() { Value::Null } else { cell.into() };
-    for Record { line, cells } in records {
-        // Exports that were joined repeat their header.
-        if header.as_ref() != Some(&cells) {
-            table.rows.push(Row { file: 0, number: line, cells: cells.into_iter().map(to_value).collect() });
-        }
-    }
-    Ok(table)
+    let to_row = |Record { line, cells }| TableRow {
+        file: 0,
+        number: line,
+        cells: cells.into_iter().map(to_value).collect(),
+    };
+    // Exports that were concatenated repeat their header.
+    let rows =
+        records.into_iter().filter(|record| header.as_ref() != Some(&record.cells)).map(to_row).collect();
+    Ok(Table { columns, rows, ..Table::new(Syntax::Delimited { delimiter, has_header: header.is_some() }) })
 }
 
-/// The one that reveals a header; failing that, the most files; failing that, the most columns.
+/// Picks the delimiter that reveals a header, or else the most file names, or else the most rows with several cells.
 pub(super) fn likeliest_delimiter(text: &str, is_file: IsFile<'_>) -> u8 {
     let end = text.match_indices(['\n', '\r']).nth(2 * TRIAL_LINES).map_or(text.len(), |(at, _)| at);
     let evidence = |&delimiter: &u8| {
@@ -47,7 +47,7 @@ pub(super) fn likeliest_delimiter(text: &str, is_file: IsFile<'_>) -> u8 {
         records.retain(|record| record.cells.len() > 1);
         let with_files =
             records.iter().filter(|record| record.cells.iter().any(|cell| is_file(cell))).count();
-        // Any sentence has spaces, and may have the word "name".
+        // Spaces never count as revealing a header, because any sentence may have the word "name".
         if delimiter == b' ' {
             return (false, with_files, 0);
         }
@@ -74,15 +74,14 @@ fn take_header(
     if !options.no_header && has_column_numbers(&records, is_file) {
         records.remove(0);
     }
-    let position = find_header(&records, options, is_file);
-    let header = position.map(|position| records[position].cells.clone());
+    if let Some(position) = find_header(&records, options, is_file) {
+        return (Some(records[position].cells.clone()), records.split_off(position + 1));
+    }
     let first_row = records.iter().position(|record| filled(&record.cells) > 1 || is_file(&record.cells[0]));
-    let start = position.map_or_else(|| first_row.unwrap_or(0), |position| position + 1);
-    records.drain(..start);
-    (header, records)
+    (None, records.split_off(first_row.unwrap_or(0)))
 }
 
-/// pandas heads unnamed columns `0,1,2`. That is a row only where files are named by bare numbers.
+/// Whether the first record is pandas' default header `0,1,2`. It is data only if files are named by bare numbers.
 fn has_column_numbers(records: &[Record], is_file: IsFile<'_>) -> bool {
     let [first, rows @ ..] = records else { return false };
     let is_name = |cell: &String| is_file(cell) && cell.contains('.');
@@ -98,7 +97,7 @@ fn is_heading(cell: &str, options: &TableOptions) -> bool {
     is_chosen || is_from_pandas || columns::may_be_for_files(cell) || columns::is_for_values(cell)
 }
 
-/// The header is above the first row that names a file, and is made of names.
+/// Returns the position of the header, which consists of names and stands above the first row that names a file.
 pub(crate) fn find_header(records: &[Record], options: &TableOptions, is_file: IsFile<'_>) -> Option<usize> {
     if options.no_header {
         return None;
@@ -112,28 +111,24 @@ pub(crate) fn find_header(records: &[Record], options: &TableOptions, is_file: I
     let first_data = records.iter().enumerate().find_map(|(row, record)| Some((row, file_cell(record)?)));
     let above = &records[..first_data.map_or(records.len(), |(row, _)| row).min(TITLE_ROWS)];
 
-    // A row whose file happens to be missing is data, and its name has a digit.
-    let may_be_header = |record: &Record| {
-        let name = first_data.and_then(|(_, column)| record.cells.get(column));
-        let is_numbered =
-            |name: &String| name.contains(|it: char| it.is_ascii_digit()) && !is_heading(name, options);
-        record.cells.len() > 1 && !name.is_some_and(is_numbered)
+    let in_file_column = |cells: &[String], test: &dyn Fn(&str) -> bool| {
+        first_data.and_then(|(_, column)| cells.get(column)).is_some_and(|name| test(name))
     };
-    let names_files = |cells: &[String]| filled(cells) > 1 && has_file_heading(cells);
+    // A row whose file happens to be missing is data, and its name has a digit.
+    let is_numbered =
+        |name: &str| name.contains(|it: char| it.is_ascii_digit()) && !is_heading(name, options);
+    let may_be_header = |cells: &[String]| cells.len() > 1 && !in_file_column(cells, &is_numbered);
+    let last = |test: &dyn Fn(&[String]) -> bool| {
+        above.iter().rposition(|it| may_be_header(&it.cells) && test(&it.cells))
+    };
     let has_heading = |cells: &[String]| cells.iter().any(|cell| is_heading(cell, options));
     let is_word = |cell: &String| !cell.contains('.') && cell.parse::<f64>().is_err();
-    let is_words = |cells: &[String]| filled(cells) > 1 && cells.iter().all(is_word);
-    let last =
-        |test: &dyn Fn(&[String]) -> bool| above.iter().rposition(|it| may_be_header(it) && test(&it.cells));
-    let has_dot = |cells: &[String]| {
-        first_data.and_then(|(_, column)| cells.get(column)).is_some_and(|it| it.contains('.'))
-    };
-    last(&names_files)
-        .or_else(|| last(&|cells| has_heading(cells) && !has_dot(cells)))
-        .or_else(|| last(&is_words))
+    last(&|cells| filled(cells) > 1 && has_file_heading(cells))
+        .or_else(|| last(&|cells| has_heading(cells) && !in_file_column(cells, &|name| name.contains('.'))))
+        .or_else(|| last(&|cells| filled(cells) > 1 && cells.iter().all(is_word)))
 }
 
-/// A name of its own for each column that is in use.
+/// Returns a unique name for each column that is in use.
 fn column_names(header: Option<&[String]>, records: &[Record]) -> Result<Vec<String>> {
     let width = |cells: &[String]| cells.iter().rposition(|cell| !cell.is_empty()).map_or(0, |last| last + 1);
     let is_too_wide = |record: &&Record| header.is_some_and(|header| width(&record.cells) > header.len());

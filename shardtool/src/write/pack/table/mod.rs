@@ -15,19 +15,20 @@ use std::borrow::Cow;
 use std::fmt;
 
 use bytes::Bytes;
-use loader_base::{Error, Result, ensure, error, text};
+use loader_base::{Result, ensure, error, text};
 use loader_format::encoding::{self, Encoding};
+use loader_format::json::{as_text, is_missing};
 use loader_store::Location;
 use serde_json::{Map, Value};
 
-use super::formats::parquet;
+use super::formats::parquet::{self, ListedClasses};
 
 const MAX_SIZE: u64 = 16 << 30;
 
-/// What the user has said about a table, so that it need not be inferred.
+/// Flags that describe a table. Whatever they leave out is inferred.
 #[derive(Clone, Default)]
 pub struct TableOptions {
-    /// This and the next two are a name, or a number from 1.
+    /// Each of the three columns is given by its name, or by its number from 1.
     pub file_column: Option<String>,
     pub label_column: Option<String>,
     pub text_column: Option<String>,
@@ -37,7 +38,7 @@ pub struct TableOptions {
 }
 
 impl TableOptions {
-    /// Text that stands between values, as people type it.
+    /// Parses a separator, which may be written as the word `tab` or `space`.
     pub(crate) fn parse_separator(text: &str) -> Result<String> {
         match text {
             "" => Err(error!(Usage, "it must not be empty")),
@@ -55,32 +56,36 @@ impl TableOptions {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Syntax {
-    Delimited { delimiter: u8, has_header: bool },
+    Delimited {
+        delimiter: u8,
+        has_header: bool,
+    },
+    #[default]
     JsonLines,
     JsonList,
     Coco,
     Parquet,
 }
 
-pub struct Row {
-    /// Which of the table's files it is in.
+pub struct TableRow {
+    /// The index in [`Table::files`] of the file that holds this row.
     pub file: usize,
-    /// Its line or, where the syntax has no lines, its place, from 1.
+    /// The row's line number, or its position if the syntax has no lines. Both count from 1.
     pub number: u64,
-    /// Null where a cell is empty. Delimited text gives only strings.
+    /// An empty cell is null. All other cells of delimited text are strings.
     pub cells: Vec<Value>,
 }
 
+#[derive(Default)]
 pub struct Table {
     pub files: Vec<Location>,
     pub syntax: Syntax,
     pub encoding: Option<&'static Encoding>,
     pub columns: Vec<String>,
-    pub rows: Vec<Row>,
-    /// For each column whose classes the file lists, their names in order.
-    pub classes: Vec<(String, Vec<String>)>,
+    pub rows: Vec<TableRow>,
+    pub classes: ListedClasses,
 }
 
 /// Says whether a cell names one of the files that are being packed.
@@ -89,11 +94,11 @@ pub type IsFile<'a> = &'a dyn Fn(&str) -> bool;
 fn decode_text<'a>(
     bytes: &'a [u8],
     given: Option<&'static Encoding>,
-    file: impl fmt::Display,
+    file: &dyn fmt::Display,
 ) -> Result<(Cow<'a, str>, &'static Encoding)> {
     let is_workbook = bytes.starts_with(b"PK\x03\x04") || bytes.starts_with(b"\xd0\xcf");
     ensure!(!is_workbook, Data, "{file}: it is a workbook; save the sheet as CSV");
-    let (text, encoding) = encoding::decode(bytes, given, &file)?;
+    let (text, encoding) = encoding::decode(bytes, given, file)?;
     ensure!(
         !text.contains('\0'),
         Data,
@@ -109,7 +114,7 @@ fn delimiter_of(text: &str, options: &TableOptions, is_file: IsFile<'_>) -> Opti
         .or_else(|| (!json::is_json(text)).then(|| delimited::likeliest_delimiter(text, is_file)))
 }
 
-impl Row {
+impl TableRow {
     pub fn cell(&self, column: usize) -> &Value {
         self.cells.get(column).unwrap_or(&Value::Null)
     }
@@ -117,17 +122,10 @@ impl Row {
 
 impl Table {
     fn new(syntax: Syntax) -> Self {
-        Self {
-            files: Vec::new(),
-            syntax,
-            encoding: None,
-            columns: Vec::new(),
-            rows: Vec::new(),
-            classes: Vec::new(),
-        }
+        Self { syntax, ..Self::default() }
     }
 
-    /// The rows of all these files, one after another.
+    /// Reads these files as one table, with their rows in the order of the files.
     pub fn read(files: &[Location], options: &TableOptions, is_file: IsFile<'_>) -> Result<Self> {
         let mut table = Self::read_file(&files[0], options, is_file)?;
         for file in &files[1..] {
@@ -143,9 +141,12 @@ impl Table {
 
     fn read_file(file: &Location, options: &TableOptions, is_file: IsFile<'_>) -> Result<Self> {
         let bytes = Bytes::from(file.read(MAX_SIZE)?);
-        let located = |error: Error| error.at(file);
         if bytes.starts_with(b"PAR1") && bytes.contains(&0) {
-            return Ok(Self { files: vec![file.clone()], ..Self::from_parquet(bytes).map_err(located)? });
+            let mut table = Self { files: vec![file.clone()], ..Self::new(Syntax::Parquet) };
+            table.classes =
+                parquet::read_values(bytes, &mut |number, object| table.push_object(number, object))
+                    .map_err(|error| error.at(file))?;
+            return Ok(table);
         }
 
         let (text, encoding) = decode_text(&bytes, options.encoding, file)?;
@@ -153,16 +154,14 @@ impl Table {
             Some(delimiter) => delimited::read(&text, delimiter, options, is_file),
             None => json::read(&text),
         };
-        Ok(Self { files: vec![file.clone()], encoding: Some(encoding), ..table.map_err(located)? })
+        Ok(Self {
+            files: vec![file.clone()],
+            encoding: Some(encoding),
+            ..table.map_err(|error| error.at(file))?
+        })
     }
 
-    fn from_parquet(bytes: Bytes) -> Result<Self> {
-        let mut table = Self::new(Syntax::Parquet);
-        table.classes = parquet::read_values(bytes, |number, object| table.push_object(number, object))?;
-        Ok(table)
-    }
-
-    /// Adds a row by its columns' names, and any column that is new.
+    /// Adds a row whose cells are keyed by column name, and any columns that the table lacks.
     fn push_object(&mut self, number: u64, object: Map<String, Value>) {
         let mut cells = vec![Value::Null; self.columns.len()];
         for (name, value) in object {
@@ -174,7 +173,7 @@ impl Table {
                 }
             }
         }
-        self.rows.push(Row { file: self.files.len().saturating_sub(1), number, cells });
+        self.rows.push(TableRow { file: self.files.len().saturating_sub(1), number, cells });
     }
 
     fn append(&mut self, mut other: Self) -> Result<()> {
@@ -208,24 +207,19 @@ impl Table {
         !matches!(self.syntax, Syntax::Delimited { has_header: false, .. })
     }
 
-    /// The cells of a column that are not empty.
+    /// Returns the cells of a column that are not empty.
     pub fn values(&self, column: usize) -> impl Iterator<Item = &Value> {
-        self.rows
-            .iter()
-            .map(move |row| row.cell(column))
-            .filter(|value| !loader_format::json::is_missing(value))
+        self.rows.iter().map(move |row| row.cell(column)).filter(|value| !is_missing(value))
     }
 
-    /// Whether a column goes 0, 1, 2 or 1, 2, 3.
+    /// Whether a column holds consecutive row numbers that start at 0 or 1.
     pub(crate) fn counts_rows(&self, column: usize) -> bool {
-        let as_text = |row: &Row| loader_format::json::as_text(row.cell(column)).into_owned();
-        let counts_from =
-            |first: u64| (first..).zip(&self.rows).all(|(n, row)| as_text(row) == n.to_string());
-        counts_from(0) || counts_from(1)
+        let cells = || self.rows.iter().map(|row| as_text(row.cell(column)));
+        [0u64, 1].into_iter().any(|first| (first..).zip(cells()).all(|(n, cell)| cell == n.to_string()))
     }
 
-    /// Such as `line 7`, with the file if there are several.
-    pub fn place(&self, row: &Row) -> String {
+    /// Describes where a row is, such as `line 7`. It also names the file if there are several.
+    pub fn place(&self, row: &TableRow) -> String {
         let unit = match self.syntax {
             Syntax::Delimited { .. } | Syntax::JsonLines => "line",
             Syntax::JsonList | Syntax::Parquet => "row",

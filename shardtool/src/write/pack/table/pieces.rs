@@ -14,7 +14,7 @@ use super::{IsFile, MAX_SIZE, Table, TableOptions, decode_text, delimited, json,
 const PIECE: u64 = 8 << 20;
 const NO_FILES: IsFile<'static> = &|_| false;
 
-/// What the first piece settles for the others.
+/// The properties that are found in the first piece and reused for the later pieces.
 struct Dialect {
     /// `None` for JSON.
     delimiter: Option<u8>,
@@ -22,7 +22,7 @@ struct Dialect {
     header: Option<Vec<String>>,
 }
 
-/// Hands `take` one table after another. Their rows are numbered as in the whole file.
+/// Calls `take` with each piece as a table. Rows keep the numbers that they have in the whole file.
 pub fn for_each(
     file: &Location,
     options: &TableOptions,
@@ -61,23 +61,21 @@ pub fn for_each(
     }
 }
 
-/// A JSON list is one value, and in UTF-16 a byte does not tell where a line ends.
+/// A JSON list cannot be cut because it is one value, nor can UTF-16, where one byte does not mark a line end.
 fn can_be_cut(start: &[u8]) -> bool {
     let text = start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(start);
     !text.trim_ascii_start().starts_with(b"[") && !start.contains(&0)
 }
 
-/// Where the last row begins, which may be cut short. A quoted cell may hold line ends.
+/// Returns the offset of the last row, which may be incomplete. A quoted cell may hold line ends.
 fn last_row_start(bytes: &[u8], dialect: Option<&Dialect>, options: &TableOptions) -> usize {
     let last_line = memchr::memrchr(b'\n', bytes).map_or(0, |end| end + 1);
     let delimiter =
         dialect.map_or_else(|| delimiter_of(&String::from_utf8_lossy(bytes), options), |it| it.delimiter);
     let Some(delimiter) = delimiter else { return last_line };
-    let mut builder = csv::ReaderBuilder::new();
-    let reader = builder.has_headers(false).flexible(true).delimiter(delimiter).from_reader(bytes);
-    let starts =
-        reader.into_byte_records().flatten().filter_map(|record| Some(record.position()?.byte() as usize));
-    // No row is as long as a piece: the quote that seems to open one is text.
+    let records = quoting::csv_reader(bytes, delimiter, true).into_byte_records().flatten();
+    let starts = records.filter_map(|record| Some(record.position()?.byte() as usize));
+    // No row is as long as a piece, so a quote that seems to open such a row is ordinary text.
     starts.last().filter(|&start| start > 1).unwrap_or(last_line)
 }
 
@@ -92,23 +90,19 @@ fn read_piece(
     place: &str,
 ) -> Result<Table> {
     let (text, encoding) =
-        decode_text(bytes, dialect.as_ref().map(|it| it.encoding).or(options.encoding), place)?;
+        decode_text(bytes, dialect.as_ref().map(|it| it.encoding).or(options.encoding), &place)?;
     let delimiter = dialect.as_ref().map_or_else(|| delimiter_of(&text, options), |it| it.delimiter);
-    let mut header = dialect.as_ref().and_then(|dialect| dialect.header.clone());
-    let table = match delimiter {
-        None => json::read(&text),
-        Some(delimiter) => quoting::split(&text, delimiter, NO_FILES).and_then(|mut records| {
-            // Excel takes the delimiter from a first line such as `sep=;`.
-            if dialect.is_none() && records.first().is_some_and(|first| first.cells[0] == "sep=") {
-                records.remove(0);
-            }
-            if header.is_none() && !options.no_header && !records.is_empty() {
-                header = Some(records.remove(0).cells);
-            }
-            delimited::table_of(header.clone(), records, delimiter)
-        }),
-    };
-    let table = table.map_err(|error| error.at(place))?;
-    *dialect = Some(Dialect { delimiter, encoding, header });
-    Ok(table)
+    let is_first = dialect.is_none();
+    let header = dialect.take().and_then(|it| it.header);
+    let header = &mut dialect.insert(Dialect { delimiter, encoding, header }).header;
+    let Some(delimiter) = delimiter else { return json::read(&text).map_err(|error| error.at(place)) };
+    let mut records = quoting::split(&text, delimiter, NO_FILES).map_err(|error| error.at(place))?;
+    // Excel takes the delimiter from a first line such as `sep=;`.
+    if is_first && records.first().is_some_and(|first| first.cells[0] == "sep=") {
+        records.remove(0);
+    }
+    if header.is_none() && !options.no_header && !records.is_empty() {
+        *header = Some(records.remove(0).cells);
+    }
+    delimited::table_of(header.clone(), records, delimiter).map_err(|error| error.at(place))
 }

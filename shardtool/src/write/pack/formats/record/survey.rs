@@ -19,7 +19,7 @@ const LONG_NAME: usize = 256;
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Column {
     pub name: String,
-    /// The rows that have it.
+    /// The number of rows that have this column.
     rows: u64,
     pub blobs: u64,
     /// The blobs that are images, sound or video.
@@ -162,7 +162,7 @@ pub struct PassingSurvey {
 struct Candidate {
     rows: u64,
     values: LabelValues,
-    /// The same, if the column turns out to be a feature with one item in every row.
+    /// The values to use if the column turns out to be a feature with one item in every row.
     single_values: LabelValues,
 }
 
@@ -181,11 +181,11 @@ impl PassingSurvey {
             if is_candidate {
                 let candidate = self.candidates.entry(name.clone()).or_default();
                 candidate.rows += 1;
-                candidate.values.add(&cell.value(), choice.is_some(), options);
+                candidate.values.add(&cell.clone().into_value(), choice.is_some(), options);
                 if let Cell::Feature(items) = cell
                     && let [only] = &items[..]
                 {
-                    candidate.single_values.add(&only.value(), choice.is_some(), options);
+                    candidate.single_values.add(&only.clone().into_value(), choice.is_some(), options);
                 }
             }
         }
