@@ -3,11 +3,12 @@
 //! A rank lists its files in `parts/`, copies them, and marks its part as done. Whoever then sees all parts done writes
 //! the record, by which alone a checkpoint exists. Removal goes the other way, and takes only what a part lists.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
 use loader_base::{Error, Kind, Result, ensure, error, parallel, text};
-use loader_store::{Access, FolderLock, Listed, Location, local};
+use loader_store::{Access, FolderLock, Listed, Location, if_found, local};
 
 use super::name::{Name, Run, folder_of};
 use super::record::{self, Part};
@@ -51,29 +52,29 @@ impl Destination {
         self.0.join(folder_of(name, rank))
     }
 
-    fn listed<T>(&self, folder: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Vec<T>> {
+    fn file_names(&self, folder: &str) -> Result<Vec<String>> {
         let folder = self.0.join(folder);
         let files = match folder.path() {
             Some(path) => present_files(path)?,
             None => folder.list(false)?,
         };
-        Ok(files.iter().filter_map(|file| parse(&text::name(&file.name))).collect())
+        Ok(files.iter().map(|file| text::name(&file.name).into_owned()).collect())
+    }
+
+    fn marks(&self) -> Result<Vec<Mark>> {
+        Ok(self.file_names("parts")?.iter().filter_map(|file| Mark::parse(file)).collect())
     }
 
     /// The checkpoints that exist, newest first.
     pub fn whole(&self) -> Result<Vec<Name>> {
-        let mut names =
-            self.listed("records", |file| Name::parse(file.strip_suffix(LIST)?.strip_suffix('.')?))?;
-        names.sort_unstable_by(|a, b| b.cmp(a));
-        Ok(names)
+        let parse = |file: &String| Name::parse(file.strip_suffix(LIST)?.strip_suffix('.')?);
+        let names: BTreeSet<Name> = self.file_names("records")?.iter().filter_map(parse).collect();
+        Ok(names.into_iter().rev().collect())
     }
 
-    /// All that a rank has begun to copy, oldest first.
-    pub fn begun(&self) -> Result<Vec<Name>> {
-        let mut names = self.listed("parts", |file| Mark::parse(file).map(|mark| mark.name))?;
-        names.sort_unstable();
-        names.dedup();
-        Ok(names)
+    /// Returns the checkpoints that any rank has begun to copy.
+    pub fn begun(&self) -> Result<BTreeSet<Name>> {
+        Ok(self.marks()?.iter().map(|mark| mark.name).collect())
     }
 
     pub fn latest_run(&self) -> Result<Option<Run>> {
@@ -117,9 +118,7 @@ impl Destination {
     }
 
     pub fn ranks_done(&self, name: Name) -> Result<Vec<u64>> {
-        self.listed("parts", |file| {
-            Mark::parse(file).filter(|it| it.name == name && it.is_done).map(|it| it.rank)
-        })
+        Ok(self.marks()?.iter().filter(|it| it.name == name && it.is_done).map(|it| it.rank).collect())
     }
 
     /// Copies a part's files. It counts only once it is [marked as done](Self::mark_done).
@@ -152,10 +151,7 @@ impl Destination {
 
     /// Every rank's part, unless one is not done, or a rank that is ahead has pruned it meanwhile.
     fn finished_parts(&self, name: Name) -> Result<Option<Vec<Part>>> {
-        let read = |rank| match record::read::<Part>(&self.mark(name, rank, LIST)) {
-            Err(error) if error.kind() == Kind::NotFound => Ok(None),
-            part => part.map(Some),
-        };
+        let read = |rank| if_found(record::read::<Part>(&self.mark(name, rank, LIST)));
         let done = self.ranks_done(name)?;
         let any = done.first().map(|&rank| read(rank)).transpose()?.flatten();
         let Some(any) = any.filter(|any| done.len() as u64 >= any.world_size) else { return Ok(None) };
@@ -182,8 +178,8 @@ impl Destination {
 
     fn remove(&self, records: &[Name], is_unwanted: impl Fn(&Name) -> bool) -> Result<()> {
         records.iter().try_for_each(|&name| self.record(name).remove())?;
-        let unwanted =
-            self.listed("parts", |file| Mark::parse(file).filter(|it| !it.is_done && is_unwanted(&it.name)))?;
+        let mut unwanted = self.marks()?;
+        unwanted.retain(|mark| !mark.is_done && is_unwanted(&mark.name));
         parallel::map(&unwanted, parallel::io_threads(), |mark| self.remove_part(mark.name, mark.rank))?;
         for mark in unwanted {
             self.0.join(mark.name.to_string()).path().inspect(|folder| remove_empty(folder));
@@ -209,10 +205,7 @@ impl Destination {
 
 /// A folder that is not there is empty, as in a store. A file that another rank prunes meanwhile is left out.
 fn present_files(folder: &Path) -> Result<Vec<Listed>> {
-    let tree = match local::walk(folder, false) {
-        Err(error) if error.kind() == Kind::NotFound => return Ok(Vec::new()),
-        tree => tree?,
-    };
+    let tree = if_found(local::walk(folder, false))?.unwrap_or_default();
     match tree.faults.into_iter().find(|fault| fault.kind() != Kind::NotFound) {
         Some(fault) => Err(fault),
         None => Ok(tree.files),

@@ -49,6 +49,11 @@ pub struct State {
     pub damaged: Vec<Name>,
 }
 
+/// Returns whether trying again would fail in the same way.
+fn is_permanent(error: &Error) -> bool {
+    matches!(error.kind(), Kind::Data | Kind::Exists)
+}
+
 impl Drain {
     /// The thread's whole life, which ends with the queue. It tells `drained` of each part that it has dealt with.
     pub fn run(&self, queue: &Receiver<Name>, drained: &Sender<()>) {
@@ -62,10 +67,8 @@ impl Drain {
                 }
                 Err(RecvTimeoutError::Timeout) => {
                     // What else fails here is tried again by the next save or wait.
-                    let is_final = |error: &Error| matches!(error.kind(), Kind::Data | Kind::Exists);
-                    if let Some(error) =
-                        self.check_late_files().and_then(|()| self.settle()).err().filter(is_final)
-                    {
+                    let outcome = self.check_late_files().and_then(|()| self.settle());
+                    if let Some(error) = outcome.err().filter(is_permanent) {
                         self.fail(error);
                     }
                     pause *= 2;
@@ -143,24 +146,25 @@ impl Drain {
         ))
     }
 
-    fn prune(&self) {
-        let damaged = self.state.lock().damaged.clone();
-        if let Err(error) = self.place.destination.prune(self.settings.keep, &damaged)
-            && error.kind() != Kind::Interrupted
-        {
-            log::warn!("old checkpoints are left for now: {error}");
-        }
-    }
-
     /// Writes the record of the awaited checkpoint if that is due, and says whether nothing is awaited any more.
     pub fn settle(&self) -> Result<bool> {
         let Some((name, saved_at)) = self.state.lock().awaited else { return Ok(true) };
         let newest = self.commit_if_due(name).inspect_err(|error| {
-            self.state.lock().awaited.take_if(|_| matches!(error.kind(), Kind::Data | Kind::Exists));
+            self.state.lock().awaited.take_if(|_| is_permanent(error));
         })?;
         // Every rank is past a checkpoint that a whole one follows.
         self.folder.remove_where(|&staged| Some(staged) < newest);
-        Ok(self.note_newest(name, saved_at, newest))
+
+        let mut state = self.state.lock();
+        let is_whole = newest >= Some(name);
+        if is_whole {
+            state.durable = Some(Durable { step: name.step, saved_at });
+            state.awaited.take_if(|(awaited, _)| *awaited == name);
+        }
+        if is_whole || newest.is_some_and(|newest| newest.save + u64::from(SUSPICIOUS_LEAD) > name.save) {
+            state.lead = 0;
+        }
+        Ok(is_whole)
     }
 
     /// Writes a checkpoint's record if every rank is done, and returns the newest whole checkpoint of its run.
@@ -172,21 +176,12 @@ impl Drain {
         if newest >= Some(name) || !destination.commit(name)? {
             return Ok(newest);
         }
-        self.prune();
+        let damaged = self.state.lock().damaged.clone();
+        if let Err(error) = destination.prune(self.settings.keep, &damaged)
+            && error.kind() != Kind::Interrupted
+        {
+            log::warn!("old checkpoints are left for now: {error}");
+        }
         Ok(Some(name))
-    }
-
-    /// Notes how far the run's whole checkpoints reach, and says whether they include the awaited one.
-    fn note_newest(&self, name: Name, saved_at: u64, newest: Option<Name>) -> bool {
-        let mut state = self.state.lock();
-        let is_whole = newest >= Some(name);
-        if is_whole {
-            state.durable = Some(Durable { step: name.step, saved_at });
-            state.awaited.take_if(|(awaited, _)| *awaited == name);
-        }
-        if is_whole || newest.is_some_and(|newest| newest.save + u64::from(SUSPICIOUS_LEAD) > name.save) {
-            state.lead = 0;
-        }
-        is_whole
     }
 }

@@ -20,7 +20,7 @@ use std::time::SystemTime;
 use crossbeam::channel::{self, Receiver, Sender};
 use loader_base::sync::Mutex;
 use loader_base::{Kind, Result, ensure, error, interrupt, process};
-use loader_store::{FolderLock, Location};
+use loader_store::{FolderLock, Location, local};
 
 use self::destination::Destination;
 use self::drain::Drain;
@@ -38,8 +38,9 @@ pub struct Settings {
     pub rank: u64,
     pub world_size: u64,
     pub keep: usize,
-    /// This and the next are one rank's.
+    /// The highest rate at which this rank copies to the destination.
     pub bytes_per_s: Option<u64>,
+    /// The most bytes that this rank keeps in staging.
     pub staging_size: Option<u64>,
     /// Says whether a loader of this process is waiting for storage. The drain then leaves it the bandwidth.
     pub is_short_of_data: fn() -> bool,
@@ -305,7 +306,7 @@ impl Checkpoints {
         }
         self.raise_failure()?;
         let folder = self.drain.folder.files(name, self.drain.settings.rank);
-        staging::create_folder(&folder).map(|()| (name, folder))
+        local::create_folder(&folder).map(|()| (name, folder))
     }
 
     /// Says that the files are all written, and queues them.

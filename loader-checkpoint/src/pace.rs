@@ -5,9 +5,7 @@ use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
 
 use loader_base::sync::Mutex;
-use loader_base::{Result, interrupt};
-
-use super::staging::open_or_create;
+use loader_base::{Error, Result, interrupt};
 
 const LOOK_EVERY: Duration = Duration::from_millis(20);
 /// How long a rank's signal holds.
@@ -24,8 +22,10 @@ pub struct Pace {
 }
 
 impl Pace {
-    pub fn new(signal: &Path, bytes_per_s: Option<u64>) -> Result<Self> {
-        Ok(Self { signal: open_or_create(signal)?, bytes_per_s, due: Mutex::new(Instant::now()) })
+    pub fn new(path: &Path, bytes_per_s: Option<u64>) -> Result<Self> {
+        let opened = File::options().read(true).write(true).create(true).truncate(false).open(path);
+        let signal = opened.map_err(|cause| Error::io("write", path.display(), cause))?;
+        Ok(Self { signal, bytes_per_s, due: Mutex::new(Instant::now()) })
     }
 
     /// Signals for this process's loaders until it is interrupted.

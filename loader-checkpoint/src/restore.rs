@@ -5,11 +5,11 @@ use std::fs;
 use std::path::PathBuf;
 
 use loader_base::{Result, ensure, parallel, text};
-use loader_store::{Access, FolderLock, Location};
+use loader_store::{Access, FolderLock, Location, local};
 
 use super::name::Name;
 use super::record::{Part, SavedFile};
-use super::staging::{RunFolder, create_folder};
+use super::staging::RunFolder;
 use super::transfer::{self, patiently};
 use super::{Place, loss_as_damage};
 
@@ -108,7 +108,7 @@ impl Fetch<'_> {
 
         let folder = self.folder.0.join(format!("{}/restored-{rank}", self.name));
         let _ = fs::remove_dir_all(&folder);
-        create_folder(&folder)?;
+        local::create_folder(&folder)?;
         for (name, it) in wanted {
             self.staged(self.folder, it).duplicate(&Location::Local(folder.join(name)), false)?;
         }

@@ -1,7 +1,7 @@
 //! The local disk. Each run has a folder there, which no other process changes while the run holds its lock.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, File};
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use loader_base::{Error, Result, ensure, error};
@@ -41,25 +41,15 @@ fn entries<T>(folder: &Path, parse: impl Fn(&str) -> Option<T>) -> Vec<T> {
     found.filter_map(|entry| parse(entry.file_name().to_str()?)).collect()
 }
 
-pub fn create_folder(path: &Path) -> Result<()> {
-    fs::create_dir_all(path).map_err(|cause| Error::io("create", path.display(), cause))
-}
-
-pub fn open_or_create(path: &Path) -> Result<File> {
-    let file = File::options().read(true).write(true).create(true).truncate(false).open(path);
-    file.map_err(|cause| Error::io("write", path.display(), cause))
-}
-
-/// Hidden files count too: torch.distributed.checkpoint writes one.
+/// Adds the files under a folder to `files`, including hidden ones: torch.distributed.checkpoint writes one.
 fn add_files(folder: &Path, prefix: &str, files: &mut Vec<(SavedFile, i64)>) -> Result<()> {
     let failed = |cause| Error::io("list", folder.display(), cause);
     for entry in fs::read_dir(folder).map_err(failed)? {
         let path = entry.map_err(failed)?.path();
-        let own = path.file_name().and_then(|name| name.to_str());
-        let name = format!(
-            "{prefix}{}",
-            own.ok_or_else(|| error!(Usage, "the name of {} is not UTF-8", path.display()))?
-        );
+        let Some(own) = path.file_name().and_then(|name| name.to_str()) else {
+            return Err(error!(Usage, "the name of {} is not UTF-8", path.display()));
+        };
+        let name = format!("{prefix}{own}");
         let found = path.symlink_metadata().map_err(|cause| Error::io("read", path.display(), cause))?;
         ensure!(
             !found.is_symlink(),
@@ -80,7 +70,7 @@ impl Staging {
     pub fn new(folder: &Path, destination: &Location) -> Result<Self> {
         let hash = xxhash_rust::xxh3::xxh3_64(destination.identity().as_bytes());
         let own = folder.join(format!("shardline-{hash:016x}"));
-        create_folder(&own).map(|()| Self(own))
+        local::create_folder(&own).map(|()| Self(own))
     }
 
     /// The file by which the ranks of a node tell each other that a loader is short of data.
@@ -96,7 +86,7 @@ impl Staging {
     pub fn enter(&self, run: Run) -> Result<(RunFolder, FolderLock)> {
         let folder = RunFolder(self.0.join(run.to_string()));
         let lock = FolderLock::wait(&Location::Local(folder.locks()), Access::Shared)?;
-        create_folder(&folder.0).map(|()| (folder, lock))
+        local::create_folder(&folder.0).map(|()| (folder, lock))
     }
 
     /// The runs that have ended, and that no other process is seeing to, each with its lock.
@@ -151,12 +141,8 @@ impl RunFolder {
         let (files, changed) = found.into_iter().unzip();
         part.files = files;
         let (size, path) = (part.files.iter().map(|file| file.size).sum(), self.seal_of(name, part.rank));
-        let seal = Seal {
-            part,
-            changed,
-            unchecked_in: Some(boot().unwrap_or_else(|| std::process::id().to_string())),
-        };
-        record::write(&Location::Local(path), &seal, false).map(|()| size)
+        let unchecked_in = Some(boot().unwrap_or_else(|| std::process::id().to_string()));
+        record::write(&Location::Local(path), &Seal { part, changed, unchecked_in }, false).map(|()| size)
     }
 
     /// A sealed part with its checksums, which would show what a power cut tore. `is_own` says that this process sealed it.

@@ -2,7 +2,6 @@
 
 use loader_base::sync::Mutex;
 use loader_base::{Result, error};
-use loader_core::dataset::{OpenOptions, Opened};
 use loader_store::{Locator, StorageOptions};
 use pyo3::prelude::*;
 use pythonize::pythonize;
@@ -30,12 +29,8 @@ pub fn index(
     let indexed = detached(py, || {
         let mut locator = Locator::new(StorageOptions::new(storage)?);
         let output = output.map(|output| locator.parse(&output)).transpose()?;
-        write::index::index(
-            &sources,
-            &mut locator,
-            &write::index::Options { output, overwrite, columns, part },
-            &(),
-        )
+        let options = write::index::Options { output, overwrite, columns, part };
+        write::index::index(&sources, &mut locator, &options, &())
     })?;
     Ok(pythonize(py, &indexed)?)
 }
@@ -50,10 +45,7 @@ pub fn verify(
     part: (usize, usize),
 ) -> PyResult<Bound<'_, PyAny>> {
     let verified = detached(py, || {
-        let options = OpenOptions { cache: None, storage: StorageOptions::new(storage)?, stream: Some(true) };
-        let Opened::Streamed(stream) = Opened::open(&sources, &options)? else {
-            unreachable!("streaming was asked for")
-        };
+        let stream = shardtool::open::streamed(&sources, StorageOptions::new(storage)?)?;
         review::verify::verify(&stream, part, decode, &())
     })?;
     Ok(pythonize(py, &verified)?)
@@ -68,8 +60,12 @@ pub struct Packing {
 }
 
 impl Packing {
-    fn with<T>(&self, work: impl FnOnce(&mut PackJob) -> Result<T>) -> Result<T> {
-        work(self.job.lock().as_mut().ok_or_else(|| error!(Usage, "the pack has ended"))?)
+    fn with<T: Send>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&mut PackJob) -> Result<T> + Send,
+    ) -> PyResult<T> {
+        detached(py, || work(self.job.lock().as_mut().ok_or_else(|| error!(Usage, "the pack has ended"))?))
     }
 
     fn take(&self) -> Option<PackJob> {
@@ -93,22 +89,20 @@ impl Packing {
     }
 
     fn surveys(&self, py: Python<'_>) -> PyResult<Vec<usize>> {
-        detached(py, || self.with(|job| job.surveys()))
+        self.with(py, |job| job.surveys())
     }
 
     fn settle(&self, py: Python<'_>) -> PyResult<()> {
-        detached(py, || self.with(|job| job.settle(&())))
+        self.with(py, |job| job.settle(&()))
     }
 
     fn tasks(&self, py: Python<'_>) -> PyResult<Vec<usize>> {
-        detached(py, || self.with(|job| Ok(job.tasks())))
+        self.with(py, |job| Ok(job.tasks()))
     }
 
     fn task(&self, py: Python<'_>, number: usize) -> PyResult<String> {
-        detached(py, || {
-            self.with(|job| {
-                Ok(serde_json::to_string(&job.task(number)?).expect("a task holds only text and numbers"))
-            })
+        self.with(py, |job| {
+            Ok(serde_json::to_string(&job.task(number)?).expect("a task holds only text and numbers"))
         })
     }
 

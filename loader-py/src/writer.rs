@@ -1,7 +1,7 @@
 //! Writes shards.
 
 use loader_base::sync::Mutex;
-use loader_base::{Error, Result, error};
+use loader_base::{Result, ensure, error};
 use loader_store::{Locator, StorageOptions};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
@@ -42,26 +42,27 @@ impl Settings {
             columns,
             tokenizer: tokenizer.map(|source| write::tokenizer::describe(&source, locator)).transpose()?,
             existing,
+            overwrite_advice: "add to it with append=True, or replace it with overwrite=True",
             part: part.map(|(number, count)| Part { number, count }),
         })
     }
 }
 
-/// The core's advice names the command's flag.
-fn naming_keywords(error: Error) -> Error {
-    let advice = "add to it with append=True, or replace it with overwrite=True";
-    error.reworded(|message| message.replace("or replace it with --overwrite", advice))
-}
-
 impl Writer {
-    fn with<T>(&self, work: impl FnOnce(&mut Option<write::Writer>) -> Result<T>) -> Result<T> {
-        if self.pid != std::process::id() {
-            return Err(error!(
+    /// Runs `work` on the writer without the GIL. The writer is `None` once it has been closed.
+    fn with(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&mut Option<write::Writer>) -> Result<()> + Send,
+    ) -> PyResult<()> {
+        detached(py, || {
+            ensure!(
+                self.pid == std::process::id(),
                 Usage,
                 "a Writer cannot be used after a fork; send samples to the process that made it"
-            ));
-        }
-        work(&mut self.open.lock())
+            );
+            work(&mut self.open.lock())
+        })
     }
 }
 
@@ -77,7 +78,7 @@ impl Writer {
         let writer = detached(py, || {
             let mut locator = Locator::new(StorageOptions::new(options)?);
             let folder = locator.parse(destination)?;
-            write::Writer::new(&folder, settings.resolve(&mut locator)?).map_err(naming_keywords)
+            write::Writer::new(&folder, settings.resolve(&mut locator)?)
         })?;
         Ok(Self { open: Mutex::new(Some(writer)), pid: std::process::id() })
     }
@@ -85,15 +86,13 @@ impl Writer {
     fn write(&self, py: Python<'_>, key: &[u8], members: Vec<(String, PyBackedBytes)>) -> PyResult<()> {
         let members: Vec<(&str, &[u8])> =
             members.iter().map(|(extension, data)| (&**extension, &**data)).collect();
-        detached(py, || {
-            self.with(|open| {
-                open.as_mut().ok_or_else(|| error!(Usage, "the Writer is closed"))?.write(key, &members)
-            })
+        self.with(py, |open| {
+            open.as_mut().ok_or_else(|| error!(Usage, "the Writer is closed"))?.write(key, &members)
         })
     }
 
     fn finish(&self, py: Python<'_>) -> PyResult<()> {
-        detached(py, || self.with(|open| open.take().map_or(Ok(()), write::Writer::finish)))
+        self.with(py, |open| open.take().map_or(Ok(()), write::Writer::finish))
     }
 
     #[staticmethod]
@@ -102,7 +101,7 @@ impl Writer {
     }
 
     fn abandon(&self, py: Python<'_>) -> PyResult<()> {
-        detached(py, || self.with(|open| open.take().map_or(Ok(()), write::Writer::abandon)))
+        self.with(py, |open| open.take().map_or(Ok(()), write::Writer::abandon))
     }
 }
 

@@ -53,19 +53,6 @@ pub struct Server {
     pub signature: Option<String>,
 }
 
-impl Server {
-    /// Where requests go, for a web server or the Hub.
-    pub fn origin(&self) -> Result<Option<Url>> {
-        match self.scheme {
-            Scheme::Hub => hub::endpoint().map(Some),
-            Scheme::Http | Scheme::Https => {
-                web_url(&format!("{}://{}", self.scheme.name(), self.host)).map(Some)
-            }
-            Scheme::S3 | Scheme::Gs | Scheme::Az => Ok(None),
-        }
-    }
-}
-
 pub struct Address {
     pub server: Server,
     /// On a web server it is percent-encoded.

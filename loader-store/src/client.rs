@@ -1,17 +1,12 @@
 //! Single requests to one bucket or web server. Retrying is left to `retry`.
 
-use std::ops::Range;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-
 use bytes::Bytes;
 use futures_util::stream::BoxStream;
-use futures_util::{StreamExt, TryStreamExt};
 use loader_base::{Error, Kind, Result, ensure, error};
 use object_store::list::PaginatedListStore;
 use object_store::multipart::MultipartStore;
 use object_store::path::Path;
-use object_store::{GetOptions, GetRange, ObjectStore, RetryConfig};
+use object_store::{ObjectStore, RetryConfig};
 
 use super::address::Scheme;
 use super::failure::{Failure, redact};
@@ -26,14 +21,6 @@ pub enum Client {
     Bucket(Box<dyn Bucket>),
     /// object_store's HTTP store wants WebDAV, lengths and ranges, so web servers get a client of ours.
     Web(Box<Web>),
-}
-
-/// What has been learnt of a store. It outlasts a client, and a fork.
-#[derive(Default)]
-pub struct History {
-    pub has_answered: AtomicBool,
-    pub had_credentials: Arc<AtomicBool>,
-    pub redirects: Arc<AtomicBool>,
 }
 
 /// A response whose body has yet to be read.
@@ -87,16 +74,16 @@ pub fn wrong_settings(cause: object_store::Error) -> Error {
 }
 
 impl Client {
-    /// `region` is the one that the server has named, if it has.
-    pub async fn new(store: &Store, region: Option<String>, history: &History) -> Result<Self> {
+    /// Makes a client. `region` is the region that the server has redirected us to, if any.
+    pub async fn new(store: &Store, region: Option<String>) -> Result<Self> {
         let Store { server, options, .. } = store;
         if let Some(origin) = &store.origin {
-            return Ok(Self::Web(Box::new(Web::new(origin, options, history.redirects.clone())?)));
+            return Ok(Self::Web(Box::new(Web::new(origin, options, store.redirects.clone())?)));
         }
         Ok(Self::Bucket(match server.scheme {
             Scheme::Gs => Box::new(gcs::bucket(&server.host, options)?),
             Scheme::Az => Box::new(azure::container(server, options)?),
-            _ => Box::new(aws::bucket(&server.host, options, region, history.had_credentials.clone()).await?),
+            _ => Box::new(aws::bucket(&server.host, options, region, store.had_credentials.clone()).await?),
         }))
     }
 
@@ -109,22 +96,4 @@ impl Client {
             )),
         }
     }
-}
-
-/// Asks for `range` of an object, in the version with this id or else the latest.
-pub async fn get(
-    bucket: &dyn Bucket,
-    key: &str,
-    version_id: Option<String>,
-    range: Option<Range<u64>>,
-) -> Result<Reply, Failure> {
-    let options =
-        GetOptions { range: range.map(GetRange::Bounded), version: version_id, ..GetOptions::default() };
-    let got = bucket.get_opts(&path(key)?, options).await?;
-    Ok(Reply {
-        size: Some(got.meta.size),
-        start: Some(got.range.start),
-        version: got.meta.e_tag.clone(),
-        body: got.into_stream().map_err(Failure::from).boxed(),
-    })
 }

@@ -61,6 +61,14 @@ impl From<Failure> for object_store::Error {
     }
 }
 
+/// Turns a `NotFound` error into `None`.
+pub fn if_found<T>(result: Result<T, Error>) -> Result<Option<T>, Error> {
+    match result {
+        Err(error) if error.kind() == Kind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}
+
 pub fn replaced() -> Error {
     error!(
         Data,

@@ -34,7 +34,7 @@ mod upload;
 mod web;
 
 pub use address::{split_query, split_version};
-pub use failure::{redact, replaced};
+pub use failure::{if_found, redact, replaced};
 pub use guard::Guard;
 pub use location::{Listed, Location, Locator};
 pub use lock::{Access, FolderLock};

@@ -80,10 +80,14 @@ pub fn is_on_a_disk(_: &File) -> bool {
     false
 }
 
-/// A hidden file beside `path`, which is removed unless it is [published](publish).
+pub fn create_folder(path: &Path) -> Result<()> {
+    fs::create_dir_all(path).map_err(|cause| Error::io("create", path.display(), cause))
+}
+
+/// Creates a hidden file beside `path`, which is removed unless it is [published](publish).
 pub fn temporary(path: &Path) -> Result<NamedTempFile> {
     let folder = path.parent().unwrap_or(Path::new("."));
-    fs::create_dir_all(folder).map_err(|cause| Error::io("create", folder.display(), cause))?;
+    create_folder(folder)?;
     let mut builder = tempfile::Builder::new();
     let made = builder.prefix(TEMPORARY).permissions(fs::Permissions::from_mode(0o666)).tempfile_in(folder);
     made.map_err(|cause| Error::io("write", path.display(), cause))
@@ -170,19 +174,15 @@ pub fn walk(root: &Path, recursive: bool) -> Result<Tree> {
     let (mut tree, mut level) = (Tree::default(), vec![Folder { name: Vec::new(), ancestors: Vec::new() }]);
     while !level.is_empty() {
         let mut deeper = Vec::new();
-        parallel::ordered(
-            level,
-            parallel::io_threads(),
-            |folder| read_folder(root, folder),
-            |(found, folders)| {
-                tree.files.extend(found.files);
-                tree.top_folders.extend(found.top_folders);
-                tree.faults.extend(found.faults);
-                tree.junk += found.junk;
-                deeper.extend(folders.into_iter().filter(|_| recursive));
-                Ok(())
-            },
-        )?;
+        let add = |(found, folders): (Tree, Vec<Folder>)| {
+            tree.files.extend(found.files);
+            tree.top_folders.extend(found.top_folders);
+            tree.faults.extend(found.faults);
+            tree.junk += found.junk;
+            deeper.extend(folders.into_iter().filter(|_| recursive));
+            Ok(())
+        };
+        parallel::ordered(level, parallel::io_threads(), |folder| read_folder(root, folder), add)?;
         level = deeper;
     }
     Ok(tree)

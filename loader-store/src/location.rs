@@ -6,14 +6,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use loader_base::{Error, Kind, Result, ensure, error, text};
+use loader_base::{Error, Result, ensure, error, text};
 use object_store::PutMode;
 
 use super::address::{Address, Scheme, Server};
 use super::net::block_on;
 use super::remote::{Remote, Written};
 use super::session::Store;
-use super::{Reader, StorageOptions, Upload, hub, lease, local};
+use super::{Reader, StorageOptions, Upload, hub, if_found, lease, local};
 
 #[derive(Clone)]
 pub enum Location {
@@ -147,7 +147,7 @@ impl Location {
     pub fn private_name(&self) -> String {
         match self {
             Self::Local(_) => self.to_string(),
-            Self::Remote(remote) => remote.with_query(Some(remote.query())),
+            Self::Remote(remote) => remote.with_query(Some(&remote.query)),
         }
     }
 
@@ -203,7 +203,7 @@ impl Location {
             },
             Self::Remote(remote) if remote.key.is_empty() => Ok(None),
             Self::Remote(remote) => {
-                Ok(present(self.ask("read", remote.probe()))?.map(|(size, _)| size.unwrap_or(u64::MAX)))
+                Ok(if_found(self.ask("read", remote.probe()))?.map(|(size, _)| size.unwrap_or(u64::MAX)))
             }
         }
     }
@@ -235,7 +235,7 @@ impl Location {
         if self.path().is_some() && self.size()?.is_none() {
             return Ok(None);
         }
-        present(self.read(limit))
+        if_found(self.read(limit))
     }
 
     /// A number that changes when the file does, if its store tells.
@@ -243,7 +243,8 @@ impl Location {
         Ok(match self {
             Self::Local(path) => path.metadata().ok().map(|found| local::changed(&found)),
             Self::Remote(remote) => self
-                .ask("read", remote.version())?
+                .ask("read", remote.first_byte())?
+                .and_then(|reply| reply.version)
                 .map(|tag| xxhash_rust::xxh3::xxh3_64(tag.as_bytes()) as i64),
         })
     }
@@ -261,6 +262,18 @@ impl Location {
         Ok(files)
     }
 
+    /// Returns the names in this folder, including hidden ones. A missing folder has none.
+    pub fn names(&self) -> Result<Vec<String>> {
+        let Some(path) = self.path() else {
+            return Ok(self.list(false)?.iter().map(|file| text::name(&file.name).into_owned()).collect());
+        };
+        match std::fs::read_dir(path) {
+            Ok(entries) => Ok(entries.flatten().map(|it| it.file_name().to_string_lossy().into()).collect()),
+            Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+            Err(cause) => Err(Error::io("list", self, cause)),
+        }
+    }
+
     /// Writes a whole file, which appears at once or not at all.
     pub fn put(&self, bytes: &[u8], sync: bool) -> Result<()> {
         let mut upload = Upload::new(self, sync)?;
@@ -270,14 +283,15 @@ impl Location {
 
     /// Writes a small file, unless there is one. A store without conditional writes replaces it.
     pub fn create(&self, bytes: &[u8], sync: bool) -> Result<()> {
-        match self {
-            Self::Local(path) => local::create(path, bytes, sync),
+        let written = match self {
+            Self::Local(path) => return local::create(path, bytes, sync),
             Self::Remote(remote) => {
-                match self.ask("write", remote.put_if(bytes.to_vec().into(), PutMode::Create))? {
-                    Written::Done | Written::Refused => Ok(()),
-                    Written::Unsupported => self.put(bytes, sync),
-                }
+                self.ask("write", remote.put_if(bytes.to_vec().into(), PutMode::Create))?
             }
+        };
+        match written {
+            Written::Done | Written::Refused => Ok(()),
+            Written::Unsupported => self.put(bytes, sync),
         }
     }
 
@@ -298,8 +312,7 @@ impl Location {
         match (self, to) {
             (Self::Local(from), Self::Local(path)) => {
                 let folder = path.parent().unwrap_or(path);
-                std::fs::create_dir_all(folder)
-                    .map_err(|cause| Error::io("create", folder.display(), cause))?;
+                local::create_folder(folder)?;
                 let mut builder = tempfile::Builder::new();
                 let link =
                     builder.prefix(local::TEMPORARY).make_in(folder, |at| std::fs::hard_link(from, at));
@@ -318,12 +331,5 @@ impl Location {
         std::io::copy(&mut Reader::open(self)?, &mut upload)
             .map_err(|cause| Error::io("copy", self, cause))?;
         upload.finish()
-    }
-}
-
-fn present<T>(result: Result<T>) -> Result<Option<T>> {
-    match result {
-        Err(error) if error.kind() == Kind::NotFound => Ok(None),
-        other => other.map(Some),
     }
 }

@@ -1,9 +1,7 @@
 //! Keeps two writers out of one folder, on any store. Datasets, checkpoints and staging all use this lock.
 
-use std::fs;
-
 use futures_util::{StreamExt, TryStreamExt, stream};
-use loader_base::{Kind, Result, error, interrupt, text};
+use loader_base::{Kind, Result, error, interrupt};
 
 use super::lease::{self, Lease, LeaseFile, Observed};
 use super::{Location, net};
@@ -83,20 +81,12 @@ impl FolderLock {
     }
 }
 
-/// Lists the names in a folder, the hidden ones too.
-fn names_in(folder: &Location) -> Result<Vec<String>> {
-    let Some(path) = folder.path() else {
-        return Ok(folder.list(false)?.iter().map(|file| text::name(&file.name).into_owned()).collect());
-    };
-    let entries = fs::read_dir(path).into_iter().flatten().flatten();
-    Ok(entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect())
-}
-
 /// Says whether no lease rules out this kind of access, and removes those that dead writers left.
 fn has_no_rival(folder: &Location, access: Access) -> Result<bool> {
     let mut rivals = vec![LOCK.to_owned()];
     if access == Access::Exclusive {
-        rivals = names_in(folder)?;
+        // A local folder that cannot be listed is reported by the first write to it.
+        rivals = if folder.path().is_some() { folder.names().unwrap_or_default() } else { folder.names()? };
         rivals.retain(|name| name.starts_with(LOCK) && name != LOCK);
     }
     let is_free = |name: String| async move {

@@ -66,12 +66,8 @@ impl Reader {
                 let ((sender, chunks), remote) = (mpsc::channel(8), remote.clone());
                 let pump = async move {
                     let end = pump(&object, &remote, &meter, &sender).await;
-                    let _ = sender
-                        .send(
-                            end.map(|()| None)
-                                .map_err(|error| error.at(format_args!("cannot read {remote}"))),
-                        )
-                        .await;
+                    let end = end.map_err(|error| error.at(format_args!("cannot read {remote}")));
+                    let _ = sender.send(end.map(|()| None)).await;
                 };
                 Feed::Whole { chunks, _task: net.spawn(pump)? }
             }

@@ -5,17 +5,16 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use futures_util::StreamExt;
-use loader_base::stats::Traffic;
+use futures_util::{StreamExt, TryStreamExt};
 use loader_base::{Kind, Result, ensure, error, text};
 use object_store::list::PaginatedListOptions;
-use object_store::{ObjectMeta, ObjectStoreExt, PutMode, UpdateVersion};
+use object_store::{GetOptions, GetRange, ObjectMeta, ObjectStoreExt, PutMode, UpdateVersion};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use url::Url;
 
 use super::address::{Scheme, split_version, web_url};
 use super::client::{self, Client, Reply};
-use super::failure::{Failure, redact};
+use super::failure::{Failure, if_found, redact};
 use super::lease::Fence;
 use super::session::Store;
 use super::{Listed, aws, gcs, hub};
@@ -25,11 +24,11 @@ pub const RESERVED_IN_PATHS: &AsciiSet =
 
 #[derive(Clone)]
 pub struct Remote {
-    store: Arc<Store>,
+    pub(super) store: Arc<Store>,
     /// The object's name. On a web server it is percent-encoded.
     pub(super) key: String,
     /// The URL's query, without its `?`. It may hold a signature, and is never shown.
-    query: Arc<str>,
+    pub(super) query: Arc<str>,
     fence: Option<Arc<Fence>>,
 }
 
@@ -87,10 +86,6 @@ impl Remote {
             .map_or_else(|| self.to_string(), |query| format!("{self}?{query}"))
     }
 
-    pub fn query(&self) -> &str {
-        &self.query
-    }
-
     /// The part of the query that names a version of the object.
     pub(crate) fn version_parameter(&self) -> Option<&str> {
         split_version(&self.query).0
@@ -127,30 +122,7 @@ impl Remote {
         (Self { key: folder.to_owned(), query, ..self.clone() }, name)
     }
 
-    pub(super) async fn retried<T, F>(
-        &self,
-        traffic: Option<&Traffic>,
-        attempt: impl Fn(Arc<Client>) -> F,
-    ) -> Result<T>
-    where
-        F: Future<Output = Result<T, Failure>>,
-    {
-        self.store.retried(self, traffic, attempt).await
-    }
-
-    pub(super) async fn hedged<T, F>(
-        &self,
-        bytes: u64,
-        traffic: Option<&Traffic>,
-        attempt: impl Fn(Arc<Client>) -> F,
-    ) -> Result<T>
-    where
-        F: Future<Output = Result<T, Failure>>,
-    {
-        self.store.hedged(self, bytes, traffic, attempt).await
-    }
-
-    /// As [`retried`](Self::retried), for a request that changes what readers see.
+    /// Retries a request that changes the store. Each attempt first checks that the folder's lock is still held.
     pub(super) async fn changed<T, F>(&self, attempt: impl Fn(Arc<Client>) -> F) -> Result<T>
     where
         F: Future<Output = Result<T, Failure>>,
@@ -175,14 +147,19 @@ impl Remote {
     }
 
     pub(super) async fn get(&self, client: &Client, range: Option<Range<u64>>) -> Result<Reply, Failure> {
-        match client {
-            Client::Web(web) => web.get(&self.url()?, range).await,
-            Client::Bucket(bucket) => {
-                let id = self.version_parameter().and_then(|parameter| parameter.split_once('='));
-                let id = id.map(|(_, id)| percent_decode_str(id).decode_utf8_lossy().into_owned());
-                client::get(&**bucket, &self.key, id, range).await
-            }
+        if let Client::Web(web) = client {
+            return web.get(&self.url()?, range).await;
         }
+        let id = self.version_parameter().and_then(|parameter| parameter.split_once('='));
+        let version = id.map(|(_, id)| percent_decode_str(id).decode_utf8_lossy().into_owned());
+        let options = GetOptions { range: range.map(GetRange::Bounded), version, ..GetOptions::default() };
+        let got = client.bucket()?.get_opts(&client::path(&self.key)?, options).await?;
+        Ok(Reply {
+            size: Some(got.meta.size),
+            start: Some(got.range.start),
+            version: got.meta.e_tag.clone(),
+            body: got.into_stream().map_err(Failure::from).boxed(),
+        })
     }
 
     pub async fn read_all(&self, limit: u64) -> Result<Vec<u8>> {
@@ -200,29 +177,24 @@ impl Remote {
         .await
     }
 
-    /// The size, if the server tells it, and whether it serves ranges. This is a GET, since a
+    /// Asks for the object's first byte, and returns `None` if the object is empty. This is a GET, since a
     /// presigned URL allows no HEAD and the refusal of a HEAD gives no reason.
-    pub async fn probe(&self) -> Result<(Option<u64>, bool)> {
-        self.hedged(1, None, |client| async move {
-            match self.get(&client, Some(0..1)).await {
-                Err(Failure::Unsatisfiable) => Ok((Some(0), true)),
-                reply => reply.map(|reply| (reply.size, reply.start.is_some())),
-            }
-        })
-        .await
-    }
-
-    pub async fn version(&self) -> Result<Option<String>> {
+    pub(super) async fn first_byte(&self) -> Result<Option<Reply>> {
         self.hedged(1, None, |client| async move {
             match self.get(&client, Some(0..1)).await {
                 Err(Failure::Unsatisfiable) => Ok(None),
-                reply => reply.map(|reply| reply.version),
+                reply => reply.map(Some),
             }
         })
         .await
     }
 
-    /// A small object and its version, if it is there.
+    /// Returns the object's size, if the server reports it, and whether the server supports byte ranges.
+    pub async fn probe(&self) -> Result<(Option<u64>, bool)> {
+        Ok(self.first_byte().await?.map_or((Some(0), true), |reply| (reply.size, reply.start.is_some())))
+    }
+
+    /// Returns a small object and its version, or `None` if the object does not exist.
     pub(crate) async fn read_versioned(&self) -> Result<Option<(Bytes, UpdateVersion)>> {
         let path = &client::path(&self.key)?;
         let read = self.hedged(1, None, |client| async move {
@@ -230,10 +202,7 @@ impl Remote {
             let version = UpdateVersion { e_tag: got.meta.e_tag.clone(), version: got.meta.version.clone() };
             Ok((got.bytes().await?, version))
         });
-        match read.await {
-            Err(error) if error.kind() == Kind::NotFound => Ok(None),
-            other => other.map(Some),
-        }
+        if_found(read.await)
     }
 
     /// Each page is a request of its own, and is retried by itself.
@@ -269,17 +238,15 @@ impl Remote {
             let name = object.location.as_ref().get(start..)?.as_bytes().into();
             Some(Listed { name, size: object.size, changed: object.last_modified.timestamp_micros() })
         };
-        let mut all: Vec<Listed> = self.objects(recursive).await?.into_iter().filter_map(listed).collect();
+        let all: Vec<Listed> = self.objects(recursive).await?.into_iter().filter_map(listed).collect();
         // Consoles make an empty object for each folder, and the listing drops its last slash.
         let folders: foldhash::HashSet<&[u8]> = all
             .iter()
             .flat_map(|file| memchr::memchr_iter(b'/', &file.name).map(|at| &file.name[..at]))
             .collect();
-        let real: Vec<bool> =
+        let is_real: Vec<bool> =
             all.iter().map(|file| file.size > 0 || !folders.contains(&file.name[..])).collect();
-        let mut real = real.into_iter();
-        all.retain(|_| real.next() == Some(true));
-        Ok(all)
+        Ok(all.into_iter().zip(is_real).filter_map(|(file, is_real)| is_real.then_some(file)).collect())
     }
 
     pub async fn put(&self, bytes: Bytes) -> Result<()> {
@@ -322,9 +289,7 @@ impl Remote {
 
     pub async fn remove(&self) -> Result<()> {
         let path = &client::path(&self.key)?;
-        match self.changed(|client| async move { Ok(client.bucket()?.delete(path).await?) }).await {
-            Err(error) if error.kind() == Kind::NotFound => Ok(()),
-            other => other,
-        }
+        let removed = self.changed(|client| async move { Ok(client.bucket()?.delete(path).await?) });
+        if_found(removed.await).map(drop)
     }
 }

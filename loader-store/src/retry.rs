@@ -91,7 +91,33 @@ impl Retries {
                 why,
                 "that is a limit of this machine and not of the store: raise `ulimit -n`, open less at once",
             ),
-            other => return self.judge_at_once(other),
+            // Waiting cures none of the remaining failures.
+            Failure::Expired(why) => {
+                ensure!(
+                    self.may_renew(),
+                    Denied,
+                    "the credentials have expired ({why}), and no newer ones were found; renew them"
+                );
+                return Ok(Next::Renew { region: None });
+            }
+            Failure::Moved(region) => {
+                ensure!(
+                    self.may_renew(),
+                    Storage,
+                    "the bucket is in {region}, which this endpoint does not serve; correct the endpoint"
+                );
+                return Ok(Next::Renew { region: Some(region) });
+            }
+            Failure::OtherVersion if self.other_versions < MAX_OTHER_VERSIONS => {
+                self.other_versions += 1;
+                return Ok(Next::Repeat);
+            }
+            Failure::OtherVersion | Failure::Unmet => return Err(replaced()),
+            Failure::Unsatisfiable => {
+                return Err(error!(Data, "it is shorter than when it was indexed; restore it"));
+            }
+            Failure::Unsupported(said) => return Err(error!(Storage, "{said}")),
+            Failure::Fatal(error) => return Err(error),
         };
         self.failures += 1;
         ensure!(
@@ -102,33 +128,6 @@ impl Retries {
             patience.as_secs_f64()
         );
         Ok(Next::Wait { symptom: format!("{symptom} ({why})") })
-    }
-
-    /// For the failures that no waiting cures.
-    fn judge_at_once(&mut self, failure: Failure) -> Result<Next> {
-        match failure {
-            Failure::Expired(_) if self.may_renew() => Ok(Next::Renew { region: None }),
-            Failure::Expired(why) => Err(error!(
-                Denied,
-                "the credentials have expired ({why}), and no newer ones were found; renew them"
-            )),
-            Failure::Moved(region) if self.may_renew() => Ok(Next::Renew { region: Some(region) }),
-            Failure::Moved(region) => Err(error!(
-                Storage,
-                "the bucket is in {region}, which this endpoint does not serve; correct the endpoint"
-            )),
-            Failure::OtherVersion if self.other_versions < MAX_OTHER_VERSIONS => {
-                self.other_versions += 1;
-                Ok(Next::Repeat)
-            }
-            Failure::OtherVersion | Failure::Unmet => Err(replaced()),
-            Failure::Unsatisfiable => Err(error!(Data, "it is shorter than when it was indexed; restore it")),
-            Failure::Unsupported(said) => Err(error!(Storage, "{said}")),
-            Failure::Fatal(error) => Err(error),
-            Failure::Transient(_) | Failure::Throttled { .. } | Failure::Exhausted(_) => {
-                unreachable!("those are waited out")
-            }
-        }
     }
 
     fn may_renew(&mut self) -> bool {

@@ -1,8 +1,7 @@
 //! One bucket or server, its client, and the loop that every request goes through.
 
-use std::fmt::Display;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use loader_base::Result;
@@ -10,12 +9,13 @@ use loader_base::process::PerProcess;
 use loader_base::stats::Traffic;
 use loader_base::sync::Mutex;
 
-use super::StorageOptions;
-use super::address::Server;
-use super::client::{Client, History};
+use super::address::{Scheme, Server, web_url};
+use super::client::Client;
 use super::failure::Failure;
 use super::hedge::Hedger;
+use super::remote::Remote;
 use super::retry::{self, Next, Retries};
+use super::{StorageOptions, hub};
 
 /// One outage fails hundreds of requests, but needs a warning only this often.
 const WARN_EVERY: Duration = Duration::from_secs(30);
@@ -25,7 +25,10 @@ pub struct Store {
     pub options: StorageOptions,
     /// Where requests go, for a web server or the Hub.
     pub origin: Option<url::Url>,
-    history: History,
+    /// Whether the server has ever answered. Like the other flags here, it outlasts a client and a fork.
+    has_answered: AtomicBool,
+    pub had_credentials: Arc<AtomicBool>,
+    pub redirects: Arc<AtomicBool>,
     session: PerProcess<Session>,
 }
 
@@ -51,8 +54,22 @@ impl Session {
 
 impl Store {
     pub fn new(server: Server, options: StorageOptions) -> Result<Self> {
-        let origin = server.origin()?;
-        Ok(Self { server, options, origin, history: History::default(), session: PerProcess::default() })
+        let origin = match server.scheme {
+            Scheme::Hub => Some(hub::endpoint()?),
+            Scheme::Http | Scheme::Https => {
+                Some(web_url(&format!("{}://{}", server.scheme.name(), server.host))?)
+            }
+            Scheme::S3 | Scheme::Gs | Scheme::Az => None,
+        };
+        Ok(Self {
+            server,
+            options,
+            origin,
+            has_answered: AtomicBool::default(),
+            had_credentials: Arc::default(),
+            redirects: Arc::default(),
+            session: PerProcess::default(),
+        })
     }
 
     async fn client(&self, session: &Session) -> Result<Arc<Client>> {
@@ -61,48 +78,49 @@ impl Store {
             return Ok(client.clone());
         }
         let region = session.region.lock().clone();
-        let made = Box::pin(Client::new(self, region, &self.history));
+        let made = Box::pin(Client::new(self, region));
         Ok(client.insert(Arc::new(made.await?)).clone())
     }
 
     fn patience(&self) -> Duration {
-        let usual = match self.history.has_answered.load(Ordering::Relaxed) {
+        let usual = match self.has_answered.load(Ordering::Relaxed) {
             true => retry::RETRY_TIMEOUT,
             false => retry::FIRST_CONTACT_TIMEOUT,
         };
         self.options.retry_timeout.unwrap_or(usual)
     }
+}
 
+impl Remote {
     /// Repeats `attempt` until it succeeds, fails for good, or has failed for too long.
-    pub async fn retried<T, F>(
+    pub(super) async fn retried<T, F>(
         &self,
-        object: &(impl Display + Sync),
         traffic: Option<&Traffic>,
         attempt: impl Fn(Arc<Client>) -> F,
     ) -> Result<T>
     where
         F: Future<Output = Result<T, Failure>>,
     {
-        let session = self.session.get();
+        let session = self.store.session.get();
         let mut retries = Retries::default();
         loop {
-            let client = self.client(&session).await?;
+            let client = self.store.client(&session).await?;
             let outcome = retries.timed(Box::pin(attempt(client.clone()))).await;
             if matches!(outcome, Ok(_) | Err(Failure::Throttled { .. })) {
-                self.history.has_answered.store(true, Ordering::Relaxed);
+                self.store.has_answered.store(true, Ordering::Relaxed);
             }
             let failure = match outcome {
                 Ok(value) => return Ok(value),
                 Err(failure) => failure,
             };
-            let patience = self.patience();
+            let patience = self.store.patience();
             let next = retries.judge(failure, patience)?;
             traffic.inspect(|traffic| traffic.retried());
             match next {
                 Next::Repeat => {}
                 Next::Wait { symptom } => {
                     if retries.failing_for() > retry::WARN_AFTER && session.may_warn() {
-                        log::warn!("{object} {symptom}; trying again for up to {} s", patience.as_secs_f64());
+                        log::warn!("{self} {symptom}; trying again for up to {} s", patience.as_secs_f64());
                     }
                     retries.back_off(patience).await;
                 }
@@ -121,7 +139,6 @@ impl Store {
     /// As [`retried`](Self::retried), with a second request for a straggler.
     pub(crate) async fn hedged<T, F>(
         &self,
-        object: &(impl Display + Sync),
         bytes: u64,
         traffic: Option<&Traffic>,
         attempt: impl Fn(Arc<Client>) -> F,
@@ -129,8 +146,8 @@ impl Store {
     where
         F: Future<Output = Result<T, Failure>>,
     {
-        let (session, attempt) = (&self.session.get(), &attempt);
-        self.retried(object, traffic, |client| {
+        let (session, attempt) = (&self.store.session.get(), &attempt);
+        self.retried(traffic, |client| {
             session.hedger.run(bytes, move |second| {
                 traffic.filter(|_| second).inspect(|traffic| traffic.retried());
                 attempt(client.clone())

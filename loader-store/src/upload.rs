@@ -2,11 +2,12 @@
 
 use std::collections::VecDeque;
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use bytes::Bytes;
-use loader_base::{Kind, Result, interrupt};
+use loader_base::{Error, Kind, Result, interrupt};
 use object_store::multipart::PartId;
 use tempfile::NamedTempFile;
 
@@ -25,13 +26,10 @@ const PARTS_IN_FLIGHT: usize = 4;
 const TAIL: usize = 256 << 10;
 
 /// Dropping it unfinished removes what was written.
-pub struct Upload {
-    location: Location,
-    sink: Sink,
-}
+pub struct Upload(Sink);
 
 enum Sink {
-    File { file: NamedTempFile, sync: bool },
+    File { file: NamedTempFile, path: PathBuf, sync: bool },
     Remote(Box<Multipart>),
 }
 
@@ -56,7 +54,7 @@ impl Upload {
     /// With `sync`, a finished local file outlasts a power cut.
     pub fn new(location: &Location, sync: bool) -> Result<Self> {
         let sink = match location {
-            Location::Local(path) => Sink::File { file: local::temporary(path)?, sync },
+            Location::Local(path) => Sink::File { file: local::temporary(path)?, path: path.clone(), sync },
             Location::Remote(remote) => Sink::Remote(Box::new(Multipart {
                 remote: remote.clone(),
                 net: net::lease(),
@@ -70,36 +68,31 @@ impl Upload {
                 sending: VecDeque::new(),
             })),
         };
-        Ok(Self { location: location.clone(), sink })
+        Ok(Self(sink))
     }
 
     /// Says how large the file will be, before anything is written.
     #[must_use]
     pub fn of_size(mut self, size: u64) -> Self {
-        if let Sink::Remote(upload) = &mut self.sink {
+        if let Sink::Remote(upload) = &mut self.0 {
             upload.expected = size;
         }
         self
     }
 
     pub fn finish(self) -> Result<()> {
-        match (self.sink, &self.location) {
-            (Sink::File { file, sync }, Location::Local(path)) => local::publish(file, path, sync),
-            (Sink::Remote(mut upload), location) => {
-                upload.finish().map_err(|error| error.at(format_args!("cannot write {location}")))
-            }
-            (Sink::File { .. }, _) => unreachable!("a file is only made for a path"),
+        match self.0 {
+            Sink::File { file, path, sync } => local::publish(file, &path, sync),
+            Sink::Remote(mut upload) => upload.finish().map_err(|error| upload.failed(error)),
         }
     }
 }
 
 impl Write for Upload {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        match &mut self.sink {
+        match &mut self.0 {
             Sink::File { file, .. } => file.as_file_mut().write(bytes),
-            Sink::Remote(upload) => Ok(upload
-                .write(bytes)
-                .map_err(|error| error.at(format_args!("cannot write {}", self.location)))?),
+            Sink::Remote(upload) => Ok(upload.write(bytes).map_err(|error| upload.failed(error))?),
         }
     }
 
@@ -114,6 +107,10 @@ fn part_size(number: usize, expected: u64) -> usize {
 }
 
 impl Multipart {
+    fn failed(&self, error: Error) -> Error {
+        error.at(format_args!("cannot write {}", self.remote))
+    }
+
     fn write(&mut self, bytes: &[u8]) -> Result<usize> {
         let part = part_size(self.sent.len() + self.sending.len(), self.expected);
         let count = bytes.len().min(part - self.buffer.len());

@@ -62,14 +62,11 @@ pub struct SourceArguments {
 impl SourceArguments {
     /// The shards, to be read whole. None is indexed first, so a bad one stops nothing.
     pub fn shards(&self) -> Result<Arc<Stream>> {
-        let Opened::Streamed(stream) = self.open(None, Some(true))? else {
-            unreachable!("streaming was asked for")
-        };
-        Ok(stream)
+        crate::open::streamed(&self.names, self.storage.options()?)
     }
 
-    pub fn open(&self, cache: Option<Settings>, stream: Option<bool>) -> Result<Opened> {
-        Opened::open(&self.names, &OpenOptions { cache, storage: self.storage.options()?, stream })
+    pub fn open(&self, cache: Option<Settings>) -> Result<Opened> {
+        Opened::open(&self.names, &OpenOptions { cache, storage: self.storage.options()?, stream: None })
     }
 }
 

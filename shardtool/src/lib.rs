@@ -3,6 +3,7 @@
 mod arguments;
 mod commands;
 pub mod keywords;
+pub mod open;
 pub mod review;
 mod simulation;
 pub mod telemetry;

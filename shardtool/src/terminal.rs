@@ -30,7 +30,7 @@ fn printable_json(result: &impl Serialize) -> String {
     json.chars().chain(['\n']).map(show).collect()
 }
 
-fn printable_lines(lines: impl IntoIterator<Item = String>) -> String {
+fn printable_lines(lines: Vec<String>) -> String {
     lines.into_iter().map(|line| format!("{}\n", text::printable(&line))).collect()
 }
 
@@ -80,13 +80,9 @@ impl Terminal {
     }
 
     /// Prints the result, as JSON or as these lines.
-    pub fn show(&self, result: &impl Serialize, lines: impl IntoIterator<Item = String>) -> Result<()> {
+    pub fn show(&self, result: &impl Serialize, lines: Vec<String>) -> Result<()> {
         BAR.finish_and_clear();
-        let text = match self.json {
-            true => printable_json(result),
-            false => printable_lines(lines),
-        };
-        print(&text)
+        print(&if self.json { printable_json(result) } else { printable_lines(lines) })
     }
 
     pub fn fail(&self, error: &Error) {
@@ -119,14 +115,11 @@ impl Progress for Terminal {
             && BAR.is_hidden()
         {
             *logged = Instant::now();
-            let total =
-                BAR.length().filter(|&total| total > 0).map(|total| format!(" of {}", text::size(total)));
-            say(format_args!(
-                "{}: {}{}",
-                BAR.message(),
-                text::size(BAR.position()),
-                total.unwrap_or_default()
-            ));
+            let (stage, done) = (BAR.message(), text::size(BAR.position()));
+            match BAR.length() {
+                Some(total @ 1..) => say(format_args!("{stage}: {done} of {}", text::size(total))),
+                _ => say(format_args!("{stage}: {done}")),
+            }
         }
     }
 }

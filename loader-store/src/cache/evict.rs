@@ -19,7 +19,7 @@ const LEDGER_PATIENCE: Duration = Duration::from_secs(2);
 /// Brings the total down to `target`, and says whether it could.
 pub fn evict(folder: &Folder, target: u64) -> io::Result<bool> {
     let ledger = Ledger::open(folder)?;
-    let Some(recount) = ledger.begin_recount(folder, LEDGER_PATIENCE)? else { return Ok(false) };
+    let Some(recount) = ledger.begin_recount(LEDGER_PATIENCE)? else { return Ok(false) };
     let datasets = folder.scan();
     let found = datasets.iter().flat_map(|dataset| &dataset.files).map(|file| file.size).sum();
     let mut eviction =
@@ -30,7 +30,7 @@ pub fn evict(folder: &Folder, target: u64) -> io::Result<bool> {
     eviction.remove_files(&closed)?;
     open.into_iter().try_for_each(|dataset| eviction.drop_idle_shares(dataset))?;
 
-    ledger.end_recount(folder, recount, eviction.found, LEDGER_PATIENCE)?;
+    ledger.end_recount(recount, eviction.found, LEDGER_PATIENCE)?;
     Ok(eviction.is_done())
 }
 

@@ -37,7 +37,10 @@ pub const HEARTBEAT: Duration = Duration::from_millis(100);
 const MISSED_HEARTBEATS: u64 = 5;
 
 /// One opening of the ledger. It does not see its own locks.
-pub struct Ledger(Unlocking);
+pub struct Ledger {
+    file: Unlocking,
+    folder: Folder,
+}
 
 /// The byte whose lock protects a share of a dataset, or with [`Share::NONE`] the dataset itself.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -78,16 +81,20 @@ fn byte(at: u64) -> Range<u64> {
 
 impl Ledger {
     pub fn open(folder: &Folder) -> io::Result<Self> {
-        folder.create(&folder.ledger_path()).map(|file| Self(Unlocking(file)))
+        folder
+            .create(&folder.ledger_path())
+            .map(|file| Self { file: Unlocking(file), folder: folder.clone() })
     }
 
     /// Only for looking at locks.
     pub fn view(folder: &Folder) -> Option<Self> {
-        File::open(folder.ledger_path()).ok().map(|file| Self(Unlocking(file)))
+        File::open(folder.ledger_path())
+            .ok()
+            .map(|file| Self { file: Unlocking(file), folder: folder.clone() })
     }
 
     fn file(&self) -> &File {
-        &self.0.0
+        &self.file.0
     }
 
     pub fn was_removed(&self) -> bool {
@@ -129,35 +136,30 @@ impl Ledger {
     /// `None` if it could not have that in time.
     fn update<T>(
         &self,
-        folder: &Folder,
         patience: Duration,
         change: impl FnOnce(&mut Totals) -> io::Result<T>,
     ) -> io::Result<Option<T>> {
-        if !lock::exclusive(self.file(), TOTALS_LOCK, patience)? {
-            return Ok(None);
-        }
-        let lost = || Totals { bytes: if folder.is_empty() { OWN_SIZE } else { UNKNOWN }, leased: 0 };
-        let mut totals = self.totals().unwrap_or_else(lost);
-        let changed = change(&mut totals).and_then(|result| {
+        lock::while_locked(self.file(), TOTALS_LOCK, patience, || {
+            let lost =
+                || Totals { bytes: if self.folder.is_empty() { OWN_SIZE } else { UNKNOWN }, leased: 0 };
+            let mut totals = self.totals().unwrap_or_else(lost);
+            let result = change(&mut totals)?;
             let numbers = [totals.bytes, totals.leased, !(totals.bytes ^ totals.leased)];
-            self.file().write_all_at(bytemuck::cast_slice(&numbers), 0).map(|()| Some(result))
-        });
-        lock::release(self.file(), TOTALS_LOCK);
-        changed
+            self.file().write_all_at(bytemuck::cast_slice(&numbers), 0).map(|()| result)
+        })
     }
 
     /// Gives a new ledger its totals, before any dataset's folder puts them in doubt.
-    pub fn begin(&self, folder: &Folder, patience: Duration) -> io::Result<()> {
+    pub fn begin(&self, patience: Duration) -> io::Result<()> {
         match self.totals() {
             Some(_) => Ok(()),
-            None => self.update(folder, patience, |_| Ok(())).map(drop),
+            None => self.update(patience, |_| Ok(())).map(drop),
         }
     }
 
     /// Trades what is left of `lease` for one whose length is in `wanted`, if that stays within `limit`.
     pub fn renew(
         &self,
-        folder: &Folder,
         lease: &mut Range<u64>,
         wanted: Range<u64>,
         limit: u64,
@@ -175,7 +177,7 @@ impl Ledger {
             }
             Ok(())
         };
-        self.update(folder, patience, trade).map(drop)
+        self.update(patience, trade).map(drop)
     }
 
     /// For a part of a lease that has been written, or never will be.
@@ -184,24 +186,18 @@ impl Ledger {
     }
 
     /// To be called before a scan, on an opening that holds no lease.
-    pub fn begin_recount(&self, folder: &Folder, patience: Duration) -> io::Result<Option<Recount>> {
-        let leased = self.update(folder, patience, |totals| Ok(totals.leased))?;
+    pub fn begin_recount(&self, patience: Duration) -> io::Result<Option<Recount>> {
+        let leased = self.update(patience, |totals| Ok(totals.leased))?;
         let unwritten = || OWN_SIZE + lock::held_bytes(self.file(), LEASES..HEARTBEATS);
         Ok(leased.map(|leased| Recount { leased, unwritten: unwritten() }))
     }
 
     /// Sets the total from the bytes that the scan found, and those that may have been written behind it.
-    pub fn end_recount(
-        &self,
-        folder: &Folder,
-        recount: Recount,
-        found: u64,
-        patience: Duration,
-    ) -> io::Result<()> {
+    pub fn end_recount(&self, recount: Recount, found: u64, patience: Duration) -> io::Result<()> {
         let set = |totals: &mut Totals| {
             totals.bytes = found + recount.unwritten + totals.leased.saturating_sub(recount.leased);
             Ok(())
         };
-        self.update(folder, patience, set).map(drop)
+        self.update(patience, set).map(drop)
     }
 }

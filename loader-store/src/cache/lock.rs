@@ -38,7 +38,7 @@ pub fn try_exclusive(file: &File, range: Range<u64>) -> io::Result<bool> {
 }
 
 /// Takes the range, unless its holder keeps it for longer than `patience`: it may be suspended.
-pub fn exclusive(file: &File, range: Range<u64>, patience: Duration) -> io::Result<bool> {
+fn exclusive(file: &File, range: Range<u64>, patience: Duration) -> io::Result<bool> {
     let start = Instant::now();
     while !try_exclusive(file, range.clone())? {
         if start.elapsed() >= patience {
@@ -47,6 +47,21 @@ pub fn exclusive(file: &File, range: Range<u64>, patience: Duration) -> io::Resu
         std::thread::sleep(SHORTEST_WAIT.max(start.elapsed() / 8));
     }
     Ok(true)
+}
+
+/// Runs `work` with an exclusive lock on the range. Returns `None` if the lock was not free within `patience`.
+pub fn while_locked<T>(
+    file: &File,
+    range: Range<u64>,
+    patience: Duration,
+    work: impl FnOnce() -> io::Result<T>,
+) -> io::Result<Option<T>> {
+    if !exclusive(file, range.clone(), patience)? {
+        return Ok(None);
+    }
+    let result = work();
+    release(file, range);
+    result.map(Some)
 }
 
 pub fn share(file: &File, range: Range<u64>) -> io::Result<()> {

@@ -89,7 +89,9 @@ impl Records {
             let is_listable = start == TABLE || look_up(file, name).is_some();
             is_listable.then(|| file.set_len(start + size).map(|()| start)).transpose()
         };
-        let Some(start) = while_locked(file, extend)? else { return Ok(()) };
+        // The lock keeps two writers from taking the same space or the same entry.
+        let start = lock::while_locked(file, 0..TABLE, LOCK_PATIENCE, extend)?;
+        let Some(start) = start.flatten() else { return Ok(()) };
 
         parts
             .iter()
@@ -98,16 +100,6 @@ impl Records {
             [(((start - TABLE) / PAGE + 1) as u32).to_le_bytes(), ((name >> 64) as u32).to_le_bytes()];
         let list =
             || look_up(file, name).map(|(at, _)| file.write_all_at(entry.as_flattened(), at)).transpose();
-        while_locked(file, list).map(drop)
+        lock::while_locked(file, 0..TABLE, LOCK_PATIENCE, list).map(drop)
     }
-}
-
-/// Keeps two writers from taking the same room or entry. It gives `None` if the lock could not be had.
-fn while_locked<T>(file: &File, work: impl FnOnce() -> io::Result<Option<T>>) -> io::Result<Option<T>> {
-    if !lock::exclusive(file, 0..TABLE, LOCK_PATIENCE)? {
-        return Ok(None);
-    }
-    let result = work();
-    lock::release(file, 0..TABLE);
-    result
 }

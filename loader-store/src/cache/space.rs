@@ -17,11 +17,12 @@ use super::evict::evict;
 use super::folder::Folder;
 use super::ledger::{Claim, Ledger, Tick};
 
-/// A lease is this large, but only one part in so many of a small cache.
+/// A process leases this many bytes at a time, so that it seldom needs the ledger's lock.
 const LEASE: u64 = 64 << 20;
-const LEASE_PARTS: u64 = 256;
-/// Eviction begins when one part in this many is free, so that it ends before room runs out. It frees twice that.
-const HEADROOM_PARTS: u64 = 20;
+/// The largest fraction of the cache that one lease takes. Without it, unused leases could fill a small cache.
+const MAX_LEASE_FRACTION: f64 = 1.0 / 256.0;
+/// Eviction begins when less than this fraction is free, so that it ends before space runs out. It frees twice as much.
+const MIN_FREE_FRACTION: f64 = 0.05;
 /// By default the cache may take this share of the space that it could have.
 const DEFAULT_PERCENT: u64 = 80;
 const MAX_DEFERRED: u64 = 64 << 20;
@@ -127,7 +128,7 @@ impl Space {
         }
         let ledger = Arc::new(Ledger::open(&self.folder)?);
         state.claims.keys().try_for_each(|&claim| ledger.claim(claim))?;
-        ledger.begin(&self.folder, LEDGER_PATIENCE)?;
+        ledger.begin(LEDGER_PATIENCE)?;
         state.lease = 0..0;
         state.heartbeat = None;
         state.exhausted = None;
@@ -204,8 +205,8 @@ impl Space {
         let ledger = self.ledger(&mut state)?;
         if state.leased() < cost {
             let limit = self.limit(&mut state, &ledger);
-            let wanted = cost..LEASE.min(limit / LEASE_PARTS).max(cost);
-            ledger.renew(&self.folder, &mut state.lease, wanted, limit, LEDGER_PATIENCE)?;
+            let wanted = cost..LEASE.min(fraction_of(limit, MAX_LEASE_FRACTION)).max(cost);
+            ledger.renew(&mut state.lease, wanted, limit, LEDGER_PATIENCE)?;
             if is_nearly_full(&ledger, limit, 0) && !state.is_exhausted() {
                 self.begin_eviction(&mut state);
             }
@@ -280,13 +281,17 @@ impl Space {
         if !is_limit_known {
             return evict(&self.folder, u64::MAX);
         }
-        match is_nearly_full(&ledger, limit, waiting) {
-            true => evict(&self.folder, limit.saturating_sub(waiting + 2 * limit / HEADROOM_PARTS)),
-            false => Ok(true),
-        }
+        let target = limit.saturating_sub(waiting + fraction_of(limit, 2.0 * MIN_FREE_FRACTION));
+        if is_nearly_full(&ledger, limit, waiting) { evict(&self.folder, target) } else { Ok(true) }
     }
 }
 
 fn is_nearly_full(ledger: &Ledger, limit: u64, waiting: u64) -> bool {
-    ledger.totals().is_none_or(|totals| totals.bytes + waiting > limit - limit / HEADROOM_PARTS)
+    ledger
+        .totals()
+        .is_none_or(|totals| totals.bytes + waiting > limit - fraction_of(limit, MIN_FREE_FRACTION))
+}
+
+fn fraction_of(bytes: u64, fraction: f64) -> u64 {
+    (bytes as f64 * fraction) as u64
 }

@@ -14,6 +14,7 @@ use crate::remote::Written;
 use crate::{Location, local, net};
 
 const LARGEST: u64 = 4096;
+const MAX_REREADS: usize = 4;
 /// A writer that was suspended in the middle of an update is not waited for any longer than this.
 const LONGEST_UPDATE: Duration = Duration::from_secs(1);
 
@@ -23,14 +24,13 @@ pub struct LeaseFile(pub Location);
 impl LeaseFile {
     /// Reads the lease, and reads it again if it seems to be damaged.
     pub async fn read(&self) -> Result<Option<(Bytes, UpdateVersion)>> {
-        const REREADS: usize = 4;
-        let mut found = self.read_once().await?;
-        for _ in 0..REREADS {
-            if found.as_ref().is_some_and(|(bytes, _)| super::Holder::decode(bytes).is_none()) {
-                found = self.read_once().await?;
+        for _ in 0..MAX_REREADS {
+            match self.read_once().await? {
+                Some((bytes, _)) if super::Holder::decode(&bytes).is_none() => {}
+                found => return Ok(found),
             }
         }
-        Ok(found)
+        self.read_once().await
     }
 
     async fn read_once(&self) -> Result<Option<(Bytes, UpdateVersion)>> {

@@ -97,17 +97,12 @@ impl Bench {
                 directory: seat.cache.clone().unwrap_or_default(),
                 ..settings
             });
-            return simulation::follow(&self.driver(
-                self.source.open(cache, None)?,
-                seat.rank,
-                seat.ranks,
-            )?);
+            let driver = self.driver(self.source.open(cache)?, seat.rank, seat.ranks)?;
+            return simulation::follow(&driver);
         }
         let shape = self.workload.map(Workload::shape);
-        let (step, target) = (
-            self.step_ms.or(shape.map(|it| it.step)).unwrap_or_default(),
-            self.target.or(shape.map(|it| it.target)).unwrap_or(0.9),
-        );
+        let step = self.step_ms.or(shape.map(|it| it.step)).unwrap_or_default();
+        let target = self.target.or(shape.map(|it| it.target)).unwrap_or(0.9);
         ensure!((0.0..=1.0).contains(&target), Usage, "--target is a share, from 0 to 1");
         ensure!(
             !self.sweep || !step.is_zero(),
@@ -115,11 +110,8 @@ impl Bench {
             "--sweep needs a step to keep busy; give --step-ms or --workload"
         );
         if let Some((size, workload)) = self.generate.zip(self.workload) {
-            workload.generate(
-                &self.source.storage.locator()?.parse(&self.source.names[0])?,
-                size,
-                terminal,
-            )?;
+            let folder = self.source.storage.locator()?.parse(&self.source.names[0])?;
+            workload.generate(&folder, size, terminal)?;
         }
         let _trace = self.trace.as_deref().map(Trace::start).transpose()?;
         let pace = Pace {
@@ -154,11 +146,8 @@ impl Bench {
             ..Batching::new(batch_size)
         };
         let threads = self.threads.unwrap_or((loader_base::process::default_threads() / ranks).max(1));
-        Driver::new(
-            data.into(),
-            fields,
-            Settings { threads: Some(threads), memory: self.memory, ..Settings::new(batching) },
-        )
+        let settings = Settings { threads: Some(threads), memory: self.memory, ..Settings::new(batching) };
+        Driver::new(data.into(), fields, settings)
     }
 
     fn simulate(&self, ranks: usize, pace: Pace, terminal: &Terminal) -> Result<Outcome> {
@@ -171,13 +160,12 @@ impl Bench {
                 .map_err(|cause| Error::io("create", "an empty cache", cause))
         });
         let _empty = _empty.transpose()?;
-        let data =
-            self.source.open(cache.clone(), None).map_err(|error| match (error.kind(), self.workload) {
-                (Kind::NotFound | Kind::Data, Some(_)) => {
-                    error!(NotFound, "{error}; or add --generate to write the workload's data there")
-                }
-                _ => error,
-            })?;
+        let data = self.source.open(cache.clone()).map_err(|error| match (error.kind(), self.workload) {
+            (Kind::NotFound | Kind::Data, Some(_)) => {
+                error!(NotFound, "{error}; or add --generate to write the workload's data there")
+            }
+            _ => error,
+        })?;
         let driver = self.driver(data.clone(), 0, ranks)?;
         let _metrics =
             self.metrics_port.map(|port| MetricsServer::start(&driver, "127.0.0.1", port)).transpose()?;

@@ -32,18 +32,13 @@ impl Cache {
         }
         let holdings = cache::holdings(&directory)?;
         let (bytes, cleared) = (total(&holdings), if self.clear { before } else { 0 });
-        let summary = format!(
-            "{} holds {} of {}",
-            directory.display(),
-            size(bytes),
-            count(holdings.len() as u64, "dataset")
-        );
-        let rows = holdings.iter().map(|it| {
+        let mut lines = Vec::from_iter(self.clear.then(|| format!("Cleared {}", size(cleared))));
+        let datasets = count(holdings.len() as u64, "dataset");
+        lines.push(format!("{} holds {} of {datasets}", directory.display(), size(bytes)));
+        for it in &holdings {
             let usage = if it.in_use { "in use".into() } else { format!("idle for {} min", it.idle_s / 60) };
-            format!("  {}  {:>9}  {usage}", it.digest, size(it.bytes))
-        });
-        let lines =
-            self.clear.then(|| format!("Cleared {}", size(cleared))).into_iter().chain([summary]).chain(rows);
+            lines.push(format!("  {}  {:>9}  {usage}", it.digest, size(it.bytes)));
+        }
         terminal.show(&json!({ "bytes": bytes, "cleared_bytes": cleared, "datasets": holdings }), lines)
     }
 }

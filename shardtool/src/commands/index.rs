@@ -1,6 +1,7 @@
 use loader_base::Result;
 use loader_base::text::{count, first_so_many, size};
 
+use super::nonzero_counts;
 use crate::arguments::{self, Columns, SourceArguments};
 use crate::terminal::Terminal;
 use crate::write::index::{self, Options};
@@ -33,20 +34,16 @@ impl Index {
         let options =
             Options { output, overwrite: self.overwrite, columns: self.columns.paths, part: self.part };
         let indexed = index::index(&self.source.names, &mut locator, &options, terminal)?;
-        let lines = [
-            Some(format!(
-                "Indexed {} in {} ({})",
-                count(indexed.samples, "sample"),
-                count(indexed.shards, "shard"),
-                size(indexed.bytes)
-            )),
-            indexed.manifest.as_ref().map(|manifest| format!("  manifest: {manifest}")),
-            indexed.manifest.as_ref().map(|_| format!("  columns: {}", first_so_many(&indexed.columns, 20))),
-            (indexed.kept_shards > 0)
-                .then(|| format!("  indexes kept from an earlier run: {}", indexed.kept_shards)),
-            (indexed.stray_members > 0)
-                .then(|| format!("  stray members skipped: {}", indexed.stray_members)),
-        ];
-        terminal.show(&indexed, lines.into_iter().flatten())
+        let (samples, shards) = (count(indexed.samples, "sample"), count(indexed.shards, "shard"));
+        let mut lines = vec![format!("Indexed {samples} in {shards} ({})", size(indexed.bytes))];
+        if let Some(manifest) = &indexed.manifest {
+            lines.push(format!("  manifest: {manifest}"));
+            lines.push(format!("  columns: {}", first_so_many(&indexed.columns, 20)));
+        }
+        lines.extend(nonzero_counts(&[
+            ("indexes kept from an earlier run", indexed.kept_shards),
+            ("stray members skipped", indexed.stray_members),
+        ]));
+        terminal.show(&indexed, lines)
     }
 }

@@ -6,7 +6,7 @@ use loader_core::dataset::{OpenOptions, Opened};
 
 use crate::arguments::SourceArguments;
 use crate::review::distribution::Distribution;
-use crate::review::inspect::{Inspected, Options, inspect};
+use crate::review::inspect::{Inspected, draw_sheet, inspect};
 use crate::terminal::Terminal;
 
 const MOST_SOUNDS: usize = 10;
@@ -114,16 +114,17 @@ impl Inspect {
             }
             _ => Err(error!(Usage, "a streamed dataset has no layers; run `shardtool index` on it")),
         };
-        self.join.iter().try_fold(self.source.open(None, None)?, join)
+        self.join.iter().try_fold(self.source.open(None)?, join)
     }
 
     pub fn run(self, terminal: &Terminal) -> Result<()> {
-        let found =
-            inspect(&self.open()?, Options { all: self.all, wants_sheet: self.sheet.is_some() }, terminal)?;
+        let data = self.open()?;
+        let found = inspect(&data, self.all, terminal)?;
+        let sheet = self.sheet.is_some().then(|| draw_sheet(&data)).transpose()?;
         terminal.show(&found, describe(&found))?;
-        let Some(name) = self.sheet else { return Ok(()) };
+        let Some((name, sheet)) = self.sheet.zip(sheet) else { return Ok(()) };
         let is_page = name.to_lowercase().ends_with(".html");
-        let bytes = if is_page { found.sheet.html()?.into_bytes() } else { found.sheet.png()? };
+        let bytes = if is_page { sheet.html()?.into_bytes() } else { sheet.png()? };
         self.source.storage.locator()?.parse(&name)?.put(&bytes, false)
     }
 }

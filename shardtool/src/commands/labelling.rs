@@ -4,7 +4,7 @@ use loader_base::Result;
 use loader_format::encoding::{self, Encoding};
 use loader_store::Locator;
 
-use crate::write::pack::{ClassOptions, Labels, TableOptions};
+use crate::write::pack::{ClassOptions, TableOptions};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Labels and columns")]
@@ -12,7 +12,7 @@ pub struct Labelling {
     /// `folder` takes the top folders as classes; a table (CSV, TSV, JSON Lines, COCO or Parquet), or a quoted
     /// pattern of tables, is joined by file name
     #[arg(long, value_name = "folder|TABLE")]
-    labels: Option<String>,
+    pub labels: Option<String>,
     /// The column that names the files, by name or by number from 1
     #[arg(long, value_name = "COLUMN")]
     file_column: Option<String>,
@@ -49,10 +49,6 @@ pub struct Labelling {
 }
 
 impl Labelling {
-    pub fn labels(&self, source: &str, locator: &mut Locator) -> Result<Labels> {
-        Labels::named(self.labels.as_deref(), source, locator)
-    }
-
     pub(crate) fn table_options(&self) -> TableOptions {
         TableOptions {
             file_column: self.file_column.clone(),

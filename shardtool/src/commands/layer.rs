@@ -89,16 +89,6 @@ fn warn_of_replaced_json(report: &Layered) {
     }
 }
 
-fn describe(report: &Layered) -> Vec<String> {
-    let mut lines: Vec<_> =
-        report.table_columns.iter().map(|(name, role)| format!("  column {name}: {role}")).collect();
-    for (extension, &samples) in &report.members {
-        let verb = if report.replaced.contains(extension) { "replaces" } else { "adds" };
-        lines.push(format!("  {verb} {extension} in {}", count(samples, "sample")));
-    }
-    lines
-}
-
 impl Layer {
     pub fn run(self, terminal: &Terminal) -> Result<()> {
         let folder = self.storage.locator()?.parse(&self.destination)?;
@@ -125,7 +115,12 @@ impl Layer {
         warn_of(&report.lacking, "sample", "of the base got nothing from the source");
         warn_of(&report.unmatched, "key", "of the source matched no sample of the base");
         warn_of_replaced_json(&report);
-        let heading = format!("Made a layer for {} in {folder}", count(report.samples, "sample"));
-        terminal.show(&report, [heading].into_iter().chain(describe(&report)))
+        let mut lines = vec![format!("Made a layer for {} in {folder}", count(report.samples, "sample"))];
+        lines.extend(report.table_columns.iter().map(|(name, role)| format!("  column {name}: {role}")));
+        for (extension, &samples) in &report.members {
+            let verb = if report.replaced.contains(extension) { "replaces" } else { "adds" };
+            lines.push(format!("  {verb} {extension} in {}", count(samples, "sample")));
+        }
+        terminal.show(&report, lines)
     }
 }

@@ -17,6 +17,11 @@ use loader_base::Result;
 
 use crate::terminal::Terminal;
 
+/// Returns a line of a summary for each count that is not zero.
+fn nonzero_counts(counts: &[(&str, u64)]) -> impl Iterator<Item = String> {
+    counts.iter().filter(|(_, number)| *number > 0).map(|(what, number)| format!("  {what}: {number}"))
+}
+
 #[derive(clap::Subcommand)]
 pub enum Command {
     Pack(Box<pack::Pack>),

@@ -6,7 +6,7 @@ use super::labelling::Labelling;
 use super::tokenising::Tokenising;
 use crate::arguments::{self, Columns, Storage};
 use crate::terminal::Terminal;
-use crate::write::pack::{Format, Keys, Options, PackJob, Share, Split};
+use crate::write::pack::{Format, Keys, Labels, Options, PackJob, Share, Split};
 
 /// Packing one split of a corpus skips all the others, which would bury the summary.
 const SKIPS_SHOWN: usize = 20;
@@ -98,7 +98,7 @@ impl Pack {
             seed: (!self.no_shuffle).then_some(self.seed),
             shuffle_buffer: self.shuffle_buffer,
             tokens: self.tokenising.options(),
-            labels: self.labelling.labels(&self.source, &mut locator)?,
+            labels: Labels::named(self.labelling.labels.as_deref(), &self.source, &mut locator)?,
             table: self.labelling.table_options(),
             classes: self.labelling.class_options(&mut locator)?,
             arrays: self.labelling.array.clone(),
@@ -150,15 +150,8 @@ impl Pack {
             ("samples with no row", packed.samples_without_row),
             ("bad samples or files skipped", packed.skipped.len() as u64 + packed.unlisted_skips),
         ];
-        let notes = notes
-            .iter()
-            .filter(|(_, number)| *number > 0)
-            .map(|(what, number)| format!("  {what}: {number}"));
-        terminal.show(
-            &packed,
-            [format!("{verb} {samples} into {shards} ({}) in {folder}", size(packed.bytes))]
-                .into_iter()
-                .chain(notes),
-        )
+        let mut lines = vec![format!("{verb} {samples} into {shards} ({}) in {folder}", size(packed.bytes))];
+        lines.extend(super::nonzero_counts(&notes));
+        terminal.show(&packed, lines)
     }
 }

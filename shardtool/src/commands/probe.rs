@@ -38,13 +38,8 @@ impl Probe {
             "{:<11}{:>9}{:>9}{:>13}{:>10}{:>10}{:>10}",
             "reads", "size", "at once", "speed", "p50 ms", "p99 ms", "max ms"
         )];
-        lines.extend(
-            found
-                .sequential
-                .iter()
-                .map(|it| row("sequential", it))
-                .chain(found.random.iter().map(|it| row("random", it))),
-        );
+        lines.extend(found.sequential.iter().map(|it| row("sequential", it)));
+        lines.extend(found.random.iter().map(|it| row("random", it)));
         lines.extend(
             found.write_bytes_per_s.map(|speed| format!("writing one file: {}/s", size(speed as u64))),
         );
@@ -54,9 +49,8 @@ impl Probe {
                 it.writes_per_s, it.reads_per_s, it.removals_per_s
             )
         }));
-        terminal.show(
-            &found,
-            lines.into_iter().chain([String::new()]).chain(found.recommendations.iter().cloned()),
-        )
+        lines.push(String::new());
+        lines.extend_from_slice(&found.recommendations);
+        terminal.show(&found, lines)
     }
 }

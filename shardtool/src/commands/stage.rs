@@ -1,9 +1,9 @@
 use loader_base::text::{count, size};
 use loader_base::{Result, ensure, error};
-use loader_core::dataset::Opened;
 use loader_core::order::{Batching, Shuffle};
 
 use crate::arguments::{self, Cache, SourceArguments};
+use crate::open;
 use crate::review::stage;
 use crate::terminal::Terminal;
 
@@ -40,9 +40,8 @@ impl Stage {
             .cache
             .settings()?
             .ok_or_else(|| error!(Usage, "name the cache with --cache DIR, or set SHARDLINE_CACHE"))?;
-        let Opened::Indexed(dataset) = self.source.open(Some(settings.clone()), Some(false))? else {
-            unreachable!("streaming is ruled out")
-        };
+        let dataset =
+            open::indexed(&self.source.names, self.source.storage.options()?, Some(settings.clone()))?;
         let ((node, nodes), ranks) = (self.node.unwrap_or((0, 1)), u64::from(self.ranks_per_node));
         let batching = Batching {
             world_size: nodes as u64 * ranks,
@@ -53,14 +52,9 @@ impl Stage {
         let share = stage::share(&dataset, batching, node as u64 * ranks..(node as u64 + 1) * ranks)?;
         let staged = stage::stage(&dataset, &share, terminal)?;
         let (samples, directory) = (count(staged.samples, "sample"), settings.directory.display());
-        terminal.show(
-            &staged,
-            [format!(
-                "Read {samples} ({}) into {directory}; {} came from the source",
-                size(staged.bytes),
-                size(staged.fetched_bytes)
-            )],
-        )?;
+        let (read, fetched) = (size(staged.bytes), size(staged.fetched_bytes));
+        let summary = format!("Read {samples} ({read}) into {directory}; {fetched} came from the source");
+        terminal.show(&staged, vec![summary])?;
         ensure!(
             staged.left_out_bytes == 0,
             Storage,

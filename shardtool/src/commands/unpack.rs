@@ -32,7 +32,7 @@ impl Unpack {
             count(done.samples, "sample"),
             size(done.bytes)
         );
-        terminal.show(&done, done.faults.iter().cloned().chain([summary]))?;
+        terminal.show(&done, done.faults.iter().cloned().chain([summary]).collect())?;
         ensure!(
             done.faults.is_empty(),
             Data,

@@ -42,7 +42,7 @@ impl Verify {
             count(found.samples, "sample"),
             count(found.shards, "shard")
         );
-        terminal.show(&found, found.faults.iter().cloned().chain([summary]))?;
+        terminal.show(&found, found.faults.iter().cloned().chain([summary]).collect())?;
         ensure!(found.faults.is_empty(), Data, "the dataset has {faults}; the first: {}", found.faults[0]);
         ensure!(
             found.samples > 0 || self.part.is_some(),

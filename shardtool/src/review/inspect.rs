@@ -32,13 +32,6 @@ const SMALL_SHARD: u64 = 50_000_000;
 const LARGE_SHARD: u64 = 2_000_000_000;
 const FEW_SHARDS: u64 = 4;
 
-#[derive(Clone, Copy)]
-pub struct Options {
-    /// Whether to read every sample, and not some that are spread over the dataset.
-    pub all: bool,
-    pub wants_sheet: bool,
-}
-
 /// Samples that have the same extensions.
 #[derive(Default, Serialize)]
 pub struct MemberSet {
@@ -81,12 +74,11 @@ pub struct Inspected {
     /// These come from the indexes, and count more samples than were read.
     pub columns: BTreeMap<String, Distribution>,
     pub advice: Vec<String>,
-    #[serde(skip)]
-    pub sheet: Sheet,
 }
 
 /// Hands `take` batches until it returns false, and says whether the epoch had ended.
-fn read(data: &Opened, batching: Batching, mut take: impl FnMut(Batch) -> bool) -> Result<bool> {
+fn read(data: &Opened, shuffle: Shuffle, take: &mut dyn FnMut(Batch) -> bool) -> Result<bool> {
+    let batching = Batching { shuffle, ..Batching::new(1) };
     let driver = Driver::new(data.clone().into(), Fields::Members, Settings::new(batching))?;
     let Some(mut iteration) = driver.begin() else { return Ok(true) };
     while let Some((batch, _)) = iteration.next_batch()? {
@@ -97,7 +89,8 @@ fn read(data: &Opened, batching: Batching, mut take: impl FnMut(Batch) -> bool) 
     Ok(iteration.is_over())
 }
 
-pub fn inspect(data: &Opened, options: Options, progress: &dyn Progress) -> Result<Inspected> {
+/// Describes a dataset. With `all` it reads every sample, and otherwise a limited number from across the dataset.
+pub fn inspect(data: &Opened, all: bool, progress: &dyn Progress) -> Result<Inspected> {
     let mut found =
         Inspected { classes: Data::from(data.clone()).classes().map(Into::into), ..Inspected::default() };
     match data {
@@ -105,9 +98,9 @@ pub fn inspect(data: &Opened, options: Options, progress: &dyn Progress) -> Resu
             found.streamed = true;
             found.shards = stream.shards.len() as u64;
         }
-        Opened::Indexed(dataset) => found.describe_indexed(dataset, options)?,
+        Opened::Indexed(dataset) => found.describe_indexed(dataset, all)?,
     }
-    read(data, Batching::new(1), |batch| {
+    read(data, Shuffle::Off, &mut |batch| {
         found.first_keys.extend(batch.decoded.keys.iter().map(|key| text::name(key).into_owned()));
         found.first_keys.len() < FIRST_KEYS
     })?;
@@ -115,11 +108,11 @@ pub fn inspect(data: &Opened, options: Options, progress: &dyn Progress) -> Resu
     progress.begin("reading", 0);
     let mut bytes = 0;
     let mut sets = BTreeMap::new();
-    let has_ended = read(data, Batching { shuffle: Shuffle::Strands, ..Batching::new(1) }, |batch| {
+    let has_ended = read(data, Shuffle::Strands, &mut |batch| {
         found.examine(&batch, &mut sets);
         bytes += batch.bytes;
         progress.advance(batch.bytes);
-        options.all || (found.examined < MAX_SAMPLES && bytes < MAX_BYTES)
+        all || (found.examined < MAX_SAMPLES && bytes < MAX_BYTES)
     })?;
     found.samples = found.samples.or(has_ended.then_some(found.examined));
 
@@ -128,14 +121,11 @@ pub fn inspect(data: &Opened, options: Options, progress: &dyn Progress) -> Resu
     found.find_incomplete();
     found.member_sets.truncate(MAX_MEMBER_SETS);
     found.advise_on_shards();
-    if options.wants_sheet {
-        found.sheet = draw_sheet(data)?;
-    }
     Ok(found)
 }
 
 /// Of a joined dataset it shows samples that the last layer has, however few those are.
-fn draw_sheet(data: &Opened) -> Result<Sheet> {
+pub fn draw_sheet(data: &Opened) -> Result<Sheet> {
     let mut shown = data.clone();
     if let Opened::Indexed(dataset) = data
         && let Some(covered) = dataset.covered_samples()
@@ -144,7 +134,7 @@ fn draw_sheet(data: &Opened) -> Result<Sheet> {
     }
     let rows = Data::from(data.clone());
     let mut sheet = Sheet::default();
-    read(&shown, Batching { shuffle: Shuffle::Strands, ..Batching::new(1) }, |batch| {
+    read(&shown, Shuffle::Strands, &mut |batch| {
         sheet.add(batch.decoded.keys.get(0), &members_of(&batch), rows.classes());
         !sheet.is_full()
     })?;
@@ -173,7 +163,7 @@ fn kind(extension: &str) -> String {
 }
 
 impl Inspected {
-    fn describe_indexed(&mut self, dataset: &Dataset, options: Options) -> Result<()> {
+    fn describe_indexed(&mut self, dataset: &Dataset, all: bool) -> Result<()> {
         let shards = dataset.shards();
         let sizes = || shards.iter().map(|shard| shard.summary.size);
         self.shards = shards.len() as u64;
@@ -190,7 +180,7 @@ impl Inspected {
             return Ok(());
         }
 
-        let spacing = if options.all { 1 } else { shards.len().div_ceil(COLUMN_SHARDS) };
+        let spacing = if all { 1 } else { shards.len().div_ceil(COLUMN_SHARDS) };
         let mut numbers = Bitmap::new();
         let mut start = 0;
         for (position, shard) in shards.iter().enumerate() {

@@ -1,7 +1,7 @@
 //! Reads everything, and lists all faults.
 
 use loader_base::progress::Progress;
-use loader_base::{Kind, Result, interrupt, parallel, text};
+use loader_base::{Error, Kind, Result, interrupt, parallel, text};
 use loader_core::dataset::shard_columns::chosen_file;
 use loader_core::dataset::stream::{Stream, StreamedShard};
 use loader_fields::{audio, image};
@@ -35,6 +35,15 @@ fn check_tables(shard: &StreamedShard) -> Result<()> {
 }
 
 impl Verified {
+    /// Lists a failed check as a fault, after `locate` has said where it is. An interrupt is returned instead.
+    fn record(&mut self, outcome: Result<()>, locate: &dyn Fn(Error) -> Error) -> Result<()> {
+        match outcome {
+            Err(fault) if fault.kind() != Kind::Interrupted => self.faults.push(locate(fault).to_string()),
+            other => other?,
+        }
+        Ok(())
+    }
+
     /// Decodes a member, if it is of a kind that can be, and counts it.
     fn decode(
         &mut self,
@@ -73,33 +82,18 @@ fn shard(shard: &StreamedShard, decode: bool, progress: &dyn Progress) -> Result
         interrupt::check()?;
         found.samples += 1;
         progress.advance(bytes.as_ref().map_or(0, |bytes| bytes.len() as u64));
-        match bytes.and_then(|bytes| layout.parse(bytes).map_err(|error| error.at(&shard.origin))) {
-            Err(fault) => found.faults.push(fault.to_string()),
-            Ok(sample) => {
-                for member in sample.members().filter(|_| decode) {
-                    if let Err(fault) =
-                        found.decode(&name::extension(member.extension), member.data, &mut scratch)
-                    {
-                        if fault.kind() == Kind::Interrupted {
-                            return Err(fault);
-                        }
-                        let (key, extension) = (text::name(sample.key()), text::name(member.extension));
-                        found.faults.push(
-                            fault
-                                .at(format_args!("{}, sample {key:?}, member {extension}", shard.origin))
-                                .to_string(),
-                        );
-                    }
-                }
-            }
+        let parsed = bytes.and_then(|bytes| layout.parse(bytes).map_err(|error| error.at(&shard.origin)));
+        let Ok(sample) = parsed.map_err(|fault| found.faults.push(fault.to_string())) else { return Ok(()) };
+        for member in sample.members().filter(|_| decode) {
+            let decoded = found.decode(&name::extension(member.extension), member.data, &mut scratch);
+            found.record(decoded, &|fault| {
+                let (key, extension) = (text::name(sample.key()), text::name(member.extension));
+                fault.at(format_args!("{}, sample {key:?}, member {extension}", shard.origin))
+            })?;
         }
         Ok(())
     });
-    match walked.and_then(|()| check_tables(shard)) {
-        Err(error) if error.kind() == Kind::Interrupted => return Err(error),
-        Err(fault) => found.faults.push(fault.to_string()),
-        Ok(()) => {}
-    }
+    found.record(walked.and_then(|()| check_tables(shard)), &|fault| fault)?;
     Ok(found)
 }
 
@@ -122,8 +116,9 @@ pub(crate) fn verify_shards(
     progress.begin("verifying", Stream::listed_bytes(shards).unwrap_or(0));
     let mut all = Verified::default();
     let add = |one: Verified| {
-        (all.shards, all.samples, all.images) =
-            (all.shards + one.shards, all.samples + one.samples, all.images + one.images);
+        all.shards += one.shards;
+        all.samples += one.samples;
+        all.images += one.images;
         all.sounds += one.sounds;
         all.videos += one.videos;
         all.unindexed_shards += one.unindexed_shards;

@@ -69,11 +69,9 @@ impl Disturbance {
         let (written, checkpoints) = unbounded();
         let mut this = Self { stop: Arc::default(), threads: Vec::new(), checkpoints };
         if let Some(size) = checkpoint {
-            let folder = shards
-                .first()
-                .ok_or_else(|| error!(Usage, "--checkpoint needs shards that are files"))?
-                .split()
-                .0;
+            let first =
+                shards.first().ok_or_else(|| error!(Usage, "--checkpoint needs shards that are files"))?;
+            let (folder, _) = first.split();
             ensure!(!folder.is_read_only(), Usage, "--checkpoint cannot write to a web server");
             let staging = staging.map(Path::to_owned);
             this.repeat(move || {

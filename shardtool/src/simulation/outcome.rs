@@ -169,45 +169,25 @@ impl Outcome {
         let others = others
             .filter(|&(_, seconds)| seconds > 0.0)
             .map(|(name, seconds)| format!(", {name} {seconds:.3} s"));
+        let (steps, ranks) = (count(self.steps as u64, "step"), count(self.ranks as u64, "rank"));
+        let (speed, others) = (size(self.bytes_per_s as u64), others.collect::<String>());
         let mut rows = vec![
-            (
-                "run",
-                format!(
-                    "{} of {} ms on {}, batch {}",
-                    count(self.steps as u64, "step"),
-                    self.step_ms,
-                    count(self.ranks as u64, "rank"),
-                    self.batch_size
-                ),
-            ),
-            (
-                "delivered",
-                format!("{:.0} samples/s, {}/s", self.samples_per_s, size(self.bytes_per_s as u64)),
-            ),
+            ("run", format!("{steps} of {} ms on {ranks}, batch {}", self.step_ms, self.batch_size)),
+            ("delivered", format!("{:.0} samples/s, {speed}/s", self.samples_per_s)),
             ("batch wait", format!("{}; the first {:.3} s", self.wait_ms, self.first_batch_s)),
-            (
-                "waiting on",
-                format!("storage {storage:.3} s, decode {decode:.3} s{}", others.collect::<String>()),
-            ),
+            ("waiting on", format!("storage {storage:.3} s, decode {decode:.3} s{others}")),
         ];
-        let tiers = [("remote reads", self.remote), ("file reads", self.file), ("cache reads", self.cache)];
-        rows.extend(
-            tiers
-                .into_iter()
-                .filter(|(_, tier)| tier.requests > 0)
-                .map(|(name, tier)| (name, tier.to_string())),
-        );
-        rows.extend(self.epoch_cost.iter().map(|it| {
-            (
-                "an epoch",
-                format!(
-                    "{}{} in {}",
-                    if it.is_estimate { "about " } else { "" },
-                    size(it.bytes),
-                    count(it.requests, "request")
-                ),
-            )
-        }));
+        for (name, tier) in
+            [("remote reads", self.remote), ("file reads", self.file), ("cache reads", self.cache)]
+        {
+            if tier.requests > 0 {
+                rows.push((name, tier.to_string()));
+            }
+        }
+        if let Some(EpochCost { bytes, requests, is_estimate }) = self.epoch_cost {
+            let about = if is_estimate { "about " } else { "" };
+            rows.push(("an epoch", format!("{about}{} in {}", size(bytes), count(requests, "request"))));
+        }
         if !self.checkpoints.is_empty() {
             let mean = self.checkpoints.iter().sum::<f64>() / self.checkpoints.len() as f64;
             rows.push(("checkpoints", format!("{}, of {mean:.2} s each", self.checkpoints.len())));

@@ -22,7 +22,8 @@ struct Bar {
     label: String,
 }
 
-fn chart(name: &str, bars: &[Bar], top: impl Fn(f64) -> String) -> String {
+/// Draws a bar chart. Its top line is labelled with the highest value, to `decimals` places, and the `unit`.
+fn chart(name: &str, bars: Vec<Bar>, decimals: usize, unit: &str) -> String {
     let (most, width) = (bars.iter().map(|bar| bar.value).fold(1e-9, f64::max), WIDTH / bars.len() as f64);
     let bar = |(at, Bar { value, class, tip, label }): (usize, &Bar)| {
         let (x, height) =
@@ -38,7 +39,8 @@ fn chart(name: &str, bars: &[Bar], top: impl Fn(f64) -> String) -> String {
         )
     };
     let drawn: String = bars.iter().enumerate().map(bar).collect();
-    let frame = format!(r#"<path d="M0 0H{WIDTH}M0 {HEIGHT}H{WIDTH}"/><text y="-6">{}</text>"#, top(most));
+    let frame =
+        format!(r#"<path d="M0 0H{WIDTH}M0 {HEIGHT}H{WIDTH}"/><text y="-6">{most:.decimals$} {unit}</text>"#);
     format!(
         r#"<svg role="img" aria-label="{name}" viewBox="0 -22 {WIDTH} {}">{frame}{drawn}</svg>"#,
         HEIGHT + 44.0
@@ -61,9 +63,7 @@ fn over_time(steps: &[Step]) -> String {
             label: if is_marked { format!("{:.2} s", group[0].at_s) } else { String::new() },
         }
     };
-    chart("Waits over time", &groups.iter().enumerate().map(bar).collect::<Vec<_>>(), |most| {
-        format!("{most:.3} ms")
-    })
+    chart("Waits over time", groups.iter().enumerate().map(bar).collect(), 3, "ms")
 }
 
 fn distribution(steps: &[Step]) -> String {
@@ -73,9 +73,7 @@ fn distribution(steps: &[Step]) -> String {
         let label = if end.is_finite() { format!("≤ {end}") } else { "more".into() };
         Bar { value: count as f64, class: "plain", tip: format!("{count} steps"), label }
     };
-    chart("Distribution of waits", &BINS.iter().enumerate().map(bar).collect::<Vec<_>>(), |most| {
-        format!("{most:.0} steps")
-    })
+    chart("Distribution of waits", BINS.iter().enumerate().map(bar).collect(), 0, "steps")
 }
 
 fn breakdown(outcome: &Outcome) -> String {
@@ -89,18 +87,12 @@ fn breakdown(outcome: &Outcome) -> String {
         parts.push(("python", "waiting on Python, the device or actors", python + device + network));
     }
     let whole = parts.iter().map(|part| part.2).sum::<f64>().max(1e-12);
-    let bars: String = parts
-        .iter()
-        .map(|(class, _, seconds)| {
-            format!(r#"<i class="{class}" style="width:{:.2}%"></i>"#, 100.0 * seconds / whole)
-        })
-        .collect();
-    let keys: String = parts
-        .iter()
-        .map(|(class, name, seconds)| {
-            format!(r#"<span><i class="{class}"></i>{name}: {:.1}%</span>"#, 100.0 * seconds / whole)
-        })
-        .collect();
+    let (mut bars, mut keys) = (String::new(), String::new());
+    for (class, name, seconds) in parts {
+        let percent = 100.0 * seconds / whole;
+        bars += &format!(r#"<i class="{class}" style="width:{percent:.2}%"></i>"#);
+        keys += &format!(r#"<span><i class="{class}"></i>{name}: {percent:.1}%</span>"#);
+    }
     format!(r#"<div class="stack">{bars}</div><p class="keys">{keys}</p>"#)
 }
 

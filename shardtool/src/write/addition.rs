@@ -5,7 +5,6 @@
 
 use std::collections::BTreeMap;
 
-use foldhash::HashSet;
 use loader_base::{Result, ensure, error, parallel, text};
 use loader_core::dataset::{Catalog, source};
 use loader_format::Digest;
@@ -15,9 +14,9 @@ use loader_format::values::ValueType;
 use loader_store::{Access, FolderLock, Location, net};
 use serde::{Deserialize, Serialize};
 
-use super::columns;
 use super::folder::{self, files_of, part_shard_name, shard_name};
 use super::shard::index_of;
+use super::{WriterOptions, columns};
 
 const RECEIPT: &str = "shardline.part-";
 /// Holds how often the parts have been started afresh, if they ever were.
@@ -61,7 +60,6 @@ struct Receipt {
 }
 
 pub struct Addition {
-    folder: Location,
     part: Option<Part>,
     terms: Terms,
     tokenizer: Option<Tokenizer>,
@@ -130,29 +128,20 @@ impl Terms {
 }
 
 impl Addition {
-    pub fn begin(
-        folder: &Location,
-        part: Option<Part>,
-        existing: Existing,
-        classes: Option<Vec<String>>,
-        columns: Vec<String>,
-        mut tokenizer: Option<Tokenizer>,
-    ) -> Result<Self> {
+    pub fn begin(folder: &Location, options: WriterOptions) -> Result<Self> {
+        let WriterOptions { part, existing, overwrite_advice, classes, columns, mut tokenizer, .. } = options;
         let lock = folder::lock(folder, part.map_or(Access::Exclusive, |part| Access::Part(part.number)))?;
         let folder = &lock.folder().clone();
         let found = folder::names(folder)?;
-        folder::holds_dataset(folder, &found, existing != Existing::Refuse)?;
+        folder::holds_dataset(folder, &found, existing != Existing::Refuse, overwrite_advice)?;
         let old = match existing {
             Existing::Append if found.contains(manifest::NAME) => source::manifest_in(folder)?,
             _ => folder::old_manifest(folder)?,
         };
-        let listed: HashSet<&String> =
-            old.iter().flat_map(|old| &old.shards).map(|shard| &shard.name).collect();
         let parts = part.map_or(1, |part| part.count);
         let mut terms = Terms { parts, existing, old: old.as_ref().map(Manifest::digest), classes, columns };
         if existing == Existing::Append {
-            if let Some(unlisted) = folder::finished_tars(&found).filter(|name| !listed.contains(name)).min()
-            {
+            if let Some(unlisted) = folder::unlisted_tar(&found, old.as_ref()) {
                 return Err(error!(
                     Data,
                     "{folder} holds {unlisted}, which no manifest lists; move it, or run `shardtool index --overwrite`"
@@ -165,11 +154,12 @@ impl Addition {
 
         folder.join(UNFINISHED).put(MARKER, true)?;
         part.iter().try_for_each(|part| reopen(folder, part.number))?;
+        let listed = old.iter().flat_map(|old| &old.shards);
         let first_number =
-            listed.iter().filter_map(|name| folder::shard_number(name)).max().map_or(0, |last| last + 1);
+            listed.filter_map(|it| folder::shard_number(&it.name)).max().map_or(0, |last| last + 1);
         let kept = old.filter(|_| existing == Existing::Append);
         let old_types = kept.map(|old| old.columns.chosen).unwrap_or_default();
-        Ok(Self { folder: folder.clone(), part, terms, tokenizer, first_number, old_types, lock })
+        Ok(Self { part, terms, tokenizer, first_number, old_types, lock })
     }
 
     /// The type that a column has in the samples before these.
@@ -189,26 +179,26 @@ impl Addition {
     }
 
     pub fn location(&self, number: usize) -> Location {
-        self.folder.join(self.name(number))
+        self.lock.folder().join(self.name(number))
     }
 
     pub fn end(self, shards: Vec<IndexedShard>) -> Result<()> {
         let shards = (0..).map(|number| self.name(number)).zip(shards).collect();
         let Some(part) = self.part else { return publish(&self.lock, &self.terms, self.tokenizer, shards) };
-        let reruns = reruns_in(&self.folder)?;
+        let reruns = reruns_in(self.lock.folder())?;
         let receipt = Receipt { terms: self.terms, tokenizer: self.tokenizer, shards, reruns };
         let receipt = serde_json::json!(receipt).to_string();
         self.lock.confirm()?;
-        self.folder.join(receipt_name(part.number)).put(receipt.as_bytes(), true)
+        self.lock.folder().join(receipt_name(part.number)).put(receipt.as_bytes(), true)
     }
 
     /// Removes the first `count` shards.
     pub fn abandon(self, count: usize) -> Result<()> {
         let has_columns = !self.terms.columns.is_empty();
         let files: Vec<_> = (0..count).flat_map(|number| files_of(&self.name(number), has_columns)).collect();
-        parallel::map(files, parallel::io_threads(), |name| self.folder.join(name).remove())?;
+        parallel::map(files, parallel::io_threads(), |name| self.lock.folder().join(name).remove())?;
         // Other parts may still be writing.
-        if self.part.is_some() { Ok(()) } else { self.folder.join(UNFINISHED).remove() }
+        if self.part.is_some() { Ok(()) } else { self.lock.folder().join(UNFINISHED).remove() }
     }
 }
 
@@ -232,11 +222,8 @@ fn publish(
 
     let with_indexes = shards.iter().map(|(listing, shard)| (index_of(&folder.join(&listing.name)), shard));
     let columns = columns::settle(&with_indexes.collect::<Vec<_>>(), true)?;
-    let mut new = Manifest::new(
-        shards.into_iter().map(|(listing, _)| listing).collect(),
-        columns,
-        terms.classes.clone(),
-    );
+    let listings = shards.into_iter().map(|(listing, _)| listing).collect();
+    let mut new = Manifest::new(listings, columns, terms.classes.clone());
     new.tokenizer = tokenizer;
     if let Some(old) = old.as_ref().filter(|_| terms.existing == Existing::Replace) {
         folder::retire(folder, old, new.digest(), true)?;

@@ -13,7 +13,7 @@ use loader_format::manifest::{self, LAYER_SUBSET, LayerBase, Listing, Manifest, 
 use loader_store::{Access, FolderLock, Location};
 
 use super::columns;
-use super::folder::{self, Names, files_of, holds_dataset, is_ours, names, shard_name};
+use super::folder::{self, Names, OVERWRITE_ADVICE, files_of, holds_dataset, is_ours, names, shard_name};
 use super::shard::{index_of, stored_index};
 
 const MAX_MARKER: u64 = 4096;
@@ -52,14 +52,19 @@ pub struct Destination {
 impl Destination {
     /// Fails as [`begin`](Self::begin) would, before any time is spent on a plan.
     pub fn check(folder: &Location, overwrite: bool) -> Result<()> {
-        holds_dataset(folder, &names(folder)?, overwrite).map(drop)
+        holds_dataset(folder, &names(folder)?, overwrite, OVERWRITE_ADVICE).map(drop)
     }
 
     pub fn begin(folder: &Location, plan: Digest, mode: WriteMode) -> Result<Self> {
+        Self::begin_with_advice(folder, plan, mode, OVERWRITE_ADVICE)
+    }
+
+    /// Locks the folder and prepares it. If it holds a dataset that may not be replaced, the error ends with `advice`.
+    pub fn begin_with_advice(folder: &Location, plan: Digest, mode: WriteMode, advice: &str) -> Result<Self> {
         let lock = folder::lock(folder, if mode.shared { Access::Shared } else { Access::Exclusive })?;
         let folder = &lock.folder().clone();
         let found = names(folder)?;
-        let replacing = holds_dataset(folder, &found, mode.overwrite)?;
+        let replacing = holds_dataset(folder, &found, mode.overwrite, advice)?;
         let mut this = Self { folder: folder.clone(), mode, plan, replacing, found, lock };
         if !mode.shared {
             this.remove(folder::is_temporary)?;
@@ -181,10 +186,8 @@ impl Destination {
 
     /// Removes the first `count` shards, for a writer that cannot resume.
     pub fn abandon(self, count: usize, has_columns: bool) -> Result<()> {
-        folder::remove(
-            &self.folder,
-            (0..count).flat_map(|number| files_of(&self.first_name(&shard_name(number)), has_columns)),
-        )?;
+        let files = |number| files_of(&self.first_name(&shard_name(number)), has_columns);
+        folder::remove(&self.folder, (0..count).flat_map(files))?;
         if self.replacing { Ok(()) } else { self.folder.join(UNFINISHED).remove() }
     }
 }

@@ -3,14 +3,17 @@
 use std::fs;
 
 use foldhash::{HashMap, HashSet};
-use loader_base::{Error, Kind, Result, ensure, error, parallel, text};
+use loader_base::{Result, ensure, error, parallel, text};
 use loader_core::dataset::source;
 use loader_format::index::SUFFIX;
 use loader_format::manifest::{self, LAYER_SUBSET, Listing, Manifest, PREVIOUS, STAGED, UNFINISHED};
 use loader_format::{Digest, chosen};
-use loader_store::{Access, FolderLock, Location, local};
+use loader_store::{Access, FolderLock, Location, if_found, local};
 
 const MIN_DIGITS: usize = 6;
+
+/// The advice that the command line gives when a folder already holds a dataset.
+pub const OVERWRITE_ADVICE: &str = "or replace it with --overwrite";
 
 pub type Names = HashSet<String>;
 
@@ -69,55 +72,41 @@ pub fn lock(folder: &Location, access: Access) -> Result<FolderLock> {
 /// The names in a folder and in its folder of columns, hidden ones too.
 pub fn names(folder: &Location) -> Result<Names> {
     check_writable(folder)?;
-    let mut found = names_in(folder)?;
-    let of_columns = names_in(&folder.join(chosen::FOLDER))?;
+    let mut found = Names::from_iter(folder.names()?);
+    let of_columns = folder.join(chosen::FOLDER).names()?;
     found.extend(of_columns.into_iter().map(|name| format!("{}/{name}", chosen::FOLDER)));
     Ok(found)
 }
 
-fn names_in(folder: &Location) -> Result<Names> {
-    let Some(path) = folder.path() else {
-        return Ok(folder.list(false)?.iter().map(|file| text::name(&file.name).into_owned()).collect());
-    };
-    match fs::read_dir(path) {
-        Ok(entries) => {
-            Ok(entries.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned()).collect())
-        }
-        Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => Ok(Names::default()),
-        Err(cause) => Err(Error::io("list", folder, cause)),
-    }
-}
-
 /// The tars that no interrupted writer can have left.
-pub(crate) fn finished_tars(found: &Names) -> impl Iterator<Item = &String> {
+fn finished_tars(found: &Names) -> impl Iterator<Item = &String> {
     let is_unfinished = |name: &str| found.contains(UNFINISHED) && is_ours(name);
     found
         .iter()
         .filter(move |name| source::is_shard_name(name) && !name.starts_with('.') && !is_unfinished(name))
 }
 
-/// Whether these files are a dataset, which is an error without permission to replace it.
-pub(crate) fn holds_dataset(folder: &Location, found: &Names, overwrite: bool) -> Result<bool> {
-    let holds = finished_tars(found).next().is_some() || found.contains(manifest::NAME);
-    ensure!(
-        !holds || overwrite,
-        Exists,
-        "{folder} already holds a dataset; choose another folder, or replace it with --overwrite"
-    );
-    if holds && found.contains(manifest::NAME) {
-        return refuse_unlisted(folder, found, old_manifest(folder)?.as_ref()).map(|()| true);
-    }
-    refuse_unlisted(folder, found, None).map(|()| holds)
+/// Returns the first finished tar, by name, that the manifest does not list.
+pub(crate) fn unlisted_tar<'a>(found: &'a Names, manifest: Option<&Manifest>) -> Option<&'a String> {
+    let listed: HashSet<&String> = manifest.iter().flat_map(|it| &it.shards).map(|it| &it.name).collect();
+    finished_tars(found).filter(|name| !listed.contains(name)).min()
 }
 
-/// Refuses a tar that is not known to be ours, but has a name that we would write over or clear away.
-fn refuse_unlisted(folder: &Location, found: &Names, old: Option<&Manifest>) -> Result<()> {
-    let listed: Option<HashSet<&String>> = old.map(|old| old.shards.iter().map(|it| &it.name).collect());
+/// Returns whether the files are a dataset. Without `overwrite` that is an error, which ends with `advice`.
+///
+/// It also refuses a tar that is not known to be ours, but has a name that we would overwrite or remove.
+pub(crate) fn holds_dataset(folder: &Location, found: &Names, overwrite: bool, advice: &str) -> Result<bool> {
+    let has_manifest = found.contains(manifest::NAME);
+    let holds = has_manifest || finished_tars(found).next().is_some();
+    ensure!(!holds || overwrite, Exists, "{folder} already holds a dataset; choose another folder, {advice}");
+
+    let old = if has_manifest { old_manifest(folder)? } else { None };
+    let listed: Option<Names> = old.map(|old| old.shards.into_iter().map(|it| it.name).collect());
     // Where the manifest is missing or damaged, a shard of ours still has its index.
     let is_known = |name: &String| {
         listed.as_ref().map_or_else(|| found.contains(&format!("{name}{SUFFIX}")), |it| it.contains(name))
     };
-    finished_tars(found).filter(|name| is_ours(name) && !is_known(name)).min().map_or(Ok(()), |name| {
+    finished_tars(found).filter(|name| is_ours(name) && !is_known(name)).min().map_or(Ok(holds), |name| {
         Err(error!(
             Data,
             "{folder} holds {name}, which no manifest lists; move or delete it, or run `shardtool index --overwrite` \
@@ -162,12 +151,9 @@ pub(crate) fn retire(folder: &Location, old: &Manifest, new: Digest, sync: bool)
     sources.insert(subset.clone(), subset);
 
     remove(&previous, names(&previous)?.into_iter().filter(|name| !sources.contains_key(name)))?;
+    // Files may be missing, since the old dataset may be damaged, and be replaced for that reason.
     parallel::map(&sources, parallel::io_threads(), |(to, from)| {
-        match folder.join(from).duplicate(&previous.join(to), sync) {
-            // The old dataset may be damaged, and be replaced for that reason.
-            Err(error) if error.kind() == Kind::NotFound => Ok(()),
-            other => other,
-        }
+        if_found(folder.join(from).duplicate(&previous.join(to), sync))
     })?;
     previous.join(manifest::NAME).put(&retired.encode(), sync)?;
     let size =

@@ -121,9 +121,7 @@ fn exists(folder: &Location) -> loader_base::Error {
 }
 
 fn warn_of_unlisted_tars(folder: &Location, manifest: &Manifest) -> Result<()> {
-    let listed: HashSet<&String> = manifest.shards.iter().map(|listing| &listing.name).collect();
-    if let Some(tar) = folder::finished_tars(&folder::names(folder)?).filter(|it| !listed.contains(it)).min()
-    {
+    if let Some(tar) = folder::unlisted_tar(&folder::names(folder)?, Some(manifest)) {
         log::warn!(
             "{folder} holds {tar}, which its manifest does not list; to take new tars in, add --overwrite"
         );

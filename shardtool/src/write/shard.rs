@@ -83,13 +83,8 @@ pub(crate) fn stored_index(location: &Location, columns: &[String]) -> Result<Op
 
 impl ShardFile {
     pub fn create(location: Location, columns: &[String], sync: bool) -> Result<Self> {
-        Ok(Self {
-            upload: Upload::new(&location, sync)?,
-            location,
-            index: Builder::new(columns),
-            size: 0,
-            sync,
-        })
+        let upload = Upload::new(&location, sync)?;
+        Ok(Self { location, upload, index: Builder::new(columns), size: 0, sync })
     }
 
     pub fn size(&self) -> u64 {

@@ -27,6 +27,8 @@ pub struct WriterOptions {
     /// It is only recorded.
     pub tokenizer: Option<Tokenizer>,
     pub existing: Existing,
+    /// Ends the error about a dataset that is already there. It names the caller's own flag or keyword.
+    pub overwrite_advice: &'static str,
     pub part: Option<Part>,
 }
 
@@ -38,6 +40,7 @@ impl Default for WriterOptions {
             columns: Vec::new(),
             tokenizer: None,
             existing: Existing::Refuse,
+            overwrite_advice: super::folder::OVERWRITE_ADVICE,
             part: None,
         }
     }
@@ -66,30 +69,31 @@ pub struct Writer {
 }
 
 impl Writer {
-    pub fn new(folder: &Location, options: WriterOptions) -> Result<Self> {
-        let WriterOptions { shard_size, classes, columns, tokenizer, existing, part } = options;
+    pub fn new(folder: &Location, mut options: WriterOptions) -> Result<Self> {
+        let WriterOptions { shard_size, existing, overwrite_advice, .. } = options;
         ensure!(shard_size > 0, Usage, "shard_size must be more than 0");
         super::warn_of_shard_size(shard_size);
-        let mut columns = chosen::checked_names(columns)?;
+        options.columns = chosen::checked_names(options.columns)?;
+        let mut columns = options.columns.clone();
         let _net = net::lease();
-        let target = if part.is_some() || existing == Existing::Append {
-            let addition = Addition::begin(folder, part, existing, classes, columns, tokenizer)?;
+        let target = if options.part.is_some() || existing == Existing::Append {
+            let addition = Addition::begin(folder, options)?;
             columns = addition.columns().to_vec();
             Target::Addition(addition)
         } else {
             let overwrite = existing == Existing::Replace;
             let mode = WriteMode { overwrite, sync: true, shared: false, finishing: false };
             // What will be written is unknown, so no earlier run's shards can be kept.
-            let destination =
-                Destination::begin(folder, Digest(loader_base::process::unique_number()), mode)?;
+            let plan = Digest(loader_base::process::unique_number());
+            let destination = Destination::begin_with_advice(folder, plan, mode, overwrite_advice)?;
+            let WriterOptions { classes, tokenizer, .. } = options;
             Target::Whole(destination, Description { classes, tokenizer, ..Description::default() })
         };
         let mut witnesses = vec![Values::default(); columns.len()];
         if let Target::Addition(addition) = &target {
-            witnesses
-                .iter_mut()
-                .zip(&columns)
-                .try_for_each(|(it, name)| it.widen(addition.old_type(name)))?;
+            for (witness, name) in witnesses.iter_mut().zip(&columns) {
+                witness.widen(addition.old_type(name))?;
+            }
         }
         Ok(Self {
             target,

@@ -13,8 +13,8 @@ use std::io;
 
 use loader_base::progress::Progress;
 use loader_base::{Error, Result, ensure, error, interrupt, text};
+use loader_core::dataset::Dataset;
 use loader_core::dataset::selection::Bitmap;
-use loader_core::dataset::{Dataset, OpenOptions, Opened};
 use loader_format::chosen;
 use loader_format::index::columns::BYTES;
 use loader_format::manifest::LayerBase;
@@ -121,9 +121,9 @@ pub fn layer(
     progress: &dyn Progress,
 ) -> Result<Layered> {
     let _net = net::lease();
-    let holds_dataset = folder::holds_dataset(folder, &folder::names(folder)?, options.overwrite)?;
-    let open = OpenOptions { cache: None, storage: options.storage.clone(), stream: Some(false) };
-    let Opened::Indexed(base) = Opened::open(base, &open)? else { unreachable!("streaming was ruled out") };
+    let found = folder::names(folder)?;
+    let holds_dataset = folder::holds_dataset(folder, &found, options.overwrite, folder::OVERWRITE_ADVICE)?;
+    let base = crate::open::indexed(base, options.storage.clone(), None)?;
     ensure!(
         base.catalogs().iter().all(|catalog| catalog.folder.identity() != folder.identity()),
         Usage,
@@ -155,10 +155,9 @@ pub fn layer(
     let writer_options = WriterOptions {
         shard_size: options.shard_size,
         classes: source.classes(),
-        tokenizer: None,
         columns: join.columns.clone(),
         existing: if options.overwrite { Existing::Replace } else { Existing::Refuse },
-        part: None,
+        ..WriterOptions::default()
     };
     let mut writer = Writer::new(folder, writer_options)?;
     match join.write(matches, &staged, &mut writer, progress) {

@@ -51,7 +51,7 @@ pub struct RowReader<'a> {
     options: &'a RowOptions,
     roles: Option<Roles>,
     /// Each column that has been met, and what it became.
-    outcomes: Vec<(String, String)>,
+    pub outcomes: Vec<(String, String)>,
     /// The columns that a warning has named.
     doubted: HashSet<String>,
 }
@@ -110,10 +110,6 @@ impl Roles {
 impl<'a> RowReader<'a> {
     pub fn new(options: &'a RowOptions) -> Self {
         Self { options, roles: None, outcomes: Vec::new(), doubted: HashSet::default() }
-    }
-
-    pub(crate) fn roles(self) -> Vec<(String, String)> {
-        self.outcomes
     }
 
     pub fn read(&mut self, file: &Location, scratch: &Spool, take: Take<'_>) -> Result<()> {

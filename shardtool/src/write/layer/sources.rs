@@ -5,7 +5,7 @@ use std::sync::Arc;
 use loader_base::{Result, ensure, parallel, text};
 use loader_core::dataset::source::{self, Item};
 use loader_core::dataset::stream::Stream;
-use loader_core::dataset::{OpenOptions, Opened};
+use loader_core::fetch::stream::scan;
 use loader_format::name::{self, is_junk};
 use loader_format::sample::Layout;
 use loader_format::{manifest, tar};
@@ -83,11 +83,7 @@ impl Source {
             Usage,
             "the flags about columns need a table as SOURCE, such as 'DIR/*.parquet'"
         );
-        let open = OpenOptions { cache: None, storage: options.storage.clone(), stream: Some(true) };
-        let Opened::Streamed(stream) = Opened::open(&names, &open)? else {
-            unreachable!("streaming was asked for")
-        };
-        Ok(Self::Shards(stream))
+        crate::open::streamed(&names, options.storage.clone()).map(Self::Shards)
     }
 
     fn of_folder(folder: &Location, options: &Options) -> Result<Self> {
@@ -121,7 +117,7 @@ impl Source {
             Self::Tables(tables) => {
                 let mut reader = RowReader::new(&options.rows);
                 tables.iter().try_for_each(|table| reader.read(table, scratch, take))?;
-                Ok(reader.roles())
+                Ok(reader.outcomes)
             }
         }
     }
@@ -130,20 +126,13 @@ impl Source {
 fn read_shards(stream: &Stream, take: Take<'_>) -> Result<()> {
     let mut layout = Layout::default();
     for shard in &stream.shards {
-        loader_core::fetch::stream::scan(
-            shard,
-            READ_AHEAD,
-            &Default::default(),
-            &Arc::default(),
-            |scanned| {
-                let sample = layout.parse(&scanned.bytes)?;
-                let members = sample.members().map(|it| SourceMember {
-                    extension: name::extension(it.extension),
-                    data: it.data.into(),
-                });
-                take(SourceSample { key: sample.key().into(), members: members.collect() })
-            },
-        )?;
+        scan(shard, READ_AHEAD, &Default::default(), &Arc::default(), |scanned| {
+            let sample = layout.parse(&scanned.bytes)?;
+            let members = sample
+                .members()
+                .map(|it| SourceMember { extension: name::extension(it.extension), data: it.data.into() });
+            take(SourceSample { key: sample.key().into(), members: members.collect() })
+        })?;
     }
     Ok(())
 }
