@@ -10,28 +10,28 @@ use std::path::Path;
 use loader_base::{Error, Kind, Result, ensure, error, parallel, text};
 use loader_store::{Access, FolderLock, Listed, Location, if_found, local};
 
-use super::name::{Name, Run, folder_of};
-use super::record::{self, Part};
+use super::name::{Name, RunId, folder_of};
+use super::record::{self, RankPart};
 use super::transfer;
 
-/// With two, the link is not idle between files. More would take longer to yield.
+/// Two copies at a time keep the network busy between files. More would take longer to yield to the loaders.
 const FILES_AT_ONCE: usize = 2;
 const LIST: &str = "jsonl";
 const DONE: &str = "done";
-/// Names the run that last took the lock.
+/// The file that names the run that last took the lock.
 const LATEST_RUN: &str = "latest-run";
 
 #[derive(Clone)]
 pub struct Destination(pub Location);
 
 /// A file in `parts/`.
-struct Mark {
+struct PartMarker {
     name: Name,
     rank: u64,
     is_done: bool,
 }
 
-impl Mark {
+impl PartMarker {
     fn parse(text: &str) -> Option<Self> {
         let (name, rest) = text.split_once(".rank-")?;
         let (rank, kind) = rest.split_once('.').filter(|(_, kind)| [LIST, DONE].contains(kind))?;
@@ -61,8 +61,8 @@ impl Destination {
         Ok(files.iter().map(|file| text::name(&file.name).into_owned()).collect())
     }
 
-    fn marks(&self) -> Result<Vec<Mark>> {
-        Ok(self.file_names("parts")?.iter().filter_map(|file| Mark::parse(file)).collect())
+    fn marks(&self) -> Result<Vec<PartMarker>> {
+        Ok(self.file_names("parts")?.iter().filter_map(|file| PartMarker::parse(file)).collect())
     }
 
     /// The checkpoints that exist, newest first.
@@ -77,13 +77,13 @@ impl Destination {
         Ok(self.marks()?.iter().map(|mark| mark.name).collect())
     }
 
-    pub fn latest_run(&self) -> Result<Option<Run>> {
+    pub fn latest_run(&self) -> Result<Option<RunId>> {
         let text = self.0.join(LATEST_RUN).read_if_present(256)?.unwrap_or_default();
-        Ok(Run::parse(text::name(&text).trim()))
+        Ok(RunId::parse(text::name(&text).trim()))
     }
 
     /// Takes the lock for a run that knows of no checkpoint after `known`.
-    pub fn claim(&self, run: Run, known: Option<Name>) -> Result<FolderLock> {
+    pub fn claim(&self, run: RunId, known: Option<Name>) -> Result<FolderLock> {
         let lock = FolderLock::take(&self.0, Access::Exclusive)?;
         let unknown = self.whole()?.into_iter().find(|it| it.run != run && Some(*it) > known);
         unknown.map_or(Ok(()), |name| Err(self.rival_error(name)))?;
@@ -92,7 +92,7 @@ impl Destination {
     }
 
     /// Refuses to go on beside checkpoints of another job that would count as newer than ours.
-    pub fn refuse_rival(&self, own: Run, whole: &[Name]) -> Result<()> {
+    pub fn refuse_rival(&self, own: RunId, whole: &[Name]) -> Result<()> {
         let rival = whole.iter().find(|other| other.run != own && other.run.number >= own.number);
         rival.map_or(Ok(()), |&name| Err(self.rival_error(name)))
     }
@@ -107,13 +107,13 @@ impl Destination {
         )
     }
 
-    /// Makes a checkpoint cease to exist, since this rank's part is not all that it wrote.
+    /// Withdraws a checkpoint, because this rank wrote files that its part does not list.
     pub fn retract(&self, name: Name, rank: u64) -> Result<()> {
         self.mark(name, rank, DONE).remove()?;
         self.record(name).remove()
     }
 
-    pub fn parts(&self, name: Name) -> Result<Vec<Part>> {
+    pub fn parts(&self, name: Name) -> Result<Vec<RankPart>> {
         record::read(&self.record(name))
     }
 
@@ -125,7 +125,7 @@ impl Destination {
     pub fn store(
         &self,
         name: Name,
-        part: &Part,
+        part: &RankPart,
         from: &Location,
         admit: impl Fn(usize) -> Result<()> + Sync,
     ) -> Result<()> {
@@ -149,9 +149,9 @@ impl Destination {
         record::write(&self.record(name), &parts, true).map(|()| true)
     }
 
-    /// Every rank's part, unless one is not done, or a rank that is ahead has pruned it meanwhile.
-    fn finished_parts(&self, name: Name) -> Result<Option<Vec<Part>>> {
-        let read = |rank| if_found(record::read::<Part>(&self.mark(name, rank, LIST)));
+    /// Returns every rank's part, or `None` if a part is not done or a faster rank has pruned it.
+    fn finished_parts(&self, name: Name) -> Result<Option<Vec<RankPart>>> {
+        let read = |rank| if_found(record::read::<RankPart>(&self.mark(name, rank, LIST)));
         let done = self.ranks_done(name)?;
         let any = done.first().map(|&rank| read(rank)).transpose()?.flatten();
         let Some(any) = any.filter(|any| done.len() as u64 >= any.world_size) else { return Ok(None) };
@@ -190,7 +190,7 @@ impl Destination {
     fn remove_part(&self, name: Name, rank: u64) -> Result<()> {
         let (list, folder) = (self.mark(name, rank, LIST), self.files(name, rank));
         self.mark(name, rank, DONE).remove()?;
-        match record::read::<Part>(&list) {
+        match record::read::<RankPart>(&list) {
             Ok(part) => part.files.iter().try_for_each(|file| folder.join(&file.name.0).remove())?,
             Err(error) if error.kind() == Kind::Data => {
                 log::warn!("{error}, so the files in {folder} are left there")

@@ -10,21 +10,21 @@ use loader_base::{Error, Kind, Result, text};
 use loader_store::{FolderLock, Location};
 
 use super::name::Name;
-use super::pace::Pace;
-use super::record::Part;
+use super::pace::DrainThrottle;
+use super::record::RankPart;
 use super::staging::RunFolder;
 use super::{Durable, Place, Settings};
 
-/// A rank that is done looks for the others' parts after this long, and then ever more rarely.
-const FIRST_LOOK: Duration = Duration::from_secs(1);
-/// Ranks that step together are never so many checkpoints apart.
+/// A rank that is done first checks for the other ranks' parts after this long. The interval then doubles.
+const FIRST_POLL_INTERVAL: Duration = Duration::from_secs(1);
+/// A rank warns when it is this many checkpoints ahead, which never happens to ranks that step together.
 const SUSPICIOUS_LEAD: u32 = 4;
 
 pub struct Drain {
     pub place: Place,
     pub folder: RunFolder,
     pub settings: Settings,
-    pub pace: Pace,
+    pub pace: DrainThrottle,
     pub state: Mutex<State>,
     /// Rank 0 holds the destination from its first save on.
     pub claim: OnceLock<FolderLock>,
@@ -35,17 +35,17 @@ pub struct State {
     /// The parts that are queued or being copied.
     pub undrained: usize,
     /// The latest part that has been copied, whose folder is watched for files that come late.
-    stored: Option<(Name, Part)>,
-    /// One that the caller has not been told of.
+    stored: Option<(Name, RankPart)>,
+    /// The first error that has not yet been reported to the caller.
     pub failure: Option<Error>,
     /// The latest part that has been copied, or has failed to be, if it is still staged.
     pub spare: Option<Name>,
     /// The latest part that has been copied, until its checkpoint is seen to exist, and when it was saved.
     pub awaited: Option<(Name, u64)>,
-    /// The parts that have been copied since one was.
+    /// The number of parts copied since one of this run's recent checkpoints was last seen to exist.
     lead: u32,
     pub durable: Option<Durable>,
-    /// Those that a restore has passed over.
+    /// The checkpoints that a restore has skipped as damaged.
     pub damaged: Vec<Name>,
 }
 
@@ -55,18 +55,18 @@ fn is_permanent(error: &Error) -> bool {
 }
 
 impl Drain {
-    /// The thread's whole life, which ends with the queue. It tells `drained` of each part that it has dealt with.
+    /// Drains parts until the queue is closed, and signals `drained` after each part.
     pub fn run(&self, queue: &Receiver<Name>, drained: &Sender<()>) {
-        let mut pause = FIRST_LOOK;
+        let mut pause = FIRST_POLL_INTERVAL;
         loop {
             match queue.recv_timeout(pause) {
                 Ok(name) => {
                     self.drain(name);
                     let _ = drained.try_send(());
-                    pause = FIRST_LOOK;
+                    pause = FIRST_POLL_INTERVAL;
                 }
                 Err(RecvTimeoutError::Timeout) => {
-                    // What else fails here is tried again by the next save or wait.
+                    // The next save or wait retries after any other error.
                     let outcome = self.check_late_files().and_then(|()| self.settle());
                     if let Some(error) = outcome.err().filter(is_permanent) {
                         self.fail(error);
@@ -91,7 +91,7 @@ impl Drain {
         let mut state = self.state.lock();
         state.awaited.take_if(|(awaited, _)| *awaited == name);
         state.durable.take_if(|durable| durable.saved_at == part.saved_at);
-        // The caller and the drain's thread may both find it, and only one tells of it.
+        // The caller and the drain's thread may both find the late file, but only one of them reports it.
         match state.stored.take_if(|(stored, _)| *stored == name) {
             Some(_) => Err(error.at(format_args!("the checkpoint of step {} has been withdrawn", name.step))),
             None => Ok(()),
@@ -131,12 +131,12 @@ impl Drain {
             state.lead
         };
         if !self.settle()? && lead == SUSPICIOUS_LEAD {
-            log::warn!("{}", self.what_lacks(name)?);
+            log::warn!("{}", self.describe_missing_ranks(name)?);
         }
         Ok(())
     }
 
-    pub fn what_lacks(&self, name: Name) -> Result<String> {
+    pub fn describe_missing_ranks(&self, name: Name) -> Result<String> {
         let done = self.place.destination.ranks_done(name)?;
         let lacking = text::first_few((0..self.settings.world_size).filter(|rank| !done.contains(rank)));
         Ok(format!(
@@ -152,7 +152,7 @@ impl Drain {
         let newest = self.commit_if_due(name).inspect_err(|error| {
             self.state.lock().awaited.take_if(|_| is_permanent(error));
         })?;
-        // Every rank is past a checkpoint that a whole one follows.
+        // No rank still needs a staged checkpoint that is older than a complete one.
         self.folder.remove_where(|&staged| Some(staged) < newest);
 
         let mut state = self.state.lock();

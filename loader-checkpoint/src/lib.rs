@@ -1,6 +1,6 @@
 //! Checkpoints that are written to a local disk, and drained to any store while the loaders can spare the bandwidth.
 //!
-//! Ranks meet only at the destination. Where they must agree, on a [`Run`] or on what to restore, the caller lets them.
+//! Ranks communicate only through the destination. The caller makes them agree on a [`RunId`] and on what to restore.
 
 mod destination;
 mod drain;
@@ -24,14 +24,14 @@ use loader_store::{FolderLock, Location, local};
 
 use self::destination::Destination;
 use self::drain::Drain;
-pub use self::name::{Name, Run};
-use self::pace::Pace;
-use self::record::Part;
+pub use self::name::{Name, RunId};
+use self::pace::DrainThrottle;
+use self::record::RankPart;
 use self::restore::Fetch;
 use self::staging::{RunFolder, Staging};
 
-/// A save waits while this many have not been drained.
-const MOST_UNDRAINED: usize = 2;
+/// A save waits while this many earlier saves have not been drained.
+const MAX_UNDRAINED: usize = 2;
 
 #[derive(Clone, Copy)]
 pub struct Settings {
@@ -69,8 +69,8 @@ fn loss_as_damage(error: loader_base::Error) -> loader_base::Error {
     if is_damage(&error) { error!(Data, "{error}") } else { error }
 }
 
-/// What a killed run left may be damaged, which must not keep the next from starting.
-fn pass_over_damage(name: Name, outcome: Result<()>) -> Result<()> {
+/// Turns damage into a warning. A killed run may leave damaged files, which must not keep the next run from starting.
+fn skip_if_damaged(name: Name, outcome: Result<()>) -> Result<()> {
     match outcome {
         Err(error) if is_damage(&error) => {
             log::warn!("step {} cannot be finished: {error}", name.step);
@@ -115,7 +115,7 @@ impl Place {
                     self.destination.store(name, &part, &files, |_| Ok(()))?;
                     self.destination.mark_done(name, rank)
                 });
-                pass_over_damage(name, stored)?;
+                skip_if_damaged(name, stored)?;
             }
         }
         Ok(())
@@ -140,17 +140,17 @@ impl Place {
     }
 
     /// Writes the records that the last run did not get to, and names a new run.
-    pub fn next_run(&self) -> Result<Run> {
+    pub fn next_run(&self) -> Result<RunId> {
         let (newest, begun) = (self.whole()?.first().copied(), self.destination.begun()?);
         let owner = self.destination.latest_run()?;
         // A destination has no owner if release 0.2 saved to it last.
         let is_due = |name: Name| Some(name) > newest && owner.is_none_or(|owner| owner == name.run);
         for &name in begun.iter().filter(|&&name| is_due(name)) {
-            pass_over_damage(name, self.destination.commit(name).map(drop))?;
+            skip_if_damaged(name, self.destination.commit(name).map(drop))?;
         }
         let latest = newest.max(begun.last().copied()).map(|name| name.run);
         let latest = latest.max(owner).map_or(0, |run| run.number);
-        Ok(Run { number: latest.saturating_add(1), token: process::unique_number() as u64 })
+        Ok(RunId { number: latest.saturating_add(1), token: process::unique_number() as u64 })
     }
 
     /// Removes every checkpoint from the destination.
@@ -177,13 +177,13 @@ struct Adopted {
 /// One rank of one run. Dropping it stops the drain where it is.
 pub struct Checkpoints {
     drain: Arc<Drain>,
-    run: Run,
+    run: RunId,
     saves: AtomicU64,
-    /// That of this rank's latest part, by which the next is judged.
+    /// The size of this rank's latest part, which is the estimate for the next part.
     part_size: AtomicU64,
     stop: Arc<AtomicBool>,
     threads: Vec<JoinHandle<()>>,
-    /// It is `None` only while the drain is being stopped.
+    /// The drain's queue. It is `None` only while the drain is being stopped.
     queue: Option<Sender<Name>>,
     drained: Receiver<()>,
     adopted: Mutex<Option<Adopted>>,
@@ -191,9 +191,9 @@ pub struct Checkpoints {
 }
 
 impl Checkpoints {
-    pub fn start(place: Place, run: Run, settings: Settings) -> Result<Self> {
+    pub fn start(place: Place, run: RunId, settings: Settings) -> Result<Self> {
         let (folder, lock) = place.staging.enter(run)?;
-        let pace = Pace::new(&place.staging.signal(), settings.bytes_per_s)?;
+        let pace = DrainThrottle::new(&place.staging.signal(), settings.bytes_per_s)?;
         let (state, claim) = (Mutex::default(), OnceLock::new());
         let drain = Arc::new(Drain { place, folder, settings, pace, state, claim });
         let ((queue, queued), (tell_drained, drained)) = (channel::unbounded(), channel::bounded(1));
@@ -227,7 +227,7 @@ impl Checkpoints {
         self.drain.state.lock().durable
     }
 
-    /// Somebody may have emptied staging since the run began.
+    /// Locks the run's staging folder again if somebody has emptied staging since the run began.
     fn hold_staging(&self) -> Result<()> {
         let mut lock = self.staging_lock.lock();
         if lock.confirm().is_err() {
@@ -259,7 +259,8 @@ impl Checkpoints {
         self.drain.state.lock().failure.take().map_or(Ok(()), Err)
     }
 
-    /// Whether one more part fits beside so many, and beside those of the node's other ranks.
+    /// Returns whether another part fits beside `staged` parts of this rank, and beside those of the node's other
+    /// ranks.
     fn has_room(&self, staged: usize) -> bool {
         let size = self.part_size.load(Relaxed);
         let is_allowed =
@@ -268,7 +269,7 @@ impl Checkpoints {
     }
 
     /// Gives up the copy of a drained part if that makes room, and says why a save must still wait.
-    fn hindrance(&self) -> Option<&'static str> {
+    fn reason_to_wait(&self) -> Option<&'static str> {
         let (undrained, has_spare) = {
             let state = self.drain.state.lock();
             (state.undrained, state.spare.is_some())
@@ -279,16 +280,16 @@ impl Checkpoints {
         }
         match undrained {
             0 => None,
-            MOST_UNDRAINED.. if self.drain.settings.bytes_per_s.is_some() => {
+            MAX_UNDRAINED.. if self.drain.settings.bytes_per_s.is_some() => {
                 Some("earlier checkpoints are still being drained; save less often, or raise rate=")
             }
-            MOST_UNDRAINED.. => Some("earlier checkpoints are still being drained; save less often"),
+            MAX_UNDRAINED.. => Some("earlier checkpoints are still being drained; save less often"),
             _ => (!self.has_room(undrained))
                 .then_some("staging is full until a drain ends; give it more space"),
         }
     }
 
-    /// The name of a new checkpoint, and the empty folder for this rank's files.
+    /// Begins a checkpoint, and returns its name and an empty folder for this rank's files.
     pub fn begin(&self, step: u64) -> Result<(Name, PathBuf)> {
         // A save that fails on one rank still counts, so that the ranks' later names agree.
         let name = Name { run: self.run, save: self.saves.fetch_add(1, Relaxed), step };
@@ -300,20 +301,20 @@ impl Checkpoints {
         if let Some(restored) = self.adopted.lock().filter(|_| !self.has_room(1)) {
             self.drain.folder.remove_restored(restored.name, self.drain.settings.rank);
         }
-        if let Some(reason) = self.hindrance() {
+        if let Some(reason) = self.reason_to_wait() {
             log::warn!("the save of step {step} waits: {reason}");
-            self.wait_until(|| self.hindrance().is_none())?;
+            self.wait_until(|| self.reason_to_wait().is_none())?;
         }
         self.raise_failure()?;
         let folder = self.drain.folder.files(name, self.drain.settings.rank);
         local::create_folder(&folder).map(|()| (name, folder))
     }
 
-    /// Says that the files are all written, and queues them.
+    /// Marks this rank's files as complete, and queues them for the drain.
     pub fn finish(&self, name: Name, state: Option<String>) -> Result<()> {
         let Settings { rank, world_size, .. } = self.drain.settings;
         let saved_at = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
-        let part = Part { rank, world_size, saved_at, state, files: Vec::new() };
+        let part = RankPart { rank, world_size, saved_at, state, files: Vec::new() };
         self.part_size.store(self.drain.folder.seal(name, part)?, Relaxed);
         self.drain.state.lock().undrained += 1;
         let sent = self.queue.as_ref().and_then(|queue| queue.send(name).ok());
@@ -330,17 +331,17 @@ impl Checkpoints {
         self.raise_failure()
     }
 
-    /// Once every rank has waited: makes sure that this rank's latest checkpoint exists.
+    /// Checks that this rank's latest checkpoint exists. Call it after every rank has called [`wait`](Self::wait).
     pub fn confirm(&self) -> Result<()> {
         self.drain.confirm_claim()?;
         if self.drain.settle()? {
             return Ok(());
         }
         let Some((name, _)) = self.drain.state.lock().awaited.take() else { return Ok(()) };
-        Err(error!(Storage, "{}", self.drain.what_lacks(name)?))
+        Err(error!(Storage, "{}", self.drain.describe_missing_ranks(name)?))
     }
 
-    /// A checkpoint that is damaged, or has lost a file, gives an error of the kind `Data`.
+    /// Fetches a checkpoint. If it is damaged or has lost a file, the error has the kind `Data`.
     pub fn fetch(&self, name: Name, wants_state: bool) -> Result<Restored> {
         let Drain { place, folder, settings, .. } = &*self.drain;
         self.hold_staging()?;
@@ -355,12 +356,12 @@ impl Checkpoints {
         Ok(Restored { folder, state, saved_at: first.saved_at })
     }
 
-    /// Notes that a rank could not fetch it, so that it takes the place of no sound one.
+    /// Marks a checkpoint that a rank could not fetch, so that pruning does not keep it in place of an intact one.
     pub fn distrust(&self, name: Name) {
         self.drain.state.lock().damaged.push(name);
     }
 
-    /// Once every rank has fetched a checkpoint: frees what else is staged, up to the `newest` that exists.
+    /// Frees the other staged checkpoints, up to `newest`. Call it after every rank has fetched the checkpoint `name`.
     pub fn adopt(&self, name: Name, saved_at: u64, newest: Name) {
         self.drain.state.lock().durable = Some(Durable { step: name.step, saved_at });
         *self.adopted.lock() = Some(Adopted { name, newest });

@@ -2,9 +2,9 @@
 
 use std::fmt;
 
-/// One start of a job. Its number is above that of any earlier one which left a trace.
+/// Identifies one start of a job. Its number is higher than that of any earlier run that wrote to the destination.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Run {
+pub struct RunId {
     pub number: u64,
     pub token: u64,
 }
@@ -12,13 +12,13 @@ pub struct Run {
 /// Names are ordered by when they were saved, since a job may go back to an earlier step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Name {
-    pub run: Run,
-    /// How many saves the run had begun before it.
+    pub run: RunId,
+    /// The number of saves that the run had begun before this one.
     pub save: u64,
     pub step: u64,
 }
 
-impl Run {
+impl RunId {
     pub fn parse(text: &str) -> Option<Self> {
         let (number, token) = text.strip_prefix("run-")?.split_once('-')?;
         let run = Self { number: number.parse().ok()?, token: u64::from_str_radix(token, 16).ok()? };
@@ -30,12 +30,12 @@ impl Name {
     pub fn parse(text: &str) -> Option<Self> {
         let (step, rest) = text.strip_prefix("step-")?.split_once('.')?;
         let (run, save) = rest.split_once(".save-")?;
-        let name = Self { run: Run::parse(run)?, save: save.parse().ok()?, step: step.parse().ok()? };
+        let name = Self { run: RunId::parse(run)?, save: save.parse().ok()?, step: step.parse().ok()? };
         (name.to_string() == text).then_some(name)
     }
 }
 
-impl fmt::Display for Run {
+impl fmt::Display for RunId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "run-{}-{:016x}", self.number, self.token)
     }

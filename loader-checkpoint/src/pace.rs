@@ -7,30 +7,30 @@ use std::time::{Duration, Instant, SystemTime};
 use loader_base::sync::Mutex;
 use loader_base::{Error, Result, interrupt};
 
-const LOOK_EVERY: Duration = Duration::from_millis(20);
-/// How long a rank's signal holds.
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
+/// The drain waits for this long after a rank has signalled that its loader is short of data.
 const SIGNAL_LASTS: Duration = Duration::from_millis(100);
-/// Beside a loader that is always short, each copy still sends this much.
-const LEAST_BYTES_PER_S: f64 = (1 << 20) as f64;
+/// Each copy sends at least this much, even if a loader is always short of data.
+const MIN_BYTES_PER_S: f64 = (1 << 20) as f64;
 
-pub struct Pace {
-    /// Its time of change is when a loader was last short.
+pub struct DrainThrottle {
+    /// A file whose modification time is when a loader on this node was last short of data.
     signal: File,
     bytes_per_s: Option<u64>,
     /// When the rate allows the next piece.
     due: Mutex<Instant>,
 }
 
-impl Pace {
+impl DrainThrottle {
     pub fn new(path: &Path, bytes_per_s: Option<u64>) -> Result<Self> {
         let opened = File::options().read(true).write(true).create(true).truncate(false).open(path);
         let signal = opened.map_err(|cause| Error::io("write", path.display(), cause))?;
         Ok(Self { signal, bytes_per_s, due: Mutex::new(Instant::now()) })
     }
 
-    /// Signals for this process's loaders until it is interrupted.
+    /// Touches the signal file whenever a loader of this process is short of data, until the thread is interrupted.
     pub fn watch_loaders(&self, is_short_of_data: fn() -> bool) {
-        while interrupt::sleep(LOOK_EVERY).is_ok() {
+        while interrupt::sleep(POLL_INTERVAL).is_ok() {
             if is_short_of_data() {
                 let _ = self.signal.set_modified(SystemTime::now());
             }
@@ -44,9 +44,9 @@ impl Pace {
 
     /// Returns when a piece of this size may be sent.
     pub fn admit(&self, bytes: usize) -> Result<()> {
-        let (start, longest) = (Instant::now(), Duration::from_secs_f64(bytes as f64 / LEAST_BYTES_PER_S));
+        let (start, longest) = (Instant::now(), Duration::from_secs_f64(bytes as f64 / MIN_BYTES_PER_S));
         while self.is_signalled() && start.elapsed() < longest {
-            interrupt::sleep(LOOK_EVERY.min(longest))?;
+            interrupt::sleep(POLL_INTERVAL.min(longest))?;
         }
         let Some(bytes_per_s) = self.bytes_per_s else { return Ok(()) };
         let own_turn = {

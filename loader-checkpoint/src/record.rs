@@ -8,19 +8,19 @@ use loader_store::Location;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::transfer::patiently;
+use super::transfer::retry_if_damaged;
 
 const VERSION: u32 = 1;
-const LARGEST: u64 = 1 << 30;
+const MAX_RECORD_BYTES: u64 = 1 << 30;
 
 /// What one rank saved.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Part {
+pub struct RankPart {
     pub rank: u64,
     pub world_size: u64,
     /// Milliseconds since 1970.
     pub saved_at: u64,
-    /// The loader's, as JSON. A rank has none if it shares that of rank 0.
+    /// The loader's state as JSON, or `None` if this rank shares the state of rank 0.
     pub state: Option<String>,
     pub files: Vec<SavedFile>,
 }
@@ -50,23 +50,23 @@ impl TryFrom<String> for FileName {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Header {
+struct RecordHeader {
     version: u32,
     crc32c: u32,
 }
 
 pub fn write(location: &Location, list: &impl Serialize, sync: bool) -> Result<()> {
     let body = serde_json::json!(list).to_string();
-    let header = serde_json::json!(Header { version: VERSION, crc32c: crc32c(body.as_bytes()) });
+    let header = serde_json::json!(RecordHeader { version: VERSION, crc32c: crc32c(body.as_bytes()) });
     location.put(format!("{header}\n{body}").as_bytes(), sync)
 }
 
 pub fn read<T: DeserializeOwned>(location: &Location) -> Result<T> {
     let damaged = || error!(Data, "{location} is damaged");
-    patiently(|| {
-        let text = String::from_utf8(location.read(LARGEST)?).map_err(|_| damaged())?;
+    retry_if_damaged(|| {
+        let text = String::from_utf8(location.read(MAX_RECORD_BYTES)?).map_err(|_| damaged())?;
         let (header, body) = text.split_once('\n').ok_or_else(damaged)?;
-        let header: Header = serde_json::from_str(header).map_err(|_| damaged())?;
+        let header: RecordHeader = serde_json::from_str(header).map_err(|_| damaged())?;
         let version = header.version;
         ensure!(version <= VERSION, Usage, "{location} has format version {version}; upgrade Shardline");
         if header.crc32c != crc32c(body.as_bytes()) {

@@ -8,21 +8,21 @@ use loader_base::{Result, ensure, parallel, text};
 use loader_store::{Access, FolderLock, Location, local};
 
 use super::name::Name;
-use super::record::{Part, SavedFile};
+use super::record::{RankPart, SavedFile};
 use super::staging::RunFolder;
-use super::transfer::{self, patiently};
+use super::transfer::{self, retry_if_damaged};
 use super::{Place, loss_as_damage};
 
 const FILES_AT_ONCE: usize = 4;
 
 /// A file, and the rank that saved it.
-type Wanted<'a> = (u64, &'a SavedFile);
+type WantedFile<'a> = (u64, &'a SavedFile);
 
 /// The files of a rank's folder, by their names there.
 ///
 /// Where ranks saved different files of one name, a rank gets its own if the world is as it was. Otherwise none of
 /// them is this rank's, so it gets them all, each in a folder that names its rank.
-fn files_for(parts: &[Part], rank: u64, world_size: u64) -> BTreeMap<String, Wanted<'_>> {
+fn files_for(parts: &[RankPart], rank: u64, world_size: u64) -> BTreeMap<String, WantedFile<'_>> {
     let is_same_world = parts.len() as u64 == world_size;
     let all = || parts.iter().flat_map(|part| part.files.iter().map(|file| (part.rank, file)));
     let (mut chosen, mut differing) = (BTreeMap::new(), BTreeSet::new());
@@ -50,7 +50,7 @@ fn files_for(parts: &[Part], rank: u64, world_size: u64) -> BTreeMap<String, Wan
 }
 
 /// The loader's state for a rank, if the checkpoint has one.
-pub fn state_for(parts: &[Part], rank: u64, world_size: u64) -> Result<Option<String>> {
+pub fn state_for(parts: &[RankPart], rank: u64, world_size: u64) -> Result<Option<String>> {
     let first = parts[0].state.as_ref();
     let is_shared = parts.iter().all(|part| part.state.is_none() || part.state.as_ref() == first);
     ensure!(
@@ -70,16 +70,16 @@ pub struct Fetch<'a> {
 }
 
 impl Fetch<'_> {
-    fn staged(&self, run: &RunFolder, (rank, file): Wanted<'_>) -> Location {
+    fn staged(&self, run: &RunFolder, (rank, file): WantedFile<'_>) -> Location {
         Location::Local(run.files(self.name, rank).join(&file.name.0))
     }
 
-    fn is_here(&self, wanted: Wanted<'_>) -> bool {
-        transfer::is_right(&self.staged(self.folder, wanted), wanted.1)
+    fn is_here(&self, wanted: WantedFile<'_>) -> bool {
+        transfer::matches_checksum(&self.staged(self.folder, wanted), wanted.1)
     }
 
-    /// From any run's staging if it is there and right, and otherwise from the destination.
-    fn bring(&self, wanted: Wanted<'_>) -> Result<()> {
+    /// Fetches a file from another run's staging if an intact copy is there, and otherwise from the destination.
+    fn bring(&self, wanted: WantedFile<'_>) -> Result<()> {
         // Another rank may have brought it meanwhile, and be linking to it now.
         if self.is_here(wanted) {
             return Ok(());
@@ -91,10 +91,10 @@ impl Fetch<'_> {
             }
         }
         let stored = self.place.destination.files(self.name, rank).join(&file.name.0);
-        patiently(|| transfer::copy(&stored, &own, file, |_| Ok(()))).map_err(loss_as_damage)
+        retry_if_damaged(|| transfer::copy(&stored, &own, file, |_| Ok(()))).map_err(loss_as_damage)
     }
 
-    pub fn folder_for(&self, parts: &[Part], rank: u64, world_size: u64) -> Result<PathBuf> {
+    pub fn folder_for(&self, parts: &[RankPart], rank: u64, world_size: u64) -> Result<PathBuf> {
         let wanted = files_for(parts, rank, world_size);
         let lacking =
             parallel::map(wanted.values(), FILES_AT_ONCE, |&it| Ok((!self.is_here(it)).then_some(it)))?;

@@ -8,8 +8,8 @@ use loader_base::{Error, Result, ensure, error};
 use loader_store::{Access, FolderLock, Location, local};
 use serde::{Deserialize, Serialize};
 
-use super::name::{Name, Run, folder_of};
-use super::record::{self, FileName, Part, SavedFile};
+use super::name::{Name, RunId, folder_of};
+use super::record::{self, FileName, RankPart, SavedFile};
 use super::transfer;
 
 const SEAL: &str = "seal";
@@ -22,10 +22,10 @@ pub struct Staging(PathBuf);
 #[derive(Clone)]
 pub struct RunFolder(pub PathBuf);
 
-/// Says that a rank has written all its files.
+/// A file that records that a rank has written all its files.
 #[derive(Serialize, Deserialize)]
 struct Seal {
-    part: Part,
+    part: RankPart,
     /// Until the files have checksums, they can be trusted only while this boot lasts.
     unchecked_in: Option<String>,
     /// When each file was last written.
@@ -79,17 +79,17 @@ impl Staging {
     }
 
     pub fn runs(&self) -> Vec<RunFolder> {
-        entries(&self.0, |name| Run::parse(name).map(|_| RunFolder(self.0.join(name))))
+        entries(&self.0, |name| RunId::parse(name).map(|_| RunFolder(self.0.join(name))))
     }
 
-    /// The lock comes first, so that nobody takes the folder for that of a run which has ended.
-    pub fn enter(&self, run: Run) -> Result<(RunFolder, FolderLock)> {
+    /// Locks a run's folder and then creates it. In that order, nobody mistakes the run for one that has ended.
+    pub fn enter(&self, run: RunId) -> Result<(RunFolder, FolderLock)> {
         let folder = RunFolder(self.0.join(run.to_string()));
         let lock = FolderLock::wait(&Location::Local(folder.locks()), Access::Shared)?;
         local::create_folder(&folder.0).map(|()| (folder, lock))
     }
 
-    /// The runs that have ended, and that no other process is seeing to, each with its lock.
+    /// Locks and returns each run that has ended, unless another process is already cleaning it up.
     pub fn ended(&self) -> impl Iterator<Item = (RunFolder, FolderLock)> {
         self.runs().into_iter().filter_map(|run| {
             let lock = FolderLock::take(&Location::Local(run.locks()), Access::Exclusive).ok()?;
@@ -107,7 +107,7 @@ impl Staging {
 }
 
 impl RunFolder {
-    /// The folder of its ranks' locks, which outlasts its own.
+    /// Returns the folder of the ranks' locks, which is removed after the run's own folder.
     fn locks(&self) -> PathBuf {
         self.0.with_extension("locks")
     }
@@ -134,8 +134,8 @@ impl RunFolder {
         entries(&self.0, Name::parse).into_iter().flat_map(ranks).collect()
     }
 
-    /// Lists the files in the part, and gives their size. It reads none, since the trainer waits for it.
-    pub fn seal(&self, name: Name, mut part: Part) -> Result<u64> {
+    /// Records a part's files, and returns their total size. It does not read them, since the trainer is waiting.
+    pub fn seal(&self, name: Name, mut part: RankPart) -> Result<u64> {
         let mut found = Vec::new();
         add_files(&self.files(name, part.rank), "", &mut found)?;
         let (files, changed) = found.into_iter().unzip();
@@ -145,8 +145,9 @@ impl RunFolder {
         record::write(&Location::Local(path), &Seal { part, changed, unchecked_in }, false).map(|()| size)
     }
 
-    /// A sealed part with its checksums, which would show what a power cut tore. `is_own` says that this process sealed it.
-    pub fn checksummed(&self, name: Name, rank: u64, is_own: bool) -> Result<Part> {
+    /// Returns a sealed part with checksums, which reveal damage from a power cut. `is_own` means that this process
+    /// sealed it.
+    pub fn checksummed(&self, name: Name, rank: u64, is_own: bool) -> Result<RankPart> {
         let seal = Location::Local(self.seal_of(name, rank));
         let Seal { mut part, changed, unchecked_in } = record::read(&seal)?;
         if unchecked_in.is_none() {
@@ -168,7 +169,7 @@ impl RunFolder {
     }
 
     /// Fails if a file has appeared or changed its size since the part was sealed.
-    pub fn check_complete(&self, name: Name, part: &Part) -> Result<()> {
+    pub fn check_complete(&self, name: Name, part: &RankPart) -> Result<()> {
         let mut found = Vec::new();
         // Staging may have been emptied meanwhile, which says nothing about the part.
         let _ = add_files(&self.files(name, part.rank), "", &mut found);
@@ -185,7 +186,7 @@ impl RunFolder {
     }
 
     /// Returns the name of a file in a part's folder that the part does not list.
-    pub fn unlisted_file(&self, name: Name, part: &Part) -> Option<String> {
+    pub fn unlisted_file(&self, name: Name, part: &RankPart) -> Option<String> {
         let mut found = Vec::new();
         add_files(&self.files(name, part.rank), "", &mut found).ok()?;
         let listed: BTreeSet<_> = part.files.iter().map(|file| &file.name).collect();
@@ -201,12 +202,12 @@ impl RunFolder {
         }
     }
 
-    /// The files of a stored part stay, but only to save a download.
+    /// Removes the seal of a stored part. Its files stay, so that a restore need not download them.
     pub fn unseal(&self, name: Name, rank: u64) {
         let _ = fs::remove_file(self.seal_of(name, rank));
     }
 
-    /// What cannot be removed only takes space until its run has ended.
+    /// Removes a part. Errors are ignored, since leftover files only take space until the run has ended.
     pub fn remove_part(&self, name: Name, rank: u64) {
         self.unseal(name, rank);
         let _ = fs::remove_dir_all(self.files(name, rank));

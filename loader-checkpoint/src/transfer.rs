@@ -9,11 +9,11 @@ use loader_store::{Location, Reader, Upload};
 use super::record::SavedFile;
 
 const PIECE: usize = 1 << 20;
-const READS_OF_DAMAGE: u32 = 3;
+const MAX_READS: u32 = 3;
 
-/// Damage may have happened on the way, so it is believed only if it stays.
-pub fn patiently<T>(read: impl Fn() -> Result<T>) -> Result<T> {
-    for _ in 1..READS_OF_DAMAGE {
+/// Repeats a read that finds damaged data, since the damage may have happened in transit.
+pub fn retry_if_damaged<T>(read: impl Fn() -> Result<T>) -> Result<T> {
+    for _ in 1..MAX_READS {
         match read() {
             Err(error) if error.kind() == Kind::Data => {}
             outcome => return outcome,
@@ -22,7 +22,7 @@ pub fn patiently<T>(read: impl Fn() -> Result<T>) -> Result<T> {
     read()
 }
 
-/// Hands each piece to `take`, and gives the size and the checksum of all.
+/// Passes each piece of a file to `take`, and returns the file's size and checksum.
 pub fn scan(file: &Location, mut take: impl FnMut(&[u8]) -> Result<()>) -> Result<(u64, u32)> {
     let (mut reader, mut buffer) = (Reader::open(file)?, vec![0; PIECE]);
     let (mut size, mut crc) = (0, Crc::default());
@@ -38,11 +38,11 @@ pub fn scan(file: &Location, mut take: impl FnMut(&[u8]) -> Result<()>) -> Resul
     }
 }
 
-pub fn is_right(file: &Location, expected: &SavedFile) -> bool {
+pub fn matches_checksum(file: &Location, expected: &SavedFile) -> bool {
     scan(file, |_| Ok(())).is_ok_and(|found| found == (expected.size, expected.crc32c))
 }
 
-/// The copy appears only if it is right. `admit` may hold each piece back, given its size.
+/// Copies a file. The copy appears only if its checksum matches. `admit` gets each piece's size, and may delay it.
 pub fn copy(
     from: &Location,
     to: &Location,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use loader_base::sync::Mutex;
 use loader_base::{Result, ensure, error};
-use loader_checkpoint::{Name, Run};
+use loader_checkpoint::{Name, RunId};
 use loader_store::{Location, Locator, StorageOptions};
 use pyo3::prelude::*;
 
@@ -77,7 +77,7 @@ impl CheckpointPlace {
             is_short_of_data,
         };
         detached(py, || {
-            let run = Run::parse(run).ok_or_else(|| error!(Internal, "{run} names no run"))?;
+            let run = RunId::parse(run).ok_or_else(|| error!(Internal, "{run} names no run"))?;
             let started = loader_checkpoint::Checkpoints::start(self.0.clone(), run, settings)?;
             Ok(Checkpoints { open: Mutex::new(Some(Arc::new(started))), pid: std::process::id() })
         })
@@ -100,7 +100,7 @@ impl Checkpoints {
 
 #[pymethods]
 impl Checkpoints {
-    /// The step, and when it was saved.
+    /// Returns the step and the save time of the newest checkpoint that is known to exist.
     fn durable(&self, py: Python<'_>) -> PyResult<Option<(u64, u64)>> {
         self.with(py, |core| Ok(core.durable().map(|it| (it.step, it.saved_at))))
     }
@@ -125,7 +125,7 @@ impl Checkpoints {
         self.with(py, loader_checkpoint::Checkpoints::confirm)
     }
 
-    /// The folder, the loader's state, and when it was saved.
+    /// Returns the checkpoint's local folder, the loader's state, and the time of the save.
     fn fetch(
         &self,
         py: Python<'_>,

@@ -5,7 +5,7 @@ use loader_base::{Result, ensure, error};
 use loader_store::{Locator, StorageOptions};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
-use shardtool::write::{self, Existing, Part, WriterOptions};
+use shardtool::write::{self, Existing, WriterOptions, WriterPart};
 
 use crate::call::detached;
 
@@ -43,7 +43,7 @@ impl Settings {
             tokenizer: tokenizer.map(|source| write::tokenizer::describe(&source, locator)).transpose()?,
             existing,
             overwrite_advice: "add to it with append=True, or replace it with overwrite=True",
-            part: part.map(|(number, count)| Part { number, count }),
+            part: part.map(|(number, count)| WriterPart { number, count }),
         })
     }
 }

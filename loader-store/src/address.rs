@@ -16,7 +16,7 @@ pub enum Scheme {
     Https,
 }
 
-/// The first name of each is the one that is shown.
+/// The names of each scheme. Messages use the first name.
 const SCHEMES: [(&str, Scheme); 11] = [
     ("s3", Scheme::S3),
     ("s3a", Scheme::S3),
@@ -47,7 +47,7 @@ impl Scheme {
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Server {
     pub scheme: Scheme,
-    /// On the Hub it is `[KIND/]OWNER/NAME@REVISION`.
+    /// The bucket or host. On the Hub it is `[KIND/]OWNER/NAME@REVISION`.
     pub host: String,
     /// An Azure URL's shared access signature.
     pub signature: Option<String>,
@@ -55,9 +55,9 @@ pub struct Server {
 
 pub struct Address {
     pub server: Server,
-    /// On a web server it is percent-encoded.
+    /// The object's name. On a web server it is percent-encoded.
     pub key: String,
-    /// Without its `?`.
+    /// The URL's query, without its `?`.
     pub query: String,
 }
 

@@ -32,7 +32,7 @@ use super::failure::{Failure, redact};
 
 /// Credentials are renewed this long before they expire.
 const RENEW_AHEAD: Duration = Duration::from_secs(300);
-/// How the names of S3 Express's buckets end.
+/// The suffix of the names of S3 Express buckets.
 const DIRECTORY_BUCKET: &str = "--x-s3";
 
 fn given_endpoint(options: &StorageOptions) -> Option<String> {
@@ -46,7 +46,7 @@ pub fn named_endpoint(options: &StorageOptions) -> Option<String> {
     given_endpoint(options).or_else(|| env_var("AWS_ENDPOINT_URL_S3")).or_else(|| env_var("AWS_ENDPOINT_URL"))
 }
 
-/// `region` is the one that the server has named, if it has.
+/// Makes a client for a bucket. `region` is the region that the server has redirected us to, if any.
 pub async fn bucket(
     name: &str,
     options: &StorageOptions,
@@ -110,7 +110,7 @@ fn configured(options: &StorageOptions) -> Result<AmazonS3Builder> {
     Ok(builder)
 }
 
-/// object_store panics on a value that a header cannot hold.
+/// Trims a value and checks that a header can hold it, since object_store would panic otherwise.
 fn header_text(what: &str, value: &str) -> Result<String> {
     let text = value.trim();
     ensure!(
@@ -121,7 +121,7 @@ fn header_text(what: &str, value: &str) -> Result<String> {
     Ok(text.into())
 }
 
-/// object_store knows neither China's domain nor which buckets are S3 Express's.
+/// Sets the bucket, region and endpoint. object_store knows neither China's domain nor the names of S3 Express buckets.
 fn located(
     builder: AmazonS3Builder,
     bucket: &str,

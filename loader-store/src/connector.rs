@@ -25,7 +25,7 @@ use super::transport::Transport;
 const READ_TIMEOUT: Duration = Duration::from_secs(20);
 const USER_AGENT: &str = concat!("shardline/", env!("CARGO_PKG_VERSION"));
 
-/// By the digest of their settings.
+/// HTTP clients, by the digest of their settings.
 type Clients = HashMap<Digest, Weak<reqwest::Client>>;
 
 /// Stores with the same settings share a client, or hundreds of datasets would each keep connections open.
@@ -38,7 +38,7 @@ pub struct Connector {
     pub longest_pause: Duration,
     /// The authorities to trust, in place of the system's.
     pub ca_bundle: Option<PathBuf>,
-    /// They go with each request, unsigned.
+    /// Headers that are added to each request, and are not signed.
     pub headers: HeaderMap,
 }
 
@@ -111,7 +111,7 @@ impl HttpConnector for Connector {
     }
 }
 
-/// The libraries' messages may quote a proxy's password.
+/// Returns a general error, since the libraries' own messages may quote a proxy's password.
 fn wrong_setting(_: impl StdError) -> Error {
     error!(
         Usage,

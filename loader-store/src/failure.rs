@@ -16,7 +16,7 @@ const ERROR_BODY: usize = 4096;
 
 #[derive(Clone, Debug)]
 pub enum Failure {
-    /// It may work later.
+    /// The request may succeed later.
     Transient(String),
     /// The server limits requests, and may say for how long.
     Throttled {
@@ -25,9 +25,9 @@ pub enum Failure {
     },
     /// This machine has run out of descriptors, ports or buffers.
     Exhausted(String),
-    /// It may work with new credentials.
+    /// The request may succeed with new credentials.
     Expired(String),
-    /// It will work in this region.
+    /// The bucket is in this other region.
     Moved(String),
     Fatal(Error),
     /// The range starts past the end of the object.

@@ -1,4 +1,4 @@
-//! A second request for a straggler.
+//! Hedged requests: a request that is unusually slow is sent again.
 
 use std::time::{Duration, Instant};
 
@@ -9,9 +9,9 @@ use loader_base::sync::Mutex;
 use super::failure::Failure;
 
 /// Sends a request again when it takes far longer than its kind does, and takes the first answer.
-pub struct Hedger(Mutex<Pace>);
+pub struct Hedger(Mutex<HedgeState>);
 
-struct Pace {
+struct HedgeState {
     /// A moving mean of seconds for each [`weight`] of a request.
     usual: Option<f64>,
     /// Second requests that may be sent. They are earned by finished requests, so that a store that
@@ -19,8 +19,8 @@ struct Pace {
     credit: f64,
 }
 
-const MOST_CREDIT: f64 = 32.0;
-const MOST_COPIES: usize = 4;
+const MAX_CREDIT: f64 = 32.0;
+const MAX_COPIES: usize = 4;
 
 /// At S3's speed, 4 MB take about as long as the wait for the first byte.
 fn weight(bytes: u64) -> f64 {
@@ -29,7 +29,7 @@ fn weight(bytes: u64) -> f64 {
 
 impl Default for Hedger {
     fn default() -> Self {
-        Self(Mutex::new(Pace { usual: None, credit: MOST_CREDIT }))
+        Self(Mutex::new(HedgeState { usual: None, credit: MAX_CREDIT }))
     }
 }
 
@@ -56,14 +56,14 @@ impl Hedger {
                     let (mut pace, seconds) = (self.0.lock(), took.as_secs_f64() / weight(bytes));
                     pace.usual = Some(pace.usual.map_or(seconds, |usual| 0.95 * usual + 0.05 * seconds));
                     // A second request that wins was worth sending, and is refunded.
-                    pace.credit = (pace.credit + if second { 1.0 } else { 0.02 }).min(MOST_CREDIT);
+                    pace.credit = (pace.credit + if second { 1.0 } else { 0.02 }).min(MAX_CREDIT);
                     return Ok(value);
                 }
                 Ok(Some((Err(Failure::Transient(_)), ..))) if !copies.is_empty() => {}
                 Ok(Some((Err(failure), ..))) => return Err(failure),
                 Ok(None) => unreachable!("the last copy's failure is returned"),
                 Err(_)
-                    if copies.len() < MOST_COPIES
+                    if copies.len() < MAX_COPIES
                         && latest.elapsed() >= self.patience(bytes) * copies.len() as u32 =>
                 {
                     let mut pace = self.0.lock();

@@ -171,7 +171,7 @@ struct TreeEntry {
     path: String,
     #[serde(default)]
     size: u64,
-    /// A repository's file has this, and a bucket's has only the next.
+    /// The hash of a file in a repository. A file in a bucket has only `xet_hash`.
     oid: Option<String>,
     #[serde(rename = "xetHash")]
     xet_hash: Option<String>,
@@ -190,7 +190,7 @@ pub async fn list(folder: &Remote, recursive: bool) -> Result<Vec<Listed>> {
             other => other?,
         };
         files.extend(entries.iter().filter(|entry| entry.kind == "file").filter_map(|entry| {
-            // A file has no time. This one is before any real time, and changes with the contents.
+            // The Hub reports no time for a file. This stand-in is before any real time, and changes with the contents.
             let hash = entry.oid.as_deref().or(entry.xet_hash.as_deref()).unwrap_or_default();
             let changed = -i64::from(xxhash_rust::xxh3::xxh3_64(hash.as_bytes()) as u32);
             Some(Listed {

@@ -12,7 +12,7 @@ use tempfile::NamedTempFile;
 
 use super::Listed;
 
-/// How files that are still being written begin. The dot hides them from patterns.
+/// The prefix of files that are still being written. The dot hides them from patterns.
 pub const TEMPORARY: &str = ".shardline-tmp-";
 
 /// Opens whatever is at `path`, and does not wait for a writer if that is a named pipe.
@@ -161,7 +161,7 @@ pub struct Tree {
     pub faults: Vec<Error>,
 }
 
-struct Folder {
+struct PendingFolder {
     name: Vec<u8>,
     /// The folders that lead here, by device and inode, to notice a link that loops.
     ancestors: Vec<(u64, u64)>,
@@ -171,10 +171,11 @@ struct Folder {
 /// network file system each `stat` is a round trip.
 pub fn walk(root: &Path, recursive: bool) -> Result<Tree> {
     fs::read_dir(root).map_err(|cause| Error::io("list", root.display(), cause))?;
-    let (mut tree, mut level) = (Tree::default(), vec![Folder { name: Vec::new(), ancestors: Vec::new() }]);
+    let (mut tree, mut level) =
+        (Tree::default(), vec![PendingFolder { name: Vec::new(), ancestors: Vec::new() }]);
     while !level.is_empty() {
         let mut deeper = Vec::new();
-        let add = |(found, folders): (Tree, Vec<Folder>)| {
+        let add = |(found, folders): (Tree, Vec<PendingFolder>)| {
             tree.files.extend(found.files);
             tree.top_folders.extend(found.top_folders);
             tree.faults.extend(found.faults);
@@ -192,7 +193,7 @@ pub fn under(root: &Path, name: &[u8]) -> PathBuf {
     root.join(std::ffi::OsStr::from_bytes(name))
 }
 
-fn read_folder(root: &Path, mut folder: Folder) -> Result<(Tree, Vec<Folder>)> {
+fn read_folder(root: &Path, mut folder: PendingFolder) -> Result<(Tree, Vec<PendingFolder>)> {
     let (path, mut found, mut folders) = (under(root, &folder.name), Tree::default(), Vec::new());
     let opened =
         fs::metadata(&path).and_then(|metadata| Ok(((metadata.dev(), metadata.ino()), fs::read_dir(&path)?)));
@@ -224,7 +225,9 @@ fn read_folder(root: &Path, mut folder: Folder) -> Result<(Tree, Vec<Folder>)> {
             .metadata()
             .and_then(|own| if own.is_symlink() { fs::metadata(entry.path()) } else { Ok(own) })
         {
-            Ok(it) if it.is_dir() => folders.push(Folder { name, ancestors: folder.ancestors.clone() }),
+            Ok(it) if it.is_dir() => {
+                folders.push(PendingFolder { name, ancestors: folder.ancestors.clone() })
+            }
             Ok(it) if it.is_file() => {
                 found.files.push(Listed { name: name.into(), size: it.len(), changed: changed(&it) })
             }

@@ -6,16 +6,16 @@ use loader_base::{Kind, Result, error, interrupt};
 use super::lease::{self, Lease, LeaseFile, Observed};
 use super::{Location, net};
 
-/// The lock's file. Those of parts have a dash and a name after this.
+/// The name of the exclusive lock's file. Shared locks and locks of parts add a dash and a name.
 const LOCK: &str = ".shardline-lock";
 const LEASES_WATCHED_AT_ONCE: usize = 128;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Access {
     Exclusive,
-    /// Beside other parts, any of which may write the same files with the same bytes.
+    /// Allows other shared writers, any of which may write the same files with the same bytes.
     Shared,
-    /// Beside the parts with other numbers.
+    /// Allows the writers of parts with other numbers.
     Part(u64),
 }
 

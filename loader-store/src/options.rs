@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use loader_base::{Result, error};
 
-/// It has no `Debug`, since it holds secrets.
+/// Settings for object stores and web servers. It has no `Debug`, since it holds secrets.
 #[derive(Clone, Default)]
 pub struct StorageOptions {
     pub(super) anonymous: bool,
@@ -16,7 +16,7 @@ pub struct StorageOptions {
     pub(super) ca_bundle: Option<PathBuf>,
     /// `true`, or the project that Google is to bill.
     pub(super) requester_pays: Option<String>,
-    /// For the URLs that have none, without its `?`.
+    /// The query for URLs that have none of their own, without its `?`.
     pub(super) query: Option<String>,
     pub(super) others: BTreeMap<String, String>,
 }
@@ -60,7 +60,7 @@ impl StorageOptions {
         pairs.filter(|&(key, value)| key != "token" || !super::hub::may_be_token(value))
     }
 
-    /// Those that hold no secret, and name no server.
+    /// Returns only the options that hold no secret and name no server.
     pub(super) fn for_stranger(&self) -> Self {
         let Self { retry_timeout, read_timeout, ca_bundle, .. } = self.clone();
         Self { retry_timeout, read_timeout, ca_bundle, ..Self::default() }

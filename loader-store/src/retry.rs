@@ -9,7 +9,7 @@ use super::failure::{Failure, replaced};
 
 /// How long an outage is waited out.
 pub const RETRY_TIMEOUT: Duration = Duration::from_secs(600);
-/// The same for a store that has never answered, which is more often a wrong address.
+/// How long to wait for a store that has never answered, which usually means a wrong address.
 pub const FIRST_CONTACT_TIMEOUT: Duration = Duration::from_secs(15);
 /// A wait is worth a warning after this long.
 pub const WARN_AFTER: Duration = Duration::from_secs(3);
@@ -24,7 +24,7 @@ const MAX_OTHER_VERSIONS: u32 = 40;
 pub enum Next {
     Repeat,
     Wait {
-        /// It follows the object's name in a warning.
+        /// The text that follows the object's name in a warning.
         symptom: String,
     },
     /// Make a new client, for this region if there is one.
@@ -39,7 +39,7 @@ pub struct Retries {
     failures: u32,
     renewals: u32,
     other_versions: u32,
-    /// Since the first failure, while the process was running.
+    /// The time since the first failure, not counting any time for which the process was suspended.
     failing_for: Duration,
 }
 
@@ -64,14 +64,14 @@ impl Retries {
         }
     }
 
-    /// The pause is jittered, so that ranks do not return all at once.
+    /// Sleeps before the next attempt. The pause is jittered, so that ranks do not all return at once.
     pub async fn back_off(&mut self, patience: Duration) {
         let longest = Duration::from_millis(25 << self.failures.saturating_sub(1).min(8));
         let pause = longest.mul_f64(0.25 + 0.75 * fastrand::f64());
         self.timed(tokio::time::sleep(pause.min(patience.saturating_sub(self.failing_for)))).await;
     }
 
-    /// The error is that of a request that must not be tried again.
+    /// Decides what to do after a failure. Returns an error if the request must not be tried again.
     pub fn judge(&mut self, failure: Failure, patience: Duration) -> Result<Next> {
         let (symptom, why, advice) = match failure {
             Failure::Transient(why) => ("is not answering", why, "check the address and the network"),

@@ -32,7 +32,7 @@ pub struct Store {
     session: PerProcess<Session>,
 }
 
-/// A child must not speak on its parent's connections.
+/// The state of a store that belongs to one process. A forked child must not use its parent's connections.
 #[derive(Default)]
 struct Session {
     client: tokio::sync::Mutex<Option<Arc<Client>>>,

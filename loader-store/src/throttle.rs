@@ -13,7 +13,7 @@ use super::retry::WARN_AFTER;
 
 /// Longer waits are cut to this, so that no time overflows.
 const MAX_PAUSE: Duration = Duration::from_secs(7 * 24 * 3600);
-/// Requests return over this part of the pause after its end, and not all at once.
+/// Requests resume at random within this fraction of the pause after its end, so that they do not all come at once.
 const SPREAD: f64 = 0.1;
 
 /// When each host may be asked again.

@@ -30,7 +30,7 @@ const HARMLESS_HEADERS: [HeaderName; 3] = [header::RANGE, header::ACCEPT_ENCODIN
 const UPLOAD_PIECE: usize = 64 << 10;
 /// The kernel's buffers hide the progress of up to this much of an upload.
 const BUFFERED_UNSEEN: u64 = 4 << 20;
-/// So that much may take this many more times the limit on silence.
+/// An upload that fills those buffers gets this many extra read timeouts before it counts as stalled.
 const SILENCES_FOR_BUFFERS: f64 = 2.0;
 
 pub struct Request {
@@ -65,7 +65,7 @@ pub struct Transport {
     pub settings: Connector,
 }
 
-/// What one request, whose redirect is not followed, came to.
+/// The result of one request, without following any redirect.
 pub enum Answer {
     Success(HttpResponse),
     Redirect(Url),

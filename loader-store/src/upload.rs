@@ -15,17 +15,17 @@ use super::net::{self, AbortOnDrop, Net};
 use super::remote::Remote;
 use super::{Location, Object, client, local};
 
-const PART: usize = 8 << 20;
+const PART_SIZE: usize = 8 << 20;
 /// An upload may have 10,000 parts, and Cloudflare R2 wants them all of one size. So they grow only after this many,
 /// which an upload of a known size never reaches.
-const EQUAL_PARTS: usize = 9000;
+const EQUAL_PART_COUNT: usize = 9000;
 const PARTS_PER_DOUBLING: usize = 100;
-const MOST_DOUBLINGS: usize = 9;
+const MAX_DOUBLINGS: usize = 9;
 const PARTS_IN_FLIGHT: usize = 4;
 /// An upload is recognised by its size, and by this much of its end.
 const TAIL: usize = 256 << 10;
 
-/// Dropping it unfinished removes what was written.
+/// A file that is being written. Dropping it before it is finished removes what was written.
 pub struct Upload(Sink);
 
 enum Sink {
@@ -43,7 +43,7 @@ struct Multipart {
     creating: Option<AbortOnDrop<Result<String>>>,
     /// Set while there is an upload to abort.
     id: Option<String>,
-    /// The bytes of all parts so far, and the last of them.
+    /// The total size of the parts so far. `tail` holds their last bytes.
     size: u64,
     tail: Vec<u8>,
     sent: Vec<PartId>,
@@ -102,8 +102,8 @@ impl Write for Upload {
 }
 
 fn part_size(number: usize, expected: u64) -> usize {
-    let doublings = number.checked_sub(EQUAL_PARTS).map_or(0, |beyond| 1 + beyond / PARTS_PER_DOUBLING);
-    (PART << doublings.min(MOST_DOUBLINGS)).max((expected as usize).div_ceil(EQUAL_PARTS))
+    let doublings = number.checked_sub(EQUAL_PART_COUNT).map_or(0, |beyond| 1 + beyond / PARTS_PER_DOUBLING);
+    (PART_SIZE << doublings.min(MAX_DOUBLINGS)).max((expected as usize).div_ceil(EQUAL_PART_COUNT))
 }
 
 impl Multipart {
@@ -121,7 +121,7 @@ impl Multipart {
         Ok(count)
     }
 
-    /// The upload's id, which the store is asked for at first.
+    /// Returns the upload's id. The first call asks the store for it.
     fn begin(&mut self) -> Result<String> {
         if let Some(id) = &self.id {
             return Ok(id.clone());

@@ -45,24 +45,24 @@ pub struct Web {
 
 #[derive(Default)]
 struct ResolvedFile {
-    target: Mutex<Option<Target>>,
+    target: Mutex<Option<ResolvedLink>>,
     resolving: tokio::sync::Mutex<()>,
 }
 
 /// Where a file's bytes are, which may be its own URL.
 #[derive(Clone, PartialEq)]
-struct Target {
+struct ResolvedLink {
     url: Url,
     found: Instant,
 }
 
 impl ResolvedFile {
-    fn target(&self) -> Option<Target> {
+    fn target(&self) -> Option<ResolvedLink> {
         self.target.lock().clone()
     }
 
-    fn remember(&self, url: &Url) -> Target {
-        self.target.lock().insert(Target { url: url.clone(), found: Instant::now() }).clone()
+    fn remember(&self, url: &Url) -> ResolvedLink {
+        self.target.lock().insert(ResolvedLink { url: url.clone(), found: Instant::now() }).clone()
     }
 }
 
@@ -194,7 +194,7 @@ impl Web {
         &self,
         url: &Url,
         file: &ResolvedFile,
-    ) -> Result<(Target, Option<HttpResponse>), Failure> {
+    ) -> Result<(ResolvedLink, Option<HttpResponse>), Failure> {
         let _turn = loop {
             match tokio::time::timeout(WAIT_FOR_LINK, file.resolving.lock()).await {
                 Err(_) if throttle::time_left(url.authority()).is_some() => {}

@@ -34,7 +34,7 @@ fn printable_lines(lines: Vec<String>) -> String {
     lines.into_iter().map(|line| format!("{}\n", text::printable(&line))).collect()
 }
 
-/// A closed pipe is no error.
+/// Writes to stdout. A closed pipe is not an error.
 fn print(text: &str) -> Result<()> {
     match stdout().write_all(text.as_bytes()).and_then(|()| stdout().flush()) {
         Err(cause) if cause.kind() != std::io::ErrorKind::BrokenPipe => {

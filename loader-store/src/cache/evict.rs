@@ -50,7 +50,7 @@ impl Eviction<'_> {
         self.ledger.is_claimed(Claim::new(dataset.digest, share))
     }
 
-    /// The least recently used go first.
+    /// Removes files of these datasets until the target is met, least recently used first.
     fn remove_files(&mut self, datasets: &[&StoredDataset]) -> io::Result<()> {
         let mut left: Vec<usize> = datasets.iter().map(|dataset| dataset.files.len()).collect();
         let mut files: Vec<_> = (0..datasets.len())

@@ -36,7 +36,7 @@ pub const HEARTBEAT: Duration = Duration::from_millis(100);
 /// A process that misses this many is taken to be suspended.
 const MISSED_HEARTBEATS: u64 = 5;
 
-/// One opening of the ledger. It does not see its own locks.
+/// An open ledger file. It cannot see the locks that were taken through itself.
 pub struct Ledger {
     file: Unlocking,
     folder: Folder,
@@ -86,7 +86,7 @@ impl Ledger {
             .map(|file| Self { file: Unlocking(file), folder: folder.clone() })
     }
 
-    /// Only for looking at locks.
+    /// Opens the ledger read-only, to inspect its locks.
     pub fn view(folder: &Folder) -> Option<Self> {
         File::open(folder.ledger_path())
             .ok()
@@ -124,7 +124,7 @@ impl Ledger {
         lock::holder(self.file(), long_ago).is_some()
     }
 
-    /// The totals as last written. A third number tells them from damage.
+    /// Reads the totals, or returns `None` if they are missing or do not match their check value.
     pub fn totals(&self) -> Option<Totals> {
         let mut numbers = [0u64; 3];
         self.file().read_exact_at(bytemuck::cast_slice_mut(&mut numbers), 0).ok()?;
@@ -180,12 +180,12 @@ impl Ledger {
         self.update(patience, trade).map(drop)
     }
 
-    /// For a part of a lease that has been written, or never will be.
+    /// Releases a part of a lease that has been written, or never will be.
     pub fn end_lease(&self, part: Range<u64>) {
         lock::release(self.file(), part);
     }
 
-    /// To be called before a scan, on an opening that holds no lease.
+    /// Begins a recount. Call it before scanning the folder, on a `Ledger` that holds no lease.
     pub fn begin_recount(&self, patience: Duration) -> io::Result<Option<Recount>> {
         let leased = self.update(patience, |totals| Ok(totals.leased))?;
         let unwritten = || OWN_SIZE + lock::held_bytes(self.file(), LEASES..HEARTBEATS);

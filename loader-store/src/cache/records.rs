@@ -20,7 +20,7 @@ const TABLE: u64 = 4096;
 const PAGE: u64 = 4096;
 /// A file's lock is held only to extend it or to list a record, unless its holder has been suspended.
 const LOCK_PATIENCE: Duration = Duration::from_millis(20);
-/// A quarter of what a table can list, so that chance never fills one.
+/// The mean number of records in a file. It is a quarter of what a table can list, so that no table fills by chance.
 const RECORDS_IN_A_FILE: u64 = 128;
 
 pub struct Records {

@@ -43,7 +43,7 @@ pub struct Space {
 struct State {
     ledger: Option<Arc<Ledger>>,
     limit: Option<u64>,
-    /// How many datasets of this process hold each.
+    /// The number of datasets in this process that hold each claim.
     claims: HashMap<Claim, usize>,
     lease: Range<u64>,
     /// The fetches that other processes may be waiting for.
@@ -121,7 +121,7 @@ impl Space {
         })
     }
 
-    /// If the folder has been deleted, this makes it anew and claims everything again.
+    /// Returns the ledger. If the folder has been deleted, this creates it and takes every claim again.
     fn ledger(&self, state: &mut State) -> io::Result<Arc<Ledger>> {
         if let Some(ledger) = state.ledger.as_ref().filter(|ledger| !ledger.was_removed()) {
             return Ok(ledger.clone());
@@ -188,7 +188,7 @@ impl Space {
         self.state.lock().ledger.as_ref().is_some_and(|ledger| ledger.has_a_suspended_fetcher())
     }
 
-    /// Whether so many bytes more may fit, perhaps after evicting. It reserves nothing.
+    /// Returns whether `cost` more bytes may fit, perhaps after an eviction. It reserves nothing.
     pub fn admits(&self, cost: u64) -> io::Result<bool> {
         let mut state = self.state.lock();
         let ledger = self.ledger(&mut state)?;

@@ -13,7 +13,7 @@ use object_store::{PutMode, UpdateVersion};
 use crate::remote::Written;
 use crate::{Location, local, net};
 
-const LARGEST: u64 = 4096;
+const MAX_LEASE_BYTES: u64 = 4096;
 const MAX_REREADS: usize = 4;
 /// A writer that was suspended in the middle of an update is not waited for any longer than this.
 const LONGEST_UPDATE: Duration = Duration::from_secs(1);
@@ -87,7 +87,7 @@ fn version_of(bytes: &[u8]) -> UpdateVersion {
 
 fn contents(file: &File) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    file.take(LARGEST).read_to_end(&mut bytes).map(|_| bytes)
+    file.take(MAX_LEASE_BYTES).read_to_end(&mut bytes).map(|_| bytes)
 }
 
 /// Creating a file exclusively holds between nodes on every shared file system, also where `flock` does not.

@@ -54,7 +54,7 @@ fn this_machine() -> Option<String> {
 }
 
 struct ProcessState {
-    /// It stays in the table until its parent has waited for it.
+    /// Whether the process is a zombie, which stays in the process table until its parent has waited for it.
     has_ended: bool,
     started: u64,
 }

@@ -23,7 +23,7 @@ use super::remote::Written;
 
 const LIFETIME: Duration = Duration::from_secs(20);
 const RENEW_EVERY: Duration = Duration::from_secs(2);
-const LOOK_EVERY: Duration = Duration::from_millis(250);
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// Without conditional writes, a rival who found the lease free must have written it within this time.
 const SETTLING_TIME: Duration = Duration::from_secs(2);
 
@@ -34,7 +34,7 @@ pub enum Observed {
     Abandoned(UpdateVersion),
 }
 
-/// Watches a lease for as long as it takes to tell.
+/// Watches a lease until it is clear whether its holder is alive.
 pub async fn observe(file: &LeaseFile) -> Result<Observed> {
     let Some((first, version)) = file.read().await? else { return Ok(Observed::Free) };
     let LeaseFile(object) = file;
@@ -46,7 +46,7 @@ pub async fn observe(file: &LeaseFile) -> Result<Observed> {
     let start = Instant::now();
     let mut has_warned = false;
     loop {
-        tokio::time::sleep(LOOK_EVERY).await;
+        tokio::time::sleep(POLL_INTERVAL).await;
         let waited = start.elapsed();
         match file.read().await? {
             None => return Ok(Observed::Free),
@@ -63,12 +63,12 @@ pub async fn observe(file: &LeaseFile) -> Result<Observed> {
     }
 }
 
-struct Claim {
+struct LeaseClaim {
     object: LeaseFile,
     holder: Holder,
 }
 
-impl Claim {
+impl LeaseClaim {
     /// The lease's version, if it is ours.
     async fn read_own(&self) -> Result<Option<UpdateVersion>> {
         let is_own = |bytes: &[u8]| Holder::decode(bytes).is_some_and(|it| it.id == self.holder.id);
@@ -93,7 +93,7 @@ impl Claim {
                 // The answer to an earlier try may have been lost.
                 Written::Refused if self.read_own().await?.is_some() => break true,
                 // The last renewal of a dead holder may have landed only now.
-                Written::Refused if start.elapsed() < 2 * LIFETIME => tokio::time::sleep(LOOK_EVERY).await,
+                Written::Refused if start.elapsed() < 2 * LIFETIME => tokio::time::sleep(POLL_INTERVAL).await,
                 Written::Refused => return Ok(false),
                 Written::Unsupported => break self.write(PutMode::Overwrite).await.map(|_| false)?,
             }
@@ -133,7 +133,7 @@ impl Claim {
 }
 
 pub struct Lease {
-    claim: Arc<tokio::sync::Mutex<Claim>>,
+    claim: Arc<tokio::sync::Mutex<LeaseClaim>>,
     fence: Arc<Fence>,
     pid: u32,
     renewing: Option<AbortOnDrop<()>>,
@@ -141,11 +141,11 @@ pub struct Lease {
 }
 
 impl Lease {
-    /// `None` if another writer has it.
+    /// Takes the lease, or returns `None` if another writer holds it.
     pub fn take(object: LeaseFile) -> Result<Option<Self>> {
         let (holder, net) = (Holder::this_process(), net::lease());
         let mut lease = Self {
-            claim: Arc::new(Claim { object: object.clone(), holder }.into()),
+            claim: Arc::new(LeaseClaim { object: object.clone(), holder }.into()),
             fence: Arc::new(Fence { renewed: Mutex::new(Err(lost(&object))) }),
             pid: std::process::id(),
             renewing: None,
@@ -179,7 +179,7 @@ fn lost(LeaseFile(object): &LeaseFile) -> Error {
     )
 }
 
-async fn renew(claim: &tokio::sync::Mutex<Claim>, fence: &Fence) -> Result<()> {
+async fn renew(claim: &tokio::sync::Mutex<LeaseClaim>, fence: &Fence) -> Result<()> {
     let mut claim = claim.lock().await;
     let previous = fence.renewed.lock().clone()?;
     let start = Instant::now();
@@ -188,7 +188,7 @@ async fn renew(claim: &tokio::sync::Mutex<Claim>, fence: &Fence) -> Result<()> {
     renewed.map(drop)
 }
 
-async fn keep(claim: Arc<tokio::sync::Mutex<Claim>>, fence: Arc<Fence>) {
+async fn keep(claim: Arc<tokio::sync::Mutex<LeaseClaim>>, fence: Arc<Fence>) {
     loop {
         tokio::time::sleep(RENEW_EVERY).await;
         // The fence tells writers of a loss. After any other failure, the next round may do better.
@@ -207,7 +207,7 @@ impl Drop for Lease {
             self.renewing = None;
             if claim.read_own().await?.is_some() { claim.object.remove().await } else { Ok(()) }
         };
-        // One that stays only makes the next writer wait.
+        // A lease that cannot be removed only makes the next writer wait.
         let _ = interrupt::briefly(|| net::block_on(release));
     }
 }

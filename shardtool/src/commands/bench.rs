@@ -17,7 +17,7 @@ use crate::terminal::Terminal;
 
 /// Without `--steps`, a run ends after one epoch or this long.
 const LONGEST: Duration = Duration::from_secs(30);
-const MOST_SWEPT: usize = 16;
+const MAX_SWEPT_RANKS: usize = 16;
 
 /// Run the real loader against a simulated training step, and say what limits it
 #[derive(clap::Args)]
@@ -92,12 +92,12 @@ fn milliseconds(text: &str) -> Result<Duration, &'static str> {
 
 impl Bench {
     pub fn run(self, terminal: &Terminal) -> Result<()> {
-        if let Some(seat) = simulation::Seat::of_this_process() {
+        if let Some(rank_settings) = simulation::RankSettings::of_this_process() {
             let cache = self.cache.settings()?.map(|settings| CacheSettings {
-                directory: seat.cache.clone().unwrap_or_default(),
+                directory: rank_settings.cache.clone().unwrap_or_default(),
                 ..settings
             });
-            let driver = self.driver(self.source.open(cache)?, seat.rank, seat.ranks)?;
+            let driver = self.driver(self.source.open(cache)?, rank_settings.rank, rank_settings.ranks)?;
             return simulation::follow(&driver);
         }
         let shape = self.workload.map(Workload::shape);
@@ -121,7 +121,7 @@ impl Bench {
         };
         let simulate = |ranks| self.simulate(ranks, pace, terminal);
         let outcome = match self.sweep {
-            true => simulation::sweep(self.ranks.map_or(MOST_SWEPT, usize::from), simulate)?,
+            true => simulation::sweep(self.ranks.map_or(MAX_SWEPT_RANKS, usize::from), simulate)?,
             false => simulate(self.ranks.unwrap_or(1).into())?,
         };
         terminal.show(&outcome, outcome.lines())?;
@@ -170,10 +170,14 @@ impl Bench {
         let _metrics =
             self.metrics_port.map(|port| MetricsServer::start(&driver, "127.0.0.1", port)).transpose()?;
         let disturbance = Disturbance::start(&data, self.cold, self.checkpoint, self.staging.as_deref())?;
-        let seat =
-            |rank| simulation::Seat { rank, ranks, cache: cache.as_ref().map(|it| it.directory.clone()) };
-        let others =
-            (1..ranks).map(|rank| Rank::spawn(&terminal.invocation, &seat(rank))).collect::<Result<_>>()?;
+        let rank_settings = |rank| simulation::RankSettings {
+            rank,
+            ranks,
+            cache: cache.as_ref().map(|it| it.directory.clone()),
+        };
+        let others = (1..ranks)
+            .map(|rank| Rank::spawn(&terminal.invocation, &rank_settings(rank)))
+            .collect::<Result<_>>()?;
         let mut outcome = simulation::lead(&driver, others, pace, terminal)?;
         outcome.describe(&self.source.names, &data, self.steps.is_none() && !self.sweep);
         outcome.checkpoints = disturbance.stop()?;

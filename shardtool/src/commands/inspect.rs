@@ -9,7 +9,7 @@ use crate::review::distribution::Distribution;
 use crate::review::inspect::{Inspected, draw_sheet, inspect};
 use crate::terminal::Terminal;
 
-const MOST_SOUNDS: usize = 10;
+const MAX_SOUNDS: usize = 10;
 const SIGNIFICANT_DIGITS: usize = 4;
 
 /// Describe a dataset: its size, members, classes and columns
@@ -73,7 +73,7 @@ fn describe(it: &Inspected) -> Vec<String> {
             &format!(".{name} "),
             format!("{}; mean {mean}, largest {largest}", count(extension.samples, "sample")),
         );
-        for (sound, members) in extension.sounds.iter().take(MOST_SOUNDS) {
+        for (sound, members) in extension.sounds.iter().take(MAX_SOUNDS) {
             row("  sound", format!("{sound} ({members})"));
         }
     }

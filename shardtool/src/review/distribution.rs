@@ -12,7 +12,7 @@ const COMMONEST: usize = 3;
 pub struct Distribution {
     #[serde(rename = "type")]
     pub value_type: Option<ValueType>,
-    /// The samples that have a value. NaN is none.
+    /// The number of samples that have a value. NaN counts as missing.
     pub present: u64,
     pub missing: u64,
     /// For numbers: the least, the 5th, 50th and 95th percentiles, and the greatest.

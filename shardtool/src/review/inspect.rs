@@ -64,19 +64,19 @@ pub struct Inspected {
     /// The samples that were read. The figures below count only those.
     pub examined: u64,
     pub extensions: BTreeMap<String, Extension>,
-    /// The samples of each `cls`.
+    /// The number of samples with each `cls`.
     pub labels: BTreeMap<i64, u64>,
-    /// The commonest first.
+    /// The sets of extensions that samples have, most common first.
     pub member_sets: Vec<MemberSet>,
     /// Samples that lack a kind of member which nearly all have, and have nothing in its place.
     pub incomplete: u64,
     pub incomplete_keys: Vec<String>,
-    /// These come from the indexes, and count more samples than were read.
+    /// The distribution of each column. They come from the indexes, so they cover more samples than were read.
     pub columns: BTreeMap<String, Distribution>,
     pub advice: Vec<String>,
 }
 
-/// Hands `take` batches until it returns false, and says whether the epoch had ended.
+/// Passes batches of one sample to `take` until it returns false. Returns whether the epoch has ended.
 fn read(data: &Opened, shuffle: Shuffle, take: &mut dyn FnMut(Batch) -> bool) -> Result<bool> {
     let batching = Batching { shuffle, ..Batching::new(1) };
     let driver = Driver::new(data.clone().into(), Fields::Members, Settings::new(batching))?;
@@ -124,7 +124,7 @@ pub fn inspect(data: &Opened, all: bool, progress: &dyn Progress) -> Result<Insp
     Ok(found)
 }
 
-/// Of a joined dataset it shows samples that the last layer has, however few those are.
+/// Draws a contact sheet. For a joined dataset it shows samples that the last layer has, however few those are.
 pub fn draw_sheet(data: &Opened) -> Result<Sheet> {
     let mut shown = data.clone();
     if let Opened::Indexed(dataset) = data

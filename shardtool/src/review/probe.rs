@@ -39,7 +39,7 @@ pub struct Probed {
     /// The file that was read, and its size.
     pub file: String,
     pub bytes: u64,
-    /// This and `small_files` are unknown where nothing may be written.
+    /// The write speed. Both it and `small_files` are `None` if the location cannot be written to.
     pub write_bytes_per_s: Option<f64>,
     pub sequential: Vec<Reads>,
     pub random: Vec<Reads>,
@@ -47,7 +47,7 @@ pub struct Probed {
     pub recommendations: Vec<String>,
 }
 
-/// Files of ours, which are removed however the work ends.
+/// Temporary files, which are removed when this is dropped.
 pub struct Scratch(pub Vec<Location>);
 
 impl Scratch {
@@ -80,7 +80,7 @@ pub(crate) fn write_noise(file: &Location, size: u64, progress: &dyn Progress) -
     upload.finish()
 }
 
-/// Reads each block at most once, so that none comes from the page cache.
+/// Measures reads of one size. Each block is read at most once, so that none comes from the page cache.
 fn reads(file: &Location, length: u64, size: u64, concurrency: usize, in_order: bool) -> Result<Reads> {
     file.path().inspect(|path| local::drop_from_page_cache(path));
     let (object, meter, size) =

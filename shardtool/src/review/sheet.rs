@@ -32,7 +32,7 @@ pub struct Sheet {
 struct Card {
     /// Squares of RGB.
     pictures: Vec<Vec<u8>>,
-    /// Its key first.
+    /// The sample's key, followed by its labels and captions.
     texts: Vec<String>,
 }
 
@@ -81,7 +81,7 @@ impl Sheet {
         }
     }
 
-    /// Its font has Latin, Greek and Hiragana, and draws other letters as `?`.
+    /// Draws the sheet as a PNG. The font has Latin, Greek and Hiragana, and other letters are drawn as `?`.
     pub fn png(&self) -> Result<Vec<u8>> {
         let pictures = self.cards.iter().map(|card| card.pictures.len()).max().unwrap_or(0);
         let picture_height = if pictures == 0 { 0 } else { TILE + MARGIN };
@@ -127,7 +127,7 @@ impl Sheet {
     }
 }
 
-/// Lines of so many letters, shared among the texts so that a long one hides no other.
+/// Wraps texts into lines of `width` letters. The lines are shared out, so that a long text hides no other.
 fn wrap(texts: &[String], width: usize) -> Vec<String> {
     let mut lines = Vec::new();
     for (position, text) in texts.iter().enumerate() {

@@ -23,7 +23,7 @@ pub struct Disturbance {
     checkpoints: Receiver<Result<f64>>,
 }
 
-/// `paused` gets the seconds for which a trainer would have stood still.
+/// Writes one checkpoint, and passes `paused` the seconds for which a trainer would have waited.
 fn write_directly(folder: &Location, size: u64, paused: impl Fn(f64)) -> Result<()> {
     let (file, start) = (Scratch(vec![Scratch::name_in(folder)]), Instant::now());
     write_noise(&file.0[0], size, &()).map(|()| paused(start.elapsed().as_secs_f64()))
@@ -85,13 +85,13 @@ impl Disturbance {
             })?;
         }
         if cold {
-            let chill =
+            let drop_caches =
                 move || shards.iter().filter_map(Location::path).for_each(local::drop_from_page_cache);
-            chill();
+            drop_caches();
             // A small dataset would otherwise be warm from its second epoch on.
             this.repeat(move || {
                 let start = Instant::now();
-                chill();
+                drop_caches();
                 interrupt::sleep((4 * start.elapsed()).max(Duration::from_millis(250)))
             })?;
         }

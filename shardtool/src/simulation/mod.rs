@@ -17,7 +17,7 @@ pub(crate) use self::disturbance::Disturbance;
 use self::outcome::Swept;
 pub use self::outcome::{Outcome, Step};
 pub use self::page::page;
-pub(crate) use self::ranks::Seat;
+pub(crate) use self::ranks::RankSettings;
 pub use self::ranks::{Rank, follow};
 pub(crate) use self::workload::Workload;
 

@@ -1,4 +1,4 @@
-//! What a simulated job came to. As in MLPerf Storage, the wait for the first batch is left out.
+//! The results of a simulated job. As in MLPerf Storage, the wait for the first batch is left out.
 
 use loader_base::stats::{Bottleneck, Causes, Delivery, Meter, Percentiles, Report, TrafficReport, Waits};
 use loader_base::text::{count, size};
@@ -23,7 +23,7 @@ impl Step {
         self.delivery.waited.as_secs_f64() * 1e3
     }
 
-    /// The same step with another rank's batch.
+    /// Adds another rank's batch to this step. The step waits as long as the slower rank.
     pub fn with(self, other: Self) -> Self {
         let (ours, theirs) = (self.delivery, other.delivery);
         let slower = if theirs.waited > ours.waited { theirs } else { ours };

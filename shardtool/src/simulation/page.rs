@@ -7,7 +7,7 @@ use super::{Outcome, Step};
 
 const WIDTH: f64 = 760.0;
 const HEIGHT: f64 = 150.0;
-const MOST_BARS: usize = 190;
+const MAX_BARS: usize = 190;
 /// The upper ends of the distribution's bins, in milliseconds.
 const BINS: [f64; 13] = [0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0, 1e3, 3e3, f64::INFINITY];
 
@@ -48,7 +48,7 @@ fn chart(name: &str, bars: Vec<Bar>, decimals: usize, unit: &str) -> String {
 }
 
 fn over_time(steps: &[Step]) -> String {
-    let groups: Vec<_> = steps.chunks(steps.len().div_ceil(MOST_BARS)).collect();
+    let groups: Vec<_> = steps.chunks(steps.len().div_ceil(MAX_BARS)).collect();
     let bar = |(at, group): (usize, &&[Step])| {
         let worst = group.iter().max_by_key(|step| step.delivery.waited).expect("a chunk is never empty");
         let is_marked = at % groups.len().div_ceil(8) == 0 && at * 20 < groups.len() * 19;

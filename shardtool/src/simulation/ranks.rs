@@ -15,19 +15,19 @@ use serde::{Deserialize, Serialize};
 
 use super::Step;
 
-const SEAT: &str = "SHARDLINE_BENCH_SEAT";
+const RANK_VARIABLE: &str = "SHARDLINE_BENCH_SEAT";
 
 /// What a started rank must know beyond the command's own arguments.
 #[derive(Serialize, Deserialize)]
-pub struct Seat {
+pub struct RankSettings {
     pub rank: usize,
     pub ranks: usize,
     pub cache: Option<PathBuf>,
 }
 
-impl Seat {
+impl RankSettings {
     pub(crate) fn of_this_process() -> Option<Self> {
-        serde_json::from_str(&std::env::var(SEAT).ok()?).ok()
+        serde_json::from_str(&std::env::var(RANK_VARIABLE).ok()?).ok()
     }
 }
 
@@ -61,11 +61,11 @@ pub struct Rank {
 }
 
 impl Rank {
-    pub fn spawn(invocation: &[OsString], seat: &Seat) -> Result<Self> {
+    pub fn spawn(invocation: &[OsString], rank_settings: &RankSettings) -> Result<Self> {
         let mut command = Command::new(&invocation[0]);
         command
             .args(&invocation[1..])
-            .env(SEAT, serde_json::json!(seat).to_string())
+            .env(RANK_VARIABLE, serde_json::json!(rank_settings).to_string())
             .stdin(Stdio::piped())
             .stdout(Stdio::piped());
         let mut child = command.spawn().map_err(|cause| Error::io("start", "a rank", cause))?;

@@ -94,7 +94,7 @@ impl Collector for Figures {
     }
 }
 
-/// It serves until it is dropped.
+/// An HTTP server for a loader's metrics. It runs until it is dropped.
 pub struct MetricsServer {
     pub address: SocketAddr,
     /// The server's thread, and the sender whose dropping stops it.

@@ -17,7 +17,7 @@ static SWITCH: LazyLock<reload::Handle<Option<ChromeLayer<Registry>>, Registry>>
     switch
 });
 
-/// The file is whole once this is dropped.
+/// A trace that is being recorded. The file is complete once this is dropped.
 pub struct Trace {
     writer: Option<FlushGuard>,
     pid: u32,

@@ -32,7 +32,7 @@ pub enum Existing {
 }
 
 #[derive(Clone, Copy)]
-pub struct Part {
+pub struct WriterPart {
     pub number: u64,
     pub count: u64,
 }
@@ -60,12 +60,12 @@ struct Receipt {
 }
 
 pub struct Addition {
-    part: Option<Part>,
+    part: Option<WriterPart>,
     terms: Terms,
     tokenizer: Option<Tokenizer>,
-    /// Over the number of any shard that is listed.
+    /// The number of the first new shard, which is higher than that of any listed shard.
     first_number: usize,
-    /// Of the chosen columns that it is appended to.
+    /// The types of the chosen columns in the dataset that is being appended to.
     old_types: BTreeMap<String, Option<ValueType>>,
     lock: FolderLock,
 }
@@ -107,7 +107,7 @@ fn common_tokenizer(earlier: Option<Tokenizer>, later: Option<Tokenizer>) -> Res
 }
 
 impl Terms {
-    /// An appended sample has the columns and classes of those before it.
+    /// Takes over the columns and classes of the dataset that is appended to, and refuses any that conflict.
     fn follow(&mut self, old: &Manifest, folder: &Location) -> Result<()> {
         ensure!(old.layer_of.is_none(), Usage, "{folder} is a layer; make it again with `shardtool layer`");
         if let Some(new) = self.columns.iter().find(|name| !old.columns.chosen.contains_key(*name)) {
@@ -233,7 +233,7 @@ fn publish(
     folder::clear_up(folder, old.as_ref(), &new)
 }
 
-/// A manifest has only the totals of its built-in columns, so its first shard stands for all.
+/// Lists a manifest's shards. It has only the totals of its built-in columns, so the first shard gets them all.
 fn listed_shards(manifest: &Manifest) -> Vec<(Listing, IndexedShard)> {
     let mut built_in = manifest.columns.built_in.clone();
     let shard = |listing: &Listing| {

@@ -16,7 +16,7 @@ use loader_store::Location;
 
 type Types = BTreeMap<String, Option<ValueType>>;
 
-/// Each shard comes with the place of its index.
+/// Returns the dataset's columns, and rewrites files with other types. Each shard comes with its index's location.
 pub fn settle(shards: &[(Location, &IndexedShard)], sync: bool) -> Result<ColumnList> {
     let mut list = ColumnList { chosen: common_types(shards), ..ColumnList::default() };
     shards.iter().for_each(|(_, shard)| list.add_built_in(&shard.columns));
@@ -32,7 +32,7 @@ pub fn settle(shards: &[(Location, &IndexedShard)], sync: bool) -> Result<Column
     Ok(list)
 }
 
-/// The shards are written by now, so a column that is of no use must not keep them from being published.
+/// Finds each column's type. The shards are already written, so a column with conflicting types is only left out.
 fn common_types(shards: &[(Location, &IndexedShard)]) -> Types {
     let mut types = Types::new();
     for name in shards.iter().take(1).flat_map(|(_, shard)| shard.columns.chosen.keys()) {

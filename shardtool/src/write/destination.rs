@@ -34,7 +34,7 @@ pub struct WriteMode {
     pub sync: bool,
     /// Whether other processes are writing other shards of the same plan.
     pub shared: bool,
-    /// Whether they have written them all, so that nothing here may be thrown away.
+    /// Whether other processes have written all the shards, so that no file may be removed.
     pub finishing: bool,
 }
 
@@ -75,7 +75,7 @@ impl Destination {
         Ok(this)
     }
 
-    /// Claims a new folder for this plan, and clears it of what another left.
+    /// Claims a new folder for this plan, and removes the files that another plan left.
     fn mark(&mut self) -> Result<()> {
         let (folder, mode, ours) = (self.folder.clone(), self.mode, self.marker().into_bytes());
         let file = folder.join(UNFINISHED);
@@ -145,7 +145,7 @@ impl Destination {
         self.publish_as(&names, shards, description)
     }
 
-    /// Each shard has been written under the [first name](Self::first_name) for its name.
+    /// Publishes shards under `names`. Each must have been written under its [first name](Self::first_name).
     pub(crate) fn publish_as(
         self,
         names: &[String],

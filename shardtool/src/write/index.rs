@@ -40,12 +40,12 @@ pub struct Indexed {
     pub kept_shards: u64,
     /// Members of no sample, in the shards that were read.
     pub stray_members: u64,
-    /// Those of the manifest.
+    /// The names of the manifest's columns.
     pub columns: Vec<String>,
 }
 
 /// The tars to index, and where their indexes go.
-struct Work {
+struct IndexJob {
     folder: Location,
     tars: Vec<Location>,
     /// Each tar's entry in the manifest. Its figures are known only in an upgrade.
@@ -55,7 +55,7 @@ struct Work {
     is_upgrade: bool,
 }
 
-struct Outcome {
+struct ShardOutcome {
     shard: IndexedShard,
     /// `None` if the tar was not read, since its index was finished.
     strays: Option<u64>,
@@ -129,7 +129,7 @@ fn warn_of_unlisted_tars(folder: &Location, manifest: &Manifest) -> Result<()> {
     Ok(())
 }
 
-impl Work {
+impl IndexJob {
     fn find(sources: &[String], locator: &mut Locator, options: &Options) -> Result<(Self, FolderLock)> {
         let items = source::expand(sources, locator)?;
         let named = named_manifest(&items)?;
@@ -252,14 +252,14 @@ impl Work {
         columns: &[String],
         is_recent: bool,
         progress: &dyn Progress,
-    ) -> Result<Outcome> {
+    ) -> Result<ShardOutcome> {
         let (tar, location) = (&self.tars[at], self.index_of(at));
         if (self.is_upgrade || is_recent)
             && let Some(shard) = stored_index(&location, columns)?
             && self.may_keep(at, &shard.summary)?
         {
             progress.advance(shard.summary.size);
-            return Ok(Outcome { shard, strays: None });
+            return Ok(ShardOutcome { shard, strays: None });
         }
         let (index, strays) = scan(tar, columns, progress)?;
         ensure!(
@@ -268,13 +268,13 @@ impl Work {
             "{tar} is not what the manifest lists, so it was damaged or altered; restore it, or add --overwrite if \
              the change was meant"
         );
-        Ok(Outcome { shard: save_index(&location, index, true)?, strays: Some(strays) })
+        Ok(ShardOutcome { shard: save_index(&location, index, true)?, strays: Some(strays) })
     }
 
-    fn publish(&self, outcomes: &[Outcome], lock: &FolderLock) -> Result<Manifest> {
+    fn publish(&self, outcomes: &[ShardOutcome], lock: &FolderLock) -> Result<Manifest> {
         let shards: Vec<_> =
             outcomes.iter().enumerate().map(|(at, it)| (self.index_of(at), &it.shard)).collect();
-        let listing = |(old, outcome): (&Listing, &Outcome)| {
+        let listing = |(old, outcome): (&Listing, &ShardOutcome)| {
             let mut listing = Listing::of(old.name.clone(), &outcome.shard);
             listing.url = old.url.clone();
             listing
@@ -303,7 +303,7 @@ pub fn index(
     progress: &dyn Progress,
 ) -> Result<Indexed> {
     let _net = net::lease();
-    let (work, lock) = Work::find(sources, locator, options)?;
+    let (work, lock) = IndexJob::find(sources, locator, options)?;
     let tars = &work.tars;
     // A column that no sample has was a typo, and is not carried on.
     let earlier = work.old.iter().flat_map(|(_, old)| &old.columns.chosen).filter(|(_, it)| it.is_some());
@@ -333,7 +333,7 @@ pub fn index(
         stragglers.time(&tars[at], || work.index_shard(at, &columns, is_recent, progress))
     })?;
 
-    let total = |of: fn(&Outcome) -> u64| outcomes.iter().map(of).sum();
+    let total = |of: fn(&ShardOutcome) -> u64| outcomes.iter().map(of).sum();
     let mut indexed = Indexed {
         manifest: None,
         shards: outcomes.len() as u64,

@@ -12,7 +12,7 @@ mod stragglers;
 pub mod tokenizer;
 mod writer;
 
-pub use addition::{Existing, Part, finish_parts};
+pub use addition::{Existing, WriterPart, finish_parts};
 use loader_base::text;
 pub use writer::{Writer, WriterOptions};
 

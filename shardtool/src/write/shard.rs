@@ -46,7 +46,7 @@ impl Block {
     }
 }
 
-/// Dropping it unfinished leaves nothing behind.
+/// A shard that is being written. Dropping it before it is finished leaves nothing behind.
 pub struct ShardFile {
     location: Location,
     upload: Upload,
@@ -60,7 +60,7 @@ pub fn index_of(shard: &Location) -> Location {
     folder.join(name + SUFFIX)
 }
 
-/// The index comes last, so a shard that has one is finished.
+/// Writes a shard's columns and then its index, so that a shard with an index is always finished.
 pub(crate) fn save_index(location: &Location, index: Index, sync: bool) -> Result<IndexedShard> {
     if let Some(chosen) = &index.chosen {
         chosen_file(location).put(chosen, sync)?;

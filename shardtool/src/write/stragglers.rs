@@ -11,7 +11,7 @@ use loader_store::Location;
 const MIN_TIME: Duration = Duration::from_secs(5);
 /// A straggler has taken this many times as long as the slowest shard that is done.
 const SLOWNESS: u32 = 4;
-const LOOK_EVERY: Duration = Duration::from_millis(250);
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 pub struct Stragglers(Arc<Mutex<Times>>);
 
@@ -32,13 +32,13 @@ impl Times {
 }
 
 impl Stragglers {
-    /// Its thread ends soon after it is dropped.
+    /// Starts a thread that warns of slow shards. The thread ends soon after the result is dropped.
     pub fn watch() -> Result<Self> {
         let times = Arc::<Mutex<Times>>::default();
         let watched = Arc::downgrade(&times);
         process::spawn("watch", move || {
             while watched.upgrade().map(|times| times.lock().report()).is_some() {
-                std::thread::sleep(LOOK_EVERY);
+                std::thread::sleep(POLL_INTERVAL);
             }
         })?;
         Ok(Self(times))

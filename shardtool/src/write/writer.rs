@@ -12,7 +12,7 @@ use loader_format::{Digest, chosen, name, tar};
 use loader_store::Location;
 use loader_store::net::{self, Net};
 
-use super::addition::{Addition, Existing, Part};
+use super::addition::{Addition, Existing, WriterPart};
 use super::destination::{Description, Destination, WriteMode};
 use super::shard::{Block, ShardFile};
 
@@ -24,12 +24,12 @@ pub struct WriterOptions {
     pub classes: Option<Vec<String>>,
     /// Paths into each sample's JSON.
     pub columns: Vec<String>,
-    /// It is only recorded.
+    /// The tokenizer to record in the manifest. The writer does not use it.
     pub tokenizer: Option<Tokenizer>,
     pub existing: Existing,
     /// Ends the error about a dataset that is already there. It names the caller's own flag or keyword.
     pub overwrite_advice: &'static str,
-    pub part: Option<Part>,
+    pub part: Option<WriterPart>,
 }
 
 impl Default for WriterOptions {
@@ -46,18 +46,18 @@ impl Default for WriterOptions {
     }
 }
 
-enum Target {
+enum WriteTarget {
     Whole(Destination, Description),
     Addition(Addition),
 }
 
-/// Nothing opens as a dataset until [`finish`](Self::finish).
+/// Writes samples into shards. They cannot be opened as a dataset until [`finish`](Self::finish) is called.
 pub struct Writer {
-    target: Target,
+    target: WriteTarget,
     shard_size: u64,
     columns: Vec<String>,
     /// For each column, its type and the last value that decided which others it can hold.
-    witnesses: Vec<Values>,
+    type_examples: Vec<Values>,
     shards: Vec<IndexedShard>,
     open: Option<ShardFile>,
     block: Block,
@@ -79,7 +79,7 @@ impl Writer {
         let target = if options.part.is_some() || existing == Existing::Append {
             let addition = Addition::begin(folder, options)?;
             columns = addition.columns().to_vec();
-            Target::Addition(addition)
+            WriteTarget::Addition(addition)
         } else {
             let overwrite = existing == Existing::Replace;
             let mode = WriteMode { overwrite, sync: true, shared: false, finishing: false };
@@ -87,18 +87,18 @@ impl Writer {
             let plan = Digest(loader_base::process::unique_number());
             let destination = Destination::begin_with_advice(folder, plan, mode, overwrite_advice)?;
             let WriterOptions { classes, tokenizer, .. } = options;
-            Target::Whole(destination, Description { classes, tokenizer, ..Description::default() })
+            WriteTarget::Whole(destination, Description { classes, tokenizer, ..Description::default() })
         };
-        let mut witnesses = vec![Values::default(); columns.len()];
-        if let Target::Addition(addition) = &target {
-            for (witness, name) in witnesses.iter_mut().zip(&columns) {
-                witness.widen(addition.old_type(name))?;
+        let mut type_examples = vec![Values::default(); columns.len()];
+        if let WriteTarget::Addition(addition) = &target {
+            for (example, name) in type_examples.iter_mut().zip(&columns) {
+                example.widen(addition.old_type(name))?;
             }
         }
         Ok(Self {
             target,
             shard_size,
-            witnesses,
+            type_examples,
             columns,
             shards: Vec::new(),
             open: None,
@@ -188,16 +188,16 @@ impl Writer {
         let mut changed = Vec::new();
         for (column, value) in sample.chosen.iter().flatten().enumerate() {
             let is_new_type =
-                value.value_type().is_some_and(|own| Some(own) != self.witnesses[column].value_type());
+                value.value_type().is_some_and(|own| Some(own) != self.type_examples[column].value_type());
             if is_new_type || matches!(value, Value::Int(whole) if exact_float(*whole).is_err()) {
-                let mut witnesses = self.witnesses[column].clone();
-                witnesses
+                let mut type_examples = self.type_examples[column].clone();
+                type_examples
                     .push(value)
                     .map_err(|error| error.at(format_args!("column {:?}", self.columns[column])))?;
-                changed.push((column, witnesses.take([witnesses.len() - 1])?));
+                changed.push((column, type_examples.take([type_examples.len() - 1])?));
             }
         }
-        changed.into_iter().for_each(|(column, witnesses)| self.witnesses[column] = witnesses);
+        changed.into_iter().for_each(|(column, type_examples)| self.type_examples[column] = type_examples);
         Ok(())
     }
 
@@ -213,8 +213,8 @@ impl Writer {
     fn flushed(&mut self) -> Result<ShardFile> {
         let create = || {
             let location = match &self.target {
-                Target::Whole(destination, _) => destination.location(self.shards.len()),
-                Target::Addition(addition) => addition.location(self.shards.len()),
+                WriteTarget::Whole(destination, _) => destination.location(self.shards.len()),
+                WriteTarget::Addition(addition) => addition.location(self.shards.len()),
             };
             ShardFile::create(location, &self.columns, true)
         };
@@ -231,16 +231,16 @@ impl Writer {
     /// What the manifest will say, unless shards are being added to others.
     pub(super) fn description(&mut self) -> Option<&mut Description> {
         match &mut self.target {
-            Target::Whole(_, description) => Some(description),
-            Target::Addition(_) => None,
+            WriteTarget::Whole(_, description) => Some(description),
+            WriteTarget::Addition(_) => None,
         }
     }
 
     pub fn finish(mut self) -> Result<()> {
         let ended = self.check_whole().and_then(|()| match (&self.target, self.last_key.is_empty()) {
             (_, false) => self.end_shard(),
-            (Target::Addition(_), true) => Ok(()),
-            (Target::Whole(..), true) => {
+            (WriteTarget::Addition(_), true) => Ok(()),
+            (WriteTarget::Whole(..), true) => {
                 Err(error!(Usage, "no sample was written, and a dataset cannot be empty"))
             }
         });
@@ -248,8 +248,8 @@ impl Writer {
             return self.abandon().and(Err(error));
         }
         match self.target {
-            Target::Whole(destination, description) => destination.publish(&self.shards, description),
-            Target::Addition(addition) => addition.end(self.shards),
+            WriteTarget::Whole(destination, description) => destination.publish(&self.shards, description),
+            WriteTarget::Addition(addition) => addition.end(self.shards),
         }
     }
 
@@ -258,8 +258,8 @@ impl Writer {
         drop(self.open);
         let begun = self.shards.len() + 1;
         match self.target {
-            Target::Whole(destination, _) => destination.abandon(begun, !self.columns.is_empty()),
-            Target::Addition(addition) => addition.abandon(begun),
+            WriteTarget::Whole(destination, _) => destination.abandon(begun, !self.columns.is_empty()),
+            WriteTarget::Addition(addition) => addition.abandon(begun),
         }
     }
 }

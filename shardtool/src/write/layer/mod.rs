@@ -42,9 +42,9 @@ pub struct Options {
     pub columns: Vec<String>,
     /// The extensions to take. With none, all are.
     pub only: Vec<String>,
-    /// Goes before each extension, with a dot.
+    /// A prefix that is put before each extension, with a dot between them.
     pub prefix: Option<String>,
-    /// For a folder of files.
+    /// Where the key of a file ends, if the source is a folder of files.
     pub keys: Keys,
     pub rows: RowOptions,
     pub storage: StorageOptions,
@@ -93,7 +93,7 @@ fn has_value(json: &[u8], path: &String) -> bool {
 }
 
 /// The source's samples in a temporary file, and their places there by the hash of their keys.
-struct Staged {
+struct SpooledSource {
     file: Option<File>,
     by_hash: Sorted,
 }
@@ -102,12 +102,12 @@ struct Staged {
 struct Join<'a> {
     base: &'a Dataset,
     options: &'a Options,
-    /// Only for its other temporary files, and its errors.
+    /// Used only to create other temporary files, and to describe their errors.
     scratch: Spool,
     report: Layered,
     /// The layer's chosen columns.
     columns: Vec<String>,
-    /// Those of the base for which no `json` of the source has had a value.
+    /// The base's columns for which no `json` of the source has had a value so far.
     unseen_columns: Vec<String>,
     /// Some of the members that `--only` left out.
     skipped_extensions: BTreeSet<String>,
@@ -166,7 +166,7 @@ pub fn layer(
     }
 }
 
-impl Staged {
+impl SpooledSource {
     fn sample(&self, offset: u64, length: u64) -> Result<SourceSample> {
         let mut bytes = loader_base::ring::zeroed(length)?;
         let file = self.file.as_ref().expect("a place is in the file");
@@ -198,7 +198,7 @@ impl Join<'_> {
         self.on_disk(sorter.finish())
     }
 
-    fn stage(&mut self, source: &Source, mut spool: Spool, progress: &dyn Progress) -> Result<Staged> {
+    fn stage(&mut self, source: &Source, mut spool: Spool, progress: &dyn Progress) -> Result<SpooledSource> {
         let Options { only, prefix, .. } = self.options;
         let mut sorter = self.sorter()?;
         let Self { scratch, columns, unseen_columns, skipped_extensions, .. } = self;
@@ -229,11 +229,14 @@ impl Join<'_> {
             spool.write(&bytes).map(drop)
         })?;
         self.report.table_columns = table_columns;
-        Ok(Staged { file: spool.finish()?.map(|(file, _)| file), by_hash: self.on_disk(sorter.finish())? })
+        Ok(SpooledSource {
+            file: spool.finish()?.map(|(file, _)| file),
+            by_hash: self.on_disk(sorter.finish())?,
+        })
     }
 
     /// For each sample of the base that the source has, its number and its place in the temporary file.
-    fn merge(&mut self, mut base: Sorted, staged: &mut Staged) -> Result<Sorted> {
+    fn merge(&mut self, mut base: Sorted, staged: &mut SpooledSource) -> Result<Sorted> {
         let mut matches = self.sorter()?;
         while let Some([high, low, offset, length]) = self.on_disk(staged.by_hash.next_if(|_| true))? {
             interrupt::check()?;
@@ -287,7 +290,7 @@ impl Join<'_> {
     fn write(
         &mut self,
         mut matches: Sorted,
-        staged: &Staged,
+        staged: &SpooledSource,
         writer: &mut Writer,
         progress: &dyn Progress,
     ) -> Result<()> {

@@ -17,12 +17,12 @@ use crate::write::pack::formats::record::{Cell, sniff};
 use crate::write::pack::formats::spool::Spool;
 use crate::write::pack::table::{Table, columns, numbers, pieces};
 
-/// What pandas' index is called: in CSV, once such a file was read and saved again, and in Parquet. Then our own.
+/// Names of columns of row numbers: those of pandas in CSV, in CSV that was saved twice and in Parquet, and our own.
 const ROW_NUMBERS: [&str; 4] = ["column1", "Unnamed: 0", "__index_level_0__", "__index__"];
 
 #[derive(Default)]
 pub struct RowOptions {
-    /// Its file column holds the keys.
+    /// How to read the table. `file_column` names the column of keys.
     pub table: TableOptions,
     /// The columns that are stored as arrays.
     pub arrays: Vec<String>,
@@ -39,11 +39,11 @@ impl RowOptions {
     }
 }
 
-/// The columns that have a part of their own, which the first table settles.
+/// The columns with a special role. The first table decides them.
 struct Roles {
     key: String,
     text: Option<String>,
-    /// What pandas adds unasked, and would otherwise replace each sample's `json`.
+    /// The index columns that pandas adds. They are left out, since they would replace each sample's `json`.
     row_numbers: Vec<String>,
 }
 
@@ -53,7 +53,7 @@ pub struct RowReader<'a> {
     /// Each column that has been met, and what it became.
     pub outcomes: Vec<(String, String)>,
     /// The columns that a warning has named.
-    doubted: HashSet<String>,
+    warned: HashSet<String>,
 }
 
 /// The one column that is likeliest to hold keys.
@@ -109,7 +109,7 @@ impl Roles {
 
 impl<'a> RowReader<'a> {
     pub fn new(options: &'a RowOptions) -> Self {
-        Self { options, roles: None, outcomes: Vec::new(), doubted: HashSet::default() }
+        Self { options, roles: None, outcomes: Vec::new(), warned: HashSet::default() }
     }
 
     pub fn read(&mut self, file: &Location, scratch: &Spool, take: Take<'_>) -> Result<()> {
@@ -156,7 +156,7 @@ impl<'a> RowReader<'a> {
         for column in 0..table.columns.len() {
             if ![Some(key), text.as_ref()].contains(&Some(&table.columns[column]))
                 && let Some(row) = numbers::convert_measurements(table, column)
-                && self.doubted.insert(table.columns[column].clone())
+                && self.warned.insert(table.columns[column].clone())
             {
                 let row = &table.rows[row];
                 log::warn!(

@@ -21,7 +21,7 @@ pub struct Sorter {
     file: File,
     run_records: usize,
     open: Vec<Record>,
-    /// Counted in records.
+    /// The position of each sorted run in the file, counted in records.
     runs: Vec<Range<u64>>,
 }
 

@@ -22,7 +22,7 @@ const TABLE_SUFFIXES: [&str; 7] = [".csv", ".tsv", ".txt", ".json", ".jsonl", ".
 pub(crate) const PARQUET: &str = ".parquet";
 const READ_AHEAD: u64 = 32 << 20;
 
-/// It is a Protocol Buffers message so that it can wait in a temporary file.
+/// A sample of the source. It is a Protocol Buffers message, so that it can be stored in a temporary file.
 #[derive(Message)]
 pub struct SourceSample {
     #[prost(bytes, tag = 1)]
@@ -33,7 +33,7 @@ pub struct SourceSample {
 
 #[derive(Clone, Message)]
 pub struct SourceMember {
-    /// In lower case.
+    /// The extension, in lower case.
     #[prost(string, tag = 1)]
     pub extension: String,
     #[prost(bytes, tag = 2)]

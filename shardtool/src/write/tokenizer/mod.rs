@@ -25,7 +25,7 @@ const MAX_FILE: u64 = 1 << 30;
 #[derive(Clone, Serialize, Deserialize)]
 pub struct TokenizerFile {
     name: String,
-    /// Without the settings that would cut, pad or randomise a document.
+    /// The text of `tokenizer.json`, without the settings that would truncate, pad or randomise a document.
     json: String,
     /// The tokens that the files beside it add.
     added: Vec<tokenizers::AddedToken>,
@@ -59,7 +59,7 @@ fn parse_json(bytes: &[u8]) -> serde_json::Result<Value> {
     serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes))
 }
 
-/// Nearly every such file has the same name, so its folder or repository tells more.
+/// Returns a name for messages. Nearly every tokenizer file has the same name, so its folder or repository is used.
 fn display_name(file: &Location) -> String {
     let (folder, name) = file.split();
     match folder.to_string().strip_prefix("hf://") {
@@ -109,7 +109,7 @@ impl TokenizerFile {
 }
 
 impl Tokenizer {
-    /// What a manifest says of it.
+    /// Returns the tokenizer's entry in a manifest.
     pub fn describe(&self) -> manifest::Tokenizer {
         let vocabulary: BTreeSet<(u32, String)> =
             self.inner.get_vocab(true).into_iter().map(|(token, id)| (id, token)).collect();
