@@ -3,34 +3,35 @@
 //! A rank lists its files in `parts/`, copies them, and marks its part as done. Whoever then sees all parts done writes
 //! the record, by which alone a checkpoint exists. Removal goes the other way, and takes only what a part lists.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
 use loader_base::{Error, Kind, Result, ensure, error, parallel, text};
-use loader_store::{Access, FolderLock, Listed, Location, local};
+use loader_store::{Access, FolderLock, Listed, Location, if_found, local};
 
-use super::name::{Name, Run, folder_of};
-use super::record::{self, Part};
+use super::name::{Name, RunId, folder_of};
+use super::record::{self, RankPart};
 use super::transfer;
 
-/// With two, the link is not idle between files. More would take longer to yield.
+/// Two copies at a time keep the network busy between files. More would take longer to yield to the loaders.
 const FILES_AT_ONCE: usize = 2;
 const LIST: &str = "jsonl";
 const DONE: &str = "done";
-/// Names the run that last took the lock.
+/// The file that names the run that last took the lock.
 const LATEST_RUN: &str = "latest-run";
 
 #[derive(Clone)]
 pub struct Destination(pub Location);
 
 /// A file in `parts/`.
-struct Mark {
+struct PartMarker {
     name: Name,
     rank: u64,
     is_done: bool,
 }
 
-impl Mark {
+impl PartMarker {
     fn parse(text: &str) -> Option<Self> {
         let (name, rest) = text.split_once(".rank-")?;
         let (rank, kind) = rest.split_once('.').filter(|(_, kind)| [LIST, DONE].contains(kind))?;
@@ -51,38 +52,38 @@ impl Destination {
         self.0.join(folder_of(name, rank))
     }
 
-    fn listed<T>(&self, folder: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Vec<T>> {
+    fn file_names(&self, folder: &str) -> Result<Vec<String>> {
         let folder = self.0.join(folder);
         let files = match folder.path() {
             Some(path) => present_files(path)?,
             None => folder.list(false)?,
         };
-        Ok(files.iter().filter_map(|file| parse(&text::name(&file.name))).collect())
+        Ok(files.iter().map(|file| text::name(&file.name).into_owned()).collect())
+    }
+
+    fn marks(&self) -> Result<Vec<PartMarker>> {
+        Ok(self.file_names("parts")?.iter().filter_map(|file| PartMarker::parse(file)).collect())
     }
 
     /// The checkpoints that exist, newest first.
     pub fn whole(&self) -> Result<Vec<Name>> {
-        let mut names =
-            self.listed("records", |file| Name::parse(file.strip_suffix(LIST)?.strip_suffix('.')?))?;
-        names.sort_unstable_by(|a, b| b.cmp(a));
-        Ok(names)
+        let parse = |file: &String| Name::parse(file.strip_suffix(LIST)?.strip_suffix('.')?);
+        let names: BTreeSet<Name> = self.file_names("records")?.iter().filter_map(parse).collect();
+        Ok(names.into_iter().rev().collect())
     }
 
-    /// All that a rank has begun to copy, oldest first.
-    pub fn begun(&self) -> Result<Vec<Name>> {
-        let mut names = self.listed("parts", |file| Mark::parse(file).map(|mark| mark.name))?;
-        names.sort_unstable();
-        names.dedup();
-        Ok(names)
+    /// Returns the checkpoints that any rank has begun to copy.
+    pub fn begun(&self) -> Result<BTreeSet<Name>> {
+        Ok(self.marks()?.iter().map(|mark| mark.name).collect())
     }
 
-    pub fn latest_run(&self) -> Result<Option<Run>> {
+    pub fn latest_run(&self) -> Result<Option<RunId>> {
         let text = self.0.join(LATEST_RUN).read_if_present(256)?.unwrap_or_default();
-        Ok(Run::parse(text::name(&text).trim()))
+        Ok(RunId::parse(text::name(&text).trim()))
     }
 
     /// Takes the lock for a run that knows of no checkpoint after `known`.
-    pub fn claim(&self, run: Run, known: Option<Name>) -> Result<FolderLock> {
+    pub fn claim(&self, run: RunId, known: Option<Name>) -> Result<FolderLock> {
         let lock = FolderLock::take(&self.0, Access::Exclusive)?;
         let unknown = self.whole()?.into_iter().find(|it| it.run != run && Some(*it) > known);
         unknown.map_or(Ok(()), |name| Err(self.rival_error(name)))?;
@@ -91,7 +92,7 @@ impl Destination {
     }
 
     /// Refuses to go on beside checkpoints of another job that would count as newer than ours.
-    pub fn refuse_rival(&self, own: Run, whole: &[Name]) -> Result<()> {
+    pub fn refuse_rival(&self, own: RunId, whole: &[Name]) -> Result<()> {
         let rival = whole.iter().find(|other| other.run != own && other.run.number >= own.number);
         rival.map_or(Ok(()), |&name| Err(self.rival_error(name)))
     }
@@ -106,27 +107,25 @@ impl Destination {
         )
     }
 
-    /// Makes a checkpoint cease to exist, since this rank's part is not all that it wrote.
+    /// Withdraws a checkpoint, because this rank wrote files that its part does not list.
     pub fn retract(&self, name: Name, rank: u64) -> Result<()> {
         self.mark(name, rank, DONE).remove()?;
         self.record(name).remove()
     }
 
-    pub fn parts(&self, name: Name) -> Result<Vec<Part>> {
+    pub fn parts(&self, name: Name) -> Result<Vec<RankPart>> {
         record::read(&self.record(name))
     }
 
     pub fn ranks_done(&self, name: Name) -> Result<Vec<u64>> {
-        self.listed("parts", |file| {
-            Mark::parse(file).filter(|it| it.name == name && it.is_done).map(|it| it.rank)
-        })
+        Ok(self.marks()?.iter().filter(|it| it.name == name && it.is_done).map(|it| it.rank).collect())
     }
 
     /// Copies a part's files. It counts only once it is [marked as done](Self::mark_done).
     pub fn store(
         &self,
         name: Name,
-        part: &Part,
+        part: &RankPart,
         from: &Location,
         admit: impl Fn(usize) -> Result<()> + Sync,
     ) -> Result<()> {
@@ -150,12 +149,9 @@ impl Destination {
         record::write(&self.record(name), &parts, true).map(|()| true)
     }
 
-    /// Every rank's part, unless one is not done, or a rank that is ahead has pruned it meanwhile.
-    fn finished_parts(&self, name: Name) -> Result<Option<Vec<Part>>> {
-        let read = |rank| match record::read::<Part>(&self.mark(name, rank, LIST)) {
-            Err(error) if error.kind() == Kind::NotFound => Ok(None),
-            part => part.map(Some),
-        };
+    /// Returns every rank's part, or `None` if a part is not done or a faster rank has pruned it.
+    fn finished_parts(&self, name: Name) -> Result<Option<Vec<RankPart>>> {
+        let read = |rank| if_found(record::read::<RankPart>(&self.mark(name, rank, LIST)));
         let done = self.ranks_done(name)?;
         let any = done.first().map(|&rank| read(rank)).transpose()?.flatten();
         let Some(any) = any.filter(|any| done.len() as u64 >= any.world_size) else { return Ok(None) };
@@ -182,8 +178,8 @@ impl Destination {
 
     fn remove(&self, records: &[Name], is_unwanted: impl Fn(&Name) -> bool) -> Result<()> {
         records.iter().try_for_each(|&name| self.record(name).remove())?;
-        let unwanted =
-            self.listed("parts", |file| Mark::parse(file).filter(|it| !it.is_done && is_unwanted(&it.name)))?;
+        let mut unwanted = self.marks()?;
+        unwanted.retain(|mark| !mark.is_done && is_unwanted(&mark.name));
         parallel::map(&unwanted, parallel::io_threads(), |mark| self.remove_part(mark.name, mark.rank))?;
         for mark in unwanted {
             self.0.join(mark.name.to_string()).path().inspect(|folder| remove_empty(folder));
@@ -194,7 +190,7 @@ impl Destination {
     fn remove_part(&self, name: Name, rank: u64) -> Result<()> {
         let (list, folder) = (self.mark(name, rank, LIST), self.files(name, rank));
         self.mark(name, rank, DONE).remove()?;
-        match record::read::<Part>(&list) {
+        match record::read::<RankPart>(&list) {
             Ok(part) => part.files.iter().try_for_each(|file| folder.join(&file.name.0).remove())?,
             Err(error) if error.kind() == Kind::Data => {
                 log::warn!("{error}, so the files in {folder} are left there")
@@ -209,10 +205,7 @@ impl Destination {
 
 /// A folder that is not there is empty, as in a store. A file that another rank prunes meanwhile is left out.
 fn present_files(folder: &Path) -> Result<Vec<Listed>> {
-    let tree = match local::walk(folder, false) {
-        Err(error) if error.kind() == Kind::NotFound => return Ok(Vec::new()),
-        tree => tree?,
-    };
+    let tree = if_found(local::walk(folder, false))?.unwrap_or_default();
     match tree.faults.into_iter().find(|fault| fault.kind() != Kind::NotFound) {
         Some(fault) => Err(fault),
         None => Ok(tree.files),

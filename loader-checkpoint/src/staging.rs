@@ -1,15 +1,15 @@
 //! The local disk. Each run has a folder there, which no other process changes while the run holds its lock.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, File};
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use loader_base::{Error, Result, ensure, error};
 use loader_store::{Access, FolderLock, Location, local};
 use serde::{Deserialize, Serialize};
 
-use super::name::{Name, Run, folder_of};
-use super::record::{self, FileName, Part, SavedFile};
+use super::name::{Name, RunId, folder_of};
+use super::record::{self, FileName, RankPart, SavedFile};
 use super::transfer;
 
 const SEAL: &str = "seal";
@@ -22,10 +22,10 @@ pub struct Staging(PathBuf);
 #[derive(Clone)]
 pub struct RunFolder(pub PathBuf);
 
-/// Says that a rank has written all its files.
+/// A file that records that a rank has written all its files.
 #[derive(Serialize, Deserialize)]
 struct Seal {
-    part: Part,
+    part: RankPart,
     /// Until the files have checksums, they can be trusted only while this boot lasts.
     unchecked_in: Option<String>,
     /// When each file was last written.
@@ -41,25 +41,15 @@ fn entries<T>(folder: &Path, parse: impl Fn(&str) -> Option<T>) -> Vec<T> {
     found.filter_map(|entry| parse(entry.file_name().to_str()?)).collect()
 }
 
-pub fn create_folder(path: &Path) -> Result<()> {
-    fs::create_dir_all(path).map_err(|cause| Error::io("create", path.display(), cause))
-}
-
-pub fn open_or_create(path: &Path) -> Result<File> {
-    let file = File::options().read(true).write(true).create(true).truncate(false).open(path);
-    file.map_err(|cause| Error::io("write", path.display(), cause))
-}
-
-/// Hidden files count too: torch.distributed.checkpoint writes one.
+/// Adds the files under a folder to `files`, including hidden ones: torch.distributed.checkpoint writes one.
 fn add_files(folder: &Path, prefix: &str, files: &mut Vec<(SavedFile, i64)>) -> Result<()> {
     let failed = |cause| Error::io("list", folder.display(), cause);
     for entry in fs::read_dir(folder).map_err(failed)? {
         let path = entry.map_err(failed)?.path();
-        let own = path.file_name().and_then(|name| name.to_str());
-        let name = format!(
-            "{prefix}{}",
-            own.ok_or_else(|| error!(Usage, "the name of {} is not UTF-8", path.display()))?
-        );
+        let Some(own) = path.file_name().and_then(|name| name.to_str()) else {
+            return Err(error!(Usage, "the name of {} is not UTF-8", path.display()));
+        };
+        let name = format!("{prefix}{own}");
         let found = path.symlink_metadata().map_err(|cause| Error::io("read", path.display(), cause))?;
         ensure!(
             !found.is_symlink(),
@@ -80,7 +70,7 @@ impl Staging {
     pub fn new(folder: &Path, destination: &Location) -> Result<Self> {
         let hash = xxhash_rust::xxh3::xxh3_64(destination.identity().as_bytes());
         let own = folder.join(format!("shardline-{hash:016x}"));
-        create_folder(&own).map(|()| Self(own))
+        local::create_folder(&own).map(|()| Self(own))
     }
 
     /// The file by which the ranks of a node tell each other that a loader is short of data.
@@ -89,17 +79,17 @@ impl Staging {
     }
 
     pub fn runs(&self) -> Vec<RunFolder> {
-        entries(&self.0, |name| Run::parse(name).map(|_| RunFolder(self.0.join(name))))
+        entries(&self.0, |name| RunId::parse(name).map(|_| RunFolder(self.0.join(name))))
     }
 
-    /// The lock comes first, so that nobody takes the folder for that of a run which has ended.
-    pub fn enter(&self, run: Run) -> Result<(RunFolder, FolderLock)> {
+    /// Locks a run's folder and then creates it. In that order, nobody mistakes the run for one that has ended.
+    pub fn enter(&self, run: RunId) -> Result<(RunFolder, FolderLock)> {
         let folder = RunFolder(self.0.join(run.to_string()));
         let lock = FolderLock::wait(&Location::Local(folder.locks()), Access::Shared)?;
-        create_folder(&folder.0).map(|()| (folder, lock))
+        local::create_folder(&folder.0).map(|()| (folder, lock))
     }
 
-    /// The runs that have ended, and that no other process is seeing to, each with its lock.
+    /// Locks and returns each run that has ended, unless another process is already cleaning it up.
     pub fn ended(&self) -> impl Iterator<Item = (RunFolder, FolderLock)> {
         self.runs().into_iter().filter_map(|run| {
             let lock = FolderLock::take(&Location::Local(run.locks()), Access::Exclusive).ok()?;
@@ -117,7 +107,7 @@ impl Staging {
 }
 
 impl RunFolder {
-    /// The folder of its ranks' locks, which outlasts its own.
+    /// Returns the folder of the ranks' locks, which is removed after the run's own folder.
     fn locks(&self) -> PathBuf {
         self.0.with_extension("locks")
     }
@@ -144,23 +134,20 @@ impl RunFolder {
         entries(&self.0, Name::parse).into_iter().flat_map(ranks).collect()
     }
 
-    /// Lists the files in the part, and gives their size. It reads none, since the trainer waits for it.
-    pub fn seal(&self, name: Name, mut part: Part) -> Result<u64> {
+    /// Records a part's files, and returns their total size. It does not read them, since the trainer is waiting.
+    pub fn seal(&self, name: Name, mut part: RankPart) -> Result<u64> {
         let mut found = Vec::new();
         add_files(&self.files(name, part.rank), "", &mut found)?;
         let (files, changed) = found.into_iter().unzip();
         part.files = files;
         let (size, path) = (part.files.iter().map(|file| file.size).sum(), self.seal_of(name, part.rank));
-        let seal = Seal {
-            part,
-            changed,
-            unchecked_in: Some(boot().unwrap_or_else(|| std::process::id().to_string())),
-        };
-        record::write(&Location::Local(path), &seal, false).map(|()| size)
+        let unchecked_in = Some(boot().unwrap_or_else(|| std::process::id().to_string()));
+        record::write(&Location::Local(path), &Seal { part, changed, unchecked_in }, false).map(|()| size)
     }
 
-    /// A sealed part with its checksums, which would show what a power cut tore. `is_own` says that this process sealed it.
-    pub fn checksummed(&self, name: Name, rank: u64, is_own: bool) -> Result<Part> {
+    /// Returns a sealed part with checksums, which reveal damage from a power cut. `is_own` means that this process
+    /// sealed it.
+    pub fn checksummed(&self, name: Name, rank: u64, is_own: bool) -> Result<RankPart> {
         let seal = Location::Local(self.seal_of(name, rank));
         let Seal { mut part, changed, unchecked_in } = record::read(&seal)?;
         if unchecked_in.is_none() {
@@ -182,7 +169,7 @@ impl RunFolder {
     }
 
     /// Fails if a file has appeared or changed its size since the part was sealed.
-    pub fn check_complete(&self, name: Name, part: &Part) -> Result<()> {
+    pub fn check_complete(&self, name: Name, part: &RankPart) -> Result<()> {
         let mut found = Vec::new();
         // Staging may have been emptied meanwhile, which says nothing about the part.
         let _ = add_files(&self.files(name, part.rank), "", &mut found);
@@ -199,7 +186,7 @@ impl RunFolder {
     }
 
     /// Returns the name of a file in a part's folder that the part does not list.
-    pub fn unlisted_file(&self, name: Name, part: &Part) -> Option<String> {
+    pub fn unlisted_file(&self, name: Name, part: &RankPart) -> Option<String> {
         let mut found = Vec::new();
         add_files(&self.files(name, part.rank), "", &mut found).ok()?;
         let listed: BTreeSet<_> = part.files.iter().map(|file| &file.name).collect();
@@ -215,12 +202,12 @@ impl RunFolder {
         }
     }
 
-    /// The files of a stored part stay, but only to save a download.
+    /// Removes the seal of a stored part. Its files stay, so that a restore need not download them.
     pub fn unseal(&self, name: Name, rank: u64) {
         let _ = fs::remove_file(self.seal_of(name, rank));
     }
 
-    /// What cannot be removed only takes space until its run has ended.
+    /// Removes a part. Errors are ignored, since leftover files only take space until the run has ended.
     pub fn remove_part(&self, name: Name, rank: u64) {
         self.unseal(name, rank);
         let _ = fs::remove_dir_all(self.files(name, rank));

@@ -16,7 +16,7 @@ const ERROR_BODY: usize = 4096;
 
 #[derive(Clone, Debug)]
 pub enum Failure {
-    /// It may work later.
+    /// The request may succeed later.
     Transient(String),
     /// The server limits requests, and may say for how long.
     Throttled {
@@ -25,9 +25,9 @@ pub enum Failure {
     },
     /// This machine has run out of descriptors, ports or buffers.
     Exhausted(String),
-    /// It may work with new credentials.
+    /// The request may succeed with new credentials.
     Expired(String),
-    /// It will work in this region.
+    /// The bucket is in this other region.
     Moved(String),
     Fatal(Error),
     /// The range starts past the end of the object.
@@ -58,6 +58,14 @@ impl From<Error> for Failure {
 impl From<Failure> for object_store::Error {
     fn from(failure: Failure) -> Self {
         Self::Generic { store: "Shardline", source: Box::new(failure) }
+    }
+}
+
+/// Turns a `NotFound` error into `None`.
+pub fn if_found<T>(result: Result<T, Error>) -> Result<Option<T>, Error> {
+    match result {
+        Err(error) if error.kind() == Kind::NotFound => Ok(None),
+        other => other.map(Some),
     }
 }
 

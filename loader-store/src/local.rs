@@ -12,7 +12,7 @@ use tempfile::NamedTempFile;
 
 use super::Listed;
 
-/// How files that are still being written begin. The dot hides them from patterns.
+/// The prefix of files that are still being written. The dot hides them from patterns.
 pub const TEMPORARY: &str = ".shardline-tmp-";
 
 /// Opens whatever is at `path`, and does not wait for a writer if that is a named pipe.
@@ -80,10 +80,14 @@ pub fn is_on_a_disk(_: &File) -> bool {
     false
 }
 
-/// A hidden file beside `path`, which is removed unless it is [published](publish).
+pub fn create_folder(path: &Path) -> Result<()> {
+    fs::create_dir_all(path).map_err(|cause| Error::io("create", path.display(), cause))
+}
+
+/// Creates a hidden file beside `path`, which is removed unless it is [published](publish).
 pub fn temporary(path: &Path) -> Result<NamedTempFile> {
     let folder = path.parent().unwrap_or(Path::new("."));
-    fs::create_dir_all(folder).map_err(|cause| Error::io("create", folder.display(), cause))?;
+    create_folder(folder)?;
     let mut builder = tempfile::Builder::new();
     let made = builder.prefix(TEMPORARY).permissions(fs::Permissions::from_mode(0o666)).tempfile_in(folder);
     made.map_err(|cause| Error::io("write", path.display(), cause))
@@ -157,7 +161,7 @@ pub struct Tree {
     pub faults: Vec<Error>,
 }
 
-struct Folder {
+struct PendingFolder {
     name: Vec<u8>,
     /// The folders that lead here, by device and inode, to notice a link that loops.
     ancestors: Vec<(u64, u64)>,
@@ -167,22 +171,19 @@ struct Folder {
 /// network file system each `stat` is a round trip.
 pub fn walk(root: &Path, recursive: bool) -> Result<Tree> {
     fs::read_dir(root).map_err(|cause| Error::io("list", root.display(), cause))?;
-    let (mut tree, mut level) = (Tree::default(), vec![Folder { name: Vec::new(), ancestors: Vec::new() }]);
+    let (mut tree, mut level) =
+        (Tree::default(), vec![PendingFolder { name: Vec::new(), ancestors: Vec::new() }]);
     while !level.is_empty() {
         let mut deeper = Vec::new();
-        parallel::ordered(
-            level,
-            parallel::io_threads(),
-            |folder| read_folder(root, folder),
-            |(found, folders)| {
-                tree.files.extend(found.files);
-                tree.top_folders.extend(found.top_folders);
-                tree.faults.extend(found.faults);
-                tree.junk += found.junk;
-                deeper.extend(folders.into_iter().filter(|_| recursive));
-                Ok(())
-            },
-        )?;
+        let add = |(found, folders): (Tree, Vec<PendingFolder>)| {
+            tree.files.extend(found.files);
+            tree.top_folders.extend(found.top_folders);
+            tree.faults.extend(found.faults);
+            tree.junk += found.junk;
+            deeper.extend(folders.into_iter().filter(|_| recursive));
+            Ok(())
+        };
+        parallel::ordered(level, parallel::io_threads(), |folder| read_folder(root, folder), add)?;
         level = deeper;
     }
     Ok(tree)
@@ -192,7 +193,7 @@ pub fn under(root: &Path, name: &[u8]) -> PathBuf {
     root.join(std::ffi::OsStr::from_bytes(name))
 }
 
-fn read_folder(root: &Path, mut folder: Folder) -> Result<(Tree, Vec<Folder>)> {
+fn read_folder(root: &Path, mut folder: PendingFolder) -> Result<(Tree, Vec<PendingFolder>)> {
     let (path, mut found, mut folders) = (under(root, &folder.name), Tree::default(), Vec::new());
     let opened =
         fs::metadata(&path).and_then(|metadata| Ok(((metadata.dev(), metadata.ino()), fs::read_dir(&path)?)));
@@ -224,7 +225,9 @@ fn read_folder(root: &Path, mut folder: Folder) -> Result<(Tree, Vec<Folder>)> {
             .metadata()
             .and_then(|own| if own.is_symlink() { fs::metadata(entry.path()) } else { Ok(own) })
         {
-            Ok(it) if it.is_dir() => folders.push(Folder { name, ancestors: folder.ancestors.clone() }),
+            Ok(it) if it.is_dir() => {
+                folders.push(PendingFolder { name, ancestors: folder.ancestors.clone() })
+            }
             Ok(it) if it.is_file() => {
                 found.files.push(Listed { name: name.into(), size: it.len(), changed: changed(&it) })
             }

@@ -9,7 +9,7 @@ use super::failure::{Failure, replaced};
 
 /// How long an outage is waited out.
 pub const RETRY_TIMEOUT: Duration = Duration::from_secs(600);
-/// The same for a store that has never answered, which is more often a wrong address.
+/// How long to wait for a store that has never answered, which usually means a wrong address.
 pub const FIRST_CONTACT_TIMEOUT: Duration = Duration::from_secs(15);
 /// A wait is worth a warning after this long.
 pub const WARN_AFTER: Duration = Duration::from_secs(3);
@@ -24,7 +24,7 @@ const MAX_OTHER_VERSIONS: u32 = 40;
 pub enum Next {
     Repeat,
     Wait {
-        /// It follows the object's name in a warning.
+        /// The text that follows the object's name in a warning.
         symptom: String,
     },
     /// Make a new client, for this region if there is one.
@@ -39,7 +39,7 @@ pub struct Retries {
     failures: u32,
     renewals: u32,
     other_versions: u32,
-    /// Since the first failure, while the process was running.
+    /// The time since the first failure, not counting any time for which the process was suspended.
     failing_for: Duration,
 }
 
@@ -64,14 +64,14 @@ impl Retries {
         }
     }
 
-    /// The pause is jittered, so that ranks do not return all at once.
+    /// Sleeps before the next attempt. The pause is jittered, so that ranks do not all return at once.
     pub async fn back_off(&mut self, patience: Duration) {
         let longest = Duration::from_millis(25 << self.failures.saturating_sub(1).min(8));
         let pause = longest.mul_f64(0.25 + 0.75 * fastrand::f64());
         self.timed(tokio::time::sleep(pause.min(patience.saturating_sub(self.failing_for)))).await;
     }
 
-    /// The error is that of a request that must not be tried again.
+    /// Decides what to do after a failure. Returns an error if the request must not be tried again.
     pub fn judge(&mut self, failure: Failure, patience: Duration) -> Result<Next> {
         let (symptom, why, advice) = match failure {
             Failure::Transient(why) => ("is not answering", why, "check the address and the network"),
@@ -91,7 +91,33 @@ impl Retries {
                 why,
                 "that is a limit of this machine and not of the store: raise `ulimit -n`, open less at once",
             ),
-            other => return self.judge_at_once(other),
+            // Waiting cures none of the remaining failures.
+            Failure::Expired(why) => {
+                ensure!(
+                    self.may_renew(),
+                    Denied,
+                    "the credentials have expired ({why}), and no newer ones were found; renew them"
+                );
+                return Ok(Next::Renew { region: None });
+            }
+            Failure::Moved(region) => {
+                ensure!(
+                    self.may_renew(),
+                    Storage,
+                    "the bucket is in {region}, which this endpoint does not serve; correct the endpoint"
+                );
+                return Ok(Next::Renew { region: Some(region) });
+            }
+            Failure::OtherVersion if self.other_versions < MAX_OTHER_VERSIONS => {
+                self.other_versions += 1;
+                return Ok(Next::Repeat);
+            }
+            Failure::OtherVersion | Failure::Unmet => return Err(replaced()),
+            Failure::Unsatisfiable => {
+                return Err(error!(Data, "it is shorter than when it was indexed; restore it"));
+            }
+            Failure::Unsupported(said) => return Err(error!(Storage, "{said}")),
+            Failure::Fatal(error) => return Err(error),
         };
         self.failures += 1;
         ensure!(
@@ -102,33 +128,6 @@ impl Retries {
             patience.as_secs_f64()
         );
         Ok(Next::Wait { symptom: format!("{symptom} ({why})") })
-    }
-
-    /// For the failures that no waiting cures.
-    fn judge_at_once(&mut self, failure: Failure) -> Result<Next> {
-        match failure {
-            Failure::Expired(_) if self.may_renew() => Ok(Next::Renew { region: None }),
-            Failure::Expired(why) => Err(error!(
-                Denied,
-                "the credentials have expired ({why}), and no newer ones were found; renew them"
-            )),
-            Failure::Moved(region) if self.may_renew() => Ok(Next::Renew { region: Some(region) }),
-            Failure::Moved(region) => Err(error!(
-                Storage,
-                "the bucket is in {region}, which this endpoint does not serve; correct the endpoint"
-            )),
-            Failure::OtherVersion if self.other_versions < MAX_OTHER_VERSIONS => {
-                self.other_versions += 1;
-                Ok(Next::Repeat)
-            }
-            Failure::OtherVersion | Failure::Unmet => Err(replaced()),
-            Failure::Unsatisfiable => Err(error!(Data, "it is shorter than when it was indexed; restore it")),
-            Failure::Unsupported(said) => Err(error!(Storage, "{said}")),
-            Failure::Fatal(error) => Err(error),
-            Failure::Transient(_) | Failure::Throttled { .. } | Failure::Exhausted(_) => {
-                unreachable!("those are waited out")
-            }
-        }
     }
 
     fn may_renew(&mut self) -> bool {

@@ -2,11 +2,12 @@
 
 use std::collections::VecDeque;
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use bytes::Bytes;
-use loader_base::{Kind, Result, interrupt};
+use loader_base::{Error, Kind, Result, interrupt};
 use object_store::multipart::PartId;
 use tempfile::NamedTempFile;
 
@@ -14,24 +15,21 @@ use super::net::{self, AbortOnDrop, Net};
 use super::remote::Remote;
 use super::{Location, Object, client, local};
 
-const PART: usize = 8 << 20;
+const PART_SIZE: usize = 8 << 20;
 /// An upload may have 10,000 parts, and Cloudflare R2 wants them all of one size. So they grow only after this many,
 /// which an upload of a known size never reaches.
-const EQUAL_PARTS: usize = 9000;
+const EQUAL_PART_COUNT: usize = 9000;
 const PARTS_PER_DOUBLING: usize = 100;
-const MOST_DOUBLINGS: usize = 9;
+const MAX_DOUBLINGS: usize = 9;
 const PARTS_IN_FLIGHT: usize = 4;
 /// An upload is recognised by its size, and by this much of its end.
 const TAIL: usize = 256 << 10;
 
-/// Dropping it unfinished removes what was written.
-pub struct Upload {
-    location: Location,
-    sink: Sink,
-}
+/// A file that is being written. Dropping it before it is finished removes what was written.
+pub struct Upload(Sink);
 
 enum Sink {
-    File { file: NamedTempFile, sync: bool },
+    File { file: NamedTempFile, path: PathBuf, sync: bool },
     Remote(Box<Multipart>),
 }
 
@@ -45,7 +43,7 @@ struct Multipart {
     creating: Option<AbortOnDrop<Result<String>>>,
     /// Set while there is an upload to abort.
     id: Option<String>,
-    /// The bytes of all parts so far, and the last of them.
+    /// The total size of the parts so far. `tail` holds their last bytes.
     size: u64,
     tail: Vec<u8>,
     sent: Vec<PartId>,
@@ -56,7 +54,7 @@ impl Upload {
     /// With `sync`, a finished local file outlasts a power cut.
     pub fn new(location: &Location, sync: bool) -> Result<Self> {
         let sink = match location {
-            Location::Local(path) => Sink::File { file: local::temporary(path)?, sync },
+            Location::Local(path) => Sink::File { file: local::temporary(path)?, path: path.clone(), sync },
             Location::Remote(remote) => Sink::Remote(Box::new(Multipart {
                 remote: remote.clone(),
                 net: net::lease(),
@@ -70,36 +68,31 @@ impl Upload {
                 sending: VecDeque::new(),
             })),
         };
-        Ok(Self { location: location.clone(), sink })
+        Ok(Self(sink))
     }
 
     /// Says how large the file will be, before anything is written.
     #[must_use]
     pub fn of_size(mut self, size: u64) -> Self {
-        if let Sink::Remote(upload) = &mut self.sink {
+        if let Sink::Remote(upload) = &mut self.0 {
             upload.expected = size;
         }
         self
     }
 
     pub fn finish(self) -> Result<()> {
-        match (self.sink, &self.location) {
-            (Sink::File { file, sync }, Location::Local(path)) => local::publish(file, path, sync),
-            (Sink::Remote(mut upload), location) => {
-                upload.finish().map_err(|error| error.at(format_args!("cannot write {location}")))
-            }
-            (Sink::File { .. }, _) => unreachable!("a file is only made for a path"),
+        match self.0 {
+            Sink::File { file, path, sync } => local::publish(file, &path, sync),
+            Sink::Remote(mut upload) => upload.finish().map_err(|error| upload.failed(error)),
         }
     }
 }
 
 impl Write for Upload {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        match &mut self.sink {
+        match &mut self.0 {
             Sink::File { file, .. } => file.as_file_mut().write(bytes),
-            Sink::Remote(upload) => Ok(upload
-                .write(bytes)
-                .map_err(|error| error.at(format_args!("cannot write {}", self.location)))?),
+            Sink::Remote(upload) => Ok(upload.write(bytes).map_err(|error| upload.failed(error))?),
         }
     }
 
@@ -109,11 +102,15 @@ impl Write for Upload {
 }
 
 fn part_size(number: usize, expected: u64) -> usize {
-    let doublings = number.checked_sub(EQUAL_PARTS).map_or(0, |beyond| 1 + beyond / PARTS_PER_DOUBLING);
-    (PART << doublings.min(MOST_DOUBLINGS)).max((expected as usize).div_ceil(EQUAL_PARTS))
+    let doublings = number.checked_sub(EQUAL_PART_COUNT).map_or(0, |beyond| 1 + beyond / PARTS_PER_DOUBLING);
+    (PART_SIZE << doublings.min(MAX_DOUBLINGS)).max((expected as usize).div_ceil(EQUAL_PART_COUNT))
 }
 
 impl Multipart {
+    fn failed(&self, error: Error) -> Error {
+        error.at(format_args!("cannot write {}", self.remote))
+    }
+
     fn write(&mut self, bytes: &[u8]) -> Result<usize> {
         let part = part_size(self.sent.len() + self.sending.len(), self.expected);
         let count = bytes.len().min(part - self.buffer.len());
@@ -124,7 +121,7 @@ impl Multipart {
         Ok(count)
     }
 
-    /// The upload's id, which the store is asked for at first.
+    /// Returns the upload's id. The first call asks the store for it.
     fn begin(&mut self) -> Result<String> {
         if let Some(id) = &self.id {
             return Ok(id.clone());
