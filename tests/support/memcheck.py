@@ -13,7 +13,7 @@ from helpers import checked, encoded, load, picture, write_numbered, write_sampl
 from shardline._stages import device
 
 
-def slots_bundles_and_pooled_spans(work):
+def slots_and_pooled_spans(work):
     small, large = write_numbered(work / "small", 300), write_numbered(work / "large", 40, size=50_000)
     for data, size in [
         (small, None),
@@ -42,7 +42,7 @@ def images_whole_and_mangled(work):
     assert sum(len(it["a"]) for it in load(data, 9, fields=fields, on_error="skip", max_skipped=1)) == 108
 
 
-def lent_memory(work):
+def pinned_memory(work):
     data = write_samples(work / "flat", [{"png": np.full((4, 4, 3), n, np.uint8)} for n in range(8)])
     loader = load(data, 2, fields={"x": sl.Image(size=40)})
 
@@ -62,6 +62,6 @@ def lent_memory(work):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        for case in (slots_bundles_and_pooled_spans, images_whole_and_mangled, lent_memory):
+        for case in (slots_and_pooled_spans, images_whole_and_mangled, pinned_memory):
             case(Path(folder))
             print(case.__name__, "passed")

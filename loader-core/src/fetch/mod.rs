@@ -5,7 +5,6 @@
 //! | The bytes are | Route |
 //! | --- | --- |
 //! | in the page cache | copied from a mapping (`files`) by the thread that decodes them, and checked as they land |
-//! | the same, small, and not to be mapped | read several at a time (`bundles`), by the first thread that needs one |
 //! | anywhere else | merged into long spans (`coalesce`), and fetched ahead (`spans`) within a byte `budget` |
 //!
 //! Spans come from a disk directly, unless the `page_cache` could keep them for the next epoch.
@@ -17,7 +16,6 @@
 
 mod array_member;
 mod budget;
-mod bundles;
 mod coalesce;
 pub mod direct;
 mod files;
@@ -39,7 +37,6 @@ use loader_base::Error;
 
 pub(crate) use self::array_member::ArrayMember;
 use self::budget::Piece;
-use self::bundles::Bundles;
 use self::files::ShardFile;
 pub use self::member_file::{MemberFile, MemberReads};
 pub(crate) use self::router::Fetcher;
@@ -54,37 +51,27 @@ use crate::plan::{BatchPlan, Read};
 enum Route {
     /// From the file or, if the plan has them, from there.
     Direct,
-    Bundled {
-        bundle: u32,
-        offset: u32,
-        length: u32,
-    },
     Prefetched(Arc<Piece>),
     /// Its shard could not be opened.
     Failed(Error),
 }
 
-/// What the batches of one window share.
-#[derive(Default)]
-struct Window {
-    /// For each of the window's shards, its file if that is being kept mapped or open.
-    files: Vec<Option<Arc<ShardFile>>>,
-    bundles: Bundles,
-}
+/// For each shard of a window, its file if that is being kept mapped or open.
+type WindowFiles = Arc<[Option<Arc<ShardFile>>]>;
 
 /// A plan whose bytes have come, or are on their way. Dropping it frees them.
 pub struct FetchedBatch {
     pub plan: Arc<BatchPlan>,
     /// One for each of the plan's reads.
     routes: Vec<Route>,
-    window: Arc<Window>,
+    files: WindowFiles,
 }
 
 impl FetchedBatch {
     /// A batch of which nothing is read ahead.
     pub fn direct(plan: BatchPlan) -> Self {
         let routes = plan.reads.iter().map(|_| Route::Direct).collect();
-        Self { plan: Arc::new(plan), routes, window: Arc::default() }
+        Self { plan: Arc::new(plan), routes, files: Arc::default() }
     }
 
     /// The first shard whose bytes have not come.

@@ -14,7 +14,6 @@ use loader_format::{Crc, crc32c};
 use loader_store::{Guard, Mapping, local};
 
 use super::array_member::ArrayMember;
-use super::bundles::BundleState;
 use super::files::ShardFile;
 use super::{FetchedBatch, Route, direct};
 use crate::dataset::Shard;
@@ -86,14 +85,7 @@ impl<'a> BatchRead<'a> {
 
     #[inline]
     fn file(self, range: &ShardRange) -> Option<&'a ShardFile> {
-        self.batch.window.files.get(range.shard as usize)?.as_deref()
-    }
-
-    #[inline]
-    fn bundled_bytes(self) -> Option<&'a [u8]> {
-        let Route::Bundled { bundle, offset, length } = *self.route() else { return None };
-        let BundleState::Checked(bytes) = self.batch.window.bundles.state(bundle) else { return None };
-        Some(&bytes[offset as usize..][..length as usize])
+        self.batch.files.get(range.shard as usize)?.as_deref()
     }
 
     /// Starts to bring its first bytes into the CPU's cache, if they are in memory.
@@ -117,7 +109,6 @@ impl<'a> BatchRead<'a> {
                 }
             }
             Route::Prefetched(piece) => cpu::prefetch(piece.peek(start).unwrap_or_default()),
-            Route::Bundled { .. } => cpu::prefetch(self.bundled_bytes().unwrap_or_default()),
             Route::Failed(_) => {}
         }
     }
@@ -176,12 +167,6 @@ impl Reader {
             (Read::Range(range) | Read::Part(range, _), Route::Direct) => Ok(Origin::File(range)),
             (Read::Range(range) | Read::Part(range, _), Route::Prefetched(piece)) => {
                 Ok(Origin::Unchecked(piece.wait(range.entry.range(), &mut self.storage_time)?, range))
-            }
-            (Read::Range(range) | Read::Part(range, _), &Route::Bundled { bundle, .. }) => {
-                if matches!(read.batch.window.bundles.state(bundle), BundleState::Unread) {
-                    self.read_bundle(read.batch, bundle);
-                }
-                Ok(read.bundled_bytes().map_or(Origin::File(range), Origin::Checked))
             }
         }
     }
@@ -282,17 +267,6 @@ impl Reader {
     #[cold]
     fn read_again(&self, read: BatchRead<'_>, range: &ShardRange) -> Result<Vec<u8>> {
         direct::read_again(read.shard(range), &range.entry, read.key, &self.meter)
-    }
-
-    fn read_bundle(&mut self, batch: &FetchedBatch, bundle: u32) {
-        let _span = span!("read", bundle);
-        let start = Instant::now();
-        let (calls, bytes) = batch.window.bundles.read(bundle, &batch.window.files);
-        let time = start.elapsed();
-        self.storage_time += time;
-        self.file.reads += calls;
-        self.file.bytes += bytes;
-        self.file.latest_latency = time.checked_div(calls as u32).or(self.file.latest_latency);
     }
 
     /// Fills `out` with a whole range that has not been fetched ahead, and returns its checksum.

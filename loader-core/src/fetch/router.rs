@@ -11,12 +11,11 @@ use loader_base::{Error, Result};
 use loader_store::cache::Share;
 use loader_store::{Guard, ReadOptions};
 
-use super::bundles::{self, Bundles};
 use super::coalesce::{self, Request};
 use super::files::{ShardFile, ShardFiles};
 use super::kept_blocks::KeptBlocks;
 use super::spans::{Span, SpanFetcher};
-use super::{FetchedBatch, Route, Window, page_cache};
+use super::{FetchedBatch, Route, WindowFiles, page_cache};
 use crate::dataset::Shard;
 use crate::plan::{AccessPattern, BatchPlan, Contents, PLAN_BYTES_PER_READ, Read, ShardRange};
 
@@ -32,10 +31,9 @@ const MAX_WINDOW_ROWS: u64 = 1 << 20;
 const PLAN_PARTS: u64 = 8;
 /// Direct reads gain nothing from a longer window than it takes to spread the cost of planning.
 const DIRECT_WINDOW_ROWS: u64 = 4096;
-/// A window's bundles take at most one part in this many of the budget, since two windows' may be held.
-const BUNDLE_PARTS: u64 = 3;
-/// A window holds no more of one strand's small samples than this.
-const MAX_BUNDLED_RUN: u64 = 16;
+/// A system call costs more than copying a sample of this size. If such samples are not mapped, they are read in spans
+/// even when they are warm.
+const SMALL_SAMPLE: u64 = 12 << 10;
 /// The spans that one step needs take this share of the budget. The rest holds the plans, and spans that
 /// are on their way before they are needed.
 const NEEDED_SPANS_PERCENT: u64 = 70;
@@ -91,13 +89,12 @@ impl Routing {
         self.plans.first().is_some_and(|plan| matches!(plan.contents, Contents::Segments(_)))
     }
 
-    fn into_batches(self, window: Window) -> Vec<FetchedBatch> {
-        let window = Arc::new(window);
+    fn into_batches(self, files: WindowFiles) -> Vec<FetchedBatch> {
         let mut routes = self.routes.into_iter();
         let batch = |plan: BatchPlan| FetchedBatch {
             routes: routes.by_ref().take(plan.reads.len()).collect(),
             plan: Arc::new(plan),
-            window: window.clone(),
+            files: files.clone(),
         };
         self.plans.into_iter().map(batch).collect()
     }
@@ -136,30 +133,22 @@ impl Fetcher {
         }
         self.files.begin_window(self.pattern.mean_size.saturating_mul(rows));
         let files = self.open_files(&mut routing);
-        let requests = self.slow_reads(&mut routing, &files);
-        let is_unmapped = || files.iter().flatten().any(|it| it.descriptor().is_some());
-        let makes_bundles = self.has_small_samples() && !routing.has_segments() && is_unmapped();
+        let (requests, are_warm) = self.slow_reads(&mut routing, &files);
         // Rows that share a block ask for it again and again, so their requests say little of what is fetched.
         let span_bytes = match routing.has_segments() {
             true if requests.is_empty() && self.spans.is_none() => 0,
             true => rows.saturating_mul(self.pattern.mean_size).max(1),
             false => requests.iter().map(|request| request.length).sum(),
         };
-        self.next_rows = self.rows_after(rows, span_bytes, makes_bundles);
-
-        let mut bundles = Bundles::default();
+        self.next_rows = self.rows_after(rows, span_bytes);
         if !requests.is_empty() {
-            self.prefetch(requests, &mut routing)?;
-        } else if makes_bundles {
-            let reads = pending_reads(&routing.plans).map(|read| (read.index as usize, read.range));
-            bundles =
-                Bundles::plan(reads, &mut routing.routes, &files, self.pool(), self.budget / BUNDLE_PARTS);
+            self.prefetch(requests, are_warm, &mut routing)?;
         }
-        Ok(routing.into_batches(Window { files, bundles }))
+        Ok(routing.into_batches(files))
     }
 
     /// Maps or opens the window's shards that are on this machine, as many as may be kept so.
-    fn open_files(&mut self, routing: &mut Routing) -> Vec<Option<Arc<ShardFile>>> {
+    fn open_files(&mut self, routing: &mut Routing) -> WindowFiles {
         let open = |shard: &Arc<Shard>| {
             shard.data.cache().inspect(|cache| cache.claim(self.pattern.share));
             self.files.get(shard)
@@ -176,15 +165,18 @@ impl Fetcher {
     }
 
     /// The reads that a decoding thread would have to wait for.
-    fn slow_reads(&mut self, routing: &mut Routing, files: &[Option<Arc<ShardFile>>]) -> Vec<Request> {
+    fn slow_reads(&mut self, routing: &mut Routing, files: &WindowFiles) -> (Vec<Request>, bool) {
         let mut residency = Residency::new(&routing.shards, files, self.pattern.share);
         let are_warm = !page_cache::is_always_bypassed() && residency.are_warm(routing);
-        if are_warm && routing.shards.iter().all(|shard| shard.data.is_plain_file()) {
-            return Vec::new();
+        let are_small = self.pattern.reads_runs && self.pattern.mean_size <= SMALL_SAMPLE && !routing.has_segments();
+        let needs_merging = are_small && files.iter().flatten().any(|file| file.descriptor().is_some());
+        let are_quick = are_warm && !needs_merging;
+        if are_quick && routing.shards.iter().all(|shard| shard.data.is_plain_file()) {
+            return (Vec::new(), true);
         }
         let mut requests: Vec<Request> = Vec::new();
         for read in pending_reads(&routing.plans) {
-            let is_slow = !(are_warm && residency.is_here(read.range));
+            let is_slow = !(are_quick && residency.is_here(read.range));
             if is_slow && matches!(routing.routes[read.index as usize], Route::Direct) {
                 let shard = &routing.shards[read.range.shard as usize];
                 if let Some(piece) =
@@ -201,28 +193,16 @@ impl Fetcher {
             }
         }
         residency.lacking_copies().for_each(|shard| self.files.drop_if_removed(shard));
-        requests
+        (requests, are_warm && needs_merging)
     }
 
     /// The rows of the window after one of `rows`, of which `span_bytes` were fetched as spans.
-    fn rows_after(&self, rows: u64, span_bytes: u64, makes_bundles: bool) -> u64 {
+    fn rows_after(&self, rows: u64, span_bytes: u64) -> u64 {
         match span_bytes {
-            0 if makes_bundles => (DIRECT_WINDOW_GROWTH * rows).min(self.bundled_window_rows()),
             0 => (DIRECT_WINDOW_GROWTH * rows).min(DIRECT_WINDOW_ROWS),
             bytes if bytes < self.budget / GROWN_WINDOW_PARTS => SPAN_WINDOW_GROWTH * rows,
             _ => u64::MAX,
         }
-    }
-
-    fn has_small_samples(&self) -> bool {
-        self.pattern.reads_runs && (1..=bundles::MAX_MEAN_SIZE).contains(&self.pattern.mean_size)
-    }
-
-    fn bundled_window_rows(&self) -> u64 {
-        let AccessPattern { mean_size, open_strands, .. } = self.pattern;
-        let run = (bundles::USUAL_RUN_BYTES / mean_size).min(MAX_BUNDLED_RUN);
-        let by_memory = self.budget / BUNDLE_PARTS / mean_size;
-        (open_strands * run).max(DIRECT_WINDOW_ROWS).min(by_memory).max(1)
     }
 
     fn bytes_for_samples(&self) -> u64 {
@@ -235,7 +215,7 @@ impl Fetcher {
     }
 
     /// Merges the requests into spans, queues those, and routes each read to its piece.
-    fn prefetch(&mut self, mut requests: Vec<Request>, routing: &mut Routing) -> Result<()> {
+    fn prefetch(&mut self, mut requests: Vec<Request>, is_warm: bool, routing: &mut Routing) -> Result<()> {
         let percent = if routing.has_segments() { NEEDED_BLOCKS_PERCENT } else { NEEDED_SPANS_PERCENT };
         let merged = coalesce::coalesce(&mut requests, self.budget / 100 * percent);
         let fetcher = match self.spans.take() {
@@ -270,7 +250,7 @@ impl Fetcher {
                 }
                 pieces.push(piece);
             }
-            spans.push(Span { shard, pieces, used, allowance: planned.allowance });
+            spans.push(Span { shard, pieces, used, is_warm, allowance: planned.allowance });
         }
         self.blocks.end_window(self.budget);
         fetcher.fetch(spans);

@@ -80,6 +80,8 @@ pub struct Span {
     pub pieces: Vec<Arc<Piece>>,
     /// The ranges in the pieces that reads need, if there is a cache to tell.
     pub used: Vec<Range<u64>>,
+    /// Whether the page cache has it, so that the disk must not be asked directly.
+    pub is_warm: bool,
     /// What its first step needs in memory. That is always allowed, since the trainer waits for it.
     pub allowance: u64,
 }
@@ -139,13 +141,14 @@ async fn drive(mut queue: mpsc::UnboundedReceiver<Vec<Span>>, shared: Arc<Shared
     }
 }
 
-async fn read(Span { shard, pieces, used, .. }: Span, shared: Arc<Shared>) {
+async fn read(Span { shard, pieces, used, is_warm, .. }: Span, shared: Arc<Shared>) {
     let start = Instant::now();
     let size: u64 = pieces.iter().map(|piece| piece.size()).sum();
     let _span = span!("read", shard = %shard.location(), bytes = size);
     let parts = pieces.iter().map(|piece| piece.range.clone()).collect();
     let wanted = Wanted { parts, used, share: shared.share, is_repair: false };
-    let read = std::panic::AssertUnwindSafe(shard.data.read(wanted, &shared.options)).catch_unwind().await;
+    let options = ReadOptions { is_direct: shared.options.is_direct && !is_warm, ..shared.options.clone() };
+    let read = std::panic::AssertUnwindSafe(shard.data.read(wanted, &options)).catch_unwind().await;
     if shard.data.is_plain_remote() {
         shared.note(size, start.elapsed());
     }
