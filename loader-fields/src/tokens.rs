@@ -14,7 +14,7 @@ const WIDEN_NS_PER_BYTE: f64 = 0.25;
 type Int64 = [u8; size_of::<i64>()];
 
 #[derive(Clone, Copy, Deserialize)]
-pub struct RowShape {
+pub struct TokenLayout {
     length: usize,
     /// Whether the rows of a batch are joined into one, without padding.
     flat: bool,
@@ -22,7 +22,7 @@ pub struct RowShape {
 
 #[derive(Deserialize)]
 pub struct Tokens {
-    shape: RowShape,
+    shape: TokenLayout,
     array: String,
     dtype: Dtype,
     /// As text, so that it may be NaN.
@@ -31,12 +31,12 @@ pub struct Tokens {
 
 #[derive(Deserialize)]
 pub struct Positions {
-    shape: RowShape,
+    shape: TokenLayout,
 }
 
 #[derive(Deserialize)]
 pub struct Labels {
-    shape: RowShape,
+    shape: TokenLayout,
     array: String,
     mask: Option<String>,
     shift: bool,
@@ -44,11 +44,11 @@ pub struct Labels {
 
 #[derive(Deserialize)]
 pub struct Boundaries {
-    shape: RowShape,
+    shape: TokenLayout,
     joining: Joining,
 }
 
-impl RowShape {
+impl TokenLayout {
     fn output(self, dtype: Dtype) -> Output {
         match self.flat {
             true => Output::Joined(Joining::Flat),

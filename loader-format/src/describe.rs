@@ -148,6 +148,7 @@ impl SampleScan {
         let Some(MemberScan { mut member, medium, is_json, crc, .. }) = self.open.take() else { return };
         let ends = Ends { head: &self.head, tail: &self.tail, size: member.entry.length };
         member.entry.crc = crc.value();
+        let medium = medium.and(Medium::of_member(&member.extension, ends.head));
         member.measures = medium.map(|medium| medium.measure(ends)).unwrap_or_default();
         if is_json {
             self.json.set(&member.extension, ends);

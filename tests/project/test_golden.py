@@ -92,6 +92,17 @@ def test_the_state_of_a_mix_goes_on_in_a_blend(kind, caplog):
     assert set(drawn) == set(range(6))
 
 
+def test_the_state_of_a_mix_with_other_amounts_loads_only_when_it_is_vouched_for():
+    saved = json.loads((GOLDEN / "mix-states.json").read_text())["epochs"]
+    data = sl.Dataset(GOLDEN / "index-2/shards")
+    blend = sl.Blend({"all": data, "two": data.subset([1, 4])}, shares={"all": 1, "two": 3})
+    loader = load(blend, 2, shuffle=True, seed=7)
+    with pytest.raises(ValueError, match=r'same amounts.*"blend": "mix"'):
+        loader.load_state_dict(saved["state"])
+    loader.load_state_dict({**saved["state"], "blend": "mix"})
+    assert loader.samples_seen == saved["samples_seen"]
+
+
 def test_pack_writes_the_same_bytes(tmp_path):
     tool("unpack", GOLDEN / "shards", tmp_path / "files")
     tool(

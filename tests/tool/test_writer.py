@@ -148,3 +148,11 @@ def test_bfloat16_is_kept_bit_for_bit(tmp_path):
         assert torch.equal(batch["widened"], values.float()) and batch["listed"] == values[:, 0].tolist()
         array = load(folder, 4, fields=fields, **options).peek()["stored"]
         assert array.dtype == ml_dtypes.bfloat16 and np.array_equal(array, opaque)
+
+
+def test_typescript_is_not_taken_for_video_by_the_writer_or_by_indexing(tmp_path):
+    samples = [{"ts": b"export const n: number = 1;\n" * 30}]
+    shards = write_samples(tmp_path / "s", samples)
+    written = (shards / "shard-000000.tar.slx").read_bytes()
+    assert "video" not in tool("index", shards, "--overwrite").stderr
+    assert (shards / "shard-000000.tar.slx").read_bytes() == written

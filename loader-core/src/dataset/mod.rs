@@ -211,9 +211,13 @@ impl Dataset {
 
     /// Stands for the contents and their order, wherever they are stored.
     pub fn digest(&self) -> Digest {
-        let joined =
-            |layers| Digester::default().bytes("joined").digest(self.numbering).digest(layers).finish();
-        self.layers.map_or(self.numbering, joined)
+        self.digest_with(self.numbering)
+    }
+
+    /// Returns the digest that the dataset's layers would give together with another numbering.
+    pub(crate) fn digest_with(&self, numbering: Digest) -> Digest {
+        let joined = |layers| Digester::default().bytes("joined").digest(numbering).digest(layers).finish();
+        self.layers.map_or(numbering, joined)
     }
 
     pub fn classes(&self) -> Option<&[String]> {

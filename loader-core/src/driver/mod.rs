@@ -40,7 +40,7 @@ pub use self::prefetcher::{Prefetcher, is_any_short_of_data};
 pub use self::random_access::{RandomAccess, check_mask};
 pub use self::settings::{OnError, Settings};
 use crate::codec::Fields;
-use crate::order::{Batching, Cursor, Row, State};
+use crate::order::{Batching, Cursor, Row, State, mix_state};
 use crate::rows::Data;
 use crate::rows::blend::Blend;
 
@@ -156,9 +156,10 @@ impl Driver {
 
     pub fn load_state(&self, state: &State) -> Result<()> {
         let present = self.pipeline();
-        let (state, pipeline) = match present.data().blend().filter(|_| state.blend.is_none()) {
+        let may_be_of_mix = state.blend.as_deref().is_none_or(|past| past == mix_state::VOUCHED_FOR);
+        let (state, pipeline) = match present.data().blend().filter(|_| may_be_of_mix) {
             Some(blend) => {
-                let (state, blend) = state.migrated_from_mix(blend, &present.settings().batching)?;
+                let (state, blend) = mix_state::migrate(state, blend, &present.settings().batching)?;
                 (state, self.pipeline_of(blend)?)
             }
             None => (state.clone(), self.pipeline_after(state)?),

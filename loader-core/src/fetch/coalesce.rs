@@ -100,7 +100,7 @@ pub struct PlannedSpan {
 
 /// What bounds the spans of a window.
 #[derive(Clone, Copy)]
-struct Limits {
+struct SpanLimits {
     /// The most steps between a span's first and last use.
     lifetime: u32,
     is_staggered: bool,
@@ -116,7 +116,7 @@ pub(crate) fn coalesce(requests: &mut [Request], memory: u64) -> Vec<PlannedSpan
     let bytes: u64 = distinct.map(|same| same[0].length).sum();
     let steps = requests.iter().map(|request| request.step + 1).max().unwrap_or(1);
     let steps_in_memory = memory as f64 / bytes.max(1) as f64 * f64::from(steps);
-    let mut limits = Limits {
+    let mut limits = SpanLimits {
         lifetime: (2.0 * steps_in_memory).min(steps.into()) as u32,
         is_staggered: bytes > memory,
         span_bytes: (bytes.min(memory) / MIN_SPANS).clamp(MIN_SPAN_LIMIT, MAX_SPAN_LIMIT),
@@ -181,7 +181,7 @@ fn separate_repeats(requests: &mut [Request], lifetime: u32) {
     }
 }
 
-fn merge(requests: &[Request], limits: Limits) -> Vec<PlannedSpan> {
+fn merge(requests: &[Request], limits: SpanLimits) -> Vec<PlannedSpan> {
     let mut spans: Vec<PlannedSpan> = Vec::new();
     for (place, request) in requests.iter().enumerate() {
         let previous = &requests[place.saturating_sub(1)];
@@ -194,7 +194,7 @@ fn merge(requests: &[Request], limits: Limits) -> Vec<PlannedSpan> {
 }
 
 impl PlannedSpan {
-    fn new(request: &Request, place: usize, limits: Limits) -> Self {
+    fn new(request: &Request, place: usize, limits: SpanLimits) -> Self {
         // All strands begin a span as the window does, and must not all end it together too.
         let mut lifetime = limits.lifetime;
         if limits.is_staggered && request.step <= lifetime / EARLY_PARTS {
@@ -213,7 +213,7 @@ impl PlannedSpan {
     }
 
     /// Whether the request that follows `previous`, the span's last, may join it.
-    fn can_take(&self, previous: &Request, request: &Request, limits: Limits) -> bool {
+    fn can_take(&self, previous: &Request, request: &Request, limits: SpanLimits) -> bool {
         if (previous.shard, previous.repeat) != (request.shard, request.repeat) {
             return false;
         }

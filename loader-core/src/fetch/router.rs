@@ -168,7 +168,8 @@ impl Fetcher {
     fn slow_reads(&mut self, routing: &mut Routing, files: &WindowFiles) -> (Vec<Request>, bool) {
         let mut residency = Residency::new(&routing.shards, files, self.pattern.share);
         let are_warm = !page_cache::is_always_bypassed() && residency.are_warm(routing);
-        let are_small = self.pattern.reads_runs && self.pattern.mean_size <= SMALL_SAMPLE && !routing.has_segments();
+        let are_small =
+            self.pattern.reads_runs && self.pattern.mean_size <= SMALL_SAMPLE && !routing.has_segments();
         let needs_merging = are_small && files.iter().flatten().any(|file| file.descriptor().is_some());
         let are_quick = are_warm && !needs_merging;
         if are_quick && routing.shards.iter().all(|shard| shard.data.is_plain_file()) {

@@ -14,7 +14,7 @@ use smallvec::SmallVec;
 use super::reader::{BatchRead, Reader};
 use super::view::{self, Content, Member, Members, RowView};
 use super::{FetchedBatch, MemberReads};
-use crate::plan::{Contents, MemberNames, Read, Run};
+use crate::plan::{Contents, ElementRun, MemberNames, Read};
 
 /// A read of this size goes into a slot of the ring, which takes it back at once. Buffers of the threads' own would
 /// each stay that large.
@@ -191,11 +191,11 @@ impl RunBuffer {
         reader: &mut Reader,
         batch: &FetchedBatch,
         mut next_read: usize,
-        runs: &[Run],
+        runs: &[ElementRun],
     ) -> Result<()> {
         self.pieces.clear();
         self.end = 0;
-        for Run { array, member, elements, has_header, reads: count } in runs {
+        for ElementRun { array, member, elements, has_header, reads: count } in runs {
             let numbers = next_read..next_read + *count as usize;
             next_read = numbers.end;
             for (place, read) in reads(batch, numbers, Some(member.key())).enumerate() {

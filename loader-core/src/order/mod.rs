@@ -4,6 +4,7 @@
 mod blend;
 mod buckets;
 mod epoch;
+pub(crate) mod mix_state;
 mod rotation;
 mod schedule;
 mod sequence;

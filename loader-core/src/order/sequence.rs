@@ -25,18 +25,19 @@ pub struct StepRows {
 }
 
 impl Sequence {
-    pub(crate) fn of_epochs(batching: Batching, rows: u64, mean_size: u64) -> Result<Self> {
-        Schedule::new(batching, rows, mean_size).map(Self::Epochs)
-    }
-
-    pub fn of_blend(batching: Batching, blend: Arc<Blend>) -> Result<Self> {
-        let usual_steps = batching.steps_for(blend.size());
-        let batching = Batching { steps: batching.steps.or(Some(usual_steps)), ..batching };
-        Ok(Self::Blended(Schedule::endless(batching)?, blend))
-    }
-
-    pub(crate) fn of_buckets(batching: Batching, data: &Data, buckets: Arc<Buckets>) -> Result<Self> {
-        Ok(Self::Bucketed(Arc::new(BucketOrder::new(data, buckets, batching)?)))
+    /// The data must not be streamed, unless there are buckets, which then refuse it.
+    pub fn new(data: &Data, batching: Batching, buckets: Option<Arc<Buckets>>) -> Result<Self> {
+        Ok(match (data, buckets) {
+            (_, Some(buckets)) => Self::Bucketed(Arc::new(BucketOrder::new(data, buckets, batching)?)),
+            (Data::Rows(rows), None) => {
+                Self::Epochs(Schedule::new(batching, rows.count(), rows.nominal_size())?)
+            }
+            (Data::Blended(blend), None) => {
+                let steps = batching.steps.or(Some(batching.steps_for(blend.size())));
+                Self::Blended(Schedule::endless(Batching { steps, ..batching })?, blend.clone())
+            }
+            (Data::Streamed(_), None) => unreachable!("a stream has its own schedule"),
+        })
     }
 
     pub fn order(&self) -> &dyn Order {

@@ -60,39 +60,6 @@ impl State {
         }
     }
 
-    /// Returns the state and the blend that take over from this state, which a `Mix` of release 0.2 saved.
-    ///
-    /// Such a state holds only a digest of the `Mix`, so any state that is not of one of the sources is taken for one.
-    /// The counts of steps and samples carry on, and each source starts from its beginning.
-    pub(crate) fn migrated_from_mix(&self, blend: &Blend, batching: &Batching) -> Result<(Self, Blend)> {
-        let is_of_a_source = blend.sources().iter().any(|source| source.rows.digest() == self.dataset);
-        ensure!(
-            !is_of_a_source && self.world_size == 0,
-            Usage,
-            "the state is not that of a Blend; a run that is to gain sources must begin as one"
-        );
-        // A state does not say how large the Mix was. Where that was chosen, the blend's steps stand for it.
-        let was_by_epochs =
-            self.epoch == self.iteration && self.position == self.step.saturating_mul(batching.stride());
-        let size = batching
-            .steps
-            .filter(|_| was_by_epochs)
-            .map_or(blend.size(), |steps| steps.saturating_mul(batching.stride()));
-        let mut position = self.epoch.saturating_mul(size).saturating_add(self.position);
-        let buckets = self.buckets.as_deref().map(SavedWindow::from_json).transpose()?;
-        if buckets.is_some() {
-            position -= position % self.lanes.max(1);
-        }
-        let buckets = buckets.map(|window| window.rewound().to_json());
-        let state = Self { dataset: ANY_BLEND, epoch: 0, position, buckets, ..self.clone() };
-        state.check(ANY_BLEND, batching)?;
-        log::warn!(
-            "the state is not that of a Blend, and is taken for that of a Mix of the same sources; its counts of steps and \
-             samples carry on, and the blend's order starts at row {position}"
-        );
-        Ok((state, blend.begun_after(self.dataset, position)))
-    }
-
     /// Returns the blend that goes on from this state, which is then [checked](Self::check) against [`ANY_BLEND`].
     pub(crate) fn resume_blend(&self, blend: &Blend) -> Result<Blend> {
         let past = self.blend.as_ref().ok_or_else(|| error!(Usage, "the state is not that of a Blend"))?;

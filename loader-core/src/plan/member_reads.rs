@@ -41,7 +41,7 @@ struct FoundMember {
     part: u16,
 }
 
-pub struct MemberReads {
+pub struct MemberPlanner {
     choice: Arc<MemberChoice>,
     lookup: Lookup<Arc<MemberPage>, SamplePart>,
 }
@@ -145,13 +145,13 @@ impl SamplePart {
     }
 }
 
-impl MemberReads {
+impl MemberPlanner {
     pub fn new(choice: Arc<MemberChoice>, pages: IndexPages<Arc<MemberPage>>) -> Self {
         Self { choice, lookup: Lookup::new(pages) }
     }
 }
 
-impl ReadPlanner for MemberReads {
+impl ReadPlanner for MemberPlanner {
     fn begin_step(&mut self, plan: &mut BatchPlan, rows: usize) {
         let reads = rows * reads_per_row(&self.choice);
         plan.reads.reserve(reads);

@@ -28,7 +28,7 @@ pub(crate) use self::cost::{RowCost, VariableSize};
 pub(crate) use self::member_reads::MemberNames;
 pub(crate) use self::row_planner::RowPlanner;
 pub(crate) use self::sample_reads::PLAN_BYTES_PER_READ;
-pub use self::segment_reads::Run;
+pub use self::segment_reads::ElementRun;
 pub(crate) use self::segment_reads::SegmentLists;
 use crate::dataset::Shard;
 use crate::dataset::members::MemberChoice;
@@ -190,22 +190,11 @@ pub fn open_source(
     buckets: Option<Arc<Buckets>>,
     memory: u64,
 ) -> Result<Box<dyn Source>> {
-    let sequence = match (data, buckets) {
-        (_, Some(buckets)) => Sequence::of_buckets(batching, data, buckets)?,
-        (Data::Streamed(stream), None) => {
-            return Ok(Box::new(streamed::StreamedSource::new(stream.clone(), batching, memory)?));
-        }
-        (Data::Rows(rows), None) => Sequence::of_epochs(batching, rows.count(), rows.nominal_size())?,
-        (Data::Blended(blend), None) => Sequence::of_blend(batching, blend.clone())?,
-    };
-    Ok(Box::new(numbered::NumberedSource::new(data.clone(), wanted, sequence)))
-}
-
-impl StepOutline {
-    fn new(sequence: &Sequence, at: Cursor, portions: u64) -> Result<Self> {
-        let rows = sequence.step_rows().rows(at)?;
-        Ok(Self { owners: sequence.owners(at, &rows, portions), rows, after: sequence.advance(at)? })
+    if let (Data::Streamed(stream), None) = (data, &buckets) {
+        return Ok(Box::new(streamed::StreamedSource::new(stream.clone(), batching, memory)?));
     }
+    let sequence = Sequence::new(data, batching, buckets)?;
+    Ok(Box::new(numbered::NumberedSource::new(data.clone(), wanted, sequence)))
 }
 
 impl WindowSize {

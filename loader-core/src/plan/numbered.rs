@@ -131,7 +131,12 @@ impl Source for NumberedSource {
     }
 
     fn outline(&self, at: Cursor, portions: u64) -> Result<StepOutline> {
-        StepOutline::new(&self.sequence, at, portions)
+        let rows = self.sequence.step_rows().rows(at)?;
+        Ok(StepOutline {
+            owners: self.sequence.owners(at, &rows, portions),
+            rows,
+            after: self.sequence.advance(at)?,
+        })
     }
 
     fn shard_of(&self, row: Row) -> String {

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use loader_base::stats::Meter;
 use loader_base::{Error, Result};
 
-use super::member_reads::MemberReads;
-use super::sample_reads::SampleReads;
-use super::segment_reads::SegmentReads;
+use super::member_reads::MemberPlanner;
+use super::sample_reads::SamplePlanner;
+use super::segment_reads::SegmentPlanner;
 use super::{BatchPlan, Read, Wanted};
 use crate::dataset::Dataset;
 use crate::dataset::lookup::ShardList;
@@ -79,10 +79,10 @@ impl RowPlanner {
             || IndexPages::new(sizes.member_bytes, sizes.is_random).with_most_pages(sizes.member_pages);
         let reads: Box<dyn ReadPlanner> = match wanted {
             Wanted::Samples => {
-                Box::new(SampleReads::new(IndexPages::new(sizes.entry_bytes, sizes.is_random)))
+                Box::new(SamplePlanner::new(IndexPages::new(sizes.entry_bytes, sizes.is_random)))
             }
-            Wanted::Members(choice) => Box::new(MemberReads::new(choice.clone(), member_pages())),
-            Wanted::Arrays(arrays) => Box::new(SegmentReads::new(data.sources(), arrays.clone())),
+            Wanted::Members(choice) => Box::new(MemberPlanner::new(choice.clone(), member_pages())),
+            Wanted::Arrays(arrays) => Box::new(SegmentPlanner::new(data.sources(), arrays.clone())),
         };
         let prepared_rows = if sizes.is_random { PREPARED_RANDOM_ROWS } else { PREPARED_ROWS };
         Self {

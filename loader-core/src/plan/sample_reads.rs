@@ -12,7 +12,7 @@ use crate::rows::RowCache;
 /// What planning and routing a read costs in memory.
 pub(crate) const PLAN_BYTES_PER_READ: u64 = 160;
 
-pub struct SampleReads(Lookup<EntryPage, ReadId>);
+pub struct SamplePlanner(Lookup<EntryPage, ReadId>);
 
 /// A read of the window that still lacks its index entry.
 struct ReadId {
@@ -20,13 +20,13 @@ struct ReadId {
     read: usize,
 }
 
-impl SampleReads {
+impl SamplePlanner {
     pub fn new(pages: IndexPages<EntryPage>) -> Self {
         Self(Lookup::new(pages))
     }
 }
 
-impl ReadPlanner for SampleReads {
+impl ReadPlanner for SamplePlanner {
     fn begin_step(&mut self, plan: &mut BatchPlan, rows: usize) {
         plan.reads.reserve(rows);
     }

@@ -15,7 +15,7 @@ use crate::dataset::members::{self, ListedSample};
 use crate::fetch::ArrayMember;
 use crate::order::Row;
 use crate::rows::tokens::MASK;
-use crate::rows::{Part, RowCache, Rows};
+use crate::rows::{Extent, RowCache, Rows};
 
 /// What is known of members is dropped once it takes this share of the memory for reading, or `MAX_KNOWN_BYTES`.
 const KNOWN_FRACTION: f64 = 0.05;
@@ -29,7 +29,7 @@ pub struct SegmentLists {
     pub arrays: Arc<[String]>,
     rows: Vec<RowEnd>,
     lengths: Vec<u32>,
-    runs: Vec<Run>,
+    runs: Vec<ElementRun>,
 }
 
 /// A row's key, and where its lengths and its runs end.
@@ -41,7 +41,7 @@ struct RowEnd {
 }
 
 /// Consecutive elements of one array, which may cover several segments. A row has those of each array in order.
-pub struct Run {
+pub struct ElementRun {
     /// The place of its extension in `SegmentLists::arrays`.
     pub array: u16,
     pub member: Arc<ArrayMember>,
@@ -62,7 +62,7 @@ struct PendingRun {
     sample_length: u64,
 }
 
-pub struct SegmentReads {
+pub struct SegmentPlanner {
     sources: Vec<Arc<dyn Rows>>,
     arrays: Arc<[String]>,
     /// For each source, the places of the arrays that it is asked for.
@@ -78,7 +78,7 @@ pub struct SegmentReads {
 impl SegmentLists {
     /// Returns a row's key, the lengths of its segments, and its runs.
     #[inline]
-    pub fn row(&self, row: usize) -> (u64, &[u32], &[Run]) {
+    pub fn row(&self, row: usize) -> (u64, &[u32], &[ElementRun]) {
         let (start, end) =
             (row.checked_sub(1).map(|before| self.rows[before]).unwrap_or_default(), self.rows[row]);
         (
@@ -103,7 +103,7 @@ fn no_member(listed: &[ListedSample], extension: &str) -> Error {
     )
 }
 
-impl SegmentReads {
+impl SegmentPlanner {
     pub fn new(sources: Vec<Arc<dyn Rows>>, arrays: Arc<[String]>) -> Self {
         // A blend may join chats with plain text. The plain text has no mask, and all of it is learnt.
         let arrays_of = |source: &Arc<dyn Rows>| {
@@ -187,13 +187,19 @@ impl SegmentReads {
             None => plan.reads.push(Read::Range(range(member.entry()))),
         }
         let reads = (plan.reads.len() - first_read) as u32;
-        let run = Run { array: pending.key.2, member, elements: pending.elements.clone(), has_header, reads };
+        let run = ElementRun {
+            array: pending.key.2,
+            member,
+            elements: pending.elements.clone(),
+            has_header,
+            reads,
+        };
         lists_of(&mut plan.contents).runs.push(run);
         Ok(())
     }
 }
 
-impl ReadPlanner for SegmentReads {
+impl ReadPlanner for SegmentPlanner {
     fn begin_step(&mut self, plan: &mut BatchPlan, rows: usize) {
         let runs = rows * self.arrays.len();
         plan.reads.reserve(2 * runs);
@@ -215,7 +221,7 @@ impl ReadPlanner for SegmentReads {
         let first = self.pending.len();
         for &array in &self.arrays_of[usize::from(row.id.source)] {
             for segment in segments {
-                let Part::Elements { range, of } = &segment.part else {
+                let Extent::Elements { range, of } = &segment.extent else {
                     unreachable!("the segments were checked")
                 };
                 let key = (row.id.source, segment.sample, array);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use loader_base::{Result, ensure, error};
 use loader_format::{Digest, Digester};
 
-use super::timeline::{Part, Stage, Timeline};
+use super::timeline::{SourceShare, Stage, Timeline};
 use super::{Data, Rows, check_alike};
 use crate::dataset::Dataset;
 
@@ -41,6 +41,8 @@ pub struct Blend {
     /// The same, but with the past of the run that is resumed.
     timeline: Timeline,
     size: u64,
+    /// The sources' weights at row 0. They are numbers of rows, unless the caller gave shares.
+    first_weights: Vec<f64>,
     /// The samples of all sources, for what depends only on how those are stored.
     dataset: Arc<Dataset>,
 }
@@ -69,7 +71,7 @@ fn stage(sources: &[Source], from: u64, weights: &[f64]) -> Result<Stage> {
         "shares and repeats must be finite numbers, none below 0 and at least one above"
     );
     let part = |(source, &share): (&Source, &f64)| {
-        (source.name.clone(), Part { digest: source.rows.digest(), share })
+        (source.name.clone(), SourceShare { digest: source.rows.digest(), share })
     };
     let mut parts: BTreeMap<_, _> = sources.iter().zip(weights).map(part).collect();
     let total: f64 = parts.values().map(|part| part.share).sum();
@@ -112,7 +114,11 @@ impl Blend {
         let datasets = sources.iter().map(|source| source.rows.dataset().clone());
         let dataset = Arc::new(Dataset::concatenated(datasets.collect()));
         let given = Timeline::new(stages);
-        Ok(Self { sources, timeline: given.clone(), given, size, dataset })
+        Ok(Self { sources, timeline: given.clone(), given, size, first_weights: first, dataset })
+    }
+
+    pub(crate) fn first_weights(&self) -> &[f64] {
+        &self.first_weights
     }
 
     pub fn sources(&self) -> &[Source] {

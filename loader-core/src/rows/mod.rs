@@ -105,11 +105,11 @@ pub enum RowShape {
 pub struct Segment {
     /// The sample's number in the dataset of the rows.
     pub sample: u64,
-    pub part: Part,
+    pub extent: Extent,
 }
 
 #[derive(Clone, Debug)]
-pub enum Part {
+pub enum Extent {
     Whole,
     /// A range of the elements of the sample's arrays, which each have `of` elements.
     Elements {
@@ -120,18 +120,18 @@ pub enum Part {
 
 impl Segment {
     pub fn whole(sample: u64) -> Self {
-        Self { sample, part: Part::Whole }
+        Self { sample, extent: Extent::Whole }
     }
 
     pub fn elements(sample: u64, range: Range<u64>, of: u64) -> Self {
-        Self { sample, part: Part::Elements { range, of } }
+        Self { sample, extent: Extent::Elements { range, of } }
     }
 
     /// Returns the number of its elements, or 0 if it is a whole sample.
     pub fn length(&self) -> u64 {
-        match &self.part {
-            Part::Whole => 0,
-            Part::Elements { range, .. } => range.end - range.start,
+        match &self.extent {
+            Extent::Whole => 0,
+            Extent::Elements { range, .. } => range.end - range.start,
         }
     }
 }
@@ -156,9 +156,9 @@ pub(crate) fn checked_segments(
     out.clear();
     rows.segments(row, cache, out)?;
     let fits = match rows.shape() {
-        RowShape::Sample => matches!(out[..], [Segment { part: Part::Whole, .. }]),
+        RowShape::Sample => matches!(out[..], [Segment { extent: Extent::Whole, .. }]),
         RowShape::Tokens { length, .. } => {
-            let is_inside = |it: &Segment| matches!(&it.part, Part::Elements { range, of } if !range.is_empty() && range.end <= *of);
+            let is_inside = |it: &Segment| matches!(&it.extent, Extent::Elements { range, of } if !range.is_empty() && range.end <= *of);
             out.iter().all(is_inside) && (1..=*length).contains(&out.iter().map(Segment::length).sum())
         }
     };

@@ -15,33 +15,34 @@ pub struct Stage {
     /// Its first row, counting those of all ranks.
     pub from: u64,
     /// The sources that have a share, by name.
-    pub sources: BTreeMap<String, Part>,
+    pub sources: BTreeMap<String, SourceShare>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Part {
+pub struct SourceShare {
     pub digest: Digest,
     /// Those of a stage add up to 1.
     pub share: f64,
 }
 
-/// A state holds a longer timeline than this as a [`Table`].
+/// A state holds a longer timeline than this as a [`CompactTimeline`].
 const MOST_LISTED_STAGES: usize = 8;
 
 /// A compact form of many stages, in which each source is named once.
 #[derive(Serialize, Deserialize)]
-struct Table {
+struct CompactTimeline {
     sources: Vec<(String, Digest)>,
     /// Each stage's first row, and each source's share in it, which may be 0.
     stages: Vec<(u64, Vec<f64>)>,
 }
 
-impl Table {
+impl CompactTimeline {
     fn of(stages: &[Stage]) -> Self {
         let parts = stages.iter().flat_map(|stage| &stage.sources);
         let named: BTreeSet<(&String, u128)> = parts.map(|(name, part)| (name, part.digest.0)).collect();
         let shares = |stage: &Stage| {
-            let part = |&(name, digest)| stage.sources.get(name).filter(|it: &&Part| it.digest.0 == digest);
+            let part =
+                |&(name, digest)| stage.sources.get(name).filter(|it: &&SourceShare| it.digest.0 == digest);
             (stage.from, named.iter().map(|source| part(source).map_or(0.0, |it| it.share)).collect())
         };
         Self {
@@ -54,7 +55,7 @@ impl Table {
         let stage = |(from, shares): (u64, Vec<f64>)| {
             let parts = self.sources.iter().zip(shares).filter(|&(_, share)| share != 0.0);
             let sources =
-                parts.map(|((name, digest), share)| (name.clone(), Part { digest: *digest, share }));
+                parts.map(|((name, digest), share)| (name.clone(), SourceShare { digest: *digest, share }));
             Stage { from, sources: sources.collect() }
         };
         self.stages.into_iter().map(stage).collect()
@@ -64,7 +65,7 @@ impl Table {
 impl Stage {
     /// Each source's name and share.
     pub fn describe(&self) -> String {
-        let part = |(name, part): (&String, &Part)| format!("{name} {:.4}", part.share);
+        let part = |(name, part): (&String, &SourceShare)| format!("{name} {:.4}", part.share);
         self.sources.iter().map(part).collect::<Vec<_>>().join(", ")
     }
 
@@ -82,7 +83,7 @@ impl Timeline {
 
     /// Returns the timeline of a run that has so far read other data, which no blend has as a source.
     pub(crate) fn of_other_data(digest: Digest) -> Self {
-        let sources = [(format!("the Mix {digest}"), Part { digest, share: 1.0 })].into();
+        let sources = [(format!("the Mix {digest}"), SourceShare { digest, share: 1.0 })].into();
         Self(vec![Stage { from: 0, sources }])
     }
 
@@ -92,7 +93,7 @@ impl Timeline {
         };
         let stages: Vec<Stage> = match text.starts_with('[') {
             true => serde_json::from_str(text),
-            false => serde_json::from_str(text).map(Table::into_stages),
+            false => serde_json::from_str(text).map(CompactTimeline::into_stages),
         }
         .map_err(|cause| invalid(&cause))?;
         let is_possible = stages.first().is_some_and(|first| first.from == 0)
@@ -105,7 +106,7 @@ impl Timeline {
     pub fn to_json(&self) -> String {
         match self.0.len() <= MOST_LISTED_STAGES {
             true => serde_json::to_string(&self.0),
-            false => serde_json::to_string(&Table::of(&self.0)),
+            false => serde_json::to_string(&CompactTimeline::of(&self.0)),
         }
         .expect("a timeline holds only text and numbers")
     }

@@ -7,7 +7,7 @@ use crate::rows::Segment;
 
 /// The part of a document that is in one row.
 #[derive(Clone, Copy)]
-pub struct Piece {
+pub struct DocumentPiece {
     /// Its place among the group's documents.
     pub document: u32,
     pub length: u32,
@@ -18,19 +18,19 @@ pub struct Piece {
 #[derive(Default)]
 pub struct Layout {
     /// Those of all rows, in their order.
-    pub pieces: Vec<Piece>,
+    pub pieces: Vec<DocumentPiece>,
     /// Where each row's pieces end.
     ends: Vec<u32>,
 }
 
-impl Piece {
+impl DocumentPiece {
     pub fn new(document: usize, tokens: Range<u64>) -> Self {
         Self { document: document as u32, length: (tokens.end - tokens.start) as u32, start: tokens.start }
     }
 }
 
 impl Layout {
-    pub(crate) fn push_row(&mut self, pieces: impl IntoIterator<Item = Piece>) {
+    pub(crate) fn push_row(&mut self, pieces: impl IntoIterator<Item = DocumentPiece>) {
         self.pieces.extend(pieces);
         self.ends.push(self.pieces.len() as u32);
     }
@@ -58,7 +58,7 @@ struct StoredSegment {
 
 impl Group {
     pub fn new(Layout { pieces, ends }: Layout, documents: &[Document]) -> Self {
-        let segment = |Piece { document, length, start }| {
+        let segment = |DocumentPiece { document, length, start }| {
             let Document { sample, sample_start, sample_end, .. } = documents[document as usize];
             StoredSegment {
                 sample,

@@ -9,7 +9,7 @@ use loader_base::random::{Key, Purpose};
 use serde::Deserialize;
 
 use super::documents::Document;
-use super::layout::{Layout, Piece};
+use super::layout::{DocumentPiece, Layout};
 
 /// A group's stretch would fill this many rows. Larger groups fill their rows better, and take more memory.
 pub(crate) const GROUP_ROWS: u64 = 256;
@@ -54,7 +54,7 @@ impl Packing {
     }
 
     /// The pieces that begin in the group's stretch, longest first.
-    pub fn pieces(&self, group: u64, documents: &[Document]) -> Vec<Piece> {
+    pub fn pieces(&self, group: u64, documents: &[Document]) -> Vec<DocumentPiece> {
         let stretch = self.tokens_of(group);
         let mut pieces = Vec::with_capacity(documents.len());
         for (place, Document { tokens, .. }) in documents.iter().enumerate() {
@@ -66,7 +66,7 @@ impl Packing {
             let mut start =
                 kept.start + stretch.start.saturating_sub(kept.start).next_multiple_of(self.length);
             while start < kept.end.min(stretch.end) {
-                pieces.push(Piece::new(place, start..kept.end.min(start + self.length)));
+                pieces.push(DocumentPiece::new(place, start..kept.end.min(start + self.length)));
                 start += self.length;
             }
         }
@@ -74,7 +74,7 @@ impl Packing {
         pieces
     }
 
-    fn sorted_length(&self, piece: &Piece) -> u64 {
+    fn sorted_length(&self, piece: &DocumentPiece) -> u64 {
         let length = u64::from(piece.length);
         match self.is_regrouped {
             true => length + self.key.with(piece.start).generator().below(length / JITTER_PARTS + 1),
@@ -83,7 +83,11 @@ impl Packing {
     }
 
     /// Tells `place` the row of each piece, and gives the number of rows.
-    pub(crate) fn best_fit(&self, pieces: &[Piece], mut place: impl FnMut(usize, Piece)) -> usize {
+    pub(crate) fn best_fit(
+        &self,
+        pieces: &[DocumentPiece],
+        mut place: impl FnMut(usize, DocumentPiece),
+    ) -> usize {
         // Each row's room and number, the least room first.
         let mut rooms: Vec<(u32, u32)> = Vec::new();
         for &piece in pieces {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use loader_base::random::{Key, Purpose};
 
 use super::documents::Document;
-use super::layout::{Layout, Piece};
+use super::layout::{DocumentPiece, Layout};
 
 /// The rows of about this many tokens are laid out together. It changes no row.
 const GROUP_TOKENS: u64 = 1 << 19;
@@ -62,7 +62,7 @@ impl Windows {
             let first = documents.partition_point(|document| document.tokens.end <= row.start);
             let inside = (first..).zip(&documents[first..]).take_while(|(_, it)| it.tokens.start < row.end);
             layout.push_row(inside.map(|(place, Document { tokens, .. })| {
-                Piece::new(place, tokens.start.max(row.start)..tokens.end.min(row.end))
+                DocumentPiece::new(place, tokens.start.max(row.start)..tokens.end.min(row.end))
             }));
         }
         layout
