@@ -22,7 +22,7 @@ pub fn prefetch<T>(values: &[T]) {
     prefetch_at(values.as_ptr().cast(), size_of_val(values));
 }
 
-/// The same for bytes at any address, which need not be readable.
+/// Starts to bring the bytes at any address into the CPU's cache. They need not be readable.
 #[inline]
 pub fn prefetch_at(start: *const u8, length: usize) {
     for offset in (0..length).step_by(CACHE_LINE) {

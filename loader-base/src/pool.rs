@@ -97,7 +97,7 @@ impl Drop for Lease {
     }
 }
 
-/// Bytes, as in a vector.
+/// A buffer of bytes, which belongs either to a pool or to the allocator.
 pub struct Buffer(Inner);
 
 enum Inner {

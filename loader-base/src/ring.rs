@@ -5,7 +5,6 @@
 //! sees its data change.
 
 use std::any::Any;
-use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
@@ -57,7 +56,7 @@ pub fn scratch(buffer: &mut Vec<u8>, length: usize) -> Result<&mut [u8]> {
     Ok(&mut buffer[..length])
 }
 
-/// Memory from another allocator, such as torch's pinned one, for one use.
+/// Memory from another allocator, such as torch's pinned one. It serves as one slot, and is then given back.
 pub struct PinnedBuffer {
     start: NonNull<u8>,
     length: usize,
@@ -124,7 +123,8 @@ impl Ring {
         !self.pinned.lock().is_empty()
     }
 
-    /// A slot for an array: the smallest buffer that fits it closely, or else as [`allocate`](Self::allocate).
+    /// Returns a slot for an array. It is the smallest pinned buffer that fits closely, or else as from
+    /// [`allocate`](Self::allocate).
     pub fn allocate_pinnable(self: &Arc<Self>, length: usize) -> Result<Slot> {
         let mut slot = match self.take_pinned(length) {
             Some(buffer) => Slot::new(buffer.start, length, buffer.length, Memory::Pinned(buffer)),
@@ -192,7 +192,9 @@ impl Ring {
 enum Memory {
     Own(Option<MmapMut>, Weak<Ring>),
     Pinned(PinnedBuffer),
-    /// Words, so that it is aligned for any element.
+    /// The slot is a part of another, which nobody uses until all its parts are joined.
+    Part(Arc<Slot>),
+    /// The memory consists of words, so that it is aligned for any element.
     Ordinary(#[expect(dead_code, reason = "it is reached through the slot's pointer")] Vec<u64>),
 }
 
@@ -207,7 +209,7 @@ pub struct Slot {
 // SAFETY: a slot owns its bytes as a vector does, and they do not move when it does.
 #[allow(unsafe_code)]
 unsafe impl Send for Slot {}
-// SAFETY: writing needs `&mut Slot`, or a `SlotPart`, which exists only while nobody else has the slot.
+// SAFETY: writing needs `&mut Slot`. The parts of a slot are disjoint, and the whole is out of reach while they exist.
 #[allow(unsafe_code)]
 unsafe impl Sync for Slot {}
 
@@ -265,7 +267,7 @@ impl Slot {
         fits
     }
 
-    /// What [`PinnedBuffer::new`] was given, if the memory is lent.
+    /// Returns the owner that [`PinnedBuffer::new`] was given, if the slot is a pinned buffer.
     pub fn owner(&self) -> Option<&(dyn Any + Send + Sync)> {
         match &self.memory {
             Memory::Pinned(buffer) => Some(&*buffer.owner),
@@ -274,14 +276,40 @@ impl Slot {
     }
 
     /// Cuts the slot into consecutive parts of these lengths, for several threads to write.
-    pub fn split(self, lengths: impl Iterator<Item = usize>) -> Vec<SlotPart> {
-        let (slot, mut end) = (Arc::new(self), 0);
-        let part = |length| {
-            end += length;
-            assert!(end <= slot.length, "the parts are longer than their slot");
-            SlotPart { slot: slot.clone(), range: end - length..end }
+    pub fn split(mut self, lengths: &[usize]) -> Vec<Self> {
+        assert!(self.resize(lengths.iter().sum()), "the parts fit in their slot");
+        if lengths.len() == 1 {
+            return vec![self];
+        }
+        let (mut start, whole) = (self.start, Arc::new(self));
+        let part = |&length: &usize| {
+            let part = Self::new(start, length, length, Memory::Part(whole.clone()));
+            // SAFETY: the lengths add up to that of the slot, so this is inside it or just past its end.
+            start = unsafe { start.add(length) };
+            part
         };
-        lengths.map(part).collect()
+        lengths.iter().map(part).collect()
+    }
+
+    /// Returns the slot that these were split from, if they are all its parts in order and each is full. A single slot
+    /// is returned as it is. Otherwise this gives the slots back.
+    pub fn join(mut parts: Vec<Self>) -> Result<Self, Vec<Self>> {
+        if parts.len() == 1 {
+            return Ok(parts.swap_remove(0));
+        }
+        let Some(Memory::Part(whole)) = parts.first().map(|first| &first.memory) else { return Err(parts) };
+        let is_full = |it: &Self| {
+            it.length == it.capacity && matches!(&it.memory, Memory::Part(own) if Arc::ptr_eq(own, whole))
+        };
+        if Arc::strong_count(whole) != parts.len()
+            || !parts.iter().all(is_full)
+            || !parts.is_sorted_by_key(|it| it.start)
+        {
+            return Err(parts);
+        }
+        let whole = whole.clone();
+        drop(parts);
+        Ok(Arc::into_inner(whole).expect("all parts were dropped"))
     }
 }
 
@@ -292,27 +320,5 @@ impl Drop for Slot {
         {
             ring.give_back(map);
         }
-    }
-}
-
-/// The right to write one range of a slot.
-pub struct SlotPart {
-    slot: Arc<Slot>,
-    range: Range<usize>,
-}
-
-impl SlotPart {
-    #[allow(unsafe_code)]
-    pub fn bytes_mut(&mut self) -> &mut [u8] {
-        // SAFETY: `split` made the ranges disjoint and inside the slot, parts cannot be cloned, and
-        // the slot is out of reach until `join` has consumed them all.
-        unsafe {
-            std::slice::from_raw_parts_mut(self.slot.start.as_ptr().add(self.range.start), self.range.len())
-        }
-    }
-
-    /// The slot, if these are all of its parts.
-    pub fn join(parts: impl Iterator<Item = Self>) -> Option<Slot> {
-        parts.map(|part| Arc::into_inner(part.slot)).last()?
     }
 }

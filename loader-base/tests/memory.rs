@@ -1,7 +1,7 @@
 //! Slots and pooled buffers.
 
 use loader_base::pool::{Buffer, Pool};
-use loader_base::ring::{Ring, SlotPart};
+use loader_base::ring::{Ring, Slot};
 
 const PAGE: usize = 4096;
 
@@ -26,13 +26,24 @@ fn spare_slots_stay_within_their_limit() {
 
 #[test]
 fn parts_written_on_threads_join_into_the_slot() {
-    let mut parts = Ring::new(0).take(6).unwrap().split([1, 2, 3].into_iter());
+    let mut parts = Ring::new(0).take(6).unwrap().split(&[1, 2, 3]);
     std::thread::scope(|scope| {
         for (value, part) in (1..).zip(&mut parts) {
             scope.spawn(move || part.bytes_mut().fill(value));
         }
     });
-    assert_eq!(SlotPart::join(parts.into_iter()).unwrap().bytes(), [1, 2, 2, 3, 3, 3]);
+    assert_eq!(Slot::join(parts).ok().unwrap().bytes(), [1, 2, 2, 3, 3, 3]);
+}
+
+#[test]
+fn parts_that_are_short_missing_or_out_of_order_do_not_join() {
+    let changes: [fn(&mut Vec<Slot>); 3] =
+        [|parts| assert!(parts[1].resize(1)), |parts| parts[1] = Slot::ordinary(2), |parts| parts.swap(1, 2)];
+    for change in changes {
+        let mut parts = Ring::new(0).take(6).unwrap().split(&[1, 2, 3]);
+        change(&mut parts);
+        assert_eq!(Slot::join(parts).err().unwrap().len(), 3);
+    }
 }
 
 #[test]

@@ -125,18 +125,18 @@ macro_rules! with_element {
 }
 
 impl Dtype {
+    pub const ALL: [Self; 13] = {
+        use Dtype::*;
+        [Bool, Uint8, Int8, Uint16, Int16, Uint32, Int32, Uint64, Int64, Float16, Float32, Float64, Bfloat16]
+    };
+
     pub fn size(self) -> usize {
         with_element!(self, T => T::SIZE)
     }
 
     /// The type that numpy writes as `f4` or `u1`.
     pub fn from_code(code: &str) -> Option<Self> {
-        use Dtype::*;
-        let all = [
-            Bool, Uint8, Int8, Uint16, Int16, Uint32, Int32, Uint64, Int64, Float16, Float32, Float64,
-            Bfloat16,
-        ];
-        all.into_iter().find(|dtype| dtype.code() == code)
+        Self::ALL.into_iter().find(|dtype| dtype.code() == code)
     }
 
     /// numpy has no bfloat16 of its own. That of ml_dtypes and JAX is saved as two opaque bytes.
@@ -144,12 +144,12 @@ impl Dtype {
         ["b1", "u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f2", "f4", "f8", "V2"][self as usize]
     }
 
-    fn misfit(self, value: Scalar) -> Error {
+    fn does_not_fit(self, value: Scalar) -> Error {
         error!(Sample, "{value} cannot be held as {self}")
     }
 
     pub fn write(self, value: Scalar, out: &mut [u8]) -> Result<()> {
-        with_element!(self, T => T::write(value, out)).ok_or_else(|| self.misfit(value))
+        with_element!(self, T => T::write(value, out)).ok_or_else(|| self.does_not_fit(value))
     }
 
     /// Checks that a caller's number fits.
@@ -161,7 +161,7 @@ impl Dtype {
 
     pub fn fill(self, value: Scalar, out: &mut [u8]) -> Result<()> {
         with_element!(self, T => out.chunks_exact_mut(T::SIZE).try_for_each(|out| T::write(value, out)))
-            .ok_or_else(|| self.misfit(value))
+            .ok_or_else(|| self.does_not_fit(value))
     }
 
     /// Writes the elements of `bytes` as `to`.
@@ -180,7 +180,7 @@ impl Dtype {
             (Self::Uint32, Self::Int64) => widen(bytes, out, u32::from_le_bytes),
             (Self::Int32, Self::Int64) => widen(bytes, out, i32::from_le_bytes),
             _ => with_element!(self, A => with_element!(to, B => each::<A, B>(bytes, out)))
-                .map_err(|value| to.misfit(value))?,
+                .map_err(|value| to.does_not_fit(value))?,
         }
         Ok(())
     }

@@ -1,6 +1,7 @@
 //! The bytes on disk: tars in the WebDataset convention, their indexes, and the manifest.
 //! `docs/formats.md` specifies them.
 
+pub mod checksum;
 pub mod chosen;
 pub mod compression;
 pub mod describe;
@@ -27,32 +28,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::checksum::{Crc, crc32c};
 pub use self::dtype::{Dtype, Scalar};
-
-#[inline]
-pub fn crc32c(bytes: &[u8]) -> u32 {
-    crc_fast::crc32_iscsi(bytes)
-}
-
-/// A CRC32C over bytes that come in parts.
-#[derive(Clone, Copy)]
-pub struct Crc(crc_fast::Digest);
-
-impl Default for Crc {
-    fn default() -> Self {
-        Self(crc_fast::Digest::new(crc_fast::CrcAlgorithm::Crc32Iscsi))
-    }
-}
-
-impl Crc {
-    pub fn update(&mut self, bytes: &[u8]) {
-        self.0.update(bytes);
-    }
-
-    pub fn value(&self) -> u32 {
-        self.0.finalize() as u32
-    }
-}
 
 /// An XXH3-128 hash that stands for some content. It guards against accidents, not forgery.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -6,9 +6,11 @@ use loader_base::ring::Slot;
 use loader_core::codec::{ArrayType, Column, Ragged};
 use loader_core::plan::BatchPlan;
 use loader_core::{driver, order};
+use loader_format::Dtype;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyDict, PyList, PyString};
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyBytes, PyDict, PyList, PyString, PyTuple, PyType};
 
 use crate::buffer::Buffer;
 use crate::pipeline::Cursor;
@@ -22,7 +24,7 @@ pub struct Batch {
     after: Py<Cursor>,
     #[pyo3(get)]
     keys: Py<PyList>,
-    /// By name, each a [`DenseColumn`] or a [`RaggedColumn`].
+    /// Each column by its name, as a numpy array or a [`RaggedColumn`].
     #[pyo3(get)]
     columns: Py<PyDict>,
     #[pyo3(get)]
@@ -39,13 +41,6 @@ pub struct Batch {
     rows: Vec<order::Row>,
     meter: Arc<loader_base::stats::Meter>,
     pub plan: Option<Arc<BatchPlan>>,
-}
-
-#[pyclass(frozen, get_all, module = "shardline._native")]
-pub struct DenseColumn {
-    data: Py<Buffer>,
-    dtype: &'static str,
-    shape: Vec<usize>,
 }
 
 #[pyclass(frozen, get_all, module = "shardline._native")]
@@ -78,7 +73,7 @@ impl Row {
 
 #[pymethods]
 impl Row {
-    /// This and the next are for pickle.
+    /// Only pickle makes a row in Python.
     #[new]
     fn new(source: u16, index: u64, epoch: u64, pad: bool, bucket: u16) -> Self {
         Self { source, index, epoch, pad, bucket }
@@ -91,27 +86,32 @@ impl Row {
 
 /// A name from a tar, as Python's tarfile decodes it.
 pub fn name<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Bound<'py, PyAny>> {
-    match std::str::from_utf8(bytes) {
-        Ok(text) => Ok(PyString::new(py, text).into_any()),
-        Err(_) => PyBytes::new(py, bytes).call_method1("decode", ("utf-8", "surrogateescape")),
-    }
+    let leniently = |_| PyBytes::new(py, bytes).call_method1("decode", ("utf-8", "surrogateescape"));
+    PyString::from_bytes(py, bytes).map(Bound::into_any).or_else(leniently)
 }
 
-fn int64s(values: impl ExactSizeIterator<Item = u64>) -> Buffer {
-    Buffer(Slot::of(values.map(u64::to_ne_bytes)))
+fn int64s(values: impl ExactSizeIterator<Item = u64>) -> Slot {
+    Slot::of(values.map(u64::to_ne_bytes))
 }
 
-pub fn column(py: Python<'_>, column: Column) -> PyResult<Bound<'_, PyAny>> {
+/// Returns a numpy array that views the slot. Its `base` is the slot's [`Buffer`].
+pub fn array<'py>(py: Python<'py>, slot: Slot, dtype: Dtype, shape: &[usize]) -> PyResult<Bound<'py, PyAny>> {
+    static NDARRAY: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+    static DTYPES: [PyOnceLock<Py<PyAny>>; Dtype::ALL.len()] = [const { PyOnceLock::new() }; _];
+    let new_dtype = || py.import("numpy")?.call_method1("dtype", (dtype.code(),)).map(Bound::unbind);
+    let dtype = DTYPES[dtype as usize].get_or_try_init(py, new_dtype)?;
+    NDARRAY.import(py, "numpy", "ndarray")?.call1((PyTuple::new(py, shape)?, dtype, Buffer(slot)))
+}
+
+fn column(py: Python<'_>, column: Column) -> PyResult<Bound<'_, PyAny>> {
     match column {
-        Column::Dense { slot, array: ArrayType { dtype, shape } } => {
-            DenseColumn { data: Py::new(py, Buffer(slot))?, dtype: dtype.code(), shape }.into_bound_py_any(py)
-        }
+        Column::Dense { slot, array: ArrayType { dtype, shape } } => array(py, slot, dtype, &shape),
         Column::Ragged(Ragged { slot, offsets, missing, arrays, objects }) => {
             let from_python = |(row, object): (usize, loader_core::codec::Object)| {
                 (row, *object.downcast().expect("only Python fields write objects"))
             };
             let objects = objects.into_iter().map(from_python).collect();
-            let offsets = Py::new(py, int64s(offsets.into_iter().map(|offset| offset as u64)))?;
+            let offsets = Py::new(py, Buffer(int64s(offsets.into_iter().map(|offset| offset as u64))))?;
             let arrays = arrays.into_iter().map(|row| row.map(|it| (it.dtype.code(), it.shape))).collect();
             RaggedColumn { data: Py::new(py, Buffer(slot))?, offsets, missing, arrays, objects }
                 .into_bound_py_any(py)
@@ -122,7 +122,10 @@ pub fn column(py: Python<'_>, column: Column) -> PyResult<Bound<'_, PyAny>> {
 impl Batch {
     pub fn new(py: Python<'_>, batch: driver::Batch) -> PyResult<Self> {
         let pinned_sizes = batch.pinned_sizes();
-        let keys = batch.decoded.keys.iter().map(|key| name(py, key)).collect::<PyResult<Vec<_>>>()?;
+        let keys = PyList::new(
+            py,
+            batch.decoded.keys.iter().map(|key| name(py, key)).collect::<PyResult<Vec<_>>>()?,
+        )?;
         let columns = PyDict::new(py);
         for (name, values) in batch.decoded.columns {
             columns.set_item(name, column(py, values)?)?;
@@ -130,7 +133,7 @@ impl Batch {
         Ok(Self {
             at: Py::new(py, Cursor(batch.at))?,
             after: Py::new(py, Cursor(batch.after))?,
-            keys: PyList::new(py, keys)?.unbind(),
+            keys: keys.unbind(),
             columns: columns.unbind(),
             faults: batch.faults,
             size: batch.bytes,
@@ -158,15 +161,15 @@ impl Batch {
         Meter(self.meter.clone())
     }
 
-    fn indices(&self) -> Buffer {
-        int64s(self.rows.iter().map(|row| row.id.index))
+    fn indices<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        array(py, int64s(self.rows.iter().map(|row| row.id.index)), Dtype::Int64, &[self.rows.len()])
     }
 
-    fn sources(&self) -> Buffer {
-        int64s(self.rows.iter().map(|row| row.id.source.into()))
+    fn sources<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        array(py, int64s(self.rows.iter().map(|row| row.id.source.into())), Dtype::Int64, &[self.rows.len()])
     }
 
-    fn pad(&self) -> Buffer {
-        Buffer(Slot::of(self.rows.iter().map(|row| [u8::from(row.pad)])))
+    fn pad<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        array(py, Slot::of(self.rows.iter().map(|row| [u8::from(row.pad)])), Dtype::Bool, &[self.rows.len()])
     }
 }

@@ -2,12 +2,15 @@
 
 use std::sync::Arc;
 
-use loader_base::stats::{Causes, Delivery};
+use loader_base::stats::{Causes, Delivery, TokenCounts};
 use loader_core::driver::{self, Snapshot};
+use loader_core::fetch::MemberReads;
 use loader_core::order::State;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
+use shardtool::Step;
 
+use crate::bench::TakenStep;
 use crate::call::{attached, detached, drop_detached};
 use crate::data::Data;
 use crate::pipeline::{Cursor, Pipeline, Prefetcher};
@@ -132,7 +135,7 @@ impl Driver {
     }
 
     fn begin(&self, py: Python<'_>) -> Option<Iteration> {
-        py.detach(|| self.core().begin()).map(|iteration| Iteration(Some(iteration)))
+        py.detach(|| self.core().begin()).map(|iteration| Iteration(Some(iteration), Delivery::default()))
     }
 
     fn rest(&self, py: Python<'_>) -> PyResult<()> {
@@ -147,9 +150,24 @@ impl Driver {
     }
 }
 
-/// It is empty only while it is dropped.
+/// The figures of the package's `Delivery`, which describes them.
+#[derive(FromPyObject)]
+struct StageDelivery {
+    samples: u64,
+    size: u64,
+    skipped: Vec<Py<PyAny>>,
+    storage_s: f64,
+    decode_s: f64,
+    device_s: f64,
+    network_s: f64,
+    storage_share: f64,
+    decode_share: f64,
+    tokens: (u64, u64),
+}
+
+/// Holds the core's iteration until it is dropped, and the latest batch that was recorded.
 #[pyclass(module = "shardline._native")]
-pub struct Iteration(Option<driver::Iteration>);
+pub struct Iteration(Option<driver::Iteration>, Delivery);
 
 impl Iteration {
     fn core(&mut self) -> &mut driver::Iteration {
@@ -193,27 +211,34 @@ impl Iteration {
         })
     }
 
-    /// `causes` are the seconds on storage, decoding, Python, the device and the network.
-    fn record(
-        &mut self,
-        waited: f64,
-        causes: (f64, f64, f64, f64, f64),
-        samples: u64,
-        bytes: u64,
-        tokens: (u64, u64),
-        bad_samples: u64,
-    ) {
-        let (storage, decode, python, device, network) = causes;
-        let causes = Causes { storage, decode, python, device, network };
-        self.core().record(Delivery {
+    /// Counts a batch that the trainer gets after waiting so many seconds.
+    fn record(&mut self, delivery: StageDelivery, waited: f64) {
+        let StageDelivery { storage_s, decode_s, device_s: device, network_s: network, tokens, .. } =
+            delivery;
+        let rest = (waited - storage_s - decode_s - device - network).max(0.0);
+        let (storage, decode) = (rest * delivery.storage_share, rest * delivery.decode_share);
+        let python = (rest - storage - decode).max(0.0);
+        self.1 = self.core().record(Delivery {
             waited: duration(waited),
-            causes,
-            samples,
-            bytes,
-            tokens: loader_base::stats::TokenCounts { all: tokens.0, labelled: tokens.1 },
-            bad_samples,
+            causes: Causes {
+                storage: storage_s + storage,
+                decode: decode_s + decode,
+                python,
+                device,
+                network,
+            },
+            samples: delivery.samples,
+            // The trainer itself may have read from the files of the batch before.
+            bytes: delivery.size + MemberReads::take().bytes,
+            tokens: TokenCounts { all: tokens.0, labelled: tokens.1 },
+            bad_samples: delivery.skipped.len() as u64,
             ..Delivery::default()
         });
+    }
+
+    /// Returns the latest batch as a step of a benchmark, which got it at this time.
+    fn step_at(&self, at_s: f64) -> TakenStep {
+        TakenStep(Step { at_s, delivery: self.1, is_last: false })
     }
 
     fn record_end(&mut self) {

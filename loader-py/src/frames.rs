@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 
-use loader_core::codec::{Codec, Column};
+use loader_core::codec::Codec;
 use loader_fields::image::{Draws, Image, Scratch};
 use pyo3::buffer::PyBuffer;
 use pyo3::prelude::*;
@@ -56,6 +56,6 @@ impl Frames {
             })
         });
         let (array, slot) = attached(py, || rendered)?;
-        batch::column(py, Column::Dense { slot, array })
+        batch::array(py, slot, array.dtype, &array.shape)
     }
 }

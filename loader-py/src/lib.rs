@@ -30,7 +30,8 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
-        batch::{Batch, DenseColumn, RaggedColumn, Row},
+        batch::{Batch, RaggedColumn, Row},
+        bench::TakenStep,
         bench::bench_outcome,
         buffer::Buffer,
         callback::end_callbacks,

@@ -27,7 +27,7 @@ pub struct Cursor(pub order::Cursor);
 
 #[pymethods]
 impl Cursor {
-    /// This and the next are for pickle.
+    /// Only pickle makes a cursor in Python.
     #[new]
     fn new(py: Python<'_>, text: &str) -> PyResult<Self> {
         attached(py, || from_json(text).map(Self))
@@ -53,7 +53,7 @@ pub struct Pipeline(pub Arc<driver::Pipeline>);
 
 #[pymethods]
 impl Pipeline {
-    /// One with no driver, for a process that makes the steps that it is asked for.
+    /// Makes a pipeline with no driver, for a process that makes the steps that it is asked for.
     #[new]
     fn new(
         py: Python<'_>,
@@ -65,7 +65,7 @@ impl Pipeline {
         attached(py, || Ok(Self(Arc::new(driver::Pipeline::new(&data.core, &fields, settings.into())?))))
     }
 
-    /// That of its blend, for `Data.with_timeline`.
+    /// Returns the timeline of its blend, for `Data.with_timeline`.
     #[getter]
     fn timeline(&self) -> Option<String> {
         self.0.data().blend().map(|blend| blend.timeline().to_json())
@@ -144,7 +144,7 @@ impl Pipeline {
         text::printable(&self.0.shard_of(row.core())).into_owned()
     }
 
-    /// This and the next have 32 bits, which every library's generator accepts.
+    /// Returns the seed for one sample. Seeds have 32 bits, which every library's generator accepts.
     fn sample_seed(&self, row: &Row) -> u32 {
         self.0.sample_key(row.core()).value() as u32
     }

@@ -16,7 +16,7 @@ pub struct Report(pub stats::Report);
 
 #[pymethods]
 impl Report {
-    /// This and the next are for pickle.
+    /// Only pickle makes a report in Python.
     #[new]
     fn new(py: Python<'_>, text: &str) -> PyResult<Self> {
         attached(py, || from_json(text).map(Self))

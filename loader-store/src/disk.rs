@@ -1,7 +1,7 @@
-//! Reads the parts of one span from a local file: through the page cache, or directly from the disk.
+//! Reads and writes the parts of one span in a local file, either through the page cache or directly on the disk.
 
 use std::fs::File;
-use std::io::{self, IoSliceMut};
+use std::io::{self, IoSlice, IoSliceMut};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
@@ -13,6 +13,8 @@ use super::{ReadOptions, local};
 
 /// The most buffers that one system call takes.
 const MAX_VECTORS: usize = 1024;
+/// A shorter write is left to the page cache, which can merge it with its neighbours.
+const MIN_DIRECT_WRITE: u64 = 128 << 10;
 /// A part under this size is copied out of its blocks, which would take several times its memory.
 const MIN_KEPT_IN_PLACE: u64 = 8 * ALIGNMENT;
 
@@ -41,6 +43,50 @@ pub fn read(
         Ok(buffer.into())
     };
     parts.iter().map(read).collect()
+}
+
+/// Writes these parts one after another from `offset` on. `file` must be the caller's own, as for [`read`].
+///
+/// With `is_direct`, the whole blocks among them go past the page cache, unless the disk refuses their alignment.
+pub fn write(file: &File, offset: u64, parts: Vec<Bytes>, is_direct: bool) -> io::Result<()> {
+    let end = offset + parts.iter().map(|part| part.len() as u64).sum::<u64>();
+    let write_range = |range: Range<u64>| {
+        let mut start = offset;
+        let inside = parts.iter().map(|part| {
+            let place = |at: u64| (at.saturating_sub(start) as usize).min(part.len());
+            let bytes = &part[place(range.start)..place(range.end)];
+            start += part.len() as u64;
+            IoSlice::new(bytes)
+        });
+        write_vectored(file, &mut inside.filter(|bytes| !bytes.is_empty()).collect::<Vec<_>>(), range.start)
+    };
+    let blocks = offset.next_multiple_of(ALIGNMENT)..end / ALIGNMENT * ALIGNMENT;
+    if is_direct
+        && blocks.start + MIN_DIRECT_WRITE <= blocks.end
+        && local::is_on_a_disk(file)
+        && set_direct(file, true)
+    {
+        let written = write_range(blocks.clone());
+        set_direct(file, false);
+        if written.is_ok() {
+            return write_range(offset..blocks.start).and_then(|()| write_range(blocks.end..end));
+        }
+    }
+    write_range(offset..end)
+}
+
+fn write_vectored(file: &File, mut vectors: &mut [IoSlice<'_>], mut at: u64) -> io::Result<()> {
+    while !vectors.is_empty() {
+        let count = rustix::io::retry_on_intr(|| {
+            rustix::io::pwritev(file, &vectors[..vectors.len().min(MAX_VECTORS)], at)
+        })?;
+        if count == 0 {
+            return Err(io::ErrorKind::WriteZero.into());
+        }
+        at += count as u64;
+        IoSlice::advance_slices(&mut vectors, count);
+    }
+    Ok(())
 }
 
 /// The span is all the read-ahead that is wanted: the kernel's would stray into other ranks' shares. Asking for

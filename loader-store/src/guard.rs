@@ -1,7 +1,7 @@
 //! Copies from mapped files without dying of SIGBUS.
 //!
 //! Touching a mapped page that its file no longer has, or that its disk cannot give, raises that signal. Our
-//! handler puts zeros in the place of what a [`Guard::copy`] was reading, so that the copy ends and its
+//! handler puts zeros in the place of what a [`Guard::reading`] was reading, so that the copy ends and its
 //! checksum fails. Every other SIGBUS goes on to the handler that would have had it.
 #![allow(unsafe_code)]
 
@@ -60,20 +60,20 @@ impl Guard {
         Self(())
     }
 
-    /// Fills `out` from `source`, with zeros from the first page on that cannot be read.
+    /// Runs `read`, which gets zeros from the first page on that cannot be read.
     ///
     /// # Safety
-    /// `out.len()` bytes at `source` must lie in one mapping, whose pages may be replaced by zeros.
+    /// `length` bytes at `source` must lie in one mapping, whose pages may be replaced by zeros.
     #[inline]
-    pub unsafe fn copy(self, source: *const u8, out: &mut [u8]) {
+    pub unsafe fn reading<T>(self, source: *const u8, length: usize, read: impl FnOnce() -> T) -> T {
         COPYING.with(|copying| {
-            copying.set([source.addr(), source.addr() + out.len()]);
+            copying.set([source.addr(), source.addr() + length]);
             compiler_fence(SeqCst);
-            // SAFETY: the caller vouches for the source, and a read-only mapping cannot overlap `out`.
-            unsafe { ptr::copy_nonoverlapping(source, out.as_mut_ptr(), out.len()) };
+            let outcome = read();
             compiler_fence(SeqCst);
             copying.set([0, 0]);
-        });
+            outcome
+        })
     }
 }
 

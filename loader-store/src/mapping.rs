@@ -9,6 +9,7 @@ use std::path::Path;
 
 use loader_base::cpu;
 use loader_base::process::env_switch;
+use loader_format::checksum::{Reuse, copy_and_sum_raw};
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::process::{Resource, getrlimit};
 
@@ -43,14 +44,32 @@ impl Mapping {
         path.metadata().is_ok_and(|found| (found.dev(), found.ino()) == self.identity)
     }
 
-    /// Fills `out`. What the file has lost comes as zeros, now and later.
+    /// Runs `read` on the address of these bytes. What the file has lost reads as zeros, now and later.
+    #[inline]
+    #[allow(unsafe_code)]
+    fn reading<T>(&self, guard: Guard, offset: u64, length: usize, read: impl FnOnce(*const u8) -> T) -> T {
+        let is_inside = self.size().checked_sub(offset).is_some_and(|left| length as u64 <= left);
+        assert!(is_inside, "a copy is inside its mapping");
+        let source = self.map.as_ptr().wrapping_add(offset as usize);
+        // SAFETY: the range is inside the mapping, and nothing refers to its bytes.
+        unsafe { guard.reading(source, length, || read(source)) }
+    }
+
     #[inline]
     #[allow(unsafe_code)]
     pub fn copy(&self, guard: Guard, offset: u64, out: &mut [u8]) {
-        let is_inside = self.size().checked_sub(offset).is_some_and(|left| out.len() as u64 <= left);
-        assert!(is_inside, "a copy is inside its mapping");
-        // SAFETY: the range is inside the mapping, and nothing refers to its bytes.
-        unsafe { guard.copy(self.map.as_ptr().add(offset as usize), out) }
+        // SAFETY: the source is readable for that length, and a read-only mapping cannot overlap `out`.
+        self.reading(guard, offset, out.len(), |it| unsafe {
+            it.copy_to_nonoverlapping(out.as_mut_ptr(), out.len())
+        });
+    }
+
+    /// Fills `out`, and returns its checksum.
+    #[inline]
+    #[allow(unsafe_code)]
+    pub fn copy_and_sum(&self, guard: Guard, offset: u64, out: &mut [u8], reuse: Reuse) -> u32 {
+        // SAFETY: the source is readable for that length, and a read-only mapping cannot overlap `out`.
+        self.reading(guard, offset, out.len(), |source| unsafe { copy_and_sum_raw(0, source, out, reuse) })
     }
 
     /// Starts to bring these bytes into the CPU's cache.

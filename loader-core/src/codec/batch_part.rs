@@ -21,7 +21,7 @@ pub struct Decoded {
 }
 
 impl BatchPart {
-    /// For rows that take `stored_bytes` in their shards.
+    /// Returns an empty part for rows that take `stored_bytes` in their shards.
     pub(super) fn new(stored_bytes: u64) -> Self {
         Self {
             keys: ByteStrings::default(),
@@ -38,7 +38,7 @@ impl BatchPart {
         self.progress.done += stored_bytes;
     }
 
-    /// The present row's cell in a column.
+    /// Returns the present row's cell in a column.
     pub(super) fn cell<'a>(&'a mut self, column: usize, ring: &'a Arc<Ring>) -> Cell<'a> {
         Cell {
             bucket: 0,
@@ -63,7 +63,7 @@ impl BatchPart {
         self.columns.iter_mut().for_each(|(_, column)| column.truncate(rows));
     }
 
-    /// The column of bytes for an extension. If it is new, it is missing from all rows so far.
+    /// Returns the column of bytes for an extension. If the column is new, it is missing from all rows so far.
     #[inline]
     pub(super) fn member_column(&mut self, extension: &[u8]) -> usize {
         let found = self.columns.iter().position(|(name, _)| name::has_extension(extension, name));
@@ -77,7 +77,7 @@ impl BatchPart {
         self.columns.len() - 1
     }
 
-    /// The keys of all parts, and the parts of each column. Every column gets a part from each.
+    /// Returns the keys of all parts, and the parts of each column. Every column gets one part from each task.
     pub(super) fn by_column(mut parts: Vec<Self>) -> (ByteStrings, Vec<(String, Vec<ColumnPart>)>) {
         let mut columns: Vec<(String, Vec<ColumnPart>)> = Vec::new();
         for (name, _) in parts.iter().flat_map(|part| &part.columns) {

@@ -46,14 +46,12 @@ pub struct Ragged {
 pub type Object = Box<dyn std::any::Any + Send + Sync>;
 
 impl Ragged {
-    pub(super) fn empty() -> Self {
-        Self {
-            slot: Slot::ordinary(0),
-            offsets: vec![0],
-            missing: Vec::new(),
-            arrays: Vec::new(),
-            objects: Vec::new(),
-        }
+    /// Returns an empty column that writes to this slot, and has room for so many rows.
+    pub(super) fn in_slot(mut slot: Slot, rows: usize) -> Self {
+        slot.resize(0);
+        let mut offsets = Vec::with_capacity(rows + 1);
+        offsets.push(0);
+        Self { slot, offsets, missing: Vec::new(), arrays: Vec::new(), objects: Vec::new() }
     }
 
     pub fn rows(&self) -> usize {

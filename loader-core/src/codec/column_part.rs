@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 
-use loader_base::ring::{Ring, Slot, SlotPart};
+use loader_base::ring::{Ring, Slot};
 use loader_base::{Result, parallel};
 
 use super::{ArrayType, Column, Joining, Object, Output, Ragged};
 
-/// A slot that grows gets one part in this many more than the rows so far suggest.
-const SLACK_PARTS: usize = 4;
+/// A slot that grows gets this fraction more than the rows so far suggest.
+const SLACK_FRACTION: f64 = 0.25;
+/// A slot of known size is rounded up to one of this many sizes between two powers of two, so that later batches fit it.
+const SIZE_CLASSES: usize = 8;
 /// One large row says little of the others, so a slot gets at most this many times what it holds, or
 /// `GENEROUS_ROOM` if that is more.
 const MAX_GROWTH: usize = 4;
@@ -17,9 +19,9 @@ const GENEROUS_ROOM: usize = 256 << 20;
 const PARALLEL_COPY: usize = 32 << 20;
 
 pub enum ColumnPart {
-    /// Its rows of the batch's slot.
+    /// All rows have one size, and the task writes its own part of the batch's slot.
     Fixed {
-        part: SlotPart,
+        part: Slot,
         row: ArrayType,
         row_bytes: usize,
     },
@@ -33,12 +35,12 @@ pub enum ColumnPart {
 #[derive(Clone, Copy)]
 pub enum SlotSource {
     Ring,
-    /// A loan if there is one, since the caller gets this very slot as an array.
+    /// The slot is a pinned buffer if there is one, because the caller gets this very slot as an array.
     Pinnable,
 }
 
 impl SlotSource {
-    /// For a column's slot before it is stacked.
+    /// Returns the source of a column's slot before the column is stacked.
     pub fn of(output: &Output) -> Self {
         match output {
             Output::Bytes | Output::Nothing | Output::Padded { .. } => Self::Ring,
@@ -68,12 +70,12 @@ pub struct TaskProgress {
 }
 
 impl TaskProgress {
-    /// The size for a slot that now needs `needed` bytes, so that it need not grow again.
+    /// Returns the size for a slot that now needs `needed` bytes, so that it need not grow again.
     fn room_for(self, needed: usize) -> usize {
+        let with_slack = |bytes: usize| bytes + (bytes as f64 * SLACK_FRACTION) as usize;
         // Substitutes can carry a task past its planned bytes, and must not make it grow at every row.
-        let Some(left) = self.planned.checked_sub(self.done) else { return needed + needed / SLACK_PARTS };
-        let likely = (needed as f64 * left as f64 / self.done.max(1) as f64) as usize;
-        let mut rest = likely + likely / SLACK_PARTS;
+        let Some(left) = self.planned.checked_sub(self.done) else { return with_slack(needed) };
+        let mut rest = with_slack((needed as f64 * left as f64 / self.done.max(1) as f64) as usize);
         if needed as u64 <= self.done {
             // The column is not larger than its members, so what is left of those bounds it.
             rest = rest.min(left as usize);
@@ -86,19 +88,34 @@ impl TaskProgress {
 
 impl ColumnPart {
     pub(crate) fn growing(memory: SlotSource) -> Self {
-        Self::Growing { rows: Ragged::empty(), memory }
+        Self::Growing { rows: Ragged::in_slot(Slot::ordinary(0), 0), memory }
     }
 
-    /// A part for each task, which have so many rows.
-    pub(crate) fn for_tasks(output: &Output, task_rows: &[usize], ring: &Arc<Ring>) -> Result<Vec<Self>> {
-        let Output::Fixed(row) = output else {
-            let memory = if task_rows.len() == 1 { SlotSource::of(output) } else { SlotSource::Ring };
+    /// Returns a part for each task. `task_rows` has their numbers of rows, and `task_bytes` their sizes if the plan tells.
+    pub(crate) fn for_tasks(
+        output: &Output,
+        task_rows: &[usize],
+        task_bytes: Option<Vec<usize>>,
+        ring: &Arc<Ring>,
+    ) -> Result<Vec<Self>> {
+        if let Output::Fixed(row) = output {
+            let row_bytes = row.bytes();
+            let sizes: Vec<usize> = task_rows.iter().map(|rows| rows * row_bytes).collect();
+            let parts = ring.allocate_pinnable(sizes.iter().sum())?.split(&sizes);
+            return Ok(parts
+                .into_iter()
+                .map(|part| Self::Fixed { part, row: row.clone(), row_bytes })
+                .collect());
+        }
+        let memory = if task_rows.len() == 1 { SlotSource::of(output) } else { SlotSource::Ring };
+        let Some(sizes) = task_bytes else {
             return Ok(task_rows.iter().map(|_| Self::growing(memory)).collect());
         };
-        let row_bytes = row.bytes();
-        let slot = ring.allocate_pinnable(row_bytes * task_rows.iter().sum::<usize>())?;
-        let parts = slot.split(task_rows.iter().map(|rows| rows * row_bytes));
-        Ok(parts.into_iter().map(|part| Self::Fixed { part, row: row.clone(), row_bytes }).collect())
+        let total: usize = sizes.iter().sum();
+        let whole = memory
+            .slot(ring, total.next_multiple_of(total.next_power_of_two().div_ceil(2 * SIZE_CLASSES)))?;
+        let part = |(slot, &rows)| Self::Growing { rows: Ragged::in_slot(slot, rows), memory };
+        Ok(whole.split(&sizes).into_iter().zip(task_rows).map(part).collect())
     }
 
     /// Forgets all but the first `count` rows.
@@ -142,23 +159,24 @@ impl ColumnPart {
                 Self::Growing { rows, .. } => growing.push(rows),
             }
         }
-        if let Some((slot, array)) = SlotPart::join(fixed.into_iter()).zip(array) {
+        if let Some((slot, array)) = Slot::join(fixed).ok().zip(array) {
             return Ok(Column::Dense { slot, array });
         }
         match <[Ragged; 1]>::try_from(growing) {
             Ok([only]) => Ok(Column::Ragged(only)),
-            Err(several) => concatenate(several, memory, ring, threads).map(Column::Ragged),
+            Err(several) => concatenate(several, rows, memory, ring, threads).map(Column::Ragged),
         }
     }
 }
 
 fn concatenate(
     mut parts: Vec<Ragged>,
+    rows: usize,
     memory: SlotSource,
     ring: &Arc<Ring>,
     threads: usize,
 ) -> Result<Ragged> {
-    let mut whole = Ragged::empty();
+    let mut whole = Ragged::in_slot(Slot::ordinary(0), rows);
     for part in &mut parts {
         let (first_row, start) = (whole.rows(), whole.end());
         whole.offsets.extend(part.offsets[1..].iter().map(|offset| start + offset));
@@ -170,20 +188,25 @@ fn concatenate(
         }
     }
 
+    let slots = match Slot::join(parts.into_iter().map(|part| part.slot).collect()) {
+        Ok(slot) => return Ok(Ragged { slot, ..whole }),
+        Err(slots) => slots,
+    };
+
     whole.slot = memory.slot(ring, whole.end())?;
     let is_large = whole.end() >= PARALLEL_COPY;
     let mut rest = whole.slot.bytes_mut();
     let with_place =
-        |part: Ragged| (rest.split_off_mut(..part.end()).expect("the slot holds all parts"), part);
-    let copies = parts.into_iter().map(with_place);
-    let copy = |(out, part): (&mut [u8], Ragged)| out.copy_from_slice(part.slot.bytes());
+        |part: Slot| (rest.split_off_mut(..part.bytes().len()).expect("the slot holds all parts"), part);
+    let mut copies = slots.into_iter().map(with_place);
+    let copy = |(out, part): (&mut [u8], Slot)| {
+        out.copy_from_slice(part.bytes());
+        Ok(())
+    };
     if is_large && threads > 1 {
-        parallel::map(copies, threads, |part| {
-            copy(part);
-            Ok(())
-        })?;
+        parallel::map(copies, threads, copy)?;
     } else {
-        copies.for_each(copy);
+        copies.try_for_each(copy)?;
     }
     Ok(whole)
 }
@@ -200,7 +223,7 @@ pub struct Cell<'a> {
 }
 
 impl Cell<'_> {
-    /// The cell's bytes, all of which the caller must write.
+    /// Returns the cell's bytes, all of which the caller must write.
     #[inline]
     pub fn reserve(&mut self, length: usize) -> Result<&mut [u8]> {
         let (rows, memory) = match self.column {
@@ -222,7 +245,7 @@ impl Cell<'_> {
         Ok(&mut rows.slot.bytes_mut()[start..])
     }
 
-    /// The bytes of an array, all of which the caller must write.
+    /// Returns the bytes of an array, all of which the caller must write.
     pub fn reserve_array(&mut self, array: ArrayType) -> Result<&mut [u8]> {
         let length = array.bytes();
         if let ColumnPart::Growing { rows, .. } = self.column {

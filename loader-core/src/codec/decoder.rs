@@ -18,9 +18,10 @@ use super::{
     stack,
 };
 use crate::dataset::members::{MemberChoice, WantedMember};
+use crate::fetch::config::CONFIG;
 use crate::fetch::{MemberFile, MemberLoader, RowView};
 use crate::order::Row;
-use crate::plan::{BatchPlan, RowCost, VariableSize, Wanted};
+use crate::plan::{BatchPlan, Contents, Read, RowCost, VariableSize, Wanted};
 use crate::rows::{Data, RowShape};
 
 /// Parsing a sample's tar headers, and keeping its key.
@@ -163,6 +164,8 @@ impl Decoder {
         let choice = MemberChoice::if_worthwhile(wanted, dataset, may_copy_once && !takes_several)?;
         for (field, own) in fields.iter_mut().zip(by_field) {
             field.is_deferred = own.iter().any(|member| member.is_deferred);
+            field.copied_read =
+                choice.wanted.iter().position(|it| field.needs.copies_member && own.contains(it));
         }
         self.data = Some(data.clone());
         Some(choice)
@@ -208,17 +211,40 @@ impl Decoder {
     ) -> Result<Vec<BatchPart>> {
         let parts = tasks.iter().map(|rows| BatchPart::new(plan.stored_bytes(rows.clone()))).collect();
         let task_rows: Vec<usize> = tasks.iter().map(Range::len).collect();
-        self.with_columns(parts, &task_rows, ring)
+        let bytes_of = |read: usize, rows: &Range<usize>| -> usize {
+            plan.rows[rows.clone()]
+                .iter()
+                .map(|row| plan.reads[row.reads.start as usize + read].length() as usize)
+                .sum()
+        };
+        let task_bytes = |read| {
+            matches!(plan.contents, Contents::Members(_))
+                .then(|| tasks.iter().map(|rows| bytes_of(read, rows)).collect())
+        };
+        self.with_columns(parts, &task_rows, &task_bytes, ring)
+    }
+
+    /// Returns the memory that a thread needs in order to read the plan's largest row.
+    pub(crate) fn read_buffer(&self, plan: &BatchPlan) -> u64 {
+        let is_copied = |place| self.named().iter().any(|field| field.copied_read == Some(place));
+        let of_read = |(place, read): (usize, &Read)| match is_copied(place) {
+            true => read.length().min(CONFIG.chunked_bytes()),
+            false => read.length(),
+        };
+        let of_row = |row| plan.reads[plan.reads_of(row..row + 1)].iter().enumerate().map(of_read).sum();
+        plan.all_rows().map(of_row).max().unwrap_or(0)
     }
 
     pub(super) fn with_columns(
         &self,
         mut parts: Vec<BatchPart>,
         task_rows: &[usize],
+        task_bytes: &dyn Fn(usize) -> Option<Vec<usize>>,
         ring: &Arc<Ring>,
     ) -> Result<Vec<BatchPart>> {
-        for PreparedField { field, output, .. } in self.named() {
-            for (part, column) in parts.iter_mut().zip(ColumnPart::for_tasks(output, task_rows, ring)?) {
+        for PreparedField { field, output, copied_read, .. } in self.named() {
+            let columns = ColumnPart::for_tasks(output, task_rows, copied_read.and_then(task_bytes), ring)?;
+            for (part, column) in parts.iter_mut().zip(columns) {
                 part.columns.push((field.name.clone(), column));
             }
         }

@@ -146,7 +146,7 @@ impl Field {
         error!(Sample, "there is no {wanted} member, only {}; {advice}", present.join(", "))
     }
 
-    /// For a member, or a value in it, that is not there.
+    /// Writes the default for a member that is not there, or for a value that its JSON lacks.
     pub(super) fn write_default(&self, cell: &mut Cell<'_>) -> Result<()> {
         match &self.missing {
             Missing::Error => Err(error!(

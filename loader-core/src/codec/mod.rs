@@ -44,7 +44,7 @@ pub use self::field::{Field, Missing};
 pub(crate) use self::portion::{Portion, PortionLayout};
 pub use self::prepared::Scratch;
 
-/// One kind of field. Only the first three methods must be written.
+/// A codec decodes one kind of field. Only the first three methods must be written.
 pub trait Codec: Any + Send + Sync {
     fn output(&self) -> Output;
 
@@ -138,7 +138,8 @@ pub enum Output {
 pub enum Joining {
     /// End to end, as a batch of one row.
     Flat,
-    /// This and the rest take the documents' int32 lengths. It gives where each begins, and then where the last one ends.
+    /// Gives the offset of each document, and then the end of the last. It takes the documents' lengths as int32, as do all
+    /// the variants below.
     Offsets,
     Longest,
     /// The longest becomes a further column.
@@ -195,7 +196,7 @@ pub struct Input<'a> {
 /// The fields that can share one decode.
 #[derive(Clone, Copy)]
 pub struct Sharing<'a> {
-    /// What they have in common.
+    /// A number that is the same for all these fields, and differs from that of any other group.
     pub number: usize,
     /// Their codecs, each with the key of its draws.
     pub fields: &'a [(&'a dyn Codec, Key)],

@@ -11,7 +11,7 @@ use super::{Field, Needs, Output, Takes, stack};
 use crate::dataset::Dataset;
 use crate::dataset::members::WantedMember;
 use crate::fetch::{Member, MemberLoader, RowView};
-use crate::plan::RowCost;
+use crate::plan::{RowCost, VariableSize};
 
 pub struct PreparedField {
     pub field: Field,
@@ -25,6 +25,8 @@ pub struct PreparedField {
     pub shared_decode: Option<usize>,
     /// Whether its member is left unread, for the codec to open.
     pub is_deferred: bool,
+    /// If its member goes straight into its column, this is the place of that read among the reads of a row.
+    pub copied_read: Option<usize>,
 }
 
 /// One thread's buffers.
@@ -72,6 +74,7 @@ impl PreparedField {
             salt: xxh3_64(field.draws_like.as_ref().unwrap_or(&field.name).as_bytes()),
             shared_decode: (sharers.len() > 1).then(|| sharers[0]),
             is_deferred: false,
+            copied_read: None,
             needs,
             output,
         })
@@ -81,7 +84,7 @@ impl PreparedField {
         let cost = self.field.codec.cost();
         RowCost {
             fixed_bytes: self.output.row_bytes().unwrap_or(0) as u64,
-            variable: self.output.variable_size(cost),
+            variable: self.copied_read.map_or(self.output.variable_size(cost), |_| VariableSize::Planned),
             fixed_ns: cost.fixed_ns,
             ns_per_stored_byte: cost.ns_per_stored_byte,
         }

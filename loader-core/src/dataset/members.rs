@@ -9,8 +9,8 @@ use super::{Dataset, View};
 /// Whole samples are fetched unless this much of the average one can be left out. Below it, a request for the
 /// rest costs less than one for each member.
 const WORTH_SKIPPING: f64 = 16_384.0;
-/// A page of members costs more to load than one of entries. That pays if one sample in this many is used.
-const MIN_USED_PARTS: u64 = 8;
+/// A page of members costs more to load than one of entries. That pays if this fraction of the samples is used.
+const MIN_USED_FRACTION: f64 = 0.125;
 
 /// What one field needs.
 #[derive(Clone, PartialEq, Eq)]
@@ -92,7 +92,7 @@ impl Dataset {
 
     fn is_dense(&self) -> bool {
         let stored: u64 = self.leaves().iter().map(|leaf| leaf.samples).sum();
-        self.samples >= stored / MIN_USED_PARTS
+        self.samples >= (stored as f64 * MIN_USED_FRACTION) as u64
     }
 
     /// Whether its shards seem to be on a local disk, or to have a cache.

@@ -47,13 +47,13 @@ pub use self::shard::{Blob, Shard};
 pub struct Dataset {
     view: View,
     samples: u64,
-    /// Without layers, so that joining one does not change the order.
+    /// The mean size of a sample without its layers, so that joining a layer does not change the order.
     mean_size: u64,
-    /// With them.
+    /// The mean size of a sample with its layers.
     stored_size: u64,
-    /// Stands for the samples and their order, whatever layers they have.
+    /// A digest of the samples and their order, whatever layers they have.
     numbering: Digest,
-    /// Stands for those layers.
+    /// A digest of the layers, if there are any.
     layers: Option<Digest>,
     classes: Classes,
     cache: Option<cache::Settings>,
@@ -96,14 +96,14 @@ pub struct Place<'a> {
 }
 
 impl<'a> Place<'a> {
-    /// Its shard and row, and then those in each layer that has it.
+    /// Returns the sample's shard and row, and then its shard and row in each layer that has it.
     #[inline]
     pub fn parts(self) -> impl Iterator<Item = (&'a Arc<Shard>, u64)> {
         let in_layers = self.layers.iter().filter_map(move |layer| layer.locate(self.base_number));
         std::iter::once((self.shard, self.row)).chain(in_layers)
     }
 
-    /// The shard of one of those.
+    /// Returns the shard of one of the sample's [parts](Self::parts).
     pub(crate) fn shard_of_part(self, part: usize) -> &'a Arc<Shard> {
         self.parts().nth(part).expect("each listed part has a place").0
     }
@@ -187,7 +187,7 @@ impl Dataset {
         }
     }
 
-    /// Does the same, but whole datasets give just what opening all their paths together would give.
+    /// Concatenates datasets. Whole datasets give just what opening all their paths together would give.
     pub(crate) fn concatenated_as_opened(parts: Vec<Arc<Self>>) -> Self {
         let are_whole = parts.iter().all(|part| matches!(part.view, View::Shards { .. }));
         let shards = parts.iter().flat_map(|part| part.shards()).cloned().collect();
@@ -199,17 +199,17 @@ impl Dataset {
         self.samples
     }
 
-    /// Shard bytes for each sample, on which the order depends.
+    /// Returns the mean size of a sample in its own shard. The order depends on it.
     pub fn mean_size(&self) -> u64 {
         self.mean_size
     }
 
-    /// The same with the bytes of its layers.
+    /// Returns the mean size of a sample with its layers.
     pub(crate) fn stored_size(&self) -> u64 {
         self.stored_size
     }
 
-    /// Stands for the contents and their order, wherever they are stored.
+    /// Returns a digest of the contents and their order, which is the same wherever they are stored.
     pub fn digest(&self) -> Digest {
         self.digest_with(self.numbering)
     }

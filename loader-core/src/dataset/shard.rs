@@ -56,14 +56,14 @@ impl Blob {
     }
 
     /// Reads one part, and waits until a cache has it.
-    async fn read_one(&self, wanted: Wanted, meter: &Arc<Meter>) -> Result<Vec<u8>> {
-        let Fetched { mut parts, writes } = self.read(wanted, &ReadOptions::plain(meter)).await?;
+    pub(crate) async fn read_one(&self, wanted: Wanted, options: &ReadOptions) -> Result<bytes::Bytes> {
+        let Fetched { mut parts, writes } = self.read(wanted, options).await?;
         writes.finish().await;
-        Ok(parts.swap_remove(0).into())
+        Ok(parts.swap_remove(0))
     }
 
     pub async fn read_range(&self, range: Range<u64>, meter: &Arc<Meter>) -> Result<Vec<u8>> {
-        self.read_one(Wanted::range(range), meter).await
+        Ok(self.read_one(Wanted::range(range), &ReadOptions::plain(meter)).await?.into())
     }
 
     pub fn read_blocking(&self, range: Range<u64>, meter: &Arc<Meter>) -> Result<Vec<u8>> {
@@ -77,7 +77,8 @@ impl Blob {
     pub(crate) fn read_from_source(&self, range: Range<u64>, meter: &Arc<Meter>) -> Result<Vec<u8>> {
         match self.cache {
             Some(_) => {
-                net::block_on(self.read_one(Wanted { is_repair: true, ..Wanted::range(range) }, meter))
+                let wanted = Wanted { is_repair: true, ..Wanted::range(range) };
+                Ok(net::block_on(self.read_one(wanted, &ReadOptions::plain(meter)))?.into())
             }
             None => self.object.read_blocking(range, meter),
         }

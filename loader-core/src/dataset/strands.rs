@@ -1,11 +1,10 @@
-//! How storage is cut for shuffled reading: into strands, and those into runs. A mix lays its sources out
-//! by the same cuts as the order reads them. Saved states depend on every constant here.
+//! Cuts storage into strands for shuffled reading, and those into runs. Saved states depend on every constant here.
 
 /// The fewest strands. With fewer, training on data sorted by class loses accuracy: see
 /// `docs/guarantees.md`.
 pub(crate) const STRANDS: u64 = 1024;
 /// A run covers about this much, which an object store serves efficiently.
-const RUN_BYTES: u64 = 8 << 20;
+pub(crate) const RUN_BYTES: u64 = 8 << 20;
 /// A strand has at least this many runs, so that its order differs between epochs.
 pub(crate) const RUNS_IN_A_STRAND: u64 = 8;
 

@@ -1,4 +1,4 @@
-//! From a plan to a batch: how much memory it takes, its tasks, and the replacing of bad samples.
+//! Turns a plan into a batch. It works out the memory that this takes, cuts it into tasks, and replaces bad samples.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -37,12 +37,12 @@ pub struct Batch {
     pub storage_wait: Duration,
     /// Counts the reads of its loader, also those that the caller makes later.
     pub meter: Arc<Meter>,
-    /// Kept if the caller takes the batch apart, and so may ask for substitutes.
+    /// The plan is kept if the caller takes the batch apart, because the caller may then ask for substitutes.
     pub plan: Option<Arc<BatchPlan>>,
 }
 
 impl Batch {
-    /// The loans that another such batch would take.
+    /// Returns the sizes of the pinned buffers that another such batch would take.
     pub fn pinned_sizes(&self) -> Vec<usize> {
         self.decoded.columns.iter().filter_map(|(_, column)| column.slot().pinned_size()).collect()
     }
@@ -61,10 +61,10 @@ pub struct SizedBatch {
 }
 
 impl SizedBatch {
-    pub fn new(fetched: FetchedBatch) -> Self {
+    pub fn new(fetched: FetchedBatch, decoder: &Decoder) -> Self {
         let plan = &fetched.plan;
         let stored_bytes = plan.stored_bytes(plan.all_rows());
-        let largest = if stored_bytes < LARGE_ROW { 0 } else { plan.largest_row() };
+        let largest = if stored_bytes < LARGE_ROW { 0 } else { decoder.read_buffer(plan) };
         Self { stored_bytes, read_buffer: if largest < LARGE_ROW { 0 } else { largest }, fetched }
     }
 }
@@ -134,7 +134,7 @@ impl Assembler {
 
     /// Makes a batch on this thread, and on as many more as it was given.
     pub(crate) fn assemble(&self, fetched: FetchedBatch) -> Result<Batch> {
-        let job = SizedBatch::new(fetched);
+        let job = SizedBatch::new(fetched, &self.decoder);
         let tasks = self.split(&job)?;
         let decode = |task| self.decode(&job, task, &mut self.workspace());
         let finished = match tasks.len() {
@@ -177,7 +177,7 @@ impl Assembler {
             return wanted;
         }
         // Each task holds a large row while it works, and parts are held until they have been joined.
-        let parts = if self.cost.variable == VariableSize::None { 0 } else { output };
+        let parts = if self.cost.variable <= VariableSize::Planned { 0 } else { output };
         let room = self.pipeline.budget.memory.saturating_sub(output.saturating_add(parts));
         match (room / job.read_buffer) as usize {
             fitting if fitting < self.threads => fitting.max(1),

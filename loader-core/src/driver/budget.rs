@@ -2,12 +2,16 @@
 //!
 //! The mean size of a sample decides only that division. Each batch is admitted by its own real size.
 
-use loader_base::{Result, ensure, text};
+use loader_base::{Result, ensure, process, text};
 
 use crate::codec::Limits;
-use crate::plan::{RowCost, VariableSize};
+use crate::fetch::available_memory;
+use crate::fetch::config::share;
+use crate::plan::{AccessPattern, RowCost, VariableSize};
 
 const DEFAULT_MEMORY: u64 = 1 << 30;
+/// For the sake of longer requests, the ranks of a node may together take this fraction of its available memory.
+const MAX_MACHINE_FRACTION: f64 = 0.125;
 /// The default holds at least this many batches.
 const DEFAULT_BATCHES: u64 = 4;
 const MAX_BATCH_BYTES: u64 = 1 << 46;
@@ -19,10 +23,11 @@ const TINY_BATCHES_BYTES: u64 = 4 << 20;
 const MAX_TINY_DEPTH: u64 = 32;
 /// The batches that a trainer holds: the one that it works on, and the one before.
 const HELD_BATCHES: u64 = 2;
-/// The ring may keep at least one part in this many of memory for reuse.
-const SPARE_PARTS: u64 = 8;
+/// The ring may keep at least this fraction of the memory for reuse.
+const MIN_SPARE_FRACTION: f64 = 0.125;
 
-/// A batch is admitted whatever its size, so these limits hold it back. They go by at least this much memory.
+/// The limits on one row and on a padded column are worked out from at least this much memory. They are needed because the
+/// oldest batch is admitted whatever its size.
 const LEAST_FOR_LIMITS: u64 = 256 << 20;
 /// If the caller has not set `memory`, a padded column may take this many times the default.
 const PADDED_OVER_DEFAULT: u64 = 8;
@@ -32,9 +37,9 @@ pub struct Budget {
     pub memory: u64,
     pub limits: Limits,
     threads: u64,
-    /// The slots of a batch of mean size.
+    /// The bytes of the slots of a batch of mean size.
     usual_batch: u64,
-    /// Whether that can be known before one is made.
+    /// Whether the size of a batch can be known before one is made.
     is_batch_known: bool,
 }
 
@@ -73,6 +78,17 @@ impl Budget {
         Ok(Self { memory, limits, threads: threads as u64, usual_batch, is_batch_known })
     }
 
+    /// Raises the default until each run is one request, as far as the machine allows. The limits stay as they are.
+    pub fn grow_for(&mut self, pattern: &AccessPattern) {
+        // On average, half of each strand's run is in memory. The rest leaves room for plans and for reading ahead.
+        let wanted = pattern.open_strands.saturating_mul(pattern.run_bytes).min(pattern.node_bytes);
+        if pattern.reads_runs && wanted > self.memory {
+            let allowed =
+                share(MAX_MACHINE_FRACTION, available_memory().unwrap_or(0)) / process::local_ranks() as u64;
+            self.memory = self.memory.max(wanted.min(allowed));
+        }
+    }
+
     /// How many batches of this size are worth having ready or in the making, whatever memory allows.
     pub(crate) fn wanted_depth(&self, batch: u64) -> usize {
         let tiny = (TINY_BATCHES_BYTES / batch.max(1)).min(MAX_TINY_DEPTH);
@@ -99,6 +115,6 @@ impl Budget {
     /// The bytes of the slots that are kept for reuse.
     pub fn spare(&self) -> u64 {
         let cycling = (self.usual_depth() as u64 + HELD_BATCHES) * self.usual_batch;
-        cycling.max(self.memory / SPARE_PARTS).min(self.memory / 2)
+        cycling.max(share(MIN_SPARE_FRACTION, self.memory)).min(self.memory / 2)
     }
 }

@@ -51,7 +51,7 @@ pub struct Driver {
     local: PerProcess<Local>,
 }
 
-/// What a forked child must not share.
+/// Holds what a forked child must not share with its parent.
 #[derive(Default)]
 struct Local {
     waits: Mutex<Waits>,
@@ -71,7 +71,7 @@ impl Driver {
         self.pipeline.load_full()
     }
 
-    /// Makes this another rank, at the same position. Launchers often tell the rank late.
+    /// Changes the rank and the world size, and keeps the position. Launchers often tell the rank late.
     pub fn set_rank(&self, rank: u64, world_size: u64) -> Result<()> {
         let old = self.pipeline();
         let batching = Batching { rank, world_size, ..old.settings().batching };
@@ -87,7 +87,7 @@ impl Driver {
         }
     }
 
-    /// The pipeline that goes on from a state. Where a blend's sources stand depends on their shares so far.
+    /// Returns the pipeline that goes on from a state. The position of a blend's sources depends on their shares so far.
     fn pipeline_after(&self, state: &State) -> Result<Arc<Pipeline>> {
         let present = self.pipeline();
         let Some(blend) = present.data().blend() else { return Ok(present) };
@@ -170,7 +170,7 @@ impl Driver {
         Ok(())
     }
 
-    /// All that a copy of the loader needs to go on as this one would.
+    /// Returns all that a copy of the loader needs in order to go on as this one would.
     pub fn snapshot(&self) -> Snapshot {
         self.position.lock().snapshot(&self.pipeline())
     }
@@ -208,7 +208,7 @@ impl Driver {
         drop(self.unpark());
     }
 
-    /// The figures since the loader was made.
+    /// Returns the statistics since the loader was made.
     pub fn report(&self) -> Report {
         self.pipeline().report(&self.local.get().waits.lock())
     }

@@ -23,19 +23,19 @@ const MAX_THREADS: usize = 1024;
 
 pub struct Pipeline {
     data: Data,
-    /// What a state says of the data.
+    /// The digest by which a state names the data.
     digest: Digest,
     pub(super) source: Box<dyn Source>,
     settings: Settings,
     pub(super) decoder: Arc<Decoder>,
-    /// What prefetchers use in place of `decoder`, if other processes decode.
+    /// If other processes decode, prefetchers use this in place of `decoder`.
     undecoded: Option<Arc<Decoder>>,
     pub(super) budget: Budget,
     threads: usize,
     local: PerProcess<Local>,
 }
 
-/// What a forked child must not share.
+/// Holds what a forked child must not share with its parent.
 #[derive(Default)]
 struct Local {
     ring: OnceLock<Arc<Ring>>,
@@ -72,10 +72,14 @@ impl Pipeline {
             .then(|| Decoder::new(&Fields::Encoded, 0, Stacking::None).map(Arc::new))
             .transpose()?;
         let cost = undecoded.as_deref().unwrap_or(&decoder).cost();
-        let budget =
+        let mut budget =
             Budget::new(settings.memory, batch_rows(data, &batching), row_size.unwrap_or(0), cost, threads)?;
         decoder.limits = budget.limits;
         let source = plan::open_source(data, wanted, batching, settings.buckets.clone(), budget.memory)?;
+        // The Ray actors that make portions do not know how many of them share a machine.
+        if settings.memory.is_none() && batching.portion.is_none() {
+            budget.grow_for(&source.access_pattern());
+        }
         decoder.open_cache(|fields| source.records(fields))?;
         Ok(Self {
             data: data.clone(),
@@ -98,7 +102,7 @@ impl Pipeline {
         &self.settings
     }
 
-    /// That of the settings, with what the order has filled in.
+    /// Returns the batching of the settings, with the values that the order has filled in.
     pub fn batching(&self) -> Batching {
         *self.order().batching()
     }
@@ -135,7 +139,7 @@ impl Pipeline {
         self.order().resume(state)
     }
 
-    /// Another step of the iteration that `from` is in.
+    /// Returns the place of another step of the iteration that `from` is in.
     pub(super) fn at_step(&self, from: Cursor, step: u64) -> Result<Cursor> {
         // A step that has been reached is there, and counting them all may take a whole column.
         let is_reached = step <= from.step && self.order().steps().is_none();
@@ -162,7 +166,7 @@ impl Pipeline {
         error.at(format_args!("the batch that begins in {}", self.shard_of(first)))
     }
 
-    /// For a caller's own random draws: those for one sample, and those for a whole step.
+    /// Returns the key of a caller's own random draws for one sample.
     pub fn sample_key(&self, row: Row) -> Key {
         row.id.random_key(self.batching().seed)
     }
@@ -175,7 +179,7 @@ impl Pipeline {
         Key::new(seed, epoch, Purpose::Step).with(place).with(rank)
     }
 
-    /// The loans that a batch is known beforehand to take. [`Batch::pinned_sizes`] has the others too.
+    /// Returns the sizes of the pinned buffers that every batch takes. [`Batch::pinned_sizes`] also has those that vary.
     pub fn known_pinned_sizes(&self) -> Vec<usize> {
         let rows = batch_rows(&self.data, &self.batching()) as usize;
         self.decoder.fixed_row_bytes().map(|bytes| ring::pinned_size(bytes * rows)).collect()
@@ -226,7 +230,7 @@ impl Pipeline {
         has_budget && self.settings.batching.portion.is_none()
     }
 
-    /// What a caller may try in place of a row that it rejects. The batch must be for taking apart.
+    /// Returns the rows that a caller may try in place of one that it rejects. The batch must have kept its plan.
     pub fn substitutes(self: &Arc<Self>, plan: Arc<BatchPlan>, row: usize) -> Substitutes {
         Substitutes { pipeline: self.clone(), plan, row, attempts: 0 }
     }

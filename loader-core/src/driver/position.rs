@@ -32,7 +32,7 @@ pub struct Snapshot {
     pub has_begun: bool,
 }
 
-/// `at`, or the next iteration's start if no step is left there.
+/// Returns `at`, or the start of the next iteration if no step is left there.
 pub(crate) fn skip_if_spent(order: &dyn Order, at: Cursor) -> Cursor {
     if order.is_spent(at) { order.seek_iteration(at, at.iteration + 1) } else { at }
 }

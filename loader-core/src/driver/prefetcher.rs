@@ -1,4 +1,4 @@
-//! The threads of one prefetcher: a planner, which also starts the fetches, and workers that decode.
+//! Runs the threads of one prefetcher. One thread plans and starts the fetches, and the others decode.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock, Weak};
@@ -160,7 +160,7 @@ impl Drop for Prefetcher {
 }
 
 impl Shared {
-    /// The planner's whole life. After a failure it still waits, since earlier steps need its fetches.
+    /// Runs the planning thread. After a failure it still waits, because earlier steps need its fetches.
     fn plan(&self, at: Cursor) {
         let Pipeline { source, budget, .. } = &*self.pipeline;
         let mut planner = source.planner(at, budget.spans(), self.pipeline.meter());
@@ -172,7 +172,11 @@ impl Shared {
             };
             self.queue.push(guarded(|| {
                 let plans = planner.plan(WindowSize { rows: fetcher.window_rows(), steps })?;
-                Ok(fetcher.fetch(plans)?.into_iter().map(SizedBatch::new).collect())
+                Ok(fetcher
+                    .fetch(plans)?
+                    .into_iter()
+                    .map(|it| SizedBatch::new(it, self.pipeline.decoder_of_prefetchers()))
+                    .collect())
             }));
         }
     }

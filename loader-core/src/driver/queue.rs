@@ -18,7 +18,7 @@ use loader_base::{Error, Result};
 
 /// A worker stops looking for room by itself once the caller has taken nothing for this long.
 const WATCH_TIME: Duration = Duration::from_secs(10);
-/// The bounds on how often it looks.
+/// A resting worker looks for room at intervals between these two.
 const SHORTEST_NAP: Duration = Duration::from_millis(1);
 const LONGEST_NAP: Duration = Duration::from_millis(100);
 
@@ -34,7 +34,7 @@ pub trait Assembly {
 
     fn need(&self, job: &Self::Job) -> Need;
 
-    /// At least one task.
+    /// Cuts a job into one or more tasks.
     fn split(&self, job: &Self::Job) -> Result<Vec<Self::Task>>;
 
     fn decode(
@@ -44,7 +44,7 @@ pub trait Assembly {
         workspace: &mut Self::Workspace,
     ) -> Result<Self::Part>;
 
-    /// The batch, and the bytes that it holds.
+    /// Returns the finished batch, and the bytes that it holds.
     fn finish(&self, job: &Self::Job, parts: Vec<Self::Part>) -> Result<(Self::Batch, u64)>;
 }
 
@@ -90,7 +90,7 @@ struct State<J, T, P, B> {
 
 struct Started<J, T, P, B> {
     planned: Instant,
-    /// What it counts for in memory.
+    /// The bytes that the batch counts for in the memory limit.
     bytes: u64,
     stage: Stage<J, T, P, B>,
 }
@@ -200,8 +200,8 @@ impl<J, T, P, B> Queue<J, T, P, B> {
         self.planner_may_go_on.notify_one();
     }
 
-    /// For the planner: waits until more jobs are wanted, and says how many steps may be planned. `allowed`
-    /// works that out from the latest iteration that is open. It gives `None` once the queue is stopped.
+    /// Waits until more jobs are wanted, and returns how many steps may be planned. `allowed` works that out from the
+    /// latest iteration that is open. Returns `None` once the queue is stopped.
     pub fn wait_for_room(&self, allowed: impl Fn(u64) -> u64) -> Option<u64> {
         let mut state = self.state.lock();
         while !self.is_stopped() {
@@ -214,7 +214,7 @@ impl<J, T, P, B> Queue<J, T, P, B> {
         None
     }
 
-    /// For the planner: adds jobs, or the error that comes after all earlier ones.
+    /// Adds planned jobs, or the error that comes after all earlier ones.
     pub fn push(&self, jobs: Result<Vec<J>>) {
         let mut state = self.state.lock();
         match jobs {
@@ -231,7 +231,7 @@ impl<J, T, P, B> Queue<J, T, P, B> {
         }
     }
 
-    /// A worker's whole life.
+    /// Runs a decoding thread until the queue is stopped.
     pub fn work<A: Assembly<Job = J, Task = T, Part = P, Batch = B>>(&self, assembly: &A) {
         let mut workspace = assembly.workspace();
         let mut state = self.state.lock();
@@ -308,12 +308,12 @@ impl<J, T, P, B> Queue<J, T, P, B> {
         state.resting -= 1;
     }
 
-    /// For the caller: the next batch, if it is ready and the lock is free.
+    /// Returns the next batch if it is ready and the lock is free.
     pub fn try_take(&self) -> Option<Result<Taken<B>>> {
         self.take_ready(&mut *self.state.try_lock()?)
     }
 
-    /// For the caller: the next batch, unless the wait for it ends first.
+    /// Returns the next batch, unless it takes longer than `patience`.
     pub fn take(&self, patience: Duration) -> Option<Result<Taken<B>>> {
         let mut state = self.state.lock();
         let taken = self.take_ready(&mut state);

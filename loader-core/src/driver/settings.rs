@@ -1,4 +1,4 @@
-//! The caller's choices.
+//! The options that the caller gives a loader.
 
 use std::sync::Arc;
 
@@ -11,14 +11,14 @@ use crate::order::{Batching, Buckets};
 pub struct Settings {
     pub batching: Batching,
     pub buckets: Option<Arc<Buckets>>,
-    /// This and the next never change the order of an indexed dataset.
+    /// The number of decoding threads. It does not affect the order of the rows.
     pub threads: Option<usize>,
     pub memory: Option<u64>,
     pub on_error: OnError,
     /// The share of an epoch's samples that may be bad or skipped.
     pub max_skipped: f64,
     pub stacking: Stacking,
-    /// Whether prefetchers give whole samples, which other processes then [decode](super::Pipeline::decode).
+    /// Whether prefetchers give encoded rows, which other processes then [decode](super::Pipeline::decode).
     pub decodes_elsewhere: bool,
 }
 
@@ -37,7 +37,7 @@ impl OnError {
 }
 
 impl Settings {
-    /// Whole batches, in which no sample may be bad.
+    /// Returns the settings for whole batches, in which no sample may be bad.
     pub fn new(batching: Batching) -> Self {
         Self {
             batching,

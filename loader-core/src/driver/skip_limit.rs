@@ -2,7 +2,7 @@
 
 use loader_base::{Result, ensure};
 
-/// After so many, only each doubling is logged.
+/// This many bad samples are each logged. After that, a line is logged whenever their number doubles.
 const LOGGED_IN_FULL: u64 = 20;
 /// An epoch of unknown length is taken to have the samples so far, and at least these.
 const LEAST_EPOCH: u64 = 1000;

@@ -22,7 +22,7 @@ const MEMBER_BYTES: usize = 300;
 
 pub struct ArrayMember {
     pub shard: Arc<Shard>,
-    /// That of its sample's [`Place`].
+    /// The ordinal of its sample's [`Place`].
     pub ordinal: u64,
     key: Box<[u8]>,
     listed: ListedMember,
@@ -170,7 +170,7 @@ impl ArrayMember {
         Ok(*self.header.get_or_init(|| header))
     }
 
-    /// Does the same for a part that was planned by [`likely_layout`](Self::likely_layout), and confirms that.
+    /// Returns the header for a part that was planned by [`likely_layout`](Self::likely_layout), and confirms that layout.
     #[inline]
     pub(super) fn header_for_part(&self, head: &[u8]) -> Result<Vector> {
         let header = self.header(head)?;

@@ -23,7 +23,7 @@ pub struct ByteBudget {
 #[derive(Default)]
 struct Held {
     all: u64,
-    /// Those of the pieces that are kept beyond their window.
+    /// The bytes of the pieces that are kept beyond their window.
     kept: u64,
 }
 
@@ -38,7 +38,7 @@ impl ByteBudget {
         })
     }
 
-    /// A piece that will be admitted, and then filled.
+    /// Returns an empty piece, which will be admitted and then filled.
     pub fn piece(self: &Arc<Self>, range: Range<u64>) -> Arc<Piece> {
         Arc::new(Piece {
             range,
@@ -105,13 +105,13 @@ impl Piece {
         (range.start - self.range.start) as usize..(range.end - self.range.start) as usize
     }
 
-    /// These bytes of the shard, if they have come.
+    /// Returns these bytes of the shard, if they have come.
     #[inline]
     pub fn peek(&self, range: Range<u64>) -> Option<&[u8]> {
         Some(&self.bytes.get()?.as_ref().ok()?[self.place(range)])
     }
 
-    /// These bytes of the shard. Any wait for them is added to `waited`.
+    /// Waits for these bytes of the shard, and adds that time to `waited`.
     pub fn wait(&self, range: Range<u64>, waited: &mut Duration) -> Result<&[u8]> {
         loop {
             if let Some(bytes) = self.bytes.get() {

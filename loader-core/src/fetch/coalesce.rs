@@ -11,6 +11,7 @@ use std::ops::Range;
 
 use loader_base::random::{Key, Purpose};
 
+use super::config::{CONFIG, share};
 use crate::plan::ShardRange;
 
 /// The bounds on the longest span of a window.
@@ -18,17 +19,16 @@ const MIN_SPAN_LIMIT: u64 = 1 << 20;
 const MAX_SPAN_LIMIT: u64 = 16 << 20;
 /// Even a window that is all one range is shared by this many requests.
 const MIN_SPANS: u64 = 16;
-/// Reading through this much costs less than another request would.
-const MAX_GAP: u64 = 256 << 10;
-/// Samples are freed in pieces of at least this size, unless a gap that is more than headers ends one.
-const PIECE_BYTES: u64 = 64 << 10;
+/// A longer gap is more than tar headers, and ends a piece so that its bytes take no memory.
 const MAX_GAP_IN_A_PIECE: u64 = 4 << 10;
-/// Spans that hold too much are shortened to just under the limit, and by a tenth at least.
+/// If spans hold too much memory, they are shortened to just under the limit, and by at least a tenth.
 const SHORTEN_TO: f64 = 0.97;
 const SHORTEN_AT_LEAST_TO: f64 = 0.9;
-/// A span that begins in the first eighth of a lifetime gets a shorter one, of a quarter at least.
-const EARLY_PARTS: u32 = 8;
-const SHORTEST_PARTS: u32 = 4;
+/// All strands begin a span at the start of a window. If those spans also ended together, the next ones would all have to
+/// be in memory at once. So a span that begins within this fraction of a lifetime gets a random, shorter lifetime.
+const STAGGERED_START_FRACTION: f64 = 0.125;
+/// That lifetime is at least this fraction of the usual one, so that the first requests are not tiny.
+const MIN_FIRST_REQUEST_FRACTION: f64 = 0.25;
 
 /// What one read of the window needs, or several consecutive ones.
 #[derive(Clone, Copy)]
@@ -50,7 +50,7 @@ pub struct Request {
 }
 
 impl Request {
-    pub fn new(range: &ShardRange, step: u32, index: u32) -> Self {
+    pub fn new(range: &ShardRange, step: u32, index: u32, is_block: bool) -> Self {
         let ShardRange { shard, ordinal, .. } = *range;
         let Range { start, end } = range.fetched();
         Self {
@@ -62,7 +62,7 @@ impl Request {
             index,
             reads: 1,
             repeat: 0,
-            is_block: false,
+            is_block,
         }
     }
 
@@ -98,7 +98,7 @@ pub struct PlannedSpan {
     pub allowance: u64,
 }
 
-/// What bounds the spans of a window.
+/// The limits on the spans of one window.
 #[derive(Clone, Copy)]
 struct SpanLimits {
     /// The most steps between a span's first and last use.
@@ -195,11 +195,12 @@ fn merge(requests: &[Request], limits: SpanLimits) -> Vec<PlannedSpan> {
 
 impl PlannedSpan {
     fn new(request: &Request, place: usize, limits: SpanLimits) -> Self {
-        // All strands begin a span as the window does, and must not all end it together too.
         let mut lifetime = limits.lifetime;
-        if limits.is_staggered && request.step <= lifetime / EARLY_PARTS {
+        let of_lifetime = |fraction| share(fraction, limits.lifetime.into()) as u32;
+        if limits.is_staggered && request.step <= of_lifetime(STAGGERED_START_FRACTION) {
             let mut random = Key::new(request.ordinal, request.shard.into(), Purpose::Strand).generator();
-            lifetime = (random.below(u64::from(lifetime) + 1) as u32).max(lifetime / SHORTEST_PARTS);
+            lifetime =
+                (random.below(u64::from(lifetime) + 1) as u32).max(of_lifetime(MIN_FIRST_REQUEST_FRACTION));
         }
         Self {
             shard: request.shard,
@@ -223,7 +224,7 @@ impl PlannedSpan {
         let is_neighbour = matches!(request.ordinal.wrapping_sub(previous.ordinal), 0 | 1);
         let gap = match is_neighbour {
             true if request.is_block || previous.is_block => MAX_GAP_IN_A_PIECE,
-            true => MAX_GAP,
+            true => CONFIG.max_gap_bytes,
             false => 0,
         };
         let is_near = request.offset.checked_sub(previous.bytes().end).is_some_and(|skipped| skipped <= gap);
@@ -243,7 +244,7 @@ impl PlannedSpan {
         let is_same = previous.bytes() == request.bytes();
         let is_next = request.offset.saturating_sub(previous.bytes().end) <= MAX_GAP_IN_A_PIECE;
         match self.pieces.last_mut() {
-            Some(open) if is_same || (is_next && open.bytes.end - open.bytes.start < PIECE_BYTES) => {
+            Some(open) if is_same || (is_next && open.bytes.end - open.bytes.start < CONFIG.piece_bytes) => {
                 open.requests.end = place + 1;
                 open.bytes.end = request.bytes().end;
             }

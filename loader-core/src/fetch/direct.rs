@@ -30,8 +30,7 @@ struct Requests(Semaphore);
 
 impl Default for Requests {
     fn default() -> Self {
-        let by_descriptors = super::files::descriptor_limit() as f64 * DESCRIPTOR_FRACTION;
-        Self(Semaphore::new((by_descriptors as usize).clamp(1, MAX_REQUESTS)))
+        Self(Semaphore::new(super::files::descriptors(DESCRIPTOR_FRACTION).clamp(1, MAX_REQUESTS)))
     }
 }
 

@@ -11,19 +11,18 @@ use loader_store::{Mapping, local};
 use super::page_cache;
 use crate::dataset::Shard;
 
-/// Open files take at most one part in this many of the process's descriptors. A mapping takes none.
-const DESCRIPTOR_PARTS: usize = 8;
+/// Open files take at most this fraction of the process's descriptors. A mapping takes none.
+const DESCRIPTOR_FRACTION: f64 = 0.125;
 const MAX_OPEN: usize = 2048;
 /// A process may have 65,530 mappings of any kind.
 const MAX_MAPPED: usize = 4096;
-/// A file that so many windows have not used gives its place to another.
+/// A file that this many windows have not used gives its place to another.
 const IDLE_WINDOWS: u64 = 2;
 
-/// The descriptors that this process may have.
-pub(crate) fn descriptor_limit() -> usize {
-    rustix::process::getrlimit(rustix::process::Resource::Nofile)
-        .current
-        .map_or(usize::MAX, |limit| limit as usize)
+/// Returns a fraction of the number of descriptors that this process may have.
+pub(super) fn descriptors(fraction: f64) -> usize {
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
+    super::config::share(fraction, limit.unwrap_or(u64::MAX)) as usize
 }
 
 pub enum ShardFile {
@@ -85,7 +84,7 @@ pub struct ShardFiles {
 impl ShardFiles {
     pub fn new(mapped_limit: u64) -> Self {
         Self {
-            most_open: (descriptor_limit() / DESCRIPTOR_PARTS).min(MAX_OPEN),
+            most_open: descriptors(DESCRIPTOR_FRACTION).min(MAX_OPEN),
             open: 0,
             files: HashMap::default(),
             window: 0,

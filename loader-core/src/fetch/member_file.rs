@@ -22,8 +22,8 @@ use crate::rows::Data;
 
 /// Block checksums are read this many at a time.
 const CHECKSUMS_AT_ONCE: u64 = 1024;
-/// A caller who reads in sequence gets one part in this many of what it has read so far ahead of time.
-const READ_AHEAD_PARTS: u64 = 8;
+/// If the caller reads in sequence, this fraction of what it has read so far is read ahead.
+const READ_AHEAD_FRACTION: f64 = 0.125;
 const MAX_READ_AHEAD: u64 = 8 << 20;
 
 pub struct MemberFile {
@@ -41,7 +41,7 @@ pub struct MemberFile {
     first_checksum: u64,
     /// What the caller has read without seeking.
     sequence: Range<u64>,
-    /// Where it stands as a file.
+    /// The position of its `Read` and `Seek` implementations.
     position: u64,
 }
 
@@ -103,7 +103,7 @@ impl MemberFile {
         self.member.entry.length
     }
 
-    /// The bytes from `start`, which are fewer than `count` only at the member's end.
+    /// Returns the bytes from `start` on. There are fewer than `count` only at the member's end.
     pub fn read_at(&mut self, start: u64, count: u64) -> Result<&[u8]> {
         let end = start.saturating_add(count).min(self.size());
         if start >= end {
@@ -114,7 +114,8 @@ impl MemberFile {
         }
         self.sequence.end = end;
         if start < self.held_start || end > self.held_end() {
-            let ahead = ((start - self.sequence.start) / READ_AHEAD_PARTS).min(MAX_READ_AHEAD);
+            let ahead =
+                super::config::share(READ_AHEAD_FRACTION, start - self.sequence.start).min(MAX_READ_AHEAD);
             self.hold(start..(end + ahead).min(self.size()))?;
         }
         Ok(&self.held[(start - self.held_start) as usize..(end - self.held_start) as usize])

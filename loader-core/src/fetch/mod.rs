@@ -5,9 +5,10 @@
 //! | The bytes are | Route |
 //! | --- | --- |
 //! | in the page cache | copied from a mapping (`files`) by the thread that decodes them, and checked as they land |
+//! | on a disk of this machine, and large | read a few `chunks` ahead by the thread that decodes them |
 //! | anywhere else | merged into long spans (`coalesce`), and fetched ahead (`spans`) within a byte `budget` |
 //!
-//! Spans come from a disk directly, unless the `page_cache` could keep them for the next epoch.
+//! A disk is read directly, unless it is worth filling the `page_cache` for the next epoch.
 //!
 //! A decoding thread then gets each row of a [`FetchedBatch`] as a [`RowView`] from its own [`RowReader`].
 //!
@@ -16,7 +17,9 @@
 
 mod array_member;
 mod budget;
+mod chunks;
 mod coalesce;
+pub(crate) mod config;
 pub mod direct;
 mod files;
 mod kept_blocks;
@@ -39,6 +42,8 @@ pub(crate) use self::array_member::ArrayMember;
 use self::budget::Piece;
 use self::files::ShardFile;
 pub use self::member_file::{MemberFile, MemberReads};
+use self::page_cache::DiskPolicy;
+pub(crate) use self::page_cache::available_memory;
 pub(crate) use self::router::Fetcher;
 pub use self::row::RowReader;
 pub(crate) use self::row::{LARGE_ROW, MemberLoader};
@@ -49,9 +54,10 @@ use crate::plan::{BatchPlan, Read};
 /// How the bytes of one read arrive.
 #[derive(Clone)]
 enum Route {
-    /// From the file or, if the plan has them, from there.
+    /// The decoding thread reads them from the file, unless the plan holds them already.
     Direct,
     Prefetched(Arc<Piece>),
+    Chunked(Arc<DiskPolicy>),
     /// Its shard could not be opened.
     Failed(Error),
 }

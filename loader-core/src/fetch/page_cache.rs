@@ -1,32 +1,88 @@
-//! What the page cache has, and what it could keep.
+//! Finds out what the page cache has, and decides whether cold reads should fill it.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use loader_base::process::env_switch;
+use loader_base::process::{self, env_switch};
+use loader_base::sync::Mutex;
+use loader_store::ReadOptions;
+use loader_store::cache::Share;
+
+use super::config::{CONFIG, share};
+use crate::plan::AccessPattern;
 
 const DIRECT_IO: &str = "SHARDLINE_DIRECT_IO";
-/// Far over a read from memory, and under one from the fastest disk.
+/// This is far longer than a read from memory, and shorter than one from the fastest disk.
 const SLOW: Duration = Duration::from_micros(30);
-/// The trainer will take memory too, so data is kept only if it fits in this share of what is free.
-const KEPT_PERCENT: u64 = 80;
+/// The trainer will take memory too, so data is kept only if it fits in this fraction of what is available.
+const KEPT_FRACTION: f64 = 0.8;
+/// The speed of reading is measured over intervals of at least this length.
+const INTERVAL: Duration = Duration::from_millis(250);
 
-/// Whether to read disks directly, given the bytes that this node reads in an epoch. An epoch that is larger than
-/// the page cache pushes each page out before it is needed again, and so gets only its costs.
-pub(crate) fn should_bypass(epoch_bytes: u64) -> bool {
-    let is_too_large = || room().is_some_and(|room| epoch_bytes > room / 100 * KEPT_PERCENT);
-    env_switch(DIRECT_IO).unwrap_or_else(is_too_large)
+/// Chooses for each request whether it uses the disk directly, or goes through the page cache.
+///
+/// Filling the page cache costs more CPU time than all the rest of a read, and only later epochs gain from it. So data
+/// that fits in memory is kept only while reading is slow anyway, or once a second epoch has begun. Data that does not
+/// fit is never kept, because each page would be pushed out before it is needed again.
+pub struct DiskPolicy {
+    pub options: ReadOptions,
+    pub share: Share,
+    /// Whether every request is direct or none is, if that does not depend on the speed.
+    fixed: Option<bool>,
+    epoch_bytes: u64,
+    speed: Mutex<Speed>,
 }
 
-/// Whether the user wants direct reads even of what seems to be in memory.
+struct Speed {
+    total_bytes: u64,
+    /// When the present interval began, and the total at that time.
+    interval: (Instant, u64),
+    was_slow: bool,
+}
+
+impl DiskPolicy {
+    pub fn new(options: ReadOptions, pattern: &AccessPattern) -> Self {
+        let is_too_large = available_memory().is_some_and(|it| pattern.node_bytes > share(KEPT_FRACTION, it));
+        Self {
+            options,
+            share: pattern.share,
+            fixed: env_switch(DIRECT_IO).or(is_too_large.then_some(true)),
+            epoch_bytes: pattern.node_bytes / process::local_ranks() as u64,
+            speed: Mutex::new(Speed { total_bytes: 0, interval: (Instant::now(), 0), was_slow: false }),
+        }
+    }
+
+    /// Returns the options for a request of this size, which is about to be made.
+    pub fn options_for(&self, bytes: u64) -> ReadOptions {
+        let is_direct = self
+            .fixed
+            .unwrap_or_else(|| self.speed.lock().favours_direct(Instant::now(), bytes, self.epoch_bytes));
+        ReadOptions { is_direct, ..self.options.clone() }
+    }
+}
+
+impl Speed {
+    fn favours_direct(&mut self, now: Instant, bytes: u64, epoch_bytes: u64) -> bool {
+        let (start, bytes_before) = self.interval;
+        if now - start >= INTERVAL {
+            let speed = (self.total_bytes - bytes_before) as f64 / (now - start).as_secs_f64();
+            self.was_slow = speed < CONFIG.max_caching_bytes_per_s;
+            self.interval = (now, self.total_bytes);
+        }
+        self.total_bytes += bytes;
+        !self.was_slow && self.total_bytes <= epoch_bytes
+    }
+}
+
+/// Returns whether the user wants direct reads even of what seems to be in memory.
 pub(crate) fn is_always_bypassed() -> bool {
     env_switch(DIRECT_IO) == Some(true)
 }
 
-/// The memory that the page cache may have, by the machine and by this process's cgroup.
-fn room() -> Option<u64> {
+/// Returns the memory that the machine has available, or the limit of this process's cgroup if that is less.
+pub(crate) fn available_memory() -> Option<u64> {
     let machine = fs::read_to_string("/proc/meminfo").ok()?;
     let kilobytes =
         machine.lines().find_map(|line| line.strip_prefix("MemAvailable:")?.strip_suffix("kB"))?;
@@ -35,7 +91,7 @@ fn room() -> Option<u64> {
     Some(cgroup_limit(Path::new("/sys/fs/cgroup"), &groups).map_or(available, |limit| limit.min(available)))
 }
 
-/// The least limit of the groups that `/proc/self/cgroup` lists, and of those above them.
+/// Returns the least limit of the groups that `/proc/self/cgroup` lists, and of those above them.
 fn cgroup_limit(root: &Path, groups: &str) -> Option<u64> {
     let limit = |line: &str| {
         let (controllers, group) = line.split_once(':')?.1.split_once(":/")?;
@@ -69,6 +125,17 @@ pub fn has(file: &File, offset: u64) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_page_cache_is_filled_while_reading_is_slow_and_from_the_second_epoch_on() {
+        let start = Instant::now();
+        let mut speed = Speed { total_bytes: 0, interval: (start, 0), was_slow: false };
+        let requests = [(0, 900), (1, 900), (2, 10), (3, 10), (4, 900), (5, 900), (6, 900), (7, 900)];
+        let are_direct = requests.map(|(second, megabytes)| {
+            speed.favours_direct(start + Duration::from_secs(second), megabytes << 20, 4000 << 20)
+        });
+        assert_eq!(are_direct, [true, true, true, false, false, true, false, false]);
+    }
 
     #[test]
     fn the_tightest_cgroup_above_the_process_counts() {

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use loader_base::stats::{Meter, Traffic};
 use loader_base::{Result, cpu, span};
+use loader_format::checksum::{Reuse, copy_and_sum};
 use loader_format::slices::{SLICE, for_each_checksum};
 use loader_format::{Crc, crc32c};
 use loader_store::{Guard, Mapping, local};
@@ -19,8 +20,7 @@ use super::{FetchedBatch, Route, direct};
 use crate::dataset::Shard;
 use crate::plan::{Read, ShardRange};
 
-/// Bytes are checked in pieces, while each is still in the CPU's cache: of a copy, and of a system call.
-const COPIED_PIECE: usize = 16 << 10;
+/// A file is read in pieces of this size, so that each is checked while it is still in the CPU's cache.
 const READ_PIECE: usize = 256 << 10;
 /// Opening a shard for a read of this size costs less than mapping its pages would.
 const MIN_UNMAPPED: u64 = 4 << 20;
@@ -33,7 +33,7 @@ const PREFETCHED_BYTES: u64 = 4096;
 
 pub struct Reader {
     meter: Arc<Meter>,
-    /// This and the next two are for one task. Reporting each read would take a lock.
+    /// The reads from files in the present task. They are reported together, because each report takes a lock.
     file: Tally,
     cache: Tally,
     /// The time spent on storage, or waiting for it.
@@ -53,7 +53,7 @@ struct Tally {
 pub struct BatchRead<'a> {
     pub batch: &'a FetchedBatch,
     pub number: usize,
-    /// Its sample's key, unless it has that in its own bytes.
+    /// The key of its sample, unless the read is a whole sample and so holds its own key.
     pub key: Option<&'a [u8]>,
 }
 
@@ -79,7 +79,7 @@ impl<'a> BatchRead<'a> {
     }
 
     #[inline]
-    fn shard(self, range: &ShardRange) -> &'a Shard {
+    fn shard(self, range: &ShardRange) -> &'a Arc<Shard> {
         &self.batch.plan.shards[range.shard as usize]
     }
 
@@ -109,7 +109,7 @@ impl<'a> BatchRead<'a> {
                 }
             }
             Route::Prefetched(piece) => cpu::prefetch(piece.peek(start).unwrap_or_default()),
-            Route::Failed(_) => {}
+            Route::Chunked(_) | Route::Failed(_) => {}
         }
     }
 }
@@ -119,24 +119,6 @@ enum Origin<'a> {
     Checked(&'a [u8]),
     Unchecked(&'a [u8], &'a ShardRange),
     File(&'a ShardRange),
-}
-
-/// Has `fill` write each piece of `out`, given its offset there, and gives the checksum of all.
-#[inline]
-fn fill_and_sum(
-    out: &mut [u8],
-    piece: usize,
-    mut fill: impl FnMut(usize, &mut [u8]) -> Result<()>,
-) -> Result<u32> {
-    if out.len() <= piece {
-        return fill(0, out).map(|()| crc32c(out));
-    }
-    let mut crc = Crc::default();
-    for (number, bytes) in out.chunks_mut(piece).enumerate() {
-        fill(number * piece, bytes)?;
-        crc.update(bytes);
-    }
-    Ok(crc.value())
 }
 
 impl Reader {
@@ -164,20 +146,22 @@ impl Reader {
         match (&read.batch.plan.reads[read.number], read.route()) {
             (Read::Ready(bytes), _) => Ok(Origin::Checked(bytes)),
             (Read::Failed(error), _) | (_, Route::Failed(error)) => Err(error.clone()),
-            (Read::Range(range) | Read::Part(range, _), Route::Direct) => Ok(Origin::File(range)),
+            (Read::Range(range) | Read::Part(range, _), Route::Direct | Route::Chunked(_)) => {
+                Ok(Origin::File(range))
+            }
             (Read::Range(range) | Read::Part(range, _), Route::Prefetched(piece)) => {
                 Ok(Origin::Unchecked(piece.wait(range.entry.range(), &mut self.storage_time)?, range))
             }
         }
     }
 
-    /// The buffer that [`checked`](Self::checked) needs for a read.
+    /// Returns the size of the buffer that [`checked`](Self::checked) needs for a read.
     #[inline]
     pub(crate) fn room_for(&mut self, read: BatchRead<'_>) -> Result<u64> {
         Ok(if matches!(self.origin(read)?, Origin::File(_)) { read.length() } else { 0 })
     }
 
-    /// A read's bytes. Unless they are in memory already, it takes the start of `room`.
+    /// Returns a read's bytes. Unless they are in memory already, they are put at the start of `room`.
     #[inline]
     pub fn checked<'a>(&mut self, read: BatchRead<'a>, room: &mut &'a mut [u8]) -> Result<Cow<'a, [u8]>> {
         match self.origin(read)? {
@@ -187,7 +171,7 @@ impl Reader {
             Origin::File(range) => {
                 let out =
                     room.split_off_mut(..range.entry.length as usize).expect("there is room for each read");
-                self.copy(read, out)?;
+                self.copy(read, out, Reuse::Soon)?;
                 Ok(Cow::Borrowed(out))
             }
         }
@@ -195,20 +179,14 @@ impl Reader {
 
     /// Moves a read's bytes to `out`, which has their length, and checks them there.
     #[inline]
-    pub fn copy(&mut self, read: BatchRead<'_>, out: &mut [u8]) -> Result<()> {
+    pub fn copy(&mut self, read: BatchRead<'_>, out: &mut [u8], reuse: Reuse) -> Result<()> {
         let (crc, range) = match self.origin(read)? {
             Origin::Checked(bytes) => {
                 out.copy_from_slice(bytes);
                 return Ok(());
             }
-            Origin::Unchecked(bytes, range) => {
-                let copy = |at: usize, piece: &mut [u8]| {
-                    piece.copy_from_slice(&bytes[at..][..piece.len()]);
-                    Ok(())
-                };
-                (fill_and_sum(out, COPIED_PIECE, copy)?, range)
-            }
-            Origin::File(range) => (self.read_file(read, range, out)?, range),
+            Origin::Unchecked(bytes, range) => (copy_and_sum(0, bytes, out, reuse), range),
+            Origin::File(range) => (self.read_file(read, range, out, reuse)?, range),
         };
         if crc != range.entry.crc {
             out.copy_from_slice(&self.read_again(read, range)?);
@@ -271,16 +249,32 @@ impl Reader {
 
     /// Fills `out` with a whole range that has not been fetched ahead, and returns its checksum.
     #[inline]
-    fn read_file(&mut self, read: BatchRead<'_>, range: &ShardRange, out: &mut [u8]) -> Result<u32> {
-        let source = FileSource::of(read, range, out.len())?;
-        let piece = match source {
-            FileSource::Mapped(_) => COPIED_PIECE,
-            FileSource::Kept(..) | FileSource::Opened(..) => READ_PIECE,
-            FileSource::Store(_) => usize::MAX,
-        };
-        self.timed(read, range, out.len(), |reader| {
-            fill_and_sum(out, piece, |at, piece| source.fill(reader, range.entry.offset + at as u64, piece))
+    fn read_file(
+        &mut self,
+        read: BatchRead<'_>,
+        range: &ShardRange,
+        out: &mut [u8],
+        reuse: Reuse,
+    ) -> Result<u32> {
+        if let Route::Chunked(disk) = read.route() {
+            return super::chunks::read(
+                read.shard(range),
+                range.entry.range(),
+                disk,
+                out,
+                &mut self.storage_time,
+            );
+        }
+        let (source, offset) = (FileSource::of(read, range, out.len())?, range.entry.offset);
+        self.timed(read, range, out.len(), |reader| match source {
+            FileSource::Mapped(mapping) => Ok(mapping.copy_and_sum(reader.guard(), offset, out, reuse)),
+            _ => source.fill_and_sum(reader, offset, out),
         })
+    }
+
+    #[inline]
+    fn guard(&mut self) -> Guard {
+        *self.guard.get_or_insert_with(Guard::install)
     }
 
     /// Counts a read of so many bytes, and the time that it takes.
@@ -336,12 +330,24 @@ impl<'a> FileSource<'a> {
         })
     }
 
+    fn fill_and_sum(&self, reader: &mut Reader, offset: u64, out: &mut [u8]) -> Result<u32> {
+        if out.len() <= READ_PIECE || matches!(self, Self::Store(_)) {
+            return self.fill(reader, offset, out).map(|()| crc32c(out));
+        }
+        let mut crc = Crc::default();
+        for (at, piece) in (offset..).step_by(READ_PIECE).zip(out.chunks_mut(READ_PIECE)) {
+            self.fill(reader, at, piece)?;
+            crc.update(piece);
+        }
+        Ok(crc.value())
+    }
+
     /// Fills `out` from this place in the shard. The bytes are not checked.
     #[inline]
     fn fill(&self, reader: &mut Reader, offset: u64, out: &mut [u8]) -> Result<()> {
         let (file, shard) = match self {
             Self::Mapped(mapping) => {
-                mapping.copy(*reader.guard.get_or_insert_with(Guard::install), offset, out);
+                mapping.copy(reader.guard(), offset, out);
                 return Ok(());
             }
             Self::Kept(file, shard) => (Some(*file), *shard),

@@ -12,40 +12,32 @@ use loader_store::cache::Share;
 use loader_store::{Guard, ReadOptions};
 
 use super::coalesce::{self, Request};
+use super::config::{CONFIG, share};
 use super::files::{ShardFile, ShardFiles};
 use super::kept_blocks::KeptBlocks;
+use super::page_cache::DiskPolicy;
 use super::spans::{Span, SpanFetcher};
 use super::{FetchedBatch, Route, WindowFiles, page_cache};
 use crate::dataset::Shard;
 use crate::plan::{AccessPattern, BatchPlan, Contents, PLAN_BYTES_PER_READ, Read, ShardRange};
 
-/// How much longer each window is than the last, at first: of spans, and of direct reads.
+/// At first, each window is this many times as long as the last, if its reads are spans or if they are warm.
 const SPAN_WINDOW_GROWTH: u64 = 6;
-const DIRECT_WINDOW_GROWTH: u64 = 2;
-/// Once a window's spans take one part in this many of the budget, the next is as long as may be.
-const GROWN_WINDOW_PARTS: u64 = 5;
-/// A window's end cuts every span, so it is this many budgets long if there is room to plan that.
-const BUDGETS_PER_WINDOW: u64 = 8;
+const WARM_WINDOW_GROWTH: u64 = 2;
+/// Once a window's spans take this fraction of the budget, the next window is as long as memory allows.
+const GROWN_WINDOW_FRACTION: f64 = 0.2;
 const MAX_WINDOW_ROWS: u64 = 1 << 20;
-/// The two windows that are planned at any time take at most one part in this many of the budget.
-const PLAN_PARTS: u64 = 8;
-/// Direct reads gain nothing from a longer window than it takes to spread the cost of planning.
-const DIRECT_WINDOW_ROWS: u64 = 4096;
+/// The two windows that are planned at any time take at most this fraction of the budget.
+const PLAN_FRACTION: f64 = 0.125;
 /// A system call costs more than copying a sample of this size. If such samples are not mapped, they are read in spans
 /// even when they are warm.
 const SMALL_SAMPLE: u64 = 12 << 10;
-/// The spans that one step needs take this share of the budget. The rest holds the plans, and spans that
-/// are on their way before they are needed.
-const NEEDED_SPANS_PERCENT: u64 = 70;
-/// Where rows are parts of blocks, the spans get this share instead, and the blocks that are kept get the next.
-const NEEDED_BLOCKS_PERCENT: u64 = 45;
-const KEPT_BLOCKS_PERCENT: u64 = 40;
-/// Pieces are read in whole blocks, so the pool has one part in this many more than the budget.
-const POOL_SLACK_PARTS: u64 = 8;
+/// Pieces are read in whole blocks, so the pool is larger than their budget by this fraction.
+const POOL_SLACK_FRACTION: f64 = 0.125;
 /// Shards stay mapped for this many budgets of reading, and for `MIN_MAPPED` bytes at least.
 const MAPPED_BUDGETS: u64 = 2;
 const MIN_MAPPED: u64 = 64 << 20;
-/// So many reads of each window are looked for in the page cache.
+/// This many reads of each window are looked for in the page cache.
 const PROBES: usize = 16;
 
 pub struct Fetcher {
@@ -53,11 +45,11 @@ pub struct Fetcher {
     budget: u64,
     meter: Arc<Meter>,
     files: ShardFiles,
-    /// This and the next are made when they are first needed.
-    pool: Option<Pool>,
+    /// It holds the pool, which warm mapped files never need, so it is made on first use.
+    disk: Option<Arc<DiskPolicy>>,
     spans: Option<SpanFetcher>,
     blocks: KeptBlocks,
-    /// The rows in the next window, if memory allows.
+    /// The number of rows in the next window, if memory allows.
     next_rows: u64,
 }
 
@@ -111,14 +103,15 @@ fn pending_reads(plans: &[BatchPlan]) -> impl Iterator<Item = PendingRead<'_>> {
 impl Fetcher {
     pub fn new(pattern: AccessPattern, budget: u64, meter: Arc<Meter>) -> Self {
         let files = ShardFiles::new(budget.saturating_mul(MAPPED_BUDGETS).max(MIN_MAPPED));
-        let blocks = KeptBlocks::new(budget / 100 * KEPT_BLOCKS_PERCENT);
-        Self { pattern, budget, meter, files, blocks, pool: None, spans: None, next_rows: 1 }
+        let blocks = KeptBlocks::new(share(CONFIG.kept_blocks_fraction, budget));
+        Self { pattern, budget, meter, files, blocks, disk: None, spans: None, next_rows: 1 }
     }
 
     /// The rows that the next window should have.
     pub(crate) fn window_rows(&self) -> u64 {
-        let by_span_length = BUDGETS_PER_WINDOW.saturating_mul(self.budget) / self.pattern.mean_size.max(1);
-        let by_plan_size = self.budget / PLAN_PARTS / 2 / self.pattern.plan_bytes_per_row;
+        let by_span_length =
+            CONFIG.budgets_per_window.get().saturating_mul(self.budget) / self.pattern.mean_size.max(1);
+        let by_plan_size = share(PLAN_FRACTION, self.budget) / 2 / self.pattern.plan_bytes_per_row;
         self.next_rows.min(by_span_length).min(by_plan_size).min(MAX_WINDOW_ROWS)
     }
 
@@ -164,7 +157,8 @@ impl Fetcher {
         opened.into_iter().map(Result::unwrap_or_default).collect()
     }
 
-    /// The reads that a decoding thread would have to wait for.
+    /// Returns the reads that a decoding thread would have to wait for, and that have no other route. It also says
+    /// whether they are in the page cache.
     fn slow_reads(&mut self, routing: &mut Routing, files: &WindowFiles) -> (Vec<Request>, bool) {
         let mut residency = Residency::new(&routing.shards, files, self.pattern.share);
         let are_warm = !page_cache::is_always_bypassed() && residency.are_warm(routing);
@@ -177,17 +171,20 @@ impl Fetcher {
         }
         let mut requests: Vec<Request> = Vec::new();
         for read in pending_reads(&routing.plans) {
-            let is_slow = !(are_quick && residency.is_here(read.range));
-            if is_slow && matches!(routing.routes[read.index as usize], Route::Direct) {
-                let shard = &routing.shards[read.range.shard as usize];
-                if let Some(piece) =
-                    read.part.and_then(|bytes| self.blocks.find(shard, &read.range.entry, bytes))
-                {
-                    routing.routes[read.index as usize] = Route::Prefetched(piece);
-                    continue;
-                }
-                let mut request = Request::new(read.range, read.step, read.index);
-                request.is_block = read.part.is_some();
+            let route = &mut routing.routes[read.index as usize];
+            if !matches!(route, Route::Direct) || (are_quick && residency.is_here(read.range)) {
+                continue;
+            }
+            let (shard, entry) = (&routing.shards[read.range.shard as usize], &read.range.entry);
+            if let Some(piece) = read.part.and_then(|bytes| self.blocks.find(shard, entry, bytes)) {
+                *route = Route::Prefetched(piece);
+            } else if entry.length >= CONFIG.chunked_bytes()
+                && read.part.is_none()
+                && residency.is_here(read.range)
+            {
+                *route = Route::Chunked(self.disk());
+            } else {
+                let request = Request::new(read.range, read.step, read.index, read.part.is_some());
                 if !requests.last_mut().is_some_and(|last| last.absorb(&request)) {
                     requests.push(request);
                 }
@@ -200,33 +197,33 @@ impl Fetcher {
     /// The rows of the window after one of `rows`, of which `span_bytes` were fetched as spans.
     fn rows_after(&self, rows: u64, span_bytes: u64) -> u64 {
         match span_bytes {
-            0 => (DIRECT_WINDOW_GROWTH * rows).min(DIRECT_WINDOW_ROWS),
-            bytes if bytes < self.budget / GROWN_WINDOW_PARTS => SPAN_WINDOW_GROWTH * rows,
+            0 => (WARM_WINDOW_GROWTH * rows).min(CONFIG.warm_window_rows.get()),
+            bytes if bytes < share(GROWN_WINDOW_FRACTION, self.budget) => SPAN_WINDOW_GROWTH * rows,
             _ => u64::MAX,
         }
     }
 
     fn bytes_for_samples(&self) -> u64 {
-        self.budget - self.budget / PLAN_PARTS
+        share(1.0 - PLAN_FRACTION, self.budget)
     }
 
-    fn pool(&mut self) -> Pool {
+    fn disk(&mut self) -> Arc<DiskPolicy> {
         let bytes = self.bytes_for_samples();
-        self.pool.get_or_insert_with(|| Pool::new(bytes + bytes / POOL_SLACK_PARTS)).clone()
+        let new = || {
+            let pool = Pool::new(bytes + share(POOL_SLACK_FRACTION, bytes));
+            Arc::new(DiskPolicy::new(ReadOptions { pool, ..ReadOptions::plain(&self.meter) }, &self.pattern))
+        };
+        self.disk.get_or_insert_with(new).clone()
     }
 
     /// Merges the requests into spans, queues those, and routes each read to its piece.
     fn prefetch(&mut self, mut requests: Vec<Request>, is_warm: bool, routing: &mut Routing) -> Result<()> {
-        let percent = if routing.has_segments() { NEEDED_BLOCKS_PERCENT } else { NEEDED_SPANS_PERCENT };
-        let merged = coalesce::coalesce(&mut requests, self.budget / 100 * percent);
-        let fetcher = match self.spans.take() {
-            Some(fetcher) => fetcher,
-            None => {
-                let is_direct = page_cache::should_bypass(self.pattern.node_bytes);
-                let options = ReadOptions { pool: self.pool(), meter: self.meter.clone(), is_direct };
-                SpanFetcher::start(self.bytes_for_samples(), options, self.pattern.share)?
-            }
-        };
+        let fraction = if routing.has_segments() { CONFIG.block_span_fraction } else { CONFIG.span_fraction };
+        let merged = coalesce::coalesce(&mut requests, share(fraction, self.budget));
+        let fetcher = self
+            .spans
+            .take()
+            .map_or_else(|| SpanFetcher::start(self.bytes_for_samples(), self.disk()), Ok)?;
 
         let mut spans = Vec::with_capacity(merged.len());
         for planned in merged {
@@ -234,7 +231,7 @@ impl Fetcher {
             let mut pieces = Vec::with_capacity(planned.pieces.len());
             let mut used = Vec::new();
             for part in planned.pieces {
-                let piece = fetcher.piece(part.bytes);
+                let piece = fetcher.budget().piece(part.bytes);
                 let served = &requests[part.requests];
                 for request in served {
                     let routes = &mut routing.routes[request.index as usize..][..request.reads as usize];
@@ -311,8 +308,8 @@ impl<'a> Residency<'a> {
             file.is_some_and(|file| !file.is_warm(&shards[range.shard as usize], middle))
         };
         let spacing = routing.routes.len().div_ceil(PROBES).max(1);
-        let probed = pending_reads(&routing.plans).step_by(spacing).filter(|read| self.is_here(read.range));
-        probed.filter(|read| is_cold(read.range)).nth(1).is_none()
+        let reads = routing.plans.iter().flat_map(|plan| &plan.reads).step_by(spacing);
+        reads.filter_map(Read::range).filter(|range| self.is_here(range) && is_cold(range)).nth(1).is_none()
     }
 
     fn lacking_copies(&self) -> impl Iterator<Item = &Arc<Shard>> {

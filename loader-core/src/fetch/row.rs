@@ -8,6 +8,7 @@ use loader_base::ring::{self, Ring, Slot};
 use loader_base::stats::Meter;
 use loader_base::{Error, Result, error};
 use loader_format::Dtype;
+use loader_format::checksum::Reuse;
 use loader_format::sample::Layout;
 use smallvec::SmallVec;
 
@@ -205,7 +206,7 @@ impl RunBuffer {
                     let copied = reader.copy_part(read, member, room)?;
                     (member.header_for_part(&room[copied.clone()])?, copied)
                 } else {
-                    reader.copy(read, room).map_err(|error| member.at(error))?;
+                    reader.copy(read, room, Reuse::Soon).map_err(|error| member.at(error))?;
                     let header = member.header(room)?;
                     let at = |element: u64| (header.start + element * header.dtype.size() as u64) as usize;
                     (header, at(elements.start)..at(elements.end))
@@ -236,7 +237,9 @@ impl MemberLoader<'_> {
             Content::Bytes(bytes) | Content::Elements(_, bytes) => out.copy_from_slice(bytes),
             Content::Planned(number) => {
                 let read = BatchRead { batch: self.batch, number, key: Some(self.key) };
-                self.reader.copy(read, out).inspect_err(|error| self.failure = Some(error.clone()))?;
+                self.reader
+                    .copy(read, out, Reuse::Later)
+                    .inspect_err(|error| self.failure = Some(error.clone()))?;
             }
         }
         Ok(())

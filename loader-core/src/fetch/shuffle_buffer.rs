@@ -15,18 +15,18 @@ use loader_base::{Error, Result, ensure, interrupt, process};
 use crate::dataset::stream::{Stamp, Stream};
 use crate::order::{Batching, Row};
 
-/// The shards that are read in turn. Saved states depend on this and the next three.
+/// The number of shards that are read in turn. Saved states depend on it, and on every constant down to `READS_PER_DRAW`.
 const OPEN_SHARDS: usize = 8;
 const MAX_SAMPLES: u64 = 20_000;
-/// Samples leave once the buffer holds one part in this many of its limits.
-const HEAD_START_PARTS: u64 = 16;
-/// After that, so many come in for each that leaves, until it is full.
+/// Samples begin to leave once the buffer holds its limit divided by this, so that the first batch comes soon.
+const HEAD_START_DIVISOR: u64 = 16;
+/// From then on, this many samples are read for each one that leaves, until the buffer is full.
 const READS_PER_DRAW: usize = 2;
-/// Without shuffling, the second is opened only to hide the wait for it.
+/// Without shuffling, a second shard is opened only in order to hide the wait for it.
 const OPEN_SHARDS_IN_ORDER: usize = 2;
 const MAX_CHUNK_BYTES: u64 = 1 << 20;
-/// A chunk is at most one part in this many of the samples so far, so that a slow source is not waited for.
-const CHUNK_PARTS: u64 = 8;
+/// A chunk has at most this fraction of the samples so far, so that a slow source is not waited for.
+const MAX_CHUNK_FRACTION: f64 = 0.125;
 
 pub struct StreamedSample {
     pub row: Row,
@@ -65,7 +65,7 @@ impl StreamContext {
                 }
                 number += 1;
                 if chunk_bytes >= (ahead / 4).min(MAX_CHUNK_BYTES)
-                    || chunk.len() as u64 > number / CHUNK_PARTS
+                    || chunk.len() as u64 > super::config::share(MAX_CHUNK_FRACTION, number)
                 {
                     chunk_bytes = 0;
                     sender.send(Ok(std::mem::take(&mut chunk))).map_err(|_| Error::interrupted())?;
@@ -119,7 +119,7 @@ impl Drop for ShardReader {
 pub struct ShuffleBuffer {
     context: StreamContext,
     epoch: u64,
-    /// Each with its stamp at the start of the epoch.
+    /// The shards that have not been opened yet, each with its stamp at the start of the epoch.
     unopened: VecDeque<(usize, Option<Stamp>)>,
     readers: VecDeque<ShardReader>,
     random: Generator,
@@ -198,15 +198,15 @@ impl ShuffleBuffer {
         }
     }
 
-    /// Whether it holds one part in `parts` of either limit.
-    fn is_filled_to(&self, parts: u64) -> bool {
+    /// Returns whether the buffer has reached either of its limits, divided by `divisor`.
+    fn is_filled_to(&self, divisor: u64) -> bool {
         let count = self.samples.len() as u64;
-        count > 0 && (count * parts >= MAX_SAMPLES || self.bytes * parts >= self.max_bytes)
+        count > 0 && (count * divisor >= MAX_SAMPLES || self.bytes * divisor >= self.max_bytes)
     }
 
     fn fill(&mut self) -> Result<()> {
         for reads in 0.. {
-            if self.is_filled_to(if reads < READS_PER_DRAW { 1 } else { HEAD_START_PARTS }) {
+            if self.is_filled_to(if reads < READS_PER_DRAW { 1 } else { HEAD_START_DIVISOR }) {
                 break;
             }
             let Some(sample) = self.read()? else { break };

@@ -6,28 +6,28 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
-use loader_base::span;
 use loader_base::stats::Meter;
 use loader_base::sync::Mutex;
-use loader_base::{Result, error};
-use loader_store::ReadOptions;
-use loader_store::cache::{Fetched, Share, Wanted};
+use loader_base::{Result, error, span};
+use loader_store::cache::{Fetched, Wanted};
 use loader_store::net::{self, AbortOnDrop, Net};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use super::budget::{ByteBudget, Piece};
+use super::config::share;
+use super::page_cache::DiskPolicy;
 use crate::dataset::Shard;
 
 const FEWEST_CONNECTIONS: usize = 12;
 /// Each connection has buffers of its own, so a small budget gets fewer, within these bounds.
 const BUDGET_PER_CONNECTION: u64 = 3_000_000;
 const CONNECTION_LIMITS: (usize, usize) = (32, 256);
-/// Connections take at most one part in this many of the process's descriptors.
-const DESCRIPTOR_PARTS: usize = 5;
+/// Connections take at most this fraction of the process's descriptors.
+const DESCRIPTOR_FRACTION: f64 = 0.2;
 /// Requests of this size and more are timed as one class.
 const LARGEST_SIZE_CLASS: u64 = 256 << 10;
-/// For each second of the quickest request: 15 ms, as from S3, gives 120.
+/// The number of connections for each second that the quickest request took. A latency of 15 ms, as S3 has, gives 120.
 const CONNECTIONS_A_SECOND: f64 = 8000.0;
 /// Spans arrive long before their last samples are needed, so read-ahead is gone well before the budget is empty.
 const LOW_SHARE_OF_BUDGET: f64 = 0.9;
@@ -51,8 +51,7 @@ impl Drop for Lagging<'_> {
 struct Shared {
     budget: Arc<ByteBudget>,
     low_water: u64,
-    options: ReadOptions,
-    share: Share,
+    disk: Arc<DiskPolicy>,
     /// The largest class of size that has been read, and the least time that one took.
     quickest: Mutex<Option<(u32, Duration)>>,
 }
@@ -82,7 +81,7 @@ pub struct Span {
     pub used: Vec<Range<u64>>,
     /// Whether the page cache has it, so that the disk must not be asked directly.
     pub is_warm: bool,
-    /// What its first step needs in memory. That is always allowed, since the trainer waits for it.
+    /// The memory that its first step needs. That much is always allowed, because the trainer waits for it.
     pub allowance: u64,
 }
 
@@ -95,14 +94,13 @@ pub struct SpanFetcher {
 }
 
 impl SpanFetcher {
-    pub fn start(budget: u64, options: ReadOptions, share: Share) -> Result<Self> {
-        let byte_budget = ByteBudget::new(budget, options.meter.clone());
-        let low_water = (LOW_SHARE_OF_BUDGET * budget as f64) as u64;
-        let shared =
-            Arc::new(Shared { budget: byte_budget, low_water, options, share, quickest: Mutex::new(None) });
+    pub fn start(budget: u64, disk: Arc<DiskPolicy>) -> Result<Self> {
+        let byte_budget = ByteBudget::new(budget, disk.options.meter.clone());
+        let low_water = share(LOW_SHARE_OF_BUDGET, budget);
+        let shared = Arc::new(Shared { budget: byte_budget, low_water, disk, quickest: Mutex::new(None) });
         let by_memory =
             ((budget / BUDGET_PER_CONNECTION) as usize).clamp(CONNECTION_LIMITS.0, CONNECTION_LIMITS.1);
-        let connections = by_memory.min(super::files::descriptor_limit() / DESCRIPTOR_PARTS).max(1);
+        let connections = by_memory.min(super::files::descriptors(DESCRIPTOR_FRACTION)).max(1);
         let (windows, queue) = mpsc::unbounded_channel();
         let net = net::lease();
         Ok(Self {
@@ -113,9 +111,8 @@ impl SpanFetcher {
         })
     }
 
-    /// A piece for a span that will be fetched.
-    pub fn piece(&self, range: Range<u64>) -> Arc<Piece> {
-        self.shared.budget.piece(range)
+    pub fn budget(&self) -> &Arc<ByteBudget> {
+        &self.shared.budget
     }
 
     /// Queues the spans of one window.
@@ -130,7 +127,7 @@ async fn drive(mut queue: mpsc::UnboundedReceiver<Vec<Span>>, shared: Arc<Shared
         for span in spans {
             while reads.try_join_next().is_some() {}
             while reads.len() >= shared.connections(&span.shard, connections) {
-                let meter = &*shared.options.meter;
+                let meter = &*shared.budget.meter;
                 let _lagging =
                     (meter.span_bytes.load(Relaxed) < shared.low_water).then(|| Lagging::begin(meter));
                 reads.join_next().await;
@@ -146,8 +143,8 @@ async fn read(Span { shard, pieces, used, is_warm, .. }: Span, shared: Arc<Share
     let size: u64 = pieces.iter().map(|piece| piece.size()).sum();
     let _span = span!("read", shard = %shard.location(), bytes = size);
     let parts = pieces.iter().map(|piece| piece.range.clone()).collect();
-    let wanted = Wanted { parts, used, share: shared.share, is_repair: false };
-    let options = ReadOptions { is_direct: shared.options.is_direct && !is_warm, ..shared.options.clone() };
+    let wanted = Wanted { parts, used, share: shared.disk.share, is_repair: false };
+    let options = if is_warm { shared.disk.options.clone() } else { shared.disk.options_for(size) };
     let read = std::panic::AssertUnwindSafe(shard.data.read(wanted, &options)).catch_unwind().await;
     if shard.data.is_plain_remote() {
         shared.note(size, start.elapsed());

@@ -41,7 +41,7 @@ impl Batching {
         rows.div_ceil(self.global()) * (self.global() / self.stride())
     }
 
-    /// One rank that reads everything in storage order.
+    /// Returns the batching of one rank that reads everything in storage order.
     pub fn new(batch_size: u64) -> Self {
         Self {
             batch_size,
@@ -92,7 +92,8 @@ impl Batching {
 pub struct Cursor {
     pub epoch: u64,
     pub position: u64,
-    /// Lanes and run length stay with an epoch, whatever batch size it is resumed at.
+    /// The number of lanes. It stays with an epoch, as does the length of a run, whatever batch size the epoch is resumed
+    /// at.
     pub lanes: u64,
     pub run: u64,
     /// The epoch, or under `steps` the number of the loop.
@@ -101,7 +102,7 @@ pub struct Cursor {
     pub step: u64,
     /// Where the epoch stops: short of its last sample under `drop_last`.
     pub(crate) end: u64,
-    /// Only for buckets.
+    /// The position within the present window, if there are buckets.
     pub(crate) window: Window,
 }
 

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::BatchPlan;
 
-/// Reading a byte, checking it and copying it once.
+/// The time that it takes to read a byte, check it and copy it once.
 const COPY_NS_PER_BYTE: f64 = 0.25;
 /// Work is handed to threads in pieces of about this length, which makes taking the queue's lock negligible.
 const TASK_NS: f64 = 4e6;
@@ -17,13 +17,15 @@ pub enum VariableSize {
     /// There are none.
     #[default]
     None,
+    /// They are members as they are stored, whose sizes the plan has.
+    Planned,
     /// About as large as the stored bytes, at most.
     AsStored,
     /// Any multiple of the stored bytes, as a whole image is.
     Expanded,
 }
 
-/// The sum over a row's fields. The times need only be right to a factor of two or so.
+/// The cost of all fields of a row together. The times need only be right to a factor of two or so.
 #[derive(Clone, Copy, Default)]
 pub struct RowCost {
     /// The bytes of the outputs whose size is known.
@@ -62,7 +64,8 @@ impl RowCost {
     /// Whether splitting the plan over threads adds little to its cost.
     pub(crate) fn splits_cheaply(&self, plan: &BatchPlan) -> bool {
         let copy_ns = plan.stored_bytes(plan.all_rows()) as f64 * COPY_NS_PER_BYTE;
-        self.variable == VariableSize::None || self.time_ns(plan, plan.all_rows()) >= WORTH_A_COPY * copy_ns
+        self.variable <= VariableSize::Planned
+            || self.time_ns(plan, plan.all_rows()) >= WORTH_A_COPY * copy_ns
     }
 
     /// Cuts the plan's rows into at most `most` tasks of about equal cost. A cheap plan stays whole.

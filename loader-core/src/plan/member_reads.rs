@@ -15,6 +15,7 @@ use crate::dataset::Shard;
 use crate::dataset::lookup::{Lookup, ShardList};
 use crate::dataset::members::MemberChoice;
 use crate::dataset::pages::IndexPages;
+use crate::fetch::config::CONFIG;
 use crate::order::Row;
 use crate::rows::RowCache;
 
@@ -23,13 +24,13 @@ const PLAN_BYTES_PER_ROW: u64 = 120;
 const PLAN_BYTES_PER_MEMBER: u64 = 80;
 const USUAL_KEY_LENGTH: usize = 24;
 
-/// What the reads of a plan are, where they are members.
+/// Names the reads of a plan whose rows are lists of members.
 pub struct MemberNames {
     pub choice: Arc<MemberChoice>,
     keys: Vec<u8>,
-    /// For each row.
+    /// The place of each row's key in `keys`.
     key_places: Vec<Option<Range<u32>>>,
-    /// For each read, unless the sample lacks that member.
+    /// The member that each read has found, unless the sample lacks it.
     found: Vec<Option<FoundMember>>,
 }
 
@@ -37,7 +38,7 @@ pub struct MemberNames {
 struct FoundMember {
     /// Which of the wanted extensions it has.
     extension: u16,
-    /// 0 for the base, and then its layers.
+    /// The shard that it is in. The base is 0, and its layers follow.
     part: u16,
 }
 
@@ -78,7 +79,7 @@ impl MemberNames {
         self.found[read].map(|found| found.extension.into())
     }
 
-    /// Says whether the row had no other key.
+    /// Sets a row's key, and returns false if the row already has another one.
     #[inline]
     fn set_key(&mut self, row: usize, key: &[u8]) -> bool {
         if self.key_places[row].is_some() {
@@ -111,7 +112,9 @@ impl SamplePart {
             return self.fail(plan, misaligned_layer().at(shard.location()));
         }
 
-        let extent = names.choice.fetches_samples.then(|| page.extent(at));
+        // A large member is read in chunks by itself, so the other members must not bring it along.
+        let is_small = |extent: &Range<u64>| extent.end - extent.start < CONFIG.chunked_bytes();
+        let extent = names.choice.fetches_samples.then(|| page.extent(at)).filter(is_small);
         for (read, wanted) in (first_read..).zip(&names.choice.wanted) {
             let find = |(number, extension): (u16, &String)| Some((number, page.find(at, extension)?));
             let Some((extension, entry)) = (0..).zip(&wanted.extensions).find_map(find) else { continue };

@@ -82,7 +82,8 @@ pub enum Read {
 #[derive(Clone, Copy)]
 pub struct ShardRange {
     pub shard: u32,
-    /// Reads with no other used sample between them have the same one here, or the next.
+    /// Two reads are neighbours if no other sample that is used lies between them. Their ordinals then differ by at most
+    /// one.
     pub ordinal: u64,
     pub entry: Entry,
     /// The rest of a member's sample, if that is fetched with it.
@@ -91,7 +92,7 @@ pub struct ShardRange {
 }
 
 impl ShardRange {
-    /// What a disk or a store is asked for.
+    /// Returns the range that a disk or a store is asked for.
     pub fn fetched(&self) -> Range<u64> {
         self.entry.offset - u64::from(self.before)..self.entry.range().end + u64::from(self.after)
     }
@@ -110,6 +111,8 @@ pub struct AccessPattern {
     pub plan_bytes_per_row: u64,
     /// The places that are read from at once.
     pub open_strands: u64,
+    /// The bytes that are read from one of those places before the order moves on to another.
+    pub run_bytes: u64,
     /// Whether neighbouring samples are needed at about the same time.
     pub reads_runs: bool,
     /// Whether the next epoch may be begun before it is asked for. A stream would run its commands.
@@ -141,7 +144,7 @@ pub trait Source: Send + Sync {
     /// Plans from `at` on, with at most `memory` bytes of its own.
     fn planner(&self, at: Cursor, memory: u64, meter: Arc<Meter>) -> Box<dyn Planner>;
 
-    /// What a planner that is slow must be waiting for.
+    /// Names what a slow planner must be waiting for.
     fn planning_waits_for(&self) -> &'static str;
 
     /// The step at `at` without reading anything, which only numbered samples allow.
@@ -277,9 +280,5 @@ impl BatchPlan {
 
     pub(crate) fn all_rows(&self) -> Range<usize> {
         0..self.rows.len()
-    }
-
-    pub(crate) fn largest_row(&self) -> u64 {
-        self.all_rows().map(|row| self.stored_bytes(row..row + 1)).max().unwrap_or(0)
     }
 }

@@ -16,6 +16,8 @@ use super::{
     WindowSize, member_reads,
 };
 use crate::dataset::Dataset;
+use crate::dataset::strands::RUN_BYTES;
+use crate::fetch::config::share;
 use crate::order::{Batching, Cursor, Order, Row, Sequence, Shuffle, StepRows};
 use crate::rows::{Data, RowShape};
 
@@ -25,10 +27,10 @@ const MIN_PAGES: u64 = 3 << 19;
 const MAX_PAGES: u64 = 24 << 20;
 /// A page of members takes about this many times the memory of one of entries.
 const MEMBER_PAGE_FACTOR: u64 = 4;
-/// A generation of those holds one for each strand, and so many more.
+/// A generation of member pages holds one page for each strand, and this many more.
 const SPARE_MEMBER_PAGES: u64 = 256;
-/// A full shuffle needs every page all the time. Each of the two generations of pages gets this part of memory.
-const FULL_SHUFFLE_MEMORY_PARTS: u64 = 20;
+/// A full shuffle needs every page all the time. Each of the two generations of pages gets this fraction of memory.
+const FULL_SHUFFLE_FRACTION: f64 = 0.05;
 const MIN_FULL_SHUFFLE_PAGES: u64 = 6 << 20;
 
 pub struct NumberedSource {
@@ -52,7 +54,7 @@ impl NumberedSource {
         let (parts, strands) = (self.dataset().most_parts(), self.sequence.open_strands());
         let is_full = self.sequence.batching().shuffle == Shuffle::Full;
         let bytes = |factor: u64| match is_full {
-            true => (memory / FULL_SHUFFLE_MEMORY_PARTS).max(MIN_FULL_SHUFFLE_PAGES) as usize,
+            true => share(FULL_SHUFFLE_FRACTION, memory).max(MIN_FULL_SHUFFLE_PAGES) as usize,
             false => (parts * factor * (strands * PAGES_PER_STRAND).clamp(MIN_PAGES, MAX_PAGES)) as usize,
         };
         PageSizes {
@@ -109,6 +111,7 @@ impl Source for NumberedSource {
             share: self.share(),
             plan_bytes_per_row,
             open_strands: self.sequence.open_strands(),
+            run_bytes: self.order().start(0).run.saturating_mul(mean_size).min(RUN_BYTES),
             reads_runs: self.sequence.batching().shuffle.keeps_lanes(),
             may_read_ahead: true,
         }

@@ -39,6 +39,7 @@ impl Source for StreamedSource {
             mean_size: 0,
             plan_bytes_per_row: super::sample_reads::PLAN_BYTES_PER_READ,
             open_strands: 1,
+            run_bytes: 0,
             reads_runs: true,
             node_bytes: 0,
             share: Share::NONE,

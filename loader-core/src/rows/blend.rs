@@ -36,9 +36,9 @@ pub struct Change {
 #[derive(Clone)]
 pub struct Blend {
     sources: Vec<Source>,
-    /// What the caller asked for.
+    /// The timeline that the caller asked for.
     given: Timeline,
-    /// The same, but with the past of the run that is resumed.
+    /// The timeline that is in force, which includes the past of a run that was resumed.
     timeline: Timeline,
     size: u64,
     /// The sources' weights at row 0. They are numbers of rows, unless the caller gave shares.

@@ -62,12 +62,13 @@ def bench(
 
 def _take_steps(iteration: Iteration, step_s: float, seconds: float) -> "list[_native.TakenStep]":
     steps: list[_native.TakenStep] = []
-    start = time.perf_counter()
+    start, first_s = time.perf_counter(), None
     for _ in iteration:
         at_s = time.perf_counter() - start
-        steps.append((at_s, *iteration.latest))
+        steps.append(iteration.step_at(at_s))
         # The wait for the first batch is not counted.
-        if at_s - steps[0][0] > seconds:
+        first_s = first_s or at_s
+        if at_s - first_s > seconds:
             break
         time.sleep(step_s)
     if not steps:

@@ -39,7 +39,8 @@ class WriterSettings(TypedDict):
     append: bool
     part: tuple[int, int] | None
 
-TakenStep: TypeAlias = tuple[float, float, tuple[float, ...], int, int]
+@final
+class TakenStep: ...
 
 def bench_outcome(
     driver: Driver, steps: list[TakenStep], step_s: float, target: float, source: str
@@ -97,19 +98,13 @@ class MemberFile:
     size: int
     def read(self, start: int, count: int) -> bytes: ...
 
-# Each `Any` of the next four is a Buffer, which numpy's annotations for Python 3.11 do not accept.
+# Each `Any` of the next three is a Buffer, which numpy's annotations for Python 3.11 do not accept.
 @final
 class ColumnValues:
     value_type: str
     words: Any
     text: Any
     missing: Any
-
-@final
-class DenseColumn:
-    data: Any
-    dtype: str
-    shape: list[int]
 
 @final
 class RaggedColumn:
@@ -124,7 +119,7 @@ class Batch:
     at: Cursor
     after: Cursor
     keys: list[str]
-    columns: dict[str, DenseColumn | RaggedColumn]
+    columns: dict[str, Any]
     faults: list[str]
     size: int
     tokens: tuple[int, int]
@@ -239,7 +234,7 @@ class Frames:
     @staticmethod
     def check(options: dict[str, Any]) -> None: ...
     draw: float
-    def render(self, pixels: Any, width: int, height: int) -> DenseColumn: ...
+    def render(self, pixels: Any, width: int, height: int) -> Any: ...
 
 @final
 class Iteration:
@@ -247,15 +242,8 @@ class Iteration:
     def prefetcher(self) -> Prefetcher: ...
     def take_prefetcher(self) -> Prefetcher | None: ...
     def advance(self, after: Cursor, rows: int, faults: Sequence[str]) -> bool: ...
-    def record(
-        self,
-        waited: float,
-        causes: tuple[float, float, float, float, float],
-        samples: int,
-        bytes: int,
-        tokens: tuple[int, int],
-        bad_samples: int,
-    ) -> None: ...
+    def record(self, delivery: object, waited: float) -> None: ...
+    def step_at(self, at_s: float) -> TakenStep: ...
     def record_end(self) -> None: ...
 
 @final

@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::pin::pin;
 use std::sync::Arc;
@@ -109,10 +108,10 @@ impl Sectors {
     }
 }
 
-/// The ranges that consecutive sectors make up.
-fn runs(fetched: &[Sectors]) -> impl Iterator<Item = Range<u64>> {
+/// Groups the fetched sectors that touch or overlap, and returns each group with the range that it covers.
+fn runs(fetched: &[Sectors]) -> impl Iterator<Item = (Range<u64>, &[Sectors])> {
     let runs = fetched.chunk_by(|one, next| next.offset <= one.range().end);
-    runs.map(|run| run[0].offset..run[run.len() - 1].range().end)
+    runs.map(|run| (run[0].offset..run[run.len() - 1].range().end, run))
 }
 
 impl Cached {
@@ -179,11 +178,11 @@ impl Cached {
                 found[part] = Some(sectors.bytes.slice(inside));
             }
             if let Some((copy, in_progress)) = look.store {
-                let (cached, share) = (self.clone(), wanted.share);
+                let (cached, share, is_direct) = (self.clone(), wanted.share, options.is_direct);
                 // A runtime that stops, as when the loader is closed, drops the work that has not begun.
                 let net = net::lease();
                 writes.push(tokio::task::spawn_blocking(move || {
-                    cached.store(copy, fetched, share);
+                    cached.store(copy, fetched, share, is_direct);
                     drop((in_progress, net));
                 }));
             }
@@ -300,25 +299,32 @@ impl Cached {
         Ok(())
     }
 
-    fn store(self, copy: SparseCopy, fetched: Vec<Sectors>, share: Share) {
+    fn store(self, copy: SparseCopy, fetched: Vec<Sectors>, share: Share, is_direct: bool) {
         let cache = self.cache.clone();
-        let cost = runs(&fetched).map(|run| sparse::cost(run.end - run.start)).sum();
+        let cost = runs(&fetched).map(|(run, _)| sparse::cost(run.end - run.start)).sum();
         let space = cache.space();
         match space.reserve(cost) {
-            Ok(Some(_room)) => cache.report(self.write(&copy, &fetched, share)),
+            Ok(Some(_room)) => cache.report(self.write(&copy, &fetched, share, is_direct)),
             Ok(None) => {
                 let write =
-                    move || cache.report(self.create().and_then(|copy| self.write(&copy, &fetched, share)));
-                space.defer(DeferredWrite { cost, write: Box::new(write) });
+                    move || self.create().and_then(|copy| self.write(&copy, &fetched, share, is_direct));
+                space.defer(DeferredWrite { cost, write: Box::new(move || cache.report(write())) });
             }
             Err(cause) => cache.fail(&cause),
         }
     }
 
-    fn write(&self, copy: &SparseCopy, fetched: &[Sectors], share: Share) -> io::Result<()> {
+    fn write(&self, copy: &SparseCopy, fetched: &[Sectors], share: Share, is_direct: bool) -> io::Result<()> {
         self.cache.note_share(share)?;
-        fetched.iter().try_for_each(|sectors| copy.file().write_all_at(&sectors.bytes, sectors.offset))?;
-        runs(fetched).try_for_each(|run| copy.mark(sparse::sectors(&run), share.0))
+        for (range, run) in runs(fetched) {
+            let mut end = range.start;
+            let without_overlap = |it: &Sectors| {
+                it.bytes.slice((std::mem::replace(&mut end, it.range().end) - it.offset) as usize..)
+            };
+            disk::write(copy.file(), range.start, run.iter().map(without_overlap).collect(), is_direct)?;
+            copy.mark(sparse::sectors(&range), share.0)?;
+        }
+        Ok(())
     }
 }
 

@@ -31,7 +31,7 @@ pub struct Corpus {
     pub is_local: bool,
     /// The first sample of each section, and then the end. A section is the samples that come from one shard.
     first_samples: Vec<u64>,
-    /// The same for tokens.
+    /// The first token of each section, and then the end.
     first_tokens: Vec<u64>,
 }
 
@@ -99,7 +99,8 @@ impl Corpus {
         Ok(corpus)
     }
 
-    /// From the manifests if they say, and otherwise counted once from the indexes.
+    /// Returns the number of tokens in each section. It comes from the manifests if they have it, and is otherwise counted
+    /// once from the indexes.
     fn section_totals(&self) -> Result<Vec<u64>> {
         let sections = 0..self.first_samples.len() - 1;
         if let Some(listed) = sections.clone().map(|section| self.listed_total(section)).collect() {

@@ -15,7 +15,7 @@ use super::layout::{DocumentPiece, Layout};
 pub(crate) const GROUP_ROWS: u64 = 256;
 /// Under `regroup`, a piece is sorted as if it were longer by up to one part in this many. Strict order would pair the
 /// same documents again wherever they share a group.
-const JITTER_PARTS: u64 = 8;
+const JITTER_DIVISOR: u64 = 8;
 
 /// What becomes of a document that is longer than a row.
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
@@ -77,7 +77,7 @@ impl Packing {
     fn sorted_length(&self, piece: &DocumentPiece) -> u64 {
         let length = u64::from(piece.length);
         match self.is_regrouped {
-            true => length + self.key.with(piece.start).generator().below(length / JITTER_PARTS + 1),
+            true => length + self.key.with(piece.start).generator().below(length / JITTER_DIVISOR + 1),
             false => length,
         }
     }

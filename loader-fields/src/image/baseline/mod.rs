@@ -153,7 +153,7 @@ fn decode_area<'a>(
 /// A block's component, and its DC and AC tables.
 type Codes<'a> = (usize, &'a HuffmanTable, &'a HuffmanTable);
 
-// This and the next are functions of their own so that the bits stay in registers.
+// The two functions below are kept apart from their caller, so that the bits stay in registers.
 #[inline(never)]
 #[target_feature(enable = "avx2,bmi2")]
 fn read_unit<'a>(

@@ -13,10 +13,6 @@ from .._fields.declaration import Callback, Context, Declaration, Output
 from .._fields.tokens import PackingInput
 
 
-def pad_of(batch: _native.Batch) -> Any:
-    return np.frombuffer(batch.pad(), "?")
-
-
 def _aliases(fields: Mapping[str, Field]) -> dict[str, str]:
     """Finds the arguments that repeat an earlier one, as those for keys repeat those for queries."""
     inputs = {name: it for name, it in fields.items() if isinstance(it, PackingInput) and not it._is_constant}
@@ -60,30 +56,33 @@ class Columns:
 
     def batch(self, batch: _native.Batch) -> dict[str, Any]:
         values = self.values(batch)
-        values.update(dict.fromkeys(self.derived, False))
+        for name in self.derived:
+            values[name] = False
         for alias, name in self._aliases.items():
             values[alias] = values[name]
         values["__key__"] = batch.keys
-        values["__index__"] = self.wrap(np.frombuffer(batch.indices(), "i8"))
-        values["__pad__"] = self.wrap(pad_of(batch))
+        values["__index__"] = self.wrap(batch.indices())
+        values["__pad__"] = self.wrap(batch.pad())
         if self.has_sources:
-            values["__source__"] = self.wrap(np.frombuffer(batch.sources(), "i8"))
+            values["__source__"] = self.wrap(batch.sources())
         return values
 
     def values(self, batch: _native.Batch) -> dict[str, Any]:
-        return {name: self._value(self.outputs.get(name), it, batch) for name, it in batch.columns.items()}
-
-    def _value(
-        self, output: Output | None, column: _native.DenseColumn | _native.RaggedColumn, batch: _native.Batch
-    ) -> Any:
-        """A column with no declared output holds a member's bytes, or a field's lengths or offsets."""
-        if isinstance(column, _native.DenseColumn):
-            shape = column.shape
-            if not shape:
+        values = batch.columns.copy()
+        for name, column in values.items():
+            # A column with no declared output holds a member's bytes, or a field's lengths or offsets.
+            output = self.outputs.get(name)
+            if type(column) is _native.RaggedColumn:
+                values[name] = self._ragged(output, column, batch)
+            elif not column.ndim:
                 # Attention kernels take the longest length as a number, which needs no wait for a device.
-                return np.frombuffer(column.data, column.dtype).item()
-            array = self._view(column.data, column.dtype, shape, 0)
-            return output.from_array(array) if output else array
+                values[name] = column.item()
+            else:
+                array = self._converted(column, column.base, 0)
+                values[name] = output.from_array(array) if output else array
+        return values
+
+    def _ragged(self, output: Output | None, column: _native.RaggedColumn, batch: _native.Batch) -> Any:
         if output and output.rows != "bytes":
             return self._rows(output, column)
         rows = ByteColumn(column.data, column.offsets, column.missing, self.as_tensors)
@@ -106,9 +105,12 @@ class Columns:
         array = np.ndarray(shape, dtype, buffer, start)
         # Rows of different types need not lie at aligned addresses.
         is_aligned = start % array.itemsize == 0
-        array = array if is_aligned else array.copy()
-        value = _bfloat16.from_opaque(array, self.as_tensors) if dtype == _bfloat16.CODE else self.wrap(array)
-        if not is_aligned or (owner := buffer.owner) is None:
+        return self._converted(array, buffer, start) if is_aligned else self._converted(array.copy(), None, 0)
+
+    def _converted(self, array: Any, buffer: Any, start: int) -> Any:
+        """Returns the caller's kind of array for a numpy array, which may view a buffer from `start` on."""
+        value = _bfloat16.from_opaque(array, self.as_tensors) if array.dtype.kind == "V" else self.wrap(array)
+        if buffer is None or (owner := buffer.owner) is None:
             return value
         # A view of the pinned tensor itself, so that its allocator sees the copies made from it.
-        return owner[start : start + array.nbytes].view(value.dtype).view(shape)
+        return owner[start : start + array.nbytes].view(value.dtype).view(array.shape)

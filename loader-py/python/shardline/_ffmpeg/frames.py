@@ -181,8 +181,7 @@ class VideoStream:
             if not allows_hdr:
                 refuse_hdr(frame)
             display = display or Display(self._stream, frame)
-            rendered = renderer.render(display.picture(frame), *display.size)
-            pictures.append(np.ndarray(rendered.shape, rendered.dtype, rendered.data).transpose(2, 0, 1))
+            pictures.append(renderer.render(display.picture(frame), *display.size).transpose(2, 0, 1))
             times.append(self._time_of(frame))
         if len({it.shape for it in pictures}) > 1:
             raise BadSampleError("its frames change in size; give Video a size")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from .. import _native
 from .._errors import ClosedError
-from .._stages.stage import Delivery, Stage
+from .._stages.stage import Stage
 
 if TYPE_CHECKING:
     from .loader import Loader
@@ -32,8 +32,6 @@ class Iteration:
         self._pid = os.getpid()
         self._turn = threading.Lock()
         """Lets threads that share this iteration take their batches one at a time."""
-        self.latest: tuple[float, tuple[float, ...], int, int] = 0.0, (), 0, 0
-        """The wait for the latest batch, its causes, and the batch's samples and bytes."""
 
     @property
     def is_running(self) -> bool:
@@ -71,15 +69,15 @@ class Iteration:
                 raise RuntimeError("a field, transform or collate_fn raised StopIteration") from error
             raise
         self._loader._note_padding(delivery)
-        # The trainer itself may have read from the files of the batch before.
-        delivery.size += _native.take_member_reads()[1]
         if is_last:
             self.close()
-        waited = perf_counter() - start
-        causes = _causes(delivery, waited)
-        core.record(waited, causes, delivery.samples, delivery.size, delivery.tokens, len(delivery.skipped))
-        self.latest = waited, causes, delivery.samples, delivery.size
+        core.record(delivery, perf_counter() - start)
         return delivery.batch
+
+    def step_at(self, at_s: float) -> _native.TakenStep:
+        """Returns the latest batch as a step of a benchmark, which got it at this time."""
+        assert self._core, "a batch has been taken"
+        return self._core.step_at(at_s)
 
     def _begin(self) -> tuple[_native.Iteration, Stage]:
         if self._error:
@@ -118,17 +116,3 @@ class Iteration:
 
     def __del__(self) -> None:
         self.close()
-
-
-def _causes(delivery: Delivery, waited: float) -> tuple[float, float, float, float, float]:
-    """A wait's seconds on storage, decoding, Python, the device and the network."""
-    known = delivery.storage_s + delivery.decode_s + delivery.device_s + delivery.network_s
-    rest = max(0.0, waited - known)
-    storage, decode = rest * delivery.storage_share, rest * delivery.decode_share
-    return (
-        delivery.storage_s + storage,
-        delivery.decode_s + decode,
-        max(0.0, rest - storage - decode),
-        delivery.device_s,
-        delivery.network_s,
-    )

@@ -9,7 +9,7 @@ import numpy as np
 import ray
 
 from .. import _native
-from .._batch.columns import Columns, pad_of
+from .._batch.columns import Columns
 from .._stages.background import LOOK_EVERY_S, Background
 from .._stages.device import Pinner
 from .._stages.stage import Delivery
@@ -84,7 +84,7 @@ class Gathering(Background):
         self._count_received(sum(slot.nbytes for _, slots in portions for slot in slots))
         batch = self._pipeline.gather(at, portions)
         values = self._columns.batch(batch)
-        delivery = Delivery(values, pad_of(batch), batch.after, len(batch.keys), batch.size, batch.faults)
+        delivery = Delivery(values, batch.pad(), batch.after, len(batch.keys), batch.size, batch.faults)
         delivery.tokens = batch.tokens
         return delivery, batch.keys[0]
 

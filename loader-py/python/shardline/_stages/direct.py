@@ -3,7 +3,7 @@
 from time import perf_counter
 
 from .. import _native
-from .._batch.columns import Columns, pad_of
+from .._batch.columns import Columns
 from .device import PinnedSupply
 from .stage import Delivery
 
@@ -17,7 +17,7 @@ class Direct:
         values = self._columns.batch(batch)
         return Delivery(
             values,
-            pad_of(batch),
+            batch.pad(),
             batch.after,
             len(batch.keys),
             batch.size,

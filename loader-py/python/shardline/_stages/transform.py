@@ -11,7 +11,7 @@ import numpy as np
 
 from .. import _native
 from .._batch.collate import RESERVED, Collator
-from .._batch.columns import Columns, pad_of
+from .._batch.columns import Columns
 from .._batch.packing import packing_inputs
 from .._batch.sounds import SoundPadder
 from .._bytes import ByteColumn
@@ -75,7 +75,7 @@ class Transformer:
         first = self._place({"__key__": batch.keys[0]}, batch.rows()[0])
         if not self.functions.take_samples:
             whole = self.transform_batch(self._columns.batch(batch), batch.at, first)
-            return Transformed(whole, pad_of(batch), [])
+            return Transformed(whole, batch.pad(), [])
         results, origins, skipped = self.each(batch)
         whole = self.transform_batch(self.collate(results, origins, batch.at, first), batch.at, first)
         return Transformed(whole, np.array([origin["__pad__"] for origin in origins]), skipped)
@@ -169,7 +169,7 @@ class Transformer:
         for name, column in batch.columns.items():
             sample.setdefault(name, None)
             output = self._columns.outputs.get(name)
-            if output and output.pads_to_longest and isinstance(column, _native.DenseColumn):
+            if output and output.pads_to_longest and isinstance(column, np.ndarray):
                 sample[name] = padded(sample[name], column.shape[1], output.pad or 0)
 
     def collate(self, results: list[Any], origins: list[Sample], at: _native.Cursor, first: str) -> Any:
