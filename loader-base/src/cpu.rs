@@ -25,8 +25,9 @@ pub fn prefetch<T>(values: &[T]) {
 /// Starts to bring the bytes at any address into the CPU's cache. They need not be readable.
 #[inline]
 pub fn prefetch_at(start: *const u8, length: usize) {
-    for offset in (0..length).step_by(CACHE_LINE) {
-        prefetch_line(start.cast::<i8>().wrapping_add(offset));
+    let misalignment = start.addr() % CACHE_LINE;
+    for line in 0..(misalignment + length).div_ceil(CACHE_LINE) {
+        prefetch_line(start.cast::<i8>().wrapping_add(line * CACHE_LINE).wrapping_sub(misalignment));
     }
 }
 

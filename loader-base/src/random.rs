@@ -6,6 +6,7 @@
 const GOLDEN_GAMMA: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// The SplitMix64 finaliser.
+#[inline]
 fn mix(mut x: u64) -> u64 {
     x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
@@ -37,11 +38,13 @@ pub struct Key(u64);
 impl Key {
     pub const ROOT: Self = Self(0);
 
+    #[inline]
     pub fn new(seed: u64, epoch: u64, purpose: Purpose) -> Self {
         Self::ROOT.with(seed).with(epoch).with(purpose as u64)
     }
 
     #[must_use]
+    #[inline]
     pub fn with(self, number: u64) -> Self {
         Self(mix(mix(self.0.wrapping_add(GOLDEN_GAMMA)) ^ number))
     }
@@ -60,12 +63,14 @@ impl Key {
 pub struct Generator(u64);
 
 impl Generator {
+    #[inline]
     pub fn bits(&mut self) -> u64 {
         self.0 = self.0.wrapping_add(GOLDEN_GAMMA);
         mix(self.0)
     }
 
     /// A number in `0..bound`.
+    #[inline]
     pub fn below(&mut self, bound: u64) -> u64 {
         ((u128::from(self.bits()) * u128::from(bound)) >> 64) as u64
     }

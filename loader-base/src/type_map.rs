@@ -15,6 +15,7 @@ impl TypeMap {
         self.0[position].downcast_mut().expect("it was found by its type")
     }
 
+    #[inline]
     pub fn clear(&mut self) {
         self.0.clear();
     }

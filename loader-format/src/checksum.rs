@@ -89,6 +89,7 @@ pub unsafe fn copy_and_sum_raw(earlier: u32, source: *const u8, out: &mut [u8], 
 #[cfg(target_arch = "x86_64")]
 #[allow(unsafe_code)]
 mod combined {
+    use std::arch::asm;
     use std::arch::x86_64::*;
 
     const VECTOR: usize = size_of::<__m256i>();
@@ -157,7 +158,14 @@ mod combined {
                     _mm_prefetch::<_MM_HINT_T0>(source.wrapping_add(PREFETCH_DISTANCE + CACHE_LINE).cast());
                 }
                 for lane in 0..4 {
-                    let vector = _mm256_loadu_si256(source.cast::<__m256i>().add(lane));
+                    // The compiler would turn an ordinary load and store into a copy, and then read the source again.
+                    let vector: __m256i;
+                    asm!(
+                        "vmovdqu {}, [{}]",
+                        out(ymm_reg) vector,
+                        in(reg) source.add(lane * VECTOR),
+                        options(nostack, readonly, preserves_flags)
+                    );
                     let place = block.as_mut_ptr().cast::<__m256i>().add(lane);
                     match BYPASSES_CACHE {
                         true => _mm256_stream_si256(place, vector),

@@ -130,6 +130,7 @@ impl Dtype {
         [Bool, Uint8, Int8, Uint16, Int16, Uint32, Int32, Uint64, Int64, Float16, Float32, Float64, Bfloat16]
     };
 
+    #[inline]
     pub fn size(self) -> usize {
         with_element!(self, T => T::SIZE)
     }

@@ -15,6 +15,7 @@ pub const MAX_EXTENSION: u64 = 1 << 20;
 /// The largest member.
 pub const MAX_MEMBER: u64 = 1 << 40;
 
+#[inline]
 pub fn padded(size: u64) -> u64 {
     size.next_multiple_of(BLOCK as u64)
 }

@@ -21,10 +21,10 @@ pub struct Decoded {
 }
 
 impl BatchPart {
-    /// Returns an empty part for rows that take `stored_bytes` in their shards.
-    pub(super) fn new(stored_bytes: u64) -> Self {
+    /// Returns an empty part for so many rows, which take `stored_bytes` in their shards.
+    pub(super) fn new(rows: usize, stored_bytes: u64) -> Self {
         Self {
-            keys: ByteStrings::default(),
+            keys: ByteStrings::with_room_for(rows),
             columns: Vec::new(),
             progress: TaskProgress { done: 0, planned: stored_bytes },
         }

@@ -84,6 +84,11 @@ pub struct ByteStrings {
 }
 
 impl ByteStrings {
+    pub(super) fn with_room_for(count: usize) -> Self {
+        const USUAL_LENGTH: usize = 24;
+        Self { bytes: Vec::with_capacity(count * USUAL_LENGTH), ends: Vec::with_capacity(count) }
+    }
+
     pub fn push(&mut self, item: &[u8]) {
         self.bytes.extend_from_slice(item);
         self.ends.push(self.bytes.len());
@@ -105,6 +110,7 @@ impl ByteStrings {
         self.ends.is_empty()
     }
 
+    #[inline]
     pub fn get(&self, position: usize) -> &[u8] {
         let start = position.checked_sub(1).map_or(0, |before| self.ends[before]);
         &self.bytes[start..self.ends[position]]

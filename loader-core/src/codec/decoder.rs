@@ -209,7 +209,7 @@ impl Decoder {
         tasks: &[Range<usize>],
         ring: &Arc<Ring>,
     ) -> Result<Vec<BatchPart>> {
-        let parts = tasks.iter().map(|rows| BatchPart::new(plan.stored_bytes(rows.clone()))).collect();
+        let parts = tasks.iter().map(|rows| BatchPart::new(rows.len(), plan.stored_bytes(rows.clone()))).collect();
         let task_rows: Vec<usize> = tasks.iter().map(Range::len).collect();
         let bytes_of = |read: usize, rows: &Range<usize>| -> usize {
             plan.rows[rows.clone()]

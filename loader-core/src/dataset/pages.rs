@@ -105,6 +105,12 @@ impl<P: Page> IndexPages<P> {
         Self { most_pages, ..self }
     }
 
+    /// Returns a page if it is in the newer generation.
+    #[inline]
+    pub(crate) fn peek(&self, shard: &Shard, page: u64) -> Option<&P> {
+        self.newer.get(&(shard.id, page))
+    }
+
     /// Gives `read` a page, if it is here.
     #[inline]
     pub(crate) fn with_page<T>(&mut self, shard: &Shard, page: u64, read: impl FnOnce(&P) -> T) -> Option<T> {

@@ -86,6 +86,8 @@ struct State<J, T, P, B> {
     /// The workers that have nothing to do, and whether one of them will wake by itself.
     resting: usize,
     is_watched: bool,
+    /// The number of callers that wait for a batch. Waking nobody would still cost a system call.
+    waiting: usize,
 }
 
 struct Started<J, T, P, B> {
@@ -170,6 +172,7 @@ impl<J, T, P, B> Queue<J, T, P, B> {
             depth: usize::MAX,
             resting: 0,
             is_watched: false,
+            waiting: 0,
         };
         Self {
             state: Mutex::new(state),
@@ -289,7 +292,7 @@ impl<J, T, P, B> Queue<J, T, P, B> {
         let started = state.batch(number);
         started.bytes = result.as_ref().map_or(0, |(_, bytes)| *bytes);
         started.stage = Stage::Ready(result.map(|(batch, _)| batch));
-        if number == state.taken {
+        if number == state.taken && state.waiting > 0 {
             self.is_ready.notify_all();
         }
     }
@@ -320,7 +323,9 @@ impl<J, T, P, B> Queue<J, T, P, B> {
         if taken.is_some() || self.is_stopped() {
             return taken;
         }
+        state.waiting += 1;
         self.is_ready.wait_for(&mut state, patience);
+        state.waiting -= 1;
         self.take_ready(&mut state)
     }
 

@@ -63,9 +63,9 @@ impl RowCost {
 
     /// Whether splitting the plan over threads adds little to its cost.
     pub(crate) fn splits_cheaply(&self, plan: &BatchPlan) -> bool {
-        let copy_ns = plan.stored_bytes(plan.all_rows()) as f64 * COPY_NS_PER_BYTE;
+        let copy_ns = || plan.stored_bytes(plan.all_rows()) as f64 * COPY_NS_PER_BYTE;
         self.variable <= VariableSize::Planned
-            || self.time_ns(plan, plan.all_rows()) >= WORTH_A_COPY * copy_ns
+            || self.time_ns(plan, plan.all_rows()) >= WORTH_A_COPY * copy_ns()
     }
 
     /// Cuts the plan's rows into at most `most` tasks of about equal cost. A cheap plan stays whole.

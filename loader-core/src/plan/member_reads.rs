@@ -9,6 +9,8 @@ use loader_format::index::Entry;
 use loader_format::index::members::MemberPage;
 use loader_format::sample::misaligned_layer;
 
+use smallvec::SmallVec;
+
 use super::row_planner::{ReadPlanner, WindowRow};
 use super::{BatchPlan, Contents, Read, ShardRange};
 use crate::dataset::Shard;
@@ -23,6 +25,8 @@ use crate::rows::RowCache;
 const PLAN_BYTES_PER_ROW: u64 = 120;
 const PLAN_BYTES_PER_MEMBER: u64 = 80;
 const USUAL_KEY_LENGTH: usize = 24;
+/// The index records of this many samples are brought into the CPU's cache together.
+const PREFETCHED_PARTS: usize = 64;
 
 /// Names the reads of a plan whose rows are lists of members.
 pub struct MemberNames {
@@ -45,6 +49,8 @@ struct FoundMember {
 pub struct MemberPlanner {
     choice: Arc<MemberChoice>,
     lookup: Lookup<Arc<MemberPage>, SamplePart>,
+    /// The parts of the present step's rows, each with its row in its shard.
+    parts: Vec<(SamplePart, u64)>,
 }
 
 /// A row's sample in its own shard, or in that of a layer.
@@ -127,7 +133,6 @@ impl SamplePart {
                 };
             }
         }
-        page.prefetch_next(at);
     }
 
     #[inline]
@@ -150,7 +155,7 @@ impl SamplePart {
 
 impl MemberPlanner {
     pub fn new(choice: Arc<MemberChoice>, pages: IndexPages<Arc<MemberPage>>) -> Self {
-        Self { choice, lookup: Lookup::new(pages) }
+        Self { choice, lookup: Lookup::new(pages), parts: Vec::new() }
     }
 }
 
@@ -176,11 +181,26 @@ impl ReadPlanner for MemberPlanner {
             let listed = shards.place_of(shard);
             let part =
                 SamplePart { step: step as u32, row: position, part, shard: listed, ordinal: place.ordinal };
-            let (page, at) = shard.page_of(row);
-            if self.lookup.pages.with_page(shard, page, |page| part.fill(plan, shard, page, at)).is_none() {
-                self.lookup.defer(shard, listed, row, part);
+            self.parts.push((part, row));
+        }
+    }
+
+    fn end_step(&mut self, plan: &mut BatchPlan, shards: &ShardList) {
+        for parts in self.parts.chunks(PREFETCHED_PARTS) {
+            let shard_of = |part: &SamplePart| &*shards.shards[part.shard as usize];
+            let at_hand = |(part, row): &(SamplePart, u64)| {
+                let (page, at) = shard_of(part).page_of(*row);
+                Some((&**self.lookup.pages.peek(shard_of(part), page)?, at))
+            };
+            MemberPage::prefetch(&parts.iter().filter_map(at_hand).collect::<SmallVec<[_; PREFETCHED_PARTS]>>());
+            for &(part, row) in parts {
+                let (shard, (page, at)) = (shard_of(&part), shard_of(&part).page_of(row));
+                if self.lookup.pages.with_page(shard, page, |page| part.fill(plan, shard, page, at)).is_none() {
+                    self.lookup.defer(shard, part.shard, row, part);
+                }
             }
         }
+        self.parts.clear();
     }
 
     fn add_failed(&mut self, plan: &mut BatchPlan, row: Row, error: Error) {

@@ -33,6 +33,9 @@ pub trait ReadPlanner: Send {
         plan.push(row, [Read::Failed(error)]);
     }
 
+    /// Is called once a plan has all its rows.
+    fn end_step(&mut self, _plan: &mut BatchPlan, _shards: &ShardList) {}
+
     /// Loads all that the window's rows lack of the indexes, and completes their reads.
     fn end_window(
         &mut self,
@@ -132,6 +135,7 @@ impl RowPlanner {
                     Err(error) => self.reads.add_failed(plan, row, error),
                 }
             }
+            self.reads.end_step(plan, &shards);
         }
         self.reads.end_window(&mut plans, &mut shards, &mut self.cache)?;
         let shards: Arc<[_]> = shards.shards.into();

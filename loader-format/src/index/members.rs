@@ -64,6 +64,7 @@ impl PackedMember {
         Entry { offset: self.offset, length: self.length, crc: self.crc }
     }
 
+    #[inline]
     fn padded_end(&self) -> u64 {
         self.offset + padded(self.length)
     }
@@ -213,11 +214,21 @@ impl MemberPage {
         start.unwrap_or(first.saturating_sub(BLOCK as u64))..self.members[places.end - 1].padded_end()
     }
 
-    /// Starts to bring what it says of the sample after this one into the CPU's cache.
-    #[inline]
-    pub fn prefetch_next(&self, row: usize) {
-        if row + 1 < self.samples() {
-            cpu::prefetch(&self.members[self.places(row + 1)]);
+    /// Starts to bring the records of these rows into the CPU's cache.
+    ///
+    /// Each record is reached through several pointers. Following one pointer for all rows at a time lets their cache
+    /// misses overlap.
+    pub fn prefetch(rows: &[(&Self, usize)]) {
+        rows.iter().for_each(|&(page, _)| cpu::prefetch(std::slice::from_ref(page)));
+        for &(page, row) in rows {
+            cpu::prefetch(&page.starts[row..row + 2]);
+            cpu::prefetch(&page.extensions);
+        }
+        for &(page, row) in rows {
+            let places = page.places(row);
+            cpu::prefetch(&page.members[places.start.saturating_sub(1)..places.end]);
+            cpu::prefetch(page.key(row));
+            page.extensions.iter().take(places.len()).for_each(|extension| cpu::prefetch(extension.as_bytes()));
         }
     }
 
