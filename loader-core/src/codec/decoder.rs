@@ -69,7 +69,8 @@ pub struct Decoder {
 
 enum Content {
     Named(Vec<PreparedField>),
-    Members,
+    /// Holds the extensions of all members if each has a read of its own, and is otherwise empty.
+    Members(Vec<String>),
     Encoded,
 }
 
@@ -93,7 +94,7 @@ impl Decoder {
                         .collect::<Result<_>>()?,
                 )
             }
-            Fields::Members => Content::Members,
+            Fields::Members => Content::Members(Vec::new()),
             Fields::Encoded => Content::Encoded,
         };
         let limits = Limits { row: u64::MAX, padded: u64::MAX };
@@ -118,7 +119,7 @@ impl Decoder {
     pub(crate) fn check_suits(&self, data: &Data, skips_bad_samples: bool) -> Result<()> {
         let (shape, extensions) = (data.shape(), data.dataset().and_then(|dataset| dataset.extensions()));
         ensure!(
-            *shape == RowShape::Sample || !matches!(self.content, Content::Members),
+            *shape == RowShape::Sample || !matches!(self.content, Content::Members(_)),
             Usage,
             "{shape} need fields"
         );
@@ -151,7 +152,15 @@ impl Decoder {
     /// Returns the members to read, unless it is better to read whole samples.
     fn choose_members(&mut self, data: &Data, may_copy_once: bool) -> Option<MemberChoice> {
         let dataset = data.dataset()?;
-        let Content::Named(fields) = &mut self.content else { return None };
+        let fields = match &mut self.content {
+            Content::Named(fields) => fields,
+            Content::Members(extensions) => {
+                let choice = MemberChoice::of_all(dataset).filter(|_| may_copy_once)?;
+                extensions.extend(choice.wanted.iter().map(|member| member.extensions[0].clone()));
+                return Some(choice);
+            }
+            Content::Encoded => return None,
+        };
         let by_field: Vec<_> =
             fields.iter().map(|field| field.wanted_members(dataset)).collect::<Option<_>>()?;
         let mut wanted: Vec<WantedMember> = Vec::new();
@@ -181,8 +190,15 @@ impl Decoder {
     fn named(&self) -> &[PreparedField] {
         match &self.content {
             Content::Named(fields) => fields,
-            Content::Members | Content::Encoded => &[],
+            Content::Members(_) | Content::Encoded => &[],
         }
+    }
+
+    /// Lists the columns that are known beforehand. Each has its name, its output, and the read that it is a copy of.
+    fn known_columns(&self) -> impl Iterator<Item = (&String, &Output, Option<usize>)> {
+        let members = if let Content::Members(extensions) = &self.content { &extensions[..] } else { &[] };
+        let members = members.iter().enumerate().map(|(read, name)| (name, &Output::Bytes, Some(read)));
+        self.named().iter().map(|it| (&it.field.name, &it.output, it.copied_read)).chain(members)
     }
 
     pub fn stacking(&self) -> Stacking {
@@ -193,7 +209,10 @@ impl Decoder {
         let sample = RowCost { fixed_ns: SAMPLE_NS, ..RowCost::default() };
         match &self.content {
             Content::Named(fields) => fields.iter().fold(sample, |sum, field| sum + field.cost()),
-            Content::Members | Content::Encoded => RowCost { variable: VariableSize::AsStored, ..sample },
+            Content::Members(read) if !read.is_empty() => {
+                RowCost { variable: VariableSize::Planned, ..sample }
+            }
+            Content::Members(_) | Content::Encoded => RowCost { variable: VariableSize::AsStored, ..sample },
         }
     }
 
@@ -209,7 +228,8 @@ impl Decoder {
         tasks: &[Range<usize>],
         ring: &Arc<Ring>,
     ) -> Result<Vec<BatchPart>> {
-        let parts = tasks.iter().map(|rows| BatchPart::new(rows.len(), plan.stored_bytes(rows.clone()))).collect();
+        let parts =
+            tasks.iter().map(|rows| BatchPart::new(rows.len(), plan.stored_bytes(rows.clone()))).collect();
         let task_rows: Vec<usize> = tasks.iter().map(Range::len).collect();
         let bytes_of = |read: usize, rows: &Range<usize>| -> usize {
             plan.rows[rows.clone()]
@@ -226,7 +246,7 @@ impl Decoder {
 
     /// Returns the memory that a thread needs in order to read the plan's largest row.
     pub(crate) fn read_buffer(&self, plan: &BatchPlan) -> u64 {
-        let is_copied = |place| self.named().iter().any(|field| field.copied_read == Some(place));
+        let is_copied = |place| self.known_columns().any(|(_, _, copied_read)| copied_read == Some(place));
         let of_read = |(place, read): (usize, &Read)| match is_copied(place) {
             true => read.length().min(CONFIG.chunked_bytes()),
             false => read.length(),
@@ -242,10 +262,10 @@ impl Decoder {
         task_bytes: &dyn Fn(usize) -> Option<Vec<usize>>,
         ring: &Arc<Ring>,
     ) -> Result<Vec<BatchPart>> {
-        for PreparedField { field, output, copied_read, .. } in self.named() {
+        for (name, output, copied_read) in self.known_columns() {
             let columns = ColumnPart::for_tasks(output, task_rows, copied_read.and_then(task_bytes), ring)?;
             for (part, column) in parts.iter_mut().zip(columns) {
-                part.columns.push((field.name.clone(), column));
+                part.columns.push((name.clone(), column));
             }
         }
         Ok(parts)
@@ -272,7 +292,7 @@ impl Decoder {
                 scratch.per_sample.clear();
                 written
             }
-            Content::Members => view.members.iter().try_for_each(|&member| {
+            Content::Members(_) => view.members.iter().try_for_each(|&member| {
                 let column = part.member_column(member.extension);
                 row.loader.copy(member, part.cell(column, ring).reserve(row.loader.length(member))?)
             }),
@@ -390,7 +410,7 @@ impl Decoder {
                     columns.extend(stacked.map_err(|error| error.at(format_args!("field {name:?}")))?);
                 }
                 (_, Some(Output::Nothing)) => {}
-                // Only a sample that was then skipped can have left such a column of members.
+                // No row of this batch has the member.
                 (Column::Ragged(rows), None) if rows.missing.len() == keys.len() => {}
                 (column, _) => columns.push((name, column)),
             }

@@ -73,7 +73,8 @@ impl Decoder {
         ring: &Arc<Ring>,
     ) -> Result<Decoded> {
         let bytes: u64 = portions.iter().map(Portion::bytes).sum();
-        let mut parts = self.with_columns(vec![BatchPart::new(rows.len(), bytes)], &[rows.len()], &|_| None, ring)?;
+        let mut parts =
+            self.with_columns(vec![BatchPart::new(rows.len(), bytes)], &[rows.len()], &|_| None, ring)?;
         let whole = &mut parts[0];
         for &(portion, row) in rows {
             let portion = &portions[portion];

@@ -168,7 +168,7 @@ impl Assembler {
         let output = self.output_bytes(job);
         let fitting_batches = self.slot_limit() / output.saturating_add(job.read_buffer).max(1);
         let has_batch_for_each_thread = fitting_batches >= self.threads as u64;
-        let splits_cheaply = self.cost.splits_cheaply(&job.fetched.plan);
+        let splits_cheaply = self.cost.splits_cheaply(&job.fetched.plan, output);
         if self.threads == 1 || (has_batch_for_each_thread && !splits_cheaply) {
             return 1;
         }

@@ -12,8 +12,10 @@ use crate::plan::{AccessPattern, RowCost, VariableSize};
 const DEFAULT_MEMORY: u64 = 1 << 30;
 /// For the sake of longer requests, the ranks of a node may together take this fraction of its available memory.
 const MAX_MACHINE_FRACTION: f64 = 0.125;
-/// The default holds at least this many batches.
-const DEFAULT_BATCHES: u64 = 4;
+/// Of the memory for reading, about this fraction can hold the runs that one step needs.
+const USABLE_FRACTION: f64 = 0.65;
+/// The default holds at least this many batches, so that two which are larger than the mean can be made at once.
+const DEFAULT_BATCHES: u64 = 5;
 const MAX_BATCH_BYTES: u64 = 1 << 46;
 /// Batches are made ahead: one for each thread and this many more, and at least `MIN_DEPTH`.
 const BATCHES_BEYOND_THREADS: u64 = 2;
@@ -41,6 +43,8 @@ pub struct Budget {
     usual_batch: u64,
     /// Whether the size of a batch can be known before one is made.
     is_batch_known: bool,
+    /// Whether a batch may be many times its stored size.
+    expands: bool,
 }
 
 impl Budget {
@@ -71,17 +75,28 @@ impl Budget {
             text::size(2 * batch)
         );
         // Batches differ in size, and a slot that grows is made with room to spare.
-        let usual_batch = decoded + decoded.min(stored) / 2;
-        let is_batch_known = mean_size > 0 && cost.variable != VariableSize::Expanded;
+        let slack = if cost.variable == VariableSize::Planned { 0.125 } else { 0.5 };
+        let usual_batch = decoded + share(slack, decoded.min(stored));
+        let expands = cost.variable == VariableSize::Expanded;
         let limit = memory.max(LEAST_FOR_LIMITS);
         let limits = Limits { row: limit / 2, padded: limit.saturating_mul(padded_share) };
-        Ok(Self { memory, limits, threads: threads as u64, usual_batch, is_batch_known })
+        Ok(Self {
+            memory,
+            limits,
+            threads: threads as u64,
+            usual_batch,
+            is_batch_known: mean_size > 0 && !expands,
+            expands,
+        })
     }
 
     /// Raises the default until each run is one request, as far as the machine allows. The limits stay as they are.
+    ///
+    /// That pays with a remote store, where each request costs. A disk is as fast with the shorter requests.
     pub fn grow_for(&mut self, pattern: &AccessPattern) {
-        // On average, half of each strand's run is in memory. The rest leaves room for plans and for reading ahead.
-        let wanted = pattern.open_strands.saturating_mul(pattern.run_bytes).min(pattern.node_bytes);
+        // All strands begin their runs at about the same step, so all those runs must be in memory at once.
+        let runs = pattern.open_strands.saturating_mul(pattern.run_bytes).min(pattern.node_bytes);
+        let wanted = (runs as f64 / USABLE_FRACTION) as u64 + self.slots(true);
         if pattern.reads_runs && wanted > self.memory {
             let allowed =
                 share(MAX_MACHINE_FRACTION, available_memory().unwrap_or(0)) / process::local_ranks() as u64;
@@ -114,7 +129,11 @@ impl Budget {
 
     /// The bytes of the slots that are kept for reuse.
     pub fn spare(&self) -> u64 {
-        let cycling = (self.usual_depth() as u64 + HELD_BATCHES) * self.usual_batch;
+        let cycling = if self.expands {
+            u64::MAX
+        } else {
+            (self.usual_depth() as u64 + HELD_BATCHES) * self.usual_batch
+        };
         cycling.max(share(MIN_SPARE_FRACTION, self.memory)).min(self.memory / 2)
     }
 }

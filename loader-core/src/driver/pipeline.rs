@@ -77,7 +77,10 @@ impl Pipeline {
         decoder.limits = budget.limits;
         let source = plan::open_source(data, wanted, batching, settings.buckets.clone(), budget.memory)?;
         // The Ray actors that make portions do not know how many of them share a machine.
-        if settings.memory.is_none() && batching.portion.is_none() {
+        if settings.memory.is_none()
+            && batching.portion.is_none()
+            && data.dataset().is_some_and(|it| !it.is_local())
+        {
             budget.grow_for(&source.access_pattern());
         }
         decoder.open_cache(|fields| source.records(fields))?;

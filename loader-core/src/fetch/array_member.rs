@@ -12,7 +12,7 @@ use loader_base::{Error, Result, ensure, error, text};
 use loader_format::index::members::ListedMember;
 use loader_format::index::{CHECKED_BLOCK, Entry, has_block_checksums};
 use loader_format::npy::Vector;
-use loader_format::slices::{self, SLICE};
+use loader_format::slices;
 
 use super::direct;
 use crate::dataset::{Place, Shard};
@@ -147,13 +147,11 @@ impl ArrayMember {
         self.block(block).slices.get().map(|slices| &**slices)
     }
 
-    /// Checks a whole block. If it is intact, this notes the checksums of its slices.
-    pub(super) fn check_block(&self, block: &Entry, bytes: &[u8]) -> bool {
-        let mut sums = Vec::with_capacity(bytes.len().div_ceil(SLICE));
-        slices::for_each_checksum(bytes, |sum| sums.push(sum));
-        let is_intact = slices::checksum_of_block(bytes, &sums) == block.crc;
+    /// Checks a whole block, whose slices have these checksums. If it is intact, this notes them.
+    pub(super) fn check_block(&self, block: &Entry, bytes: &[u8], sums: &[u32]) -> bool {
+        let is_intact = slices::checksum_of_block(bytes, sums) == block.crc;
         if is_intact {
-            self.memory.fetch_add(size_of_val(&*sums) as u64, Relaxed);
+            self.memory.fetch_add(size_of_val(sums) as u64, Relaxed);
             self.block(block).slices.get_or_init(|| sums.into());
         }
         is_intact

@@ -12,11 +12,11 @@ const VARIABLE: &str = "SHARDLINE_FETCH_CONFIG";
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct FetchConfig {
-    /// The part of the budget for the spans that one step needs. The rest holds plans, and spans that come early.
+    /// The part of the spans' memory that one step may need. The rest holds spans that come before they are needed.
     pub span_fraction: f64,
     /// Replaces `span_fraction` where rows are parts of blocks, in order to leave room for kept blocks.
     pub block_span_fraction: f64,
-    /// The part of the budget for blocks that are kept for the rows of later windows.
+    /// The part of the spans' memory for blocks that are kept for the rows of later windows.
     pub kept_blocks_fraction: f64,
     /// The end of a window cuts every span, so a window reads this many budgets if there is room to plan that.
     pub budgets_per_window: NonZeroU64,
@@ -38,14 +38,14 @@ impl Default for FetchConfig {
     fn default() -> Self {
         let positive = |number| NonZeroU64::new(number).expect("it is not 0");
         Self {
-            span_fraction: 0.7,
-            block_span_fraction: 0.45,
-            kept_blocks_fraction: 0.4,
+            span_fraction: 0.85,
+            block_span_fraction: 0.52,
+            kept_blocks_fraction: 0.46,
             budgets_per_window: positive(8),
-            warm_window_rows: positive(4096),
+            warm_window_rows: positive(2048),
             max_gap_bytes: 256 << 10,
             piece_bytes: 64 << 10,
-            chunk_bytes: positive(4 << 20),
+            chunk_bytes: positive(8 << 20),
             chunks_ahead: positive(4),
             max_caching_bytes_per_s: 300e6,
         }

@@ -10,9 +10,11 @@ use std::time::{Duration, Instant};
 use loader_base::stats::{Meter, Traffic};
 use loader_base::{Result, cpu, span};
 use loader_format::checksum::{Reuse, copy_and_sum};
-use loader_format::slices::{SLICE, for_each_checksum};
+use loader_format::slices::SLICE;
 use loader_format::{Crc, crc32c};
 use loader_store::{Guard, Mapping, local};
+
+use smallvec::SmallVec;
 
 use super::array_member::ArrayMember;
 use super::files::ShardFile;
@@ -96,10 +98,11 @@ impl<'a> BatchRead<'a> {
         let skipped =
             if let Read::Part(_, part) = read { part.start / SLICE as u32 * SLICE as u32 } else { 0 };
         let offset = range.entry.offset + u64::from(skipped);
-        let length = if let Read::Part(_, part) = read {
-            u64::from(part.end - skipped).min(2 * PREFETCHED_BYTES)
-        } else {
-            PREFETCHED_BYTES
+        let length = match read {
+            Read::Part(_, part) => {
+                u64::from(part.end.next_multiple_of(SLICE as u32) - skipped).min(2 * PREFETCHED_BYTES)
+            }
+            _ => PREFETCHED_BYTES,
         };
         let start = offset..range.entry.range().end.min(offset + length);
         match self.route() {
@@ -216,24 +219,23 @@ impl Reader {
             None => 0..block.length as usize,
         };
         let out = &mut room[..copied.len()];
+        let mut sums = SmallVec::<[u32; 32]>::new();
         match self.origin(read)? {
             Origin::Checked(bytes) | Origin::Unchecked(bytes, _) => {
-                out.copy_from_slice(&bytes[copied.clone()])
+                let pairs = bytes[copied.clone()].chunks(SLICE).zip(out.chunks_mut(SLICE));
+                sums.extend(pairs.map(|(slice, out)| copy_and_sum(0, slice, out, Reuse::Soon)));
             }
             Origin::File(_) => {
-                let source = FileSource::of(read, range, copied.len())?;
+                let (source, offset) =
+                    (FileSource::of(read, range, copied.len())?, block.offset + copied.start as u64);
                 self.timed(read, range, copied.len(), |reader| {
-                    source.fill(reader, block.offset + copied.start as u64, out)
+                    source.fill_slices(reader, offset, out, &mut sums)
                 })?;
             }
         }
         let is_intact = match slices {
-            Some(slices) => {
-                let (mut expected, mut are_right) = (slices[copied.start / SLICE..].iter(), true);
-                for_each_checksum(out, |sum| are_right &= expected.next() == Some(&sum));
-                are_right
-            }
-            None => member.check_block(block, out),
+            Some(slices) => slices[copied.start / SLICE..].starts_with(&sums),
+            None => member.check_block(block, out, &sums),
         };
         if is_intact {
             return Ok(wanted.start - copied.start..wanted.end - copied.start);
@@ -330,6 +332,29 @@ impl<'a> FileSource<'a> {
         })
     }
 
+    /// Fills `out`, and adds the checksum of each of its slices to `sums`.
+    #[inline]
+    fn fill_slices(
+        &self,
+        reader: &mut Reader,
+        offset: u64,
+        out: &mut [u8],
+        sums: &mut impl Extend<u32>,
+    ) -> Result<()> {
+        let Self::Mapped(mapping) = self else {
+            return self.fill(reader, offset, out).map(|()| sums.extend(out.chunks(SLICE).map(crc32c)));
+        };
+        let (guard, end) = (reader.guard(), offset + out.len() as u64);
+        sums.extend((offset..).step_by(SLICE).zip(out.chunks_mut(SLICE)).map(|(at, slice)| {
+            // The start was prefetched with the row. The processor does not read on into the next page by itself.
+            let ahead = end.min(at + 2 * PREFETCHED_BYTES);
+            mapping.prefetch(ahead..end.min(ahead + SLICE as u64));
+            mapping.copy_and_sum(guard, at, slice, Reuse::Soon)
+        }));
+        Ok(())
+    }
+
+    /// Fills `out`, and returns its checksum.
     fn fill_and_sum(&self, reader: &mut Reader, offset: u64, out: &mut [u8]) -> Result<u32> {
         if out.len() <= READ_PIECE || matches!(self, Self::Store(_)) {
             return self.fill(reader, offset, out).map(|()| crc32c(out));

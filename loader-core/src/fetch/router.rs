@@ -27,13 +27,15 @@ const WARM_WINDOW_GROWTH: u64 = 2;
 /// Once a window's spans take this fraction of the budget, the next window is as long as memory allows.
 const GROWN_WINDOW_FRACTION: f64 = 0.2;
 const MAX_WINDOW_ROWS: u64 = 1 << 20;
-/// The two windows that are planned at any time take at most this fraction of the budget.
+/// The two windows that are planned at any time take at most this fraction of the budget. The pool gets what they leave.
 const PLAN_FRACTION: f64 = 0.125;
 /// A system call costs more than copying a sample of this size. If such samples are not mapped, they are read in spans
 /// even when they are warm.
 const SMALL_SAMPLE: u64 = 12 << 10;
-/// Pieces are read in whole blocks, so the pool is larger than their budget by this fraction.
-const POOL_SLACK_FRACTION: f64 = 0.125;
+/// This fraction of the budget is left for the pages of indexes, the buffers of connections and the allocator's gaps.
+const OVERHEAD_FRACTION: f64 = 0.08;
+/// Pieces take whole blocks of the pool and leave gaps in it, so they can fill only this fraction of it.
+const POOL_FILL_FRACTION: f64 = 0.92;
 /// Shards stay mapped for this many budgets of reading, and for `MIN_MAPPED` bytes at least.
 const MAPPED_BUDGETS: u64 = 2;
 const MIN_MAPPED: u64 = 64 << 20;
@@ -43,6 +45,8 @@ const PROBES: usize = 16;
 pub struct Fetcher {
     pattern: AccessPattern,
     budget: u64,
+    /// The part of the budget that holds the bytes of spans.
+    span_budget: u64,
     meter: Arc<Meter>,
     files: ShardFiles,
     /// It holds the pool, which warm mapped files never need, so it is made on first use.
@@ -100,19 +104,26 @@ fn pending_reads(plans: &[BatchPlan]) -> impl Iterator<Item = PendingRead<'_>> {
     })
 }
 
+/// Returns the most rows that a window may have.
+fn longest_window(pattern: &AccessPattern, budget: u64) -> u64 {
+    let by_span_length = CONFIG.budgets_per_window.get().saturating_mul(budget) / pattern.mean_size.max(1);
+    let by_plan_size = share(PLAN_FRACTION, budget) / 2 / pattern.plan_bytes_per_row;
+    by_span_length.min(by_plan_size).min(MAX_WINDOW_ROWS)
+}
+
 impl Fetcher {
     pub fn new(pattern: AccessPattern, budget: u64, meter: Arc<Meter>) -> Self {
         let files = ShardFiles::new(budget.saturating_mul(MAPPED_BUDGETS).max(MIN_MAPPED));
-        let blocks = KeptBlocks::new(share(CONFIG.kept_blocks_fraction, budget));
-        Self { pattern, budget, meter, files, blocks, disk: None, spans: None, next_rows: 1 }
+        let plan_bytes = 2 * longest_window(&pattern, budget) * pattern.plan_bytes_per_row;
+        let span_budget =
+            share(POOL_FILL_FRACTION, share(1.0 - OVERHEAD_FRACTION, budget).saturating_sub(plan_bytes));
+        let blocks = KeptBlocks::new(share(CONFIG.kept_blocks_fraction, span_budget));
+        Self { pattern, budget, span_budget, meter, files, blocks, disk: None, spans: None, next_rows: 1 }
     }
 
-    /// The rows that the next window should have.
+    /// Returns the number of rows that the next window should have.
     pub(crate) fn window_rows(&self) -> u64 {
-        let by_span_length =
-            CONFIG.budgets_per_window.get().saturating_mul(self.budget) / self.pattern.mean_size.max(1);
-        let by_plan_size = share(PLAN_FRACTION, self.budget) / 2 / self.pattern.plan_bytes_per_row;
-        self.next_rows.min(by_span_length).min(by_plan_size).min(MAX_WINDOW_ROWS)
+        self.next_rows.min(longest_window(&self.pattern, self.budget))
     }
 
     /// Starts to fetch what a window of plans needs.
@@ -203,14 +214,9 @@ impl Fetcher {
         }
     }
 
-    fn bytes_for_samples(&self) -> u64 {
-        share(1.0 - PLAN_FRACTION, self.budget)
-    }
-
     fn disk(&mut self) -> Arc<DiskPolicy> {
-        let bytes = self.bytes_for_samples();
         let new = || {
-            let pool = Pool::new(bytes + share(POOL_SLACK_FRACTION, bytes));
+            let pool = Pool::new((self.span_budget as f64 / POOL_FILL_FRACTION) as u64);
             Arc::new(DiskPolicy::new(ReadOptions { pool, ..ReadOptions::plain(&self.meter) }, &self.pattern))
         };
         self.disk.get_or_insert_with(new).clone()
@@ -219,11 +225,9 @@ impl Fetcher {
     /// Merges the requests into spans, queues those, and routes each read to its piece.
     fn prefetch(&mut self, mut requests: Vec<Request>, is_warm: bool, routing: &mut Routing) -> Result<()> {
         let fraction = if routing.has_segments() { CONFIG.block_span_fraction } else { CONFIG.span_fraction };
-        let merged = coalesce::coalesce(&mut requests, share(fraction, self.budget));
-        let fetcher = self
-            .spans
-            .take()
-            .map_or_else(|| SpanFetcher::start(self.bytes_for_samples(), self.disk()), Ok)?;
+        let merged = coalesce::coalesce(&mut requests, share(fraction, self.span_budget));
+        let fetcher =
+            self.spans.take().map_or_else(|| SpanFetcher::start(self.span_budget, self.disk()), Ok)?;
 
         let mut spans = Vec::with_capacity(merged.len());
         for planned in merged {

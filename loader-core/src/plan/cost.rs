@@ -61,11 +61,11 @@ impl RowCost {
         rows.len() as f64 * self.fixed_ns + plan.stored_bytes(rows) as f64 * per_byte
     }
 
-    /// Whether splitting the plan over threads adds little to its cost.
-    pub(crate) fn splits_cheaply(&self, plan: &BatchPlan) -> bool {
-        let copy_ns = || plan.stored_bytes(plan.all_rows()) as f64 * COPY_NS_PER_BYTE;
+    /// Returns whether splitting the plan over threads adds little to its cost, given the bytes of its output.
+    pub(crate) fn splits_cheaply(&self, plan: &BatchPlan, output_bytes: u64) -> bool {
+        let copied = output_bytes.saturating_sub(plan.rows.len() as u64 * self.fixed_bytes);
         self.variable <= VariableSize::Planned
-            || self.time_ns(plan, plan.all_rows()) >= WORTH_A_COPY * copy_ns()
+            || self.time_ns(plan, plan.all_rows()) >= WORTH_A_COPY * copied as f64 * COPY_NS_PER_BYTE
     }
 
     /// Cuts the plan's rows into at most `most` tasks of about equal cost. A cheap plan stays whole.

@@ -192,10 +192,13 @@ impl ReadPlanner for MemberPlanner {
                 let (page, at) = shard_of(part).page_of(*row);
                 Some((&**self.lookup.pages.peek(shard_of(part), page)?, at))
             };
-            MemberPage::prefetch(&parts.iter().filter_map(at_hand).collect::<SmallVec<[_; PREFETCHED_PARTS]>>());
+            MemberPage::prefetch(
+                &parts.iter().filter_map(at_hand).collect::<SmallVec<[_; PREFETCHED_PARTS]>>(),
+            );
             for &(part, row) in parts {
                 let (shard, (page, at)) = (shard_of(&part), shard_of(&part).page_of(row));
-                if self.lookup.pages.with_page(shard, page, |page| part.fill(plan, shard, page, at)).is_none() {
+                if self.lookup.pages.with_page(shard, page, |page| part.fill(plan, shard, page, at)).is_none()
+                {
                     self.lookup.defer(shard, part.shard, row, part);
                 }
             }

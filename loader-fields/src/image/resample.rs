@@ -5,7 +5,7 @@ use std::ops::Range;
 use fast_image_resize::images::TypedImage;
 use fast_image_resize::pixels::{U8, U8x3, U8x4, U16};
 use fast_image_resize::{FilterType, PixelTrait, ResizeAlg, ResizeOptions, Resizer};
-use loader_base::{Result, error};
+use loader_base::{Result, error, ring};
 use serde::Deserialize;
 
 use super::geometry::{Axis, View};
@@ -125,21 +125,21 @@ impl Resampler {
         interpolation: Interpolation,
         out: &mut [u8],
     ) -> Option<()> {
-        // The filter must see only the pixels that are scaled. A cropped view would avoid this copy, but the resizer
-        // would then be compiled once more for each pair of image types, which lengthens the build.
         let [columns, rows] = view.needed(interpolation.radius(), pixels.zoom);
-        let (left, width) = ((columns.start - pixels.left) as usize, columns.len());
-        let source_rows = pixels.data.chunks(pixels.width as usize * pixels.channels);
-        self.cropped.clear();
-        for row in source_rows.skip((rows.start - pixels.top) as usize).take(rows.len()) {
-            self.cropped
-                .extend_from_slice(row.get(left * pixels.channels..(left + width) * pixels.channels)?);
-        }
-        let source = TypedImage::<P>::from_buffer(width as u32, rows.len() as u32, &mut self.cropped).ok()?;
-        let mut target = TypedImage::<P>::from_buffer(view.x.window, view.y.window, out).ok()?;
-
         let ((left, width), (top, height)) =
             (edges(view.x, pixels.zoom[0], &columns), edges(view.y, pixels.zoom[1], &rows));
+        let window = [view.x.window, view.y.window];
+        if [width, height] == window.map(f64::from) && left.fract() == 0.0 && top.fract() == 0.0 {
+            return cut_out(pixels, [columns.start + left as u32, rows.start + top as u32], window[0], out);
+        }
+
+        // The filter must see only the pixels that are scaled. A cropped view would avoid this copy, but the resizer
+        // would then be compiled once more for each pair of image types, which lengthens the build.
+        let size = [columns.len() as u32, rows.len() as u32];
+        let cropped = ring::scratch(&mut self.cropped, columns.len() * rows.len() * pixels.channels).ok()?;
+        cut_out(pixels, [columns.start, rows.start], size[0], cropped)?;
+        let source = TypedImage::<P>::from_buffer(size[0], size[1], cropped).ok()?;
+        let mut target = TypedImage::<P>::from_buffer(window[0], window[1], out).ok()?;
         let filter = match interpolation {
             Interpolation::Nearest | Interpolation::Bilinear => FilterType::Bilinear,
             Interpolation::Bicubic => FilterType::CatmullRom,
@@ -149,6 +149,17 @@ impl Resampler {
             ResizeOptions::new().resize_alg(ResizeAlg::Convolution(filter)).crop(left, top, width, height);
         self.general.resize_typed(&source, &mut target, &options).ok()
     }
+}
+
+/// Fills `out` with rows of `width` pixels, the first of which is at this place in the whole image.
+fn cut_out(pixels: &Pixels<'_>, [left, top]: [u32; 2], width: u32, out: &mut [u8]) -> Option<()> {
+    let mut rows =
+        pixels.data.chunks(pixels.width as usize * pixels.channels).skip((top - pixels.top) as usize);
+    let start = (left - pixels.left) as usize * pixels.channels;
+    for out in out.chunks_exact_mut(width as usize * pixels.channels) {
+        out.copy_from_slice(rows.next()?.get(start..start + out.len())?);
+    }
+    Some(())
 }
 
 /// The start and length of what is visible, among the `held` pixels.

@@ -228,7 +228,10 @@ impl MemberPage {
             let places = page.places(row);
             cpu::prefetch(&page.members[places.start.saturating_sub(1)..places.end]);
             cpu::prefetch(page.key(row));
-            page.extensions.iter().take(places.len()).for_each(|extension| cpu::prefetch(extension.as_bytes()));
+            page.extensions
+                .iter()
+                .take(places.len())
+                .for_each(|extension| cpu::prefetch(extension.as_bytes()));
         }
     }
 

@@ -82,6 +82,8 @@ impl Group {
         out.extend(own.map(|it| {
             Segment::elements(it.sample, it.start..it.start + u64::from(it.length), it.sample_length)
         }));
+        // The next row of the group is likely to be the next that this strand asks for.
+        loader_base::cpu::prefetch(&self.segments[end as usize..self.segments.len().min(end as usize + 4)]);
         self.unused_rows -= 1;
         self.unused_rows == 0
     }
