@@ -223,4 +223,26 @@ mod tests {
         }
         assert_eq!(read(&[size - 10..size + 1]).unwrap_err().to_string(), "UnexpectedEof");
     }
+
+    #[test]
+    fn direct_writes_put_each_byte_in_its_place_at_any_alignment() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let (pool, stored) = (Pool::new(8 << 20), tempfile::NamedTempFile::new().unwrap());
+        let mut expected = vec![0; 2 << 20];
+        stored.as_file().set_len(expected.len() as u64).unwrap();
+        for _ in 0..60 {
+            let unit = *random.choice(&[1, 512, 512]).unwrap();
+            let offset = random.usize(..1 << 20) / unit * unit;
+            let part = |_| {
+                let mut buffer = pool.take((random.usize(20_000..200_000) / unit * unit) as u64).unwrap();
+                random.fill(&mut buffer);
+                Bytes::from(buffer)
+            };
+            let parts: Vec<Bytes> = (0..4).map(part).collect();
+            let whole = parts.concat();
+            expected[offset..][..whole.len()].copy_from_slice(&whole);
+            write(&stored.reopen().unwrap(), offset as u64, parts, true).unwrap();
+            assert!(std::fs::read(stored.path()).unwrap() == expected);
+        }
+    }
 }

@@ -1,17 +1,21 @@
 """Local shards: mapped, read through the page cache, or read past it."""
 
 import ctypes
+import json
 import mmap
 import os
 import shutil
 import signal
 import tarfile
+import textwrap
 
 import numpy as np
+import psutil
 import pytest
 
 import shardline as sl
-from helpers import checked, load, output_of, python, write_numbered
+from helpers import checked, load, output_of, python, tool, write_numbered, write_samples
+from scripted import Scripted
 
 SIZE, COUNT = 50_000, 300
 MEMBERS = {"bin": sl.Bytes("bin"), "cls": sl.Bytes("cls")}
@@ -61,10 +65,102 @@ def test_direct_reads_give_every_byte_and_leave_the_page_cache_alone(
     assert share_in_memory(shards) < 0.2
 
 
-def test_data_that_fits_in_memory_is_there_after_one_epoch(shards):
+def test_data_that_fits_in_memory_is_there_after_later_epochs(shards):
     chill(shards)
-    assert len(checked(load(shards, 16, fields=MEMBERS, shuffle=True), SIZE)) == COUNT
+    loader = load(shards, 16, fields=MEMBERS, shuffle=True)
+    for _ in range(3):
+        assert len(checked(loader, SIZE)) == COUNT
     assert share_in_memory(shards) > 0.99
+
+
+def first_epoch(shards, cache=None, **config):
+    """Returns the number of batches. The settings are read once in a process, so this starts one."""
+    code = """
+        data = sl.Dataset(sys.argv[1], cache=sys.argv[2] or None)
+        print(sum(time.sleep(0.02) is None for _ in sl.Loader(data, 8, memory="3MB", arrays="numpy")))
+    """
+    environment = {**os.environ, "SHARDLINE_FETCH_CONFIG": json.dumps(config)}
+    return int(
+        output_of(python("import time\n" + textwrap.dedent(code), shards, cache or "", env=environment))
+    )
+
+
+@pytest.mark.parametrize(("slow_speed", "is_kept"), [(0, False), (1e15, True)])
+def test_a_first_epoch_fills_the_page_cache_only_if_it_is_slow_anyway(shards, slow_speed, is_kept):
+    chill(shards)
+    assert first_epoch(shards, max_caching_bytes_per_s=slow_speed) == -(-COUNT // 8)
+    assert (share_in_memory(shards) > 0.3) == is_kept
+
+
+@pytest.mark.parametrize("size", [1000, SIZE])
+def test_a_cache_that_was_filled_directly_has_every_byte(tmp_path, size):
+    shards = write_numbered(tmp_path / "s", 15_000_000 // size, size=size)
+    chill(shards)
+    for _ in range(2):
+        with load(sl.Dataset(shards, cache=tmp_path / "cache"), 100) as loader:
+            assert len(set(checked(loader, size))) == 15_000_000 // size
+        # Writes may still be on their way, and staging waits for them.
+        tool("stage", shards, "--cache", tmp_path / "cache")
+    # A wrong byte in the cache would have been read again from its source.
+    assert (loader.stats().cache_hit_rate, loader.stats().file_bytes) == (1, 0)
+
+
+LARGE = 33 * 2**20 + 77
+
+
+@pytest.fixture(scope="module")
+def large_samples(tmp_path_factory):
+    rng = np.random.default_rng(0)
+    samples = [{"txt": b"note", "bin": rng.bytes(LARGE + n)} for n in range(4)]
+    samples[2] = {"bin": b"short", "cls": b"7"}
+    return samples, write_samples(tmp_path_factory.mktemp("large") / "s", samples)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("is_cached", [False, True])
+@pytest.mark.parametrize("fields", [None, {"bin": sl.Bytes("bin")}])
+def test_large_cold_members_come_whole_in_chunks(
+    large_samples, tmp_path, monkeypatch, fields, is_cached, threads
+):
+    samples, shards = large_samples
+    monkeypatch.setenv("SHARDLINE_DIRECT_IO", "1")
+    if is_cached:
+        tool("stage", shards, "--cache", tmp_path)
+    with load(
+        sl.Dataset(shards, cache=tmp_path if is_cached else None), 4, fields=fields, threads=threads
+    ) as loader:
+        (batch,) = loader
+    for name in fields or ["txt", "bin", "cls"]:
+        assert [row and bytes(row) for row in batch[name]] == [it.get(name) for it in samples]
+    stats = loader.stats()
+    assert stats.cache_requests + stats.file_requests >= 3 * 5
+
+
+@pytest.mark.parametrize("direct", ["0", "1"])
+def test_a_damaged_large_member_is_named_or_replaced(large_samples, tmp_path, monkeypatch, direct):
+    samples, original = large_samples
+    shards = shutil.copytree(original, tmp_path / "s")
+    with open(shards / "shard-000000.tar", "r+b") as file:
+        file.seek(LARGE + LARGE // 2)
+        file.write(b"damage")
+    monkeypatch.setenv("SHARDLINE_DIRECT_IO", direct)
+    with pytest.raises(sl.BadSampleError, match="checksum is wrong"):
+        list(load(shards, 4, threads=3))
+    (batch,) = load(shards, 4, threads=3, on_error="skip", max_skipped=0.5)
+    assert batch["__pad__"].tolist() == [False, True, False, False]
+    assert [bytes(row) for row in batch["bin"]] == [samples[index]["bin"] for index in batch["__index__"]]
+
+
+@pytest.mark.skipif(psutil.virtual_memory().available < 12e9, reason="the machine has too little memory")
+def test_the_default_memory_grows_only_for_long_runs_from_a_store(shards):
+    def limit(source, copies, **options):
+        data = sl.Dataset([sl.Dataset(source).subset(range(COUNT))] * copies)
+        return load(data, 16, shuffle=True, **options).stats().memory_limit_bytes
+
+    with Scripted(shards.parent) as server:
+        url = f"{server.url}/{shards.name}"
+        assert 2**30 < limit(url, 2000) <= psutil.virtual_memory().total / 8
+        assert limit(url, 2) == limit(shards, 2000) == limit(url, 2000, memory="1GiB") == 2**30
 
 
 def test_direct_reads_fall_back_where_the_file_system_is_memory(shards, monkeypatch):

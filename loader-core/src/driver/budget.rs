@@ -21,7 +21,7 @@ const MAX_BATCH_BYTES: u64 = 1 << 46;
 const BATCHES_BEYOND_THREADS: u64 = 2;
 const MIN_DEPTH: u64 = 4;
 /// Tiny batches are made this many bytes ahead, up to `MAX_TINY_DEPTH` of them, so that threads wake less often.
-const TINY_BATCHES_BYTES: u64 = 4 << 20;
+const TINY_BATCHES_BYTES: u64 = 8 << 20;
 const MAX_TINY_DEPTH: u64 = 32;
 /// The batches that a trainer holds: the one that it works on, and the one before.
 const HELD_BATCHES: u64 = 2;

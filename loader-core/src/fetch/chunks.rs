@@ -28,7 +28,7 @@ pub fn read(
     let (net, size) = (net::lease(), CONFIG.chunk_bytes.get());
     let mut requests = range.clone().step_by(size as usize).map(|start| {
         let wanted = Wanted { share: disk.share, ..Wanted::range(start..range.end.min(start + size)) };
-        let (shard, options) = (shard.clone(), disk.options_for(size));
+        let (shard, options) = (shard.clone(), disk.options_for(shard, size));
         net.spawn(async move { shard.data.read_one(wanted, &options).await })
     });
     let (mut in_flight, mut crc) = (VecDeque::new(), 0);

@@ -11,6 +11,7 @@ use loader_store::ReadOptions;
 use loader_store::cache::Share;
 
 use super::config::{CONFIG, share};
+use crate::dataset::Shard;
 use crate::plan::AccessPattern;
 
 const DIRECT_IO: &str = "SHARDLINE_DIRECT_IO";
@@ -54,17 +55,20 @@ impl DiskPolicy {
         }
     }
 
-    /// Returns the options for a request of this size, which is about to be made.
-    pub fn options_for(&self, bytes: u64) -> ReadOptions {
-        let is_direct = self
-            .fixed
-            .unwrap_or_else(|| self.speed.lock().favours_direct(Instant::now(), bytes, self.epoch_bytes));
+    /// Returns the options for a request of this size to a shard, which is about to be made.
+    pub fn options_for(&self, shard: &Shard, bytes: u64) -> ReadOptions {
+        let is_direct = self.fixed.unwrap_or_else(|| {
+            let mut speed = self.speed.lock();
+            speed.count(Instant::now(), bytes);
+            // A cache is on a fast disk, however slow its source is.
+            speed.total_bytes <= self.epoch_bytes && (!speed.was_slow || shard.data.cache().is_some())
+        });
         ReadOptions { is_direct, ..self.options.clone() }
     }
 }
 
 impl Speed {
-    fn favours_direct(&mut self, now: Instant, bytes: u64, epoch_bytes: u64) -> bool {
+    fn count(&mut self, now: Instant, bytes: u64) {
         let (start, bytes_before) = self.interval;
         if now - start >= INTERVAL {
             let speed = (self.total_bytes - bytes_before) as f64 / (now - start).as_secs_f64();
@@ -72,7 +76,6 @@ impl Speed {
             self.interval = (now, self.total_bytes);
         }
         self.total_bytes += bytes;
-        !self.was_slow && self.total_bytes <= epoch_bytes
     }
 }
 
@@ -127,14 +130,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_page_cache_is_filled_while_reading_is_slow_and_from_the_second_epoch_on() {
+    fn reading_counts_as_slow_after_a_slow_interval() {
         let start = Instant::now();
         let mut speed = Speed { total_bytes: 0, interval: (start, 0), was_slow: false };
         let requests = [(0, 900), (1, 900), (2, 10), (3, 10), (4, 900), (5, 900), (6, 900), (7, 900)];
-        let are_direct = requests.map(|(second, megabytes)| {
-            speed.favours_direct(start + Duration::from_secs(second), megabytes << 20, 4000 << 20)
+        let are_slow = requests.map(|(second, megabytes)| {
+            speed.count(start + Duration::from_secs(second), megabytes << 20);
+            speed.was_slow
         });
-        assert_eq!(are_direct, [true, true, true, false, false, true, false, false]);
+        assert_eq!(are_slow, [false, false, false, true, true, false, false, false]);
     }
 
     #[test]

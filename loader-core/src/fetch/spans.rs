@@ -144,7 +144,7 @@ async fn read(Span { shard, pieces, used, is_warm, .. }: Span, shared: Arc<Share
     let _span = span!("read", shard = %shard.location(), bytes = size);
     let parts = pieces.iter().map(|piece| piece.range.clone()).collect();
     let wanted = Wanted { parts, used, share: shared.disk.share, is_repair: false };
-    let options = if is_warm { shared.disk.options.clone() } else { shared.disk.options_for(size) };
+    let options = if is_warm { shared.disk.options.clone() } else { shared.disk.options_for(&shard, size) };
     let read = std::panic::AssertUnwindSafe(shard.data.read(wanted, &options)).catch_unwind().await;
     if shard.data.is_plain_remote() {
         shared.note(size, start.elapsed());
