@@ -54,6 +54,37 @@ def bare_loop(data: Path, rounds: int) -> None:
         )
 
 
+WHOLE_IMAGES = """
+    import torch, torchvision
+    torch.set_num_threads(1)
+    if is_ours:
+        batches = iter(sl.Loader(source, 4, fields={"x": sl.Image()}, steps=1000))
+        step = lambda: len(next(batches)["x"])
+    else:
+        data = sl.Dataset(source)
+        files = iter([torch.frombuffer(bytearray(data[n]["jpg"]), dtype=torch.uint8) for n in range(96)])
+        step = lambda: len([torchvision.io.decode_jpeg(next(files)) for _ in range(4)])
+    for _ in range(8):
+        step()
+    start = time.process_time()
+    images = sum(step() for _ in range(16))
+    result = 1000 * (time.process_time() - start) / images
+"""
+
+
+def whole_images(data: Path, rounds: int) -> None:
+    """The first batches are left out, since they touch fresh memory."""
+    warm(source := packed(data, "photos12mp"))
+    runs = {
+        it: functools.partial(in_new_process, WHOLE_IMAGES, source=source, is_ours=it == "ours")
+        for it in ("ours", "theirs")
+    }
+    ours, theirs = interleaved(runs, rounds).values()
+    report(
+        f"whole JPEGs of 12 megapixels: {ours:.1f} CPU ms, times faster than torchvision", theirs / ours, "x"
+    )
+
+
 def batch_wait(data: Path, rounds: int) -> None:
     code = """
         import numpy, torch
@@ -99,4 +130,4 @@ def scaling(data: Path, rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    run_cases(__doc__, bare_loop, batch_wait, scaling)
+    run_cases(__doc__, bare_loop, whole_images, batch_wait, scaling)

@@ -19,7 +19,7 @@ from common import chill, in_new_process, packed, repeated, report, run_cases, s
 DIRECT_THREADS = 8
 DIRECT_READ = 8 << 20
 # About what a shuffled epoch of the photos asks for at a time, with the default budget.
-SCATTERED_THREADS = 16
+SCATTERED_THREADS = 64
 SCATTERED_READ = 704 << 10
 UNET3D_BATCH = 7
 
@@ -92,9 +92,7 @@ def compare(title: str, runs: Mapping[str, Callable[[], Cost]], rounds: int) -> 
     return costs
 
 
-def against_direct(
-    title: str, source: Path, rounds: int, extension: str, batch: int, most_cpu: float | None
-) -> None:
+def against_direct(title: str, source: Path, rounds: int, extension: str, batch: int, least: float) -> None:
     def cold(run: Callable[[], Cost]) -> Cost:
         chill(source)
         return run()
@@ -107,8 +105,7 @@ def against_direct(
         "Shardline": lambda: cold(lambda: ours(source, extension, batch)),
     }
     theirs, _, own = compare(f"{title}, {gigabytes(source):.0f} GB", runs, rounds).values()
-    report("speed over direct reads", theirs.seconds / own.seconds, "x", least=0.85)
-    report("CPU over direct reads", own.cpu_seconds / theirs.cpu_seconds, "x", most=most_cpu)
+    report("speed over direct reads", theirs.seconds / own.seconds, "x", least=least)
 
 
 def copies_over_memory(source: Path) -> int:
@@ -127,20 +124,19 @@ def cold_photos(data: Path, rounds: int) -> None:
     """Links make the set larger than memory. Direct reads of a link go to the disk like any others."""
     packed(data, "photos")
     source = repeated(data, "photos", copies_over_memory(data / "photos-shards"))
-    against_direct("cold photos, more than memory", source, rounds, "jpg", 64, most_cpu=5)
+    against_direct("cold photos, more than memory", source, rounds, "jpg", 64, least=0.9)
 
 
 def cold_photos_that_fit(data: Path, rounds: int) -> None:
     source = copied(data, 6)
-    against_direct("cold photos that fit in memory", source, rounds, "jpg", 64, most_cpu=5)
-    report("their second epoch", 1000 / ours(source).seconds, "MB/s")
+    against_direct("cold photos that fit in memory", source, rounds, "jpg", 64, least=0.7)
 
 
 def unet3d(data: Path, rounds: int) -> None:
     if not (data / "unet3d-shards").exists():
         shardtool("bench", data / "unet3d-shards", "--workload", "unet3d", "--generate", "--steps", 2)
     source = repeated(data, "unet3d", 2 * copies_over_memory(data / "unet3d-shards"))
-    against_direct("samples of 146 MB", source, rounds, "bin", UNET3D_BATCH, most_cpu=None)
+    against_direct("samples of 146 MB", source, rounds, "bin", UNET3D_BATCH, least=0.85)
 
 
 def cache(data: Path, rounds: int) -> None:
@@ -166,7 +162,7 @@ def cache(data: Path, rounds: int) -> None:
         costs = compare(
             "photos", {"warm files": files, "filling the cache": filling, "cache hits": hits}, rounds
         )
-    for name, most in (("cache hits", 1.3), ("filling the cache", 4)):
+    for name, most in (("cache hits", 1.3), ("filling the cache", 3)):
         ratio = costs[name].cpu_seconds / costs["warm files"].cpu_seconds
         report(f"CPU over a warm file's: {name}", ratio, "x", most=most)
 

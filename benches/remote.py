@@ -84,7 +84,7 @@ def minio(data: Path, rounds: int) -> None:
     for name, speed in speeds.items():
         report(f"{sum(urls.values()) / 1e9:.1f} GB of photos in MinIO: {name}", speed / 1e6, "MB/s")
     report("mean request", ours[-1]["request"] / 1e3, "KB")
-    for peer, least in [("webdataset", 4), ("curl", 0.9)]:
+    for peer, least in [("webdataset", 4), ("curl", 0.95)]:
         report(
             f"Shardline over {peer}",
             speeds["Shardline"] / max(it for name, it in speeds.items() if peer in name),

@@ -184,7 +184,7 @@ fn recommend(random: &[Reads], is_local: bool) -> Vec<String> {
                 format!("memory: keep the default; reads of {} are already efficient.", text::size(enough))
             }
             _ => format!(
-                "memory: {memory}GiB divided by world_size, if that is over the default 1GiB; reads need about {} to be efficient.",
+                "memory: {memory}GiB divided by world_size, if that is over the default; reads need about {} to be efficient.",
                 text::size(enough)
             ),
         },

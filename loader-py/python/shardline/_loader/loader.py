@@ -73,7 +73,8 @@ class Loader(checks.FixedArguments):
         steps: Join the epochs into one stream, and end each iteration after so many of this rank's batches.
         threads: Decoding threads, by default this rank's share of the cores.
         memory: The budget for reads and batches in the making, such as "2GB". By default 1 GiB, or
-            four batches if that is more.
+            five batches if that is more. For a large dataset in a remote store, the ranks of a node
+            may together take an eighth of its available memory.
         device: Move every tensor there, a batch ahead.
         arrays: "numpy" gives arrays in place of tensors, and needs no torch.
     """
