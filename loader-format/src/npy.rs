@@ -19,6 +19,7 @@ pub fn damaged() -> Error {
 impl Header {
     /// The header, and the bytes after it.
     pub fn split(bytes: &[u8]) -> Result<(Self, &[u8])> {
+        ensure!(!bytes.is_empty(), Sample, "it is empty, and a .npy file has at least a header");
         ensure!(
             bytes.len() >= LONG_PREFIX && bytes.starts_with(MAGIC),
             Sample,

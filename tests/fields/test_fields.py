@@ -175,6 +175,7 @@ class Trap:
     [
         (sl.Array("m"), [npy(np.array([Trap()]), allow_pickle=True)], "never loaded"),
         (sl.Array("m"), [pickle.dumps(Trap())], "not a .npy file"),
+        (sl.Array("m"), [b""], "it is empty"),
         (sl.Array("m"), [npy(np.array(["a"]))], "not plain numbers"),
         (sl.Array("m"), [npy(np.zeros(4))[:-1]], "needs 32 bytes"),
         (sl.Array("m"), [npy(np.zeros(4)).replace(b"(4,)", b"(-4)")], "header is damaged"),
@@ -187,7 +188,7 @@ class Trap:
         (sl.Array("m", raw_dtype="uint16"), [b"abc"], "not a whole number of uint16"),
         (sl.Array("m", raw_dtype="uint16"), [npy(np.zeros(3))], "leave out raw_dtype"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_an_array_that_would_be_misread_is_refused(read, field, members, message):
     with pytest.raises(sl.DataError, match=f"shard-000000.tar.*{message}"):

@@ -126,14 +126,26 @@ def test_large_cold_members_come_whole_in_chunks(
     monkeypatch.setenv("SHARDLINE_DIRECT_IO", "1")
     if is_cached:
         tool("stage", shards, "--cache", tmp_path)
-    with load(
-        sl.Dataset(shards, cache=tmp_path if is_cached else None), 4, fields=fields, threads=threads
-    ) as loader:
-        (batch,) = loader
-    for name in fields or ["txt", "bin", "cls"]:
-        assert [row and bytes(row) for row in batch[name]] == [it.get(name) for it in samples]
+    # The first read of staged data tags it for this rank, and takes the members whole.
+    for _ in range(2):
+        data = sl.Dataset(shards, cache=tmp_path if is_cached else None)
+        with load(data, 4, fields=fields, threads=threads) as loader:
+            (batch,) = loader
+        for name in fields or ["txt", "bin", "cls"]:
+            assert [row and bytes(row) for row in batch[name]] == [it.get(name) for it in samples]
     stats = loader.stats()
     assert stats.cache_requests + stats.file_requests >= 3 * 5
+
+
+@pytest.mark.parametrize("size", [10, 2**21])
+def test_columns_have_the_order_of_the_batchs_members_at_any_size(tmp_path, size):
+    samples = [
+        {"txt": b"1", "bin": bytes(size)},
+        {"bin": bytes(size), "txt": b"2", "cls": b"3"},
+    ]
+    batches = load(write_samples(tmp_path / "s", samples), 1)
+    names = [[name for name in batch if not name.startswith("__")] for batch in batches]
+    assert names == [list(sample) for sample in samples]
 
 
 @pytest.mark.parametrize("direct", ["0", "1"])
@@ -144,7 +156,7 @@ def test_a_damaged_large_member_is_named_or_replaced(large_samples, tmp_path, mo
         file.seek(LARGE + LARGE // 2)
         file.write(b"damage")
     monkeypatch.setenv("SHARDLINE_DIRECT_IO", direct)
-    with pytest.raises(sl.BadSampleError, match="checksum is wrong"):
+    with pytest.raises(sl.DataError, match="checksum is wrong"):
         list(load(shards, 4, threads=3))
     (batch,) = load(shards, 4, threads=3, on_error="skip", max_skipped=0.5)
     assert batch["__pad__"].tolist() == [False, True, False, False]

@@ -241,7 +241,16 @@ impl Decoder {
             matches!(plan.contents, Contents::Members(_))
                 .then(|| tasks.iter().map(|rows| bytes_of(read, rows)).collect())
         };
-        self.with_columns(parts, &task_rows, &task_bytes, ring)
+        let mut parts = self.with_columns(parts, &task_rows, &task_bytes, ring)?;
+        if let (Content::Members(extensions), Contents::Members(names)) = (&self.content, &plan.contents) {
+            // The columns get the order that reading whole samples gives them.
+            let wanted = |name: &String| extensions.iter().position(|it| it == name);
+            for part in &mut parts {
+                part.columns
+                    .sort_by_cached_key(|(name, _)| wanted(name).map(|it| names.first_occurrence(it)));
+            }
+        }
+        Ok(parts)
     }
 
     /// Returns the memory that a thread needs in order to read the plan's largest row.

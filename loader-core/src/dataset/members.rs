@@ -58,17 +58,13 @@ pub fn find<'a>(parts: &'a [ListedSample], extensions: &[String]) -> Option<(usi
 }
 
 impl MemberChoice {
-    /// Chooses every member, in the order of the first sample, if samples are so large that a second copy would matter.
+    /// Chooses every member, if samples are so large that a second copy would matter.
     pub(crate) fn of_all(dataset: &Dataset) -> Option<Self> {
         const MIN_SAMPLE_BYTES: u64 = 1 << 20;
         const MAX_EXTENSIONS: usize = 64;
         let is_suitable = |all: &Vec<_>| all.len() <= MAX_EXTENSIONS && dataset.is_mappable();
         let all = dataset.all_extensions().filter(|_| dataset.stored_size() >= MIN_SAMPLE_BYTES)?;
-        let mut all = Some(Vec::from_iter(all)).filter(is_suitable)?;
-        let first = dataset.listed(dataset.locate(0), &Default::default()).ok()?;
-        let place =
-            |name: &&str| first.iter().flat_map(|part| &part.members).position(|it| *it.extension == **name);
-        all.sort_by_key(|name| place(name).unwrap_or(usize::MAX));
+        let all = Some(Vec::from_iter(all)).filter(is_suitable)?;
         let wanted =
             all.into_iter().map(|it| WantedMember { extensions: vec![it.into()], is_deferred: false });
         Self::if_worthwhile(wanted.collect(), dataset, true)

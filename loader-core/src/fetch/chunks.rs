@@ -6,7 +6,6 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use loader_base::Result;
 use loader_format::checksum::{Reuse, copy_and_sum};
@@ -17,14 +16,8 @@ use super::config::CONFIG;
 use super::page_cache::DiskPolicy;
 use crate::dataset::Shard;
 
-/// Fills `out` with this range of the shard, and returns its checksum. The time spent waiting is added to `waited`.
-pub fn read(
-    shard: &Arc<Shard>,
-    range: Range<u64>,
-    disk: &DiskPolicy,
-    out: &mut [u8],
-    waited: &mut Duration,
-) -> Result<u32> {
+/// Fills `out` with this range of the shard, and returns its checksum.
+pub fn read(shard: &Arc<Shard>, range: Range<u64>, disk: &DiskPolicy, out: &mut [u8]) -> Result<u32> {
     let (net, size) = (net::lease(), CONFIG.chunk_bytes.get());
     let mut requests = range.clone().step_by(size as usize).map(|start| {
         let wanted = Wanted { share: disk.share, ..Wanted::range(start..range.end.min(start + size)) };
@@ -34,9 +27,7 @@ pub fn read(
     let (mut in_flight, mut crc) = (VecDeque::new(), 0);
     for place in out.chunks_mut(size as usize) {
         in_flight.extend(requests.by_ref().take(CONFIG.chunks_ahead.get() as usize - in_flight.len()));
-        let start = Instant::now();
         let bytes = in_flight.pop_front().expect("each chunk was requested")?.wait()?;
-        *waited += start.elapsed();
         crc = copy_and_sum(crc, &bytes, place, Reuse::Later);
     }
     Ok(crc)

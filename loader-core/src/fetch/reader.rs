@@ -259,13 +259,10 @@ impl Reader {
         reuse: Reuse,
     ) -> Result<u32> {
         if let Route::Chunked(disk) = read.route() {
-            return super::chunks::read(
-                read.shard(range),
-                range.entry.range(),
-                disk,
-                out,
-                &mut self.storage_time,
-            );
+            let start = Instant::now();
+            let checksum = super::chunks::read(read.shard(range), range.entry.range(), disk, out);
+            self.storage_time += start.elapsed();
+            return checksum;
         }
         let (source, offset) = (FileSource::of(read, range, out.len())?, range.entry.offset);
         self.timed(read, range, out.len(), |reader| match source {

@@ -44,6 +44,8 @@ struct FoundMember {
     extension: u16,
     /// The shard that it is in. The base is 0, and its layers follow.
     part: u16,
+    /// Its position among the sample's members in that shard.
+    position: u16,
 }
 
 pub struct MemberPlanner {
@@ -85,6 +87,12 @@ impl MemberNames {
         self.found[read].map(|found| found.extension.into())
     }
 
+    /// Returns a key that sorts the wanted members in the order in which the plan's samples first store them.
+    pub fn first_occurrence(&self, wanted: usize) -> impl Ord + use<> {
+        let mut rows = self.found.iter().skip(wanted).step_by(reads_per_row(&self.choice)).enumerate();
+        rows.find_map(|(row, found)| found.map(|found| (row, found.part, found.position)))
+    }
+
     /// Sets a row's key, and returns false if the row already has another one.
     #[inline]
     fn set_key(&mut self, row: usize, key: &[u8]) -> bool {
@@ -123,8 +131,10 @@ impl SamplePart {
         let extent = names.choice.fetches_samples.then(|| page.extent(at)).filter(is_small);
         for (read, wanted) in (first_read..).zip(&names.choice.wanted) {
             let find = |(number, extension): (u16, &String)| Some((number, page.find(at, extension)?));
-            let Some((extension, entry)) = (0..).zip(&wanted.extensions).find_map(find) else { continue };
-            let found = FoundMember { extension, part: self.part };
+            let Some((extension, (position, entry))) = (0..).zip(&wanted.extensions).find_map(find) else {
+                continue;
+            };
+            let found = FoundMember { extension, part: self.part, position: position as u16 };
             if names.found[read].is_none_or(|other| found.replaces(other)) {
                 names.found[read] = Some(found);
                 plan.reads[read] = match wanted.is_deferred || entry.length == 0 {

@@ -183,13 +183,14 @@ impl MemberPage {
         self.starts[row].member as usize..self.starts[row + 1].member as usize
     }
 
-    /// A sample's first member with this extension.
+    /// Returns a sample's first member with this extension, after its position among the sample's members.
     #[inline]
-    pub fn find(&self, row: usize, extension: &str) -> Option<Entry> {
+    pub fn find(&self, row: usize, extension: &str) -> Option<(usize, Entry)> {
         // Extensions are too short to be worth a call to compare them.
         let is_it =
-            |member: &&PackedMember| self.extensions[member.extension as usize].bytes().eq(extension.bytes());
-        self.members[self.places(row)].iter().find(is_it).map(PackedMember::entry)
+            |member: &PackedMember| self.extensions[member.extension as usize].bytes().eq(extension.bytes());
+        let members = &self.members[self.places(row)];
+        members.iter().position(is_it).map(|position| (position, members[position].entry()))
     }
 
     pub fn members(&self, row: usize) -> impl Iterator<Item = ListedMember> {

@@ -1,7 +1,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeAlias, TypedDict, final
+from typing import Any, TypedDict, final
 
 VERSION: str
 IS_DEBUG_BUILD: bool

@@ -17,7 +17,7 @@ class Delivery:
     size: int
     skipped: Sequence[str]
     storage_s: float = 0.0
-    """The part of the trainer's wait that went to storage. The other fields in seconds are parts of it too."""
+    """The part of the trainer's wait that went to storage. The other times are parts of that wait too."""
     decode_s: float = 0.0
     device_s: float = 0.0
     network_s: float = 0.0
