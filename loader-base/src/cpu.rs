@@ -2,7 +2,7 @@
 
 const CACHE_LINE: usize = 64;
 
-/// Whether code for AVX2, BMI2 and FMA may run. `SHARDLINE_PORTABLE=1` says no, and so takes the paths of other
+/// Returns whether code for AVX2, BMI2 and FMA may run. `SHARDLINE_PORTABLE=1` says no, and so takes the paths of other
 /// processors.
 #[cfg(target_arch = "x86_64")]
 #[inline]

@@ -180,7 +180,7 @@ pub fn foreign<T>(call: impl FnOnce() -> T) -> Result<T> {
     caught(call).map_err(|(error, is_ours)| if is_ours { error } else { damaged() })
 }
 
-/// As [`foreign`], for the reader of a whole file.
+/// Runs the reader of a whole file under the same protection as [`foreign`].
 pub fn foreign_reader<T>(read: impl FnOnce() -> Result<T>) -> Result<T> {
     let damaged = || error!(Data, "it is damaged, and its reader gave up");
     caught(read).map_err(|(error, is_ours)| if is_ours { error } else { damaged() })?

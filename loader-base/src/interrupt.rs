@@ -50,7 +50,7 @@ pub fn sleep(time: Duration) -> Result<()> {
     Ok(())
 }
 
-/// The next message, or `None` once every sender is gone.
+/// Returns the next message, or `None` once every sender is gone.
 pub fn receive<T>(channel: &Receiver<T>) -> Result<Option<T>> {
     loop {
         match channel.recv_timeout(SLICE) {

@@ -36,7 +36,8 @@ pub fn ordered<I: Send, O: Send>(
     run(items, threads, 2 * threads, work, take)
 }
 
-/// `ahead` is how many items may be begun before the first of them is taken.
+/// Runs `work` on each item, and passes the results to `take` in order. `ahead` is how many items may be begun before the
+/// first of them is taken.
 fn run<I: Send, O: Send>(
     items: impl IntoIterator<Item = I>,
     threads: usize,
@@ -103,7 +104,7 @@ fn run_jobs(
     })
 }
 
-/// The result of `work` on each item. One slow item holds up no others.
+/// Returns the result of `work` on each item. One slow item holds up no others.
 pub fn map<I: Send, O: Send>(
     items: impl IntoIterator<Item = I>,
     threads: usize,

@@ -59,17 +59,17 @@ impl Pool {
         Some(Buffer(Inner::Leased(Lease { arena: arena.clone(), place, length, capacity: units * UNIT })))
     }
 
-    /// An empty buffer with room for `bytes`.
+    /// Returns an empty buffer with room for `bytes`.
     pub fn reserved(&self, bytes: u64) -> Result<Buffer> {
         self.lease(bytes, 0).map_or_else(|| ring::reserved(bytes).map(Buffer::from), Ok)
     }
 
-    /// A buffer of `bytes`, which hold whatever their last user left.
+    /// Returns a buffer of `bytes`, which hold whatever their last user left.
     pub fn take(&self, bytes: u64) -> Result<Buffer> {
         self.lease(bytes, bytes as usize).map_or_else(|| ring::zeroed(bytes).map(Buffer::from), Ok)
     }
 
-    /// A buffer, and the place in it from which it has `bytes` at a multiple of [`ALIGNMENT`].
+    /// Returns a buffer, and the place in it from which it has `bytes` at a multiple of [`ALIGNMENT`].
     pub fn aligned(&self, bytes: u64) -> Result<(Buffer, usize)> {
         let own = || ring::zeroed(bytes + ALIGNMENT).map(Buffer::from);
         let buffer = self.lease(bytes, bytes as usize).map_or_else(own, Ok)?;

@@ -42,23 +42,24 @@ impl<T> Drop for PerProcess<T> {
     }
 }
 
-/// An environment variable, unless it is empty. One from a file with Windows' line ends loses its CR.
+/// Returns an environment variable without surrounding white space, such as the CR of a Windows line end, unless it is
+/// empty.
 pub fn env_var(name: &str) -> Option<String> {
     Some(std::env::var(name).ok()?.trim().to_owned()).filter(|value| !value.is_empty())
 }
 
-/// An environment variable that turns something on or off.
+/// Returns an environment variable that turns something on or off.
 pub fn env_switch(name: &str) -> Option<bool> {
     crate::text::parse_switch(&env_var(name)?)
 }
 
-/// A number that no other process draws. fastrand's would be the same in a forked child.
+/// Returns a number that no other process draws. A number from fastrand would be the same in a forked child.
 pub fn unique_number() -> u128 {
     let half = || RandomState::new().hash_one((std::process::id(), SystemTime::now()));
     u128::from(half()) << 64 | u128::from(half())
 }
 
-/// The cores that this process may use, by its affinity mask and cgroup.
+/// Returns the cores that this process may use, by its affinity mask and cgroup.
 pub fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
@@ -78,7 +79,7 @@ pub fn local_ranks() -> usize {
     launchers.into_iter().find_map(read).unwrap_or_else(|| ASSUMED_LOCAL_RANKS.load(Relaxed))
 }
 
-/// Decoding threads for one rank: its share of the cores among the ranks on this node.
+/// Returns the number of decoding threads for one rank, which is its share of the cores among the ranks on this node.
 pub fn default_threads() -> usize {
     threads_for(
         Cores { usable: cores(), in_affinity_mask: cores_in_affinity_mask(), in_cpuset: cores_in_cpuset() },
@@ -97,7 +98,7 @@ struct Cores {
     in_cpuset: usize,
 }
 
-/// A quota and a cpuset are shared by all ranks of the node.
+/// Divides the cores among the ranks. A quota and a cpuset are shared by all ranks of the node.
 fn threads_for(cores: Cores, ranks: usize) -> usize {
     let has_quota = cores.usable < cores.in_affinity_mask;
     let shared = if has_quota { cores.usable } else { cores.in_cpuset };
@@ -127,7 +128,7 @@ fn cores_in_cpuset() -> usize {
         .unwrap_or_else(online_cores)
 }
 
-/// The cores in a list such as `0-3,8`.
+/// Counts the cores in a list such as `0-3,8`.
 fn count_listed(list: &str) -> Option<usize> {
     let count = |item: &str| {
         let (first, last) = item.split_once('-').unwrap_or((item, item));

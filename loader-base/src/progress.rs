@@ -1,7 +1,7 @@
 //! How long work reports on itself, without knowing who is looking.
 
 pub trait Progress: Sync {
-    /// A stage of `total` bytes begins.
+    /// Starts a stage of `total` bytes.
     fn begin(&self, _stage: &str, _total: u64) {}
     fn advance(&self, _bytes: u64) {}
 }

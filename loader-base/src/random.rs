@@ -5,7 +5,7 @@
 
 const GOLDEN_GAMMA: u64 = 0x9e37_79b9_7f4a_7c15;
 
-/// The SplitMix64 finaliser.
+/// Applies the SplitMix64 finaliser.
 #[inline]
 fn mix(mut x: u64) -> u64 {
     x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
@@ -69,13 +69,13 @@ impl Generator {
         mix(self.0)
     }
 
-    /// A number in `0..bound`.
+    /// Returns a number in `0..bound`.
     #[inline]
     pub fn below(&mut self, bound: u64) -> u64 {
         ((u128::from(self.bits()) * u128::from(bound)) >> 64) as u64
     }
 
-    /// A number in `low..high`.
+    /// Returns a number in `low..high`.
     pub fn uniform(&mut self, low: f64, high: f64) -> f64 {
         low + (high - low) * ((self.bits() >> 11) as f64 / (1u64 << 53) as f64)
     }
@@ -109,7 +109,7 @@ impl Permutation {
         self.walk(place, |(left, right), round| (right, left ^ self.noise(right, round)))
     }
 
-    /// The place that holds `value`.
+    /// Returns the place that holds `value`.
     pub fn find(&self, value: u64) -> u64 {
         self.walk(value, |(left, right), round| (right ^ self.noise(left, Self::ROUNDS - 1 - round), left))
     }

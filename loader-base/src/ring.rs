@@ -24,7 +24,7 @@ const MAX_SPARE_SLOTS: usize = 256;
 /// torch's pinned allocator rounds up to a power of two, and to this at least.
 const MIN_PINNED_SIZE: usize = 512;
 
-/// The size of a buffer that serves a slot of `length` bytes, and others of about that length.
+/// Returns the size of a buffer that serves a slot of `length` bytes, and others of about that length.
 pub fn pinned_size(length: usize) -> usize {
     length.max(MIN_PINNED_SIZE).next_power_of_two()
 }
@@ -33,7 +33,7 @@ fn no_memory(bytes: u64) -> Error {
     error!(Storage, "cannot allocate {}; use a smaller batch_size or memory", text::size(bytes))
 }
 
-/// An empty vector with room for `bytes`. Running out of memory is an error, not an abort.
+/// Returns an empty vector with room for `bytes`. Running out of memory is an error, not an abort.
 pub fn reserved(bytes: u64) -> Result<Vec<u8>> {
     let mut buffer = Vec::new();
     buffer.try_reserve_exact(bytes as usize).map_err(|_| no_memory(bytes))?;
@@ -46,7 +46,7 @@ pub fn zeroed(bytes: u64) -> Result<Vec<u8>> {
     Ok(buffer)
 }
 
-/// The first `length` bytes of a buffer that is reused, whatever they hold.
+/// Returns the first `length` bytes of a buffer that is reused, whatever they hold.
 pub fn scratch(buffer: &mut Vec<u8>, length: usize) -> Result<&mut [u8]> {
     // One huge sample must not keep its memory for the rest of the run.
     if buffer.len() < length || buffer.len() > (4 * length).max(64 << 20) {
@@ -100,7 +100,7 @@ impl Ring {
         })
     }
 
-    /// The bytes of slots in use, kept by the caller, or spare.
+    /// Returns the bytes of slots in use, kept by the caller, or spare.
     pub fn mapped(&self) -> u64 {
         self.mapped.load(Ordering::Relaxed)
     }
@@ -142,12 +142,12 @@ impl Ring {
         Some(buffers.remove(smallest))
     }
 
-    /// A slot of the ring or, if it is small, of ordinary memory.
+    /// Returns a slot of the ring or, if it is small, of ordinary memory.
     pub fn allocate(self: &Arc<Self>, length: usize) -> Result<Slot> {
         if length < SMALL_SLOT { Ok(Slot::ordinary(length)) } else { self.take(length) }
     }
 
-    /// A slot of `length` bytes, which hold whatever its last user left.
+    /// Takes a slot of `length` bytes, which hold whatever its last user left.
     pub fn take(self: &Arc<Self>, length: usize) -> Result<Slot> {
         let needed = length.max(1).next_multiple_of(PAGE);
         let mut spare = self.spare.lock();
@@ -219,7 +219,7 @@ impl Slot {
         Self { start, length, capacity, memory, pinned_size: None }
     }
 
-    /// The size of the buffer that would serve another such slot, if this one was asked for as a buffer.
+    /// Returns the size of the buffer that would serve another such slot, if this one was asked for as a buffer.
     pub fn pinned_size(&self) -> Option<usize> {
         self.pinned_size
     }
@@ -231,7 +231,7 @@ impl Slot {
         Self::new(start, length, words.len() * 8, Memory::Ordinary(words))
     }
 
-    /// An ordinary slot that holds these elements.
+    /// Returns an ordinary slot that holds these elements.
     pub fn of<const N: usize>(elements: impl ExactSizeIterator<Item = [u8; N]>) -> Self {
         let mut slot = Self::ordinary(elements.len() * N);
         slot.bytes_mut()
@@ -253,7 +253,7 @@ impl Slot {
         unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr(), self.length) }
     }
 
-    /// The address and length, for handing to another language.
+    /// Returns the address and length, for handing to another language.
     pub fn raw(&self) -> (NonNull<u8>, usize) {
         (self.start, self.length)
     }

@@ -24,12 +24,12 @@ pub fn count(number: u64, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
-/// A member's name or key, which may hold any bytes, for a message.
+/// Returns a member's name or key, which may hold any bytes, for a message.
 pub fn name(bytes: &[u8]) -> Cow<'_, str> {
     String::from_utf8_lossy(bytes)
 }
 
-/// Whether a character can drive a terminal, or reorder the text around it.
+/// Returns whether a character can drive a terminal, or reorder the text around it.
 pub fn is_unprintable(letter: char) -> bool {
     letter.is_control() || matches!(letter, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
@@ -43,12 +43,12 @@ pub fn printable(text: &str) -> Cow<'_, str> {
     text.chars().map(show).collect::<String>().into()
 }
 
-/// One word of a command that a message tells the user to run.
+/// Quotes one word of a command that a message tells the user to run.
 pub fn shell_word(word: &str) -> Cow<'_, str> {
     shlex::try_quote(word).unwrap_or(word.into())
 }
 
-/// The start of some text, in quotes, for a message.
+/// Returns the start of some text, in quotes, for a message.
 pub fn excerpt(text: &str) -> String {
     const LETTERS: usize = 60;
     let start: String = text.chars().take(LETTERS).collect();
@@ -56,7 +56,7 @@ pub fn excerpt(text: &str) -> String {
     format!("\"{start}\"{rest}")
 }
 
-/// The first few items, with commas between them.
+/// Returns the first few items, with commas between them.
 pub fn first_few(items: impl IntoIterator<Item = impl std::fmt::Display>) -> String {
     const SHOWN: usize = 5;
     first_so_many(items, SHOWN)

@@ -6,7 +6,7 @@ use std::any::Any;
 pub struct TypeMap(Vec<Box<dyn Any + Send>>);
 
 impl TypeMap {
-    /// The value of this type, which is made if there is none.
+    /// Returns the value of this type, which is made if there is none.
     pub fn get<T: Any + Send + Default>(&mut self) -> &mut T {
         let position = self.0.iter().position(|value| value.is::<T>()).unwrap_or_else(|| {
             self.0.push(Box::<T>::default());

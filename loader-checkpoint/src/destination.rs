@@ -65,7 +65,7 @@ impl Destination {
         Ok(self.file_names("parts")?.iter().filter_map(|file| PartMarker::parse(file)).collect())
     }
 
-    /// The checkpoints that exist, newest first.
+    /// Returns the checkpoints that exist, newest first.
     pub fn whole(&self) -> Result<Vec<Name>> {
         let parse = |file: &String| Name::parse(file.strip_suffix(LIST)?.strip_suffix('.')?);
         let names: BTreeSet<Name> = self.file_names("records")?.iter().filter_map(parse).collect();
@@ -203,7 +203,8 @@ impl Destination {
     }
 }
 
-/// A folder that is not there is empty, as in a store. A file that another rank prunes meanwhile is left out.
+/// Lists a folder's files. A folder that is not there is empty, as in a store. A file that another rank prunes meanwhile is
+/// left out.
 fn present_files(folder: &Path) -> Result<Vec<Listed>> {
     let tree = if_found(local::walk(folder, false))?.unwrap_or_default();
     match tree.faults.into_iter().find(|fault| fault.kind() != Kind::NotFound) {

@@ -92,7 +92,7 @@ impl Place {
         Ok(Self { staging: Staging::new(staging, &destination)?, destination: Destination(destination) })
     }
 
-    /// The checkpoints that exist, newest first.
+    /// Returns the checkpoints that exist, newest first.
     pub fn whole(&self) -> Result<Vec<Name>> {
         self.destination.whole()
     }

@@ -47,7 +47,7 @@ impl fmt::Display for Name {
     }
 }
 
-/// The folder of one rank's files, in staging and at the destination alike.
+/// Returns the folder of one rank's files, in staging and at the destination alike.
 pub fn folder_of(name: Name, rank: u64) -> String {
     format!("{name}/rank-{rank}")
 }

@@ -18,10 +18,10 @@ const FILES_AT_ONCE: usize = 4;
 /// A file, and the rank that saved it.
 type WantedFile<'a> = (u64, &'a SavedFile);
 
-/// The files of a rank's folder, by their names there.
+/// Returns the files of a rank's folder, by their names there.
 ///
-/// Where ranks saved different files of one name, a rank gets its own if the world is as it was. Otherwise none of
-/// them is this rank's, so it gets them all, each in a folder that names its rank.
+/// Where ranks saved different files of one name, a rank gets its own if the world is as it was. Otherwise none of them is
+/// this rank's, so it gets them all, each in a folder that names its rank.
 fn files_for(parts: &[RankPart], rank: u64, world_size: u64) -> BTreeMap<String, WantedFile<'_>> {
     let is_same_world = parts.len() as u64 == world_size;
     let all = || parts.iter().flat_map(|part| part.files.iter().map(|file| (part.rank, file)));
@@ -49,7 +49,7 @@ fn files_for(parts: &[RankPart], rank: u64, world_size: u64) -> BTreeMap<String,
     chosen
 }
 
-/// The loader's state for a rank, if the checkpoint has one.
+/// Returns the loader's state for a rank, if the checkpoint has one.
 pub fn state_for(parts: &[RankPart], rank: u64, world_size: u64) -> Result<Option<String>> {
     let first = parts[0].state.as_ref();
     let is_shared = parts.iter().all(|part| part.state.is_none() || part.state.as_ref() == first);

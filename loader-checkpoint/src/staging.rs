@@ -73,7 +73,7 @@ impl Staging {
         local::create_folder(&own).map(|()| Self(own))
     }
 
-    /// The file by which the ranks of a node tell each other that a loader is short of data.
+    /// Returns the file by which the ranks of a node tell each other that a loader is short of data.
     pub fn signal(&self) -> PathBuf {
         self.0.join("short-of-data")
     }
@@ -124,7 +124,7 @@ impl RunFolder {
         rustix::fs::statvfs(&self.0).map_or(u64::MAX, |disk| disk.f_bavail.saturating_mul(disk.f_frsize))
     }
 
-    /// Each checkpoint and rank whose files were all written.
+    /// Returns each checkpoint and rank whose files were all written.
     pub fn sealed(&self) -> Vec<(Name, u64)> {
         let rank_of =
             |file: &str| file.strip_prefix("rank-")?.strip_suffix(SEAL)?.strip_suffix('.')?.parse().ok();

@@ -50,7 +50,7 @@ fn read_bare(bytes: &[u8], dtype: Dtype) -> Result<Elements<'_>> {
 }
 
 impl Array {
-    /// What is kept of a first axis of `found` items.
+    /// Returns what is kept of a first axis of `found` items.
     fn kept(&self, found: usize, key: Key) -> Result<Range<usize>> {
         let length = self.length.unwrap_or(found);
         if found <= length {

@@ -15,7 +15,7 @@ const SHORT_DIGITS: usize = 9;
 #[derive(Deserialize)]
 pub struct Number(pub Dtype);
 
-/// Most numbers are a label of a few digits.
+/// Parses a label of a few digits, which is what most numbers are.
 fn short_label(data: &[u8]) -> Option<Scalar> {
     let is_short = (1..=SHORT_DIGITS).contains(&data.len()) && data.iter().all(u8::is_ascii_digit);
     let value = || data.iter().fold(0u32, |value, digit| 10 * value + u32::from(digit - b'0'));

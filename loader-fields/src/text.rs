@@ -15,7 +15,7 @@ const DECODE_NS: f64 = 100.0;
 #[derive(Deserialize)]
 pub struct Text;
 
-/// UTF-8, or whatever a byte-order mark says, without the mark.
+/// Decodes UTF-8, or the encoding that a byte-order mark names, and drops the mark.
 pub(super) fn unicode(data: &[u8]) -> Result<Cow<'_, str>> {
     let (encoding, mark) = encoding_rs::Encoding::for_bom(data).unwrap_or((encoding_rs::UTF_8, 0));
     let text = encoding.decode_without_bom_handling_and_without_replacement(&data[mark..]);

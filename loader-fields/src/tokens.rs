@@ -56,7 +56,7 @@ impl TokenLayout {
         }
     }
 
-    /// A cell's bytes for the row's tokens, and those for its padding.
+    /// Returns a cell's bytes for the row's tokens, and those for its padding.
     fn reserve<'a>(
         self,
         row: &RowView<'_>,
@@ -70,7 +70,7 @@ impl TokenLayout {
         Ok(out.split_at_mut(row.tokens() * dtype.size()).into())
     }
 
-    /// The lengths of the row's documents. Its padding counts as another, so that nothing attends to it.
+    /// Returns the lengths of the row's documents. Its padding counts as another, so that nothing attends to it.
     fn lengths(self, row: &RowView<'_>) -> impl Iterator<Item = usize> {
         let padding = Some(self.length - row.tokens()).filter(|&padding| padding > 0 && !self.flat);
         segment_lengths(row).chain(padding)

@@ -50,7 +50,7 @@ struct NotedColumn {
     checksum: u32,
 }
 
-/// The paths as they are stored: in order, and each once.
+/// Returns the paths as they are stored: in order, and each once.
 pub fn checked_names(names: impl IntoIterator<Item = String>) -> Result<Vec<String>> {
     let mut names: Vec<String> = names.into_iter().collect();
     names.sort_unstable();
@@ -65,7 +65,7 @@ pub fn checked_names(names: impl IntoIterator<Item = String>) -> Result<Vec<Stri
     }
 }
 
-/// The value at each path of a JSON member, or `None` if that cannot be read.
+/// Returns the value at each path of a JSON member, or `None` if that cannot be read.
 pub fn values_in(member: &[u8], is_gzipped: bool, paths: &[String]) -> Result<Option<Vec<Value<'static>>>> {
     let mut plain = Vec::new();
     if is_gzipped && compression::gunzip(member, MAX_GUNZIPPED, &mut plain).is_err() {
@@ -101,7 +101,7 @@ fn parse_value(literal: &str) -> Result<Value<'static>> {
     }
 }
 
-/// A shard's file. `columns` are in the order of their names.
+/// Encodes a shard's file of columns. `columns` are in the order of their names.
 pub fn encode(digest: Digest, keys: &Values, columns: &[(String, Values)]) -> Result<Vec<u8>> {
     write_file(digest, keys, columns).map_err(|cause| error!(Internal, "cannot write columns ({cause})"))
 }
@@ -212,7 +212,7 @@ impl Footer {
         Ok(footer)
     }
 
-    /// The chosen columns, and their types.
+    /// Returns the chosen columns, and their types.
     pub fn types(&self) -> BTreeMap<String, Option<ValueType>> {
         let chosen = self.note.columns.iter().filter(|(name, _)| *name != KEY);
         chosen.map(|(name, column)| (name.clone(), column.value_type)).collect()
@@ -223,7 +223,7 @@ impl Footer {
         chunks.find(|chunk| chunk.column_descr().name() == name).ok_or_else(damaged)
     }
 
-    /// Where a column is in a file of `size` bytes.
+    /// Returns where a column is in a file of `size` bytes.
     pub fn range(&self, name: &str, size: u64) -> Result<Range<u64>> {
         let chunk = self.chunk(name)?;
         let (start, length) = foreign(|| chunk.byte_range()).map_err(|_| damaged())?;

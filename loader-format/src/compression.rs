@@ -86,7 +86,7 @@ impl<R: BufRead, D: Read> Read for Streams<R, D> {
     }
 }
 
-/// The bytes of `input`, decompressed if they are compressed.
+/// Returns the bytes of `input`, decompressed if they are compressed.
 pub fn plain<'a>(mut input: impl BufRead + Send + 'a) -> Result<Box<dyn BufRead + Send + 'a>> {
     fn buffered<'a>(decoder: impl Read + Send + 'a) -> Box<dyn BufRead + Send + 'a> {
         Box::new(BufReader::with_capacity(BUFFER, decoder))

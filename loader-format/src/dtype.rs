@@ -63,7 +63,7 @@ impl fmt::Display for Scalar {
 trait Element {
     const SIZE: usize;
     fn read(bytes: &[u8]) -> Scalar;
-    /// `None` if the value does not fit.
+    /// Stores a value, or returns `None` if it does not fit.
     fn write(value: Scalar, out: &mut [u8]) -> Option<()>;
 }
 
@@ -85,7 +85,7 @@ macro_rules! element {
     )+};
 }
 
-/// A finite number must not become infinite.
+/// Rounds a value, or returns `None` if a finite number would become infinite.
 fn rounded<T: Copy + Into<f64>>(value: Scalar, round: fn(f64) -> T) -> Option<T> {
     Some(round(value.real())).filter(|&it| it.into().is_finite() || !value.real().is_finite())
 }
@@ -135,12 +135,13 @@ impl Dtype {
         with_element!(self, T => T::SIZE)
     }
 
-    /// The type that numpy writes as `f4` or `u1`.
+    /// Returns the type that numpy writes as `f4` or `u1`.
     pub fn from_code(code: &str) -> Option<Self> {
         Self::ALL.into_iter().find(|dtype| dtype.code() == code)
     }
 
-    /// numpy has no bfloat16 of its own. That of ml_dtypes and JAX is saved as two opaque bytes.
+    /// Returns numpy's code for the type. numpy has no bfloat16 of its own, and that of ml_dtypes and JAX is saved as two
+    /// opaque bytes.
     pub fn code(self) -> &'static str {
         ["b1", "u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f2", "f4", "f8", "V2"][self as usize]
     }

@@ -25,7 +25,7 @@ fn detect(bytes: &[u8]) -> &'static Encoding {
     detector.guess(None, Utf8Detection::Allow)
 }
 
-/// The text and its encoding, which is detected unless it is `given`. `what` names the bytes in messages.
+/// Returns the text and its encoding, which is detected unless it is `given`. `what` names the bytes in messages.
 pub fn decode<'a>(
     bytes: &'a [u8],
     given: Option<&'static Encoding>,

@@ -15,7 +15,7 @@ pub const ADVICE: &str = "install shardline[video]";
 
 /// An error of kind `Sample` means that the member is bad. A failure of the input is passed on as it is.
 pub trait Ffmpeg: Send + Sync {
-    /// Whether it is installed. The other methods are only called if it is.
+    /// Returns whether FFmpeg is installed. The other methods are only called if it is.
     fn is_available(&self) -> bool;
 
     /// Opens the first stream of sound, if there is one.

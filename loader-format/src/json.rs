@@ -73,7 +73,7 @@ pub fn parse(text: &str) -> Option<Value> {
     serde_json::from_str(&mark_non_finite(text).ok()?).ok()
 }
 
-/// A value that is written as this JSON text.
+/// Returns a value that is written as this JSON text.
 pub fn verbatim(text: impl Into<String>) -> Value {
     Value::Object(Map::from_iter([(VERBATIM_KEY.into(), Value::String(text.into()))]))
 }
@@ -91,7 +91,7 @@ pub fn real(value: f64) -> Value {
     }
 }
 
-/// Whether it is null, or the NaN that pandas writes for an empty cell.
+/// Returns whether it is null, or the NaN that pandas writes for an empty cell.
 pub fn is_missing(value: &Value) -> bool {
     value.is_null() || as_verbatim(value) == Some("NaN")
 }
@@ -102,7 +102,7 @@ pub fn to_string(value: &Value) -> String {
     text
 }
 
-/// A string without its quotes, and any other value as JSON.
+/// Returns a string without its quotes, and any other value as JSON.
 pub fn as_text(value: &Value) -> Cow<'_, str> {
     value.as_str().map_or_else(|| to_string(value).into(), Cow::from)
 }

@@ -9,7 +9,7 @@ use serde_json::value::RawValue;
 
 use crate::json::{mark_non_finite, unmark_non_finite};
 
-/// The JSON text of the value at `path`, if there is one.
+/// Returns the JSON text of the value at `path`, if there is one.
 ///
 /// A path is keys and list positions joined by dots. A key may have dots of its own.
 pub fn select<'a>(text: &'a str, path: Option<&str>) -> Result<Option<Cow<'a, str>>> {
@@ -19,7 +19,7 @@ pub fn select<'a>(text: &'a str, path: Option<&str>) -> Result<Option<Cow<'a, st
     })
 }
 
-/// As [`select`] for each of several paths. Every list and object on their way is parsed once.
+/// Does what [`select`] does for each of several paths. Every list and object on their way is parsed once.
 pub(crate) fn select_each(text: &str, paths: &[String]) -> Result<Vec<Option<String>>> {
     let marked = mark_non_finite(text)?;
     let mut root = Node::parse(&marked)?;

@@ -82,7 +82,7 @@ impl TryFrom<String> for Digest {
     }
 }
 
-/// The `N` bytes at `at`, for `from_le_bytes`.
+/// Returns the `N` bytes at `at`, for `from_le_bytes`.
 #[inline]
 pub fn array<const N: usize>(bytes: &[u8], at: usize) -> [u8; N] {
     std::array::from_fn(|i| bytes[at + i])

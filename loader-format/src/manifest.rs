@@ -87,13 +87,13 @@ impl ColumnList {
     /// Keys with dots in them make an extension for each sample, so only this many columns are listed.
     const MAX_BUILT_IN: usize = 1000;
 
-    /// The columns that have values.
+    /// Returns the columns that have values.
     pub fn names(&self) -> Vec<String> {
         let chosen = self.chosen.iter().filter(|(_, value_type)| value_type.is_some()).map(|(name, _)| name);
         self.built_in.keys().chain(chosen).collect::<BTreeSet<_>>().into_iter().cloned().collect()
     }
 
-    /// For each extension of arrays, the sum of their lengths. A sum that overflowed is left out.
+    /// Returns the sum of the arrays' lengths for each extension that holds arrays. A sum that overflowed is left out.
     fn lengths(&self) -> BTreeMap<String, u64> {
         let exact = self.built_in.iter().filter(|(_, total)| total.sum < u64::MAX);
         exact.filter_map(|(name, total)| Some((name.strip_suffix(LENGTH)?.to_owned(), total.sum))).collect()
@@ -105,7 +105,7 @@ impl ColumnList {
         }
     }
 
-    /// Whether there are so few built-in columns that [`trim`](Self::trim) has left none out.
+    /// Returns whether there are so few built-in columns that [`trim`](Self::trim) has left none out.
     pub fn is_complete(&self) -> bool {
         self.built_in.len() < Self::MAX_BUILT_IN
     }
@@ -140,7 +140,7 @@ impl Listing {
         Self { name, size, samples, digest, index_size, lengths: BTreeMap::new(), url: None }
     }
 
-    /// The entry of a shard whose columns are known.
+    /// Returns the entry of a shard whose columns are known.
     pub fn of(name: String, shard: &IndexedShard) -> Self {
         Self { lengths: shard.columns.lengths(), ..Self::new(name, shard.summary) }
     }
@@ -150,12 +150,12 @@ impl Listing {
     }
 }
 
-/// Whether a name stays inside the folder that it is joined to.
+/// Returns whether a name stays inside the folder that it is joined to.
 pub fn is_inside(name: &str) -> bool {
     name.split('/').all(|part| !matches!(part, "" | "." | "..")) && !name.contains('\0')
 }
 
-/// A shard's name in [`PREVIOUS`]. It is not that of a tar, so that no pattern for the new shards finds it.
+/// Returns a shard's name in [`PREVIOUS`]. It is not that of a tar, so that no pattern for the new shards finds it.
 pub fn retired_name(digest: Digest) -> String {
     format!("{digest}.old")
 }
@@ -164,12 +164,12 @@ pub fn staged_name(plan: Digest, name: &str) -> String {
     format!("{STAGED}{plan}-{name}")
 }
 
-/// The name that a staged file is given in the end.
+/// Returns the name that a staged file is given in the end.
 pub fn name_after_staging(name: &str) -> Option<&str> {
     Some(name.strip_prefix(STAGED)?.split_once('-')?.1)
 }
 
-/// The digest of shards in an order, whatever their names.
+/// Returns the digest of these shards in their order, whatever their names.
 pub fn digest(shards: impl IntoIterator<Item = Summary>) -> Digest {
     let mut digester = Digester::default();
     for shard in shards {
@@ -179,7 +179,7 @@ pub fn digest(shards: impl IntoIterator<Item = Summary>) -> Digest {
 }
 
 impl Manifest {
-    /// The shards keep the lengths of only those extensions that `columns` lists.
+    /// Creates a manifest. The shards keep the lengths of only those extensions that `columns` lists.
     pub fn new(mut shards: Vec<Listing>, columns: ColumnList, classes: Option<Vec<String>>) -> Self {
         let listed = columns.lengths();
         for shard in &mut shards {
@@ -225,7 +225,7 @@ impl Manifest {
         Ok(manifest)
     }
 
-    /// Whether the shards' lengths add up to the columns' totals. Those of an earlier release have none.
+    /// Returns whether the shards' lengths add up to the columns' totals. The shards of an earlier release have no lengths.
     pub fn has_all_lengths(&self) -> bool {
         self.columns.lengths().iter().all(|(extension, &total)| {
             let lengths = self.shards.iter().filter_map(|shard| shard.lengths.get(extension));
@@ -233,7 +233,7 @@ impl Manifest {
         })
     }
 
-    /// The digest of the dataset that it lists.
+    /// Returns the digest of the dataset that the manifest lists.
     pub fn digest(&self) -> Digest {
         digest(self.shards.iter().map(Listing::summary))
     }

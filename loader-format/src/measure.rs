@@ -63,7 +63,8 @@ impl Medium {
         }
     }
 
-    /// As [`of`](Self::of), but it also tells TypeScript from an MPEG transport stream by the member's first bytes.
+    /// Does what [`of`](Self::of) does, and also tells TypeScript from an MPEG transport stream by the member's first
+    /// bytes.
     pub fn of_member(extension: &str, head: &[u8]) -> Option<Self> {
         const PACKET: usize = 188;
         let has_sync_bytes = || head.iter().step_by(PACKET).take(3).eq(&[b'G'; 3]);

@@ -2,13 +2,13 @@
 
 use memchr::memchr;
 
-/// Where the last part of a path begins.
+/// Returns where the last part of a path begins.
 pub fn base_start(path: &[u8]) -> usize {
     // Names are short, so a plain loop beats a call to memchr.
     path.iter().rposition(|&byte| byte == b'/').map_or(0, |slash| slash + 1)
 }
 
-/// Whether an operating system left this file or folder behind, rather than the data's owner.
+/// Returns whether an operating system left this file or folder behind, rather than the data's owner.
 #[inline]
 pub fn is_junk(part: &[u8]) -> bool {
     const NAMES: [&[u8]; 5] =
@@ -16,7 +16,7 @@ pub fn is_junk(part: &[u8]) -> bool {
     part.starts_with(b".") || NAMES.iter().any(|name| part.eq_ignore_ascii_case(name))
 }
 
-/// Whether the first part of a path is like `__meta__`, which readers pass over.
+/// Returns whether the first part of a path is like `__meta__`, which readers pass over.
 fn is_metadata(path: &[u8]) -> bool {
     path.starts_with(b"__") && {
         let first = &path[..memchr(b'/', path).unwrap_or(path.len())];
@@ -24,7 +24,7 @@ fn is_metadata(path: &[u8]) -> bool {
     }
 }
 
-/// The place of the dot between key and extension, or `None` for a member of no sample.
+/// Returns the place of the dot between key and extension, or `None` for a member of no sample.
 #[inline]
 pub fn split(path: &[u8]) -> Option<usize> {
     let base = base_start(path);
@@ -32,12 +32,12 @@ pub fn split(path: &[u8]) -> Option<usize> {
     (!is_junk(&path[base..]) && !is_metadata(path) && !path.starts_with(b"__MACOSX/")).then_some(dot)
 }
 
-/// An extension as readers report it.
+/// Returns an extension as readers report it.
 pub fn extension(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).to_lowercase()
 }
 
-/// Whether a member's extension is `wanted`, which is in lower case.
+/// Returns whether a member's extension is `wanted`, which is in lower case.
 #[inline]
 pub fn has_extension(bytes: &[u8], wanted: &str) -> bool {
     let is_same = bytes.len() == wanted.len()
@@ -80,7 +80,7 @@ pub fn unescape(mut key: &[u8]) -> Vec<u8> {
     name
 }
 
-/// The form in which keys are compared: as it was before it was escaped, and without tar's `./`.
+/// Returns the form in which keys are compared: as it was before it was escaped, and without tar's `./`.
 pub fn plain_key(key: &[u8]) -> Vec<u8> {
     unescape(key.strip_prefix(b"./").unwrap_or(key))
 }

@@ -17,7 +17,7 @@ pub fn damaged() -> Error {
 }
 
 impl Header {
-    /// The header, and the bytes after it.
+    /// Returns the header, and the bytes after it.
     pub fn split(bytes: &[u8]) -> Result<(Self, &[u8])> {
         ensure!(!bytes.is_empty(), Sample, "it is empty, and a .npy file has at least a header");
         ensure!(
@@ -33,7 +33,7 @@ impl Header {
         Ok((Self(text::name(header).replace('"', "'")), data))
     }
 
-    /// The text from a key's value on.
+    /// Returns the text from a key's value on.
     fn value(&self, key: &str) -> Result<&str> {
         let after_key = self.0.split_once(key).ok_or_else(damaged)?.1;
         Ok(after_key.trim_start().strip_prefix(':').ok_or_else(damaged)?.trim_start())
@@ -74,7 +74,7 @@ pub struct Vector {
 }
 
 impl Vector {
-    /// `head` is the start of a file of `size` bytes.
+    /// Parses the header from `head`, which is the start of a file of `size` bytes.
     pub fn parse(head: &[u8], size: u64) -> Result<Self> {
         let (header, after) = Header::split(head)?;
         let shape = header.shape()?;
@@ -102,12 +102,12 @@ pub fn lengths(file: &[u8]) -> Result<Vec<u64>> {
     converted.map(|()| lengths).map_err(|_| error!(Sample, "it holds a negative length"))
 }
 
-/// The length of the first axis, given at least the header.
+/// Returns the length of the first axis, given at least the header.
 pub fn first_axis(bytes: &[u8]) -> Option<i64> {
     Header::split(bytes).ok()?.0.shape().ok()?.first().copied()?.try_into().ok()
 }
 
-/// An array of little-endian `elements` in C order, whose type numpy writes as `code`, such as `f4`.
+/// Encodes an array of little-endian `elements` in C order, whose type numpy writes as `code`, such as `f4`.
 pub fn encode(code: &str, shape: &[usize], elements: &[u8]) -> Vec<u8> {
     let sides: String = shape.iter().map(|side| format!("{side},")).collect();
     let header = format!("{{'descr': '<{code}', 'fortran_order': False, 'shape': ({sides})}}");

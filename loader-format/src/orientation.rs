@@ -46,7 +46,7 @@ fn find_chunk<'a>(
 impl Orientation {
     pub const UPRIGHT: Self = Self(1);
 
-    /// Any number but those that EXIF defines is taken as upright.
+    /// Wraps an EXIF orientation. A number that EXIF does not define is taken as upright.
     pub fn new(number: u16) -> Self {
         if (1..=8).contains(&number) { Self(number as u8) } else { Self::UPRIGHT }
     }

@@ -33,7 +33,7 @@ fn not_whole() -> Error {
     error!(Sample, "the index does not mark a whole sample; run `shardtool index --overwrite`")
 }
 
-/// The error for a layer whose sample is not the one that it should add to.
+/// Returns the error for a layer whose sample is not the one that it should add to.
 pub fn misaligned_layer() -> Error {
     error!(
         Data,
@@ -48,7 +48,7 @@ impl Layout {
         Ok(Sample { layout: self, bytes: Parts::One(bytes) })
     }
 
-    /// Like [`parse`](Self::parse), for a sample's bytes followed by its bytes in each layer.
+    /// Parses like [`parse`](Self::parse), for a sample's bytes followed by its bytes in each layer.
     #[inline]
     pub fn read<'a>(&'a mut self, parts: &'a [&'a [u8]]) -> Result<Sample<'a>> {
         self.find_members(parts)?;

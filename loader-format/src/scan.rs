@@ -72,7 +72,7 @@ impl<R: BufRead> Walker<R> {
         passed
     }
 
-    /// The next entry. The caller must then read its [`data`](Self::data).
+    /// Returns the next entry. The caller must then read its [`data`](Self::data).
     pub fn entry(&mut self) -> Result<Option<Found>> {
         let (mut overrides, mut follows_end) = (Overrides::default(), false);
         self.headers.clear();
@@ -131,7 +131,7 @@ impl<R: BufRead> Walker<R> {
     }
 }
 
-/// A failed read at `offset` of a file that may be compressed.
+/// Describes a failed read at `offset` of a file that may be compressed.
 pub fn read_error(offset: u64, cause: io::Error) -> Error {
     match cause.kind() {
         // These come from a decompressor.
@@ -193,7 +193,7 @@ impl<R: BufRead> Scanner<R> {
         Self { describer: Some((columns.to_vec(), SampleScan::default())), ..Self::new(input, None) }
     }
 
-    /// The bytes read so far.
+    /// Returns the number of bytes read so far.
     pub fn offset(&self) -> u64 {
         self.walker.offset
     }

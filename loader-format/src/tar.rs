@@ -69,7 +69,7 @@ impl<'a> Header<'a> {
         number(&self.0[124..136]).ok_or_else(|| error!(Data, "a tar header has no valid size"))
     }
 
-    /// The size of an extension header's data.
+    /// Returns the size of an extension header's data.
     pub(crate) fn extension_size(self) -> Result<usize> {
         let size = self.size()?;
         ensure!(
@@ -119,7 +119,7 @@ impl Overrides {
         Ok(())
     }
 
-    /// Each record is `LENGTH KEY=VALUE\n`, where the length counts the whole record.
+    /// Applies the records of a pax header. Each is `LENGTH KEY=VALUE\n`, where the length counts the whole record.
     fn absorb_pax(&mut self, mut data: &[u8]) -> Option<()> {
         while data.first().is_some_and(|&byte| byte != 0) {
             let space = data.iter().position(|&byte| byte == b' ')?;
@@ -137,7 +137,7 @@ impl Overrides {
         Some(())
     }
 
-    /// The name that a link points to.
+    /// Returns the name that a link points to.
     pub fn link(&self, header: Header<'_>) -> Vec<u8> {
         self.link.clone().unwrap_or_else(|| until_nul(&header.0[157..257]).to_vec())
     }
@@ -176,7 +176,7 @@ fn decimal(text: &[u8]) -> Option<u64> {
     digits(text, 10).filter(|_| !text.is_empty())
 }
 
-/// Octal text, or big-endian bytes after 0x80 for values that octal cannot hold.
+/// Parses a number of a header. It is octal text, or big-endian bytes after 0x80 for values that octal cannot hold.
 #[inline]
 fn number(field: &[u8]) -> Option<u64> {
     // Nearly all sizes are eleven digits and a terminator.
@@ -198,7 +198,7 @@ fn unusual_number(field: &[u8]) -> Option<u64> {
     digits(field[..end].trim_ascii(), 8)
 }
 
-/// The bytes that [`write_header`], the data and its padding take.
+/// Returns the bytes that [`write_header`], the data and its padding take.
 pub fn member_length(name_length: usize, size: u64) -> u64 {
     let long_name = if name_length > 100 { BLOCK as u64 + padded(name_length as u64 + 1) } else { 0 };
     long_name + BLOCK as u64 + padded(size)
@@ -232,7 +232,7 @@ pub fn write_member(out: &mut Vec<u8>, name: &[u8], data: &[u8]) {
     out.extend_from_slice(padding(data.len() as u64));
 }
 
-/// The zeros that follow `size` bytes of data.
+/// Returns the zeros that follow `size` bytes of data.
 pub fn padding(size: u64) -> &'static [u8] {
     &END_MARKER[..(padded(size) - size) as usize]
 }

@@ -49,7 +49,7 @@ impl fmt::Display for ValueType {
     }
 }
 
-/// The type that holds both, where `None` stands for no value at all.
+/// Returns the type that holds both, where `None` stands for no value at all.
 pub fn common_type(earlier: Option<ValueType>, later: Option<ValueType>) -> Result<Option<ValueType>> {
     use ValueType::{Float64, Int64};
     match (earlier, later) {
@@ -121,7 +121,7 @@ impl Values {
         }
     }
 
-    /// A row of a column of text.
+    /// Returns a row of a column of text.
     pub fn text_at(&self, row: usize) -> &[u8] {
         let start = row.checked_sub(1).map_or(0, |before| self.words[before]);
         &self.text[start as usize..self.words[row] as usize]

@@ -73,7 +73,7 @@ impl Row {
 
 #[pymethods]
 impl Row {
-    /// Only pickle makes a row in Python.
+    /// Rebuilds a row for pickle. Nothing else makes one in Python.
     #[new]
     fn new(source: u16, index: u64, epoch: u64, pad: bool, bucket: u16) -> Self {
         Self { source, index, epoch, pad, bucket }
@@ -84,7 +84,7 @@ impl Row {
     }
 }
 
-/// A name from a tar, as Python's tarfile decodes it.
+/// Returns a name from a tar, as Python's tarfile decodes it.
 pub fn name<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Bound<'py, PyAny>> {
     let leniently = |_| PyBytes::new(py, bytes).call_method1("decode", ("utf-8", "surrogateescape"));
     PyString::from_bytes(py, bytes).map(Bound::into_any).or_else(leniently)

@@ -10,7 +10,7 @@ use crate::stats::duration;
 #[pyclass(frozen, module = "shardline._native")]
 pub struct TakenStep(pub Step);
 
-/// The lines, the figures as JSON, and the page. There must be a step.
+/// Returns the lines, the figures as JSON, and the page. There must be a step.
 #[pyfunction]
 pub fn bench_outcome(
     py: Python<'_>,

@@ -35,7 +35,7 @@ impl Buffer {
     }
 }
 
-/// The bytes of another object's buffer, which must not change while they are in use.
+/// Returns the bytes of another object's buffer, which must not change while they are in use.
 #[allow(unsafe_code)]
 pub fn bytes_of(buffer: &PyBuffer<u8>) -> Result<&[u8]> {
     ensure!(buffer.is_c_contiguous(), Internal, "a buffer's bytes are not contiguous");

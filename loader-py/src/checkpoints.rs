@@ -51,7 +51,7 @@ impl CheckpointPlace {
         })
     }
 
-    /// The name and step of each checkpoint, newest first.
+    /// Returns the name and step of each checkpoint, newest first.
     fn whole(&self, py: Python<'_>) -> PyResult<Vec<(String, u64)>> {
         detached(py, || Ok(self.0.whole()?.iter().map(|name| (name.to_string(), name.step)).collect()))
     }

@@ -106,7 +106,7 @@ impl Data {
         })
     }
 
-    /// Each source comes with whether the caller gave it as a path object.
+    /// Pins the sources' names. Each source comes with whether the caller gave it as a path object.
     #[staticmethod]
     fn pin(
         py: Python<'_>,
@@ -131,7 +131,7 @@ impl Data {
         })
     }
 
-    /// Each change is its first row, and an amount for each source.
+    /// Creates a blend. Each change is its first row, and an amount for each source.
     #[staticmethod]
     #[pyo3(signature = (*sources, names, shares, repeats, changes))]
     fn blend(
@@ -161,7 +161,7 @@ impl Data {
         detached(py, || Ok(Self::of_rows(Arc::new(TokenRows::new(self.dataset()?.clone(), &options)?))))
     }
 
-    /// If its rows are tokens, this is their length and the extension of their member.
+    /// Returns the length of the rows and the extension of their member, if the rows are tokens.
     #[getter]
     fn token_row(&self) -> Option<(u64, &str)> {
         let RowShape::Tokens { length, extension } = self.core.shape() else { return None };
@@ -178,7 +178,7 @@ impl Data {
         self.core.blend().is_some()
     }
 
-    /// Each piece holds int64 values, none of which is negative.
+    /// Selects samples by number. Each piece holds int64 values, none of which is negative.
     fn subset(&self, py: Python<'_>, pieces: &Bound<'_, PyAny>) -> PyResult<Self> {
         let mut bitmap = Bitmap::new();
         for piece in pieces.try_iter()? {
@@ -189,12 +189,12 @@ impl Data {
         detached(py, || self.subset_of(bitmap))
     }
 
-    /// `mask` has a bit for each sample, the lowest of each byte first.
+    /// Selects samples by a mask that has a bit for each sample, the lowest of each byte first.
     fn subset_by_mask(&self, py: Python<'_>, mask: &[u8]) -> PyResult<Self> {
         detached(py, || self.subset_of(bitmap_of_mask(mask)))
     }
 
-    /// There is no subset if no key was found.
+    /// Selects samples by key. There is no subset if no key was found.
     fn subset_by_keys(
         &self,
         py: Python<'_>,

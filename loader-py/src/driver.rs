@@ -33,7 +33,7 @@ impl Drop for Driver {
     }
 }
 
-/// A state crosses as the JSON that users keep it in.
+/// Converts a state to the JSON that users keep it in.
 fn state_text(state: &State) -> String {
     serde_json::json!(state).to_string()
 }
@@ -91,7 +91,7 @@ impl Driver {
         detached(py, || self.core().seek(step))
     }
 
-    /// Each row's source, and its number there.
+    /// Returns each row's source, and its number there.
     fn samples_at(&self, py: Python<'_>, epoch: Option<u64>, step: u64) -> PyResult<Vec<(u16, u64)>> {
         detached(py, || {
             Ok(self.core().rows_at(epoch, step)?.iter().map(|row| (row.id.source, row.id.index)).collect())
@@ -106,7 +106,7 @@ impl Driver {
         detached(py, || self.core().load_state(&State::from_json(state)?))
     }
 
-    /// The arguments of `restore`.
+    /// Returns the arguments of `restore`.
     fn snapshot(&self) -> (String, bool, bool, bool) {
         let Snapshot { state, is_chosen, is_loaded, has_begun } = self.core().snapshot();
         (state_text(&state), is_chosen, is_loaded, has_begun)

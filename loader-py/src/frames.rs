@@ -24,7 +24,7 @@ pub struct Frames {
 
 #[pymethods]
 impl Frames {
-    /// `options` are those of the core's `Image`.
+    /// Prepares to render the frames of one row. `options` are those of the core's `Image`.
     #[new]
     fn new(draws: &python_field::Draws, options: &Bound<'_, PyAny>) -> PyResult<Self> {
         Ok(Self { image: from_plain_values(options)?, key: draws.key, bucket: draws.bucket })
@@ -36,7 +36,7 @@ impl Frames {
         attached(options.py(), || image.check())
     }
 
-    /// From 0 to 1, for the place of the clip.
+    /// Returns a random number from 0 to 1 that chooses the place of the clip.
     #[getter]
     fn draw(&self) -> f64 {
         self.key.with(Draws::ClipTime as u64).generator().uniform(0.0, 1.0)

@@ -27,7 +27,7 @@ pub struct Cursor(pub order::Cursor);
 
 #[pymethods]
 impl Cursor {
-    /// Only pickle makes a cursor in Python.
+    /// Rebuilds a cursor for pickle. Nothing else makes one in Python.
     #[new]
     fn new(py: Python<'_>, text: &str) -> PyResult<Self> {
         attached(py, || from_json(text).map(Self))
@@ -94,7 +94,7 @@ impl Pipeline {
         attached(py, || Ok(Prefetcher::new(Arc::new(driver::Prefetcher::start(&self.0, at.0)?))))
     }
 
-    /// The portion that each row of a step is in, and the place after that step.
+    /// Returns the portion that each row of a step is in, and the place after that step.
     fn outline(&self, py: Python<'_>, at: &Cursor, portions: u64) -> PyResult<(Vec<u64>, Cursor)> {
         detached(py, || self.0.outline(at.0, portions).map(|outline| (outline.owners, Cursor(outline.after))))
     }
@@ -153,7 +153,7 @@ impl Pipeline {
         self.0.step_key(at.0).value() as u32
     }
 
-    /// A slot of the ring, holding whatever its last user left.
+    /// Returns a slot of the ring, holding whatever its last user left.
     fn slot(&self, py: Python<'_>, length: usize) -> PyResult<Buffer> {
         detached(py, || self.0.ring().take(length).map(Buffer))
     }
@@ -241,7 +241,7 @@ impl Prefetcher {
         self.core().open(iteration);
     }
 
-    /// The next batch if it is ready. Keeping the GIL for that saves having to wait for it again.
+    /// Returns the next batch if it is ready. Keeping the GIL for that saves having to wait for it again.
     fn poll(&self, py: Python<'_>) -> PyResult<Option<Batch>> {
         attached(py, || self.core().try_next().transpose())?.map(|batch| Batch::new(py, batch)).transpose()
     }
@@ -253,8 +253,8 @@ impl Prefetcher {
         }
     }
 
-    /// The next batch as a header and slots for `Pipeline.gather`, the place after it, and the seconds
-    /// that it waited on storage.
+    /// Returns the next batch as a header and slots for `Pipeline.gather`, the place after it, and the seconds that it
+    /// waited on storage.
     fn next_portion(&self, py: Python<'_>) -> PyResult<(String, Vec<Buffer>, Cursor, f64)> {
         let batch = detached(py, || self.core().next())?;
         let (after, storage_wait) = (Cursor(batch.after), batch.storage_wait.as_secs_f64());

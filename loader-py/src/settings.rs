@@ -82,7 +82,7 @@ pub fn from_plain_values<T: serde::de::DeserializeOwned>(value: &Bound<'_, PyAny
         .map_err(|cause| PyValueError::new_err(format!("an argument is out of range: {cause}")))
 }
 
-/// Each codec declares its own options, so a new one needs nothing here.
+/// Converts the fields' specifications. Each codec declares its own options, so a new one needs nothing here.
 pub fn fields(specs: Option<&Bound<'_, PyAny>>) -> PyResult<Fields> {
     let Some(specs) = specs else { return Ok(Fields::Members) };
     let field = |(plain, callback): (Bound<'_, PyAny>, Option<PythonCodec>)| {

@@ -16,7 +16,7 @@ pub struct Report(pub stats::Report);
 
 #[pymethods]
 impl Report {
-    /// Only pickle makes a report in Python.
+    /// Rebuilds a report for pickle. Nothing else makes one in Python.
     #[new]
     fn new(py: Python<'_>, text: &str) -> PyResult<Self> {
         attached(py, || from_json(text).map(Self))
@@ -34,7 +34,8 @@ impl Report {
         self.0.to_string()
     }
 
-    /// With the reads and memory of the actors that did the work, and what the network carried.
+    /// Returns the report with the reads and memory of the actors that did the work, and the bytes that the network
+    /// carried.
     fn served_by(&self, actors: Vec<PyRef<'_, Self>>, network_bytes: u64) -> Self {
         if actors.is_empty() {
             return Self(self.0.clone());
@@ -43,7 +44,7 @@ impl Report {
         Self(stats::Report { network_bytes, ..self.0.clone().served_by(&actors) }.advise())
     }
 
-    /// For a process that has ended, whose reads still count and whose memory does not.
+    /// Returns the report of a process that has ended, whose reads still count and whose memory does not.
     fn without_memory(&self) -> Self {
         Self(stats::Report { memory_bytes: 0, memory_limit_bytes: 0, ..self.0.clone() })
     }

@@ -75,7 +75,7 @@ pub fn split_query(text: &str) -> (&str, &str) {
     text.split_at(start.unwrap_or(text.len()))
 }
 
-/// The parameter of a query that names a version, and the other ones.
+/// Returns the parameter of a query that names a version, and the other ones.
 pub fn split_version(query: &str) -> (Option<&str>, Vec<&str>) {
     let is_version = |parameter: &&str| {
         let name = parameter.split('=').next().unwrap_or_default();

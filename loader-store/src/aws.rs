@@ -41,7 +41,7 @@ fn given_endpoint(options: &StorageOptions) -> Option<String> {
     given.next().map(|(_, value)| value.to_owned())
 }
 
-/// The endpoint that options or the environment name. A profile's is found later.
+/// Returns the endpoint that the options or the environment name. A profile's endpoint is found later.
 pub fn named_endpoint(options: &StorageOptions) -> Option<String> {
     given_endpoint(options).or_else(|| env_var("AWS_ENDPOINT_URL_S3")).or_else(|| env_var("AWS_ENDPOINT_URL"))
 }
@@ -148,20 +148,21 @@ fn located(
     })
 }
 
-/// object_store wants a virtual host's endpoint to name the bucket already. An IP address cannot.
+/// Puts the bucket's name into the endpoint's host, as object_store expects for a virtual host. Returns `None` for an IP
+/// address.
 fn with_bucket_in_host(endpoint: &str, bucket: &str) -> Option<String> {
     let is_named = url::Url::parse(endpoint).ok()?.domain()?.starts_with(&format!("{bucket}."));
     Some(if is_named { endpoint.into() } else { endpoint.replacen("://", &format!("://{bucket}."), 1) })
 }
 
-/// Whether the profile has `addressing_style = virtual` among its nested settings for S3.
+/// Returns whether the profile has `addressing_style = virtual` among its nested settings for S3.
 fn asks_for_virtual_hosts(profile: &SdkConfig) -> bool {
     let nested = setting(profile, "AWS_S3", "s3").unwrap_or_default();
     let mut pairs = nested.lines().filter_map(|line| line.split_once('='));
     pairs.any(|(key, value)| (key.trim(), value.trim()) == ("addressing_style", "virtual"))
 }
 
-/// A setting for S3, from the variable or the profile's key, with or without the service's name.
+/// Returns a setting for S3, from the variable or the profile's key, with or without the service's name.
 fn setting(profile: &SdkConfig, variable: &str, key: &str) -> Option<String> {
     let key = ServiceConfigKey::builder().service_id("S3").env(variable).profile(key).build().ok()?;
     profile
@@ -208,7 +209,8 @@ impl std::fmt::Debug for Credentials {
 }
 
 impl Credentials {
-    /// The services that issue credentials are behind the same private authority as the store.
+    /// Configures the clients of the services that issue credentials. They are behind the same private authority as the
+    /// store.
     fn provider_config(&self) -> Result<ProviderConfig, CredentialsError> {
         let config = ProviderConfig::without_region().with_region(Some(self.region.clone()));
         let Some(pem) = self.ca_bundle.clone() else { return Ok(config) };
@@ -227,7 +229,7 @@ impl Credentials {
         Ok(config.with_http_client(client))
     }
 
-    /// The chain is made anew each time, so that it rereads files that another program has renewed.
+    /// Looks for credentials. The chain is made anew each time, so that it rereads files that another program has renewed.
     async fn find(&self) -> Result<Held, CredentialsError> {
         let config = self.provider_config()?;
         let found = match &self.profile {

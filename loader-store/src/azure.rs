@@ -16,7 +16,7 @@ const SUFFIXES: [&str; 3] = ["core.windows.net", "core.chinacloudapi.cn", "core.
 
 type Settings = Vec<(Key, String)>;
 
-/// The name and the suffix in an account's host.
+/// Returns the name and the suffix in an account's host.
 pub fn account_of(host: &str) -> Option<(&str, &str)> {
     let (name, rest) = host.split_once('.')?;
     let suffix = rest.strip_prefix("blob.").or_else(|| rest.strip_prefix("dfs."))?;
@@ -72,7 +72,8 @@ fn value(settings: &Settings, key: Key) -> Option<&String> {
     settings.iter().rfind(|(other, _)| *other == key).map(|(_, value)| value)
 }
 
-/// What the Azure CLI reads and object_store does not, unless it is for another account than the given one.
+/// Returns the settings that the Azure CLI reads and object_store does not, unless they are for another account than the
+/// given one.
 fn exported_settings(given: &Settings) -> Result<Settings> {
     let mut settings = match env_var("AZURE_STORAGE_CONNECTION_STRING") {
         Some(text) => connection_string(&text)?,
@@ -97,7 +98,7 @@ fn exported_settings(given: &Settings) -> Result<Settings> {
     Ok(settings)
 }
 
-/// Whether `az login` has been run, and `az` is here to be asked for a token.
+/// Returns whether `az login` has been run, and `az` is here to be asked for a token.
 fn is_logged_in() -> bool {
     let folder =
         env_var("AZURE_CONFIG_DIR").map(PathBuf::from).or_else(|| Some(std::env::home_dir()?.join(".azure")));

@@ -64,7 +64,7 @@ pub fn no_retries() -> RetryConfig {
     RetryConfig { max_retries: 0, ..RetryConfig::default() }
 }
 
-/// The error of a builder of object_store's.
+/// Converts the error of an object_store builder.
 pub fn wrong_settings(cause: object_store::Error) -> Error {
     let shown = redact(&cause.to_string());
     match Failure::from(cause) {

@@ -18,7 +18,8 @@ const MIN_DIRECT_WRITE: u64 = 128 << 10;
 /// A part under this size is copied out of its blocks, which would take several times its memory.
 const MIN_KEPT_IN_PLACE: u64 = 8 * ALIGNMENT;
 
-/// `file` must be the caller's own, since it may be left in direct mode. `failed` describes an error.
+/// Reads parts of a file. `file` must be the caller's own, since it may be left in direct mode. `failed` describes an
+/// error.
 pub fn read(
     file: &File,
     parts: &[Range<u64>],
@@ -89,8 +90,8 @@ fn write_vectored(file: &File, mut vectors: &mut [IoSlice<'_>], mut at: u64) -> 
     Ok(())
 }
 
-/// The span is all the read-ahead that is wanted: the kernel's would stray into other ranks' shares. Asking for
-/// all of it first makes it one request to the disk.
+/// Asks the kernel for the whole span in one request to the disk, and turns off its read-ahead, which would stray into
+/// other ranks' shares.
 fn request_ahead(file: &File, span: Range<u64>) {
     local::read_no_further(file);
     #[cfg(target_os = "linux")]
@@ -134,7 +135,7 @@ impl Blocks {
         next.range.start <= self.range.end
     }
 
-    /// Where these bytes of the file are in the buffer.
+    /// Returns where these bytes of the file are in the buffer.
     fn place(&self, bytes: Range<u64>) -> Range<usize> {
         let at = |offset: u64| self.start + (offset - self.range.start) as usize;
         at(bytes.start)..at(bytes.end)
@@ -172,7 +173,7 @@ fn read_run(file: &File, run: &mut [Blocks]) -> io::Result<()> {
     Ok(())
 }
 
-/// The file may end inside the last block, but not before `wanted` does.
+/// Fills the vectors from the file. The file may end inside the last block, but not before `wanted` does.
 fn read_vectored(file: &File, mut vectors: &mut [IoSliceMut<'_>], wanted: Range<u64>) -> io::Result<()> {
     let mut at = wanted.start;
     while at < wanted.end {

@@ -81,7 +81,7 @@ impl Failure {
         Self::Transient("the request timed out".into())
     }
 
-    /// What a response that is not a success means. `wait` is the pause that it asks for.
+    /// Classifies a response that is not a success. `wait` is the pause that it asks for.
     pub(crate) async fn of_response(response: HttpResponse, wait: Option<Duration>) -> Self {
         let status = response.status();
         let header = |name| Some(response.headers().get(name)?.to_str().ok()?.to_owned());
@@ -140,7 +140,7 @@ impl Failure {
     }
 }
 
-/// The error for an answer that asking again would not change.
+/// Returns the error for an answer that asking again would not change.
 fn refusal(status: u16, code: &str, said: &str) -> Error {
     const LOG_IN: &str = "run `hf auth login` or export HF_TOKEN";
     match (status, code) {
@@ -172,7 +172,7 @@ fn refusal(status: u16, code: &str, said: &str) -> Error {
     }
 }
 
-/// `io::Error::source` passes over the error that it wraps.
+/// Returns an error's cause. `io::Error::source` alone would pass over the error that it wraps.
 fn cause_of<'a>(error: &'a (dyn StdError + 'static)) -> Option<&'a (dyn StdError + 'static)> {
     match error.downcast_ref::<io::Error>().and_then(io::Error::get_ref) {
         Some(wrapped) => Some(wrapped),
@@ -180,7 +180,7 @@ fn cause_of<'a>(error: &'a (dyn StdError + 'static)) -> Option<&'a (dyn StdError
     }
 }
 
-/// Whether the client itself refuses the request, as for a redirect to another protocol.
+/// Returns whether the client itself refuses the request, as for a redirect to another protocol.
 fn is_bad_request(error: &(dyn StdError + 'static)) -> bool {
     error.downcast_ref().is_some_and(reqwest::Error::is_builder)
 }

@@ -65,7 +65,7 @@ fn billed_project(payer: &str) -> Result<HeaderValue> {
     })
 }
 
-/// The default credentials, if they are of a type that object_store lacks.
+/// Returns the default credentials, if they are of a type that object_store lacks.
 fn federated(named: Option<String>) -> Result<Option<Federated>> {
     let of_gcloud =
         || Some(std::env::home_dir()?.join(".config/gcloud/application_default_credentials.json"));
@@ -97,7 +97,7 @@ struct Federated(AccessTokenCredentials);
 impl CredentialProvider for Federated {
     type Credential = GcpCredential;
 
-    /// The library keeps the token, and renews it. Its errors quote responses, so they are not shown.
+    /// Returns the token, which the library keeps and renews. Its errors quote responses, so they are not shown.
     async fn get_credential(&self) -> object_store::Result<Arc<GcpCredential>> {
         match self.0.access_token().await {
             Ok(found) => Ok(Arc::new(GcpCredential { bearer: found.token })),

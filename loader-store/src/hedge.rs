@@ -22,7 +22,8 @@ struct HedgeState {
 const MAX_CREDIT: f64 = 32.0;
 const MAX_COPIES: usize = 4;
 
-/// At S3's speed, 4 MB take about as long as the wait for the first byte.
+/// Returns how long a request of this size takes, relative to an empty one. At S3's speed, 4 MB take about as long as the
+/// wait for the first byte.
 fn weight(bytes: u64) -> f64 {
     1.0 + bytes as f64 / 4e6
 }

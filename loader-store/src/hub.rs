@@ -26,7 +26,7 @@ pub fn endpoint() -> Result<Url> {
     check_endpoint(&endpoint).and_then(|()| web_url(&endpoint)).map_err(|error| error.at("HF_ENDPOINT"))
 }
 
-/// Whether the Hub's token may go to this server.
+/// Returns whether the Hub's token may go to this server.
 pub fn serves(url: &Url) -> bool {
     [endpoint(), web_url(ENDPOINT)].into_iter().flatten().any(|hub| hub.origin() == url.origin())
 }
@@ -48,7 +48,7 @@ pub fn refuse_if_offline() -> Result<()> {
     Ok(())
 }
 
-/// The token that huggingface_hub would send.
+/// Returns the token that huggingface_hub would send.
 pub fn stored_token() -> Option<String> {
     if is_switched_on("HF_HUB_DISABLE_IMPLICIT_TOKEN") {
         return None;
@@ -97,7 +97,7 @@ pub fn split(text: &str) -> Result<(String, &str)> {
     Ok((format!("{kind}{owner}/{name}@{revision}"), path))
 }
 
-/// The repository and the revision of a host that [`split`] made.
+/// Returns the repository and the revision of a host that [`split`] made.
 fn parts(host: &str) -> (&str, &str) {
     host.split_once('@').unwrap_or((host, ""))
 }
@@ -152,7 +152,7 @@ fn not_the_hub() -> loader_base::Error {
     error!(Storage, "the server does not answer as the Hub does; check HF_ENDPOINT")
 }
 
-/// The repository's host, with the commit that its revision stands for now.
+/// Returns the repository's host, with the commit that its revision stands for now.
 pub async fn pin(repository: &Remote) -> Result<String> {
     #[derive(Deserialize)]
     struct Revision {
@@ -207,7 +207,7 @@ pub async fn list(folder: &Remote, recursive: bool) -> Result<Vec<Listed>> {
     Ok(files)
 }
 
-/// The URL in `Link: <URL>; rel="next"`.
+/// Returns the URL in `Link: <URL>; rel="next"`.
 fn next_page(headers: &HeaderMap) -> Option<&str> {
     let values = headers.get_all(http::header::LINK).iter().filter_map(|value| value.to_str().ok());
     let mut links = values.flat_map(|value| value.split('<')).filter_map(|link| link.split_once('>'));

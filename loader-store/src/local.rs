@@ -36,7 +36,8 @@ pub fn read_at(file: &File, path: &Path, buffer: &mut [u8], offset: u64) -> Resu
     file.read_exact_at(buffer, offset).map_err(|cause| read_error(path, cause))
 }
 
-/// NFS forgets an open file when another node replaces it, or after a failover. Its name may still serve.
+/// Returns whether NFS has forgotten an open file, as it does when another node replaces it or after a failover. Opening it
+/// again by name may still work.
 pub fn is_stale(cause: &io::Error) -> bool {
     cause.kind() == io::ErrorKind::StaleNetworkFileHandle
 }
@@ -57,7 +58,7 @@ pub fn read_no_further(file: &File) {
     let _ = file;
 }
 
-/// Whether the file is on a file system of this machine's own, and not behind a network or FUSE.
+/// Returns whether the file is on a file system of this machine's own, and not behind a network or FUSE.
 #[cfg(target_os = "linux")]
 pub fn is_on_a_disk(file: &File) -> bool {
     use libc::{

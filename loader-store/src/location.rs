@@ -45,7 +45,7 @@ impl Locator {
         Self { options, ..Self::default() }
     }
 
-    /// As [`parse`](Self::parse), for a server that must see none of the caller's credentials.
+    /// Parses like [`parse`](Self::parse), for a server that must see none of the caller's credentials.
     pub fn parse_as_stranger(&mut self, text: &str) -> Result<Location> {
         let options = self.options.for_stranger();
         self.stranger.get_or_insert_with(|| Box::new(Self::new(options))).parse(text)
@@ -64,7 +64,7 @@ impl Locator {
         Ok(Location::Remote(Remote::new(self.store(server)?, key, &query)))
     }
 
-    /// A revision on the Hub is asked for once, and then stands for one commit.
+    /// Returns the store for a server. A revision on the Hub is asked for once, and then stands for one commit.
     fn store(&mut self, server: Server) -> Result<Arc<Store>> {
         if let Some(store) = self.stores.get(&server) {
             return Ok(store.clone());
@@ -91,7 +91,7 @@ impl fmt::Display for Location {
 }
 
 impl Location {
-    /// A local path, made absolute so that a later change of folder does not move it.
+    /// Wraps a local path, and makes it absolute so that a later change of the working folder does not move it.
     pub fn local(path: &Path) -> Result<Self> {
         let home = path.strip_prefix("~").ok().zip(std::env::home_dir()).map(|(rest, home)| home.join(rest));
         let absolute = std::path::absolute(home.as_deref().unwrap_or(path));
@@ -107,27 +107,27 @@ impl Location {
         }
     }
 
-    /// Whether this is on a web server, which cannot be listed or written.
+    /// Returns whether this is on a web server, which cannot be listed or written.
     pub fn is_web(&self) -> bool {
         matches!(self, Self::Remote(remote) if remote.scheme().is_web())
     }
 
-    /// Whether this is on a web server or the Hub.
+    /// Returns whether this is on a web server or the Hub.
     pub fn is_read_only(&self) -> bool {
         self.is_web() || matches!(self, Self::Remote(remote) if remote.scheme() == Scheme::Hub)
     }
 
-    /// Whether its URL names an Azure account, and so chooses where the caller's credentials go.
+    /// Returns whether its URL names an Azure account, and so chooses where the caller's credentials go.
     pub fn names_account(&self) -> bool {
         matches!(self, Self::Remote(remote) if remote.scheme() == Scheme::Az && remote.host().contains('@'))
     }
 
-    /// Whether its URL names one version of an object.
+    /// Returns whether its URL names one version of an object.
     pub fn is_versioned(&self) -> bool {
         matches!(self, Self::Remote(remote) if remote.version_parameter().is_some())
     }
 
-    /// Its URL's query apart from any version, which is likely to be secret.
+    /// Returns the URL's query without any version. It is likely to be secret.
     pub fn signature(&self) -> String {
         match self {
             Self::Local(_) => String::new(),
@@ -135,7 +135,7 @@ impl Location {
         }
     }
 
-    /// The name to store in a file: with any version, and with no secret.
+    /// Returns the name to store in a file: with any version, and with no secret.
     pub fn public_name(&self) -> String {
         match self {
             Self::Local(_) => self.to_string(),
@@ -143,7 +143,7 @@ impl Location {
         }
     }
 
-    /// The name by which another process of the same job can open it. It may hold a secret.
+    /// Returns the name by which another process of the same job can open it. It may hold a secret.
     pub fn private_name(&self) -> String {
         match self {
             Self::Local(_) => self.to_string(),
@@ -171,7 +171,7 @@ impl Location {
         }
     }
 
-    /// The folder and the last part of the name.
+    /// Returns the folder and the last part of the name.
     pub fn split(&self) -> (Self, String) {
         match self {
             Self::Local(path) => {
@@ -190,8 +190,7 @@ impl Location {
         block_on(request).map_err(|error| error.at(format_args!("cannot {verb} {self}")))
     }
 
-    /// The size of the file here, or `None` for a folder or nothing. A server that will not tell
-    /// gives `u64::MAX`.
+    /// Returns the size of the file here, or `None` for a folder or nothing. A server that will not tell gives `u64::MAX`.
     pub fn size(&self) -> Result<Option<u64>> {
         match self {
             Self::Local(path) => match path.metadata() {
@@ -208,7 +207,7 @@ impl Location {
         }
     }
 
-    /// Whether parts of the file can be read without the rest.
+    /// Returns whether parts of the file can be read without the rest.
     pub fn has_ranges(&self) -> Result<bool> {
         match self {
             Self::Remote(remote) if self.is_web() => Ok(self.ask("read", remote.probe())?.1),
@@ -216,7 +215,7 @@ impl Location {
         }
     }
 
-    /// The whole file, which may hold at most `limit` bytes.
+    /// Reads the whole file, which may hold at most `limit` bytes.
     pub fn read(&self, limit: u64) -> Result<Vec<u8>> {
         match self {
             Self::Local(path) => {
@@ -230,7 +229,7 @@ impl Location {
         }
     }
 
-    /// As [`read`](Self::read), but a missing file is no error.
+    /// Reads like [`read`](Self::read), but returns `None` for a missing file.
     pub fn read_if_present(&self, limit: u64) -> Result<Option<Vec<u8>>> {
         if self.path().is_some() && self.size()?.is_none() {
             return Ok(None);
@@ -238,7 +237,7 @@ impl Location {
         if_found(self.read(limit))
     }
 
-    /// A number that changes when the file does, if its store tells.
+    /// Returns a number that changes when the file does, if its store tells.
     pub fn version(&self) -> Result<Option<i64>> {
         Ok(match self {
             Self::Local(path) => path.metadata().ok().map(|found| local::changed(&found)),
@@ -249,7 +248,7 @@ impl Location {
         })
     }
 
-    /// The files in this folder, sorted. Locally, hidden files are left out.
+    /// Returns the files in this folder, sorted. Locally, hidden files are left out.
     pub fn list(&self, recursive: bool) -> Result<Vec<Listed>> {
         let mut files = match self {
             Self::Local(path) => {

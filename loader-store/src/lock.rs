@@ -43,8 +43,8 @@ impl FolderLock {
         }
     }
 
-    /// Each writer puts its own lease down before it looks for those that rule it out, so of two rivals at least one
-    /// sees the other.
+    /// Takes the lock if it is free. Each writer puts its own lease down before it looks for those that rule it out, so of
+    /// two rivals at least one sees the other.
     fn try_take(folder: &Location, access: Access) -> Result<Option<Self>> {
         let _net = net::lease();
         // Looking first disturbs no holder, and on a full disk the leases of the dead make room for ours.
@@ -70,7 +70,7 @@ impl FolderLock {
         Ok(Some(Self { folder, lease }))
     }
 
-    /// The folder. Writes to it, and to what is joined to it, stop if the lock is lost.
+    /// Returns the locked folder. Writes to it, and to paths that are joined to it, stop if the lock is lost.
     pub fn folder(&self) -> &Location {
         &self.folder
     }

@@ -21,7 +21,8 @@ pub struct Mapping {
     identity: (u64, u64),
 }
 
-/// Under a limit on addresses, large shards would leave none for anything else.
+/// Returns whether shards may be mapped. Under a limit on address space they are not, because large shards would leave none
+/// for anything else.
 pub fn is_allowed() -> bool {
     env_switch("SHARDLINE_MMAP").unwrap_or(true) && getrlimit(Resource::As).current.is_none()
 }
@@ -39,7 +40,7 @@ impl Mapping {
         self.map.len() as u64
     }
 
-    /// Whether its file still has this name.
+    /// Returns whether the mapped file still has this name.
     pub fn is_at(&self, path: &Path) -> bool {
         path.metadata().is_ok_and(|found| (found.dev(), found.ino()) == self.identity)
     }

@@ -77,7 +77,7 @@ impl<T> AbortOnDrop<Result<T>> {
         self.outcome()?
     }
 
-    /// What the work gave, which can be had once. An interrupt ends only the wait, with the outer error.
+    /// Waits for the work's result, which can be taken once. An interrupt ends only the wait, with the outer error.
     pub fn outcome(&mut self) -> Result<Result<T>> {
         block_on(async { Ok((&mut self.0).await.map_err(lost).flatten()) })
     }

@@ -38,7 +38,7 @@ pub struct ReadOptions {
 }
 
 impl ReadOptions {
-    /// For a single read, into memory of its own.
+    /// Returns the options for a single read into memory of its own.
     pub fn plain(meter: &Arc<Meter>) -> Self {
         Self { pool: Pool::default(), meter: meter.clone(), is_direct: false }
     }
@@ -55,7 +55,7 @@ pub struct Object {
     relocation: Option<Relocation>,
 }
 
-/// Whether an error is one that an overwritten dataset gives.
+/// Returns whether an error is one that an overwritten dataset gives.
 fn may_have_moved(error: &Error) -> bool {
     matches!(error.kind(), Kind::NotFound | Kind::Data | Kind::Denied)
 }
@@ -65,18 +65,18 @@ impl Object {
         Self { location, size, version: OnceLock::new(), has_other_version: false.into(), relocation: None }
     }
 
-    /// For a file whose every piece the caller checks. Checksums decide for it, since replicas may differ in their
-    /// tags, and an index may be upgraded while it is read.
+    /// Describes a file of which the caller checks every piece. Only checksums decide whether it has changed, since
+    /// replicas may differ in their tags, and an index may be upgraded while it is read.
     pub fn checked(location: Location, size: Option<u64>, relocation: Relocation) -> Self {
         Self { relocation: Some(relocation), ..Self::new(location, size) }
     }
 
-    /// Whether replies have differed in their tags, which explains a wrong checksum.
+    /// Returns whether replies have differed in their tags, which explains a wrong checksum.
     pub fn has_other_version(&self) -> bool {
         self.has_other_version.load(Ordering::Relaxed)
     }
 
-    /// Where it is read from.
+    /// Returns the location that the object is read from now.
     pub fn current(&self) -> Cow<'_, Location> {
         self.relocation.as_ref().and_then(Relocation::found).map_or(Cow::Borrowed(&self.location), Cow::Owned)
     }
@@ -248,7 +248,7 @@ impl Object {
         remote.hedged(range.end - range.start, Some(traffic), attempt).await
     }
 
-    /// One request, whose reply is compared with the earlier ones.
+    /// Sends one request, and compares its reply with the earlier ones.
     pub(super) async fn get(
         &self,
         remote: &Remote,

@@ -54,7 +54,7 @@ impl StorageOptions {
         Ok(options)
     }
 
-    /// The options for a bucket's client. The Hub's token is not among them, though S3 and Azure know the name.
+    /// Returns the options for a bucket's client. The Hub's token is not among them, though S3 and Azure know the name.
     pub(super) fn for_bucket(&self) -> impl Iterator<Item = (&str, &str)> {
         let pairs = self.others.iter().map(|(key, value)| (key.as_str(), value.as_str()));
         pairs.filter(|&(key, value)| key != "token" || !super::hub::may_be_token(value))

@@ -46,7 +46,7 @@ impl Reader {
         Self::with(location, AHEAD, &Arc::default())
     }
 
-    /// A reader that holds about `ahead` bytes.
+    /// Opens a reader that holds about `ahead` bytes.
     pub fn with(location: &Location, ahead: u64, meter: &Arc<Meter>) -> Result<Self> {
         let remote = match location {
             Location::Local(path) => {

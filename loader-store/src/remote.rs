@@ -66,7 +66,7 @@ impl Remote {
         self.scheme() == other.scheme() && (self.scheme() == Scheme::Hub || self.host() == other.host())
     }
 
-    /// The name that tells this object from all others: the same bucket name can be on two servers.
+    /// Returns the name that tells this object from all others: the same bucket name can be on two servers.
     pub fn identity(&self) -> String {
         let options = &self.store.options;
         let given = || {
@@ -86,17 +86,17 @@ impl Remote {
             .map_or_else(|| self.to_string(), |query| format!("{self}?{query}"))
     }
 
-    /// The part of the query that names a version of the object.
+    /// Returns the part of the query that names a version of the object.
     pub(crate) fn version_parameter(&self) -> Option<&str> {
         split_version(&self.query).0
     }
 
-    /// The rest of the query.
+    /// Returns the query without the part that names a version.
     pub fn signature(&self) -> String {
         split_version(&self.query).1.join("&")
     }
 
-    /// The same object, which is written only while the fence allows.
+    /// Returns the same object, which is written only while the fence allows.
     pub(crate) fn fenced(&self, fence: Arc<Fence>) -> Self {
         Self { fence: Some(fence), ..self.clone() }
     }
@@ -110,7 +110,7 @@ impl Remote {
         Self { key, ..self.clone() }
     }
 
-    /// The folder and the last part of the name.
+    /// Returns the folder and the last part of the name.
     pub fn split(&self) -> (Self, String) {
         let (folder, name) = self.key.rsplit_once('/').unwrap_or(("", &self.key));
         let name = match self.scheme().is_web() {
@@ -205,7 +205,7 @@ impl Remote {
         if_found(read.await)
     }
 
-    /// Each page is a request of its own, and is retried by itself.
+    /// Lists the objects in this folder. Each page is a request of its own, and is retried by itself.
     async fn objects(&self, recursive: bool) -> Result<Vec<ObjectMeta>> {
         let prefix = client::path(&self.key)?;
         let prefix = &(!self.key.is_empty()).then(|| format!("{prefix}/"));

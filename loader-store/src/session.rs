@@ -136,7 +136,7 @@ impl Remote {
         }
     }
 
-    /// As [`retried`](Self::retried), with a second request for a straggler.
+    /// Retries like [`retried`](Self::retried), and also sends a second request for a straggler.
     pub(crate) async fn hedged<T, F>(
         &self,
         bytes: u64,

@@ -19,7 +19,7 @@ const SPREAD: f64 = 0.1;
 /// When each host may be asked again.
 static PAUSES: LazyLock<PerProcess<Mutex<HashMap<String, Instant>>>> = LazyLock::new(PerProcess::default);
 
-/// The wait that a response asks for. A success asks for one if it was the last that the quota allows.
+/// Returns the wait that a response asks for. A success asks for one if it was the last that the quota allows.
 pub fn requested_wait(status: StatusCode, headers: &HeaderMap) -> Option<Duration> {
     let text = |name: &str| headers.get(name)?.to_str().ok().map(str::trim);
     let is_refusal = matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE);
@@ -38,7 +38,8 @@ fn seconds(text: &str) -> Option<Duration> {
     Duration::try_from_secs_f64(text.parse().ok()?).ok()
 }
 
-/// `RateLimit` is `"name";r=0;t=55` for each quota, or `limit=100, remaining=0, reset=55` in earlier drafts.
+/// Returns the wait that a `RateLimit` header implies. Its value is `"name";r=0;t=55` for each quota, or `limit=100,
+/// remaining=0, reset=55` in earlier drafts.
 fn until_reset(value: &str, is_refusal: bool) -> Option<Duration> {
     let mut remaining = None;
     let mut resets = Vec::new();

@@ -41,7 +41,7 @@ pub struct Request {
 }
 
 impl Request {
-    /// The same request for another URL, which gets no credentials unless it has the same origin.
+    /// Points the request at another URL, which gets no credentials unless it has the same origin.
     pub fn redirect(&mut self, to: Url) {
         if to.origin() != self.url.origin() {
             let harmless = |name: HeaderName| Some((name.clone(), self.headers.get(name)?.clone()));
@@ -50,8 +50,8 @@ impl Request {
         self.url = to;
     }
 
-    /// S3 answers 200 as soon as it begins to copy an object or complete an upload, and tells in the body if that
-    /// then fails.
+    /// Returns whether a failure may come in the body of a 200 response. S3 answers 200 as soon as it begins to copy an
+    /// object or complete an upload.
     fn may_fail_late(&self) -> bool {
         let completes_upload = self.method == Method::POST
             && self.url.query().is_some_and(|query| query.starts_with("uploadId="));
@@ -155,7 +155,8 @@ impl Transport {
     }
 }
 
-/// Where a response sends its request. S3 names a bucket's region this way, and that needs a new signature.
+/// Returns the URL that a response redirects to, if it is to be followed. S3 also names a bucket's region this way, but
+/// that needs a new signature.
 fn redirect_of(request: &Request, response: &HttpResponse) -> Option<Url> {
     let is_followed = match response.status().as_u16() {
         307 | 308 => true,

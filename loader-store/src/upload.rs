@@ -51,7 +51,7 @@ struct Multipart {
 }
 
 impl Upload {
-    /// With `sync`, a finished local file outlasts a power cut.
+    /// Starts an upload. With `sync`, a finished local file outlasts a power cut.
     pub fn new(location: &Location, sync: bool) -> Result<Self> {
         let sink = match location {
             Location::Local(path) => Sink::File { file: local::temporary(path)?, path: path.clone(), sync },

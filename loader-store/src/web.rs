@@ -120,7 +120,7 @@ impl Web {
         }
     }
 
-    /// The answer of an API at `origin`, and its headers.
+    /// Calls an API at `origin`, and returns the headers and the body of its answer.
     pub async fn call(&self, origin: &Url, url: &Url) -> Result<(HeaderMap, Bytes), Failure> {
         let mut request = self.request(origin, None);
         request.redirect(url.clone());

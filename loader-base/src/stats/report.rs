@@ -104,7 +104,7 @@ pub struct Report {
 }
 
 impl Report {
-    /// With the reads and the memory of these loaders in place of its own. Latencies are the slowest one's.
+    /// Replaces the report's reads and memory with the totals of these loaders. Latencies are those of the slowest one.
     #[must_use]
     pub fn served_by(self, loaders: &[Self]) -> Self {
         let total = |of: fn(&Self) -> TrafficReport| {

@@ -15,7 +15,7 @@ impl ArrayType {
         self.dtype.size() * self.shape.iter().product::<usize>()
     }
 
-    /// The type of so many such arrays, stacked.
+    /// Returns the type of a stack of `rows` such arrays.
     pub fn stacked(&self, rows: usize) -> Self {
         Self { dtype: self.dtype, shape: [&[rows], &self.shape[..]].concat() }
     }
@@ -58,7 +58,7 @@ impl Ragged {
         self.offsets.len() - 1
     }
 
-    /// Where the last row ends.
+    /// Returns where the last row ends.
     pub(super) fn end(&self) -> usize {
         self.offsets[self.rows()]
     }

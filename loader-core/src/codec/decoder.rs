@@ -216,12 +216,12 @@ impl Decoder {
         }
     }
 
-    /// The bytes of a row in each column whose size is known beforehand.
+    /// Returns the bytes of a row in each column whose size is known beforehand.
     pub(crate) fn fixed_row_bytes(&self) -> impl Iterator<Item = usize> {
         self.named().iter().filter_map(|field| field.output.row_bytes())
     }
 
-    /// An empty part for each of these consecutive ranges of a plan's rows.
+    /// Returns an empty part for each of these consecutive ranges of a plan's rows.
     pub fn parts(
         &self,
         plan: &BatchPlan,

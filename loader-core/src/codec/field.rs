@@ -45,7 +45,7 @@ pub enum Missing {
 }
 
 impl Field {
-    /// A field that every sample must have.
+    /// Creates a field that every sample must have.
     pub fn new(name: &str, extensions: &[&str], codec: impl Codec + 'static) -> Self {
         Self {
             name: name.into(),

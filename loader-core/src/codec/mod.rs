@@ -218,7 +218,7 @@ impl Output {
         }
     }
 
-    /// The bytes of a row, if they are known beforehand.
+    /// Returns the bytes of a row, if they are known beforehand.
     fn row_bytes(&self) -> Option<usize> {
         match self {
             Self::Fixed(row) => Some(row.bytes()),

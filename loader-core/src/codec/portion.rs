@@ -65,7 +65,7 @@ impl Portion<'_> {
 }
 
 impl Decoder {
-    /// The batch whose rows are these, each given as a portion and a row of that.
+    /// Builds a batch from these rows. Each is given as the number of a portion and a row in that portion.
     pub fn gather(
         &self,
         portions: &[Portion<'_>],

@@ -8,7 +8,7 @@ use loader_format::{Dtype, Scalar};
 
 use super::{ArrayType, ByteStrings, Column, Joining, Output, Ragged};
 
-/// The name of the further column that a field gives, and what that holds.
+/// Returns the name of the extra column that a field gives, and a description of what it holds.
 pub(crate) fn companion(name: &str, output: &Output) -> Option<(String, &'static str)> {
     match output {
         Output::Padded { .. } => Some((format!("{name}_length"), "the lengths")),
@@ -35,7 +35,7 @@ pub(crate) fn check_padding(rows: &Ragged, output: &Output, keys: &ByteStrings, 
     Ok(())
 }
 
-/// The stacked column, and its companion if it has one.
+/// Returns the stacked column, and its companion if it has one.
 pub fn stack(
     rows: Ragged,
     name: &str,
@@ -131,7 +131,7 @@ fn document_numbers(lengths: &Ragged, rows: usize, ring: &Arc<Ring>) -> Result<C
     Ok(Column::Dense { slot, array })
 }
 
-/// The arrays may differ only in their first `free_axes` sides.
+/// Checks that the arrays differ only in their first `free_axes` dimensions.
 fn check_alike(arrays: &[&ArrayType], free_axes: usize, keys: &ByteStrings, advice: &str) -> Result<()> {
     let first = arrays[0];
     let differs = |other: &&ArrayType| {

@@ -27,7 +27,7 @@ impl Dataset {
         Ok(pages::load(&self.access.get().entries, shard, page, meter)?[at])
     }
 
-    /// What the indexes say of each of a sample's parts.
+    /// Returns what the indexes say of each of a sample's parts.
     pub fn listed(&self, place: Place<'_>, meter: &Arc<Meter>) -> Result<Vec<ListedSample>> {
         let listed = |(shard, row): (&Arc<Shard>, u64)| {
             let (page, at) = shard.page_of(row);

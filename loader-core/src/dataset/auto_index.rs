@@ -23,8 +23,8 @@ const CHECKED_WHOLE: u64 = 1 << 20;
 /// The number of a tar's first bytes that are hashed into the name of its index.
 const NAMING_BYTES: u64 = 4096;
 
-/// The index of each tar. Ranks that come at once share the work: each first takes the tars that
-/// nobody has begun, and then waits for the rest.
+/// Returns the index of each tar, and builds those that are missing. Ranks that start together share the work: each first
+/// takes the tars that no other has begun, and then waits for the rest.
 pub fn ensure(tars: &[&Path]) -> Result<Vec<(Location, IndexedShard)>> {
     let folder = folder()?;
     let threads = parallel::io_threads();

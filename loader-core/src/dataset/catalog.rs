@@ -40,7 +40,7 @@ impl Catalog {
         matches!(self.columns.chosen.get(column), Some(Some(_)))
     }
 
-    /// The command that upgrades the indexes, and adds a chosen column if one is given.
+    /// Returns the command that upgrades the indexes, and adds a chosen column if one is given.
     pub fn index_command(&self, column: Option<&str>) -> String {
         let mut command = format!("shardtool index {}", text::shell_word(&self.folder.to_string()));
         if let Some(column) = column {

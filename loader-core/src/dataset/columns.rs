@@ -27,7 +27,7 @@ impl Dataset {
         self.catalogs().into_iter().flat_map(|it| it.columns.built_in.keys()).map(String::as_str).collect()
     }
 
-    /// The columns that [`column`](Self::column) gives, by their full names.
+    /// Returns the columns that [`column`](Self::column) gives, by their full names.
     pub fn column_names(&self) -> Vec<String> {
         let mut names: BTreeSet<String> = self.built_in_names().into_iter().map(Into::into).collect();
         names.extend(self.chosen_names().into_iter().filter(|name| self.has_chosen(name)));
@@ -54,7 +54,7 @@ impl Dataset {
         names.into_iter().collect()
     }
 
-    /// The extensions of the members that have this built-in column.
+    /// Returns the extensions of the members that have this built-in column.
     pub fn members_with(&self, measure: &str) -> BTreeSet<&str> {
         let names = self.built_in_names().into_iter();
         names.filter_map(|name| name.strip_suffix(measure)?.strip_suffix('.')).collect()
@@ -65,19 +65,19 @@ impl Dataset {
         self.shard_without_columns().is_none().then(|| self.members_with(BYTES))
     }
 
-    /// Like [`extensions`](Self::extensions), but also `None` if a manifest may have left out the rarest ones.
+    /// Returns the same as [`extensions`](Self::extensions), or `None` if a manifest may have left out the rarest ones.
     pub(crate) fn all_extensions(&self) -> Option<BTreeSet<&str>> {
         self.extensions().filter(|_| self.catalogs().iter().all(|catalog| catalog.columns.is_complete()))
     }
 
-    /// The member that chosen columns come from: `json`, or failing that one like `meta.json`.
+    /// Returns the member that chosen columns come from: `json`, or failing that one like `meta.json`.
     pub(crate) fn json_member(&self) -> Option<&str> {
         let members = self.members_with(BYTES).into_iter();
         let is_json = |member: &&str| member.trim_end_matches(".gz").rsplit('.').next() == Some("json");
         members.filter(is_json).min_by_key(|member| member.trim_end_matches(".gz") != "json")
     }
 
-    /// Whether this chosen column is stored for every sample. Some of its values may still be missing.
+    /// Returns whether this chosen column is stored for every sample. Some of its values may still be missing.
     pub fn has_chosen(&self, name: &str) -> bool {
         match &self.view {
             View::Shards { catalogs, .. } => catalogs.iter().all(|catalog| catalog.has_chosen(name)),
@@ -89,7 +89,7 @@ impl Dataset {
         }
     }
 
-    /// Whether any part of it has a chosen column of text with this name.
+    /// Returns whether any part of it has a chosen column of text with this name.
     pub(crate) fn is_text_column(&self, name: &str) -> bool {
         match &self.view {
             View::Shards { catalogs, .. } => {
@@ -106,7 +106,7 @@ impl Dataset {
         }
     }
 
-    /// The layer whose prefix a chosen column's name begins with, and the rest of that name.
+    /// Returns the layer whose prefix a chosen column's name begins with, and the rest of that name.
     fn prefixed_layer<'a>(&self, name: &'a str) -> Option<(&Layer, &'a str)> {
         match &self.view {
             View::Subset { parent, .. } => parent.prefixed_layer(name),
@@ -187,7 +187,7 @@ impl Dataset {
         error!(Usage, "there is no column {name:?}{present}; {advice}")
     }
 
-    /// A shard whose index has version 1, if there is one.
+    /// Returns a shard whose index has version 1, if there is one.
     pub fn shard_without_columns(&self) -> Option<&Shard> {
         let mut shards = self.leaves().into_iter().flat_map(Self::shards);
         shards.find(|shard| shard.summary.index_size.is_none()).map(|shard| &**shard)

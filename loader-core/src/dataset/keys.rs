@@ -82,7 +82,8 @@ impl Dataset {
         Ok(self.key_table.get_or_init(|| KeyTable { entries, number_mask }))
     }
 
-    /// The sample with this key, if there is one. The first call reads all keys, and keeps 8 bytes of each.
+    /// Returns the number of the sample with this key, if there is one. The first call reads all keys, and keeps 8 bytes
+    /// for each.
     pub fn number_of_key(&self, key: &[u8]) -> Result<Option<u64>> {
         let KeyTable { entries, number_mask } = self.key_table()?;
         let plain = plain_key(key);

@@ -81,7 +81,7 @@ fn not_a_layer() -> loader_base::Error {
 }
 
 impl Dataset {
-    /// Whether this dataset starts with the shards that a layer was made for. Later shards do not matter.
+    /// Returns whether this dataset starts with the shards that a layer was made for. Later shards do not matter.
     fn begins_with(&self, base: LayerBase) -> bool {
         let first = self.shards().get(..base.shards as usize).unwrap_or_default();
         let summaries = || first.iter().map(|shard| shard.summary);
@@ -89,7 +89,7 @@ impl Dataset {
             && summaries().map(|it| it.samples).sum::<u64>() == base.samples
     }
 
-    /// The same samples in the same order, with the layer's members added to their own.
+    /// Returns the same samples in the same order, with the layer's members added to their own.
     pub fn join(self: &Arc<Self>, layer: &Arc<Self>) -> Result<Self> {
         let (base, mut layers) = match &self.view {
             View::Shards { .. } => (self.clone(), Vec::new()),
@@ -123,7 +123,7 @@ impl Dataset {
         })
     }
 
-    /// The most shards that one sample is in.
+    /// Returns the largest number of shards that hold parts of one sample.
     pub(crate) fn most_parts(&self) -> u64 {
         match &self.view {
             View::Shards { .. } => 1,
@@ -133,7 +133,7 @@ impl Dataset {
         }
     }
 
-    /// The samples that its last layer has, or `None` if that is all of them.
+    /// Returns the samples that the dataset's last layer has, or `None` if it has all of them.
     pub fn covered_samples(&self) -> Option<Bitmap> {
         let covered = match &self.view {
             View::Shards { .. } | View::Concatenated { .. } => return None,

@@ -49,7 +49,7 @@ impl ListedSample {
     }
 }
 
-/// The member with the first of these extensions, and its part. Later parts replace earlier ones.
+/// Returns the member with the first of these extensions, and its part. Later parts replace earlier ones.
 pub fn find<'a>(parts: &'a [ListedSample], extensions: &[String]) -> Option<(usize, &'a ListedMember)> {
     extensions.iter().find_map(|wanted| {
         let in_part = |part: &'a ListedSample| part.members.iter().find(|it| *it.extension == **wanted);
@@ -70,8 +70,9 @@ impl MemberChoice {
         Self::if_worthwhile(wanted.collect(), dataset, true)
     }
 
-    /// `None` if whole samples are as cheap to read, or if an index does not list members. Even where little is
-    /// left out, members go from a mapping to their slots with one copy. `may_copy_once` allows that reason.
+    /// Chooses the wanted members. Returns `None` if whole samples are as cheap to read, or if an index does not list
+    /// members. With `may_copy_once`, members are also chosen when little is left out, because they then go from a mapping
+    /// to their slots with one copy.
     pub(crate) fn if_worthwhile(
         wanted: Vec<WantedMember>,
         dataset: &Dataset,
@@ -96,7 +97,7 @@ fn scaled(sizes: Vec<MemberSize>, factor: f64) -> impl Iterator<Item = MemberSiz
 }
 
 impl Dataset {
-    /// The bytes that the average sample has in members with these extensions, or 0 if that is unknown.
+    /// Returns the bytes that the average sample has in members with these extensions, or 0 if that is unknown.
     pub(crate) fn mean_member_size(&self, extensions: &[String]) -> f64 {
         let sizes = self.member_sizes().into_iter().flatten();
         sizes.filter(|size| extensions.contains(&size.extension)).map(|size| size.mean).sum()
@@ -107,7 +108,7 @@ impl Dataset {
         self.samples >= (stored as f64 * MIN_USED_FRACTION) as u64
     }
 
-    /// Whether its shards seem to be on a local disk, or to have a cache.
+    /// Returns whether the dataset's shards seem to be on a local disk, or to have a cache.
     fn is_mappable(&self) -> bool {
         let is_on_a_disk = |path| local::open_any(path).is_ok_and(|file| local::is_on_a_disk(&file));
         let mut first_shards = self.leaves().into_iter().filter_map(|leaf| leaf.shards().first());
@@ -117,7 +118,7 @@ impl Dataset {
             })
     }
 
-    /// From the manifests' totals, if every index lists its members.
+    /// Returns the mean size of each extension from the manifests' totals, if every index lists its members.
     fn member_sizes(&self) -> Option<Vec<MemberSize>> {
         match &self.view {
             View::Shards { shards, catalogs, .. } => {

@@ -152,7 +152,7 @@ impl Dataset {
         }
     }
 
-    /// A dataset that is like this one but for its view.
+    /// Returns a copy of this dataset with another view.
     fn with_view(&self, view: View) -> Self {
         Self {
             view,
@@ -224,7 +224,7 @@ impl Dataset {
         self.classes.names()
     }
 
-    /// Its cache, or that of the first source that has one.
+    /// Returns the dataset's cache, or the cache of the first source that has one.
     pub fn cache(&self) -> Option<&cache::Settings> {
         self.cache.as_ref()
     }
@@ -243,7 +243,7 @@ impl Dataset {
         }
     }
 
-    /// The views of shards that it is made of, layers included.
+    /// Returns the plain datasets of shards that this one is made of, including its layers.
     fn leaves(&self) -> Vec<&Self> {
         match &self.view {
             View::Shards { .. } => vec![self],
@@ -262,12 +262,12 @@ impl Dataset {
         }
     }
 
-    /// Whether all its shards are files of this machine, with no cache in front.
+    /// Returns whether all shards are files on this machine, with no cache in front of them.
     pub fn is_local(&self) -> bool {
         self.leaves().into_iter().flat_map(Self::shards).all(|shard| shard.data.is_plain_file())
     }
 
-    /// Whether each of its shards gives one stretch of samples, in storage order.
+    /// Returns whether each shard gives one stretch of the dataset's samples, in storage order.
     pub(crate) fn follows_storage(&self) -> bool {
         match &self.view {
             View::Shards { .. } | View::Joined { .. } => true,

@@ -115,7 +115,7 @@ impl Opened {
     }
 }
 
-/// If a shard cannot be read by ranges, returns the reason and the remedy as part of a message.
+/// Returns the reason and the remedy as part of a message, if a shard cannot be read by ranges.
 fn reason_to_stream(
     tar: &Origin,
     is_indexed: bool,
@@ -178,7 +178,7 @@ impl Opener {
         Ok(())
     }
 
-    /// A tar named by itself still has its index, if the manifest beside it lists it.
+    /// Adds a tar that was named by itself. It still has its index if the manifest beside it lists it.
     fn add_tar(&mut self, tar: Location) -> Result<()> {
         // The manifest is about the latest version.
         if tar.is_versioned() {

@@ -100,7 +100,7 @@ impl<P: Page> IndexPages<P> {
         }
     }
 
-    /// Also holds no more than twice so many pages.
+    /// Adds a limit by count: no more than twice `most_pages` are held.
     pub(crate) fn with_most_pages(self, most_pages: usize) -> Self {
         Self { most_pages, ..self }
     }
@@ -175,7 +175,7 @@ impl Spill {
     }
 }
 
-/// One page. The lock is not held while it loads.
+/// Returns one page, and loads it if necessary. The lock is not held while it loads.
 pub fn load<P: Page>(
     pages: &Mutex<IndexPages<P>>,
     shard: &Shard,

@@ -16,7 +16,7 @@ pub struct Selection {
     spacing: u64,
 }
 
-/// The set bits of a mask, whose bytes have their lowest bit first.
+/// Returns the set bits of a mask, whose bytes have their lowest bit first.
 pub fn bitmap_of_mask(mask: &[u8]) -> Bitmap {
     let parts = (0..).zip(mask.chunks(MASK_PART).map(|part| RoaringBitmap::from_lsb0_bytes(0, part)));
     Bitmap::from_bitmaps(parts.filter(|(_, part)| !part.is_empty()))
@@ -54,7 +54,7 @@ impl Selection {
         numbers
     }
 
-    /// The number at this position, counting from 0.
+    /// Returns the number at this position, counting from 0.
     #[inline]
     pub fn number(&self, position: u64) -> u64 {
         let mark = self.marks[(position / self.spacing) as usize];
@@ -64,7 +64,7 @@ impl Selection {
         }
     }
 
-    /// The position of a number, if it is selected.
+    /// Returns the position of a number, if it is selected.
     pub fn position(&self, number: u64) -> Option<u64> {
         let mark = self.marks.partition_point(|&mark| mark <= number).checked_sub(1)?;
         let mut nearby = self.numbers_from(self.marks[mark]).take(self.spacing as usize);

@@ -35,7 +35,7 @@ impl Blob {
         self.cache.as_ref().map(|cache| Cached::new(cache, &self.object, self.version, self.size))
     }
 
-    /// Whether it is a local file with no cache in front, which any thread can read at once.
+    /// Returns whether this is a local file with no cache in front of it, which any thread can read at once.
     pub(crate) fn is_plain_file(&self) -> bool {
         self.cache.is_none() && self.object.location.path().is_some()
     }
@@ -44,7 +44,8 @@ impl Blob {
         self.cache.is_none() && self.object.location.path().is_none()
     }
 
-    /// The caller must check the bytes, since a cache does not.
+    /// Reads ranges of the file, through the cache if there is one. The caller must check the bytes, because a cache does
+    /// not.
     pub async fn read(&self, wanted: Wanted, options: &ReadOptions) -> Result<Fetched> {
         match self.cached() {
             Some(cached) => cached.read(&self.object, wanted, options).await,
@@ -84,7 +85,7 @@ impl Blob {
         }
     }
 
-    /// How much of `range` the cache lacks.
+    /// Returns how much of `range` the cache lacks.
     pub(crate) fn uncached(&self, range: &Range<u64>) -> u64 {
         self.cached().map_or(range.end - range.start, |cached| cached.lacks(range))
     }
@@ -133,7 +134,7 @@ impl Shard {
         &self.data.object.location
     }
 
-    /// The page of the index that has a sample's entry, and its place there.
+    /// Returns the page of the index that has a sample's entry, and its place there.
     #[inline]
     pub(crate) fn page_of(&self, row: u64) -> (u64, usize) {
         (row >> self.page_bits, (row & ((1 << self.page_bits) - 1)) as usize)
@@ -177,7 +178,7 @@ impl Shard {
         Ok((P::decode(&self.summary, blocks, &bytes)?, bytes))
     }
 
-    /// These blocks of the index, decoded and as they were read.
+    /// Loads these blocks of the index, and returns them both decoded and as they were read.
     pub(crate) async fn load_blocks<P: Page>(
         &self,
         blocks: Range<u64>,
@@ -212,7 +213,8 @@ impl Shard {
         })
     }
 
-    /// For what is read from the index or beside it. The network, the cache or an overwrite may be at fault.
+    /// Loads something from the index or from a file beside it, and tries once more if it is damaged. The network, the
+    /// cache or an overwrite may have caused the damage.
     pub(crate) fn once_more_if_damaged<T>(&self, load: impl Fn() -> Result<T>) -> Result<T> {
         match load() {
             Err(error) if matches!(error.kind(), Kind::Data | Kind::NotFound) => {

@@ -21,7 +21,7 @@ const TAIL: u64 = 4 << 10;
 const SMALL_FILE: u64 = 256 << 10;
 const LIKELY_TEXT_BYTES: u64 = 64;
 
-/// The file of chosen columns that goes with an index.
+/// Returns the file of chosen columns that goes with an index.
 pub fn chosen_file(index: &Location) -> Location {
     let (folder, name) = index.split();
     let stem = name.strip_suffix(SUFFIX).unwrap_or(&name);
@@ -44,7 +44,7 @@ pub fn keys(shard: &Shard, meter: &Arc<Meter>) -> Result<Values> {
     Ok((0..page.samples()).map(|row| page.key(row)).collect())
 }
 
-/// The end of a file, as far back as its last bytes say that its footer goes.
+/// Reads the footer of a file, whose last bytes give the footer's length.
 fn read_footer(
     size: u64,
     read: impl Fn(Range<u64>) -> Result<Vec<u8>>,

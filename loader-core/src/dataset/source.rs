@@ -35,7 +35,7 @@ pub enum Listed {
     Tars(Vec<Location>),
 }
 
-/// The name without its suffix, if that is a tar's.
+/// Returns the name without its suffix, if the suffix is that of a tar.
 pub fn tar_stem(name: &str) -> Option<&str> {
     let lower = name.to_ascii_lowercase();
     let suffix = SHARD_SUFFIXES.iter().chain(&ARCHIVE_SUFFIXES).find(|suffix| lower.ends_with(*suffix))?;
@@ -46,12 +46,12 @@ pub fn is_tar_name(name: &str) -> bool {
     tar_stem(name).is_some()
 }
 
-/// Whether it is a tar that is plain, or quick to decompress.
+/// Returns whether this names a tar that is plain, or quick to decompress.
 pub fn is_shard_name(name: &str) -> bool {
     SHARD_SUFFIXES.iter().any(|suffix| name.to_ascii_lowercase().ends_with(suffix))
 }
 
-/// If some of these names are those of tars, keeps only those, and shards before archives.
+/// Keeps only the names of tars, if there are any. Shards are preferred to archives.
 fn keep_tars(names: &mut Vec<impl AsRef<str>>) {
     if names.iter().any(|name| is_tar_name(name.as_ref())) {
         names.retain(|name| is_tar_name(name.as_ref()));
@@ -63,7 +63,7 @@ fn keep_tars(names: &mut Vec<impl AsRef<str>>) {
     }
 }
 
-/// The items that `sources` name, in order.
+/// Returns the items that `sources` name, in order.
 pub fn expand(sources: &[String], locator: &mut Locator) -> Result<Vec<Item>> {
     ensure!(!sources.is_empty(), Usage, "the list of sources is empty");
     let mut items = Vec::new();
@@ -128,7 +128,7 @@ pub fn pin(source: &str, is_path: bool, locator: &mut Locator) -> Result<String>
     Ok(split_list(source).into_iter().map(pin_part).collect::<Result<Vec<_>>>()?.join("::"))
 }
 
-/// The same source, without the signatures in its URLs.
+/// Returns the source without the signatures in its URLs.
 pub fn without_signatures(source: &str) -> String {
     let public = |part: &str| {
         let (name, query) = if part.starts_with("pipe:") { (part, "") } else { split_query(part) };
@@ -204,7 +204,7 @@ pub fn expand_braces(pattern: &str) -> Result<Vec<String>> {
     Ok(vec![pattern.to_owned()])
 }
 
-/// `FIRST..LAST` or `FIRST..LAST..STEP`, padded with zeros if either end is.
+/// Expands `FIRST..LAST` or `FIRST..LAST..STEP`. The numbers are padded with zeros if either end is.
 fn numbers(range: &str) -> Option<(u64, impl Iterator<Item = String>)> {
     let parts: Vec<&str> = range.split("..").collect();
     let values: Vec<u64> = parts.iter().map(|part| part.parse().ok()).collect::<Option<_>>()?;
@@ -243,8 +243,8 @@ fn expand_glob(
     names.into_iter().map(|name| classify(folder.join(&*name))).collect()
 }
 
-/// Where a file that was read from `from` says that a shard is. Somebody else's listing must not
-/// make us read local files, or send a token to another server.
+/// Resolves a shard's URL in a listing that was read from `from`. Somebody else's listing must not make us read local
+/// files, or send a token to another server.
 pub(super) fn follow(from: &Location, url: &str, locator: &mut Locator) -> Result<Location> {
     let mut to = locator.parse(url)?;
     if to.is_web() && from.path().is_none() && !from.is_read_only() {
@@ -261,7 +261,7 @@ pub(super) fn follow(from: &Location, url: &str, locator: &mut Locator) -> Resul
     Ok(to)
 }
 
-/// The tar that a manifest in `folder` lists.
+/// Returns the tar that a manifest in `folder` lists.
 pub fn tar_of(folder: &Location, listing: &Listing, locator: &mut Locator) -> Result<Location> {
     match &listing.url {
         Some(url) if !url.contains("://") && !url.starts_with('/') => {
@@ -272,7 +272,7 @@ pub fn tar_of(folder: &Location, listing: &Listing, locator: &mut Locator) -> Re
     }
 }
 
-/// `gsutil cp -z json` stores a listing gzipped, under its own name.
+/// Decompresses a listing if it is gzipped. `gsutil cp -z json` stores one that way under its plain name.
 pub fn inflated(listing: Vec<u8>) -> Result<Vec<u8>> {
     if Compression::of(&listing) != Some(Compression::Gzip) {
         return Ok(listing);
@@ -295,7 +295,7 @@ pub fn read_listing(file: &Location, locator: &mut Locator) -> Result<Listed> {
     Manifest::decode(&bytes).map(Listed::Manifest).map_err(|error| error.at(file))
 }
 
-/// The tars that a JSON file lists.
+/// Returns the tars that a JSON file lists.
 pub fn tars_listed(file: &Location, locator: &mut Locator) -> Result<Vec<Location>> {
     match read_listing(file, locator)? {
         Listed::Tars(tars) => Ok(tars),
@@ -305,7 +305,7 @@ pub fn tars_listed(file: &Location, locator: &mut Locator) -> Result<Vec<Locatio
     }
 }
 
-/// The deepest folder that holds all the tars, and their names under it.
+/// Returns the deepest folder that holds all the tars, and their names under it.
 pub fn common_folder(tars: &[Location]) -> Option<(Location, Vec<String>)> {
     let name_under = |tar: &Location, top: &str| {
         let (mut folder, mut name) = tar.split();
@@ -325,7 +325,7 @@ pub fn common_folder(tars: &[Location]) -> Option<(Location, Vec<String>)> {
     }
 }
 
-/// The manifest in a folder. A folder that is still being written is an error.
+/// Returns the manifest in a folder. A folder that is still being written is an error.
 pub fn manifest_in(folder: &Location) -> Result<Option<Manifest>> {
     let location = folder.join(manifest::NAME);
     let Some(bytes) = location.read_if_present(manifest::MAX_SIZE)? else {
@@ -344,7 +344,7 @@ pub fn refuse_unfinished(folder: &Location) -> Result<()> {
     Ok(())
 }
 
-/// The tars in a folder that has no manifest.
+/// Returns the tars in a folder that has no manifest.
 pub fn tars_in(folder: &Location) -> Result<Vec<Location>> {
     let files = if folder.is_web() { Vec::new() } else { folder.list(false)? };
     let is_tar = |name: &str| !name.starts_with('.') && is_tar_name(name);

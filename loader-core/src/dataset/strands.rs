@@ -12,7 +12,7 @@ pub(crate) fn strand_count(lanes: u64) -> u64 {
     STRANDS.next_multiple_of(lanes)
 }
 
-/// The samples in a run of the longest strand.
+/// Returns the number of samples in a run of the longest strand.
 pub(crate) fn run_length(samples: u64, mean_size: u64, lanes: u64) -> u64 {
     let longest_strand = samples.div_ceil(strand_count(lanes));
     (RUN_BYTES / mean_size.max(1)).min(longest_strand / RUNS_IN_A_STRAND).max(1)

@@ -53,7 +53,7 @@ impl StreamedShard {
         Some((metadata.len(), metadata.modified().ok()?))
     }
 
-    /// Its whole index, if it has one.
+    /// Returns the shard's whole index, if it has one.
     pub fn entries(&self) -> Result<Option<Vec<Entry>>> {
         let Some((summary, index)) = &self.listed else { return Ok(None) };
         summary.decode_entries(&index.read(u64::MAX)?).map(Some).map_err(|error| error.at(index))
@@ -66,12 +66,12 @@ pub struct Stream {
 }
 
 impl Stream {
-    /// A streamed sample's number is made of its shard's and its place in that shard.
+    /// Returns a streamed sample's number, which is made of its shard's number and its place in that shard.
     pub fn number(shard: usize, row: u64) -> u64 {
         (shard as u64) << 32 | row
     }
 
-    /// The size of these shards, if manifests list them all.
+    /// Returns the size of these shards, if manifests list them all.
     pub fn listed_bytes(shards: &[StreamedShard]) -> Option<u64> {
         shards.iter().map(|shard| Some(shard.listed.as_ref()?.0.size)).sum()
     }

@@ -46,7 +46,7 @@ impl Dataset {
         self.numbering
     }
 
-    /// If this is a subset, returns its parent dataset and the selected samples.
+    /// Returns the parent dataset and the selected samples, if this is a subset.
     pub(crate) fn selected_from(&self) -> Option<(&Arc<Self>, &Arc<Selection>)> {
         let View::Subset { parent, selection } = &self.view else { return None };
         Some((parent, selection))

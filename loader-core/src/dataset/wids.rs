@@ -34,7 +34,7 @@ pub(crate) fn is_descriptor(bytes: &[u8]) -> bool {
         .any(|key| memchr::memmem::find(bytes, key.as_bytes()).is_some())
 }
 
-/// The tars that the descriptor at `file`, which holds these bytes, lists.
+/// Returns the tars that a descriptor lists. `bytes` are the contents of `file`.
 pub fn tars(file: &Location, bytes: &[u8], locator: &mut Locator) -> Result<Vec<Location>> {
     let mut descriptor = parse(file, bytes)?;
     // wids looks for a descriptor's own shards beside it whatever its base, so a downloaded copy works.

@@ -48,7 +48,7 @@ pub struct Budget {
 }
 
 impl Budget {
-    /// `mean_size` is a sample's stored bytes, or 0 if that is unknown.
+    /// Chooses the budget. `mean_size` is a sample's stored bytes, or 0 if that is unknown.
     pub fn new(
         memory: Option<u64>,
         rows: u64,
@@ -104,30 +104,30 @@ impl Budget {
         }
     }
 
-    /// How many batches of this size are worth having ready or in the making, whatever memory allows.
+    /// Returns how many batches of this size are worth having ready or in the making, whatever memory allows.
     pub(crate) fn wanted_depth(&self, batch: u64) -> usize {
         let tiny = (TINY_BATCHES_BYTES / batch.max(1)).min(MAX_TINY_DEPTH);
         (self.threads + BATCHES_BEYOND_THREADS).max(MIN_DEPTH).max(tiny) as usize
     }
 
-    /// How many batches of mean size are ready or in the making.
+    /// Returns how many batches of mean size are ready or in the making.
     pub(crate) fn usual_depth(&self) -> usize {
         let fitting = self.memory / 2 / self.usual_batch.max(1);
         self.wanted_depth(self.usual_batch).min(fitting.max(1) as usize)
     }
 
-    /// The bytes of the batches that are ready or in the making. They may use what spans leave unused.
+    /// Returns the bytes of the batches that are ready or in the making. They may use what spans leave unused.
     pub fn slots(&self, holds_spans: bool) -> u64 {
         let usual = self.usual_depth() as u64 * self.usual_batch;
         if holds_spans && self.is_batch_known { usual.min(self.memory / 2) } else { self.memory / 2 }
     }
 
-    /// The bytes that plans and spans may take.
+    /// Returns the bytes that plans and spans may take.
     pub fn spans(&self) -> u64 {
         self.memory - self.slots(true)
     }
 
-    /// The bytes of the slots that are kept for reuse.
+    /// Returns the bytes of the slots that are kept for reuse.
     pub fn spare(&self) -> u64 {
         let cycling = if self.expands {
             u64::MAX

@@ -45,12 +45,12 @@ impl Iteration {
         self.start
     }
 
-    /// Whether its last batch has been handed over.
+    /// Returns whether the iteration's last batch has been handed over.
     pub fn is_over(&self) -> bool {
         self.is_over
     }
 
-    /// The prefetcher that makes its batches, which is started if the last epoch left none.
+    /// Returns the prefetcher that makes the batches, and starts one if the last epoch left none.
     pub fn prefetcher(&mut self) -> Result<Arc<Prefetcher>> {
         let prefetcher = match self.prefetcher.take() {
             Some(prefetcher) => prefetcher,
@@ -99,7 +99,7 @@ impl Iteration {
         self.prefetcher.take()
     }
 
-    /// The next batch and how it was waited for, or `None` after the last.
+    /// Returns the next batch and how it was waited for, or `None` after the last.
     pub fn next_batch(&mut self) -> Result<Option<(Batch, Delivery)>> {
         if self.is_over {
             self.record_end();

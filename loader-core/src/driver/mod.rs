@@ -102,12 +102,13 @@ impl Driver {
         Pipeline::new(&Data::Blended(resumed.into()), &self.fields, present.settings().clone()).map(Arc::new)
     }
 
-    /// Where the next batch is.
+    /// Returns the position of the next batch.
     pub fn cursor(&self) -> Cursor {
         self.position.lock().cursor()
     }
 
-    /// The steps in the present iteration, if they can be known. With buckets under a budget, it reads their column.
+    /// Returns the number of steps in the present iteration, if it can be known. Buckets with a budget read their column
+    /// for it.
     pub fn steps(&self) -> Result<Option<u64>> {
         self.pipeline().order().count_steps(self.cursor())
     }
@@ -135,7 +136,7 @@ impl Driver {
         position.load(at);
     }
 
-    /// This rank's rows at a step of an epoch, or of the present one, without reading anything.
+    /// Returns this rank's rows at a step of an epoch, or of the present one, without reading anything.
     pub fn rows_at(&self, epoch: Option<u64>, step: u64) -> Result<Vec<Row>> {
         let pipeline = self.pipeline();
         let mut position = *self.position.lock();
@@ -145,7 +146,7 @@ impl Driver {
         Ok(pipeline.outline(pipeline.at_step(position.cursor(), step)?, 1)?.rows)
     }
 
-    /// The samples before the next batch, in all epochs and on all ranks, if that is known.
+    /// Returns the number of samples before the next batch, in all epochs and on all ranks, if that is known.
     pub fn samples_seen(&self) -> Option<u128> {
         self.pipeline().order().samples_before(self.cursor())
     }
@@ -182,7 +183,7 @@ impl Driver {
         Ok(())
     }
 
-    /// The place of the next batch: in the iteration that is going on, or else in a new one.
+    /// Returns the place of the next batch: in the iteration that is going on, or else in a new one.
     pub fn upcoming(&self, is_iterating: bool) -> Cursor {
         let pipeline = self.pipeline();
         let position = self.position.lock();

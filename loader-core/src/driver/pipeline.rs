@@ -42,7 +42,7 @@ struct Local {
     meter: Arc<Meter>,
 }
 
-/// The most rows that a batch can have.
+/// Returns the most rows that a batch can have.
 fn batch_rows(data: &Data, batching: &Batching) -> u64 {
     let portions = batching.portion.map_or(1, |(_, count)| count);
     let epoch = data.count().filter(|_| batching.steps.is_none() && data.blend().is_none());
@@ -155,7 +155,7 @@ impl Pipeline {
         self.order().settle(self.order().seek_step(from, step))
     }
 
-    /// The rows of the step at `at`, cut into so many portions.
+    /// Returns the rows of the step at `at`, cut into the given number of portions.
     pub fn outline(&self, at: Cursor, portions: u64) -> Result<StepOutline> {
         self.source.outline(at, portions)
     }
@@ -188,7 +188,7 @@ impl Pipeline {
         self.decoder.fixed_row_bytes().map(|bytes| ring::pinned_size(bytes * rows)).collect()
     }
 
-    /// How many batches of mean size are made at once.
+    /// Returns how many batches of mean size are made at once.
     pub fn depth(&self) -> usize {
         self.budget.usual_depth()
     }
@@ -224,10 +224,10 @@ impl Pipeline {
         self.decode(plan, threads)
     }
 
-    /// Whether a batch of nothing but bad samples is replaced by a single substitute.
+    /// Returns whether a batch of nothing but bad samples is replaced by a single substitute.
     ///
-    /// Under a budget, many empty samples share one batch, and as many substitutes would be far over the budget.
-    /// A portion keeps its rows, because whoever gathers the portions counts on them.
+    /// Under a budget, many empty samples share one batch, and as many substitutes would be far over the budget. A portion
+    /// keeps its rows, because whoever gathers the portions counts on them.
     pub fn shortens_bad_batches(&self) -> bool {
         let has_budget = self.settings.buckets.as_ref().is_some_and(|buckets| buckets.budget.is_some());
         has_budget && self.settings.batching.portion.is_none()

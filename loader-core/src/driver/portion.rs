@@ -30,7 +30,7 @@ impl Batch {
 }
 
 impl Pipeline {
-    /// The batch at `at`, from all its portions in their order.
+    /// Builds the batch at `at` from all its portions, which must be in order.
     pub fn gather(&self, at: Cursor, portions: &[(PortionHeader, Vec<&[u8]>)]) -> Result<Batch> {
         let outline = self.outline(at, portions.len() as u64)?;
         let mut taken = vec![0; portions.len()];

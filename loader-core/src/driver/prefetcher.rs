@@ -31,7 +31,7 @@ const SHORT_AFTER_A_WAIT: Duration = Duration::from_millis(500);
 
 static RUNNING: LazyLock<PerProcess<Mutex<Vec<Weak<Shared>>>>> = LazyLock::new(PerProcess::default);
 
-/// Whether the read-ahead of a loader in this process runs low, or has run out.
+/// Returns whether the read-ahead of a loader in this process runs low, or has run out.
 pub fn is_any_short_of_data() -> bool {
     let running: Vec<_> = RUNNING.get().lock().iter().filter_map(Weak::upgrade).collect();
     running.iter().any(|shared| shared.is_short_of_data())
@@ -101,7 +101,7 @@ impl Prefetcher {
         self.shared.queue.open(iteration);
     }
 
-    /// The next batch, if it is there already.
+    /// Returns the next batch if it is ready.
     pub fn try_next(&self) -> Option<Result<Batch>> {
         Some(self.shared.queue.try_take()?.map(|taken| taken.batch))
     }
@@ -181,7 +181,7 @@ impl Shared {
         }
     }
 
-    /// How many steps may be planned from `next` on, while the caller is in iteration `opened`.
+    /// Returns how many steps may be planned from `next` on, while the caller is in iteration `opened`.
     fn steps_allowed(&self, next: Cursor, opened: u64) -> u64 {
         let pipeline = &self.pipeline;
         let is_endless = pipeline.batching().steps.is_some();

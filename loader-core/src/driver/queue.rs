@@ -130,7 +130,7 @@ impl<J, T, P, B> State<J, T, P, B> {
         })
     }
 
-    /// The bytes of the next job, if there is one and it may start.
+    /// Returns the bytes that the next job needs, if there is one and it may start.
     fn admit(&mut self, need_of: impl Fn(&J) -> Need) -> Option<u64> {
         let need = need_of(&self.planned.front()?.0);
         let bytes = self.started.iter().fold(need.bytes, |sum, started| sum.saturating_add(started.bytes));
@@ -159,7 +159,7 @@ impl<J, T, P, B> State<J, T, P, B> {
 }
 
 impl<J, T, P, B> Queue<J, T, P, B> {
-    /// `iteration` is the one that the caller has begun.
+    /// Creates an empty queue for a caller that has begun this iteration.
     pub fn new(iteration: u64) -> Self {
         let state = State {
             planned: VecDeque::new(),
@@ -297,7 +297,7 @@ impl<J, T, P, B> Queue<J, T, P, B> {
         }
     }
 
-    /// One resting worker looks for room now and then, so that the caller need not wake it.
+    /// Waits for work. One resting worker looks for room now and then, so that the caller need not wake it.
     fn rest(&self, state: &mut Guard<'_, J, T, P, B>) {
         let quiet = state.last_taken.elapsed();
         state.resting += 1;
@@ -348,7 +348,7 @@ impl<J, T, P, B> Queue<J, T, P, B> {
         Some(result.map(|batch| Taken { batch, planned }))
     }
 
-    /// The job of the next batch, if that is being decoded.
+    /// Returns the job of the next batch, if that is being decoded.
     pub fn awaited(&self) -> Option<Arc<J>> {
         match &self.state.lock().started.front()?.stage {
             Stage::Decoding { job, .. } => Some(job.clone()),

@@ -42,7 +42,8 @@ struct Block {
 }
 
 impl ArrayMember {
-    /// The member is in this part of the sample at `place`. It needs [`load_checksums`](Self::load_checksums) next.
+    /// Describes a member in this part of the sample at `place`. Call [`load_checksums`](Self::load_checksums) before
+    /// reading it.
     pub fn new(
         place: Place<'_>,
         part: usize,

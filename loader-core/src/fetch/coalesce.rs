@@ -140,7 +140,7 @@ fn sort_by_place(requests: &mut [Request]) {
     requests.sort_unstable_by_key(|it| (it.shard, it.offset, it.index));
 }
 
-/// A piece is held from its span's first step to its own last.
+/// Returns the bytes held at each step. A piece is held from its span's first step to its own last step.
 fn bytes_at_each_step(spans: &[PlannedSpan], requests: &[Request], steps: u32) -> Vec<u64> {
     let mut changes = vec![0i64; steps as usize + 1];
     for span in spans {
@@ -213,7 +213,7 @@ impl PlannedSpan {
         }
     }
 
-    /// Whether the request that follows `previous`, the span's last, may join it.
+    /// Returns whether `request` may join the span, whose last request is `previous`.
     fn can_take(&self, previous: &Request, request: &Request, limits: SpanLimits) -> bool {
         if (previous.shard, previous.repeat) != (request.shard, request.repeat) {
             return false;

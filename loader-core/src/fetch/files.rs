@@ -48,7 +48,7 @@ impl ShardFile {
         }
     }
 
-    /// Whether the page cache has this byte of it.
+    /// Returns whether the page cache has the byte of the file at `offset`.
     pub(crate) fn is_warm(&self, shard: &Shard, offset: u64) -> bool {
         let reopened = match (self, shard.data.cached()) {
             (Self::Open(file), _) => return page_cache::has(file, offset),
@@ -94,7 +94,7 @@ impl ShardFiles {
         }
     }
 
-    /// `bytes` is about what the window will read.
+    /// Starts a window that will read about `bytes`.
     pub(crate) fn begin_window(&mut self, bytes: u64) {
         self.window += 1;
         if self.read_since_mapping > self.mapped_limit {
@@ -108,7 +108,8 @@ impl ShardFiles {
         self.read_since_mapping += bytes;
     }
 
-    /// The shard's file on this machine. If it has one and too many are open, its readers open it each time.
+    /// Returns the shard's file on this machine, if it has one. When too many files are open, its readers open it for each
+    /// read.
     pub fn get(&mut self, shard: &Shard) -> Result<Option<Arc<ShardFile>>> {
         if let Some(kept) = self.files.get_mut(&shard.id) {
             kept.last_window = self.window;

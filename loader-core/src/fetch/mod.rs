@@ -74,13 +74,13 @@ pub struct FetchedBatch {
 }
 
 impl FetchedBatch {
-    /// A batch of which nothing is read ahead.
+    /// Wraps a plan of which nothing is read ahead.
     pub fn direct(plan: BatchPlan) -> Self {
         let routes = plan.reads.iter().map(|_| Route::Direct).collect();
         Self { plan: Arc::new(plan), routes, files: Arc::default() }
     }
 
-    /// The first shard whose bytes have not come.
+    /// Returns the first shard whose bytes have not come.
     pub(crate) fn awaited_shard(&self) -> Option<&Shard> {
         self.plan.reads.iter().map(Read::range).zip(&self.routes).find_map(|pair| match pair {
             (Some(range), Route::Prefetched(piece)) if !piece.has_come() => {

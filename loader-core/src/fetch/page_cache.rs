@@ -109,8 +109,9 @@ fn cgroup_limit(root: &Path, groups: &str) -> Option<u64> {
     groups.lines().filter_map(limit).min()
 }
 
-/// Whether reading there is as fast as memory. The kernel tells for some file systems. Timing a read works on
-/// all, but a busy machine misleads it. `mincore` would call every page of another user's file present.
+/// Returns whether reading at `offset` is as fast as memory. The kernel tells for some file systems. Timing a read works on
+/// all of them, but a busy machine misleads it. `mincore` is not used, because it calls every page of another user's file
+/// present.
 pub fn has(file: &File, offset: u64) -> bool {
     #[cfg(target_os = "linux")]
     {

@@ -205,7 +205,7 @@ impl Fetcher {
         (requests, are_warm && needs_merging)
     }
 
-    /// The rows of the window after one of `rows`, of which `span_bytes` were fetched as spans.
+    /// Returns the number of rows for the next window. The last one had `rows`, and fetched `span_bytes` as spans.
     fn rows_after(&self, rows: u64, span_bytes: u64) -> u64 {
         match span_bytes {
             0 => (WARM_WINDOW_GROWTH * rows).min(CONFIG.warm_window_rows.get()),
@@ -286,7 +286,8 @@ impl<'a> Residency<'a> {
         }
     }
 
-    /// What the cache holds for a share that nobody reads is fetched as a span once, which tags it for ours.
+    /// Returns whether a range can be read from a file on this machine. Data that the cache holds for a share that nobody
+    /// reads does not count: it is fetched as a span once, which tags it for our share.
     #[inline]
     fn is_here(&mut self, range: &ShardRange) -> bool {
         let Some(ShardFile::Cached(copy)) = self.files[range.shard as usize].as_deref() else {
@@ -303,7 +304,8 @@ impl<'a> Residency<'a> {
         *self.other_shares.entry((shard, share)).or_insert_with(ask)
     }
 
-    /// It goes by a few reads spread over the window. One of those may only have lost the processor.
+    /// Returns whether the window's data is in the page cache, judging by a few reads spread over it. One slow read is
+    /// allowed, because its thread may only have lost the processor.
     fn are_warm(&mut self, routing: &Routing) -> bool {
         let (shards, files) = (self.shards, self.files);
         let is_cold = |range: &ShardRange| {

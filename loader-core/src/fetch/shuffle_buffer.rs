@@ -45,7 +45,8 @@ pub struct StreamContext {
 }
 
 impl StreamContext {
-    /// With fewer shards than ranks, every rank reads them all and keeps its share of the samples.
+    /// Returns whether there are fewer shards than ranks. Every rank then reads them all and keeps its share of the
+    /// samples.
     fn shares_shards(&self) -> bool {
         (self.stream.shards.len() as u64) < self.batching.world_size
     }
@@ -185,7 +186,7 @@ impl ShuffleBuffer {
         Ok(())
     }
 
-    /// The next sample of the shard whose turn it is.
+    /// Returns the next sample of the shard whose turn it is.
     fn read(&mut self) -> Result<Option<StreamedSample>> {
         loop {
             self.open_shards()?;
@@ -227,7 +228,7 @@ impl ShuffleBuffer {
         Ok(Some(sample))
     }
 
-    /// The epoch's next sample, or `None` at its end.
+    /// Returns the epoch's next sample, or `None` at its end.
     pub fn draw(&mut self) -> Result<Option<StreamedSample>> {
         let sample = if self.is_shuffled() { self.draw_at_random()? } else { self.read()? };
         self.has_given_any |= sample.is_some();
@@ -236,7 +237,7 @@ impl ShuffleBuffer {
 }
 
 impl Drop for ShuffleBuffer {
-    /// All readers stop at once, and are then waited for one by one.
+    /// Stops all readers at once, and then waits for them one by one.
     fn drop(&mut self) {
         self.readers.iter().for_each(|reader| reader.stop.store(true, Relaxed));
     }

@@ -57,7 +57,8 @@ struct Shared {
 }
 
 impl Shared {
-    /// Many requests at once hide a store's latency. A store that has little only slows down under them.
+    /// Returns how many requests to have in flight. Many at once hide a store's latency, but they only slow down a store
+    /// whose latency is low.
     fn connections(&self, shard: &Shard, most: usize) -> usize {
         let by_latency =
             self.quickest.lock().map_or(0, |(_, time)| (time.as_secs_f64() * CONNECTIONS_A_SECOND) as usize);

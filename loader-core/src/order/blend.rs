@@ -43,7 +43,7 @@ struct LaneProgress {
     draws: HashMap<usize, u64>,
 }
 
-/// One epoch of one source. It goes by the source's name, and so not by which others there are.
+/// Returns the shape of one epoch of one source. It depends on the source's name, and not on the other sources.
 pub(crate) fn source_shape(source: &Source, batching: &Batching, lanes: u64, epoch: u64) -> EpochShape {
     EpochShape {
         samples: source.rows.count(),
@@ -85,7 +85,7 @@ impl BlendOrder {
         self.lanes
     }
 
-    /// The blend must [have the sources](Blend::check_has_sources_from) of this position.
+    /// Returns the row at a position. The blend must [have the sources](Blend::check_has_sources_from) of that position.
     pub fn row(&mut self, position: u64) -> Row {
         let (lane, round) = (position % self.lanes, position / self.lanes);
         let arcs = &self.arcs[self.blend.timeline().stage_of(position)];
@@ -97,7 +97,7 @@ impl BlendOrder {
         self.row_of_source(source, draw * self.lanes + lane)
     }
 
-    /// How often a lane has drawn from a source before this round, in which it does so again.
+    /// Records a lane's draw from a source in this round, and returns how often it has drawn from that source before.
     fn take_draw(&mut self, lane: u64, round: u64, source: usize) -> u64 {
         let progress = self.progress.entry(lane).or_default();
         if progress.round != round {

@@ -28,7 +28,7 @@ impl Partition {
         start..start + self.short + u64::from(number < self.longer)
     }
 
-    /// The number of the part that holds a sample.
+    /// Returns the number of the part that holds a sample.
     fn part_of(self, sample: u64) -> u64 {
         let in_longer = sample < self.longer * (self.short + 1);
         if in_longer { sample / (self.short + 1) } else { (sample - self.longer) / self.short }
@@ -52,12 +52,12 @@ impl EpochShape {
         Partition::new(self.samples, if shuffled { strand_count(self.lanes) } else { self.lanes })
     }
 
-    /// The strands of the lane that a sample is in, in storage order.
+    /// Returns the strands of the lane that a sample is in, in storage order.
     pub(super) fn lane_of(&self, sample: u64) -> Vec<Range<u64>> {
         self.share(self.strands().part_of(sample) % self.lanes, self.lanes).collect()
     }
 
-    /// The strands whose positions `rank` takes, when `world_size` divides the lanes.
+    /// Returns the strands whose positions `rank` takes, when `world_size` divides the lanes.
     pub fn share(&self, rank: u64, world_size: u64) -> impl Iterator<Item = Range<u64>> + use<> {
         let (strands, samples) = (self.strands(), self.samples);
         (rank..)
@@ -145,7 +145,7 @@ impl EpochOrder {
     }
 }
 
-/// The run that gives a strand's `draw`th sample.
+/// Returns the run that gives a strand's `draw`th sample.
 fn find_run(strand: Range<u64>, longest: u64, key: Key, draw: u64) -> Run {
     let samples = strand.end - strand.start;
     let length = longest.min(samples / RUNS_IN_A_STRAND).max(1);

@@ -31,54 +31,56 @@ pub(crate) use streamed::StreamSchedule;
 pub trait Order {
     fn batching(&self) -> &Batching;
 
-    /// The steps in a whole iteration, if they are known without reading anything.
+    /// Returns the number of steps in a whole iteration, if it is known without reading anything.
     fn steps(&self) -> Option<u64>;
 
-    /// The steps in the iteration that a cursor is in, if they can be known. It may read a whole column.
+    /// Returns the number of steps in the iteration that a cursor is in, if it can be known. It may read a whole column.
     fn count_steps(&self, _from: Cursor) -> Result<Option<u64>> {
         Ok(self.steps())
     }
 
-    /// About the rows that this rank has in an iteration, if that is known.
+    /// Returns about how many rows this rank has in an iteration, if that is known.
     fn iteration_rows(&self) -> Option<u64> {
         self.steps().map(|steps| steps.saturating_mul(self.batching().batch_size))
     }
 
-    /// The first step of an iteration, in a run that began with this order.
+    /// Returns the first step of an iteration, in a run that began with this order.
     fn start(&self, iteration: u64) -> Cursor;
 
-    /// The first step of an iteration, in the run that `from` belongs to. Under `steps` that run may have
-    /// had other batch sizes, so later iterations count on from `from`.
+    /// Returns the first step of an iteration, in the run that `from` belongs to. Under `steps` that run may have had other
+    /// batch sizes, so later iterations count on from `from`.
     fn seek_iteration(&self, from: Cursor, iteration: u64) -> Cursor;
 
-    /// Another step of the iteration that `from` is in.
+    /// Returns another step of the iteration that `from` is in.
     fn seek_step(&self, from: Cursor, step: u64) -> Cursor;
 
-    /// The same place as a batch would have left it, after a seek. It may read a column.
+    /// Completes a cursor after a seek, so that it equals the one that taking batches would have left. It may read a
+    /// column.
     fn settle(&self, at: Cursor) -> Result<Cursor> {
         Ok(at)
     }
 
-    /// Whether no step is left of the iteration, as when a larger batch resumes near its end.
+    /// Returns whether no step is left of the iteration, as when a larger batch resumes near its end.
     fn is_spent(&self, at: Cursor) -> bool;
 
-    /// The samples before this place, in all epochs and on all ranks, if that is known.
+    /// Returns the number of samples before this place, in all epochs and on all ranks, if that is known.
     fn samples_before(&self, at: Cursor) -> Option<u128>;
 
-    /// The world size that a saved state is tied to, or 0 if it resumes on any.
+    /// Returns the world size that a saved state is tied to, or 0 if it resumes on any.
     fn tied_world_size(&self) -> u64;
 
-    /// What a state must say of buckets.
+    /// Returns what a saved state must record about buckets.
     fn saved_buckets(&self, _at: Cursor) -> Option<String> {
         None
     }
 
-    /// With buckets, the sum of their column over this rank's batch, and what that would be if all were the longest.
+    /// Returns the sum of the buckets' column over this rank's batch, and the sum that it would have if every row were as
+    /// long as the longest.
     fn used_and_room(&self, _at: Cursor) -> Result<(f64, f64)> {
         Ok((0.0, 0.0))
     }
 
-    /// The place that a [checked](State::check) state stands for.
+    /// Returns the place that a [checked](State::check) state stands for.
     fn resume(&self, state: &State) -> Result<Cursor>;
 }
 
@@ -102,8 +104,8 @@ impl Shuffle {
         }
     }
 
-    /// Whether a lane stays within its own strands, so that neighbours are read at about the same time. A
-    /// stream can only be read so.
+    /// Returns whether a lane stays within its own strands, so that neighbours are read at about the same time. A stream
+    /// can only be read in that way.
     pub(crate) fn keeps_lanes(self) -> bool {
         match self {
             Self::Off | Self::Strands => true,
@@ -111,7 +113,7 @@ impl Shuffle {
         }
     }
 
-    /// Whether lanes take turns at their strands, which leaves the rows of a batch in an order of their own.
+    /// Returns whether lanes take turns at their strands, which leaves the rows of a batch in an order of their own.
     pub(crate) fn draws_in_rounds(self) -> bool {
         match self {
             Self::Strands => true,

@@ -27,7 +27,7 @@ fn are_coprime(a: u64, b: u64) -> bool {
     if b == 0 { a == 1 } else { are_coprime(b, a % b) }
 }
 
-/// The sum of `(slope * i + offset) / divisor`, each rounded down, for `i` in `0..count`. It wraps around, which
+/// Returns the sum of `(slope * i + offset) / divisor`, each rounded down, for `i` in `0..count`. It wraps around, which
 /// leaves the difference of two such sums right.
 fn floor_sum(mut count: u128, mut divisor: u128, mut slope: u128, mut offset: u128) -> u128 {
     let mut sum = 0u128;
@@ -55,7 +55,7 @@ impl Rotation {
         self.origin.wrapping_add(phase).wrapping_add(round.wrapping_mul(GOLDEN_TURN)) % CIRCLE
     }
 
-    /// How many of a lane's points in these rounds are on an arc.
+    /// Returns how many of a lane's points in these rounds are on an arc.
     pub fn count(&self, lane: u64, rounds: Range<u64>, arc: &Range<u64>) -> u64 {
         // A point is at or past a bound if adding the rest of the circle to it completes another turn.
         let turns = |bound: u64| {

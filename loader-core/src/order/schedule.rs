@@ -36,7 +36,7 @@ pub struct Batching {
 }
 
 impl Batching {
-    /// The steps that take at least so many rows, in whole global batches.
+    /// Returns the number of steps that take at least `rows` rows, in whole global batches.
     pub(crate) fn steps_for(&self, rows: u64) -> u64 {
         rows.div_ceil(self.global()) * (self.global() / self.stride())
     }
@@ -77,7 +77,7 @@ impl Batching {
         Ok(())
     }
 
-    /// The positions that all ranks take in one step.
+    /// Returns the number of positions that all ranks take in one step.
     pub fn stride(&self) -> u64 {
         self.batch_size * self.world_size
     }
@@ -168,13 +168,13 @@ impl Schedule {
         Ok(schedule)
     }
 
-    /// The positions of a blend. `batching` must have steps.
+    /// Creates the schedule of a blend, which has no end. `batching` must have steps.
     pub fn endless(batching: Batching) -> Result<Self> {
         Self::new(batching, ENDLESS, 1)
     }
 
-    /// The last round of an epoch holds only the longer strands, which come first in storage, so
-    /// `drop_last` always drops from those.
+    /// Warns if `drop_last` always drops from the same part of the data. The last round of an epoch holds only the longer
+    /// strands, which come first in storage.
     fn warn_of_uneven_drops(&self) {
         let global = self.batching.global();
         let dropped = self.samples % global;
@@ -200,7 +200,7 @@ impl Schedule {
         if self.batching.shuffle.is_random() { self.batching.global() } else { self.batching.world_size }
     }
 
-    /// The strands that this rank reads at once.
+    /// Returns the number of strands that this rank reads at once.
     pub(crate) fn open_strands(&self) -> u64 {
         match self.batching.shuffle {
             Shuffle::Off => 1,
@@ -214,7 +214,7 @@ impl Schedule {
         Cursor { epoch, position: 0, lanes, run, iteration: epoch, step: 0, end, window: Window::default() }
     }
 
-    /// Where an epoch stops that is entered at `position`.
+    /// Returns where an epoch stops if it is entered at `position`.
     fn end(&self, position: u64, lanes: u64) -> u64 {
         let (global, stride) = (self.batching.global(), self.batching.stride());
         if !self.batching.drop_last || self.batching.steps.is_some() {
@@ -227,12 +227,12 @@ impl Schedule {
         (self.samples - (self.samples - origin) % global).max(position)
     }
 
-    /// The positions before this one, in all epochs.
+    /// Returns the number of positions before this one, in all epochs.
     fn absolute(&self, at: Cursor) -> u128 {
         u128::from(at.epoch) * u128::from(self.samples) + u128::from(at.position)
     }
 
-    /// A state does not say which step had which batch size.
+    /// Warns of a seek in a run whose batch size has changed. A state does not say which step had which batch size.
     fn warn_of_other_batches(&self, from: Cursor, step: u64) {
         let Some(steps) = self.batching.steps else { return };
         let taken = u128::from(from.iteration) * u128::from(steps) + u128::from(from.step);
@@ -254,7 +254,7 @@ impl Schedule {
         Cursor { position, iteration: from.iteration, step: from.step, ..base }
     }
 
-    /// The place after the step at `at`. After an iteration's last step, it is the next one's start.
+    /// Returns the place after the step at `at`. After an iteration's last step, it is the next one's start.
     pub fn advance(&self, at: Cursor) -> Cursor {
         let stepped = Cursor { step: at.step + 1, ..at };
         let next = match self.batching.steps {
@@ -264,7 +264,7 @@ impl Schedule {
         if self.is_spent(next) { self.seek_iteration(next, at.iteration + 1) } else { next }
     }
 
-    /// This rank's positions in the step at `at`: the first, where they stop, and the rows of its batch.
+    /// Returns this rank's positions in the step at `at`: the first, where they stop, and the rows of its batch.
     fn positions(&self, at: Cursor) -> (u64, u64, usize) {
         let (Batching { rank, world_size, steps, .. }, whole) =
             (self.batching, at.position + self.batching.stride());
@@ -280,7 +280,7 @@ impl Schedule {
         }
     }
 
-    /// Which of `count` portions each row of the batch at `at` is in. A portion keeps its lanes.
+    /// Returns which of `count` portions each row of the batch at `at` is in. A portion keeps its lanes.
     pub fn owners(&self, at: Cursor, count: u64) -> Vec<u64> {
         let (first, stop, height) = self.positions(at);
         let mut owners: Vec<u64> =
@@ -293,7 +293,7 @@ impl Schedule {
         owners
     }
 
-    /// This rank's rows in the step at `at`, given the row at a position of an epoch.
+    /// Returns this rank's rows in the step at `at`, given the row at a position of an epoch.
     pub fn rows(&self, at: Cursor, mut row_at: impl FnMut(EpochShape, u64) -> Row) -> Vec<Row> {
         let Self { batching, samples, .. } = *self;
         let (world_size, (first, stop, height)) = (batching.world_size, self.positions(at));
@@ -324,7 +324,7 @@ impl Schedule {
             .unwrap_or_else(|| vec![Row { pad: true, ..rows[0] }])
     }
 
-    /// The order of `epoch`, which is the cursor's own or a later one.
+    /// Returns the order of `epoch`, which is the cursor's own or a later one.
     pub fn shape(&self, at: Cursor, epoch: u64) -> EpochShape {
         let Cursor { lanes, run, .. } = if epoch == at.epoch { at } else { self.epoch_start(epoch) };
         EpochShape {
@@ -458,7 +458,7 @@ impl Steps {
         Self { schedule, order: EpochOrder::new(schedule.shape(schedule.start(0), 0)) }
     }
 
-    /// This rank's rows in the step at `at`.
+    /// Returns this rank's rows in the step at `at`.
     pub fn rows(&mut self, at: Cursor) -> Vec<Row> {
         let order = &mut self.order;
         self.schedule.rows(at, |shape, position| {

@@ -25,7 +25,7 @@ pub struct StepRows {
 }
 
 impl Sequence {
-    /// The data must not be streamed, unless there are buckets, which then refuse it.
+    /// Chooses the order for the data. The data must not be streamed, unless there are buckets, which then refuse it.
     pub fn new(data: &Data, batching: Batching, buckets: Option<Arc<Buckets>>) -> Result<Self> {
         Ok(match (data, buckets) {
             (_, Some(buckets)) => Self::Bucketed(Arc::new(BucketOrder::new(data, buckets, batching)?)),
@@ -51,7 +51,7 @@ impl Sequence {
         self.order().batching()
     }
 
-    /// The strands that this rank reads at once.
+    /// Returns the number of strands that this rank reads at once.
     pub(crate) fn open_strands(&self) -> u64 {
         match self {
             Self::Epochs(schedule) => schedule.open_strands(),
@@ -64,7 +64,7 @@ impl Sequence {
         StepRows { sequence: self.clone(), epochs: None, blended: None }
     }
 
-    /// The place after the step at `at`. After an iteration's last step, it is the next one's start.
+    /// Returns the place after the step at `at`. After an iteration's last step, it is the next one's start.
     pub fn advance(&self, at: Cursor) -> Result<Cursor> {
         match self {
             Self::Epochs(schedule) | Self::Blended(schedule, _) => Ok(schedule.advance(at)),
@@ -72,7 +72,7 @@ impl Sequence {
         }
     }
 
-    /// Which of `count` portions each of the rows of the step at `at` is in.
+    /// Returns which of `count` portions each of the rows of the step at `at` is in.
     pub fn owners(&self, at: Cursor, rows: &[Row], count: u64) -> Vec<u64> {
         match self {
             Self::Epochs(schedule) | Self::Blended(schedule, _) => schedule.owners(at, count),
@@ -80,7 +80,7 @@ impl Sequence {
         }
     }
 
-    /// Those of a step's rows that are bad before they are read: their places, and why.
+    /// Returns the places of the step's rows that are known to be bad before they are read, each with the reason.
     pub(crate) fn unfit_rows(&self, at: Cursor, rows: &[Row]) -> Result<Vec<(usize, String)>> {
         match self {
             Self::Epochs(_) | Self::Blended(..) => Ok(Vec::new()),
@@ -88,8 +88,8 @@ impl Sequence {
         }
     }
 
-    /// What to try in place of a bad row of the step at `at`. In a blend it comes from the same source, and in a
-    /// bucket it is of like size.
+    /// Returns the row to try in place of a bad row of the step at `at`. In a blend it comes from the same source, and in a
+    /// bucket it has a similar size.
     pub(crate) fn substitute(&self, at: Cursor, bad: Row, attempt: u64) -> Result<Option<Row>> {
         let RowId { source, index, epoch } = bad.id;
         let shape = match self {
@@ -104,7 +104,7 @@ impl Sequence {
 }
 
 impl StepRows {
-    /// This rank's rows in the step at `at`.
+    /// Returns this rank's rows in the step at `at`.
     pub fn rows(&mut self, at: Cursor) -> Result<Vec<Row>> {
         match &self.sequence {
             &Sequence::Epochs(schedule) => {

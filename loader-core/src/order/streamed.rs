@@ -31,7 +31,7 @@ impl StreamSchedule {
         Ok(Self { batching, buffer: (memory / 2).clamp(1, LARGEST_BUFFER) })
     }
 
-    /// The place after a step. `is_last` says that the data ended with it.
+    /// Returns the place after a step. `is_last` says that the data ended with it.
     pub fn advance(&self, at: Cursor, is_last: bool) -> Cursor {
         let next = Cursor { position: at.position + self.batching.batch_size, step: at.step + 1, ..at };
         if is_last || self.is_spent(next) { self.seek_iteration(next, at.iteration + 1) } else { next }

@@ -12,7 +12,7 @@ use super::EpochShape;
 pub(super) const MAX_ATTEMPTS: u64 = 10_000;
 
 impl EpochShape {
-    /// The sample for an attempt, counting from 0, or `None` when there are no more to try.
+    /// Returns the sample for an attempt, counting from 0, or `None` when there are no more to try.
     ///
     /// The first is in the bad sample's lane, and so in its rank's share and cache. The others may be anywhere.
     pub(crate) fn substitute(&self, sample: u64, attempt: u64) -> Option<u64> {
@@ -25,7 +25,7 @@ impl EpochShape {
         Some((sample + distance) % self.samples)
     }
 
-    /// The sample that is about half the lane's length on, if the lane has another.
+    /// Returns the sample that is about half the lane's length on, if the lane has another.
     fn across_the_lane(&self, sample: u64, key: Key) -> Option<u64> {
         let strands = self.lane_of(sample);
         let length: u64 = strands.iter().map(|strand| strand.end - strand.start).sum();

@@ -49,7 +49,7 @@ impl std::ops::Add for RowCost {
 }
 
 impl RowCost {
-    /// The bytes of the outputs of rows, where each stored byte gives `expansion` bytes of variable size.
+    /// Returns the size of the rows' outputs, where each stored byte gives `expansion` bytes of variable-size output.
     pub(crate) fn output_bytes(&self, rows: u64, stored_bytes: u64, expansion: f64) -> u64 {
         let variable =
             if self.variable == VariableSize::None { 0 } else { (stored_bytes as f64 * expansion) as u64 };

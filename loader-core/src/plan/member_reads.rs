@@ -65,7 +65,7 @@ struct SamplePart {
     ordinal: u64,
 }
 
-/// A row that wants nothing still has a read, which may hold its error.
+/// Returns the number of reads in a row. A row that wants nothing still has one, which may hold its error.
 fn reads_per_row(choice: &MemberChoice) -> usize {
     choice.wanted.len().max(1)
 }
@@ -81,7 +81,7 @@ impl MemberNames {
         &self.keys[place.start as usize..place.end as usize]
     }
 
-    /// Which of its wanted extensions a read has, unless the sample lacks that member.
+    /// Returns which of its wanted extensions a read has, unless the sample lacks that member.
     #[inline]
     pub fn extension(&self, read: usize) -> Option<usize> {
         self.found[read].map(|found| found.extension.into())
@@ -107,7 +107,7 @@ impl MemberNames {
 }
 
 impl FoundMember {
-    /// An earlier extension wins, and then a later layer.
+    /// Returns whether this member is preferred to `other`. An earlier extension wins, and then a later layer.
     fn replaces(self, other: Self) -> bool {
         self.extension < other.extension || (self.extension == other.extension && self.part > other.part)
     }

@@ -128,10 +128,10 @@ pub struct WindowSize {
 
 /// Plans one step after another.
 pub trait Planner: Send {
-    /// The step that will be planned next.
+    /// Returns the step that will be planned next.
     fn at(&self) -> Cursor;
 
-    /// The next window of steps, or an error that ends the iteration.
+    /// Plans the next window of steps. An error ends the iteration.
     fn plan(&mut self, size: WindowSize) -> Result<Vec<BatchPlan>>;
 }
 
@@ -147,10 +147,10 @@ pub trait Source: Send + Sync {
     /// Names what a slow planner must be waiting for.
     fn planning_waits_for(&self) -> &'static str;
 
-    /// The step at `at` without reading anything, which only numbered samples allow.
+    /// Returns the rows of the step at `at` without reading anything. Only numbered samples allow this.
     fn outline(&self, at: Cursor, portions: u64) -> Result<StepOutline>;
 
-    /// The name of the shard that a row's sample is in.
+    /// Returns the name of the shard that a row's sample is in.
     fn shard_of(&self, row: Row) -> String;
 
     /// Plans a batch whose one row is tried in place of a plan's bad row, or returns `None` when nothing is left to try.
@@ -164,7 +164,7 @@ pub trait Source: Send + Sync {
         meter: &Arc<Meter>,
     ) -> Result<Option<BatchPlan>>;
 
-    /// Room in the dataset's cache for so many records of each sample, if it has a cache.
+    /// Returns room in the dataset's cache for `per_sample` records of each sample, if it has a cache.
     fn records(&self, per_sample: u64) -> Option<Records>;
 }
 
@@ -185,7 +185,7 @@ pub enum Wanted {
     Arrays(Arc<[String]>),
 }
 
-/// `memory` is the loader's whole budget, on which the order of a stream depends.
+/// Puts data in its order. `memory` is the loader's whole budget, on which the order of a stream depends.
 pub fn open_source(
     data: &Data,
     wanted: Wanted,
@@ -201,7 +201,7 @@ pub fn open_source(
 }
 
 impl WindowSize {
-    /// An empty plan and the rows for each step of the window that begins at `first`.
+    /// Returns an empty plan and the rows for each step of the window that begins at `first`.
     fn list(
         self,
         sequence: &Sequence,
@@ -268,12 +268,12 @@ impl BatchPlan {
         self.rows.push(PlannedRow { row, reads: start..self.reads.len() as u32 });
     }
 
-    /// The places in `reads` of these rows' reads.
+    /// Returns the places in `reads` of these rows' reads.
     pub(crate) fn reads_of(&self, rows: Range<usize>) -> Range<usize> {
         self.rows[rows.start].reads.start as usize..self.rows[rows.end - 1].reads.end as usize
     }
 
-    /// The bytes that these rows take in their shards.
+    /// Returns the bytes that these rows take in their shards.
     pub(crate) fn stored_bytes(&self, rows: Range<usize>) -> u64 {
         self.reads[self.reads_of(rows)].iter().map(Read::length).sum()
     }

@@ -69,7 +69,7 @@ impl NumberedSource {
         }
     }
 
-    /// This rank's number among those that divide the samples in the same way in every epoch, and their count.
+    /// Returns this rank's number among those that divide the samples in the same way in every epoch, and their count.
     fn lasting_share(&self) -> (u64, u64) {
         let Batching { rank, world_size, shuffle, .. } = *self.sequence.batching();
         if shuffle.keeps_lanes() { (rank, world_size) } else { (0, 1) }

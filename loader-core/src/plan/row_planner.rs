@@ -33,7 +33,7 @@ pub trait ReadPlanner: Send {
         plan.push(row, [Read::Failed(error)]);
     }
 
-    /// Is called once a plan has all its rows.
+    /// Finishes a plan that has all its rows.
     fn end_step(&mut self, _plan: &mut BatchPlan, _shards: &ShardList) {}
 
     /// Loads all that the window's rows lack of the indexes, and completes their reads.

@@ -79,7 +79,7 @@ impl Source for StreamedSource {
         self.stream.origin_of(row.id.index).to_string()
     }
 
-    /// A stream has only the rest of the batch at hand.
+    /// Plans a substitute from the same batch, because a stream has no other samples at hand.
     fn substitute(
         &self,
         plan: &BatchPlan,
@@ -120,7 +120,7 @@ impl StreamPlanner {
         ShuffleBuffer::new(self.context.clone(), epoch, self.at.run)
     }
 
-    /// The next sample. Under `steps`, one epoch runs into the next.
+    /// Returns the next sample. Under `steps`, one epoch runs into the next.
     fn draw(&self, buffer: &mut ShuffleBuffer) -> Result<Option<StreamedSample>> {
         loop {
             let sample = buffer.draw()?;
@@ -152,7 +152,7 @@ impl StreamPlanner {
         Ok(buffer)
     }
 
-    /// The samples that must follow a batch for there to be another.
+    /// Returns how many samples must follow a batch for there to be another batch.
     fn samples_for_another_step(&self) -> usize {
         match self.schedule.batching {
             Batching { steps: Some(_), .. } => 0,

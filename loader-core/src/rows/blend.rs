@@ -81,7 +81,8 @@ fn stage(sources: &[Source], from: u64, weights: &[f64]) -> Result<Stage> {
 }
 
 impl Blend {
-    /// The changes have the meaning that `amounts` has, and are shares if that is whole.
+    /// Creates a blend. The values in `changes` are of the same kind as `amounts`, or are shares if the sources are taken
+    /// whole.
     pub fn new(named: Vec<(String, Data)>, amounts: &Amounts, changes: &[Change]) -> Result<Self> {
         ensure!((1..MAX_SOURCES).contains(&named.len()), Usage, "a Blend needs between 1 and 65,535 sources");
         let sources =
@@ -133,7 +134,7 @@ impl Blend {
         &self.timeline
     }
 
-    /// The rows of all sources, each as often as it is repeated.
+    /// Returns the number of rows in all sources, counting each as often as it is repeated.
     pub fn size(&self) -> u64 {
         self.size
     }
@@ -152,7 +153,7 @@ impl Blend {
         digester.finish()
     }
 
-    /// The blend that goes on at `row` of a run with this past.
+    /// Returns the blend that continues at `row` of a run whose earlier shares were `past`.
     pub fn resumed(&self, past: &Timeline, row: u64) -> Result<Self> {
         let timeline = past.followed_by(row, &self.given);
         let blend = self.with_timeline(timeline)?;
@@ -175,7 +176,8 @@ impl Blend {
         Self { timeline: Timeline::of_other_data(digest).followed_by(row, &self.given), ..self.clone() }
     }
 
-    /// A caller who changes `shares` on a resume expects them to hold from there.
+    /// Warns if past `changes` override new `shares`. A caller who changes `shares` on a resume expects them to hold from
+    /// there.
     fn warn_of_outdated_shares(&self, past: &Timeline, row: u64) {
         let (first, now) = (&self.given.stages()[0], &self.given.stages()[self.given.stage_of(row)]);
         if now.from > 0 && past.stages().iter().all(|stage| stage.sources != first.sources) {
@@ -201,7 +203,7 @@ impl Blend {
         }
     }
 
-    /// The blend that another process [resumed](Self::resumed).
+    /// Rebuilds the blend that another process [resumed](Self::resumed).
     pub fn with_timeline(&self, timeline: Timeline) -> Result<Self> {
         for (name, part) in timeline.stages().iter().flat_map(|stage| &stage.sources) {
             let digest = self.position_of(name).map(|source| self.sources[source].rows.digest());

@@ -25,13 +25,13 @@ pub struct SortColumn {
     blocks: Box<[OnceLock<Box<[f32]>>]>,
 }
 
-/// A budget that holds for the rounded values then holds for the true ones.
+/// Rounds up to an `f32`, so that a budget that holds for the rounded values also holds for the true ones.
 pub(crate) fn rounded_up(value: f64) -> f32 {
     let nearest = value as f32;
     if f64::from(nearest) < value { nearest.next_up() } else { nearest }
 }
 
-/// Equal texts get one number, which sorts them together.
+/// Returns the number that a value is sorted by. Equal texts get the same number, which sorts them together.
 fn number_of(value: Value<'_>) -> f64 {
     match value {
         Value::Missing => f64::NAN,
@@ -88,7 +88,7 @@ impl SortColumn {
         Ok(())
     }
 
-    /// The value of a sample that was [loaded](Self::load), or NaN if it has none.
+    /// Returns the value of a sample that was [loaded](Self::load), or NaN if it has none.
     #[inline]
     pub fn get(&self, sample: u64) -> f32 {
         self.blocks[(sample / BLOCK) as usize].get().expect("it was loaded")[(sample % BLOCK) as usize]

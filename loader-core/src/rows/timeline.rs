@@ -63,7 +63,7 @@ impl CompactTimeline {
 }
 
 impl Stage {
-    /// Each source's name and share.
+    /// Returns each source's name and share.
     pub fn describe(&self) -> String {
         let part = |(name, part): (&String, &SourceShare)| format!("{name} {:.4}", part.share);
         self.sources.iter().map(part).collect::<Vec<_>>().join(", ")
@@ -115,17 +115,17 @@ impl Timeline {
         &self.0
     }
 
-    /// The place of the stage that a row is in.
+    /// Returns the place of the stage that a row is in.
     pub(crate) fn stage_of(&self, row: u64) -> usize {
         self.0.partition_point(|stage| stage.from <= row) - 1
     }
 
-    /// The stages that have begun before a row, or else the first.
+    /// Returns the stages that have begun before a row, or the first stage if none has.
     pub fn before(&self, row: u64) -> Self {
         Self(self.0[..=self.stage_of(row.saturating_sub(1))].to_vec())
     }
 
-    /// This one until a row, and `later` from there on.
+    /// Returns a timeline that follows this one until `row`, and `later` from there on.
     pub(crate) fn followed_by(&self, row: u64, later: &Self) -> Self {
         let mut stages: Vec<Stage> = self.0.iter().filter(|stage| stage.from < row).cloned().collect();
         let rest = &later.0[later.stage_of(row)..];

@@ -78,7 +78,8 @@ impl Audio {
         self.seconds.map(|seconds| ((seconds * f64::from(rate)).round() as u64).max(1))
     }
 
-    /// Without a rate of its own, all members must have one, since a batch does not tell them apart.
+    /// Returns the rate of the output. If the field has no rate of its own, all members must have the same rate, since a
+    /// batch does not tell them apart.
     fn output_rate(&self, stored: u32) -> Result<u32> {
         let rate = self.rate.unwrap_or_else(|| *self.first_rate.get_or_init(|| stored));
         ensure!(
@@ -113,7 +114,7 @@ impl Audio {
         start..start + length
     }
 
-    /// The row's channels, or `None` if there is no sound.
+    /// Returns the row's channels, or `None` if there is no sound.
     fn planes<'a>(
         &self,
         member: SoundSource<'_>,
@@ -239,13 +240,13 @@ impl Codec for Audio {
         }
     }
 
-    /// The row is all padding.
+    /// Writes a row that is all padding.
     fn fill(&self, _: Scalar, cell: &mut Cell<'_>) -> Result<()> {
         cell.reserve_array(self.array(0, self.channels.unwrap_or(1))).map(drop)
     }
 }
 
-/// A member's codec, rate and channels, if it has sound that can be decoded.
+/// Returns a member's codec, rate and channels, if it has sound that can be decoded.
 pub fn describe(data: &[u8]) -> Option<String> {
     foreign(|| Some(Sound::open(SoundSource::InMemory(data)).ok()??.describe())).ok()?
 }

@@ -44,7 +44,7 @@ fn greatest_common_divisor(a: u64, b: u64) -> u64 {
     if b == 0 { a } else { greatest_common_divisor(b, a % b) }
 }
 
-/// The frames that so many become at another rate.
+/// Returns the number of frames after resampling from one rate to another.
 pub(crate) fn resampled_length(frames: u64, [from, to]: [u32; 2]) -> u64 {
     let (from, to) = (u128::from(from), u128::from(to));
     ((u128::from(frames) * to + from / 2) / from) as u64
@@ -85,7 +85,7 @@ impl Resampler {
         }
     }
 
-    /// The frames of the input that these of the output depend on.
+    /// Returns the frames of the input that these frames of the output depend on.
     pub fn needed(&self, output: &Range<u64>) -> Range<u64> {
         let to_input = |frame| resampled_length(frame, [self.rates[1], self.rates[0]]);
         to_input(output.start).saturating_sub(self.input.margin)..to_input(output.end) + self.input.margin

@@ -90,7 +90,7 @@ struct Numbers {
     is_crowd: Vec<bool>,
 }
 
-/// The value at a path. A name takes that value of each object in a list.
+/// Returns the value at a path. A name takes that value of each object in a list.
 fn select(value: &Value, path: &[&str]) -> Option<Value> {
     let Some((name, rest)) = path.split_first() else { return Some(value.clone()) };
     match (value, name.parse::<usize>()) {
@@ -169,7 +169,7 @@ impl Numbers {
     }
 }
 
-/// The size of the image that a field is like, and its views.
+/// Returns the size of the image that a field is like, and its views.
 fn image_of(framing: &Framing, input: &mut Input<'_>, bucket: usize) -> Result<([f64; 2], Vec<View>)> {
     let size = input.per_sample.get::<SampleImages>().sizes.of(input.key);
     let size = size.ok_or_else(|| error!(Sample, "the image that it is like is missing"))?;
@@ -205,7 +205,8 @@ struct Scale {
 }
 
 impl Scale {
-    /// `extent` is the image's width and height in the stored numbers, and `size` the same in pixels.
+    /// Returns the scales for x and y. `extent` is the image's width and height in the stored numbers, and `size` the same
+    /// in pixels.
     fn both(view: &View, size: [f64; 2], extent: [f64; 2], relative: bool) -> [Self; 2] {
         let windows = [view.x.window, view.y.window].map(f64::from);
         std::array::from_fn(|axis| {
@@ -221,7 +222,7 @@ impl Scale {
 }
 
 impl BoxFormat {
-    /// A box's two numbers along one axis, as its start and its end.
+    /// Returns a box's two numbers along one axis, as its start and its end.
     fn to_ends(self, [first, second]: [f64; 2]) -> [f64; 2] {
         match self {
             Self::Xywh => [first, first + second],
@@ -240,7 +241,7 @@ impl BoxFormat {
 }
 
 impl Boxes {
-    /// A box's two numbers along one axis in the output, unless too little of it is left there.
+    /// Returns a box's two numbers along one axis in the output, unless too little of it is left there.
     fn moved(&self, stored: [f64; 2], scale: &Scale, side: f64) -> Result<Option<[f64; 2]>> {
         let [start, end] = self.format.to_ends(stored);
         ensure!(start <= end, Sample, "a box ends at {end}, before it begins at {start}; check format=");
@@ -312,7 +313,7 @@ impl Codec for BoxLabels {
         PARSE_COST
     }
 
-    /// The labels' member may be missing, in which case `input.data` is empty.
+    /// Decodes the labels. Their member may be missing, in which case `input.data` is empty.
     fn decode(&self, input: Input<'_>, cell: &mut Cell<'_>) -> Result<Outcome> {
         let numbers = if input.data.is_empty() { None } else { Numbers::read(&input)? };
         let labels = numbers.map(|numbers| numbers.values).unwrap_or_default();

@@ -18,7 +18,7 @@ pub struct CacheBuffers {
     reduced: Vec<u8>,
 }
 
-/// A hash of the encoded bytes, and of every option that changes the stored pixels.
+/// Returns a hash of the encoded bytes, and of every option that changes the stored pixels.
 fn record_name(image: &Image, data: &[u8]) -> u128 {
     let resizing = [image.interpolation as u64, image.cache_side.unwrap_or(0).into()];
     let options = [DECODERS_REVISION, image.decoding_options(), resizing[0], resizing[1]];

@@ -88,7 +88,7 @@ impl LazyView<'_> {
     }
 }
 
-/// The view that `choose` makes of the image's size, and at least the pixels that it needs.
+/// Returns the view that `choose` makes of the image's size, and at least the pixels that it needs.
 pub fn decode<'a>(
     data: &[u8],
     image: &Image,

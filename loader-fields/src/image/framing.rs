@@ -26,13 +26,13 @@ impl Framing {
         Geometry { size: self.sizes.get(bucket).copied().or(self.geometry.size), ..self.geometry }
     }
 
-    /// The views of an image of this width and height.
+    /// Returns the views of an image of this width and height.
     pub fn views(&self, [width, height]: [u32; 2], key: Key, bucket: usize) -> Result<Vec<View>> {
         let geometry = self.geometry_in(bucket);
         (0..self.views.unwrap_or(1)).map(|view| geometry.view(width, height, view_key(key, view))).collect()
     }
 
-    /// The shape of a row, given that of one view.
+    /// Returns the shape of a row, given that of one view.
     pub fn shape(&self, of_a_view: &[usize]) -> Vec<usize> {
         self.views.iter().chain(of_a_view).copied().collect()
     }

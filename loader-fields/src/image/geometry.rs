@@ -15,7 +15,7 @@ pub enum Draws {
     Augmentations = 3,
 }
 
-/// The first view draws as a field with no views does.
+/// Returns the random key of a view. The first view draws as a field with no views does.
 pub(crate) fn view_key(key: Key, view: usize) -> Key {
     if view == 0 { key } else { key.with(Draws::Views as u64).with(view as u64) }
 }
@@ -81,7 +81,7 @@ impl Axis {
         Self { start, length, scaled, offset: 0, window: scaled }
     }
 
-    /// The part of `0..scaled` that is in the window.
+    /// Returns the part of `0..scaled` that is in the window.
     pub(crate) fn visible(&self) -> std::ops::Range<u32> {
         self.offset.max(0) as u32..(self.offset + i64::from(self.window)).min(self.scaled.into()) as u32
     }
@@ -95,7 +95,7 @@ impl Axis {
         Self { offset: self.visible().start.into(), window: self.visible().len() as u32, ..self }
     }
 
-    /// The factor and the shift that take a place in the image to one in the window.
+    /// Returns the factor and the shift that take a place in the image to a place in the window.
     fn mapping(self, is_flipped: bool) -> [f64; 2] {
         let shift = -f64::from(self.start) / self.step() - self.offset as f64;
         if is_flipped {
@@ -109,7 +109,7 @@ impl Axis {
         f64::from(self.length) / f64::from(self.scaled)
     }
 
-    /// The pixels that a filter of this radius reads, of an image that is held at this zoom.
+    /// Returns the pixels that a filter of this radius reads, of an image that is held at this zoom.
     fn needed(&self, radius: f64, zoom: f64) -> std::ops::Range<u32> {
         let reach = if self.length == self.scaled && zoom == 1.0 {
             0.0
@@ -121,7 +121,7 @@ impl Axis {
         first..(((self.edge(visible.end, zoom) + reach).min(all.end) - 1e-7).ceil() as u32).max(first + 1)
     }
 
-    /// Where the edge before a scaled pixel lies, in an image that is held at this zoom.
+    /// Returns where the edge before a scaled pixel lies, in an image that is held at this zoom.
     pub fn edge(&self, scaled: u32, zoom: f64) -> f64 {
         (f64::from(self.start) + f64::from(scaled) * f64::from(self.length) / f64::from(self.scaled)) * zoom
     }
@@ -141,18 +141,18 @@ impl View {
         [self.x, self.y].iter().any(|axis| axis.unpadded() != *axis)
     }
 
-    /// For x and for y, the factor and the shift from the image's pixels to the output's.
+    /// Returns the factor and the shift from the image's pixels to the output's, for x and for y.
     pub fn mapping(&self) -> [[f64; 2]; 2] {
         [self.x.mapping(self.flip), self.y.mapping(self.vflip)]
     }
 
-    /// The columns and the rows that a filter reads.
+    /// Returns the columns and the rows that a filter reads.
     pub fn needed(&self, radius: f64, zoom: [f64; 2]) -> [std::ops::Range<u32>; 2] {
         [self.x.needed(radius, zoom[0]), self.y.needed(radius, zoom[1])]
     }
 }
 
-/// The size in the image's proportions that just covers these sides or just fits them, times a zoom.
+/// Returns the size in the image's proportions that just covers these sides or just fits them, times a zoom.
 fn scaled_to(crop: Crop, [height, width]: [u32; 2], [rows, columns]: [u32; 2], zoom: f64) -> [u32; 2] {
     let (down, across) = (f64::from(rows) / f64::from(height), f64::from(columns) / f64::from(width));
     let scale = zoom * if crop == Crop::Cover { down.max(across) } else { down.min(across) };
@@ -257,7 +257,7 @@ impl Geometry {
         Ok(View { x, y, flip, vflip })
     }
 
-    /// The start and length across and down. libm gives the same results on every platform.
+    /// Returns the start and length across and down. libm gives the same results on every platform.
     fn random_box(&self, width: u32, height: u32, random: &mut Generator) -> [(u32, u32); 2] {
         let (across, down) = (f64::from(width), f64::from(height));
         for _ in 0..10 {

@@ -62,7 +62,7 @@ const PLAIN_GEOMETRY: Geometry = Geometry {
     zoom: None,
 };
 
-/// Whether an extension such as `seg.png` ends as an image's does.
+/// Returns whether an extension such as `seg.png` ends as an image's does.
 pub fn is_image(extension: &str) -> bool {
     extension.rsplit('.').next().is_some_and(|last| EXTENSIONS.contains(&last))
 }
@@ -83,7 +83,7 @@ pub enum Mode {
 }
 
 impl Mode {
-    /// Whether a pixel is one 16-bit value.
+    /// Returns whether a pixel is one 16-bit value.
     fn is_wide(self) -> bool {
         matches!(self, Self::Labels | Self::Grey16)
     }
@@ -92,7 +92,7 @@ impl Mode {
         if self.is_wide() { 1 } else { self.bytes() }
     }
 
-    /// The bytes of a decoded pixel.
+    /// Returns the bytes of a decoded pixel.
     fn bytes(self) -> usize {
         match self {
             Self::Grey => 1,
@@ -161,7 +161,7 @@ impl Image {
         }
     }
 
-    /// Randomly cropped to a square and flipped, as a trainer would ask.
+    /// Returns a field that crops randomly to a square and flips, as a trainer would ask.
     pub fn for_training(side: u32) -> Self {
         let mut image = Self::square(side);
         image.framing.geometry.crop = Some(Crop::RandomResized);
@@ -176,7 +176,7 @@ impl Image {
         u64::from(background) << 4 | (self.mode as u64) << 1 | u64::from(self.exif)
     }
 
-    /// The type of a pixel's values before they are normalised.
+    /// Returns the type of a pixel's values before they are normalised.
     fn level_dtype(&self) -> Dtype {
         match self.mode {
             Mode::Labels => Dtype::Int64,
@@ -203,12 +203,12 @@ impl Image {
         ArrayType { dtype, shape: self.framing.shape(&shape) }
     }
 
-    /// The columns and rows that a view reads, of pixels at this zoom.
+    /// Returns the columns and rows that a view reads, of pixels at this zoom.
     fn needed(&self, view: &View, zoom: [f64; 2]) -> [std::ops::Range<u32>; 2] {
         view.needed(self.interpolation.radius(), zoom)
     }
 
-    /// All the pixels, at their full size.
+    /// Returns all the pixels, at their full size.
     fn decode_whole<'a>(&self, data: &[u8], buffers: &'a mut decode::DecodeBuffers) -> Result<Pixels<'a>> {
         let whole = Self { fast: false, ..self.clone() };
         let choose = &mut |width, height| Ok(View::of_area([0..width, 0..height], 1.0));
@@ -227,7 +227,7 @@ impl Image {
         }
     }
 
-    /// The pixels for all fields that share a decode, which only the first of them makes.
+    /// Returns the pixels for all fields that share a decode, which only the first of them makes.
     fn decode_shared<'a>(
         &self,
         data: &[u8],
@@ -342,7 +342,7 @@ impl Codec for Image {
         }
     }
 
-    /// With no size to go by, the image has one pixel.
+    /// Writes an image of one value. With no size to go by, it has one pixel.
     fn fill(&self, value: Scalar, cell: &mut Cell<'_>) -> Result<()> {
         let [height, width] = self.framing.geometry_in(cell.bucket).size.unwrap_or([1, 1]);
         let out = cell.reserve_array(self.row(width, height))?;
@@ -360,7 +360,7 @@ pub fn thumbnail(data: &[u8], side: u32, scratch: &mut Scratch) -> Result<Vec<u8
     whole_square(data, &Image::square(side), side, scratch)
 }
 
-/// Like [`thumbnail`], for a mask, whose pixels are 16-bit labels.
+/// Does what [`thumbnail`] does for a mask, whose pixels are 16-bit labels.
 pub fn label_thumbnail(data: &[u8], side: u32, scratch: &mut Scratch) -> Result<Vec<u16>> {
     let mask = Image { mode: Mode::Labels, interpolation: Interpolation::Nearest, ..Image::square(side) };
     let bytes = whole_square(data, &mask, side, scratch)?;

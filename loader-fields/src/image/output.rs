@@ -25,7 +25,7 @@ pub struct OutputBuffers {
 }
 
 impl Image {
-    /// The bytes of a decoded pixel that pads.
+    /// Returns the bytes of a decoded pixel that pads.
     fn padding(&self) -> Vec<u8> {
         let bytes = (self.fill.unwrap_or(0) as u16).to_le_bytes();
         if self.mode.is_wide() { bytes.into() } else { vec![bytes[0]; self.mode.bytes()] }
@@ -94,7 +94,7 @@ impl Image {
         Ok(())
     }
 
-    /// A mask's padding may be any label, such as -100.
+    /// Writes a mask with its padding, which may be any label, such as -100.
     fn write_padded_labels(
         &self,
         pixels: &Pixels<'_>,

@@ -28,7 +28,7 @@ pub fn store(records: &Records, name: u128, original: [u32; 2], pixels: &Pixels<
     records.store(name, &[&head, pixels.data]);
 }
 
-/// The rows that `wanted` picks, given the image's size and the zoom of the stored pixels.
+/// Returns the rows that `wanted` picks, given the image's size and the zoom of the stored pixels.
 pub fn load<'a>(
     records: &Records,
     name: u128,

@@ -90,7 +90,8 @@ impl Resampler {
         None
     }
 
-    /// Alpha needs the general resizer, which weights colours by it.
+    /// Resizes in tiles, or returns `None` if that is not possible. Alpha needs the general resizer, which weights colours
+    /// by it.
     #[cfg(target_arch = "x86_64")]
     fn in_tiles(
         &mut self,
@@ -162,7 +163,7 @@ fn cut_out(pixels: &Pixels<'_>, [left, top]: [u32; 2], width: u32, out: &mut [u8
     Some(())
 }
 
-/// The start and length of what is visible, among the `held` pixels.
+/// Returns the start and length of what is visible, among the `held` pixels.
 fn edges(axis: Axis, zoom: f64, held: &Range<u32>) -> (f64, f64) {
     let [start, end] =
         [axis.visible().start, axis.visible().end].map(|edge| axis.edge(edge, zoom) - f64::from(held.start));

@@ -48,8 +48,8 @@ impl Images {
 }
 
 impl Codec for Images {
-    /// With no size, a row is its images end to end, then the height and width of each, and then their count. Those
-    /// numbers take four bytes each.
+    /// Describes the output. With no size, a row is its images end to end, then the height and width of each, and then
+    /// their count. Those numbers take four bytes each.
     fn output(&self) -> Output {
         if self.image.framing.geometry.size.is_some() { Output::Concatenated } else { Output::Bytes }
     }

@@ -60,7 +60,7 @@ impl SharedPixels {
     }
 }
 
-/// A view that needs all the pixels that these fields do, of an image of this size. A field whose own views fail is
+/// Returns a view that needs all the pixels that these fields do, of an image of this size. A field whose own views fail is
 /// left to say so itself.
 pub(crate) fn covering<'a>(
     fields: impl Iterator<Item = (&'a dyn Codec, Key)>,

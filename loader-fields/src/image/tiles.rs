@@ -31,7 +31,7 @@ struct Taps {
 }
 
 impl Taps {
-    /// Pillow's weights: the filter is widened by as much as the image shrinks.
+    /// Computes Pillow's weights, for which the filter is widened by as much as the image shrinks.
     fn fill(&mut self, scale: Scale, interpolation: Interpolation) -> Option<()> {
         let step = scale.length / scale.count as f64;
         let (narrowing, reach) = (1.0 / step.max(1.0), interpolation.radius() * step.max(1.0));
@@ -137,7 +137,7 @@ impl Tiles {
     }
 }
 
-/// Where the tiles of a row begin. The last overlaps the one before, so that it stays inside.
+/// Returns where the tiles of a row begin. The last overlaps the one before, so that it stays inside.
 fn starts(bytes: usize) -> impl Iterator<Item = usize> {
     (0..bytes.div_ceil(SIDE)).map(move |tile| (tile * SIDE).min(bytes - SIDE))
 }

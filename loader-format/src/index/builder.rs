@@ -42,7 +42,7 @@ pub struct Index {
 }
 
 impl Builder {
-    /// `columns` are the paths that samples are described with.
+    /// Starts an index. `columns` are the JSON paths of the chosen columns.
     pub fn new(columns: &[String]) -> Self {
         Self {
             chosen: columns.iter().map(|name| (name.clone(), Values::default())).collect(),
@@ -84,7 +84,7 @@ impl Builder {
         Ok(())
     }
 
-    /// The index of a shard of `size` bytes.
+    /// Returns the index of a shard of `size` bytes.
     pub fn finish(self, size: u64) -> Result<Index> {
         let digest = Digester::default().number(size).bytes(&self.entries).finish();
         let mut summary = Summary { size, samples: self.samples(), digest, index_size: None };

@@ -75,13 +75,13 @@ fn offsets(directory: &[u8]) -> impl Iterator<Item = u64> {
 }
 
 impl Summary {
-    /// Where the directory says where these blocks of members are.
+    /// Returns the range of the directory that locates these blocks of members.
     pub fn directory_bytes(&self, blocks: Range<u64>) -> Range<u64> {
         let at = |block: u64| self.entries_end() + block * OFFSET as u64;
         at(blocks.start)..at(blocks.end + 1)
     }
 
-    /// Where the blocks are, given their [part of the directory](Self::directory_bytes).
+    /// Returns where the blocks are, given their [part of the directory](Self::directory_bytes).
     pub fn member_bytes(&self, directory: &[u8]) -> Result<Range<u64>> {
         let range = offsets(directory).next().unwrap_or(0)..offsets(directory).last().unwrap_or(0);
         let is_inside = range.start < range.end && range.end <= self.index_length();
@@ -94,7 +94,7 @@ impl Summary {
 }
 
 impl ListedMember {
-    /// Where the checksums of these blocks of its data are in the index.
+    /// Returns where the checksums of these blocks of its data are in the index.
     pub fn checksum_bytes(&self, shard: &Summary, blocks: Range<u64>) -> Range<u64> {
         let at = |block: u64| shard.block_checksums_start() + (self.first_checksum + block) * CHECKSUM as u64;
         at(blocks.start)..at(blocks.end)
@@ -117,7 +117,7 @@ fn is_inside(shard: &Summary, Entry { offset, length, .. }: Entry, first_checksu
 }
 
 impl MemberPage {
-    /// `bytes` are the blocks' part of the directory, and then the blocks.
+    /// Decodes a page. `bytes` are the blocks' part of the directory, and then the blocks.
     pub fn decode(shard: &Summary, blocks: Range<u64>, bytes: &[u8]) -> Result<Self> {
         let directory_length = (blocks.end - blocks.start + 1) as usize * OFFSET;
         let (directory, mut rest) = bytes.split_at_checked(directory_length).ok_or_else(damaged)?;
@@ -205,7 +205,7 @@ impl MemberPage {
         })
     }
 
-    /// A sample's members with their headers and padding, as far as the page can tell.
+    /// Returns the range of a sample's members with their headers and padding, as far as the page can tell.
     #[inline]
     pub fn extent(&self, row: usize) -> Range<u64> {
         let places = self.places(row);

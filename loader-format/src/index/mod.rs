@@ -89,7 +89,7 @@ impl Summary {
         Ok(summary)
     }
 
-    /// Whether a tar could have these figures, which keeps all arithmetic on them in range.
+    /// Returns whether a tar could have these figures, which keeps all arithmetic on them in range.
     pub fn is_possible(&self) -> bool {
         let fits =
             |size| self.samples <= MAX_SAMPLES && (self.block_checksums_start()..MAX_SIZE).contains(&size);
@@ -100,7 +100,7 @@ impl Summary {
         self.samples.div_ceil(BLOCK_ENTRIES)
     }
 
-    /// The length of the whole index.
+    /// Returns the length of the whole index.
     pub fn index_length(&self) -> u64 {
         self.index_size.unwrap_or(self.entries_end())
     }
@@ -109,7 +109,7 @@ impl Summary {
         HEADER as u64 + self.samples * ENTRY as u64 + self.blocks() * 4
     }
 
-    /// Where these blocks are in the index.
+    /// Returns where these blocks are in the index.
     pub fn block_bytes(&self, blocks: Range<u64>) -> Range<u64> {
         let at = |block: u64| (HEADER as u64 + block * BLOCK).min(self.entries_end());
         at(blocks.start)..at(blocks.end)
@@ -171,7 +171,7 @@ impl Summary {
         (crc32c(body) ^ self.digest.0 as u32 ^ number as u32).to_le_bytes()
     }
 
-    /// A piece without its checksum, if that is right.
+    /// Returns a piece without its checksum, if that is right.
     fn checked<'a>(&self, number: u64, piece: &'a [u8]) -> Result<&'a [u8]> {
         let (body, stored) = piece.split_last_chunk().ok_or_else(damaged)?;
         (self.checksum(number, body) == *stored).then_some(body).ok_or_else(damaged)

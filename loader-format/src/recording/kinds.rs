@@ -32,7 +32,7 @@ const LONGEST_AAC_DELAY: u64 = 4096;
 /// An edit's length is rounded to the ticks of the movie, which are usually milliseconds.
 const EDIT_ROUNDING_SECONDS: f64 = 0.0011;
 
-/// Whether the pages of an Ogg file are intact up to the first that has sound.
+/// Returns whether the pages of an Ogg file are intact up to the first that has sound.
 ///
 /// Readers pass over a damaged page. If that is the first with sound, no gap in time shows the loss.
 pub fn begins_intact(source: &mut Source<'_>, mut start: u64) -> bool {
@@ -92,7 +92,7 @@ impl XingHeader {
     }
 }
 
-/// Whether an AAC stream is of the plain kind, AAC-LC, with frames of 1,024 samples.
+/// Returns whether an AAC stream is of the plain kind, AAC-LC, with frames of 1,024 samples.
 fn is_plain_aac(configuration: Option<&[u8]>, rate: u32) -> bool {
     const LOW_COMPLEXITY: u8 = 2;
     /// The extension by which a configuration says that there is no spectral band replication.
@@ -107,7 +107,7 @@ fn is_plain_aac(configuration: Option<&[u8]>, rate: u32) -> bool {
 }
 
 impl Recording<'_> {
-    /// Whether its first sample has the time 0. Vorbis puts a packet before that, which only primes the decoder.
+    /// Returns whether its first sample has the time 0. Vorbis puts a packet before that, which only primes the decoder.
     fn begins_at_zero(&mut self) -> bool {
         let has_primer = self.sound().codec == CODEC_ID_VORBIS;
         self.peeked = self.next_packet().ok().flatten();
@@ -116,7 +116,7 @@ impl Recording<'_> {
         })
     }
 
-    /// Whether its edit list does more than skip the encoder's delay.
+    /// Returns whether its edit list does more than skip the encoder's delay.
     fn is_trimmed(&self) -> bool {
         let longest_delay = if self.sound().codec == CODEC_ID_AAC { LONGEST_AAC_DELAY } else { 0 };
         self.edit.is_some_and(|edit| {

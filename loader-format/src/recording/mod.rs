@@ -246,7 +246,7 @@ impl OpusHead {
     }
 }
 
-/// Where a seek leads, in a file of `size` bytes.
+/// Returns where a seek leads, in a file of `size` bytes.
 pub fn sought(to: SeekFrom, position: u64, size: u64) -> io::Result<u64> {
     let reached = match to {
         SeekFrom::Start(offset) => Some(offset),

@@ -91,8 +91,8 @@ impl<'a> Source<'a> {
         }
     }
 
-    /// The last frame of a FLAC file would seem to be damaged by an ID3v1 or APE tag after it, and a jump in an MP3
-    /// would be misplaced.
+    /// Hides an ID3v1 or APE tag at the end of the file. It would make the last frame of a FLAC file seem damaged, and
+    /// misplace a jump in an MP3.
     fn drop_trailing_tags(&mut self) -> Option<()> {
         if self.word_at(self.size.checked_sub(ID3V1_BYTES)?)?.starts_with(b"TAG") {
             self.size -= ID3V1_BYTES;
@@ -106,7 +106,8 @@ impl<'a> Source<'a> {
         Some(())
     }
 
-    /// A WAV file that was written to a pipe states lengths of 0, or far too much.
+    /// Returns corrections to the lengths in a WAV header. A file that was written to a pipe states lengths of 0, or far
+    /// too much.
     fn wave_lengths(&mut self) -> Option<Vec<(u64, [u8; 4])>> {
         (self.word_at(0)? == *b"RIFF" && self.word_at(CHUNK_HEADER)? == *b"WAVE").then_some(())?;
         let whole = u32::try_from(self.size - CHUNK_HEADER).ok()?;

@@ -70,7 +70,7 @@ fn digest(name: &str) -> Option<Digest> {
 }
 
 impl StoredFile {
-    /// `None` for a file that is not named as ours are.
+    /// Describes a file of the cache, or returns `None` for a file with a name that the cache does not use.
     fn of(entry: &fs::DirEntry) -> Option<Self> {
         let path = entry.path();
         let (name, number) = path.file_stem()?.to_str()?.split_once('-')?;
@@ -86,7 +86,7 @@ impl StoredFile {
 }
 
 impl Folder {
-    /// Our own folder inside the user's. Nothing outside it is ever touched.
+    /// Chooses our own folder inside the user's. Nothing outside it is ever touched.
     pub fn new(directory: &Path) -> Self {
         let is_shared = loader_base::process::env_switch("SHARDLINE_CACHE_SHARED") == Some(true);
         let owner =

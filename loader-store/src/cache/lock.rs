@@ -75,7 +75,7 @@ pub fn release(file: &File, range: Range<u64>) {
     }
 }
 
-/// A part of the range that is locked through another opening of the file.
+/// Returns a part of the range that is locked through another opening of the file.
 pub fn holder(file: &File, range: Range<u64>) -> Option<Range<u64>> {
     (!range.is_empty()).then_some(())?;
     let found = control(file, libc::F_OFD_GETLK, libc::F_WRLCK as _, range.clone()).ok()?;
@@ -84,7 +84,7 @@ pub fn holder(file: &File, range: Range<u64>) -> Option<Range<u64>> {
     (found.l_type != libc::F_UNLCK as libc::c_short).then(|| start.max(range.start)..end.min(range.end))
 }
 
-/// How much of the range is locked through other openings of the file.
+/// Returns how much of the range is locked through other openings of the file.
 pub fn held_bytes(file: &File, range: Range<u64>) -> u64 {
     let mut total = 0;
     let mut unknown = vec![range];

@@ -43,7 +43,7 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// The arguments, with `SHARDLINE_CACHE` and `SHARDLINE_CACHE_SIZE` for those that are missing.
+    /// Combines the arguments with `SHARDLINE_CACHE` and `SHARDLINE_CACHE_SIZE`, which stand in for those that are missing.
     pub fn resolve(directory: Option<&Path>, limit: Option<u64>) -> Result<Option<Self>> {
         let Some(directory) =
             directory.map(Path::to_owned).or_else(|| env_var("SHARDLINE_CACHE").map(Into::into))
@@ -107,7 +107,7 @@ impl Drop for State {
 }
 
 impl Cache {
-    /// `has_warned` is shared by all that should give one warning between them.
+    /// Opens the cache for a dataset. Caches that share `has_warned` give one warning between them.
     pub fn open(settings: &Settings, dataset: Digest, has_warned: Arc<AtomicBool>) -> Arc<Self> {
         let folder = Folder::new(&settings.directory);
         let prepared = folder.prepare();
@@ -131,7 +131,7 @@ impl Cache {
         self.is_usable
     }
 
-    /// Each process claims the dataset as it first uses it.
+    /// Returns the cache's disk space. Each process claims the dataset when it first uses it.
     fn space(&self) -> Arc<Space> {
         let state = self.state.get();
         let open = || {
@@ -156,7 +156,7 @@ impl Cache {
         }
     }
 
-    /// Whether a loader of any process has claimed the share.
+    /// Returns whether a loader of any process has claimed the share.
     pub fn is_being_read(&self, share: Share) -> bool {
         share != Share::NONE && self.space().is_claimed(Claim::new(self.dataset, share))
     }
@@ -211,7 +211,7 @@ pub struct Holding {
     pub idle_s: u64,
 }
 
-/// The datasets in the cache at `directory`, largest first.
+/// Returns the datasets in the cache at `directory`, largest first.
 pub fn holdings(directory: &Path) -> Result<Vec<Holding>> {
     std::fs::read_dir(directory).map_err(|cause| Error::io("list", directory.display(), cause))?;
     let folder = Folder::new(directory);

@@ -78,7 +78,7 @@ impl Wanted {
         &self.used[first..self.used.partition_point(|used| used.start < end)]
     }
 
-    /// From the first of these parts to the last.
+    /// Returns the range from the start of the first of these parts to the end of the last.
     fn span_of(&self, parts: &[usize]) -> Range<u64> {
         self.parts[parts[0]].start..self.parts[parts[parts.len() - 1]].end
     }
@@ -115,7 +115,7 @@ fn runs(fetched: &[Sectors]) -> impl Iterator<Item = (Range<u64>, &[Sectors])> {
 }
 
 impl Cached {
-    /// The version is the shard's digest, so a warm read asks the source nothing.
+    /// Names an object's copy in the cache. The version is the shard's digest, so a warm read asks the source nothing.
     pub fn new(cache: &Arc<Cache>, object: &Object, version: Digest, size: u64) -> Self {
         let key = Digester::default().bytes(object.location.identity()).digest(version).finish();
         Self { cache: cache.clone(), key, size }
@@ -143,7 +143,7 @@ impl Cached {
         let _ = folder::remove(&self.path());
     }
 
-    /// How much of `bytes` has not been stored.
+    /// Returns how much of `bytes` has not been stored.
     pub fn lacks(&self, bytes: &Range<u64>) -> u64 {
         self.open().map_or(bytes.end - bytes.start, |copy| copy.lacks(bytes))
     }
@@ -190,7 +190,8 @@ impl Cached {
         }
     }
 
-    /// One request reads through the gaps between parts, as it would without a cache, but never through a hit.
+    /// Fetches parts from the source. One request reads through the gaps between parts, as it would without a cache, but
+    /// never through a hit.
     async fn fetch(
         &self,
         object: &Arc<Object>,

@@ -39,7 +39,8 @@ impl Record {
     }
 }
 
-/// The place in the table of a name's entry, or else of a free one, and where its record begins.
+/// Returns the place of a name's entry in the table and where its record begins, or the place of a free entry if the name
+/// is absent.
 fn look_up(file: &File, name: u128) -> Option<(u64, Option<u64>)> {
     let mut table = [0; TABLE as usize];
     file.read_exact_at(&mut table, 0).ok()?;
@@ -52,7 +53,7 @@ fn look_up(file: &File, name: u128) -> Option<(u64, Option<u64>)> {
 }
 
 impl Records {
-    /// Room for about `count` records that belong to a dataset.
+    /// Opens room for about `count` records that belong to a dataset.
     pub fn open(settings: &Settings, dataset: Digest, count: u64) -> Self {
         let own = Digester::default().bytes("records").digest(dataset).finish();
         Self {

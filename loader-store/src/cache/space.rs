@@ -166,7 +166,7 @@ impl Space {
         }
     }
 
-    /// Whether any process has the claim.
+    /// Returns whether any process has the claim.
     pub fn is_claimed(&self, claim: Claim) -> bool {
         let state = self.state.lock();
         state.claims.contains_key(&claim)
@@ -199,7 +199,7 @@ impl Space {
         Ok(cost <= state.leased() + self.limit(&mut state, &ledger).saturating_sub(held))
     }
 
-    /// Room for `cost` bytes, if there is some at once. Eviction begins when it is getting scarce.
+    /// Reserves room for `cost` bytes, if there is some at once. Eviction begins when room is getting scarce.
     pub fn reserve(self: &Arc<Self>, cost: u64) -> io::Result<Option<Room>> {
         let mut state = self.state.lock();
         let ledger = self.ledger(&mut state)?;

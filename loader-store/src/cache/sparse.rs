@@ -31,19 +31,19 @@ pub fn sectors(bytes: &Range<u64>) -> Range<u64> {
     bytes.start / SECTOR..bytes.end.div_ceil(SECTOR)
 }
 
-/// The bytes of the sectors under `bytes`, in an object of this size.
+/// Returns the bytes of the sectors under `bytes`, in an object of this size.
 pub fn whole_sectors(bytes: &Range<u64>, size: u64) -> Range<u64> {
     let sectors = sectors(bytes);
     sectors.start * SECTOR..(sectors.end * SECTOR).min(size).max(bytes.end)
 }
 
-/// The most disk space that storing so many consecutive bytes takes. They and their tags each begin and end
-/// inside a block.
+/// Returns the most disk space that storing `length` consecutive bytes takes. The bytes and their tags may each begin and
+/// end inside a block.
 pub fn cost(length: u64) -> u64 {
     length + length.div_ceil(SECTOR) * TAG + 4 * DISK_BLOCK
 }
 
-/// Where a sector's tag is, in the copy of an object of this size.
+/// Returns where a sector's tag is, in the copy of an object of this size.
 fn tag_place(size: u64, sector: u64) -> u64 {
     size.next_multiple_of(DISK_BLOCK) + sector * TAG
 }
@@ -86,7 +86,7 @@ impl SparseCopy {
         self.set_tags(sectors.start, &vec![tag; (sectors.end - sectors.start) as usize])
     }
 
-    /// How much of `bytes` is in sectors that are absent.
+    /// Returns how much of `bytes` is in sectors that are absent.
     pub fn lacks(&self, bytes: &Range<u64>) -> u64 {
         let absent = self.tags(sectors(bytes)).into_iter().filter(|&tag| tag == ABSENT).count();
         (absent as u64 * SECTOR).min(bytes.end - bytes.start)
@@ -138,7 +138,7 @@ pub struct MappedCopy {
 }
 
 impl MappedCopy {
-    /// The share that these bytes were stored for, if all of them were, and for the same.
+    /// Returns the share that these bytes were stored for, if all of them were stored for the same one.
     #[inline]
     pub fn share_of(&self, guard: Guard, bytes: &Range<u64>) -> Option<Share> {
         let sectors = sectors(bytes);

@@ -80,7 +80,7 @@ fn is_gone(cause: &io::Error) -> bool {
     cause.kind() == ErrorKind::NotFound || local::is_stale(cause)
 }
 
-/// No two writes of a lease have the same bytes, so those serve as its version.
+/// Uses a lease's bytes as its version, because no two writes of a lease have the same bytes.
 fn version_of(bytes: &[u8]) -> UpdateVersion {
     UpdateVersion { e_tag: Some(String::from_utf8_lossy(bytes).into_owned()), version: None }
 }
@@ -90,7 +90,8 @@ fn contents(file: &File) -> io::Result<Vec<u8>> {
     file.take(MAX_LEASE_BYTES).read_to_end(&mut bytes).map(|_| bytes)
 }
 
-/// Creating a file exclusively holds between nodes on every shared file system, also where `flock` does not.
+/// Creates the file if it does not exist. That is exclusive between nodes on every shared file system, also where `flock`
+/// is not.
 fn create(path: &Path, bytes: &[u8]) -> io::Result<bool> {
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
     match File::create_new(path) {

@@ -69,7 +69,7 @@ struct LeaseClaim {
 }
 
 impl LeaseClaim {
-    /// The lease's version, if it is ours.
+    /// Returns the lease's version, if it is ours.
     async fn read_own(&self) -> Result<Option<UpdateVersion>> {
         let is_own = |bytes: &[u8]| Holder::decode(bytes).is_some_and(|it| it.id == self.holder.id);
         Ok(self.object.read().await?.filter(|(bytes, _)| is_own(bytes)).map(|(_, version)| version))

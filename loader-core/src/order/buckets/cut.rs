@@ -32,19 +32,19 @@ impl Cut {
             && is_positive(self.power)
     }
 
-    /// What a row costs in a batch whose longest has this value.
+    /// Returns what a row costs in a batch whose longest row has this value.
     fn cost(&self, value: f32) -> f64 {
         if self.power == 1.0 { value.into() } else { libm::pow(value.into(), self.power) }
     }
 
-    /// Whether a sample with this value can be in any batch.
+    /// Returns whether a sample with this value can be in any batch.
     pub fn admits(&self, value: f32) -> bool {
         let largest =
             |budget| rounded_up(if self.power == 1.0 { budget } else { libm::pow(budget, 1.0 / self.power) });
         value.is_finite() && self.budget.is_none_or(|budget| (0.0..=largest(budget)).contains(&value))
     }
 
-    /// The most rows within a budget, given the longest.
+    /// Returns the most rows that fit a budget, given the value of the longest.
     fn rows(&self, budget: f64, longest: f32) -> usize {
         let cost = self.cost(longest);
         let rows = (budget / cost).floor().min(self.batch_size as f64);
@@ -56,7 +56,7 @@ impl Cut {
         self.budget.is_none_or(|budget| rows <= self.rows(budget, longest))
     }
 
-    /// Each batch is as large as the budget lets it be. `values` go from the longest down.
+    /// Cuts `values`, which are in descending order, into batches that are each as large as the budget allows.
     fn greedily(&self, budget: f64, values: &[f32]) -> impl Iterator<Item = Range<usize>> {
         let mut start = 0;
         std::iter::from_fn(move || {

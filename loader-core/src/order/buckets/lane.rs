@@ -28,7 +28,7 @@ pub fn sort<T>(cut: &Cut, items: &mut [T], value_of: impl Fn(&T) -> f32) -> (Vec
     (values, good)
 }
 
-/// The size whose proportions are nearest to a ratio of width to height.
+/// Returns the size whose proportions are nearest to a ratio of width to height.
 fn nearest(sizes: &[[u32; 2]], aspect: f32) -> u16 {
     let distance = |&[height, width]: &[u32; 2]| {
         let ratio = f64::from(width) / f64::from(height) / f64::from(aspect);
@@ -39,7 +39,8 @@ fn nearest(sizes: &[[u32; 2]], aspect: f32) -> u16 {
 }
 
 impl LaneWindow {
-    /// A bad sample's value is minus infinity. It is `None` if the samples do not make `count` batches.
+    /// Cuts the drawn samples into `count` batches, or returns `None` if that is impossible. A bad sample's value is minus
+    /// infinity.
     pub fn new(
         cut: Cut,
         mut drawn: Vec<(Row, f32)>,
@@ -72,18 +73,18 @@ impl LaneWindow {
         &self.rows[self.batches[turn].clone()]
     }
 
-    /// The sum of a batch's values, and what that would be if all were the longest.
+    /// Returns the sum of a batch's values, and the sum that it would have if every row were as long as the longest.
     pub(crate) fn used_and_room(&self, turn: usize) -> (f64, f64) {
         let values = &self.values[self.batches[turn].clone()];
         (values.iter().copied().map(f64::from).sum(), f64::from(values[0]) * values.len() as f64)
     }
 
-    /// Whether a sample with this value fits a batch by itself.
+    /// Returns whether a sample with this value fits a batch by itself.
     pub fn admits(&self, value: f32) -> bool {
         self.cut.admits(value)
     }
 
-    /// What may stand in for a row of a batch: the window's good samples that fit there, the nearest first.
+    /// Returns the samples that may replace a bad row: the window's good samples that fit its batch, the nearest first.
     pub fn substitutes(&self, turn: usize, bad: Row) -> impl Iterator<Item = Row> {
         let batch = self.batches[turn].clone();
         let is_bad = |row: &Row| (row.id.source, row.id.index) == (bad.id.source, bad.id.index);

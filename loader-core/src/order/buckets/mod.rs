@@ -118,7 +118,7 @@ impl SavedWindow {
         self.window.taken > 0
     }
 
-    /// The first position after `position` that no batch so far depends on.
+    /// Returns the first position after `position` that no batch so far depends on.
     pub(crate) fn first_free(&self, position: u64, lanes: u64) -> u64 {
         self.window.first_free(position, lanes)
     }
@@ -192,14 +192,14 @@ impl BucketOrder {
         Ok(order)
     }
 
-    /// The strands that this rank reads at once.
+    /// Returns the number of strands that this rank reads at once.
     pub(crate) fn open_strands(&self) -> u64 {
         let lanes = self.epoch_start(0).lanes;
         let strands = if self.batching.shuffle.is_random() { strand_count(lanes) } else { lanes };
         strands / self.batching.world_size * self.columns.len() as u64
     }
 
-    /// The rows that each lane has in a window. An epoch's last one has fewer.
+    /// Returns the number of rows that each lane has in a window. The last window of an epoch has fewer.
     fn draws(&self, at: Cursor) -> u64 {
         let Cut { draws, batch_size, budget, drop_last, .. } = at.window.cut;
         let left = self.samples.saturating_sub(at.position);
@@ -211,7 +211,7 @@ impl BucketOrder {
         .min(draws)
     }
 
-    /// What these lanes draw for a window, one lane after another. A lane that is one short repeats a sample.
+    /// Returns what these lanes draw for a window, one lane after another. A lane that is one short repeats a sample.
     fn draw(&self, at: Cursor, lanes: impl Iterator<Item = u64>) -> Result<Vec<(Row, f32)>> {
         let Batching { shuffle, seed, .. } = self.batching;
         let Cursor { epoch, run, .. } = at;
@@ -250,7 +250,7 @@ impl BucketOrder {
         self.columns[usize::from(row.id.source)].0.get(row.id.index)
     }
 
-    /// The batches that each lane has in a window: the most that any needs.
+    /// Returns the number of batches that each lane has in a window, which is the most that any lane needs.
     fn turns(&self, at: Cursor) -> Result<u64> {
         let (Window { cut, turns, .. }, draws) = (at.window, self.draws(at));
         if turns > 0 || cut.budget.is_none() {
@@ -276,7 +276,7 @@ impl BucketOrder {
         Ok(turns)
     }
 
-    /// The lane's window that has the next batch of a settled cursor, and that batch's turn.
+    /// Returns the lane's window that has the next batch of a settled cursor, and that batch's turn.
     fn batch_at(&self, at: Cursor) -> Result<(Arc<LaneWindow>, usize)> {
         let Window { cut, taken, .. } = at.window;
         let (lane, turn) = (taken % at.lanes, (taken / at.lanes) as usize);
@@ -306,8 +306,8 @@ impl BucketOrder {
         Ok((window, turn))
     }
 
-    /// This rank's batch in the step at `at`. Where ranks do not divide the lanes, an epoch's last step may have none
-    /// for it. The flag is then `false`, and the batch is that of another rank.
+    /// Returns this rank's batch in the step at `at`. Where ranks do not divide the lanes, an epoch's last step may have
+    /// none for it. The flag is then `false`, and the batch is that of another rank.
     fn own_batch(&self, at: Cursor) -> Result<(Arc<LaneWindow>, usize, bool)> {
         let own = self.settled(self.later(at, self.batching.rank))?;
         let place = match own {
@@ -317,7 +317,7 @@ impl BucketOrder {
         self.batch_at(place).map(|(window, turn)| (window, turn, own.is_some()))
     }
 
-    /// This rank's rows in the step at `at`.
+    /// Returns this rank's rows in the step at `at`.
     pub fn rows(&self, at: Cursor) -> Result<Vec<Row>> {
         let (window, turn, is_own) = self.own_batch(at)?;
         let rows = window.rows(turn);
@@ -330,7 +330,7 @@ impl BucketOrder {
         Ok(if owned.is_empty() { vec![stand_in] } else { owned })
     }
 
-    /// Which of `count` portions a row is in. Each has its own part of every strand.
+    /// Returns which of `count` portions a row is in. Each portion has its own part of every strand.
     pub fn owner(&self, at: Cursor, row: Row, count: u64) -> u64 {
         let (source, index) = (usize::from(row.id.source), row.id.index);
         let parts = u128::from(strand_count(at.lanes)) * u128::from(count);

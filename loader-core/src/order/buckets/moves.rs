@@ -21,7 +21,7 @@ impl BucketOrder {
         }
     }
 
-    /// The start of the epoch that a cursor is in, with that epoch's lanes.
+    /// Returns the start of the epoch that a cursor is in, with that epoch's lanes.
     fn rewound(&self, at: Cursor, epoch: u64) -> Cursor {
         let start = self.epoch_start(epoch);
         if epoch == at.epoch { Cursor { lanes: at.lanes, run: at.run, ..start } } else { start }
@@ -36,7 +36,7 @@ impl BucketOrder {
         self.later(at, steps.saturating_mul(self.batching.world_size))
     }
 
-    /// The start of the next window, unless the iteration ends with this one.
+    /// Returns the start of the next window, unless the iteration ends with this one.
     fn next_window(&self, at: Cursor, batches: u64) -> Option<Cursor> {
         let position = at.position.saturating_add(at.window.cut.draws * at.lanes);
         let window = Window { cut: self.cut, turns: 0, taken: 0, before: at.window.before + batches };
@@ -64,7 +64,7 @@ impl BucketOrder {
         Ok(Some(at))
     }
 
-    /// The place after the step at `at`. After an iteration's last step, it is the next one's start.
+    /// Returns the place after the step at `at`. After an iteration's last step, it is the next one's start.
     pub fn advance(&self, at: Cursor) -> Result<Cursor> {
         Ok(match self.settled(Cursor { step: at.step + 1, ..self.steps_later(at, 1) })? {
             Some(next) if !self.is_spent(next) => next,
@@ -176,7 +176,7 @@ impl Order for BucketOrder {
         self.batching.steps.is_some_and(|steps| at.step >= steps)
     }
 
-    /// Within a window it takes all batches to be of one size.
+    /// Returns the number of samples before `at`. Within a window, it assumes that all batches have the same size.
     fn samples_before(&self, at: Cursor) -> Option<u128> {
         let Window { turns, taken, .. } = at.window;
         let batches = turns * at.lanes;

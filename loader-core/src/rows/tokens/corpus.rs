@@ -126,7 +126,7 @@ impl Corpus {
         (is_whole && is_possible && all_have_it && self.dataset.most_parts() == 1).then_some(*total)
     }
 
-    /// How many threads should read it.
+    /// Returns how many threads should read the corpus.
     pub fn threads(&self) -> usize {
         parallel::read_threads(self.is_local)
     }
@@ -139,7 +139,7 @@ impl Corpus {
         self.first_samples[section]..self.first_samples[section + 1]
     }
 
-    /// The sections that hold any of these tokens.
+    /// Returns the sections that hold any of these tokens.
     pub(crate) fn sections(&self, tokens: &Range<u64>) -> Range<usize> {
         let first = self.first_tokens.partition_point(|&start| start <= tokens.start) - 1;
         first..self.first_tokens.partition_point(|&start| start < tokens.end)
@@ -149,7 +149,7 @@ impl Corpus {
         self.first_samples[section]
     }
 
-    /// The tokens in each of a section's samples.
+    /// Returns the number of tokens in each of a section's samples.
     fn lengths(&self, section: usize, meter: &Arc<Meter>) -> Result<Vec<u64>> {
         let mut columns: HashMap<u64, Values> = HashMap::default();
         let length = |number: u64| {
@@ -184,7 +184,7 @@ impl Corpus {
         self.samples_of(section).map(length).collect()
     }
 
-    /// Where each of a section's samples begins in the sequence, and then where the last one ends.
+    /// Returns where each of a section's samples begins in the sequence, and then where the last one ends.
     pub fn offsets(&self, section: usize, meter: &Arc<Meter>) -> Result<Vec<u64>> {
         let mut offsets = vec![self.first_tokens[section]];
         for length in self.lengths(section, meter)? {

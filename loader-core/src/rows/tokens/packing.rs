@@ -53,7 +53,7 @@ impl Packing {
         bound(group)..self.tokens.min(bound(group + 1))
     }
 
-    /// The pieces that begin in the group's stretch, longest first.
+    /// Returns the pieces that begin in the group's stretch, longest first.
     pub fn pieces(&self, group: u64, documents: &[Document]) -> Vec<DocumentPiece> {
         let stretch = self.tokens_of(group);
         let mut pieces = Vec::with_capacity(documents.len());

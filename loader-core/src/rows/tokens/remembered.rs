@@ -14,7 +14,7 @@ use crate::dataset::auto_index;
 const PATIENCE: Duration = Duration::from_secs(600);
 const LOOK_EVERY: Duration = Duration::from_millis(20);
 
-/// The numbers that `name` stands for. Of the ranks on a node, one counts them and the others wait for it.
+/// Returns the numbers that are stored under `name`, or counts them. One rank on a node counts, and the others wait for it.
 ///
 /// Keeping them only saves time, so failing to is no error.
 pub fn numbers(name: Digest, count: impl FnOnce() -> Result<Vec<u64>>) -> Result<Vec<u64>> {

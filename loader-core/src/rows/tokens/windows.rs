@@ -37,7 +37,7 @@ impl Windows {
         GROUP_TOKENS.div_ceil(self.length)
     }
 
-    /// A row's group, and its place there.
+    /// Returns a row's group, and its place there.
     pub fn locate(&self, row: u64) -> (u64, usize) {
         (row / self.group_rows(), (row % self.group_rows()) as usize)
     }

@@ -66,7 +66,7 @@ pub(crate) fn grayscale(image: &mut Planar) {
     );
 }
 
-/// `turn` is a share of the colour wheel, from -0.5 to 0.5. Hues count in sixths of the wheel here.
+/// Shifts the hue by `turn`, a share of the colour wheel from -0.5 to 0.5. Hues count in sixths of the wheel here.
 pub(crate) fn hue(image: &mut Planar, turn: f32) {
     const SIXTHS: f32 = 6.0;
     let shift = turn * SIXTHS + SIXTHS;

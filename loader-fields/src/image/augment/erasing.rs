@@ -18,7 +18,7 @@ pub struct Erasing {
     value: Option<Vec<f64>>,
 }
 
-/// Two independent draws, by Box and Muller's method.
+/// Returns two independent draws from the standard normal distribution, by Box and Muller's method.
 fn normal_pair(random: &mut Generator) -> [f32; 2] {
     let radius = libm::sqrtf(-2.0 * libm::logf((1.0 - random.uniform(0.0, 1.0)) as f32));
     let (sine, cosine) = libm::sincosf(TAU * random.uniform(0.0, 1.0) as f32);
@@ -26,7 +26,7 @@ fn normal_pair(random: &mut Generator) -> [f32; 2] {
 }
 
 impl Erasing {
-    /// The top, left, height and width of what to erase.
+    /// Returns the top, left, height and width of what to erase.
     fn rectangle(&self, height: usize, width: usize, random: &mut Generator) -> Option<[usize; 4]> {
         (0..ATTEMPTS).find_map(|_| {
             let area = (height * width) as f64 * random.uniform(self.scale[0], self.scale[1]);
@@ -40,7 +40,7 @@ impl Erasing {
         })
     }
 
-    /// `array` is `[H, W, C]`.
+    /// Applies random erasing to `out`, whose type `array` has the shape `[H, W, C]`.
     pub fn apply(&self, out: &mut [u8], array: &ArrayType, random: &mut Generator) -> Result<()> {
         let (dtype, size) = (array.dtype, array.dtype.size());
         let &[height, width, channels] = &array.shape[..] else { unreachable!("masks are not augmented") };

@@ -9,7 +9,8 @@ const NEGLIGIBLE: f32 = 1e-4;
 const HALF_A_LEVEL: u16 = 1 << 7;
 const CONVOLVED_AT_ONCE: usize = 2048;
 
-/// The weights from the middle of a kernel outwards, as shares of 2^16. Each but the first is that of a pair.
+/// Returns the weights from the middle of a kernel outwards, as shares of 2^16. Each but the first is the weight of a pair
+/// of taps.
 fn gaussian(size: usize, deviation: f32) -> Vec<u16> {
     let mut weights: Vec<f32> =
         (0..=size / 2).map(|at| libm::expf(-0.5 * (at as f32 / deviation).powi(2))).collect();
@@ -21,14 +22,15 @@ fn gaussian(size: usize, deviation: f32) -> Vec<u16> {
     weights.iter().map(|weight| (weight / total * 65_536.0).round() as u16).collect()
 }
 
-/// The place in `0..length` that mirrors another, without repeating the edge.
+/// Returns the place in `0..length` that mirrors another, without repeating the edge.
 fn reflected(place: isize, length: usize) -> usize {
     let period = (2 * (length - 1)).max(1);
     let place = place.unsigned_abs() % period;
     place.min(period - place)
 }
 
-/// `size` is the kernel's width and height. A plane is given mirrored margins, and then filtered as one long row.
+/// Blurs with a kernel whose width and height are `size`. A plane is given mirrored margins, and then filtered as one long
+/// row.
 pub(crate) fn blur(image: &mut Planar, size: [usize; 2], deviation: f32) {
     let [across, down] = size.map(|size| gaussian(size, deviation));
     let (width, height, left, top) = (image.width, image.height, across.len() - 1, down.len() - 1);
@@ -62,7 +64,7 @@ pub(crate) fn blur(image: &mut Planar, size: [usize; 2], deviation: f32) {
     );
 }
 
-/// The kernel's taps lie `spacing` apart, and its first output is centred as many of those into `values` as it reaches.
+/// Applies a kernel whose taps lie `spacing` apart. The first output is centred as far into `values` as the kernel reaches.
 #[inline(always)]
 fn convolve(values: &[u16], weights: &[u16], spacing: usize, out: &mut [u16]) {
     let share = |value: u16, weight: u16| ((u32::from(value) * u32::from(weight)) >> u16::BITS) as u16;

@@ -34,7 +34,7 @@ pub fn rounded(level: f32) -> u8 {
     (min(max(level, 0.0), WHITE) + ROUNDER).to_bits() as u8
 }
 
-/// torchvision rounds most of its results down.
+/// Rounds a level down, as torchvision does with most of its results.
 #[inline(always)]
 pub fn truncated(level: f32) -> u8 {
     rounded(level - 0.4999)
@@ -50,7 +50,7 @@ impl Planar {
         self.levels.chunks_exact_mut(pixels)
     }
 
-    /// Red, green and blue, unless it is grey.
+    /// Returns the red, green and blue planes, unless the image is grey.
     pub fn colours(&mut self) -> Option<[&mut [u8]; 3]> {
         let mut planes = self.planes();
         Some([planes.next()?, planes.next()?, planes.next()?])

@@ -85,7 +85,7 @@ impl Policy {
         }
     }
 
-    /// `strength` is from 0 to 1.
+    /// Applies one operation, with a `strength` from 0 to 1.
     fn operate(&self, image: &mut Planar, operation: Operation, strength: f64, sign: f64) {
         let (limits, signed) = (self.limits(image), strength * sign);
         let factor = (1.0 + signed * limits.enhancement) as f32;

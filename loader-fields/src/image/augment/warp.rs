@@ -16,7 +16,7 @@ pub fn rotation(image: &Planar, degrees: f64) -> Inverse {
     [[cosine, -sine, x - cosine * x + sine * y], [sine, cosine, y - sine * x - cosine * y]]
 }
 
-/// `fill` has a level for each channel, for what lies outside the source.
+/// Warps the image. `fill` has a level for each channel, which is used for whatever lies outside the source.
 pub(crate) fn warp(image: &mut Planar, inverse: Inverse, interpolation: Interpolation, fill: [u8; 3]) {
     match image.levels.len() / image.pixels() {
         1 => warp_channels(image, inverse, interpolation, [fill[0]]),
@@ -64,7 +64,7 @@ fn warp_channels<const N: usize>(
     std::mem::swap(levels, spare);
 }
 
-/// `out` begins at this place in `source`, which may lie outside it.
+/// Copies a row so that `out` begins at `start` in `source`. That place may lie outside `source`.
 fn shift_row(source: &[u8], start: i64, fill: u8, out: &mut [u8]) {
     out.fill(fill);
     let source = source.get(start.max(0) as usize..).unwrap_or(&[]);

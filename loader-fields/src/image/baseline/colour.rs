@@ -17,7 +17,8 @@ impl Plane<'_> {
         &self.data[(y - self.origin[1]) * self.stride + columns.start - self.origin[0]..][..columns.len()]
     }
 
-    /// These columns of a row at twice the width: each is three parts its own sample and one the nearest.
+    /// Returns these columns of a row at twice the width. Each value is three parts its own sample and one part the nearest
+    /// other sample.
     #[inline(always)]
     fn widened<'a>(
         &self,

@@ -128,7 +128,7 @@ impl HuffmanTable {
 pub struct HuffmanTables(Vec<Box<HuffmanTable>>);
 
 impl HuffmanTables {
-    /// The DC and AC table of each component.
+    /// Returns the DC and AC table of each component.
     pub fn prepare(&mut self, frame: &BaselineFrame<'_>) -> Option<Vec<(&HuffmanTable, &HuffmanTable)>> {
         let find = |tables: &[Box<HuffmanTable>], stored: &[u8], is_ac| {
             tables.iter().position(|it| it.is_ac == is_ac && it.stored == stored)
@@ -155,7 +155,7 @@ pub struct Bits<'a> {
 }
 
 impl Bits<'_> {
-    /// Whether no bit has been taken from past the interval's end.
+    /// Returns whether no bit has been taken from past the interval's end.
     pub fn is_inside(&self) -> bool {
         self.next - (self.count / 8) as usize <= self.end
     }
@@ -176,7 +176,7 @@ impl Bits<'_> {
         self.count -= u32::from(count);
     }
 
-    /// The run of zeros, and the value after it.
+    /// Returns the run of zeros, and the value after it.
     #[inline(always)]
     fn symbol(&mut self, table: &HuffmanTable) -> Option<(usize, i16)> {
         let entry = table.entry(self.held)?;

@@ -41,7 +41,7 @@ impl Scales {
     }
 }
 
-/// Eight transforms of eight points.
+/// Computes eight transforms of eight points.
 #[inline]
 #[target_feature(enable = "avx2,fma")]
 fn pass(v: [__m256; 8]) -> [__m256; 8] {

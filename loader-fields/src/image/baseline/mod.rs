@@ -36,7 +36,7 @@ pub struct Plane<'a> {
     size: [usize; 2],
 }
 
-/// These columns and rows of the image at one `shrink`th of its size, which is 1, 2, 4 or 8.
+/// Decodes these columns and rows of the image at one `shrink`th of its size. `shrink` is 1, 2, 4 or 8.
 #[allow(unsafe_code)]
 pub fn decode<'a>(
     frame: &BaselineFrame<'_>,

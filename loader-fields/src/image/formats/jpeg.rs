@@ -47,8 +47,8 @@ impl<'a> Jpeg<'a> {
         Ok(jpeg)
     }
 
-    /// Some cameras pad a file in place of ending it, and a download that broke off may be padded too.
-    /// The image is whole if its last rows do not depend on what follows the data.
+    /// Accepts a file that has padding in place of its end marker, if its last rows do not depend on what follows the data.
+    /// Some cameras write such files, but a download that broke off may be padded too.
     fn supply_end(&mut self) -> Result<()> {
         let padding = self.data.last().filter(|last| PADDING.contains(last));
         let padded = self.data.iter().rev().take_while(|byte| Some(*byte) == padding).count();

@@ -84,7 +84,7 @@ impl FrameHeader {
         }
     }
 
-    /// The units of a scan of these components, and the blocks in all of them.
+    /// Returns the units of a scan of these components, and the blocks in all of them.
     fn units_and_blocks(&self, ids: &[u8]) -> (usize, usize) {
         let side = if self.is_lossless() { 1 } else { 8 };
         let size = [self.width, self.height];
@@ -145,7 +145,7 @@ impl FrameHeader {
     }
 }
 
-/// The length of the coded data at the start of `bytes`, and the restart markers in it.
+/// Returns the length of the coded data at the start of `bytes`, and the restart markers in it.
 fn coded_data(bytes: &[u8]) -> Result<(usize, usize)> {
     let mut restarts = 0;
     for at in memchr::memchr_iter(0xff, bytes) {

@@ -53,7 +53,8 @@ fn numbers(tiff: &mut Tiff<'_>, tag: Tag) -> Result<Vec<u16>> {
     Ok(foreign(|| tiff.find_tag_unsigned_vec(tag))?.map_err(failed)?.unwrap_or_default())
 }
 
-/// The tiff crate refuses a palette. Declared to be grey, such a file decodes to its indices.
+/// Returns a copy of a palette file that is declared to be grey, so that it decodes to its indices. The tiff crate refuses
+/// a palette.
 fn declared_grey(data: &[u8]) -> Option<Vec<u8>> {
     let is_big_endian = data[0] == b'M';
     let number = |at: usize, length: usize| {
@@ -72,7 +73,7 @@ fn declared_grey(data: &[u8]) -> Option<Vec<u8>> {
     Some(grey)
 }
 
-/// The colour map holds all reds, then all greens, then all blues, in 16 bits.
+/// Returns the file's palette, if it has one. The colour map holds all reds, then all greens, then all blues, in 16 bits.
 fn palette(tiff: &mut Tiff<'_>) -> Result<Option<[[u8; 3]; 256]>> {
     if numbers(tiff, Tag::PhotometricInterpretation)? != [PALETTE] {
         return Ok(None);
