@@ -11,7 +11,7 @@ use loader_core::dataset::{OpenOptions, Opened};
 use loader_store::cache::Settings;
 use loader_store::{Locator, StorageOptions};
 
-/// `I/N`, counting from 0.
+/// Parses `I/N`, where `I` counts from 0.
 pub fn part(text: &str) -> Result<(usize, usize), &'static str> {
     let parsed =
         text.split_once('/').and_then(|(part, parts)| Some((part.parse().ok()?, parts.parse().ok()?)));
@@ -60,7 +60,7 @@ pub struct SourceArguments {
 }
 
 impl SourceArguments {
-    /// The shards, to be read whole. None is indexed first, so a bad one stops nothing.
+    /// Opens the shards to be read whole. They are not indexed first, so a bad shard does not stop the others.
     pub fn shards(&self) -> Result<Arc<Stream>> {
         crate::open::streamed(&self.names, self.storage.options()?)
     }

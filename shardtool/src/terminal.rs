@@ -20,7 +20,7 @@ fn say(line: impl Display) {
     BAR.suspend(|| drop(writeln!(stderr(), "{}", text::printable(&line.to_string()))));
 }
 
-/// JSON needs no escape for some characters that a terminal obeys, but allows one.
+/// Returns JSON in which the characters that a terminal obeys are escaped, although JSON does not require that.
 fn printable_json(result: &impl Serialize) -> String {
     let json = serde_json::to_string_pretty(result).expect("results hold only text and numbers");
     let show = |c: char| match c != '\n' && text::is_unprintable(c) {

@@ -78,7 +78,7 @@ fn warn_of(keys: &KeyCount, noun: &str, what: &str) {
     }
 }
 
-/// A table's other columns become `json` without being asked to.
+/// Warns if the layer replaces the base's `json`. A table's other columns become `json` without being asked to.
 fn warn_of_replaced_json(report: &Layered) {
     let columns = first_few(report.table_columns.iter().filter(|(_, role)| role == "json").map(|it| &it.0));
     if !columns.is_empty() && report.replaced.iter().any(|extension| extension == "json") {

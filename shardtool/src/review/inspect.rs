@@ -141,13 +141,13 @@ pub fn draw_sheet(data: &Opened) -> Result<Sheet> {
     Ok(sheet)
 }
 
-/// The extension and the bytes of each member, in a batch of one sample.
+/// Returns the extension and the bytes of each member, in a batch of one sample.
 fn members_of(batch: &Batch) -> Vec<(&str, &[u8])> {
     let columns = batch.decoded.columns.iter().filter(|(_, column)| matches!(column, Column::Ragged(_)));
     columns.map(|(name, column)| (name.as_str(), column.slot().bytes())).collect()
 }
 
-/// What a member is for, so that `jpg` and `png` are alike, and so are `0.flac` and `1.wav`.
+/// Returns what a member is for. `jpg` and `png` are of one kind, and so are `0.flac` and `1.wav`.
 fn kind(extension: &str) -> String {
     let (tag, last) = extension.rsplit_once('.').unwrap_or(("", extension));
     let noun = match Medium::of(last) {

@@ -116,7 +116,7 @@ fn small_files(folder: &Location) -> Result<SmallFiles> {
     Ok(SmallFiles { writes_per_s, reads_per_s, removals_per_s })
 }
 
-/// The largest file that is there already.
+/// Returns the largest file that is there already.
 fn existing(place: &Location) -> Result<Option<(Location, u64)>> {
     let largest = match place.is_web() {
         true => source::manifest_in(place)?

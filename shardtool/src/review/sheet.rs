@@ -36,7 +36,7 @@ struct Card {
     texts: Vec<String>,
 }
 
-/// Neighbouring labels get colours far apart, and 0 is black.
+/// Returns a label's colour. Neighbouring labels get colours far apart, and 0 is black.
 fn colour(label: u16) -> [u8; RGB] {
     [97u16, 173, 59].map(|step| label.wrapping_mul(step) as u8)
 }

@@ -25,7 +25,7 @@ pub struct Staged {
     pub left_out_bytes: u64,
 }
 
-/// The samples that these ranks read in every epoch, when shuffled by strands or not at all.
+/// Returns the samples that these ranks read in every epoch, when shuffled by strands or not at all.
 pub fn share(dataset: &Dataset, batching: Batching, ranks: Range<u64>) -> Result<Vec<Range<u64>>> {
     let schedule = Schedule::new(batching, dataset.samples(), dataset.mean_size())?;
     let shape = schedule.shape(schedule.start(0), 0);

@@ -23,7 +23,7 @@ pub struct Verified {
     pub faults: Vec<String>,
 }
 
-/// The parts of the index that reading whole samples does not use, and the chosen columns.
+/// Checks the chosen columns, and the parts of the index that reading whole samples does not use.
 fn check_tables(shard: &StreamedShard) -> Result<()> {
     let Some((summary, index)) = &shard.listed else { return Ok(()) };
     summary.check(&index.read(u64::MAX)?).map_err(|error| error.at(index))?;

@@ -107,7 +107,8 @@ impl Disturbance {
         Ok(())
     }
 
-    /// The seconds for which each checkpoint would have held the trainer. A short run waits for its first.
+    /// Stops, and returns the seconds for which each checkpoint would have held the trainer. A short run waits for its
+    /// first checkpoint.
     pub fn stop(self) -> Result<Vec<f64>> {
         let checkpoints = self.checkpoints.clone();
         let first = interrupt::receive(&checkpoints)?;

@@ -162,7 +162,7 @@ impl Outcome {
         }
     }
 
-    /// The figures, each with its name.
+    /// Returns the figures, each with its name.
     pub fn rows(&self) -> Vec<(&'static str, String)> {
         let Causes { storage, decode, python, device, network } = self.wait_on_s;
         let others = [("Python", python), ("device", device), ("network", network)].into_iter();

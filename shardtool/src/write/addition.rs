@@ -91,7 +91,7 @@ fn reopen(folder: &Location, part: u64) -> Result<()> {
     file.remove()
 }
 
-/// The tokenizer of samples that join `earlier` ones. Where only one of them names any, it stands for both.
+/// Returns the tokenizer of a dataset to which samples are added. If only one side names a tokenizer, it stands for both.
 fn common_tokenizer(earlier: Option<Tokenizer>, later: Option<Tokenizer>) -> Result<Option<Tokenizer>> {
     if let (Some(earlier), Some(later)) = (&earlier, &later) {
         ensure!(
@@ -162,7 +162,7 @@ impl Addition {
         Ok(Self { part, terms, tokenizer, first_number, old_types, lock })
     }
 
-    /// The type that a column has in the samples before these.
+    /// Returns the type that a column has in the samples before these.
     pub(crate) fn old_type(&self, column: &str) -> Option<ValueType> {
         *self.old_types.get(column)?
     }

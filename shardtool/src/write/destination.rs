@@ -115,17 +115,17 @@ impl Destination {
         &self.folder
     }
 
-    /// The name of a file of this plan that is removed once the dataset is published.
+    /// Returns the name of a file of this plan that is removed once the dataset is published.
     pub(crate) fn hidden_name(&self, name: &str) -> String {
         manifest::staged_name(self.plan, name)
     }
 
-    /// The name that a shard is first written under.
+    /// Returns the name that a shard is first written under.
     pub fn first_name(&self, name: &str) -> String {
         if self.replacing { self.hidden_name(name) } else { name.into() }
     }
 
-    /// A shard that an earlier run of the same plan finished.
+    /// Returns a shard that an earlier run of the same plan finished.
     pub fn finished(&self, number: usize, columns: &[String]) -> Result<Option<IndexedShard>> {
         let name = self.first_name(&shard_name(number));
         if !self.found.contains(&format!("{name}{SUFFIX}")) {

@@ -21,31 +21,31 @@ pub(crate) fn shard_name(number: usize) -> String {
     format!("shard-{number:06}.tar")
 }
 
-/// The name of a part's `number`th shard. It sorts where shard number `first` would.
+/// Returns the name of a part's `number`th shard. It sorts where shard number `first` would.
 pub(crate) fn part_shard_name(first: usize, part: u64, number: usize) -> String {
     format!("shard-{first:06}-{part:06}-{number:06}.tar")
 }
 
-/// The first number in a name that we would give to a shard.
+/// Returns the first number in a name that we would give to a shard.
 pub(crate) fn shard_number(name: &str) -> Option<usize> {
     let numbers: Vec<&str> = name.strip_prefix("shard-")?.strip_suffix(".tar")?.split('-').collect();
     let is_number = |it: &&str| it.len() >= MIN_DIGITS && it.bytes().all(|byte| byte.is_ascii_digit());
     (matches!(numbers.len(), 1 | 3) && numbers.iter().all(is_number)).then(|| numbers[0].parse().ok())?
 }
 
-/// The shard that a file is, or that it belongs to as its index or its columns.
+/// Returns the shard that a file is, or that it belongs to as its index or its columns.
 pub fn shard_of(name: &str) -> &str {
     let of_columns = || name.strip_prefix(chosen::FOLDER)?.strip_prefix('/')?.strip_suffix(chosen::SUFFIX);
     name.strip_suffix(SUFFIX).or_else(of_columns).unwrap_or(name)
 }
 
-/// A shard's files, with the one that marks it as finished last.
+/// Returns a shard's files, with the one that marks it as finished last.
 pub(crate) fn files_of(shard: &str, has_columns: bool) -> Vec<String> {
     let columns = has_columns.then(|| format!("{}/{shard}{}", chosen::FOLDER, chosen::SUFFIX));
     [shard.to_owned()].into_iter().chain(columns).chain([format!("{shard}{SUFFIX}")]).collect()
 }
 
-/// Whether we would give this name to a shard, or to one of its other files.
+/// Returns whether we would give this name to a shard, or to one of a shard's other files.
 pub fn is_ours(name: &str) -> bool {
     shard_number(shard_of(name)).is_some()
 }
@@ -69,7 +69,7 @@ pub fn lock(folder: &Location, access: Access) -> Result<FolderLock> {
     FolderLock::take(folder, access)
 }
 
-/// The names in a folder and in its folder of columns, hidden ones too.
+/// Returns the names in a folder and in its folder of columns, hidden ones too.
 pub fn names(folder: &Location) -> Result<Names> {
     check_writable(folder)?;
     let mut found = Names::from_iter(folder.names()?);
@@ -78,7 +78,7 @@ pub fn names(folder: &Location) -> Result<Names> {
     Ok(found)
 }
 
-/// The tars that no interrupted writer can have left.
+/// Returns the tars that no interrupted writer can have left.
 fn finished_tars(found: &Names) -> impl Iterator<Item = &String> {
     let is_unfinished = |name: &str| found.contains(UNFINISHED) && is_ours(name);
     found
@@ -124,14 +124,14 @@ pub fn remove(folder: &Location, names: impl IntoIterator<Item = String>) -> Res
     Ok(())
 }
 
-/// The folder's manifest, unless it is missing or damaged.
+/// Returns the folder's manifest, unless it is missing or damaged.
 pub(crate) fn old_manifest(folder: &Location) -> Result<Option<Manifest>> {
     let bytes = folder.join(manifest::NAME).read_if_present(manifest::MAX_SIZE)?;
     Ok(bytes.and_then(|bytes| Manifest::decode(&source::inflated(bytes).ok()?).ok()))
 }
 
-/// Before `old` is replaced, gives its files second names that jobs still reading it will find. They take the place
-/// of those from the overwrite before.
+/// Gives the files of `old` second names before they are replaced, so that jobs still reading them will find them. They
+/// take the place of the files that the previous overwrite kept.
 pub(crate) fn retire(folder: &Location, old: &Manifest, new: Digest, sync: bool) -> Result<()> {
     // Only files right in the folder are ever replaced or removed.
     let is_here = |shard: &Listing| shard.url.is_none() && !shard.name.contains('/');
@@ -164,7 +164,7 @@ pub(crate) fn retire(folder: &Location, old: &Manifest, new: Digest, sync: bool)
     Ok(())
 }
 
-/// Once `new` is published, removes the files of ours and of `old` that it has no use for, and the marker.
+/// Removes the marker, and those files of ours and of `old` that `new` does not use. `new` must have been published.
 pub(crate) fn clear_up(folder: &Location, old: Option<&Manifest>, new: &Manifest) -> Result<()> {
     let files = |manifest: &Manifest| -> Names {
         let has_columns = !manifest.columns.chosen.is_empty();

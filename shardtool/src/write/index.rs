@@ -89,7 +89,7 @@ fn tars(items: Vec<Item>, locator: &mut Locator) -> Result<Vec<Location>> {
     Ok(tars)
 }
 
-/// The size of each file in the folders of `files`, and when it was written.
+/// Returns the size of each file in the folders of `files`, and when it was written.
 fn survey<'a>(files: impl Iterator<Item = &'a Location>) -> HashMap<String, (u64, i64)> {
     let (mut seen, mut found) = (HashSet::default(), HashMap::default());
     for folder in
@@ -106,7 +106,7 @@ fn survey<'a>(files: impl Iterator<Item = &'a Location>) -> HashMap<String, (u64
     found
 }
 
-/// The manifest that a source names, and its folder.
+/// Returns the manifest that a source names, and its folder.
 fn named_manifest(items: &[Item]) -> Result<Option<(Location, Manifest)>> {
     let folder = match items {
         [Item::Folder(folder)] => folder.clone(),
@@ -174,7 +174,8 @@ impl IndexJob {
         Ok((work, lock))
     }
 
-    /// A manifest never holds a URL's signature, so whoever opens it must give that again.
+    /// Checks the signatures of the tars' URLs. A manifest never holds a signature, so whoever opens it must give that
+    /// again.
     fn check_signatures(&self) -> Result<()> {
         let listed_by_url = self.tars.iter().zip(&self.listings).filter(|(_, listing)| listing.url.is_some());
         let signatures: HashSet<String> = listed_by_url.map(|(tar, _)| tar.signature()).collect();
@@ -238,7 +239,7 @@ impl IndexJob {
         self.folder.join(format!("{}{SUFFIX}", self.listings[at].name))
     }
 
-    /// Whether an index has the data that the manifest lists, or else was made after the tar.
+    /// Returns whether an index has the data that the manifest lists, or else was made after the tar.
     fn may_keep(&self, at: usize, stored: &Summary) -> Result<bool> {
         match self.is_upgrade {
             true => Ok(stored.digest == self.listings[at].summary().digest),

@@ -68,7 +68,7 @@ pub(crate) fn save_index(location: &Location, index: Index, sync: bool) -> Resul
     location.put(&index.bytes, sync).map(|()| index.shard)
 }
 
-/// What an index says, if it is there, sound and of the present version, and has these chosen columns.
+/// Returns what an index says, if it is there, sound and of the present version, and has these chosen columns.
 pub(crate) fn stored_index(location: &Location, columns: &[String]) -> Result<Option<IndexedShard>> {
     let Some(bytes) = location.read_if_present(u64::MAX)? else { return Ok(None) };
     let Ok(summary) = Summary::decode(&bytes) else { return Ok(None) };

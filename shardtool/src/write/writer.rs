@@ -128,7 +128,7 @@ impl Writer {
         self.write_stored(&key, members)
     }
 
-    /// As [`write`](Self::write), for a key as it is to stand in the tar.
+    /// Writes like [`write`](Self::write), given the key as it is to stand in the tar.
     pub(super) fn write_stored(&mut self, key: &[u8], members: &[(&str, &[u8])]) -> Result<()> {
         let shown = text::name(key);
         ensure!(
@@ -228,7 +228,7 @@ impl Writer {
         Ok(())
     }
 
-    /// What the manifest will say, unless shards are being added to others.
+    /// Returns what the manifest will say, unless shards are being added to others.
     pub(super) fn description(&mut self) -> Option<&mut Description> {
         match &mut self.target {
             WriteTarget::Whole(_, description) => Some(description),

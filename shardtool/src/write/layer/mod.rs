@@ -235,7 +235,8 @@ impl Join<'_> {
         })
     }
 
-    /// For each sample of the base that the source has, its number and its place in the temporary file.
+    /// Returns the number in the base and the place in the temporary file of each sample that both the base and the source
+    /// have.
     fn merge(&mut self, mut base: Sorted, staged: &mut SpooledSource) -> Result<Sorted> {
         let mut matches = self.sorter()?;
         while let Some([high, low, offset, length]) = self.on_disk(staged.by_hash.next_if(|_| true))? {

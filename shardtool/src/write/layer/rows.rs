@@ -56,7 +56,7 @@ pub struct RowReader<'a> {
     warned: HashSet<String>,
 }
 
-/// The one column that is likeliest to hold keys.
+/// Returns the one column that is likeliest to hold keys.
 fn find_key_column(names: &[String]) -> Result<usize> {
     let tests: [fn(&str) -> bool; 3] =
         [|name| columns::plain(name) == "key", columns::is_for_files, columns::may_be_for_files];
@@ -73,7 +73,7 @@ fn find_key_column(names: &[String]) -> Result<usize> {
 }
 
 impl Roles {
-    /// `is_text` says whether a column holds text, and not numbers.
+    /// Finds the role of each column. `is_text` says whether a column holds text, and not numbers.
     fn find(names: &[String], is_text: impl Fn(usize) -> bool, options: &RowOptions) -> Result<Self> {
         let TableOptions { file_column, text_column, no_header, .. } = &options.table;
         let key = columns::chosen(names, "--key-column", file_column.as_deref())?;
@@ -94,7 +94,7 @@ impl Roles {
         Ok(Self { key: names[key].clone(), text: text.map(|column| names[column].clone()), row_numbers })
     }
 
-    /// A column of file names gives each key with an extension.
+    /// Returns the key in a cell. A column of file names gives each key with an extension, which is removed.
     fn key_of(&self, value: &Value) -> Vec<u8> {
         let cell = json::as_text(value);
         if !columns::is_for_files(&self.key) {

@@ -93,7 +93,8 @@ pub fn write(
     Ok(finished)
 }
 
-/// A store that denies one file has more likely stopped taking the credentials.
+/// Returns whether an error concerns only one file. A store that denies one file has more likely stopped taking the
+/// credentials.
 fn is_about_a_file(error: &Error, input: &Input) -> bool {
     matches!(error.kind(), Kind::Data | Kind::NotFound)
         || (error.kind() == Kind::Denied && !input.is_remote())
@@ -146,7 +147,7 @@ impl Sink for Vec<u8> {
         from.read_to_end(self).map(|count| count as u64).map_err(failed)
     }
 
-    /// `read_to_end` would feel its way with several small reads.
+    /// Appends a file of a known size. `read_to_end` would make several small reads to find that size.
     fn file(&mut self, file: &fs::File, size: u64, failed: impl Fn(std::io::Error) -> Error) -> Result<u64> {
         let start = self.len();
         while ((self.len() - start) as u64) < size {

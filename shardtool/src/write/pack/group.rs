@@ -24,7 +24,7 @@ impl File {
         &self.name[self.key.start as usize..self.key.end as usize]
     }
 
-    /// The folder that the key leaves out, if trees are joined, and then the name's own extension.
+    /// Returns the member's extension. If trees are joined, it begins with the folder that the key leaves out.
     pub fn extension(&self) -> Vec<u8> {
         let dot = match self.key.end as usize {
             end if end < self.name.len() => end,
@@ -41,7 +41,7 @@ impl File {
         self.sibling_name(&self.extension())
     }
 
-    /// The name of this sample's member with this extension.
+    /// Returns the name of this sample's member with this extension.
     pub(crate) fn sibling_name(&self, extension: &[u8]) -> Vec<u8> {
         let name = [self.key(), b".", extension].concat();
         // A key that readers already take whole must survive resharding unchanged.
@@ -52,12 +52,12 @@ impl File {
     }
 }
 
-/// A tag such as `seg` or `left_2`, unlike the `0 (Clean)` of a title or the `113` of a number.
+/// Returns whether this is a tag such as `seg` or `left_2`, unlike the `0 (Clean)` of a title or the `113` of a number.
 fn is_word(part: &[u8]) -> bool {
     part.first().is_some_and(u8::is_ascii_alphabetic) && is_tag(part)
 }
 
-/// A word or a number.
+/// Returns whether this is a word or a number.
 fn is_tag(part: &[u8]) -> bool {
     part.iter().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(byte))
 }
@@ -97,7 +97,7 @@ pub fn find_keys(files: &mut Vec<File>, keys: Keys, join: bool) -> Vec<File> {
 /// Shortens a key that is another file's key followed by words. In a tar, which is probably a
 /// WebDataset, words need no such file, and numbers count too if there is one.
 fn join_tagged(files: &mut [File]) {
-    /// Each shorter key, and whether only words follow it.
+    /// Returns each shorter key, and whether only words follow it.
     fn stems(file: &File) -> impl Iterator<Item = (&[u8], bool)> {
         let (key, base) = (file.key(), base_start(file.key()));
         memchr_iter(b'.', &key[base..]).filter_map(move |dot| {
@@ -121,7 +121,7 @@ fn join_tagged(files: &mut [File]) {
     }
 }
 
-/// The folder of a file's key, and the rest. The dot after the key takes part, as it does when whole names are
+/// Returns the folder of a file's key, and the rest. The dot after the key takes part, as it does when whole names are
 /// compared.
 fn folder_and_stem(file: &File) -> (&[u8], &[u8]) {
     let base = base_start(file.key());
@@ -167,7 +167,7 @@ pub fn sort(files: &mut [File]) {
     }
 }
 
-/// The runs of sorted files that share a key.
+/// Returns the runs of sorted files that share a key.
 pub fn samples(files: &[File]) -> impl Iterator<Item = Range<usize>> {
     files.chunk_by(|a, b| a.key() == b.key()).scan(0, |end, members| {
         *end += members.len();

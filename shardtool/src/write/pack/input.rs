@@ -148,7 +148,7 @@ impl Input {
         Ok(())
     }
 
-    /// Whether reading a file is a round trip.
+    /// Returns whether reading a file is a round trip.
     pub(crate) fn is_remote(&self) -> bool {
         self.root.path().is_none() && self.spool.is_none()
     }
@@ -164,7 +164,7 @@ fn globs(patterns: &[String]) -> Result<GlobSet> {
     set.build().map_err(invalid)
 }
 
-/// Whether a pattern matches the file or one of its folders, by path or by name.
+/// Returns whether a pattern matches the file or one of its folders, by path or by name.
 fn matches(set: &GlobSet, name: &[u8]) -> bool {
     let is_match = |text: &[u8]| set.is_match_candidate(&globset::Candidate::from_bytes(text));
     let mut paths = memchr::memchr_iter(b'/', name).map(|slash| &name[..slash]).chain([name]);
@@ -188,7 +188,7 @@ impl Filter {
     }
 }
 
-/// Megatron names a dataset by what its two files' names begin with.
+/// Finds a Megatron dataset by the prefix that its two files' names share, which is how Megatron names it.
 fn megatron_by_prefix(source: &str) -> Option<String> {
     let prefix = Location::local(source.as_ref()).ok()?;
     let is_prefix = !prefix.path()?.exists() && megatron::file_of(&prefix, megatron::INDEX).path()?.is_file();
@@ -261,7 +261,7 @@ impl Lister<'_> {
         }
     }
 
-    /// Whether a named `.json` holds rows, and no list of shards.
+    /// Returns whether a named `.json` holds rows, and not a list of shards.
     fn reads_json_as_lines(&self) -> bool {
         self.options.format == Some(Format::JsonLines) || self.options.tokens.are_given()
     }
@@ -328,7 +328,7 @@ impl Lister<'_> {
         Err(error!(Data, "{fault}; `shardtool verify` lists all faults, and `unpack` saves the good samples"))
     }
 
-    /// The shards of a manifest in `folder`.
+    /// Returns the shards of a manifest in `folder`.
     fn sharded(&mut self, folder: &Location, manifest: Manifest, locator: &mut Locator) -> Result<Input> {
         let shard = |listing| Ok((listing, source::tar_of(folder, listing, locator)?));
         let shards: Vec<_> = manifest.shards.iter().map(shard).collect::<Result<_>>()?;
@@ -444,7 +444,7 @@ impl Lister<'_> {
         format.has_bare_tokens() || self.options.tokens.are_given()
     }
 
-    /// Whether the filter chooses among such files, and not among the members that come of them.
+    /// Returns whether the filter chooses among such files, and not among the members that come of them.
     fn filters_files(&self, format: Format) -> bool {
         format == Format::JsonLines || self.wants_tokens(format)
     }
@@ -529,7 +529,7 @@ fn keep_apart(files: &mut [File], extents: &[(usize, String)]) {
     }
 }
 
-/// An archive usually holds one folder, and the classes or trees are inside that.
+/// Removes the folders that wrap all files. An archive usually holds one folder, with the classes or trees inside it.
 fn drop_wrapping_folders(files: &mut [File]) {
     while let Some(slash) = files.first().and_then(|first| memchr::memchr(b'/', &first.name)) {
         let top = files[0].name[..=slash].to_vec();
@@ -541,7 +541,7 @@ fn drop_wrapping_folders(files: &mut [File]) {
     }
 }
 
-/// The name of `inner` under `root`, if it is there.
+/// Returns the name of `inner` under `root`, if it is there.
 pub fn name_under(root: &Location, inner: &Location) -> Option<Vec<u8>> {
     let real = |location: &Location| match location.path().and_then(|path| path.canonicalize().ok()) {
         Some(path) => path.display().to_string(),

@@ -323,7 +323,7 @@ impl PackJob {
         }
     }
 
-    /// How the source was understood, for the user to check.
+    /// Returns how the source was understood, for the user to check.
     pub fn description(&self) -> Vec<String> {
         let labels = self.packed.labels.iter().flat_map(LabelReport::lines);
         labels.chain(self.packed.tokens.as_ref().map(|report| report.description.clone())).collect()

@@ -118,7 +118,7 @@ impl Plan {
         self.samples = samples;
     }
 
-    /// A plan of only these shards, which holds nothing that they do not need. There must be no spool.
+    /// Returns a plan of only these shards, which holds nothing that they do not need. There must be no spool.
     pub fn extract(&self, shards: &[usize]) -> Self {
         let mut part = Self::empty(Input::new(self.input.root.clone()), Labelling::default());
         let mut containers = HashMap::default();
@@ -132,7 +132,8 @@ impl Plan {
         part
     }
 
-    /// `containers` maps the numbers that containers have in `whole` to those here.
+    /// Copies a sample of `whole` into this plan. `containers` maps the numbers that containers have in `whole` to those
+    /// here.
     fn take_sample(&mut self, whole: &Self, sample: &PlannedSample, containers: &mut HashMap<u32, u32>) {
         let start = self.input.files.len() as u32;
         for mut file in whole.files(sample).iter().cloned() {
@@ -152,7 +153,7 @@ impl Plan {
         self.input.files_of(sample)
     }
 
-    /// The members that a sample's label adds, by name.
+    /// Returns the members that a sample's label adds, by name.
     pub fn added(&self, sample: &PlannedSample) -> impl Iterator<Item = (Vec<u8>, &[u8])> {
         let first = &self.files(sample)[0];
         let added = sample.label.map_or(&[][..], |label| &self.labels.labels[label as usize]);

@@ -64,7 +64,7 @@ impl Stream {
 pub struct Streams(Vec<Stream>);
 
 impl Streams {
-    /// A stream of this tar that has not passed `offset`.
+    /// Returns a stream of this tar that has not passed `offset`.
     fn open(&mut self, container: &Container, offset: u64) -> Result<Stream> {
         let location = &container.object.location;
         let identity = location.identity();

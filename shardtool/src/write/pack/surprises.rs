@@ -37,7 +37,7 @@ pub fn check(input: &Input, samples: &[PlannedSample], options: &Options) -> Res
     Ok(())
 }
 
-/// ImageNet's training archive holds a tar for each class.
+/// Warns if every sample is a tar. ImageNet's training archive, for example, holds a tar for each class.
 fn warn_of_nested_tars(input: &Input) {
     if !input.files.is_empty() && input.files.iter().all(|file| source::is_tar_name(&text::name(&file.name)))
     {
@@ -75,7 +75,8 @@ fn warn_of_strays(input: &Input, samples: &[PlannedSample], options: &Options) {
     }
 }
 
-/// `1.jpg` and `1.png` are a photo and its mask if every sample has both, and otherwise two photos.
+/// Refuses a sample that seems to hold two unrelated images. `1.jpg` and `1.png` are a photo and its mask if every sample
+/// has both, and otherwise two photos.
 fn refuse_two_images(input: &Input, samples: &[PlannedSample], options: &Options) -> Result<()> {
     let images = |sample: &PlannedSample| {
         let mut images =
@@ -101,7 +102,7 @@ fn refuse_two_images(input: &Input, samples: &[PlannedSample], options: &Options
     Ok(())
 }
 
-/// A file's top folder, and its key under that.
+/// Returns a file's top folder, and its key under that.
 fn split_key(file: &File) -> (&[u8], &[u8]) {
     let key = file.key();
     memchr(b'/', key).map_or((&[][..], key), |slash| (&key[..slash], &key[slash + 1..]))

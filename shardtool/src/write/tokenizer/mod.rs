@@ -47,7 +47,7 @@ pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
 }
 
-/// The file that `source` names: itself, or the one in a folder or a repository.
+/// Returns the file that `source` names: itself, or the one in a folder or a repository.
 pub fn locate(source: &str, locator: &mut Locator) -> Result<Location> {
     let _net = net::lease();
     let location = locator.parse(source)?;
@@ -216,7 +216,7 @@ fn encoding(
     foreign(encode).map_err(|it| refused(it.to_string()))?.map_err(|it| refused(it.to_string()))
 }
 
-/// What a manifest says of the tokenizer that `source` names.
+/// Returns what a manifest says of the tokenizer that `source` names.
 pub fn describe(source: &str, locator: &mut Locator) -> Result<manifest::Tokenizer> {
     Ok(TokenizerFile::read(&locate(source, locator)?)?.load()?.describe())
 }

@@ -65,7 +65,7 @@ fn read_object(file: &Location) -> Result<Map<String, Value>> {
     }
 }
 
-/// A token is written either as its text, or as an object with its text and flags.
+/// Returns a token is written either as its text, or as an object with its text and flags.
 fn content(token: &Value) -> Option<&str> {
     token.as_str().or(token["content"].as_str())
 }

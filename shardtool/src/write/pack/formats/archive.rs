@@ -15,7 +15,7 @@ use loader_store::{Location, Object, Reader};
 use super::Gatherer;
 use crate::write::pack::input::{Container, Origin};
 
-/// The path with no `.`, `..` or empty parts, unless it leaves the archive.
+/// Returns the path with no `.`, `..` or empty parts, unless it leaves the archive.
 fn normal(path: &[u8]) -> Option<Vec<u8>> {
     let mut parts = Vec::new();
     for part in path.split(|&byte| byte == b'/') {
@@ -29,7 +29,7 @@ fn normal(path: &[u8]) -> Option<Vec<u8>> {
 }
 
 impl Gatherer<'_> {
-    /// The name to pack a member under, unless it is junk or unsafe.
+    /// Returns the name to pack a member under, unless it is junk or unsafe.
     fn admit(&mut self, location: &Location, name: &[u8]) -> Option<Vec<u8>> {
         let found = normal(name);
         match &found {
@@ -104,8 +104,8 @@ pub fn tar(location: &Location, gatherer: &mut Gatherer<'_>) -> Result<()> {
     Ok(())
 }
 
-/// Each member's name. Those that are not marked as UTF-8 are in the code page of whoever made the archive,
-/// which only all of them together can tell.
+/// Returns each member's name. Those that are not marked as UTF-8 are in the code page of whoever made the archive, which
+/// only all of them together can tell.
 fn zip_names(
     archive: &zip::ZipArchive<BufReader<std::fs::File>>,
     location: &Location,

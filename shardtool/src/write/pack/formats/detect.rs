@@ -18,7 +18,7 @@ fn base_name(name: &str) -> String {
     name[base_start(name.as_bytes())..].to_ascii_lowercase()
 }
 
-/// The path up to the first dot of the base name.
+/// Returns the path up to the first dot of the base name.
 fn key_of(name: &[u8]) -> &[u8] {
     let base = base_start(name);
     &name[..memchr::memchr(b'.', &name[base..]).map_or(name.len(), |dot| base + dot)]
@@ -34,7 +34,7 @@ fn is_json_lines(name: &str) -> bool {
 }
 
 impl Format {
-    /// The kind of container that a name can only be.
+    /// Returns the kind of container that a name can only be.
     pub(crate) fn of_name(name: &str) -> Self {
         let name = base_name(name);
         match name {
@@ -54,7 +54,7 @@ impl Format {
         }
     }
 
-    /// Whether a file of this name is one, in a source that is known to hold this format.
+    /// Returns whether a file of this name has this format, in a source that is known to hold the format.
     pub fn is_name(self, name: &str) -> bool {
         let base = base_name(name);
         let plain = without_compression(&base);
@@ -67,7 +67,7 @@ impl Format {
         }
     }
 
-    /// What a file is that was named by itself or by a pattern, and so is no sample.
+    /// Returns the format of a file that was named by itself or by a pattern. Such a file is never a sample.
     pub fn of_file(file: &Location) -> Result<Self> {
         let name = file.split().1;
         Ok(match Self::of_name(&name) {
@@ -84,7 +84,7 @@ impl Format {
         })
     }
 
-    /// Whether a remote name is a file to read, and no prefix.
+    /// Returns whether a remote name is a file to read, and not a prefix.
     pub(crate) fn is_remote_file(location: &Location, given: Option<Self>) -> Result<bool> {
         let name = location.split().1;
         let may_be = |format: &Self| format.is_name(&name) || given == Some(*format);
@@ -93,7 +93,7 @@ impl Format {
                 && location.size()?.is_some()))
     }
 
-    /// One kind of container if those are most of a folder's bytes, or if a listing vouches for them.
+    /// Returns a kind of container if such containers are most of a folder's bytes, or if a listing vouches for them.
     pub(crate) fn of_containers(files: &[Listed]) -> Self {
         let bytes =
             |format| bytes_of(files.iter().filter(|file| Self::of_name(&text::name(&file.name)) == format));
@@ -112,7 +112,7 @@ impl Format {
         }
     }
 
-    /// What a folder without containers is a dataset of. Most often its files are the samples.
+    /// Returns the format of a folder without containers. Most often its files are the samples.
     pub(crate) fn of_loose_files(root: &Location, files: &[&Listed], options: &Options) -> Self {
         let groups_files =
             options.join || options.keys != Keys::Auto || !matches!(options.labels, Labels::None);
@@ -133,7 +133,7 @@ impl Format {
         Self::Files
     }
 
-    /// The format with the most bytes, of those that text or tokens can be taken from.
+    /// Returns the format with the most bytes, of those that text or tokens can be taken from.
     pub(crate) fn of_corpus(root: &Location, files: &[&Listed], options: &Options) -> Result<Self> {
         if holds_megatron(root, files) {
             return Ok(Self::Megatron);
@@ -163,7 +163,7 @@ fn holds_megatron(root: &Location, files: &[&Listed]) -> bool {
     })
 }
 
-/// Whether files of JSON Lines are the dataset, and do not just describe the other files.
+/// Returns whether files of JSON Lines are the dataset, and do not just describe the other files.
 fn are_rows(lines: &[&Listed], others: &[&Listed]) -> bool {
     let bytes = bytes_of(lines.iter().copied());
     if bytes <= bytes_of(others.iter().copied()) {

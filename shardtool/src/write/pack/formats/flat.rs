@@ -33,7 +33,7 @@ pub(crate) fn is_integer(dtype: Dtype) -> bool {
     dtype.code().starts_with(['u', 'i'])
 }
 
-/// Whether the ids at the start of a file look like the low and high halves of wider ids.
+/// Returns whether the ids at the start of a file look like the low and high halves of wider ids.
 fn are_halves(head: &[u8], dtype: Dtype) -> bool {
     const TELLING_LENGTH: usize = 64;
     const LARGEST_HIGH_HALF: u8 = 3;
@@ -136,7 +136,7 @@ pub struct Documents {
     begun: u64,
 }
 
-/// Where the first whole element that equals `wanted` ends.
+/// Returns where the first whole element that equals `wanted` ends.
 fn end_of_first(bytes: &[u8], wanted: &[u8]) -> Option<usize> {
     let mut from = 0;
     loop {
@@ -183,7 +183,7 @@ impl Documents {
         Ok(this)
     }
 
-    /// The tokens up to the end of the document, or of those that were read together.
+    /// Returns the tokens up to the end of the document, or of those that were read together.
     fn next_run(&mut self) -> Result<TokenRun> {
         let dtype = self.extent.dtype;
         if self.taken == self.held.len() {

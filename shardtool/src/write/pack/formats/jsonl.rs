@@ -58,7 +58,7 @@ fn is_utf16(start: &[u8]) -> bool {
     Encoding::for_bom(start).is_some_and(|(encoding, _)| encoding != encoding_rs::UTF_8)
 }
 
-/// Only plain UTF-8 can be read from the middle.
+/// Cuts a file into pieces. Only plain UTF-8 can be read from the middle.
 pub fn cut(
     location: &Location,
     stem: &str,
@@ -87,7 +87,7 @@ pub struct Lines {
     rows: u64,
 }
 
-/// The whole file, as UTF-8.
+/// Returns the whole file, as UTF-8.
 fn decoded(location: &Location, encoding: Option<&str>) -> Result<Box<dyn BufRead>> {
     let mut input = compression::plain(Reader::open(location)?)?;
     let has_mark = is_utf16(input.fill_buf().map_err(|cause| read_error(0, cause))?);
@@ -154,7 +154,7 @@ impl RowReader for Lines {
     }
 }
 
-/// Whether it may hold an integer that was too long to be parsed as one.
+/// Returns whether a value may hold an integer that was too long to be parsed as one.
 fn has_huge_number(value: &Value) -> bool {
     match value {
         Value::Array(items) => items.iter().any(has_huge_number),

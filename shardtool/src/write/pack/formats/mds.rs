@@ -87,7 +87,7 @@ fn npy(arguments: &str, bytes: &[u8]) -> Option<Vec<u8>> {
     (shape.len() <= MAX_AXES).then(|| loader_format::npy::encode(dtype.code(), &shape, front.0))
 }
 
-/// Pillow's raw pixels, as a PNG. A palette is not stored, so its indices become grey.
+/// Converts Pillow's raw pixels to a PNG. A palette is not stored, so its indices become grey.
 fn png(bytes: &[u8]) -> Option<Vec<u8>> {
     let mut front = Front(bytes);
     let (width, height, mode) = (front.number(4)? as u32, front.number(4)? as u32, front.number(4)?);
@@ -149,7 +149,7 @@ fn decode(column: String, encoding: &str, bytes: &[u8], cells: &mut Vec<(String,
     Some(())
 }
 
-/// A sample is the sizes of its columns that vary, and then all columns.
+/// Parses a sample, which holds the sizes of the columns that vary in size, and then all columns.
 fn sample(bytes: &[u8], layout: &MdsLayout) -> Result<Vec<(String, Cell)>> {
     let (mut front, mut cells) = (Front(bytes), Vec::new());
     let sizes: Option<Vec<usize>> =
@@ -166,7 +166,7 @@ fn sample(bytes: &[u8], layout: &MdsLayout) -> Result<Vec<(String, Cell)>> {
     Ok(cells)
 }
 
-/// A shard is a count, the offset of each sample and of the end, and the samples.
+/// Returns where a shard's samples are. A shard holds a count, the offset of each sample and of the end, and the samples.
 fn split(shard: &[u8]) -> Result<Vec<Range<usize>>> {
     let mut front = Front(shard);
     let offsets = front.number(4).and_then(|count| front.numbers(count + 1, 4));
@@ -208,7 +208,7 @@ impl MdsShard {
     }
 }
 
-/// Each shard is a piece.
+/// Cuts a dataset into pieces, one for each shard.
 pub fn cut(index: &Location, stem: &str) -> Result<Sources> {
     let listed = serde_json::from_slice(&index.read(manifest::MAX_SIZE)?);
     let Index { shards } =

@@ -34,7 +34,7 @@ pub struct Header {
     index_version: Option<i64>,
 }
 
-/// The name of one file of a pair, given the other's.
+/// Returns the name of one file of a pair, given the other's.
 pub(crate) fn with_suffix(name: &str, suffix: &str) -> String {
     let prefix = name.strip_suffix(TOKENS).or_else(|| name.strip_suffix(INDEX));
     format!("{}{suffix}", prefix.unwrap_or(name))
@@ -121,14 +121,14 @@ impl Header {
         self.offset_at(self.sequences) + document * NUMBER_SIZE
     }
 
-    /// The first sequence of a document, or after the last document their count.
+    /// Returns the first sequence of a document. After the last document, it returns the number of sequences.
     fn boundary(&self, index: &RangedFile, document: u64) -> Result<u64> {
         let at = self.boundary_at(document);
         let sequence = next_number(&mut index.reader(at..at))?;
         (sequence <= self.sequences).then_some(sequence).ok_or_else(damaged)
     }
 
-    /// Where the tokens of the sequences before this one end.
+    /// Returns where the tokens of the sequences before this one end.
     fn end_before(&self, index: &RangedFile, sequence: u64) -> Result<u64> {
         let Some(last) = sequence.checked_sub(1) else { return Ok(0) };
         let length = next_length(&mut index.reader(self.length_at(last)..0))?;
@@ -196,7 +196,7 @@ impl Documents {
         })
     }
 
-    /// The bytes of the next document.
+    /// Returns the bytes of the next document.
     fn begin_document(&mut self) -> Result<u64> {
         let boundary = next_number(&mut self.boundaries)?;
         if !(self.sequences.start..=self.sequences.end).contains(&boundary) {

@@ -82,7 +82,7 @@ impl std::fmt::Display for Format {
 }
 
 impl Format {
-    /// Whether each of its rows can be a sample.
+    /// Returns whether the format has rows, each of which can be a sample.
     pub(super) fn has_rows(self) -> bool {
         matches!(self, Self::Parquet | Self::TfRecord | Self::Mds | Self::JsonLines)
     }
@@ -133,7 +133,7 @@ pub struct Gatherer<'a> {
     records: Option<Records>,
 }
 
-/// A container's name without its extension.
+/// Returns a container's name without its extension.
 fn stem(name: &str, format: Format) -> &str {
     let base = name.rfind('/').map_or(0, |slash| slash + 1);
     if format == Format::JsonLines || format.has_bare_tokens() {
@@ -173,7 +173,7 @@ impl<'a> Gatherer<'a> {
         self.input.files.push(File { name: name.into(), key: 0..0, size, origin, is_member: false });
     }
 
-    /// Only tars that are the whole source can be read again later.
+    /// Returns whether tars may be spooled. Only tars that are the whole source can be read again later.
     fn may_spool_tars(&mut self) -> Result<bool> {
         if let Some(answer) = self.may_spool_tars {
             return Ok(answer);
@@ -233,7 +233,7 @@ impl<'a> Gatherer<'a> {
     }
 }
 
-/// Seeded damage, for the tests of the parsers. `SHARDLINE_FUZZ_ROUNDS` makes it go on for longer.
+/// Returns copies with seeded damage, for the tests of the parsers. `SHARDLINE_FUZZ_ROUNDS` sets how many.
 #[cfg(test)]
 fn damaged_copies(bytes: &[u8]) -> impl Iterator<Item = Vec<u8>> {
     let rounds = std::env::var("SHARDLINE_FUZZ_ROUNDS").ok().and_then(|rounds| rounds.parse().ok());

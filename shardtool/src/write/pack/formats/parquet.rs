@@ -64,7 +64,7 @@ fn holds_bytes(value: Typed<'_>) -> bool {
     }
 }
 
-/// The type of a number, or of the numbers in a list.
+/// Returns the type of a number, or of the numbers in a list.
 fn dtype(value: Typed<'_>) -> Option<Dtype> {
     Some(match value.field {
         Field::Bool(_) => Dtype::Bool,
@@ -83,7 +83,7 @@ fn dtype(value: Typed<'_>) -> Option<Dtype> {
     })
 }
 
-/// The two parts of an image or a sound, as `datasets` stores one.
+/// Returns the two parts of an image or a sound, as `datasets` stores one.
 fn bytes_and_path(field: &Field) -> Option<(&Field, &Field)> {
     let Field::Group(group) = field else { return None };
     let part = |wanted: &str| group.get_column_iter().find(|(name, _)| *name == wanted).map(|(_, part)| part);
@@ -131,7 +131,7 @@ fn flatten(column: String, value: Typed<'_>, cells: &mut Vec<(String, Cell)>) ->
     Ok(())
 }
 
-/// The names that `datasets` wrote for each `ClassLabel`, alone or in a list.
+/// Returns the names that `datasets` wrote for each `ClassLabel`, alone or in a list.
 fn listed_classes(reader: &dyn FileReader) -> ListedClasses {
     let pairs = reader.metadata().file_metadata().key_value_metadata().into_iter().flatten();
     let text = pairs.filter(|pair| pair.key == "huggingface").find_map(|pair| pair.value.as_deref());
@@ -190,7 +190,7 @@ pub(crate) fn cells(row: &Row, schema: &Type) -> Result<Vec<(String, Cell)>> {
     Ok(cells)
 }
 
-/// A piece is one row group, or several small ones.
+/// Cuts a file into pieces. A piece is one row group, or several small ones.
 pub fn cut(location: &Location, stem: &str, piece_size: u64, scratch: &Spool) -> Result<Sources> {
     let file = SourceFile::new(location, stem, FileKind::Parquet)?;
     let reader = SerializedFileReader::new(ParquetFile::open(&file, scratch)?).map_err(damaged)?;

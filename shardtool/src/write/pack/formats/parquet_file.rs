@@ -34,7 +34,7 @@ impl ParquetFile {
         Ok(Self::Remote { file: RangedFile::new(&file.location, file.size), held: Vec::new() })
     }
 
-    /// The same file, with these bytes fetched ahead if that helps.
+    /// Returns the same file, with these bytes fetched ahead if that helps.
     pub fn holding(&self, mut ranges: Vec<Range<u64>>) -> Result<Self> {
         let file = match self {
             Self::Local(file) => {
@@ -59,7 +59,7 @@ impl ParquetFile {
     }
 }
 
-/// The bytes that are held from `start` on.
+/// Returns the bytes that are held from `start` on.
 fn held_from(held: &[(u64, Bytes)], start: u64) -> Bytes {
     let found = held.iter().find(|(first, bytes)| (*first..first + bytes.len() as u64).contains(&start));
     found.map(|(first, bytes)| bytes.slice((start - first) as usize..)).unwrap_or_default()

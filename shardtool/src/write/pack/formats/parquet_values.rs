@@ -70,7 +70,7 @@ fn date(days_since_1970: i128) -> String {
     }
 }
 
-/// `digits` says which fraction of a second the ticks count.
+/// Formats a time of day. `digits` says which fraction of a second the ticks count.
 fn time(ticks: i128, digits: usize) -> String {
     let unit = 10i128.pow(digits as u32);
     let (seconds, fraction) = (ticks.div_euclid(unit), ticks.rem_euclid(unit));
@@ -140,7 +140,7 @@ impl<'a> Typed<'a> {
         })
     }
 
-    /// The library's own conversion turns NaN into null, and writes the decimal 12 as `"12."`.
+    /// Converts the value to JSON. The library's own conversion turns NaN into null, and writes the decimal 12 as `"12."`.
     pub fn to_json(self) -> Value {
         if let Some(text) = self.as_text() {
             return text.into();

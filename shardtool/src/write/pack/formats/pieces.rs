@@ -141,7 +141,7 @@ impl Row {
 }
 
 impl Content {
-    /// About how many bytes it holds.
+    /// Returns about how many bytes the row holds.
     pub fn size(&self) -> usize {
         match self {
             Self::Line(bytes) | Self::Example(bytes) | Self::Mds(bytes) => bytes.len(),
@@ -150,7 +150,7 @@ impl Content {
         }
     }
 
-    /// An error means that this row alone is bad.
+    /// Parses the row's cells. An error means that this row alone is bad.
     pub(crate) fn cells(self, file: &SourceFile) -> Result<Vec<(String, Cell)>> {
         match (self, &file.kind) {
             (Self::Line(line), _) => jsonl::cells(&line),
@@ -180,14 +180,15 @@ impl SourceFile {
         Ok(Self { location: location.clone(), stem: stem.into(), size, version: location.version()?, kind })
     }
 
-    /// About how many bytes it holds, given whether it is compressed. Some servers tell no size.
+    /// Returns about how many bytes the file holds, given whether it is compressed. Some servers do not tell its size.
     pub(crate) fn estimated_size(&self, is_compressed: bool) -> u64 {
         const UNKNOWN: u64 = 1 << 30;
         let size = if self.size == u64::MAX { UNKNOWN } else { self.size };
         if is_compressed { size.saturating_mul(USUAL_EXPANSION) } else { size }
     }
 
-    /// A format that can leave columns unread gives only `columns`, if there are any. It must have the first of them.
+    /// Opens a piece. A format that can leave columns unread gives only `columns`, if there are any, and must have the
+    /// first of them.
     pub fn open(&self, piece: &Piece, columns: &[String], scratch: &Spool) -> Result<PieceReader<'_>> {
         let open = || -> Result<Box<dyn RowReader>> {
             Ok(match &self.kind {
@@ -204,7 +205,7 @@ impl SourceFile {
         Ok(PieceReader { file: self, rows: reading(&self.location, open)? })
     }
 
-    /// Where a row is, for a message. A line's number may take a read of the file up to it, if it is to be `exact`.
+    /// Describes where a row is, for a message. An `exact` line number may need a read of the file up to that line.
     pub fn place(&self, piece: &Piece, number: u64, line: Option<jsonl::Place>, exact: bool) -> String {
         let location = &self.location;
         let in_file = piece.first_row.unwrap_or(0) + number;
@@ -243,7 +244,7 @@ impl PieceReader<'_> {
 }
 
 impl Sources {
-    /// Each container comes with its path in the source. Only headers and footers are read.
+    /// Cuts containers into pieces. Each comes with its path in the source. Only headers and footers are read.
     pub fn cut(containers: &[NamedFile], options: &Options, scratch: &Spool) -> Result<Self> {
         let mut stems = HashMap::default();
         for (_, format, name) in containers {

@@ -23,13 +23,13 @@ impl RangedFile {
         Self { object: Arc::new(Object::new(location.clone(), Some(size))), size }
     }
 
-    /// For a format that cannot be read in any other way.
+    /// Opens a file whose format can only be read by ranges, and refuses a server that has none.
     pub fn checked(location: &Location, size: u64) -> Result<Self> {
         ensure!(location.has_ranges()?, Usage, "its server has no byte ranges; download it first");
         Ok(Self::new(location, size))
     }
 
-    /// The part of `range` that the file has.
+    /// Returns the part of `range` that the file has.
     pub fn read(&self, range: Range<u64>) -> Result<Bytes> {
         let range = range.start..range.end.min(self.size);
         if range.is_empty() {
@@ -43,7 +43,7 @@ impl RangedFile {
         RangeReader { file: self.clone(), expected, held: Bytes::new() }
     }
 
-    /// A reader that begins with `held`, the bytes at `start`.
+    /// Returns a reader that begins with `held`, the bytes at `start`.
     pub(crate) fn reader_holding(&self, start: u64, held: Bytes) -> RangeReader {
         let end = start + held.len() as u64;
         RangeReader { file: self.clone(), expected: end..end, held }

@@ -84,7 +84,7 @@ impl Spool {
         Ok(origin)
     }
 
-    /// The file, or a copy of it if it is remote, for formats that are read by seeking.
+    /// Returns the file, or a copy of it if it is remote, for formats that are read by seeking.
     pub(crate) fn seekable(&self, location: &Location) -> Result<fs::File> {
         if let Some(path) = location.path() {
             return Ok(loader_store::local::open(path)?.0);
@@ -94,7 +94,7 @@ impl Spool {
         Ok(copy)
     }
 
-    /// The file and the checksum of all that it holds, if anything was written.
+    /// Returns the file and the checksum of all that it holds, if anything was written.
     pub fn finish(mut self) -> Result<Option<(fs::File, u32)>> {
         let Some(file) = self.file.take() else { return Ok(None) };
         let file = file.into_inner().map_err(|cause| self.error(cause.into_error()))?;

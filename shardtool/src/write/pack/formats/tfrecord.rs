@@ -62,7 +62,7 @@ fn masked(bytes: &[u8]) -> [u8; 4] {
     crc32c(bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes()
 }
 
-/// The next record: a length and the data, each followed by its checksum.
+/// Reads the next record, which is a length and the data, each followed by its checksum.
 fn next_record(input: &mut impl Read) -> Result<Option<Vec<u8>>> {
     // The buffer grows with what is really there, and not with what a length claims.
     let mut read = |count: u64| {
@@ -88,7 +88,7 @@ fn next_record(input: &mut impl Read) -> Result<Option<Vec<u8>>> {
     Ok(Some(data))
 }
 
-/// The format does not tell text from other bytes.
+/// Guesses whether an item is text, because the format does not tell text from other bytes.
 fn text_or_bytes(item: Vec<u8>) -> Cell {
     let is_text = |text: &str| !text.contains(|letter: char| letter.is_control() && !letter.is_whitespace());
     match String::from_utf8(item) {
@@ -118,7 +118,7 @@ pub(crate) fn cells(record: &[u8]) -> Result<Vec<(String, Cell)>> {
     Ok(cells)
 }
 
-/// A plain file may begin like a compressed one, so only its checksum tells.
+/// Returns whether a file is uncompressed. A plain file may begin like a compressed one, so only its checksum tells.
 fn is_plain(head: &[u8]) -> bool {
     head.len() >= 12 && masked(&head[..8]) == head[8..12]
 }
@@ -139,7 +139,7 @@ pub fn open(location: &Location) -> Result<Examples> {
     Ok(Examples { input, count: 0 })
 }
 
-/// Nothing says where a record begins but the one before it, so a file is one piece.
+/// Makes the whole file one piece, because only the record before it says where a record begins.
 pub fn cut(location: &Location, stem: &str) -> Result<Sources> {
     let file = SourceFile::new(location, stem, FileKind::TfRecord)?;
     let piece = Piece::whole(file.estimated_size(!is_plain(&first_bytes(location)?)));

@@ -124,7 +124,7 @@ impl LabelSurvey {
         self.counts.values().sum()
     }
 
-    /// Whether nearly every label is a name that no other row has.
+    /// Returns whether nearly every label is a name that no other row has.
     pub(crate) fn is_free_text(&self) -> bool {
         self.has_names
             && self.total() >= LABELS_FOR_A_PATTERN
@@ -173,7 +173,8 @@ impl LabelSurvey {
         Classes::named(self.counts.keys().cloned().collect(), options).map(Some)
     }
 
-    /// `Cat` and `cat` may be a typo, or may be meant, as `A` and `a` are among letters.
+    /// Describes two names that look alike. `Cat` and `cat` may be a typo, or may be meant, as `A` and `a` are among
+    /// letters.
     fn find_lookalikes(&self) -> Option<String> {
         let mut seen = HashMap::default();
         let mut pairs = self.counts.keys().filter_map(|name| Some((seen.insert(plain(name), name)?, name)));
@@ -181,7 +182,7 @@ impl LabelSurvey {
         Some(format!("the labels {one:?} and {other:?} would be different classes; spell them alike"))
     }
 
-    /// One word among numbers would turn them all into names, which are numbered in alphabetical order.
+    /// Describes a rare word among numbers. It would turn them all into names, which are numbered in alphabetical order.
     fn find_stray_word(&self) -> Option<String> {
         let words = || self.counts.iter().filter(|(name, _)| name.parse::<i64>().is_err());
         let is_rare = 2 * words().map(|(_, count)| count).sum::<u64>() < self.total();
@@ -191,8 +192,8 @@ impl LabelSurvey {
         ))
     }
 
-    /// A name looks like a list if all its parts are numbers, or all occur in other names. Unless the parts are
-    /// words, as in `hot dog`, it is enough that one of them is a class.
+    /// Describes a name that looks like a list, because all its parts are numbers or all occur in other names. Unless the
+    /// parts are words, as in `hot dog`, it is enough that one of them is a class.
     fn find_list(&self) -> Option<String> {
         LIST_SEPARATORS.into_iter().find_map(|separator| {
             let parts = |name| -> BTreeSet<&str> { str::split(name, separator).map(str::trim).collect() };

@@ -294,7 +294,7 @@ fn on_one_line(text: &str) -> String {
     text.split(['\r', '\n']).map(str::trim).filter(|part| !part.is_empty()).join(" ")
 }
 
-/// Whether some sample's rows give it different labels, which is meant for boxes and tags, or is a mistake.
+/// Returns whether some sample's rows give it different labels, which is meant for boxes and tags, or is a mistake.
 fn has_conflicting_labels(table: &Table, column: usize, groups: &[Group<'_>]) -> bool {
     let conflict = groups.iter().find_map(|group| {
         let mut labelled = group.rows.iter().filter(|row| !json::is_missing(row.cell(column)));

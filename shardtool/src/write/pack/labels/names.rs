@@ -153,8 +153,8 @@ impl<'a> Names<'a> {
         matches
     }
 
-    /// A table inside the source that names files of its own folder labels only those, unless a row gives
-    /// a whole path. Otherwise a row whose file is missing would label a namesake in another folder.
+    /// Matches the rows of a table inside the source with the files of its own folder, unless a row gives a whole path.
+    /// Otherwise a row whose file is missing would label a namesake in another folder.
     fn match_beside(&self, folder: &str, paths: &[String]) -> Option<Vec<Match>> {
         let prefix = format!("{folder}/");
         let files_of = |sample: u32| self.input.files_of(&self.samples[sample as usize]);
@@ -173,8 +173,8 @@ impl<'a> Names<'a> {
         Some(matches.into_iter().zip(paths).map(|(found, path)| found.or_else(|| whole(path))).collect())
     }
 
-    /// When the folder `train` is packed with a table of both `train/1.jpg` and `val/1.jpg`, only the first
-    /// is meant.
+    /// Matches paths with files in any folder. When the folder `train` is packed with a table of both `train/1.jpg` and
+    /// `val/1.jpg`, only the first is meant.
     fn match_anywhere(&self, paths: &[String]) -> Vec<Match> {
         let root = self.input.root.split().1;
         let is_root = |dropped: &str| dropped.rsplit('/').next() == Some(root.as_str());

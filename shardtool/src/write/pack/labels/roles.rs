@@ -45,7 +45,7 @@ impl Roles {
         Ok(roles)
     }
 
-    /// Used when no heading gives a role. A column of sentences is the text, or else the only other column is the
+    /// Infers the roles when no heading gives one. A column of sentences is the text, or else the only other column is the
     /// label.
     fn infer_from_values(&mut self, table: &Table) -> Result<()> {
         let is_other = |&column: &usize| column != self.file && !is_row_numbers(table, column);
@@ -69,7 +69,7 @@ impl Roles {
         Ok(())
     }
 
-    /// With no header to count by, a delimiter inside the last cell would cut the text short.
+    /// Checks that no text was cut short. With no header to count by, a delimiter inside the last cell would do that.
     fn check_text_is_whole(&self, table: &Table) -> Result<()> {
         let Some(text) = self.text.filter(|_| !table.has_header()) else { return Ok(()) };
         let ends_with_text = table.rows.iter().find(|row| row.cells.len() == text + 1);
@@ -89,7 +89,8 @@ pub(super) fn trial_rows(table: &Table) -> &[TableRow] {
     &table.rows[..table.rows.len().min(TRIAL_ROWS)]
 }
 
-/// pandas and R write their row numbers first, under an empty heading or one of their own.
+/// Returns whether a column holds the row numbers that pandas and R write first, under an empty heading or one of their
+/// own.
 fn is_row_numbers(table: &Table, column: usize) -> bool {
     let name = table.columns[column].as_str();
     let is_unnamed =
@@ -103,7 +104,7 @@ fn word_count(cell: &str) -> usize {
     cell.split_whitespace().count().max(cell.chars().filter(is_unspaced).count() / 2)
 }
 
-/// Whether a column's cells are long and varied like sentences, and not short and repeated like classes.
+/// Returns whether a column's cells are long and varied like sentences, and not short and repeated like classes.
 fn holds_sentences(table: &Table, column: usize) -> bool {
     let cells: Vec<&str> = table.values(column).take(TRIAL_ROWS).filter_map(Value::as_str).collect();
     let distinct = cells.iter().collect::<HashSet<_>>().len();
@@ -142,7 +143,7 @@ impl<'a> Candidate<'a> {
         })
     }
 
-    /// Whether this could be the column of files, although `widest` names more of them.
+    /// Returns whether this could be the column of files, although `widest` names more of them.
     fn competes_with(&self, widest: &Self, width: usize) -> bool {
         let is_close = 2 * self.distinct > widest.distinct;
         // Beside a column of ids, or as the only other one, a column with repeats holds values.
@@ -220,7 +221,7 @@ fn no_file_column(table: &Table, names: &Names<'_>) -> Error {
     )
 }
 
-/// Row numbers match numbered files where the column that was meant has lost its zeros or its extension.
+/// Refuses row numbers that match numbered files because the column that was meant has lost its zeros or its extension.
 fn check_no_column_is_misspelt(table: &Table, best: &Candidate<'_>, names: &Names<'_>) -> Result<()> {
     if !best.is_numeric || columns::is_for_files(best.name) {
         return Ok(());
@@ -245,7 +246,7 @@ fn check_no_column_is_misspelt(table: &Table, best: &Candidate<'_>, names: &Name
     ))
 }
 
-/// Row numbers, labels and sizes match numbered files by chance, where the column that was meant matches none.
+/// Refuses row numbers, labels or sizes that match numbered files by chance, where the column that was meant matches none.
 fn check_not_by_chance(table: &Table, best: &Candidate<'_>, names: &Names<'_>) -> Result<()> {
     let example = names.example();
     let is_meant =

@@ -19,7 +19,7 @@ const SLACK: u64 = 2;
 pub trait ShuffleBuffer {
     type Item: Send;
 
-    /// An error of the kind `Sample` makes the row bad.
+    /// Adds an item to the buffer. An error of the kind `Sample` makes the row bad.
     fn add(&mut self, item: Self::Item, key: &dyn Fn() -> String, tally: &mut Tally) -> Result<()>;
 
     /// Returns the bytes used on disk and in memory, or `None` while the buffer holds only a part of a row.

@@ -171,7 +171,7 @@ impl PiledPack {
         self.ours.iter().filter(|(_, receipt)| receipt.is_none()).map(|(pile, _)| *pile).collect()
     }
 
-    /// The piles that are still to be surveyed.
+    /// Returns the piles that are still to be surveyed.
     pub(crate) fn unsurveyed(&self) -> Result<Vec<usize>> {
         let (Recipe::Survey { .. }, Some(target)) = (&self.recipe, &self.target) else {
             return Ok(Vec::new());

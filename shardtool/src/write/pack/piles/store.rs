@@ -95,7 +95,8 @@ impl Target {
         }
     }
 
-    /// A pile cannot know how many shards those before it make, so its own number is in their names.
+    /// Returns the name of a pile's shard. A pile cannot know how many shards the piles before it make, so the name holds
+    /// the pile's number.
     pub fn name(&self, pile: usize, number: usize) -> String {
         if self.is_only_pile { shard_name(number) } else { part_shard_name(0, pile as u64, number) }
     }
@@ -108,7 +109,7 @@ impl Target {
         self.folder.join(format!("{}{kind}-{pile:06}", self.note_prefix))
     }
 
-    /// The receipt of an earlier run, if its shards are all still there. Otherwise the pile begins again.
+    /// Returns the receipt of an earlier run, if its shards are all still there. Otherwise the pile begins again.
     pub(super) fn receipt(&self, pile: usize, settings: &Settings) -> Result<Receipt> {
         let Some(receipt) = read::<Receipt>(&self.note("receipt", pile))? else {
             return Ok(Receipt::default());
@@ -141,7 +142,7 @@ impl Target {
     }
 }
 
-/// A damaged note only means that its work is done again.
+/// Reads a note, or returns `None` if it is missing or damaged. Its work is then done again.
 fn read<T: DeserializeOwned>(note: &Location) -> Result<Option<T>> {
     Ok(note.read_if_present(manifest::MAX_SIZE)?.and_then(|bytes| serde_json::from_slice(&bytes).ok()))
 }

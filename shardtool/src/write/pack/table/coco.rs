@@ -33,7 +33,8 @@ struct Category {
 }
 
 impl Category {
-    /// A blank name would be no label, and shift those of the annotations after it.
+    /// Returns the category's name, and refuses a blank one. That would give no label, and shift the labels of the
+    /// annotations after it.
     fn name(&self) -> Result<&str> {
         let name = self.name.as_deref().filter(|name| !name.trim().is_empty());
         name.ok_or_else(|| error!(Data, "category {} has no name; give it one", self.id))

@@ -32,19 +32,19 @@ pub fn plain(name: &str) -> String {
     normal.to_lowercase().replace(|letter: char| !letter.is_alphanumeric(), "")
 }
 
-/// Whether a heading clearly means file names, as `file_name` and `img_id` do.
+/// Returns whether a heading clearly means file names, as `file_name` and `img_id` do.
 pub(crate) fn is_for_files(name: &str) -> bool {
     let name = plain(name);
     let has_noun = |noun: &&str| name.strip_prefix(*noun).is_some_and(|rest| FILE_SUFFIXES.contains(&rest));
     FILE_NOUNS.iter().any(has_noun) || OTHER_FILE_NAMES.contains(&name.as_str())
 }
 
-/// Whether a heading may mean file names. This includes vague headings such as `id`.
+/// Returns whether a heading may mean file names. This includes vague headings such as `id`.
 pub(crate) fn may_be_for_files(name: &str) -> bool {
     is_for_files(name) || IDENTIFIERS.contains(&plain(name).as_str())
 }
 
-/// Whether a heading means labels or text, as `label` and `caption` do.
+/// Returns whether a heading means labels or text, as `label` and `caption` do.
 pub(crate) fn is_for_values(name: &str) -> bool {
     is_for_labels(name) || TEXT_NAMES.contains(&plain(name).as_str())
 }

@@ -81,7 +81,7 @@ fn take_header(
     (None, records.split_off(first_row.unwrap_or(0)))
 }
 
-/// Whether the first record is pandas' default header `0,1,2`. It is data only if files are named by bare numbers.
+/// Returns whether the first record is pandas' default header `0,1,2`. It is data only if files are named by bare numbers.
 fn has_column_numbers(records: &[Record], is_file: IsFile<'_>) -> bool {
     let [first, rows @ ..] = records else { return false };
     let is_name = |cell: &String| is_file(cell) && cell.contains('.');
@@ -89,7 +89,7 @@ fn has_column_numbers(records: &[Record], is_file: IsFile<'_>) -> bool {
     counts && rows.iter().any(|row| row.cells.iter().any(is_name))
 }
 
-/// Whether a flag names this cell as a column, or it is a usual heading.
+/// Returns whether a flag names this cell as a column, or it is a usual heading.
 fn is_heading(cell: &str, options: &TableOptions) -> bool {
     let choices = [&options.file_column, &options.label_column, &options.text_column];
     let is_chosen = cell.parse::<usize>().is_err() && choices.iter().any(|it| it.as_deref() == Some(cell));

@@ -212,7 +212,7 @@ impl Table {
         self.rows.iter().map(move |row| row.cell(column)).filter(|value| !is_missing(value))
     }
 
-    /// Whether a column holds consecutive row numbers that start at 0 or 1.
+    /// Returns whether a column holds consecutive row numbers that start at 0 or 1.
     pub(crate) fn counts_rows(&self, column: usize) -> bool {
         let cells = || self.rows.iter().map(|row| as_text(row.cell(column)));
         [0u64, 1].into_iter().any(|first| (first..).zip(cells()).all(|(n, cell)| cell == n.to_string()))

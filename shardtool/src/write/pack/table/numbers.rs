@@ -39,7 +39,7 @@ fn parse(text: &str, reading: Reading, allows_comma: bool) -> Option<Number> {
     serde_json::from_str(&text.replacen(',', ".", 1)).ok()
 }
 
-/// Whether cells that differ, such as `3.1` and `3.10`, would become one fraction.
+/// Returns whether cells that differ, such as `3.1` and `3.10`, would become one fraction.
 fn merges_cells(cells: &[&str], numbers: &[Number]) -> bool {
     let mut spellings = HashMap::default();
     let is_fraction = |number: &Number| number.as_f64().is_some_and(|real| real.fract() != 0.0);
@@ -82,7 +82,7 @@ fn looks_like_a_number(cell: &str) -> bool {
     cell.replace(',', ".").parse::<f64>().is_ok()
 }
 
-/// Whether a cell is neither a number in any spelling, nor a marker for a missing number such as `NA`.
+/// Returns whether a cell is neither a number in any spelling, nor a marker for a missing number such as `NA`.
 pub(crate) fn is_words(cell: &str) -> bool {
     !looks_like_a_number(cell) && !stands_for_no_number(cell)
 }

@@ -61,7 +61,8 @@ pub fn for_each(
     }
 }
 
-/// A JSON list cannot be cut because it is one value, nor can UTF-16, where one byte does not mark a line end.
+/// Returns whether a table can be cut at line ends. A JSON list cannot, because it is one value, and nor can UTF-16, where
+/// one byte does not mark a line end.
 fn can_be_cut(start: &[u8]) -> bool {
     let text = start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(start);
     !text.trim_ascii_start().starts_with(b"[") && !start.contains(&0)

@@ -45,8 +45,8 @@ fn record<'a>(line: u64, fields: impl IntoIterator<Item = &'a str>) -> Option<Re
 }
 
 impl Parsed<'_> {
-    /// Whether each field was wrapped in quotes, or `None` if writing the fields again would not give
-    /// the same text: a quote was never closed, or text follows it.
+    /// Returns whether each field was wrapped in quotes, or `None` if writing the fields again would not give the same
+    /// text: a quote was never closed, or text follows it.
     fn wrapped_fields(&self, delimiter: u8) -> Option<Vec<bool>> {
         let mut rest = self.raw;
         let mut wrapped = Vec::new();
@@ -64,7 +64,7 @@ impl Parsed<'_> {
         rest.is_empty().then_some(wrapped)
     }
 
-    /// Whether two stray quotes have made one cell of the rows between them.
+    /// Returns whether two stray quotes have made one cell of the rows between them.
     fn swallows_rows(&self, delimiter: u8, is_file: IsFile<'_>) -> bool {
         let is_row = |line: &str| {
             let mut cells = line.split(char::from(delimiter)).map(str::trim);
@@ -75,8 +75,8 @@ impl Parsed<'_> {
     }
 }
 
-/// Whether the quotes are such as a CSV writer leaves: all well formed, and either needed somewhere or
-/// around the first cell of every row.
+/// Returns whether the quotes are such as a CSV writer leaves: all well formed, and either needed somewhere or around the
+/// first cell of every row.
 fn is_from_csv_writer(text: &str, delimiter: u8, is_file: IsFile<'_>) -> bool {
     // Excel wraps a cell with a comma even between tabs.
     let needs_quotes = |field: &str| {

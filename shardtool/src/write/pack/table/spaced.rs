@@ -102,7 +102,7 @@ fn count_comments(records: &[Record], is_file: IsFile<'_>) -> usize {
     count.checked_sub(1).filter(is_header).unwrap_or(count)
 }
 
-/// CelebA and R give the first column no heading, so that the header is a cell short.
+/// Finds a header that is one cell short. CelebA and R give the first column no heading.
 fn find_short_header(records: &[Record], is_file: IsFile<'_>) -> Option<usize> {
     let position = records.iter().position(|record| record.cells.len() > 1)?;
     let (header, rows) = (&records[position].cells, &records[position + 1..]);
@@ -118,7 +118,7 @@ fn find_short_header(records: &[Record], is_file: IsFile<'_>) -> Option<usize> {
     fits.then_some(position)
 }
 
-/// Whether more than half of the cells beside the names are numbers.
+/// Returns whether more than half of the cells beside the names are numbers.
 fn are_mostly_numbers(records: &[Record]) -> bool {
     let cells = records.iter().flat_map(|record| &record.cells);
     let numbers = cells.clone().filter(|cell| cell.parse::<f64>().is_ok()).count();

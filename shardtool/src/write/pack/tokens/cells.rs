@@ -63,7 +63,7 @@ pub(crate) fn text_of(column: &str, cell: Cell) -> Result<String> {
     }
 }
 
-/// The items of a list, each converted.
+/// Returns the items of a list, each converted.
 pub(crate) fn list_of<T>(
     column: &str,
     cell: Cell,

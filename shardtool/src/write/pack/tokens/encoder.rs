@@ -49,7 +49,7 @@ impl<'a> Encoder<'a> {
         Ok(bytes)
     }
 
-    /// Whether ids that exist stand for no text.
+    /// Returns whether these ids stand for no text.
     fn is_empty(&self, ids: &[u32]) -> bool {
         ids.is_empty() || ids == self.recipe.end_token.as_slice()
     }

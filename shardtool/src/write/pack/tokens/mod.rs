@@ -46,7 +46,7 @@ pub struct TokenOptions {
 }
 
 impl TokenOptions {
-    /// Whether they ask for tokens, whatever the source is.
+    /// Returns whether the options ask for tokens, whatever the source is.
     pub(crate) fn are_given(&self) -> bool {
         self.tokenizer.is_some() || self.tokens_column.is_some() || self.dtype.is_some()
     }
@@ -117,7 +117,7 @@ fn smallest_type(vocabulary_size: u64) -> Dtype {
     [Dtype::Uint8, Dtype::Uint16].into_iter().find(fits).unwrap_or(Dtype::Uint32)
 }
 
-/// The type of a file's tokens, if it has no columns.
+/// Returns the type of a file's tokens, if it has no columns.
 fn binary_type(kind: &FileKind) -> Option<Dtype> {
     match kind {
         FileKind::Megatron(header) => Some(header.dtype),
@@ -139,7 +139,7 @@ fn given_end_token(given: &str, tokenizer: Option<&Tokenizer>) -> Result<Option<
     })
 }
 
-/// A flag that has no effect on tokens would otherwise be passed over in silence.
+/// Refuses flags that have no effect on tokens, which would otherwise be passed over in silence.
 fn check_flags(options: &Options) -> Result<()> {
     let Options { table, classes, tokens, .. } = options;
     let unused = [
@@ -284,7 +284,8 @@ impl TokenRecipe {
         Ok((recipe, report))
     }
 
-    /// A chat's roles must become tokens, and a web page's mention of one must not. Only the user knows which it is.
+    /// Refuses text to which a chat template seems to have been applied. A chat's roles must become tokens, and a web
+    /// page's mention of one must not. Only the user knows which it is.
     fn refuse_templated_text(&self, sources: &Sources, scratch: &Spool) -> Result<()> {
         let TokenSource::Text { column, tokenizer, .. } = &self.origin else { return Ok(()) };
         let encoder = TextEncoder::new(tokenizer, SpecialTokens::Parse, self.end_token)?;

@@ -66,7 +66,7 @@ impl TextEncoder {
         (start.map(|(id, _)| id), end.map_or(text, |(_, rest)| rest), end.map(|(id, _)| id))
     }
 
-    /// Whether a text looks as if a chat template had been applied to it.
+    /// Returns whether a text looks as if a chat template had been applied to it.
     ///
     /// Such a text has special tokens inside, and also one at either end. A web page only mentions them.
     pub(crate) fn is_templated(&self, text: &str) -> Result<bool> {

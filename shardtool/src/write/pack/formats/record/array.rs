@@ -15,7 +15,7 @@ pub struct ArraySurvey {
     pub longest: usize,
 }
 
-/// The lengths of the lists down to the first element.
+/// Returns the lengths of the lists down to the first element.
 fn shape_of(mut value: &Value) -> Vec<usize> {
     let mut shape = Vec::new();
     while let Some(items) = value.as_array() {

@@ -61,7 +61,7 @@ pub struct Records {
     staged: BufWriter<fs::File>,
 }
 
-/// The extension of well-known content.
+/// Returns the extension of well-known content.
 pub(crate) fn sniff(bytes: &[u8]) -> Option<&'static str> {
     let inner = bytes.get(4..).unwrap_or_default();
     let riff = inner.get(4..).filter(|_| bytes.starts_with(b"RIFF")).unwrap_or_default();

@@ -59,7 +59,7 @@ pub struct RecordSample {
 }
 
 impl Column {
-    /// The cell's value, in a column that holds no bytes.
+    /// Returns the cell's value, in a column that holds no bytes.
     pub(super) fn value(&self, cell: Staged) -> Value {
         match cell {
             Staged::Value(value) => value,
@@ -72,7 +72,7 @@ impl Column {
 }
 
 impl Schema {
-    /// `labels_of` gives the values of a column, and is told whether a flag chose it.
+    /// Decides what each column becomes. `labels_of` gives the values of a column, and is told whether a flag chose it.
     pub fn settle(
         survey: Survey,
         options: &Options,
@@ -288,14 +288,14 @@ impl RecordSample {
     }
 }
 
-/// A string, or a list of strings with one on each line.
+/// Returns a string, or a list of strings with one on each line.
 fn lines_of(value: &Value) -> Option<String> {
     let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
     let lines: Vec<&str> = items.iter().filter_map(Value::as_str).collect();
     (!lines.is_empty()).then(|| lines.join("\n"))
 }
 
-/// A column's name as part of an extension.
+/// Returns a column's name as part of an extension.
 fn safe(name: &str) -> String {
     name.replace(['/', '\0'], "_")
 }

@@ -84,7 +84,7 @@ impl Column {
         2 * self.media >= self.blobs.max(1)
     }
 
-    /// Whether it is a TFRecord feature with exactly one item in every row.
+    /// Returns whether the column is a TFRecord feature with exactly one item in every row.
     pub(crate) fn is_single(&self) -> bool {
         self.feature_lengths == Some((1, 1))
     }
@@ -99,7 +99,8 @@ impl Survey {
         self.numbers.get(column).copied()
     }
 
-    /// A column that earlier rows lacked takes its place behind the one that it follows in this row.
+    /// Returns a column's number, and adds the column if it is new. A new one is placed behind the column that it follows
+    /// in this row.
     fn add_column(&mut self, name: &str, previous: Option<usize>) -> usize {
         if let Some(number) = self.number_of(name) {
             return number;
@@ -167,7 +168,7 @@ struct Candidate {
 }
 
 impl PassingSurvey {
-    /// `choice` is the name or number that `--label-column` gives.
+    /// Adds a row to the survey. `choice` is the name or number that `--label-column` gives.
     pub fn note(&mut self, cells: &[(String, Cell)], choice: Option<&str>, options: &ClassOptions) {
         self.survey.note(cells);
         let names: Vec<String> = cells.iter().map(|(name, _)| name.clone()).collect();
