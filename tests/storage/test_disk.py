@@ -8,6 +8,7 @@ import shutil
 import signal
 import tarfile
 import textwrap
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -137,6 +138,17 @@ def test_large_cold_members_come_whole_in_chunks(
     assert stats.cache_requests + stats.file_requests >= 3 * 5
 
 
+def test_cold_data_is_read_directly_when_the_first_field_is_missing(tmp_path):
+    samples = [{"bin": bytes([n]) * 2**20} for n in range(128)]
+    samples[-1]["ann"] = b"rare"
+    shards = write_samples(tmp_path / "s", samples)
+    chill(shards)
+    environment = {**os.environ, "SHARDLINE_FETCH_CONFIG": json.dumps({"max_caching_bytes_per_s": 0})}
+    code = 'next(iter(sl.Loader(sys.argv[1], 16, arrays="numpy", memory="64MiB")))'
+    output_of(python(code, shards, env=environment))
+    assert share_in_memory(shards) < 0.1
+
+
 @pytest.mark.parametrize("size", [10, 2**21])
 def test_columns_have_the_order_of_the_batchs_members_at_any_size(tmp_path, size):
     samples = [
@@ -163,7 +175,14 @@ def test_a_damaged_large_member_is_named_or_replaced(large_samples, tmp_path, mo
     assert [bytes(row) for row in batch["bin"]] == [samples[index]["bin"] for index in batch["__index__"]]
 
 
-@pytest.mark.skipif(psutil.virtual_memory().available < 12e9, reason="the machine has too little memory")
+def available_memory():
+    """Returns the free memory of the machine, or the limit of the container if that is less."""
+    files = [Path("/sys/fs/cgroup", name) for name in ("memory.max", "memory/memory.limit_in_bytes")]
+    limits = [file.read_text().strip() for file in files if file.exists()]
+    return min([psutil.virtual_memory().available, *(int(it) for it in limits if it.isdigit())])
+
+
+@pytest.mark.skipif(available_memory() < 12e9, reason="the machine has too little memory")
 def test_the_default_memory_grows_only_for_long_runs_from_a_store(shards):
     def limit(source, copies, **options):
         data = sl.Dataset([sl.Dataset(source).subset(range(COUNT))] * copies)

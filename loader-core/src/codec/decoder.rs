@@ -187,7 +187,7 @@ impl Decoder {
         TokenCounts { all: view.tokens() as u64, labelled: labelled as u64 }
     }
 
-    fn named(&self) -> &[PreparedField] {
+    pub(super) fn named(&self) -> &[PreparedField] {
         match &self.content {
             Content::Named(fields) => fields,
             Content::Members(_) | Content::Encoded => &[],
@@ -256,9 +256,11 @@ impl Decoder {
     /// Returns the memory that a thread needs in order to read the plan's largest row.
     pub(crate) fn read_buffer(&self, plan: &BatchPlan) -> u64 {
         let is_copied = |place| self.known_columns().any(|(_, _, copied_read)| copied_read == Some(place));
-        let of_read = |(place, read): (usize, &Read)| match is_copied(place) {
-            true => read.length().min(CONFIG.chunked_bytes()),
-            false => read.length(),
+        let chunks = CONFIG.chunked_bytes();
+        let of_read = |(place, read): (usize, &Read)| match read.length() {
+            length if length < chunks => length,
+            _ if is_copied(place) => chunks,
+            length => length + chunks,
         };
         let of_row = |row| plan.reads[plan.reads_of(row..row + 1)].iter().enumerate().map(of_read).sum();
         plan.all_rows().map(of_row).max().unwrap_or(0)

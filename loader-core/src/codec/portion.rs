@@ -73,8 +73,11 @@ impl Decoder {
         ring: &Arc<Ring>,
     ) -> Result<Decoded> {
         let bytes: u64 = portions.iter().map(Portion::bytes).sum();
-        let mut parts =
-            self.with_columns(vec![BatchPart::new(rows.len(), bytes)], &[rows.len()], &|_| None, ring)?;
+        let mut parts = vec![BatchPart::new(rows.len(), bytes)];
+        // Without fields, the columns come in the order that the portions give them.
+        if !self.named().is_empty() {
+            parts = self.with_columns(parts, &[rows.len()], &|_| None, ring)?;
+        }
         let whole = &mut parts[0];
         for &(portion, row) in rows {
             let portion = &portions[portion];

@@ -314,8 +314,10 @@ impl<'a> Residency<'a> {
             file.is_some_and(|file| !file.is_warm(&shards[range.shard as usize], middle))
         };
         let spacing = routing.routes.len().div_ceil(PROBES).max(1);
-        let reads = routing.plans.iter().flat_map(|plan| &plan.reads).step_by(spacing);
-        reads.filter_map(Read::range).filter(|range| self.is_here(range) && is_cold(range)).nth(1).is_none()
+        let mut reads = routing.plans.iter().flat_map(|plan| &plan.reads);
+        // A probe that lands on a missing member moves on, because every probe may land on the same field.
+        let next_probe = || reads.nth(spacing - 1)?.range().or_else(|| reads.find_map(Read::range));
+        std::iter::from_fn(next_probe).filter(|range| self.is_here(range) && is_cold(range)).nth(1).is_none()
     }
 
     fn lacking_copies(&self) -> impl Iterator<Item = &Arc<Shard>> {
