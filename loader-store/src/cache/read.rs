@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -23,6 +24,11 @@ use crate::{Object, Parts, ReadOptions, disk, net};
 /// How long to wait for bytes that another reader is fetching, and the bounds on the time between looks.
 const PATIENCE: Duration = Duration::from_secs(5);
 const LOOK_EVERY: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(50));
+
+/// A direct write takes little CPU time, but waits for the disk. With this many under way, the disk is falling behind.
+/// Further writes then go through the page cache, where the kernel merges them and the reader does not wait.
+const MAX_DIRECT_WRITES: usize = 4;
+static WRITES_UNDER_WAY: AtomicUsize = AtomicUsize::new(0);
 
 /// One version of one object, in the cache.
 #[derive(Clone)]
@@ -322,7 +328,11 @@ impl Cached {
             let without_overlap = |it: &Sectors| {
                 it.bytes.slice((std::mem::replace(&mut end, it.range().end) - it.offset) as usize..)
             };
-            disk::write(copy.file(), range.start, run.iter().map(without_overlap).collect(), is_direct)?;
+            let is_direct = WRITES_UNDER_WAY.fetch_add(1, Relaxed) < MAX_DIRECT_WRITES && is_direct;
+            let written =
+                disk::write(copy.file(), range.start, run.iter().map(without_overlap).collect(), is_direct);
+            WRITES_UNDER_WAY.fetch_sub(1, Relaxed);
+            written?;
             copy.mark(sparse::sectors(&range), share.0)?;
         }
         Ok(())
