@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use loader_base::process::{self, env_switch};
@@ -21,6 +22,13 @@ const SLOW: Duration = Duration::from_micros(30);
 const KEPT_FRACTION: f64 = 0.8;
 /// The speed of reading is measured over intervals of at least this length.
 const INTERVAL: Duration = Duration::from_millis(250);
+
+static IS_NEVER_FILLED: AtomicBool = AtomicBool::new(false);
+
+/// Makes this process's new loaders treat their data as too large for memory, as a benchmark of a cold disk needs.
+pub fn never_fill_page_cache() {
+    IS_NEVER_FILLED.store(true, Relaxed);
+}
 
 /// Chooses for each request whether it uses the disk directly, or goes through the page cache.
 ///
@@ -45,7 +53,8 @@ struct Speed {
 
 impl DiskPolicy {
     pub fn new(options: ReadOptions, pattern: &AccessPattern) -> Self {
-        let is_too_large = available_memory().is_some_and(|it| pattern.node_bytes > share(KEPT_FRACTION, it));
+        let is_too_large = IS_NEVER_FILLED.load(Relaxed)
+            || available_memory().is_some_and(|it| pattern.node_bytes > share(KEPT_FRACTION, it));
         Self {
             options,
             share: pattern.share,

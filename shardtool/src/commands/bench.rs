@@ -147,6 +147,9 @@ impl Bench {
         };
         let threads = self.threads.unwrap_or((loader_base::process::default_threads() / ranks).max(1));
         let settings = Settings { threads: Some(threads), memory: self.memory, ..Settings::new(batching) };
+        if self.cold {
+            loader_core::fetch::never_fill_page_cache();
+        }
         Driver::new(data.into(), fields, settings)
     }
 
