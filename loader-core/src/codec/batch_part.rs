@@ -24,7 +24,7 @@ impl BatchPart {
     /// Returns an empty part for so many rows, which take `stored_bytes` in their shards.
     pub(super) fn new(rows: usize, stored_bytes: u64) -> Self {
         Self {
-            keys: ByteStrings::with_room_for(rows),
+            keys: ByteStrings::with_room_for_keys(rows),
             columns: Vec::new(),
             progress: TaskProgress { done: 0, planned: stored_bytes },
         }

@@ -84,9 +84,11 @@ pub struct ByteStrings {
 }
 
 impl ByteStrings {
-    pub(super) fn with_room_for(count: usize) -> Self {
-        const USUAL_LENGTH: usize = 24;
-        Self { bytes: Vec::with_capacity(count * USUAL_LENGTH), ends: Vec::with_capacity(count) }
+    pub(super) fn with_room_for_keys(count: usize) -> Self {
+        Self {
+            bytes: Vec::with_capacity(count * crate::plan::USUAL_KEY_LENGTH),
+            ends: Vec::with_capacity(count),
+        }
     }
 
     pub fn push(&mut self, item: &[u8]) {

@@ -24,7 +24,8 @@ use crate::rows::RowCache;
 /// What a row costs in memory, and each of its members.
 const PLAN_BYTES_PER_ROW: u64 = 120;
 const PLAN_BYTES_PER_MEMBER: u64 = 80;
-const USUAL_KEY_LENGTH: usize = 24;
+/// A batch reserves this many bytes for each of its keys.
+pub(crate) const USUAL_KEY_LENGTH: usize = 24;
 /// The index records of this many samples are brought into the CPU's cache together.
 const PREFETCHED_PARTS: usize = 64;
 

@@ -26,6 +26,7 @@ use loader_store::cache::{Records, Share};
 
 pub(crate) use self::cost::{RowCost, VariableSize};
 pub(crate) use self::member_reads::MemberNames;
+pub(crate) use self::member_reads::USUAL_KEY_LENGTH;
 pub(crate) use self::row_planner::RowPlanner;
 pub(crate) use self::sample_reads::PLAN_BYTES_PER_READ;
 pub use self::segment_reads::ElementRun;
