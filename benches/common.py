@@ -44,8 +44,10 @@ def report(
 
 
 def interleaved(runs: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
-    """The median of each, taken in turn so that the machine's moods fall on all alike."""
-    results = [{name: run() for name, run in runs.items()} for _ in range(rounds)]
+    """Returns the median of each. They take turns, in an order that is reversed each round, because a run
+    is affected by the one before it."""
+    orders = [list(runs) if number % 2 == 0 else list(runs)[::-1] for number in range(rounds)]
+    results = [{name: runs[name]() for name in order} for order in orders]
     return {name: statistics.median(result[name] for result in results) for name in runs}
 
 

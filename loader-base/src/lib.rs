@@ -3,6 +3,7 @@
 pub mod cpu;
 pub mod error;
 pub mod interrupt;
+pub mod memory;
 pub mod parallel;
 pub mod pool;
 pub mod process;

@@ -154,7 +154,14 @@ impl Ring {
         // The latest is the likeliest to be in the CPU's cache.
         let found = spare.iter().rposition(|map| (needed..=2 * needed).contains(&map.len()));
         let reused = found.map(|at| spare.remove(at));
-        drop(spare);
+        // Where batches differ in size, spare slots that fit none would add up. They make room for the new slot.
+        let kept = self.mapped().max(self.spare_limit).saturating_sub(needed as u64);
+        let mut unmapped = Vec::new();
+        while reused.is_none() && !spare.is_empty() && self.mapped() > kept {
+            self.mapped.fetch_sub(spare[0].len() as u64, Ordering::Relaxed);
+            unmapped.push(spare.remove(0));
+        }
+        drop((spare, unmapped));
         let mut map = reused.map_or_else(|| self.map(needed), Ok)?;
         let (start, capacity) = (NonNull::from(&mut map[..]).cast(), map.len());
         Ok(Slot::new(start, length, capacity, Memory::Own(Some(map), Arc::downgrade(self))))

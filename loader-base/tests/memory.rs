@@ -25,6 +25,15 @@ fn spare_slots_stay_within_their_limit() {
 }
 
 #[test]
+fn spare_slots_that_do_not_fit_make_room_for_a_new_one() {
+    let ring = Ring::new(64 * PAGE as u64);
+    drop((0..64).map(|_| ring.take(PAGE).unwrap()).collect::<Vec<_>>());
+    let large = ring.take(60 * PAGE).unwrap();
+    assert_eq!(ring.mapped(), 64 * PAGE as u64);
+    drop(large);
+}
+
+#[test]
 fn parts_written_on_threads_join_into_the_slot() {
     let mut parts = Ring::new(0).take(6).unwrap().split(&[1, 2, 3]);
     std::thread::scope(|scope| {

@@ -67,6 +67,7 @@ impl From<Settings> for driver::Settings {
                 portion,
             },
             buckets: given.buckets.map(Into::into),
+            stays_cold: false,
             threads: given.threads,
             memory: given.memory,
             on_error: if given.skip { OnError::Substitute } else { OnError::Raise },

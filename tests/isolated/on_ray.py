@@ -220,7 +220,9 @@ def test_a_killed_actor_changes_nothing_in_the_batches(varied):
 
 def test_members_and_transforms_come_as_they_do_locally(varied):
     with shardline.ray.Loader(varied, 7, actors=2) as served:
-        assert_same(list(served), list(sl.Loader(varied, 7)))
+        batches, local = list(served), list(sl.Loader(varied, 7))
+        assert_same(batches, local)
+        assert [list(it) for it in batches] == [list(it) for it in local]
     jitter = T.ColorJitter(0.5)
 
     def transform(sample):

@@ -53,6 +53,14 @@ def test_datasets_and_their_paths_are_joined_alike(tmp_path):
         sl.Dataset([sl.Dataset(paths[0])], cache=tmp_path / "cache")
 
 
+def test_joined_token_rows_are_rows_and_have_no_methods_for_keys(tmp_path):
+    with sl.Writer(tmp_path / "tokens") as writer:
+        writer.write({"__key__": "a", "tokens.npy": np.arange(64, dtype=np.uint16)})
+    rows = sl.Windows(tmp_path / "tokens", 8)
+    joined = sl.Dataset([rows, rows.subset([0])])
+    assert (type(joined), len(joined)) == (sl.Rows, 9)
+
+
 def test_views_nest(sources):
     nested = sl.Dataset([sources[0].subset(range(10)), sources[1]]).subset(range(0, 60, 2))
     assert [int(it["cls"]) for it in nested] == [*range(0, 10, 2), *range(0, 50, 2)]

@@ -74,6 +74,11 @@ def test_data_that_fits_in_memory_is_there_after_later_epochs(shards):
     assert share_in_memory(shards) > 0.99
 
 
+def test_a_cold_benchmark_stays_out_of_the_page_cache_on_later_epochs(shards):
+    tool("bench", shards, "--cold", "--batch-size", 8, "--steps", 3 * len(sl.Dataset(shards)) // 8)
+    assert share_in_memory(shards) < 0.5
+
+
 def first_epoch(shards, cache=None, **config):
     """Returns the number of batches. The settings are read once in a process, so this starts one."""
     code = """

@@ -2,11 +2,10 @@
 //!
 //! The mean size of a sample decides only that division. Each batch is admitted by its own real size.
 
+use loader_base::memory::{self, share};
 use loader_base::{Result, ensure, process, text};
 
 use crate::codec::Limits;
-use crate::fetch::available_memory;
-use crate::fetch::config::share;
 use crate::plan::{AccessPattern, RowCost, VariableSize};
 
 const DEFAULT_MEMORY: u64 = 1 << 30;
@@ -99,7 +98,7 @@ impl Budget {
         let wanted = (runs as f64 / USABLE_FRACTION) as u64 + self.slots(true);
         if pattern.reads_runs && wanted > self.memory {
             let allowed =
-                share(MAX_MACHINE_FRACTION, available_memory().unwrap_or(0)) / process::local_ranks() as u64;
+                share(MAX_MACHINE_FRACTION, memory::available().unwrap_or(0)) / process::local_ranks() as u64;
             self.memory = self.memory.max(wanted.min(allowed));
         }
     }

@@ -164,7 +164,9 @@ impl Shared {
     fn plan(&self, at: Cursor) {
         let Pipeline { source, budget, .. } = &*self.pipeline;
         let mut planner = source.planner(at, budget.spans(), self.pipeline.meter());
-        let mut fetcher = Fetcher::new(source.access_pattern(), budget.spans(), self.pipeline.meter());
+        let mut pattern = source.access_pattern();
+        pattern.may_fill_page_cache &= !self.pipeline.settings().stays_cold;
+        let mut fetcher = Fetcher::new(pattern, budget.spans(), self.pipeline.meter());
         loop {
             let next = planner.at();
             let Some(steps) = self.queue.wait_for_room(|opened| self.steps_allowed(next, opened)) else {

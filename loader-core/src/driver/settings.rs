@@ -20,6 +20,8 @@ pub struct Settings {
     pub stacking: Stacking,
     /// Whether prefetchers give encoded rows, which other processes then [decode](super::Pipeline::decode).
     pub decodes_elsewhere: bool,
+    /// Whether the data is treated as too large for memory, as a benchmark of a cold disk needs.
+    pub stays_cold: bool,
 }
 
 /// What a bad sample leads to.
@@ -48,6 +50,7 @@ impl Settings {
             max_skipped: 0.0,
             stacking: Stacking::All,
             decodes_elsewhere: false,
+            stays_cold: false,
         }
     }
 }

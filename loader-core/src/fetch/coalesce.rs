@@ -9,9 +9,10 @@
 
 use std::ops::Range;
 
+use loader_base::memory::share;
 use loader_base::random::{Key, Purpose};
 
-use super::config::{CONFIG, share};
+use super::config::CONFIG;
 use crate::plan::ShardRange;
 
 /// The bounds on the longest span of a window.

@@ -63,8 +63,3 @@ impl FetchConfig {
         self.chunk_bytes.get().saturating_mul(self.chunks_ahead.get())
     }
 }
-
-/// Returns a fraction of a number of bytes.
-pub fn share(fraction: f64, bytes: u64) -> u64 {
-    (bytes as f64 * fraction.min(1.0)) as u64
-}

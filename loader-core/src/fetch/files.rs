@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use loader_base::Result;
+use loader_base::memory::share;
 use loader_store::cache::MappedCopy;
 use loader_store::{Mapping, local};
 
@@ -22,7 +23,7 @@ const IDLE_WINDOWS: u64 = 2;
 /// Returns a fraction of the number of descriptors that this process may have.
 pub(super) fn descriptors(fraction: f64) -> usize {
     let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
-    super::config::share(fraction, limit.unwrap_or(u64::MAX)) as usize
+    share(fraction, limit.unwrap_or(u64::MAX)) as usize
 }
 
 pub enum ShardFile {

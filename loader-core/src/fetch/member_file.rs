@@ -8,6 +8,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use loader_base::memory::share;
 use loader_base::stats::Meter;
 use loader_base::{Result, error, text};
 use loader_format::index::members::ListedMember;
@@ -114,8 +115,7 @@ impl MemberFile {
         }
         self.sequence.end = end;
         if start < self.held_start || end > self.held_end() {
-            let ahead =
-                super::config::share(READ_AHEAD_FRACTION, start - self.sequence.start).min(MAX_READ_AHEAD);
+            let ahead = share(READ_AHEAD_FRACTION, start - self.sequence.start).min(MAX_READ_AHEAD);
             self.hold(start..(end + ahead).min(self.size()))?;
         }
         Ok(&self.held[(start - self.held_start) as usize..(end - self.held_start) as usize])

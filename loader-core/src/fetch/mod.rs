@@ -43,8 +43,6 @@ use self::budget::Piece;
 use self::files::ShardFile;
 pub use self::member_file::{MemberFile, MemberReads};
 use self::page_cache::DiskPolicy;
-pub(crate) use self::page_cache::available_memory;
-pub use self::page_cache::never_fill_page_cache;
 pub(crate) use self::router::Fetcher;
 pub use self::row::RowReader;
 pub(crate) use self::row::{LARGE_ROW, MemberLoader};

@@ -1,17 +1,16 @@
 //! Finds out what the page cache has, and decides whether cold reads should fill it.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use loader_base::memory::{self, share};
 use loader_base::process::{self, env_switch};
 use loader_base::sync::Mutex;
 use loader_store::ReadOptions;
 use loader_store::cache::Share;
 
-use super::config::{CONFIG, share};
+use super::config::CONFIG;
 use crate::dataset::Shard;
 use crate::plan::AccessPattern;
 
@@ -22,13 +21,6 @@ const SLOW: Duration = Duration::from_micros(30);
 const KEPT_FRACTION: f64 = 0.8;
 /// The speed of reading is measured over intervals of at least this length.
 const INTERVAL: Duration = Duration::from_millis(250);
-
-static IS_NEVER_FILLED: AtomicBool = AtomicBool::new(false);
-
-/// Makes this process's new loaders treat their data as too large for memory, as a benchmark of a cold disk needs.
-pub fn never_fill_page_cache() {
-    IS_NEVER_FILLED.store(true, Relaxed);
-}
 
 /// Chooses for each request whether it uses the disk directly, or goes through the page cache.
 ///
@@ -53,8 +45,8 @@ struct Speed {
 
 impl DiskPolicy {
     pub fn new(options: ReadOptions, pattern: &AccessPattern) -> Self {
-        let is_too_large = IS_NEVER_FILLED.load(Relaxed)
-            || available_memory().is_some_and(|it| pattern.node_bytes > share(KEPT_FRACTION, it));
+        let is_too_large = !pattern.may_fill_page_cache
+            || memory::available().is_some_and(|it| pattern.node_bytes > share(KEPT_FRACTION, it));
         Self {
             options,
             share: pattern.share,
@@ -93,31 +85,6 @@ pub(crate) fn is_always_bypassed() -> bool {
     env_switch(DIRECT_IO) == Some(true)
 }
 
-/// Returns the memory that the machine has available, or the limit of this process's cgroup if that is less.
-pub(crate) fn available_memory() -> Option<u64> {
-    let machine = fs::read_to_string("/proc/meminfo").ok()?;
-    let kilobytes =
-        machine.lines().find_map(|line| line.strip_prefix("MemAvailable:")?.strip_suffix("kB"))?;
-    let available = kilobytes.trim().parse::<u64>().ok()? << 10;
-    let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    Some(cgroup_limit(Path::new("/sys/fs/cgroup"), &groups).map_or(available, |limit| limit.min(available)))
-}
-
-/// Returns the least limit of the groups that `/proc/self/cgroup` lists, and of those above them.
-fn cgroup_limit(root: &Path, groups: &str) -> Option<u64> {
-    let limit = |line: &str| {
-        let (controllers, group) = line.split_once(':')?.1.split_once(":/")?;
-        let (mount, file) = match controllers {
-            "" => (root.to_owned(), "memory.max"),
-            "memory" => (root.join("memory"), "memory.limit_in_bytes"),
-            _ => return None,
-        };
-        let read = |group: &Path| fs::read_to_string(mount.join(group).join(file)).ok()?.trim().parse().ok();
-        Path::new(group).ancestors().filter_map(read).min()
-    };
-    groups.lines().filter_map(limit).min()
-}
-
 /// Returns whether reading at `offset` is as fast as memory. The kernel tells for some file systems. Timing a read works on
 /// all of them, but a busy machine misleads it. `mincore` is not used, because it calls every page of another user's file
 /// present.
@@ -149,20 +116,5 @@ mod tests {
             speed.was_slow
         });
         assert_eq!(are_slow, [false, false, false, true, true, false, false, false]);
-    }
-
-    #[test]
-    fn the_tightest_cgroup_above_the_process_counts() {
-        let root = tempfile::tempdir().unwrap();
-        let write = |path: &str, text: &str| {
-            fs::create_dir_all(root.path().join(path).parent().unwrap()).unwrap();
-            fs::write(root.path().join(path), text).unwrap();
-        };
-        write("slurm/job/memory.max", "4096\n");
-        write("slurm/job/step/memory.max", "max\n");
-        write("memory/memory.limit_in_bytes", "8192\n");
-        assert_eq!(cgroup_limit(root.path(), "0::/slurm/job/step\n"), Some(4096));
-        assert_eq!(cgroup_limit(root.path(), "5:cpuset:/\n4:memory:/docker/abc\n"), Some(8192));
-        assert_eq!(cgroup_limit(root.path(), "0::/user\n"), None);
     }
 }

@@ -5,6 +5,7 @@
 use std::sync::Arc;
 
 use foldhash::HashMap;
+use loader_base::memory::share;
 use loader_base::pool::Pool;
 use loader_base::stats::Meter;
 use loader_base::{Error, Result};
@@ -12,7 +13,7 @@ use loader_store::cache::Share;
 use loader_store::{Guard, ReadOptions};
 
 use super::coalesce::{self, Request};
-use super::config::{CONFIG, share};
+use super::config::CONFIG;
 use super::files::{ShardFile, ShardFiles};
 use super::kept_blocks::KeptBlocks;
 use super::page_cache::DiskPolicy;

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use crossbeam::channel::{Receiver, Sender, bounded};
 use loader_base::error::guarded;
+use loader_base::memory::share;
 use loader_base::pool::{Buffer, Pool};
 use loader_base::random::{Generator, Key, Purpose};
 use loader_base::stats::Meter;
@@ -66,7 +67,7 @@ impl StreamContext {
                 }
                 number += 1;
                 if chunk_bytes >= (ahead / 4).min(MAX_CHUNK_BYTES)
-                    || chunk.len() as u64 > super::config::share(MAX_CHUNK_FRACTION, number)
+                    || chunk.len() as u64 > share(MAX_CHUNK_FRACTION, number)
                 {
                     chunk_bytes = 0;
                     sender.send(Ok(std::mem::take(&mut chunk))).map_err(|_| Error::interrupted())?;

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
+use loader_base::memory::share;
 use loader_base::stats::Meter;
 use loader_base::sync::Mutex;
 use loader_base::{Result, error, span};
@@ -15,7 +16,6 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use super::budget::{ByteBudget, Piece};
-use super::config::share;
 use super::page_cache::DiskPolicy;
 use crate::dataset::Shard;
 

@@ -118,6 +118,8 @@ pub struct AccessPattern {
     pub reads_runs: bool,
     /// Whether the next epoch may be begun before it is asked for. A stream would run its commands.
     pub may_read_ahead: bool,
+    /// Whether data that fits in memory may be kept there for later epochs.
+    pub may_fill_page_cache: bool,
 }
 
 /// How much a planner may plan at once. It always plans one step.

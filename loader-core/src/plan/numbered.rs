@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use loader_base::memory::share;
 use loader_base::process::{self, PerProcess};
 use loader_base::stats::Meter;
 use loader_base::sync::Mutex;
@@ -17,7 +18,6 @@ use super::{
 };
 use crate::dataset::Dataset;
 use crate::dataset::strands::RUN_BYTES;
-use crate::fetch::config::share;
 use crate::order::{Batching, Cursor, Order, Row, Sequence, Shuffle, StepRows};
 use crate::rows::{Data, RowShape};
 
@@ -114,6 +114,7 @@ impl Source for NumberedSource {
             run_bytes: self.order().start(0).run.saturating_mul(mean_size).min(RUN_BYTES),
             reads_runs: self.sequence.batching().shuffle.keeps_lanes(),
             may_read_ahead: true,
+            may_fill_page_cache: true,
         }
     }
 

@@ -44,6 +44,7 @@ impl Source for StreamedSource {
             node_bytes: 0,
             share: Share::NONE,
             may_read_ahead: false,
+            may_fill_page_cache: true,
         }
     }
 

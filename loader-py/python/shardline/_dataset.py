@@ -19,8 +19,8 @@ class Dataset(Rows):
     `s3://`, `gs://`, `az://`, `hf://` or `http(s)://`. `cache` is a local folder that all processes of a node
     share, of at most `cache_size`. Shards that cannot be indexed are streamed, unless `stream` is False.
 
-    The list may also hold datasets, subsets and rows of tokens, which are then joined end to end. Those keep
-    the options that they were opened with.
+    The list may also hold datasets and subsets, which are then joined end to end. Those keep the options that
+    they were opened with. A list of token rows is joined in the same way, and gives `Rows`.
 
     Credentials are found as each cloud's own tools find them. `storage_options` may give others, and
     `endpoint`, `region`, `profile`, `anonymous`, `token`, `ca_bundle`, `retry_timeout` or `read_timeout`.
@@ -28,6 +28,13 @@ class Dataset(Rows):
     It can be pickled and forked, so it also serves as a map-style dataset for torch's DataLoader. Keys,
     tokens and signatures go with it to workers and Ray actors, but not into a pickle that is saved.
     """
+
+    def __new__(cls, source: Any = None, *_: Any, **options: Any) -> Any:
+        items = source if isinstance(source, list | tuple) else [source]
+        if items and all(isinstance(it, Rows) and not isinstance(it, Dataset) for it in items):
+            _refuse_options(options.values())
+            return Rows.__new__(Rows)._begin(Derivation("concatenate", [*items]))
+        return super().__new__(cls)
 
     def __init__(
         self,
@@ -50,11 +57,8 @@ class Dataset(Rows):
         if not any(isinstance(item, Readable) for item in items):
             self._begin(opening(items))
             return
-        has_options = options or any(it is not None for it in (folder, size, streams))
-        if has_options and all(isinstance(item, Readable) for item in items):
-            raise ValueError(
-                "these datasets are open already; give the options to the Dataset that opens each"
-            )
+        if all(isinstance(item, Readable) for item in items):
+            _refuse_options([folder, size, streams, options or None])
         parts = [it if isinstance(it, Readable) else _blank()._begin(opening([it])) for it in items]
         self._begin(Derivation("concatenate", parts))
 
@@ -83,9 +87,6 @@ class Dataset(Rows):
         """Yields every sample in storage order, as indexing gives it, but reads ahead."""
         from ._loader.loader import SampleReader
 
-        if self._data.token_row:
-            yield from super().__iter__()
-            return
         with SampleReader(self, 1, rank=0, world_size=1, arrays="numpy") as loader:
             for batch in loader:
                 members = {name: bytes(rows[0]) for name, rows in batch.items() if not name.startswith("__")}
@@ -135,14 +136,17 @@ class Dataset(Rows):
         return joined
 
     def __repr__(self) -> str:
-        if self._data.token_row:
-            return super().__repr__()
         size = ", streamed" if self._data.count is None else f" of {self._data.count} samples"
         return f"<{type(self).__name__}{size}>"
 
 
 def _blank() -> Dataset:
     return Dataset.__new__(Dataset)
+
+
+def _refuse_options(values: Iterable[object]) -> None:
+    if any(value is not None for value in values):
+        raise ValueError("these datasets are open already; give the options to the Dataset that opens each")
 
 
 def as_readable(data: Readable | Source) -> Readable:

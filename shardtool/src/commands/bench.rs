@@ -146,10 +146,12 @@ impl Bench {
             ..Batching::new(batch_size)
         };
         let threads = self.threads.unwrap_or((loader_base::process::default_threads() / ranks).max(1));
-        let settings = Settings { threads: Some(threads), memory: self.memory, ..Settings::new(batching) };
-        if self.cold {
-            loader_core::fetch::never_fill_page_cache();
-        }
+        let settings = Settings {
+            threads: Some(threads),
+            memory: self.memory,
+            stays_cold: self.cold,
+            ..Settings::new(batching)
+        };
         Driver::new(data.into(), fields, settings)
     }
 
