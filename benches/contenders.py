@@ -127,7 +127,8 @@ def shardline(job: Job) -> Epoch:
         else sl.Bytes(job.extension)
     )
     cache = job.data / f"{job.name}-pixels" if job.variant == "cached" else None
-    dataset = sl.Dataset(job.data / f"{job.name}-{'wds' if job.variant == 'wds' else 'shards'}", cache=cache)
+    kind = job.variant if job.variant.startswith(("wds", "parquet")) else "shards"
+    dataset = sl.Dataset(job.data / f"{job.name}-{kind}", cache=cache)
     loader = sl.Loader(
         dataset,
         job.batch,
@@ -328,6 +329,39 @@ def datasets(job: Job) -> Epoch:
             return list(zip(map(prepare, columns["data"]), columns["label"], strict=True))
 
     return counted(torch.utils.data.DataLoader(Batches(), shuffle=True, **job.options()))
+
+
+def datasets_on_parquet(job: Job) -> Epoch:
+    """It streams the files where they are, and leaves the images to be decoded as the others' are."""
+    import datasets
+    import torch
+
+    prepare, files = job.preparer(), str(job.data / f"{job.name}-{job.variant}/*.parquet")
+    rows = datasets.load_dataset("parquet", data_files=files, split="train", streaming=True).shuffle(seed=0)
+
+    def collate(samples: list[Any]) -> Any:
+        return job.collate([(prepare(it["image"]["bytes"]), it["label"]) for it in samples])
+
+    return counted(torch.utils.data.DataLoader(rows, **{**job.options(), "collate_fn": collate}))
+
+
+def litdata_on_parquet(job: Job) -> Epoch:
+    import litdata as ld
+
+    def write(folder: str) -> None:
+        for file in (job.data / f"{job.name}-{job.variant}").glob("*.parquet"):
+            Path(folder, file.name).hardlink_to(file)
+        ld.index_parquet_dataset(folder, folder)
+
+    prepare = job.preparer()
+    dataset = ld.StreamingDataset(
+        job.converted(f"{job.variant}-litdata", write),
+        item_loader=ld.streaming.item_loader.ParquetLoader(),
+        shuffle=True,
+        transform=lambda it: (prepare(it["image"]["bytes"]), it["label"]),
+    )
+    spawning = {"multiprocessing_context": "fork"} if job.workers else {}
+    return counted(ld.StreamingDataLoader(dataset, **job.options(), **spawning))
 
 
 def dali(job: Job) -> Epoch:

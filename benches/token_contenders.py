@@ -3,6 +3,7 @@
 Each gives, for every batch, an array whose zeros are padding. No token is 0.
 """
 
+import functools
 import json
 import sys
 import time
@@ -46,6 +47,45 @@ def shardline_packed_in_little_memory(data: Path) -> Iterable[Any]:
 
 def shardline_packed_with_boundaries(data: Path) -> Iterable[Any]:
     return shardline_packed(data, boundaries=True)
+
+
+def shardline_on(folder: str, data: Path) -> Iterable[Any]:
+    """It gives all that Megatron gives: tokens, labels and positions, with documents cut at the rows' ends."""
+    import shardline as sl
+
+    rows, fields = sl.Windows(data / folder, LENGTH), sl.causal_lm(boundaries=False)
+    return (it["input_ids"] for it in sl.Loader(rows, BATCH, fields=fields, shuffle=True, arrays="numpy"))
+
+
+shardline_in_place = functools.partial(shardline_on, "tokens-in-place")
+shardline_copied = functools.partial(shardline_on, "tokens-copied")
+
+
+def megatron(data: Path) -> Iterable[Any]:
+    """It makes no attention mask and does not reset positions, which is its fastest setting."""
+    import types
+
+    import torch
+    from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
+    from megatron.core.datasets.indexed_dataset import IndexedDataset
+    from megatron.core.datasets.utils import Split
+
+    prefix = str(data / "tokens-megatron/corpus")
+    config = GPTDatasetConfig(
+        random_seed=0,
+        sequence_length=LENGTH,
+        blend=([prefix], None),
+        split="1,0,0",
+        path_to_cache=str(data / "tokens-megatron-cache"),
+        tokenizer=types.SimpleNamespace(eod=0, pad=-1, vocab_size=50_257, unique_identifiers="ids"),
+        reset_position_ids=False,
+        reset_attention_mask=False,
+        eod_mask_loss=False,
+        create_attention_mask=False,
+    )
+    documents = IndexedDataset(prefix)
+    rows = GPTDataset(documents, prefix, np.arange(len(documents), dtype=np.int32), None, Split.train, config)
+    return (batch["tokens"].numpy() for batch in torch.utils.data.DataLoader(rows, BATCH))
 
 
 def memmap(data: Path) -> Iterator[Any]:

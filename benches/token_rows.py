@@ -24,7 +24,7 @@ from token_contenders import BATCH, LENGTH
 
 DOCUMENTS, MEDIAN_LENGTH, SPREAD, VOCABULARY = 220_000, 500, 1.1, 50_257
 SAMPLE_TOKENS, PARQUET_FILES = 500_000, 8
-PEERS = ("litdata", "grain", "zephon")
+PEERS = ("litdata", "grain", "zephon", "megatron")
 
 
 def run(data: Path, name: str) -> Any:

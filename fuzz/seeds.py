@@ -137,6 +137,7 @@ def seeds(scratch):
         "tar": tars,
         "index": [bytes([piece]) + bytes(300) for piece in range(5)],
         "columns": [bytes(1500)],
+        "in-place": [bytes(300)],
         "manifest": [(GOLDEN / "index-2/layer/shardline.json").read_bytes(), json.dumps(wids).encode()],
         "subset": [(GOLDEN / "index-2/kept.subset").read_bytes()[:-4]],
         "state": list(states(scratch)),

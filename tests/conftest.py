@@ -12,6 +12,7 @@ import pytest
 
 import servers
 from helpers import write_numbered
+from hub import Hub
 from minio import Minio
 from scripted import Scripted
 
@@ -85,6 +86,14 @@ def server(tmp_path):
     """A loopback server over `tmp_path / "served"`, whose faults a test scripts."""
     (tmp_path / "served").mkdir()
     with Scripted(tmp_path / "served") as running:
+        yield running
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with Hub(tmp_path / "hub") as running:
+        monkeypatch.setenv("HF_ENDPOINT", running.site.url)
+        monkeypatch.delenv("HF_HUB_OFFLINE")
         yield running
 
 

@@ -9,7 +9,7 @@ use loader_base::{Kind, Result};
 
 pub type Target = fn(&[u8]);
 
-const TARGETS: [(&str, Target); 21] = [
+const TARGETS: [(&str, Target); 22] = [
     ("jpeg", members::image),
     ("image", members::image),
     ("audio", members::audio),
@@ -17,6 +17,7 @@ const TARGETS: [(&str, Target); 21] = [
     ("json", members::json),
     ("tar", stored::tar),
     ("index", stored::index),
+    ("in-place", stored::in_place),
     ("columns", stored::columns),
     ("manifest", stored::manifest),
     ("subset", stored::subset),

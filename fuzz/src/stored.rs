@@ -13,8 +13,9 @@ use loader_core::rows::timeline::Timeline;
 use loader_core::rows::tokens::TokenRows;
 use loader_core::rows::{Data, Rows};
 use loader_format::chosen::Footer;
+use loader_format::in_place::{self, Part, Placement, Reference, Source, Table};
 use loader_format::sample::Layout;
-use loader_format::{crc32c, index, npy, subset, tar};
+use loader_format::{Dtype, crc32c, index, npy, subset, tar};
 use loader_store::{Location, Locator};
 use serde_json::json;
 use shardtool::write::{Writer, WriterOptions};
@@ -94,6 +95,35 @@ pub fn index(input: &[u8]) {
     let Some(header) = changes.first_chunk::<60>() else { return };
     let header = [header, &crc32c(header).to_le_bytes()[..]].concat();
     accepted(index::Summary::decode(&header).and_then(|summary| summary.check(&index.bytes)));
+}
+
+/// Changes the table and the page of a shard that is in place, and then makes their checksums fit.
+pub fn in_place(input: &[u8]) {
+    let (tar, mut builder) = (small_tar(), in_place::Builder::default());
+    let source = Arc::new(Source { name: "a".into(), size: 1000 });
+    let references = [Reference::snappy(0..9, 20), Reference::integers(30, 5, Dtype::Int64, Dtype::Uint16)];
+    let place = |(start, reference)| Placement { start, source: source.clone(), reference };
+    let placements: Vec<_> = [512, 1536].into_iter().zip(references).map(place).collect();
+    builder.add(&tar, &placements, &mut |_| Ok(())).unwrap();
+    let mut file = builder.finish(Default::default()).0;
+    let end = Table::end(&file).unwrap() as usize;
+    flip(&mut file[16..], input);
+    // The table ends with the checksum of the only page, and one byte for the size of the body.
+    let of_page = crc32c(&file[end..]).to_le_bytes();
+    file[end - 5..end - 1].copy_from_slice(&of_page);
+    let of_table = crc32c(&file[16..end]).to_le_bytes();
+    file[12..16].copy_from_slice(&of_table);
+
+    let Some(table) = accepted(Table::decode(&file)) else { return };
+    let Some(page) = accepted(table.decode_page(0, &file[end..])) else { return };
+    for (place, part) in page.parts(&(3..tar.len() as u64)) {
+        let mut out = vec![0; place.len()];
+        part.write(&mut out);
+        if let Part::Stored(_, reference) = part {
+            reference
+                .decode(&vec![1; (reference.stored().end - reference.stored().start) as usize], &mut out);
+        }
+    }
 }
 
 pub fn columns(input: &[u8]) {

@@ -20,7 +20,9 @@ pub const STAGED: &str = ".shardline-new-";
 /// The folder that keeps a replaced dataset, for the jobs that are still reading it.
 pub const PREVIOUS: &str = ".shardline-previous";
 pub const MAX_SIZE: u64 = 1 << 30;
+/// A manifest has version 2 only if a shard is in place, so that a release which cannot read those refuses it.
 const VERSION: u64 = 1;
+const IN_PLACE_VERSION: u64 = 2;
 /// What follows an extension in the name of the column of its arrays' lengths.
 const LENGTH: &str = ".length";
 
@@ -34,9 +36,40 @@ pub struct Manifest {
     pub layer_of: Option<LayerBase>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tokenizer: Option<Tokenizer>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub source_columns: Vec<SourceColumn>,
     #[serde(default)]
     pub columns: ColumnList,
     pub shards: Vec<Listing>,
+}
+
+/// A column of the rows that the samples were made from, so that a field can name it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SourceColumn {
+    pub name: String,
+    pub kind: ColumnKind,
+    /// The extensions of the members that it became. Unless it is bytes or an array, it is also in `json`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub members: Vec<String>,
+    /// Whether some rows may have no value.
+    pub is_optional: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ColumnKind {
+    Image,
+    Audio,
+    Video,
+    Bytes,
+    Array,
+    Label,
+    Int,
+    Float,
+    Text,
+    /// Any other value, and any kind that a later release adds.
+    #[serde(other)]
+    Json,
 }
 
 /// The dataset that a layer was made for.
@@ -133,11 +166,14 @@ pub struct Listing {
     /// Where the shard is, if `shardtool index --output` wrote the manifest away from it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub url: Option<String>,
+    /// The folder of the files that the shard refers to, if `shardtool pack --in-place` wrote it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source: Option<String>,
 }
 
 impl Listing {
     pub fn new(name: String, Summary { size, samples, digest, index_size }: Summary) -> Self {
-        Self { name, size, samples, digest, index_size, lengths: BTreeMap::new(), url: None }
+        Self { name, size, samples, digest, index_size, lengths: BTreeMap::new(), url: None, source: None }
     }
 
     /// Returns the entry of a shard whose columns are known.
@@ -185,7 +221,16 @@ impl Manifest {
         for shard in &mut shards {
             shard.lengths.retain(|extension, _| listed.contains_key(extension));
         }
-        Self { version: VERSION, classes, layer_of: None, tokenizer: None, columns, shards }
+        let version = if shards.iter().any(|it| it.source.is_some()) { IN_PLACE_VERSION } else { VERSION };
+        Self {
+            version,
+            classes,
+            layer_of: None,
+            tokenizer: None,
+            source_columns: Vec::new(),
+            columns,
+            shards,
+        }
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self> {
@@ -203,9 +248,9 @@ impl Manifest {
         // The version is read alone first: a later one may change everything else.
         let Versioned { version } = serde_json::from_slice(bytes).map_err(invalid)?;
         ensure!(
-            version == VERSION,
+            (VERSION..=IN_PLACE_VERSION).contains(&version),
             Data,
-            "it has format version {version}, and this release reads version {VERSION}; upgrade Shardline"
+            "it has format version {version}, and this release reads up to version {IN_PLACE_VERSION}; upgrade Shardline"
         );
         let manifest: Self = serde_json::from_slice(bytes).map_err(invalid)?;
         let mut names = HashSet::default();

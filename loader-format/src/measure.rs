@@ -17,7 +17,7 @@ use super::{ffmpeg, npy};
 /// If a member is more than twice this size, only this many bytes at each end are examined.
 pub(crate) const END_BYTES: usize = 8 << 20;
 
-const IMAGES: [&str; 16] = [
+pub const IMAGES: [&str; 16] = [
     "jpg", "jpeg", "jpe", "jfif", "png", "webp", "gif", "bmp", "tif", "tiff", "avif", "heic", "jxl", "ppm",
     "pgm", "pbm",
 ];

@@ -1,14 +1,17 @@
 //! Anything that a loader can read: datasets, rows of other kinds, streams and blends.
 
 use std::any::Any;
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use loader_base::process::PerProcess;
 use loader_base::sync::Mutex;
 use loader_base::{Result, error};
+use loader_core::dataset::conversion::SampleReader;
 use loader_core::dataset::selection::{Bitmap, bitmap_of_mask};
-use loader_core::dataset::{self, Dataset, FoundKeys, OpenOptions, Opened, subset};
+use loader_core::dataset::splits::Split;
+use loader_core::dataset::{self, Catalog, Dataset, FoundKeys, OpenOptions, subset};
 use loader_core::driver::{self, RandomAccess};
 use loader_core::rows::blend::{Amounts, Blend, Change};
 use loader_core::rows::timeline::Timeline;
@@ -19,6 +22,7 @@ use loader_store::{Location, Locator, StorageOptions, cache};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyDict;
+use serde_json::json;
 
 use crate::call::{attached, detached};
 use crate::columns::ColumnValues;
@@ -94,14 +98,13 @@ impl Data {
         cache: Option<PathBuf>,
         cache_size: Option<u64>,
         stream: Option<bool>,
+        split: Option<&str>,
         options: Vec<(String, String)>,
     ) -> PyResult<Self> {
         detached(py, || {
             let cache = cache::Settings::resolve(cache.as_deref(), cache_size)?;
-            let opened = Opened::open(
-                &sources,
-                &OpenOptions { cache, storage: StorageOptions::new(options)?, stream },
-            )?;
+            let (storage, split) = (StorageOptions::new(options)?, split.map(Split::named));
+            let opened = shardtool::open::open(&sources, &OpenOptions { cache, storage, stream, split })?;
             Ok(rows::Data::from(opened).into())
         })
     }
@@ -258,6 +261,37 @@ impl Data {
 
     fn number_of_key(&self, py: Python<'_>, key: &[u8]) -> PyResult<Option<u64>> {
         detached(py, || self.dataset()?.number_of_key(key))
+    }
+
+    /// Describes the members and the source columns of each manifest, or of streamed rows. Streamed tars have neither.
+    fn layouts<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let of_catalog = |catalog: &Arc<Catalog>| {
+            let totals = catalog.columns.built_in.iter();
+            let members = totals.filter_map(|(name, total)| {
+                Some((name.strip_suffix(BYTES)?.strip_suffix('.')?, total.samples))
+            });
+            json!({
+                "samples": catalog.samples,
+                "members": members.collect::<BTreeMap<_, _>>(),
+                "columns": catalog.source_columns,
+                "is_layer": catalog.layer_of.is_some(),
+            })
+        };
+        let of_reader = |reader: &dyn SampleReader| {
+            let members = reader.columns().iter().flat_map(|column| &column.members).map(String::as_str);
+            let members: BTreeMap<_, _> = members.chain(["json"]).map(|member| (member, 1)).collect();
+            json!({"samples": 1, "members": members, "columns": reader.columns(), "is_layer": false})
+        };
+        let layouts: Vec<_> = match &self.core {
+            rows::Data::Streamed(stream) => {
+                let readers = stream.shards.iter().filter_map(|shard| shard.form.reader());
+                let mut readers = Vec::from_iter(readers);
+                readers.dedup_by(|one, next| std::ptr::addr_eq(*one, *next));
+                readers.into_iter().map(of_reader).collect()
+            }
+            data => data.dataset().iter().flat_map(|dataset| dataset.catalogs()).map(of_catalog).collect(),
+        };
+        Ok(pythonize::pythonize(py, &layouts)?)
     }
 
     fn has_member(&self, extension: &str) -> bool {

@@ -78,6 +78,19 @@ mod _native {
         loader_core::dataset::source::without_signatures(source)
     }
 
+    /// Returns what a member with this extension holds, if it is media or an array.
+    #[pyfunction]
+    fn medium_of(extension: &str) -> Option<&'static str> {
+        use loader_format::measure::Medium;
+        match Medium::of(extension)? {
+            Medium::Image => Some("image"),
+            Medium::Audio => Some("audio"),
+            Medium::Video => Some("video"),
+            Medium::Array => Some("array"),
+            Medium::Label => None,
+        }
+    }
+
     /// Makes the process end with the status 1, after Python has done all its own clearing up.
     #[pyfunction]
     #[allow(unsafe_code)]

@@ -28,11 +28,15 @@ pub fn is_allowed() -> bool {
 }
 
 impl Mapping {
-    /// Maps `size` bytes if the file is on a local disk. A fault on a network mount could hang for good.
-    pub fn new(file: &File, size: u64) -> Option<Self> {
+    /// Maps a range of the file if it is on a local disk. A fault on a network mount could hang for good.
+    pub fn new(file: &File, range: Range<u64>) -> Option<Self> {
         (is_allowed() && local::is_on_a_disk(file)).then_some(())?;
         let metadata = file.metadata().ok()?;
-        let map = MmapOptions::new().len(size as usize).map_raw_read_only(file).ok()?;
+        let map = MmapOptions::new()
+            .offset(range.start)
+            .len((range.end - range.start) as usize)
+            .map_raw_read_only(file)
+            .ok()?;
         Some(Self { map, identity: (metadata.dev(), metadata.ino()) })
     }
 
@@ -65,12 +69,14 @@ impl Mapping {
         });
     }
 
-    /// Fills `out`, and returns its checksum.
+    /// Fills `out`, and returns the checksum `earlier` with those bytes added.
     #[inline]
     #[allow(unsafe_code)]
-    pub fn copy_and_sum(&self, guard: Guard, offset: u64, out: &mut [u8], reuse: Reuse) -> u32 {
+    pub fn copy_and_sum(&self, guard: Guard, earlier: u32, offset: u64, out: &mut [u8], reuse: Reuse) -> u32 {
         // SAFETY: the source is readable for that length, and a read-only mapping cannot overlap `out`.
-        self.reading(guard, offset, out.len(), |source| unsafe { copy_and_sum_raw(0, source, out, reuse) })
+        self.reading(guard, offset, out.len(), |source| unsafe {
+            copy_and_sum_raw(earlier, source, out, reuse)
+        })
     }
 
     /// Starts to bring these bytes into the CPU's cache.

@@ -16,6 +16,7 @@ use loader_base::{Error, Kind, Result, ensure, error};
 
 use super::client::{Client, Reply};
 use super::failure::Failure;
+use super::in_place::{self, InPlace, InPlaceTar};
 use super::remote::Remote;
 use super::{Location, Relocation, disk, local, net};
 
@@ -53,6 +54,9 @@ pub struct Object {
     has_other_version: AtomicBool,
     /// Set for a file whose every piece the caller checks. Any other must keep its first tag.
     relocation: Option<Relocation>,
+    /// Whether a shard refers to this file. Its pieces are then checked too, but it is never put aside.
+    is_source: bool,
+    in_place: Option<Arc<InPlace>>,
 }
 
 /// Returns whether an error is one that an overwritten dataset gives.
@@ -62,7 +66,44 @@ fn may_have_moved(error: &Error) -> bool {
 
 impl Object {
     pub fn new(location: Location, size: Option<u64>) -> Self {
-        Self { location, size, version: OnceLock::new(), has_other_version: false.into(), relocation: None }
+        Self {
+            location,
+            size,
+            version: OnceLock::new(),
+            has_other_version: false.into(),
+            relocation: None,
+            is_source: false,
+            in_place: None,
+        }
+    }
+
+    pub(crate) fn source(location: Location, size: u64) -> Self {
+        Self { is_source: true, ..Self::new(location, Some(size)) }
+    }
+
+    /// Returns the tar that this file stands for, or the file itself if `tar` is `None`.
+    #[must_use]
+    pub fn standing_for(self, tar: Option<InPlaceTar>) -> Self {
+        let Some(tar) = tar else { return self };
+        let whole = Self::new(self.location.clone(), Some(tar.size));
+        Self { in_place: Some(InPlace::new(Self { size: None, ..self }, tar)), ..whole }
+    }
+
+    pub fn in_place(&self) -> Option<&Arc<InPlace>> {
+        self.in_place.as_ref()
+    }
+
+    /// Returns whether all its bytes are in files on this machine.
+    #[inline]
+    pub fn is_local(&self) -> bool {
+        self.in_place.as_ref().map_or(self.location.path().is_some(), |it| it.is_local())
+    }
+
+    /// Explains a wrong checksum of these bytes, as the end of a message.
+    pub fn explain_wrong_checksum(&self, bytes: &Range<u64>) -> String {
+        const OF_A_TAR: &str = "the shard was damaged or altered after it was indexed; restore it, or run \
+                                `shardtool index --overwrite` if the change was meant";
+        self.in_place.as_ref().map_or(OF_A_TAR.into(), |it| it.explain_wrong_checksum(bytes))
     }
 
     /// Describes a file of which the caller checks every piece. Only checksums decide whether it has changed, since
@@ -83,7 +124,7 @@ impl Object {
 
     /// Says whether its dataset was overwritten. It is then read from where it was put aside.
     pub async fn relocate(&self) -> bool {
-        match &self.relocation {
+        match &self.in_place.as_ref().map_or(self, |it| &it.file).relocation {
             Some(relocation) => relocation.search(&self.location).await,
             None => false,
         }
@@ -99,20 +140,26 @@ impl Object {
     fn check_size(&self, found: u64) -> Result<()> {
         let expected = self.size.unwrap_or(found);
         let fate = if found < expected { "cut short or replaced" } else { "added to or replaced" };
+        let remedy = match self.is_source {
+            true => in_place::REMEDY,
+            false => {
+                "open the dataset again if it was overwritten, or restore the file, or run `shardtool index \
+                 --overwrite` if the change was meant"
+            }
+        };
         ensure!(
             found == expected,
             Data,
-            "it has {found} bytes and should have {expected}, so it was {fate}; open the dataset again if it was \
-             overwritten, or restore the file, or run `shardtool index --overwrite` if the change was meant"
+            "it has {found} bytes and should have {expected}, so it was {fate}; {remedy}"
         );
         Ok(())
     }
 
-    /// Opens the file, if it is local.
+    /// Opens the file, if it is local and holds the object's bytes itself.
     pub fn open(&self) -> Result<Option<File>> {
         let open = || {
             let location = self.current();
-            let Some(path) = location.path() else { return Ok(None) };
+            let Some(path) = location.path().filter(|_| self.in_place.is_none()) else { return Ok(None) };
             let (file, metadata) = local::open(path)?;
             self.check_size(metadata.len()).map_err(|error| error.at(&self.location))?;
             Ok(Some(file))
@@ -123,7 +170,7 @@ impl Object {
         }
     }
 
-    fn read_local(&self, parts: &[Range<u64>], options: &ReadOptions) -> Result<Vec<Bytes>> {
+    pub(crate) fn read_local(&self, parts: &[Range<u64>], options: &ReadOptions) -> Result<Vec<Bytes>> {
         let start = Instant::now();
         let path = self.location.path().expect("it is local");
         let is_stale = Cell::new(false);
@@ -147,6 +194,9 @@ impl Object {
     }
 
     pub fn read_blocking(self: &Arc<Self>, range: Range<u64>, meter: &Arc<Meter>) -> Result<Vec<u8>> {
+        if let Some(tar) = &self.in_place {
+            return Ok(tar.read_blocking(vec![range], &ReadOptions::plain(meter))?.swap_remove(0).into());
+        }
         match self.location {
             Location::Local(_) => {
                 Ok(self.read_local(&[range], &ReadOptions::plain(meter))?.swap_remove(0).into())
@@ -160,6 +210,17 @@ impl Object {
     }
 
     pub async fn read(self: &Arc<Self>, parts: Parts, options: &ReadOptions) -> Result<Vec<Bytes>> {
+        match &self.in_place {
+            Some(tar) => Box::pin(tar.read(parts, options)).await,
+            None => self.read_stored(parts, options).await,
+        }
+    }
+
+    pub(crate) async fn read_stored(
+        self: &Arc<Self>,
+        parts: Parts,
+        options: &ReadOptions,
+    ) -> Result<Vec<Bytes>> {
         match &self.location {
             Location::Local(_) => {
                 let (object, options) = (self.clone(), options.clone());
@@ -259,7 +320,7 @@ impl Object {
         reply.size.map(|size| self.check_size(size)).transpose()?;
         if reply.version.as_ref().is_some_and(|found| self.version.get_or_init(|| found.clone()) != found) {
             self.has_other_version.store(true, Ordering::Relaxed);
-            if self.relocation.is_none() {
+            if self.relocation.is_none() && !self.is_source {
                 return Err(Failure::OtherVersion);
             }
         }

@@ -14,7 +14,7 @@ use tokio::sync::mpsc;
 use super::failure::Failure;
 use super::net::{self, AbortOnDrop, Net};
 use super::remote::Remote;
-use super::{Location, Object, local};
+use super::{InPlaceTar, Location, Object, local};
 
 /// The most that a reader holds unless it is told otherwise.
 const AHEAD: u64 = 32 << 20;
@@ -46,6 +46,23 @@ impl Reader {
         Self::with(location, AHEAD, &Arc::default())
     }
 
+    /// Opens a tar, which may be one that the file at `location` only stands for.
+    pub fn of_tar(location: &Location, tar: Option<&InPlaceTar>) -> Result<Self> {
+        Self::of_tar_with(location, tar, AHEAD, &Arc::default())
+    }
+
+    pub fn of_tar_with(
+        location: &Location,
+        tar: Option<&InPlaceTar>,
+        ahead: u64,
+        meter: &Arc<Meter>,
+    ) -> Result<Self> {
+        let Some(tar) = tar else { return Self::with(location, ahead, meter) };
+        let object = Arc::new(Object::new(location.clone(), None).standing_for(Some(tar.clone())));
+        let feed = Feed::ranges(object, tar.size, ahead, meter.clone());
+        Ok(Self(Inner::Remote { chunk: Bytes::new(), feed, _net: net::lease() }))
+    }
+
     /// Opens a reader that holds about `ahead` bytes.
     pub fn with(location: &Location, ahead: u64, meter: &Arc<Meter>) -> Result<Self> {
         let remote = match location {
@@ -58,10 +75,7 @@ impl Reader {
         let (size, has_ranges) = location.ask("read", remote.probe())?;
         let object = Arc::new(Object::new(location.clone(), size));
         let feed = match size.filter(|_| has_ranges) {
-            Some(size) => {
-                let step = (ahead / (REQUESTS_AHEAD + 1)).clamp(64 << 10, 8 << 20);
-                Feed::Ranges { object, meter, next: 0, size, step, pending: VecDeque::new() }
-            }
+            Some(size) => Feed::ranges(object, size, ahead, meter),
             None => {
                 let ((sender, chunks), remote) = (mpsc::channel(8), remote.clone());
                 let pump = async move {
@@ -113,6 +127,11 @@ async fn pump(
 }
 
 impl Feed {
+    fn ranges(object: Arc<Object>, size: u64, ahead: u64, meter: Arc<Meter>) -> Self {
+        let step = (ahead / (REQUESTS_AHEAD + 1)).clamp(64 << 10, 8 << 20);
+        Self::Ranges { object, meter, next: 0, size, step, pending: VecDeque::new() }
+    }
+
     fn next(&mut self) -> Result<Option<Bytes>> {
         match self {
             Self::Ranges { object, meter, next, size, step, pending } => {

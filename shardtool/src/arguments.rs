@@ -52,7 +52,7 @@ pub struct Columns {
 
 #[derive(Args)]
 pub struct SourceArguments {
-    /// A folder, manifest, tar, glob or brace pattern: local, s3://, gs://, az:// or http(s)://
+    /// A folder, manifest, tar, Parquet or token file, glob or brace pattern: local, s3://, gs://, az:// or http(s)://
     #[arg(required = true, value_name = "SOURCE")]
     pub names: Vec<String>,
     #[command(flatten)]
@@ -66,7 +66,10 @@ impl SourceArguments {
     }
 
     pub fn open(&self, cache: Option<Settings>) -> Result<Opened> {
-        Opened::open(&self.names, &OpenOptions { cache, storage: self.storage.options()?, stream: None })
+        crate::open::open(
+            &self.names,
+            &OpenOptions { cache, storage: self.storage.options()?, stream: None, split: None },
+        )
     }
 }
 

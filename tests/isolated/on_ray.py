@@ -20,9 +20,12 @@ import corpus
 import media
 import shardline as sl
 import shardline.ray
+import tables
 from cluster import two_nodes
+from corpus import files_of
 from helpers import (
     ROOT,
+    contents,
     encoded,
     eventually,
     payload,
@@ -83,6 +86,19 @@ def test_a_killed_worker_changes_nothing_in_a_pack(store, tmp_path):
         shardline.ray.pack(files, f"s3://{bucket}/out")
     with pytest.raises(ValueError, match="--shardsize"):
         shardline.ray.pack(files, tmp_path / "no", shardsize=1)
+
+
+def test_parquet_is_indexed_in_place_and_read_by_actors(store, tmp_path):
+    source = tables.write_photos(tmp_path / "source", files=4)
+    tool("pack", source, tmp_path / "local", "--in-place", "--shuffle-buffer", "150KB")
+    shardline.ray.pack(source, tmp_path / "index", in_place=True, shuffle_buffer="150KB")
+    assert files_of(tmp_path / "index") == files_of(tmp_path / "local")
+    assert shardline.ray.pack(tmp_path / "index", tmp_path / "tars", shard_size="200KB")["samples"] == 60
+    assert contents(tmp_path / "tars") == contents(source)
+    options = {"fields": {"x": sl.Image("image", size=8), "y": sl.Int("label")}, "shuffle": True}
+    for data in (source, tmp_path / "index"):
+        with shardline.ray.Loader(data, 6, actors=2, **options) as served:
+            assert_same(list(served), list(sl.Loader(data, 6, **options)))
 
 
 def test_keywords_mean_what_the_flags_do(store, tmp_path):

@@ -9,18 +9,10 @@ import pytest
 
 import shardline as sl
 from helpers import checked, contents, load, tool, tool_json, write_files, write_numbered
-from hub import REPOSITORY, Hub
+from hub import REPOSITORY
 
 URL = f"hf://{REPOSITORY}"
 EVERY = list(range(3000))
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    with Hub(tmp_path / "hub") as running:
-        monkeypatch.setenv("HF_ENDPOINT", running.site.url)
-        monkeypatch.delenv("HF_HUB_OFFLINE")
-        yield running
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from scripted import Scripted
 
 REPOSITORY = "datasets/owner/set"
 BUCKET = "buckets/owner/store"
-LARGE = (".tar", ".slx")
+LARGE = (".tar", ".slx", ".parquet")
 
 
 def refusal(status, code):

@@ -7,6 +7,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use loader_base::progress::{Logged, Progress};
 use loader_base::{Error, Result, interrupt, parallel};
 use loader_format::Digester;
 use loader_format::index::{self, IndexedShard, Summary};
@@ -25,13 +26,16 @@ const NAMING_BYTES: u64 = 4096;
 
 /// Returns the index of each tar, and builds those that are missing. Ranks that start together share the work: each first
 /// takes the tars that no other has begun, and then waits for the rest.
-pub fn ensure(tars: &[&Path]) -> Result<Vec<(Location, IndexedShard)>> {
+pub(super) fn ensure(tars: &[&Path]) -> Result<Vec<(Location, IndexedShard)>> {
     let folder = folder()?;
     let threads = parallel::io_threads();
-    let first = parallel::map(tars, threads, |tar| index_of(tar, &folder, Duration::ZERO))?;
+    let progress = Logged::new(format!("{} and the tars with it are indexed once", tars[0].display()));
+    progress.begin("reading", tars.iter().filter_map(|tar| Some(tar.metadata().ok()?.len())).sum());
+    let index_of = |tar, timeout| index_of(tar, &folder, timeout, &progress);
+    let first = parallel::map(tars, threads, |tar| index_of(tar, Duration::ZERO))?;
     parallel::map(tars.iter().zip(first), threads, |(tar, done)| match done {
         Some(done) => Ok(done),
-        None => Ok(index_of(tar, &folder, LOCK_TIMEOUT)?.expect("the index is built after the timeout")),
+        None => Ok(index_of(tar, LOCK_TIMEOUT)?.expect("the index is built after the timeout")),
     })
 }
 
@@ -75,7 +79,12 @@ fn index_path(tar: &Path, folder: &Path) -> Result<(PathBuf, String)> {
 }
 
 /// Loads or builds a tar's index. Returns `None` if `timeout` is zero and another process is building it.
-fn index_of(tar: &Path, folder: &Path, timeout: Duration) -> Result<Option<(Location, IndexedShard)>> {
+fn index_of(
+    tar: &Path,
+    folder: &Path,
+    timeout: Duration,
+    progress: &dyn Progress,
+) -> Result<Option<(Location, IndexedShard)>> {
     let (path, change_time) = index_path(tar, folder)?;
     let (location, note) = (Location::Local(path.clone()), path.with_extension("changed"));
     let load = || fs::read_to_string(&note).ok().filter(|it| *it == change_time).and_then(|_| stored(&path));
@@ -95,7 +104,7 @@ fn index_of(tar: &Path, folder: &Path, timeout: Duration) -> Result<Option<(Loca
         interrupt::sleep(Duration::from_millis(20))?;
     }
     let shard = load().map(Ok).unwrap_or_else(|| {
-        let index = super::indexing::scan(&Location::Local(tar.to_owned()), &[], &())?.0;
+        let index = super::indexing::scan(&Location::Local(tar.to_owned()), None, &[], progress)?.0;
         // If only the tar's mode or links have changed, a job that is reading the old index gets the same bytes.
         location.put(&index.bytes, false)?;
         Location::Local(note.clone()).put(change_time.as_bytes(), false).map(|()| index.shard)

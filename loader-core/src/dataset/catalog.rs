@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use foldhash::HashMap;
 use loader_base::text;
 use loader_format::Digest;
-use loader_format::manifest::{ColumnList, LayerBase, Manifest, Tokenizer};
+use loader_format::manifest::{ColumnList, LayerBase, Manifest, SourceColumn, Tokenizer};
 use loader_store::Location;
 
 pub struct Catalog {
@@ -17,6 +17,9 @@ pub struct Catalog {
     pub columns: ColumnList,
     pub layer_of: Option<LayerBase>,
     pub tokenizer: Option<Tokenizer>,
+    pub source_columns: Vec<SourceColumn>,
+    /// If the shards' tokens are not divided into documents, this says how to divide them.
+    pub undivided: Option<String>,
     /// The total length of each array member, by the digests of the shards that have any.
     pub shard_lengths: HashMap<Digest, BTreeMap<String, u64>>,
 }
@@ -32,6 +35,8 @@ impl Catalog {
             columns: manifest.columns.clone(),
             layer_of: manifest.layer_of,
             tokenizer: manifest.tokenizer.clone(),
+            source_columns: manifest.source_columns.clone(),
+            undivided: None,
             shard_lengths: with_arrays.map(|shard| (shard.summary().digest, shard.lengths.clone())).collect(),
         }
     }

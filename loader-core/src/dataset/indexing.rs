@@ -6,7 +6,7 @@ use loader_base::progress::Progress;
 use loader_base::{Error, Result, ensure};
 use loader_format::compression::Compression;
 use loader_format::index::{self, Index};
-use loader_store::{Location, Reader};
+use loader_store::{InPlaceTar, Location, Reader};
 
 const REPORT_EVERY_BYTES: u64 = 1 << 20;
 
@@ -38,8 +38,13 @@ impl BufRead for ProgressReader<'_> {
 }
 
 /// Reads a whole tar, and gives its index and the count of its stray members.
-pub fn scan(tar: &Location, columns: &[String], progress: &dyn Progress) -> Result<(Index, u64)> {
-    let mut reader = ProgressReader { reader: Reader::open(tar)?, progress, unreported: 0 };
+pub fn scan(
+    tar: &Location,
+    in_place: Option<&InPlaceTar>,
+    columns: &[String],
+    progress: &dyn Progress,
+) -> Result<(Index, u64)> {
+    let mut reader = ProgressReader { reader: Reader::of_tar(tar, in_place)?, progress, unreported: 0 };
     let start = reader.fill_buf().map_err(|cause| Error::io("read", tar, cause))?;
     ensure!(
         Compression::of(start).is_none(),

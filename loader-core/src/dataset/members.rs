@@ -108,13 +108,16 @@ impl Dataset {
         self.samples >= (stored as f64 * MIN_USED_FRACTION) as u64
     }
 
-    /// Returns whether the dataset's shards seem to be on a local disk, or to have a cache.
+    /// Returns whether the dataset's shards seem to be on a local disk, or to have a cache. Shards that are in place
+    /// count too, because their tar headers would be made only to be parsed.
     fn is_mappable(&self) -> bool {
         let is_on_a_disk = |path| local::open_any(path).is_ok_and(|file| local::is_on_a_disk(&file));
         let mut first_shards = self.leaves().into_iter().filter_map(|leaf| leaf.shards().first());
         mapping::is_allowed()
             && first_shards.all(|shard| {
-                shard.data.cache().is_some() || shard.location().path().is_some_and(is_on_a_disk)
+                shard.data.cache().is_some()
+                    || shard.data.object.in_place().is_some()
+                    || shard.location().path().is_some_and(is_on_a_disk)
             })
     }
 

@@ -1,12 +1,11 @@
 //! Says which samples exist, and where they are stored. It reads manifests and indexes, and never sample data.
 
 mod access;
-pub(crate) mod auto_index;
-
+pub mod auto_index;
 mod catalog;
 mod classes;
 mod columns;
-
+pub mod conversion;
 pub mod indexing;
 mod keys;
 mod layer;

@@ -9,12 +9,14 @@ use loader_format::compression::Compression;
 use loader_format::index::{IndexedShard, SUFFIX, Summary};
 use loader_format::manifest::{ColumnList, Listing, Manifest};
 use loader_store::cache::{self, Cache};
-use loader_store::{Location, Locator, StorageOptions, local, net};
+use loader_store::{InPlaceTar, Location, Locator, StorageOptions, local, net};
 
+use super::conversion::{Converted, Converter, OtherSource};
 use super::neighbours::Neighbours;
 use super::source::{self, Item, Listed};
+use super::splits::{self, Split};
 use super::{Catalog, Dataset, Shard, auto_index};
-use crate::dataset::stream::{Origin, Stream, StreamedShard};
+use crate::dataset::stream::{Form, Origin, Stream, StreamedShard};
 
 #[derive(Clone, Default)]
 pub struct OpenOptions {
@@ -22,12 +24,14 @@ pub struct OpenOptions {
     pub storage: StorageOptions,
     /// `None` streams only what cannot be indexed.
     pub stream: Option<bool>,
+    pub split: Option<Split>,
 }
 
 struct Indexed {
     index: Location,
     summary: Summary,
     catalog: Arc<Catalog>,
+    in_place: Option<InPlaceTar>,
 }
 
 /// A folder of tars that were named one by one, and that has a manifest.
@@ -36,16 +40,21 @@ struct ListedFolder {
     catalog: Arc<Catalog>,
 }
 
-struct Opener {
+struct Opener<'a> {
+    options: &'a OpenOptions,
+    converter: Option<&'a dyn Converter>,
     locator: Locator,
+    /// The files of other formats that are streamed.
+    converted: Vec<StreamedShard>,
     tars: Vec<(Origin, Option<Indexed>)>,
     classes: Vec<Option<Vec<String>>>,
     folders: HashMap<String, Option<ListedFolder>>,
 }
 
-fn indexed(listing: &Listing, catalog: &Arc<Catalog>) -> Indexed {
+fn indexed(listing: &Listing, catalog: &Arc<Catalog>, locator: &mut Locator) -> Result<Indexed> {
     let index = catalog.folder.join(format!("{}{SUFFIX}", listing.name));
-    Indexed { index, summary: listing.summary(), catalog: catalog.clone() }
+    let in_place = source::in_place_of(&catalog.folder, listing, locator)?;
+    Ok(Indexed { index, summary: listing.summary(), catalog: catalog.clone(), in_place })
 }
 
 /// Indexes local tars that have no manifest, and gives them one catalog.
@@ -63,6 +72,7 @@ fn index_now(tars: &[Location]) -> Result<Vec<Indexed>> {
         index,
         summary: shard.summary,
         catalog: catalog.clone(),
+        in_place: None,
     };
     Ok(made.into_iter().map(indexed).collect())
 }
@@ -75,33 +85,51 @@ pub enum Opened {
 }
 
 impl Opened {
+    /// Opens shards.
     pub fn open(sources: &[String], options: &OpenOptions) -> Result<Self> {
+        Self::open_with(sources, options, None)
+    }
+
+    /// Opens shards, and any source that `converter` can read.
+    pub fn open_with(
+        sources: &[String],
+        options: &OpenOptions,
+        converter: Option<&dyn Converter>,
+    ) -> Result<Self> {
         let _net = net::lease();
-        let (tars, classes, folders) = Default::default();
-        let mut opener = Opener { locator: Locator::new(options.storage.clone()), tars, classes, folders };
-        for item in source::expand(sources, &mut opener.locator)? {
-            opener.add(item)?;
-        }
+        let (tars, classes, folders, converted) = Default::default();
+        let locator = Locator::new(options.storage.clone());
+        let mut opener = Opener { options, converter, locator, converted, tars, classes, folders };
+        let items = source::expand(sources, &mut opener.locator)?;
+        opener.add_all(items)?;
         let mut seen = HashSet::default();
         let mut is_repeated =
             |tar: &Origin| matches!(tar, Origin::File(file) if !seen.insert(file.public_name()));
-        if let Some(twice) = opener.tars.iter().map(|(tar, _)| tar).find(|tar| is_repeated(tar)) {
+        let mut origins =
+            opener.tars.iter().map(|(tar, _)| tar).chain(opener.converted.iter().map(|it| &it.origin));
+        if let Some(twice) = origins.find(|tar| is_repeated(tar)) {
             return Err(error!(
                 Usage,
                 "the source names {twice} more than once; name each shard once, or to repeat samples use Blend"
             ));
         }
         let classes = super::Classes::of_all(opener.classes.drain(..).map(Into::into));
-        if opener.must_stream(options)? {
+        ensure!(
+            opener.converted.is_empty() || opener.tars.is_empty(),
+            Usage,
+            "streamed Parquet cannot be joined with shards; index it with `shardtool pack --in-place`"
+        );
+        if !opener.converted.is_empty() || opener.must_stream(options)? {
             if options.cache.is_some() {
                 log::warn!("a streamed dataset does not use the cache");
             }
             let shard = |(origin, found): (Origin, Option<Indexed>)| StreamedShard {
                 origin,
                 has_chosen_columns: found.as_ref().is_some_and(|it| !it.catalog.columns.chosen.is_empty()),
+                form: found.as_ref().and_then(|it| it.in_place.clone()).into(),
                 listed: found.map(|found| (found.summary, found.index)),
             };
-            let shards = opener.tars.into_iter().map(shard).collect();
+            let shards = opener.tars.into_iter().map(shard).chain(opener.converted).collect();
             return Ok(Self::Streamed(Arc::new(Stream { shards, classes })));
         }
         let dataset = Dataset::of_shards(opener.shards(options)?, classes, options.cache.clone());
@@ -144,7 +172,52 @@ fn reason_to_stream(
     Ok((!is_indexed).then_some(if is_plain { "has no index; after `shardtool index`" } else { compressed }))
 }
 
-impl Opener {
+/// Keeps the tars of a split among those that were named one by one.
+fn choose_named_tars(items: &mut Vec<Item>, split: &Split) -> Result<()> {
+    let tar = |item: &Item| if let Item::Tar(tar) = item { Some(tar.clone()) } else { None };
+    let tars: Vec<_> = items.iter().filter_map(tar).collect();
+    let Some((folder, names)) = source::common_folder(&tars) else { return Ok(()) };
+    let mut named: Vec<_> = names.into_iter().zip(tars).collect();
+    splits::choose_to_open(&mut named, |(name, _)| name, Some(split), &folder.to_string())?;
+    let kept: HashSet<_> = named.iter().map(|(_, tar)| tar.identity()).collect();
+    items.retain(|item| tar(item).is_none_or(|tar| kept.contains(&tar.identity())));
+    Ok(())
+}
+
+impl Opener<'_> {
+    /// Returns the file that an item names, if the converter takes it.
+    fn other_file(&self, item: &Item, is_one_of_several: bool) -> Result<Option<Location>> {
+        let (file, is_listed) = match item {
+            Item::Tar(file) => (file, true),
+            Item::Folder(file) if file.path().is_none() => (file, is_one_of_several),
+            _ => return Ok(None),
+        };
+        Ok(self.converter.map_or(Ok(false), |it| it.takes(file, is_listed))?.then(|| file.clone()))
+    }
+
+    fn add_all(&mut self, items: Vec<Item>) -> Result<()> {
+        let (mut shards, mut others) = (Vec::new(), Vec::new());
+        let are_several = items.len() > 1;
+        // Neighbouring files of another format are one source, so that their rows agree on their members.
+        for item in items {
+            match self.other_file(&item, are_several)? {
+                Some(file) => self.add_shards(std::mem::take(&mut shards)).map(|()| others.push(file))?,
+                None => self.add_files(std::mem::take(&mut others)).map(|()| shards.push(item))?,
+            }
+        }
+        self.add_shards(shards).and_then(|()| self.add_files(others))
+    }
+
+    fn add_shards(&mut self, mut items: Vec<Item>) -> Result<()> {
+        self.options.split.iter().try_for_each(|split| choose_named_tars(&mut items, split))?;
+        items.into_iter().try_for_each(|item| self.add(item))
+    }
+
+    fn add_files(&mut self, files: Vec<Location>) -> Result<()> {
+        let Some(converter) = self.converter.filter(|_| !files.is_empty()) else { return Ok(()) };
+        self.add_other(converter, OtherSource::Files(files))
+    }
+
     fn add(&mut self, item: Item) -> Result<()> {
         match item {
             Item::Tar(tar) => self.add_tar(tar),
@@ -153,26 +226,67 @@ impl Opener {
                 Ok(())
             }
             Item::Listing(file) => match source::read_listing(&file, &mut self.locator)? {
-                Listed::Manifest(manifest) => self.add_manifest(&file.split().0, manifest),
-                Listed::Tars(tars) => tars.into_iter().try_for_each(|tar| self.add_tar(tar)),
-            },
-            Item::Folder(folder) => match source::manifest_in(&folder)? {
-                Some(manifest) => self.add_manifest(&folder, manifest),
-                None => {
-                    self.tars
-                        .extend(source::tars_in(&folder)?.into_iter().map(|tar| (Origin::File(tar), None)));
-                    self.classes.push(None);
-                    Ok(())
+                Listed::Manifest(manifest) => {
+                    self.add_split_of(&file.split().0, manifest, self.options.split.as_ref())
                 }
+                Listed::Tars(tars) => self.add_shards(tars.into_iter().map(Item::Tar).collect()),
             },
+            Item::Folder(folder) => self.add_folder(folder, self.options.split.as_ref()),
         }
     }
 
-    fn add_manifest(&mut self, folder: &Location, manifest: Manifest) -> Result<()> {
-        let catalog = Arc::new(Catalog::new(folder, &manifest));
+    fn add_folder(&mut self, folder: Location, split: Option<&Split>) -> Result<()> {
+        if let Some(manifest) = source::manifest_in(&folder)? {
+            return self.add_split_of(&folder, manifest, split);
+        }
+        let tars = source::tars_in(&folder, split)?;
+        if tars.is_empty() {
+            let converter = self.converter.ok_or_else(|| source::no_shards(&folder, false))?;
+            return self.add_other(converter, OtherSource::Folder(folder));
+        }
+        self.tars.extend(tars.into_iter().map(|tar| (Origin::File(tar), None)));
+        self.classes.push(None);
+        Ok(())
+    }
+
+    fn add_other(&mut self, converter: &dyn Converter, source: OtherSource) -> Result<()> {
+        match converter.convert(source, self.options, &mut self.locator)? {
+            Converted::Folder(folder) => self.add_folder(folder, None),
+            Converted::Indexed { folder, manifest, undivided } => {
+                self.add_listed(Catalog { undivided, ..Catalog::new(&folder, &manifest) }, manifest)
+            }
+            Converted::Streamed { files, reader, classes } => {
+                self.converted.extend(files.into_iter().map(|file| StreamedShard {
+                    origin: Origin::File(file),
+                    listed: None,
+                    has_chosen_columns: false,
+                    form: Form::Rows(reader.clone()),
+                }));
+                self.classes.push(classes);
+                Ok(())
+            }
+        }
+    }
+
+    /// Adds the shards of a manifest. Whoever wrote it has chosen them, so only an explicit split leaves any out.
+    fn add_split_of(
+        &mut self,
+        folder: &Location,
+        mut manifest: Manifest,
+        split: Option<&Split>,
+    ) -> Result<()> {
+        let catalog = Catalog::new(folder, &manifest);
+        if split.is_some() {
+            splits::choose_to_open(&mut manifest.shards, |shard| &shard.name, split, &folder.to_string())?;
+        }
+        self.add_listed(catalog, manifest)
+    }
+
+    fn add_listed(&mut self, catalog: Catalog, manifest: Manifest) -> Result<()> {
+        let catalog = Arc::new(catalog);
         for listing in &manifest.shards {
-            let tar = source::tar_of(folder, listing, &mut self.locator)?;
-            self.tars.push((Origin::File(tar), Some(indexed(listing, &catalog))));
+            let tar = source::tar_of(&catalog.folder, listing, &mut self.locator)?;
+            self.tars.push((Origin::File(tar), Some(indexed(listing, &catalog, &mut self.locator)?)));
         }
         self.classes.push(manifest.classes);
         Ok(())
@@ -198,7 +312,7 @@ impl Opener {
         }
         let found = match &self.folders[&folder.to_string()] {
             Some(ListedFolder { neighbours, catalog }) => match neighbours.listing(&name) {
-                Some(listing) => Some(indexed(listing, catalog)),
+                Some(listing) => Some(indexed(listing, catalog, &mut self.locator)?),
                 // It may be half of a dataset that is replacing this one.
                 None => source::refuse_unfinished(&folder).map(|()| None)?,
             },
@@ -234,13 +348,13 @@ impl Opener {
 
         let (mut caches, warned) = (HashMap::default(), Arc::default());
         let shard = |(tar, found): (Location, Option<Indexed>)| {
-            let Indexed { index, summary, catalog } =
+            let Indexed { index, summary, catalog, in_place } =
                 found.or_else(|| made.next()).expect("each bare tar was indexed");
             let cache = options.cache.as_ref().map(|settings| {
                 let open = || Cache::open(settings, catalog.digest, Arc::clone(&warned));
                 &*caches.entry(catalog.digest).or_insert_with(open)
             });
-            Shard::new(tar, index, summary, catalog, cache.filter(|cache| cache.is_usable()))
+            Shard::new(tar, in_place, index, summary, catalog, cache.filter(|cache| cache.is_usable()))
         };
         Ok(tars.into_iter().map(shard).collect())
     }

@@ -10,7 +10,7 @@ use loader_base::{Error, Kind, Result, error};
 use loader_format::index::{BLOCK_ENTRIES, Summary};
 use loader_format::{Digest, Digester};
 use loader_store::cache::{Cache, Cached, Fetched, Wanted, Writes};
-use loader_store::{Location, Object, ReadOptions, Relocation, Role, net};
+use loader_store::{InPlaceTar, Location, Object, ReadOptions, Relocation, Role, net};
 
 use super::Catalog;
 use super::pages::Page;
@@ -37,11 +37,11 @@ impl Blob {
 
     /// Returns whether this is a local file with no cache in front of it, which any thread can read at once.
     pub(crate) fn is_plain_file(&self) -> bool {
-        self.cache.is_none() && self.object.location.path().is_some()
+        self.cache.is_none() && self.object.is_local()
     }
 
     pub(crate) fn is_plain_remote(&self) -> bool {
-        self.cache.is_none() && self.object.location.path().is_none()
+        self.cache.is_none() && !self.object.is_local()
     }
 
     /// Reads ranges of the file, through the cache if there is one. The caller must check the bytes, because a cache does
@@ -105,6 +105,7 @@ pub struct Shard {
 impl Shard {
     pub fn new(
         data: Location,
+        in_place: Option<InPlaceTar>,
         index: Location,
         summary: Summary,
         catalog: Arc<Catalog>,
@@ -123,7 +124,11 @@ impl Shard {
         Arc::new(Self {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             summary,
-            data: blob(object(data, Some(summary.size), Role::Shard), summary.digest, summary.size),
+            data: blob(
+                object(data, Some(summary.size), Role::Shard).standing_for(in_place),
+                summary.digest,
+                summary.size,
+            ),
             index,
             catalog,
             page_bits: (BLOCK_ENTRIES * page_blocks).ilog2(),

@@ -1,12 +1,16 @@
 //! What a source's text names: lists, braces and globs, folders, manifests and tars.
 
+use std::io::BufRead;
+
 use foldhash::HashSet;
 use loader_base::{Result, ensure, error, text};
 use loader_format::compression::{self, Compression};
+use loader_format::index::Summary;
 use loader_format::manifest::{self, Listing, Manifest};
-use loader_store::{Location, Locator, redact, split_query, split_version};
+use loader_store::{InPlaceTar, Location, Locator, Reader, redact, split_query, split_version};
 
-use super::{splits, wids};
+use super::splits::{self, Split};
+use super::wids;
 
 /// The most names that braces may stand for.
 const MAX_NAMES: usize = 10_000_000;
@@ -23,6 +27,7 @@ pub enum Item {
     Folder(Location),
     /// A JSON file that lists shards.
     Listing(Location),
+    /// A tar, or any other file.
     Tar(Location),
     /// A shell command that prints a tar. Only a caller's own text becomes one, never a file's.
     Command(String),
@@ -240,7 +245,9 @@ fn expand_glob(
     ensure!(!names.is_empty(), NotFound, "no file matches {pattern}; check the pattern");
     // `shard-*` also matches indexes and other tools' files, which are not meant.
     keep_tars(&mut names);
-    names.into_iter().map(|name| classify(folder.join(&*name))).collect()
+    // What a listing has is a file, whatever its name.
+    let as_file = |item| if let Item::Folder(file) = item { Item::Tar(file) } else { item };
+    names.into_iter().map(|name| classify(folder.join(&*name)).map(as_file)).collect()
 }
 
 /// Resolves a shard's URL in a listing that was read from `from`. Somebody else's listing must not make us read local
@@ -264,12 +271,30 @@ pub(super) fn follow(from: &Location, url: &str, locator: &mut Locator) -> Resul
 /// Returns the tar that a manifest in `folder` lists.
 pub fn tar_of(folder: &Location, listing: &Listing, locator: &mut Locator) -> Result<Location> {
     match &listing.url {
-        Some(url) if !url.contains("://") && !url.starts_with('/') => {
-            Err(error!(Data, "the manifest in {folder} has the invalid url {url:?}"))
-        }
-        Some(url) => follow(folder, url, locator),
+        Some(url) => follow_absolute(folder, url, locator),
         None => Ok(folder.join(&listing.name)),
     }
+}
+
+/// Returns what a manifest in `folder` says of a shard, if that is in place.
+pub fn in_place_of(
+    folder: &Location,
+    listing: &Listing,
+    locator: &mut Locator,
+) -> Result<Option<InPlaceTar>> {
+    let Summary { size, digest, .. } = listing.summary();
+    let root = listing.source.as_ref().map(|root| follow_absolute(folder, root, locator)).transpose()?;
+    Ok(root.map(|root| InPlaceTar { root, size, digest }))
+}
+
+/// Resolves a URL or an absolute path that a manifest in `folder` holds.
+pub fn follow_absolute(folder: &Location, url: &str, locator: &mut Locator) -> Result<Location> {
+    ensure!(
+        url.contains("://") || url.starts_with('/'),
+        Data,
+        "the manifest in {folder} has the invalid url {url:?}"
+    );
+    follow(folder, url, locator)
 }
 
 /// Decompresses a listing if it is gzipped. `gsutil cp -z json` stores one that way under its plain name.
@@ -300,6 +325,11 @@ pub fn tars_listed(file: &Location, locator: &mut Locator) -> Result<Vec<Locatio
     match read_listing(file, locator)? {
         Listed::Tars(tars) => Ok(tars),
         Listed::Manifest(manifest) => {
+            ensure!(
+                manifest.shards.iter().all(|listing| listing.source.is_none()),
+                Usage,
+                "{file} lists shards that are in place, which are not tars; name it alone, or make tars of them with `shardtool pack`"
+            );
             manifest.shards.iter().map(|listing| tar_of(&file.split().0, listing, locator)).collect()
         }
     }
@@ -344,39 +374,46 @@ pub fn refuse_unfinished(folder: &Location) -> Result<()> {
     Ok(())
 }
 
-/// Returns the tars in a folder that has no manifest.
-pub fn tars_in(folder: &Location) -> Result<Vec<Location>> {
+/// Returns the tars of a split in a folder that has no manifest. If it holds only other files, there are none.
+pub fn tars_in(folder: &Location, split: Option<&Split>) -> Result<Vec<Location>> {
     let files = if folder.is_web() { Vec::new() } else { folder.list(false)? };
     let is_tar = |name: &str| !name.starts_with('.') && is_tar_name(name);
     let mut names: Vec<_> =
         files.iter().map(|file| text::name(&file.name)).filter(|name| is_tar(name)).collect();
     keep_tars(&mut names);
-    let splits = splits::listed(names.iter().map(|name| splits::of_file(name)));
-    ensure!(
-        splits.len() < 2,
-        Usage,
-        "{folder} holds shards of the splits {}; choose one with a pattern such as {folder}/*{}*, or all with {folder}/*",
-        splits.join(", "),
-        splits[0]
-    );
+    if !names.is_empty() {
+        splits::choose_to_open(&mut names, |name| name, split, &folder.to_string())?;
+    }
     let names: HashSet<_> = names.into_iter().collect();
     let kept = files.iter().filter(|file| names.contains(&text::name(&file.name)));
     let tars: Vec<_> = kept.map(|file| folder.join(&file.name)).collect();
-    if !tars.is_empty() {
-        return Ok(tars);
-    }
     // Only a request can tell a remote file with an unusual name from a prefix.
-    if folder.path().is_none() && files.is_empty() {
-        let advice = if folder.is_web() { BRACES_ADVICE } else { "check the name" };
-        let absent = || error!(NotFound, "there is no {} or tar file at {folder}; {advice}", manifest::NAME);
-        return folder.size()?.map(|_| vec![folder.clone()]).ok_or_else(absent);
+    let is_file = folder.path().is_none() && files.is_empty() && folder.size()?.is_some();
+    Ok(if is_file && !is_web_page(folder)? { vec![folder.clone()] } else { tars })
+}
+
+/// Returns whether a web server answers with a page of HTML, as it does for a folder.
+fn is_web_page(location: &Location) -> Result<bool> {
+    if !location.is_web() {
+        return Ok(false);
     }
-    Err(error!(
+    let mut reader = Reader::with(location, 0, &Default::default())?;
+    let start = reader.fill_buf().map_err(|cause| loader_base::Error::io("read", location, cause))?;
+    Ok(start.trim_ascii_start().starts_with(b"<"))
+}
+
+/// Returns the error for a folder that has no shards, if nothing more is known about it.
+pub fn no_shards(folder: &Location, has_files: bool) -> loader_base::Error {
+    if folder.path().is_none() && !has_files {
+        let advice = if folder.is_web() { BRACES_ADVICE } else { "check the name" };
+        return error!(NotFound, "there is no {} or tar file at {folder}; {advice}", manifest::NAME);
+    }
+    error!(
         Data,
         "{folder} holds no {} and no tar files; name the folder that the shards are in, or make shards with \
          `shardtool pack`",
         manifest::NAME
-    ))
+    )
 }
 
 #[cfg(test)]

@@ -1,12 +1,15 @@
 //! Shards that can only be read whole and in sequence: compressed, piped, or with no index at hand.
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use loader_base::Result;
 use loader_format::index::{Entry, Summary};
 use loader_format::{Digest, Digester};
-use loader_store::{Location, redact};
+use loader_store::{InPlaceTar, Location, redact};
+
+use super::conversion::SampleReader;
 
 #[derive(Clone)]
 pub enum Origin {
@@ -40,6 +43,34 @@ pub struct StreamedShard {
     /// The shard's summary in its manifest, and the location of its index.
     pub listed: Option<(Summary, Location)>,
     pub has_chosen_columns: bool,
+    pub form: Form,
+}
+
+/// What a shard's file holds.
+#[derive(Clone)]
+pub enum Form {
+    Tar,
+    InPlace(InPlaceTar),
+    /// Rows of another format, which this reader makes samples of.
+    Rows(Arc<dyn SampleReader>),
+}
+
+impl From<Option<InPlaceTar>> for Form {
+    fn from(tar: Option<InPlaceTar>) -> Self {
+        tar.map_or(Self::Tar, Self::InPlace)
+    }
+}
+
+impl Form {
+    pub fn in_place(&self) -> Option<&InPlaceTar> {
+        let Self::InPlace(tar) = self else { return None };
+        Some(tar)
+    }
+
+    pub fn reader(&self) -> Option<&dyn SampleReader> {
+        let Self::Rows(reader) = self else { return None };
+        Some(&**reader)
+    }
 }
 
 /// A file's size, and when it was written.
@@ -69,6 +100,11 @@ impl Stream {
     /// Returns a streamed sample's number, which is made of its shard's number and its place in that shard.
     pub fn number(shard: usize, row: u64) -> u64 {
         (shard as u64) << 32 | row
+    }
+
+    /// Returns whether its shards are rows of another format. Either all are, or none is.
+    pub(crate) fn is_converted(&self) -> bool {
+        self.shards.first().is_some_and(|shard| shard.form.reader().is_some())
     }
 
     /// Returns the size of these shards, if manifests list them all.

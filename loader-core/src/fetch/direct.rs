@@ -9,7 +9,7 @@ use loader_base::{Error, Result, error, text};
 use loader_format::crc32c;
 use loader_format::index::Entry;
 use loader_format::sample::{Layout, Sample};
-use loader_store::{Location, net, replaced};
+use loader_store::{Object, net, replaced};
 use tokio::sync::Semaphore;
 
 use crate::dataset::{Blob, Dataset, Shard};
@@ -102,8 +102,8 @@ pub(super) fn read_again(
     match key {
         _ if crc32c(&bytes) == entry.crc => Ok(bytes),
         _ if shard.data.object.has_other_version() => Err(replaced().at(shard.location())),
-        Some(_) => Err(wrong_checksum(shard.location(), entry, key)),
-        None => Err(damaged(shard.location(), entry, &bytes)),
+        Some(_) => Err(wrong_checksum(&shard.data.object, entry, key)),
+        None => Err(damaged(&shard.data.object, entry, &bytes)),
     }
 }
 
@@ -129,18 +129,18 @@ pub fn fill_cache(shard: &Shard, samples: &[Entry], meter: &Arc<Meter>) -> Resul
 }
 
 /// Returns the error for a sample whose bytes do not have its checksum.
-pub(super) fn damaged(shard: &Location, entry: &Entry, bytes: &[u8]) -> Error {
+pub(super) fn damaged(shard: &Object, entry: &Entry, bytes: &[u8]) -> Error {
     wrong_checksum(shard, entry, Layout::default().parse(bytes).ok().map(Sample::key))
 }
 
-fn wrong_checksum(shard: &Location, entry: &Entry, key: Option<&[u8]>) -> Error {
+fn wrong_checksum(shard: &Object, entry: &Entry, key: Option<&[u8]>) -> Error {
     let key = key.map(|key| format!(" {:?}", text::name(key)));
     error!(
         Sample,
-        "{}, sample{} at byte {}: its checksum is wrong, so the shard was damaged or altered after it was indexed; \
-         restore it, or run `shardtool index --overwrite` if the change was meant",
-        shard,
+        "{}, sample{} at byte {}: its checksum is wrong, so {}",
+        shard.location,
         key.unwrap_or_default(),
-        entry.offset
+        entry.offset,
+        shard.explain_wrong_checksum(&entry.range())
     )
 }

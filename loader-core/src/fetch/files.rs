@@ -1,13 +1,14 @@
 //! Local shards and their copies in the cache, kept mapped or open.
 
 use std::fs::File;
+use std::ops::Range;
 use std::sync::Arc;
 
 use foldhash::HashMap;
 use loader_base::Result;
 use loader_base::memory::share;
 use loader_store::cache::MappedCopy;
-use loader_store::{Mapping, local};
+use loader_store::{LocalSources, Mapping, local};
 
 use super::page_cache;
 use crate::dataset::Shard;
@@ -31,28 +32,54 @@ pub enum ShardFile {
     Open(File),
     Mapped(Mapping),
     Cached(MappedCopy),
+    InPlace(LocalSources),
 }
 
 impl ShardFile {
     pub fn descriptor(&self) -> Option<&File> {
+        let Self::Open(file) = self else { return None };
+        Some(file)
+    }
+
+    /// Returns whether each read from it takes a system call.
+    pub(crate) fn is_unmapped(&self) -> bool {
+        matches!(self, Self::Open(_)) || matches!(self, Self::InPlace(sources) if !sources.are_mapped())
+    }
+
+    fn mapped_size(&self) -> u64 {
         match self {
-            Self::Open(file) => Some(file),
-            Self::Mapped(_) | Self::Cached(_) => None,
+            Self::InPlace(sources) => sources.mapped_size(),
+            _ => self.mapping().map_or(0, Mapping::size),
+        }
+    }
+
+    /// Starts to bring these bytes into the CPU's cache.
+    #[inline]
+    pub(crate) fn prefetch(&self, bytes: Range<u64>) {
+        match (self, self.mapping()) {
+            (Self::InPlace(sources), _) => sources.prefetch(bytes),
+            (_, Some(mapping)) => mapping.prefetch(bytes),
+            (_, None) => {}
         }
     }
 
     #[inline]
     pub fn mapping(&self) -> Option<&Mapping> {
         match self {
-            Self::Open(_) => None,
+            Self::Open(_) | Self::InPlace(_) => None,
             Self::Mapped(mapping) | Self::Cached(MappedCopy { mapping, .. }) => Some(mapping),
         }
     }
 
-    /// Returns whether the page cache has the byte of the file at `offset`.
-    pub(crate) fn is_warm(&self, shard: &Shard, offset: u64) -> bool {
+    /// Returns whether the page cache has the start of these bytes.
+    pub(crate) fn is_warm(&self, shard: &Shard, bytes: Range<u64>) -> bool {
+        let mut offset = bytes.start;
         let reopened = match (self, shard.data.cached()) {
             (Self::Open(file), _) => return page_cache::has(file, offset),
+            (Self::InPlace(sources), _) => sources.longest_stored(&bytes).and_then(|(path, stored)| {
+                offset = stored;
+                local::open_any(path).ok()
+            }),
             (_, Some(cached)) => File::open(cached.path()).ok(),
             (_, None) => shard.location().path().and_then(|path| local::open_any(path).ok()),
         };
@@ -100,10 +127,9 @@ impl ShardFiles {
         self.window += 1;
         if self.read_since_mapping > self.mapped_limit {
             self.read_since_mapping = 0;
-            let mapped: u64 =
-                self.files.values().filter_map(|kept| kept.file.mapping()).map(Mapping::size).sum();
+            let mapped: u64 = self.files.values().map(|kept| kept.file.mapped_size()).sum();
             if mapped > self.mapped_limit {
-                self.files.retain(|_, kept| kept.file.mapping().is_none());
+                self.files.retain(|_, kept| kept.file.mapped_size() == 0);
             }
         }
         self.read_since_mapping += bytes;
@@ -132,8 +158,11 @@ impl ShardFiles {
         if let Some(cached) = shard.data.cached() {
             return Ok(cached.map().map(ShardFile::Cached));
         }
+        if let Some(tar) = shard.data.object.in_place() {
+            return Ok(LocalSources::open(tar)?.map(ShardFile::InPlace));
+        }
         let Some(file) = shard.data.object.open()? else { return Ok(None) };
-        if let Some(mapping) = Mapping::new(&file, shard.summary.size) {
+        if let Some(mapping) = Mapping::new(&file, 0..shard.summary.size) {
             return Ok(Some(ShardFile::Mapped(mapping)));
         }
         local::read_no_further(&file);

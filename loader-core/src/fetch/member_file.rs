@@ -163,16 +163,16 @@ impl MemberFile {
         self.shard.forget_index();
         self.checksums.clear();
         self.load_checksums(&blocks)?;
-        let bytes = self.shard.data.read_from_source(range, &self.meter)?;
+        let bytes = self.shard.data.read_from_source(range.clone(), &self.meter)?;
         match self.first_wrong(&blocks, &bytes) {
             None => Ok(bytes),
             Some(block) => Err(error!(
                 Sample,
-                "{}, member {:?} at its byte {}: the checksum is wrong, so the shard or its index was damaged or \
-                 altered; restore it, or run `shardtool index --overwrite` if the change was meant",
+                "{}, member {:?} at its byte {}: the checksum is wrong, so its index is damaged, or {}",
                 self.shard.location(),
                 self.name,
-                block * CHECKED_BLOCK
+                block * CHECKED_BLOCK,
+                self.shard.data.object.explain_wrong_checksum(&range)
             )),
         }
     }

@@ -12,7 +12,7 @@ use loader_base::{Result, cpu, span};
 use loader_format::checksum::{Reuse, copy_and_sum};
 use loader_format::slices::SLICE;
 use loader_format::{Crc, crc32c};
-use loader_store::{Guard, Mapping, local};
+use loader_store::{Guard, LocalSources, Mapping, local};
 
 use smallvec::SmallVec;
 
@@ -107,8 +107,8 @@ impl<'a> BatchRead<'a> {
         let start = offset..range.entry.range().end.min(offset + length);
         match self.route() {
             Route::Direct => {
-                if let Some(mapping) = self.file(range).and_then(ShardFile::mapping) {
-                    mapping.prefetch(start);
+                if let Some(file) = self.file(range) {
+                    file.prefetch(start);
                 }
             }
             Route::Prefetched(piece) => cpu::prefetch(piece.peek(start).unwrap_or_default()),
@@ -266,7 +266,8 @@ impl Reader {
         }
         let (source, offset) = (FileSource::of(read, range, out.len())?, range.entry.offset);
         self.timed(read, range, out.len(), |reader| match source {
-            FileSource::Mapped(mapping) => Ok(mapping.copy_and_sum(reader.guard(), offset, out, reuse)),
+            FileSource::Mapped(mapping) => Ok(mapping.copy_and_sum(reader.guard(), 0, offset, out, reuse)),
+            FileSource::InPlace(sources) => sources.copy_and_sum(reader.guard(), offset, out, reuse),
             _ => source.fill_and_sum(reader, offset, out),
         })
     }
@@ -310,6 +311,7 @@ impl Reader {
 /// Where a read that has not been fetched ahead is made.
 enum FileSource<'a> {
     Mapped(&'a Mapping),
+    InPlace(&'a LocalSources),
     Kept(&'a File, &'a Shard),
     Opened(File, &'a Shard),
     /// Only substitutes and single rows are read from a store while a thread waits.
@@ -323,6 +325,7 @@ impl<'a> FileSource<'a> {
         Ok(match read.file(range) {
             Some(ShardFile::Cached(copy)) => Self::Mapped(&copy.mapping),
             Some(ShardFile::Mapped(mapping)) if (bytes as u64) < MIN_UNMAPPED => Self::Mapped(mapping),
+            Some(ShardFile::InPlace(sources)) => Self::InPlace(sources),
             Some(ShardFile::Open(file)) => Self::Kept(file, shard),
             _ if shard.data.cache().is_some() => Self::Store(shard),
             _ => shard.data.object.open()?.map_or(Self::Store(shard), |file| Self::Opened(file, shard)),
@@ -346,7 +349,7 @@ impl<'a> FileSource<'a> {
             // The start was prefetched with the row. The processor does not read on into the next page by itself.
             let ahead = end.min(at + 2 * PREFETCHED_BYTES);
             mapping.prefetch(ahead..end.min(ahead + SLICE as u64));
-            mapping.copy_and_sum(guard, at, slice, Reuse::Soon)
+            mapping.copy_and_sum(guard, 0, at, slice, Reuse::Soon)
         }));
         Ok(())
     }
@@ -371,6 +374,9 @@ impl<'a> FileSource<'a> {
             Self::Mapped(mapping) => {
                 mapping.copy(reader.guard(), offset, out);
                 return Ok(());
+            }
+            Self::InPlace(sources) => {
+                return sources.copy_and_sum(reader.guard(), offset, out, Reuse::Soon).map(drop);
             }
             Self::Kept(file, shard) => (Some(*file), *shard),
             Self::Opened(file, shard) => (Some(file), *shard),

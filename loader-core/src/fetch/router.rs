@@ -176,7 +176,7 @@ impl Fetcher {
         let are_warm = !page_cache::is_always_bypassed() && residency.are_warm(routing);
         let are_small =
             self.pattern.reads_runs && self.pattern.mean_size <= SMALL_SAMPLE && !routing.has_segments();
-        let needs_merging = are_small && files.iter().flatten().any(|file| file.descriptor().is_some());
+        let needs_merging = are_small && files.iter().flatten().any(|file| file.is_unmapped());
         let are_quick = are_warm && !needs_merging;
         if are_quick && routing.shards.iter().all(|shard| shard.data.is_plain_file()) {
             return (Vec::new(), true);
@@ -310,9 +310,9 @@ impl<'a> Residency<'a> {
     fn are_warm(&mut self, routing: &Routing) -> bool {
         let (shards, files) = (self.shards, self.files);
         let is_cold = |range: &ShardRange| {
-            let middle = range.entry.offset + range.entry.length / 2;
+            let second_half = range.entry.offset + range.entry.length / 2..range.entry.range().end;
             let file = files[range.shard as usize].as_deref();
-            file.is_some_and(|file| !file.is_warm(&shards[range.shard as usize], middle))
+            file.is_some_and(|file| !file.is_warm(&shards[range.shard as usize], second_half))
         };
         let spacing = routing.routes.len().div_ceil(PROBES).max(1);
         let mut reads = routing.plans.iter().flat_map(|plan| &plan.reads);

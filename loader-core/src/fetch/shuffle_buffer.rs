@@ -18,6 +18,9 @@ use crate::order::{Batching, Row};
 
 /// The number of shards that are read in turn. Saved states depend on it, and on every constant down to `READS_PER_DRAW`.
 const OPEN_SHARDS: usize = 8;
+/// Each file that is opened costs a request to the Hub, which allows few. So many ranks each read fewer files of another
+/// format at once, and about this many in all.
+const OPEN_CONVERTED_FILES: u64 = 256;
 const MAX_SAMPLES: u64 = 20_000;
 /// Samples begin to leave once the buffer holds its limit divided by this, so that the first batch comes soon.
 const HEAD_START_DIVISOR: u64 = 16;
@@ -59,11 +62,11 @@ impl StreamContext {
         let mut chunk_bytes = 0;
         let mut number = 0;
         let scan = || {
-            super::stream::scan(&self.stream.shards[shard], ahead, &self.pool, &self.meter, |sample| {
+            super::stream::samples(&self.stream.shards[shard], ahead, &self.pool, &self.meter, |bytes| {
                 if !self.shares_shards() || (shard as u64 + number) % world_size == rank {
                     let row = Row::new(0, Stream::number(shard, number), epoch);
-                    chunk_bytes += sample.entry.length;
-                    chunk.push(StreamedSample { row, bytes: sample.bytes });
+                    chunk_bytes += bytes.len() as u64;
+                    chunk.push(StreamedSample { row, bytes });
                 }
                 number += 1;
                 if chunk_bytes >= (ahead / 4).min(MAX_CHUNK_BYTES)
@@ -170,7 +173,10 @@ impl ShuffleBuffer {
     }
 
     fn open_shards(&mut self) -> Result<()> {
-        let wanted = if self.is_shuffled() { OPEN_SHARDS } else { OPEN_SHARDS_IN_ORDER };
+        let mut wanted = if self.is_shuffled() { OPEN_SHARDS } else { OPEN_SHARDS_IN_ORDER };
+        if self.context.stream.is_converted() {
+            wanted = wanted.min(OPEN_CONVERTED_FILES.div_ceil(self.context.batching.world_size) as usize);
+        }
         // Between them, the readers hold no more than the buffer may.
         let ahead = self.max_bytes / OPEN_SHARDS as u64 / 2;
         while self.readers.len() < wanted {

@@ -41,6 +41,15 @@ pub(super) fn members_of(sample: Sample<'_>) -> Members<'_> {
     sample.members().map(|it| Member { extension: it.extension, content: Content::Bytes(it.data) }).collect()
 }
 
+/// Returns a whole sample in the form of an [encoded](RowView::encode) row.
+pub(super) fn encode_sample(key: &str, members: &[(String, Vec<u8>)]) -> Vec<u8> {
+    let members = members.iter().flat_map(|(extension, bytes)| [extension.as_bytes(), b"", bytes]);
+    let strings = [key.as_bytes(), b""].into_iter().chain(members);
+    let mut out = Vec::with_capacity(strings.clone().map(|it| it.len() + size_of::<u64>()).sum());
+    strings.for_each(|it| wire::put_string(&mut out, it));
+    out
+}
+
 /// Returns the key and the members of a row that was [encoded](RowView::encode), and puts its lengths in `segments`.
 pub(super) fn decode<'a>(bytes: &'a [u8], segments: &mut Vec<u32>) -> Result<(&'a [u8], Members<'a>)> {
     let mut input = Input(bytes);

@@ -186,6 +186,9 @@ impl Planner for StreamPlanner {
         );
         let is_last = left < wanted;
         let mut plan = BatchPlan::new(self.at, self.schedule.advance(self.at, is_last));
+        if self.context.stream.is_converted() {
+            plan.contents = Contents::Encoded;
+        }
         for StreamedSample { row, bytes } in self.ahead.drain(..left.min(batch_size)) {
             plan.push(row, [Read::Ready(bytes)]);
         }

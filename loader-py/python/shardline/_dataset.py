@@ -7,17 +7,21 @@ from typing import Any, Literal
 from . import _checks as checks
 from . import _native, _subsets
 from ._errors import MissingKeyError
+from ._other_sources import refuse_foreign
 from ._rows import Derivation, Opening, Path, Readable, Rows
 
 Source = Path | Sequence[Path | Rows]
 
 
 class Dataset(Rows):
-    """The samples of WebDataset shards, by number.
+    """The samples of WebDataset shards, Parquet or token files, by number.
 
     `source` is a folder or prefix, a manifest, a tar, a glob, a brace pattern or a list of those: local,
     `s3://`, `gs://`, `az://`, `hf://` or `http(s)://`. `cache` is a local folder that all processes of a node
     share, of at most `cache_size`. Shards that cannot be indexed are streamed, unless `stream` is False.
+
+    Local Parquet and token files are indexed on first use, and are read where they are. Remote Parquet is
+    streamed. `split` chooses files by their names, as the Hub does, and is needed if there are several.
 
     The list may also hold datasets and subsets, which are then joined end to end. Those keep the options that
     they were opened with. A list of token rows is joined in the same way, and gives `Rows`.
@@ -43,22 +47,25 @@ class Dataset(Rows):
         cache: Path | None = None,
         cache_size: checks.Size | None = None,
         stream: bool | None = None,
+        split: str | None = None,
         storage_options: Mapping[str, object] | None = None,
     ) -> None:
         options = checks.storage_options(storage_options)
         folder = None if cache is None else os.path.abspath(os.path.expanduser(_local(cache)))
         size = None if cache_size is None else checks.size("cache_size", cache_size)
         streams = None if stream is None else checks.flag("stream", stream)
+        if not isinstance(split, str | None):
+            raise TypeError(f'split must be a name such as "train", not {split!r}')
 
         def opening(names: Any) -> Opening:
-            return Opening(pinned_names(names, options), folder, size, streams, options)
+            return Opening(pinned_names(names, options), folder, size, streams, split, options)
 
         items = _listed(source)
         if not any(isinstance(item, Readable) for item in items):
             self._begin(opening(items))
             return
         if all(isinstance(item, Readable) for item in items):
-            _refuse_options([folder, size, streams, options or None])
+            _refuse_options([folder, size, streams, split, options or None])
         parts = [it if isinstance(it, Readable) else _blank()._begin(opening([it])) for it in items]
         self._begin(Derivation("concatenate", parts))
 
@@ -162,6 +169,7 @@ def _local(cache: Path) -> str:
 
 
 def _listed(source: Any) -> list[Any]:
+    refuse_foreign(source)
     is_one = isinstance(source, str | os.PathLike | Readable) or not isinstance(source, Iterable)
     return [source] if is_one else list(source)
 
@@ -170,6 +178,7 @@ def pinned_names(source: Source, options: list[tuple[str, str]]) -> list[str]:
     """Returns names that open the same shards in another process, whatever its working folder."""
     names = _listed(source)
     for name in names:
+        refuse_foreign(name)
         if not isinstance(name, str | os.PathLike):
             raise TypeError(f"a source must be a path, a URL or a list of those, not {type(name).__name__}")
     return _native.Data.pin([(os.fspath(name), not isinstance(name, str)) for name in names], options)

@@ -132,6 +132,8 @@ class Batch:
     def pad(self) -> Any: ...
 
 @final
+def medium_of(extension: str) -> str | None: ...
+
 class Data:
     def __init__(
         self,
@@ -139,8 +141,10 @@ class Data:
         cache: str | None,
         cache_size: int | None,
         stream: bool | None,
+        split: str | None,
         options: _Options,
     ) -> None: ...
+    def layouts(self) -> list[dict[str, Any]]: ...
     @staticmethod
     def pin(sources: list[tuple[str, bool]], options: _Options) -> list[str]: ...
     @staticmethod

@@ -26,10 +26,11 @@ class Opening:
     cache: str | None
     cache_size: int | None
     stream: bool | None
+    split: str | None
     options: list[tuple[str, str]]
 
     def make(self) -> _native.Data:
-        return _native.Data(self.sources, self.cache, self.cache_size, self.stream, self.options)
+        return _native.Data(self.sources, self.cache, self.cache_size, self.stream, self.split, self.options)
 
     def for_pickle(self, data: _native.Data) -> Any:
         sources = [*map(_native.without_signatures, self.sources)]

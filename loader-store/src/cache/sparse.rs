@@ -116,7 +116,7 @@ impl SparseCopy {
     }
 
     pub fn map(&self) -> Option<MappedCopy> {
-        Some(MappedCopy { mapping: Mapping::new(self.file(), file_size(self.size))?, size: self.size })
+        Some(MappedCopy { mapping: Mapping::new(self.file(), 0..file_size(self.size))?, size: self.size })
     }
 }
 

@@ -1,10 +1,11 @@
-use loader_base::Result;
 use loader_base::text::{count, first_so_many, size};
+use loader_base::{Result, error};
 
 use super::nonzero_counts;
 use crate::arguments::{self, Columns, SourceArguments};
 use crate::terminal::Terminal;
 use crate::write::index::{self, Options};
+use crate::write::repoint::repoint;
 
 /// Write indexes and a manifest for tars that exist, upgrade old ones, or add columns
 #[derive(clap::Args)]
@@ -22,6 +23,9 @@ pub struct Index {
     /// Replace the manifest, and read every tar again
     #[arg(long)]
     overwrite: bool,
+    /// Point a dataset from `pack --in-place` at the folder that its source was moved to
+    #[arg(long = "source", value_name = "DIR", conflicts_with_all = ["output", "overwrite", "part", "paths"])]
+    moved_to: Option<String>,
     /// Index only the Ith of each N tars, counting from 0; a last run without it writes the manifest
     #[arg(long, value_name = "I/N", value_parser = arguments::part)]
     part: Option<(usize, usize)>,
@@ -30,6 +34,16 @@ pub struct Index {
 impl Index {
     pub fn run(self, terminal: &Terminal) -> Result<()> {
         let mut locator = self.source.storage.locator()?;
+        if let Some(root) = &self.moved_to {
+            let [folder] = &self.source.names[..] else {
+                return Err(error!(Usage, "--source takes one dataset"));
+            };
+            let (folder, root) = (locator.parse(folder)?, locator.parse(root)?);
+            let shards = repoint(&folder, &root, &mut locator, terminal)?;
+            let line = format!("Pointed {} of {folder} at {root}", count(shards, "shard"));
+            return terminal
+                .show(&serde_json::json!({"shards": shards, "source": root.to_string()}), vec![line]);
+        }
         let output = self.output.map(|output| locator.parse(&output)).transpose()?;
         let options =
             Options { output, overwrite: self.overwrite, columns: self.columns.paths, part: self.part };

@@ -106,8 +106,12 @@ fn describe(it: &Inspected) -> Vec<String> {
 
 impl Inspect {
     fn open(&self) -> Result<Opened> {
-        let options =
-            OpenOptions { cache: None, storage: self.source.storage.options()?, stream: Some(false) };
+        let options = OpenOptions {
+            cache: None,
+            storage: self.source.storage.options()?,
+            stream: Some(false),
+            split: None,
+        };
         let join = |data, layer: &String| match (data, Opened::open(std::slice::from_ref(layer), &options)?) {
             (Opened::Indexed(base), Opened::Indexed(layer)) => {
                 Ok(Opened::Indexed(Arc::new(base.join(&layer)?)))

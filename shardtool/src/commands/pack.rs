@@ -32,6 +32,9 @@ pub struct Pack {
     /// Keep the files in the order of their names
     #[arg(long, conflicts_with = "seed")]
     no_shuffle: bool,
+    /// Leave large values of Parquet, and tokens, where they are; DST then refers to SRC and keeps its order
+    #[arg(long, conflicts_with = "seed")]
+    in_place: bool,
     /// How much is shuffled at once of rows, text, tokens or compressed tars, in a temporary file [default: 2GB]
     #[arg(long, value_name = "SIZE", value_parser = arguments::size)]
     shuffle_buffer: Option<u64>,
@@ -39,8 +42,8 @@ pub struct Pack {
     #[arg(long, value_enum)]
     format: Option<Format>,
     /// The split to pack, going by the names of files and folders; needed if SRC holds several
-    #[arg(long, value_name = "train|validation|test|all", value_parser = Split::parse)]
-    split: Option<Split>,
+    #[arg(long, value_name = "train|validation|test|NAME|all")]
+    split: Option<String>,
     /// Where a file's key ends
     #[arg(long, value_enum, default_value = "auto")]
     keys: Keys,
@@ -103,7 +106,9 @@ impl Pack {
             classes: self.labelling.class_options(&mut locator)?,
             arrays: self.labelling.array.clone(),
             columns: self.columns.paths.clone(),
-            split: self.split,
+            in_place: self.in_place,
+            most_copied: None,
+            split: self.split.as_deref().map(Split::named),
             keys: self.keys,
             format: self.format,
             join: self.join,
@@ -151,6 +156,9 @@ impl Pack {
             ("bad samples or files skipped", packed.skipped.len() as u64 + packed.unlisted_skips),
         ];
         let mut lines = vec![format!("{verb} {samples} into {shards} ({}) in {folder}", size(packed.bytes))];
+        lines.extend(packed.stored_bytes.map(|bytes| {
+            format!("  the shards are in place, and take {} there; keep the source where it is", size(bytes))
+        }));
         lines.extend(super::nonzero_counts(&notes));
         terminal.show(&packed, lines)
     }

@@ -85,6 +85,12 @@ impl Disturbance {
             })?;
         }
         if cold {
+            let mut shards = shards;
+            if let Opened::Indexed(dataset) = data {
+                for tar in dataset.shards().iter().filter_map(|shard| shard.data.object.in_place()) {
+                    shards.extend(tar.sources()?.iter().map(|source| source.location.clone()));
+                }
+            }
             let drop_caches =
                 move || shards.iter().filter_map(Location::path).for_each(local::drop_from_page_cache);
             drop_caches();

@@ -225,6 +225,7 @@ fn publish(
     let listings = shards.into_iter().map(|(listing, _)| listing).collect();
     let mut new = Manifest::new(listings, columns, terms.classes.clone());
     new.tokenizer = tokenizer;
+    new.source_columns = kept.map(|old| old.source_columns.clone()).unwrap_or_default();
     if let Some(old) = old.as_ref().filter(|_| terms.existing == Existing::Replace) {
         folder::retire(folder, old, new.digest(), true)?;
     }

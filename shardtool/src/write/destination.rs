@@ -9,12 +9,16 @@
 use loader_base::{Result, ensure, parallel};
 use loader_format::Digest;
 use loader_format::index::{IndexedShard, SUFFIX};
-use loader_format::manifest::{self, LAYER_SUBSET, LayerBase, Listing, Manifest, Tokenizer, UNFINISHED};
+use loader_format::manifest::{
+    self, LAYER_SUBSET, LayerBase, Listing, Manifest, SourceColumn, Tokenizer, UNFINISHED,
+};
 use loader_store::{Access, FolderLock, Location};
 
 use super::columns;
-use super::folder::{self, Names, OVERWRITE_ADVICE, files_of, holds_dataset, is_ours, names, shard_name};
-use super::shard::{index_of, stored_index};
+use super::folder::{
+    self, Names, OVERWRITE_ADVICE, files_of, holds_dataset, is_ours, name_in_place, names, shard_name,
+};
+use super::shard::{index_of, size_of_tar, stored_index};
 
 const MAX_MARKER: u64 = 4096;
 
@@ -23,6 +27,7 @@ const MAX_MARKER: u64 = 4096;
 pub struct Description {
     pub classes: Option<Vec<String>>,
     pub tokenizer: Option<Tokenizer>,
+    pub source_columns: Vec<SourceColumn>,
     pub layer_of: Option<LayerBase>,
     /// The saved subset of its base that a layer has, unless that is all of it.
     pub layer_subset: Option<Vec<u8>>,
@@ -44,6 +49,8 @@ pub struct Destination {
     plan: Digest,
     /// Whether there is an old dataset to keep whole.
     replacing: bool,
+    /// The folder that the shards refer to, if they are in place.
+    source: Option<String>,
     /// The files that were there at the start.
     found: Names,
     lock: FolderLock,
@@ -65,7 +72,7 @@ impl Destination {
         let folder = &lock.folder().clone();
         let found = names(folder)?;
         let replacing = holds_dataset(folder, &found, mode.overwrite, advice)?;
-        let mut this = Self { folder: folder.clone(), mode, plan, replacing, found, lock };
+        let mut this = Self { folder: folder.clone(), mode, plan, replacing, source: None, found, lock };
         if !mode.shared {
             this.remove(folder::is_temporary)?;
         }
@@ -73,6 +80,20 @@ impl Destination {
             this.mark()?;
         }
         Ok(this)
+    }
+
+    /// Makes the shards refer to the files in a folder, if one is given.
+    #[must_use]
+    pub fn referring_to(self, source: Option<String>) -> Self {
+        Self { source, ..self }
+    }
+
+    pub fn is_in_place(&self) -> bool {
+        self.source.is_some()
+    }
+
+    fn shard_name(&self, number: usize) -> String {
+        if self.is_in_place() { name_in_place(&shard_name(number)) } else { shard_name(number) }
     }
 
     /// Claims a new folder for this plan, and removes the files that another plan left.
@@ -127,21 +148,21 @@ impl Destination {
 
     /// Returns a shard that an earlier run of the same plan finished.
     pub fn finished(&self, number: usize, columns: &[String]) -> Result<Option<IndexedShard>> {
-        let name = self.first_name(&shard_name(number));
+        let name = self.first_name(&self.shard_name(number));
         if !self.found.contains(&format!("{name}{SUFFIX}")) {
             return Ok(None);
         }
         let shard = self.folder.join(name);
-        let size = shard.size()?;
+        let size = size_of_tar(&shard)?;
         Ok(stored_index(&index_of(&shard), columns)?.filter(|stored| Some(stored.summary.size) == size))
     }
 
     pub fn location(&self, number: usize) -> Location {
-        self.folder.join(self.first_name(&shard_name(number)))
+        self.folder.join(self.first_name(&self.shard_name(number)))
     }
 
     pub fn publish(self, shards: &[IndexedShard], description: Description) -> Result<()> {
-        let names: Vec<String> = (0..shards.len()).map(shard_name).collect();
+        let names: Vec<String> = (0..shards.len()).map(|number| self.shard_name(number)).collect();
         self.publish_as(&names, shards, description)
     }
 
@@ -157,9 +178,14 @@ impl Destination {
         let columns = columns::settle(&indexes.zip(shards).collect::<Vec<_>>(), sync)?;
         let has_columns = !columns.chosen.is_empty();
         let switch = |rename: &dyn Fn(&str) -> String| {
-            let listings = names.iter().zip(shards).map(|(name, shard)| Listing::of(rename(name), shard));
+            let listings = names.iter().zip(shards).map(|(name, shard)| {
+                let mut listing = Listing::of(rename(name), shard);
+                listing.source = self.source.clone();
+                listing
+            });
             let mut manifest =
                 Manifest::new(listings.collect(), columns.clone(), description.classes.clone());
+            manifest.source_columns = description.source_columns.clone();
             manifest.layer_of = description.layer_of;
             manifest.tokenizer = description.tokenizer.clone();
             self.lock.confirm()?;
@@ -186,7 +212,7 @@ impl Destination {
 
     /// Removes the first `count` shards, for a writer that cannot resume.
     pub fn abandon(self, count: usize, has_columns: bool) -> Result<()> {
-        let files = |number| files_of(&self.first_name(&shard_name(number)), has_columns);
+        let files = |number| files_of(&self.first_name(&self.shard_name(number)), has_columns);
         folder::remove(&self.folder, (0..count).flat_map(files))?;
         if self.replacing { Ok(()) } else { self.folder.join(UNFINISHED).remove() }
     }

@@ -7,7 +7,7 @@ use loader_base::{Result, ensure, error, parallel, text};
 use loader_core::dataset::source;
 use loader_format::index::SUFFIX;
 use loader_format::manifest::{self, LAYER_SUBSET, Listing, Manifest, PREVIOUS, STAGED, UNFINISHED};
-use loader_format::{Digest, chosen};
+use loader_format::{Digest, chosen, in_place};
 use loader_store::{Access, FolderLock, Location, if_found, local};
 
 const MIN_DIGITS: usize = 6;
@@ -26,9 +26,15 @@ pub(crate) fn part_shard_name(first: usize, part: u64, number: usize) -> String 
     format!("shard-{first:06}-{part:06}-{number:06}.tar")
 }
 
+/// Returns the name of the file that stands in for a tar of ours.
+pub(crate) fn name_in_place(tar: &str) -> String {
+    tar.replace(".tar", in_place::SUFFIX)
+}
+
 /// Returns the first number in a name that we would give to a shard.
 pub(crate) fn shard_number(name: &str) -> Option<usize> {
-    let numbers: Vec<&str> = name.strip_prefix("shard-")?.strip_suffix(".tar")?.split('-').collect();
+    let stem = name.strip_suffix(".tar").or_else(|| name.strip_suffix(in_place::SUFFIX))?;
+    let numbers: Vec<&str> = stem.strip_prefix("shard-")?.split('-').collect();
     let is_number = |it: &&str| it.len() >= MIN_DIGITS && it.bytes().all(|byte| byte.is_ascii_digit());
     (matches!(numbers.len(), 1 | 3) && numbers.iter().all(is_number)).then(|| numbers[0].parse().ok())?
 }
@@ -156,11 +162,13 @@ pub(crate) fn retire(folder: &Location, old: &Manifest, new: Digest, sync: bool)
         if_found(folder.join(from).duplicate(&previous.join(to), sync))
     })?;
     previous.join(manifest::NAME).put(&retired.encode(), sync)?;
-    let size =
-        text::size(old.shards.iter().fold(0, |sum: u64, shard| sum.saturating_add(shard.summary().size)));
-    log::warn!(
-        "the old dataset ({size}) stays in {previous} for jobs that are reading it; delete that once they have ended"
-    );
+    let tars = old.shards.iter().filter(|shard| shard.source.is_none());
+    if let size @ 1.. = tars.fold(0, |sum: u64, shard| sum.saturating_add(shard.summary().size)) {
+        log::warn!(
+            "the old dataset ({}) stays in {previous} for jobs that are reading it; delete that once they have ended",
+            text::size(size)
+        );
+    }
     Ok(())
 }
 

@@ -11,7 +11,7 @@ use loader_core::dataset::source::{self, Item};
 use loader_format::chosen;
 use loader_format::index::{IndexedShard, SUFFIX, Summary};
 use loader_format::manifest::{self, LAYER_SUBSET, Listing, Manifest};
-use loader_store::{Access, FolderLock, Location, Locator, net};
+use loader_store::{Access, FolderLock, InPlaceTar, Location, Locator, net};
 use serde::Serialize;
 
 use super::columns;
@@ -48,6 +48,8 @@ pub struct Indexed {
 struct IndexJob {
     folder: Location,
     tars: Vec<Location>,
+    /// For each of those, whether it only stands for a tar.
+    in_place: Vec<Option<InPlaceTar>>,
     /// Each tar's entry in the manifest. Its figures are known only in an upgrade.
     listings: Vec<Listing>,
     /// The manifest that the new one follows, and its folder.
@@ -75,7 +77,12 @@ fn tars(items: Vec<Item>, locator: &mut Locator) -> Result<Vec<Location>> {
                 tars.extend(source::tars_listed(&folder.join(manifest::NAME), locator)?)
             }
             Item::Folder(folder) => {
-                tars.extend(source::refuse_unfinished(&folder).and_then(|()| source::tars_in(&folder))?)
+                source::refuse_unfinished(&folder)?;
+                let found = source::tars_in(&folder, None)?;
+                if found.is_empty() {
+                    return Err(crate::open::not_for_index(&folder));
+                }
+                tars.extend(found);
             }
             Item::Listing(file) => tars.extend(source::tars_listed(&file, locator)?),
             Item::Command(_) => {
@@ -133,6 +140,13 @@ impl IndexJob {
     fn find(sources: &[String], locator: &mut Locator, options: &Options) -> Result<(Self, FolderLock)> {
         let items = source::expand(sources, locator)?;
         let named = named_manifest(&items)?;
+        let is_in_place =
+            named.iter().flat_map(|(_, manifest)| &manifest.shards).any(|it| it.source.is_some());
+        ensure!(
+            !(is_in_place && options.overwrite),
+            Usage,
+            "these shards are in place, and are indexed again by `shardtool pack SRC DST --in-place --overwrite`"
+        );
         let mut work = match named.filter(|_| !options.overwrite) {
             Some((home, manifest)) => Self::listed_by(home, manifest, options, locator)?,
             None => Self::of_tars(tars(items, locator)?, options)?,
@@ -204,11 +218,13 @@ impl IndexJob {
         let folder = options.output.clone().unwrap_or(home.clone());
         let tars = manifest.shards.iter().map(|listing| source::tar_of(&home, listing, locator));
         let tars = tars.collect::<Result<Vec<_>>>()?;
+        let in_place = manifest.shards.iter().map(|listing| source::in_place_of(&home, listing, locator));
+        let in_place = in_place.collect::<Result<_>>()?;
         let mut listings = manifest.shards.clone();
         if folder.identity() != home.identity() {
             listings.iter_mut().zip(&tars).for_each(|(listing, tar)| listing.url = Some(tar.public_name()));
         }
-        Ok(Self { folder, tars, listings, old: Some((home, manifest)), is_upgrade: true })
+        Ok(Self { folder, tars, in_place, listings, old: Some((home, manifest)), is_upgrade: true })
     }
 
     fn of_tars(tars: Vec<Location>, options: &Options) -> Result<Self> {
@@ -232,7 +248,7 @@ impl IndexJob {
             listing
         };
         let listings = names.into_iter().zip(&tars).map(listing).collect();
-        Ok(Self { folder, tars, listings, old: None, is_upgrade: false })
+        Ok(Self { folder, in_place: vec![None; tars.len()], tars, listings, old: None, is_upgrade: false })
     }
 
     fn index_of(&self, at: usize) -> Location {
@@ -262,7 +278,7 @@ impl IndexJob {
             progress.advance(shard.summary.size);
             return Ok(ShardOutcome { shard, strays: None });
         }
-        let (index, strays) = scan(tar, columns, progress)?;
+        let (index, strays) = scan(tar, self.in_place[at].as_ref(), columns, progress)?;
         ensure!(
             !self.is_upgrade || index.shard.summary.digest == self.listings[at].summary().digest,
             Data,
@@ -277,7 +293,7 @@ impl IndexJob {
             outcomes.iter().enumerate().map(|(at, it)| (self.index_of(at), &it.shard)).collect();
         let listing = |(old, outcome): (&Listing, &ShardOutcome)| {
             let mut listing = Listing::of(old.name.clone(), &outcome.shard);
-            listing.url = old.url.clone();
+            (listing.url, listing.source) = (old.url.clone(), old.source.clone());
             listing
         };
         let listings = self.listings.iter().zip(outcomes).map(listing).collect();
@@ -285,6 +301,7 @@ impl IndexJob {
         if let Some((home, old)) = &self.old {
             manifest.classes = old.classes.clone();
             manifest.tokenizer = old.tokenizer.clone();
+            manifest.source_columns = old.source_columns.clone();
             manifest.layer_of = old.layer_of.filter(|_| old.digest() == manifest.digest());
             if manifest.layer_of.is_some() && home.identity() != self.folder.identity() {
                 let name = format!("{LAYER_SUBSET}{}", old.digest());

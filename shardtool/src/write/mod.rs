@@ -7,6 +7,7 @@ mod folder;
 pub mod index;
 pub(crate) mod layer;
 pub mod pack;
+pub(crate) mod repoint;
 mod shard;
 mod stragglers;
 pub mod tokenizer;

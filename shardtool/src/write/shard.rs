@@ -1,21 +1,27 @@
 //! One shard on its way to storage, and its index.
 
-use std::io::Write;
+use std::io::{Seek, Write};
 
 use loader_base::{Error, Result};
 use loader_core::dataset::shard_columns::chosen_file;
 use loader_format::chosen::{self, Footer};
 use loader_format::describe::{DescribedSample, describe};
+use loader_format::in_place::{self, Placement, Table};
 use loader_format::index::{Builder, Index, IndexedShard, SUFFIX, Summary};
 use loader_format::manifest::ColumnList;
 use loader_format::sample::Layout;
 use loader_format::tar;
 use loader_store::{Location, Upload};
 
+use super::pack::formats::ranged::RangedFile;
+use super::pack::formats::spool::{Spool, Spooled};
+
 /// Whole samples, laid out as they will stand in a tar.
 #[derive(Default)]
 pub struct Block {
     pub bytes: Vec<u8>,
+    /// The bytes that may stay in their source files.
+    pub placements: Vec<Placement>,
     /// Offsets count from the start of the block.
     samples: Vec<DescribedSample>,
     layout: Layout,
@@ -36,6 +42,7 @@ impl Block {
     /// Drops the bytes added since the last sample.
     pub(crate) fn abandon_sample(&mut self) {
         self.bytes.truncate(self.end());
+        self.placements = Placement::within(&self.placements, 0..self.bytes.len() as u64);
     }
 
     /// Adds a sample that was described by itself.
@@ -50,6 +57,8 @@ impl Block {
 pub struct ShardFile {
     location: Location,
     upload: Upload,
+    /// If the shard is in place, this describes the tar, and holds the bytes that must be copied until that is done.
+    in_place: Option<(in_place::Builder, Spool)>,
     index: Builder,
     size: u64,
     sync: bool,
@@ -58,6 +67,22 @@ pub struct ShardFile {
 pub fn index_of(shard: &Location) -> Location {
     let (folder, name) = shard.split();
     folder.join(name + SUFFIX)
+}
+
+fn is_in_place(shard: &Location) -> bool {
+    shard.split().1.ends_with(in_place::SUFFIX)
+}
+
+/// Returns the size of the tar that a shard's file is or stands for, if that file is there.
+pub(crate) fn size_of_tar(shard: &Location) -> Result<Option<u64>> {
+    let size = shard.size()?;
+    let Some(size) = size.filter(|_| is_in_place(shard)) else { return Ok(size) };
+    let file = RangedFile::new(shard, size);
+    let Ok(end) = Table::end(&file.read(0..in_place::HEAD)?) else { return Ok(None) };
+    Ok(Table::decode(&file.read(0..end)?)
+        .ok()
+        .filter(|table| table.file_size() == size)
+        .map(|table| table.size))
 }
 
 /// Writes a shard's columns and then its index, so that a shard with an index is always finished.
@@ -82,9 +107,12 @@ pub(crate) fn stored_index(location: &Location, columns: &[String]) -> Result<Op
 }
 
 impl ShardFile {
+    /// Begins a tar, or the file that stands for one if the location has that suffix.
     pub fn create(location: Location, columns: &[String], sync: bool) -> Result<Self> {
         let upload = Upload::new(&location, sync)?;
-        Ok(Self { location, upload, index: Builder::new(columns), size: 0, sync })
+        let in_place =
+            is_in_place(&location).then(|| (in_place::Builder::default(), Spool::beside(&location)));
+        Ok(Self { location, upload, in_place, index: Builder::new(columns), size: 0, sync })
     }
 
     pub fn size(&self) -> u64 {
@@ -93,13 +121,18 @@ impl ShardFile {
 
     pub fn append(&mut self, block: &Block) -> Result<()> {
         block.samples.iter().try_for_each(|sample| self.index.push(sample, self.size))?;
-        self.write(&block.bytes)
+        self.write(&block.bytes, &block.placements)
     }
 
     /// Writes part of a sample that is too large for a block.
-    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
+    pub fn write(&mut self, bytes: &[u8], placements: &[Placement]) -> Result<()> {
         self.size += bytes.len() as u64;
-        self.upload.write_all(bytes).map_err(|cause| Error::io("write", &self.location, cause))
+        match &mut self.in_place {
+            Some((builder, body)) => {
+                builder.add(bytes, placements, &mut |copied| body.write(copied).map(drop))
+            }
+            None => self.upload.write_all(bytes).map_err(|cause| Error::io("write", &self.location, cause)),
+        }
     }
 
     /// Makes a sample of what has been [written](Self::write).
@@ -108,8 +141,21 @@ impl ShardFile {
     }
 
     pub fn finish(mut self) -> Result<IndexedShard> {
-        self.write(&tar::END_MARKER)?;
+        self.write(&tar::END_MARKER, &[])?;
+        let index = self.index.finish(self.size)?;
+        if let Some((builder, body)) = self.in_place {
+            let ((start, padding), body) = (builder.finish(index.shard.summary.digest), body.finish()?);
+            let write = || {
+                self.upload.write_all(&start)?;
+                if let Some(Spooled { mut file, .. }) = body {
+                    file.rewind()?;
+                    std::io::copy(&mut file, &mut self.upload)?;
+                }
+                self.upload.write_all(&padding)
+            };
+            write().map_err(|cause| Error::io("write", &self.location, cause))?;
+        }
         self.upload.finish()?;
-        save_index(&index_of(&self.location), self.index.finish(self.size)?, self.sync)
+        save_index(&index_of(&self.location), index, self.sync)
     }
 }

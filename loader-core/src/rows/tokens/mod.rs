@@ -123,6 +123,14 @@ fn counts_name(rows: Digest) -> Digest {
 impl TokenRows {
     pub fn new(dataset: Arc<Dataset>, options: &RowOptions) -> Result<Self> {
         options.check()?;
+        if let Method::Packed { .. } = options.method
+            && let Some(advice) = dataset.catalogs().iter().find_map(|catalog| catalog.undivided.as_ref())
+        {
+            return Err(loader_base::error!(
+                Usage,
+                "flat files of tokens do not say where their documents end, which Packed must know; use Windows, or {advice}"
+            ));
+        }
         let corpus = Corpus::open(dataset, options.extension.as_deref())?;
         let (all_tokens, length, digest) = (corpus.tokens(), options.length, options.digest(&corpus));
         ensure!(all_tokens < MAX_TOKENS, Data, "there may be at most 2**48 tokens, not {all_tokens}");

@@ -76,6 +76,11 @@ class Boxes(_Places):
         }
         super().__init__(ext, path, like, options, default)
 
+    def _enter(self, column: str) -> None:
+        super()._enter(column)
+        if self._labels is not None and self._labels.lower().rpartition(".")[2] not in _MEMBER_ENDINGS:
+            self._labels = f"{column}.{self._labels}"
+
     def _declare(self, name: str, context: Context) -> dict[str, Declaration]:
         def of_kept_boxes(codec: str, extensions: list[str], path: str | None) -> Declaration:
             # A sample with no boxes may lack the member.

@@ -91,6 +91,10 @@ class NativeField(Field):
         self._missing = "error" if default is REQUIRED else missing
         self._path = path
 
+    def _enter(self, column: str) -> None:
+        """Makes the field's paths count from this value of its JSON member."""
+        self._path = column if self._path is None else f"{column}.{self._path}"
+
     def _column(self, codec: Mapping[str, Any] | Callback, output: Output, **more: Any) -> Declaration:
         """Returns a column that is made from this field's member."""
         own = {"extensions": self._extensions, "path": self._path, "missing": self._missing}

@@ -15,7 +15,9 @@ def checked_fields(fields: Mapping[str, Field] | None) -> dict[str, Field] | Non
     if fields is None:
         return None
     if not isinstance(fields, Mapping):
-        raise TypeError(f'fields must be a dict such as {{"label": sl.Int("cls")}}, not {fields!r}')
+        raise TypeError(
+            f'fields must be a dict such as {{"label": sl.Int("cls")}}, or "auto", not {fields!r}'
+        )
     for name, field in fields.items():
         if not isinstance(name, str) or not isinstance(field, Field):
             raise TypeError(

@@ -23,8 +23,10 @@ from .._stages.stage import Delivery, Stage
 from .._stages.transform import Functions, OnThread, Transformer
 from .._stages.workers import InWorkers
 from .._stats import CheckpointClock, Stats
+from .auto_fields import auto_fields
 from .fields import check_fields_suit, checked_fields, refuse_conflicting_classes
 from .iteration import Iteration
+from .named_columns import with_columns_found
 from .samplers import BatchSampler, Sampler
 
 _loaders: "weakref.WeakSet[Loader]" = weakref.WeakSet()
@@ -50,9 +52,10 @@ class Loader(checks.FixedArguments):
     It then goes on where it stood.
 
     Args:
-        data: A path or URL of shards, a `Dataset`, `Packed`, `Windows` or a `Blend`.
+        data: A path or URL of shards, Parquet or tokens, a `Dataset`, `Packed`, `Windows` or a `Blend`.
         batch_size: The rows of one rank's batch, or under a budget the most.
-        fields: What to decode, by name. Without it, each extension is a `Bytes` field.
+        fields: What to decode, by name. Without it, each extension is a `Bytes` field. "auto" gives each
+            member or column its natural field, and logs the dict that it has chosen.
         shuffle: True draws at random from about 1,024 parts of the dataset, in long reads. "full" is a
             uniform permutation, for local NVMe.
         seed: With the epoch, it decides the order and all augmentation.
@@ -88,7 +91,7 @@ class Loader(checks.FixedArguments):
         data: Readable | Source,
         batch_size: int,
         *,
-        fields: Mapping[str, Field] | None = None,
+        fields: Mapping[str, Field] | Literal["auto"] | None = None,
         shuffle: bool | Literal["full"] = False,
         seed: int = 0,
         drop_last: bool = False,
@@ -114,10 +117,9 @@ class Loader(checks.FixedArguments):
         if not isinstance(buckets, Buckets | None):
             raise TypeError(f'buckets must be such as sl.Buckets("seconds"), not {buckets!r}')
         self._buckets = buckets._options if buckets else None
-        self._fields = checked_fields(fields)
+        self._fields = None if fields == "auto" else checked_fields(fields)
         self._functions = Functions(transform, collate_fn, batch_transform)
         self._workers = checks.integer("num_workers", num_workers, 0, 1024)
-        self._arguments["fields"] = fields and dict(fields)
         self._max_skipped = checks.real("max_skipped", max_skipped)
         if not 0 <= self._max_skipped <= 1:
             raise ValueError(f"max_skipped is a share of the samples, from 0 to 1, not {max_skipped!r}")
@@ -140,7 +142,12 @@ class Loader(checks.FixedArguments):
         self._placement = rank, world_size, group
         find_split(*self._placement)
         self._dataset = as_readable(data)
-        if self._fields is None and self._dataset._data.token_row:
+        if fields == "auto":
+            self._fields = auto_fields(self._dataset)
+        self._arguments["fields"] = self._fields
+        if self._fields is not None:
+            self._fields = with_columns_found(self._fields, self._dataset._data.layouts())
+        elif self._dataset._data.token_row:
             self._fields = {"tokens": Tokens()}
         check_fields_suit(self._fields or {}, self._dataset)
         if self._checks_classes:

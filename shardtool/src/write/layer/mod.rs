@@ -230,7 +230,7 @@ impl Join<'_> {
         })?;
         self.report.table_columns = table_columns;
         Ok(SpooledSource {
-            file: spool.finish()?.map(|(file, _)| file),
+            file: spool.finish()?.map(|spooled| spooled.file),
             by_hash: self.on_disk(sorter.finish())?,
         })
     }

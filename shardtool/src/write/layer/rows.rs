@@ -185,12 +185,12 @@ impl<'a> RowReader<'a> {
                 Cell::Value(value) => (value, None),
                 Cell::Numbers(value, dtype) => (value, Some(dtype)),
                 // Some writers do not mark their strings as text.
-                Cell::Blob(bytes, _) if column == roles.key || Some(&column) == roles.text.as_ref() => {
+                Cell::Blob(bytes, ..) if column == roles.key || Some(&column) == roles.text.as_ref() => {
                     let string =
                         String::from_utf8(bytes).map_err(|_| error!(Data, "its {column} is not text"))?;
                     (string.into(), None)
                 }
-                Cell::Blob(bytes, extension) => {
+                Cell::Blob(bytes, extension, _) => {
                     let known = sniff(&bytes).or(bytes.starts_with(npy::MAGIC).then_some("npy"));
                     let extension = extension.as_deref().or(known).unwrap_or("bin");
                     let outcome = add(format!("{}.{extension}", member_name(&column)), bytes);

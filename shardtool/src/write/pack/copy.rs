@@ -9,10 +9,12 @@ use loader_base::progress::Progress;
 use loader_base::sync::Mutex;
 use loader_base::{Error, Kind, Result, error, interrupt, parallel, text};
 use loader_format::describe::SampleScan;
+use loader_format::in_place::Placement;
 use loader_format::index::{Entry, IndexedShard};
 use loader_format::{Crc, name, tar};
 use loader_store::{Reader, local};
 
+use super::formats::spool::Spooled;
 use super::input::{File, Input, Origin};
 use super::plan::{Plan, PlannedSample};
 use super::{Options, Packed};
@@ -49,8 +51,7 @@ pub fn write(
             let reused = spare.lock().pop().filter(|bytes| bytes.capacity() as u64 >= size);
             block.bytes = reused.map_or_else(|| loader_base::ring::reserved(size), Ok)?;
             for sample in samples {
-                match copy_sample(plan, sample, &mut block.bytes)
-                    .and_then(|()| block.end_sample(&options.columns))
+                match copy_sample(plan, sample, &mut block).and_then(|()| block.end_sample(&options.columns))
                 {
                     Ok(()) => {}
                     Err(fault) if is_about_a_file(&fault, &plan.input) => {
@@ -121,7 +122,12 @@ pub(crate) fn blocks<T>(
 pub trait Sink {
     fn begin_member(&mut self, name: &[u8], size: u64) -> Result<()>;
 
-    fn put(&mut self, bytes: &[u8]) -> Result<()>;
+    /// Adds bytes, of which `placements` say where they are in their source.
+    fn put_placed(&mut self, bytes: &[u8], placements: &[Placement]) -> Result<()>;
+
+    fn put(&mut self, bytes: &[u8]) -> Result<()> {
+        self.put_placed(bytes, &[])
+    }
 
     /// Copies all of `from`, and says how much that was.
     fn drain(&mut self, from: &mut impl Read, failed: impl Fn(std::io::Error) -> Error) -> Result<u64>;
@@ -132,32 +138,33 @@ pub trait Sink {
     }
 }
 
-impl Sink for Vec<u8> {
+impl Sink for Block {
     fn begin_member(&mut self, name: &[u8], size: u64) -> Result<()> {
-        tar::write_header(self, name, size);
+        tar::write_header(&mut self.bytes, name, size);
         Ok(())
     }
 
-    fn put(&mut self, bytes: &[u8]) -> Result<()> {
-        self.extend_from_slice(bytes);
+    fn put_placed(&mut self, bytes: &[u8], placements: &[Placement]) -> Result<()> {
+        Placement::append(&mut self.placements, self.bytes.len() as u64, placements);
+        self.bytes.extend_from_slice(bytes);
         Ok(())
     }
 
     fn drain(&mut self, from: &mut impl Read, failed: impl Fn(std::io::Error) -> Error) -> Result<u64> {
-        from.read_to_end(self).map(|count| count as u64).map_err(failed)
+        from.read_to_end(&mut self.bytes).map(|count| count as u64).map_err(failed)
     }
 
     /// Appends a file of a known size. `read_to_end` would make several small reads to find that size.
     fn file(&mut self, file: &fs::File, size: u64, failed: impl Fn(std::io::Error) -> Error) -> Result<u64> {
-        let start = self.len();
-        while ((self.len() - start) as u64) < size {
-            match rustix::io::read(file, rustix::buffer::spare_capacity(self)) {
+        let start = self.bytes.len();
+        while ((self.bytes.len() - start) as u64) < size {
+            match rustix::io::read(file, rustix::buffer::spare_capacity(&mut self.bytes)) {
                 Ok(0) => break,
                 Ok(_) | Err(rustix::io::Errno::INTR) => {}
                 Err(cause) => return Err(failed(cause.into())),
             }
         }
-        Ok((self.len() - start) as u64)
+        Ok((self.bytes.len() - start) as u64)
     }
 }
 
@@ -198,12 +205,12 @@ impl Sink for Direct<'_> {
         Ok(())
     }
 
-    fn put(&mut self, bytes: &[u8]) -> Result<()> {
+    fn put_placed(&mut self, bytes: &[u8], placements: &[Placement]) -> Result<()> {
         interrupt::check()?;
         self.crc.update(bytes);
         self.scan.update(bytes);
         self.progress.advance(bytes.len() as u64);
-        self.shard.write(bytes)
+        self.shard.write(bytes, placements)
     }
 
     fn drain(&mut self, from: &mut impl Read, failed: impl Fn(std::io::Error) -> Error) -> Result<u64> {
@@ -247,15 +254,17 @@ fn probe(input: &Input, file: &File) -> Result<()> {
     Ok(())
 }
 
-pub(crate) fn read_spooled(spool: &fs::File, range: Range<u64>) -> Result<Vec<u8>> {
+pub(crate) fn read_spooled(spool: &Spooled, range: Range<u64>) -> Result<Vec<u8>> {
     let mut bytes = vec![0; (range.end - range.start) as usize];
-    local::read_at(spool, "the temporary file".as_ref(), &mut bytes, range.start)?;
+    local::read_at(&spool.file, "the temporary file".as_ref(), &mut bytes, range.start)?;
     Ok(bytes)
 }
 
-pub(crate) fn copy_spooled(spool: &fs::File, range: Range<u64>, sink: &mut impl Sink) -> Result<()> {
-    let mut starts = range.clone().step_by(BLOCK as usize);
-    starts.try_for_each(|start| sink.put(&read_spooled(spool, start..range.end.min(start + BLOCK))?))
+pub(crate) fn copy_spooled(spool: &Spooled, range: Range<u64>, sink: &mut impl Sink) -> Result<()> {
+    range.clone().step_by(BLOCK as usize).try_for_each(|start| {
+        let piece = start..range.end.min(start + BLOCK);
+        sink.put_placed(&read_spooled(spool, piece.clone())?, &Placement::within(&spool.placements, piece))
+    })
 }
 
 fn copy_file(input: &Input, file: &File, sink: &mut impl Sink) -> Result<()> {
@@ -279,7 +288,7 @@ fn copy_file(input: &Input, file: &File, sink: &mut impl Sink) -> Result<()> {
                 == file.size
         }
         (Origin::Spooled { offset }, _) => {
-            let (spool, _) = input.spool.as_ref().expect("spooled files have a spool");
+            let spool = input.spool.as_ref().expect("spooled files have a spool");
             copy_spooled(spool, offset..offset + file.size, sink)?;
             true
         }

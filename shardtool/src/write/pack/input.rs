@@ -8,20 +8,19 @@ use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 use loader_base::progress::Progress;
 use loader_base::{Result, ensure, error, parallel, text};
 use loader_core::dataset::source::{self, Item};
-use loader_core::dataset::splits;
+use loader_core::dataset::splits::{self, Split};
 use loader_core::dataset::stream::{self, StreamedShard};
 use loader_format::index::SUFFIX;
-use loader_format::manifest::{Listing, Manifest, Tokenizer};
+use loader_format::manifest::{Listing, Manifest, SourceColumn, Tokenizer};
 use loader_format::name::{base_start, is_junk};
-use loader_store::{Listed, Location, Locator, Object, local};
+use loader_store::{InPlaceTar, Listed, Location, Locator, Object, local};
 use serde::{Deserialize, Serialize};
 
 use super::formats::pieces::Sources;
-use super::formats::spool::Spool;
+use super::formats::spool::{Spool, Spooled};
 use super::formats::{Format, Gatherer, NamedFile, megatron};
 use super::plan::PlannedSample;
-use super::split::{self, Split};
-use super::{Labels, Options, Packed};
+use super::{Labels, Options, Packed, in_place, split};
 use crate::review::verify::verify_shards;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -74,14 +73,14 @@ pub struct Input {
     pub root: Location,
     pub files: Vec<File>,
     pub containers: Vec<Container>,
-    /// A temporary file, and the checksum of all that it holds.
-    pub spool: Option<(std::fs::File, u32)>,
+    pub spool: Option<Spooled>,
     /// The folders right under the root, empty ones too.
     pub top_folders: Vec<Vec<u8>>,
     /// The names of classes that the source has already numbered.
     pub classes: Option<Vec<String>>,
     /// The tokenizer of shards that are packed again.
     pub tokenizer: Option<Tokenizer>,
+    pub source_columns: Vec<SourceColumn>,
     /// The chosen columns that the source has.
     pub columns: Vec<String>,
     /// Whether a manifest vouches that the source is WebDataset shards.
@@ -106,6 +105,7 @@ impl Input {
             top_folders: Vec::new(),
             classes: None,
             tokenizer: None,
+            source_columns: Vec::new(),
             columns: Vec::new(),
             is_sharded: false,
             has_records: false,
@@ -189,7 +189,7 @@ impl Filter {
 }
 
 /// Finds a Megatron dataset by the prefix that its two files' names share, which is how Megatron names it.
-fn megatron_by_prefix(source: &str) -> Option<String> {
+pub(crate) fn megatron_by_prefix(source: &str) -> Option<String> {
     let prefix = Location::local(source.as_ref()).ok()?;
     let is_prefix = !prefix.path()?.exists() && megatron::file_of(&prefix, megatron::INDEX).path()?.is_file();
     is_prefix.then(|| megatron::file_of(&prefix, megatron::TOKENS).to_string())
@@ -203,11 +203,21 @@ struct Lister<'a> {
     progress: &'a dyn Progress,
     /// Whether the files of one split have been picked out.
     is_split_chosen: bool,
+    /// The source's shards that are in place, by their identities.
+    in_place: HashMap<String, InPlaceTar>,
+}
+
+/// What is packed.
+pub enum Named<'a> {
+    /// A source as the user wrote it.
+    Text(&'a str),
+    /// Files under a folder that have been chosen already.
+    Files(&'a Location, &'a [NamedFile]),
 }
 
 /// Lists the files of `source` that are to be packed into `destination`.
 pub fn list(
-    source: &str,
+    source: &Named<'_>,
     destination: &Location,
     locator: &mut Locator,
     options: &Options,
@@ -215,7 +225,13 @@ pub fn list(
     progress: &dyn Progress,
 ) -> Result<Input> {
     let filter = &Filter::new(&options.include, &options.exclude)?;
-    Lister { destination, options, filter, packed, progress, is_split_chosen: false }.list(source, locator)
+    let in_place = HashMap::default();
+    let mut lister =
+        Lister { destination, options, filter, packed, progress, is_split_chosen: false, in_place };
+    match *source {
+        Named::Text(source) => lister.list(source, locator),
+        Named::Files(root, files) => lister.gather(root.clone(), files.into()),
+    }
 }
 
 impl Lister<'_> {
@@ -302,7 +318,9 @@ impl Lister<'_> {
             let named: HashMap<_, _> = names.iter().zip(&files).collect();
             let listed: Vec<_> =
                 manifest.shards.iter().filter_map(|it| Some((it, (*named.get(&it.name)?).clone()))).collect();
-            self.verify(&root, &listed)?;
+            if !listed.is_empty() {
+                self.verify(&root, &listed, locator)?;
+            }
             if listed.len() == files.len() {
                 return self.gather_shards(root, &manifest, listed);
             }
@@ -317,10 +335,23 @@ impl Lister<'_> {
     }
 
     /// Verifies shards before they are copied, because copied damage would get a new checksum and never be noticed.
-    fn verify(&self, folder: &Location, shards: &[(&Listing, Location)]) -> Result<()> {
+    fn verify(
+        &mut self,
+        folder: &Location,
+        shards: &[(&Listing, Location)],
+        locator: &mut Locator,
+    ) -> Result<()> {
+        if self.options.in_place {
+            return Err(in_place::unsuitable("shards"));
+        }
+        for (listing, file) in shards {
+            self.in_place
+                .extend(source::in_place_of(folder, listing, locator)?.map(|tar| (file.identity(), tar)));
+        }
         let listed = shards.iter().map(|(listing, tar)| StreamedShard {
             origin: stream::Origin::File(tar.clone()),
             has_chosen_columns: false,
+            form: self.in_place.get(&tar.identity()).cloned().into(),
             listed: Some((listing.summary(), folder.join(format!("{}{SUFFIX}", listing.name)))),
         });
         let verified = verify_shards(&listed.collect::<Vec<_>>(), false, self.progress)?;
@@ -332,7 +363,7 @@ impl Lister<'_> {
     fn sharded(&mut self, folder: &Location, manifest: Manifest, locator: &mut Locator) -> Result<Input> {
         let shard = |listing| Ok((listing, source::tar_of(folder, listing, locator)?));
         let shards: Vec<_> = manifest.shards.iter().map(shard).collect::<Result<_>>()?;
-        self.verify(folder, &shards)?;
+        self.verify(folder, &shards, locator)?;
         self.gather_shards(folder.clone(), &manifest, shards)
     }
 
@@ -348,7 +379,8 @@ impl Lister<'_> {
         let chosen = manifest.columns.chosen.iter().filter(|(_, column)| column.is_some());
         let columns = chosen.map(|(name, _)| name.clone()).collect();
         let (classes, tokenizer) = (manifest.classes.clone(), manifest.tokenizer.clone());
-        Ok(Input { classes, tokenizer, columns, is_sharded: true, ..input })
+        let source_columns = manifest.source_columns.clone();
+        Ok(Input { classes, tokenizer, source_columns, columns, is_sharded: true, ..input })
     }
 
     fn folder(&mut self, root: &Location, locator: &mut Locator) -> Result<Input> {
@@ -386,6 +418,9 @@ impl Lister<'_> {
             "the shards need a folder of their own, not {root}"
         );
         if format == Format::Files {
+            if self.options.in_place {
+                return Err(in_place::unsuitable(format_args!("the loose files of {root}")));
+            }
             return Ok(Input {
                 files: tree.files.into_iter().map(File::from).collect(),
                 top_folders: tree.top_folders,
@@ -459,20 +494,27 @@ impl Lister<'_> {
             Format::Mds => true,
             _ => !matches(&self.filter.exclude, name.as_bytes()),
         });
-        let split_of = |(_, _, name): &NamedFile| splits::of_file(name);
-        self.is_split_chosen = split::choose(&mut containers, split_of, self.options.split)?;
+        self.is_split_chosen =
+            split::choose(&mut containers, |(_, _, name)| splits::name_of(name), self.options)?;
         if self.options.split.is_none() {
             split::refuse_held_out(containers.iter().map(|(_, _, name)| name.as_str()))?;
         }
         self.packed.excluded += (before - containers.len()) as u64;
         join_pairs(&mut containers);
+        if self.options.in_place {
+            in_place::check_files(&containers, self.options)?;
+        }
 
         self.progress.begin("reading", 0);
         let mut gatherer =
             Gatherer::new(root.clone(), &containers, self.destination, self.options, self.progress);
+        gatherer.in_place = std::mem::take(&mut self.in_place);
         if has_tokens || (!containers.is_empty() && containers.iter().all(|(_, format, _)| format.has_rows()))
         {
-            let sources = Sources::cut(&containers, self.options, &Spool::beside(self.destination))?;
+            let mut sources = Sources::cut(&containers, self.options, &Spool::beside(self.destination))?;
+            if self.options.in_place {
+                in_place::prepare(&mut sources, &containers, self.options)?;
+            }
             // Joining labels takes a list of all samples.
             let is_large =
                 sources.size() > self.options.buffer_size() && matches!(self.options.labels, Labels::None);
@@ -484,6 +526,7 @@ impl Lister<'_> {
                     ..Input::new(root)
                 });
             }
+            self.progress.begin("reading", sources.size());
             gatherer.read_rows(sources)?;
         } else {
             gatherer.read_all()?;
@@ -498,7 +541,7 @@ impl Lister<'_> {
 }
 
 /// Replaces the two files of each Megatron dataset with one entry, the file of tokens.
-fn join_pairs(files: &mut Vec<NamedFile>) {
+pub(crate) fn join_pairs(files: &mut Vec<NamedFile>) {
     let mut seen = HashSet::default();
     files.retain_mut(|(location, format, name)| {
         if *format != Format::Megatron {

@@ -4,16 +4,17 @@
 //! The plan lists every sample (`planned`), or for text, tokens and very many rows only pieces of files (`piles`).
 
 mod copy;
-pub(super) mod formats;
+pub(crate) mod formats;
 pub(super) mod group;
-pub(super) mod input;
+mod in_place;
+pub(crate) mod input;
 mod labels;
 mod piles;
 mod plan;
 mod planned;
 mod split;
 mod streams;
-mod surprises;
+pub(crate) mod surprises;
 pub(super) mod table;
 mod tasks;
 mod tokens;
@@ -23,19 +24,21 @@ use std::sync::Arc;
 
 use loader_base::progress::Progress;
 use loader_base::{Error, Result, ensure, error, text};
-use loader_format::chosen;
+pub use loader_core::dataset::splits::Split;
+use loader_format::{Digester, chosen};
 use loader_store::net::{self, Net};
 use loader_store::{Location, Locator};
 use serde::Serialize;
 
 pub(crate) use self::formats::Format;
 pub use self::group::Keys;
+pub(crate) use self::in_place::stored_root;
+use self::input::Named;
 pub(crate) use self::labels::LabelReport;
 pub use self::labels::Labels;
 pub(crate) use self::labels::classes::ClassOptions;
 use self::piles::PiledPack;
 use self::planned::PlannedPack;
-pub use self::split::Split;
 pub(crate) use self::table::TableOptions;
 pub use self::tasks::{Task, Written};
 pub use self::tokens::TokenOptions;
@@ -49,6 +52,10 @@ pub struct Options {
     pub shard_size: u64,
     /// `None` keeps the files in the order of their names.
     pub seed: Option<u64>,
+    /// Whether large values stay in their source files. The samples then keep their order, whatever the seed.
+    pub in_place: bool,
+    /// A pack in place is refused if it would copy more than this.
+    pub most_copied: Option<u64>,
     /// About how much of a source that must be copied is shuffled at once. `None` is the default.
     pub shuffle_buffer: Option<u64>,
     pub tokens: TokenOptions,
@@ -101,6 +108,8 @@ impl Default for Options {
         Self {
             shard_size: super::DEFAULT_SHARD_SIZE,
             seed: Some(0),
+            in_place: false,
+            most_copied: None,
             shuffle_buffer: None,
             tokens: TokenOptions::default(),
             labels: Labels::None,
@@ -181,6 +190,9 @@ pub struct Packed {
     pub samples: u64,
     pub shards: u64,
     pub bytes: u64,
+    /// The bytes that the destination holds, if the shards are in place.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stored_bytes: Option<u64>,
     pub classes: Option<usize>,
     /// Shards that an earlier run had finished.
     pub kept_shards: u64,
@@ -250,15 +262,29 @@ impl PackJob {
         source: &str,
         folder: &Location,
         locator: &mut Locator,
+        options: Options,
+        progress: &dyn Progress,
+    ) -> Result<Self> {
+        Self::of(&Named::Text(source), folder, locator, options, progress)
+    }
+
+    pub(crate) fn of(
+        source: &Named<'_>,
+        folder: &Location,
+        locator: &mut Locator,
         mut options: Options,
         progress: &dyn Progress,
     ) -> Result<Self> {
+        options.seed.take_if(|_| options.in_place);
         ensure!(options.shard_size > 0, Usage, "the shard size must be more than 0");
         ensure!(options.buffer_size() > 0, Usage, "the shuffle buffer must be more than 0");
         super::warn_of_shard_size(options.shard_size);
         let (_net, mut packed) = (net::lease(), Packed::default());
         Destination::check(folder, options.overwrite)?;
         let mut input = input::list(source, folder, locator, &options, &mut packed, progress)?;
+        let root = options.in_place.then(|| stored_root(&input.root, folder, locator)).transpose()?;
+        let shown =
+            if let Named::Text(text) = source { loader_store::redact(text) } else { input.root.to_string() };
         if !input.has_tokens {
             options.check_columns_exist(&input)?;
         }
@@ -274,21 +300,16 @@ impl PackJob {
             Work::Planned(pack) => pack.plan.samples.is_empty(),
             Work::Piled(pack) => pack.is_empty(),
         };
-        ensure!(
-            !is_empty,
-            Data,
-            "there is nothing to pack in {}; check the path and any filters",
-            loader_store::redact(source)
-        );
+        ensure!(!is_empty, Data, "there is nothing to pack in {shown}; check the path and any filters");
         let mut job = Self { work, options, packed, destination: None, _net };
         if !job.options.dry_run {
-            job.begin(folder)?;
+            job.begin(folder, root)?;
         }
         Ok(job)
     }
 
-    /// Claims the destination, and finds what earlier runs have left there.
-    fn begin(&mut self, folder: &Location) -> Result<()> {
+    /// Claims the destination, and finds what earlier runs have left there. Shards in place refer to files under `root`.
+    fn begin(&mut self, folder: &Location, root: Option<String>) -> Result<()> {
         let options = &self.options;
         let mode = WriteMode {
             overwrite: options.overwrite,
@@ -300,7 +321,10 @@ impl PackJob {
             Work::Planned(pack) => pack.plan.digest(),
             Work::Piled(pack) => pack.digest(options),
         };
-        let destination = self.destination.insert(Destination::begin(folder, digest, mode)?);
+        let digest =
+            root.as_ref().map_or(digest, |root| Digester::default().digest(digest).bytes(root).finish());
+        let destination =
+            self.destination.insert(Destination::begin(folder, digest, mode)?.referring_to(root));
         match &mut self.work {
             Work::Planned(pack) => pack.resume(destination, options, &mut self.packed),
             Work::Piled(pack) => pack.resume(destination, options.share, &mut self.packed),
@@ -365,6 +389,7 @@ impl PackJob {
         let Self { work, options, mut packed, mut destination, _net } = self;
         // A part keeps its lock until it has ended.
         let to_publish = destination.take_if(|_| !matches!(options.share, Share::Part(..)));
+        let in_place = to_publish.as_ref().filter(|it| it.is_in_place()).map(|it| it.folder().clone());
         match (work, to_publish.as_ref().or(destination.as_ref())) {
             (Work::Planned(pack), None) => pack.count(&mut packed),
             (Work::Planned(mut pack), Some(destination)) => {
@@ -372,6 +397,13 @@ impl PackJob {
                 pack.finish(to_publish, &mut packed)?;
             }
             (Work::Piled(pack), _) => pack.finish(to_publish, &mut packed, progress)?,
+        }
+        if let Some(folder) = in_place {
+            let files = folder
+                .list(false)?
+                .into_iter()
+                .filter(|file| super::folder::is_ours(&text::name(&file.name)));
+            packed.stored_bytes = Some(files.map(|file| file.size).sum());
         }
         Ok(packed)
     }

@@ -5,6 +5,7 @@ use std::ops::Range;
 use foldhash::HashMap;
 use loader_base::random::{Key, Purpose};
 use loader_base::{Error, Result, ensure, error, text};
+use loader_format::in_place::Placement;
 use loader_format::{Digest, Digester, name, tar};
 
 use super::input::{File, Input, Origin};
@@ -196,7 +197,11 @@ impl Plan {
         let mut digester = Digester::default();
         digester
             .bytes(self.input.root.identity())
-            .number(self.input.spool.as_ref().map_or(0, |(_, crc)| (*crc).into()));
+            .number(self.input.spool.as_ref().map_or(0, |spool| spool.crc.into()));
+        for Placement { source, reference, .. } in self.input.spool.iter().flat_map(|spool| &spool.placements)
+        {
+            digester.number(source.size).number(reference.stored().start);
+        }
         for container in &self.input.containers {
             digester.number(container.changed.unwrap_or(0) as u64);
         }

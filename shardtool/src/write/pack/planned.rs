@@ -142,7 +142,12 @@ impl PlannedPack {
         let Plan { labels, input, .. } = self.plan;
         destination.publish(
             &shards,
-            Description { classes: labels.classes, tokenizer: input.tokenizer, ..Description::default() },
+            Description {
+                classes: labels.classes,
+                tokenizer: input.tokenizer,
+                source_columns: input.source_columns,
+                ..Description::default()
+            },
         )
     }
 }

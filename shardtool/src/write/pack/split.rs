@@ -2,71 +2,25 @@
 
 use std::collections::BTreeSet;
 
-use loader_base::{Result, ensure, error, text};
-use loader_core::dataset::splits;
+use loader_base::{Result, error, text};
+use loader_core::dataset::splits::{self, Split, TRAIN};
 
 use super::Options;
 use super::input::{File, Input};
 use super::labels::Labels;
 
-const TRAIN: &str = "train";
-
-/// What `--split` asks for.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Split {
-    One(&'static str),
-    /// Every file, whatever its name says.
-    All,
-}
-
-impl Split {
-    pub fn parse(word: &str) -> Result<Self> {
-        let split = if word == "all" { Some(Self::All) } else { splits::of_word(word).map(Self::One) };
-        split.ok_or_else(|| {
-            error!(Usage, "give train, validation, test or all; --include chooses by other names")
-        })
-    }
-}
-
-/// Keeps the items of the chosen split, and says whether that was needed and possible.
-///
-/// With no choice, items of several splits are refused.
+/// Keeps the items of the split that `--split` names, and returns whether their names allowed that.
 pub fn choose<T>(
     items: &mut Vec<T>,
-    split_of: impl Fn(&T) -> Option<&'static str>,
-    choice: Option<Split>,
+    split_of: impl Fn(&T) -> Option<&str>,
+    options: &Options,
 ) -> Result<bool> {
-    let found = splits::listed(items.iter().map(&split_of));
-    match choice {
-        None => ensure!(
-            found.len() < 2,
-            Usage,
-            "the source holds the splits {}; choose one with --split {}, or pack them as one dataset with --split all",
-            found.join(", "),
-            found[0]
-        ),
-        Some(Split::One(split)) if !found.is_empty() => {
-            ensure!(
-                found.contains(&split),
-                Usage,
-                "the source has no split {split}, only {}",
-                found.join(", ")
-            );
-            items.retain(|item| split_of(item) == Some(split));
-            return Ok(true);
-        }
-        Some(_) => {}
-    }
-    Ok(false)
+    splits::choose(items, split_of, options.split.as_ref(), &|split| format!("--split {split}"))
 }
 
 /// Refuses a file of the validation or test split beside files whose names tell no split.
-pub(crate) fn refuse_held_out<'a>(mut names: impl Iterator<Item = &'a str> + Clone) -> Result<()> {
-    let held_out =
-        names.clone().find_map(|it| Some((it, splits::of_file(it).filter(|&split| split != TRAIN)?)));
-    let Some(((name, split), other)) = held_out.zip(names.find(|it| splits::of_file(it).is_none())) else {
-        return Ok(());
-    };
+pub(crate) fn refuse_held_out<'a>(names: impl Iterator<Item = &'a str> + Clone) -> Result<()> {
+    let Some((name, split, other)) = splits::held_out(names) else { return Ok(()) };
     Err(error!(
         Usage,
         "{name} is named for the {split} split, and {other} is not; leave it out with --exclude, or pack them as \
@@ -110,11 +64,11 @@ pub(crate) fn choose_files(input: &mut Input, options: &Options) -> Result<bool>
     if options.split.is_none() && 2 * in_splits <= input.files.len() {
         return Ok(false);
     }
-    let follows_training = matches!(options.split, Some(Split::One(split)) if split != TRAIN)
+    let follows_training = matches!(&options.split, Some(Split::One(split)) if split != TRAIN)
         && has_classes
         && !options.classes.renumbers();
     let trained = if follows_training { classes_of(input, TRAIN)? } else { BTreeSet::new() };
-    if !choose(&mut input.files, |file| Some(split_folder(&file.name)?.0), options.split)? {
+    if !choose(&mut input.files, |file| Some(split_folder(&file.name)?.0), options)? {
         return Ok(false);
     }
     let mut classes = input.files.iter().filter_map(|file| folder_in_split(&file.name));

@@ -1,8 +1,10 @@
 //! Finds folders that would pack into another dataset than their owner is likely to expect.
 
+use std::collections::BTreeSet;
+
 use foldhash::HashMap;
 use loader_base::{Result, ensure, text};
-use loader_core::dataset::source;
+use loader_core::dataset::{source, splits};
 use loader_fields::image;
 use loader_format::measure::{SOUNDS, VIDEOS};
 use memchr::memchr;
@@ -34,7 +36,34 @@ pub fn check(input: &Input, samples: &[PlannedSample], options: &Options) -> Res
     }
     warn_of_strays(input, samples, options);
     warn_of_nested_tars(input);
+    point_out_labels(input, samples, options);
     Ok(())
+}
+
+/// Points out `--labels folder` if every sample is one image, sound or video, and they lie in several folders.
+fn point_out_labels(input: &Input, samples: &[PlannedSample], options: &Options) {
+    let is_bare = |sample: &PlannedSample| matches!(input.files_of(sample), [only] if is_medium(only));
+    if !matches!(options.labels, Labels::None) || options.join || !samples.iter().all(is_bare) {
+        return;
+    }
+    if let Some(folders) = class_folders(input.files.iter().map(|file| &*file.name)) {
+        let top = text::name(split_key(&input.files[0]).0);
+        let split = splits::of_folder(&top).filter(|_| options.split.is_none()).map(|it| format!(" --split {it}"));
+        let split = split.unwrap_or_default();
+        log::warn!("the samples get no labels; if the folders {folders} are classes, add --labels folder{split}");
+    }
+}
+
+/// Lists the first few folders that these files are in, if they look like one folder for each class.
+pub(crate) fn class_folders<'a>(names: impl Iterator<Item = &'a [u8]>) -> Option<String> {
+    let mut folders = BTreeSet::new();
+    for name in names {
+        let top = || Some(&name[..memchr(b'/', name)?]);
+        folders.insert(super::split::folder_in_split(name).or_else(top)?);
+    }
+    let is_class = |folder: &&[u8]| splits::of_folder(&text::name(folder)).is_none();
+    (folders.len() > 1 && folders.iter().all(is_class))
+        .then(|| text::first_few(folders.into_iter().map(text::name)))
 }
 
 /// Warns if every sample is a tar. ImageNet's training archive, for example, holds a tar for each class.

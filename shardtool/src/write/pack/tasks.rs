@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use loader_base::{Result, process};
 use loader_format::index::IndexedShard;
-use loader_store::{Location, Locator, Object, net};
+use loader_store::{InPlaceTar, Location, Locator, Object, net};
 use serde::{Deserialize, Serialize};
 
 use super::formats::spool::Spool;
@@ -51,7 +51,7 @@ pub struct ShardTask {
     targets: Vec<(usize, String)>,
     root: String,
     files: Vec<File>,
-    containers: Vec<(String, Option<i64>)>,
+    containers: Vec<(String, Option<i64>, Option<InPlaceTar<String>>)>,
     samples: Vec<PlannedSample>,
     shards: Vec<PlannedShard>,
     labels: Vec<Added>,
@@ -63,7 +63,10 @@ pub struct ShardTask {
 impl ShardTask {
     pub(super) fn new(plan: &Plan, numbers: &[usize], destination: &Destination, options: &Options) -> Self {
         let Plan { input, labels, samples, shards, .. } = plan.extract(numbers);
-        let container = |it: &Container| (it.object.location.private_name(), it.changed);
+        let container = |Container { object, changed }: &Container| {
+            let in_place = object.in_place().map(|it| it.tar.with_root(it.tar.root.private_name()));
+            (object.location.private_name(), *changed, in_place)
+        };
         Self {
             folder: destination.folder().private_name(),
             targets: numbers.iter().map(|&it| (it, destination.location(it).private_name())).collect(),
@@ -82,8 +85,10 @@ impl ShardTask {
     fn run(self, locator: &mut Locator) -> Result<Written> {
         let targets: Vec<Location> =
             self.targets.iter().map(|(_, it)| locator.parse(it)).collect::<Result<_>>()?;
-        let container = |(name, changed): &(String, _)| {
-            Ok(Container { object: Arc::new(Object::new(locator.parse(name)?, None)), changed: *changed })
+        let container = |(name, changed, in_place): &(String, _, Option<InPlaceTar<String>>)| {
+            let in_place = in_place.as_ref().map(|it| locator.parse(&it.root).map(|root| it.with_root(root)));
+            let object = Object::new(locator.parse(name)?, None).standing_for(in_place.transpose()?);
+            Ok(Container { object: Arc::new(object), changed: *changed })
         };
         let containers = self.containers.iter().map(container).collect::<Result<_>>()?;
         let mut input = Input { files: self.files, containers, ..Input::new(locator.parse(&self.root)?) };

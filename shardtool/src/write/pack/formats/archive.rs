@@ -46,11 +46,13 @@ impl Gatherer<'_> {
 }
 
 pub fn tar(location: &Location, gatherer: &mut Gatherer<'_>) -> Result<()> {
-    let mut reader = Reader::open(location)?;
+    let in_place = gatherer.in_place.get(&location.identity()).cloned();
+    let mut reader = Reader::of_tar(location, in_place.as_ref())?;
     let is_plain =
         Compression::of(reader.fill_buf().map_err(|cause| Error::io("read", location, cause))?).is_none();
     let changed = location.version()?;
-    let container = Container { object: Arc::new(Object::new(location.clone(), None)), changed };
+    let container =
+        Container { object: Arc::new(Object::new(location.clone(), None).standing_for(in_place)), changed };
     let is_in_reach = is_plain && location.has_ranges()?;
     let container =
         (is_in_reach || !gatherer.may_spool_tars()?).then(|| gatherer.input.add_container(container));

@@ -3,12 +3,13 @@
 use foldhash::HashSet;
 use loader_base::{Result, error, text};
 use loader_core::dataset::source;
-use loader_format::manifest;
 use loader_format::measure::Medium;
 use loader_format::name::base_start;
+use loader_format::{in_place, manifest};
 use loader_store::{Listed, Location};
 
 use super::{Format, mds, megatron, without_compression};
+use crate::write::folder::is_ours;
 use crate::write::pack::{Keys, Labels, Options};
 
 /// A file of JSON Lines under this size may well be one sample's annotations.
@@ -39,6 +40,7 @@ impl Format {
         let name = base_name(name);
         match name {
             _ if source::is_tar_name(&name) => Self::Tar,
+            _ if name.ends_with(in_place::SUFFIX) && is_ours(&name) => Self::Tar,
             _ if name.ends_with(".zip") => Self::Zip,
             _ if name.ends_with(".parquet") => Self::Parquet,
             _ if name.contains(".tfrec") || name.ends_with(".record") => Self::TfRecord,
@@ -102,10 +104,12 @@ impl Format {
         if loose == bytes_of(files) {
             return Self::Files;
         }
+        if has(manifest::NAME) && bytes(Self::Tar) > 0 {
+            return Self::Tar;
+        }
         let kinds = [Self::Tar, Self::Zip, Self::Parquet, Self::TfRecord, Self::Mds]
             .map(|format| (bytes(format), format));
         match kinds.into_iter().max_by_key(|(bytes, _)| *bytes) {
-            Some((_, Self::Tar)) if has(manifest::NAME) => Self::Tar,
             Some((_, Self::Mds)) if has(mds::INDEX) => Self::Mds,
             Some((bytes, format)) if bytes > loose => format,
             _ => Self::Files,

@@ -185,7 +185,7 @@ impl Documents {
 
     /// Returns the tokens up to the end of the document, or of those that were read together.
     fn next_run(&mut self) -> Result<TokenRun> {
-        let dtype = self.extent.dtype;
+        let (dtype, offset) = (self.extent.dtype, self.extent.offset_of(self.position));
         if self.taken == self.held.len() {
             let end = (self.position + 1).next_multiple_of(TokenRun::MAX_TOKENS).min(self.extent.tokens);
             self.held = self.input.bytes((end - self.position) as usize * dtype.size())?;
@@ -198,7 +198,7 @@ impl Documents {
         self.position += (bytes.len() / dtype.size()) as u64;
         let ends_document = self.separator.is_none() && self.position.is_multiple_of(DOCUMENT_TOKENS);
         let is_last = found.is_some() || ends_document || self.position == self.extent.tokens;
-        Ok(TokenRun { bytes, dtype, is_first: self.open.is_none(), is_last })
+        Ok(TokenRun { bytes, offset, dtype, is_first: self.open.is_none(), is_last })
     }
 }
 

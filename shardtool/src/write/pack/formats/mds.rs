@@ -110,10 +110,10 @@ fn png(bytes: &[u8]) -> Option<Vec<u8>> {
 }
 
 fn decode(column: String, encoding: &str, bytes: &[u8], cells: &mut Vec<(String, Cell)>) -> Option<()> {
-    let blob = |bytes: Vec<u8>, extension: &str| Cell::Blob(bytes, Some(extension.into()));
+    let blob = |bytes: Vec<u8>, extension: &str| Cell::blob(bytes, Some(extension.into()));
     let text = || std::str::from_utf8(bytes).ok();
     let cell = match encoding {
-        "bytes" => Cell::Blob(bytes.into(), None),
+        "bytes" => Cell::blob(bytes.into(), None),
         "jpeg" | "png" => blob(bytes.into(), record::sniff(bytes)?),
         "pil" => blob(png(bytes)?, "png"),
         "pkl" => blob(bytes.into(), "pkl"),
@@ -223,7 +223,7 @@ pub fn cut(index: &Location, stem: &str) -> Result<Sources> {
         pieces.push(Piece { file, range: None, first_row: Some(rows), size: shard.raw_data.bytes });
         rows += u64::from(shard.samples);
     }
-    Ok(Sources { files, pieces, classes: None })
+    Ok(Sources { files, pieces, ..Sources::default() })
 }
 
 pub struct Samples {

@@ -228,9 +228,9 @@ impl RowReader for Documents {
             self.left = self.begin_document()?;
         }
         let size = self.left.min(TokenRun::MAX_TOKENS * self.dtype.size() as u64);
-        let bytes = self.tokens.bytes(size as usize)?;
+        let (offset, bytes) = (self.tokens.position(), self.tokens.bytes(size as usize)?);
         self.left -= size;
-        let run = TokenRun { bytes, dtype: self.dtype, is_first, is_last: self.left == 0 };
+        let run = TokenRun { bytes, offset, dtype: self.dtype, is_first, is_last: self.left == 0 };
         Ok(Some(Row::new(self.begun - 1, Content::Tokens(run))))
     }
 }

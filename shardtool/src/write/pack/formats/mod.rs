@@ -11,20 +11,25 @@ pub(crate) mod jsonl;
 mod mds;
 pub(crate) mod megatron;
 pub mod parquet;
+mod parquet_cells;
 mod parquet_file;
+mod parquet_pages;
+pub(crate) mod parquet_stream;
 mod parquet_values;
 pub(crate) mod pieces;
-mod ranged;
+pub(crate) mod ranged;
 pub(crate) mod record;
+mod snappy;
 pub(crate) mod spool;
 mod tfrecord;
 
 use std::io::Read;
 
+use foldhash::HashMap;
 use loader_base::progress::Progress;
 use loader_base::{Error, Result, parallel};
 use loader_core::dataset::source;
-use loader_store::{Location, Reader};
+use loader_store::{InPlaceTar, Location, Reader};
 
 use self::pieces::{Sources, USUAL_EXPANSION, join_adjacent};
 use self::record::Records;
@@ -87,7 +92,7 @@ impl Format {
         matches!(self, Self::Parquet | Self::TfRecord | Self::Mds | Self::JsonLines)
     }
 
-    pub(super) fn has_bare_tokens(self) -> bool {
+    pub(crate) fn has_bare_tokens(self) -> bool {
         matches!(self, Self::Megatron | Self::Tokens)
     }
 }
@@ -97,8 +102,8 @@ pub(crate) fn without_compression(name: &str) -> &str {
 }
 
 /// Reads enough of a file to tell its format.
-fn first_bytes(location: &Location) -> Result<Vec<u8>> {
-    const COUNT: u64 = 16;
+pub(crate) fn first_bytes(location: &Location) -> Result<Vec<u8>> {
+    const COUNT: u64 = 512;
     let mut bytes = Vec::new();
     let read = Reader::with(location, COUNT, &Default::default())?.take(COUNT).read_to_end(&mut bytes);
     read.map(|_| bytes).map_err(|cause| Error::io("read", location, cause))
@@ -121,6 +126,8 @@ pub type NamedFile = (Location, Format, String);
 pub struct Gatherer<'a> {
     input: Input,
     containers: &'a [NamedFile],
+    /// The containers that are shards in place, by their identities.
+    pub in_place: HashMap<String, InPlaceTar>,
     /// Whether the containers are few enough to be copied, once that has been asked.
     may_spool_tars: Option<bool>,
     options: &'a Options,
@@ -158,6 +165,7 @@ impl<'a> Gatherer<'a> {
         Self {
             input: Input::new(root),
             containers,
+            in_place: HashMap::default(),
             may_spool_tars: None,
             options,
             junk: 0,

@@ -1,29 +1,32 @@
-//! Parquet, with the image, audio and class columns of Hugging Face's `datasets`.
+//! Reads the rows of Parquet, and the class names that Hugging Face's `datasets` stores with them.
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use loader_base::{Error, Result, ensure, error, text};
-use loader_format::Dtype;
+use loader_format::in_place::Source;
 use loader_store::Location;
 use parquet::errors::ParquetError;
-use parquet::file::metadata::{ColumnChunkMetaData, ParquetStatisticsPolicy};
-use parquet::file::reader::{ChunkReader, FileReader, SerializedFileReader};
-use parquet::file::serialized_reader::ReadOptionsBuilder;
-use parquet::record::reader::RowIter;
+use parquet::file::metadata::{
+    ColumnChunkMetaData, ParquetMetaData, ParquetMetaDataOptions, ParquetMetaDataReader,
+    ParquetStatisticsPolicy, RowGroupMetaData,
+};
+use parquet::file::reader::ChunkReader;
+use parquet::record::reader::{ReaderIter, TreeBuilder};
 use parquet::record::{Field, Row};
-use parquet::schema::types::{SchemaDescriptor, Type, TypePtr};
+use parquet::schema::types::{SchemaDescPtr, SchemaDescriptor, Type};
 use serde_json::{Map, Value};
 
+use super::parquet_cells::{bytes_and_path, cells, holds_bytes};
 use super::parquet_file::ParquetFile;
+use super::parquet_pages::{MIN_IN_PLACE, NotedPages, Places, RowGroup, can_be_read_in_parts, is_binary};
 use super::parquet_values::{self, Typed, columns};
-use super::pieces::{self, Content, FileKind, Piece, RowReader, SourceFile, Sources};
-use super::record::{self, Cell};
+use super::pieces::{self, Content, Copied, FileKind, Piece, RowReader, SourceFile, Sources};
+use super::record::Cell;
 use super::spool::Spool;
 
 /// Rows may be whole images, so few are held at once.
 const BATCH_ROWS: usize = 64;
-const MAX_EXTENSION: usize = 7;
 /// A row is taken to need at least this many bytes, however well a dictionary has shrunk it.
 const SMALLEST_ROW: u64 = 64;
 
@@ -42,98 +45,9 @@ fn damaged(cause: ParquetError) -> Error {
     })
 }
 
-fn size_of_field(field: &Field) -> usize {
-    match field {
-        Field::Str(text) => text.len(),
-        Field::Bytes(bytes) => bytes.len(),
-        Field::Group(group) => size_of_row(group),
-        Field::ListInternal(list) => list.elements().iter().map(size_of_field).sum(),
-        _ => size_of::<u32>(),
-    }
-}
-
-pub(crate) fn size_of_row(row: &Row) -> usize {
-    row.get_column_iter().map(|(_, field)| size_of_field(field)).sum()
-}
-
-fn holds_bytes(value: Typed<'_>) -> bool {
-    match value.field {
-        Field::Bytes(_) => value.as_text().is_none(),
-        Field::Group(group) => columns(group, value.declared).any(|(_, member)| holds_bytes(member)),
-        _ => value.elements().any(holds_bytes),
-    }
-}
-
-/// Returns the type of a number, or of the numbers in a list.
-fn dtype(value: Typed<'_>) -> Option<Dtype> {
-    Some(match value.field {
-        Field::Bool(_) => Dtype::Bool,
-        Field::Byte(_) => Dtype::Int8,
-        Field::Short(_) => Dtype::Int16,
-        Field::Int(_) => Dtype::Int32,
-        Field::Long(_) if value.as_text().is_none() => Dtype::Int64,
-        Field::UByte(_) => Dtype::Uint8,
-        Field::UShort(_) => Dtype::Uint16,
-        Field::UInt(_) => Dtype::Uint32,
-        Field::ULong(_) => Dtype::Uint64,
-        Field::Float16(_) => Dtype::Float16,
-        Field::Float(_) => Dtype::Float32,
-        Field::Double(_) | Field::Decimal(_) => Dtype::Float64,
-        _ => return value.elements().find_map(dtype),
-    })
-}
-
-/// Returns the two parts of an image or a sound, as `datasets` stores one.
-fn bytes_and_path(field: &Field) -> Option<(&Field, &Field)> {
-    let Field::Group(group) = field else { return None };
-    let part = |wanted: &str| group.get_column_iter().find(|(name, _)| *name == wanted).map(|(_, part)| part);
-    part("bytes").zip(part("path")).filter(|_| group.len() == 2)
-}
-
-fn extension_of(path: &str) -> Option<String> {
-    let (_, extension) = path.rsplit_once('.')?;
-    let is_plain = extension.bytes().all(|byte| byte.is_ascii_alphanumeric());
-    (is_plain && (1..=MAX_EXTENSION).contains(&extension.len())).then(|| extension.to_ascii_lowercase())
-}
-
-/// Gives the bytes inside lists and groups columns of their own.
-fn flatten(column: String, value: Typed<'_>, cells: &mut Vec<(String, Cell)>) -> Result<()> {
-    match (value.field, bytes_and_path(value.field)) {
-        (_, Some((Field::Bytes(bytes), path))) => {
-            let path = if let Field::Str(path) = path { Some(path.as_str()) } else { None };
-            let extension = record::sniff(bytes.data()).map(Into::into).or_else(|| extension_of(path?));
-            cells.extend(path.map(|path| (format!("{column}_path"), Cell::Value(path.into()))));
-            cells.push((column, Cell::Blob(bytes.data().into(), extension)));
-        }
-        (_, Some((Field::Null, Field::Str(path)))) => {
-            return Err(error!(
-                Data,
-                "column {column} holds only the path {path}; write the table with its files embedded, or pack their folder"
-            ));
-        }
-        (_, Some((Field::Null, Field::Null))) => cells.push((column, Cell::Value(Value::Null))),
-        _ if !holds_bytes(value) => cells.push(match dtype(value) {
-            Some(dtype) => (column, Cell::Numbers(value.to_json(), dtype)),
-            None => (column, Cell::Value(value.to_json())),
-        }),
-        (Field::Bytes(bytes), _) => cells.push((column, Cell::Blob(bytes.data().into(), None))),
-        (Field::Group(group), _) => {
-            for (name, member) in columns(group, value.declared) {
-                flatten(format!("{column}_{name}"), member, cells)?;
-            }
-        }
-        _ => {
-            for (position, element) in value.elements().enumerate() {
-                flatten(format!("{column}_{position}"), element, cells)?;
-            }
-        }
-    }
-    Ok(())
-}
-
 /// Returns the names that `datasets` wrote for each `ClassLabel`, alone or in a list.
-fn listed_classes(reader: &dyn FileReader) -> ListedClasses {
-    let pairs = reader.metadata().file_metadata().key_value_metadata().into_iter().flatten();
+fn listed_classes(metadata: &ParquetMetaData) -> ListedClasses {
+    let pairs = metadata.file_metadata().key_value_metadata().into_iter().flatten();
     let text = pairs.filter(|pair| pair.key == "huggingface").find_map(|pair| pair.value.as_deref());
     let described: Value = text.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
     let names = |feature: &Value| {
@@ -144,61 +58,46 @@ fn listed_classes(reader: &dyn FileReader) -> ListedClasses {
     features.filter_map(|(column, feature)| Some((column.clone(), names(feature)?))).collect()
 }
 
-fn schema_of(reader: &dyn FileReader) -> TypePtr {
-    reader.metadata().file_metadata().schema_descr().root_schema_ptr()
-}
-
-/// Opens these row groups of a file. `input` may be called twice.
-fn open_groups<R: ChunkReader + 'static>(
-    input: impl Fn() -> Result<R>,
-    groups: Range<u64>,
-) -> Result<SerializedFileReader<R>> {
-    let open = |options: ReadOptionsBuilder| {
-        let groups = groups.clone();
-        let is_ours = Box::new(move |_: &_, group: usize| groups.contains(&(group as u64)));
-        let options =
-            options.with_predicate(is_ours).with_column_stats_policy(ParquetStatisticsPolicy::SkipAll);
-        SerializedFileReader::new_with_options(input()?, options.build()).map_err(damaged)
+/// Reads a file's footer.
+fn read_metadata(input: &impl ChunkReader) -> Result<ParquetMetaData> {
+    let read = |options: ParquetMetaDataOptions| {
+        let options = options.with_column_stats_policy(ParquetStatisticsPolicy::SkipAll);
+        ParquetMetaDataReader::new()
+            .with_metadata_options(Some(options))
+            .parse_and_finish(input)
+            .map_err(damaged)
     };
-    let reader = open(ReadOptionsBuilder::new())?;
-    match parquet_values::with_int96_as_bytes(&schema_of(&reader)).map_err(damaged)? {
-        Some(schema) => {
-            open(ReadOptionsBuilder::new().with_parquet_schema(SchemaDescriptor::new(schema).into()))
-        }
-        None => Ok(reader),
+    let metadata = read(ParquetMetaDataOptions::new())?;
+    let schema = metadata.file_metadata().schema_descr().root_schema_ptr();
+    match parquet_values::with_int96_as_bytes(&schema).map_err(damaged)? {
+        Some(schema) => read(ParquetMetaDataOptions::new().with_schema(SchemaDescriptor::new(schema).into())),
+        None => Ok(metadata),
     }
 }
 
 /// Calls `take` with each row of a whole file, numbered from 1. Returns the classes that the file lists.
-fn for_each_row<R: ChunkReader + 'static>(
-    input: impl Fn() -> Result<R>,
+fn for_each_row(
+    file: ParquetFile,
     take: &mut dyn FnMut(u64, Row, &Type) -> Result<()>,
 ) -> Result<ListedClasses> {
     loader_base::error::foreign_reader(|| {
-        let reader = open_groups(input, 0..u64::MAX)?;
-        let (rows, schema) = (reader.get_row_iter(None).map_err(damaged)?, schema_of(&reader));
-        for (number, row) in (1..).zip(rows.with_batch_size(BATCH_ROWS)) {
-            take(number, row.map_err(damaged)?, &schema)?;
+        let mut rows = Rows::of_file(file, 0..u64::MAX, &[])?;
+        while let Some(row) = rows.next()? {
+            take(rows.count, row, rows.schema.root_schema())?;
         }
-        Ok(listed_classes(&reader))
+        Ok(rows.classes())
     })
-}
-
-pub(crate) fn cells(row: &Row, schema: &Type) -> Result<Vec<(String, Cell)>> {
-    let mut cells = Vec::new();
-    columns(row, schema).try_for_each(|(column, value)| flatten(column.clone(), value, &mut cells))?;
-    Ok(cells)
 }
 
 /// Cuts a file into pieces. A piece is one row group, or several small ones.
 pub fn cut(location: &Location, stem: &str, piece_size: u64, scratch: &Spool) -> Result<Sources> {
     let file = SourceFile::new(location, stem, FileKind::Parquet)?;
-    let reader = SerializedFileReader::new(ParquetFile::open(&file, scratch)?).map_err(damaged)?;
+    let metadata = read_metadata(&ParquetFile::open(&file, scratch)?)?;
     // From a server without ranges, each piece would take a copy of the whole file.
     let piece_size = if location.has_ranges()? { piece_size } else { u64::MAX };
     let mut pieces: Vec<Piece> = Vec::new();
     let mut first_row = 0u64;
-    for (number, group) in (0..).zip(reader.metadata().row_groups()) {
+    for (number, group) in (0..).zip(metadata.row_groups()) {
         let rows = group.num_rows().max(0) as u64;
         let size = (group.total_byte_size().max(0) as u64).max(rows.saturating_mul(SMALLEST_ROW));
         match pieces.last_mut().filter(|piece| piece.size < piece_size) {
@@ -215,8 +114,8 @@ pub fn cut(location: &Location, stem: &str, piece_size: u64, scratch: &Spool) ->
         }
         first_row = first_row.saturating_add(rows);
     }
-    let classes = Some(listed_classes(&reader)).filter(|found| !found.is_empty());
-    Ok(Sources { classes, ..Sources::of_file(file, pieces) })
+    let classes = Some(listed_classes(&metadata)).filter(|found| !found.is_empty());
+    Ok(Sources { classes, copied: copied_in_place(&metadata), ..Sources::of_file(file, pieces) })
 }
 
 /// Returns the schema with only these columns, or `None` for all. The file must have the first of them.
@@ -237,46 +136,128 @@ fn projection(schema: &Type, columns: &[String]) -> Result<Option<Type>> {
         .map_err(damaged)
 }
 
-/// The rows of a piece.
+/// Estimates what a pack in place must copy of a file.
+fn copied_in_place(metadata: &ParquetMetaData) -> Copied {
+    let mut copied = Copied::default();
+    for chunk in metadata.row_groups().iter().flat_map(RowGroupMetaData::columns) {
+        let (size, values) = (chunk.uncompressed_size().max(0) as u64, chunk.num_values().max(1) as u64);
+        // Nulls and repeats count as values too, so the mean may be far below the size of the values that are stored.
+        let is_large = is_binary(chunk) && size / values >= MIN_IN_PLACE as u64 / 2;
+        if is_large && can_be_read_in_parts(chunk) {
+            continue;
+        }
+        copied.bytes = copied.bytes.saturating_add(size);
+        if is_large {
+            let codec = chunk.compression().to_string();
+            copied.codec = codec.split('(').next().map(String::from);
+        }
+    }
+    copied
+}
+
+/// The rows of consecutive row groups.
 pub struct Rows {
-    rows: RowIter<'static>,
-    schema: TypePtr,
+    file: Arc<ParquetFile>,
+    metadata: ParquetMetaData,
+    /// The columns that are read.
+    schema: SchemaDescPtr,
+    /// The row groups that have not been begun, and the first one that has not been fetched.
+    groups: Range<usize>,
+    unfetched: usize,
+    rows: Option<ReaderIter>,
+    /// The file's name and the present group's pages, if values are left in place.
+    in_place: Option<(Arc<Source>, NotedPages)>,
+    /// The number of the first row in the file, and of the rows that have been read.
     first_row: u64,
     count: u64,
 }
 
 impl Rows {
     pub fn open(file: &SourceFile, piece: &Piece, columns: &[String], scratch: &Spool) -> Result<Self> {
-        let input = ParquetFile::open(file, scratch)?;
-        let open = |held: Vec<Range<u64>>| {
-            open_groups(|| input.holding(held.clone()), piece.range.clone().unwrap_or(0..u64::MAX))
+        let groups = piece.range.clone().unwrap_or(0..u64::MAX);
+        let in_place = file.as_source().map(|source| (source, NotedPages::default()));
+        let rows = Self::of_file(ParquetFile::open(file, scratch)?, groups, columns)?;
+        Ok(Self { in_place, first_row: piece.first_row.unwrap_or(0), ..rows })
+    }
+
+    pub fn of_file(file: ParquetFile, groups: Range<u64>, columns: &[String]) -> Result<Self> {
+        let metadata = read_metadata(&file)?;
+        let whole = metadata.file_metadata().schema_descr_ptr();
+        let projected = projection(whole.root_schema(), columns)?;
+        let schema = projected.map_or(whole, |it| SchemaDescriptor::new(it.into()).into());
+        let groups = groups.start as usize..metadata.num_row_groups().min(groups.end as usize);
+        let file = Arc::new(file);
+        Ok(Self {
+            file,
+            metadata,
+            schema,
+            groups,
+            unfetched: 0,
+            rows: None,
+            in_place: None,
+            first_row: 0,
+            count: 0,
+        })
+    }
+
+    pub fn classes(&self) -> ListedClasses {
+        listed_classes(&self.metadata)
+    }
+
+    /// Fetches the wanted columns of a row group, and of as many after it as may be held.
+    fn fetch(&mut self, first: usize) -> Result<()> {
+        let wanted = |chunk: &&ColumnChunkMetaData| {
+            let mut names = self.schema.root_schema().get_fields().iter().map(|field| field.name());
+            chunk.column_path().parts().first().is_some_and(|column| names.any(|name| name == column))
         };
-        let reader = open(Vec::new())?;
-        let projection = projection(&schema_of(&reader), columns)?;
-        let schema = projection.clone().map_or_else(|| schema_of(&reader), Arc::new);
-        let is_wanted = |chunk: &&ColumnChunkMetaData| {
-            columns.is_empty() || chunk.column_path().parts().first().is_some_and(|it| columns.contains(it))
-        };
-        let chunks =
-            reader.metadata().row_groups().iter().flat_map(|group| group.columns()).filter(is_wanted);
-        let ranges = chunks.map(ColumnChunkMetaData::byte_range).map(|(start, length)| start..start + length);
-        let reader = match input {
-            ParquetFile::Local(_) => reader,
-            ParquetFile::Remote { .. } => open(ranges.collect())?,
-        };
-        let rows = RowIter::from_file_into(Box::new(reader)).project(projection).map_err(damaged)?;
-        let first_row = piece.first_row.unwrap_or(0);
-        Ok(Self { rows: rows.with_batch_size(BATCH_ROWS), schema, first_row, count: 0 })
+        let (mut ranges, mut bytes) = (Vec::new(), 0u64);
+        for number in first..self.groups.end {
+            let chunks = self.metadata.row_group(number).columns().iter().filter(wanted);
+            let more: Vec<_> =
+                chunks.map(|it| it.byte_range()).map(|(start, length)| start..start + length).collect();
+            bytes += more.iter().map(|range| range.end - range.start).sum::<u64>();
+            if number > first && bytes > self.file.most_held() {
+                break;
+            }
+            ranges.extend(more);
+            self.unfetched = number + 1;
+        }
+        self.file.hold(ranges)
+    }
+
+    fn begin_group(&mut self, number: usize) -> Result<ReaderIter> {
+        if number >= self.unfetched {
+            self.fetch(number)?;
+        }
+        let pages = self.in_place.as_mut().map(|(_, pages)| {
+            *pages = NotedPages::default();
+            &*pages
+        });
+        let group = RowGroup { file: &self.file, metadata: self.metadata.row_group(number), pages };
+        TreeBuilder::new().with_batch_size(BATCH_ROWS).as_iter(self.schema.clone(), &group).map_err(damaged)
+    }
+
+    fn next(&mut self) -> Result<Option<Row>> {
+        let number = self.first_row + self.count;
+        let located = |error: Error| error.at(format_args!("row {number}"));
+        loop {
+            if let Some(row) = self.rows.as_mut().and_then(Iterator::next) {
+                self.count += 1;
+                return row.map(Some).map_err(damaged).map_err(located);
+            }
+            self.rows = None;
+            let Some(group) = self.groups.next() else { return Ok(None) };
+            self.rows = Some(self.begin_group(group).map_err(located)?);
+        }
     }
 }
 
 impl RowReader for Rows {
     fn next_row(&mut self) -> Result<Option<pieces::Row>> {
-        let number = self.count;
-        self.count += 1;
-        let located = |cause| damaged(cause).at(format_args!("row {}", self.first_row + number));
-        let row = self.rows.next().transpose().map_err(located)?;
-        Ok(row.map(|row| pieces::Row::new(number, Content::Parquet(row, self.schema.clone()))))
+        let Some(row) = self.next()? else { return Ok(None) };
+        let places = self.in_place.as_ref().map(|(source, pages)| pages.places(&row, source));
+        let content = Content::Parquet(row, self.schema.root_schema_ptr(), places.unwrap_or_default());
+        Ok(Some(pieces::Row::new(self.count - 1, content)))
     }
 }
 
@@ -285,9 +266,11 @@ pub(crate) fn read_cells(
     file: std::fs::File,
     mut take: impl FnMut(u64, Vec<(String, Cell)>) -> Result<()>,
 ) -> Result<()> {
-    let input = || file.try_clone().map_err(|cause| Error::io("open", "it", cause));
-    for_each_row(input, &mut |number, row, schema| {
-        take(number, cells(&row, schema).map_err(|error| error.at(format_args!("row {number}")))?)
+    for_each_row(ParquetFile::Local(file), &mut |number, row, schema| {
+        take(
+            number,
+            cells(&row, schema, &Places::new()).map_err(|error| error.at(format_args!("row {number}")))?,
+        )
     })?;
     Ok(())
 }
@@ -303,7 +286,7 @@ pub(crate) fn read_values(
         (Field::Bytes(bytes), _) if holds_bytes(value) => bytes.as_utf8().map_or(Value::Null, Value::from),
         _ => value.to_json(),
     };
-    for_each_row(|| Ok(bytes.clone()), &mut |number, row, schema| {
+    for_each_row(ParquetFile::InMemory(bytes), &mut |number, row, schema| {
         take(number, columns(&row, schema).map(|(name, it)| (name.clone(), to_json(it))).collect());
         loader_base::interrupt::check()
     })

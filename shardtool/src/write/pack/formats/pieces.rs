@@ -1,18 +1,21 @@
 //! Files of rows or tokens, cut into pieces that can each be read without the others.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use foldhash::HashMap;
 use loader_base::{Result, ensure, error, parallel};
+use loader_format::in_place::Source;
 use loader_format::{Digester, Dtype};
 use loader_store::Location;
 use serde::{Deserialize, Serialize};
 
 use super::mds::{self, MdsShard};
 use super::parquet::{self, ListedClasses};
+use super::parquet_pages::Places;
 use super::record::Cell;
 use super::spool::Spool;
-use super::{Format, NamedFile, flat, jsonl, megatron, reading, stem, tfrecord};
+use super::{Format, NamedFile, flat, jsonl, megatron, parquet_cells, reading, stem, tfrecord};
 use crate::write::pack::Options;
 use crate::write::pack::copy::changed_while_packing;
 
@@ -40,6 +43,8 @@ pub struct SourceFile<L = Location> {
     pub size: u64,
     pub version: Option<i64>,
     pub kind: FileKind,
+    /// Its path in the source, if shards refer to its values.
+    pub name_in_place: Option<String>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -64,8 +69,8 @@ pub struct Row {
 /// A row as its file has it. Making sense of it is left to other threads.
 pub enum Content {
     Line(Vec<u8>),
-    /// A row, and the schema of its columns.
-    Parquet(::parquet::record::Row, ::parquet::schema::types::TypePtr),
+    /// A row, the schema of its columns, and the places of the values that stay in the file.
+    Parquet(::parquet::record::Row, ::parquet::schema::types::TypePtr, Places),
     Example(Vec<u8>),
     Mds(Vec<u8>),
     Tokens(TokenRun),
@@ -74,6 +79,8 @@ pub enum Content {
 /// A document of a binary file, or a part of a long one.
 pub struct TokenRun {
     pub bytes: Vec<u8>,
+    /// Where those are in the file.
+    pub offset: u64,
     pub dtype: Dtype,
     pub is_first: bool,
     pub is_last: bool,
@@ -93,6 +100,15 @@ pub struct Sources {
     pub pieces: Vec<Piece>,
     /// For each column whose classes the files list, their names in order.
     pub classes: Option<ListedClasses>,
+    pub copied: Copied,
+}
+
+/// What a pack in place would have to copy, going by the files' footers.
+#[derive(Default)]
+pub struct Copied {
+    pub bytes: u64,
+    /// A codec that keeps large values from staying in place, if there is one.
+    pub codec: Option<String>,
 }
 
 impl Piece {
@@ -145,7 +161,7 @@ impl Content {
     pub fn size(&self) -> usize {
         match self {
             Self::Line(bytes) | Self::Example(bytes) | Self::Mds(bytes) => bytes.len(),
-            Self::Parquet(row, _) => parquet::size_of_row(row),
+            Self::Parquet(row, ..) => parquet_cells::size_of_row(row),
             Self::Tokens(run) => run.bytes.len(),
         }
     }
@@ -154,7 +170,7 @@ impl Content {
     pub(crate) fn cells(self, file: &SourceFile) -> Result<Vec<(String, Cell)>> {
         match (self, &file.kind) {
             (Self::Line(line), _) => jsonl::cells(&line),
-            (Self::Parquet(row, schema), _) => parquet::cells(&row, &schema),
+            (Self::Parquet(row, schema, places), _) => parquet_cells::cells(&row, &schema, &places),
             (Self::Example(record), _) => tfrecord::cells(&record),
             (Self::Mds(sample), FileKind::Mds(shard)) => shard.cells(&sample),
             _ => Err(error!(Internal, "this row has no columns")),
@@ -169,15 +185,21 @@ pub(crate) fn size_of_file(location: &Location) -> Result<u64> {
 impl<L> SourceFile<L> {
     pub(crate) fn with_location<M>(&self, location: M) -> SourceFile<M> {
         let Self { size, version, .. } = *self;
-        SourceFile { location, stem: self.stem.clone(), size, version, kind: self.kind.clone() }
+        let (stem, kind, name_in_place) = (self.stem.clone(), self.kind.clone(), self.name_in_place.clone());
+        SourceFile { location, stem, size, version, kind, name_in_place }
     }
 }
 
 impl SourceFile {
     /// Notes the file's size and version as they are now.
     pub fn new(location: &Location, stem: &str, kind: FileKind) -> Result<Self> {
-        let size = size_of_file(location)?;
-        Ok(Self { location: location.clone(), stem: stem.into(), size, version: location.version()?, kind })
+        let (size, version) = (size_of_file(location)?, location.version()?);
+        Ok(Self { location: location.clone(), stem: stem.into(), size, version, kind, name_in_place: None })
+    }
+
+    /// Returns the file as a shard refers to it, if its values stay in place.
+    pub(crate) fn as_source(&self) -> Option<Arc<Source>> {
+        Some(Arc::new(Source { name: self.name_in_place.clone()?, size: self.size }))
     }
 
     /// Returns about how many bytes the file holds, given whether it is compressed. Some servers do not tell its size.
@@ -233,7 +255,11 @@ pub struct PieceReader<'a> {
     rows: Box<dyn RowReader>,
 }
 
-impl PieceReader<'_> {
+impl<'a> PieceReader<'a> {
+    pub fn new(file: &'a SourceFile, rows: impl RowReader + 'static) -> Self {
+        Self { file, rows: Box::new(rows) }
+    }
+
     pub fn next_row(&mut self) -> Result<Option<Row>> {
         let row = reading(&self.file.location, || self.rows.next_row());
         if !matches!(row, Ok(Some(_))) && self.file.location.version()? != self.file.version {
@@ -284,7 +310,7 @@ impl Sources {
     }
 
     pub fn of_file(file: SourceFile, pieces: impl IntoIterator<Item = Piece>) -> Self {
-        Self { files: vec![file], pieces: pieces.into_iter().collect(), classes: None }
+        Self { files: vec![file], pieces: pieces.into_iter().collect(), ..Self::default() }
     }
 
     pub fn append(&mut self, other: Self) -> Result<()> {
@@ -296,6 +322,8 @@ impl Sources {
                 "it names its classes differently from the files before it; pack them apart"
             );
         }
+        self.copied.bytes = self.copied.bytes.saturating_add(other.copied.bytes);
+        self.copied.codec = self.copied.codec.take().or(other.copied.codec);
         let before = self.files.len();
         self.pieces
             .extend(other.pieces.into_iter().map(|piece| Piece { file: before + piece.file, ..piece }));

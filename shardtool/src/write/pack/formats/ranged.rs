@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
+use loader_base::stats::Meter;
 use loader_base::{Error, Result, ensure};
 use loader_store::{Location, Object};
 
@@ -16,11 +17,17 @@ const REMOTE_STEP: u64 = 16 << 20;
 pub struct RangedFile {
     object: Arc<Object>,
     pub size: u64,
+    meter: Arc<Meter>,
 }
 
 impl RangedFile {
     pub fn new(location: &Location, size: u64) -> Self {
-        Self { object: Arc::new(Object::new(location.clone(), Some(size))), size }
+        Self { object: Arc::new(Object::new(location.clone(), Some(size))), size, meter: Arc::default() }
+    }
+
+    #[must_use]
+    pub fn counted_by(self, meter: &Arc<Meter>) -> Self {
+        Self { meter: meter.clone(), ..self }
     }
 
     /// Opens a file whose format can only be read by ranges, and refuses a server that has none.
@@ -35,7 +42,7 @@ impl RangedFile {
         if range.is_empty() {
             return Ok(Bytes::new());
         }
-        Ok(self.object.read_blocking(range, &Arc::default())?.into())
+        Ok(self.object.read_blocking(range, &self.meter)?.into())
     }
 
     /// Reads from the start of `expected`, and past its end only in small steps.

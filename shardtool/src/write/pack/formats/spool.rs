@@ -5,6 +5,7 @@ use std::io::{self, BufWriter, Read, Write};
 use std::path::{Path, PathBuf};
 
 use loader_base::{Error, Result, ensure, error, interrupt};
+use loader_format::in_place::Placement;
 use loader_format::{Crc, tar};
 use loader_store::{Location, Reader};
 
@@ -23,6 +24,17 @@ pub struct Spool {
     file: Option<BufWriter<fs::File>>,
     size: u64,
     crc: Crc,
+    placements: Vec<Placement>,
+}
+
+/// A spool that has been written.
+pub struct Spooled {
+    pub file: fs::File,
+    /// The checksum of all that it holds.
+    pub crc: u32,
+    /// Its bytes that a shard may refer to in their source file. They are spooled all the same, because their checksums
+    /// must not depend on those references being right.
+    pub placements: Vec<Placement>,
 }
 
 impl Spool {
@@ -31,12 +43,12 @@ impl Spool {
         let near = destination.path().and_then(|path| path.ancestors().find(|folder| folder.is_dir()));
         let is_named = std::env::var_os("TMPDIR").is_some();
         let folder = near.filter(|_| !is_named).map_or_else(std::env::temp_dir, Into::into);
-        Self { folder, file: None, size: 0, crc: Crc::default() }
+        Self { folder, file: None, size: 0, crc: Crc::default(), placements: Vec::new() }
     }
 
     /// Returns an empty spool in the same folder.
     pub fn another(&self) -> Self {
-        Self { folder: self.folder.clone(), file: None, size: 0, crc: Crc::default() }
+        Self { folder: self.folder.clone(), file: None, size: 0, crc: Crc::default(), placements: Vec::new() }
     }
 
     pub fn folder(&self) -> &Path {
@@ -70,6 +82,12 @@ impl Spool {
         Ok(origin)
     }
 
+    /// Adds bytes of which `placements` say where else they are.
+    pub fn write_placed(&mut self, bytes: &[u8], placements: &[Placement]) -> Result<Origin> {
+        Placement::append(&mut self.placements, self.size, placements);
+        self.write(bytes)
+    }
+
     /// Adds all of `from`, which says that it has `size` bytes.
     pub fn copy(&mut self, from: impl Read, size: u64) -> Result<Origin> {
         ensure!(size <= tar::MAX_MEMBER, Data, "it is over the 1 TiB limit");
@@ -94,10 +112,10 @@ impl Spool {
         Ok(copy)
     }
 
-    /// Returns the file and the checksum of all that it holds, if anything was written.
-    pub fn finish(mut self) -> Result<Option<(fs::File, u32)>> {
+    /// Returns the file, if anything was written.
+    pub fn finish(mut self) -> Result<Option<Spooled>> {
         let Some(file) = self.file.take() else { return Ok(None) };
         let file = file.into_inner().map_err(|cause| self.error(cause.into_error()))?;
-        Ok(Some((file, self.crc.value())))
+        Ok(Some(Spooled { file, crc: self.crc.value(), placements: self.placements }))
     }
 }

@@ -93,8 +93,8 @@ fn text_or_bytes(item: Vec<u8>) -> Cell {
     let is_text = |text: &str| !text.contains(|letter: char| letter.is_control() && !letter.is_whitespace());
     match String::from_utf8(item) {
         Ok(text) if is_text(&text) => Cell::MaybeText(text),
-        Ok(other) => Cell::Blob(other.into_bytes(), None),
-        Err(other) => Cell::Blob(other.into_bytes(), None),
+        Ok(other) => Cell::blob(other.into_bytes(), None),
+        Err(other) => Cell::blob(other.into_bytes(), None),
     }
 }
 

@@ -273,6 +273,12 @@ impl PiledPack {
         let tokenizer = packed.tokens.as_ref().and_then(|report| report.tokenizer.clone());
         let (names, shards): (Vec<_>, Vec<_>) = shards.into_iter().unzip();
         let classes = packed.labels.as_ref().and_then(|report| report.class_names.clone());
-        destination.publish_as(&names, &shards, Description { classes, tokenizer, ..Description::default() })
+        let source_columns =
+            if let Recipe::Rows(rows) = &self.recipe { rows.schema.source_columns() } else { Vec::new() };
+        destination.publish_as(
+            &names,
+            &shards,
+            Description { classes, tokenizer, source_columns, ..Description::default() },
+        )
     }
 }

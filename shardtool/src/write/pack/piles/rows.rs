@@ -17,7 +17,7 @@ const MEMORY_OF_A_MEMBER: u64 = 200;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct RowRecipe {
-    schema: Schema,
+    pub schema: Schema,
     /// `include` and `exclude` are patterns for the names of members.
     pub include: Vec<String>,
     pub exclude: Vec<String>,

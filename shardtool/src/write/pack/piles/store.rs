@@ -9,10 +9,10 @@ use serde::{Deserialize, Serialize};
 
 use super::Settings;
 use crate::write::destination::Destination;
-use crate::write::folder::{part_shard_name, shard_name};
+use crate::write::folder::{name_in_place, part_shard_name, shard_name};
 use crate::write::pack::Packed;
 use crate::write::pack::formats::record::survey::PassingSurvey;
-use crate::write::shard::{index_of, stored_index};
+use crate::write::shard::{index_of, size_of_tar, stored_index};
 
 /// A wrong flag may make every row bad, so only this many of a pile's faults are kept.
 const MAX_LISTED: usize = 1000;
@@ -72,6 +72,7 @@ pub struct Target<L = Location> {
     shard_prefix: String,
     note_prefix: String,
     is_only_pile: bool,
+    is_in_place: bool,
 }
 
 impl<L> Target<L> {
@@ -81,6 +82,7 @@ impl<L> Target<L> {
             shard_prefix: self.shard_prefix.clone(),
             note_prefix: self.note_prefix.clone(),
             is_only_pile: self.is_only_pile,
+            is_in_place: self.is_in_place,
         }
     }
 }
@@ -92,13 +94,16 @@ impl Target {
             shard_prefix: destination.first_name(""),
             note_prefix: destination.hidden_name(""),
             is_only_pile,
+            is_in_place: destination.is_in_place(),
         }
     }
 
     /// Returns the name of a pile's shard. A pile cannot know how many shards the piles before it make, so the name holds
     /// the pile's number.
     pub fn name(&self, pile: usize, number: usize) -> String {
-        if self.is_only_pile { shard_name(number) } else { part_shard_name(0, pile as u64, number) }
+        let name =
+            if self.is_only_pile { shard_name(number) } else { part_shard_name(0, pile as u64, number) };
+        if self.is_in_place { name_in_place(&name) } else { name }
     }
 
     pub fn shard(&self, pile: usize, number: usize) -> Location {
@@ -118,7 +123,7 @@ impl Target {
         for (number, shard) in receipt.shards.iter().enumerate() {
             let location = self.shard(pile, number);
             is_valid = is_valid
-                && location.size()? == Some(shard.summary.size)
+                && size_of_tar(&location)? == Some(shard.summary.size)
                 && stored_index(&index_of(&location), &settings.columns)?
                     .is_some_and(|it| it.summary == shard.summary);
         }

@@ -1,6 +1,5 @@
 //! Holds documents in a temporary file, and then writes them to shards in a random order.
 
-use std::fs;
 use std::ops::Range;
 
 use loader_base::{Result, parallel};
@@ -10,7 +9,7 @@ use loader_format::{Dtype, name, npy, tar};
 use super::encoder::Document;
 use super::{TokenRecipe, TokenSource};
 use crate::write::pack::copy::{Direct, LARGE, Sink, blocks, copy_spooled, read_spooled};
-use crate::write::pack::formats::spool::Spool;
+use crate::write::pack::formats::spool::{Spool, Spooled};
 use crate::write::pack::piles::{Output, ShuffleBuffer, Tally};
 use crate::write::pack::plan;
 use crate::write::shard::Block;
@@ -55,7 +54,7 @@ impl ShuffleBuffer for DocumentBuffer<'_> {
             return Ok(());
         }
         let offset = self.open.take().unwrap_or(self.spool.size());
-        self.spool.write(&document.tokens)?;
+        self.spool.write_placed(&document.tokens, document.placement.as_slice())?;
         if document.continues {
             self.open = Some(offset);
             return Ok(());
@@ -83,7 +82,7 @@ impl ShuffleBuffer for DocumentBuffer<'_> {
     }
 
     fn write(mut self, output: &mut Output<'_>) -> Result<()> {
-        let Some((file, _)) = self.spool.finish()? else { return Ok(()) };
+        let Some(file) = self.spool.finish()? else { return Ok(()) };
         if let Some(key) = output.shuffle_key() {
             key.generator().shuffle(&mut self.entries);
         }
@@ -102,7 +101,7 @@ impl ShuffleBuffer for DocumentBuffer<'_> {
 
 /// The documents in their final order.
 struct ShuffledDocuments {
-    file: fs::File,
+    file: Spooled,
     entries: Vec<SpooledDocument>,
     dtype: Dtype,
     has_mask: bool,
@@ -235,7 +234,7 @@ impl ShuffledDocuments {
             let read = |range: Range<usize>| {
                 let mut block = Block::default();
                 for sample in samples[range.clone()].iter().filter(|sample| sample.length <= LARGE) {
-                    self.copy(sample, &mut block.bytes)?;
+                    self.copy(sample, &mut block)?;
                     block.end_sample(columns)?;
                 }
                 Ok((&samples[range.start], block))

@@ -49,7 +49,7 @@ pub(crate) fn text_of(column: &str, cell: Cell) -> Result<String> {
         Cell::Value(Value::String(text)) | Cell::MaybeText(text) => Ok(text),
         Cell::Feature(mut items) if items.len() == 1 => text_of(column, items.remove(0)),
         // Some writers do not mark their strings as text.
-        Cell::Blob(bytes, _) => String::from_utf8(bytes)
+        Cell::Blob(bytes, ..) => String::from_utf8(bytes)
             .map_err(|_| error!(Data, "its column {column:?} is not valid UTF-8; save its text as UTF-8")),
         other => Err(match other.into_value() {
             // All rows will be alike, so this is no record to skip.

@@ -1,6 +1,7 @@
 //! Makes a document of a row.
 
 use loader_base::{Error, Kind, Result, ensure, error};
+use loader_format::in_place::{Placement, Reference};
 use loader_format::{Dtype, json};
 use serde_json::Map;
 
@@ -16,6 +17,8 @@ use crate::write::pack::piles::bad_record;
 pub struct Document {
     /// The tokens' bytes, in the type in which they are stored.
     pub tokens: Vec<u8>,
+    /// Where those are in the source, if they stay there.
+    pub placement: Option<Placement>,
     pub mask: Vec<u8>,
     /// The row's other columns, if it is to be a sample of its own.
     pub json: String,
@@ -102,11 +105,13 @@ impl<'a> Encoder<'a> {
         if run.is_first && run.is_last && self.is_empty(&ids) {
             return Ok(Document::default());
         }
+        let reference = Reference::integers(run.offset, ids.len() as u64, run.dtype, self.recipe.dtype);
+        let placement = file.as_source().map(|source| Placement { start: 0, source, reference });
         // A flat file is cut at its end tokens, and gets none that it lacks.
         if run.is_last && !matches!(file.kind, FileKind::Flat(_)) {
             self.add_end_if_lacking(&mut ids);
         }
-        Ok(Document { tokens: self.stored(&ids)?, continues: !run.is_last, ..Document::default() })
+        Ok(Document { tokens: self.stored(&ids)?, placement, continues: !run.is_last, ..Document::default() })
     }
 
     /// Returns the columns that must be read, or an empty list if all are needed.

@@ -6,6 +6,7 @@
 //! is read twice.
 
 pub(crate) mod array;
+mod described;
 mod schema;
 pub(crate) mod survey;
 
@@ -14,6 +15,7 @@ use std::io::{BufRead, BufReader, BufWriter, Seek, Write};
 
 use loader_base::{Error, Result, error, interrupt};
 use loader_format::Dtype;
+use loader_format::in_place::Placement;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -30,8 +32,8 @@ pub enum Cell {
     Value(Value),
     /// A list of numbers, perhaps nested, whose type the format tells.
     Numbers(Value, Dtype),
-    /// Bytes, and their extension if the format tells it.
-    Blob(Vec<u8>, Option<String>),
+    /// Bytes, their extension if the format tells it, and their place in the file if they stay there.
+    Blob(Vec<u8>, Option<String>, Vec<Placement>),
     /// TFRecord's bytes, which are text if those of all rows are.
     MaybeText(String),
     /// TFRecord's list, which is a single value if those of all rows are.
@@ -92,7 +94,14 @@ fn is_medium(extension: &str) -> bool {
     !["bin", "npy", "pkl", "json"].contains(&extension)
 }
 
+/// Keeps a cell's bytes somewhere, and says where.
+type Store<'a> = &'a mut dyn FnMut(Vec<u8>, &[Placement]) -> Result<Origin>;
+
 impl Cell {
+    pub fn blob(bytes: Vec<u8>, extension: Option<String>) -> Self {
+        Self::Blob(bytes, extension, Vec::new())
+    }
+
     pub(crate) fn holds_bytes(&self) -> bool {
         match self {
             Self::Blob(..) => true,
@@ -111,16 +120,16 @@ impl Cell {
         }
     }
 
-    fn stage(self, spool: &mut Spool) -> Result<Staged> {
+    fn stage(self, store: Store<'_>) -> Result<Staged> {
         Ok(match self {
             Self::Value(value) | Self::Numbers(value, _) => Staged::Value(value),
-            Self::Blob(bytes, extension) => {
+            Self::Blob(bytes, extension, placements) => {
                 let extension = extension.or_else(|| sniff(&bytes).map(Into::into));
-                Staged::Blob { origin: spool.write(&bytes)?, size: bytes.len() as u64, extension }
+                Staged::Blob { size: bytes.len() as u64, origin: store(bytes, &placements)?, extension }
             }
             Self::MaybeText(text) => Staged::MaybeText(text),
             Self::Feature(items) => {
-                Staged::Feature(items.into_iter().map(|item| item.stage(spool)).collect::<Result<_>>()?)
+                Staged::Feature(items.into_iter().map(|item| item.stage(store)).collect::<Result<_>>()?)
             }
         })
     }
@@ -129,6 +138,10 @@ impl Cell {
 impl Survey {
     /// Moves the bytes of a surveyed row to the spool.
     pub fn stage(&self, cells: Vec<(String, Cell)>, spool: &mut Spool) -> Result<StagedCells> {
+        self.stage_with(cells, &mut |bytes, placements| spool.write_placed(&bytes, placements))
+    }
+
+    fn stage_with(&self, cells: Vec<(String, Cell)>, store: Store<'_>) -> Result<StagedCells> {
         let stage = |(name, cell): (String, Cell)| {
             let number = self.number_of(&name).ok_or_else(|| {
                 error!(
@@ -136,7 +149,7 @@ impl Survey {
                     "it has gained the column {name:?} while it was being packed; run the command again"
                 )
             })?;
-            Ok((number, cell.stage(spool)?))
+            Ok((number, cell.stage(store)?))
         };
         cells.into_iter().map(stage).collect()
     }
@@ -202,6 +215,7 @@ impl Records {
             Ok(())
         })?;
         input.classes = report.class_names.clone();
+        input.source_columns = schema.source_columns();
         input.has_records = true;
         Ok(report)
     }

@@ -4,6 +4,8 @@
 //! `COLUMN.EXTENSION`, and a chosen array as `COLUMN.npy`. All other values go in one `json`; a label is
 //! also `cls`, and a caption `txt`.
 
+use std::borrow::Cow;
+
 use loader_base::{Error, Result, ensure};
 use loader_format::json;
 use loader_store::Location;
@@ -11,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::survey::{Column, LONG_LIST, LabelValues, Survey};
-use super::{Staged, StagedCells, is_medium};
+use super::{Cell, Staged, StagedCells, is_medium};
 use crate::write::pack::formats::spool::Spool;
 use crate::write::pack::input::{File, Origin};
 use crate::write::pack::labels::LabelReport;
@@ -27,20 +29,20 @@ pub struct Schema {
     pub survey: Survey,
     options: ClassOptions,
     first_medium: Option<usize>,
-    arrays: Vec<usize>,
-    label: Option<Label>,
+    pub(super) arrays: Vec<usize>,
+    pub(super) label: Option<Label>,
     text: Option<usize>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-struct Label {
-    column: usize,
+pub(super) struct Label {
+    pub column: usize,
     classes: Classes,
-    is_list: bool,
+    pub is_list: bool,
 }
 
 impl Label {
-    fn extension(&self) -> &'static str {
+    pub fn extension(&self) -> &'static str {
         if self.is_list { "cls.npy" } else { "cls" }
     }
 }
@@ -160,6 +162,38 @@ impl Schema {
         }
     }
 
+    /// Returns a schema that has room for a row which the survey has not seen. Such a row may have more columns, or bytes
+    /// in a column that was always null.
+    pub fn extended_for(&self, cells: &[(String, Cell)]) -> Cow<'_, Self> {
+        let mut schema = Cow::Borrowed(self);
+        for cell @ (name, content) in cells {
+            let known = self.survey.number_of(name).map(|number| &self.survey.columns[number]);
+            if known.is_none_or(|column| column.blobs == 0 && content.holds_bytes()) {
+                schema.to_mut().survey.note(std::slice::from_ref(cell));
+            }
+        }
+        schema
+    }
+
+    /// Returns the extension and the bytes of each member of a row, in the order that a shard would have them.
+    pub fn members(&self, cells: Vec<(String, Cell)>) -> Result<Vec<(String, Vec<u8>)>> {
+        let mut blobs = Vec::new();
+        let staged = self.survey.stage_with(cells, &mut |bytes, _| {
+            blobs.push(bytes);
+            Ok(Origin::Spooled { offset: blobs.len() as u64 - 1 })
+        })?;
+        let bytes_of = |(extension, data)| match data {
+            MemberData::Spooled(Origin::Spooled { offset }, _) => {
+                (extension, std::mem::take(&mut blobs[offset as usize]))
+            }
+            MemberData::Spooled(..) => unreachable!("all bytes were staged here"),
+            MemberData::Bytes(bytes) => (extension, bytes),
+        };
+        let mut members: Vec<(String, _)> = self.sample(staged)?.members.into_iter().map(bytes_of).collect();
+        members.sort_by(|(one, _), (other, _)| one.cmp(other));
+        Ok(members)
+    }
+
     pub fn sample(&self, cells: StagedCells) -> Result<RecordSample> {
         let mut sample = RecordSample::default();
         let mut values = Map::new();
@@ -211,13 +245,19 @@ impl Schema {
             Staged::Value(Value::Null) => return,
             Staged::Value(value) => return drop(values.insert(name.into(), value)),
         };
+        members.push((self.member_of_bytes(number, name, extension), member));
+    }
+
+    /// Returns the member that bytes become, given the number of their column and their own name and extension.
+    pub(super) fn member_of_bytes(&self, number: usize, name: &str, extension: Option<String>) -> String {
+        let column = &self.survey.columns[number];
         let extension =
             extension.filter(|it| column.holds_media() || !is_medium(it)).unwrap_or_else(|| "bin".into());
         // The first item of a list keeps its number, so that one pattern matches the whole list.
         let is_alone = name == column.name && !name.ends_with("_0");
         let is_first = self.first_medium == Some(number) && is_alone && is_medium(&extension);
         let is_plain = is_first || name == extension;
-        members.push((if is_plain { extension } else { format!("{}.{extension}", safe(name)) }, member));
+        if is_plain { extension } else { format!("{}.{extension}", safe(name)) }
     }
 
     fn add_values(&self, sample: &mut RecordSample, values: Map<String, Value>) {
@@ -296,6 +336,6 @@ fn lines_of(value: &Value) -> Option<String> {
 }
 
 /// Returns a column's name as part of an extension.
-fn safe(name: &str) -> String {
+pub(super) fn safe(name: &str) -> String {
     name.replace(['/', '\0'], "_")
 }

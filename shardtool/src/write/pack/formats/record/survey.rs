@@ -1,7 +1,11 @@
 //! What the rows have held in each column. The surveys of parts of a source add up to that of the whole.
 
+use std::collections::BTreeSet;
+
 use foldhash::HashMap;
 use loader_base::{Result, error};
+use loader_format::json;
+use loader_format::manifest::ColumnKind;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -15,13 +19,19 @@ use crate::write::pack::table::columns;
 pub(crate) const LONG_LIST: usize = 256;
 /// A name of more bytes than this is text, whatever its column is called.
 const LONG_NAME: usize = 256;
+/// Paths may end in anything, so only this many extensions of a column are noted.
+const MAX_EXTENSIONS: usize = 256;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Column {
     pub name: String,
     /// The number of rows that have this column.
     rows: u64,
+    /// The number of those in which it is not null, and what they have held if that is not bytes.
+    pub values: u64,
+    pub kind: Option<ColumnKind>,
     pub blobs: u64,
+    pub extensions: BTreeSet<String>,
     /// The blobs that are images, sound or video.
     media: u64,
     /// The fewest and the most items of a TFRecord feature.
@@ -47,14 +57,50 @@ pub struct LabelValues {
     pub has_text: bool,
 }
 
+fn kind_of(cell: &Cell) -> Option<ColumnKind> {
+    Some(match cell {
+        Cell::Value(Value::Null) => return None,
+        Cell::Value(value) | Cell::Numbers(value, _) => match value {
+            _ if value.is_f64() || json::as_verbatim(value).is_some() => ColumnKind::Float,
+            _ if value.is_i64() => ColumnKind::Int,
+            Value::String(_) => ColumnKind::Text,
+            _ => ColumnKind::Json,
+        },
+        Cell::Blob(..) => ColumnKind::Bytes,
+        Cell::MaybeText(_) => ColumnKind::Text,
+        Cell::Feature(items) if items.len() == 1 => return kind_of(&items[0]),
+        Cell::Feature(_) => ColumnKind::Json,
+    })
+}
+
 impl Column {
+    fn note_kind(&mut self, kind: Option<ColumnKind>) {
+        use ColumnKind::{Float, Int, Json};
+        self.kind = match (self.kind, kind) {
+            (Some(Int), Some(Float)) | (Some(Float), Some(Int)) => Some(Float),
+            (Some(one), Some(other)) if one != other => Some(Json),
+            (one, other) => one.or(other),
+        };
+    }
+
+    fn note_extension(&mut self, extension: &str) {
+        if !self.extensions.contains(extension) {
+            self.extensions.insert(extension.into());
+        }
+        if self.extensions.len() > MAX_EXTENSIONS {
+            self.extensions.pop_last();
+        }
+    }
+
     fn note(&mut self, cell: &Cell) {
         match cell {
             Cell::Value(value) => self.lists.add(value, None),
             Cell::Numbers(value, dtype) => self.lists.add(value, Some(*dtype)),
-            Cell::Blob(bytes, extension) => {
+            Cell::Blob(bytes, extension, _) => {
                 self.blobs += u64::from(!bytes.is_empty());
-                self.media += u64::from(extension.as_deref().or_else(|| sniff(bytes)).is_some_and(is_medium));
+                let extension = extension.as_deref().or_else(|| sniff(bytes));
+                self.media += u64::from(extension.is_some_and(is_medium));
+                self.note_extension(extension.unwrap_or("bin"));
             }
             Cell::MaybeText(_) => {}
             Cell::Feature(items) => {
@@ -71,6 +117,9 @@ impl Column {
 
     fn merge(&mut self, other: &Self) {
         self.rows += other.rows;
+        self.values += other.values;
+        self.note_kind(other.kind);
+        other.extensions.iter().for_each(|extension| self.note_extension(extension));
         self.blobs += other.blobs;
         self.media += other.media;
         if let Some((fewest, most)) = other.feature_lengths {
@@ -117,8 +166,11 @@ impl Survey {
         let mut previous = None;
         for (name, cell) in cells {
             let number = self.add_column(name, previous);
-            self.columns[number].rows += 1;
-            self.columns[number].note(cell);
+            let (column, kind) = (&mut self.columns[number], kind_of(cell));
+            column.rows += 1;
+            column.values += u64::from(kind.is_some());
+            column.note_kind(kind);
+            column.note(cell);
             previous = Some(number);
         }
         self.rows += 1;

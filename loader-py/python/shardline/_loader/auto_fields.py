@@ -1,0 +1,117 @@
+"""Chooses the fields for `fields="auto"`."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from .. import _fields, _native
+from .._dataset import Dataset
+from .._log import log
+from .._rows import Readable
+from .named_columns import Layout
+
+_FIELDS = {
+    "image": "Image",
+    "audio": "Audio",
+    "video": "Video",
+    "bytes": "Bytes",
+    "array": "Array",
+    "label": "Int",
+    "int": "Int",
+    "float": "Float",
+    "text": "Text",
+    "json": "Json",
+}
+_KINDS_BY_ENDING = {"cls": "int", "txt": "text", "text": "text", "json": "json"}
+_MEDIA = ("image", "audio", "video")
+_LIST_ITEM = re.compile(r"(.+)_\d+")
+_VIDEO_FRAMES = 8
+
+
+class _Call(NamedTuple):
+    """A field, in a form that can be both made and shown."""
+
+    kind: str
+    member: str
+    options: dict[str, Any]
+
+    def __repr__(self) -> str:
+        options = "".join(f", {name}={value!r}" for name, value in self.options.items())
+        return f"sl.{self.kind}({self.member!r}{options})"
+
+
+def _call(kind: str, member: str, is_optional: bool) -> _Call:
+    field = _FIELDS[kind]
+    if is_optional:
+        # The rows of these fields form one array, which has no place for a value that is missing.
+        field = {"Int": "Json", "Array": "Bytes", "Audio": "Bytes", "Video": "Bytes"}.get(field, field)
+        return _Call(field, member, {"default": None})
+    if member in ("tokens.npy", "lengths.npy", "mask.npy", "cls.npy"):
+        return _Call(field, member, {"pad": -1 if member == "cls.npy" else 0})
+    return _Call(field, member, {"frames": _VIDEO_FRAMES} if field == "Video" else {})
+
+
+def _of_columns(columns: Sequence[dict[str, Any]]) -> dict[str, _Call]:
+    images = {it["name"] for it in columns if it["kind"] == "image"}
+    lists = {name.removesuffix("_0") for name in images if name.endswith("_0")} - images
+    media = {it["name"] for it in columns if it["kind"] in _MEDIA}
+    calls: dict[str, _Call] = {}
+    for column in columns:
+        name, item = column["name"], _LIST_ITEM.fullmatch(column["name"])
+        whole = item[1] if item and item[1] in lists else name
+        if whole in lists:
+            calls[whole] = _Call("Images", whole, {})
+        elif not (name.endswith("_path") and name.removesuffix("_path") in media):
+            calls[name] = _call(column["kind"], name, column["is_optional"])
+    return calls
+
+
+def _kind_of(member: str) -> str:
+    plain = member.removesuffix(".gz")
+    return _KINDS_BY_ENDING.get(plain.rpartition(".")[2]) or _native.medium_of(plain) or "bytes"
+
+
+def _of_members(counts: Counter[str], samples: int) -> dict[str, _Call]:
+    groups = defaultdict(list)
+    for member in counts:
+        kind = _kind_of(member)
+        groups[member.rpartition(".")[0] if kind in _MEDIA else member, kind].append(member)
+    calls = {}
+    for (prefix, kind), members in groups.items():
+        # Formats that no sample needs to have together, such as `jpg` and `png`, are one field.
+        total = sum(counts[member] for member in members)
+        if len(members) > 1 and total == samples:
+            calls[prefix or kind] = _call(kind, ";".join(members), False)
+        else:
+            calls |= {member: _call(kind, member, counts[member] < samples) for member in members}
+    return calls
+
+
+def _calls(data: Readable, layouts: Sequence[Layout]) -> dict[str, _Call]:
+    sources = [layout for layout in layouts if not layout["is_layer"]]
+    counts = sum((Counter(layout["members"]) for layout in sources), Counter[str]())
+    samples = sum(layout["samples"] for layout in sources)
+    if not counts and isinstance(data, Dataset):
+        # A stream has no index that lists its members.
+        counts, samples = Counter(name for name in next(iter(data)) if name != "__key__"), 1
+    has_columns = (
+        sources and sources[0]["columns"] and all(it["columns"] == sources[0]["columns"] for it in sources)
+    )
+    calls = _of_columns(sources[0]["columns"]) if has_columns else _of_members(counts, samples)
+    added = Counter[str]()
+    for layer in (layout for layout in layouts if layout["is_layer"]):
+        added |= Counter({it: count for it, count in layer["members"].items() if it not in counts})
+    return calls | _of_members(added, samples)
+
+
+def auto_fields(data: Readable) -> dict[str, _fields.Field]:
+    """Returns the natural field for each column or member, and logs them as code."""
+    if data._data.token_row:
+        log.warning('fields="auto" has chosen fields=sl.causal_lm()')
+        return dict(_fields.causal_lm())
+    calls = _calls(data, data._data.layouts())
+    # Names such as pandas' `__index_level_0__` are reserved in a batch.
+    calls = {name: it for name, it in calls.items() if not (name.startswith("__") and name.endswith("__"))}
+    log.warning('fields="auto" has chosen fields=%r', calls)
+    return {name: getattr(_fields, it.kind)(it.member, **it.options) for name, it in calls.items()}

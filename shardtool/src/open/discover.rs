@@ -1,0 +1,160 @@
+//! Finds out what a source without shards holds, and chooses the files of one split.
+
+use std::collections::BTreeSet;
+
+use loader_base::{Result, ensure, error, text};
+use loader_core::dataset::conversion::OtherSource;
+use loader_core::dataset::source;
+use loader_core::dataset::splits::{self, Split};
+use loader_format::name::is_junk;
+use loader_format::{chosen, manifest};
+use loader_store::{Listed, Location};
+
+use super::advice::Advice;
+use crate::write::pack::Options;
+use crate::write::pack::formats::{Format, NamedFile, first_bytes};
+use crate::write::pack::input::join_pairs;
+
+/// Files with these endings describe a dataset, however large they are beside it.
+const DESCRIPTIONS: [&str; 6] = [".md", ".json", ".py", ".yaml", ".yml", ".crc"];
+/// Files with these endings hold data, but none that can be opened.
+const TABLES: [&str; 4] = [".arrow", ".csv", ".tsv", ".txt"];
+
+/// Files of one format that can be read where they are.
+pub struct Files {
+    pub root: Location,
+    pub format: Format,
+    pub named: Vec<NamedFile>,
+}
+
+pub enum Discovered {
+    /// A folder of shards inside the source.
+    Shards(Location),
+    Files(Files),
+}
+
+/// Returns whether a file is known not to be a tar.
+pub fn is_other_file(file: &Location, is_listed: bool) -> Result<bool> {
+    let name = file.split().1.to_ascii_lowercase();
+    let is_other = !matches!(Format::of_name(&name), Format::Files | Format::Tar)
+        || [Format::JsonLines, Format::Megatron, Format::Tokens].iter().any(|format| format.is_name(&name))
+        || TABLES.iter().any(|ending| name.ends_with(ending));
+    Ok(match file.path() {
+        _ if !is_other || source::is_tar_name(&name) => false,
+        Some(_) => !first_bytes(file)?.get(257..).is_some_and(|magic| magic.starts_with(b"ustar")),
+        // Spark gives such names to folders.
+        None => is_listed || file.size()?.is_some(),
+    })
+}
+
+pub fn discover(source: OtherSource, split: Option<&Split>, advice: &Advice) -> Result<Discovered> {
+    match source {
+        OtherSource::Files(files) => of_files(files, split, advice).map(Discovered::Files),
+        OtherSource::Folder(folder) => of_folder(folder, split, advice),
+    }
+}
+
+fn of_files(files: Vec<Location>, split: Option<&Split>, advice: &Advice) -> Result<Files> {
+    let (root, names) = source::common_folder(&files)
+        .ok_or_else(|| error!(Usage, "the files must be on one store; name local ones without .."))?;
+    let format = Format::of_file(&files[0])?;
+    if !(format == Format::Parquet || format.has_bare_tokens()) {
+        return Err(advice.for_format(format, &files[0]));
+    }
+    if let Some(other) = names.iter().find(|name| !format.is_name(name)) {
+        return Err(error!(
+            Usage,
+            "the source has {format} files and also {other}; name files of one format"
+        ));
+    }
+    let named = files.into_iter().zip(names).map(|(file, name)| (file, format, name)).collect();
+    choose(Files { root, format, named }, split)
+}
+
+fn choose(mut files: Files, split: Option<&Split>) -> Result<Files> {
+    join_pairs(&mut files.named);
+    let root = files.root.to_string();
+    splits::choose_to_open(&mut files.named, |(_, _, name)| name, split, &root)?;
+    let held_out = splits::held_out(files.named.iter().map(|(_, _, name)| name.as_str()));
+    if let Some((name, split, other)) = held_out.filter(|_| split.is_none()) {
+        return Err(error!(
+            Usage,
+            "{root}: {name} is named for the {split} split, and {other} is not; name the files that you want, or take \
+             them as one dataset with split=\"all\""
+        ));
+    }
+    Ok(files)
+}
+
+fn folder_of(name: &str) -> &str {
+    name.rsplit_once('/').map_or("", |(folder, _)| folder)
+}
+
+fn of_folder(root: Location, split: Option<&Split>, advice: &Advice) -> Result<Discovered> {
+    if root.is_web() {
+        return Err(advice.for_web_folder(&root));
+    }
+    let mut files = root.list(true)?;
+    files.retain(|file| !file.name.split(|&byte| byte == b'/').any(is_junk));
+    let name = |file: &Listed| text::name(&file.name).into_owned();
+    let folders_with = |is_wanted: &dyn Fn(&str) -> bool| -> BTreeSet<String> {
+        files.iter().map(name).filter(|name| is_wanted(name)).map(|name| folder_of(&name).into()).collect()
+    };
+    let is_ours = |name: &str| matches!(name.rsplit('/').next(), Some(manifest::NAME | manifest::UNFINISHED));
+    let (datasets, with_tars) = (folders_with(&is_ours), folders_with(&source::is_shard_name));
+    let is_data = |file: &&Listed| {
+        let name = name(file);
+        !datasets.contains(folder_of(&name).trim_end_matches(chosen::FOLDER).trim_end_matches('/'))
+            && !DESCRIPTIONS.iter().any(|ending| name.ends_with(ending))
+    };
+    let data: Vec<Listed> = files.iter().filter(is_data).cloned().collect();
+
+    let format = format_of(&root, &data);
+    if format == Format::Parquet || format.has_bare_tokens() {
+        let names = data.iter().map(name).filter(|name| format.is_name(name));
+        let named = names.map(|name| (root.join(&name), format, name)).collect();
+        let files = choose(Files { root, format, named }, split)?;
+        return refuse_subsets(&files).map(|()| Discovered::Files(files));
+    }
+    let mut inner = Vec::from_iter(datasets.union(&with_tars).filter(|folder| !folder.is_empty()));
+    if (data.is_empty() || format == Format::Tar) && !inner.is_empty() {
+        splits::choose_to_open(&mut inner, |folder| folder, split, &root.to_string())?;
+        ensure!(
+            inner.len() == 1 && split.is_some(),
+            Data,
+            "{root} holds no {} and no tar files, but its folders {} do; name one of them, or several in a list",
+            manifest::NAME,
+            text::first_few(&inner)
+        );
+        return Ok(Discovered::Shards(root.join(inner[0])));
+    }
+    Err(advice.for_folder(&root, format, &files))
+}
+
+fn format_of(root: &Location, files: &[Listed]) -> Format {
+    let are_tokens = |file: &Listed| Format::Tokens.is_name(&text::name(&file.name));
+    match Format::of_containers(files) {
+        Format::Files => match Format::of_loose_files(root, &Vec::from_iter(files), &Options::default()) {
+            Format::Files if !files.is_empty() && files.iter().all(are_tokens) => Format::Tokens,
+            other => other,
+        },
+        other => other,
+    }
+}
+
+/// Refuses Parquet that lies in several top folders. On the Hub those are languages, versions or samples of one another.
+fn refuse_subsets(files: &Files) -> Result<()> {
+    let is_subset = |folder: &&str| splits::of_word(folder).is_none() && !folder.contains('=');
+    let tops = files.named.iter().map(|(_, _, name)| name.split_once('/').map_or(".", |(top, _)| top));
+    let tops: BTreeSet<&str> = tops.filter(is_subset).collect();
+    let root = &files.root;
+    ensure!(
+        tops.len() < 2 || files.format != Format::Parquet,
+        Usage,
+        "{root} has Parquet in the folders {}, which may be different datasets; name one, as in {root}/{}, or all with \
+         {root}/**/*.parquet",
+        text::first_so_many(&tops, 20),
+        tops.iter().map(|&top| if top == "." { "*.parquet" } else { top }).next().unwrap_or_default()
+    );
+    Ok(())
+}
