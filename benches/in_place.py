@@ -23,6 +23,7 @@ from common import (
     files_in,
     in_new_process,
     interleaved,
+    repeated,
     report,
     run_cases,
     shardtool,
@@ -32,7 +33,7 @@ from common import (
 from minio import Minio
 from peers import QUIET
 
-FILES = 4
+FILES, COPIES = 4, 5
 GENERATIONS: dict[str, dict[str, Any]] = {
     "dictionary": {"row_group_size": 100},
     "snappy": {"row_group_size": 1000, "use_dictionary": False, "write_batch_size": 10},
@@ -165,7 +166,7 @@ def tokens(data: Path, rounds: int) -> None:
 
 
 RANK = """
-    data = sl.Windows(source, 2048) if "tokens" in source else source
+    data = sl.Windows(source, 2048) if "tokens" in name else source
     with sl.Loader(data, 64, shuffle=True, rank=rank, world_size=8, arrays="numpy") as loader:
         sum(1 for _ in loader)
         time.sleep(0.5)
@@ -174,19 +175,20 @@ RANK = """
 
 
 def fetched(data: Path, rounds: int) -> None:
-    """The count includes the index, and all that is read ahead for the next epoch."""
+    """The count includes the index, and all that is read ahead for the next epoch. Each shard is listed five
+    times, so that an epoch has more than a few steps."""
     with (
         tempfile.TemporaryDirectory(dir=data) as store,
         Minio(Minio.find_or_install(), Path(store) / "objects") as server,
     ):
         os.environ.update(server.environment)
         for source in [*(parquet(data, it) for it in GENERATIONS), megatron(data)]:
-            bucket = f"s3://{server.bucket(source)}"
-            shardtool("pack", f"{bucket}/data", index := f"{bucket}/{source.name}", "--in-place")
-            total = sum(in_new_process(RANK, source=index, rank=rank) for rank in range(8))
-            report(
-                f"{source.name}: an epoch on 8 ranks, over the data", total / size_of(source), "x", most=1.15
-            )
+            name, files = f"of-{source.name}", f"s3://{server.bucket(source)}/data"
+            shardtool("pack", files, Path(store, f"{name}-shards"), "--in-place")
+            index = f"s3://{server.bucket(repeated(Path(store), name, COPIES))}/data"
+            total = sum(in_new_process(RANK, source=index, name=name, rank=rank) for rank in range(8))
+            share = total / COPIES / size_of(source)
+            report(f"{source.name}: an epoch on 8 ranks, over the data", share, "x", most=1.15)
 
 
 if __name__ == "__main__":

@@ -66,6 +66,9 @@ def megatron(data: Path) -> Iterable[Any]:
     import types
 
     import torch
+
+    # Importing the package compiles model code with a function that torch has since removed.
+    vars(torch.jit).setdefault("script", lambda function: function)
     from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
     from megatron.core.datasets.indexed_dataset import IndexedDataset
     from megatron.core.datasets.utils import Split

@@ -33,6 +33,9 @@ pub type Parts = Vec<Range<u64>>;
 #[derive(Clone, Default)]
 pub struct ReadOptions {
     pub pool: Pool,
+    /// Holds what is read from source files until it has been put together. Those short-lived buffers would leave gaps
+    /// in `pool` that are just too small to be used again.
+    pub staging: Pool,
     pub meter: Arc<Meter>,
     /// Whether local disks are read past the page cache.
     pub is_direct: bool,
@@ -41,7 +44,7 @@ pub struct ReadOptions {
 impl ReadOptions {
     /// Returns the options for a single read into memory of its own.
     pub fn plain(meter: &Arc<Meter>) -> Self {
-        Self { pool: Pool::default(), meter: meter.clone(), is_direct: false }
+        Self { meter: meter.clone(), ..Self::default() }
     }
 }
 

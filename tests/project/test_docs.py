@@ -8,6 +8,7 @@ import pytest
 
 import corpus
 import media
+import tables
 from helpers import BIN, ROOT, encoded, picture, tool, write_files
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
@@ -35,6 +36,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{BIN}{os.pathsep}{os.environ['PATH']}")
     if page.name == "README.md":
         write_text_and_speech(tmp_path)
+        tables.write_photos(tmp_path / "data")
+        corpus.write_megatron(tmp_path / "corpus", [[range(1000)]] * 40)
     else:
         tool("pack", "photos/train", "shards/train", "--labels", "folder")
     names = {"train_step": lambda images, labels: None}

@@ -18,6 +18,7 @@ pub struct Catalog {
     pub layer_of: Option<LayerBase>,
     pub tokenizer: Option<Tokenizer>,
     pub source_columns: Vec<SourceColumn>,
+    pub has_in_place: bool,
     /// If the shards' tokens are not divided into documents, this says how to divide them.
     pub undivided: Option<String>,
     /// The total length of each array member, by the digests of the shards that have any.
@@ -36,6 +37,7 @@ impl Catalog {
             layer_of: manifest.layer_of,
             tokenizer: manifest.tokenizer.clone(),
             source_columns: manifest.source_columns.clone(),
+            has_in_place: manifest.shards.iter().any(|shard| shard.source.is_some()),
             undivided: None,
             shard_lengths: with_arrays.map(|shard| (shard.summary().digest, shard.lengths.clone())).collect(),
         }

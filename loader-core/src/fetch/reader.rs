@@ -341,7 +341,12 @@ impl<'a> FileSource<'a> {
         out: &mut [u8],
         sums: &mut impl Extend<u32>,
     ) -> Result<()> {
-        let Self::Mapped(mapping) = self else {
+        let mapped = match self {
+            Self::Mapped(mapping) => Some((*mapping, offset)),
+            Self::InPlace(sources) => sources.in_one_piece(&(offset..offset + out.len() as u64)),
+            _ => None,
+        };
+        let Some((mapping, offset)) = mapped else {
             return self.fill(reader, offset, out).map(|()| sums.extend(out.chunks(SLICE).map(crc32c)));
         };
         let (guard, end) = (reader.guard(), offset + out.len() as u64);

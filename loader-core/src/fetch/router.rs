@@ -35,6 +35,8 @@ const PLAN_FRACTION: f64 = 0.125;
 const SMALL_SAMPLE: u64 = 12 << 10;
 /// This fraction of the budget is left for the pages of indexes, the buffers of connections and the allocator's gaps.
 const OVERHEAD_FRACTION: f64 = 0.08;
+/// If shards are in place, this fraction of the budget holds what has been asked of their source files.
+const STAGING_FRACTION: f64 = 0.15;
 /// Pieces take whole blocks of the pool and leave gaps in it, so they can fill only this fraction of it.
 const POOL_FILL_FRACTION: f64 = 0.92;
 /// Shards stay mapped for this many budgets of reading, and for `MIN_MAPPED` bytes at least.
@@ -48,6 +50,7 @@ pub struct Fetcher {
     budget: u64,
     /// The part of the budget that holds the bytes of spans.
     span_budget: u64,
+    staging_budget: u64,
     meter: Arc<Meter>,
     files: ShardFiles,
     /// It holds the pool, which warm mapped files never need, so it is made on first use.
@@ -116,10 +119,22 @@ impl Fetcher {
     pub fn new(pattern: AccessPattern, budget: u64, meter: Arc<Meter>) -> Self {
         let files = ShardFiles::new(budget.saturating_mul(MAPPED_BUDGETS).max(MIN_MAPPED));
         let plan_bytes = 2 * longest_window(&pattern, budget) * pattern.plan_bytes_per_row;
-        let span_budget =
-            share(POOL_FILL_FRACTION, share(1.0 - OVERHEAD_FRACTION, budget).saturating_sub(plan_bytes));
+        let staging_budget = if pattern.has_in_place { share(STAGING_FRACTION, budget) } else { 0 };
+        let usable = share(1.0 - OVERHEAD_FRACTION, budget).saturating_sub(plan_bytes + staging_budget);
+        let span_budget = share(POOL_FILL_FRACTION, usable);
         let blocks = KeptBlocks::new(share(CONFIG.kept_blocks_fraction, span_budget));
-        Self { pattern, budget, span_budget, meter, files, blocks, disk: None, spans: None, next_rows: 1 }
+        Self {
+            pattern,
+            budget,
+            span_budget,
+            staging_budget,
+            meter,
+            files,
+            blocks,
+            disk: None,
+            spans: None,
+            next_rows: 1,
+        }
     }
 
     /// Returns the number of rows that the next window should have.
@@ -218,7 +233,11 @@ impl Fetcher {
     fn disk(&mut self) -> Arc<DiskPolicy> {
         let new = || {
             let pool = Pool::new((self.span_budget as f64 / POOL_FILL_FRACTION) as u64);
-            Arc::new(DiskPolicy::new(ReadOptions { pool, ..ReadOptions::plain(&self.meter) }, &self.pattern))
+            let staging = Pool::new(self.staging_budget);
+            Arc::new(DiskPolicy::new(
+                ReadOptions { pool, staging, ..ReadOptions::plain(&self.meter) },
+                &self.pattern,
+            ))
         };
         self.disk.get_or_insert_with(new).clone()
     }
@@ -227,8 +246,10 @@ impl Fetcher {
     fn prefetch(&mut self, mut requests: Vec<Request>, is_warm: bool, routing: &mut Routing) -> Result<()> {
         let fraction = if routing.has_segments() { CONFIG.block_span_fraction } else { CONFIG.span_fraction };
         let merged = coalesce::coalesce(&mut requests, share(fraction, self.span_budget));
-        let fetcher =
-            self.spans.take().map_or_else(|| SpanFetcher::start(self.span_budget, self.disk()), Ok)?;
+        let fetcher = self
+            .spans
+            .take()
+            .map_or_else(|| SpanFetcher::start(self.span_budget, self.staging_budget, self.disk()), Ok)?;
 
         let mut spans = Vec::with_capacity(merged.len());
         for planned in merged {

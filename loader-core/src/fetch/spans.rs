@@ -12,7 +12,7 @@ use loader_base::sync::Mutex;
 use loader_base::{Result, error, span};
 use loader_store::cache::{Fetched, Wanted};
 use loader_store::net::{self, AbortOnDrop, Net};
-use tokio::sync::mpsc;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::task::JoinSet;
 
 use super::budget::{ByteBudget, Piece};
@@ -31,6 +31,11 @@ const LARGEST_SIZE_CLASS: u64 = 256 << 10;
 const CONNECTIONS_A_SECOND: f64 = 8000.0;
 /// Spans arrive long before their last samples are needed, so read-ahead is gone well before the budget is empty.
 const LOW_SHARE_OF_BUDGET: f64 = 0.9;
+
+/// This many bytes in flight keep a disk busy. More would only spread the reads of shards in place over more fresh memory.
+const MAX_STAGED_LOCALLY: u64 = 32 << 20;
+/// The bytes that shards in place have in flight are counted in units of this size.
+const STAGING_UNIT: u64 = 4 << 10;
 
 /// Counts a fetcher as lagging for as long as it lives.
 struct Lagging<'a>(&'a Meter);
@@ -52,6 +57,9 @@ struct Shared {
     budget: Arc<ByteBudget>,
     low_water: u64,
     disk: Arc<DiskPolicy>,
+    /// Limits the bytes that shards in place have in flight to `staging_units`.
+    staging: Arc<Semaphore>,
+    staging_units: u64,
     /// The largest class of size that has been read, and the least time that one took.
     quickest: Mutex<Option<(u32, Duration)>>,
 }
@@ -63,6 +71,17 @@ impl Shared {
         let by_latency =
             self.quickest.lock().map_or(0, |(_, time)| (time.as_secs_f64() * CONNECTIONS_A_SECOND) as usize);
         if shard.data.is_plain_remote() { by_latency.max(FEWEST_CONNECTIONS).min(most) } else { most }
+    }
+
+    /// Waits until there is room for what a span asks of source files, if its shard is in place.
+    async fn stage(&self, span: &Span) -> Option<OwnedSemaphorePermit> {
+        span.shard.data.object.in_place()?;
+        let size: u64 = span.pieces.iter().map(|piece| piece.size()).sum();
+        let is_local = span.shard.data.object.is_local();
+        let weight =
+            if is_local { (self.staging_units * STAGING_UNIT / MAX_STAGED_LOCALLY).max(1) } else { 1 };
+        let units = (size.div_ceil(STAGING_UNIT) * weight).min(self.staging_units);
+        self.staging.clone().acquire_many_owned(units as u32).await.ok()
     }
 
     fn note(&self, size: u64, took: Duration) {
@@ -95,10 +114,19 @@ pub struct SpanFetcher {
 }
 
 impl SpanFetcher {
-    pub fn start(budget: u64, disk: Arc<DiskPolicy>) -> Result<Self> {
+    pub fn start(budget: u64, staging_budget: u64, disk: Arc<DiskPolicy>) -> Result<Self> {
         let byte_budget = ByteBudget::new(budget, disk.options.meter.clone());
         let low_water = share(LOW_SHARE_OF_BUDGET, budget);
-        let shared = Arc::new(Shared { budget: byte_budget, low_water, disk, quickest: Mutex::new(None) });
+        let staging_units = (staging_budget / STAGING_UNIT).clamp(1, u32::MAX.into());
+        let staging = Arc::new(Semaphore::new(staging_units as usize));
+        let shared = Arc::new(Shared {
+            budget: byte_budget,
+            low_water,
+            disk,
+            staging,
+            staging_units,
+            quickest: Mutex::new(None),
+        });
         let by_memory =
             ((budget / BUDGET_PER_CONNECTION) as usize).clamp(CONNECTION_LIMITS.0, CONNECTION_LIMITS.1);
         let connections = by_memory.min(super::files::descriptors(DESCRIPTOR_FRACTION)).max(1);
@@ -134,12 +162,17 @@ async fn drive(mut queue: mpsc::UnboundedReceiver<Vec<Span>>, shared: Arc<Shared
                 reads.join_next().await;
             }
             shared.budget.admit(&span.pieces, span.allowance).await;
-            reads.spawn(read(span, shared.clone()));
+            let staged = shared.stage(&span).await;
+            reads.spawn(read(span, staged, shared.clone()));
         }
     }
 }
 
-async fn read(Span { shard, pieces, used, is_warm, .. }: Span, shared: Arc<Shared>) {
+async fn read(
+    Span { shard, pieces, used, is_warm, .. }: Span,
+    staged: Option<OwnedSemaphorePermit>,
+    shared: Arc<Shared>,
+) {
     let start = Instant::now();
     let size: u64 = pieces.iter().map(|piece| piece.size()).sum();
     let _span = span!("read", shard = %shard.location(), bytes = size);
@@ -147,6 +180,7 @@ async fn read(Span { shard, pieces, used, is_warm, .. }: Span, shared: Arc<Share
     let wanted = Wanted { parts, used, share: shared.disk.share, is_repair: false };
     let options = if is_warm { shared.disk.options.clone() } else { shared.disk.options_for(&shard, size) };
     let read = std::panic::AssertUnwindSafe(shard.data.read(wanted, &options)).catch_unwind().await;
+    drop(staged);
     if shard.data.is_plain_remote() {
         shared.note(size, start.elapsed());
     }

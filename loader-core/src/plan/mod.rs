@@ -120,6 +120,8 @@ pub struct AccessPattern {
     pub may_read_ahead: bool,
     /// Whether data that fits in memory may be kept there for later epochs.
     pub may_fill_page_cache: bool,
+    /// Whether any shard refers to other files.
+    pub has_in_place: bool,
 }
 
 /// How much a planner may plan at once. It always plans one step.

@@ -115,6 +115,7 @@ impl Source for NumberedSource {
             reads_runs: self.sequence.batching().shuffle.keeps_lanes(),
             may_read_ahead: true,
             may_fill_page_cache: true,
+            has_in_place: self.dataset().catalogs().iter().any(|catalog| catalog.has_in_place),
         }
     }
 

@@ -45,6 +45,7 @@ impl Source for StreamedSource {
             share: Share::NONE,
             may_read_ahead: false,
             may_fill_page_cache: true,
+            has_in_place: false,
         }
     }
 

@@ -68,17 +68,13 @@ impl<'a> Gathering<'a> {
             .map(|run| (run[0].file, run.iter().map(|it| it.range.clone()).collect()))
     }
 
-    /// Makes the parts from the replies to all requests. Each reply is freed once its part has been made, so a read
-    /// takes little more memory than one from a tar.
+    /// Makes the parts from the replies to all requests. Each reply is freed once its part has been made.
     pub fn finish(self, replies: Vec<Bytes>, pool: &Pool) -> Result<Vec<Bytes>> {
         let mut held: Vec<Vec<(Stretch, Bytes)>> = self.parts.iter().map(|_| Vec::new()).collect();
         for (stretch, bytes) in self.stretches.into_iter().zip(replies) {
             held[stretch.part].push((stretch, bytes));
         }
-        let make = |(pieces, mut held): (Vec<(Range<usize>, Part<'_>)>, Vec<(Stretch, Bytes)>)| {
-            if matches!(&pieces[..], [(_, Part::Stored(_, only))] if only.is_plain()) {
-                return Ok(held.swap_remove(0).1);
-            }
+        let make = |(pieces, held): (Vec<(Range<usize>, Part<'_>)>, Vec<(Stretch, Bytes)>)| {
             let mut out = pool.take(pieces.last().map_or(0, |(place, _)| place.end) as u64)?;
             for (place, piece) in pieces {
                 let Part::Stored(file, reference) = piece else {

@@ -77,6 +77,19 @@ impl LocalSources {
         Some((self.contents().files[file as usize].location.path()?, reference.stored().start))
     }
 
+    /// Returns a mapping that has these bytes of the tar in one piece and their offset in it, if their page is at hand.
+    #[inline]
+    pub fn in_one_piece(&self, bytes: &Range<u64>) -> Option<(&Mapping, u64)> {
+        let Contents { table, pages, .. } = self.contents();
+        let find = |page: &Page| match page.parts(bytes).next()? {
+            (_, Part::Stored(file, it)) if it.is_plain() && it.length() == bytes.end - bytes.start => {
+                self.mapping(file).map(|(mapping, origin)| (mapping, it.stored().start - origin))
+            }
+            _ => None,
+        };
+        pages.with(table.pages_of(bytes).start, find)?
+    }
+
     /// Starts to bring these bytes into the CPU's cache, if their page is at hand.
     #[inline]
     pub fn prefetch(&self, bytes: Range<u64>) {

@@ -168,9 +168,10 @@ impl InPlace {
         let pages = self.pages(&whole, &options.meter).await?;
         let files = &self.contents(&options.meter).await?.files;
         let gathering = Gathering::new(&pages, &parts);
+        let staged = &ReadOptions { pool: options.staging.clone(), ..options.clone() };
         let requests: Vec<_> = gathering
             .requests()
-            .map(|(file, ranges)| self.fetch(&files[file as usize], ranges, options))
+            .map(|(file, ranges)| self.fetch(&files[file as usize], ranges, staged))
             .collect();
         let replies = stream::iter(requests).buffered(REQUESTS).try_concat().await?;
         gathering.finish(replies, &options.pool)

@@ -48,9 +48,12 @@ fn point_out_labels(input: &Input, samples: &[PlannedSample], options: &Options)
     }
     if let Some(folders) = class_folders(input.files.iter().map(|file| &*file.name)) {
         let top = text::name(split_key(&input.files[0]).0);
-        let split = splits::of_folder(&top).filter(|_| options.split.is_none()).map(|it| format!(" --split {it}"));
+        let split =
+            splits::of_folder(&top).filter(|_| options.split.is_none()).map(|it| format!(" --split {it}"));
         let split = split.unwrap_or_default();
-        log::warn!("the samples get no labels; if the folders {folders} are classes, add --labels folder{split}");
+        log::warn!(
+            "the samples get no labels; if the folders {folders} are classes, add --labels folder{split}"
+        );
     }
 }
 
