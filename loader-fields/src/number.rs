@@ -32,7 +32,7 @@ fn parse(text: &str) -> Result<Scalar> {
         "false" => Ok(Scalar::Int(0)),
         plain => Scalar::parse(plain).ok_or_else(|| {
             let hint = if text.starts_with(['{', '[']) { "; give the path= of one inside it" } else { "" };
-            error!(Sample, "{} is not a number{hint}", excerpt(text))
+            error!(Sample, "{} is not a number{hint}", excerpt(plain))
         }),
     }
 }

@@ -66,6 +66,7 @@ pub enum ColumnKind {
     Label,
     Int,
     Float,
+    Double,
     Text,
     /// Any other value, and any kind that a later release adds.
     #[serde(other)]

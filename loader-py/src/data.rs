@@ -263,7 +263,7 @@ impl Data {
         detached(py, || self.dataset()?.number_of_key(key))
     }
 
-    /// Describes the members and the source columns of each manifest, or of streamed rows. Streamed tars have neither.
+    /// Describes the members and the source columns of each manifest, or of streamed rows. Bare tars that are streamed have neither.
     fn layouts<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         let of_catalog = |catalog: &Arc<Catalog>| {
             let totals = catalog.columns.built_in.iter();
@@ -287,7 +287,10 @@ impl Data {
                 let readers = stream.shards.iter().filter_map(|shard| shard.form.reader());
                 let mut readers = Vec::from_iter(readers);
                 readers.dedup_by(|one, next| std::ptr::addr_eq(*one, *next));
-                readers.into_iter().map(of_reader).collect()
+                let mut catalogs =
+                    Vec::from_iter(stream.shards.iter().filter_map(|shard| shard.catalog.as_ref()));
+                catalogs.dedup_by(|one, next| Arc::ptr_eq(one, next));
+                readers.into_iter().map(of_reader).chain(catalogs.into_iter().map(of_catalog)).collect()
             }
             data => data.dataset().iter().flat_map(|dataset| dataset.catalogs()).map(of_catalog).collect(),
         };

@@ -108,7 +108,7 @@ def test_an_index_survives_a_move_and_follows_a_change(tmp_path, indexes):
 def test_splits_are_chosen_as_the_hub_names_them(tmp_path):
     for first, split in enumerate(["train", "val", "test_hard", "test_easy", "unsupervised"]):
         tables.write_photos(tmp_path / "set/data", 1, 1, split, first)
-    with pytest.raises(ValueError, match=r"train, validation, test_easy, test_hard, unsupervised; .*split="):
+    with pytest.raises(ValueError, match=r"train, val, test_easy, test_hard, unsupervised; .*split="):
         sl.Dataset("set")
     for split, width in [
         ("train", 100),
@@ -125,12 +125,64 @@ def test_splits_are_chosen_as_the_hub_names_them(tmp_path):
         sl.Dataset("set", split="test")
 
 
+@pytest.mark.parametrize("names", [("dev", "validation"), ("corpus", "queries")])
+def test_the_hubs_splits_stay_apart_whatever_their_words(tmp_path, names):
+    for first, split in enumerate(names):
+        tables.write_photos(tmp_path / "set", 1, 1, split, first)
+    assert [widths("set", split=it) for it in names] == [[100], [101]]
+    with pytest.raises(ValueError, match="holds the splits"):
+        sl.Dataset("set")
+
+
+def test_a_held_out_split_numbers_class_names_as_the_training_split_does(tmp_path):
+    (tmp_path / "set").mkdir()
+    for split, labels in [("train", ["emu", "cat", "dog"]), ("val", ["emu", "dog", "ant"])]:
+        pyarrow.parquet.write_table(pyarrow.table({"label": labels}), f"set/{split}.parquet")
+    tool("pack", "set", "copy", "--split", "val", "--no-shuffle")
+    for data in (sl.Dataset("set", split="validation"), sl.Dataset("copy")):
+        assert load(data, 3, fields="auto").peek()["label"].tolist() == [2, 1, 3]
+        assert data.classes == ["cat", "dog", "emu", "ant"]
+
+
+def test_hive_partitions_are_splits_and_columns():
+    table = pyarrow.table(
+        {"n": range(6), "split": ["train"] * 4 + ["test"] * 2, "label": ["a b", "c", "c"] * 2}
+    )
+    pyarrow.parquet.write_to_dataset(table, "set", partition_cols=["split", "label"])
+    fields = {"n": sl.Int("n"), "name": sl.Text("label"), "y": sl.Int("label")}
+    for split, rows in [
+        ("train", {(0, "a b", 0), (1, "c", 1), (2, "c", 1), (3, "a b", 0)}),
+        ("test", {(4, "c", 1), (5, "c", 1)}),
+    ]:
+        batch = load("set", 6, split=split, fields=fields).peek()
+        assert set(zip(batch["n"], batch["name"], batch["y"], strict=True)) == rows
+
+
+def test_a_folder_that_lacks_some_of_its_numbered_files_is_refused(tmp_path):
+    (tables.write_photos(tmp_path / "set", 3, 3) / "train-00001-of-00003.parquet").unlink()
+    with pytest.raises(sl.DataError, match="has 2 of the 3 files of train") as error:
+        sl.Dataset("set")
+    assert widths(str(error.value).rpartition(" as ")[2]) == [100, 102]
+
+
+def test_labels_beside_ids_are_never_taken_for_the_tokens():
+    pyarrow.parquet.write_table(
+        pyarrow.table({"input_ids": [[7, 8, 9]], "labels": [[-100, 8, 9]]}), "t.parquet"
+    )
+    with pytest.raises(ValueError, match="--tokens-column input_ids"):
+        sl.Packed("t.parquet", 5)
+
+
 def test_splits_of_tars_and_of_packed_folders(tmp_path):
     for count, split in enumerate(["train", "test"], 1):
         write_tar(tmp_path / f"tars/{split}-0.tar", {f"{n}.txt": b"a" for n in range(count)})
         write_numbered(tmp_path / "packed" / split, count)
     for source in ("tars", "tars/*.tar", "packed"):
         assert [len(sl.Dataset(source, split=it)) for it in ("train", "test")] == [1, 2]
+    assert len(sl.Dataset("packed", split="all")) == len(load("tars", 1, split="all")) == 3
+    assert len(sl.Dataset(["tars/train-0.tar", "packed/../tars/test-0.tar"], split="test")) == 2
+    with pytest.raises(ValueError, match="among commands"):
+        sl.Dataset("pipe:cat tars/{train,test}-0.tar", split="train")
     assert len(sl.Dataset("packed/test", split="test")) == 2
     with pytest.raises(ValueError, match="named for the split train"):
         sl.Dataset("packed/test", split="train")

@@ -100,7 +100,7 @@ def test_auto_gives_each_member_its_field(tmp_path, caplog, stream):
         "txt": "a",
         "json": {"a": 1},
         "npy": np.ones(2),
-        "seg.png": image(5)["bytes"],
+        "seg.png": np.ones((8, 5), np.uint8),
         "ply": b"x",
     }
     formats = ["png"] * 3 if stream else ["png", "jpg", "png"]
@@ -108,7 +108,7 @@ def test_auto_gives_each_member_its_field(tmp_path, caplog, stream):
     batch = chosen(sl.Dataset(source, stream=stream), caplog)
     assert [batch[it][1].shape for it in ("png" if stream else "image", "seg.png", "npy")] == [
         (3, 8, 9),
-        (3, 8, 5),
+        (8, 5),
         (2,),
     ]
     assert (batch["cls"][0], batch["txt"][0], batch["json"][0], bytes(batch["ply"][0])) == (
@@ -117,6 +117,44 @@ def test_auto_gives_each_member_its_field(tmp_path, caplog, stream):
         {"a": 1},
         b"x",
     )
+
+
+def test_auto_gives_columns_that_are_named_like_members_their_own_values(tmp_path, caplog):
+    palette = picture(8, 8).quantize(3)
+    columns = {
+        "text": ["a"] * 3,
+        "txt": ["b"] * 3,
+        "label": ["10", "2", "33"],
+        "cls": [7, 8, 9],
+        "json": ["x"] * 3,
+        "time": [1_700_000_000.125] * 3,
+        "Time": [1, 2, 3],
+    }
+    pyarrow.parquet.write_table(
+        pyarrow.table({**columns, "mask": [encoded(palette)] * 3}), tmp_path / "a.parquet"
+    )
+    batch = chosen(tmp_path / "a.parquet", caplog)
+    assert {name: list(batch[name]) for name in columns} == columns
+    assert np.array_equal(batch["mask"][0], np.array(palette))
+    for stream in (False, True):
+        data = sl.Dataset(tmp_path / "a.parquet", stream=stream)
+        assert load(data, 3, fields={"y": sl.Int("label")}).peek()["y"].tolist() == [10, 2, 33]
+
+
+def test_a_layers_new_text_replaces_its_column(table, tmp_path, caplog):
+    tool("pack", table, tmp_path / "index", "--in-place")
+    keys = [it["__key__"] for it in sl.Dataset(tmp_path / "index")]
+    (tmp_path / "new.csv").write_text("key,text\n" + "".join(f"{key},new\n" for key in keys))
+    tool("layer", tmp_path / "index", tmp_path / "new.csv", tmp_path / "layer")
+    joined = sl.Dataset(tmp_path / "index").join(tmp_path / "layer")
+    assert chosen(joined, caplog)["text"] == ["new"] * 3
+    streamed = sl.Dataset(tmp_path / "index", stream=True)
+    assert load(streamed, 3, fields={"x": sl.Text("text")}).peek()["x"] == ["a", "b", "c"]
+
+
+def test_a_mistyped_column_gets_the_list_of_columns(table):
+    with pytest.raises(ValueError, match=r"'lable', which is no column or member; .*'label'"):
+        load(table, 3, fields={"y": sl.Int("lable")})
 
 
 def test_auto_on_rows_of_tokens_feeds_a_language_model(tmp_path, caplog):

@@ -215,11 +215,15 @@ def test_parts_give_the_files_of_one_run(source, tmp_path, buffer):
     assert corpus.files_of(tmp_path / "parts") == corpus.files_of(tmp_path / "whole")
 
 
-def test_a_running_job_outlives_an_overwrite(in_place, source):
+@pytest.mark.parametrize(
+    ("flags", "samples"),
+    [(["--in-place", "--exclude", "*00000-of*"], 30), (["--no-shuffle", "--shard-size", "200KB"], 60)],
+)
+def test_a_running_job_outlives_an_overwrite(in_place, source, flags, samples):
     data = sl.Dataset(in_place)
-    tool("pack", source, in_place, "--in-place", "--overwrite", "--exclude", "*00000-of*")
+    tool("pack", source, in_place, "--overwrite", *flags)
     assert [it["jpg"] for it in data] == [*map(tables.photo, range(60))]
-    assert len(sl.Dataset(in_place)) == 30
+    assert len(sl.Dataset(in_place)) == samples
 
 
 def flip_a_byte(path):

@@ -91,3 +91,12 @@ def test_later_rows_may_hold_what_the_first_rows_lack(tmp_path):
     batch = load(data, 100, fields=fields).peek()
     assert (batch["x"][-1].shape, len(batch["pages"][-1]), batch["y"][-1]) == ((3, 9, 9), 2, "a")
     assert data.classes is None
+    assert bytes(load(data, 100, fields="auto").peek()["extra"][-1]) == png["bytes"]
+    assert load(data, 100, fields={"x": sl.Image("extra", default=None)}).peek()["x"][-1].shape == (3, 9, 9)
+
+
+def test_real_targets_that_begin_with_whole_ones_stay_real(tmp_path):
+    pyarrow.parquet.write_table(pyarrow.table({"target": [1.0] * 50 + [0.5]}), tmp_path / "a.parquet")
+    assert (
+        load(sl.Dataset(tmp_path / "a.parquet", stream=True), 51, fields="auto").peek()["target"][-1] == 0.5
+    )

@@ -7,6 +7,7 @@ import re
 import shutil
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 
 import corpus
@@ -133,6 +134,18 @@ def test_stored_columns_layers_and_subsets_mean_what_they_did():
         "texts": [it["text"] for it in loader],
     }
     assert found == json.loads((GOLDEN / "index-2/expected.json").read_text())
+
+
+def test_stored_indexes_in_place_give_the_values_of_their_sources(tmp_path):
+    folder = shutil.copytree(GOLDEN / "in-place", tmp_path / "in-place")
+    for name in ("rows", "tokens"):
+        tool("index", folder / f"{name}-index", "--source", folder / name)
+    batch = load(folder / "rows-index", 6, fields={"blob": sl.Bytes("blob"), "n": sl.Int("n")}).peek()
+    expected = pyarrow.parquet.read_table(folder / "rows").to_pydict()
+    assert {"blob": [bytes(it) for it in batch["blob"]], "n": batch["n"].tolist()} == expected
+    windows = sl.Windows(folder / "tokens-index", 11, regroup=0)
+    tokens = load(windows, len(windows), fields={"x": sl.Tokens()}).peek()["x"]
+    assert np.array_equal(tokens.ravel(), np.fromfile(folder / "tokens/corpus.bin", "<u2"))
 
 
 def observed_rows_and_buckets(folder):
@@ -297,6 +310,6 @@ def test_the_index_is_as_its_page_shows(tmp_path):
 
 def test_a_newer_format_is_refused(tmp_path):
     manifest = shutil.copytree(GOLDEN / "shards", tmp_path / "shards") / "shardline.json"
-    manifest.write_text('{"version": 2, "shards": "anything"}')
-    with pytest.raises(sl.DataError, match=r"format version 2.*upgrade Shardline"):
+    manifest.write_text('{"version": 3, "shards": "anything"}')
+    with pytest.raises(sl.DataError, match=r"format version 3.*upgrade Shardline"):
         sl.Dataset(manifest)

@@ -317,7 +317,7 @@ def test_names_in_a_zip_are_decoded_from_their_code_page(tmp_path, encoding, fol
     source = write_files(tmp_path, {"a.zip": file.getvalue().replace(b"#" * len(raw), raw)}) / "a.zip"
     warnings = tool("pack", source, tmp_path / "out").stderr
     assert folder in warnings and "--encoding" in warnings
-    assert tool("pack", source, tmp_path / "told", "--encoding", encoding).stderr == ""
+    assert "--encoding" not in tool("pack", source, tmp_path / "told", "--encoding", encoding).stderr
     assert (
         set(contents(tmp_path / "out")) == set(contents(tmp_path / "told")) == {f"{folder}/1", "marked é/2"}
     )

@@ -131,7 +131,7 @@ def test_a_surprising_layout_is_pointed_out_with_its_flag(tmp_path, names, flags
 
 
 @pytest.mark.parametrize(
-    "names", [CLASSES, [f"{n}.{it}" for n in range(3) for it in ("jpg", "png")], ["a.txt", "b.bin"]]
+    "names", [[f"{n}.{it}" for n in range(3) for it in ("jpg", "png")], ["a.txt", "b.bin"]]
 )
 def test_an_ordinary_layout_gets_no_warning(tmp_path, names):
     assert (

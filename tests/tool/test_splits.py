@@ -105,7 +105,7 @@ def test_a_folder_of_shards_with_several_splits_is_not_read_as_one(tmp_path):
     for split in ("train", "test"):
         write_tar(tmp_path / f"src/{split}-000.tar", {f"{split}.txt": b""})
     with pytest.raises(
-        ValueError, match=r"splits train, test; choose one with a pattern such as \S*src/\*train\*"
+        ValueError, match=r"splits train, test; choose one with .* or a pattern such as \S*src/\*train\*"
     ):
         sl.Dataset(tmp_path / "src")
     assert list(contents(tmp_path / "src/*train*")) == ["train"] and len(sl.Dataset(tmp_path / "src/*")) == 2

@@ -8,6 +8,7 @@ use loader_format::manifest::{Manifest, SourceColumn};
 use loader_store::{Location, Locator};
 
 use super::OpenOptions;
+use super::splits::Split;
 
 /// A source that has no shards.
 pub enum OtherSource {
@@ -17,8 +18,8 @@ pub enum OtherSource {
 
 /// The form in which such a source can be read.
 pub enum Converted {
-    /// The shards are in this other folder.
-    Folder(Location),
+    /// The shards are in these other folders, and the split is still to be chosen if there is one.
+    Folders(Vec<Location>, Option<Split>),
     /// The source has been indexed into `folder`.
     Indexed {
         folder: Location,

@@ -125,7 +125,7 @@ impl Opened {
             }
             let shard = |(origin, found): (Origin, Option<Indexed>)| StreamedShard {
                 origin,
-                has_chosen_columns: found.as_ref().is_some_and(|it| !it.catalog.columns.chosen.is_empty()),
+                catalog: found.as_ref().map(|it| it.catalog.clone()),
                 form: found.as_ref().and_then(|it| it.in_place.clone()).into(),
                 listed: found.map(|found| (found.summary, found.index)),
             };
@@ -176,7 +176,15 @@ fn reason_to_stream(
 fn choose_named_tars(items: &mut Vec<Item>, split: &Split) -> Result<()> {
     let tar = |item: &Item| if let Item::Tar(tar) = item { Some(tar.clone()) } else { None };
     let tars: Vec<_> = items.iter().filter_map(tar).collect();
-    let Some((folder, names)) = source::common_folder(&tars) else { return Ok(()) };
+    let has_command = items.iter().any(|item| matches!(item, Item::Command(_)));
+    ensure!(
+        !has_command || *split == Split::All,
+        Usage,
+        "split= cannot choose among commands; give only those of the split"
+    );
+    let Some(first) = tars.first() else { return Ok(()) };
+    let apart = || (first.split().0, tars.iter().map(Location::to_string).collect());
+    let (folder, names) = source::common_folder(&tars).unwrap_or_else(apart);
     let mut named: Vec<_> = names.into_iter().zip(tars).collect();
     splits::choose_to_open(&mut named, |(name, _)| name, Some(split), &folder.to_string())?;
     let kept: HashSet<_> = named.iter().map(|(_, tar)| tar.identity()).collect();
@@ -251,7 +259,9 @@ impl Opener<'_> {
 
     fn add_other(&mut self, converter: &dyn Converter, source: OtherSource) -> Result<()> {
         match converter.convert(source, self.options, &mut self.locator)? {
-            Converted::Folder(folder) => self.add_folder(folder, None),
+            Converted::Folders(folders, split) => {
+                folders.into_iter().try_for_each(|it| self.add_folder(it, split.as_ref()))
+            }
             Converted::Indexed { folder, manifest, undivided } => {
                 self.add_listed(Catalog { undivided, ..Catalog::new(&folder, &manifest) }, manifest)
             }
@@ -259,7 +269,7 @@ impl Opener<'_> {
                 self.converted.extend(files.into_iter().map(|file| StreamedShard {
                     origin: Origin::File(file),
                     listed: None,
-                    has_chosen_columns: false,
+                    catalog: None,
                     form: Form::Rows(reader.clone()),
                 }));
                 self.classes.push(classes);

@@ -16,7 +16,12 @@ pub enum Split {
 
 impl Split {
     pub fn named(word: &str) -> Self {
-        if word == "all" { Self::All } else { Self::One(of_word(word).unwrap_or(word).into()) }
+        if word == "all" { Self::All } else { Self::One(word.into()) }
+    }
+
+    /// Returns whether this is one split, and not the training split.
+    pub fn is_held_out(&self) -> bool {
+        matches!(self, Self::One(name) if of_file(name) != Some(TRAIN))
     }
 }
 
@@ -41,7 +46,7 @@ fn words(name: &str) -> impl Iterator<Item = &str> {
 ///
 /// The innermost part of the path that has a keyword decides.
 pub fn of_file(path: &str) -> Option<&'static str> {
-    path.rsplit('/').find_map(|part| words(part).find_map(of_word))
+    path.rsplit('/').find_map(|part| words(part.strip_prefix("split=").unwrap_or(part)).find_map(of_word))
 }
 
 /// Returns the split of a folder of samples, such as `train`, `val2017`, `dev-clean` or `seg_test`.
@@ -51,22 +56,17 @@ pub fn of_folder(name: &str) -> Option<&'static str> {
     of_file(name).filter(|_| !name.contains(' '))
 }
 
-/// Returns `NAME` if the file is called `NAME-00000-of-00004.EXTENSION`, which is how the Hub names any split.
-fn sharded_name(path: &str) -> Option<&str> {
-    let (name, rest) = path.rsplit('/').next()?.split_once('-')?;
+/// Returns `NAME` and the count if the file is called `NAME-00000-of-00004.parquet`, which is how the Hub names any split.
+pub fn sharded_name(path: &str) -> Option<(&str, usize)> {
+    let (name, rest) = path.rsplit('/').next()?.strip_suffix(".parquet")?.split_once('-')?;
     let (number, count) = rest.split_once("-of-")?;
-    let is_number = |text: Option<&str>| text.is_some_and(|it| it.bytes().all(|byte| byte.is_ascii_digit()));
-    (number.len() == 5 && is_number(Some(number)) && is_number(count.get(..5))).then_some(name)
+    (number.len() == 5 && number.parse::<usize>().is_ok()).then_some((name, count.get(..5)?.parse().ok()?))
 }
 
-/// Does what [`of_file`] does, and also tells apart splits such as `train_sft`, `train_gen` and `unsupervised`.
+/// Does what [`of_file`] does, and also tells apart the Hub's splits, such as `dev`, `validation` and `unsupervised`.
 pub fn name_of(path: &str) -> Option<&str> {
-    match sharded_name(path) {
-        Some(name) if of_word(name).is_none() && (of_file(name).is_some() || of_file(path).is_none()) => {
-            Some(name)
-        }
-        _ => of_file(path),
-    }
+    let name = sharded_name(path).map(|(name, _)| name);
+    name.filter(|name| of_file(name).is_some() || of_file(path).is_none()).or(of_file(path))
 }
 
 /// Keeps the items of the chosen split, and returns whether their names allowed that.
@@ -82,11 +82,11 @@ pub fn choose<T>(
     found.sort_by_key(|name| {
         KEYWORDS.iter().position(|it| Some(it.0) == of_file(name)).unwrap_or(KEYWORDS.len())
     });
-    // Names such as `part-00000-of-00009` are splits only beside others that have a keyword.
-    let has_splits = found.iter().any(|name| of_file(name).is_some());
+    // A name such as `part-00000-of-00009` is a split only beside another.
+    let has_splits = found.len() > 1 || found.iter().any(|name| of_file(name).is_some());
     let wanted = match choice {
         Some(Split::One(name)) if has_splits || found.contains(&&**name) => name,
-        None if has_splits && found.len() > 1 => {
+        None if found.len() > 1 => {
             return Err(error!(
                 Usage,
                 "the source holds the splits {}; choose one with {}, or take them as one dataset with {}",
@@ -98,7 +98,8 @@ pub fn choose<T>(
         _ => return Ok(false),
     };
     let is_exact = found.contains(&&**wanted);
-    let is_meant = |name: &&str| if is_exact { name == wanted } else { of_file(name) == Some(wanted) };
+    let is_alike = |name: &str| of_word(wanted).is_some_and(|split| of_file(name) == Some(split));
+    let is_meant = |name: &&str| if is_exact { name == wanted } else { is_alike(name) };
     let meant: Vec<String> = found.iter().copied().filter(is_meant).map(String::from).collect();
     ensure!(meant.len() == 1, Usage, "the source has no split {wanted}, only {}", found.join(", "));
     items.retain(|item| split_of(item) == Some(&meant[0]));
@@ -127,15 +128,13 @@ pub fn choose_to_open<T>(
         _ => format!("Dataset(..., split={split:?}) or a pattern such as {folder}/*{split}*"),
     };
     let is_chosen = choose(files, |file| name_of(name(file)), choice, &option).map_err(|it| it.at(folder))?;
+    let own = folder.rsplit('/').next().and_then(of_folder);
     match choice {
-        Some(Split::One(split))
-            if !is_chosen && folder.rsplit('/').next().and_then(of_folder) != Some(split) =>
-        {
-            Err(error!(
-                Usage,
-                "no file or folder in {folder} is named for the split {split}; leave out split="
-            ))
-        }
+        Some(Split::One(split)) if !is_chosen && (own.is_none() || own != of_word(split)) => Err(error!(
+            Usage,
+            "no file of the source in {folder} is named for the split {split}; open that split's files without split=, \
+             or if a column tells the split, take a subset by that"
+        )),
         _ => Ok(()),
     }
 }

@@ -42,7 +42,7 @@ pub struct StreamedShard {
     pub origin: Origin,
     /// The shard's summary in its manifest, and the location of its index.
     pub listed: Option<(Summary, Location)>,
-    pub has_chosen_columns: bool,
+    pub catalog: Option<Arc<super::Catalog>>,
     pub form: Form,
 }
 

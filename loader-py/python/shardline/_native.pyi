@@ -131,9 +131,9 @@ class Batch:
     def sources(self) -> Any: ...
     def pad(self) -> Any: ...
 
-@final
 def medium_of(extension: str) -> str | None: ...
 
+@final
 class Data:
     def __init__(
         self,

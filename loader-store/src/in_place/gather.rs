@@ -22,9 +22,11 @@ struct Stretch {
     range: Range<u64>,
 }
 
+/// Says where each range of one part of a read comes from.
+type Pieces<'a> = Vec<(Range<usize>, Part<'a>)>;
+
 pub struct Gathering<'a> {
-    /// For each part of the read, where its bytes come from.
-    parts: Vec<Vec<(Range<usize>, Part<'a>)>>,
+    parts: Vec<Pieces<'a>>,
     /// These are in the order of their files and places.
     stretches: Vec<Stretch>,
 }
@@ -74,7 +76,7 @@ impl<'a> Gathering<'a> {
         for (stretch, bytes) in self.stretches.into_iter().zip(replies) {
             held[stretch.part].push((stretch, bytes));
         }
-        let make = |(pieces, held): (Vec<(Range<usize>, Part<'_>)>, Vec<(Stretch, Bytes)>)| {
+        let make = |(pieces, held): (Pieces<'_>, Vec<(Stretch, Bytes)>)| {
             let mut out = pool.take(pieces.last().map_or(0, |(place, _)| place.end) as u64)?;
             for (place, piece) in pieces {
                 let Part::Stored(file, reference) = piece else {

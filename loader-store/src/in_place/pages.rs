@@ -13,15 +13,17 @@ const MAX_KEPT_BYTES: usize = 64 << 20;
 
 static QUEUE: LazyLock<PerProcess<Mutex<Queue>>> = LazyLock::new(PerProcess::default);
 
+type Slots = [ArcSwapOption<Page>];
+
 /// Lists the kept pages from the oldest on, each with its shard's slots, its number and its size.
 #[derive(Default)]
 struct Queue {
-    pages: VecDeque<(Weak<[ArcSwapOption<Page>]>, usize, usize)>,
+    pages: VecDeque<(Weak<Slots>, usize, usize)>,
     bytes: usize,
 }
 
 /// Has a slot for each page of one shard. Finding a page takes no lock.
-pub struct KeptPages(Arc<[ArcSwapOption<Page>]>);
+pub struct KeptPages(Arc<Slots>);
 
 impl KeptPages {
     pub fn new(count: usize) -> Self {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use itertools::Itertools;
 use loader_base::{Result, ensure, error, text};
 use loader_core::dataset::conversion::OtherSource;
 use loader_core::dataset::source;
@@ -14,6 +15,7 @@ use super::advice::Advice;
 use crate::write::pack::Options;
 use crate::write::pack::formats::{Format, NamedFile, first_bytes};
 use crate::write::pack::input::join_pairs;
+use crate::write::pack::split::training_files;
 
 /// Files with these endings describe a dataset, however large they are beside it.
 const DESCRIPTIONS: [&str; 6] = [".md", ".json", ".py", ".yaml", ".yml", ".crc"];
@@ -25,11 +27,13 @@ pub struct Files {
     pub root: Location,
     pub format: Format,
     pub named: Vec<NamedFile>,
+    /// The files of the training split, if another has been chosen.
+    pub training: Vec<NamedFile>,
 }
 
 pub enum Discovered {
-    /// A folder of shards inside the source.
-    Shards(Location),
+    /// Folders of shards inside the source, and the split if that is still to be chosen.
+    Shards(Vec<Location>, Option<Split>),
     Files(Files),
 }
 
@@ -68,10 +72,11 @@ fn of_files(files: Vec<Location>, split: Option<&Split>, advice: &Advice) -> Res
         ));
     }
     let named = files.into_iter().zip(names).map(|(file, name)| (file, format, name)).collect();
-    choose(Files { root, format, named }, split)
+    choose(root, format, named, split)
 }
 
-fn choose(mut files: Files, split: Option<&Split>) -> Result<Files> {
+fn choose(root: Location, format: Format, named: Vec<NamedFile>, split: Option<&Split>) -> Result<Files> {
+    let mut files = Files { root, format, training: training_files(&named, split), named };
     join_pairs(&mut files.named);
     let root = files.root.to_string();
     splits::choose_to_open(&mut files.named, |(_, _, name)| name, split, &root)?;
@@ -113,20 +118,24 @@ fn of_folder(root: Location, split: Option<&Split>, advice: &Advice) -> Result<D
     if format == Format::Parquet || format.has_bare_tokens() {
         let names = data.iter().map(name).filter(|name| format.is_name(name));
         let named = names.map(|name| (root.join(&name), format, name)).collect();
-        let files = choose(Files { root, format, named }, split)?;
-        return refuse_subsets(&files).map(|()| Discovered::Files(files));
+        let files = choose(root, format, named, split)?;
+        return refuse_subsets(&files).and_then(|()| refuse_gaps(&files)).map(|()| Discovered::Files(files));
     }
     let mut inner = Vec::from_iter(datasets.union(&with_tars).filter(|folder| !folder.is_empty()));
     if (data.is_empty() || format == Format::Tar) && !inner.is_empty() {
-        splits::choose_to_open(&mut inner, |folder| folder, split, &root.to_string())?;
+        let is_by_folder = inner.iter().any(|folder| splits::of_file(folder).is_some());
+        if is_by_folder {
+            splits::choose_to_open(&mut inner, |folder| folder, split, &root.to_string())?;
+        }
         ensure!(
-            inner.len() == 1 && split.is_some(),
+            split.is_some_and(|split| *split == Split::All || inner.len() == 1),
             Data,
             "{root} holds no {} and no tar files, but its folders {} do; name one of them, or several in a list",
             manifest::NAME,
             text::first_few(&inner)
         );
-        return Ok(Discovered::Shards(root.join(inner[0])));
+        let split = split.filter(|split| !is_by_folder || **split == Split::All).cloned();
+        return Ok(Discovered::Shards(inner.into_iter().map(|folder| root.join(folder)).collect(), split));
     }
     Err(advice.for_folder(&root, format, &files))
 }
@@ -140,6 +149,19 @@ fn format_of(root: &Location, files: &[Listed]) -> Format {
         },
         other => other,
     }
+}
+
+/// Refuses a folder that has fewer files than their names say, as it does after a download was interrupted.
+fn refuse_gaps(files: &Files) -> Result<()> {
+    let sets =
+        files.named.iter().filter_map(|(_, _, path)| Some((folder_of(path), splits::sharded_name(path)?)));
+    let short = sets.counts().into_iter().filter(|((_, (_, count)), found)| found < count).min();
+    let Some(((folder, (name, count)), found)) = short else { return Ok(()) };
+    let folder = if folder.is_empty() { files.root.clone() } else { files.root.join(folder) };
+    Err(error!(
+        Data,
+        "{folder} has {found} of the {count} files of {name}; fetch the others, or open only these as {folder}/{name}-*.parquet"
+    ))
 }
 
 /// Refuses Parquet that lies in several top folders. On the Hub those are languages, versions or samples of one another.

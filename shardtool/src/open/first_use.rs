@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use loader_base::progress::Logged;
-use loader_base::{Error, Result, error, interrupt};
+use loader_base::{Error, Kind, Result, error, interrupt};
 use loader_core::dataset::{auto_index, source};
 use loader_format::index::SUFFIX;
 use loader_format::manifest::Manifest;
@@ -28,7 +28,7 @@ const STAMP: &str = "shardline.source";
 /// The name survives a move of their folder. The stamp has the change time, since the modification time can be set back.
 fn identify(files: &Files) -> Result<(Digest, String)> {
     let (mut name, mut stamp) = (Digester::default(), Digester::default());
-    for (location, format, path) in &files.named {
+    for (location, format, path) in files.named.iter().chain(&files.training) {
         let index = (*format == Format::Megatron).then(|| megatron::file_of(location, megatron::INDEX));
         for file in index.iter().chain([location]).filter_map(Location::path) {
             let metadata = local::open(file)?.1;
@@ -42,8 +42,11 @@ fn identify(files: &Files) -> Result<(Digest, String)> {
 
 /// Returns the manifest of an index that is whole, and was made from the files as they are now.
 fn current(folder: &Path, stamp: &str) -> Option<Manifest> {
-    fs::read_to_string(folder.join(STAMP)).ok().filter(|found| found == stamp)?;
+    // Another process may begin to replace the index in between.
+    let has_stamp = || fs::read_to_string(folder.join(STAMP)).ok().filter(|found| found == stamp);
+    has_stamp()?;
     let manifest = source::manifest_in(&Location::Local(folder.into())).ok()??;
+    has_stamp()?;
     let has_files =
         |name: &String| folder.join(name).is_file() && folder.join(name.clone() + SUFFIX).is_file();
     manifest.shards.iter().all(|shard| has_files(&shard.name)).then_some(manifest)
@@ -70,10 +73,15 @@ fn build(files: &Files, folder: &Path, stamp: &str, locator: &mut Locator) -> Re
     };
     let progress = Logged::new(format!("{} is indexed once, in {}", files.root, folder.display()));
     let destination = Location::Local(folder.into());
-    let mut job =
-        PackJob::of(&Named::Files(&files.root, &files.named), &destination, locator, options, &progress)?;
-    job.settle(&progress)?;
-    job.finish(&progress)?;
+    destination.join(STAMP).remove()?;
+    let named = Named::Files { root: &files.root, chosen: &files.named, training: &files.training };
+    let mut job = PackJob::of(&named, &destination, locator, options, &progress)?;
+    job.settle(&progress).and_then(|()| job.finish(&progress)).inspect_err(|error| {
+        // What was refused will not be gone on with, and may be large.
+        if error.kind() == Kind::Usage {
+            let _ = fs::remove_dir_all(folder);
+        }
+    })?;
     destination.join(STAMP).put(stamp.as_bytes(), true)?;
     current(folder, stamp)
         .ok_or_else(|| error!(Data, "the index in {destination} has vanished; open the dataset again"))

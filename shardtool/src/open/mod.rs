@@ -44,7 +44,7 @@ impl OtherFormats<'_> {
         let (folder, manifest) = first_use::index(files, locator).map_err(|error| {
             // Such an error asks for a flag, which only the command has.
             let flags = if error.to_string().contains("--dtype") { " --dtype uint16" } else { "" };
-            match error.kind() == Kind::Usage || error.to_string().contains(" --") {
+            match error.kind() == Kind::Usage || error.to_string().ends_with("--skip-bad") {
                 true => {
                     Error::new(error.kind(), format!("{error}; to choose, run {}", advice.in_place(flags)))
                 }
@@ -70,7 +70,7 @@ impl Converter for OtherFormats<'_> {
     ) -> Result<Converted> {
         let advice = Advice::new(&source, self.written, options.split.as_ref());
         let files = match discover::discover(source, options.split.as_ref(), &advice)? {
-            Discovered::Shards(folder) => return Ok(Converted::Folder(folder)),
+            Discovered::Shards(folders, split) => return Ok(Converted::Folders(folders, split)),
             Discovered::Files(files) => files,
         };
         let is_local = files.root.path().is_some();

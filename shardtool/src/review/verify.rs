@@ -27,7 +27,7 @@ pub struct Verified {
 fn check_tables(shard: &StreamedShard) -> Result<()> {
     let Some((summary, index)) = &shard.listed else { return Ok(()) };
     summary.check(&index.read(u64::MAX)?).map_err(|error| error.at(index))?;
-    if shard.has_chosen_columns {
+    if shard.catalog.as_ref().is_some_and(|catalog| !catalog.columns.chosen.is_empty()) {
         let file = chosen_file(index);
         Footer::check(file.read(chosen::MAX_SIZE)?.into(), summary).map_err(|error| error.at(&file))?;
     }

@@ -227,7 +227,7 @@ fn publish(
     new.tokenizer = tokenizer;
     new.source_columns = kept.map(|old| old.source_columns.clone()).unwrap_or_default();
     if let Some(old) = old.as_ref().filter(|_| terms.existing == Existing::Replace) {
-        folder::retire(folder, old, new.digest(), true)?;
+        folder::retire(folder, old, new.digest(), false, true)?;
     }
     lock.confirm()?;
     folder.join(manifest::NAME).put(&new.encode(), true)?;

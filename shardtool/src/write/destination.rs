@@ -198,7 +198,7 @@ impl Destination {
 
         let old = folder::old_manifest(folder)?;
         if self.replacing {
-            old.iter().try_for_each(|old| folder::retire(folder, old, digest, sync))?;
+            old.iter().try_for_each(|old| folder::retire(folder, old, digest, self.is_in_place(), sync))?;
             folder.join(UNFINISHED).put(self.marker().as_bytes(), sync)?;
             switch(&|name| self.first_name(name))?;
             parallel::map(names, parallel::io_threads(), |name| {

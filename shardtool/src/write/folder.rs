@@ -56,6 +56,16 @@ pub fn is_ours(name: &str) -> bool {
     shard_number(shard_of(name)).is_some()
 }
 
+/// Returns the size of the shards and indexes in a folder, those that wait to replace others too.
+pub(crate) fn size_of_ours(folder: &Location) -> Result<u64> {
+    let names = folder
+        .names()?
+        .into_iter()
+        .filter(|name| is_ours(manifest::name_after_staging(name).unwrap_or(name)));
+    let sizes = parallel::map(names, parallel::io_threads(), |name| folder.join(name).size())?;
+    Ok(sizes.into_iter().flatten().sum())
+}
+
 pub(crate) fn is_temporary(name: &str) -> bool {
     name.rsplit('/').next().is_some_and(|base| base.starts_with(local::TEMPORARY))
 }
@@ -138,10 +148,17 @@ pub(crate) fn old_manifest(folder: &Location) -> Result<Option<Manifest>> {
 
 /// Gives the files of `old` second names before they are replaced, so that jobs still reading them will find them. They
 /// take the place of the files that the previous overwrite kept.
-pub(crate) fn retire(folder: &Location, old: &Manifest, new: Digest, sync: bool) -> Result<()> {
+pub(crate) fn retire(
+    folder: &Location,
+    old: &Manifest,
+    new: Digest,
+    is_in_place: bool,
+    sync: bool,
+) -> Result<()> {
     // Only files right in the folder are ever replaced or removed.
     let is_here = |shard: &Listing| shard.url.is_none() && !shard.name.contains('/');
-    if old.digest() == new || !old.shards.iter().any(is_here) {
+    let is_same = old.digest() == new && old.shards.iter().all(|shard| shard.source.is_some() == is_in_place);
+    if is_same || !old.shards.iter().any(is_here) {
         return Ok(());
     }
     let previous = folder.join(PREVIOUS);

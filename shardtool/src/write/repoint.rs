@@ -1,7 +1,7 @@
 //! Points a dataset that is in place at the folder that its source was moved to.
 
 use loader_base::progress::Progress;
-use loader_base::{Result, ensure, error, parallel};
+use loader_base::{Kind, Result, ensure, error, parallel};
 use loader_core::dataset::source;
 use loader_format::crc32c;
 use loader_format::index::SUFFIX;
@@ -14,7 +14,16 @@ use super::pack::stored_root;
 /// Checks that a shard's source files have their sizes, and that its first and last samples have their checksums.
 fn check(folder: &Location, listing: &Listing, tar: Object) -> Result<()> {
     let tar = std::sync::Arc::new(tar);
-    tar.in_place().iter().try_for_each(|it| it.check_sources())?;
+    tar.in_place().iter().try_for_each(|it| it.check_sources()).map_err(|error| match error.kind() {
+        Kind::NotFound => error.reworded(|message| {
+            let missing = message.split("; ").next().unwrap_or_default();
+            format!(
+                "{missing}; give the folder that takes the place of {}",
+                listing.source.as_deref().unwrap_or_default()
+            )
+        }),
+        _ => error,
+    })?;
     let index = folder.join(format!("{}{SUFFIX}", listing.name));
     let entries =
         listing.summary().decode_entries(&index.read(u64::MAX)?).map_err(|error| error.at(&index))?;
@@ -40,9 +49,10 @@ pub fn repoint(
     let mut manifest = source::manifest_in(folder)?.ok_or_else(not_in_place)?;
     let mut shards = Vec::new();
     for listing in manifest.shards.iter_mut().filter(|listing| listing.source.is_some()) {
+        let before = listing.clone();
         listing.source = Some(name.clone());
         let file = Object::new(source::tar_of(folder, listing, locator)?, None);
-        shards.push((listing.clone(), file.standing_for(source::in_place_of(folder, listing, locator)?)));
+        shards.push((before, file.standing_for(source::in_place_of(folder, listing, locator)?)));
     }
     let count = Some(shards.len() as u64).filter(|&count| count > 0).ok_or_else(not_in_place)?;
     progress.begin("checking", 0);

@@ -35,15 +35,28 @@ pub struct Corpus {
     first_tokens: Vec<u64>,
 }
 
+const USUAL_IDS: [&str; 3] = ["input_ids", "tokens", "token_ids"];
+
 fn choose_extension(dataset: &Dataset, given: Option<&str>) -> Result<String> {
     let mut arrays = dataset.members_with(LENGTH);
     arrays.remove(LENGTHS);
+    // Lists of labels, such as the column `labels` beside `input_ids`, are tokens only if the caller says so.
+    arrays.retain(|&array| given == Some(array) || array.rsplit('.').nth(1) != Some("cls"));
+    let columns = dataset.catalogs().into_iter().flat_map(|catalog| &catalog.source_columns);
+    if let Some(ids) = columns.map(|column| &column.name).find(|name| USUAL_IDS.contains(&name.as_str())) {
+        ensure!(
+            !arrays.is_empty(),
+            Usage,
+            "the ids of the column {ids} are not stored as tokens; run `shardtool pack SRC DST --tokens-column {ids}`, \
+             and then open DST"
+        );
+    }
     let only = arrays.first().filter(|_| arrays.len() == 1).copied();
     let extension = given.or(only).unwrap_or(USUAL_EXTENSION);
     ensure!(
         !arrays.is_empty(),
         Usage,
-        "the samples have no .npy member, only {}; to make tokens of text, run `shardtool pack --tokenizer`",
+        "the samples have no .npy member that can be tokens, only {}; to make tokens of text, run `shardtool pack --tokenizer`",
         text::first_few(dataset.members_with(BYTES))
     );
     ensure!(

@@ -9,7 +9,7 @@ from .. import _fields, _native
 from .._dataset import Dataset
 from .._log import log
 from .._rows import Readable
-from .named_columns import Layout
+from .named_columns import OWN_MEMBERS, Layout, columns_named
 
 _FIELDS = {
     "image": "Image",
@@ -20,11 +20,14 @@ _FIELDS = {
     "label": "Int",
     "int": "Int",
     "float": "Float",
+    "double": "Float",
     "text": "Text",
     "json": "Json",
 }
 _KINDS_BY_ENDING = {"cls": "int", "txt": "text", "text": "text", "json": "json"}
 _MEDIA = ("image", "audio", "video")
+_MASK_WORDS = {"mask", "label", "labels", "annotation", "seg", "segmentation"}
+"""An image with one of these words in its name holds class numbers, and not colours."""
 _LIST_ITEM = re.compile(r"(.+)_\d+")
 _VIDEO_FRAMES = 8
 
@@ -41,18 +44,39 @@ class _Call(NamedTuple):
         return f"sl.{self.kind}({self.member!r}{options})"
 
 
-def _call(kind: str, member: str, is_optional: bool) -> _Call:
+def _call(name: str, kind: str, member: str, is_optional: bool, **options: Any) -> _Call:
     field = _FIELDS[kind]
+    if kind == "image" and _MASK_WORDS & set(re.split("[._]", name.lower())):
+        field = "Mask"
+    if kind == "double":
+        options["dtype"] = "float64"
     if is_optional:
         # The rows of these fields form one array, which has no place for a value that is missing.
         field = {"Int": "Json", "Array": "Bytes", "Audio": "Bytes", "Video": "Bytes"}.get(field, field)
-        return _Call(field, member, {"default": None})
-    if member in ("tokens.npy", "lengths.npy", "mask.npy", "cls.npy"):
-        return _Call(field, member, {"pad": -1 if member == "cls.npy" else 0})
-    return _Call(field, member, {"frames": _VIDEO_FRAMES} if field == "Video" else {})
+        options["default"] = None
+    elif member in ("tokens.npy", "mask.npy", "cls.npy"):
+        options["pad"] = -1 if member == "cls.npy" else 0
+    elif field == "Video":
+        options["frames"] = _VIDEO_FRAMES
+    return _Call(field, member, options)
 
 
-def _of_columns(columns: Sequence[dict[str, Any]]) -> dict[str, _Call]:
+def _of_column(column: dict[str, Any], layout: Layout) -> _Call:
+    """Names the column, or its place if the name would mean something else."""
+    name, kind, is_optional = column["name"], column["kind"], column["is_optional"]
+    if (
+        columns_named(name.lower(), layout) == [column]
+        and name == name.strip().lstrip(".")
+        and ";" not in name
+    ):
+        return _call(name, kind, name, is_optional)
+    if kind in (*OWN_MEMBERS, "label"):
+        return _call(name, kind, ";".join(column["members"]), is_optional)
+    return _call(name, kind, "json", is_optional, path=name)
+
+
+def _of_columns(layout: Layout) -> dict[str, _Call]:
+    columns = layout["columns"]
     images = {it["name"] for it in columns if it["kind"] == "image"}
     lists = {name.removesuffix("_0") for name in images if name.endswith("_0")} - images
     media = {it["name"] for it in columns if it["kind"] in _MEDIA}
@@ -63,7 +87,7 @@ def _of_columns(columns: Sequence[dict[str, Any]]) -> dict[str, _Call]:
         if whole in lists:
             calls[whole] = _Call("Images", whole, {})
         elif not (name.endswith("_path") and name.removesuffix("_path") in media):
-            calls[name] = _call(column["kind"], name, column["is_optional"])
+            calls[name] = _of_column(column, layout)
     return calls
 
 
@@ -82,9 +106,9 @@ def _of_members(counts: Counter[str], samples: int) -> dict[str, _Call]:
         # Formats that no sample needs to have together, such as `jpg` and `png`, are one field.
         total = sum(counts[member] for member in members)
         if len(members) > 1 and total == samples:
-            calls[prefix or kind] = _call(kind, ";".join(members), False)
+            calls[prefix or kind] = _call(prefix, kind, ";".join(members), False)
         else:
-            calls |= {member: _call(kind, member, counts[member] < samples) for member in members}
+            calls |= {it: _call(it, kind, it, counts[it] < samples) for it in members}
     return calls
 
 
@@ -92,16 +116,25 @@ def _calls(data: Readable, layouts: Sequence[Layout]) -> dict[str, _Call]:
     sources = [layout for layout in layouts if not layout["is_layer"]]
     counts = sum((Counter(layout["members"]) for layout in sources), Counter[str]())
     samples = sum(layout["samples"] for layout in sources)
+    if "lengths.npy" in counts:
+        raise ValueError(
+            "these samples hold several documents each; give the Loader sl.Packed or sl.Windows of them"
+        )
     if not counts and isinstance(data, Dataset):
         # A stream has no index that lists its members.
         counts, samples = Counter(name for name in next(iter(data)) if name != "__key__"), 1
     has_columns = (
         sources and sources[0]["columns"] and all(it["columns"] == sources[0]["columns"] for it in sources)
     )
-    calls = _of_columns(sources[0]["columns"]) if has_columns else _of_members(counts, samples)
+    calls = _of_columns(sources[0]) if has_columns else _of_members(counts, samples)
     added = Counter[str]()
+    taken = (
+        {it for column in sources[0]["columns"] for it in column.get("members", ())}
+        if has_columns
+        else counts
+    )
     for layer in (layout for layout in layouts if layout["is_layer"]):
-        added |= Counter({it: count for it, count in layer["members"].items() if it not in counts})
+        added |= Counter({it: count for it, count in layer["members"].items() if it not in taken})
     return calls | _of_members(added, samples)
 
 

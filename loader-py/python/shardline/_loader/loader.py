@@ -5,13 +5,13 @@ import json
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal, NoReturn, Self
+from typing import Any, Literal, NoReturn, Self, cast
 
 from .. import _checks as checks
 from .. import _lightning, _native, _ranks
 from .._batch.columns import Columns
 from .._buckets import Buckets
-from .._dataset import Source, as_readable
+from .._dataset import Dataset, Source, as_readable
 from .._fields import Field, Tokens
 from .._fields.declaration import Context
 from .._log import log
@@ -54,6 +54,7 @@ class Loader(checks.FixedArguments):
     Args:
         data: A path or URL of shards, Parquet or tokens, a `Dataset`, `Packed`, `Windows` or a `Blend`.
         batch_size: The rows of one rank's batch, or under a budget the most.
+        split: The split to take of a path or URL, as for `Dataset`.
         fields: What to decode, by name. Without it, each extension is a `Bytes` field. "auto" gives each
             member or column its natural field, and logs the dict that it has chosen.
         shuffle: True draws at random from about 1,024 parts of the dataset, in long reads. "full" is a
@@ -91,6 +92,7 @@ class Loader(checks.FixedArguments):
         data: Readable | Source,
         batch_size: int,
         *,
+        split: str | None = None,
         fields: Mapping[str, Field] | Literal["auto"] | None = None,
         shuffle: bool | Literal["full"] = False,
         seed: int = 0,
@@ -113,7 +115,7 @@ class Loader(checks.FixedArguments):
         arrays: Literal["torch", "numpy"] = "torch",
     ) -> None:
         self._arguments = dict(locals())
-        del self._arguments["self"], self._arguments["data"]
+        del self._arguments["self"], self._arguments["data"], self._arguments["split"]
         if not isinstance(buckets, Buckets | None):
             raise TypeError(f'buckets must be such as sl.Buckets("seconds"), not {buckets!r}')
         self._buckets = buckets._options if buckets else None
@@ -141,7 +143,7 @@ class Loader(checks.FixedArguments):
         self._device = _checked_device(device, self._as_tensors)
         self._placement = rank, world_size, group
         find_split(*self._placement)
-        self._dataset = as_readable(data)
+        self._dataset = as_readable(data) if split is None else Dataset(cast(Source, data), split=split)
         if fields == "auto":
             self._fields = auto_fields(self._dataset)
         self._arguments["fields"] = self._fields

@@ -5,13 +5,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._fields import Array, Boxes, Field, Float, Images, Int, Json, Points, Text
+from .._fields.field import REQUIRED
 
 Layout = Mapping[str, Any]
 """What one manifest says: its `members` with their counts, its source `columns`, and more."""
 _Place = tuple[tuple[str, ...], str | None]
 """The extensions that a value's member may have, and the value's path in that member."""
 
-_OWN_MEMBERS = ("image", "audio", "video", "bytes", "array")
+OWN_MEMBERS = ("image", "audio", "video", "bytes", "array")
+"""The kinds of column that are not in the member `json`."""
 
 
 def with_columns_found(fields: Mapping[str, Field], layouts: Sequence[Layout]) -> dict[str, Field]:
@@ -23,9 +25,12 @@ def with_columns_found(fields: Mapping[str, Field], layouts: Sequence[Layout]) -
 
 def _found(name: str, field: Field, layouts: Sequence[Layout]) -> Field:
     # Images finds the items of a list by their names.
-    if isinstance(field, Images):
+    if isinstance(field, Images) or not field._extensions:
         return field
-    places = [_place_in_all(name, field, wanted, layouts) for wanted in field._extensions]
+    known = [_place_in_all(name, field, wanted, layouts) for wanted in field._extensions]
+    if not any(known):
+        _refuse_unknown(name, field, layouts)
+    places = [it or ((wanted,), None) for it, wanted in zip(known, field._extensions, strict=True)]
     if places == [((wanted,), None) for wanted in field._extensions]:
         return field
     if len({path for _, path in places}) > 1:
@@ -39,13 +44,26 @@ def _found(name: str, field: Field, layouts: Sequence[Layout]) -> Field:
     return found  # type: ignore[no-any-return]
 
 
-def _place_in_all(name: str, field: Field, wanted: str, layouts: Sequence[Layout]) -> _Place:
+def _refuse_unknown(name: str, field: Field, layouts: Sequence[Layout]) -> None:
+    """Refuses a name that is neither a column nor a member, unless it may be a member that is not listed."""
+    may_be_member = any("." in it for it in field._extensions) or not all(it["members"] for it in layouts)
+    if field._default is REQUIRED and not may_be_member:
+        columns = dict.fromkeys(column["name"] for layout in layouts for column in layout["columns"])
+        raise ValueError(
+            f"the field {name!r} names {field._extensions[0]!r}, which is no column or member; "
+            f"the columns are {', '.join(map(repr, [*columns][:50]))}"
+        )
+
+
+def _place_in_all(name: str, field: Field, wanted: str, layouts: Sequence[Layout]) -> _Place | None:
     """Returns one place that means the same in every source. A member of that name comes before a column."""
     sources = [layout for layout in layouts if not layout["is_layer"]]
-    places = [_place(name, field, wanted, layout) for layout in sources]
-    is_in_layer = any(wanted in layout["members"] for layout in layouts if layout["is_layer"])
-    if is_in_layer or not any(places):
+    replaced = {member for layout in layouts if layout["is_layer"] for member in layout["members"]}
+    if wanted in replaced:
         return (wanted,), None
+    places = [_place(name, field, wanted, layout, replaced) for layout in sources]
+    if not any(places):
+        return None
     members = tuple(dict.fromkeys(member for place in places if place for member in place[0]))
     paths = {place[1] for place in places if place}
     for layout, place in zip(sources, places, strict=True):
@@ -59,21 +77,32 @@ def _place_in_all(name: str, field: Field, wanted: str, layouts: Sequence[Layout
     return members, paths.pop()
 
 
-def _place(name: str, field: Field, wanted: str, layout: Layout) -> _Place | None:
+def columns_named(wanted: str, layout: Layout) -> list[dict[str, Any]]:
+    """Returns the columns that a name in lower case can mean. There are none if it is another member's."""
     columns = [column for column in layout["columns"] if column["name"].lower() == wanted]
-    if wanted in layout["members"] and not any(wanted in it.get("members", ()) for it in columns):
-        return (wanted,), None
+    is_other_member = wanted in layout["members"] and not any(
+        wanted in it.get("members", ()) for it in columns
+    )
+    return [] if is_other_member else columns
+
+
+def _place(name: str, field: Field, wanted: str, layout: Layout, replaced: set[str]) -> _Place | None:
+    columns = columns_named(wanted, layout)
     if not columns:
-        return None
+        return ((wanted,), None) if wanted in layout["members"] else None
     if len(columns) > 1:
         raise ValueError(
-            f"the field {name!r} names {wanted!r}, and several columns differ from that only in case"
+            f"the field {name!r} names {wanted!r}, and several columns differ from that only in case; name "
+            'the member, or "json" with a path'
         )
     (column,) = columns
     members, kind = tuple(column.get("members", ())), column["kind"]
-    # Labels have a member with their numbers, and the JSON keeps them as they were written.
-    takes_numbers = isinstance(field, Int if kind == "label" else Array)
-    if kind in _OWN_MEMBERS or (members and takes_numbers) or wanted in members:
+    # The JSON keeps a label or a text as it was written. Its member has its number, or a layer's new value.
+    if members == ("txt",):
+        takes_member = isinstance(field, Text) and "txt" in replaced
+    else:
+        takes_member = bool(members) and isinstance(field, Int if kind == "label" else Array)
+    if kind in OWN_MEMBERS or takes_member or wanted in members:
         return members, None
     if isinstance(field, Int | Float | Text | Json | Boxes | Points):
         return ("json",), column["name"]

@@ -19,6 +19,7 @@ use serde::{Deserialize, Serialize};
 use super::formats::pieces::Sources;
 use super::formats::spool::{Spool, Spooled};
 use super::formats::{Format, Gatherer, NamedFile, megatron};
+use super::labels::training::adopt_classes;
 use super::plan::PlannedSample;
 use super::{Labels, Options, Packed, in_place, split};
 use crate::review::verify::verify_shards;
@@ -211,8 +212,8 @@ struct Lister<'a> {
 pub enum Named<'a> {
     /// A source as the user wrote it.
     Text(&'a str),
-    /// Files under a folder that have been chosen already.
-    Files(&'a Location, &'a [NamedFile]),
+    /// Files that have been chosen already. If they are held out, `training` has those of the training split.
+    Files { root: &'a Location, chosen: &'a [NamedFile], training: &'a [NamedFile] },
 }
 
 /// Lists the files of `source` that are to be packed into `destination`.
@@ -230,7 +231,7 @@ pub fn list(
         Lister { destination, options, filter, packed, progress, is_split_chosen: false, in_place };
     match *source {
         Named::Text(source) => lister.list(source, locator),
-        Named::Files(root, files) => lister.gather(root.clone(), files.into()),
+        Named::Files { root, chosen, training } => lister.read(root.clone(), chosen.into(), training),
     }
 }
 
@@ -350,7 +351,7 @@ impl Lister<'_> {
         }
         let listed = shards.iter().map(|(listing, tar)| StreamedShard {
             origin: stream::Origin::File(tar.clone()),
-            has_chosen_columns: false,
+            catalog: None,
             form: self.in_place.get(&tar.identity()).cloned().into(),
             listed: Some((listing.summary(), folder.join(format!("{}{SUFFIX}", listing.name)))),
         });
@@ -484,9 +485,14 @@ impl Lister<'_> {
         format == Format::JsonLines || self.wants_tokens(format)
     }
 
+    fn has_tokens(&self, containers: &[NamedFile]) -> bool {
+        containers.iter().any(|(_, format, _)| self.wants_tokens(*format))
+    }
+
+    /// Chooses among containers by the filter and the split, and reads those that are left.
     fn gather(&mut self, root: Location, mut containers: Vec<NamedFile>) -> Result<Input> {
-        let has_tokens = containers.iter().any(|(_, format, _)| self.wants_tokens(*format));
-        let is_filtered = has_tokens || containers.iter().all(|(_, format, _)| self.filters_files(*format));
+        let is_filtered = self.has_tokens(&containers)
+            || containers.iter().all(|(_, format, _)| self.filters_files(*format));
         let before = containers.len();
         containers.retain(|(_, format, name)| match format {
             _ if is_filtered => self.filter.admits(name.as_bytes()),
@@ -494,12 +500,23 @@ impl Lister<'_> {
             Format::Mds => true,
             _ => !matches(&self.filter.exclude, name.as_bytes()),
         });
+        let training = split::training_files(&containers, self.options.split.as_ref());
         self.is_split_chosen =
             split::choose(&mut containers, |(_, _, name)| splits::name_of(name), self.options)?;
         if self.options.split.is_none() {
             split::refuse_held_out(containers.iter().map(|(_, _, name)| name.as_str()))?;
         }
         self.packed.excluded += (before - containers.len()) as u64;
+        Ok(Input { is_filtered, ..self.read(root, containers, &training)? })
+    }
+
+    fn read(
+        &mut self,
+        root: Location,
+        mut containers: Vec<NamedFile>,
+        training: &[NamedFile],
+    ) -> Result<Input> {
+        let has_tokens = self.has_tokens(&containers);
         join_pairs(&mut containers);
         if self.options.in_place {
             in_place::check_files(&containers, self.options)?;
@@ -514,6 +531,9 @@ impl Lister<'_> {
             let mut sources = Sources::cut(&containers, self.options, &Spool::beside(self.destination))?;
             if self.options.in_place {
                 in_place::prepare(&mut sources, &containers, self.options)?;
+            }
+            if !has_tokens {
+                adopt_classes(&mut sources, training, self.options, &Spool::beside(self.destination))?;
             }
             // Joining labels takes a list of all samples.
             let is_large =
@@ -536,7 +556,7 @@ impl Lister<'_> {
         if matches!(self.options.labels, Labels::Folder) || self.options.join {
             drop_wrapping_folders(&mut input.files);
         }
-        Ok(Input { is_filtered, ..input })
+        Ok(input)
     }
 }
 

@@ -12,7 +12,7 @@ mod labels;
 mod piles;
 mod plan;
 mod planned;
-mod split;
+pub(crate) mod split;
 mod streams;
 pub(crate) mod surprises;
 pub(super) mod table;
@@ -396,14 +396,10 @@ impl PackJob {
                 pack.write(destination, &options, &mut packed, progress)?;
                 pack.finish(to_publish, &mut packed)?;
             }
-            (Work::Piled(pack), _) => pack.finish(to_publish, &mut packed, progress)?,
+            (Work::Piled(pack), _) => pack.finish(to_publish, &options, &mut packed, progress)?,
         }
         if let Some(folder) = in_place {
-            let files = folder
-                .list(false)?
-                .into_iter()
-                .filter(|file| super::folder::is_ours(&text::name(&file.name)));
-            packed.stored_bytes = Some(files.map(|file| file.size).sum());
+            packed.stored_bytes = Some(super::folder::size_of_ours(&folder)?);
         }
         Ok(packed)
     }

@@ -6,6 +6,7 @@ use loader_base::{Result, error, text};
 use loader_core::dataset::splits::{self, Split, TRAIN};
 
 use super::Options;
+use super::formats::NamedFile;
 use super::input::{File, Input};
 use super::labels::Labels;
 
@@ -16,6 +17,13 @@ pub fn choose<T>(
     options: &Options,
 ) -> Result<bool> {
     splits::choose(items, split_of, options.split.as_ref(), &|split| format!("--split {split}"))
+}
+
+/// Returns the files of rows that are named for the training split, if another split is chosen.
+pub(crate) fn training_files(files: &[NamedFile], choice: Option<&Split>) -> Vec<NamedFile> {
+    let is_training =
+        |(_, format, name): &&NamedFile| format.has_rows() && splits::of_file(name) == Some(TRAIN);
+    files.iter().filter(|_| choice.is_some_and(Split::is_held_out)).filter(is_training).cloned().collect()
 }
 
 /// Refuses a file of the validation or test split beside files whose names tell no split.
@@ -64,9 +72,8 @@ pub(crate) fn choose_files(input: &mut Input, options: &Options) -> Result<bool>
     if options.split.is_none() && 2 * in_splits <= input.files.len() {
         return Ok(false);
     }
-    let follows_training = matches!(&options.split, Some(Split::One(split)) if split != TRAIN)
-        && has_classes
-        && !options.classes.renumbers();
+    let follows_training =
+        options.split.as_ref().is_some_and(Split::is_held_out) && has_classes && !options.classes.renumbers();
     let trained = if follows_training { classes_of(input, TRAIN)? } else { BTreeSet::new() };
     if !choose(&mut input.files, |file| Some(split_folder(&file.name)?.0), options)? {
         return Ok(false);

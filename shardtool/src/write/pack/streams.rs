@@ -70,7 +70,10 @@ impl Streams {
         let identity = location.identity();
         match self.0.iter().position(|it| it.identity == identity && it.position <= offset) {
             Some(found) => Ok(self.0.swap_remove(found)),
-            None => Ok(Stream { identity, input: compression::plain(Reader::open(location)?)?, position: 0 }),
+            None => {
+                let reader = Reader::of_tar(location, container.object.in_place().map(|it| &it.tar))?;
+                Ok(Stream { identity, input: compression::plain(reader)?, position: 0 })
+            }
         }
     }
 

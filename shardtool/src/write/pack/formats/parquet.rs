@@ -141,8 +141,7 @@ fn copied_in_place(metadata: &ParquetMetaData) -> Copied {
     let mut copied = Copied::default();
     for chunk in metadata.row_groups().iter().flat_map(RowGroupMetaData::columns) {
         let (size, values) = (chunk.uncompressed_size().max(0) as u64, chunk.num_values().max(1) as u64);
-        // Nulls and repeats count as values too, so the mean may be far below the size of the values that are stored.
-        let is_large = is_binary(chunk) && size / values >= MIN_IN_PLACE as u64 / 2;
+        let is_large = is_binary(chunk) && size / values >= MIN_IN_PLACE as u64;
         if is_large && can_be_read_in_parts(chunk) {
             continue;
         }
@@ -202,6 +201,19 @@ impl Rows {
 
     pub fn classes(&self) -> ListedClasses {
         listed_classes(&self.metadata)
+    }
+
+    /// Returns the name that the first cell of each binary column has, such as `image` or `pages_0`.
+    pub fn binary_columns(&self) -> Vec<String> {
+        let name = |chunk: &ColumnChunkMetaData| {
+            let path = chunk.column_path().parts().join(".");
+            let path = path.strip_suffix(".bytes").unwrap_or(&path);
+            path.replace(".list.element", "_0").replace(".list.item", "_0").replace('.', "_")
+        };
+        let chunks = self.metadata.row_groups().iter().take(1).flat_map(RowGroupMetaData::columns);
+        let is_bytes =
+            |it: &&ColumnChunkMetaData| is_binary(it) && it.column_type() == parquet::basic::Type::BYTE_ARRAY;
+        chunks.filter(is_bytes).map(name).collect()
     }
 
     /// Fetches the wanted columns of a row group, and of as many after it as may be held.

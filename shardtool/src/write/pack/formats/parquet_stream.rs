@@ -8,7 +8,7 @@ use std::sync::Arc;
 use loader_base::stats::Meter;
 use loader_base::{Result, ensure};
 use loader_core::dataset::conversion::{SampleReader, TakeSample};
-use loader_format::manifest::SourceColumn;
+use loader_format::manifest::{ColumnKind, SourceColumn};
 use loader_store::Location;
 
 use super::parquet::{ListedClasses, Rows};
@@ -19,8 +19,6 @@ use super::record::survey::{LabelValues, PassingSurvey};
 use super::spool::Spool;
 use super::{Format, reading, stem};
 use crate::write::pack::Options;
-use crate::write::pack::input::name_under;
-
 const FIRST_ROWS: usize = 32;
 
 pub struct ParquetStream {
@@ -28,6 +26,12 @@ pub struct ParquetStream {
     schema: Schema,
     listed_classes: ListedClasses,
     columns: Vec<SourceColumn>,
+}
+
+fn file_under(root: &Location, location: &Location) -> Result<SourceFile> {
+    let (whole, root) = (location.to_string(), root.to_string());
+    let name = whole.strip_prefix(&root).unwrap_or(&whole).trim_start_matches('/');
+    SourceFile::new(location, stem(name, Format::Parquet), FileKind::Parquet)
 }
 
 fn open_rows(file: &SourceFile, ahead: u64, meter: &Arc<Meter>) -> Result<Rows> {
@@ -40,9 +44,9 @@ fn open_rows(file: &SourceFile, ahead: u64, meter: &Arc<Meter>) -> Result<Rows> 
 impl ParquetStream {
     /// Prepares to stream files under `root`, of which `first` is the first.
     pub fn new(root: Location, first: &Location) -> Result<Self> {
-        let (file, options) = (SourceFile::new(first, "", FileKind::Parquet)?, Options::default());
+        let (file, options) = (file_under(&root, first)?, Options::default());
         let rows = open_rows(&file, 0, &Arc::default())?;
-        let listed_classes = rows.classes();
+        let (listed_classes, binary) = (rows.classes(), rows.binary_columns());
         let (mut rows, mut survey) = (PieceReader::new(&file, rows), PassingSurvey::default());
         for _ in 0..FIRST_ROWS {
             let Some(row) = rows.next_row()? else { break };
@@ -50,16 +54,16 @@ impl ParquetStream {
         }
         ensure!(survey.survey.rows > 0, Data, "{first} has no rows; leave it out with a pattern");
         survey.survey.classes = Some(listed_classes.clone());
-        // Names can be numbered only by one who has seen them all, so they stay text unless the file lists them.
-        let labels_of = |column: usize, _| {
-            let is_listed =
-                listed_classes.iter().any(|(name, _)| *name == survey.survey.columns[column].name);
-            survey
-                .labels_of(column)
-                .map(|it| if it.has_names && !is_listed { LabelValues::default() } else { it })
+        // Only one who has seen all labels can number names, or tell that real numbers are all whole. So those are no
+        // classes unless the file lists them.
+        let labels_of = |number: usize, _| {
+            let column = &survey.survey.columns[number];
+            let is_listed = listed_classes.iter().any(|(name, _)| *name == column.name);
+            let is_sure = is_listed || column.kind == Some(ColumnKind::Int);
+            if is_sure { survey.labels_of(number) } else { Ok(LabelValues::default()) }
         };
         let schema = Schema::settle(survey.survey.clone(), &options, labels_of)?;
-        Ok(Self { columns: schema.columns_of_a_stream(), root, schema, listed_classes })
+        Ok(Self { columns: schema.columns_of_a_stream(&binary), root, schema, listed_classes })
     }
 
     pub fn classes(&self) -> Option<Vec<String>> {
@@ -73,9 +77,7 @@ impl SampleReader for ParquetStream {
     }
 
     fn read(&self, location: &Location, ahead: u64, meter: &Arc<Meter>, take: TakeSample<'_>) -> Result<()> {
-        let name =
-            String::from_utf8_lossy(&name_under(&self.root, location).unwrap_or_default()).into_owned();
-        let file = SourceFile::new(location, stem(&name, Format::Parquet), FileKind::Parquet)?;
+        let file = file_under(&self.root, location)?;
         let (rows, piece) = (open_rows(&file, ahead, meter)?, Piece::whole(file.size));
         ensure!(
             rows.classes() == self.listed_classes,

@@ -8,7 +8,9 @@ use loader_base::{Result, ensure, error, parallel};
 use loader_format::in_place::Source;
 use loader_format::{Digester, Dtype};
 use loader_store::Location;
+use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::mds::{self, MdsShard};
 use super::parquet::{self, ListedClasses};
@@ -170,7 +172,13 @@ impl Content {
     pub(crate) fn cells(self, file: &SourceFile) -> Result<Vec<(String, Cell)>> {
         match (self, &file.kind) {
             (Self::Line(line), _) => jsonl::cells(&line),
-            (Self::Parquet(row, schema, places), _) => parquet_cells::cells(&row, &schema, &places),
+            (Self::Parquet(row, schema, places), _) => {
+                let mut cells = parquet_cells::cells(&row, &schema, &places)?;
+                let lacking: Vec<_> =
+                    file.partitions().filter(|(name, _)| cells.iter().all(|it| it.0 != *name)).collect();
+                cells.extend(lacking.into_iter().map(|(name, value)| (name, Cell::Value(value))));
+                Ok(cells)
+            }
             (Self::Example(record), _) => tfrecord::cells(&record),
             (Self::Mds(sample), FileKind::Mds(shard)) => shard.cells(&sample),
             _ => Err(error!(Internal, "this row has no columns")),
@@ -195,6 +203,24 @@ impl SourceFile {
     pub fn new(location: &Location, stem: &str, kind: FileKind) -> Result<Self> {
         let (size, version) = (size_of_file(location)?, location.version()?);
         Ok(Self { location: location.clone(), stem: stem.into(), size, version, kind, name_in_place: None })
+    }
+
+    /// Returns the columns that the file's folders stand for, if they are named `COLUMN=VALUE` as Hive names them.
+    pub(crate) fn partitions(&self) -> impl Iterator<Item = (String, Value)> {
+        const NULL: &str = "__HIVE_DEFAULT_PARTITION__";
+        let decoded = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
+        let folders = self.stem.rsplit('/').skip(1).filter_map(|folder| folder.split_once('='));
+        folders.map(move |(name, text)| {
+            let number = text.parse::<i64>().ok().filter(|number| number.to_string() == text);
+            (
+                decoded(name),
+                if text == NULL {
+                    Value::Null
+                } else {
+                    number.map_or_else(|| decoded(text).into(), Value::from)
+                },
+            )
+        })
     }
 
     /// Returns the file as a shard refers to it, if its values stay in place.

@@ -120,6 +120,14 @@ impl LabelSurvey {
         self.invalid_label = self.invalid_label.take().or(other.invalid_label);
     }
 
+    pub(crate) fn labels(&self) -> impl Iterator<Item = &String> {
+        self.counts.keys()
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.counts.is_empty() && self.invalid_label.is_none()
+    }
+
     fn total(&self) -> u64 {
         self.counts.values().sum()
     }
@@ -265,6 +273,12 @@ impl Classes {
         let last = numbers.values().copied().max().unwrap_or(0);
         let names = (0..=last).map(|number| number.to_string()).collect();
         Ok(Self { names: Some(names), numbers, by_index: None })
+    }
+
+    /// Returns whether the labels are numbers that were written as text, and have got other numbers.
+    pub(crate) fn are_digits(&self) -> bool {
+        self.by_index.is_none()
+            && self.names.as_ref().is_some_and(|it| it.iter().all(|name| name.parse::<i64>().is_ok()))
     }
 
     pub(crate) fn number_of_name(&self, name: &str) -> Result<i64> {

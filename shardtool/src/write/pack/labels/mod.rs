@@ -11,6 +11,7 @@ mod names;
 mod near;
 pub(crate) mod report;
 pub(crate) mod roles;
+pub(super) mod training;
 
 use std::borrow::Cow;
 

@@ -39,6 +39,7 @@ use super::labels::classes::{self, ClassOptions};
 use super::tokens::TokenRecipe;
 use super::{Options, Packed, Share, plan};
 use crate::write::destination::{Description, Destination};
+use crate::write::folder::size_of_ours;
 
 /// The settings with which every pile is written.
 #[derive(Clone, Serialize, Deserialize)]
@@ -242,13 +243,22 @@ impl PiledPack {
     pub fn finish(
         mut self,
         destination: Option<Destination>,
+        options: &Options,
         packed: &mut Packed,
         progress: &dyn Progress,
     ) -> Result<()> {
         let missing = self.missing();
         progress.begin("packing", self.size_of(missing.iter().copied()));
         let piles: Vec<Pile<'_>> = missing.iter().map(|&pile| self.pile(pile)).collect();
-        let receipts = self.worker(progress).write(&piles, &self.recipe)?;
+        let mut receipts = Vec::new();
+        // The footers that a copy is estimated from do not tell how far a dictionary expands.
+        for some in piles.chunks(if options.most_copied.is_some() { 1 } else { piles.len().max(1) }) {
+            receipts.extend(self.worker(progress).write(some, &self.recipe)?);
+            if let Some(most) = options.most_copied {
+                let is_within = size_of_ours(&self.folder)? <= most;
+                ensure!(is_within, Usage, "over {} would have to be copied", text::size(most));
+            }
+        }
         missing.into_iter().zip(receipts).for_each(|(pile, receipt)| self.record(pile, receipt));
 
         let is_whole = self.ours.len() == self.piles.len();

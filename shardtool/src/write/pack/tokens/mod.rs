@@ -13,6 +13,7 @@ use loader_store::Locator;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::buffer::DocumentBuffer;
+pub(crate) use self::cells::first_rows;
 pub(crate) use self::encoder::Encoder;
 use self::ids::IdColumns;
 pub(crate) use self::text::SpecialTokens;

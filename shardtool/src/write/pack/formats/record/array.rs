@@ -62,6 +62,11 @@ impl ArraySurvey {
         }
     }
 
+    /// Returns whether the numbers are stored as real numbers of at most 32 bits.
+    pub(crate) fn is_narrow(&self) -> bool {
+        matches!(self.declared, Some(Dtype::Float16 | Dtype::Float32))
+    }
+
     pub(crate) fn has_numbers(&self) -> bool {
         self.declared.is_some()
     }

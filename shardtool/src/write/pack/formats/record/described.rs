@@ -22,8 +22,19 @@ impl Schema {
         self.survey.order.iter().map(|&number| self.describe(number, &[])).collect()
     }
 
-    /// Describes the columns when only the first rows are known. Later rows may have any format of the same medium.
-    pub fn columns_of_a_stream(&self) -> Vec<SourceColumn> {
+    /// Describes the columns when only the first rows are known. Later rows may have any format of the same medium, and
+    /// anything at all in those `binary` columns that have had no value.
+    pub fn columns_of_a_stream(&self, binary: &[String]) -> Vec<SourceColumn> {
+        let has_bytes =
+            |name: &str| self.survey.number_of(name).is_some_and(|it| self.survey.columns[it].blobs > 0);
+        let unseen: Vec<&String> = binary.iter().filter(|name| !has_bytes(name)).collect();
+        let of_unseen = |&name: &&String| {
+            let extensions = IMAGES.iter().chain(&SOUNDS).chain(&VIDEOS).chain(&["bin"]);
+            let members =
+                extensions.map(|extension| format!("{}.{extension}", safe(name).to_lowercase())).collect();
+            let kind = if name.ends_with("_0") { ColumnKind::Image } else { ColumnKind::Bytes };
+            SourceColumn { name: name.clone(), kind, members, is_optional: true }
+        };
         let describe = |&number: &usize| {
             let column = &self.survey.columns[number];
             let others: &[&str] = match column.medium() {
@@ -34,7 +45,8 @@ impl Schema {
             };
             self.describe(number, &[others, &["bin"]].concat())
         };
-        self.survey.order.iter().map(describe).collect()
+        let seen = self.survey.order.iter().map(describe).filter(|column| !unseen.contains(&&column.name));
+        seen.chain(unseen.iter().map(of_unseen)).collect()
     }
 
     fn describe(&self, number: usize, other_extensions: &[&str]) -> SourceColumn {
@@ -55,10 +67,16 @@ impl Schema {
             )
         } else if self.arrays.contains(&number) {
             (ColumnKind::Array, vec![format!("{}.npy", safe(&column.name))])
-        } else if let Some(label) = self.label.as_ref().filter(|label| label.column == number) {
+        } else if let Some(label) =
+            self.label.as_ref().filter(|it| it.column == number && self.has_own_numbers(it))
+        {
             (if label.is_list { ColumnKind::Json } else { ColumnKind::Label }, vec![label.extension().into()])
         } else {
-            (column.kind.unwrap_or(ColumnKind::Json), Vec::new())
+            let kind = match column.kind {
+                Some(ColumnKind::Float) if !column.lists.is_narrow() => ColumnKind::Double,
+                other => other.unwrap_or(ColumnKind::Json),
+            };
+            (kind, Vec::from_iter((self.text == Some(number)).then(|| "txt".into())))
         };
         members.iter_mut().for_each(|member: &mut String| *member = member.to_lowercase());
         members = itertools::Itertools::unique(members.into_iter()).collect();

@@ -31,7 +31,7 @@ pub struct Schema {
     first_medium: Option<usize>,
     pub(super) arrays: Vec<usize>,
     pub(super) label: Option<Label>,
-    text: Option<usize>,
+    pub(super) text: Option<usize>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -135,7 +135,9 @@ impl Schema {
         if has_names && !may_number_names {
             return Ok(None);
         }
-        if has_text || (!is_chosen && survey.is_free_text()) {
+        let listed = self.survey.classes.as_deref().unwrap_or_default();
+        let is_listed = listed.iter().any(|(name, _)| *name == column.name);
+        if has_text || (!is_chosen && !is_listed && survey.is_free_text()) {
             log::warn!(
                 "column {} looks like text, so there is no cls; --label-column takes it anyway",
                 column.name
@@ -143,12 +145,17 @@ impl Schema {
             return Ok(None);
         }
         survey.warn_of_invalid_label(&column.name);
-        let listed = self.survey.classes.as_deref().unwrap_or_default();
         let classes = survey.classes(&column.name, listed, &self.options)?;
         // A feature that is empty or single is a label that some rows lack.
         let is_optional = column.feature_lengths == Some((0, 1)) && self.options.separator.is_none();
         let is_list = survey.has_lists && !is_optional;
         Ok(classes.map(|classes| Label { column: number, classes, is_list }))
+    }
+
+    /// Returns whether a field that names the column of labels should get their numbers. The text `"10"` is the number
+    /// 10 to such a field, unless the user has said how to number the classes.
+    pub(super) fn has_own_numbers(&self, label: &Label) -> bool {
+        self.options.renumbers() || !label.classes.are_digits()
     }
 
     fn warn_of_long_lists(&self) {
