@@ -23,7 +23,7 @@ pub enum Converted {
     /// The source has been indexed into `folder`.
     Indexed {
         folder: Location,
-        manifest: Manifest,
+        manifest: Box<Manifest>,
         /// If the source's tokens are not divided into documents, this says how to divide them.
         undivided: Option<String>,
     },

@@ -235,7 +235,7 @@ impl Opener<'_> {
             }
             Item::Listing(file) => match source::read_listing(&file, &mut self.locator)? {
                 Listed::Manifest(manifest) => {
-                    self.add_split_of(&file.split().0, manifest, self.options.split.as_ref())
+                    self.add_split_of(&file.split().0, *manifest, self.options.split.as_ref())
                 }
                 Listed::Tars(tars) => self.add_shards(tars.into_iter().map(Item::Tar).collect()),
             },
@@ -263,7 +263,7 @@ impl Opener<'_> {
                 folders.into_iter().try_for_each(|it| self.add_folder(it, split.as_ref()))
             }
             Converted::Indexed { folder, manifest, undivided } => {
-                self.add_listed(Catalog { undivided, ..Catalog::new(&folder, &manifest) }, manifest)
+                self.add_listed(Catalog { undivided, ..Catalog::new(&folder, &manifest) }, *manifest)
             }
             Converted::Streamed { files, reader, classes } => {
                 self.converted.extend(files.into_iter().map(|file| StreamedShard {

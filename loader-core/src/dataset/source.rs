@@ -35,7 +35,7 @@ pub enum Item {
 
 /// What a JSON file lists.
 pub enum Listed {
-    Manifest(Manifest),
+    Manifest(Box<Manifest>),
     /// The tars of a wids descriptor.
     Tars(Vec<Location>),
 }
@@ -317,7 +317,7 @@ pub fn read_listing(file: &Location, locator: &mut Locator) -> Result<Listed> {
     if wids::is_descriptor(&bytes) {
         return wids::tars(file, &bytes, locator).map(Listed::Tars);
     }
-    Manifest::decode(&bytes).map(Listed::Manifest).map_err(|error| error.at(file))
+    Manifest::decode(&bytes).map(|it| Listed::Manifest(Box::new(it))).map_err(|error| error.at(file))
 }
 
 /// Returns the tars that a JSON file lists.

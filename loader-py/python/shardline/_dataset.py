@@ -148,7 +148,7 @@ class Dataset(Rows):
 
 
 def _blank() -> Dataset:
-    return Dataset.__new__(Dataset)
+    return object.__new__(Dataset)
 
 
 def _refuse_options(values: Iterable[object]) -> None:

@@ -53,7 +53,7 @@ impl OtherFormats<'_> {
         })?;
         let undivided =
             (files.format == Format::Tokens).then(|| format!("run {}", advice.in_place(" --end-token ID")));
-        Ok(Converted::Indexed { folder, manifest, undivided })
+        Ok(Converted::Indexed { folder, manifest: Box::new(manifest), undivided })
     }
 }
 

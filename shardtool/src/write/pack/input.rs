@@ -290,7 +290,7 @@ impl Lister<'_> {
                 Item::Listing(file) if file.split().1 != "index.json" && !self.reads_json_as_lines() => {
                     match source::read_listing(file, locator)? {
                         source::Listed::Manifest(manifest) if items.len() == 1 => {
-                            return self.sharded(&file.split().0, manifest, locator);
+                            return self.sharded(&file.split().0, *manifest, locator);
                         }
                         _ => files.extend(source::tars_listed(file, locator)?),
                     }
