@@ -345,6 +345,20 @@ def datasets_on_parquet(job: Job) -> Epoch:
     return counted(torch.utils.data.DataLoader(rows, **{**job.options(), "collate_fn": collate}))
 
 
+class RowPreparer:
+    """Decodes a row of Parquet. It can be pickled, since LitData reads Parquet only in spawned workers."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+    @functools.cached_property
+    def prepare(self) -> Any:
+        return self.job.preparer()
+
+    def __call__(self, row: dict[str, Any]) -> Any:
+        return self.prepare(row["image"]["bytes"]), row["label"]
+
+
 def litdata_on_parquet(job: Job) -> Epoch:
     import litdata as ld
 
@@ -353,14 +367,13 @@ def litdata_on_parquet(job: Job) -> Epoch:
             Path(folder, file.name).hardlink_to(file)
         ld.index_parquet_dataset(folder, folder)
 
-    prepare = job.preparer()
     dataset = ld.StreamingDataset(
         job.converted(f"{job.variant}-litdata", write),
         item_loader=ld.streaming.item_loader.ParquetLoader(),
         shuffle=True,
-        transform=lambda it: (prepare(it["image"]["bytes"]), it["label"]),
+        transform=RowPreparer(job),
     )
-    spawning = {"multiprocessing_context": "fork"} if job.workers else {}
+    spawning = {"multiprocessing_context": "spawn"} if job.workers else {}
     return counted(ld.StreamingDataLoader(dataset, **job.options(), **spawning))
 
 

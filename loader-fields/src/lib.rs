@@ -5,6 +5,7 @@ pub mod audio;
 mod bytes;
 mod file;
 pub mod image;
+mod image_tokens;
 mod json;
 mod npy;
 mod number;
@@ -45,13 +46,17 @@ register! {
     Bytes => bytes::Bytes,
     File => file::File,
     Image => image::Image,
+    ImageGrids => image_tokens::ImageGrids,
     Images => image::several::Images,
     Json => json::Json,
     Labels => tokens::Labels,
     Matrix => image::annotations::Matrix,
+    MultimodalPositions => image_tokens::MultimodalPositions,
     Number => number::Number,
+    Patches => image::patches::Patches,
     Points => image::annotations::Points,
     Positions => tokens::Positions,
     Text => text::Text,
     Tokens => tokens::Tokens,
+    TokenTypes => image_tokens::TokenTypes,
 }

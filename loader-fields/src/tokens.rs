@@ -49,7 +49,7 @@ pub struct Boundaries {
 }
 
 impl TokenLayout {
-    fn output(self, dtype: Dtype) -> Output {
+    pub fn output(self, dtype: Dtype) -> Output {
         match self.flat {
             true => Output::Joined(Joining::Flat),
             false => Output::Fixed(ArrayType { dtype, shape: vec![self.length] }),
@@ -57,7 +57,7 @@ impl TokenLayout {
     }
 
     /// Returns a cell's bytes for the row's tokens, and those for its padding.
-    fn reserve<'a>(
+    pub fn reserve<'a>(
         self,
         row: &RowView<'_>,
         dtype: Dtype,
@@ -71,7 +71,7 @@ impl TokenLayout {
     }
 
     /// Returns the lengths of the row's documents. Its padding counts as another, so that nothing attends to it.
-    fn lengths(self, row: &RowView<'_>) -> impl Iterator<Item = usize> {
+    pub fn lengths(self, row: &RowView<'_>) -> impl Iterator<Item = usize> {
         let padding = Some(self.length - row.tokens()).filter(|&padding| padding > 0 && !self.flat);
         segment_lengths(row).chain(padding)
     }
@@ -82,11 +82,11 @@ fn segment_lengths(row: &RowView<'_>) -> impl Iterator<Item = usize> {
 }
 
 /// Returns the needs of a field that reads these arrays.
-fn takes<'a>(arrays: impl IntoIterator<Item = &'a String>) -> Needs {
+pub fn takes<'a>(arrays: impl IntoIterator<Item = &'a String>) -> Needs {
     Needs { takes: Takes::Arrays(arrays.into_iter().cloned().collect()), ..Needs::default() }
 }
 
-fn cost() -> Cost {
+pub fn cost() -> Cost {
     Cost { ns_per_stored_byte: WIDEN_NS_PER_BYTE, expands: true, ..Cost::default() }
 }
 
@@ -206,6 +206,10 @@ impl Codec for Labels {
                 mask,
                 rest.split_off_mut(..mask.len() / dtype.size()).expect("there is room for the row"),
             )?;
+        }
+
+        for image in &input.images.all {
+            tokens.as_chunks_mut().0[image.tokens.clone()].fill(IGNORED.to_le_bytes());
         }
 
         let mut rest = tokens.as_chunks_mut().0;

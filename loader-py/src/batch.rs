@@ -31,9 +31,9 @@ pub struct Batch {
     faults: Vec<String>,
     #[pyo3(get)]
     size: u64,
-    /// All its tokens, and those that have a label.
+    /// All its tokens, those that have a label, and those of images.
     #[pyo3(get)]
-    tokens: (u64, u64),
+    tokens: (u64, u64, u64),
     #[pyo3(get)]
     storage_wait: f64,
     #[pyo3(get)]
@@ -137,7 +137,7 @@ impl Batch {
             columns: columns.unbind(),
             faults: batch.faults,
             size: batch.bytes,
-            tokens: (batch.tokens.all, batch.tokens.labelled),
+            tokens: (batch.tokens.all, batch.tokens.labelled, batch.tokens.image),
             storage_wait: batch.storage_wait.as_secs_f64(),
             pinned_sizes,
             rows: batch.rows,

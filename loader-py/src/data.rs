@@ -16,6 +16,7 @@ use loader_core::driver::{self, RandomAccess};
 use loader_core::rows::blend::{Amounts, Blend, Change};
 use loader_core::rows::timeline::Timeline;
 use loader_core::rows::tokens::TokenRows;
+use loader_core::rows::vision::VisionRows;
 use loader_core::rows::{self, RowShape, Rows, Samples, views};
 use loader_format::index::columns::BYTES;
 use loader_store::{Location, Locator, StorageOptions, cache};
@@ -164,6 +165,24 @@ impl Data {
         detached(py, || Ok(Self::of_rows(Arc::new(TokenRows::new(self.dataset()?.clone(), &options)?))))
     }
 
+    fn vision_rows(
+        &self,
+        py: Python<'_>,
+        options: &Bound<'_, PyAny>,
+        vision: &Bound<'_, PyAny>,
+    ) -> PyResult<Self> {
+        let (options, vision) = (from_plain_values(options)?, from_plain_values(vision)?);
+        detached(py, || {
+            Ok(Self::of_rows(Arc::new(VisionRows::new(self.dataset()?.clone(), &options, vision)?)))
+        })
+    }
+
+    /// Returns the description of the model, if any rows have images.
+    #[getter]
+    fn vision(&self) -> Option<String> {
+        self.core.vision().map(|vision| vision.description.clone())
+    }
+
     /// Returns the length of the rows and the extension of their member, if the rows are tokens.
     #[getter]
     fn token_row(&self) -> Option<(u64, &str)> {
@@ -173,7 +192,8 @@ impl Data {
 
     #[getter]
     fn tokens(&self) -> Option<u64> {
-        (&**self.rows().ok()? as &dyn Any).downcast_ref().map(TokenRows::tokens)
+        let rows: &dyn Any = &**self.rows().ok()?;
+        rows.downcast_ref().map(TokenRows::tokens).or_else(|| rows.downcast_ref().map(VisionRows::tokens))
     }
 
     #[getter]

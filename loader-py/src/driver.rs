@@ -162,7 +162,7 @@ struct StageDelivery {
     network_s: f64,
     storage_share: f64,
     decode_share: f64,
-    tokens: (u64, u64),
+    tokens: (u64, u64, u64),
 }
 
 /// Holds the core's iteration until it is dropped, and the latest batch that was recorded.
@@ -230,7 +230,7 @@ impl Iteration {
             samples: delivery.samples,
             // The trainer itself may have read from the files of the batch before.
             bytes: delivery.size + MemberReads::take().bytes,
-            tokens: TokenCounts { all: tokens.0, labelled: tokens.1 },
+            tokens: TokenCounts { all: tokens.0, labelled: tokens.1, image: tokens.2 },
             bad_samples: delivery.skipped.len() as u64,
             ..Delivery::default()
         });

@@ -18,6 +18,7 @@ mod settings;
 mod single_rows;
 mod stats;
 mod telemetry;
+mod vision;
 mod writer;
 
 use pyo3::prelude::*;
@@ -45,6 +46,7 @@ mod _native {
         single_rows::{MemberFile, take_member_reads},
         stats::{Recorder, Report},
         telemetry::Watch,
+        vision::{image_tokens, read_model_file},
         writer::Writer,
     };
 

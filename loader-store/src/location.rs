@@ -33,7 +33,7 @@ pub struct Listed {
 }
 
 /// Turns text into locations, which share a client for each bucket or server.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Locator {
     options: StorageOptions,
     stores: HashMap<Server, Arc<Store>>,

@@ -125,13 +125,19 @@ pub struct TokenCounts {
     pub all: u64,
     /// Those that have a label. It is 0 if no field gives labels.
     pub labelled: u64,
+    /// Those that stand for images.
+    pub image: u64,
 }
 
 impl std::ops::Add for TokenCounts {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
-        Self { all: self.all + other.all, labelled: self.labelled + other.labelled }
+        Self {
+            all: self.all + other.all,
+            labelled: self.labelled + other.labelled,
+            image: self.image + other.image,
+        }
     }
 }
 
@@ -188,6 +194,7 @@ impl Waits {
             bytes: total.bytes,
             tokens: total.tokens.all,
             labelled_tokens: total.tokens.labelled,
+            image_tokens: total.tokens.image,
             padding: share(self.padding, self.room),
             bad_samples: total.bad_samples,
             wall_s,

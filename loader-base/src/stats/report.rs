@@ -71,6 +71,8 @@ pub struct Report {
     pub tokens: u64,
     /// The tokens that have a label other than -100.
     pub labelled_tokens: u64,
+    /// The tokens that stand for images.
+    pub image_tokens: u64,
     /// The share of those rows' places that held a token.
     pub fill: f64,
     /// With buckets, the share of a batch that fills its rows up to the longest, going by their column.
@@ -202,6 +204,9 @@ impl fmt::Display for Report {
         }
         if self.labelled_tokens > 0 {
             row("labelled", format_args!("{} tokens", self.labelled_tokens))?;
+        }
+        if self.image_tokens > 0 {
+            row("images", format_args!("{} tokens", self.image_tokens))?;
         }
         if self.padding > 0.0 {
             row("padding", format_args!("{:.2}%", 100.0 * self.padding))?;

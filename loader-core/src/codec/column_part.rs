@@ -49,7 +49,7 @@ impl SlotSource {
             | Output::Values
             | Output::Stacked { .. }
             | Output::Concatenated
-            | Output::Joined(Joining::Flat) => Self::Pinnable,
+            | Output::Joined(Joining::Flat | Joining::FirstAxis) => Self::Pinnable,
             Output::Joined(_) => Self::Ring,
         }
     }

@@ -14,14 +14,15 @@ use loader_store::cache::Records;
 use super::column_part::{ColumnPart, SlotSource};
 use super::prepared::{PreparedField, Scratch, matching_members};
 use super::{
-    BatchPart, Cell, Column, Decoded, Field, Input, Labelling, Missing, Outcome, Output, Sharing, Takes,
-    stack,
+    BatchPart, Cell, ChatFormat, Column, Decoded, Field, Input, Labelling, Missing, Outcome, Output,
+    RowImages, Sharing, Takes, stack,
 };
 use crate::dataset::members::{MemberChoice, WantedMember};
 use crate::fetch::config::CONFIG;
 use crate::fetch::{MemberFile, MemberLoader, RowView};
 use crate::order::Row;
 use crate::plan::{BatchPlan, Contents, Read, RowCost, VariableSize, Wanted};
+use crate::rows::tokens::MASK;
 use crate::rows::{Data, RowShape};
 
 /// Parsing a sample's tar headers, and keeping its key.
@@ -78,6 +79,7 @@ enum Content {
 pub struct DecodedRow<'a, 'b> {
     pub row: Row,
     pub view: &'a RowView<'a>,
+    pub images: &'a RowImages<'a>,
     pub loader: &'a mut MemberLoader<'b>,
     /// Counts the reads of the members that codecs open.
     pub meter: &'a Arc<Meter>,
@@ -140,7 +142,7 @@ impl Decoder {
                 .choose_members(data, may_copy_once)
                 .map_or(Wanted::Samples, |it| Wanted::Members(it.into()));
         }
-        let mut arrays = BTreeSet::new();
+        let mut arrays = BTreeSet::from_iter(ChatFormat::of(data).map(|it| it.extension().to_owned()));
         for prepared in self.named() {
             if let Takes::Arrays(own) = &prepared.needs.takes {
                 arrays.extend(own.iter().cloned());
@@ -182,9 +184,19 @@ impl Decoder {
 
     /// Counts the tokens of a row, and those of them that these fields give a label.
     #[inline]
-    pub(crate) fn count_tokens(&self, view: &RowView<'_>) -> TokenCounts {
-        let labelled = self.labelling.as_ref().map_or(0, |it| view.labelled_tokens(it.mask.as_deref()));
-        TokenCounts { all: view.tokens() as u64, labelled: labelled as u64 }
+    pub(crate) fn count_tokens(&self, view: &RowView<'_>, images: &RowImages<'_>) -> TokenCounts {
+        let image: usize = images.all.iter().map(|image| image.tokens.len()).sum();
+        let labelled = self.labelling.as_ref().map_or(0, |Labelling { mask }| match mask.as_deref() {
+            // The usual mask is 0 for the tokens of images.
+            Some(MASK) if view.array(MASK).next().is_some() => view.labelled_tokens(Some(MASK)),
+            mask => view.labelled_tokens(mask).saturating_sub(image),
+        });
+        TokenCounts { all: view.tokens() as u64, labelled: labelled as u64, image: image as u64 }
+    }
+
+    /// Returns whether it only passes rows on, for another process to decode.
+    pub(crate) fn encodes(&self) -> bool {
+        matches!(self.content, Content::Encoded)
     }
 
     pub(super) fn named(&self) -> &[PreparedField] {
@@ -316,7 +328,13 @@ impl Decoder {
         };
         if let Err(error) = written {
             part.abandon_row(view.stored_bytes);
-            return Err(error.at(format_args!("sample {:?}", text::name(view.key))));
+            // The image that is at fault belongs to a sample of its own, which the caller names.
+            let is_named_later = row.images.has_fault();
+            return Err(if is_named_later {
+                error
+            } else {
+                error.at(format_args!("sample {:?}", text::name(view.key)))
+            });
         }
         part.end_row(view.key);
         Ok(())
@@ -332,7 +350,7 @@ impl Decoder {
         cell: &mut Cell<'_>,
         scratch: &mut Scratch,
     ) -> Result<()> {
-        let DecodedRow { row, view, ref mut loader, meter } = *row;
+        let DecodedRow { row, view, images, ref mut loader, meter } = *row;
         let (field, needs) = (&prepared.field, &prepared.needs);
         let member = prepared.find(view);
         if let Some((_, member)) = member.filter(|_| needs.copies_member) {
@@ -358,6 +376,7 @@ impl Decoder {
                 data,
                 row,
                 view,
+                images,
                 most_bytes: self.limits.row,
                 several: &several,
                 open_member: (prepared.is_deferred && member.is_some()).then_some(&open_member),

@@ -9,6 +9,7 @@
 //! those are joined at the end.
 
 mod batch_part;
+mod chats;
 mod column;
 mod column_part;
 mod decoder;
@@ -31,6 +32,8 @@ use serde::Deserialize;
 
 pub(crate) use self::batch_part::BatchPart;
 pub use self::batch_part::Decoded;
+pub(crate) use self::chats::ChatFormat;
+pub use self::chats::{RowImage, RowImages};
 pub(crate) use self::column::ByteStrings;
 pub use self::column::{ArrayType, Column, Object, Ragged};
 pub use self::column_part::Cell;
@@ -129,7 +132,7 @@ pub enum Output {
     Padded { pad: Scalar, length: Option<usize>, advice: &'static str },
     /// Arrays that become one along their first axis. Where each row begins becomes a further column.
     Concatenated,
-    /// Arrays with one axis, from which one value is made for the whole batch.
+    /// Arrays from which one value is made for the whole batch.
     Joined(Joining),
 }
 
@@ -138,6 +141,8 @@ pub enum Output {
 pub enum Joining {
     /// End to end, as a batch of one row.
     Flat,
+    /// Along their first axis.
+    FirstAxis,
     /// Gives the offset of each document, and then the end of the last. It takes the documents' lengths as int32, as do all
     /// the variants below.
     Offsets,
@@ -173,6 +178,8 @@ pub struct Input<'a> {
     pub row: Row,
     /// The whole row, from which a codec that takes arrays gets them.
     pub view: &'a RowView<'a>,
+    /// The images of a row of chats.
+    pub images: &'a RowImages<'a>,
     /// The most bytes that a value whose size the caller has not chosen may take when it is decoded.
     pub most_bytes: u64,
     /// If it takes several members, their extensions and bytes, in the order of their names.

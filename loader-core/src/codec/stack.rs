@@ -87,6 +87,11 @@ fn columns(rows: Ragged, output: &Output, keys: &ByteStrings, ring: &Arc<Ring>) 
             let array = ArrayType { dtype, shape: vec![1, rows.end() / dtype.size()] };
             Ok(vec![Column::Dense { slot: rows.slot, array }])
         }
+        Output::Joined(Joining::FirstAxis) => {
+            let mut array = arrays[0].clone();
+            array.shape[0] = arrays.iter().map(|array| array.shape[0]).sum();
+            Ok(vec![Column::Dense { slot: rows.slot, array }])
+        }
         Output::Joined(Joining::Offsets) => Ok(vec![offsets(&rows)?]),
         Output::Joined(Joining::Longest) => Ok(vec![longest(&rows)]),
         Output::Joined(Joining::OffsetsAndLongest) => Ok(vec![offsets(&rows)?, longest(&rows)]),

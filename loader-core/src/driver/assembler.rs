@@ -11,8 +11,8 @@ use loader_base::{Error, Result, error, interrupt, parallel, span};
 
 use super::queue::{Assembly, Need};
 use super::{OnError, Pipeline};
-use crate::codec::{BatchPart, Decoded, DecodedRow, Decoder, Scratch, Stacking};
-use crate::fetch::{FetchedBatch, LARGE_ROW, RowReader};
+use crate::codec::{BatchPart, ChatFormat, Decoded, DecodedRow, Decoder, RowImages, Scratch, Stacking};
+use crate::fetch::{FetchedBatch, LARGE_ROW, MemberLoader, RowReader, RowView};
 use crate::order::{Cursor, Row};
 use crate::plan::{BatchPlan, RowCost, VariableSize};
 
@@ -25,7 +25,7 @@ pub struct Batch {
     pub after: Cursor,
     pub rows: Vec<Row>,
     pub decoded: Decoded,
-    /// What was wrong with each sample that was replaced.
+    /// What was wrong with each sample that was replaced, and with each chat that was left out.
     pub faults: Vec<String>,
     /// The bytes of its samples in their shards.
     pub bytes: u64,
@@ -75,6 +75,7 @@ pub struct Assembler {
     /// If this is `None`, no row is replaced, because the row is a substitute itself.
     on_error: Option<OnError>,
     threads: usize,
+    chats: Option<ChatFormat>,
     cost: RowCost,
     ring: Arc<Ring>,
     meter: Arc<Meter>,
@@ -86,6 +87,8 @@ pub struct Assembler {
 pub struct Workspace {
     reader: RowReader,
     scratch: Scratch,
+    /// What was wrong with each chat that the present task has left out of its row.
+    bad_chats: Vec<Error>,
 }
 
 pub struct DecodeTask {
@@ -96,6 +99,7 @@ pub struct DecodeTask {
 pub struct FinishedTask {
     part: BatchPart,
     replacements: Vec<Replacement>,
+    bad_chats: Vec<Error>,
     bytes: u64,
     tokens: TokenCounts,
     storage_time: Duration,
@@ -125,6 +129,7 @@ impl Assembler {
             decoder: decoder.clone(),
             on_error,
             threads,
+            chats: ChatFormat::of(&pipeline.data),
             cost,
             ring: pipeline.ring(),
             meter: pipeline.meter(),
@@ -194,19 +199,22 @@ impl Assembler {
         part: &mut BatchPart,
         workspace: &mut Workspace,
     ) -> Result<(u64, TokenCounts)> {
-        let Workspace { reader, scratch } = workspace;
+        let Workspace { reader, scratch, bad_chats } = workspace;
         let row = batch.plan.rows[position].row;
-        let added = reader.with_row(batch, position, |view, loader| {
-            self.decoder.add(
-                part,
-                DecodedRow { row, view, loader, meter: &self.meter },
-                &self.ring,
-                scratch,
-            )?;
-            Ok((
-                view.stored_bytes,
-                if row.pad { TokenCounts::default() } else { self.pipeline.decoder.count_tokens(view) },
-            ))
+        let added = reader.with_row(batch, position, |stored, loader| {
+            let mut add = |view: &RowView<'_>, images: &RowImages<'_>, loader: &mut MemberLoader<'_>| {
+                // A worker process gets the stored row, but its tokens are counted here.
+                let given = if self.decoder.encodes() { stored } else { view };
+                let decoded = DecodedRow { row, view: given, images, loader, meter: &self.meter };
+                self.decoder.add(part, decoded, &self.ring, scratch)?;
+                let counts = (!row.pad).then(|| self.pipeline.decoder.count_tokens(view, images));
+                Ok((stored.stored_bytes, counts.unwrap_or_default()))
+            };
+            let Some(chats) = &self.chats else { return add(stored, &RowImages::default(), loader) };
+            let skips = |fault: &Error| self.pipeline.settings.on_error.replaces(fault);
+            let (added, faults) = chats.with_row(stored, loader, &skips, add)?;
+            bad_chats.extend(faults.into_iter().filter(|_| !row.pad && !self.decoder.encodes()));
+            Ok(added)
         });
         added?.map_err(|error| error.at(self.pipeline.shard_of(row)))
     }
@@ -239,6 +247,7 @@ impl Assembly for Assembler {
         Workspace {
             reader: RowReader::new(self.ring.clone(), self.meter.clone()),
             scratch: Scratch::default(),
+            bad_chats: Vec::new(),
         }
     }
 
@@ -280,6 +289,7 @@ impl Assembly for Assembler {
         Ok(FinishedTask {
             part,
             replacements,
+            bad_chats: std::mem::take(&mut workspace.bad_chats),
             bytes: bytes + reads.bytes,
             tokens,
             storage_time: reads.time,
@@ -290,7 +300,8 @@ impl Assembly for Assembler {
     fn finish(&self, job: &SizedBatch, mut tasks: Vec<FinishedTask>) -> Result<(Batch, u64)> {
         let plan = &job.fetched.plan;
         let mut rows: Vec<Row> = plan.rows.iter().map(|it| it.row).collect();
-        let mut faults = Vec::new();
+        let mut faults: Vec<String> =
+            tasks.iter().flat_map(|task| &task.bad_chats).map(Error::to_string).collect();
         for Replacement { position, fault, substitute } in tasks.iter().flat_map(|task| &task.replacements) {
             // A row that only fills the batch has been counted in its own turn.
             if !rows[*position].pad {

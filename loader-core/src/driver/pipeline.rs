@@ -22,11 +22,11 @@ use crate::rows::{Data, RowShape};
 const MAX_THREADS: usize = 1024;
 
 pub struct Pipeline {
-    data: Data,
+    pub(super) data: Data,
     /// The digest by which a state names the data.
     digest: Digest,
     pub(super) source: Box<dyn Source>,
-    settings: Settings,
+    pub(super) settings: Settings,
     pub(super) decoder: Arc<Decoder>,
     /// If other processes decode, prefetchers use this in place of `decoder`.
     undecoded: Option<Arc<Decoder>>,

@@ -15,7 +15,7 @@ use smallvec::SmallVec;
 use super::reader::{BatchRead, Reader};
 use super::view::{self, Content, Member, Members, RowView};
 use super::{FetchedBatch, MemberReads};
-use crate::plan::{Contents, ElementRun, MemberNames, Read};
+use crate::plan::{CHAT_MARK, Contents, ElementRun, MemberNames, Read};
 
 /// A read of this size goes into a slot of the ring, which takes it back at once. Buffers of the threads' own would
 /// each stay that large.
@@ -142,7 +142,7 @@ impl RowReader {
                 hand_over(reader, names.key(row), &planned_members(names, numbers), &[])
             }
             Contents::Segments(lists) => {
-                let (number, segments, own_runs) = lists.row(row);
+                let (number, segments, own_runs, chats) = lists.row(row);
                 runs.read(reader, batch, numbers.start, own_runs)?;
                 key.clear();
                 write!(key, "{number}").expect("a vector grows as needed");
@@ -150,7 +150,18 @@ impl RowReader {
                     extension: lists.arrays[usize::from(*array)].as_bytes(),
                     content: Content::Elements(*dtype, &runs.bytes[place.clone()]),
                 };
-                hand_over(reader, key, &runs.pieces.iter().map(member).collect::<Members<'_>>(), segments)
+                let mut members: Members<'_> = runs.pieces.iter().map(member).collect();
+                for chat in chats {
+                    members.push(Member {
+                        extension: CHAT_MARK,
+                        content: Content::Bytes(chat.place.as_bytes()),
+                    });
+                    members.extend(chat.images.iter().map(|(extension, read)| Member {
+                        extension: extension.as_bytes(),
+                        content: Content::Planned(*read),
+                    }));
+                }
+                hand_over(reader, key, &members, segments)
             }
         }
     }

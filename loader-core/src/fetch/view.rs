@@ -11,6 +11,7 @@ use super::MemberLoader;
 pub struct RowView<'a> {
     pub key: &'a [u8],
     /// A sample's members. A row of tokens has each array here once for every run of its elements, in their order.
+    /// If its segments are chats, the images of each follow.
     pub members: &'a [Member<'a>],
     /// The lengths of the segments of a row of tokens. A whole sample has none.
     pub segments: &'a [u32],
@@ -34,6 +35,12 @@ pub(super) enum Content<'a> {
     Elements(Dtype, &'a [u8]),
     /// The number of a read of the plan. It is made when a field asks for it, so that it can go straight to its slot.
     Planned(usize),
+}
+
+impl<'a> Member<'a> {
+    pub(crate) fn elements(extension: &'a [u8], dtype: Dtype, bytes: &'a [u8]) -> Self {
+        Self { extension, content: Content::Elements(dtype, bytes) }
+    }
 }
 
 #[inline]

@@ -8,6 +8,7 @@
 //! in order to be planned, so its reads come with their bytes.
 
 mod cost;
+mod image_reads;
 mod member_reads;
 mod numbered;
 mod row_planner;
@@ -25,6 +26,7 @@ use loader_format::index::Entry;
 use loader_store::cache::{Records, Share};
 
 pub(crate) use self::cost::{RowCost, VariableSize};
+pub(crate) use self::image_reads::CHAT_MARK;
 pub(crate) use self::member_reads::MemberNames;
 pub(crate) use self::member_reads::USUAL_KEY_LENGTH;
 pub(crate) use self::row_planner::RowPlanner;

@@ -98,7 +98,9 @@ impl Source for NumberedSource {
         let (mean_size, plan_bytes_per_row) = match &self.wanted {
             Wanted::Samples => (row_size, self.dataset().most_parts() * PLAN_BYTES_PER_READ),
             Wanted::Members(choice) => (choice.mean_size, member_reads::plan_bytes_per_row(choice)),
-            Wanted::Arrays(arrays) => (row_size * arrays.len() as u64, PLAN_BYTES_PER_READ),
+            Wanted::Arrays(arrays) => {
+                (row_size * arrays.len() as u64 + self.data.image_bytes(), PLAN_BYTES_PER_READ)
+            }
         };
         let sample_size =
             if *self.data.shape() == RowShape::Sample { mean_size } else { self.dataset().stored_size() };

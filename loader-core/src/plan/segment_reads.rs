@@ -8,6 +8,7 @@ use foldhash::HashMap;
 use loader_base::{Error, Result, error};
 use loader_format::index::columns::BYTES;
 
+use super::image_reads::{self, PlannedChat};
 use super::row_planner::{ReadPlanner, WindowRow};
 use super::{BatchPlan, Contents, Read, ShardRange};
 use crate::dataset::lookup::ShardList;
@@ -30,14 +31,16 @@ pub struct SegmentLists {
     rows: Vec<RowEnd>,
     lengths: Vec<u32>,
     runs: Vec<ElementRun>,
+    chats: Vec<PlannedChat>,
 }
 
-/// A row's key, and where its lengths and its runs end.
+/// A row's key, and where its lengths, its runs and its chats end.
 #[derive(Clone, Copy, Default)]
 struct RowEnd {
     key: u64,
     lengths: u32,
     runs: u32,
+    chats: u32,
 }
 
 /// Consecutive elements of one array, which may cover several segments. A row has those of each array in order.
@@ -70,21 +73,25 @@ pub struct SegmentPlanner {
     known: HashMap<MemberKey, Result<Arc<ArrayMember>>>,
     /// The memory of the known members, which grows as their blocks are read.
     known_bytes: Arc<AtomicU64>,
-    /// The runs of all rows of the window, and for each row their number or why it has none.
+    /// The runs of all rows of the window.
     pending: Vec<PendingRun>,
-    pending_rows: Vec<Result<usize>>,
+    /// The source and the sample of each segment whose images are read too.
+    pending_chats: Vec<(u16, u64)>,
+    /// For each row, the number of its runs and of its chats, or why it has none.
+    pending_rows: Vec<Result<(usize, usize)>>,
 }
 
 impl SegmentLists {
-    /// Returns a row's key, the lengths of its segments, and its runs.
+    /// Returns a row's key, the lengths of its segments, its runs, and its chats if their images are read.
     #[inline]
-    pub fn row(&self, row: usize) -> (u64, &[u32], &[ElementRun]) {
+    pub fn row(&self, row: usize) -> (u64, &[u32], &[ElementRun], &[PlannedChat]) {
         let (start, end) =
             (row.checked_sub(1).map(|before| self.rows[before]).unwrap_or_default(), self.rows[row]);
         (
             end.key,
             &self.lengths[start.lengths as usize..end.lengths as usize],
             &self.runs[start.runs as usize..end.runs as usize],
+            &self.chats[start.chats as usize..end.chats as usize],
         )
     }
 }
@@ -117,16 +124,17 @@ impl SegmentPlanner {
             known: HashMap::default(),
             known_bytes: Arc::default(),
             pending: Vec::new(),
+            pending_chats: Vec::new(),
             pending_rows: Vec::new(),
         }
     }
 
-    fn end_row(&mut self, plan: &mut BatchPlan, row: Row, runs: Result<usize>) {
+    fn end_row(&mut self, plan: &mut BatchPlan, row: Row, counts: Result<(usize, usize)>) {
         let lists = lists_of(&mut plan.contents);
         let key = self.sources[usize::from(row.id.source)].key(row.id.index);
-        lists.rows.push(RowEnd { key, lengths: lists.lengths.len() as u32, runs: 0 });
+        lists.rows.push(RowEnd { key, lengths: lists.lengths.len() as u32, runs: 0, chats: 0 });
         plan.push(row, []);
-        self.pending_rows.push(runs);
+        self.pending_rows.push(counts);
     }
 
     /// Looks up the members that the window's runs are the first to need.
@@ -208,6 +216,7 @@ impl ReadPlanner for SegmentPlanner {
             rows: Vec::with_capacity(rows),
             lengths: Vec::with_capacity(4 * rows),
             runs: Vec::with_capacity(2 * runs),
+            chats: Vec::new(),
         });
     }
 
@@ -236,7 +245,9 @@ impl ReadPlanner for SegmentPlanner {
                 }
             }
         }
-        self.end_row(plan, row, Ok(self.pending.len() - first));
+        let chats = if self.sources[usize::from(row.id.source)].vision().is_some() { segments } else { &[] };
+        self.pending_chats.extend(chats.iter().map(|segment| (row.id.source, segment.sample)));
+        self.end_row(plan, row, Ok((self.pending.len() - first, chats.len())));
     }
 
     fn add_failed(&mut self, plan: &mut BatchPlan, row: Row, error: Error) {
@@ -256,16 +267,29 @@ impl ReadPlanner for SegmentPlanner {
         let loaded = self.load_members(cache);
         let (pending, pending_rows) =
             (std::mem::take(&mut self.pending), std::mem::take(&mut self.pending_rows));
+        let chats = std::mem::take(&mut self.pending_chats);
         loaded?;
+        let chats: Vec<_> = chats
+            .into_iter()
+            .map(|(source, sample)| (&**self.sources[usize::from(source)].dataset(), sample))
+            .collect();
+        let mut chats = chats.iter().zip(cache.listed(&chats)?);
         let (mut runs, mut pending_rows) = (&pending[..], pending_rows.into_iter());
         let mut has_failed = false;
         for plan in plans {
             for (row, count) in (0..plan.rows.len()).zip(pending_rows.by_ref()) {
                 let first_read = plan.reads.len();
-                let own = count.map(|count| runs.split_off(..count).expect("each run was noted"));
-                if let Err(error) =
-                    own.and_then(|own| own.iter().try_for_each(|run| self.add_run(run, plan, shards)))
-                {
+                let added = count.and_then(|(run_count, chat_count)| {
+                    let own_runs = runs.split_off(..run_count).expect("each run was noted");
+                    let own_chats: Vec<_> = chats.by_ref().take(chat_count).collect();
+                    own_runs.iter().try_for_each(|run| self.add_run(run, plan, shards))?;
+                    own_chats.into_iter().try_for_each(|(&(dataset, sample), listed)| {
+                        let chat = image_reads::add_chat(dataset, sample, listed, plan, shards)?;
+                        lists_of(&mut plan.contents).chats.push(chat);
+                        Ok(())
+                    })
+                });
+                if let Err(error) = added {
                     plan.reads.truncate(first_read);
                     plan.reads.push(Read::Failed(error));
                     has_failed = true;
@@ -276,6 +300,7 @@ impl ReadPlanner for SegmentPlanner {
                 plan.rows[row].reads = first_read as u32..plan.reads.len() as u32;
                 let lists = lists_of(&mut plan.contents);
                 lists.rows[row].runs = lists.runs.len() as u32;
+                lists.rows[row].chats = lists.chats.len() as u32;
             }
         }
         if has_failed {

@@ -18,6 +18,8 @@ const ROWS_AT_ONCE: usize = 1 << 14;
 pub fn names(rows: &(impl Rows + ?Sized)) -> Vec<String> {
     match rows.shape() {
         RowShape::Sample => rows.dataset().column_names(),
+        // The segments of chats do not say how many tokens their images take.
+        RowShape::Tokens { .. } if rows.vision().is_some() => vec![DOCUMENTS.into()],
         RowShape::Tokens { .. } => vec![DOCUMENTS.into(), LENGTH.into()],
     }
 }
@@ -52,7 +54,9 @@ pub fn values(rows: &(impl Rows + ?Sized), name: &str, numbers: &Bitmap) -> Resu
     }
     let counts = match name {
         DOCUMENTS => measured(rows, numbers, |segments| segments.len() as u64)?,
-        LENGTH => measured(rows, numbers, |segments| segments.iter().map(Segment::length).sum())?,
+        LENGTH if rows.vision().is_none() => {
+            measured(rows, numbers, |segments| segments.iter().map(Segment::length).sum())?
+        }
         KEY => {
             let keys: Vec<String> = numbers.iter().map(|row| rows.key(row).to_string()).collect();
             return Ok(keys.iter().map(String::as_bytes).collect());
@@ -60,8 +64,9 @@ pub fn values(rows: &(impl Rows + ?Sized), name: &str, numbers: &Bitmap) -> Resu
         _ => {
             return Err(error!(
                 Usage,
-                "rows of tokens have no column {name:?}, only {DOCUMENTS} and {LENGTH}; for the columns of their \
-                 samples, use the dataset that they are made from"
+                "rows of tokens have no column {name:?}, only {}; for the columns of their samples, use the \
+                 dataset that they are made from",
+                names(rows).join(" and ")
             ));
         }
     };

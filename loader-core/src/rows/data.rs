@@ -6,9 +6,13 @@ use loader_base::Result;
 use loader_format::Digest;
 
 use super::blend::Blend;
+use super::vision::Vision;
 use super::{RowCache, RowShape, Rows, Samples, checked_segments};
 use crate::dataset::stream::Stream;
 use crate::dataset::{Dataset, Opened};
+
+/// A subset of rows has the whole dataset behind it, which would make each row seem to hold very many chats.
+const MOST_CHATS_ASSUMED: u64 = 64;
 
 #[derive(Clone)]
 pub enum Data {
@@ -46,6 +50,20 @@ impl Data {
 
     pub fn shape(&self) -> &RowShape {
         self.source(0).map_or(&RowShape::Sample, |rows| rows.shape())
+    }
+
+    /// Returns how images become tokens, if the rows of any source have images.
+    pub fn vision(&self) -> Option<Arc<Vision>> {
+        self.sources().iter().find_map(|rows| rows.vision().cloned())
+    }
+
+    /// Returns about how many bytes of images a row of chats has, in the source that has most.
+    pub(crate) fn image_bytes(&self) -> u64 {
+        let of_row = |rows: &Arc<dyn Rows>| {
+            let samples = rows.dataset().samples().div_ceil(rows.count());
+            rows.vision().map(|_| samples.min(MOST_CHATS_ASSUMED) * rows.dataset().stored_size())
+        };
+        self.sources().iter().filter_map(of_row).max().unwrap_or(0)
     }
 
     /// Returns all the samples that its rows are made from, unless it is streamed.

@@ -12,6 +12,7 @@ pub(crate) mod sort_column;
 pub mod timeline;
 pub mod tokens;
 pub mod views;
+pub mod vision;
 
 use std::any::Any;
 use std::fmt;
@@ -26,6 +27,7 @@ pub(crate) use self::cache::MEMORY_FOR_ONE_CALLER;
 pub use self::cache::RowCache;
 pub use self::data::Data;
 pub use self::samples::Samples;
+use self::vision::Vision;
 use crate::dataset::selection::Bitmap;
 use crate::dataset::{Catalog, Dataset};
 
@@ -66,6 +68,11 @@ pub trait Rows: Any + Send + Sync {
     /// Returns the number that is the key of a row of tokens. A row that is a whole sample has that sample's key.
     fn key(&self, row: u64) -> u64 {
         row
+    }
+
+    /// Returns how images become tokens, if the segments are chats whose images are read with them.
+    fn vision(&self) -> Option<&Arc<Vision>> {
+        None
     }
 
     fn column_names(&self) -> Vec<String> {
@@ -184,6 +191,12 @@ fn check_alike<'a>(named: impl Iterator<Item = (String, &'a Arc<dyn Rows>)>, wha
             first.shape(),
             odd.shape()
         ));
+    }
+    let mut with_vision = named.iter().filter_map(|(name, rows)| Some((name, rows.vision()?)));
+    if let Some((first_name, first)) = with_vision.next()
+        && let Some((name, _)) = with_vision.find(|(_, other)| *other != first)
+    {
+        return Err(error!(Usage, "{first_name} and {name} differ in their vision=; give both the same one"));
     }
     let catalogs = named
         .iter()

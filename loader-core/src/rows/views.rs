@@ -11,6 +11,7 @@ use loader_format::subset::{self, Step};
 use loader_format::values::Values;
 use loader_format::{Digest, Digester};
 
+use super::vision::Vision;
 use super::{RowCache, RowShape, Rows, Samples, Segment, check_alike};
 use crate::dataset::selection::{Bitmap, Selection, numbers_in};
 use crate::dataset::{self, Dataset, part_of, starts_of, weighted_mean};
@@ -131,6 +132,10 @@ impl Rows for Subset {
         self.parent.key(self.selection.number(row))
     }
 
+    fn vision(&self) -> Option<&Arc<Vision>> {
+        self.parent.vision()
+    }
+
     fn column_names(&self) -> Vec<String> {
         self.parent.column_names()
     }
@@ -182,6 +187,10 @@ impl Rows for Concatenated {
 
     fn nominal_size(&self) -> u64 {
         weighted_mean(self.parts.iter().map(|part| (part.count(), part.nominal_size())))
+    }
+
+    fn vision(&self) -> Option<&Arc<Vision>> {
+        self.parts.iter().find_map(|part| part.vision())
     }
 
     fn column_names(&self) -> Vec<String> {

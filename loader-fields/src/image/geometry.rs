@@ -2,6 +2,7 @@
 
 use loader_base::random::{Generator, Key};
 use loader_base::{Result, ensure};
+use loader_core::rows::vision::NativeResolution;
 use serde::Deserialize;
 
 use super::MAX_PIXELS;
@@ -38,6 +39,7 @@ pub enum Resize {
     ShorterSide(u32),
     /// Height and width.
     Exact([u32; 2]),
+    Native(NativeResolution),
 }
 
 #[derive(Clone, Copy, Deserialize)]
@@ -164,6 +166,7 @@ impl Geometry {
         let resize = self.resize.map(|resize| match resize {
             Resize::ShorterSide(side) => [side, side],
             Resize::Exact(sides) => sides,
+            Resize::Native(native) => [native.multiple_of; 2],
         });
         for [height, width] in [self.size, resize].into_iter().flatten() {
             let pixels = u64::from(height) * u64::from(width);
@@ -208,6 +211,7 @@ impl Geometry {
                 };
                 [scale(height), scale(width)]
             }
+            (Some(Resize::Native(native)), ..) => native.resized([height, width]),
             (_, Some(crop @ (Crop::Cover | Crop::Pad)), Some(sides)) => {
                 let zoom = self.zoom.map_or(1.0, |[low, high]| random.uniform(low, high));
                 scaled_to(crop, [height, width], sides, zoom)

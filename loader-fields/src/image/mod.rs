@@ -15,6 +15,7 @@ mod formats;
 mod framing;
 mod geometry;
 mod output;
+pub(crate) mod patches;
 mod pixels;
 mod records;
 mod resample;

@@ -32,11 +32,13 @@ from ._fields import (
     Tokens,
     Video,
     causal_lm,
+    vision_lm,
 )
 from ._loader import Loader
 from ._rows import Rows
 from ._stats import Measured, Stats, measure, trace
 from ._token_rows import Packed, Windows
+from ._vision import VisionConfig
 from ._writer import Writer
 
 __version__: str = _native.VERSION
@@ -76,6 +78,7 @@ __all__ = [
     "Tokens",
     "Verdict",
     "Video",
+    "VisionConfig",
     "Windows",
     "Writer",
     "augment",
@@ -83,6 +86,7 @@ __all__ = [
     "causal_lm",
     "measure",
     "trace",
+    "vision_lm",
 ]
 
 if _native.IS_DEBUG_BUILD:

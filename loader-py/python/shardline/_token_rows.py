@@ -5,11 +5,19 @@ from typing import Any, Literal
 from . import _checks as checks
 from ._dataset import Dataset, Source, as_readable
 from ._rows import Derivation, Rows
+from ._vision import VisionConfig
 
 
 class _TokenRows(Rows):
     def _cut(
-        self, data: Dataset | Source, length: int, ext: str | None, method: Any, regroup: int, **more: bool
+        self,
+        data: Dataset | Source,
+        length: int,
+        ext: str | None,
+        method: Any,
+        regroup: int,
+        vision: VisionConfig | None = None,
+        **more: bool,
     ) -> None:
         options = {
             "extension": None if ext is None else checks.extension("ext", ext),
@@ -19,7 +27,8 @@ class _TokenRows(Rows):
             **more,
         }
         self._length: int = options["length"]
-        self._begin(Derivation("token_rows", [as_readable(data)], {"options": options}))
+        arguments = {"options": options, **({"vision": vision._for_core()} if vision else {})}
+        self._begin(Derivation("vision_rows" if vision else "token_rows", [as_readable(data)], arguments))
 
     @property
     def length(self) -> int:
@@ -60,6 +69,10 @@ class Packed(_TokenRows):
     `too_long` says what becomes of a document that no row can hold. By default it is split, but labels with a
     mask refuse that, since an answer would be cut off from its question. `ext` names the tokens, if the
     samples have several arrays. A `regroup` other than 0 gives the documents other neighbours.
+
+    With `vision`, the documents are chats with images, and each image counts as the tokens that the model
+    makes of it. The rows then get even shares of image tokens. A chat is never split, so one that is too long
+    is an error unless `too_long` is `"drop"` or `"truncate"`. Read such rows with `vision_lm()`.
     """
 
     def __init__(
@@ -70,7 +83,12 @@ class Packed(_TokenRows):
         ext: str | None = None,
         too_long: Literal["split", "truncate", "drop", "raise"] | None = None,
         regroup: int = 0,
+        vision: VisionConfig | None = None,
     ) -> None:
+        if not isinstance(vision, VisionConfig | None):
+            raise TypeError(
+                f"vision must be sl.VisionConfig.from_pretrained(MODEL), not {type(vision).__name__}"
+            )
         checks.choice("too_long", too_long, None, "split", "truncate", "drop", "raise")
         method = {"packed": {"too_long": too_long or "split"}}
-        self._cut(data, length, ext, method, regroup, is_too_long_chosen=too_long is not None)
+        self._cut(data, length, ext, method, regroup, vision, is_too_long_chosen=too_long is not None)

@@ -11,6 +11,19 @@ pub struct Tokenising {
     /// them against it and record it
     #[arg(long, value_name = "FILE")]
     tokenizer: Option<String>,
+    /// Take a chat from this column, as OpenAI's messages or ShareGPT's conversations, and apply the chat template of
+    /// --tokenizer
+    #[arg(long, value_name = "COLUMN", requires = "tokenizer")]
+    chat_column: Option<String>,
+    /// Use this Jinja file in place of the model's own chat template
+    #[arg(long, value_name = "FILE")]
+    chat_template: Option<String>,
+    /// The column with a chat's images, or with their paths [default: images or image]
+    #[arg(long, value_name = "COLUMN|none")]
+    image_column: Option<String>,
+    /// The folder that the paths of a chat's images count from [default: that of the chat's file]
+    #[arg(long, value_name = "FOLDER")]
+    image_root: Option<String>,
     /// Take each document's ids from this column
     #[arg(long, value_name = "COLUMN")]
     tokens_column: Option<String>,
@@ -37,6 +50,10 @@ impl Tokenising {
     pub fn options(&self) -> TokenOptions {
         TokenOptions {
             tokenizer: self.tokenizer.clone(),
+            chat_column: self.chat_column.clone(),
+            chat_template: self.chat_template.clone(),
+            image_column: self.image_column.clone(),
+            image_root: self.image_root.clone(),
             tokens_column: self.tokens_column.clone(),
             mask_column: self.mask_column.clone(),
             special_tokens: self.special_tokens,

@@ -65,6 +65,7 @@ impl Collector for Figures {
             ("samples", "Samples handed out", one(it.samples as f64)),
             ("tokens", "Tokens handed out, without padding", one(it.tokens as f64)),
             ("labelled_tokens", "Tokens handed out with a label", one(it.labelled_tokens as f64)),
+            ("image_tokens", "Tokens handed out that stand for images", one(it.image_tokens as f64)),
             ("bad_samples", "Samples that were replaced", one(it.bad_samples as f64)),
             ("wall_seconds", "Time spent iterating", one(it.wall_s)),
             (

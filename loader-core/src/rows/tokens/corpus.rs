@@ -37,7 +37,12 @@ pub struct Corpus {
 
 const USUAL_IDS: [&str; 3] = ["input_ids", "tokens", "token_ids"];
 
-fn choose_extension(dataset: &Dataset, given: Option<&str>) -> Result<String> {
+/// Returns the extension of a dataset's tokens, and refuses a dataset that rows cannot be made from.
+pub fn checked_extension(dataset: &Dataset, given: Option<&str>) -> Result<String> {
+    if let Some(shard) = dataset.shard_without_columns() {
+        return Err(shard_columns::old_index(shard));
+    }
+    check_one_tokenizer(dataset.catalogs().into_iter().map(|it| (it.folder.to_string(), it)))?;
     let mut arrays = dataset.members_with(LENGTH);
     arrays.remove(LENGTHS);
     // Lists of labels, such as the column `labels` beside `input_ids`, are tokens only if the caller says so.
@@ -89,11 +94,7 @@ fn first_samples(dataset: &Dataset) -> Vec<u64> {
 
 impl Corpus {
     pub fn open(dataset: Arc<Dataset>, extension: Option<&str>) -> Result<Self> {
-        if let Some(shard) = dataset.shard_without_columns() {
-            return Err(shard_columns::old_index(shard));
-        }
-        check_one_tokenizer(dataset.catalogs().into_iter().map(|it| (it.folder.to_string(), it)))?;
-        let extension = choose_extension(&dataset, extension)?;
+        let extension = checked_extension(&dataset, extension)?;
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let mut corpus = Self {
             id: NEXT_ID.fetch_add(1, Relaxed),

@@ -8,19 +8,20 @@
 //! | The stretch gives samples, and their documents. | `corpus`, `documents` |
 //! | The documents give the segments of each row of the group. | `layout` |
 
-mod corpus;
+pub(super) mod corpus;
 mod counting;
 mod documents;
 mod layout;
 mod lru;
-mod packing;
-mod remembered;
+pub(super) mod packing;
+pub(super) mod remembered;
 mod windows;
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use loader_base::{Kind, Result, ensure};
+use loader_format::index::columns::BYTES;
 use loader_format::{Digest, Digester};
 use serde::Deserialize;
 
@@ -29,7 +30,7 @@ use self::documents::Documents;
 use self::layout::Group;
 use self::lru::SizedLru;
 pub(crate) use self::packing::TooLong;
-use self::packing::{GROUP_ROWS, Packing};
+use self::packing::{NOMINAL_ROW_BYTES, Packing};
 use self::windows::Windows;
 use super::{NOMINAL_TOKEN_BYTES, RowCache, RowShape, Rows, Segment};
 use crate::dataset::{Dataset, auto_index, part_of, starts_of};
@@ -41,8 +42,6 @@ pub const MASK: &str = "mask.npy";
 
 const MAX_LENGTH: u64 = 1 << 28;
 const MAX_TOKENS: u64 = 1 << 48;
-/// The order takes a packed group to have this size, so that a run holds several however long the rows are.
-const NOMINAL_GROUP_BYTES: u64 = 1 << 20;
 /// The documents of this many groups are loaded together.
 const GROUPS_AT_ONCE: usize = 64;
 /// The share of the memory for reading that groups may take. Local shards are mapped, and leave them more of it.
@@ -91,7 +90,7 @@ enum Cut {
 }
 
 impl RowOptions {
-    fn check(&self) -> Result<()> {
+    pub(super) fn check(&self) -> Result<()> {
         let length = self.length;
         ensure!(
             (1..=MAX_LENGTH).contains(&length),
@@ -131,6 +130,12 @@ impl TokenRows {
                 "flat files of tokens do not say where their documents end, which Packed must know; use Windows, or {advice}"
             ));
         }
+        ensure!(
+            !(super::vision::has_images(&dataset) && dataset.members_with(BYTES).contains(MASK)),
+            Usage,
+            "these chats have images, which the rows would lack; use \
+             sl.Packed(data, length, vision=sl.VisionConfig.from_pretrained(MODEL))"
+        );
         let corpus = Corpus::open(dataset, options.extension.as_deref())?;
         let (all_tokens, length, digest) = (corpus.tokens(), options.length, options.digest(&corpus));
         ensure!(all_tokens < MAX_TOKENS, Data, "there may be at most 2**48 tokens, not {all_tokens}");
@@ -275,7 +280,7 @@ impl Rows for TokenRows {
     fn nominal_size(&self) -> u64 {
         match &self.cut {
             Cut::Windows(windows) => windows.length * NOMINAL_TOKEN_BYTES,
-            Cut::Packed { .. } => NOMINAL_GROUP_BYTES / GROUP_ROWS,
+            Cut::Packed { .. } => NOMINAL_ROW_BYTES,
         }
     }
 

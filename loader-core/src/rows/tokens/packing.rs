@@ -13,9 +13,11 @@ use super::layout::{DocumentPiece, Layout};
 
 /// A group's stretch would fill this many rows. Larger groups fill their rows better, and take more memory.
 pub(crate) const GROUP_ROWS: u64 = 256;
+/// The order takes a group to have 1 MiB, so that a run holds several however long the rows are.
+pub(crate) const NOMINAL_ROW_BYTES: u64 = (1 << 20) / GROUP_ROWS;
 /// Under `regroup`, a piece is sorted as if it were longer by up to one part in this many. Strict order would pair the
 /// same documents again wherever they share a group.
-const JITTER_DIVISOR: u64 = 8;
+pub(crate) const JITTER_DIVISOR: u64 = 8;
 
 /// What becomes of a document that is longer than a row.
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize)]

@@ -11,6 +11,9 @@ from .._bytes import ByteColumn, wrapper
 from .._fields import Field
 from .._fields.declaration import Callback, Context, Declaration, Output
 from .._fields.tokens import PackingInput
+from .._fields.vision import PixelValues
+from .._vision import vision_of
+from .blank_image import add_blank_image
 
 
 def _aliases(fields: Mapping[str, Field]) -> dict[str, str]:
@@ -53,6 +56,10 @@ class Columns:
         self.as_tensors = context.as_tensors
         self.has_sources = context.data.is_blend
         self.wrap = wrapper(context.as_tensors)
+        pixels = fields.get("pixel_values")
+        is_for_a_model = {"input_ids", "labels", "position_ids"} <= fields.keys()
+        adds_blank = is_for_a_model and isinstance(pixels, PixelValues) and pixels._adds_blank_image
+        self._blank_image_of = vision_of(context.data) if adds_blank else None
 
     def batch(self, batch: _native.Batch) -> dict[str, Any]:
         values = self.values(batch)
@@ -60,6 +67,8 @@ class Columns:
             values[name] = False
         for alias, name in self._aliases.items():
             values[alias] = values[name]
+        if self._blank_image_of and not len(values["pixel_values"]):
+            add_blank_image(values, self._blank_image_of, self.wrap)
         values["__key__"] = batch.keys
         values["__index__"] = self.wrap(batch.indices())
         values["__pad__"] = self.wrap(batch.pad())

@@ -14,6 +14,7 @@ from .images import Images
 from .plain import Bytes, Float, Int, Json, Text
 from .tokens import Boundaries, Labels, Positions, Tokens, causal_lm
 from .video import Video
+from .vision import vision_lm
 
 __all__ = [
     "Array",
@@ -37,4 +38,5 @@ __all__ = [
     "Tokens",
     "Video",
     "causal_lm",
+    "vision_lm",
 ]

@@ -72,11 +72,22 @@ def _sides(name: str, value: Sides | None) -> int | list[int] | None:
     return checks.optional_integer(name, value, 1, 2**31)
 
 
+def native_resolution(least: int | None, most: int | None, multiple_of: int | None) -> dict[str, int] | None:
+    """Checks the arguments, and returns the core's `NativeResolution` if any of them is given."""
+    if (least, most, multiple_of) == (None, None, None):
+        return None
+    side = checks.integer("multiple_of", 1 if multiple_of is None else multiple_of, 1, 2**14)
+    most = checks.integer("max_pixels", 2**28 if most is None else most, side * side, 2**28)
+    least = checks.integer("min_pixels", 0 if least is None else least, 0, most)
+    return {"multiple_of": side, "min_pixels": least, "max_pixels": most}
+
+
 def geometry(
     *,
     size: Any = None,
     crop: Crop | None = None,
     resize: Any = None,
+    native: dict[str, Any] | None = None,
     scale: Any = None,
     ratio: Any = None,
     zoom: Any = None,
@@ -91,7 +102,7 @@ def geometry(
     return {
         "size": [sides, sides] if isinstance(sides, int) else sides,
         "crop": crop,
-        "resize": _sides("resize", resize),
+        "resize": native or _sides("resize", resize),
         "scale": checks.real_pair("scale", (0.08, 1.0) if scale is None else scale),
         "ratio": checks.real_pair("ratio", (3 / 4, 4 / 3) if ratio is None else ratio),
         "zoom": None if zoom is None else checks.real_pair("zoom", zoom),

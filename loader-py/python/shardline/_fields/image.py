@@ -10,7 +10,7 @@ from .. import _checks as checks
 from ..augment import Augmentation, RandomErasing
 from .declaration import Context, Declaration, Output
 from .field import REQUIRED, Extensions, checked_extensions, dtype_name
-from .framing import Crop, Framed, Sides, checked_like, geometry, lead_of
+from .framing import Crop, Framed, Sides, checked_like, geometry, lead_of, native_resolution
 
 _CHANNELS = {"RGB": 3, "L": 1, "RGBA": 4, "I;16": 1}
 _MAX_VIEWS = 1024
@@ -43,6 +43,10 @@ class Image(_Picture):
     `fill` is the level of padding. `zoom` is a range for a further factor, and the image then lies anywhere.
     `size="bucket"` is the size that the loader's `Buckets` choose for the batch.
 
+    `max_pixels`, `min_pixels` and `multiple_of` keep each image near its own size and proportions, as models
+    of native resolution take it. An image is scaled only as far as its area must lie between the two limits,
+    and each side is rounded to the multiple.
+
     `hflip` and `vflip` are the chances of flips, and `augment` lists steps from `shardline.augment`. `views`
     gives `[B, N, C, H, W]`, each with its own draws. `like` names another field whose crops and flips this
     one shares.
@@ -69,6 +73,9 @@ class Image(_Picture):
         size: Sides | Literal["bucket"] | None = None,
         crop: Crop | None = None,
         resize: Sides | None = None,
+        max_pixels: int | None = None,
+        min_pixels: int | None = None,
+        multiple_of: int | None = None,
         scale: Sequence[float] | None = None,
         ratio: Sequence[float] | None = None,
         zoom: Sequence[float] | None = None,
@@ -92,8 +99,13 @@ class Image(_Picture):
         default: Any = REQUIRED,
     ) -> None:
         from_array = _pillow if checks.choice("output", output, None, "pil") else _channels_first
+        native = native_resolution(min_pixels, max_pixels, multiple_of)
+        if native and any(it is not None for it in (size, crop, resize)):
+            raise ValueError(
+                "max_pixels, min_pixels and multiple_of choose the size; leave out size, crop and resize"
+            )
         if like is not None and (
-            hflip or vflip or any(it is not None for it in (size, crop, resize, zoom, views))
+            hflip or vflip or any(it is not None for it in (size, crop, resize, zoom, views, native))
         ):
             raise ValueError(f"like={like!r} takes that field's size, crop and flip; leave them out here")
         if cache_side is not None and not cache:
@@ -114,6 +126,7 @@ class Image(_Picture):
                 size=size,
                 crop=crop,
                 resize=resize,
+                native=native,
                 scale=scale,
                 ratio=ratio,
                 zoom=zoom,

@@ -141,8 +141,9 @@ def _calls(data: Readable, layouts: Sequence[Layout]) -> dict[str, _Call]:
 def auto_fields(data: Readable) -> dict[str, _fields.Field]:
     """Returns the natural field for each column or member, and logs them as code."""
     if data._data.token_row:
-        log.warning('fields="auto" has chosen fields=sl.causal_lm()')
-        return dict(_fields.causal_lm())
+        chosen = _fields.vision_lm if data._data.vision else _fields.causal_lm
+        log.warning('fields="auto" has chosen fields=sl.%s()', chosen.__name__)
+        return chosen()
     calls = _calls(data, data._data.layouts())
     # Names such as pandas' `__index_level_0__` are reserved in a batch.
     calls = {name: it for name, it in calls.items() if not (name.startswith("__") and name.endswith("__"))}

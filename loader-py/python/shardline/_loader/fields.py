@@ -6,6 +6,7 @@ from .._blend import Blend
 from .._fields import Array, Field, Labels
 from .._fields.field import NativeField
 from .._fields.tokens import TokenField
+from .._fields.vision import PixelValues
 from .._rows import Readable
 
 _LABEL_MEMBERS = {"cls", "cls.npy", "row.cls", "row.cls.npy"}
@@ -58,6 +59,10 @@ def check_fields_suit(fields: Mapping[str, Field], dataset: Readable) -> None:
             )
         if isinstance(field, Labels):
             field._check_mask(dataset._data)
+            if dataset._data.vision and not any(isinstance(it, PixelValues) for it in fields.values()):
+                raise ValueError(
+                    "these rows have images, which the model would not get; use fields=sl.vision_lm()"
+                )
 
 
 def refuse_conflicting_classes(fields: Mapping[str, Field] | None, dataset: Readable) -> None:

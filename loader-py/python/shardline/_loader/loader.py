@@ -23,6 +23,7 @@ from .._stages.stage import Delivery, Stage
 from .._stages.transform import Functions, OnThread, Transformer
 from .._stages.workers import InWorkers
 from .._stats import CheckpointClock, Stats
+from .._vision import vision_of
 from .auto_fields import auto_fields
 from .fields import check_fields_suit, checked_fields, refuse_conflicting_classes
 from .iteration import Iteration
@@ -393,16 +394,23 @@ class Loader(checks.FixedArguments):
                 prefetcher.stop()
             stage.close()
 
-    def preview(self, path: str | os.PathLike[str], rows: int = 16) -> None:
+    def preview(self, path: str | os.PathLike[str], rows: int = 16, *, tokenizer: Any = None) -> None:
         """Draws the next batch's first `rows` as the model sees them, with labels, masks, boxes and points.
+
+        For rows of tokens it draws each document with its images, and marks the tokens that are learnt.
+        Give the model's `tokenizer` or processor to see text, and not ids.
 
         It needs Pillow, and does not move the loader.
         """
         from .._preview.cards import Cards
-        from .._preview.drawing import sheet
+        from .._preview.drawing import page, sheet
+        from .._preview.token_rows import documents
 
         most = checks.integer("rows", rows, 1)
         delivery = self._peek()
+        if self._dataset._data.token_row:
+            page(documents(delivery.batch, most, vision_of(self._dataset._data), tokenizer)).save(path)
+            return
         found, count = Cards(delivery.batch, self._fields or {}, self._dataset.classes), len(delivery.pad)
         cards = [found.card(row, count) for row in range(min(most, count))]
         if not any(card.tiles for card in cards):

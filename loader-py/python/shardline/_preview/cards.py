@@ -33,7 +33,7 @@ class Card:
     captions: list[str]
 
 
-def _array(value: Any) -> Any:
+def as_array(value: Any) -> Any:
     if hasattr(value, "detach"):
         tensor = value.detach().cpu()
         return (tensor.float() if tensor.is_floating_point() else tensor).numpy()
@@ -67,7 +67,7 @@ def _pictures(value: Any, field: Field | None) -> Iterator[Any]:
     elif getattr(value, "ndim", 0) == 3 and len(value) in _IMAGE_CHANNELS:
         is_picture = isinstance(field, Framed | Images | Video) or min(value.shape[1:]) >= _LEAST_SIDE
         if is_picture:
-            yield _levels(_array(value), field)
+            yield _levels(as_array(value), field)
 
 
 def _corners(boxes: Any, format: str) -> Any:
@@ -100,7 +100,7 @@ class Cards:
         for name, value in sample.items():
             field = self._fields.get(name)
             if isinstance(field, Mask) and value is not None:
-                tiles[name] = self._mask_tiles(name, field, _array(value), tiles)
+                tiles[name] = self._mask_tiles(name, field, as_array(value), tiles)
             elif isinstance(field, Boxes | Points):
                 for tile in tiles.get(field._like, []):
                     self._annotate(tile, name, field, sample)
@@ -122,7 +122,7 @@ class Cards:
         return found
 
     def _annotate(self, tile: Tile, name: str, field: Boxes | Points, sample: dict[str, Any]) -> None:
-        places = _array(sample[name])
+        places = as_array(sample[name])
         unit = np.array(tile.pixels.shape[1::-1] if field._options["relative"] else (1, 1))
         if isinstance(field, Points):
             points = places.reshape(-1, places.shape[-1])

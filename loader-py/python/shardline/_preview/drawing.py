@@ -1,18 +1,23 @@
 """Lays cards out on one sheet."""
 
 import colorsys
+import re
+from collections.abc import Iterable
 
 import numpy as np
 import PIL.Image
 import PIL.ImageDraw
 
 from .cards import Card, Tile
+from .token_rows import Document
 
 _SHEET_WIDTH = 1400
 _LEAST_SIDE, _MOST_SIDE = 96, 320
 _TILE_GAP, _CARD_GAP = 3, 14
 _LINE_HEIGHT = 14
 _MOST_LETTERS = 200
+_MOST_PAGE_HEIGHT = 16_000
+_LEARNT_COLOUR = 170, 240, 170
 _POINT_RADIUS = 3
 _MASK_OPACITY = 0.55
 # A step round the colour wheel that keeps neighbouring labels far apart.
@@ -82,6 +87,36 @@ def _card(card: Card) -> Picture:
             (0, tiles.height + _LINE_HEIGHT * line + 1), " ".join(caption[:_MOST_LETTERS].split()), "black"
         )
     return picture
+
+
+def _text(document: Document) -> Picture:
+    """Draws a document's title and text, with the learnt tokens on green."""
+    measure = PIL.ImageDraw.Draw(PIL.Image.new("1", (1, 1))).textlength
+    words, x, y = [(0.0, 0, document.title, False)], 0.0, _LINE_HEIGHT
+    for text, is_learnt in document.runs:
+        for word in re.findall(r"\S{1,80} ?|\s", text):
+            shown = "\\n" if word == "\n" else " " if word.isspace() else word
+            if x + measure(shown) > _SHEET_WIDTH:
+                x, y = 0, y + _LINE_HEIGHT
+            words.append((x, y, shown, is_learnt))
+            x = _SHEET_WIDTH if word == "\n" else x + measure(shown)
+    picture = PIL.Image.new("RGB", (_SHEET_WIDTH, min(y + _LINE_HEIGHT, _MOST_PAGE_HEIGHT)), "white")
+    pen = PIL.ImageDraw.Draw(picture)
+    for x, y, word, is_learnt in words:
+        if is_learnt:
+            pen.rectangle((x, y, x + measure(word), y + _LINE_HEIGHT - 1), _LEARNT_COLOUR)
+        pen.text((x, y), word, "black" if y else "blue")
+    return picture
+
+
+def page(documents: Iterable[Document]) -> Picture:
+    """Draws documents below each other, until the page is full."""
+    parts: list[Picture] = []
+    for document in documents:
+        parts += [_text(document), *map(_tile, document.tiles)]
+        if sum(part.height for part in parts) >= _MOST_PAGE_HEIGHT:
+            break
+    return _flow(parts, _CARD_GAP)
 
 
 def sheet(cards: list[Card]) -> Picture:

@@ -32,7 +32,7 @@ class Samples:
     origins: list[dict[str, Any]]
     """Each result's reserved keys, and the lengths of its sounds."""
     size: int
-    tokens: tuple[int, int]
+    tokens: tuple[int, int, int]
     skipped: list[str]
 
 

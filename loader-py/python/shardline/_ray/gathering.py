@@ -100,7 +100,8 @@ class Gathering(Background):
         used = [portions[owner] for owner in sorted(set(owners))]
         skipped = [fault for portion in used for fault in portion.skipped]
         delivery = Delivery(batch, pad, after, len(owners), sum(portion.size for portion in used), skipped)
-        delivery.tokens = sum(it.tokens[0] for it in used), sum(it.tokens[1] for it in used)
+        every, labelled, image = map(sum, zip(*(it.tokens for it in used), strict=True))
+        delivery.tokens = every, labelled, image
         return delivery, first_key
 
 

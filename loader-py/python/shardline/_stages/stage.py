@@ -25,8 +25,8 @@ class Delivery:
     """The part of the remaining wait in which the caller's functions or a worker read parts of members."""
     decode_share: float = 0.0
     """The part of the remaining wait in which a worker decoded. The rest went to the caller's functions."""
-    tokens: tuple[int, int] = 0, 0
-    """All its tokens, and those that have a label."""
+    tokens: tuple[int, int, int] = 0, 0, 0
+    """All its tokens, those that have a label, and those of images."""
     gpu_tensors: Sequence[Any] = ()
     """Those that a transform made, on a stream of its own."""
 

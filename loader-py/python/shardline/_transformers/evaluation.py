@@ -16,7 +16,7 @@ from transformers.trainer_pt_utils import find_batch_size
 
 from .._loader import Loader
 from .rows import take_rows, without_padding
-from .training import ModelInputs, labels_skip_padding
+from .training import ModelInputs
 
 
 def _row_count(value: Any) -> int | None:
@@ -29,7 +29,9 @@ def _row_count(value: Any) -> int | None:
 class EvaluationBatches(DataLoaderStateMixin):  # type: ignore[misc]
     """One pass over a Loader, as the Trainer's evaluation loop uses it."""
 
-    def __init__(self, loader: Loader, model_inputs: ModelInputs, accelerator: Any) -> None:
+    def __init__(self, loader: Loader, model_inputs: ModelInputs, accelerator: Any, keeps_rows: bool) -> None:
+        """With `keeps_rows`, the model also gets the rows that only fill a batch."""
+        self._keeps_rows = keeps_rows
         self.loader = loader
         self._model_inputs = model_inputs
         self._accelerator = accelerator
@@ -99,7 +101,7 @@ class EvaluationBatches(DataLoaderStateMixin):  # type: ignore[misc]
 
     def real_rows(self, inputs: dict[str, Any]) -> dict[str, Any]:
         """Returns inputs whose loss does not depend on the present step's padding."""
-        real = inputs if labels_skip_padding(self.loader) else without_padding(inputs, self._pad)
+        real = inputs if self._keeps_rows else without_padding(inputs, self._pad)
         self._has_left_out_rows = find_batch_size(real) != find_batch_size(inputs)
         return real
 

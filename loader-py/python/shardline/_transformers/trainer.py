@@ -1,4 +1,4 @@
-"""transformers' Trainer, which otherwise wraps its data in a DataLoader and counts batches itself."""
+"""Lets transformers' trainers take Loaders. They would otherwise wrap their data in a DataLoader."""
 
 import contextlib
 import copy
@@ -7,7 +7,7 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
@@ -20,6 +20,7 @@ from .._loader import Loader
 from .._log import log
 from .._ranks import find_split
 from .._rows import Readable
+from . import trl
 from .evaluation import EvaluationBatches
 from .probe import check_packing, with_position_rows
 from .rows import IGNORED, token_labels
@@ -27,9 +28,16 @@ from .training import CountedInputs, TrainingBatches
 
 STATE_FILE = "shardline_state.json"
 
+if TYPE_CHECKING:
+    _Base = transformers.Trainer
+else:
+    _Base = object
 
-class Trainer(transformers.Trainer):
-    """transformers' Trainer, with Loaders as `train_dataset` and `eval_dataset`.
+
+class TrainerMixin(_Base):
+    """Lets a subclass of transformers' Trainer take Loaders as `train_dataset` and `eval_dataset`.
+
+    Put it first among the bases, as in `class Mine(TrainerMixin, SomeTrainer)`.
 
     Each Loader's own batch size, order and `collate_fn` hold. Checkpoints keep the position, and a resume
     reads nothing that was consumed. Evaluation counts each sample once on any number of ranks, and gives
@@ -40,19 +48,45 @@ class Trainer(transformers.Trainer):
     """
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
+        call = inspect.signature(super().__init__).bind(*arguments, **options)
+        given = call.arguments
+        if trl.is_trl(self) and isinstance(loader := given.get("train_dataset"), Loader):
+            self._begin_trl(call, loader)
+        else:
+            _refuse_dataset(given.get("train_dataset"))
+            super().__init__(*arguments, **options)
         self._is_position_restored = False
         self._evaluation: EvaluationBatches | None = None
-        _refuse_dataset(self.train_dataset)
         if isinstance(self.train_dataset, Loader):
             # The Trainer's logs and DeepSpeed's automatic settings use this batch size.
             self.args.per_device_train_batch_size = self.train_dataset.batch_size
-        given = inspect.signature(super().__init__).bind(*arguments, **options).arguments
         self._given_collator = given.get("data_collator")
         self._checked_inputs: set[tuple[Any, ...]] = set()
         for data in (self.train_dataset, self.eval_dataset):
             if isinstance(data, Loader):
                 self._refuse_unfit(data)
+
+    def _begin_trl(self, call: inspect.BoundArguments, loader: Loader) -> None:
+        """Makes one of TRL's trainers, which insists on a `datasets.Dataset` while it is made."""
+        config = call.arguments.get("args")
+        trl.refuse_unused_settings(config, loader)
+        call.arguments["train_dataset"] = self._stand_in = trl.stand_in()
+        # The loader's mask does what this setting asks for, and TRL would look for messages in the stand-in.
+        has_setting = getattr(config, "assistant_only_loss", False)
+        with _replaced(config, assistant_only_loss=False) if has_setting else contextlib.nullcontext():
+            super().__init__(*call.args, **call.kwargs)
+        self.train_dataset = loader
+
+    def _prepare_dataset(self, dataset: Any, *arguments: Any, **options: Any) -> Any:
+        """Keeps TRL from tokenising a Loader."""
+        if isinstance(dataset, Loader) or dataset is getattr(self, "_stand_in", None):
+            return dataset
+        return super()._prepare_dataset(dataset, *arguments, **options)  # type: ignore[misc]
+
+    def _keeps_rows(self, loader: Loader) -> bool:
+        """Whether the model gets the rows that only fill a batch. `Labels` gives those no labels."""
+        has_labels = any(isinstance(field, Labels) for field in (loader._fields or {}).values())
+        return has_labels or trl.is_trl(self, "DPOTrainer")
 
     @property
     def _shifts_labels(self) -> bool:
@@ -65,10 +99,11 @@ class Trainer(transformers.Trainer):
         used = (None, transformers.default_data_collator, loader._functions.collate_fn)
         if self._given_collator not in used:
             raise ValueError("a Loader makes its own batches, so give it data_collator as its collate_fn")
+        if trl.is_trl(self, "DPOTrainer"):
+            trl.check_preferences(loader, self.args.world_size)
         labels = (loader._fields or {}).get("labels")
-        has_own_loss = (
-            self.compute_loss_func or type(self).compute_loss is not transformers.Trainer.compute_loss
-        )
+        is_usual_loss = type(self).compute_loss.__module__.startswith(("transformers.", "trl."))
+        has_own_loss = self.compute_loss_func or not is_usual_loss
         if (
             isinstance(labels, Labels)
             and labels._options["shift"]
@@ -129,6 +164,9 @@ class Trainer(transformers.Trainer):
             inputs = with_position_rows({**inputs, "use_cache": False}, config)
         if not self.args.remove_unused_columns:
             return inputs
+        # TRL's list of columns is that of its datasets, and lacks most of the model's arguments.
+        if trl.is_trl(self):
+            return {name: it for name, it in inputs.items() if _is_numeric(it)}
         self._set_signature_columns_if_needed()
         # Arguments that the model takes through **kwargs are as a collator's output, which is never filtered.
         wanted: list[str] = self._signature_columns or []
@@ -193,7 +231,9 @@ class Trainer(transformers.Trainer):
         self._adopt(loader)
         len(loader)
         self._train_batch_size = loader.batch_size
-        return TrainingBatches(loader, self._model_inputs, self._is_position_restored)
+        return TrainingBatches(
+            loader, self._model_inputs, self._is_position_restored, self._keeps_rows(loader)
+        )
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         """Returns the batches of the rest of an epoch."""
@@ -228,7 +268,7 @@ class Trainer(transformers.Trainer):
         # Evaluating on the training data must not move the training.
         own = copy.copy(loader) if loader is self.train_dataset else loader
         self._adopt(own)
-        return EvaluationBatches(own, self._model_inputs, self.accelerator)
+        return EvaluationBatches(own, self._model_inputs, self.accelerator, self._keeps_rows(own))
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         """The batches of a dataset, of a name in `eval_dataset`, or of `eval_dataset` itself."""

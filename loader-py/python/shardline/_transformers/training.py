@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from .._fields import Labels
 from .._loader import Loader
 from .rows import without_padding
 
@@ -18,13 +17,12 @@ class CountedInputs(dict[str, Any]):
     real_rows = 0
 
 
-def labels_skip_padding(loader: Loader) -> bool:
-    """Whether the loader's own labels are already -100 in the rows that only fill a batch."""
-    return any(isinstance(field, Labels) for field in (loader._fields or {}).values())
-
-
 class TrainingBatches:
-    def __init__(self, loader: Loader, model_inputs: ModelInputs, is_restored: bool) -> None:
+    def __init__(
+        self, loader: Loader, model_inputs: ModelInputs, is_restored: bool, keeps_rows: bool
+    ) -> None:
+        """With `keeps_rows`, the model also gets the rows that only fill a batch."""
+        self._keeps_rows = keeps_rows
         self._loader = loader
         self._model_inputs = model_inputs
         self._is_restored = is_restored
@@ -41,7 +39,7 @@ class TrainingBatches:
 
     def _counted(self, batch: Any) -> CountedInputs:
         inputs, pad = self._model_inputs(batch), np.asarray(self._loader.pad)
-        counted = CountedInputs(inputs if labels_skip_padding(self._loader) else without_padding(inputs, pad))
+        counted = CountedInputs(inputs if self._keeps_rows else without_padding(inputs, pad))
         counted.real_rows = int((~pad).sum())
         return counted
 

@@ -150,6 +150,7 @@ impl Options {
 
     /// Refuses flags about columns if the source has none, because they would be silently ignored.
     fn check_columns_exist(&self, input: &input::Input) -> Result<()> {
+        tokens::chats::check_flags(&self.tokens, false)?;
         let TokenOptions { mask_column, end_token, special_tokens, separate, .. } = &self.tokens;
         ensure!(
             mask_column.is_none() && end_token.is_none() && special_tokens.is_none() && !separate,
@@ -350,7 +351,7 @@ impl PackJob {
     /// Returns how the source was understood, for the user to check.
     pub fn description(&self) -> Vec<String> {
         let labels = self.packed.labels.iter().flat_map(LabelReport::lines);
-        labels.chain(self.packed.tokens.as_ref().map(|report| report.description.clone())).collect()
+        labels.chain(self.packed.tokens.iter().flat_map(|report| report.description.clone())).collect()
     }
 
     /// Returns the numbers of the tasks that write shards.

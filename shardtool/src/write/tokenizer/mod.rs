@@ -1,6 +1,6 @@
 //! A `tokenizer.json` of Hugging Face's tokenizers library: finding it, and what a manifest says of it.
 
-mod settings;
+pub(crate) mod settings;
 
 use std::collections::BTreeSet;
 
@@ -10,8 +10,8 @@ use loader_format::{Digester, manifest};
 use loader_store::{Location, Locator, net};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use tokenizers::ModelWrapper;
 use tokenizers::models::unigram::Unigram;
+use tokenizers::{ModelWrapper, Offsets};
 
 use self::settings::Settings;
 
@@ -146,6 +146,11 @@ impl Tokenizer {
         added.filter(move |(_, token)| token.special && Some(&token.content) != unknown).map(|(id, _)| id)
     }
 
+    /// Returns the tokens that were added to the model's vocabulary, whether or not they are marked as special.
+    pub(crate) fn added_tokens(&self) -> Vec<String> {
+        self.inner.get_added_vocabulary().get_vocab().keys().cloned().collect()
+    }
+
     /// Returns a copy that encodes the name of a special token as it does any other text.
     pub(crate) fn without_special_tokens(&self) -> Result<Self> {
         let mut copy = self.clone();
@@ -207,11 +212,19 @@ impl Tokenizer {
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
         Ok(encoding(|| self.inner.encode_fast(text, false))?.get_ids().to_vec())
     }
+
+    /// Returns the ids of a text, and where each token begins and ends in its bytes.
+    pub(crate) fn encode_with_places(&self, text: &str, is_framed: bool) -> Result<(Vec<u32>, Vec<Offsets>)> {
+        let encoded = encoding(|| self.inner.encode(text, is_framed))?;
+        Ok((encoded.get_ids().to_vec(), encoded.get_offsets().to_vec()))
+    }
+
+    pub(crate) fn decode(&self, ids: &[u32]) -> Result<String> {
+        encoding(|| self.inner.decode(ids, false))
+    }
 }
 
-fn encoding(
-    encode: impl FnOnce() -> tokenizers::Result<tokenizers::Encoding>,
-) -> Result<tokenizers::Encoding> {
+fn encoding<T>(encode: impl FnOnce() -> tokenizers::Result<T>) -> Result<T> {
     let refused = |cause: String| error!(Data, "the tokenizer cannot encode its text ({cause})");
     foreign(encode).map_err(|it| refused(it.to_string()))?.map_err(|it| refused(it.to_string()))
 }

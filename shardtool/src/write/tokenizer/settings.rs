@@ -56,7 +56,8 @@ pub struct Settings {
     model_type: Option<String>,
 }
 
-fn read_object(file: &Location) -> Result<Map<String, Value>> {
+/// Returns the entries of a JSON file, or none if there is no such file.
+pub fn read_object(file: &Location) -> Result<Map<String, Value>> {
     let Some(bytes) = file.read_if_present(MAX_FILE)? else { return Ok(Map::new()) };
     match parse_json(&bytes) {
         Ok(Value::Object(entries)) => Ok(entries),
@@ -65,7 +66,7 @@ fn read_object(file: &Location) -> Result<Map<String, Value>> {
     }
 }
 
-/// Returns a token is written either as its text, or as an object with its text and flags.
+/// Returns the text of a token. A token is written either as its text, or as an object with its text and flags.
 fn content(token: &Value) -> Option<&str> {
     token.as_str().or(token["content"].as_str())
 }
@@ -111,6 +112,17 @@ impl Settings {
         let model = read_object(&folder.join("config.json"))?;
         let model_type = model.get("model_type").and_then(Value::as_str).map(String::from);
         Ok(Self { values, added, model_type })
+    }
+
+    pub fn get(&self, name: &str) -> Option<&Value> {
+        self.values.get(name)
+    }
+
+    /// Returns the text of each special token that has a name, such as `bos_token`.
+    pub fn named_tokens(&self) -> Map<String, Value> {
+        let extra = self.get("extra_special_tokens").and_then(Value::as_object).into_iter().flatten();
+        let named = self.values.iter().chain(extra).filter(|(name, _)| name.ends_with("_token"));
+        named.filter_map(|(name, token)| Some((name.clone(), content(token)?.into()))).collect()
     }
 
     pub fn token(&self, name: &str) -> Option<String> {

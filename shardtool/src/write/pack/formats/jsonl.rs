@@ -30,12 +30,15 @@ pub enum Place {
     Number(u64),
     /// The line's byte offset. Its number is unknown in a piece that begins in the middle of the file.
     Offset(u64),
+    /// The number of an item in a file that is one JSON list, from 1.
+    Item(u64),
 }
 
 impl std::fmt::Display for Place {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::Number(number) => write!(f, "line {number}"),
+            Self::Item(number) => write!(f, "item {number}"),
             Self::Offset(offset) => write!(f, "the line at byte {offset}"),
         }
     }
@@ -58,7 +61,14 @@ fn is_utf16(start: &[u8]) -> bool {
     Encoding::for_bom(start).is_some_and(|(encoding, _)| encoding != encoding_rs::UTF_8)
 }
 
-/// Cuts a file into pieces. Only plain UTF-8 can be read from the middle.
+/// Returns where the first record begins, if a file that starts with these bytes is one JSON list of records.
+fn start_of_list(start: &[u8]) -> Option<usize> {
+    let rest =
+        start.strip_prefix(BOM).unwrap_or(start).trim_ascii_start().strip_prefix(b"[")?.trim_ascii_start();
+    rest.starts_with(b"{").then_some(start.len() - rest.len())
+}
+
+/// Cuts a file into pieces. Only lines of plain UTF-8 can be read from the middle.
 pub fn cut(
     location: &Location,
     stem: &str,
@@ -68,7 +78,11 @@ pub fn cut(
     let encoding = encoding.filter(|&it| it != encoding_rs::UTF_8).map(|it| it.name().to_owned());
     let start = first_bytes(location)?;
     let is_compressed = Compression::of(&start).is_some();
-    let is_divisible = !is_compressed && encoding.is_none() && !is_utf16(&start) && location.has_ranges()?;
+    let is_divisible = !is_compressed
+        && encoding.is_none()
+        && !is_utf16(&start)
+        && start_of_list(&start).is_none()
+        && location.has_ranges()?;
     let file = SourceFile::new(location, stem, FileKind::JsonLines { encoding })?;
     let pieces = match is_divisible && file.size < u64::MAX {
         true => Piece::every(piece_size, file.size, 1).collect(),
@@ -85,6 +99,8 @@ pub struct Lines {
     /// The lines read so far, unless the piece begins in the middle of its file.
     lines: Option<u64>,
     rows: u64,
+    /// Whether the file is one JSON list, whose items count as its lines.
+    is_list: bool,
 }
 
 /// Returns the whole file, as UTF-8.
@@ -102,8 +118,17 @@ fn decoded(location: &Location, encoding: Option<&str>) -> Result<Box<dyn BufRea
 impl Lines {
     pub fn open(file: &SourceFile, piece: &Piece, encoding: Option<&str>) -> Result<Self> {
         let Some(range) = piece.range.clone() else {
-            let input = decoded(&file.location, encoding)?;
-            return Ok(Self { input, offset: 0, end: u64::MAX, lines: Some(0), rows: 0 });
+            let mut input = decoded(&file.location, encoding)?;
+            let start = start_of_list(input.fill_buf().map_err(|cause| read_error(0, cause))?);
+            input.consume(start.unwrap_or(0));
+            return Ok(Self {
+                input,
+                offset: 0,
+                end: u64::MAX,
+                lines: Some(0),
+                rows: 0,
+                is_list: start.is_some(),
+            });
         };
         // The byte before the piece tells whether a line begins with it.
         let mut offset = range.start.saturating_sub(1);
@@ -113,7 +138,32 @@ impl Lines {
             offset += skipped.map_err(|cause| read_error(offset, cause))? as u64;
         }
         let lines = (range.start == 0).then_some(0);
-        Ok(Self { input: Box::new(input), offset, end: range.end, lines, rows: 0 })
+        Ok(Self { input: Box::new(input), offset, end: range.end, lines, rows: 0, is_list: false })
+    }
+
+    fn next_sign(&mut self) -> Result<Option<u8>> {
+        let sign = self.input.by_ref().bytes().find(|byte| !byte.as_ref().is_ok_and(u8::is_ascii_whitespace));
+        sign.transpose().map_err(|cause| read_error(self.offset, cause))
+    }
+
+    /// Reads the next item of a list, and the comma or the bracket after it.
+    fn read_item(&mut self) -> Result<Row> {
+        let place = Place::Item(self.rows + 1);
+        let mut parser = serde_json::Deserializer::from_reader(self.input.by_ref().take(MAX_LINE));
+        let item: Box<RawValue> = serde::Deserialize::deserialize(&mut parser)
+            .map_err(|cause| error!(Data, "{place} is not valid JSON ({cause} of the item); fix it"))?;
+        match self.next_sign()? {
+            Some(b',') => {}
+            Some(b']') if self.next_sign()?.is_none() => self.end = 0,
+            _ => {
+                return Err(error!(
+                    Data,
+                    "the file is not one JSON list after {place}; make each record an object"
+                ));
+            }
+        }
+        self.rows += 1;
+        Ok(Row { number: self.rows - 1, line: Some(place), content: Content::Line(item.get().into()) })
     }
 
     fn read_line(&mut self) -> Result<Vec<u8>> {
@@ -132,6 +182,9 @@ impl Lines {
 
 impl RowReader for Lines {
     fn next_row(&mut self) -> Result<Option<Row>> {
+        if self.is_list {
+            return (self.offset < self.end).then(|| self.read_item()).transpose();
+        }
         while self.offset < self.end {
             self.lines = self.lines.map(|lines| lines + 1);
             let place = self.lines.map_or(Place::Offset(self.offset), Place::Number);

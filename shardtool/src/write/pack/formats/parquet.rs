@@ -125,7 +125,7 @@ fn projection(schema: &Type, columns: &[String]) -> Result<Option<Type>> {
     ensure!(
         names().any(|name| name == column),
         Data,
-        "it has no column {column:?}, only {}; choose one with --text-column or --tokens-column",
+        "it has no column {column:?}, only {}; choose one with --text-column, --chat-column or --tokens-column",
         text::first_so_many(names().map(text::excerpt), 20)
     );
     let wanted = schema.get_fields().iter().filter(|field| columns.iter().any(|it| it == field.name()));

@@ -63,6 +63,8 @@ enum Recipe {
 pub struct PiledPack {
     root: Location,
     folder: Location,
+    /// Finds the files that rows name, with the caller's storage options.
+    locator: Locator,
     sources: Sources,
     piles: Vec<Vec<Piece>>,
     settings: Settings,
@@ -124,7 +126,17 @@ impl PiledPack {
         let piles = deal(&mut sources, options);
         let ours = options.share.of(piles.len()).map(|pile| (pile, None)).collect();
         let (root, folder) = (input.root, folder.clone());
-        Ok(Self { root, folder, sources, piles, settings, recipe, target: None, ours })
+        Ok(Self {
+            root,
+            folder,
+            locator: locator.clone(),
+            sources,
+            piles,
+            settings,
+            recipe,
+            target: None,
+            ours,
+        })
     }
 
     pub fn is_empty(&self) -> bool {
@@ -253,7 +265,7 @@ impl PiledPack {
         let mut receipts = Vec::new();
         // The footers that a copy is estimated from do not tell how far a dictionary expands.
         for some in piles.chunks(if options.most_copied.is_some() { 1 } else { piles.len().max(1) }) {
-            receipts.extend(self.worker(progress).write(some, &self.recipe)?);
+            receipts.extend(self.worker(progress).write(some, &self.recipe, &mut self.locator.clone())?);
             if let Some(most) = options.most_copied {
                 let is_within = size_of_ours(&self.folder)? <= most;
                 ensure!(is_within, Usage, "over {} would have to be copied", text::size(most));

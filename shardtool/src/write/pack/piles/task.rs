@@ -60,10 +60,10 @@ impl Worker<'_> {
         Ok(survey)
     }
 
-    pub fn write(&self, piles: &[Pile<'_>], recipe: &Recipe) -> Result<Vec<Receipt>> {
+    pub fn write(&self, piles: &[Pile<'_>], recipe: &Recipe, locator: &mut Locator) -> Result<Vec<Receipt>> {
         match recipe {
             Recipe::Tokens(recipe) => {
-                let encoder = Encoder::new(recipe)?;
+                let encoder = Encoder::new(recipe, locator)?;
                 let convert = |content, file: &SourceFile| encoder.convert(content, file);
                 let buffer = |spool| DocumentBuffer::new(recipe, spool);
                 piles
@@ -126,6 +126,6 @@ impl PileTask {
         if let Recipe::Survey { label_column, classes } = &self.recipe {
             return worker.survey(&pile, label_column.as_deref(), classes).map(|_| Written::Survey);
         }
-        Ok(Written::Pile(self.number, worker.write(&[pile], &self.recipe)?.remove(0)))
+        Ok(Written::Pile(self.number, worker.write(&[pile], &self.recipe, locator)?.remove(0)))
     }
 }

@@ -2,12 +2,13 @@
 
 use std::ops::Range;
 
+use foldhash::HashMap;
 use loader_base::{Result, parallel};
 use loader_core::rows::tokens::MASK;
 use loader_format::{Dtype, name, npy, tar};
 
+use super::TokenRecipe;
 use super::encoder::Document;
-use super::{TokenRecipe, TokenSource};
 use crate::write::pack::copy::{Direct, LARGE, Sink, blocks, copy_spooled, read_spooled};
 use crate::write::pack::formats::spool::{Spool, Spooled};
 use crate::write::pack::piles::{Output, ShuffleBuffer, Tally};
@@ -22,7 +23,7 @@ const TOKENS: &str = "tokens.npy";
 const LENGTHS: &str = "lengths.npy";
 const JSON: &str = "json";
 
-/// A document in the spool: its tokens, and then whichever it has of its mask, its JSON and its key.
+/// A document in the spool: its tokens, and then whichever it has of its mask, its JSON, its key and its images.
 #[derive(Clone, Copy)]
 struct SpooledDocument {
     offset: u64,
@@ -31,17 +32,21 @@ struct SpooledDocument {
     key_size: u32,
 }
 
+/// The extension and the place in the spool of each image, by the offset of its document.
+type SpooledImages = HashMap<u64, Vec<(&'static str, Range<u64>)>>;
+
 pub struct DocumentBuffer<'a> {
     recipe: &'a TokenRecipe,
     spool: Spool,
     entries: Vec<SpooledDocument>,
+    images: SpooledImages,
     /// Where the latest document begins, if more of it is to come.
     open: Option<u64>,
 }
 
 impl<'a> DocumentBuffer<'a> {
     pub fn new(recipe: &'a TokenRecipe, spool: Spool) -> Self {
-        Self { recipe, spool, entries: Vec::new(), open: None }
+        Self { recipe, spool, entries: Vec::new(), images: HashMap::default(), open: None }
     }
 }
 
@@ -60,11 +65,16 @@ impl ShuffleBuffer for DocumentBuffer<'_> {
             return Ok(());
         }
         let tokens = (self.spool.size() - offset) / self.recipe.dtype.size() as u64;
-        let key = if self.recipe.separate { name::escape(key().as_bytes()) } else { Vec::new() };
+        let key = if self.recipe.has_own_samples() { name::escape(key().as_bytes()) } else { Vec::new() };
         for part in
             [&document.mask[..], document.json.as_bytes(), &key].into_iter().filter(|it| !it.is_empty())
         {
             self.spool.write(part)?;
+        }
+        for image in &document.images {
+            let start = self.spool.size();
+            self.spool.write_placed(&image.bytes, &image.placements)?;
+            self.images.entry(offset).or_default().push((image.extension, start..self.spool.size()));
         }
         self.entries.push(SpooledDocument {
             offset,
@@ -90,8 +100,9 @@ impl ShuffleBuffer for DocumentBuffer<'_> {
             file,
             entries: self.entries,
             dtype: self.recipe.dtype,
-            has_mask: matches!(&self.recipe.origin, TokenSource::Ids(columns) if !columns.masks.is_empty()),
-            separate: self.recipe.separate,
+            images: self.images,
+            has_mask: self.recipe.has_mask(),
+            separate: self.recipe.has_own_samples(),
             pile: output.pile,
             first_number: output.samples_so_far(),
         };
@@ -103,6 +114,7 @@ impl ShuffleBuffer for DocumentBuffer<'_> {
 struct ShuffledDocuments {
     file: Spooled,
     entries: Vec<SpooledDocument>,
+    images: SpooledImages,
     dtype: Dtype,
     has_mask: bool,
     separate: bool,
@@ -120,7 +132,7 @@ struct TokenSample {
 
 /// A member: some bytes, and then stretches of the spool.
 struct MemberParts {
-    extension: &'static str,
+    extension: String,
     head: Vec<u8>,
     spooled: Vec<Range<u64>>,
 }
@@ -162,25 +174,32 @@ impl ShuffledDocuments {
     fn members(&self, documents: Range<usize>) -> Vec<MemberParts> {
         let entries = &self.entries[documents];
         let tokens: u64 = entries.iter().map(|entry| entry.tokens).sum();
-        let array = |extension, dtype: Dtype, part: fn(&Self, &SpooledDocument) -> Range<u64>| MemberParts {
-            extension,
-            head: npy::encode(dtype.code(), &[tokens as usize], &[]),
-            spooled: entries.iter().map(|entry| part(self, entry)).collect(),
-        };
+        let array =
+            |extension: &str, dtype: Dtype, part: fn(&Self, &SpooledDocument) -> Range<u64>| MemberParts {
+                extension: extension.into(),
+                head: npy::encode(dtype.code(), &[tokens as usize], &[]),
+                spooled: entries.iter().map(|entry| part(self, entry)).collect(),
+            };
         let mut members = vec![array(TOKENS, self.dtype, Self::tokens_of)];
         if !self.separate {
             let dtype = if tokens <= u32::MAX.into() { Dtype::Uint32 } else { Dtype::Uint64 };
             let lengths =
                 entries.iter().flat_map(|entry| entry.tokens.to_le_bytes().into_iter().take(dtype.size()));
             let head = npy::encode(dtype.code(), &[entries.len()], &lengths.collect::<Vec<u8>>());
-            members.push(MemberParts { extension: LENGTHS, head, spooled: Vec::new() });
+            members.push(MemberParts { extension: LENGTHS.into(), head, spooled: Vec::new() });
         }
         if self.has_mask {
             members.push(array(MASK, Dtype::Uint8, Self::mask_of));
         }
         if entries[0].json_size > 0 {
             let spooled = vec![self.json_of(&entries[0])];
-            members.push(MemberParts { extension: JSON, head: Vec::new(), spooled });
+            members.push(MemberParts { extension: JSON.into(), head: Vec::new(), spooled });
+        }
+        for (number, (extension, place)) in
+            self.images.get(&entries[0].offset).into_iter().flatten().enumerate()
+        {
+            let (extension, spooled) = (format!("{number}.{extension}"), vec![place.clone()]);
+            members.push(MemberParts { extension, head: Vec::new(), spooled });
         }
         members
     }

@@ -4,7 +4,7 @@ use loader_base::{Error, Result, ensure, error, text};
 use loader_format::json;
 use serde_json::Value;
 
-use crate::write::pack::formats::pieces::Sources;
+use crate::write::pack::formats::pieces::{SourceFile, Sources};
 use crate::write::pack::formats::record::Cell;
 use crate::write::pack::formats::spool::Spool;
 
@@ -16,12 +16,20 @@ pub type Cells = Vec<(String, Cell)>;
 
 /// Reads the first rows of a few pieces from all over the source. Bad rows are left for the pack itself to report.
 pub fn first_rows(sources: &Sources, columns: &[String], scratch: &Spool) -> Result<Vec<Cells>> {
+    Ok(first_rows_with_files(sources, columns, scratch)?.into_iter().map(|(_, cells)| cells).collect())
+}
+
+pub fn first_rows_with_files<'a>(
+    sources: &'a Sources,
+    columns: &[String],
+    scratch: &Spool,
+) -> Result<Vec<(&'a SourceFile, Cells)>> {
     let mut rows = Vec::new();
     for piece in sources.pieces.iter().step_by(sources.pieces.len().div_ceil(PREVIEW_PIECES).max(1)) {
         let file = &sources.files[piece.file];
         let mut reader = file.open(piece, columns, scratch)?;
         let first = std::iter::from_fn(|| reader.next_row().ok().flatten()).take(PREVIEW_ROWS);
-        rows.extend(first.filter_map(|row| row.content.cells(file).ok()));
+        rows.extend(first.filter_map(|row| Some((file, row.content.cells(file).ok()?))));
     }
     Ok(rows)
 }
@@ -53,11 +61,14 @@ pub(crate) fn text_of(column: &str, cell: Cell) -> Result<String> {
             .map_err(|_| error!(Data, "its column {column:?} is not valid UTF-8; save its text as UTF-8")),
         other => Err(match other.into_value() {
             // All rows will be alike, so this is no record to skip.
-            Value::Array(turns) if turns.iter().any(|turn| turn.get("role").is_some()) => error!(
-                Usage,
-                "the column {column:?} holds chats; apply the model's chat template in Python, and pack the ids \
-                 with --tokens-column and --mask-column, or write them with Writer"
-            ),
+            Value::Array(turns)
+                if turns.iter().any(|turn| turn.get("role").or(turn.get("from")).is_some()) =>
+            {
+                error!(
+                    Usage,
+                    "the column {column:?} holds chats; name it with --chat-column, which applies the model's chat template"
+                )
+            }
             value => wrong_value(column, &value, "text"),
         }),
     }

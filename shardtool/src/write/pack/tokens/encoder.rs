@@ -3,9 +3,11 @@
 use loader_base::{Error, Kind, Result, ensure, error};
 use loader_format::in_place::{Placement, Reference};
 use loader_format::{Dtype, json};
+use loader_store::Locator;
 use serde_json::Map;
 
 use super::cells::{Cells, take, text_of};
+use super::chats::{ChatEncoder, ChatImage, EncodedChat};
 use super::ids::IdColumns;
 use super::text::TextEncoder;
 use super::{TokenRecipe, TokenSource};
@@ -20,6 +22,7 @@ pub struct Document {
     /// Where those are in the source, if they stay there.
     pub placement: Option<Placement>,
     pub mask: Vec<u8>,
+    pub images: Vec<ChatImage>,
     /// The row's other columns, if it is to be a sample of its own.
     pub json: String,
     /// Whether more of it follows.
@@ -29,14 +32,20 @@ pub struct Document {
 pub struct Encoder<'a> {
     recipe: &'a TokenRecipe,
     text: Option<TextEncoder>,
+    chats: Option<ChatEncoder<'a>>,
 }
 
 impl<'a> Encoder<'a> {
-    pub fn new(recipe: &'a TokenRecipe) -> Result<Self> {
-        let TokenSource::Text { tokenizer, special_tokens, .. } = &recipe.origin else {
-            return Ok(Self { recipe, text: None });
-        };
-        Ok(Self { recipe, text: Some(TextEncoder::new(tokenizer, *special_tokens, recipe.end_token)?) })
+    pub fn new(recipe: &'a TokenRecipe, locator: &mut Locator) -> Result<Self> {
+        let mut encoder = Self { recipe, text: None, chats: None };
+        match &recipe.origin {
+            TokenSource::Text { tokenizer, special_tokens, .. } => {
+                encoder.text = Some(TextEncoder::new(tokenizer, *special_tokens, recipe.end_token)?);
+            }
+            TokenSource::Chats(chats) => encoder.chats = Some(ChatEncoder::new(chats, locator)?),
+            TokenSource::Ids(_) | TokenSource::Binary => {}
+        }
+        Ok(encoder)
     }
 
     fn stored(&self, ids: &[u32]) -> Result<Vec<u8>> {
@@ -73,13 +82,17 @@ impl<'a> Encoder<'a> {
         Ok(Document { tokens: self.stored(&ids)?, mask, ..Document::default() })
     }
 
-    fn convert_row(&self, mut cells: Cells) -> Result<Document> {
-        let mut document = match (&self.recipe.origin, &self.text) {
-            (TokenSource::Text { column, .. }, Some(encoder)) => {
+    fn convert_row(&self, mut cells: Cells, file: &SourceFile) -> Result<Document> {
+        let mut document = match (&self.recipe.origin, &self.text, &self.chats) {
+            (.., Some(encoder)) => {
+                let EncodedChat { ids, mask, images } = encoder.encode(&mut cells, file)?;
+                Document { tokens: self.stored(&ids)?, mask, images, ..Document::default() }
+            }
+            (TokenSource::Text { column, .. }, Some(encoder), _) => {
                 let ids = encoder.encode(&text_of(column, take(&mut cells, column, "--text-column")?)?)?;
                 Document { tokens: self.stored(&ids)?, ..Document::default() }
             }
-            (TokenSource::Ids(columns), _) => self.take_ids(&mut cells, columns)?,
+            (TokenSource::Ids(columns), ..) => self.take_ids(&mut cells, columns)?,
             _ => return Err(error!(Internal, "a row has come where there are no columns")),
         };
         if self.recipe.separate {
@@ -120,6 +133,7 @@ impl<'a> Encoder<'a> {
             _ if self.recipe.separate => Vec::new(),
             TokenSource::Text { column, .. } => vec![column.clone()],
             TokenSource::Ids(columns) => columns.to_read(),
+            TokenSource::Chats(chats) => chats.to_read(),
             TokenSource::Binary => Vec::new(),
         }
     }
@@ -130,7 +144,7 @@ impl<'a> Encoder<'a> {
             Content::Tokens(run) => {
                 self.convert_run(&run, file).map_err(|it| Error::new(Kind::Data, it.to_string()))
             }
-            row => row.cells(file).and_then(|cells| self.convert_row(cells)).map_err(bad_record),
+            row => row.cells(file).and_then(|cells| self.convert_row(cells, file)).map_err(bad_record),
         }
     }
 }

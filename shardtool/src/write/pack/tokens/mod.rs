@@ -2,6 +2,7 @@
 
 mod buffer;
 mod cells;
+pub(super) mod chats;
 mod encoder;
 mod ids;
 mod text;
@@ -9,11 +10,12 @@ mod text;
 use loader_base::text::excerpt;
 use loader_base::{Result, ensure, error};
 use loader_format::{Dtype, manifest};
-use loader_store::Locator;
+use loader_store::{Location, Locator};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::buffer::DocumentBuffer;
 pub(crate) use self::cells::first_rows;
+use self::chats::{ChatEncoder, ChatRecipe};
 pub(crate) use self::encoder::Encoder;
 use self::ids::IdColumns;
 pub(crate) use self::text::SpecialTokens;
@@ -33,6 +35,12 @@ const TEMPLATED_SHARE: f64 = 0.1;
 pub struct TokenOptions {
     /// A `tokenizer.json`, its folder, or its repository.
     pub tokenizer: Option<String>,
+    pub chat_column: Option<String>,
+    /// A file to use in place of the tokenizer's own template.
+    pub chat_template: Option<String>,
+    /// A column, or `none`. Without it, any usual column of images is used.
+    pub image_column: Option<String>,
+    pub image_root: Option<String>,
     pub tokens_column: Option<String>,
     /// A column, or `none`. Without it, any usual column of labels is used.
     pub mask_column: Option<String>,
@@ -67,6 +75,7 @@ enum TokenSource {
         special_tokens: SpecialTokens,
     },
     Ids(IdColumns),
+    Chats(Box<ChatRecipe>),
     /// Files of bare tokens have no columns.
     Binary,
 }
@@ -80,6 +89,7 @@ pub struct TokenRecipe {
     /// Every id is below this.
     vocabulary_size: u64,
     dtype: Dtype,
+    /// Whether each document is a sample that keeps its row's other columns.
     separate: bool,
 }
 
@@ -94,7 +104,7 @@ pub struct TokenReport {
     pub tokenizer: Option<manifest::Tokenizer>,
     /// How the source was understood, for the user to check.
     #[serde(skip)]
-    pub description: String,
+    pub description: Vec<String>,
 }
 
 impl TokenReport {
@@ -143,6 +153,7 @@ fn given_end_token(given: &str, tokenizer: Option<&Tokenizer>) -> Result<Option<
 /// Refuses flags that have no effect on tokens, which would otherwise be passed over in silence.
 fn check_flags(options: &Options) -> Result<()> {
     let Options { table, classes, tokens, .. } = options;
+    chats::check_flags(tokens, table.text_column.is_some())?;
     let unused = [
         ("--labels", !matches!(options.labels, Labels::None)),
         ("--join", options.join),
@@ -186,7 +197,8 @@ impl TokenSource {
     fn choose(
         sources: &Sources,
         options: &Options,
-        tokenizer: Option<TokenizerFile>,
+        tokenizer: Option<(&Location, TokenizerFile)>,
+        locator: &mut Locator,
         scratch: &Spool,
     ) -> Result<Self> {
         let (text_column, tokens) = (&options.table.text_column, &options.tokens);
@@ -197,9 +209,9 @@ impl TokenSource {
                 "the source has both rows and files of bare tokens; pack them apart"
             );
             ensure!(
-                text_column.is_none() && tokens.tokens_column.is_none(),
+                text_column.is_none() && tokens.tokens_column.is_none() && tokens.chat_column.is_none(),
                 Usage,
-                "files of bare tokens have no columns; leave out --text-column and --tokens-column"
+                "files of bare tokens have no columns; leave out --text-column, --chat-column and --tokens-column"
             );
             return Ok(Self::Binary);
         }
@@ -207,7 +219,11 @@ impl TokenSource {
             (Some(column), _) => {
                 IdColumns::new(column, tokens.mask_column.as_deref(), sources, scratch).map(Self::Ids)
             }
-            (None, Some(tokenizer)) => {
+            (None, Some((file, tokenizer))) => {
+                if let Some(column) = &tokens.chat_column {
+                    return ChatRecipe::new(column, file, tokenizer, tokens, locator)
+                        .map(|it| Self::Chats(it.into()));
+                }
                 ensure!(
                     tokens.dtype.is_none(),
                     Usage,
@@ -240,7 +256,7 @@ impl TokenRecipe {
         let location = given.tokenizer.as_ref().map(|it| tokenizer::locate(it, locator)).transpose()?;
         let file = location.as_ref().map(TokenizerFile::read).transpose()?;
         let tokenizer = file.as_ref().map(TokenizerFile::load).transpose()?;
-        let origin = TokenSource::choose(sources, options, file, scratch)?;
+        let origin = TokenSource::choose(sources, options, location.as_ref().zip(file), locator, scratch)?;
         // Megatron's files and rows of ids tell where their documents end. Text and flat files do not.
         let needs_end = matches!(origin, TokenSource::Text { .. })
             || sources.files.iter().all(|file| matches!(file.kind, FileKind::Flat(_)));
@@ -272,7 +288,11 @@ impl TokenRecipe {
         if given.special_tokens.is_none() {
             recipe.refuse_templated_text(sources, scratch)?;
         }
-        let description = recipe.describe(tokenizer.as_ref(), described.as_ref());
+        let mut description = vec![recipe.describe(tokenizer.as_ref(), described.as_ref())];
+        if let TokenSource::Chats(chats) = &recipe.origin {
+            let rows = cells::first_rows_with_files(sources, &chats.to_read(), scratch)?;
+            description.extend(ChatEncoder::new(chats, locator)?.show_first(rows)?);
+        }
         let report = TokenReport {
             documents: 0,
             tokens: 0,
@@ -283,6 +303,18 @@ impl TokenRecipe {
             description,
         };
         Ok((recipe, report))
+    }
+
+    fn has_mask(&self) -> bool {
+        match &self.origin {
+            TokenSource::Ids(columns) => !columns.masks.is_empty(),
+            origin => matches!(origin, TokenSource::Chats(_)),
+        }
+    }
+
+    /// Returns whether each document is a sample, as it must be if it may have images.
+    fn has_own_samples(&self) -> bool {
+        self.separate || matches!(&self.origin, TokenSource::Chats(chats) if chats.takes_images())
     }
 
     /// Refuses text to which a chat template seems to have been applied. A chat's roles must become tokens, and a web
@@ -311,6 +343,13 @@ impl TokenRecipe {
             TokenSource::Ids(IdColumns { ids, masks, .. }) => {
                 let masks: String = masks.iter().map(|it| format!(", masked by {}", excerpt(it))).collect();
                 format!("Taking the ids of column {}{masks}", excerpt(ids))
+            }
+            TokenSource::Chats(chats) => {
+                return format!(
+                    "Tokenising the chats of column {} with {name}, stored as {}",
+                    excerpt(&chats.column),
+                    self.dtype
+                );
             }
             TokenSource::Binary => "Taking the files' ids".into(),
         };
