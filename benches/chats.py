@@ -16,14 +16,15 @@ import torch
 import transformers
 
 import shardline as sl
-import vision_models
 from common import interleaved, report, run_cases, shardtool
+from corpus import texts
+from vision_models import saved
 
 LENGTH, RANKS, MAX_PIXELS = 8192, 64, 1280 * 28 * 28
 
 
 def model_in(folder: Path) -> sl.VisionConfig:
-    vision_models.saved("qwen2_5_vl", folder)
+    saved("qwen2_5_vl", folder)
     return sl.VisionConfig.from_pretrained(folder, min_pixels=56 * 56, max_pixels=MAX_PIXELS)
 
 
@@ -76,7 +77,7 @@ def loader_cost(rows: sl.Packed, options: dict[str, Any], chats: int) -> float:
 def speed(data: Path, rounds: int) -> None:
     """All contenders have one thread. transformers also tokenises each chat, which we do once in `pack`."""
     torch.set_num_threads(1)
-    words = " ".join(vision_models.corpus.texts(100)).split()
+    words = " ".join(texts(100)).split()
     for name, count in [("photos", 400), ("photos12mp", 36)]:
         rng, chats = random.Random(0), []
         for path in sorted((data / f"{name}-files").glob("*/*.jpg"))[:count]:

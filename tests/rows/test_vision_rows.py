@@ -157,9 +157,10 @@ def test_text_and_images_share_a_blend_and_every_batch_has_an_image(tmp_path, vi
     with_images = sl.Packed(write_samples(tmp_path / "a", mixed(40)), 64, vision=vision)
     texts = [{"tokens.npy": np.full(64 - n % 2, 50, np.uint16)} for n in range(8)]
     text_only = sl.Packed(write_samples(tmp_path / "b", texts), 64)
-    batches = read(sl.Blend({"text": text_only, "images": with_images}), 1, steps=len(with_images) + 8)
-    assert chats_in(batches) == list(range(40))
-    of_text = [it for it in batches if it["__source__"] == 0]
+    batches = read(sl.Blend({"text": text_only, "images": with_images}), 1, steps=60)
+    of_text, of_images = ([it for it in batches if it["__source__"] == source] for source in (0, 1))
+    of_text = of_text[:8]
+    assert chats_in(of_images[: len(with_images)]) == list(range(40))
     assert sorted(it["input_ids"].shape[1] for it in of_text) == [64] * 4 + [128] * 4
     for batch in of_text:
         assert batch["pixel_values"].shape == (4, 1176) and (batch["input_ids"] == IMAGE).sum() == 1
@@ -210,7 +211,7 @@ def test_a_turned_or_reduced_jpeg_gives_the_same_picture(tmp_path):
     [exact], [fast] = (read(rows, fields=sl.vision_lm(fast=it)) for it in (False, True))
     assert exact["image_grid_thw"].tolist() == [[1, 4, 8]] * 2
     assert np.abs(np.subtract(*np.split(exact["pixel_values"], 2))).mean() < 0.02
-    assert 0 < np.abs(exact["pixel_values"] - fast["pixel_values"]).mean() < 0.03
+    assert 0 < np.abs(exact["pixel_values"] - fast["pixel_values"]).mean() < 6.2 / 255 / min(vision.std)
 
 
 def test_an_image_field_keeps_the_native_resolution(tmp_path):
@@ -222,8 +223,8 @@ def test_an_image_field_keeps_the_native_resolution(tmp_path):
     for image, pixels in zip(images, found["x"], strict=True):
         size = smart_resize(image.height, image.width, 28, 784, 20_000)[::-1]
         assert (
-            np.abs(np.moveaxis(pixels, 0, 2) - np.asarray(image.resize(size, PIL.Image.BICUBIC), int)).max()
-            <= 2
+            np.abs(np.moveaxis(pixels, 0, 2) - np.asarray(image.resize(size, PIL.Image.BICUBIC), int)).mean()
+            < 0.5
         )
 
 

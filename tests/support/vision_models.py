@@ -92,7 +92,7 @@ def _llava(text):
         patch_size=8,
         vision_feature_select_strategy="default",
         num_additional_image_tokens=1,
-        chat_template=template("llava_next"),
+        chat_template=template("llava_next_training"),
     )
     tower = {**CLIP, "patch_size": 8}
     more = {"image_token_index": SPECIAL.index("<image>"), "vision_feature_layer": -1}
@@ -181,7 +181,7 @@ def processed(processor, row):
     name = next(
         it
         for it in ("qwen2_5_vl", "qwen3_vl", "llava_next", "gemma3")
-        if template(it) == processor.chat_template
+        if processor.chat_template in (template(it), template(f"{it}_training"))
     )
     marked = processor.apply_chat_template(
         messages, chat_template=template(f"{name}_training"), return_assistant_tokens_mask=True, **options

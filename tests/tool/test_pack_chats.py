@@ -154,7 +154,10 @@ def qwen(tmp_path_factory):
 
 
 def about(*parts):
-    return [{"role": "user", "content": [*parts, {"type": "text", "text": "What?"}]}, PLAIN[0][1]]
+    return [
+        {"role": "user", "content": [*parts, {"type": "text", "text": "What?"}]},
+        {"role": "assistant", "content": [{"type": "text", "text": "Hello there"}]},
+    ]
 
 
 def test_images_come_from_columns_paths_and_urls(tmp_path, qwen):
@@ -196,6 +199,7 @@ def test_images_come_from_columns_paths_and_urls(tmp_path, qwen):
         ({"messages": about({"type": "image"}), "image": "chats.jsonl"}, "image 1 is damaged"),
         ({"messages": about({"type": "image", "url": "https://example.invalid/a.jpg"})}, "download it"),
         ({"messages": about({"type": "video", "video": "a.mp4"})}, "neither text nor an image"),
+        ({"messages": WITH_TOOLS}, 'leaves out its call of "weather"'),
         ({"messages": PLAIN[0][:1]}, "nothing to learn"),
         ({"messages": [{"role": "narrator", "content": "a"}, *PLAIN[0]]}, 'the role "narrator"'),
         ({"messages": [3]}, "is not a message"),

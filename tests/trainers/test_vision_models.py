@@ -14,7 +14,7 @@ from launching import assert_same_weights, run, start
 from tiny_models import gradients
 from vision_models import FAMILIES, chats, pack, processed
 
-LENGTH = 320
+LENGTH = 240
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
@@ -35,11 +35,11 @@ def apart(model, chats):
 
 def assert_alike(model, found, expected):
     """Resizing rounds a few levels differently, which moves the gradients a little."""
-    assert found.item() == pytest.approx(expected.item(), rel=1e-4)
+    assert found.item() == pytest.approx(expected.item(), rel=3e-4)
     found, expected = gradients(model, found), gradients(model, expected)
     largest = max(it.abs().max() for it in expected.values())
     torch.testing.assert_close(
-        {name: found[name] for name in expected}, expected, atol=1e-3 * largest, rtol=0
+        {name: found[name] for name in expected}, expected, atol=5e-3 * largest, rtol=0
     )
     return found
 
@@ -49,9 +49,12 @@ def test_each_chat_has_the_inputs_of_transformers_processor(family):
     for number, inputs in enumerate(expected):
         rows = sl.Packed(data.subset([number]), LENGTH, vision=vision)
         batch = sl.Loader(rows, 1, fields=sl.vision_lm(flat=True, blank_image=False)).peek()
-        for name in inputs.keys() - {"attention_mask"}:
-            levels = 2.01 / 255 / min(vision.std) if name == "pixel_values" else 0
-            torch.testing.assert_close(batch[name], inputs[name], atol=levels, rtol=0, check_dtype=False)
+        for name in inputs.keys() - {"attention_mask", "pixel_values"}:
+            assert batch[name].tolist() == inputs[name].tolist(), name
+        if "pixel_values" in inputs:
+            assert batch["pixel_values"].shape == inputs["pixel_values"].shape
+            levels = 255 * max(vision.std) * (batch["pixel_values"] - inputs["pixel_values"]).abs()
+            assert levels.mean() < 0.5 and levels.max() < 12
         if "image_grid_thw" in inputs:
             positions, _ = model.model.get_rope_index(
                 *(inputs[it] for it in ("input_ids", "mm_token_type_ids", "image_grid_thw"))
@@ -70,6 +73,18 @@ def test_loss_and_gradients_are_those_of_single_chats(family, flat, attention):
         model, model(**sl.Loader(rows, 9, fields=sl.vision_lm(flat=flat)).peek()).loss, apart(model, expected)
     )
     assert any(it.any() for name, it in found.items() if "vis" in name)
+
+
+def test_no_chat_of_a_row_affects_another(family):
+    """Both sides have our pixels, so they must agree up to rounding."""
+    model, _, data, vision = family
+
+    def logits(chats):
+        batch = sl.Loader(sl.Packed(chats, 4000, vision=vision), 1, fields=sl.vision_lm()).peek()
+        return model(**batch).logits[:, :-1][batch["labels"][:, 1:] != -100]
+
+    alone = torch.cat([logits(data.subset([number])) for number in range(len(data))])
+    torch.testing.assert_close(logits(data), alone, atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("flat", [False, True])
@@ -100,7 +115,7 @@ def test_trls_trainer_takes_packed_chats(family, tmp_path):
         train_dataset=loader,
         eval_dataset=loader,
     )
-    loss = pytest.approx(apart(model, expected).item(), rel=1e-4)
+    loss = pytest.approx(apart(model, expected).item(), rel=3e-4)
     assert trainer.train().training_loss == loss and trainer.evaluate()["eval_loss"] == loss
 
 

@@ -13,7 +13,7 @@ from .._fields.declaration import Callback, Context, Declaration, Output
 from .._fields.tokens import PackingInput
 from .._fields.vision import PixelValues
 from .._vision import vision_of
-from .blank_image import add_blank_image
+from .vision import add_blank_image, positions_along_rows
 
 
 def _aliases(fields: Mapping[str, Field]) -> dict[str, str]:
@@ -57,9 +57,11 @@ class Columns:
         self.has_sources = context.data.is_blend
         self.wrap = wrapper(context.as_tensors)
         pixels = fields.get("pixel_values")
-        is_for_a_model = {"input_ids", "labels", "position_ids"} <= fields.keys()
-        adds_blank = is_for_a_model and isinstance(pixels, PixelValues) and pixels._adds_blank_image
-        self._blank_image_of = vision_of(context.data) if adds_blank else None
+        is_for_a_model = (
+            isinstance(pixels, PixelValues) and {"input_ids", "labels", "position_ids"} <= fields.keys()
+        )
+        self._vision = vision_of(context.data) if is_for_a_model else None
+        self._adds_blank_image = isinstance(pixels, PixelValues) and pixels._adds_blank_image
 
     def batch(self, batch: _native.Batch) -> dict[str, Any]:
         values = self.values(batch)
@@ -67,8 +69,10 @@ class Columns:
             values[name] = False
         for alias, name in self._aliases.items():
             values[alias] = values[name]
-        if self._blank_image_of and not len(values["pixel_values"]):
-            add_blank_image(values, self._blank_image_of, self.wrap)
+        if self._vision and self._adds_blank_image and not len(values["pixel_values"]):
+            add_blank_image(values, self._vision, self.wrap)
+        if self._vision and self._vision.model_type == "gemma3":
+            values["position_ids"] = self.wrap(positions_along_rows(values["position_ids"]))
         values["__key__"] = batch.keys
         values["__index__"] = self.wrap(batch.indices())
         values["__pad__"] = self.wrap(batch.pad())

@@ -57,11 +57,14 @@ def documents(batch: Any, rows: int, vision: VisionConfig | None, tokenizer: Any
     ids = as_array(batch[name])
     is_learnt = as_array(batch["labels"]) != _IGNORED if "labels" in batch else np.zeros(ids.shape, bool)
     positions = as_array(batch.get("position_ids", np.indices(ids.shape)[1])).reshape(-1, *ids.shape)[0]
+    is_first = positions == 0
+    if "cu_seq_lens_q" in batch:
+        is_first = np.isin(np.arange(ids.size), as_array(batch["cu_seq_lens_q"])).reshape(ids.shape)
     has_images = vision is not None and "pixel_values" in batch
     pictures = _pictures(batch, vision) if vision and has_images else iter(())
     image_token = vision.image_token_id if vision and has_images else None
     for row in range(min(rows, len(ids))):
-        for start, end in itertools.pairwise([*np.flatnonzero(positions[row] == 0), ids.shape[1]]):
+        for start, end in itertools.pairwise([*np.flatnonzero(is_first[row]), ids.shape[1]]):
             own, flags = ids[row, start:end].tolist(), is_learnt[row, start:end].tolist()
             document = Document(f"row {row}, tokens {start} to {end}: {sum(flags)} learnt", [], [])
             if len(set(own)) == 1 and not any(flags) and own[0] != image_token:

@@ -147,6 +147,7 @@ pub fn compile(source: &str) -> Result<(Environment<'static>, bool), Error> {
     environment.set_auto_escape_callback(|_| AutoEscape::None);
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     environment.set_fuel(Some(FUEL));
+    environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_filter("tojson", to_json);
     environment.add_filter("generation", |text: &str| format!("{BLOCK_START}{text}{BLOCK_END}"));
     environment.add_function("raise_exception", |message: String| Err::<Value, _>(failure(message)));

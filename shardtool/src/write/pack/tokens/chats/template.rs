@@ -199,6 +199,15 @@ impl Template {
         }
         chat.messages.iter_mut().try_for_each(|message| self.adapt(&mut message["content"]))?;
         let mut rendered = without_marks(&self.run(&chat.messages, &chat.arguments, false)?);
+        let calls = chat.messages.iter().filter_map(|message| message["tool_calls"].as_array()).flatten();
+        let mut names = calls.filter_map(|call| call.get("function").unwrap_or(call)["name"].as_str());
+        if let Some(name) = names.find(|name| !rendered.text.contains(name)) {
+            let name = excerpt(name);
+            return Err(error!(
+                Data,
+                "the chat template leaves out its call of {name}; give --chat-template one that writes tool calls"
+            ));
+        }
         let answers: Vec<usize> =
             (0..chat.messages.len()).filter(|&turn| is_answer(&chat.messages[turn])).collect();
         let has_weight = |turn: usize| chat.messages[turn]["weight"].as_f64() != Some(0.0);

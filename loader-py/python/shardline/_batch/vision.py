@@ -1,4 +1,4 @@
-"""Makes sure that every batch runs the model's vision tower, since ranks wait for each other there."""
+"""The last steps that make a batch of chats with images fit its model."""
 
 from collections.abc import Callable
 from typing import Any
@@ -24,7 +24,10 @@ def _room(labels: Any, positions: Any, tokens: int) -> tuple[int, int] | None:
 
 
 def add_blank_image(batch: dict[str, Any], vision: VisionConfig, wrap: Callable[[Any], Any]) -> None:
-    """Adds an image as a document with no labels. If no padding has room for it, the rows are lengthened."""
+    """Adds an image as a document with no labels, since ranks wait for each other in the vision tower.
+
+    If no padding has room for it, the rows are lengthened.
+    """
     tokens, types = vision.tokens_per_image or 1, token_types_name(vision)
     names = ["input_ids", "labels", "position_ids", *filter(None, [types])]
     arrays = {name: np.asarray(batch[name]) for name in names}
@@ -54,3 +57,18 @@ def add_blank_image(batch: dict[str, Any], vision: VisionConfig, wrap: Callable[
     )
     if not vision.size:
         batch[GRIDS] = wrap(np.array([[1, vision.merge_size, vision.merge_size]], np.int64))
+
+
+def positions_along_rows(position_ids: Any) -> Any:
+    """Returns positions that count along each row, and still show transformers where each document ends.
+
+    In Gemma 3's sliding layers, transformers looks up by position which tokens belong to one image. Positions
+    that start again would give every chat the images of the row's first. Rotary embeddings depend only on
+    distances, so counting on changes nothing else. A document's last token breaks the count, which is
+    harmless, because nothing attends to it and its output has no label.
+    """
+    is_last = np.roll(np.asarray(position_ids) == 0, -1, axis=1)
+    positions = np.where(is_last, 0, np.arange(is_last.shape[1]))
+    # A first document of one token would not break the count with a 0.
+    positions[:, 0] = is_last[:, 0]
+    return positions
