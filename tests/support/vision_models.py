@@ -137,15 +137,23 @@ def saved(family, folder):
     return model, processor
 
 
-def chats(count, image_counts=(0, 1, 1, 2)):
-    """Returns chats in OpenAI's form, each with its images as PNGs."""
+def _size(rng, vision):
+    if vision is None:
+        return rng.randint(20, 200), rng.randint(20, 200)
+    if vision.size:
+        return 32 + (rng.randint(0, 20) if vision.shorter_side else 0), 32
+    return tuple(vision.patch_size * vision.merge_size * rng.randint(2, 4) for _ in "xy")
+
+
+def chats(count, image_counts=(0, 1, 1, 2), unresized_by=None):
+    """Returns chats in OpenAI's form with PNGs, which a model need not resize if its configuration is given."""
     rng, words, rows = random.Random(0), " ".join(corpus.texts(20)).split(), []
 
     def text():
         return [{"type": "text", "text": " ".join(rng.choices(words, k=rng.randint(1, 3)))}]
 
     for number in range(count):
-        sizes = [(rng.randint(20, 200), rng.randint(20, 200)) for _ in range(rng.choice(image_counts))]
+        sizes = [_size(rng, unresized_by) for _ in range(rng.choice(image_counts))]
         messages = [
             {"role": "user", "content": [{"type": "image"}] * len(sizes) + text()},
             {"role": "assistant", "content": [{"type": "text", "text": f"number {number}"}]},

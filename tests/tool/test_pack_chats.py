@@ -140,6 +140,7 @@ def test_every_form_of_a_chat_gives_the_same_tokens(tmp_path, file):
     turns = [("human", "Rain?"), ("function_call", json.dumps(CALL)), ("observation", "dry"), ("gpt", "No.")]
     for chat, tools in [
         ([WITH_TOOLS[0], called, *WITH_TOOLS[2:]], TOOLS),
+        ([WITH_TOOLS[0], {"role": "assistant", "function_call": as_text}, *WITH_TOOLS[2:]], TOOLS),
         (json.dumps(WITH_TOOLS), json.dumps(TOOLS)),
         ([{"from": who, "value": text} for who, text in turns], json.dumps([FUNCTION])),
     ]:
@@ -184,6 +185,17 @@ def test_images_come_from_columns_paths_and_urls(tmp_path, qwen):
     ]:
         pack(tmp_path, [row], *flags, model=qwen)
         assert stored(tmp_path) == [first]
+    by_path = [{"bytes": None, "path": paths[0]}, {"bytes": TWO, "path": "elsewhere.png"}]
+    pack(tmp_path, [{"messages": about(image, image), "images": by_path}], model=qwen, file="a.parquet")
+    assert stored(tmp_path) == [first]
+
+
+def test_a_message_that_the_template_leaves_out_is_a_bad_record(tmp_path):
+    saved(tmp_path, "qwen2_5")
+    refused = pack(
+        tmp_path, [{"messages": [{"role": "developer", "content": "Be brief."}, *PLAIN[0]]}], status=None
+    )
+    assert "leaves out the text of message 1, whose role is developer" in refused.stderr
 
 
 @pytest.mark.parametrize(
@@ -199,7 +211,9 @@ def test_images_come_from_columns_paths_and_urls(tmp_path, qwen):
         ({"messages": about({"type": "image"}), "image": "chats.jsonl"}, "image 1 is damaged"),
         ({"messages": about({"type": "image", "url": "https://example.invalid/a.jpg"})}, "download it"),
         ({"messages": about({"type": "video", "video": "a.mp4"})}, "neither text nor an image"),
-        ({"messages": WITH_TOOLS}, 'leaves out its call of "weather"'),
+        ({"messages": WITH_TOOLS, "system": "Use weather."}, "leaves out the tool calls of message 3"),
+        ({"messages": [PLAIN[0][0], {"role": "assistant", "text": "Hi"}]}, "has no content"),
+        ({"messages": about({"type": "text", "text": "<image>"})}, "0 images, but its messages have 1"),
         ({"messages": PLAIN[0][:1]}, "nothing to learn"),
         ({"messages": [{"role": "narrator", "content": "a"}, *PLAIN[0]]}, 'the role "narrator"'),
         ({"messages": [3]}, "is not a message"),

@@ -77,9 +77,17 @@ def test_preferences(tmp_path, llama):
 @pytest.mark.parametrize("setting", ["packing", "assistant_only_loss"])
 def test_settings_of_trl_that_would_do_nothing_are_refused(tmp_path, llama, setting):
     rows = sl.Packed(write_samples(tmp_path / "s", [{"tokens.npy": np.array(ids(0, 9))}]), 16)
+
+    class Theirs(trl.SFTTrainer):
+        def __init__(self, model, **options):
+            super().__init__(model, **options)
+
+    class Mine(shardline.transformers.TrainerMixin, Theirs):
+        pass
+
     with pytest.raises(ValueError, match=f"{setting}=True would do nothing"):
         config = trl.SFTConfig(tmp_path, **PLAIN, **{setting: True})
-        shardline.trl.SFTTrainer(llama, config, train_dataset=sl.Loader(rows, 1, fields=sl.causal_lm()))
+        Mine(llama, args=config, train_dataset=sl.Loader(rows, 1, fields=sl.causal_lm()))
 
 
 def test_sequence_to_sequence(tmp_path):

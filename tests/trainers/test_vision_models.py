@@ -1,29 +1,41 @@
 """Packed chats give the loss and the gradients that transformers' own processor gives for one chat at a time."""
 
+import copy
 import re
 
 import pytest
 import torch
 import trl
+from transformers import modeling_flash_attention_utils as flash
 
 import shardline as sl
 import shardline.trl
 import vision_models
 from helpers import ROOT
 from launching import assert_same_weights, run, start
-from tiny_models import gradients
+from tiny_models import flash_attn_func, flash_attn_varlen_func, gradients
 from vision_models import FAMILIES, chats, pack, processed
 
 LENGTH = 240
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
-def family(request, tmp_path_factory):
+def saved(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
-    model, processor = vision_models.saved(request.param, folder)
-    rows = chats(9)
-    data = sl.Dataset(pack(rows, folder, folder / "shards"))
-    return model, [processed(processor, it) for it in rows], data, sl.VisionConfig.from_pretrained(folder)
+    return *vision_models.saved(request.param, folder), folder, sl.VisionConfig.from_pretrained(folder)
+
+
+@pytest.fixture(scope="module")
+def family(saved):
+    """These images need no resizing, which rounds some levels differently, so results must agree closely."""
+    model, processor, folder, vision = saved
+    rows = chats(9, unresized_by=vision)
+    return (
+        model,
+        [processed(processor, it) for it in rows],
+        sl.Dataset(pack(rows, folder, folder / "s")),
+        vision,
+    )
 
 
 def apart(model, chats):
@@ -34,19 +46,19 @@ def apart(model, chats):
 
 
 def assert_alike(model, found, expected):
-    """Resizing rounds a few levels differently, which moves the gradients a little."""
-    assert found.item() == pytest.approx(expected.item(), rel=3e-4)
+    assert found.item() == pytest.approx(expected.item(), rel=1e-5)
     found, expected = gradients(model, found), gradients(model, expected)
     largest = max(it.abs().max() for it in expected.values())
     torch.testing.assert_close(
-        {name: found[name] for name in expected}, expected, atol=5e-3 * largest, rtol=0
+        {name: found[name] for name in expected}, expected, atol=1e-4 * largest, rtol=0
     )
     return found
 
 
-def test_each_chat_has_the_inputs_of_transformers_processor(family):
-    model, expected, data, vision = family
-    for number, inputs in enumerate(expected):
+def test_each_chat_has_the_inputs_of_transformers_processor(saved):
+    model, processor, folder, vision = saved
+    data = sl.Dataset(pack(chats(9), folder, folder / "resized"))
+    for number, inputs in enumerate(processed(processor, it) for it in chats(9)):
         rows = sl.Packed(data.subset([number]), LENGTH, vision=vision)
         batch = sl.Loader(rows, 1, fields=sl.vision_lm(flat=True, blank_image=False)).peek()
         for name in inputs.keys() - {"attention_mask", "pixel_values"}:
@@ -75,16 +87,17 @@ def test_loss_and_gradients_are_those_of_single_chats(family, flat, attention):
     assert any(it.any() for name, it in found.items() if "vis" in name)
 
 
-def test_no_chat_of_a_row_affects_another(family):
-    """Both sides have our pixels, so they must agree up to rounding."""
-    model, _, data, vision = family
-
-    def logits(chats):
-        batch = sl.Loader(sl.Packed(chats, 4000, vision=vision), 1, fields=sl.vision_lm()).peek()
-        return model(**batch).logits[:, :-1][batch["labels"][:, 1:] != -100]
-
-    alone = torch.cat([logits(data.subset([number])) for number in range(len(data))])
-    torch.testing.assert_close(logits(data), alone, atol=2e-4, rtol=0)
+@pytest.mark.parametrize("saved", FAMILIES[:-1], indirect=True)
+def test_the_loss_is_the_same_under_flash_attention(family, monkeypatch):
+    """This runs transformers' own code over stand-ins for the kernels. Gemma 3 refuses flash attention."""
+    model, expected, data, vision = family
+    kernels = flash_attn_func, flash_attn_varlen_func, None, flash._pad_input, flash._unpad_input
+    monkeypatch.setattr(flash, "_lazy_imports", lambda *_, **__: kernels)
+    monkeypatch.setattr(flash, "_loaded_implementation", None)
+    wanted, under_flash = apart(model, expected).item(), copy.deepcopy(model)
+    under_flash.config._attn_implementation = "flash_attention_2"
+    batch = sl.Loader(sl.Packed(data, LENGTH, vision=vision), 9, fields=sl.vision_lm()).peek()
+    assert under_flash(**batch).loss.item() == pytest.approx(wanted, rel=1e-5)
 
 
 @pytest.mark.parametrize("flat", [False, True])
@@ -98,8 +111,8 @@ def test_a_batch_without_images_reaches_every_weight_and_keeps_its_loss(family, 
     assert found.keys() == gradients(model, apart(model, expected)).keys()
 
 
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "llava"], indirect=True)
-def test_trls_trainer_takes_packed_chats(family, tmp_path):
+@pytest.mark.parametrize("saved", ["qwen2_5_vl", "llava"], indirect=True)
+def test_trls_trainer_takes_packed_chats(saved, family, tmp_path):
     model, expected, data, vision = family
     loader = sl.Loader(sl.Packed(data, LENGTH, vision=vision), 9, fields=sl.vision_lm())
     options = {
@@ -110,12 +123,12 @@ def test_trls_trainer_takes_packed_chats(family, tmp_path):
         "assistant_only_loss": True,
     }
     trainer = shardline.trl.SFTTrainer(
-        str(data._recipe.opening.sources[0].removesuffix("/shards")),
+        str(saved[2]),
         trl.SFTConfig(tmp_path, report_to=[], **options),
         train_dataset=loader,
         eval_dataset=loader,
     )
-    loss = pytest.approx(apart(model, expected).item(), rel=3e-4)
+    loss = pytest.approx(apart(model, expected).item(), rel=1e-5)
     assert trainer.train().training_loss == loss and trainer.evaluate()["eval_loss"] == loss
 
 

@@ -175,7 +175,7 @@ impl Packer<'_> {
         let mut images = dataset.all_extensions().ok_or_else(|| {
             error!(
                 Data,
-                "the chats have too many kinds of member to list; leave out those with the most images"
+                "the chats have too many kinds of member to list; pack them again without those that have hundreds of images"
             )
         })?;
         images.retain(|it| image_number(it).is_some());

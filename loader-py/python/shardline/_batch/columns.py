@@ -57,9 +57,7 @@ class Columns:
         self.has_sources = context.data.is_blend
         self.wrap = wrapper(context.as_tensors)
         pixels = fields.get("pixel_values")
-        is_for_a_model = (
-            isinstance(pixels, PixelValues) and {"input_ids", "labels", "position_ids"} <= fields.keys()
-        )
+        is_for_a_model = isinstance(pixels, PixelValues) and {"input_ids", "position_ids"} <= fields.keys()
         self._vision = vision_of(context.data) if is_for_a_model else None
         self._adds_blank_image = isinstance(pixels, PixelValues) and pixels._adds_blank_image
 
@@ -70,7 +68,7 @@ class Columns:
         for alias, name in self._aliases.items():
             values[alias] = values[name]
         if self._vision and self._adds_blank_image and not len(values["pixel_values"]):
-            add_blank_image(values, self._vision, self.wrap)
+            add_blank_image(values, self.context.fields, self._vision, self.wrap)
         if self._vision and self._vision.model_type == "gemma3":
             values["position_ids"] = self.wrap(positions_along_rows(values["position_ids"]))
         values["__key__"] = batch.keys

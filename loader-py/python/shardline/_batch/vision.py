@@ -1,10 +1,11 @@
 """The last steps that make a batch of chats with images fit its model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
+from .._fields import Field, Labels, Tokens
 from .._fields.vision import GRIDS, token_types_name
 from .._vision import VisionConfig
 from .packing import packing_inputs
@@ -23,22 +24,26 @@ def _room(labels: Any, positions: Any, tokens: int) -> tuple[int, int] | None:
     return None
 
 
-def add_blank_image(batch: dict[str, Any], vision: VisionConfig, wrap: Callable[[Any], Any]) -> None:
+def add_blank_image(
+    batch: dict[str, Any], fields: Mapping[str, Field], vision: VisionConfig, wrap: Callable[[Any], Any]
+) -> None:
     """Adds an image as a document with no labels, since ranks wait for each other in the vision tower.
 
     If no padding has room for it, the rows are lengthened.
     """
     tokens, types = vision.tokens_per_image or 1, token_types_name(vision)
-    names = ["input_ids", "labels", "position_ids", *filter(None, [types])]
+    fillers: dict[str, Any] = {name: 0 for name, it in fields.items() if isinstance(it, Tokens)}
+    fillers |= {name: _IGNORED for name, it in fields.items() if isinstance(it, Labels)}
+    names = [*fillers, "position_ids", *filter(None, [types])]
     arrays = {name: np.asarray(batch[name]) for name in names}
 
     def text_positions() -> Any:
         return arrays["position_ids"] if vision.size else arrays["position_ids"][0]
 
-    place = _room(arrays["labels"], text_positions(), tokens)
+    place = _room(arrays["labels"], text_positions(), tokens) if "labels" in arrays else None
     if place is None:
-        place, added = (0, arrays["labels"].shape[1]), -(-tokens // _GROWTH_STEP) * _GROWTH_STEP
-        fillers = {"labels": _IGNORED, "position_ids": np.arange(added)}
+        place, added = (0, arrays["input_ids"].shape[1]), -(-tokens // _GROWTH_STEP) * _GROWTH_STEP
+        fillers["position_ids"] = np.arange(added)
         for name, array in arrays.items():
             more = np.broadcast_to(fillers.get(name, 0), (*array.shape[:-1], added))
             arrays[name] = np.concatenate([array, more], -1, dtype=array.dtype)

@@ -1,15 +1,17 @@
 """The fields of rows that `Packed` has made with `vision=`."""
 
+import copy
 from typing import Any, Literal
 
 import numpy as np
 
 from .. import _checks as checks
+from .. import _native
 from .._vision import VisionConfig, vision_of
 from .declaration import Context, Declaration, Output
 from .field import Field, dtype_name
 from .framing import geometry
-from .tokens import Positions, TokenField, causal_lm
+from .tokens import PackingInput, Positions, TokenField, causal_lm
 
 GRIDS = "image_grid_thw"
 
@@ -78,6 +80,26 @@ class PixelValues(TokenField):
         return {column: self._column(codec, Output(joining="none")) for column, codec in codecs.items()}
 
 
+def fitted_to_family(fields: dict[str, Field], data: _native.Data, batch_size: int) -> dict[str, Field]:
+    """Returns the fields of `vision_lm()` as the model's family needs them.
+
+    LLaVA hands `cu_seq_lens_q` and its like to its vision tower too, where flash attention would apply them to
+    the patches. Without them, transformers keeps chats apart under flash attention only in a batch of one row.
+    """
+    vision = vision_of(data)
+    if not (vision and vision.model_type == "llava" and isinstance(fields.get("pixel_values"), PixelValues)):
+        return fields
+    kept = {
+        name: copy.copy(it)
+        for name, it in fields.items()
+        if not isinstance(it, PackingInput) or it._is_constant
+    }
+    for field in kept.values():
+        if isinstance(field, TokenField) and batch_size > 1:
+            field._is_flat = True
+    return kept
+
+
 def vision_lm(
     mask: str | Literal[False] | None = None,
     flat: bool = False,
@@ -90,6 +112,7 @@ def vision_lm(
 
     They are those of `causal_lm()` and `pixel_values`. The Qwen families also get `image_grid_thw` and
     `mm_token_type_ids`, and `position_ids` of the shape `[4, B, length]`. Gemma 3 gets `token_type_ids`.
+    LLaVA gets only `use_cache` of the arguments that keep chats apart, and a batch of several rows is flat.
 
     Args:
         mask: As for `Labels`. By default only the assistant's tokens are learnt.

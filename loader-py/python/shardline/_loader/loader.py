@@ -14,6 +14,7 @@ from .._buckets import Buckets
 from .._dataset import Dataset, Source, as_readable
 from .._fields import Field, Tokens
 from .._fields.declaration import Context
+from .._fields.vision import fitted_to_family
 from .._log import log
 from .._ranks import Split, find_split, refuse_dataloader_worker
 from .._rows import Readable
@@ -150,6 +151,7 @@ class Loader(checks.FixedArguments):
         self._arguments["fields"] = self._fields
         if self._fields is not None:
             self._fields = with_columns_found(self._fields, self._dataset._data.layouts())
+            self._fields = fitted_to_family(self._fields, self._dataset._data, batch_size)
         elif self._dataset._data.token_row:
             self._fields = {"tokens": Tokens()}
         check_fields_suit(self._fields or {}, self._dataset)

@@ -49,9 +49,10 @@ class TrainerMixin(_Base):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         call = inspect.signature(super().__init__).bind(*arguments, **options)
-        given = call.arguments
+        # A subclass may take most of its arguments as **kwargs.
+        given = {**call.arguments, **options}
         if trl.is_trl(self) and isinstance(loader := given.get("train_dataset"), Loader):
-            self._begin_trl(call, loader)
+            self._begin_trl(loader, given.get("args"), arguments, options)
         else:
             _refuse_dataset(given.get("train_dataset"))
             super().__init__(*arguments, **options)
@@ -66,15 +67,21 @@ class TrainerMixin(_Base):
             if isinstance(data, Loader):
                 self._refuse_unfit(data)
 
-    def _begin_trl(self, call: inspect.BoundArguments, loader: Loader) -> None:
+    def _begin_trl(
+        self, loader: Loader, config: Any, arguments: tuple[Any, ...], options: dict[str, Any]
+    ) -> None:
         """Makes one of TRL's trainers, which insists on a `datasets.Dataset` while it is made."""
-        config = call.arguments.get("args")
         trl.refuse_unused_settings(config, loader)
-        call.arguments["train_dataset"] = self._stand_in = trl.stand_in()
+        self._stand_in = trl.stand_in()
+        if "train_dataset" in options:
+            options = {**options, "train_dataset": self._stand_in}
+        else:
+            place = next(at for at, it in enumerate(arguments) if it is loader)
+            arguments = (*arguments[:place], self._stand_in, *arguments[place + 1 :])
         # The loader's mask does what this setting asks for, and TRL would look for messages in the stand-in.
         has_setting = getattr(config, "assistant_only_loss", False)
         with _replaced(config, assistant_only_loss=False) if has_setting else contextlib.nullcontext():
-            super().__init__(*call.args, **call.kwargs)
+            super().__init__(*arguments, **options)
         self.train_dataset = loader
 
     def _prepare_dataset(self, dataset: Any, *arguments: Any, **options: Any) -> Any:

@@ -281,7 +281,8 @@ pub(crate) fn read_cells(
     for_each_row(ParquetFile::Local(file), &mut |number, row, schema| {
         take(
             number,
-            cells(&row, schema, &Places::new()).map_err(|error| error.at(format_args!("row {number}")))?,
+            cells(&row, schema, &Places::new(), false)
+                .map_err(|error| error.at(format_args!("row {number}")))?,
         )
     })?;
     Ok(())

@@ -67,7 +67,13 @@ fn extension_of(path: &str) -> Option<String> {
 }
 
 /// Gives the bytes inside lists and groups columns of their own.
-fn flatten(column: String, value: Typed<'_>, places: &Places, cells: &mut Vec<(String, Cell)>) -> Result<()> {
+fn flatten(
+    column: String,
+    value: Typed<'_>,
+    places: &Places,
+    takes_paths: bool,
+    cells: &mut Vec<(String, Cell)>,
+) -> Result<()> {
     let blob = |bytes: &[u8], extension| {
         let found = places.iter().find(|(address, _)| *address == bytes.as_ptr().addr() && !bytes.is_empty());
         Cell::Blob(
@@ -83,6 +89,9 @@ fn flatten(column: String, value: Typed<'_>, places: &Places, cells: &mut Vec<(S
             cells.extend(path.map(|path| (format!("{column}_path"), Cell::Value(path.into()))));
             cells.push((column, blob(bytes.data(), extension)));
         }
+        (_, Some((Field::Null, Field::Str(path)))) if takes_paths => {
+            cells.push((column, Cell::Value(path.as_str().into())))
+        }
         (_, Some((Field::Null, Field::Str(path)))) => {
             return Err(error!(
                 Data,
@@ -97,12 +106,12 @@ fn flatten(column: String, value: Typed<'_>, places: &Places, cells: &mut Vec<(S
         (Field::Bytes(bytes), _) => cells.push((column, blob(bytes.data(), None))),
         (Field::Group(group), _) => {
             for (name, member) in columns(group, value.declared) {
-                flatten(format!("{column}_{name}"), member, places, cells)?;
+                flatten(format!("{column}_{name}"), member, places, takes_paths, cells)?;
             }
         }
         _ => {
             for (position, element) in value.elements().enumerate() {
-                flatten(format!("{column}_{position}"), element, places, cells)?;
+                flatten(format!("{column}_{position}"), element, places, takes_paths, cells)?;
             }
         }
     }
@@ -110,9 +119,16 @@ fn flatten(column: String, value: Typed<'_>, places: &Places, cells: &mut Vec<(S
 }
 
 /// Returns the cells of a row. `places` says where its large values are, if they stay in their file.
-pub(crate) fn cells(row: &Row, schema: &Type, places: &Places) -> Result<Vec<(String, Cell)>> {
+///
+/// An image that has a path and no bytes is refused, unless the caller `takes_paths` and reads those itself.
+pub(crate) fn cells(
+    row: &Row,
+    schema: &Type,
+    places: &Places,
+    takes_paths: bool,
+) -> Result<Vec<(String, Cell)>> {
     let mut cells = Vec::new();
     columns(row, schema)
-        .try_for_each(|(column, value)| flatten(column.clone(), value, places, &mut cells))?;
+        .try_for_each(|(column, value)| flatten(column.clone(), value, places, takes_paths, &mut cells))?;
     Ok(cells)
 }

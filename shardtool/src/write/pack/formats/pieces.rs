@@ -170,10 +170,15 @@ impl Content {
 
     /// Parses the row's cells. An error means that this row alone is bad.
     pub(crate) fn cells(self, file: &SourceFile) -> Result<Vec<(String, Cell)>> {
+        self.cells_or_paths(file, false)
+    }
+
+    /// With `takes_paths`, an image that Parquet holds only by its path becomes that path.
+    pub(crate) fn cells_or_paths(self, file: &SourceFile, takes_paths: bool) -> Result<Vec<(String, Cell)>> {
         match (self, &file.kind) {
             (Self::Line(line), _) => jsonl::cells(&line),
             (Self::Parquet(row, schema, places), _) => {
-                let mut cells = parquet_cells::cells(&row, &schema, &places)?;
+                let mut cells = parquet_cells::cells(&row, &schema, &places, takes_paths)?;
                 let lacking: Vec<_> =
                     file.partitions().filter(|(name, _)| cells.iter().all(|it| it.0 != *name)).collect();
                 cells.extend(lacking.into_iter().map(|(name, value)| (name, Cell::Value(value))));

@@ -29,7 +29,7 @@ pub fn first_rows_with_files<'a>(
         let file = &sources.files[piece.file];
         let mut reader = file.open(piece, columns, scratch)?;
         let first = std::iter::from_fn(|| reader.next_row().ok().flatten()).take(PREVIEW_ROWS);
-        rows.extend(first.filter_map(|row| Some((file, row.content.cells(file).ok()?))));
+        rows.extend(first.filter_map(|row| Some((file, row.content.cells_or_paths(file, true).ok()?))));
     }
     Ok(rows)
 }

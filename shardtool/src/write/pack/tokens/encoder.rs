@@ -144,7 +144,10 @@ impl<'a> Encoder<'a> {
             Content::Tokens(run) => {
                 self.convert_run(&run, file).map_err(|it| Error::new(Kind::Data, it.to_string()))
             }
-            row => row.cells(file).and_then(|cells| self.convert_row(cells, file)).map_err(bad_record),
+            row => row
+                .cells_or_paths(file, self.chats.is_some())
+                .and_then(|cells| self.convert_row(cells, file))
+                .map_err(bad_record),
         }
     }
 }

@@ -59,8 +59,19 @@ fn from_share_gpt(mut turn: Map<String, Value>) -> Result<Map<String, Value>> {
             "a message has neither a role nor a from; give each message a role and a content"
         ));
     };
-    let mut content =
-        turn.shift_remove("content").or_else(|| turn.shift_remove("value")).unwrap_or("".into());
+    // OpenAI's older form has one call in place of a list.
+    if let Some(call) = turn.shift_remove("function_call") {
+        turn.insert("tool_calls".into(), json!([{"type": "function", "function": parsed(call)}]));
+    }
+    let has_calls = turn.get("tool_calls").is_some_and(|calls| *calls != json!([]));
+    let content = turn.shift_remove("content").or_else(|| turn.shift_remove("value"));
+    let mut content = content.or(has_calls.then(|| "".into())).ok_or_else(|| {
+        error!(
+            Data,
+            "a message of {} has no content; give it one, as text or a list of parts",
+            excerpt(&speaker)
+        )
+    })?;
     let role = match speaker.to_lowercase().as_str() {
         "human" | "user" => "user",
         "gpt" | "chatgpt" | "bot" | "model" | "assistant" => "assistant",
@@ -129,18 +140,27 @@ fn split_at_tags(text: &str) -> Vec<Value> {
 }
 
 impl Chat {
-    /// Gives one part of a message's content its usual form, and notes where its image is.
-    fn part(&mut self, part: Value) -> Result<Value> {
+    /// Gives a text's tags an image each. The result is `None` if it has no tags.
+    fn tagged(&mut self, text: &str, has_tags: bool) -> Option<Vec<Value>> {
+        let tags = text.matches(IMAGE_TAG).count();
+        (has_tags && tags > 0).then(|| {
+            self.images.extend(vec![None; tags]);
+            split_at_tags(text)
+        })
+    }
+
+    /// Gives one part of a message's content its usual form, and notes where its images are.
+    fn parts_of(&mut self, part: Value, has_tags: bool) -> Result<Vec<Value>> {
         let part = Value::Object(object(part, "a part such as {\"type\": \"text\", \"text\": ...}")?);
         let source = ["image", "image_url", "url", "path"].iter().find_map(|key| part.get(key));
         match (part["type"].as_str(), source, &part["text"]) {
             (Some("image" | "image_url" | "input_image"), ..) | (None, Some(_), _) => {
                 let named = source.and_then(|it| it.as_str().or(it["url"].as_str()).or(it["path"].as_str()));
                 self.images.push(named.map(String::from));
-                Ok(json!({"type": "image"}))
+                Ok(vec![json!({"type": "image"})])
             }
             (Some("text" | "input_text" | "output_text") | None, _, Value::String(text)) => {
-                Ok(json!({"type": "text", "text": text}))
+                Ok(self.tagged(text, has_tags).unwrap_or_else(|| vec![json!({"type": "text", "text": text})]))
             }
             _ => Err(error!(
                 Data,
@@ -163,11 +183,11 @@ impl Chat {
         }
         let is_tool = message["role"] == "tool";
         message["content"] = match message["content"].take() {
-            Value::String(text) if has_tags && text.contains(IMAGE_TAG) => {
-                split_at_tags(&text).into_iter().map(|part| self.part(part)).collect::<Result<_>>()?
+            Value::String(text) => self.tagged(&text, has_tags).map_or(text.into(), Value::Array),
+            Value::Array(parts) => {
+                let parts = parts.into_iter().map(|part| self.parts_of(part, has_tags));
+                parts.collect::<Result<Vec<_>>>()?.concat().into()
             }
-            Value::Array(parts) => parts.into_iter().map(|part| self.part(part)).collect::<Result<_>>()?,
-            text @ Value::String(_) => text,
             result if is_tool => result,
             other => {
                 return Err(error!(Data, "the content {} is not text; fix it", excerpt(&other.to_string())));

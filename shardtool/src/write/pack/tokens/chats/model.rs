@@ -64,7 +64,11 @@ impl ChatModel {
                 config.get(&format!("{name}_token_id")).or(config.get(&format!("{name}_token_index")));
             u32::try_from(value?.as_u64()?).ok()
         };
-        let image_token = id("image").or_else(|| tokenizer.id_of(&settings.token("image_token")?));
+        let image_token = id("image").or_else(|| {
+            // A model for text may share its tokenizer with one that takes images.
+            let may_take_images = config.is_empty() || config.contains_key("vision_config");
+            tokenizer.id_of(&settings.token("image_token").filter(|_| may_take_images)?)
+        });
         let gemma_text = || {
             let [start, image, end] = [id("boi")?, image_token?, id("eoi")?].map(|id| tokenizer.token_of(id));
             Some((start.clone()?, format!("\n\n{}{}{}\n\n", start?, image?, end?)))

@@ -188,6 +188,33 @@ impl Template {
         Ok(start..end + common_prefix(spaces, &whole[end..]))
     }
 
+    /// Refuses a chat that has the same text without a tool call, or with other words in a message of a rare role. Many
+    /// templates pass over what they do not know.
+    fn check_nothing_is_lost(&self, chat: &Chat, whole: &str) -> Result<()> {
+        for (turn, message) in chat.messages.iter().enumerate() {
+            let (mut changed, role) = (message.clone(), message["role"].as_str().unwrap_or_default());
+            let lost = if changed.as_object_mut().and_then(|it| it.shift_remove("tool_calls")).is_some() {
+                "the tool calls"
+            } else if let Some(text) =
+                first_text(&mut changed).filter(|it| !it.is_empty() && !["user", "assistant"].contains(&role))
+            {
+                text.insert(0, MARK);
+                "the text"
+            } else {
+                continue;
+            };
+            let messages = [&chat.messages[..turn], &[changed], &chat.messages[turn + 1..]].concat();
+            ensure!(
+                !self.run(&messages, &chat.arguments, false).is_ok_and(|it| without_marks(&it).text == whole),
+                Data,
+                "the chat template leaves out {lost} of message {}, whose role is {role}; change the chat, or give \
+                 another template with --chat-template",
+                turn + 1
+            );
+        }
+        Ok(())
+    }
+
     pub fn render(&self, mut chat: Chat) -> Result<Rendered> {
         let holds_marks = |message: &&Value| message.to_string().contains([BLOCK_START, BLOCK_END, MARK]);
         if let Some(message) = chat.messages.iter().find(holds_marks) {
@@ -199,15 +226,7 @@ impl Template {
         }
         chat.messages.iter_mut().try_for_each(|message| self.adapt(&mut message["content"]))?;
         let mut rendered = without_marks(&self.run(&chat.messages, &chat.arguments, false)?);
-        let calls = chat.messages.iter().filter_map(|message| message["tool_calls"].as_array()).flatten();
-        let mut names = calls.filter_map(|call| call.get("function").unwrap_or(call)["name"].as_str());
-        if let Some(name) = names.find(|name| !rendered.text.contains(name)) {
-            let name = excerpt(name);
-            return Err(error!(
-                Data,
-                "the chat template leaves out its call of {name}; give --chat-template one that writes tool calls"
-            ));
-        }
+        self.check_nothing_is_lost(&chat, &rendered.text)?;
         let answers: Vec<usize> =
             (0..chat.messages.len()).filter(|&turn| is_answer(&chat.messages[turn])).collect();
         let has_weight = |turn: usize| chat.messages[turn]["weight"].as_f64() != Some(0.0);
