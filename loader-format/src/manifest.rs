@@ -92,6 +92,9 @@ pub struct Tokenizer {
     /// The token that was appended to each document.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub end_token: Option<u32>,
+    /// The token that stands for each image of a chat.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub image_token: Option<u32>,
 }
 
 /// The columns of some shards.

@@ -185,6 +185,35 @@ def test_rows_of_tokens_blends_and_buckets_are_what_they_were(tmp_path):
     assert observed_rows_and_buckets(tmp_path) == json.loads((GOLDEN / "orders.json").read_text())
 
 
+def observed_chats(folder):
+    """The first token of each chat is its number. Its images follow from arithmetic alone."""
+    samples = []
+    for number in range(900):
+        sizes = [(5 + (number * 7 + at) % 60, 5 + number**2 % 45) for at in range(number % 3)]
+        tokens = np.array([10 + number, *[7] * len(sizes), *[8] * (number**2 % 11)], "<u2")
+        samples.append(
+            {"tokens.npy": tokens, **{f"{at}.png": np.zeros(it, "u1") for at, it in enumerate(sizes)}}
+        )
+    data, found = write_samples(folder, samples), {}
+    vision = sl.VisionConfig("qwen2_vl", 7, (0.5,) * 3, (0.5,) * 3, "bicubic", 7, 2, 2, 196, 1960)
+    for regroup in (0, 5):
+        loader = load(
+            sl.Packed(data, 24, vision=vision, too_long="drop", regroup=regroup),
+            8,
+            shuffle=True,
+            seed=7,
+            rank=1,
+            world_size=3,
+        )
+        batches = [it["tokens"].tolist() for it in itertools.islice(loader, 15)]
+        found[f"regroup {regroup}"] = {"batches": digest(batches), "state": loader.state_dict()}
+    return found
+
+
+def test_rows_of_chats_are_what_they_were(tmp_path):
+    assert observed_chats(tmp_path / "s") == json.loads((GOLDEN / "chats.json").read_text())
+
+
 def observed_draws(folder):
     """Places, and the mean levels of each quarter of a view, which any other draw would move."""
     y, x = np.mgrid[:24, :32]

@@ -140,6 +140,14 @@ def test_a_bad_image_costs_only_its_own_chat(tmp_path, vision, fault, workers):
     assert all(len(it["pixel_values"]) == 4 * (it["input_ids"] == IMAGE).sum() for it in batches)
 
 
+def test_the_limit_on_bad_samples_is_a_share_of_the_chats(tmp_path, vision):
+    chats = [chat(n, [(1, 1)]) | ({"0.png": b"?"} if n % 2 else {}) for n in range(8)]
+    rows = sl.Packed(write_samples(tmp_path / "s", chats), 64, vision=vision)
+    assert chats_in(read(rows, on_error="skip", max_skipped=0.5)) == [0, 2, 4, 6]
+    with pytest.raises(sl.DataError, match="3 of this rank's 8 samples"):
+        read(rows, on_error="skip", max_skipped=0.25)
+
+
 def test_workers_threads_and_flat_batches_give_the_same_rows(tmp_path, vision):
     rows = sl.Packed(write_samples(tmp_path / "s", mixed(40)), 64, vision=vision)
     plain = read(rows, 3, threads=1)
@@ -237,6 +245,8 @@ def test_a_preview_shows_the_text_what_is_learnt_and_the_images(tmp_path, family
     chats[0]["images"] = [encoded(two_colours)]
     data = vision_models.pack(chats, tmp_path / "model", tmp_path / "s")
     rows = sl.Packed(data, 400, vision=sl.VisionConfig.from_pretrained(tmp_path / "model"))
+    with pytest.raises(ValueError, match="that of vision= is 6; use one model for both"):
+        sl.Packed(data, 400, vision=config(tmp_path / "other", {**QWEN, "image_token_id": 6}))
     loader = sl.Loader(rows, 1, fields="auto")
     loader.preview(tmp_path / "row.png", tokenizer=processor)
     page = np.asarray(PIL.Image.open(tmp_path / "row.png"))

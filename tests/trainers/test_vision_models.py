@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+import transformers
 import trl
 from transformers import modeling_flash_attention_utils as flash
 
@@ -13,6 +14,7 @@ import shardline.trl
 import vision_models
 from helpers import ROOT
 from launching import assert_same_weights, run, start
+from shardline.transformers import Trainer
 from tiny_models import flash_attn_func, flash_attn_varlen_func, gradients
 from vision_models import FAMILIES, chats, pack, processed
 
@@ -130,6 +132,22 @@ def test_trls_trainer_takes_packed_chats(saved, family, tmp_path):
     )
     loss = pytest.approx(apart(model, expected).item(), rel=1e-5)
     assert trainer.train().training_loss == loss and trainer.evaluate()["eval_loss"] == loss
+
+
+@pytest.mark.parametrize("saved", ["qwen2_5_vl", "gemma3"], indirect=True)
+def test_a_trainer_resumes_with_the_weights_that_it_saved(saved, family, tmp_path):
+    _, _, data, vision = family
+
+    def trained(name, checkpoint=None):
+        model = transformers.AutoModelForImageTextToText.from_pretrained(saved[2])
+        loader = sl.Loader(sl.Packed(data, LENGTH, vision=vision), 1, fields=sl.vision_lm(), shuffle=True)
+        options = {"use_cpu": True, "max_steps": 4, "save_steps": 2, "learning_rate": 0.01}
+        Trainer(
+            model, transformers.TrainingArguments(tmp_path / name, **options), train_dataset=loader
+        ).train(checkpoint)
+        return model.state_dict()
+
+    torch.testing.assert_close(trained("whole"), trained("resumed", str(tmp_path / "whole/checkpoint-2")))
 
 
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])

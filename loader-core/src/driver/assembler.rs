@@ -216,7 +216,11 @@ impl Assembler {
             bad_chats.extend(faults.into_iter().filter(|_| !row.pad && !self.decoder.encodes()));
             Ok(added)
         });
-        added?.map_err(|error| error.at(self.pipeline.shard_of(row)))
+        added?.map_err(|error| match self.chats {
+            // A chat that is at fault has named its own shard.
+            Some(_) => error.at(format_args!("row {}", row.id.index)),
+            None => error.at(self.pipeline.shard_of(row)),
+        })
     }
 
     /// Adds a good row in place of the one at `position`. Returns its stored bytes too.

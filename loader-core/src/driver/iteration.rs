@@ -35,7 +35,10 @@ impl Iteration {
         start: Cursor,
         prefetcher: Option<Arc<Prefetcher>>,
     ) -> Self {
-        let rows = pipeline.order().iteration_rows();
+        let rows = pipeline
+            .order()
+            .iteration_rows()
+            .map(|rows| rows.saturating_mul(pipeline.data.skippable_parts()));
         let skips = SkipLimit::new(pipeline.settings().max_skipped, rows);
         let local = driver.local.get();
         Self { driver, local, pipeline, start, at: start, prefetcher, skips, is_over: false, handed: None }

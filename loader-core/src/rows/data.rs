@@ -57,13 +57,22 @@ impl Data {
         self.sources().iter().find_map(|rows| rows.vision().cloned())
     }
 
+    /// Returns about how many chats with images a row has in each source that has any, and the bytes of one.
+    fn chats(&self) -> impl Iterator<Item = (u64, u64)> {
+        self.sources().into_iter().filter(|rows| rows.vision().is_some()).map(|rows| {
+            let dataset = rows.dataset();
+            (dataset.samples().div_ceil(rows.count()).min(MOST_CHATS_ASSUMED), dataset.stored_size())
+        })
+    }
+
     /// Returns about how many bytes of images a row of chats has, in the source that has most.
     pub(crate) fn image_bytes(&self) -> u64 {
-        let of_row = |rows: &Arc<dyn Rows>| {
-            let samples = rows.dataset().samples().div_ceil(rows.count());
-            rows.vision().map(|_| samples.min(MOST_CHATS_ASSUMED) * rows.dataset().stored_size())
-        };
-        self.sources().iter().filter_map(of_row).max().unwrap_or(0)
+        self.chats().map(|(count, bytes)| count * bytes).max().unwrap_or(0)
+    }
+
+    /// Returns about how many parts of a row can be skipped one by one. Only chats with images can.
+    pub(crate) fn skippable_parts(&self) -> u64 {
+        self.chats().map(|(count, _)| count).max().unwrap_or(1)
     }
 
     /// Returns all the samples that its rows are made from, unless it is streamed.

@@ -57,6 +57,16 @@ impl VisionRows {
             "these samples hold several documents each, and no images; leave out vision=. A Blend can join such rows \
              with those that have images"
         );
+        for tokenizer in dataset.catalogs().into_iter().filter_map(|catalog| catalog.tokenizer.as_ref()) {
+            let (name, wanted) = (&tokenizer.name, vision.image_token);
+            let stored = tokenizer.image_token.unwrap_or(wanted);
+            ensure!(
+                stored == wanted,
+                Usage,
+                "the chats were packed with {name}, whose image token is {stored}, but that of vision= is {wanted}; \
+                 use one model for both"
+            );
+        }
         let length = options.length;
         let mut digester = Digester::default();
         digester.bytes("vision").digest(dataset.digest()).bytes(&extension).number(length);

@@ -83,8 +83,8 @@ class PixelValues(TokenField):
 def fitted_to_family(fields: dict[str, Field], data: _native.Data, batch_size: int) -> dict[str, Field]:
     """Returns the fields of `vision_lm()` as the model's family needs them.
 
-    LLaVA hands `cu_seq_lens_q` and its like to its vision tower too, where flash attention would apply them to
-    the patches. Without them, transformers keeps chats apart under flash attention only in a batch of one row.
+    LLaVA hands `cu_seq_lens_q` and its like to its vision tower too, where flash attention would apply them
+    to the patches. Without them, flash attention keeps chats apart only in a batch of one row.
     """
     vision = vision_of(data)
     if not (vision and vision.model_type == "llava" and isinstance(fields.get("pixel_values"), PixelValues)):

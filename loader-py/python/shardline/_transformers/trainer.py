@@ -216,6 +216,32 @@ class TrainerMixin(_Base):
         elif checkpoint.is_dir():
             log.warning("%s has no %s, so the position is worked out from its steps", checkpoint, STATE_FILE)
 
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, *arguments: Any, **options: Any) -> None:
+        with self._renaming_weights(resume_from_checkpoint):
+            super()._load_from_checkpoint(resume_from_checkpoint, *arguments, **options)
+
+    def _load_best_model(self) -> None:
+        with self._renaming_weights(self.state.best_model_checkpoint):
+            super()._load_best_model()
+
+    def _renaming_weights(self, checkpoint: str | None) -> contextlib.AbstractContextManager[None]:
+        """Loads a checkpoint's weights again if their names are not the model's.
+
+        transformers saves most vision-language models under the names of an older layout. `from_pretrained`
+        translates those, but the Trainer only warns, and would go on with the weights that it began with.
+        """
+        warn = self._issue_warnings_after_load
+
+        def load_again(result: Any) -> None:
+            model: Any = self.model
+            if result.unexpected_keys and isinstance(model, transformers.PreTrainedModel):
+                config = copy.deepcopy(model.config)
+                saved = type(model).from_pretrained(checkpoint, config=config, dtype=model.dtype)
+                result = model.load_state_dict(saved.state_dict())
+            warn(result)
+
+        return _replaced(self, _issue_warnings_after_load=load_again)
+
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """As transformers' `save_model`. In a checkpoint it also saves the Loader's position."""
         super().save_model(output_dir, _internal_call)

@@ -123,6 +123,7 @@ impl Tokenizer {
             // The ids may have gaps.
             vocabulary_size: vocabulary.last().map_or(0, |(id, _)| u64::from(*id) + 1),
             end_token: None,
+            image_token: None,
         }
     }
 

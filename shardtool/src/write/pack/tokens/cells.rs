@@ -11,6 +11,7 @@ use crate::write::pack::formats::spool::Spool;
 /// [`first_rows`] looks at this many pieces of a source, and at this many rows of each.
 const PREVIEW_PIECES: usize = 4;
 const PREVIEW_ROWS: usize = 50;
+const USUAL_CHATS: [&str; 2] = ["messages", "conversations"];
 
 pub type Cells = Vec<(String, Cell)>;
 
@@ -37,6 +38,12 @@ pub fn first_rows_with_files<'a>(
 /// Takes a column out of the row.
 pub fn take(cells: &mut Cells, column: &str, flag: &str) -> Result<Cell> {
     let Some(position) = cells.iter().position(|(name, _)| name == column) else {
+        if let Some((chats, _)) = cells.iter().find(|(name, _)| USUAL_CHATS.contains(&name.as_str())) {
+            return Err(error!(
+                Data,
+                "it has no column {column:?}; for its chats, give --chat-column {chats}"
+            ));
+        }
         let names = text::first_so_many(cells.iter().map(|(name, _)| text::excerpt(name)), 20);
         let others = if cells.is_empty() { "nor any other".into() } else { format!("only {names}") };
         return Err(error!(

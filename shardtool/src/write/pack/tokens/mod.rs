@@ -266,7 +266,9 @@ impl TokenRecipe {
             (None, _) => None,
         };
 
-        let described = tokenizer.as_ref().map(|it| manifest::Tokenizer { end_token, ..it.describe() });
+        let image_token = if let TokenSource::Chats(chats) = &origin { chats.image_token() } else { None };
+        let described =
+            tokenizer.as_ref().map(|it| manifest::Tokenizer { end_token, image_token, ..it.describe() });
         let types = sources.files.iter().filter_map(|file| binary_type(&file.kind));
         let widest = types.map(Dtype::size).max().or(given.dtype.map(Dtype::size)).unwrap_or(usize::MAX);
         let any_id = 1 << (8 * widest.min(size_of::<u32>()));

@@ -72,8 +72,12 @@ impl ChatRecipe {
         Ok(Self { column: column.into(), image_columns, image_root, tokenizer, model })
     }
 
+    pub fn image_token(&self) -> Option<u32> {
+        self.model.image_token
+    }
+
     pub fn takes_images(&self) -> bool {
-        self.model.image_token.is_some()
+        self.image_token().is_some()
     }
 
     /// Lists the columns that matter. A row need not have any but the first.
