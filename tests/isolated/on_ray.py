@@ -21,6 +21,7 @@ import media
 import shardline as sl
 import shardline.ray
 import tables
+import vision_models
 from cluster import two_nodes
 from corpus import files_of
 from helpers import (
@@ -99,6 +100,19 @@ def test_parquet_is_indexed_in_place_and_read_by_actors(store, tmp_path):
     for data in (source, tmp_path / "index"):
         with shardline.ray.Loader(data, 6, actors=2, **options) as served:
             assert_same(list(served), list(sl.Loader(data, 6, **options)))
+
+
+def test_chats_are_packed_and_read_by_actors(store, tmp_path):
+    vision_models.saved("qwen3_vl", model := tmp_path / "model")
+    local = vision_models.pack(vision_models.chats(20, [0, 0, 0, 0, 2]), model, tmp_path / "local")
+    shardline.ray.pack(
+        f"{local}.parquet", tmp_path / "s", tokenizer=model, chat_column="messages", no_shuffle=True
+    )
+    assert contents(tmp_path / "s") == contents(local)
+    rows = sl.Packed(local, 200, vision=sl.VisionConfig.from_pretrained(model))
+    with shardline.ray.Loader(rows, 2, actors=2, fields=sl.vision_lm()) as served:
+        assert_same(list(served), list(sl.Loader(rows, 2, fields=sl.vision_lm())))
+        assert served.stats().image_tokens > 0
 
 
 def test_keywords_mean_what_the_flags_do(store, tmp_path):

@@ -195,7 +195,9 @@ def observed_chats(folder):
             {"tokens.npy": tokens, **{f"{at}.png": np.zeros(it, "u1") for at, it in enumerate(sizes)}}
         )
     data, found = write_samples(folder, samples), {}
-    vision = sl.VisionConfig("qwen2_vl", 7, (0.5,) * 3, (0.5,) * 3, "bicubic", 7, 2, 2, 196, 1960)
+    vision = sl.VisionConfig(
+        "qwen2_vl", 7, (0.5,) * 3, (0.5,) * 3, "bicubic", 7, 2, 2, 196, 1960, None, None, None
+    )
     for regroup in (0, 5):
         loader = load(
             sl.Packed(data, 24, vision=vision, too_long="drop", regroup=regroup),

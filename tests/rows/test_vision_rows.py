@@ -143,9 +143,9 @@ def test_a_bad_image_costs_only_its_own_chat(tmp_path, vision, fault, workers):
 def test_the_limit_on_bad_samples_is_a_share_of_the_chats(tmp_path, vision):
     chats = [chat(n, [(1, 1)]) | ({"0.png": b"?"} if n % 2 else {}) for n in range(8)]
     rows = sl.Packed(write_samples(tmp_path / "s", chats), 64, vision=vision)
-    assert chats_in(read(rows, on_error="skip", max_skipped=0.5)) == [0, 2, 4, 6]
+    assert chats_in(read(rows, 1, on_error="skip", max_skipped=0.5)) == [0, 2, 4, 6]
     with pytest.raises(sl.DataError, match="3 of this rank's 8 samples"):
-        read(rows, on_error="skip", max_skipped=0.25)
+        read(rows, 1, on_error="skip", max_skipped=0.25)
 
 
 def test_workers_threads_and_flat_batches_give_the_same_rows(tmp_path, vision):

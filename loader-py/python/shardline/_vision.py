@@ -22,6 +22,11 @@ _QWEN_PIXELS = 56 * 56, 28 * 28 * 1280
 _PILLOW_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
 # An image processor must have these settings, if it has them at all.
 _SUPPORTED = {"do_resize": True, "do_rescale": True, "do_pad": False, "do_pan_and_scan": False}
+# A family has either patches of a native resolution or one size, and these stand in for what it lacks.
+_UNUSED_SIZES: dict[str, Any] = {
+    **dict.fromkeys(("patch_size", "merge_size", "temporal_patch_size"), 1),
+    **dict.fromkeys(("min_pixels", "max_pixels", "size", "shorter_side", "tokens_per_image")),
+}
 _CLASS_TOKENS = {"clip_vision_model": 1, "siglip_vision_model": 0}
 
 
@@ -35,16 +40,16 @@ class VisionConfig:
     mean: tuple[float, ...]
     std: tuple[float, ...]
     interpolation: str
-    patch_size: int = 1
-    merge_size: int = 1
-    temporal_patch_size: int = 1
-    min_pixels: int | None = None
-    max_pixels: int | None = None
-    size: tuple[int, int] | None = None
+    patch_size: int
+    merge_size: int
+    temporal_patch_size: int
+    min_pixels: int | None
+    max_pixels: int | None
+    size: tuple[int, int] | None
     """The height and width of every image, in a family that has one size."""
-    shorter_side: int | None = None
+    shorter_side: int | None
     """If it is given, an image is resized to this before its centre is cut out."""
-    tokens_per_image: int | None = None
+    tokens_per_image: int | None
 
     @classmethod
     def from_pretrained(
@@ -83,7 +88,7 @@ class VisionConfig:
                 else _fixed_size(config, processor)
             )
             image_token = config.get("image_token_id") or config["image_token_index"]
-            return cls(family, image_token, **_colours(family, processor), **sizing)
+            return cls(family, image_token, **_colours(family, processor), **{**_UNUSED_SIZES, **sizing})
         except KeyError as error:
             raise ValueError(
                 f"the files of {model} lack {error}, or have a form that is not supported"
