@@ -59,7 +59,7 @@ def pack(folder, rows, *flags, column="messages", model=None, file="chats.jsonl"
     if file.endswith(".parquet"):
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), folder / file)
     else:
-        lines = [json.dumps(rows, indent=1)] if file.endswith(".json") else map(json.dumps, rows)
+        lines = [json.dumps(rows, indent=1)] if file.lower().endswith(".json") else map(json.dumps, rows)
         (folder / file).write_text("\n".join(lines))
     flags = ["--tokenizer", model or folder, "--chat-column", column, "--no-shuffle", "--overwrite", *flags]
     return tool("pack", folder / file, folder / "out", "--separate", *flags, **options)
@@ -132,7 +132,7 @@ def test_an_answer_of_weight_zero_is_not_learnt(tmp_path, name):
     assert learnt(tmp_path) == ["5 é<|im_end|>\n"]
 
 
-@pytest.mark.parametrize("file", ["a.jsonl", "a.json", "a.parquet"])
+@pytest.mark.parametrize("file", ["a.jsonl", "a.json", "A.JSON", "a.parquet"])
 def test_every_form_of_a_chat_gives_the_same_tokens(tmp_path, file):
     wanted = [expected(saved(tmp_path, "qwen2_5_training"), WITH_TOOLS, tools=TOOLS)]
     as_text = {**CALL, "arguments": json.dumps(CALL["arguments"])}
@@ -249,6 +249,21 @@ def test_a_template_whose_answers_cannot_be_found_is_refused(tmp_path, source, m
     (tmp_path / "own.jinja").write_text(source)
     refused = pack(tmp_path, [{"messages": PLAIN[1]}], "--chat-template", tmp_path / "own.jinja", status=None)
     assert refused.returncode and message in refused.stderr, refused.stderr
+
+
+@pytest.mark.parametrize(
+    ("end", "message"),
+    [
+        (', {"messages": [', "item 2 is not valid JSON"),
+        ("", "not one JSON list after item 1"),
+        ("] [", "not one JSON list"),
+    ],
+)
+def test_a_damaged_list_is_refused(tmp_path, end, message):
+    saved(tmp_path, "qwen2_5")
+    (source := tmp_path / "a.json").write_text("[" + json.dumps({"messages": PLAIN[0]}) + end)
+    flags = "--tokenizer", tmp_path, "--chat-column", "messages", "--skip-bad"
+    assert message in tool("pack", source, tmp_path / "out", *flags, status=1).stderr
 
 
 def test_what_a_model_lacks_is_named(tmp_path):

@@ -441,7 +441,7 @@ impl Lister<'_> {
         let is_included = !self.options.include.is_empty();
         let is_named = |name: &String| match format {
             Format::Mds => name == "index.json" || (!has_index && name.ends_with("/index.json")),
-            Format::JsonLines if is_included && name.ends_with(".json") => true,
+            Format::JsonLines if is_included && name.to_lowercase().ends_with(".json") => true,
             _ => format.is_name(name),
         };
         // A format that was given for files with other names means them all.

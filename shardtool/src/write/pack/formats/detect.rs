@@ -74,7 +74,9 @@ impl Format {
         let name = file.split().1;
         Ok(match Self::of_name(&name) {
             _ if name.ends_with(mds::INDEX) => Self::Mds,
-            Self::Files if Self::JsonLines.is_name(&name) || name.ends_with(".json") => Self::JsonLines,
+            Self::Files if Self::JsonLines.is_name(&name) || name.to_lowercase().ends_with(".json") => {
+                Self::JsonLines
+            }
             Self::Files
                 if Self::Megatron.is_name(&name)
                     && megatron::file_of(file, megatron::INDEX).size()?.is_some() =>
