@@ -14,7 +14,7 @@ use loader_store::{Listed, Location};
 use super::advice::Advice;
 use crate::write::pack::Options;
 use crate::write::pack::formats::{Format, NamedFile, first_bytes};
-use crate::write::pack::input::join_pairs;
+use crate::write::pack::listing::join_pairs;
 use crate::write::pack::split::training_files;
 
 /// Files with these endings describe a dataset, however large they are beside it.

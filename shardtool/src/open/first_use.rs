@@ -15,7 +15,7 @@ use loader_store::{Location, Locator, local};
 
 use super::discover::Files;
 use crate::write::pack::formats::{Format, megatron};
-use crate::write::pack::input::Named;
+use crate::write::pack::listing::Named;
 use crate::write::pack::{Options, PackJob, Split};
 
 /// Nobody has asked for a copy, so a home folder gets no larger one than this.

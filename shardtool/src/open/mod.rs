@@ -17,7 +17,7 @@ pub(crate) use self::advice::not_for_index;
 use self::discover::{Discovered, Files};
 use crate::write::pack::Format;
 use crate::write::pack::formats::parquet_stream::ParquetStream;
-use crate::write::pack::input::megatron_by_prefix;
+use crate::write::pack::listing::megatron_by_prefix;
 
 struct OtherFormats<'a> {
     /// The source as the caller wrote it, unless there are several.

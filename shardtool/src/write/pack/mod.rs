@@ -4,11 +4,13 @@
 //! The plan lists every sample (`planned`), or for text, tokens and very many rows only pieces of files (`piles`).
 
 mod copy;
+mod filter;
 pub(crate) mod formats;
 pub(super) mod group;
 mod in_place;
 pub(crate) mod input;
 mod labels;
+pub(crate) mod listing;
 mod piles;
 mod plan;
 mod planned;
@@ -33,10 +35,10 @@ use serde::Serialize;
 pub(crate) use self::formats::Format;
 pub use self::group::Keys;
 pub(crate) use self::in_place::stored_root;
-use self::input::Named;
 pub(crate) use self::labels::LabelReport;
 pub use self::labels::Labels;
 pub(crate) use self::labels::classes::ClassOptions;
+use self::listing::Named;
 use self::piles::PiledPack;
 use self::planned::PlannedPack;
 pub(crate) use self::table::TableOptions;
@@ -282,7 +284,7 @@ impl PackJob {
         super::warn_of_shard_size(options.shard_size);
         let (_net, mut packed) = (net::lease(), Packed::default());
         Destination::check(folder, options.overwrite)?;
-        let mut input = input::list(source, folder, locator, &options, &mut packed, progress)?;
+        let mut input = listing::list(source, folder, locator, &options, &mut packed, progress)?;
         let root = options.in_place.then(|| stored_root(&input.root, folder, locator)).transpose()?;
         let shown =
             if let Named::Text(text) = source { loader_store::redact(text) } else { input.root.to_string() };

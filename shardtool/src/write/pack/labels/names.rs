@@ -11,7 +11,8 @@ use loader_format::json;
 use serde_json::Value;
 
 use super::classes::composed;
-use crate::write::pack::input::{Input, name_under};
+use crate::write::pack::input::Input;
+use crate::write::pack::listing::name_under;
 use crate::write::pack::plan::PlannedSample;
 use crate::write::pack::table::{Table, TableRow};
 

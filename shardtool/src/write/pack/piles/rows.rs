@@ -5,10 +5,11 @@ use loader_store::Location;
 use serde::{Deserialize, Serialize};
 
 use super::{Output, ShuffleBuffer, Tally, bad_record};
+use crate::write::pack::filter::Filter;
 use crate::write::pack::formats::pieces::{FileKind, Sources};
 use crate::write::pack::formats::record::{Cell, Schema};
 use crate::write::pack::formats::spool::Spool;
-use crate::write::pack::input::{File, Filter, Input};
+use crate::write::pack::input::{File, Input};
 use crate::write::pack::plan::Plan;
 use crate::write::pack::{Options, Packed, copy};
 

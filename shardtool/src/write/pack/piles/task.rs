@@ -11,11 +11,11 @@ use super::rows::RowBuffer;
 use super::store::{Receipt, Target};
 use super::{Recipe, Settings};
 use crate::write::pack::Written;
+use crate::write::pack::filter::Filter;
 use crate::write::pack::formats::pieces::{Content, Piece, SourceFile};
 use crate::write::pack::formats::record::Cell;
 use crate::write::pack::formats::record::survey::PassingSurvey;
 use crate::write::pack::formats::spool::Spool;
-use crate::write::pack::input::Filter;
 use crate::write::pack::labels::classes::ClassOptions;
 use crate::write::pack::tokens::{DocumentBuffer, Encoder};
 
