@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from .._fields import Field, Labels, Tokens
+from .._fields.tokens import IGNORED
 from .._fields.vision import GRIDS, token_types_name
 from .._vision import VisionConfig
 from .packing import packing_inputs
 
-_IGNORED = -100
 # Attention kernels prefer lengths that this divides.
 _GROWTH_STEP = 64
 
@@ -19,7 +19,7 @@ def _room(labels: Any, positions: Any, tokens: int) -> tuple[int, int] | None:
     """Finds a row's padding that has room for so many tokens, and returns the row and the start."""
     for row, own in enumerate(positions):
         start = int(np.flatnonzero(own == 0)[-1])
-        if len(own) - start >= tokens and (labels[row, start:] == _IGNORED).all():
+        if len(own) - start >= tokens and (labels[row, start:] == IGNORED).all():
             return row, start
     return None
 
@@ -33,7 +33,7 @@ def add_blank_image(
     """
     tokens, types = vision.tokens_per_image or 1, token_types_name(vision)
     fillers: dict[str, Any] = {name: 0 for name, it in fields.items() if isinstance(it, Tokens)}
-    fillers |= {name: _IGNORED for name, it in fields.items() if isinstance(it, Labels)}
+    fillers |= {name: IGNORED for name, it in fields.items() if isinstance(it, Labels)}
     names = [*fillers, "position_ids", *filter(None, [types])]
     arrays = {name: np.asarray(batch[name]) for name in names}
 

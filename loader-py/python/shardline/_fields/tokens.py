@@ -7,6 +7,8 @@ from .. import _native
 from .declaration import Context, Declaration, Output
 from .field import Field, NativeField, dtype_name
 
+IGNORED = -100
+"""The label of a token that is not learnt."""
 _USUAL_MASK = "mask.npy"
 
 
@@ -19,10 +21,14 @@ class TokenField(NativeField):
         self._options = options
         self._is_flat = False
 
-    def _declare(self, name: str, context: Context, **options: Any) -> dict[str, Declaration]:
+    def _layout(self, context: Context) -> tuple[dict[str, Any], str]:
+        """Returns the core's `TokenLayout` for the loader's rows, and the extension of their tokens."""
         assert context.data.token_row, "the loader has checked its fields"
         length, extension = context.data.token_row
-        shape = {"length": length, "flat": self._is_flat}
+        return {"length": length, "flat": self._is_flat}, extension
+
+    def _declare(self, name: str, context: Context, **options: Any) -> dict[str, Declaration]:
+        shape, extension = self._layout(context)
         codec = {self._codec: {"shape": shape, "array": extension, **self._options, **options}}
         spans_the_batch = self._is_flat or isinstance(self, Boundaries)
         return {name: self._column(codec, Output(joining="none" if spans_the_batch else "stack"))}

@@ -30,18 +30,13 @@ def _required_vision(context: Context) -> VisionConfig:
     )
 
 
-def _shape(field: TokenField, context: Context) -> dict[str, Any]:
-    assert context.data.token_row, "the loader has checked its fields"
-    return {"length": context.data.token_row[0], "flat": field._is_flat}
-
-
 class MultimodalPositions(Positions):
     """Positions that start again at each chat. For the Qwen families they are `[4, B, length]`."""
 
     def _declare(self, name: str, context: Context, **options: Any) -> dict[str, Declaration]:
         if _required_vision(context).size:
             return super()._declare(name, context)
-        shape = _shape(self, context)
+        shape, _ = self._layout(context)
 
         def by_axis(tokens: Any) -> Any:
             rows = tokens.T.reshape(4, -1, len(tokens) if shape["flat"] else shape["length"])
@@ -76,7 +71,8 @@ class PixelValues(TokenField):
         if not vision.size:
             codecs[GRIDS] = {"imagegrids": {"merge": vision.merge_size}}
         if types := token_types_name(vision):
-            codecs[types] = {"tokentypes": {"shape": _shape(self, context)}}
+            shape, _ = self._layout(context)
+            codecs[types] = {"tokentypes": {"shape": shape}}
         return {column: self._column(codec, Output(joining="none")) for column, codec in codecs.items()}
 
 

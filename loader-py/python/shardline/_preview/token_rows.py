@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from .._fields.tokens import IGNORED
 from .._fields.vision import GRIDS
 from .._vision import VisionConfig
 from .cards import Tile, as_array
-
-_IGNORED = -100
 
 
 @dataclass
@@ -55,7 +54,7 @@ def documents(batch: Any, rows: int, vision: VisionConfig | None, tokenizer: Any
     ):
         raise ValueError("the batch has no input_ids to show; give the Loader fields=sl.causal_lm()")
     ids = as_array(batch[name])
-    is_learnt = as_array(batch["labels"]) != _IGNORED if "labels" in batch else np.zeros(ids.shape, bool)
+    is_learnt = as_array(batch["labels"]) != IGNORED if "labels" in batch else np.zeros(ids.shape, bool)
     positions = as_array(batch.get("position_ids", np.indices(ids.shape)[1])).reshape(-1, *ids.shape)[0]
     is_first = positions == 0
     if "cu_seq_lens_q" in batch:

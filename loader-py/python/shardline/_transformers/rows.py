@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-IGNORED = -100
+from .._fields.tokens import IGNORED
 
 
 class NotByRowsError(ValueError):

@@ -16,6 +16,7 @@ from transformers.trainer_utils import get_last_checkpoint
 from .._batch.collate import RESERVED
 from .._blend import Blend
 from .._fields import Labels, Positions
+from .._fields.tokens import IGNORED
 from .._loader import Loader
 from .._log import log
 from .._ranks import find_split
@@ -23,7 +24,7 @@ from .._rows import Readable
 from . import trl
 from .evaluation import EvaluationBatches
 from .probe import check_packing, with_position_rows
-from .rows import IGNORED, token_labels
+from .rows import token_labels
 from .training import CountedInputs, TrainingBatches
 
 STATE_FILE = "shardline_state.json"

@@ -6,11 +6,13 @@ from typing import Any
 from .._fields import Labels
 from .._loader import Loader
 
-_UNUSED = {
+# These settings say how TRL prepares a dataset. Each has what to do in its place with a Loader.
+_PREPARING_SETTINGS = {
     "packing": "use sl.Packed",
     "padding_free": "use sl.causal_lm(flat=True)",
     "completion_only_loss": "pack the data with a mask",
     "precompute_ref_log_probs": "let the reference model run at each step",
+    "assistant_only_loss": "pack the chats with --chat-column",
 }
 
 
@@ -31,8 +33,7 @@ def has_mask(loader: Loader) -> bool:
 
 def refuse_unused_settings(config: Any, loader: Loader) -> None:
     """Refuses settings by which TRL prepares a dataset, since they would silently do nothing to a Loader."""
-    unused = {**_UNUSED, "assistant_only_loss": "pack the chats with --chat-column"}
-    for name, advice in unused.items():
+    for name, advice in _PREPARING_SETTINGS.items():
         is_met = name.endswith("_only_loss") and has_mask(loader)
         if getattr(config, name, None) and not is_met:
             raise ValueError(
