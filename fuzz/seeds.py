@@ -107,6 +107,17 @@ def tables():
     return [*(it.encode() for it in texts), texts[0].encode("utf-16")]
 
 
+def manifests():
+    recording = {"id": "a", "sources": [{"type": "file", "channels": [0, 1], "source": "a.wav"}]}
+    place = {"id": "x", "start": 1, "duration": 2, "channel": 1}
+    return [
+        b'{"audio_filepath": "a.wav", "offset": 1.5, "duration": 2, "text": "a", "channel_selector": 0}',
+        b"file,start,end,text\na,0:01.5,2,b\n",
+        json.dumps({**place, "recording": recording, "supervisions": [place]}).encode(),
+        b"u a 0.5 -1 0" + SEPARATOR + b"a flac -c -d -s a.wav |",
+    ]
+
+
 def seeds(scratch):
     tars, other_archives = archives(scratch)
     megatron = write_megatron(scratch / "m", [[[1, 2], [3]], [[4]]])
@@ -137,6 +148,8 @@ def seeds(scratch):
         "tar": tars,
         "index": [bytes([piece]) + bytes(300) for piece in range(5)],
         "columns": [bytes(1500)],
+        "seek-table": [b"\0" + struct.pack("<4d", 10, 1, 0, 0) + b"\1\0\1\7", bytes(5) + b"\7\3\0abcd" * 4],
+        "segments": manifests(),
         "in-place": [bytes(300)],
         "manifest": [(GOLDEN / "index-2/layer/shardline.json").read_bytes(), json.dumps(wids).encode()],
         "subset": [(GOLDEN / "index-2/kept.subset").read_bytes()[:-4]],

@@ -146,7 +146,13 @@ def ffmpeg():
         assert done.returncode == 0, done.stderr
         return done.stdout
 
+    run.folder = program.parent
     return run
+
+
+@pytest.fixture
+def ffmpeg_on_path(ffmpeg, monkeypatch):
+    monkeypatch.setenv("PATH", f"{ffmpeg.folder}{os.pathsep}{os.environ['PATH']}")
 
 
 @pytest.fixture(scope="session")

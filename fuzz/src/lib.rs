@@ -9,7 +9,7 @@ use loader_base::{Kind, Result};
 
 pub type Target = fn(&[u8]);
 
-const TARGETS: [(&str, Target); 22] = [
+const TARGETS: [(&str, Target); 24] = [
     ("jpeg", members::image),
     ("image", members::image),
     ("audio", members::audio),
@@ -17,6 +17,7 @@ const TARGETS: [(&str, Target); 22] = [
     ("json", members::json),
     ("tar", stored::tar),
     ("index", stored::index),
+    ("seek-table", stored::seek_table),
     ("in-place", stored::in_place),
     ("columns", stored::columns),
     ("manifest", stored::manifest),
@@ -24,6 +25,7 @@ const TARGETS: [(&str, Target); 22] = [
     ("state", stored::state),
     ("tokens", stored::tokens),
     ("table", sources::table),
+    ("segments", sources::segments),
     ("jsonl", sources::json_lines),
     ("parquet", sources::parquet),
     ("tfrecord", sources::tfrecord),

@@ -69,7 +69,7 @@ pub fn image(input: &[u8]) {
             picture(geometry(Some(4), Some("random_resized")), "L", true),
         ])
     });
-    let measures = Medium::Image.measure(Ends::of(input));
+    let measures = Medium::Image.describe(Ends::of(input)).0;
     if measures.width.unwrap_or(0).saturating_mul(measures.height.unwrap_or(0)) <= MOST_PIXELS {
         decode(&DRIVERS, input);
     }
@@ -85,8 +85,8 @@ pub fn audio(input: &[u8]) {
         };
         drivers([sound(None, None, "start"), sound(Some(8000), Some(0.02), "random")])
     });
-    Medium::Audio.measure(Ends::of(input));
-    Medium::Video.measure(Ends::of(input));
+    Medium::Audio.describe(Ends::of(input));
+    Medium::Video.describe(Ends::of(input));
     decode(&DRIVERS, input);
 }
 

@@ -46,6 +46,16 @@ pub fn table(input: &[u8]) {
     });
 }
 
+/// Two files are the `segments` and the `wav.scp` of Kaldi, and one is any other manifest.
+pub fn segments(input: &[u8]) {
+    let (first, second) = two_files(input);
+    let files = [("in/a.wav", &b"a"[..]), ("manifest", first), ("segments", first), ("wav.scp", second)];
+    pack(&files, "in", |folder| {
+        let manifest = folder.join(if second.is_empty() { "manifest" } else { "segments" });
+        Options { labels: Labels::Segments(vec![Location::local(&manifest).unwrap()]), ..Options::default() }
+    });
+}
+
 pub fn json_lines(input: &[u8]) {
     let files = [("a.jsonl", input)];
     pack(&files, "a.jsonl", with_array);

@@ -15,7 +15,7 @@ use loader_core::rows::{Data, Rows};
 use loader_format::chosen::Footer;
 use loader_format::in_place::{self, Part, Placement, Reference, Source, Table};
 use loader_format::sample::Layout;
-use loader_format::{Dtype, crc32c, index, npy, subset, tar};
+use loader_format::{Dtype, crc32c, index, npy, seek, subset, tar};
 use loader_store::{Location, Locator};
 use serde_json::json;
 use shardtool::write::{Writer, WriterOptions};
@@ -95,6 +95,20 @@ pub fn index(input: &[u8]) {
     let Some(header) = changes.first_chunk::<60>() else { return };
     let header = [header, &crc32c(header).to_le_bytes()[..]].concat();
     accepted(index::Summary::decode(&header).and_then(|summary| summary.check(&index.bytes)));
+}
+
+/// Takes the input as the head of a seek table, as one of its chunks, and as the table of a list of segments.
+pub fn seek_table(input: &[u8]) {
+    const MEMBER: index::Entry = index::Entry { offset: 512, length: 1 << 20, crc: 0 };
+    if let Some(head) = accepted(seek::Head::decode(input)) {
+        assert!(head.chunk_at(7) < head.chunks.len() && head.chunk_of(head.shown - 1) < head.chunks.len());
+    }
+    if let Some(chunk) = accepted(seek::Chunk::decode(input, MEMBER.length)) {
+        for at in chunk.played() {
+            assert!(chunk.range(chunk.key_of(at)..at + 1).range().end <= MEMBER.length);
+        }
+    }
+    accepted(seek::segments::decode(input, 0, MEMBER));
 }
 
 /// Changes the table and the page of a shard that is in place, and then makes their checksums fit.

@@ -17,3 +17,4 @@ pub mod fetch;
 pub mod order;
 pub mod plan;
 pub mod rows;
+mod sized_lru;

@@ -9,8 +9,11 @@ mod image_tokens;
 mod json;
 mod npy;
 mod number;
+mod position;
+mod steps;
 mod text;
 mod tokens;
+pub mod video;
 
 use std::sync::Arc;
 
@@ -45,6 +48,7 @@ register! {
     BoxLabels => image::annotations::BoxLabels,
     Bytes => bytes::Bytes,
     File => file::File,
+    FrameTimes => video::FrameTimes,
     Image => image::Image,
     ImageGrids => image_tokens::ImageGrids,
     Images => image::several::Images,
@@ -55,8 +59,13 @@ register! {
     Number => number::Number,
     Patches => image::patches::Patches,
     Points => image::annotations::Points,
+    Position => position::Position,
     Positions => tokens::Positions,
+    SoundFrames => audio::SoundFrames,
+    Steps => steps::Steps,
     Text => text::Text,
     Tokens => tokens::Tokens,
     TokenTypes => image_tokens::TokenTypes,
+    Video => video::Video,
+    VideoOpener => video::VideoOpener,
 }

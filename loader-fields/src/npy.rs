@@ -15,22 +15,21 @@ pub struct Elements<'a> {
     pub data: Cow<'a, [u8]>,
 }
 
-pub fn read(bytes: &[u8]) -> Result<Elements<'_>> {
-    let (header, data) = Header::split(bytes)?;
+/// Returns the type of an array whose header is followed by so many bytes.
+pub fn array_type(header: &Header, bytes: usize) -> Result<ArrayType> {
     let array = ArrayType { dtype: header.dtype()?, shape: header.shape()? };
     // An empty array may claim any other sides, so their product is bounded too.
     let extent = array.shape.iter().try_fold(array.dtype.size(), |size, &side| size.checked_mul(side.max(1)));
     if extent.is_none_or(|bytes| bytes >= MAX_BYTES) || array.shape.len() > MAX_AXES {
         return Err(damaged());
     }
-    ensure!(
-        array.bytes() == data.len(),
-        Sample,
-        "its shape needs {} bytes, but it has {}",
-        array.bytes(),
-        data.len()
-    );
+    ensure!(array.bytes() == bytes, Sample, "its shape needs {} bytes, but it has {bytes}", array.bytes());
+    Ok(array)
+}
 
+pub fn read(bytes: &[u8]) -> Result<Elements<'_>> {
+    let (header, data) = Header::split(bytes)?;
+    let array = array_type(&header, data.len())?;
     let mut data = Cow::Borrowed(data);
     if header.descr()?.starts_with('>') {
         data.to_mut().chunks_exact_mut(array.dtype.size()).for_each(<[u8]>::reverse);

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use loader_base::text::excerpt;
 use loader_base::{Result, error};
-use loader_core::codec::{Cell, Codec, Cost, Input, Outcome, Output};
+use loader_core::codec::{Cell, Codec, Cost, Input, Origin, Outcome, Output};
 use loader_format::json::NON_FINITE;
 use loader_format::json_path;
 use serde::Deserialize;
@@ -24,8 +24,8 @@ pub(super) fn unicode(data: &[u8]) -> Result<Cow<'_, str>> {
     })
 }
 
-fn string_at(json: &str, path: &str) -> Result<Option<String>> {
-    let Some(value) = json_path::select(json, Some(path))? else { return Ok(None) };
+fn string_at(json: &str, path: Option<&str>) -> Result<Option<String>> {
+    let Some(value) = json_path::select(json, path)? else { return Ok(None) };
     if NON_FINITE.contains(&&*value) {
         return Ok(Some(value.into()));
     }
@@ -45,8 +45,8 @@ impl Codec for Text {
     fn decode(&self, input: Input<'_>, cell: &mut Cell<'_>) -> Result<Outcome> {
         let whole = unicode(input.data)?;
         let text = match input.path {
-            None => Some(whole),
-            Some(path) => string_at(&whole, path)?.map(Cow::from),
+            None if input.origin != Origin::Line => Some(whole),
+            path => string_at(&whole, path)?.map(Cow::from),
         };
         let Some(text) = text else { return Ok(Outcome::NoValue) };
         cell.write(text.as_bytes())?;

@@ -4,6 +4,8 @@ use crc_fast::CrcAlgorithm::Crc32Iscsi;
 
 /// Without the combined loop, a copy is summed in pieces of this size, while each is still in the CPU's cache.
 const PIECE: usize = 16 << 10;
+/// The polynomial of CRC32C, with its bits reversed.
+const POLYNOMIAL: u32 = 0x82f6_3b78;
 
 #[inline]
 pub fn crc32c(bytes: &[u8]) -> u32 {
@@ -33,6 +35,31 @@ impl Crc {
     pub fn value(&self) -> u32 {
         self.0.finalize() as u32
     }
+}
+
+/// Multiplies two polynomials modulo that of CRC32C. The highest bit of each stands for the power 0.
+fn multiply(one: u32, mut other: u32) -> u32 {
+    let mut product = 0;
+    for bit in (0..u32::BITS).rev() {
+        product ^= other * (one >> bit & 1);
+        other = (other >> 1) ^ ((other & 1) * POLYNOMIAL);
+    }
+    product
+}
+
+/// Returns what the checksum of some bytes adds, by XOR, to that of `length` bytes which follow them.
+///
+/// The library has this too, but it squares matrices, which takes as long as decoding a small frame.
+pub fn shifted(mut checksum: u32, length: u64) -> u32 {
+    // A byte multiplies by the power 8.
+    let mut factor = 1 << (u32::BITS - 1 - u8::BITS);
+    for bit in 0..u64::BITS - length.leading_zeros() {
+        if length >> bit & 1 == 1 {
+            checksum = multiply(checksum, factor);
+        }
+        factor = multiply(factor, factor);
+    }
+    checksum
 }
 
 /// Says whether the thread that makes a copy goes on to read it.
@@ -102,7 +129,7 @@ mod combined {
     const fn power_of_x(power: usize) -> i64 {
         let (mut remainder, mut done) = (1 << 31, 0);
         while done < power {
-            remainder = (remainder >> 1) ^ ((remainder & 1) * 0x82f6_3b78);
+            remainder = (remainder >> 1) ^ ((remainder & 1) * super::POLYNOMIAL as i64);
             done += 1;
         }
         remainder

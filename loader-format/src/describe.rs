@@ -1,10 +1,15 @@
 //! All that an index says of one sample, worked out from its bytes as they pass.
 
+use std::fs::File;
+use std::io::Write;
+use std::sync::{Arc, Once};
+
 use loader_base::{Result, text};
 
 use super::index::{CHECKED_BLOCK, Entry, has_block_checksums};
 use super::measure::{END_BYTES, Ends, Measures, Medium};
 use super::sample::Layout;
+use super::seek::Table;
 use super::values::Value;
 use super::{Crc, chosen, crc32c, name};
 
@@ -22,6 +27,7 @@ pub struct DescribedMember {
     pub entry: Entry,
     pub block_checksums: Vec<u32>,
     pub measures: Measures,
+    pub table: Option<Table>,
 }
 
 /// Describes a sample that is in memory, and that will stand at `offset`.
@@ -42,12 +48,13 @@ pub fn describe(
         }
         let blocks = if has_block_checksums(length) { member.data } else { &[] };
         let start = member.data.as_ptr().addr() - bytes.as_ptr().addr();
+        let medium = Medium::of_member(&extension, member.data);
+        let (measures, table) = medium.map(|it| it.describe(it.ends_of(member.data))).unwrap_or_default();
         members.push(DescribedMember {
             entry: Entry { offset: start as u64, length, crc: crc32c(member.data) },
             block_checksums: blocks.chunks(CHECKED_BLOCK as usize).map(crc32c).collect(),
-            measures: Medium::of_member(&extension, member.data)
-                .map(|it| it.measure(Ends::of(member.data)))
-                .unwrap_or_default(),
+            measures,
+            table,
             extension,
         });
     }
@@ -103,20 +110,38 @@ struct MemberScan {
     seen: u64,
     crc: Crc,
     block: Crc,
+    /// A temporary copy of a member that is too large to hold, if all of it must be looked at.
+    copy: Option<File>,
+}
+
+/// Warns that a recording could not be copied. It is then measured by its two ends, and can still be read.
+fn warn_of_no_copy(cause: &std::io::Error) {
+    static WARNING: Once = Once::new();
+    WARNING.call_once(|| {
+        log::warn!(
+            "a long recording could not be copied to {} ({cause}), so its clips will be slower to read; set TMPDIR \
+             to a folder with room for it, and run `shardtool index --overwrite`",
+            std::env::temp_dir().display()
+        );
+    });
 }
 
 impl SampleScan {
     /// Starts a member whose data begins `offset` bytes into the sample, and is passed to `update` next.
     pub fn begin_member(&mut self, extension: String, offset: u64, length: u64, columns: &[String]) {
         self.end_member();
+        let medium = Medium::of(&extension);
+        let needs_copy = length > 2 * END_BYTES as u64 && medium.is_some_and(Medium::needs_all_bytes);
         self.open = Some(MemberScan {
-            medium: Medium::of(&extension),
+            medium,
+            copy: needs_copy.then(|| tempfile::tempfile().inspect_err(warn_of_no_copy).ok()).flatten(),
             is_json: self.json.is_wanted(&extension, columns),
             member: DescribedMember {
                 extension,
                 entry: Entry { offset, length, crc: 0 },
                 block_checksums: Vec::new(),
                 measures: Measures::default(),
+                table: None,
             },
             seen: 0,
             crc: Crc::default(),
@@ -137,6 +162,7 @@ impl SampleScan {
             self.head.extend_from_slice(&bytes[..place(head_end)]);
             self.tail.extend_from_slice(&bytes[place(tail_start)..]);
         }
+        open.copy.take_if(|copy| copy.write_all(bytes).inspect_err(warn_of_no_copy).is_err());
         open.crc.update(bytes);
         if has_block_checksums(length) {
             open.update_blocks(bytes);
@@ -145,11 +171,15 @@ impl SampleScan {
     }
 
     fn end_member(&mut self) {
-        let Some(MemberScan { mut member, medium, is_json, crc, .. }) = self.open.take() else { return };
-        let ends = Ends { head: &self.head, tail: &self.tail, size: member.entry.length };
+        let Some(MemberScan { mut member, medium, is_json, crc, copy, .. }) = self.open.take() else {
+            return;
+        };
+        let copy = copy.map(Arc::new);
+        let ends =
+            Ends { head: &self.head, tail: &self.tail, size: member.entry.length, copy: copy.as_ref() };
         member.entry.crc = crc.value();
         let medium = medium.and(Medium::of_member(&member.extension, ends.head));
-        member.measures = medium.map(|medium| medium.measure(ends)).unwrap_or_default();
+        (member.measures, member.table) = medium.map(|medium| medium.describe(ends)).unwrap_or_default();
         if is_json {
             self.json.set(&member.extension, ends);
         }

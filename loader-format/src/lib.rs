@@ -20,6 +20,7 @@ pub mod orientation;
 pub mod recording;
 pub mod sample;
 pub mod scan;
+pub mod seek;
 pub mod slices;
 pub mod subset;
 pub mod tar;

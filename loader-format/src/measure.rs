@@ -5,16 +5,19 @@
 //! field that decodes it will name it.
 
 use std::borrow::Cow;
+use std::fs::File;
 use std::io::{self, BufReader, Read, Seek, SeekFrom};
-use std::sync::Once;
+use std::os::unix::fs::FileExt;
+use std::sync::{Arc, Once};
 
 use loader_base::error::foreign;
 
 use super::orientation::Orientation;
 use super::recording::{self, Opened, Recording};
+use super::seek::{self, Table, segments};
 use super::{ffmpeg, npy};
 
-/// If a member is more than twice this size, only this many bytes at each end are examined.
+/// If a member is more than twice this size, only this many bytes at each end are held in memory.
 pub(crate) const END_BYTES: usize = 8 << 20;
 
 pub const IMAGES: [&str; 16] = [
@@ -32,6 +35,8 @@ pub enum Medium {
     Video,
     Array,
     Label,
+    /// The list of the segments of a sample's recordings.
+    Segments,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -49,12 +54,15 @@ pub struct Ends<'a> {
     pub head: &'a [u8],
     pub tail: &'a [u8],
     pub size: u64,
+    /// A file that has all of a large member.
+    pub copy: Option<&'a Arc<File>>,
 }
 
 impl Medium {
     pub fn of(extension: &str) -> Option<Self> {
         match extension.rsplit('.').next().unwrap_or(extension) {
             "cls" if extension == "cls" => Some(Self::Label),
+            "jsonl" if extension == segments::EXTENSION => Some(Self::Segments),
             "npy" => Some(Self::Array),
             last if IMAGES.contains(&last) => Some(Self::Image),
             last if SOUNDS.contains(&last) => Some(Self::Audio),
@@ -71,28 +79,52 @@ impl Medium {
         Self::of(extension).filter(|_| extension.rsplit('.').next() != Some("ts") || has_sync_bytes())
     }
 
-    pub fn measure(self, ends: Ends<'_>) -> Measures {
-        let measures = foreign(|| match self {
-            Self::Image => measure_image(ends),
-            Self::Audio => Some(Measures { seconds: measure_sound(ends), ..Measures::default() }),
-            Self::Video => measure_video(ends),
-            Self::Array => Some(Measures { length: npy::first_axis(ends.head), ..Measures::default() }),
+    /// Returns whether such a member gets a seek table, which its two ends are not enough for.
+    pub(crate) fn needs_all_bytes(self) -> bool {
+        matches!(self, Self::Audio | Self::Video | Self::Segments)
+    }
+
+    /// Returns what is looked at of a member that is in memory.
+    pub fn ends_of(self, member: &[u8]) -> Ends<'_> {
+        if self.needs_all_bytes() { Ends::whole(member) } else { Ends::of(member) }
+    }
+
+    /// Returns a member's measures, and its seek table if it gets one.
+    pub fn describe(self, ends: Ends<'_>) -> (Measures, Option<Table>) {
+        let with_length = |length| Measures { length, ..Measures::default() };
+        let described = foreign(|| match self {
+            Self::Image => Some((measure_image(ends)?, None)),
+            Self::Audio => describe_sound(ends),
+            Self::Video => describe_video(ends),
+            Self::Array => Some((with_length(npy::first_axis(ends.head)), None)),
             Self::Label => {
                 let text = str::from_utf8(ends.head).ok()?.trim_start_matches('\u{feff}');
-                Some(Measures { label: text.trim().parse().ok(), ..Measures::default() })
+                Some((Measures { label: text.trim().parse().ok(), ..Measures::default() }, None))
+            }
+            Self::Segments => {
+                let mut member = Vec::new();
+                let table = EndsReader::new(ends)
+                    .read_to_end(&mut member)
+                    .ok()
+                    .and_then(|_| segments::encode(&member))?;
+                Some((with_length(Some(segments::count(&table) as i64)), Some(vec![table])))
             }
         });
-        measures.ok().flatten().unwrap_or_default()
+        described.ok().flatten().unwrap_or_default()
     }
 }
 
 impl<'a> Ends<'a> {
     pub fn of(member: &'a [u8]) -> Self {
-        let size = member.len() as u64;
+        let whole = Self::whole(member);
         match member.len() > 2 * END_BYTES {
-            true => Self { head: &member[..END_BYTES], tail: &member[member.len() - END_BYTES..], size },
-            false => Self { head: member, tail: &[], size },
+            true => Self { head: &member[..END_BYTES], tail: &member[member.len() - END_BYTES..], ..whole },
+            false => whole,
         }
+    }
+
+    fn whole(member: &'a [u8]) -> Self {
+        Self { head: member, tail: &[], size: member.len() as u64, copy: None }
     }
 
     fn is_whole(&self) -> bool {
@@ -129,44 +161,59 @@ fn ffmpeg_or_warn() -> Option<&'static dyn ffmpeg::Ffmpeg> {
     found
 }
 
-fn measure_sound(ends: Ends<'_>) -> Option<f64> {
-    match Recording::open(EndsReader::new(ends), ends.size).ok()? {
-        Opened::Native(recording) => recording.stated_seconds().or_else(|| match ends.is_whole() {
-            true => recording.count_seconds().ok(),
-            false => recording.seconds_at_constant_bit_rate(),
-        }),
+fn describe_sound(ends: Ends<'_>) -> Option<(Measures, Option<Table>)> {
+    let open = || Recording::open(EndsReader::new(ends), ends.size).ok();
+    let seconds = match open()? {
+        Opened::Native(recording) => recording.stated_seconds().or_else(|| recording.count_seconds().ok())?,
         Opened::ForFfmpeg(_) => {
             let mut sound = ffmpeg_or_warn()?.open_sound(EndsReader::owned(ends)).ok()??;
-            Some(sound.frames().ok()? as f64 / f64::from(sound.rate()))
+            sound.frames().ok()? as f64 / f64::from(sound.rate())
         }
-    }
+    };
+    let table = match (seconds > seek::sound::MIN_SECONDS).then(open).flatten() {
+        Some(Opened::Native(recording)) => {
+            seek::sound::table(*recording, seconds, &|| Box::new(EndsReader::new(ends)))
+        }
+        _ => None,
+    };
+    Some((Measures { seconds: Some(seconds), ..Measures::default() }, table))
 }
 
-fn measure_video(ends: Ends<'_>) -> Option<Measures> {
-    let video = ffmpeg_or_warn()?.measure_video(EndsReader::owned(ends)).ok()?;
-    video.or_else(|| Some(Measures { seconds: measure_sound(ends), ..Measures::default() }))
+fn describe_video(ends: Ends<'_>) -> Option<(Measures, Option<Table>)> {
+    let Some(video) = ffmpeg_or_warn()?.describe_video(EndsReader::owned(ends)).ok()? else {
+        return Some((describe_sound(ends)?.0, None));
+    };
+    let table =
+        video.packets.and_then(|(stream, points)| seek::encode(&stream, &points, EndsReader::new(ends)));
+    Some((video.measures, table))
 }
 
-/// Reads the ends as a file. What lies between them is an error.
+/// Reads a member as a file. Without a copy of it, what lies between its ends is an error.
 struct EndsReader<'a> {
     head: Cow<'a, [u8]>,
     tail: Cow<'a, [u8]>,
+    copy: Option<Arc<File>>,
     size: u64,
     position: u64,
 }
 
 impl<'a> EndsReader<'a> {
-    fn new(Ends { head, tail, size }: Ends<'a>) -> Self {
-        Self { head: head.into(), tail: tail.into(), size, position: 0 }
+    fn new(Ends { head, tail, size, copy }: Ends<'a>) -> Self {
+        Self { head: head.into(), tail: tail.into(), copy: copy.cloned(), size, position: 0 }
     }
 
-    fn owned(Ends { head, tail, size }: Ends<'_>) -> Box<dyn recording::Input> {
-        Box::new(EndsReader { head: head.to_vec().into(), tail: tail.to_vec().into(), size, position: 0 })
+    fn owned(Ends { head, tail, size, copy }: Ends<'_>) -> Box<dyn recording::Input> {
+        let [head, tail] =
+            [head, tail].map(|end| if copy.is_some() { Vec::new() } else { end.to_vec() }.into());
+        Box::new(EndsReader { head, tail, copy: copy.cloned(), size, position: 0 })
     }
 }
 
 impl Read for EndsReader<'_> {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        if let Some(copy) = &self.copy {
+            return copy.read_at(out, self.position).inspect(|&count| self.position += count as u64);
+        }
         let (head, tail, size) = (&*self.head, &*self.tail, self.size);
         let mut rest = match self.position.checked_sub(size - tail.len() as u64) {
             Some(in_tail) => tail.get(in_tail as usize..).unwrap_or_default(),

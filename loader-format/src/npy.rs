@@ -57,6 +57,12 @@ impl Header {
         Ok(self.value("'fortran_order'")?.starts_with("True"))
     }
 
+    /// Returns whether its elements are little-endian and in C order.
+    pub fn is_stored_plainly(&self) -> bool {
+        self.descr().is_ok_and(|descr| !descr.starts_with('>'))
+            && matches!(self.is_in_fortran_order(), Ok(false))
+    }
+
     pub fn shape(&self) -> Result<Vec<usize>> {
         let tuple = self.value("'shape'")?.strip_prefix('(').and_then(|rest| rest.split_once(')'));
         let sides = tuple.ok_or_else(damaged)?.0.split(',').map(|side| side.trim().trim_end_matches('L'));

@@ -2,8 +2,7 @@
 
 use std::sync::LazyLock;
 
-use crc_fast::CrcAlgorithm::Crc32Iscsi;
-
+use crate::checksum::shifted;
 use crate::crc32c;
 
 pub const SLICE: usize = 2048;
@@ -12,13 +11,9 @@ pub const SLICE: usize = 2048;
 pub fn checksum_of_block(block: &[u8], slices: &[u32]) -> u32 {
     // Appending a slice changes a checksum linearly, so a table for each of its four bytes gives the change.
     static SHIFTS: LazyLock<[[u32; 256]; 4]> = LazyLock::new(|| {
-        let of_bit: [u32; 32] = std::array::from_fn(|bit| {
-            crc_fast::checksum_combine(Crc32Iscsi, 1 << bit, 0, SLICE as u64) as u32
-        });
-        let of_byte = |place: usize, byte: usize| {
-            (0..8).filter(|bit| byte >> bit & 1 == 1).fold(0, |sum, bit| sum ^ of_bit[8 * place + bit])
-        };
-        std::array::from_fn(|place| std::array::from_fn(|byte| of_byte(place, byte)))
+        std::array::from_fn(|place| {
+            std::array::from_fn(|byte| shifted((byte as u32) << (8 * place), SLICE as u64))
+        })
     });
     if !block.len().is_multiple_of(SLICE) {
         return crc32c(block);

@@ -229,12 +229,12 @@ fn damaged_sound_has_a_duration_or_none() {
     let wav =
         [&b"RIFF"[..], &all, b"WAVEfmt ", &sixteen, &format, &rates, &widths, b"data", &data, &[0; 800]]
             .concat();
-    assert_eq!(Medium::Audio.measure(Ends::of(&wav)).seconds, Some(0.05));
+    assert_eq!(Medium::Audio.describe(Ends::of(&wav)).0.seconds, Some(0.05));
     let mut random = fastrand::Rng::with_seed(9);
     for _ in 0..rounds() {
         let mut bytes = wav.clone();
         damage(&mut bytes[..44], &mut random);
-        assert!(Medium::Audio.measure(Ends::of(&bytes)).seconds.is_none_or(|seconds| seconds >= 0.0));
+        assert!(Medium::Audio.describe(Ends::of(&bytes)).0.seconds.is_none_or(|seconds| seconds >= 0.0));
     }
 }
 

@@ -14,6 +14,7 @@ use loader_core::dataset::splits::Split;
 use loader_core::dataset::{self, Catalog, Dataset, FoundKeys, OpenOptions, subset};
 use loader_core::driver::{self, RandomAccess};
 use loader_core::rows::blend::{Amounts, Blend, Change};
+use loader_core::rows::recordings::{Clips, Timesteps};
 use loader_core::rows::timeline::Timeline;
 use loader_core::rows::tokens::TokenRows;
 use loader_core::rows::vision::VisionRows;
@@ -175,6 +176,25 @@ impl Data {
         detached(py, || {
             Ok(Self::of_rows(Arc::new(VisionRows::new(self.dataset()?.clone(), &options, vision)?)))
         })
+    }
+
+    fn clips(&self, py: Python<'_>, options: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let options = from_plain_values(options)?;
+        detached(py, || Ok(Self::of_rows(Arc::new(Clips::new(self.dataset()?.clone(), options)?))))
+    }
+
+    fn timesteps(&self, py: Python<'_>, extension: Option<&str>) -> PyResult<Self> {
+        detached(py, || Ok(Self::of_rows(Arc::new(Timesteps::new(self.dataset()?.clone(), extension)?))))
+    }
+
+    /// Returns which part of a sample each row is, if the rows are such parts.
+    #[getter]
+    fn part(&self) -> Option<&'static str> {
+        match self.core.shape() {
+            RowShape::Clip => Some("clip"),
+            RowShape::Step => Some("step"),
+            RowShape::Sample | RowShape::Tokens { .. } => None,
+        }
     }
 
     /// Returns the description of the model, if any rows have images.
@@ -350,8 +370,10 @@ impl Data {
     /// Returns a row's key and the bytes of its members.
     fn get<'py>(&self, py: Python<'py>, number: u64) -> PyResult<Bound<'py, PyDict>> {
         let rows = attached(py, || self.rows())?;
-        let RowShape::Tokens { extension, .. } = rows.shape() else {
-            return single_rows::sample(py, rows, number);
+        let extension = match rows.shape() {
+            RowShape::Sample => return single_rows::sample(py, rows, number),
+            RowShape::Clip | RowShape::Step => return single_rows::part(py, rows, number),
+            RowShape::Tokens { extension, .. } => extension,
         };
         let access = self.access.get();
         let access = access.get_or_init(|| Mutex::new(RandomAccess::new(rows, &[extension])));

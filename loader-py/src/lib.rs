@@ -11,7 +11,7 @@ mod columns;
 mod data;
 mod driver;
 mod ffmpeg;
-mod frames;
+
 mod pipeline;
 mod python_field;
 mod settings;
@@ -41,7 +41,6 @@ mod _native {
         columns::ColumnValues,
         data::Data,
         driver::{Driver, Iteration},
-        frames::Frames,
         pipeline::{Cursor, Pipeline, Prefetcher, Substitutes},
         single_rows::{MemberFile, take_member_reads},
         stats::{Recorder, Report},
@@ -89,7 +88,7 @@ mod _native {
             Medium::Audio => Some("audio"),
             Medium::Video => Some("video"),
             Medium::Array => Some("array"),
-            Medium::Label => None,
+            Medium::Label | Medium::Segments => None,
         }
     }
 

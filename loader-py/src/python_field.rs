@@ -2,7 +2,6 @@
 
 use std::io::Cursor;
 
-use loader_base::random::Key;
 use loader_base::{Result, error};
 use loader_core::codec::{ArrayType, Cell, Codec, Cost, Input, Needs, Outcome, Output};
 use loader_format::{Dtype, Scalar};
@@ -13,7 +12,7 @@ use pyo3::types::PyBytes;
 use serde::Deserialize;
 
 use crate::buffer::bytes_of;
-use crate::callback::{Failure, InputFile, KeptThread, attach, in_python};
+use crate::callback::{Failure, InputFile, KeptThread, in_python};
 use crate::settings::from_plain_values;
 
 /// This is `Callback` of the package's `_fields/declaration.py`, which describes its parts.
@@ -26,7 +25,7 @@ pub struct PythonCodec {
     #[pyo3(from_py_with = from_plain_values)]
     gives: Gives,
     length: Option<usize>,
-    seconds: f64,
+    clip_of: Option<String>,
 }
 
 #[derive(PartialEq, Deserialize)]
@@ -34,7 +33,6 @@ pub struct PythonCodec {
 enum Takes {
     Bytes,
     File,
-    Nothing,
 }
 
 #[derive(Deserialize)]
@@ -42,7 +40,6 @@ enum Takes {
 enum Gives {
     Values,
     Padded,
-    Nothing,
 }
 
 /// What a callback returns for one row.
@@ -55,45 +52,8 @@ enum Value {
     Object((Py<PyAny>,)),
 }
 
-/// The source of the random draws of one field of one row.
-#[pyclass(frozen, module = "shardline._native")]
-pub struct Draws {
-    pub key: Key,
-    pub bucket: usize,
-}
-
-#[pymethods]
-impl Draws {
-    #[getter]
-    fn seed(&self) -> u64 {
-        self.key.value()
-    }
-}
-
-/// What the Python fields of one sample share.
-#[derive(Default)]
-struct SampleState {
-    /// The package's `SampleState`.
-    object: Option<Py<PyAny>>,
-    failure: Failure,
-}
-
-impl SampleState {
-    fn object(&mut self, py: Python<'_>) -> PyResult<&Py<PyAny>> {
-        let new =
-            || py.import("shardline._fields.declaration")?.call_method0("SampleState").map(Bound::unbind);
-        let object = self.object.take().map_or_else(new, Ok)?;
-        Ok(self.object.insert(object))
-    }
-}
-
-impl Drop for SampleState {
-    fn drop(&mut self) {
-        if let Some(object) = self.object.take() {
-            attach(|py| drop(object.into_bound(py).call_method0("close")));
-        }
-    }
-}
+/// About how long one row takes.
+const ROW_NS: f64 = 1e5;
 
 fn write(value: Option<Value>, cell: &mut Cell<'_>) -> Result<()> {
     match value {
@@ -116,29 +76,30 @@ impl Codec for PythonCodec {
             Gives::Padded => {
                 Output::Padded { pad: Scalar::Int(0), length: self.length, advice: "give channels=" }
             }
-            Gives::Nothing => Output::Nothing,
         }
     }
 
     fn cost(&self) -> Cost {
-        Cost { fixed_ns: self.seconds * 1e9, expands: true, ..Cost::default() }
+        Cost { fixed_ns: ROW_NS, expands: true, ..Cost::default() }
     }
 
     fn decode(&self, input: Input<'_>, cell: &mut Cell<'_>) -> Result<Outcome> {
         input.per_thread.get::<KeptThread>();
-        let state: &mut SampleState = input.per_sample.get();
-        let failure = state.failure.clone();
+        let failure = Failure::default();
+        let clip =
+            self.clip_of.as_ref().and_then(|field| loader_fields::video::clip_of(input.per_sample, field));
         let file = match input.open_member {
             _ if self.takes != Takes::File => None,
             Some(open) => Some(InputFile::new(Box::new(open()?), &failure)),
             None => Some(InputFile::new(Box::new(Cursor::new(input.data.to_vec())), &failure)),
         };
-        let draws = Draws { key: input.key, bucket: cell.bucket };
         // Everything that came from Python is dropped while the GIL is still held.
         let written = in_python(&failure, |py| {
             let value = match self.takes {
-                Takes::Bytes => self.decode.call1(py, (PyBytes::new(py, input.data), draws)),
-                Takes::File | Takes::Nothing => self.decode.call1(py, (file, draws, state.object(py)?)),
+                Takes::Bytes => self.decode.call1(py, (PyBytes::new(py, input.data), input.key.value())),
+                Takes::File => {
+                    self.decode.call1(py, (file, clip.map(|it| (it.start, it.seconds, it.origin))))
+                }
             };
             Ok(write(value?.extract(py)?, cell))
         });

@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use loader_base::sync::Mutex;
 use loader_base::{ensure, stats};
-use loader_core::driver::RandomAccess;
+use loader_core::driver::{RandomAccess, read_part};
 use loader_core::fetch::{self, MemberReads, RowView, direct};
 use loader_core::order::RowId;
+use loader_core::rows::recordings::{SAMPLE, START};
 use loader_core::rows::tokens::LENGTHS;
-use loader_core::rows::{Data, Rows};
+use loader_core::rows::{Data, Extent, Rows};
 use loader_format::sample::Layout;
 use loader_format::{name, npy};
 use pyo3::prelude::*;
@@ -31,6 +32,24 @@ pub fn sample<'py>(py: Python<'py>, rows: &Arc<dyn Rows>, row: u64) -> PyResult<
     for member in sample.members() {
         members.set_item(name::extension(member.extension), PyBytes::new(py, member.data))?;
     }
+    Ok(members)
+}
+
+/// Returns where a clip or a step is, with the `txt` and the `json` that a loader would give it.
+pub fn part<'py>(py: Python<'py>, rows: &Arc<dyn Rows>, row: u64) -> PyResult<Bound<'py, PyDict>> {
+    let found = detached(py, || read_part(rows, row, &["txt", "json"]))?;
+    let members = PyDict::new(py);
+    members.set_item("__key__", batch::name(py, &found.key)?)?;
+    members.set_item(SAMPLE, found.segment.sample)?;
+    match found.segment.extent {
+        Extent::Span { span, .. } => members.set_item(START, span.start)?,
+        Extent::Step { step, .. } => members.set_item(START, step)?,
+        Extent::Whole | Extent::Elements { .. } => {}
+    }
+    found
+        .members
+        .iter()
+        .try_for_each(|(extension, bytes)| members.set_item(extension, PyBytes::new(py, bytes)))?;
     Ok(members)
 }
 

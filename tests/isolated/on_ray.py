@@ -307,6 +307,16 @@ def test_buckets_of_sound_and_video_come_as_they_do_locally(store, tmp_path, has
         assert served.stats().padding == local.stats().padding > 0
 
 
+@pytest.mark.parametrize("rows", [sl.Timesteps, lambda data: sl.Clips(data, seconds=0.5)])
+def test_steps_and_clips_come_as_they_do_locally(store, tmp_path, rows):
+    episode = {"mp4": media.film(np.arange(15) / 10), "action.npy": np.arange(15)}
+    data = rows(write_samples(tmp_path / "s", [episode] * 3))
+    timing = {"offsets": [-1, 0]} if rows is sl.Timesteps else {"frames": 2}
+    options = {"fields": {"x": sl.Video(size=16, **timing), "y": sl.Array("action.npy")}, "shuffle": True}
+    with shardline.ray.Loader(data, 4, actors=2, **options) as served:
+        assert_same(list(served), list(sl.Loader(data, 4, **options)))
+
+
 @pytest.mark.parametrize("transform", [None, dict])
 def test_fields_written_in_python_run_in_the_actors(numbered, transform):
     class Drawn(sl.Field):

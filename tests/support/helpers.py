@@ -1,5 +1,6 @@
 import contextlib
 import io
+import itertools
 import json
 import logging
 import os
@@ -108,6 +109,23 @@ def indices(batches):
 
 def real_rows(batches):
     return [int(n) for batch in batches for n in batch["__index__"][~batch["__pad__"]]]
+
+
+def rows_across_world_sizes(data, describe, **options):
+    """Describes each row of an epoch that three ranks begin, and that two finish from a saved state."""
+
+    def run(world_size, state, steps):
+        rows = []
+        for rank in range(world_size):
+            loader = load(data, 2, shuffle=True, rank=rank, world_size=world_size, **options)
+            if state:
+                loader.load_state_dict(state)
+            for batch in itertools.islice(loader, steps):
+                rows += [describe(batch, row) for row in np.flatnonzero(~batch["__pad__"])]
+        return rows, loader.state_dict()
+
+    before, state = run(3, None, 2)
+    return before + run(2, state, None)[0]
 
 
 def checked(batches, size=None, salt=0):

@@ -75,8 +75,26 @@ def number_in(frame):
     return int((stripes > 127) @ (1 << np.arange(8)))
 
 
-def film(times, container="mp4", codec="libx264", size=(64, 48), sound=None, rotation=0, gop=12, **options):
-    """Frame n is shown from `times[n]`. `sound` is a codec, its samples and their rate."""
+def joined(films, starts):
+    """One MP4 with the packets of several, each from its own start in seconds."""
+    with av.open(file := io.BytesIO(), "w", format="mp4") as out:
+        for data, start in zip(films, starts, strict=True):
+            with av.open(io.BytesIO(data)) as part:
+                template = part.streams.video[0]
+                stream = (
+                    out.streams[0] if out.streams else out.add_stream_from_template(template, opaque=True)
+                )
+                shift = round(start / template.time_base)
+                for packet in filter(lambda it: it.size, part.demux(template)):
+                    packet.pts, packet.dts, packet.stream = packet.pts + shift, packet.dts + shift, stream
+                    out.mux(packet)
+    return file.getvalue()
+
+
+def film(
+    times, container="mp4", codec="libx264", size=(64, 48), sound=None, rotation=0, gop=12, first=0, **options
+):
+    """The frame numbered `first + n` is shown from `times[n]`. `sound` is a codec, its samples and their rate."""
     with tempfile.NamedTemporaryFile() as file:
         # Moving the index to the front needs a real file.
         with av.open(file.name, "w", format=container, options=options) as out:
@@ -87,7 +105,7 @@ def film(times, container="mp4", codec="libx264", size=(64, 48), sound=None, rot
                 stream.set_display_rotation(rotation)
             encode_sound = sound and add_sound(out, *sound)
             for number, time in enumerate(times):
-                frame = numbered_frame(number, size)
+                frame = numbered_frame(first + number, size)
                 frame.pts, frame.time_base = round(1000 * time), Fraction(1, 1000)
                 out.mux(stream.encode(frame))
             out.mux(stream.encode(None))

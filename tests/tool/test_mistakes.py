@@ -215,7 +215,7 @@ def test_segments_of_a_recording_are_refused(tmp_path):
     for offset in (0, 1.5):
         table = write_files(tmp_path, {"t.csv": f"file,offset,text\na.wav,{offset},some words\n"}) / "t.csv"
         done = tool("pack", files, tmp_path / "out", "--labels", table, "--dry-run", status=None)
-        assert ("cut the recordings" in done.stderr) == (done.returncode != 0) == (offset > 0)
+        assert ("give --segments" in done.stderr) == (done.returncode != 0) == (offset > 0)
 
 
 def test_a_tar_of_tars_is_pointed_out(tmp_path):

@@ -98,7 +98,7 @@ impl Chat<'_> {
 impl<'a> StoredImage<'a> {
     fn load(member: Member<'a>, loader: &mut MemberLoader<'_>) -> Result<Self> {
         let data = loader.bytes(member)?;
-        let measures = Medium::Image.measure(Ends::of(&data));
+        let measures = Medium::Image.describe(Ends::of(&data)).0;
         let (Some(width @ 1..), Some(height @ 1..)) = (measures.width, measures.height) else {
             return Err(error!(
                 Sample,

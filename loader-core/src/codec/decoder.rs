@@ -9,12 +9,13 @@ use loader_base::ring::Ring;
 use loader_base::stats::{Meter, TokenCounts};
 use loader_base::{Result, ensure, error, text};
 use loader_format::name;
+use loader_format::seek::segments;
 use loader_store::cache::Records;
 
 use super::column_part::{ColumnPart, SlotSource};
-use super::prepared::{PreparedField, Scratch, matching_members};
+use super::prepared::{PreparedField, Scratch, line_of, matching_members};
 use super::{
-    BatchPart, Cell, ChatFormat, Column, Decoded, Field, Input, Labelling, Missing, Outcome, Output,
+    BatchPart, Cell, ChatFormat, Column, Decoded, Field, Input, Labelling, Missing, Origin, Outcome, Output,
     RowImages, Sharing, Takes, stack,
 };
 use crate::dataset::members::{MemberChoice, WantedMember};
@@ -23,7 +24,7 @@ use crate::fetch::{MemberFile, MemberLoader, RowView};
 use crate::order::Row;
 use crate::plan::{BatchPlan, Contents, Read, RowCost, VariableSize, Wanted};
 use crate::rows::tokens::MASK;
-use crate::rows::{Data, RowShape};
+use crate::rows::{Data, Extent, RowShape, Segment};
 
 /// Parsing a sample's tar headers, and keeping its key.
 const SAMPLE_NS: f64 = 200.0;
@@ -66,6 +67,8 @@ pub struct Decoder {
     records: Option<Records>,
     /// Where members are opened and listed, if rows have only those that were chosen.
     data: Option<Data>,
+    /// Whether its rows are clips or steps.
+    has_segments: bool,
 }
 
 enum Content {
@@ -100,8 +103,16 @@ impl Decoder {
             Fields::Encoded => Content::Encoded,
         };
         let limits = Limits { row: u64::MAX, padded: u64::MAX };
-        let mut decoder =
-            Self { limits, content, seed, stacking, labelling: None, records: None, data: None };
+        let mut decoder = Self {
+            limits,
+            content,
+            seed,
+            stacking,
+            labelling: None,
+            records: None,
+            data: None,
+            has_segments: false,
+        };
         decoder.labelling = decoder.named().iter().find_map(|it| it.needs.labelling.clone());
         Ok(decoder)
     }
@@ -119,14 +130,17 @@ impl Decoder {
 
     /// Refuses fields that no row of the data can give a value.
     pub(crate) fn check_suits(&self, data: &Data, skips_bad_samples: bool) -> Result<()> {
-        let (shape, extensions) = (data.shape(), data.dataset().and_then(|dataset| dataset.extensions()));
+        let (shape, mut extensions) = (data.shape(), data.dataset().and_then(|dataset| dataset.extensions()));
+        if let Some(present) = extensions.as_mut().filter(|it| it.contains(segments::EXTENSION)) {
+            present.extend(["json", "txt"]);
+        }
         ensure!(
             *shape == RowShape::Sample || !matches!(self.content, Content::Members(_)),
             Usage,
             "{shape} need fields"
         );
         for PreparedField { field, needs, .. } in self.named() {
-            let suits = matches!(needs.takes, Takes::Arrays(_)) != (*shape == RowShape::Sample);
+            let suits = matches!(needs.takes, Takes::Arrays(_)) != shape.is_of_one_sample();
             ensure!(suits, Usage, "the field {:?} cannot read {shape}", field.name);
             extensions
                 .iter()
@@ -137,7 +151,8 @@ impl Decoder {
 
     /// Decides what is read of each row for these fields.
     pub(crate) fn choose_reads(&mut self, data: &Data, may_copy_once: bool) -> Wanted {
-        if *data.shape() == RowShape::Sample {
+        if data.shape().is_of_one_sample() {
+            self.has_segments = *data.shape() != RowShape::Sample;
             return self
                 .choose_members(data, may_copy_once)
                 .map_or(Wanted::Samples, |it| Wanted::Members(it.into()));
@@ -172,12 +187,22 @@ impl Decoder {
             }
         }
         let takes_several = fields.iter().any(|field| matches!(field.needs.takes, Takes::Several(_)));
-        let choice = MemberChoice::if_worthwhile(wanted, dataset, may_copy_once && !takes_several)?;
+        let mut choice = match self.has_segments {
+            true => MemberChoice::new(wanted, dataset)?.0,
+            false => MemberChoice::if_worthwhile(wanted, dataset, may_copy_once && !takes_several)?,
+        };
         for (field, own) in fields.iter_mut().zip(by_field) {
             field.is_deferred = own.iter().any(|member| member.is_deferred);
             field.copied_read =
                 choice.wanted.iter().position(|it| field.needs.copies_member && own.contains(it));
+            // The plan cannot tell the size of a segment's own text.
+            field.copied_read.take_if(|_| self.has_segments);
         }
+        choice.add_parts(
+            fields.iter().filter_map(PreparedField::wanted_parts).collect(),
+            data.row_size()?,
+            self.seed,
+        );
         self.data = Some(data.clone());
         Some(choice)
     }
@@ -308,9 +333,16 @@ impl Decoder {
         let written = match &self.content {
             Content::Named(fields) => {
                 let key = row.row.id.random_key(self.seed);
+                let segment = if self.has_segments { view.segment() } else { None };
                 let written = fields.iter().enumerate().try_for_each(|(column, prepared)| {
-                    self.write_field(prepared, &mut row, key, &mut part.cell(column, ring), scratch)
-                        .map_err(|error| error.at(format_args!("field {:?}", prepared.field.name)))
+                    self.write_field(
+                        prepared,
+                        &mut row,
+                        (key, segment.as_ref()),
+                        &mut part.cell(column, ring),
+                        scratch,
+                    )
+                    .map_err(|error| error.at(format_args!("field {:?}", prepared.field.name)))
                 });
                 scratch.per_sample.clear();
                 written
@@ -346,7 +378,7 @@ impl Decoder {
         &self,
         prepared: &PreparedField,
         row: &mut DecodedRow<'_, '_>,
-        key: Key,
+        (key, segment): (Key, Option<&Segment>),
         cell: &mut Cell<'_>,
         scratch: &mut Scratch,
     ) -> Result<()> {
@@ -358,7 +390,11 @@ impl Decoder {
         }
         let several = match &needs.takes {
             Takes::Several(matches) => matching_members(view, loader, matches)?,
-            Takes::Member | Takes::Arrays(_) => Vec::new(),
+            Takes::Member | Takes::Arrays(_) | Takes::Nothing => Vec::new(),
+        };
+        let parts = match needs.parts {
+            Some(_) => view.parts(&field.name).map(|part| loader.bytes(part)).collect::<Result<_>>()?,
+            None => Vec::new(),
         };
         let sharers: Vec<_> = match prepared.shared_decode {
             None => Vec::new(),
@@ -371,10 +407,14 @@ impl Decoder {
             || MemberFile::open(self.data.as_ref().expect("it defers"), row.id, &prepared.extensions, meter);
         let Scratch { bytes: gunzipped, per_thread, per_sample } = scratch;
         cell.bucket = row.bucket.into();
-        let mut decode = |data: &[u8]| {
+        let mut decode = |data: &[u8], origin| {
             let input = Input {
                 data,
+                origin,
                 row,
+                segment,
+                parts: &parts,
+                row_key: key,
                 view,
                 images,
                 most_bytes: self.limits.row,
@@ -393,12 +433,24 @@ impl Decoder {
             field.codec.decode(input, cell)
         };
         let outcome = match (member, &needs.takes, &field.missing) {
-            (_, Takes::Several(_) | Takes::Arrays(_), _) => decode(&[])?,
+            (_, Takes::Several(_) | Takes::Arrays(_) | Takes::Nothing, _) => decode(&[], Origin::Member)?,
             (Some((extension, member)), ..) => loader.with_bytes(member, |stored| {
-                decode(prepared.plain(extension, stored, self.limits.row, gunzipped)?)
+                let plain = prepared.plain(extension, stored, self.limits.row, gunzipped)?;
+                match segment.map(|segment| &segment.extent) {
+                    Some(&Extent::Step { step, of })
+                        if extension.trim_end_matches(".gz").ends_with("jsonl")
+                            && !needs.takes_stored_bytes =>
+                    {
+                        decode(line_of(plain, step, of)?, Origin::Line)
+                    }
+                    _ => decode(plain, Origin::Member),
+                }
             })?,
-            (None, _, Missing::Member(stand_in)) => decode(stand_in)?,
+            (None, _, Missing::Member(stand_in)) => decode(stand_in, Origin::StandIn)?,
             (None, _, Missing::Error) => {
+                let is_listed =
+                    segment.is_some() && view.member("json").is_some() && field.extensions == ["txt"];
+                ensure!(!is_listed, Sample, "its segment has no text; give the field a default");
                 return Err(field.no_member_error(needs, &self.extensions_of(row, view, meter)?));
             }
             (None, ..) => Outcome::NoValue,

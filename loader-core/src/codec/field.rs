@@ -85,7 +85,7 @@ impl Field {
     ) -> Result<()> {
         let has_default = !matches!(self.missing, Missing::Error);
         let is_found = match (&needs.takes, needs.usual_members) {
-            (Takes::Arrays(_), _) => true,
+            (Takes::Arrays(_) | Takes::Nothing, _) => true,
             (Takes::Several(matches), _) => present.iter().any(|extension| matches(extension)),
             (Takes::Member, Some(usual))
                 if self.extensions.is_empty() && (has_default || skips_bad_samples) =>

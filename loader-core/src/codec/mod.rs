@@ -16,6 +16,7 @@ mod decoder;
 
 mod field;
 
+pub mod parts;
 mod portion;
 mod prepared;
 mod stack;
@@ -23,9 +24,9 @@ mod stack;
 use std::any::Any;
 use std::borrow::Cow;
 
-use loader_base::Result;
 use loader_base::random::Key;
 use loader_base::type_map::TypeMap;
+use loader_base::{Result, error};
 use loader_format::{Dtype, Scalar};
 use loader_store::cache::Records;
 use serde::Deserialize;
@@ -42,6 +43,7 @@ pub use self::decoder::{Decoder, Fields, Limits, Stacking};
 use crate::fetch::{MemberFile, RowView};
 use crate::order::Row;
 use crate::plan::VariableSize;
+use crate::rows::Segment;
 
 pub use self::field::{Field, Missing};
 pub(crate) use self::portion::{Portion, PortionLayout};
@@ -85,6 +87,8 @@ pub struct Needs {
     pub takes_stored_bytes: bool,
     /// If the average member has at least this many bytes, it is not read, and the codec opens it to read parts.
     pub defers_from: Option<f64>,
+    /// The parts of its member that it will read, if it defers reading and can tell them beforehand.
+    pub parts: Option<parts::PartChoice>,
     /// The type of the number that may stand in for a missing member, if one may.
     pub fill_dtype: Option<Dtype>,
     /// Fields that take the same member and have the same number here can share one decode.
@@ -104,6 +108,8 @@ pub enum Takes {
     Several(Box<dyn Fn(&str) -> bool + Send + Sync>),
     /// The parts of these arrays that a row of tokens consists of.
     Arrays(Vec<String>),
+    /// No member. The codec works from the row's segment, or from what earlier fields have left.
+    Nothing,
 }
 
 #[derive(Clone)]
@@ -175,7 +181,11 @@ pub struct UsualMembers {
 /// One member, and what a codec may need to decode it.
 pub struct Input<'a> {
     pub data: &'a [u8],
+    /// Where `data` comes from.
+    pub origin: Origin,
     pub row: Row,
+    /// The part of its sample that the row is. A whole sample may have none.
+    pub segment: Option<&'a Segment>,
     /// The whole row, from which a codec that takes arrays gets them.
     pub view: &'a RowView<'a>,
     /// The images of a row of chats.
@@ -184,12 +194,16 @@ pub struct Input<'a> {
     pub most_bytes: u64,
     /// If it takes several members, their extensions and bytes, in the order of their names.
     pub several: &'a [(String, Cow<'a, [u8]>)],
+    /// The parts of its member that were planned, after their description. It is empty if none were.
+    pub parts: &'a [Cow<'a, [u8]>],
     /// Opens the member, if the codec defers reading and the dataset allows that. `data` may then be empty.
     pub open_member: Option<&'a dyn Fn() -> Result<MemberFile>>,
     /// The place of the value inside a JSON member.
     pub path: Option<&'a str>,
     /// The source of all random draws. Fields that must draw alike, as an image and its mask, get one key.
     pub key: Key,
+    /// The source of the draws that all fields of the row share.
+    pub row_key: Key,
     /// If other fields can share this decode.
     pub sharing: Option<Sharing<'a>>,
     /// The cache, if [`Needs::cache_option`] asked for it.
@@ -198,6 +212,24 @@ pub struct Input<'a> {
     pub per_thread: &'a mut TypeMap,
     /// Values that last for one sample, by which its fields share work.
     pub per_sample: &'a mut TypeMap,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Origin {
+    Member,
+    /// The row is a step, and the data is its line of a member in JSON Lines.
+    Line,
+    /// The data is the field's default.
+    StandIn,
+}
+
+impl<'a> Input<'a> {
+    /// Parses the description of the parts, and returns it with the bytes of the others, if any parts were planned.
+    pub fn planned<T: Deserialize<'a>>(&self) -> Result<Option<(T, &'a [Cow<'a, [u8]>])>> {
+        let Some((described, others)) = self.parts.split_first() else { return Ok(None) };
+        let parsed = serde_json::from_slice(described);
+        parsed.map(|it| Some((it, others))).map_err(|cause| error!(Internal, "a plan is not valid ({cause})"))
+    }
 }
 
 /// The fields that can share one decode.

@@ -5,13 +5,13 @@ use std::borrow::Cow;
 use loader_base::type_map::TypeMap;
 use loader_base::{Result, ensure};
 use loader_format::{compression, name};
-use xxhash_rust::xxh3::xxh3_64;
 
+use super::parts::salt_of;
 use super::{Field, Needs, Output, Takes, stack};
 use crate::dataset::Dataset;
-use crate::dataset::members::WantedMember;
+use crate::dataset::members::{WantedMember, WantedParts};
 use crate::fetch::{Member, MemberLoader, RowView};
-use crate::plan::{RowCost, VariableSize};
+use crate::plan::{PART_MARK, RowCost, VariableSize};
 
 pub struct PreparedField {
     pub field: Field,
@@ -71,7 +71,7 @@ impl PreparedField {
         Ok(Self {
             field: field.clone(),
             extensions: field.all_extensions(&needs),
-            salt: xxh3_64(field.draws_like.as_ref().unwrap_or(&field.name).as_bytes()),
+            salt: salt_of(field.draws_like.as_ref().unwrap_or(&field.name)),
             shared_decode: (sharers.len() > 1).then(|| sharers[0]),
             is_deferred: false,
             copied_read: None,
@@ -98,12 +98,21 @@ impl PreparedField {
                 matching.map(|it| WantedMember { extensions: vec![it.into()], is_deferred: false }).collect(),
             );
         }
+        if let Takes::Nothing = self.needs.takes {
+            return Some(Vec::new());
+        }
         // A gzipped member can only be read whole.
         let gzipped: Vec<String> = self.extensions.iter().filter(|it| it.ends_with(".gz")).cloned().collect();
         let has_gzipped = dataset.mean_member_size(&gzipped) > 0.0;
         let mean_bytes = if has_gzipped { 0.0 } else { dataset.mean_member_size(&self.extensions) };
         let is_deferred = self.needs.defers_from.is_some_and(|least| mean_bytes >= least);
         Some(vec![WantedMember { extensions: self.extensions.clone(), is_deferred }])
+    }
+
+    /// Returns the parts that the plan should read for it, if there are any.
+    pub(crate) fn wanted_parts(&self) -> Option<WantedParts> {
+        let choice = self.needs.parts.clone().filter(|_| self.is_deferred)?;
+        Some(WantedParts { field: self.field.name.clone(), extensions: self.extensions.clone(), choice })
     }
 
     /// Returns its member of a row, and the extension that was found.
@@ -129,6 +138,18 @@ impl PreparedField {
     }
 }
 
+/// Returns the line of one step, of a member in JSON Lines that must have a line for each step of its episode.
+pub(super) fn line_of(member: &[u8], step: u64, steps: u64) -> Result<&[u8]> {
+    let lines = || member.split(|&byte| byte == b'\n').filter(|line| !line.trim_ascii().is_empty());
+    let count = lines().count() as u64;
+    ensure!(
+        count == steps,
+        Sample,
+        "it has {count} lines, and its episode has {steps} steps; it needs one for each"
+    );
+    Ok(lines().nth(step as usize).unwrap_or_default())
+}
+
 /// Returns all members of a row whose extensions match, with those extensions, in the order of their names.
 pub(crate) fn matching_members<'a>(
     view: &RowView<'a>,
@@ -137,7 +158,7 @@ pub(crate) fn matching_members<'a>(
 ) -> Result<Vec<(String, Cow<'a, [u8]>)>> {
     let named = view.members.iter().map(|&member| (name::extension(member.extension), member));
     let loaded = named
-        .filter(|(extension, _)| matches(extension))
+        .filter(|(extension, _)| !extension.starts_with(PART_MARK) && matches(extension))
         .map(|(extension, member)| Ok((extension, loader.bytes(member)?)));
     let mut several = loaded.collect::<Result<Vec<_>>>()?;
     several.sort_by_cached_key(|(extension, _)| name_order(extension));

@@ -2,9 +2,11 @@
 
 use loader_format::index::columns::BYTES;
 use loader_format::index::members::{ListedMember, MemberPage};
+use loader_format::measure::Medium;
 use loader_store::{local, mapping};
 
 use super::{Dataset, View};
+use crate::codec::parts::PartChoice;
 
 /// Whole samples are fetched unless this much of the average one can be left out. Below it, a request for the
 /// rest costs less than one for each member.
@@ -21,8 +23,18 @@ pub struct WantedMember {
     pub is_deferred: bool,
 }
 
+/// What one field needs of a recording, of which it does not read all.
+pub struct WantedParts {
+    pub field: String,
+    pub extensions: Vec<String>,
+    pub choice: PartChoice,
+}
+
 pub struct MemberChoice {
     pub wanted: Vec<WantedMember>,
+    pub parts: Vec<WantedParts>,
+    /// The loader's seed, on which the parts may depend.
+    pub seed: u64,
     /// The bytes that are fetched of the average sample.
     pub mean_size: u64,
     /// Whether there is so little else that a disk or a store is asked for whole samples.
@@ -57,7 +69,32 @@ pub fn find<'a>(parts: &'a [ListedSample], extensions: &[String]) -> Option<(usi
     })
 }
 
+pub fn is_video(extension: &str) -> bool {
+    Medium::of(extension) == Some(Medium::Video)
+}
+
 impl MemberChoice {
+    /// Chooses the wanted members, and gives the bytes of the average sample that this leaves out. Returns `None` if an
+    /// index does not list members.
+    pub(crate) fn new(wanted: Vec<WantedMember>, dataset: &Dataset) -> Option<(Self, f64)> {
+        let is_read = |size: &MemberSize| {
+            !size.is_replaced
+                && wanted.iter().any(|it| !it.is_deferred && it.extensions.contains(&size.extension))
+        };
+        let (read, skipped): (Vec<_>, Vec<_>) = dataset.member_sizes()?.into_iter().partition(is_read);
+        let total = |sizes: Vec<MemberSize>| sizes.iter().map(|size| size.mean).sum::<f64>();
+        let mean_size = (total(read) as u64).max(1);
+        Some((Self { wanted, parts: Vec::new(), seed: 0, mean_size, fetches_samples: false }, total(skipped)))
+    }
+
+    /// Adds the parts of recordings that fields want. A row has about `row_size` of its sample's bytes.
+    pub(crate) fn add_parts(&mut self, parts: Vec<WantedParts>, row_size: u64, seed: u64) {
+        /// A row may be a whole film, of which a field takes only a clip. That is taken to have at most this size.
+        const LARGE_PART: u64 = 1 << 20;
+        self.mean_size += row_size.min(parts.len() as u64 * LARGE_PART);
+        (self.parts, self.seed) = (parts, seed);
+    }
+
     /// Chooses every member, if samples are so large that a second copy would matter.
     pub(crate) fn of_all(dataset: &Dataset) -> Option<Self> {
         const MIN_SAMPLE_BYTES: u64 = 1 << 20;
@@ -78,17 +115,12 @@ impl MemberChoice {
         dataset: &Dataset,
         may_copy_once: bool,
     ) -> Option<Self> {
-        let is_read = |size: &MemberSize| {
-            !size.is_replaced
-                && wanted.iter().any(|it| !it.is_deferred && it.extensions.contains(&size.extension))
-        };
-        let (read, skipped): (Vec<_>, Vec<_>) = dataset.member_sizes()?.into_iter().partition(is_read);
-        let total = |sizes: Vec<MemberSize>| sizes.iter().map(|size| size.mean).sum::<f64>();
-        if total(skipped) >= WORTH_SKIPPING || wanted.iter().any(|it| it.is_deferred) {
-            return Some(Self { wanted, mean_size: (total(read) as u64).max(1), fetches_samples: false });
+        let (choice, skipped) = Self::new(wanted, dataset)?;
+        if skipped >= WORTH_SKIPPING || choice.wanted.iter().any(|it| it.is_deferred) {
+            return Some(choice);
         }
         let copies_once = may_copy_once && dataset.is_dense() && dataset.is_mappable();
-        copies_once.then(|| Self { wanted, mean_size: dataset.stored_size(), fetches_samples: true })
+        copies_once.then(|| Self { mean_size: dataset.stored_size(), fetches_samples: true, ..choice })
     }
 }
 

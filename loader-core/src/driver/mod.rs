@@ -37,7 +37,7 @@ pub use self::portion::PortionHeader;
 use self::position::Position;
 pub use self::position::Snapshot;
 pub use self::prefetcher::{Prefetcher, is_any_short_of_data};
-pub use self::random_access::{RandomAccess, check_mask};
+pub use self::random_access::{RandomAccess, RowPart, check_mask, read_part};
 pub use self::settings::{OnError, Settings};
 use crate::codec::Fields;
 use crate::order::{Batching, Cursor, Row, State, mix_state};

@@ -16,7 +16,9 @@ use crate::dataset::{Blob, Dataset, Shard};
 
 /// The most small requests that all threads together have in flight.
 const MAX_REQUESTS: usize = 256;
-/// They take at most this share of the process's file descriptors.
+/// Ranges that follow each other with at most so many bytes between them, as lines do, come in one request.
+const MAX_GAP: u64 = 16;
+/// The requests take at most this share of the process's file descriptors.
 const DESCRIPTOR_FRACTION: f64 = 0.25;
 
 /// A member, and the key of its sample.
@@ -39,6 +41,23 @@ pub(super) fn read_ranges(
     ranges: &[(&Blob, Range<u64>)],
     meter: &Arc<Meter>,
 ) -> Result<Vec<Result<Vec<u8>>>> {
+    let follows = |(blob, one): &(&Blob, Range<u64>), (other, next): &(&Blob, Range<u64>)| {
+        std::ptr::eq(*blob, *other) && next.start.checked_sub(one.end).is_some_and(|gap| gap <= MAX_GAP)
+    };
+    let runs: Vec<_> = ranges.chunk_by(follows).collect();
+    let joined: Vec<_> =
+        runs.iter().map(|run| (run[0].0, run[0].1.start..run[run.len() - 1].1.end)).collect();
+    let mut each = Vec::with_capacity(ranges.len());
+    for (run, bytes) in runs.into_iter().zip(read_each(&joined, meter)?) {
+        let at = |offset: u64| (offset - run[0].1.start) as usize;
+        let part =
+            |range: &Range<u64>| bytes.as_ref().map(|all| all[at(range.start)..at(range.end)].to_vec());
+        each.extend(run.iter().map(|(_, range)| part(range).map_err(Error::clone)));
+    }
+    Ok(each)
+}
+
+fn read_each(ranges: &[(&Blob, Range<u64>)], meter: &Arc<Meter>) -> Result<Vec<Result<Vec<u8>>>> {
     static REQUESTS: std::sync::LazyLock<loader_base::process::PerProcess<Requests>> =
         std::sync::LazyLock::new(Default::default);
     if ranges.iter().all(|(blob, _)| blob.is_plain_file()) {
@@ -53,10 +72,7 @@ pub(super) fn read_ranges(
 }
 
 /// Reads many small members, with their requests side by side.
-pub(crate) fn read_members(
-    members: &[&StoredMember<'_>],
-    meter: &Arc<Meter>,
-) -> Result<Vec<Result<Vec<u8>>>> {
+pub fn read_members(members: &[&StoredMember<'_>], meter: &Arc<Meter>) -> Result<Vec<Result<Vec<u8>>>> {
     let ranges: Vec<_> = members.iter().map(|member| (&member.shard.data, member.entry.range())).collect();
     let check = |(member, bytes): (&&StoredMember<'_>, Result<Vec<u8>>)| {
         checked(member.shard, &member.entry, Some(&member.key), bytes?, meter)

@@ -13,7 +13,7 @@
 //! A decoding thread then gets each row of a [`FetchedBatch`] as a [`RowView`] from its own [`RowReader`].
 //!
 //! Three kinds of read cannot be planned, and are made when they are asked for: a [`stream`], the parts of a
-//! [`MemberFile`], and the single samples and lists of lengths of [`direct`].
+//! [`MemberFile`] that has no seek table, and the single samples and lists of lengths of [`direct`].
 
 mod array_member;
 mod budget;
@@ -32,6 +32,7 @@ mod row;
 pub(crate) mod shuffle_buffer;
 mod spans;
 pub mod stream;
+pub(crate) mod tables;
 mod view;
 
 use std::sync::Arc;

@@ -10,12 +10,13 @@ use loader_base::{Error, Result, error};
 use loader_format::Dtype;
 use loader_format::checksum::Reuse;
 use loader_format::sample::Layout;
+use loader_format::seek::segments;
 use smallvec::SmallVec;
 
 use super::reader::{BatchRead, Reader};
 use super::view::{self, Content, Member, Members, RowView};
 use super::{FetchedBatch, MemberReads};
-use crate::plan::{CHAT_MARK, Contents, ElementRun, MemberNames, Read};
+use crate::plan::{CHAT_MARK, Contents, ElementRun, MemberNames, PartContent, Read};
 
 /// A read of this size goes into a slot of the ring, which takes it back at once. Buffers of the threads' own would
 /// each stay that large.
@@ -139,7 +140,31 @@ impl RowReader {
                 }
             }
             Contents::Members(names) => {
-                hand_over(reader, names.key(row), &planned_members(names, numbers), &[])
+                let (mut line, mut text) = (Vec::new(), None);
+                let (key, mut members) = (names.key(row), planned_members(names, row, numbers));
+                let Some(parts) = names.parts.get(row) else { return hand_over(reader, key, &members, &[]) };
+                if let Some(number) = parts.line {
+                    line.resize(plan.reads[number].length() as usize, 0);
+                    reader.copy(BatchRead { batch, number, key: Some(key) }, &mut line, Reuse::Soon)?;
+                    text = segments::text_of(&line);
+                    // A segment without a text must not get that of its whole recording.
+                    members.retain(|member| {
+                        !matches!(member.extension, b"json" | b"txt" | b"json.gz" | b"txt.gz")
+                    });
+                    members.push(Member { extension: b"json", content: Content::Bytes(&line) });
+                }
+                members.extend(
+                    text.iter()
+                        .map(|it| Member { extension: b"txt", content: Content::Bytes(it.as_bytes()) }),
+                );
+                members.extend(parts.members.iter().map(|(extension, content)| Member {
+                    extension: extension.as_bytes(),
+                    content: match content {
+                        PartContent::Bytes(bytes) => Content::Bytes(bytes),
+                        PartContent::Read(number) => Content::Planned(*number),
+                    },
+                }));
+                hand_over(reader, key, &members, &[])
             }
             Contents::Segments(lists) => {
                 let (number, segments, own_runs, chats) = lists.row(row);
@@ -169,10 +194,10 @@ impl RowReader {
 
 /// Lists the members that a row's reads have found. One that a field reads now replaces one that another reads later.
 #[inline]
-fn planned_members(names: &MemberNames, reads: Range<usize>) -> Members<'_> {
+fn planned_members(names: &MemberNames, row: usize, reads: Range<usize>) -> Members<'_> {
     let mut members = Members::new();
-    for (read, wanted) in reads.zip(&names.choice.wanted) {
-        let Some(found) = names.extension(read) else { continue };
+    for ((read, wanted), found) in reads.zip(&names.choice.wanted).zip(names.extensions(row)) {
+        let Some(found) = found else { continue };
         let member =
             Member { extension: wanted.extensions[found].as_bytes(), content: Content::Planned(read) };
         match members.iter_mut().find(|other| other.extension == member.extension) {

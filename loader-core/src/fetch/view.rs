@@ -7,6 +7,8 @@ use loader_format::{Dtype, name};
 use smallvec::SmallVec;
 
 use super::MemberLoader;
+use crate::plan::PART_MARK;
+use crate::rows::Segment;
 
 pub struct RowView<'a> {
     pub key: &'a [u8],
@@ -80,6 +82,20 @@ impl<'a> RowView<'a> {
     #[inline]
     pub fn member(&self, extension: &str) -> Option<Member<'a>> {
         self.members.iter().find(|member| name::has_extension(member.extension, extension)).copied()
+    }
+
+    /// Returns the members that hold the planned parts of a field's recording, of which the first describes the others.
+    pub fn parts(&self, field: &str) -> impl Iterator<Item = Member<'a>> {
+        let is_its = move |member: &&Member<'_>| {
+            member.extension.strip_prefix(PART_MARK.as_bytes()) == Some(field.as_bytes())
+        };
+        self.members.iter().filter(is_its).copied()
+    }
+
+    /// Returns the part of its sample that the row is, if the row was planned with parts.
+    pub fn segment(&self) -> Option<Segment> {
+        let Content::Bytes(described) = self.parts("").next()?.content else { return None };
+        serde_json::from_slice(described).ok()
     }
 
     /// Returns the number of tokens in a row of tokens.

@@ -81,7 +81,7 @@ impl RowCost {
         for row in 0..plan.rows.len() - 1 {
             spent_ns += self.time_ns(plan, row..row + 1);
             let is_share_reached = spent_ns * count as f64 >= total_ns * (tasks.len() + 1) as f64;
-            if is_share_reached && tasks.len() + 1 < count {
+            if is_share_reached && tasks.len() + 1 < count && !plan.follows(row + 1) {
                 tasks.push(start..row + 1);
                 start = row + 1;
             }

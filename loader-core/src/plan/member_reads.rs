@@ -11,6 +11,7 @@ use loader_format::sample::misaligned_layer;
 
 use smallvec::SmallVec;
 
+use super::part_reads::{PLAN_BYTES_PER_PARTS, RowParts};
 use super::row_planner::{ReadPlanner, WindowRow};
 use super::{BatchPlan, Contents, Read, ShardRange};
 use crate::dataset::Shard;
@@ -35,8 +36,10 @@ pub struct MemberNames {
     keys: Vec<u8>,
     /// The place of each row's key in `keys`.
     key_places: Vec<Option<Range<u32>>>,
-    /// The member that each read has found, unless the sample lacks it.
+    /// For each row and each wanted member, what was found, unless the sample lacks it.
     found: Vec<Option<FoundMember>>,
+    /// The parts of each row, if the rows are planned with parts.
+    pub parts: Vec<RowParts>,
 }
 
 #[derive(Clone, Copy)]
@@ -72,7 +75,8 @@ fn reads_per_row(choice: &MemberChoice) -> usize {
 }
 
 pub(crate) fn plan_bytes_per_row(choice: &MemberChoice) -> u64 {
-    PLAN_BYTES_PER_ROW + reads_per_row(choice) as u64 * PLAN_BYTES_PER_MEMBER
+    let of_parts = choice.parts.len() as u64 * PLAN_BYTES_PER_PARTS;
+    PLAN_BYTES_PER_ROW + reads_per_row(choice) as u64 * PLAN_BYTES_PER_MEMBER + of_parts
 }
 
 impl MemberNames {
@@ -82,10 +86,11 @@ impl MemberNames {
         &self.keys[place.start as usize..place.end as usize]
     }
 
-    /// Returns which of its wanted extensions a read has, unless the sample lacks that member.
+    /// Returns which of its extensions each wanted member of a row has, unless the sample lacks that member.
     #[inline]
-    pub fn extension(&self, read: usize) -> Option<usize> {
-        self.found[read].map(|found| found.extension.into())
+    pub fn extensions(&self, row: usize) -> impl Iterator<Item = Option<usize>> {
+        let count = reads_per_row(&self.choice);
+        self.found[row * count..][..count].iter().map(|found| found.map(|found| found.extension.into()))
     }
 
     /// Returns a key that sorts the wanted members in the order in which the plan's samples first store them.
@@ -179,6 +184,7 @@ impl ReadPlanner for MemberPlanner {
             keys: Vec::with_capacity(rows * USUAL_KEY_LENGTH),
             key_places: vec![None; rows],
             found: vec![None; reads],
+            parts: Vec::new(),
         });
     }
 

@@ -8,9 +8,11 @@
 //! in order to be planned, so its reads come with their bytes.
 
 mod cost;
+mod frame_reads;
 mod image_reads;
 mod member_reads;
 mod numbered;
+mod part_reads;
 mod row_planner;
 mod sample_reads;
 mod segment_reads;
@@ -29,6 +31,7 @@ pub(crate) use self::cost::{RowCost, VariableSize};
 pub(crate) use self::image_reads::CHAT_MARK;
 pub(crate) use self::member_reads::MemberNames;
 pub(crate) use self::member_reads::USUAL_KEY_LENGTH;
+pub(crate) use self::part_reads::{PART_MARK, PartContent};
 pub(crate) use self::row_planner::RowPlanner;
 pub(crate) use self::sample_reads::PLAN_BYTES_PER_READ;
 pub use self::segment_reads::ElementRun;
@@ -57,7 +60,7 @@ pub struct BatchPlan {
 pub enum Contents {
     /// A row has a read for its sample as the tar stores it, and one for what each layer adds.
     Samples,
-    /// A row has a read for each member that the fields want.
+    /// A row has a read for each member that the fields want, and then those for the parts of its recordings.
     Members(MemberNames),
     /// A row has reads for the parts of arrays that its segments take.
     Segments(SegmentLists),
@@ -283,6 +286,11 @@ impl BatchPlan {
     /// Returns the bytes that these rows take in their shards.
     pub(crate) fn stored_bytes(&self, rows: Range<usize>) -> u64 {
         self.reads[self.reads_of(rows)].iter().map(Read::length).sum()
+    }
+
+    /// Returns whether a row should be decoded by the thread that decodes the row before it.
+    fn follows(&self, row: usize) -> bool {
+        matches!(&self.contents, Contents::Members(names) if names.parts.get(row).is_some_and(|it| it.follows))
     }
 
     pub(crate) fn all_rows(&self) -> Range<usize> {

@@ -203,7 +203,7 @@ impl Planner for NumberedPlanner {
             for (row, reason) in unfit {
                 let id = plan.rows[row].row.id;
                 let place = match self.data.first_sample(id.source, id.index)? {
-                    Some((dataset, sample)) if *self.data.shape() == RowShape::Sample => {
+                    Some((dataset, sample)) if self.data.shape().is_of_one_sample() => {
                         dataset.describe(sample, &self.meter)
                     }
                     _ => format!("row {}", id.index),

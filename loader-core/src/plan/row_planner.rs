@@ -6,6 +6,7 @@ use loader_base::stats::Meter;
 use loader_base::{Error, Result};
 
 use super::member_reads::MemberPlanner;
+use super::part_reads::PartPlanner;
 use super::sample_reads::SamplePlanner;
 use super::segment_reads::SegmentPlanner;
 use super::{BatchPlan, Read, Wanted};
@@ -13,7 +14,7 @@ use crate::dataset::Dataset;
 use crate::dataset::lookup::ShardList;
 use crate::dataset::pages::{DEFAULT_GENERATION, IndexPages};
 use crate::order::Row;
-use crate::rows::{Data, MEMORY_FOR_ONE_CALLER, RowCache, Rows, Segment, checked_segments};
+use crate::rows::{Data, MEMORY_FOR_ONE_CALLER, RowCache, RowShape, Rows, Segment, checked_segments};
 
 /// Rows are prepared about this many at a time. What those need must fit in the cache together, and rows that are
 /// drawn at random share nothing.
@@ -84,7 +85,13 @@ impl RowPlanner {
             Wanted::Samples => {
                 Box::new(SamplePlanner::new(IndexPages::new(sizes.entry_bytes, sizes.is_random)))
             }
-            Wanted::Members(choice) => Box::new(MemberPlanner::new(choice.clone(), member_pages())),
+            Wanted::Members(choice) => {
+                let members = MemberPlanner::new(choice.clone(), member_pages());
+                match choice.parts.is_empty() && *data.shape() == RowShape::Sample {
+                    true => Box::new(members),
+                    false => Box::new(PartPlanner::new(members, choice.clone(), data.sources())),
+                }
+            }
             Wanted::Arrays(arrays) => Box::new(SegmentPlanner::new(data.sources(), arrays.clone())),
         };
         let prepared_rows = if sizes.is_random { PREPARED_RANDOM_ROWS } else { PREPARED_ROWS };

@@ -7,6 +7,7 @@ use loader_format::chosen::KEY;
 use loader_format::values::{Value, ValueType, Values};
 use loader_store::net;
 
+use super::recordings::SAMPLE;
 use super::{RowCache, RowShape, Rows, Segment, checked_segments};
 use crate::dataset::selection::{Bitmap, Selection};
 
@@ -17,7 +18,7 @@ const ROWS_AT_ONCE: usize = 1 << 14;
 
 pub fn names(rows: &(impl Rows + ?Sized)) -> Vec<String> {
     match rows.shape() {
-        RowShape::Sample => rows.dataset().column_names(),
+        RowShape::Sample | RowShape::Clip | RowShape::Step => rows.dataset().column_names(),
         // The segments of chats do not say how many tokens their images take.
         RowShape::Tokens { .. } if rows.vision().is_some() => vec![DOCUMENTS.into()],
         RowShape::Tokens { .. } => vec![DOCUMENTS.into(), LENGTH.into()],
@@ -45,8 +46,12 @@ fn measured(
 }
 
 pub fn values(rows: &(impl Rows + ?Sized), name: &str, numbers: &Bitmap) -> Result<Values> {
-    if *rows.shape() == RowShape::Sample {
-        let samples = measured(rows, numbers, |segments| segments[0].sample)?;
+    if rows.shape().is_of_one_sample() {
+        let known: Option<Vec<u64>> = numbers.iter().map(|row| rows.sample_of(row)).collect();
+        let samples = known.map_or_else(|| measured(rows, numbers, |segments| segments[0].sample), Ok)?;
+        if name == SAMPLE {
+            return whole_numbers(samples);
+        }
         let distinct = Selection::new(samples.iter().copied().collect());
         let places =
             samples.iter().map(|&sample| distinct.position(sample).expect("it was selected") as usize);
@@ -70,6 +75,10 @@ pub fn values(rows: &(impl Rows + ?Sized), name: &str, numbers: &Bitmap) -> Resu
             ));
         }
     };
+    whole_numbers(counts)
+}
+
+fn whole_numbers(counts: Vec<u64>) -> Result<Values> {
     let mut values = Values::default();
     values.widen(Some(ValueType::Int64))?;
     counts.into_iter().try_for_each(|count| values.push(&Value::Int(count as i64))).map(|()| values)

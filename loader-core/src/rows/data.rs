@@ -87,6 +87,9 @@ impl Data {
     /// Returns the dataset and the number of a row's first sample, unless the data is streamed.
     pub fn first_sample(&self, source: u16, row: u64) -> Result<Option<(&Arc<Dataset>, u64)>> {
         let Some(rows) = self.source(source) else { return Ok(None) };
+        if let Some(sample) = rows.sample_of(row) {
+            return Ok(Some((rows.dataset(), sample)));
+        }
         let mut segments = Vec::new();
         checked_segments(&**rows, row, &mut RowCache::for_one_caller(Arc::default()), &mut segments)?;
         Ok(Some((rows.dataset(), segments[0].sample)))
@@ -95,7 +98,7 @@ impl Data {
     pub fn classes(&self) -> Option<&[String]> {
         match self {
             Self::Streamed(stream) => stream.classes.names(),
-            _ => self.dataset().filter(|_| *self.shape() == RowShape::Sample)?.classes(),
+            _ => self.dataset().filter(|_| self.shape().is_of_one_sample())?.classes(),
         }
     }
 
@@ -103,7 +106,7 @@ impl Data {
     pub fn class_conflict(&self) -> Option<&str> {
         match self {
             Self::Streamed(stream) => stream.classes.conflict(),
-            _ => self.dataset().filter(|_| *self.shape() == RowShape::Sample)?.class_conflict(),
+            _ => self.dataset().filter(|_| self.shape().is_of_one_sample())?.class_conflict(),
         }
     }
 
@@ -120,6 +123,11 @@ impl Data {
     pub(crate) fn row_size(&self) -> Option<u64> {
         match self.shape() {
             RowShape::Sample => self.dataset().map(|dataset| dataset.stored_size()),
+            RowShape::Clip | RowShape::Step => {
+                let (dataset, rows) =
+                    (self.dataset()?, self.sources().iter().map(|rows| rows.count()).sum::<u64>());
+                Some(dataset.stored_size().saturating_mul(dataset.samples()).div_ceil(rows))
+            }
             RowShape::Tokens { length, .. } => Some(length * size_of::<u32>() as u64),
         }
     }

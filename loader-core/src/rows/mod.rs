@@ -7,6 +7,7 @@ pub mod blend;
 mod cache;
 mod columns;
 mod data;
+pub mod recordings;
 mod samples;
 pub(crate) mod sort_column;
 pub mod timeline;
@@ -21,7 +22,10 @@ use std::sync::Arc;
 
 use loader_base::{Result, ensure, error};
 use loader_format::Digest;
+use loader_format::index::Entry;
+use loader_format::seek::segments::Span;
 use loader_format::values::Values;
+use serde::{Deserialize, Serialize};
 
 pub(crate) use self::cache::MEMORY_FOR_ONE_CALLER;
 pub use self::cache::RowCache;
@@ -57,10 +61,15 @@ pub trait Rows: Any + Send + Sync {
         Ok(())
     }
 
+    /// Returns the sample that a row is a part of, if there is only one and that is known without reading anything.
+    fn sample_of(&self, _row: u64) -> Option<u64> {
+        None
+    }
+
     /// Returns the size that the shuffle takes a row to have. It decides the order, so it must never change.
     fn nominal_size(&self) -> u64 {
         match self.shape() {
-            RowShape::Sample => self.dataset().mean_size(),
+            RowShape::Sample | RowShape::Clip | RowShape::Step => self.dataset().mean_size(),
             RowShape::Tokens { length, .. } => length * NOMINAL_TOKEN_BYTES,
         }
     }
@@ -103,21 +112,43 @@ pub trait Rows: Any + Send + Sync {
 pub enum RowShape {
     /// A row is one whole sample.
     Sample,
+    /// A row is a stretch of time in one sample's recordings.
+    Clip,
+    /// A row is one step of an episode.
+    Step,
     /// A row is parts of the arrays with this extension, with at most `length` elements in all.
     Tokens { length: u64, extension: String },
 }
 
+impl RowShape {
+    /// Returns whether a row is one sample or a part of one, and so has that sample's key and members.
+    pub fn is_of_one_sample(&self) -> bool {
+        !matches!(self, Self::Tokens { .. })
+    }
+}
+
 /// A sample, or a part of one.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Segment {
     /// The sample's number in the dataset of the rows.
     pub sample: u64,
     pub extent: Extent,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Extent {
     Whole,
+    Span {
+        span: Span,
+        /// If the sample lists the span, this is the part of the sample that has the list, and the line in that part's shard.
+        #[serde(skip)]
+        line: Option<(usize, Entry)>,
+    },
+    /// One step of an episode that has `of` steps.
+    Step {
+        step: u64,
+        of: u64,
+    },
     /// A range of the elements of the sample's arrays, which each have `of` elements.
     Elements {
         range: Range<u64>,
@@ -134,19 +165,26 @@ impl Segment {
         Self { sample, extent: Extent::Elements { range, of } }
     }
 
-    /// Returns the number of its elements, or 0 if it is a whole sample.
+    /// Returns the number of its elements, or 0 if it is not a range of elements.
     pub fn length(&self) -> u64 {
-        match &self.extent {
-            Extent::Whole => 0,
-            Extent::Elements { range, .. } => range.end - range.start,
-        }
+        if let Extent::Elements { range, .. } = &self.extent { range.end - range.start } else { 0 }
     }
+}
+
+/// Returns the step at each offset from one of an episode's steps, and whether it had to be moved to stay inside.
+pub fn clamped_steps(step: u64, of: u64, offsets: &[i64]) -> impl Iterator<Item = (u64, bool)> {
+    offsets.iter().map(move |&offset| {
+        let clamped = step.saturating_add_signed(offset).min(of - 1);
+        (clamped, step.checked_add_signed(offset) != Some(clamped))
+    })
 }
 
 impl fmt::Display for RowShape {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Sample => f.write_str("whole samples"),
+            Self::Clip => f.write_str("clips"),
+            Self::Step => f.write_str("steps of episodes"),
             Self::Tokens { length, extension } => write!(f, "rows of {length} tokens from {extension}"),
         }
     }
@@ -164,6 +202,8 @@ pub(crate) fn checked_segments(
     rows.segments(row, cache, out)?;
     let fits = match rows.shape() {
         RowShape::Sample => matches!(out[..], [Segment { extent: Extent::Whole, .. }]),
+        RowShape::Clip => matches!(out[..], [Segment { extent: Extent::Span { .. }, .. }]),
+        RowShape::Step => matches!(out[..], [Segment { extent: Extent::Step { step, of }, .. }] if step < of),
         RowShape::Tokens { length, .. } => {
             let is_inside = |it: &Segment| matches!(&it.extent, Extent::Elements { range, of } if !range.is_empty() && range.end <= *of);
             out.iter().all(is_inside) && (1..=*length).contains(&out.iter().map(Segment::length).sum())
@@ -185,9 +225,16 @@ fn check_alike<'a>(named: impl Iterator<Item = (String, &'a Arc<dyn Rows>)>, wha
     let named: Vec<_> = named.collect();
     let (first_name, first) = &named[0];
     if let Some((name, odd)) = named.iter().find(|(_, rows)| rows.shape() != first.shape()) {
+        let shapes = [first.shape(), odd.shape()];
+        let has_clips_and_samples = shapes.contains(&&RowShape::Clip) && shapes.contains(&&RowShape::Sample);
+        let advice = if has_clips_and_samples {
+            ", so make each whole recording a clip with Clips(data, count=1)"
+        } else {
+            ""
+        };
         return Err(error!(
             Usage,
-            "{first_name} has {}, and {name} has {}; {what} must be alike",
+            "{first_name} has {}, and {name} has {}; {what} must be alike{advice}",
             first.shape(),
             odd.shape()
         ));

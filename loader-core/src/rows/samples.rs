@@ -42,6 +42,10 @@ impl Rows for Samples {
         Ok(())
     }
 
+    fn sample_of(&self, row: u64) -> Option<u64> {
+        Some(row)
+    }
+
     fn column(&self, name: &str, rows: &Bitmap) -> Result<Values> {
         self.0.column_of(name, rows)
     }

@@ -124,6 +124,10 @@ impl Rows for Subset {
         self.parent.prepare(&rows.iter().map(|&row| self.selection.number(row)).collect::<Vec<_>>(), cache)
     }
 
+    fn sample_of(&self, row: u64) -> Option<u64> {
+        self.parent.sample_of(self.selection.number(row))
+    }
+
     fn nominal_size(&self) -> u64 {
         self.parent.nominal_size()
     }
@@ -185,6 +189,11 @@ impl Rows for Concatenated {
         self.parts.iter().zip(by_part).try_for_each(|(part, rows)| part.prepare(&rows, cache))
     }
 
+    fn sample_of(&self, row: u64) -> Option<u64> {
+        let (part, row) = part_of(&self.first_rows, row);
+        Some(self.first_samples[part] + self.parts[part].sample_of(row)?)
+    }
+
     fn nominal_size(&self) -> u64 {
         weighted_mean(self.parts.iter().map(|part| (part.count(), part.nominal_size())))
     }
@@ -200,7 +209,7 @@ impl Rows for Concatenated {
     }
 
     fn column(&self, name: &str, rows: &Bitmap) -> Result<Values> {
-        if name == loader_format::chosen::KEY {
+        if [loader_format::chosen::KEY, super::recordings::SAMPLE].contains(&name) {
             return super::columns::values(self, name, rows);
         }
         let mut values = Values::default();

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use loader_base::{Result, ensure, error, interrupt};
-use loader_format::recording::{OpusHead, Recording};
+use loader_format::recording::{LEAD_IN_SECONDS, OpusHead, Recording};
 use symphonia::core::formats::well_known::{FORMAT_ID_FLAC, FORMAT_ID_MP3, FORMAT_ID_OGG};
 use symphonia::core::units::Timestamp;
 
@@ -12,8 +12,6 @@ use super::sound::MAX_SAMPLES;
 
 /// The number of bytes that may follow a FLAC file's frames without being taken for more sound.
 const TRAILING_BYTES: u64 = 1024;
-/// A decoder needs this much before a stretch to settle. Opus takes the longest.
-const LEAD_IN_SECONDS: f64 = 0.5;
 /// After a seek, the first packets may lack what they refer to, and their times may be off.
 const UNSETTLED_PACKETS: u64 = 2;
 /// A stated length may be off by a packet or two.
@@ -26,6 +24,8 @@ pub struct NativeSound<'a> {
     origin: i64,
     /// The frame that the first packet begins with.
     first_frame: i64,
+    /// The length of the whole sound, if the recording holds only a planned part of it.
+    whole_frames: Option<u64>,
 }
 
 /// Adds the mean of these frames of all channels.
@@ -48,12 +48,28 @@ impl<'a> NativeSound<'a> {
         let decoder = recording.checked(PacketDecoder::new(sound, rate))?;
         let origin = -(recording.seconds(recording.start()) * f64::from(rate)).round() as i64;
         let delay = i64::from(recording.track.delay.unwrap_or(0));
-        Ok(Self { first_frame: origin.min(-delay), recording, decoder, rate, origin })
+        Ok(Self { first_frame: origin.min(-delay), recording, decoder, rate, origin, whole_frames: None })
+    }
+
+    /// Opens a part that a seek table has found. It begins with the frame `first`, of a sound that lasts `seconds`.
+    pub fn of_part(file: &'a [u8], first: i64, seconds: f64) -> Result<Self> {
+        let mut sound = Self::new(Recording::open_part(file)?)?;
+        // The packets of the other formats carry their own times.
+        if !matches!(sound.recording.format(), FORMAT_ID_FLAC | FORMAT_ID_OGG) {
+            sound.origin = first;
+        }
+        Ok(Self {
+            first_frame: first,
+            whole_frames: Some((seconds * f64::from(sound.rate)).round() as u64),
+            ..sound
+        })
     }
 
     /// Returns its length by its header, if that states one.
     pub(crate) fn stated_frames(&self) -> Option<u64> {
-        self.recording.stated_seconds().map(|seconds| (seconds * f64::from(self.rate)).round() as u64)
+        let stated =
+            || self.recording.stated_seconds().map(|seconds| (seconds * f64::from(self.rate)).round() as u64);
+        self.whole_frames.or_else(stated)
     }
 
     /// Returns its length by reading it all.
@@ -80,6 +96,12 @@ impl<'a> NativeSound<'a> {
 
     /// Moves to somewhat before a frame, if that is worth it. Says whether it has moved.
     fn seek(&mut self, frame: u64) -> Result<bool> {
+        if self.whole_frames.is_some() {
+            // The plan has made the move, and has allowed a lossy decoder its lead-in.
+            return Ok(
+                self.first_frame > 0 && matches!(self.recording.format(), FORMAT_ID_MP3 | FORMAT_ID_OGG)
+            );
+        }
         let lead_in = self.frames_in(LEAD_IN_SECONDS);
         if frame <= 2 * lead_in || self.stated_frames().is_none() {
             return Ok(false);

@@ -21,6 +21,12 @@ pub enum SoundSource<'a> {
     InMemory(&'a [u8]),
     /// Only the parts that are needed are read.
     Deferred(&'a dyn Fn() -> Result<MemberFile>),
+    /// A file that has only a planned part of the member, which begins at `first_time` of so many `seconds`.
+    Part {
+        file: &'a [u8],
+        first_time: i64,
+        seconds: f64,
+    },
 }
 
 pub enum Sound<'a> {
@@ -31,7 +37,9 @@ pub enum Sound<'a> {
 impl<'a> SoundSource<'a> {
     fn open(self) -> Result<Opened<'a>> {
         match self {
-            Self::InMemory(data) => Recording::open(Cursor::new(data), data.len() as u64),
+            Self::InMemory(data) | Self::Part { file: data, .. } => {
+                Recording::open(Cursor::new(data), data.len() as u64)
+            }
             Self::Deferred(open) => {
                 let file = open()?;
                 let size = file.size();
@@ -42,7 +50,7 @@ impl<'a> SoundSource<'a> {
 
     pub(crate) fn to_owned_input(self) -> Result<Box<dyn Input>> {
         Ok(match self {
-            Self::InMemory(data) => Box::new(Cursor::new(data.to_vec())),
+            Self::InMemory(data) | Self::Part { file: data, .. } => Box::new(Cursor::new(data.to_vec())),
             Self::Deferred(open) => Box::new(open()?),
         })
     }
@@ -51,6 +59,11 @@ impl<'a> SoundSource<'a> {
 impl<'a> Sound<'a> {
     /// Returns `None` for a video with no sound.
     pub fn open(member: SoundSource<'a>) -> Result<Option<Self>> {
+        if let SoundSource::Part { file, first_time, seconds } = member {
+            return Self::Native(NativeSound::of_part(file, first_time, seconds)?, member)
+                .checked()
+                .map(Some);
+        }
         let kind = match member.open()? {
             Opened::Native(recording) => match NativeSound::new(recording) {
                 Ok(sound) => return Self::Native(sound, member).checked().map(Some),

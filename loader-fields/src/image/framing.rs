@@ -4,7 +4,7 @@ use loader_base::Result;
 use loader_base::random::Key;
 use serde::Deserialize;
 
-use super::geometry::{Geometry, View, view_key};
+use super::geometry::{Crop, Geometry, View, view_key};
 
 #[derive(Clone, Deserialize)]
 pub struct Framing {
@@ -28,8 +28,13 @@ impl Framing {
 
     /// Returns the views of an image of this width and height.
     pub fn views(&self, [width, height]: [u32; 2], key: Key, bucket: usize) -> Result<Vec<View>> {
-        let geometry = self.geometry_in(bucket);
-        (0..self.views.unwrap_or(1)).map(|view| geometry.view(width, height, view_key(key, view))).collect()
+        let (geometry, count) = (self.geometry_in(bucket), self.views.unwrap_or(1));
+        let view = |number: usize| {
+            let view = geometry.view(width, height, view_key(key, number))?;
+            let is_spread = geometry.crop == Some(Crop::Spread) && count > 1;
+            Ok(if is_spread { view.moved_to(number as f64 / (count - 1) as f64) } else { view })
+        };
+        (0..count).map(view).collect()
     }
 
     /// Returns the shape of a row, given that of one view.

@@ -7,10 +7,10 @@ use serde::Deserialize;
 
 use super::MAX_PIXELS;
 
-/// The values that extend a field's random key, so that other draws do not change those of its crop.
+/// The values that extend a field's random key, so that other draws do not change those of its crop. The place of
+/// a video's clip takes 0.
 #[derive(Clone, Copy)]
 pub enum Draws {
-    ClipTime = 0,
     VerticalFlip = 1,
     Views = 2,
     Augmentations = 3,
@@ -27,6 +27,8 @@ pub enum Crop {
     RandomResized,
     Center,
     Random,
+    /// Spaces the views evenly from one end of the longer side to the other.
+    Spread,
     /// Scales the image until it covers the size, and keeps the middle.
     Cover,
     /// Scales it until it just fits, and puts it in the middle.
@@ -139,6 +141,16 @@ impl View {
         Self { x, y, flip: false, vflip: false }
     }
 
+    /// Moves a centred view along the direction that has more room. `place` is 0 at one end, and 1 at the other.
+    pub(crate) fn moved_to(mut self, place: f64) -> Self {
+        let spare = |axis: &Axis| i64::from(axis.scaled) - i64::from(axis.window);
+        let axis = if spare(&self.x) >= spare(&self.y) { &mut self.x } else { &mut self.y };
+        if spare(axis) > 0 {
+            axis.offset = (place * spare(axis) as f64).round_ties_even() as i64;
+        }
+        self
+    }
+
     pub(crate) fn is_padded(&self) -> bool {
         [self.x, self.y].iter().any(|axis| axis.unpadded() != *axis)
     }
@@ -177,11 +189,14 @@ impl Geometry {
             );
         }
         ensure!(self.crop.is_none() || self.size.is_some(), Usage, "crop needs a size");
-        let resizes = matches!((self.crop, self.size), (Some(Crop::Center | Crop::Random), _) | (None, None));
+        let resizes = matches!(
+            (self.crop, self.size),
+            (Some(Crop::Center | Crop::Random | Crop::Spread), _) | (None, None)
+        );
         ensure!(
             resizes || self.resize.is_none(),
             Usage,
-            "with a size, resize needs crop=\"center\" or \"random\""
+            "with a size, resize needs crop=\"center\", \"random\" or \"spread\""
         );
         for (name, [low, high]) in
             [("scale", self.scale), ("ratio", self.ratio), ("zoom", self.zoom.unwrap_or([1.0; 2]))]
@@ -198,6 +213,11 @@ impl Geometry {
         let is_scaled = matches!(self.crop, Some(Crop::Cover | Crop::Pad));
         ensure!(is_scaled || self.zoom.is_none(), Usage, "zoom needs crop=\"pad\" or \"cover\"");
         Ok(())
+    }
+
+    /// Returns whether an image is scaled to its size, and not just cut to it, if there is no `resize`.
+    pub(crate) fn scales(&self) -> bool {
+        !matches!(self.crop, Some(Crop::Center | Crop::Random | Crop::Spread))
     }
 
     pub fn view(&self, width: u32, height: u32, key: Key) -> Result<View> {

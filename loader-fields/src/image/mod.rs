@@ -12,6 +12,7 @@ mod baseline;
 mod cached;
 mod decode;
 mod formats;
+pub(crate) mod frames;
 mod framing;
 mod geometry;
 mod output;
@@ -25,7 +26,6 @@ mod shared;
 mod tiles;
 
 use loader_base::random::Key;
-use loader_base::ring::Slot;
 use loader_base::{Result, ensure};
 use loader_core::codec::{
     ArrayType, Cell, Codec, Cost, Input, Needs, Outcome, Output, Sharing, UsualMembers,
@@ -35,7 +35,7 @@ use serde::Deserialize;
 
 use self::augment::Augmentations;
 use self::framing::Framing;
-pub use self::geometry::Draws;
+
 use self::geometry::{Crop, Geometry, View, view_key};
 use self::pixels::Pixels;
 use self::resample::Interpolation;
@@ -139,6 +139,7 @@ pub struct Scratch {
     decoded: decode::DecodeBuffers,
     cached: cached::CacheBuffers,
     output: output::OutputBuffers,
+    frames: frames::FrameBuffers,
 }
 
 impl Image {
@@ -249,24 +250,6 @@ impl Image {
         }
         Ok(&shared[position])
     }
-
-    /// Crops, resizes and normalises a frame that the caller has decoded in this field's mode.
-    pub fn render(
-        &self,
-        frame: &[u8],
-        [width, height]: [u32; 2],
-        (key, bucket): (Key, usize),
-        scratch: &mut Scratch,
-    ) -> Result<(ArrayType, Slot)> {
-        let bytes = width as usize * height as usize * self.mode.bytes();
-        ensure!(bytes > 0 && frame.len() == bytes, Internal, "a frame does not have its size");
-        let view = self.framing.geometry_in(bucket).view(width, height, key)?;
-        let array = self.array(view.x.window, view.y.window);
-        let mut slot = Slot::ordinary(array.bytes());
-        let pixels = Pixels::whole(frame, self.mode.bytes(), width, height);
-        self.write(&pixels, &view, key, &mut scratch.output, slot.bytes_mut())?;
-        Ok((array, slot))
-    }
 }
 
 impl Codec for Image {
@@ -293,7 +276,7 @@ impl Codec for Image {
     fn decode(&self, input: Input<'_>, cell: &mut Cell<'_>) -> Result<Outcome> {
         let Input { data, key, .. } = input;
         let bucket = cell.bucket;
-        let Scratch { decoded, cached, output } = input.per_thread.get();
+        let Scratch { decoded, cached, output, .. } = input.per_thread.get();
         let SampleImages { sizes, decoded: shared } = input.per_sample.get();
         let mut views = Vec::new();
         let choose = &mut |width, height| {

@@ -24,6 +24,9 @@ pub struct OutputBuffers {
     planar: Planar,
 }
 
+/// Fills its last argument with the interleaved levels of a view that has no padding.
+type Scale<'a> = &'a mut dyn FnMut(&View, &mut OutputBuffers, &mut [u8]) -> Result<()>;
+
 impl Image {
     /// Returns the bytes of a decoded pixel that pads.
     fn padding(&self) -> Vec<u8> {
@@ -49,21 +52,23 @@ impl Image {
     /// Fills `out` with the view's resampled and padded pixels.
     fn resample(
         &self,
-        pixels: &Pixels<'_>,
+        scale: Scale<'_>,
         view: &View,
         buffers: &mut OutputBuffers,
         out: &mut [u8],
     ) -> Result<()> {
         if !view.is_padded() {
-            return buffers.resampler.run(pixels, view, self.interpolation, out);
+            return scale(view, buffers, out);
         }
         let padding = self.padding().repeat(view.x.window as usize);
         out.chunks_exact_mut(padding.len()).for_each(|row| row.copy_from_slice(&padding));
         let inner = View { x: view.x.unpadded(), y: view.y.unpadded(), ..*view };
-        let visible_bytes = inner.x.window as usize * inner.y.window as usize * pixels.channels;
-        let visible = ring::scratch(&mut buffers.unpadded, visible_bytes)?;
-        buffers.resampler.run(pixels, &inner, self.interpolation, visible)?;
-        Self::place_visible(view, pixels.channels, visible, out);
+        let visible_bytes = inner.x.window as usize * inner.y.window as usize * self.mode.bytes();
+        let mut spare = std::mem::take(&mut buffers.unpadded);
+        let visible = ring::scratch(&mut spare, visible_bytes)?;
+        scale(&inner, buffers, visible)?;
+        Self::place_visible(view, self.mode.bytes(), visible, out);
+        buffers.unpadded = spare;
         Ok(())
     }
 
@@ -125,13 +130,28 @@ impl Image {
         if self.mode == Mode::Labels && view.is_padded() {
             return self.write_padded_labels(pixels, view, buffers, out);
         }
+        let scale = &mut |view: &View, buffers: &mut OutputBuffers, out: &mut [u8]| {
+            buffers.resampler.run(pixels, view, self.interpolation, out)
+        };
+        self.write_scaled(scale, view, key, buffers, out)
+    }
+
+    /// Does what [`write`](Self::write) does for pixels that `scale` resamples.
+    pub(super) fn write_scaled(
+        &self,
+        scale: Scale<'_>,
+        view: &View,
+        key: Key,
+        buffers: &mut OutputBuffers,
+        out: &mut [u8],
+    ) -> Result<()> {
         let (size, key) =
             ([view.x.window as usize, view.y.window as usize], key.with(Draws::Augmentations as u64));
         let mut spare = std::mem::take(&mut buffers.levels);
         let is_converted = self.dtype() != Dtype::Uint8;
         let level_bytes = size[0] * size[1] * self.mode.bytes();
         let levels = if is_converted { ring::scratch(&mut spare, level_bytes)? } else { &mut *out };
-        self.resample(pixels, view, buffers, levels)?;
+        self.resample(scale, view, buffers, levels)?;
         self.augment.apply_to_levels(levels, size, key, &mut buffers.planar);
         if is_converted {
             self.convert(&spare[..level_bytes], out)?;

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::columns::ColumnWriters;
 use super::members::MemberBlocks;
+use super::tables::TableWriter;
 use super::{BLOCK_ENTRIES, ENTRY, HEADER, MAGIC, MAX_SAMPLES, Summary, VERSION};
 use crate::describe::DescribedSample;
 use crate::manifest::ColumnList;
@@ -18,6 +19,7 @@ use crate::{Digester, chosen, crc32c};
 pub struct Builder {
     entries: Vec<u8>,
     members: MemberBlocks,
+    tables: TableWriter,
     built_in: ColumnWriters,
     chosen: Vec<(String, Values)>,
     /// The samples' keys. They are collected only if there are chosen columns.
@@ -67,6 +69,7 @@ impl Builder {
         self.entries.extend(sample.entry.length.to_le_bytes());
         self.entries.extend(sample.entry.crc.to_le_bytes());
         self.members.push(sample, start);
+        self.tables.push(sample, start);
         sample.members.iter().for_each(|member| self.built_in.push(row, member));
         if self.chosen.is_empty() { Ok(()) } else { self.push_chosen(sample) }
     }
@@ -94,7 +97,8 @@ impl Builder {
             bytes.extend(summary.checksum(number, body));
         }
         let block_checksums_end = self.members.write(&summary, &mut bytes);
-        let contents = self.built_in.write(&summary, block_checksums_end, &mut bytes);
+        let tables = self.tables.write(&summary, &mut bytes);
+        let contents = self.built_in.write(&summary, block_checksums_end, tables, &mut bytes);
         summary.index_size = Some(bytes.len() as u64);
         bytes[..HEADER].copy_from_slice(&header(&summary));
 

@@ -18,7 +18,7 @@ pub const MEASURES: [&str; 5] = [BYTES, "width", "height", SECONDS, LENGTH];
 pub const LENGTH: &str = "length";
 pub const BYTES: &str = "bytes";
 pub const LABEL: &str = "cls";
-const SECONDS: &str = "seconds";
+pub const SECONDS: &str = "seconds";
 const TRAILER: usize = size_of::<u32>();
 
 pub fn value_type(name: &str) -> ValueType {
@@ -29,6 +29,9 @@ pub fn value_type(name: &str) -> ValueType {
 pub struct Contents {
     pub(super) block_checksums_end: u64,
     pub columns: Vec<StoredColumn>,
+    /// Where the directory of the seek tables is, if any member has a table.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tables: Option<Range<u64>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -50,12 +53,8 @@ impl Contents {
         let start = tail.len().checked_sub(Self::length(shard, tail)? as usize).ok_or_else(damaged)?;
         let json = shard.checked(0, &tail[start..tail.len() - TRAILER])?;
         let contents: Self = serde_json::from_slice(json).map_err(|_| damaged())?;
-        let is_inside = |StoredColumn { bytes, .. }: &StoredColumn| {
-            bytes.start < bytes.end
-                && bytes.end <= shard.index_length()
-                && bytes.end - bytes.start <= MAX_PIECE
-        };
-        contents.columns.iter().all(is_inside).then_some(contents).ok_or_else(damaged)
+        let mut ranges = contents.columns.iter().map(|column| &column.bytes).chain(&contents.tables);
+        ranges.try_for_each(|range| shard.check_piece_range(range)).map(|()| contents)
     }
 
     pub fn totals(&self) -> BTreeMap<String, Total> {
@@ -137,7 +136,13 @@ impl ColumnWriters {
     }
 
     /// Adds the columns and their list, which end the index.
-    pub fn write(self, shard: &Summary, block_checksums_end: u64, index: &mut Vec<u8>) -> Contents {
+    pub fn write(
+        self,
+        shard: &Summary,
+        block_checksums_end: u64,
+        tables: Option<Range<u64>>,
+        index: &mut Vec<u8>,
+    ) -> Contents {
         let mut by_name = BTreeMap::from([(LABEL.to_owned(), self.label)]);
         for (extension, writers) in self.by_extension {
             by_name.extend(MEASURES.iter().map(|measure| format!("{extension}.{measure}")).zip(writers));
@@ -150,7 +155,7 @@ impl ColumnWriters {
             columns.push(StoredColumn { name, bytes: start..index.len() as u64, total: writer.total });
         }
 
-        let contents = Contents { block_checksums_end, columns };
+        let contents = Contents { block_checksums_end, columns, tables };
         let json = serde_json::to_vec(&contents).expect("the list holds only text and integers");
         let start = index.len();
         index.extend_from_slice(&json);

@@ -1,12 +1,13 @@
 //! The index beside each shard: where each sample and member is, their checksums, and built-in columns.
 //!
-//! It begins with the samples' entries, which are all that version 1 has. Version 2 adds [`members`] and
+//! It begins with the samples' entries, which are all that version 1 has. Version 2 adds [`members`], [`tables`] and
 //! [`columns`] after them. Every piece carries a checksum tied to the shard's digest. A reader can thus load
 //! and trust the few pieces that it needs, and its memory does not grow with the dataset.
 
 mod builder;
 pub mod columns;
 pub mod members;
+pub mod tables;
 pub mod wire;
 
 use std::ops::Range;
@@ -28,6 +29,8 @@ const MAGIC: &[u8; 8] = b"SHRDLIDX";
 pub const VERSION: u32 = 2;
 /// The most that is read of an index in one piece.
 pub(crate) const MAX_PIECE: u64 = 1 << 30;
+/// The bytes of the checksum that follows each piece.
+pub(crate) const PIECE_CHECKSUM: u64 = 4;
 const MAX_SIZE: u64 = 1 << 40;
 /// A column takes memory for every sample of its shard.
 const MAX_SAMPLES: u64 = 1 << 28;
@@ -35,7 +38,7 @@ const ENTRY: usize = 20;
 const BLOCK: u64 = BLOCK_ENTRIES * ENTRY as u64 + 4;
 const REINDEX: &str = "run `shardtool index --overwrite` on shards that you trust";
 
-fn damaged() -> Error {
+pub fn damaged() -> Error {
     error!(
         Data,
         "the index is damaged, or was made for other data than the manifest lists; open the dataset again if it was \
@@ -163,6 +166,7 @@ impl Summary {
         for column in &contents.columns {
             column.decode(self, piece(column.bytes.clone())?)?;
         }
+        contents.tables.clone().map_or(Ok(()), |directory| self.check_tables(directory, index))?;
         Ok(Some(contents))
     }
 

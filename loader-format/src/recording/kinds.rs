@@ -10,69 +10,15 @@ use symphonia::core::formats::well_known::{
     FORMAT_ID_WAVE,
 };
 
-use symphonia::core::checksum::Crc32;
-use symphonia::core::io::Monitor;
-
-use super::source::Source;
-use super::{CUT_SHORT, EDITED_MP4, OpusHead, Recording};
+use super::{EDITED_MP4, OpusHead, Recording};
 use crate::array;
 
-/// The length of an Ogg page without its table of segments, and its greatest length in all.
-const PAGE_HEADER: usize = 27;
-const LARGEST_PAGE: u64 = 65_307;
-const PAGE_FLAGS_AT: usize = 5;
-const PAGE_TIME_AT: usize = 6;
-const PAGE_STREAM_AT: usize = 14;
-const PAGE_CHECKSUM_AT: usize = 22;
-const LAST_PAGE_FLAG: u8 = 4;
 /// HE-AAC stores at most this rate, and doubles it with data that its header need not mention.
 const HIGHEST_CORE_RATE: u32 = 24_000;
 /// No encoder of AAC puts more frames than this before the sound.
 const LONGEST_AAC_DELAY: u64 = 4096;
 /// An edit's length is rounded to the ticks of the movie, which are usually milliseconds.
 const EDIT_ROUNDING_SECONDS: f64 = 0.0011;
-
-/// Returns whether the pages of an Ogg file are intact up to the first that has sound.
-///
-/// Readers pass over a damaged page. If that is the first with sound, no gap in time shows the loss.
-pub fn begins_intact(source: &mut Source<'_>, mut start: u64) -> bool {
-    const MOST_PAGES: usize = 1000;
-    for _ in 0..MOST_PAGES {
-        let header = source.bytes_in(start..start + PAGE_HEADER as u64 + u64::from(u8::MAX));
-        let Some(length) = page_length(&header) else { return header.is_empty() };
-        let mut page = source.bytes_in(start..start + length as u64);
-        let stated = u32::from_le_bytes(array(&page, PAGE_CHECKSUM_AT));
-        page[PAGE_CHECKSUM_AT..][..size_of::<u32>()].fill(0);
-        let mut checksum = Crc32::new(0);
-        checksum.process_buf_bytes(&page);
-        if checksum.crc() != stated || i64::from_le_bytes(array(&page, PAGE_TIME_AT)) > 0 {
-            return checksum.crc() == stated;
-        }
-        start += length as u64;
-    }
-    true
-}
-
-/// Returns the length of the Ogg page that begins with these bytes, if they hold its whole header.
-fn page_length(page: &[u8]) -> Option<usize> {
-    let count = *page.get(PAGE_HEADER - 1)?;
-    let segments = page.get(PAGE_HEADER..)?.get(..count.into())?;
-    Some(PAGE_HEADER + segments.len() + segments.iter().map(|&length| usize::from(length)).sum::<usize>())
-}
-
-/// Says what is unusual about an Ogg file, going by its last page.
-pub fn unusual_ogg(source: &mut Source<'_>) -> Option<&'static str> {
-    let first_stream = source.word_at(PAGE_STREAM_AT as u64)?;
-    let tail = source.bytes_in(source.size.saturating_sub(LARGEST_PAGE)..source.size);
-    let page = &tail[memchr::memmem::rfind(&tail, b"OggS\0")?..];
-    if page_length(page).is_none_or(|length| length > page.len()) {
-        return Some(CUT_SHORT);
-    }
-    if array(page, PAGE_STREAM_AT) != first_stream {
-        return Some("an Ogg file with several streams");
-    }
-    (page[PAGE_FLAGS_AT] & LAST_PAGE_FLAG == 0).then_some("a piece of a longer Ogg stream")
-}
 
 /// What the first frame of an MP3 says about the whole file.
 pub struct XingHeader {

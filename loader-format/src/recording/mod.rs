@@ -2,6 +2,7 @@
 
 mod kinds;
 mod mp4;
+pub(crate) mod ogg;
 mod source;
 
 use std::io::{self, Read, Seek, SeekFrom};
@@ -26,8 +27,8 @@ const DAMAGED_START: &str = "damaged near its start";
 const CUT_SHORT: &str = "cut short";
 const EDITED_MP4: &str = "an MP4 with an edit list";
 const UNKNOWN_KIND: &str = "damaged, or not plain WAV, AIFF, FLAC, MP3, AAC, Ogg or MP4";
-/// This many packets of equal size are taken to show a constant bit rate.
-const PACKETS_OF_A_CONSTANT_RATE: usize = 1000;
+/// A decoder of lossy sound needs this much before a stretch to settle. Opus takes the longest.
+pub const LEAD_IN_SECONDS: f64 = 0.5;
 
 /// MP3 has no index, so a seek reads all that comes before. Past this many packets, a constant bit rate allows a jump.
 const PACKETS_WORTH_A_JUMP: f64 = 1000.0;
@@ -46,6 +47,8 @@ pub enum Opened<'a> {
 pub struct Recording<'a> {
     reader: Box<dyn FormatReader + 'a>,
     pub track: Track,
+    /// Where the packets of a WAV or FLAC file begin, and otherwise where the tags at its start end.
+    pub(crate) data_start: u64,
     /// Its bytes, without tags.
     size: u64,
     /// Whether it is an MP3 whose header says that all its packets have one size, and states their bytes rightly.
@@ -77,9 +80,9 @@ impl<'a> Recording<'a> {
         // The library would search any other file for something that looks like a frame of MP3.
         match &source.bytes_in(start..start + 8)[..] {
             [_, _, _, _, b'f', b't', b'y', b'p'] => edits = mp4::edits(&mut source)?,
-            [b'O', b'g', b'g', b'S', ..] => match kinds::unusual_ogg(&mut source) {
+            [b'O', b'g', b'g', b'S', ..] => match ogg::unusual(&mut source) {
                 Some(CUT_SHORT) => return Err(CUT_SHORT),
-                _ if !kinds::begins_intact(&mut source, start) => return Err(DAMAGED_START),
+                _ if !ogg::begins_intact(&mut source, start) => return Err(DAMAGED_START),
                 unusual => unusual.map_or(Ok(()), Err)?,
             },
             [b'R', b'I', b'F', b'F', ..] if source.word_at(start + 8) == Some(*b"WAVE") => {}
@@ -90,29 +93,49 @@ impl<'a> Recording<'a> {
         let xing = XingHeader::in_frame(&source.bytes_in(start..start + 64));
         source.patch_headers();
         let flac_frame_bytes = source.flac_frame_bytes(start);
-        source.rewind().map_err(|_| UNKNOWN_KIND)?;
-
+        let data_start = flac_frame_bytes.map(|frames| source.size - frames).or(source.wave_data_start());
         let size = source.size.saturating_sub(start);
         if xing.as_ref().is_some_and(|xing| size > xing.bytes + xing.bytes / 16) {
             return Err("several MP3 files joined");
         }
+        let mut recording = Self::probe(source, shared)?;
+        recording.has_constant_bit_rate =
+            xing.is_some_and(|xing| xing.has_constant_bit_rate && xing.bytes == size);
+        recording.edit = edits.into_iter().find(|edit| edit.track == recording.track.id);
+        (recording.data_start, recording.size) = (data_start.unwrap_or(start), size);
+        recording.flac_frame_bytes = flac_frame_bytes;
+        recording.unusual_kind().map_or(Ok(recording), Err)
+    }
+
+    /// Opens the setup of a [seek table](crate::seek), followed by the bytes of some of its points.
+    pub fn open_part(bytes: &'a [u8]) -> Result<Box<Self>> {
+        let shared = Arc::<SourceState>::default();
+        let mut source = Source::new(Box::new(io::Cursor::new(bytes)), bytes.len() as u64, shared.clone());
+        source.patch_wave_lengths();
+        Self::probe(source, shared).map_err(|_| error!(Sample, "it is damaged"))
+    }
+
+    /// Hands a source to the library.
+    fn probe(mut source: Source<'a>, shared: Arc<SourceState>) -> Result<Box<Self>, &'static str> {
+        source.rewind().map_err(|_| UNKNOWN_KIND)?;
+        let size = source.size;
         let stream = MediaSourceStream::new(Box::new(source), Default::default());
         let probe = symphonia::default::get_probe();
         let reader = probe.probe(&Hint::new(), stream, Default::default(), Default::default());
         let reader = reader.map_err(|_| UNKNOWN_KIND)?;
         let mut sounds = reader.tracks().iter().filter(|track| track.track_type() == Some(TrackType::Audio));
         let track = sounds.next().ok_or("a file with no sound in a usual codec")?.clone();
-        let mut recording = Box::new(Self {
-            has_constant_bit_rate: xing.is_some_and(|xing| xing.has_constant_bit_rate && xing.bytes == size),
-            edit: edits.into_iter().find(|edit| edit.track == track.id),
+        Ok(Box::new(Self {
             reader,
             track,
+            data_start: 0,
             size,
-            flac_frame_bytes,
+            has_constant_bit_rate: false,
+            edit: None,
             peeked: None,
+            flac_frame_bytes: None,
             shared,
-        });
-        recording.unusual_kind().map_or(Ok(recording), Err)
+        }))
     }
 
     pub fn format(&self) -> FormatId {
@@ -208,16 +231,6 @@ impl<'a> Recording<'a> {
             end = end.max(packet.pts.saturating_add(packet.dur).get().max(0) as u64);
         }
         Ok(self.seconds(end.saturating_sub(self.start())))
-    }
-
-    /// Works its length out from its size, if it is an MP3 whose first packets differ only by a byte of padding.
-    pub(crate) fn seconds_at_constant_bit_rate(mut self) -> Option<f64> {
-        (self.format() == FORMAT_ID_MP3).then_some(())?;
-        let packets: Vec<Packet> =
-            (0..PACKETS_OF_A_CONSTANT_RATE).map(|_| self.next_packet().ok()?).collect::<Option<_>>()?;
-        packets.iter().all(|it| it.data.len().abs_diff(packets[0].data.len()) <= 1).then_some(())?;
-        let bytes: usize = packets.iter().map(|it| it.data.len()).sum();
-        Some(self.seconds(packets.iter().map(|it| it.dur.get()).sum()) * self.size as f64 / bytes as f64)
     }
 }
 

@@ -83,8 +83,17 @@ impl<'a> Source<'a> {
         None
     }
 
-    pub fn patch_headers(&mut self) {
+    pub fn patch_wave_lengths(&mut self) {
         self.patches = self.wave_lengths().unwrap_or_default();
+    }
+
+    /// Returns where the samples of a WAV file begin, once its lengths have been patched.
+    pub fn wave_data_start(&self) -> Option<u64> {
+        self.patches.last().map(|&(offset, length)| offset + length.len() as u64)
+    }
+
+    pub fn patch_headers(&mut self) {
+        self.patch_wave_lengths();
         let has_tags = |magic: [u8; 4]| magic == *b"fLaC" || magic.starts_with(b"ID3") || magic[0] == 0xff;
         if self.word_at(0).is_some_and(has_tags) {
             self.drop_trailing_tags();

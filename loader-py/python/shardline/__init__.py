@@ -25,6 +25,7 @@ from ._fields import (
     Int,
     Json,
     Labels,
+    LogMel,
     Mask,
     Points,
     Positions,
@@ -35,6 +36,7 @@ from ._fields import (
     vision_lm,
 )
 from ._loader import Loader
+from ._recording_rows import Clips, Timesteps
 from ._rows import Rows
 from ._stats import Measured, Stats, measure, trace
 from ._token_rows import Packed, Windows
@@ -52,6 +54,7 @@ __all__ = [
     "ByteColumn",
     "Bytes",
     "Checkpoints",
+    "Clips",
     "DataError",
     "Dataset",
     "Field",
@@ -64,6 +67,7 @@ __all__ = [
     "Json",
     "Labels",
     "Loader",
+    "LogMel",
     "Mask",
     "Measured",
     "Packed",
@@ -75,6 +79,7 @@ __all__ = [
     "Stats",
     "StorageError",
     "Text",
+    "Timesteps",
     "Tokens",
     "Verdict",
     "Video",

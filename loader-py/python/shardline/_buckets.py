@@ -15,6 +15,8 @@ class Buckets(checks.FixedArguments):
     Each rank sorts `window` samples at a time. With a `budget`, a batch's rows times its longest value to the
     `power` never pass that, and `batch_size` is the most rows. With `sizes`, each a (height, width), a batch
     takes the one nearest to its median, for fields with `size="bucket"`.
+
+    If an `Audio` field has a `speed` under 1, the budget holds even when every row draws the slowest.
     """
 
     def __init__(
@@ -41,6 +43,13 @@ class Buckets(checks.FixedArguments):
             "sizes": [] if sizes is None else _checked_sizes(sizes),
             "window": checks.integer("window", window, 1),
         }
+
+    def _options_at(self, speed: float) -> dict[str, Any]:
+        """Returns its options for sounds that are played at this speed, and so get longer or shorter."""
+        options = self._options
+        if options["budget"] is None or options["column"].rpartition(".")[2] == "length":
+            return options
+        return {**options, "budget": options["budget"] * speed ** options["power"]}
 
     def __repr__(self) -> str:
         return f"Buckets({self._options['column']!r})"

@@ -97,7 +97,7 @@ class Readable(checks.FixedArguments):
 
 
 class Rows(Readable):
-    """Numbered rows. This is the base of `Dataset`, `Packed` and `Windows`, and the type of their subsets."""
+    """Numbered rows. This is the base of `Dataset` and of the rows made from one, and their subsets' type."""
 
     def _subset_with(self, data: _native.Data) -> Any:
         return Rows.__new__(Rows)._begin(Derivation("decode_subset", [self]), data)

@@ -4,7 +4,7 @@ use loader_base::Result;
 use loader_format::encoding::{self, Encoding};
 use loader_store::Locator;
 
-use crate::write::pack::{ClassOptions, TableOptions};
+use crate::write::pack::{ClassOptions, Labels, TableOptions};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Labels and columns")]
@@ -12,7 +12,11 @@ pub struct Labelling {
     /// `folder` takes the top folders as classes; a table (CSV, TSV, JSON Lines, COCO or Parquet), or a quoted
     /// pattern of tables, is joined by file name
     #[arg(long, value_name = "folder|TABLE")]
-    pub labels: Option<String>,
+    labels: Option<String>,
+    /// The segments of the recordings, for Clips: a manifest of NeMo or Lhotse, a data folder of Kaldi, or a table
+    /// with a start and an end in each row
+    #[arg(long, value_name = "MANIFEST", conflicts_with_all = ["labels", "label_column", "label_separator"])]
+    segments: Option<String>,
     /// The column that names the files, by name or by number from 1
     #[arg(long, value_name = "COLUMN")]
     file_column: Option<String>,
@@ -49,6 +53,13 @@ pub struct Labelling {
 }
 
 impl Labelling {
+    pub(crate) fn labels(&self, source: &str, locator: &mut Locator) -> Result<Labels> {
+        match &self.segments {
+            Some(manifest) => Labels::segments(manifest, source, locator),
+            None => Labels::named(self.labels.as_deref(), source, locator),
+        }
+    }
+
     pub(crate) fn table_options(&self) -> TableOptions {
         TableOptions {
             file_column: self.file_column.clone(),

@@ -6,7 +6,7 @@ use super::labelling::Labelling;
 use super::tokenising::Tokenising;
 use crate::arguments::{self, Columns, Storage};
 use crate::terminal::Terminal;
-use crate::write::pack::{Format, Keys, Labels, Options, PackJob, Share, Split};
+use crate::write::pack::{Format, Keys, Options, PackJob, Share, Split, Transcode};
 
 /// Packing one split of a corpus skips all the others, which would bury the summary.
 const SKIPS_SHOWN: usize = 20;
@@ -17,7 +17,7 @@ const SKIPS_SHOWN: usize = 20;
     after_help = "Example:\n  shardtool pack photos/train s3://bucket/train --labels folder\n  shardtool pack corpus/ shards/corpus --tokenizer hf://openai-community/gpt2"
 )]
 pub struct Pack {
-    /// A folder or prefix of files; or tar, zip, Parquet, JSON Lines, TFRecord, MDS or token files, by folder or pattern
+    /// A folder or prefix of files or of a LeRobot dataset; or tar, zip, Parquet, JSON Lines, TFRecord, MDS or token files, by folder or pattern
     #[arg(value_name = "SRC")]
     source: String,
     /// The folder or prefix for the shards
@@ -32,7 +32,7 @@ pub struct Pack {
     /// Keep the files in the order of their names
     #[arg(long, conflicts_with = "seed")]
     no_shuffle: bool,
-    /// Leave large values of Parquet, and tokens, where they are; DST then refers to SRC and keeps its order
+    /// Leave large files, large values of Parquet, and tokens where they are; DST then refers to SRC and keeps its order
     #[arg(long, conflicts_with = "seed")]
     in_place: bool,
     /// How much is shuffled at once of rows, text, tokens or compressed tars, in a temporary file [default: 2GB]
@@ -85,6 +85,34 @@ pub struct Pack {
     labelling: Labelling,
     #[command(flatten)]
     tokenising: Tokenising,
+    #[command(flatten)]
+    transcoding: Transcoding,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Video, which any of these flags transcodes with the program ffmpeg")]
+#[group(conflicts_with = "in_place")]
+struct Transcoding {
+    /// Shrink frames to this shorter side
+    #[arg(long, value_name = "PIXELS", value_parser = clap::value_parser!(u32).range(2..=8192))]
+    video_size: Option<u32>,
+    /// The most frames from one key frame to the next; 1 is fastest for single steps [default: 16]
+    #[arg(long, value_name = "FRAMES", value_parser = clap::value_parser!(u32).range(1..=100_000))]
+    keyframe_interval: Option<u32>,
+    /// The rate factor of H.264, from 0 to 51; a lower one is closer to the source, and larger [default: 21]
+    #[arg(long, value_name = "CRF", value_parser = clap::value_parser!(u8).range(..=51))]
+    video_quality: Option<u8>,
+}
+
+impl Transcoding {
+    fn options(&self) -> Option<Transcode> {
+        let Self { video_size: size, keyframe_interval, video_quality } = *self;
+        (size.or(keyframe_interval).is_some() || video_quality.is_some()).then(|| Transcode {
+            size,
+            keyframe_interval: keyframe_interval.unwrap_or(Transcode::KEYFRAME_INTERVAL),
+            quality: video_quality.unwrap_or(Transcode::QUALITY),
+        })
+    }
 }
 
 impl Pack {
@@ -101,7 +129,8 @@ impl Pack {
             seed: (!self.no_shuffle).then_some(self.seed),
             shuffle_buffer: self.shuffle_buffer,
             tokens: self.tokenising.options(),
-            labels: Labels::named(self.labelling.labels.as_deref(), &self.source, &mut locator)?,
+            transcode: self.transcoding.options(),
+            labels: self.labelling.labels(&self.source, &mut locator)?,
             table: self.labelling.table_options(),
             classes: self.labelling.class_options(&mut locator)?,
             arrays: self.labelling.array.clone(),

@@ -13,9 +13,12 @@ use loader_store::{Listed, Location};
 
 use super::advice::Advice;
 use crate::write::pack::Options;
-use crate::write::pack::formats::{Format, NamedFile, first_bytes};
+use crate::write::pack::formats::{Format, NamedFile, first_bytes, lerobot};
+use crate::write::pack::in_place::SMALLEST_FILE;
+use crate::write::pack::input::File;
 use crate::write::pack::listing::join_pairs;
 use crate::write::pack::split::training_files;
+use crate::write::pack::surprises::class_folders;
 
 /// Files with these endings describe a dataset, however large they are beside it.
 const DESCRIPTIONS: [&str; 6] = [".md", ".json", ".py", ".yaml", ".yml", ".crc"];
@@ -29,6 +32,8 @@ pub struct Files {
     pub named: Vec<NamedFile>,
     /// The files of the training split, if another has been chosen.
     pub training: Vec<NamedFile>,
+    /// The split that is still to be chosen, of a folder that is packed whole.
+    pub split: Option<Split>,
 }
 
 pub enum Discovered {
@@ -76,7 +81,7 @@ fn of_files(files: Vec<Location>, split: Option<&Split>, advice: &Advice) -> Res
 }
 
 fn choose(root: Location, format: Format, named: Vec<NamedFile>, split: Option<&Split>) -> Result<Files> {
-    let mut files = Files { root, format, training: training_files(&named, split), named };
+    let mut files = Files { root, format, training: training_files(&named, split), named, split: None };
     join_pairs(&mut files.named);
     let root = files.root.to_string();
     splits::choose_to_open(&mut files.named, |(_, _, name)| name, split, &root)?;
@@ -114,7 +119,13 @@ fn of_folder(root: Location, split: Option<&Split>, advice: &Advice) -> Result<D
     };
     let data: Vec<Listed> = files.iter().filter(is_data).cloned().collect();
 
-    let format = format_of(&root, &data);
+    let format = if lerobot::is_dataset(&files) { Format::LeRobot } else { format_of(&root, &data) };
+    if format == Format::LeRobot || (format == Format::Files && are_long_recordings(&files)) {
+        let named = files.iter().map(name).map(|name| (root.join(&name), format, name)).collect();
+        // LeRobot calls all its episodes the training split.
+        let split = split.filter(|split| format == Format::Files || split.is_held_out()).cloned();
+        return Ok(Discovered::Files(Files { root, format, named, training: Vec::new(), split }));
+    }
     if format == Format::Parquet || format.has_bare_tokens() {
         let names = data.iter().map(name).filter(|name| format.is_name(name));
         let named = names.map(|name| (root.join(&name), format, name)).collect();
@@ -138,6 +149,20 @@ fn of_folder(root: Location, split: Option<&Split>, advice: &Advice) -> Result<D
         return Ok(Discovered::Shards(inner.into_iter().map(|folder| root.join(folder)).collect(), split));
     }
     Err(advice.for_folder(&root, format, &files))
+}
+
+/// Returns whether loose files are nearly all recordings that can stay in place, with no labels that would be lost.
+fn are_long_recordings(files: &[Listed]) -> bool {
+    let is_recording = |file: &&Listed| File::from((*file).clone()).is_recording();
+    let recordings = || files.iter().filter(is_recording);
+    let long: u64 = recordings().map(|file| file.size).filter(|&size| size >= SMALLEST_FILE).sum();
+    let is_table = |file: &Listed| {
+        let name = text::name(&file.name).to_lowercase();
+        [".csv", ".tsv", ".jsonl", ".jsonl.gz", ".parquet", ".scp"].iter().any(|it| name.ends_with(it))
+    };
+    10 * long > 9 * files.iter().map(|file| file.size).sum::<u64>()
+        && class_folders(recordings().map(|file| &*file.name)).is_none()
+        && !files.iter().any(is_table)
 }
 
 fn format_of(root: &Location, files: &[Listed]) -> Format {

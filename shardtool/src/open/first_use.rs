@@ -1,4 +1,4 @@
-//! Indexes local Parquet and token files in the user's cache folder, once for all the processes that share it.
+//! Indexes local files where they are. The index goes to the user's cache folder, once for all processes that share it.
 
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
@@ -37,6 +37,11 @@ fn identify(files: &Files) -> Result<(Digest, String)> {
             stamp.number(metadata.ctime() as u64).number(metadata.ctime_nsec() as u64);
         }
     }
+    match &files.split {
+        Some(Split::One(split)) => name.bytes(split),
+        Some(Split::All) => name.bytes("all"),
+        None => &mut name,
+    };
     Ok((name.finish(), stamp.finish().to_string()))
 }
 
@@ -64,17 +69,24 @@ fn lock(folder: &Path) -> Result<File> {
 }
 
 fn build(files: &Files, folder: &Path, stamp: &str, locator: &mut Locator) -> Result<Manifest> {
+    let (named, split) = match files.format {
+        Format::Files | Format::LeRobot => (Named::Folder(&files.root), files.split.clone()),
+        _ => (
+            Named::Files { root: &files.root, chosen: &files.named, training: &files.training },
+            Some(Split::All),
+        ),
+    };
     let options = Options {
+        format: Some(files.format),
         in_place: true,
         most_copied: Some(MOST_COPIED),
-        split: Some(Split::All),
+        split,
         overwrite: true,
         ..Options::default()
     };
     let progress = Logged::new(format!("{} is indexed once, in {}", files.root, folder.display()));
     let destination = Location::Local(folder.into());
     destination.join(STAMP).remove()?;
-    let named = Named::Files { root: &files.root, chosen: &files.named, training: &files.training };
     let mut job = PackJob::of(&named, &destination, locator, options, &progress)?;
     job.settle(&progress).and_then(|()| job.finish(&progress)).inspect_err(|error| {
         // What was refused will not be gone on with, and may be large.

@@ -1,4 +1,4 @@
-//! Opens any source. Parquet and token files are indexed on first use if they are local, and remote Parquet is streamed.
+//! Opens any source. Local files that can stay in place are indexed on first use, and remote Parquet is streamed.
 
 mod advice;
 mod discover;

@@ -18,6 +18,7 @@ use serde::Serialize;
 
 use super::distribution::Distribution;
 use super::sheet::Sheet;
+use super::video_advice::VideoSurvey;
 
 const FIRST_KEYS: usize = 5;
 const MAX_SAMPLES: u64 = 20_000;
@@ -107,9 +108,11 @@ pub fn inspect(data: &Opened, all: bool, progress: &dyn Progress) -> Result<Insp
 
     progress.begin("reading", 0);
     let mut bytes = 0;
-    let mut sets = BTreeMap::new();
+    let is_video = |extension: &str| Medium::of(extension) == Some(Medium::Video);
+    let (mut sets, mut videos) = (BTreeMap::new(), VideoSurvey::default());
     let has_ended = read(data, Shuffle::Strands, &mut |batch| {
         found.examine(&batch, &mut sets);
+        members_of(&batch).iter().filter(|(name, _)| is_video(name)).for_each(|(_, video)| videos.add(video));
         bytes += batch.bytes;
         progress.advance(batch.bytes);
         all || (found.examined < MAX_SAMPLES && bytes < MAX_BYTES)
@@ -121,6 +124,11 @@ pub fn inspect(data: &Opened, all: bool, progress: &dyn Progress) -> Result<Insp
     found.find_incomplete();
     found.member_sets.truncate(MAX_MEMBER_SETS);
     found.advise_on_shards();
+    let video_bytes: u64 =
+        found.extensions.iter().filter(|(name, _)| is_video(name)).map(|(_, it)| it.bytes).sum();
+    let video_bytes =
+        found.samples.map(|all| (video_bytes as f64 * all as f64 / found.examined as f64) as u64);
+    found.advice.extend(videos.advice(video_bytes, found.extensions.contains_key("action.npy")));
     Ok(found)
 }
 

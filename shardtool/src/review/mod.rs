@@ -7,3 +7,4 @@ pub(crate) mod sheet;
 pub(crate) mod stage;
 pub(crate) mod unpack;
 pub mod verify;
+mod video_advice;

@@ -9,10 +9,10 @@ use loader_format::npy;
 
 use super::LENGTHS;
 use super::corpus::Corpus;
-use super::lru::SizedLru;
 use crate::dataset::members;
 use crate::fetch::direct::{self, StoredMember};
 use crate::rows::RowCache;
+use crate::sized_lru::SizedLru;
 
 /// The share of the memory for reading that bounds may take while they are kept for later rows.
 const KEPT_BOUNDS_FRACTION: f64 = 0.05;

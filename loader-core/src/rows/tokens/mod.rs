@@ -12,7 +12,6 @@ pub(super) mod corpus;
 mod counting;
 mod documents;
 mod layout;
-mod lru;
 pub(super) mod packing;
 pub(super) mod remembered;
 mod windows;
@@ -28,12 +27,12 @@ use serde::Deserialize;
 use self::corpus::Corpus;
 use self::documents::Documents;
 use self::layout::Group;
-use self::lru::SizedLru;
 pub(crate) use self::packing::TooLong;
 use self::packing::{NOMINAL_ROW_BYTES, Packing};
 use self::windows::Windows;
 use super::{NOMINAL_TOKEN_BYTES, RowCache, RowShape, Rows, Segment};
 use crate::dataset::{Dataset, auto_index, part_of, starts_of};
+use crate::sized_lru::SizedLru;
 
 /// The member that divides a sample into documents.
 pub const LENGTHS: &str = "lengths.npy";

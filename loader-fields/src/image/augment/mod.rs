@@ -56,6 +56,10 @@ fn jitter(image: &mut Planar, ranges: &[Option<[f64; 2]>; 4], random: &mut Gener
 }
 
 impl Augmentations {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// Returns the augmentations that are chosen at random, each with random draws of its own.
     fn picked(&self, key: Key) -> impl Iterator<Item = (&Operation, Generator)> {
         (0..).zip(&self.0).filter_map(move |(number, step)| {

@@ -10,7 +10,7 @@ from .._fields.declaration import Output
 from .._fields.field import is_plain_array, padded
 from .columns import Columns
 
-RESERVED = ("__key__", "__index__", "__pad__", "__source__")
+RESERVED = ("__key__", "__index__", "__pad__", "__source__", "__sample__", "__start__")
 # How a value is joined that a transform has added, and that no field declares.
 _UNDECLARED = Output()
 

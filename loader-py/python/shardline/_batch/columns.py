@@ -9,7 +9,8 @@ import numpy as np
 from .. import _bfloat16, _native
 from .._bytes import ByteColumn, wrapper
 from .._fields import Field
-from .._fields.declaration import Callback, Context, Declaration, Output
+from .._fields.declaration import Context, Declaration, Output
+from .._fields.steps import positions
 from .._fields.tokens import PackingInput
 from .._fields.vision import PixelValues
 from .._vision import vision_of
@@ -49,10 +50,11 @@ class Columns:
         """The names of the fields that the core does not give."""
         self._aliases = {} if by_samples else _aliases(fields)
         declared = _declare([name for name in fields if name not in (*self.derived, *self._aliases)], context)
+        declared |= positions(context)
         self.specs = [it.for_core(name) for name, it in declared.items()] if has_fields else None
         """The fields as the core takes them."""
         self.outputs = {name: it.output for name, it in declared.items()}
-        self.runs_python = any(isinstance(it.codec, Callback) for it in declared.values())
+        self.runs_python = any(it.runs_python for it in declared.values())
         self.as_tensors = context.as_tensors
         self.has_sources = context.data.is_blend
         self.wrap = wrapper(context.as_tensors)

@@ -17,7 +17,7 @@ def _last_axis(value: Any) -> int | None:
 
 class SoundPadder:
     def __init__(self, context: Context) -> None:
-        sounds = {name: it for name, it in context.fields.items() if isinstance(it, Audio)}
+        sounds = {name: it for name, it in context.fields.items() if isinstance(it, Audio) and it._is_padded}
         self._fixed_lengths = {name: it._fixed_length(context) or 0 for name, it in sounds.items()}
         """For each `Audio` field, the length that all its rows have in any batch, or else 0."""
 

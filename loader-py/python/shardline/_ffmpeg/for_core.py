@@ -4,8 +4,20 @@ import contextlib
 from typing import Any
 
 from .files import damage_as_bad_sample, open_file
-from .frames import VideoStream, has_video
+from .frames import VideoStream, video_streams
+from .packets import PacketDecoders, list_packets
+from .remux import cut_video, join_images
 from .sound import Sound
+
+__all__ = [
+    "PacketDecoders",
+    "check_video",
+    "cut_video",
+    "describe_video",
+    "join_images",
+    "open_sound",
+    "open_video",
+]
 
 
 @damage_as_bad_sample()
@@ -20,18 +32,28 @@ def open_sound(file: Any) -> Sound | None:
 
 
 @damage_as_bad_sample()
-def measure_video(file: Any) -> tuple[float, int, int] | None:
-    """Returns the seconds that play, and the width and height of the picture as it is shown."""
+def open_video(file: Any) -> VideoStream:
+    with contextlib.ExitStack() as opened:
+        video = VideoStream(opened.enter_context(open_file(file)))
+        opened.pop_all()
+        return video
+
+
+@damage_as_bad_sample()
+def describe_video(file: Any) -> tuple[float, int, int, Any] | None:
+    """Returns the seconds that play, the width and height of the picture as it is shown, and its packets."""
     with open_file(file) as container:
-        if not has_video(container):
+        if not video_streams(container):
             return None
         video = VideoStream(container)
-        return video.duration, *video.shown_size()
+        display = video.display()
+    with open_file(file) as container:
+        return video.duration, *display.size, list_packets(video_streams(container)[0], video.origin, display)
 
 
 @damage_as_bad_sample()
 def check_video(file: Any) -> bool:
     with open_file(file) as container:
-        if found := has_video(container):
+        if found := bool(video_streams(container)):
             VideoStream(container).decode_all()
         return found

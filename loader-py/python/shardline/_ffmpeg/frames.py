@@ -7,12 +7,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import av
-import numpy as np
 
-from .. import _native
 from .._errors import BadSampleError
-from .files import seek, start_of, stated_end
-from .pictures import MAX_PIXELS, Display, refuse_hdr
+from .files import damage_as_bad_sample, seek, start_of, stated_end
+from .pictures import MAX_PIXELS, Display, Picture, refuse_hdr
 
 # Some containers keep times to a millisecond.
 _ROUNDING_S = 1e-3
@@ -25,31 +23,31 @@ _REORDERED_FRAMES = 16
 _LONGER_THAN_ANY_S = 1e6
 
 
-def _video_streams(file: Any) -> list[Any]:
+def video_streams(file: Any) -> list[Any]:
     return [it for it in file.streams.video if not it.disposition & av.stream.Disposition.attached_pic]
 
 
-def has_video(file: Any) -> bool:
-    return bool(_video_streams(file))
+def configure(decoder: Any) -> None:
+    """Sets up a decoder that has not been opened yet."""
+    if decoder.width * decoder.height > MAX_PIXELS:
+        raise BadSampleError(f"its frames are over the limit of {MAX_PIXELS} pixels")
+    # Clips are decoded side by side.
+    decoder.thread_count = 1
+    # FFmpeg would otherwise paint over damage. H.264 marks the frames that it has painted over, and would
+    # take it for damage that a key frame of an open group refers to frames from before a seek.
+    strictness = {} if decoder.name == "h264" else {"err_detect": "explode"}
+    decoder.options = {**strictness, "max_pixels": str(MAX_PIXELS)}
 
 
 class VideoStream:
     """The first stream of video in a file. All times count from its first frame that can be decoded."""
 
     def __init__(self, file: Any) -> None:
-        if not has_video(file) or _video_streams(file)[0].codec_context is None:
+        if not video_streams(file) or video_streams(file)[0].codec_context is None:
             raise BadSampleError("it has no video of a known codec")
         self.file = file
-        self._stream = stream = _video_streams(file)[0]
-        decoder = stream.codec_context
-        if decoder.width * decoder.height > MAX_PIXELS:
-            raise BadSampleError(f"its frames are over the limit of {MAX_PIXELS} pixels")
-        # Clips are decoded side by side.
-        decoder.thread_count = 1
-        # FFmpeg would otherwise paint over damage. H.264 marks the frames that it has painted over, and would
-        # take it for damage that a key frame of an open group refers to frames from before a seek.
-        strictness = {} if decoder.name == "h264" else {"err_detect": "explode"}
-        decoder.options = {**strictness, "max_pixels": str(MAX_PIXELS)}
+        self._stream = stream = video_streams(file)[0]
+        configure(stream.codec_context)
         self._tick = float(stream.time_base)
         # AVI stores no times of display. FFmpeg numbers its frames as they leave the decoder.
         self._has_display_times = file.format.name != "avi"
@@ -160,31 +158,34 @@ class VideoStream:
                 self._check_reaches(shown, time)
             yield shown
 
-    def shown_size(self) -> tuple[int, int]:
-        """Returns the width and height of its pictures."""
-        return Display(self._stream, self._decode_from(_ROUNDING_S, [])[0]).size
+    def display(self) -> Display:
+        return Display.of(self._stream, self._decode_from(_ROUNDING_S, [])[0])
 
     def decode_all(self) -> None:
         """Raises whatever reading any clip of it would."""
         last, frames = self._decode_from(_ROUNDING_S, [])
-        Display(self._stream, last)
+        Display.of(self._stream, last)
         refuse_hdr(last)
         self._check_reaches(collections.deque(itertools.chain([last], frames), maxlen=1)[0], self.duration)
 
-    def read(
-        self, start: float, seconds: float, count: int, renderer: _native.Frames, allows_hdr: bool
-    ) -> tuple[Any, Any]:
-        """Returns `count` frames at even times over a clip as `[T, C, H, W]`, and their times."""
-        wanted = [start + number * seconds / count + _ROUNDING_S for number in range(count)]
-        pictures, times, display = [], [], None
-        for frame in self._shown_at(wanted):
-            if not allows_hdr:
-                refuse_hdr(frame)
-            display = display or Display(self._stream, frame)
-            pictures.append(renderer.render(display.picture(frame), *display.size).transpose(2, 0, 1))
-            times.append(self._time_of(frame))
-        if len({it.shape for it in pictures}) > 1:
-            raise BadSampleError("its frames change in size; give Video a size")
-        # Without `out`, numpy would keep the channels last in memory, and the core would need another copy.
-        clip = np.stack(pictures, out=np.empty((count, *pictures[0].shape), pictures[0].dtype))
-        return clip, np.array(times)
+    @damage_as_bad_sample()
+    def frame_times(self) -> list[float]:
+        """Returns the times of all its frames."""
+        if not self._has_display_times:
+            first, frames = self._decode_from(0.0, [])
+            return [self._time_of(frame) for frame in itertools.chain([first], frames)]
+        seek(self._stream, self.origin - _WORTH_A_SEEK_S)
+        shown = (it for it in self.file.demux(self._stream) if it.pts is not None and not it.is_discard)
+        times = sorted(self._time_of(packet) for packet in shown)
+        return [time for time in times if time > -_ROUNDING_S]
+
+    def read(self, times: list[float], allows_hdr: bool, planes_from: int) -> Iterator[tuple[float, Picture]]:
+        """Yields the picture that is on screen at each of these times, after the time at which it appeared."""
+        display = None
+        with damage_as_bad_sample():
+            for frame in self._shown_at(times):
+                display = display or Display.of(self._stream, frame)
+                yield self._time_of(frame), display.picture(frame, allows_hdr, planes_from)
+
+    def close(self) -> None:
+        self.file.close()

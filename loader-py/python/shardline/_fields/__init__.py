@@ -11,6 +11,7 @@ from .field import Field
 from .file import File
 from .image import Image, Mask
 from .images import Images
+from .log_mel import LogMel
 from .plain import Bytes, Float, Int, Json, Text
 from .tokens import Boundaries, Labels, Positions, Tokens, causal_lm
 from .video import Video
@@ -31,6 +32,7 @@ __all__ = [
     "Int",
     "Json",
     "Labels",
+    "LogMel",
     "Mask",
     "Points",
     "Positions",

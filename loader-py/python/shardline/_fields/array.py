@@ -1,6 +1,7 @@
 """Arrays of numbers."""
 
 import io
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import numpy as np
@@ -9,6 +10,7 @@ from .. import _bfloat16
 from .. import _checks as checks
 from .declaration import Context, Declaration, Output
 from .field import REQUIRED, Extensions, NativeField, checked_extensions, dtype_name
+from .steps import checked_offsets, offsets_in, padding_marks
 
 
 class Array(NativeField):
@@ -17,6 +19,10 @@ class Array(NativeField):
     `dtype` converts, and refuses a value that does not fit. `pad` fills the first axis up to `length`
     or to the batch's longest, and the lengths come in `NAME_length`. A longer array is an error unless
     `truncate` keeps its `"start"` or a `"random"` slice.
+
+    In a row of `Timesteps` it gives the array's row for that step. `offsets` gives those of several steps as
+    `[B, N, ...]`, counted from the row's own. They are clamped to the episode, and `NAME_is_pad` marks the
+    clamped ones. There, `pad` and `length` fill up each step's value.
 
     `ext` names the member, or choices such as `"a;b"`. `default` stands in for one that is missing.
     """
@@ -30,8 +36,10 @@ class Array(NativeField):
         length: int | None = None,
         pad: float | None = None,
         truncate: Literal["start", "random"] | None = None,
+        offsets: Iterable[int] | None = None,
         default: Any = REQUIRED,
     ) -> None:
+        self._offsets = checked_offsets(offsets)
         self._raw_dtype = dtype_name("raw_dtype", raw_dtype)
         self._options = {
             "dtype": dtype_name("dtype", dtype),
@@ -55,4 +63,19 @@ class Array(NativeField):
         return {"member": list(file.getvalue())}
 
     def _declare(self, name: str, context: Context) -> dict[str, Declaration]:
-        return {name: self._column({"array": self._options}, self._output)}
+        offsets = offsets_in(context, name, self._offsets)
+        if not offsets:
+            return {name: self._column({"array": self._options}, self._output)}
+        length, pad = self._options["length"], self._options["pad"]
+        if self._raw_dtype or self._options["truncate"] or (length is None) != (pad is None):
+            raise ValueError(
+                f"the field {name!r} reads steps, so it takes no raw_dtype or truncate, and pad and "
+                "length only together; for several steps, give offsets="
+            )
+        options = {
+            "offsets": offsets,
+            "has_time_axis": self._offsets is not None,
+            "dtype": self._options["dtype"],
+            "padding": None if length is None else (length, pad),
+        }
+        return {name: self._column({"steps": options}, Output()), **padding_marks(name, self._offsets)}

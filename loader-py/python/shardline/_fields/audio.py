@@ -1,15 +1,18 @@
 """Sound."""
 
 import numbers
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from .. import _checks as checks
-from .. import _native
-from .declaration import Callback, Context, Declaration, Output, SampleState
+from .declaration import Callback, Context, Declaration, Output
 from .field import CODEC_FILLS, REQUIRED, Extensions, NativeField, checked_extensions, dtype_name, for_core
+from .log_mel import LogMel
 from .video import Video
 
 _MAX_CHANNELS = 255
+_SPEED_LIMITS = 0.25, 4.0
+_MAX_SPEEDS = 16
 
 
 class Audio(NativeField):
@@ -21,6 +24,12 @@ class Audio(NativeField):
 
     `seconds` keeps at most so much, from the start or from where `crop` says. All sounds of a sample that are
     cropped at `"random"` are cropped at the same time, and each `"independent"` one at a time of its own.
+
+    In a row of `Clips`, the sound is that row's span.
+
+    `speed` lists factors such as `(0.9, 1.0, 1.1)`, of which each row draws one. It changes the pitch too, as
+    in Kaldi. `features` gives a `LogMel` as `[B, M, T]` in place of the sound, and `NAME_length` then counts
+    its frames.
 
     `like` names a `Video` field, and gives the sound of the same clip. `default=0` gives an empty row for
     a sample with no sound.
@@ -35,6 +44,8 @@ class Audio(NativeField):
         seconds: float | None = None,
         crop: Literal["start", "center", "random", "independent"] | None = None,
         dtype: Any = "float32",
+        speed: float | Iterable[float] | None = None,
+        features: LogMel | None = None,
         like: str | None = None,
         default: Any = REQUIRED,
     ) -> None:
@@ -48,9 +59,23 @@ class Audio(NativeField):
             raise ValueError(f"like={like!r} takes that field's clip; leave out seconds and crop here")
         if crop != "start" and seconds is None:
             raise ValueError(f"crop={crop!r} needs seconds")
-        self._like = like
+        if like is not None and (speed is not None or features is not None):
+            raise ValueError(
+                "like= takes no speed or features; give the Loader sl.Clips, in whose rows all recordings "
+                "have one span"
+            )
+        rate = checks.optional_integer("rate", rate, 1, 768_000)
+        if features is not None:
+            if not isinstance(features, LogMel):
+                raise TypeError(f"features must be such as sl.LogMel.whisper(80), not {features!r}")
+            if channels != 1 or dtype_name("dtype", dtype) == "int16":
+                raise ValueError("features are floats, and of one channel; leave out channels and dtype")
+            rate = features._rate_for(rate)
+        self._like, self._features = like, features
         self._options: dict[str, Any] = {
-            "rate": checks.optional_integer("rate", rate, 1, 768_000),
+            "rate": rate,
+            "speeds": _checked_speeds(speed),
+            "features": features._options(rate) if features and rate else None,
             "channels": checks.optional_integer("channels", channels, 1, _MAX_CHANNELS),
             "seconds": None if seconds is None else checks.positive("seconds", seconds),
             "crop": "random" if crop == "independent" else crop,
@@ -63,14 +88,22 @@ class Audio(NativeField):
             raise TypeError(f"the default of Audio can only be 0, for an empty row, not {default!r}")
         super().__init__(checked_extensions(ext, "rate"), default, CODEC_FILLS)
 
+    @property
+    def _is_padded(self) -> bool:
+        """Whisper's features all have one length."""
+        return not (self._features and self._features._is_whisper)
+
     def _fixed_length(self, context: Context) -> int | None:
         """Returns the length that its rows are padded to, if that is the same in every batch."""
         video = context.fields.get(self._like or "")
         seconds = video._seconds if isinstance(video, Video) else self._options["seconds"]
-        return round((seconds or 0) * (self._options["rate"] or 0)) or None
+        samples = round((seconds or 0) * (self._options["rate"] or 0))
+        return (self._features._frames_of(samples) if self._features and samples else samples) or None
 
     def _declare(self, name: str, context: Context) -> dict[str, Declaration]:
-        output = Output(from_array=_channels_first)
+        if context.data.part == "step":
+            raise ValueError(f"the field {name!r} reads sound, which has no steps; use sl.Clips for it")
+        output = Output(from_array=_channels_first) if self._is_padded else Output()
         if self._like is not None:
             return {name: self._sound_of_clip(self._like, output, context)}
         self._refuse_out_of_step(name, context)
@@ -78,7 +111,11 @@ class Audio(NativeField):
             other for other, it in context.fields.items() if isinstance(it, Audio) and it._crop == "random"
         ]
         draws_like = in_step[0] if name in in_step else name
-        return {name: self._column({"audio": self._options}, output, draws_like=draws_like)}
+        options = {**self._options, "in_clips": context.data.part == "clip"}
+        columns = {name: self._column({"audio": options}, output, draws_like=draws_like)}
+        if not self._is_padded:
+            columns[f"{name}_length"] = Declaration({"soundframes": None}, Output("numbers"))
+        return columns
 
     def _refuse_out_of_step(self, name: str, context: Context) -> None:
         for clip, video in context.fields.items():
@@ -94,21 +131,35 @@ class Audio(NativeField):
         video = context.fields.get(like)
         if not isinstance(video, Video):
             raise ValueError(f'an Audio is like="{like}", but no Video field has that name')
-        from .._ffmpeg.clips import SoundDecoder
+        from .._ffmpeg.clip_sound import SoundDecoder
 
-        decoder = SoundDecoder(like, self._options)
-
-        def decode(file: Any, draws: "_native.Draws", state: SampleState) -> Any:
-            return for_core(decoder.decode(file, state), context)
-
+        decoder = SoundDecoder(self._options, bool(self._extensions))
         callback = Callback(
-            decode,
-            "file" if self._extensions else "nothing",
+            lambda file, clip: for_core(decoder.decode(file, clip), context),
+            "file",
             "padded",
             self._fixed_length(context),
             lambda: for_core(decoder.silence(), context),
+            like,
         )
         return self._column(callback, output, extensions=self._extensions or video._extensions, order=1)
+
+
+def _checked_speeds(speed: Any) -> list[float]:
+    listed = [] if speed is None else list(speed) if isinstance(speed, Iterable) else [speed]
+    speeds = [checks.real("speed", it) for it in listed]
+    least, most = _SPEED_LIMITS
+    if len(speeds) > _MAX_SPEEDS or not all(least <= it <= most for it in speeds):
+        raise ValueError(
+            f"speed must be up to {_MAX_SPEEDS} factors from {least} to {most}, such as (0.9, 1.0, 1.1), "
+            f"not {speed!r}"
+        )
+    return speeds
+
+
+def slowest_speed(fields: Iterable[Any]) -> float:
+    """Returns the lowest speed at which any of these fields plays a sound, or 1 if that is lower."""
+    return min([1.0, *(speed for it in fields if isinstance(it, Audio) for speed in it._options["speeds"])])
 
 
 def _channels_first(array: Any) -> Any:

@@ -1,6 +1,5 @@
 """The data with which a field tells the loader what it needs of a sample, and what it gives."""
 
-import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
@@ -26,29 +25,21 @@ class Context:
     """Turns an object into bytes, if the batch is put together on another machine."""
 
 
-class SampleState(contextlib.ExitStack):
-    """What the Python fields of one sample share. It is closed after the last of them has run."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.values: dict[str, Any] = {}
-
-
 @dataclass(frozen=True)
 class Callback:
     """A codec that is written in Python. The core calls it on its decoding threads."""
 
     decode: Callable[..., Any]
-    """Gets the member and the row's `Draws`. Unless it takes bytes, it also gets the `SampleState`."""
-    takes: Literal["bytes", "file", "nothing"] = "bytes"
+    """Gets the member's bytes and the row's seed, or the member as a file and the clip of `clip_of`."""
+    takes: Literal["bytes", "file"] = "bytes"
     """The form of the member. Of a file, only the parts that are used are read."""
-    gives: Literal["values", "padded", "nothing"] = "values"
+    gives: Literal["values", "padded"] = "values"
     length: int | None = None
     """The length to pad to, if that is not the batch's longest."""
     default: Callable[[], Any] | None = None
     """Gives the value for a sample that lacks the member."""
-    seconds: float = 1e-4
-    """About how long one row takes."""
+    clip_of: str | None = None
+    """The name of a `Video` field that is decoded earlier."""
 
 
 def _unchanged(array: Any) -> Any:
@@ -88,6 +79,11 @@ class Declaration:
     """The field whose random draws it shares."""
     order: int = 0
     """Columns with a lower number are decoded first."""
+
+    @property
+    def runs_python(self) -> bool:
+        """Video is decoded through PyAV."""
+        return isinstance(self.codec, Callback) or "video" in self.codec
 
     def for_core(self, name: str) -> tuple[dict[str, Any], Callback | None]:
         callback = self.codec if isinstance(self.codec, Callback) else None

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import numpy.typing as npt
 
-from .. import _bfloat16, _native
+from .. import _bfloat16
 from .. import _checks as checks
 from .declaration import Callback, Context, Declaration, Output
 
@@ -62,8 +62,8 @@ class Field(checks.FixedArguments):
     def _declare(self, name: str, context: Context) -> dict[str, Declaration]:
         """Returns the columns that the core must make for it, by name."""
 
-        def decode(data: bytes, draws: "_native.Draws") -> Any:
-            return for_core(self.decode(memoryview(data), np.random.default_rng(draws.seed)), context)
+        def decode(data: bytes, seed: int) -> Any:
+            return for_core(self.decode(memoryview(data), np.random.default_rng(seed)), context)
 
         def default() -> Any:
             return for_core(copy.deepcopy(self._default), context)

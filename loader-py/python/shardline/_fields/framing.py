@@ -8,7 +8,7 @@ from .declaration import Context
 from .field import Field, NativeField
 
 Sides = int | Sequence[int]
-Crop = Literal["random_resized", "center", "random", "cover", "pad"]
+Crop = Literal["random_resized", "center", "random", "spread", "cover", "pad"]
 
 
 class Framed(NativeField):
@@ -95,7 +95,7 @@ def geometry(
     vflip: float = 0.0,
 ) -> dict[str, object]:
     """Checks the arguments, and returns the options of the core's `Geometry`."""
-    checks.choice("crop", crop, None, "random_resized", "center", "random", "cover", "pad")
+    checks.choice("crop", crop, None, "random_resized", "center", "random", "spread", "cover", "pad")
     if crop != "random_resized" and (scale is not None or ratio is not None):
         raise ValueError('scale and ratio need crop="random_resized"')
     sides = size if isinstance(size, str) and size == "bucket" else _sides("size", size)

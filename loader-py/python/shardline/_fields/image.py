@@ -40,6 +40,7 @@ class Image(_Picture):
     `size` alone resizes to exactly that. `crop="random_resized"` is torchvision's RandomResizedCrop,
     with `scale` and `ratio`; `"center"` and `"random"` crop after `Resize(resize)`, if that is given.
     `"cover"` scales an image until it covers `size`, and `"pad"` until it just fits; both keep the middle.
+    `"spread"` is `"center"` for several `views`, which lie evenly from one end of the image to the other.
     `fill` is the level of padding. `zoom` is a range for a further factor, and the image then lies anywhere.
     `size="bucket"` is the size that the loader's `Buckets` choose for the batch.
 

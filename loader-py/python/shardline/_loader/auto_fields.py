@@ -138,13 +138,27 @@ def _calls(data: Readable, layouts: Sequence[Layout]) -> dict[str, _Call]:
     return calls | _of_members(added, samples)
 
 
+def _for_part(calls: dict[str, _Call], part: str | None) -> dict[str, _Call]:
+    """Adapts the fields of whole samples to rows that are clips or steps."""
+    if part == "step":
+        return {
+            name: _Call(it.kind, it.member, {}) if it.kind == "Video" else it for name, it in calls.items()
+        }
+    if part == "clip" and calls.pop("segments.jsonl", None):
+        return calls | {
+            "txt": _call("txt", "text", "txt", True),
+            "json": _call("json", "json", "json", False),
+        }
+    return calls
+
+
 def auto_fields(data: Readable) -> dict[str, _fields.Field]:
     """Returns the natural field for each column or member, and logs them as code."""
     if data._data.token_row:
         chosen = _fields.vision_lm if data._data.vision else _fields.causal_lm
         log.warning('fields="auto" has chosen fields=sl.%s()', chosen.__name__)
         return chosen()
-    calls = _calls(data, data._data.layouts())
+    calls = _for_part(_calls(data, data._data.layouts()), data._data.part)
     # Names such as pandas' `__index_level_0__` are reserved in a batch.
     calls = {name: it for name, it in calls.items() if not (name.startswith("__") and name.endswith("__"))}
     log.warning('fields="auto" has chosen fields=%r', calls)

@@ -13,6 +13,7 @@ from .._batch.columns import Columns
 from .._buckets import Buckets
 from .._dataset import Dataset, Source, as_readable
 from .._fields import Field, Tokens
+from .._fields.audio import slowest_speed
 from .._fields.declaration import Context
 from .._fields.vision import fitted_to_family
 from .._log import log
@@ -50,11 +51,12 @@ class Loader(checks.FixedArguments):
 
     A batch is a dict with an entry for each field, `__key__`, `__index__`, and `__pad__`, which is true for a
     row that fills the batch or stands in for a bad sample. A `Blend` adds `__source__`, the number of each
-    row's source. Each new iteration starts the next epoch, unless the loader raised an error in the last one.
-    It then goes on where it stood.
+    row's source. `Clips` and `Timesteps` add `__sample__`, the number of each row's sample, and `__start__`,
+    its time or step there. Each new iteration starts the next epoch, unless the loader raised an error in the
+    last one. It then goes on where it stood.
 
     Args:
-        data: A path or URL of shards, Parquet or tokens, a `Dataset`, `Packed`, `Windows` or a `Blend`.
+        data: A path or URL of shards, Parquet or tokens, a `Dataset`, rows made from one, or a `Blend`.
         batch_size: The rows of one rank's batch, or under a budget the most.
         split: The split to take of a path or URL, as for `Dataset`.
         fields: What to decode, by name. Without it, each extension is a `Bytes` field. "auto" gives each
@@ -120,7 +122,6 @@ class Loader(checks.FixedArguments):
         del self._arguments["self"], self._arguments["data"], self._arguments["split"]
         if not isinstance(buckets, Buckets | None):
             raise TypeError(f'buckets must be such as sl.Buckets("seconds"), not {buckets!r}')
-        self._buckets = buckets._options if buckets else None
         self._fields = None if fields == "auto" else checked_fields(fields)
         self._functions = Functions(transform, collate_fn, batch_transform)
         self._workers = checks.integer("num_workers", num_workers, 0, 1024)
@@ -150,11 +151,12 @@ class Loader(checks.FixedArguments):
             self._fields = auto_fields(self._dataset)
         self._arguments["fields"] = self._fields
         if self._fields is not None:
-            self._fields = with_columns_found(self._fields, self._dataset._data.layouts())
+            self._fields = with_columns_found(self._fields, self._dataset._data)
             self._fields = fitted_to_family(self._fields, self._dataset._data, batch_size)
         elif self._dataset._data.token_row:
             self._fields = {"tokens": Tokens()}
         check_fields_suit(self._fields or {}, self._dataset)
+        self._buckets = buckets._options_at(slowest_speed((self._fields or {}).values())) if buckets else None
         if self._checks_classes:
             refuse_conflicting_classes(self._fields, self._dataset)
         self._open()

@@ -1,9 +1,11 @@
 """Lets a field name a column of the rows that a dataset was made from, in place of a member."""
 
 import copy
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from .. import _native
 from .._fields import Array, Boxes, Field, Float, Images, Int, Json, Points, Text
 from .._fields.field import REQUIRED
 
@@ -16,11 +18,21 @@ OWN_MEMBERS = ("image", "audio", "video", "bytes", "array")
 """The kinds of column that are not in the member `json`."""
 
 
-def with_columns_found(fields: Mapping[str, Field], layouts: Sequence[Layout]) -> dict[str, Field]:
+def with_columns_found(fields: Mapping[str, Field], data: _native.Data) -> dict[str, Field]:
     """Returns the fields, with a copy that names the members in place of each one that names a column."""
-    if not any(layout["columns"] for layout in layouts):
-        return dict(fields)
-    return {name: _found(name, field, layouts) for name, field in fields.items()}
+    layouts = data.layouts()
+    if any(layout["columns"] for layout in layouts):
+        fields = {name: _found(name, field, layouts) for name, field in fields.items()}
+    return {name: _of_step(field) if data.part == "step" else field for name, field in fields.items()}
+
+
+def _of_step(field: Field) -> Field:
+    """A number that differs from step to step is stored as an array."""
+    if not isinstance(field, Int | Float) or not all(it.endswith("npy") for it in field._extensions):
+        return field
+    dtype = field._dtype if isinstance(field, Float) else "int64"
+    default = field._default
+    return Array(field._extensions, dtype=dtype, default=math.nan if default is None else default)
 
 
 def _found(name: str, field: Field, layouts: Sequence[Layout]) -> Field:
@@ -100,6 +112,8 @@ def _place(name: str, field: Field, wanted: str, layout: Layout, replaced: set[s
     # The JSON keeps a label or a text as it was written. Its member has its number, or a layer's new value.
     if members == ("txt",):
         takes_member = isinstance(field, Text) and "txt" in replaced
+    elif any(it.endswith(".jsonl") for it in members):
+        takes_member = True
     else:
         takes_member = bool(members) and isinstance(field, Int if kind == "label" else Array)
     if kind in OWN_MEMBERS or takes_member or wanted in members:

@@ -3,19 +3,18 @@
 use std::fs;
 use std::io::{BufRead, Read};
 use std::ops::Range;
-use std::sync::Arc;
 
 use loader_base::progress::Progress;
 use loader_base::sync::Mutex;
-use loader_base::{Error, Kind, Result, error, interrupt, parallel, text};
+use loader_base::{Error, Kind, Result, error, interrupt, parallel, process, text};
 use loader_format::describe::SampleScan;
 use loader_format::in_place::Placement;
 use loader_format::index::{Entry, IndexedShard};
 use loader_format::{Crc, name, tar};
-use loader_store::{Reader, local};
 
-use super::formats::spool::Spooled;
-use super::input::{File, Input, Origin};
+use super::formats::spool::Spool;
+use super::input::Input;
+use super::members::{copy_file, probe, transcoded};
 use super::plan::{Plan, PlannedSample};
 use super::{Options, Packed};
 use crate::write::shard::{Block, ShardFile};
@@ -33,12 +32,14 @@ pub fn write(
     plan: &Plan,
     shards: Option<&[usize]>,
     create: &dyn Fn(usize) -> Result<ShardFile>,
+    scratch: &Spool,
     options: &Options,
     packed: &mut Packed,
     progress: &dyn Progress,
 ) -> Result<Vec<IndexedShard>> {
     let shards = shards.map_or_else(|| (0..plan.shards.len()).collect(), <[usize]>::to_vec);
     let (threads, most) = match plan.input.is_remote() {
+        _ if options.transcode.is_some() => (process::cores(), 1),
         false => (parallel::io_threads(), usize::MAX),
         true => (REMOTE_THREADS, REMOTE_BLOCK_SAMPLES),
     };
@@ -46,12 +47,21 @@ pub fn write(
     let spare = Mutex::new(Vec::<Vec<u8>>::new());
     let read = |(number, range): (usize, Range<usize>)| {
         let (samples, mut block, mut faults) = (&plan.samples[range.clone()], Block::default(), Vec::new());
+        // A block has only one sample if videos are transcoded.
+        let videos = match transcoded(&plan.input, plan.files(&samples[0]), options.transcode, scratch) {
+            Ok(videos) => videos,
+            Err(fault) if is_about_a_file(&fault, &plan.input) => {
+                return Ok((number, range, block, None, vec![fault]));
+            }
+            Err(error) => return Err(error),
+        };
         if samples[0].length <= LARGE {
             let size = samples.iter().map(|sample| sample.length).sum::<u64>().max(BLOCK) + 1;
             let reused = spare.lock().pop().filter(|bytes| bytes.capacity() as u64 >= size);
             block.bytes = reused.map_or_else(|| loader_base::ring::reserved(size), Ok)?;
             for sample in samples {
-                match copy_sample(plan, sample, &mut block).and_then(|()| block.end_sample(&options.columns))
+                match copy_sample(plan, sample, &videos, options, &mut block)
+                    .and_then(|()| block.end_sample(&options.columns))
                 {
                     Ok(()) => {}
                     Err(fault) if is_about_a_file(&fault, &plan.input) => {
@@ -62,18 +72,18 @@ pub fn write(
                 }
             }
         }
-        Ok((number, range, block, faults))
+        Ok((number, range, block, Some(videos), faults))
     };
     let (mut open, mut finished) = (None, Vec::new());
     let jobs = shards.into_iter().flat_map(|number| {
         let samples = plan.shards[number].samples.clone();
         blocks(&plan.samples, samples, |sample| sample.length, most).map(move |range| (number, range))
     });
-    parallel::ordered(jobs, threads, read, |(number, range, mut block, faults)| {
+    parallel::ordered(jobs, threads, read, |(number, range, mut block, videos, faults)| {
         packed.skip(faults, options)?;
         let mut shard = open.take().map_or_else(|| create(number), Ok)?;
         let first = &plan.samples[range.start];
-        if first.length <= LARGE {
+        if first.length <= LARGE || videos.is_none() {
             shard.append(&block)?;
             progress.advance(block.bytes.len() as u64);
             block.bytes.clear();
@@ -82,7 +92,7 @@ pub fn write(
             packed.skip(vec![fault], options)?;
         } else {
             let mut direct = Direct::new(&mut shard, &options.columns, progress);
-            copy_sample(plan, first, &mut direct)?;
+            copy_sample(plan, first, &videos.unwrap_or_default(), options, &mut direct)?;
             direct.end_sample()?;
         }
         match range.end == plan.shards[number].samples.end {
@@ -130,7 +140,16 @@ pub trait Sink {
     }
 
     /// Copies all of `from`, and says how much that was.
-    fn drain(&mut self, from: &mut impl Read, failed: impl Fn(std::io::Error) -> Error) -> Result<u64>;
+    fn drain(&mut self, from: &mut impl Read, failed: impl Fn(std::io::Error) -> Error) -> Result<u64> {
+        let (mut from, mut total) = (std::io::BufReader::with_capacity(BLOCK as usize, from), 0);
+        while let piece @ [_, ..] = from.fill_buf().map_err(&failed)? {
+            let count = piece.len();
+            self.put(piece)?;
+            from.consume(count);
+            total += count as u64;
+        }
+        Ok(total)
+    }
 
     /// Copies a file that should have `size` bytes, and says how many were copied.
     fn file(&mut self, file: &fs::File, size: u64, failed: impl Fn(std::io::Error) -> Error) -> Result<u64> {
@@ -212,101 +231,31 @@ impl Sink for Direct<'_> {
         self.progress.advance(bytes.len() as u64);
         self.shard.write(bytes, placements)
     }
-
-    fn drain(&mut self, from: &mut impl Read, failed: impl Fn(std::io::Error) -> Error) -> Result<u64> {
-        let (mut from, start) = (std::io::BufReader::with_capacity(BLOCK as usize, from), self.shard.size());
-        while let piece @ [_, ..] = from.fill_buf().map_err(&failed)? {
-            let count = piece.len();
-            self.put(piece)?;
-            from.consume(count);
-        }
-        Ok(self.shard.size() - start)
-    }
 }
 
-fn copy_sample(plan: &Plan, sample: &PlannedSample, sink: &mut impl Sink) -> Result<()> {
-    for file in plan.files(sample) {
-        sink.begin_member(&file.member_name(), file.size)?;
-        copy_file(&plan.input, file, sink)?;
-        sink.put(tar::padding(file.size))?;
+/// `videos` has the bytes that stand in for each file that was transcoded.
+fn copy_sample(
+    plan: &Plan,
+    sample: &PlannedSample,
+    videos: &[Option<fs::File>],
+    options: &Options,
+    sink: &mut impl Sink,
+) -> Result<()> {
+    let failed = |cause| Error::io("read", "a transcoded video", cause);
+    for (at, file) in plan.files(sample).iter().enumerate() {
+        let video = videos.get(at).and_then(Option::as_ref);
+        let size = video.map_or(Ok(file.size), |it| it.metadata().map(|it| it.len())).map_err(failed)?;
+        sink.begin_member(&file.member_name(), size)?;
+        match video {
+            Some(mut video) => sink.drain(&mut video, failed).map(drop)?,
+            None => copy_file(&plan.input, file, options.in_place, sink)?,
+        }
+        sink.put(tar::padding(size))?;
     }
     for (name, data) in plan.added(sample) {
         sink.begin_member(&name, data.len() as u64)?;
         sink.put(data)?;
         sink.put(tar::padding(data.len() as u64))?;
-    }
-    Ok(())
-}
-
-pub(crate) fn changed_while_packing(file: impl std::fmt::Display) -> Error {
-    error!(Data, "{file} changed while it was being packed; run the command again once nothing writes to it")
-}
-
-/// Finds the faults of a large file that can be found before any of it is written.
-fn probe(input: &Input, file: &File) -> Result<()> {
-    if let (Some(root), Origin::Loose { changed }) = (input.root.path(), file.origin) {
-        let path = local::under(root, &file.name);
-        let now = local::open(&path)?.1;
-        if (now.len(), local::changed(&now)) != (file.size, changed) {
-            return Err(changed_while_packing(path.display()));
-        }
-    }
-    Ok(())
-}
-
-pub(crate) fn read_spooled(spool: &Spooled, range: Range<u64>) -> Result<Vec<u8>> {
-    let mut bytes = vec![0; (range.end - range.start) as usize];
-    local::read_at(&spool.file, "the temporary file".as_ref(), &mut bytes, range.start)?;
-    Ok(bytes)
-}
-
-pub(crate) fn copy_spooled(spool: &Spooled, range: Range<u64>, sink: &mut impl Sink) -> Result<()> {
-    range.clone().step_by(BLOCK as usize).try_for_each(|start| {
-        let piece = start..range.end.min(start + BLOCK);
-        sink.put_placed(&read_spooled(spool, piece.clone())?, &Placement::within(&spool.placements, piece))
-    })
-}
-
-fn copy_file(input: &Input, file: &File, sink: &mut impl Sink) -> Result<()> {
-    let unchanged = match (file.origin, input.root.path()) {
-        (Origin::Loose { changed }, Some(root)) => {
-            let path = local::under(root, &file.name);
-            let failed = |cause| Error::io("read", path.display(), cause);
-            let opened = local::open_any(&path)?;
-            let count = sink.file(&opened, file.size, failed)?;
-            let now = opened.metadata().map_err(failed)?;
-            (count, now.len(), local::changed(&now)) == (file.size, file.size, changed)
-        }
-        (Origin::Loose { .. }, None) if file.size <= LARGE => {
-            let bytes = input.root.join(&file.name).read(2 * LARGE)?;
-            sink.put(&bytes)?;
-            bytes.len() as u64 == file.size
-        }
-        (Origin::Loose { .. }, None) => {
-            let location = input.root.join(&file.name);
-            sink.drain(&mut Reader::open(&location)?, |cause| Error::io("read", &location, cause))?
-                == file.size
-        }
-        (Origin::Spooled { offset }, _) => {
-            let spool = input.spool.as_ref().expect("spooled files have a spool");
-            copy_spooled(spool, offset..offset + file.size, sink)?;
-            true
-        }
-        (Origin::Streamed { .. }, _) => {
-            return Err(error!(Internal, "a streamed member has not been spooled"));
-        }
-        (Origin::Inside { container, offset }, _) => {
-            let (container, meter) = (&input.containers[container as usize], Arc::default());
-            for start in (offset..offset + file.size).step_by(LARGE as usize) {
-                let end = (start + LARGE).min(offset + file.size);
-                sink.put(&container.object.read_blocking(start..end, &meter)?)?;
-            }
-            let location = &container.object.location;
-            location.path().is_none() || location.version()? == container.changed
-        }
-    };
-    if !unchanged {
-        return Err(changed_while_packing(format_args!("{} in {}", text::name(&file.name), input.root)));
     }
     Ok(())
 }

@@ -8,16 +8,45 @@ use loader_store::{Location, Locator};
 use super::Options;
 use super::formats::pieces::Sources;
 use super::formats::{Format, NamedFile};
+use super::input::File;
 
 /// Copying less than this is not worth a word.
 const NOTICEABLE: u64 = 100_000_000;
+/// A smaller file costs more to open than to read, so it is copied.
+pub const SMALLEST_FILE: u64 = 250_000;
 
 pub fn unsuitable(what: impl std::fmt::Display) -> loader_base::Error {
     error!(
         Usage,
-        "only binary values of Parquet, and Megatron or flat token files, can stay in place, and not {what}; leave out \
-         --in-place"
+        "only large files, binary values of Parquet, LeRobot datasets, and Megatron or flat token files can stay in \
+         place, and not {what}; leave out --in-place"
     )
+}
+
+/// Returns the path of a loose file if it can stay in place.
+pub fn name_in_place(file: &File) -> Option<&str> {
+    str::from_utf8(&file.name).ok().filter(|name| file.size >= SMALLEST_FILE && is_inside(name))
+}
+
+/// Refuses loose files of which none could stay in place, or too much would be copied.
+pub fn check_loose(files: &[File], root: &Location, options: &Options) -> Result<()> {
+    let (smallest, small) =
+        (text::size(SMALLEST_FILE), files.iter().filter(|file| name_in_place(file).is_none()));
+    if small.clone().count() == files.len() {
+        return Err(unsuitable(format_args!("the loose files of {root}, which are all under {smallest}")));
+    }
+    let copied = small.map(|file| file.size).sum();
+    let reason = format!("files under {smallest} do not stay in place");
+    report_copied(copied, copied >= NOTICEABLE, &reason, options)
+}
+
+fn report_copied(copied: u64, is_notable: bool, reason: &str, options: &Options) -> Result<()> {
+    let (size, most) = (text::size(copied), options.most_copied.unwrap_or(u64::MAX));
+    ensure!(copied <= most, Usage, "about {size} would have to be copied, since {reason}");
+    if is_notable {
+        log::warn!("about {size} will be copied, since {reason}");
+    }
+    Ok(())
 }
 
 /// Refuses files of which nothing could stay in place.
@@ -27,7 +56,7 @@ pub fn check_files(files: &[NamedFile], options: &Options) -> Result<()> {
             Format::Parquet if options.tokens.are_given() => {
                 return Err(unsuitable("tokens that come from a column"));
             }
-            Format::Parquet | Format::Megatron | Format::Tokens => {}
+            Format::Parquet | Format::LeRobot | Format::Megatron | Format::Tokens => {}
             other => return Err(unsuitable(format_args!("{other} files such as {location}"))),
         }
         ensure!(
@@ -46,22 +75,16 @@ pub fn prepare(sources: &mut Sources, files: &[NamedFile], options: &Options) ->
     for (file, (_, _, name)) in sources.files.iter_mut().zip(files) {
         file.name_in_place = Some(name.clone());
     }
-    let (copied, size) = (sources.copied.bytes, text::size(sources.copied.bytes));
+    let copied = sources.copied.bytes;
     let reason = match &sources.copied.codec {
         Some(codec) => format!(
             "values in pages that are compressed with {codec} cannot be read alone, unlike those with Snappy or none"
         ),
         None => "text, numbers and small values do not stay in place".into(),
     };
-    ensure!(
-        options.most_copied.is_none_or(|most| copied <= most),
-        Usage,
-        "about {size} would have to be copied, since {reason}"
-    );
-    if sources.copied.codec.is_some() || (copied >= NOTICEABLE && copied >= sources.size() / 10) {
-        log::warn!("about {size} will be copied, since {reason}");
-    }
-    Ok(())
+    let is_notable =
+        sources.copied.codec.is_some() || (copied >= NOTICEABLE && copied >= sources.size() / 10);
+    report_copied(copied, is_notable, &reason, options)
 }
 
 /// Returns the name under which a manifest in `folder` refers to `root`, if those who open it may follow that name.

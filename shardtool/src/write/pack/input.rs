@@ -3,8 +3,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use loader_base::Result;
+use loader_base::{Result, text};
 use loader_format::manifest::{SourceColumn, Tokenizer};
+use loader_format::measure::Medium;
 use loader_store::{Listed, Location, Object, local};
 use serde::{Deserialize, Serialize};
 
@@ -30,6 +31,20 @@ impl From<Listed> for File {
     }
 }
 
+impl File {
+    fn medium(&self) -> Option<Medium> {
+        Medium::of(&text::name(&self.name).to_lowercase())
+    }
+
+    pub(crate) fn is_video(&self) -> bool {
+        self.medium() == Some(Medium::Video)
+    }
+
+    pub(crate) fn is_recording(&self) -> bool {
+        matches!(self.medium(), Some(Medium::Audio | Medium::Video))
+    }
+}
+
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Origin {
     /// A file under the root, with its modification time.
@@ -48,9 +63,24 @@ pub enum Origin {
         container: u32,
         offset: u64,
     },
+    /// A video that was cut from another. The spool has its own bytes from `offset` on.
+    Remuxed {
+        offset: u64,
+        number: u32,
+    },
 }
 
-/// A tar whose members are left in it until they are needed.
+/// Says which bytes a video has in common with the one that it was cut from.
+pub struct Remuxed {
+    pub container: u32,
+    /// The path of that container in the source.
+    pub source: String,
+    /// Ranges of the video, in order, each with its offset in the container.
+    pub shared: Vec<(Range<u64>, u64)>,
+    pub crc: u32,
+}
+
+/// A tar or a video whose bytes are left in it until they are needed.
 #[derive(Clone)]
 pub struct Container {
     pub object: Arc<Object>,
@@ -62,6 +92,7 @@ pub struct Input {
     pub root: Location,
     pub files: Vec<File>,
     pub containers: Vec<Container>,
+    pub remuxed: Vec<Remuxed>,
     pub spool: Option<Spooled>,
     /// The folders right under the root, empty ones too.
     pub top_folders: Vec<Vec<u8>>,
@@ -90,6 +121,7 @@ impl Input {
             root,
             files: Vec::new(),
             containers: Vec::new(),
+            remuxed: Vec::new(),
             spool: None,
             top_folders: Vec::new(),
             classes: None,
@@ -114,7 +146,7 @@ impl Input {
         self.containers.len() as u32 - 1
     }
 
-    fn has_loose_files(&self) -> bool {
+    pub(crate) fn has_loose_files(&self) -> bool {
         self.files.iter().any(|file| matches!(file.origin, Origin::Loose { .. }))
     }
 

@@ -14,7 +14,7 @@ use loader_store::{InPlaceTar, Listed, Location, Locator, local};
 use super::filter::Filter;
 use super::formats::pieces::Sources;
 use super::formats::spool::Spool;
-use super::formats::{Format, Gatherer, NamedFile, megatron};
+use super::formats::{Format, Gatherer, NamedFile, lerobot, megatron};
 use super::input::{File, Input};
 use super::labels::training::adopt_classes;
 use super::{Labels, Options, Packed, in_place, split};
@@ -43,8 +43,13 @@ struct Lister<'a> {
 pub enum Named<'a> {
     /// A source as the user wrote it.
     Text(&'a str),
+    Folder(&'a Location),
     /// Files that have been chosen already. If they are held out, `training` has those of the training split.
-    Files { root: &'a Location, chosen: &'a [NamedFile], training: &'a [NamedFile] },
+    Files {
+        root: &'a Location,
+        chosen: &'a [NamedFile],
+        training: &'a [NamedFile],
+    },
 }
 
 /// Lists the files of `source` that are to be packed into `destination`.
@@ -62,15 +67,20 @@ pub fn list(
         Lister { destination, options, filter, packed, progress, is_split_chosen: false, in_place };
     match *source {
         Named::Text(source) => lister.list(source, locator),
+        Named::Folder(root) => lister.list_items(&[Item::Folder(root.clone())], locator),
         Named::Files { root, chosen, training } => lister.read(root.clone(), chosen.into(), training),
     }
 }
 
 impl Lister<'_> {
     fn list(&mut self, source: &str, locator: &mut Locator) -> Result<Input> {
-        self.progress.begin("listing", 0);
         let source = megatron_by_prefix(source).unwrap_or(source.into());
-        let mut input = match &source::expand(&[source], locator)?[..] {
+        self.progress.begin("listing", 0);
+        self.list_items(&source::expand(&[source], locator)?, locator)
+    }
+
+    fn list_items(&mut self, items: &[Item], locator: &mut Locator) -> Result<Input> {
+        let mut input = match items {
             [Item::Folder(root)]
                 if root.path().is_some() || !Format::is_remote_file(root, self.options.format)? =>
             {
@@ -90,13 +100,17 @@ impl Lister<'_> {
         self.choose_split_of_files(&mut input)?;
         input.top_folders.retain(|folder| !self.filter.excludes(folder));
         self.packed.excluded += (before - input.files.len()) as u64;
+        if self.options.in_place && input.has_loose_files() {
+            in_place::check_loose(&input.files, &input.root, self.options)?;
+        }
         Ok(input)
     }
 
     fn choose_split_of_files(&mut self, input: &mut Input) -> Result<()> {
         let Options { split, labels, require, .. } = self.options;
         // A table chooses the samples itself if those without a row are left out.
-        let table_chooses = split.is_none() && matches!(labels, Labels::Tables(_)) && !require.is_empty();
+        let leaves_out = matches!(labels, Labels::Segments(_)) || !require.is_empty();
+        let table_chooses = split.is_none() && !labels.files().is_empty() && leaves_out;
         if !(self.is_split_chosen || table_chooses || input.is_sharded || input.has_records) {
             self.is_split_chosen = split::choose_files(input, self.options)?;
         }
@@ -223,10 +237,8 @@ impl Lister<'_> {
         };
         // The shards and the table of labels may be inside the source, and are not part of it.
         let shards = name_under(root, self.destination);
-        let tables: HashSet<Vec<u8>> = match &self.options.labels {
-            Labels::Tables(tables) => tables.iter().filter_map(|table| name_under(root, table)).collect(),
-            _ => HashSet::default(),
-        };
+        let tables = self.options.labels.files().iter().filter_map(|table| name_under(root, table));
+        let tables: HashSet<Vec<u8>> = tables.collect();
         let is_ours = |name: &[u8]| {
             let rest = shards.as_ref().and_then(|shards| name.strip_prefix(&shards[..]));
             matches!(rest, Some([] | [b'/', ..])) || tables.contains(name)
@@ -250,9 +262,6 @@ impl Lister<'_> {
             "the shards need a folder of their own, not {root}"
         );
         if format == Format::Files {
-            if self.options.in_place {
-                return Err(in_place::unsuitable(format_args!("the loose files of {root}")));
-            }
             return Ok(Input {
                 files: tree.files.into_iter().map(File::from).collect(),
                 top_folders: tree.top_folders,
@@ -263,6 +272,9 @@ impl Lister<'_> {
         let mut names: Vec<String> =
             tree.files.iter().map(|file| text::name(&file.name).into_owned()).collect();
         names.sort_unstable();
+        if format == Format::LeRobot {
+            return self.episodes(root, &names);
+        }
         if self.filters_files(format) {
             let before = names.len();
             names.retain(|name| self.filter.admits(name.as_bytes()));
@@ -291,6 +303,17 @@ impl Lister<'_> {
             self.packed.left_out += others.len() as u64;
         }
         self.gather(root.clone(), chosen.into_iter().map(|name| (root.join(&name), format, name)).collect())
+    }
+
+    fn episodes(&mut self, root: &Location, names: &[String]) -> Result<Input> {
+        let names: Vec<&str> =
+            names.iter().map(String::as_str).filter(|name| lerobot::is_name(name)).collect();
+        if self.options.in_place {
+            let named = names.iter().map(|&name| (root.join(name), Format::LeRobot, name.into()));
+            in_place::check_files(&named.collect::<Vec<_>>(), self.options)?;
+        }
+        self.progress.begin("reading", 0);
+        lerobot::read(root, &names, Spool::beside(self.destination), self.options, self.packed, self.progress)
     }
 
     fn format_of(&self, root: &Location, files: &[Listed]) -> Result<Format> {
@@ -367,9 +390,9 @@ impl Lister<'_> {
             if !has_tokens {
                 adopt_classes(&mut sources, training, self.options, &scratch)?;
             }
-            // Joining labels takes a list of all samples.
-            let is_large =
-                sources.size() > self.options.buffer_size() && matches!(self.options.labels, Labels::None);
+            // Joining labels and transcoding take a list of all samples.
+            let needs_list = !matches!(self.options.labels, Labels::None) || self.options.transcode.is_some();
+            let is_large = sources.size() > self.options.buffer_size() && !needs_list;
             if has_tokens || is_large {
                 return Ok(Input {
                     unread: Some(sources),

@@ -7,10 +7,11 @@ mod copy;
 mod filter;
 pub(crate) mod formats;
 pub(super) mod group;
-mod in_place;
+pub(crate) mod in_place;
 pub(crate) mod input;
 mod labels;
 pub(crate) mod listing;
+mod members;
 mod piles;
 mod plan;
 mod planned;
@@ -20,6 +21,7 @@ pub(crate) mod surprises;
 pub(super) mod table;
 mod tasks;
 mod tokens;
+pub(crate) mod transcode;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -35,9 +37,9 @@ use serde::Serialize;
 pub(crate) use self::formats::Format;
 pub use self::group::Keys;
 pub(crate) use self::in_place::stored_root;
-pub(crate) use self::labels::LabelReport;
 pub use self::labels::Labels;
 pub(crate) use self::labels::classes::ClassOptions;
+pub(crate) use self::labels::{LabelReport, SegmentReport};
 use self::listing::Named;
 use self::piles::PiledPack;
 use self::planned::PlannedPack;
@@ -45,6 +47,7 @@ pub(crate) use self::table::TableOptions;
 pub use self::tasks::{Task, Written};
 pub use self::tokens::TokenOptions;
 pub(crate) use self::tokens::{SpecialTokens, TokenReport};
+pub use self::transcode::Transcode;
 use super::destination::{Destination, WriteMode};
 
 const DEFAULT_SHUFFLE_BUFFER: u64 = 2_000_000_000;
@@ -60,6 +63,8 @@ pub struct Options {
     pub most_copied: Option<u64>,
     /// About how much of a source that must be copied is shuffled at once. `None` is the default.
     pub shuffle_buffer: Option<u64>,
+    /// How videos are encoded again, if they are.
+    pub transcode: Option<Transcode>,
     pub tokens: TokenOptions,
     pub labels: Labels,
     pub table: TableOptions,
@@ -113,6 +118,7 @@ impl Default for Options {
             in_place: false,
             most_copied: None,
             shuffle_buffer: None,
+            transcode: None,
             tokens: TokenOptions::default(),
             labels: Labels::None,
             table: TableOptions::default(),
@@ -165,7 +171,7 @@ impl Options {
             "--array is for Parquet, JSON Lines, TFRecord or MDS as SRC"
         );
         let TableOptions { file_column, label_column, text_column, delimiter, no_header, .. } = &self.table;
-        let has_table = matches!(self.labels, Labels::Tables(_));
+        let has_table = !self.labels.files().is_empty();
         ensure!(
             has_table || (file_column.is_none() && delimiter.is_none() && !no_header),
             Usage,
@@ -209,6 +215,8 @@ pub struct Packed {
     pub samples_without_row: u64,
     /// How a table, or the rows of the source, were understood.
     pub labels: Option<LabelReport>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub segments: Option<SegmentReport>,
     /// What was wrong with each sample or file that `skip_bad` passed over.
     pub skipped: Vec<String>,
     /// Bad rows that were too many to list.
@@ -285,6 +293,15 @@ impl PackJob {
         let (_net, mut packed) = (net::lease(), Packed::default());
         Destination::check(folder, options.overwrite)?;
         let mut input = listing::list(source, folder, locator, &options, &mut packed, progress)?;
+        if options.transcode.is_some() {
+            ensure!(
+                input.files.iter().any(input::File::is_video),
+                Usage,
+                "{} has no videos to transcode",
+                input.root
+            );
+            transcode::check_program()?;
+        }
         let root = options.in_place.then(|| stored_root(&input.root, folder, locator)).transpose()?;
         let shown =
             if let Named::Text(text) = source { loader_store::redact(text) } else { input.root.to_string() };
@@ -326,6 +343,9 @@ impl PackJob {
         };
         let digest =
             root.as_ref().map_or(digest, |root| Digester::default().digest(digest).bytes(root).finish());
+        let transcoded =
+            |how| Digester::default().digest(digest).bytes(serde_json::json!(how).to_string()).finish();
+        let digest = options.transcode.map_or(digest, transcoded);
         let destination =
             self.destination.insert(Destination::begin(folder, digest, mode)?.referring_to(root));
         match &mut self.work {
@@ -353,6 +373,7 @@ impl PackJob {
     /// Returns how the source was understood, for the user to check.
     pub fn description(&self) -> Vec<String> {
         let labels = self.packed.labels.iter().flat_map(LabelReport::lines);
+        let labels = labels.chain(self.packed.segments.iter().flat_map(SegmentReport::lines));
         labels.chain(self.packed.tokens.iter().flat_map(|report| report.description.clone())).collect()
     }
 

@@ -41,7 +41,12 @@ impl Plan {
     }
 
     pub fn new(mut input: Input, options: &Options, packed: &mut Packed) -> Result<Self> {
-        let keys = if input.is_sharded && options.keys == Keys::Auto { Keys::FirstDot } else { options.keys };
+        let keys = match (options.keys, &options.labels) {
+            (Keys::Auto, _) if input.is_sharded => Keys::FirstDot,
+            // A manifest may name both `meeting.wav` and `meeting.headset.wav`.
+            (Keys::Auto, Labels::Segments(_)) => Keys::LastDot,
+            (given, _) => given,
+        };
         let bare = group::find_keys(&mut input.files, keys, options.join);
         if let Some(first) = bare.iter().map(|file| &file.name).min() {
             let count = text::count(bare.len() as u64, "file");
@@ -73,6 +78,7 @@ impl Plan {
                 labels::by_folder(&input, &mut samples, &options.classes, has_all_splits, packed)?
             }
             Labels::Tables(tables) => labels::by_table(tables, &input, &mut samples, options, packed)?,
+            Labels::Segments(files) => labels::by_segments(files, &input, &mut samples, options, packed)?,
         };
         if !samples.is_empty() {
             classes::check_renumbered(labels.classes.as_deref(), &options.classes)?;
@@ -221,6 +227,9 @@ impl Plan {
                         digester.number(container.into()).number(offset)
                     }
                     Origin::Spooled { offset } => digester.number(offset),
+                    Origin::Remuxed { number, .. } => {
+                        digester.number(self.input.remuxed[number as usize].crc.into())
+                    }
                 };
             }
             for (name, data) in self.added(sample) {

@@ -108,16 +108,16 @@ impl PlannedPack {
         let missing = self.missing();
         progress.begin("packing", missing.iter().map(|&shard| self.plan.shards[shard].size).sum());
         let create = |number| ShardFile::create(destination.location(number), &options.columns, options.sync);
-        let mut written = Vec::new();
+        let (mut written, scratch) = (Vec::new(), &Spool::beside(destination.folder()));
         if self.plan.pile_ends.is_empty() {
-            written = copy::write(&self.plan, Some(&missing), &create, options, packed, progress)?;
+            written = copy::write(&self.plan, Some(&missing), &create, scratch, options, packed, progress)?;
         } else {
             let mut streams = Streams::default();
             for pile in missing.chunk_by(|&one, &next| self.pile_of(one) == self.pile_of(next)) {
                 let mut plan = self.plan.extract(pile);
-                streams.spool(&mut plan.input, Spool::beside(destination.folder()))?;
+                streams.spool(&mut plan.input, scratch.another())?;
                 let create = |shard: usize| create(pile[shard]);
-                written.extend(copy::write(&plan, None, &create, options, packed, progress)?);
+                written.extend(copy::write(&plan, None, &create, scratch, options, packed, progress)?);
             }
         }
         missing.into_iter().zip(written).for_each(|(number, shard)| self.record(number, shard));

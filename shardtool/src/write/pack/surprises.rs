@@ -23,8 +23,8 @@ const PROBES: usize = 20;
 
 /// Refuses a grouping that would silently mislabel samples, and warns of those that a loader would stop at.
 pub fn check(input: &Input, samples: &[PlannedSample], options: &Options) -> Result<()> {
-    // Shards and records say themselves what a sample is.
-    if input.is_sharded || input.has_records {
+    // Shards, records and manifests of segments say themselves what a sample is.
+    if input.is_sharded || input.has_records || matches!(options.labels, Labels::Segments(_)) {
         return Ok(());
     }
     // Whoever gives --keys has decided what a sample is.

@@ -13,7 +13,7 @@ use super::labels::{Added, Labelling};
 use super::piles::{PileTask, Receipt};
 use super::plan::{Plan, PlannedSample, PlannedShard};
 use super::streams::Streams;
-use super::{Options, Packed, copy};
+use super::{Options, Packed, Transcode, copy};
 use crate::write::destination::Destination;
 use crate::write::shard::ShardFile;
 
@@ -56,6 +56,8 @@ pub struct ShardTask {
     shards: Vec<PlannedShard>,
     labels: Vec<Added>,
     columns: Vec<String>,
+    in_place: bool,
+    transcode: Option<Transcode>,
     skip_bad: bool,
     sync: bool,
 }
@@ -77,6 +79,8 @@ impl ShardTask {
             shards,
             labels: labels.labels,
             columns: options.columns.clone(),
+            in_place: options.in_place,
+            transcode: options.transcode,
             skip_bad: options.skip_bad,
             sync: options.sync,
         }
@@ -92,14 +96,16 @@ impl ShardTask {
         };
         let containers = self.containers.iter().map(container).collect::<Result<_>>()?;
         let mut input = Input { files: self.files, containers, ..Input::new(locator.parse(&self.root)?) };
-        Streams::default().spool(&mut input, Spool::beside(&locator.parse(&self.folder)?))?;
+        let scratch = Spool::beside(&locator.parse(&self.folder)?);
+        Streams::default().spool(&mut input, scratch.another())?;
         let labels = Labelling { classes: None, labels: self.labels };
         let plan = Plan { samples: self.samples, shards: self.shards, ..Plan::empty(input, labels) };
 
-        let options = Options { columns: self.columns, skip_bad: self.skip_bad, ..Options::default() };
+        let Self { columns, in_place, transcode, skip_bad, .. } = self;
+        let options = Options { columns, in_place, transcode, skip_bad, ..Options::default() };
         let mut packed = Packed::default();
         let create = |shard: usize| ShardFile::create(targets[shard].clone(), &options.columns, self.sync);
-        let shards = copy::write(&plan, None, &create, &options, &mut packed, &())?;
+        let shards = copy::write(&plan, None, &create, &scratch, &options, &mut packed, &())?;
         let numbers = self.targets.into_iter().map(|(number, _)| number);
         Ok(Written::Shards { shards: numbers.zip(shards).collect(), skipped: packed.skipped })
     }

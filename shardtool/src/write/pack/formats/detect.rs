@@ -8,7 +8,7 @@ use loader_format::name::base_start;
 use loader_format::{in_place, manifest};
 use loader_store::{Listed, Location};
 
-use super::{Format, mds, megatron, without_compression};
+use super::{Format, lerobot, mds, megatron, without_compression};
 use crate::write::folder::is_ours;
 use crate::write::pack::{Keys, Labels, Options};
 
@@ -64,6 +64,7 @@ impl Format {
             // C4 and Dolma call their files `.json.gz`.
             Self::JsonLines => is_json_lines(name) || (plain.ends_with(".json") && plain != base),
             Self::Megatron => [megatron::TOKENS, megatron::INDEX].iter().any(|it| base.ends_with(it)),
+            Self::LeRobot => lerobot::is_name(name),
             Self::Tokens => [".npy", ".bin", ".tokens", ".tok"].iter().any(|it| base.ends_with(it)),
             _ => Self::of_name(name) == self,
         }
@@ -102,6 +103,9 @@ impl Format {
         let bytes =
             |format| bytes_of(files.iter().filter(|file| Self::of_name(&text::name(&file.name)) == format));
         let has = |name: &str| files.iter().any(|file| *file.name == *name.as_bytes());
+        if lerobot::is_dataset(files) {
+            return Self::LeRobot;
+        }
         let loose = bytes(Self::Files);
         if loose == bytes_of(files) {
             return Self::Files;

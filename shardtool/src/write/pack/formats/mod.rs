@@ -8,6 +8,7 @@ mod archive;
 mod detect;
 pub(crate) mod flat;
 pub(crate) mod jsonl;
+pub(crate) mod lerobot;
 mod mds;
 pub(crate) mod megatron;
 pub mod parquet;
@@ -65,6 +66,7 @@ pub enum Format {
     Mds,
     #[value(name = "jsonl")]
     JsonLines,
+    LeRobot,
     Megatron,
     // These are flat files of tokens.
     Tokens,
@@ -80,6 +82,7 @@ impl std::fmt::Display for Format {
             Self::TfRecord => "TFRecord",
             Self::Mds => "MDS",
             Self::JsonLines => "JSON Lines",
+            Self::LeRobot => "LeRobot",
             Self::Megatron => "Megatron",
             Self::Tokens => "token",
         })

@@ -19,7 +19,7 @@ use super::record::Cell;
 use super::spool::Spool;
 use super::{Format, NamedFile, flat, jsonl, megatron, parquet_cells, reading, stem, tfrecord};
 use crate::write::pack::Options;
-use crate::write::pack::copy::changed_while_packing;
+use crate::write::pack::members::changed_while_packing;
 
 /// A shuffle buffer mixes about this many pieces, where the format lets them be that small.
 const PIECES_IN_A_BUFFER: u64 = 256;
@@ -326,6 +326,9 @@ impl Sources {
                     Usage,
                     "its format is unknown; name a folder or give --format, and save plain text or CSV as JSON Lines"
                 )),
+                Format::LeRobot => {
+                    Err(error!(Usage, "it is part of a LeRobot dataset; name the dataset's folder"))
+                }
                 Format::Tar | Format::Zip => Err(error!(
                     Usage,
                     "an archive has no rows to take text or tokens from; unpack it, or pack it without the flags for tokens"

@@ -6,7 +6,6 @@
 use itertools::Itertools;
 use loader_base::{Error, Result, ensure, error, text};
 use loader_format::json;
-use loader_format::measure::Medium;
 use loader_store::Location;
 use serde_json::Value;
 
@@ -323,14 +322,13 @@ fn refuse_segments(table: &Table, roles: &Roles, input: &Input) -> Result<()> {
         starts.contains(&columns::plain(&table.columns[column]).as_str())
             && table.values(column).any(is_later)
     };
-    let medium = |file: &File| Medium::of(&text::name(&file.extension()).to_lowercase());
-    let is_recording = |file: &File| matches!(medium(file), Some(Medium::Audio | Medium::Video));
-    match (0..table.columns.len()).find(is_start).filter(|_| input.files.iter().any(is_recording)) {
+    match (0..table.columns.len()).find(is_start).filter(|_| input.files.iter().any(File::is_recording)) {
         None => Ok(()),
         Some(column) => Err(error!(
             Usage,
             "{table}: column {} places a row inside its recording, but each sample is a whole file, which would \
-             get the text of all its rows; cut the recordings first, or if they are cut already, remove the column",
+             get the text of all its rows; give --segments in place of --labels, or if the recordings are cut already, \
+             remove the column",
             table.columns[column]
         )),
     }

@@ -11,6 +11,7 @@ mod names;
 mod near;
 pub(crate) mod report;
 pub(crate) mod roles;
+mod segments;
 pub(super) mod training;
 
 use std::borrow::Cow;
@@ -22,6 +23,7 @@ use loader_store::{Location, Locator};
 pub(crate) use self::folder::by_folder;
 pub(crate) use self::join::by_table;
 pub(crate) use self::report::LabelReport;
+pub(crate) use self::segments::{SegmentReport, by_segments};
 
 #[derive(Clone)]
 pub enum Labels {
@@ -30,6 +32,8 @@ pub enum Labels {
     Folder,
     /// One or more files, whose rows are joined to the samples by name.
     Tables(Vec<Location>),
+    /// One or more manifests that list the segments of recordings, or a data folder of Kaldi.
+    Segments(Vec<Location>),
 }
 
 /// The extensions and bytes that a label adds to a sample.
@@ -42,6 +46,26 @@ pub struct Labelling {
 }
 
 impl Labels {
+    /// Returns the files or the folder that the labels are read from.
+    pub(crate) fn files(&self) -> &[Location] {
+        match self {
+            Self::None | Self::Folder => &[],
+            Self::Tables(files) | Self::Segments(files) => files,
+        }
+    }
+
+    /// Parses the value of `--segments`, which is a folder, or a table as for [`named`](Self::named).
+    pub fn segments(name: &str, source: &str, locator: &mut Locator) -> Result<Self> {
+        let named = locator.parse(name)?;
+        if named.path().is_some_and(|path| path.is_dir()) {
+            return Ok(Self::Segments(vec![named]));
+        }
+        let found = tables(name, source, locator)?;
+        found
+            .map(Self::Segments)
+            .ok_or_else(|| error!(NotFound, "there is no manifest {named}; check the path"))
+    }
+
     /// Parses the value of `--labels`, which is the word `folder`, the path of a table, or a pattern of tables.
     ///
     /// A name or pattern with no folder that matches nothing is also looked for at any depth of `source`.
@@ -51,27 +75,32 @@ impl Labels {
             return Ok(Self::Folder);
         }
         let named = locator.parse(pattern)?;
-        if named.size().is_ok_and(|size| size.is_some()) {
-            return Ok(Self::Tables(vec![named]));
-        }
-        let mut patterns = vec![pattern.to_owned()];
-        if !pattern.contains('/') {
-            patterns.push(format!("{}/**/{pattern}", source.trim_end_matches('/')));
-        }
-        for (attempt, pattern) in patterns.into_iter().enumerate() {
-            match source::expand(&[pattern], locator) {
-                Ok(items) => {
-                    return items.into_iter().map(table_file).collect::<Result<_>>().map(Self::Tables);
-                }
-                Err(error) if error.kind() == Kind::NotFound || attempt > 0 => {}
-                Err(error) => return Err(error),
-            }
-        }
-        Err(error!(
-            NotFound,
-            "there is no table {named}; give --labels a table, a pattern, or the word folder"
-        ))
+        tables(pattern, source, locator)?.map(Self::Tables).ok_or_else(|| {
+            error!(
+                NotFound,
+                "there is no table {named}; give --labels a table, a pattern, or the word folder"
+            )
+        })
     }
+}
+
+fn tables(pattern: &str, source: &str, locator: &mut Locator) -> Result<Option<Vec<Location>>> {
+    let named = locator.parse(pattern)?;
+    if named.size().is_ok_and(|size| size.is_some()) {
+        return Ok(Some(vec![named]));
+    }
+    let mut patterns = vec![pattern.to_owned()];
+    if !pattern.contains('/') {
+        patterns.push(format!("{}/**/{pattern}", source.trim_end_matches('/')));
+    }
+    for (attempt, pattern) in patterns.into_iter().enumerate() {
+        match source::expand(&[pattern], locator) {
+            Ok(items) => return items.into_iter().map(table_file).collect::<Result<_>>().map(Some),
+            Err(error) if error.kind() == Kind::NotFound || attempt > 0 => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(None)
 }
 
 fn table_file(item: Item) -> Result<Location> {

@@ -166,7 +166,7 @@ fn prefer<'a>(candidates: &mut Vec<Candidate<'a>>, test: impl Fn(&Candidate<'a>)
     }
 }
 
-fn find_file_column(table: &Table, names: &Names<'_>, taken: &[Option<usize>]) -> Result<usize> {
+pub(super) fn find_file_column(table: &Table, names: &Names<'_>, taken: &[Option<usize>]) -> Result<usize> {
     let candidates_in = |rows: &[TableRow]| -> Vec<Candidate<'_>> {
         let free = (0..table.columns.len()).filter(|column| !taken.contains(&Some(*column)));
         // COCO's ids and sizes are numbers of its own.

@@ -70,7 +70,7 @@ impl ShuffleBuffer for RowBuffer<'_> {
             skip_bad: output.settings.skip_bad,
             ..Options::default()
         };
-        let root = Location::Local(self.spool.folder().into());
+        let (root, scratch) = (Location::Local(self.spool.folder().into()), self.spool.another());
         let input =
             Input { files: self.files, spool: self.spool.finish()?, has_records: true, ..Input::new(root) };
         let mut packed = Packed::default();
@@ -80,7 +80,7 @@ impl ShuffleBuffer for RowBuffer<'_> {
         } else {
             let create =
                 |number| output.create(number).ok_or_else(|| error!(Usage, "a dry run writes nothing"))?;
-            let shards = copy::write(&plan, None, &create, &options, &mut packed, &())?;
+            let shards = copy::write(&plan, None, &create, &scratch, &options, &mut packed, &())?;
             shards.into_iter().for_each(|shard| output.add(shard));
         }
         packed.skipped.iter().for_each(|fault| output.tally().skip(fault));

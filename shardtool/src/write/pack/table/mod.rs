@@ -13,17 +13,19 @@ mod spaced;
 
 use std::borrow::Cow;
 use std::fmt;
+use std::io::Read;
 
 use bytes::Bytes;
-use loader_base::{Result, ensure, error, text};
+use loader_base::{Error, Result, ensure, error, text};
+use loader_format::compression;
 use loader_format::encoding::{self, Encoding};
 use loader_format::json::{as_text, is_missing};
-use loader_store::Location;
+use loader_store::{Location, Reader};
 use serde_json::{Map, Value};
 
 use super::formats::parquet::{self, ListedClasses};
 
-const MAX_SIZE: u64 = 16 << 30;
+pub(crate) const MAX_SIZE: u64 = 16 << 30;
 
 /// Flags that describe a table. Whatever they leave out is inferred.
 #[derive(Clone, Default)]
@@ -140,7 +142,11 @@ impl Table {
     }
 
     fn read_file(file: &Location, options: &TableOptions, is_file: IsFile<'_>) -> Result<Self> {
-        let bytes = Bytes::from(file.read(MAX_SIZE)?);
+        let mut bytes = Vec::new();
+        let read = compression::plain(Reader::open(file)?)?.take(MAX_SIZE + 1).read_to_end(&mut bytes);
+        read.map_err(|cause| Error::io("read", file, cause))?;
+        ensure!(bytes.len() as u64 <= MAX_SIZE, Data, "{file} is over the limit of {}", text::size(MAX_SIZE));
+        let bytes = Bytes::from(bytes);
         if bytes.starts_with(b"PAR1") && bytes.contains(&0) {
             let mut table = Self { files: vec![file.clone()], ..Self::new(Syntax::Parquet) };
             table.classes =

@@ -9,8 +9,9 @@ use loader_format::{Dtype, name, npy, tar};
 
 use super::TokenRecipe;
 use super::encoder::Document;
-use crate::write::pack::copy::{Direct, LARGE, Sink, blocks, copy_spooled, read_spooled};
+use crate::write::pack::copy::{Direct, LARGE, Sink, blocks};
 use crate::write::pack::formats::spool::{Spool, Spooled};
+use crate::write::pack::members::{copy_spooled, read_spooled};
 use crate::write::pack::piles::{Output, ShuffleBuffer, Tally};
 use crate::write::pack::plan;
 use crate::write::shard::Block;

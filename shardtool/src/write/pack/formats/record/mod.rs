@@ -19,7 +19,7 @@ use loader_format::in_place::Placement;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-pub(crate) use self::schema::Schema;
+pub(crate) use self::schema::{Schema, safe};
 use self::survey::{LabelValues, Survey};
 use super::spool::Spool;
 use crate::write::pack::Options;

@@ -343,6 +343,6 @@ fn lines_of(value: &Value) -> Option<String> {
 }
 
 /// Returns a column's name as part of an extension.
-pub(super) fn safe(name: &str) -> String {
+pub(crate) fn safe(name: &str) -> String {
     name.replace(['/', '\0'], "_")
 }

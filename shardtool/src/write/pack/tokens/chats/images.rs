@@ -96,7 +96,7 @@ fn load(source: Source, number: usize, root: &Location) -> Result<ChatImage> {
         Source::Named(name) => (read(&name, root)?, Vec::new()),
     };
     let extension = record::sniff(&bytes).or(bytes.starts_with(b"BM").then_some("bmp"));
-    let measures = Medium::Image.measure(Ends::of(&bytes));
+    let measures = Medium::Image.describe(Ends::of(&bytes)).0;
     match (extension.filter(|it| loader_fields::image::is_image(it)), measures.width, measures.height) {
         (Some(extension), Some(1..), Some(1..)) => Ok(ChatImage { extension, bytes, placements }),
         _ => Err(error!(

@@ -5,7 +5,7 @@ use lru::LruCache;
 /// The bytes that keeping a value takes beside its own, which matter if it is small.
 const OVERHEAD: u64 = 200;
 
-/// The id of some rows, and the number of one of their groups, sections or samples.
+/// The id of some rows or of a shard, and the number of a part of those.
 pub type Key = (u64, u64);
 
 pub struct SizedLru<V> {
