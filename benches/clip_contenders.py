@@ -20,6 +20,8 @@ SECONDS = FRAMES * STRIDE / FPS
 CLIPS, CROPS = 5, 3
 CAMERAS, ACTIONS, STEP_BATCH, STEP_BATCHES = ["observation.images.top", "observation.images.wrist"], 16, 32, 8
 RATE, SPEECH_BATCH = 16_000, 16
+# A clip's cost depends on how far it is from a key frame, so it takes many clips to even that out.
+LEAST_CPU_SECONDS = 8
 
 
 def _ours(rows: Any, batch_size: int, fields: Any, **options: Any) -> Epoch:
@@ -137,4 +139,4 @@ def transformers_whisper(folder: Path) -> Epoch:
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(globals()[sys.argv[1]](Path(sys.argv[2])))), flush=True)
+    print(json.dumps(measure(globals()[sys.argv[1]](Path(sys.argv[2])), LEAST_CPU_SECONDS)), flush=True)

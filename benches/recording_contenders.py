@@ -99,11 +99,11 @@ def pyav(data: Path) -> Epoch:
     return lambda: (len(np.stack([read(it) for it in paths[at : at + CLIP_BATCH]])) for at in starts)
 
 
-def measure(epoch: Epoch) -> float:
+def measure(epoch: Epoch, least_seconds: float = LEAST_CPU_SECONDS) -> float:
     """For each CPU second of whole epochs, after one to warm up."""
     sum(epoch())
     start, amount = time.process_time(), 0.0
-    while time.process_time() - start < LEAST_CPU_SECONDS:
+    while time.process_time() - start < least_seconds:
         amount += sum(epoch())
     return amount / (time.process_time() - start)
 

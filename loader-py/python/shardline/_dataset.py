@@ -20,8 +20,9 @@ class Dataset(Rows):
     `s3://`, `gs://`, `az://`, `hf://` or `http(s)://`. `cache` is a local folder that all processes of a node
     share, of at most `cache_size`. Shards that cannot be indexed are streamed, unless `stream` is False.
 
-    Local Parquet and token files are indexed on first use, and are read where they are. Remote Parquet is
-    streamed. `split` chooses files by their names, as the Hub does, and is needed if there are several.
+    Local Parquet, token files, LeRobot datasets and folders of long recordings are indexed on first use, and
+    are read where they are. Remote Parquet is streamed. `split` chooses files by their names, as the Hub
+    does, and is needed if there are several.
 
     The list may also hold datasets and subsets, which are then joined end to end. Those keep the options that
     they were opened with. A list of token rows is joined in the same way, and gives `Rows`.

@@ -180,7 +180,7 @@ class VideoStream:
         return [time for time in times if time > -_ROUNDING_S]
 
     def read(self, times: list[float], allows_hdr: bool, planes_from: int) -> Iterator[tuple[float, Picture]]:
-        """Yields the picture that is on screen at each of these times, after the time at which it appeared."""
+        """Yields the picture that is on screen at each of these times, after the time when it appeared."""
         display = None
         with damage_as_bad_sample():
             for frame in self._shown_at(times):
