@@ -153,5 +153,5 @@ pub fn get() -> Option<&'static dyn Ffmpeg> {
 
 /// Returns FFmpeg for work on a video, which nothing else can do.
 pub fn for_video() -> Result<&'static dyn Ffmpeg> {
-    get().ok_or_else(|| error!(Sample, "only FFmpeg reads video; {ADVICE}"))
+    get().ok_or_else(|| error!(Sample, "video needs PyAV 18 or later; {ADVICE}"))
 }

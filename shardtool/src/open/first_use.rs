@@ -37,6 +37,10 @@ fn identify(files: &Files) -> Result<(Digest, String)> {
             stamp.number(metadata.ctime() as u64).number(metadata.ctime_nsec() as u64);
         }
     }
+    // An index that was made without FFmpeg lacks the lengths of videos.
+    if files.format == Format::Files {
+        stamp.number(loader_format::ffmpeg::get().is_some().into());
+    }
     match &files.split {
         Some(Split::One(split)) => name.bytes(split),
         Some(Split::All) => name.bytes("all"),

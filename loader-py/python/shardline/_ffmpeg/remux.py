@@ -60,7 +60,7 @@ def _from_last_key(packets: list[Any], ticks: float) -> list[Any]:
 def cut_video(
     file: Any, stretches: Sequence[tuple[float, int]], fps: float
 ) -> Iterator[tuple[bytes, Shared]]:
-    """Yields a file for each stretch, which is a start in seconds and a number of frames, in order of time."""
+    """Yields a file for each stretch, which is a start in seconds and a count of frames, in order of time."""
     with damage_as_bad_sample(), open_file(file) as container:
         if not container.format.name.startswith("mov") or not container.streams.video:
             raise BadSampleError("it is not an MP4 with video")

@@ -1,12 +1,13 @@
 """Clips of video, and the frames of an episode's steps."""
 
-import importlib.util
+
 import math
 import numbers
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 from .. import _checks as checks
+from .. import _ffmpeg
 from ..augment import Augmentation
 from .declaration import Context, Declaration, Output
 from .field import REQUIRED, Extensions, NativeField, checked_extensions
@@ -72,8 +73,8 @@ class Video(NativeField):
         std: float | Sequence[float] | None = None,
         default: Any = REQUIRED,
     ) -> None:
-        if importlib.util.find_spec("av") is None:
-            raise ModuleNotFoundError("Video needs PyAV; install shardline[video]")
+        if not _ffmpeg.is_available():
+            raise ModuleNotFoundError("Video needs PyAV 18 or later; install shardline[video]")
         self._frames, self._fps, self._seconds = _checked_timing(frames, fps, seconds)
         self._offsets = checked_offsets(offsets)
         self._crop_time = checks.choice(
