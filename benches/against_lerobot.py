@@ -1,24 +1,31 @@
 """Compares every step of datasets that the `lerobot` package writes with what that package reads of them.
 
-It needs an environment of its own, with `lerobot[dataset]` and the wheel of Shardline.
+    python benches/against_lerobot.py PYTHON
+
+The two packages need different versions of PyAV. So PYTHON is the interpreter of another environment, which
+has `lerobot[dataset]`, and this file runs there too.
 """
 
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from lerobot.datasets.lerobot_dataset import LeRobotDataset
-
-import shardline as sl
 
 FPS, SIZE, LENGTHS = 30, (96, 128), [21, 8, 35]
 CAMERA = "observation.images.top"
 OFFSETS = {CAMERA: [-2, 0], "observation.state": [-1, 0], "action": list(range(10))}
 ARRAYS = {"observation.state": ("float32", (3,)), "action": ("float32", (2,)), "grid": ("int32", (2, 3))}
+NUMBERS = [*ARRAYS, "timestamp", "frame_index", "episode_index", "index", "task_index"]
+EXACT = [*NUMBERS, "task", *(f"{it}_is_pad" for it in OFFSETS)]
 
 
 def write(root: Path, kind: str) -> None:
+    """Writes a dataset with `lerobot`, and saves beside it what `lerobot` reads of each step."""
+    from lerobot.datasets.lerobot_dataset import LeRobotDataset
+
     features: dict[str, Any] = {
         name: {"dtype": it[0], "shape": it[1], "names": None} for name, it in ARRAYS.items()
     }
@@ -33,29 +40,34 @@ def write(root: Path, kind: str) -> None:
             data.add_frame({CAMERA: blocks.repeat(16, 0).repeat(16, 1), **arrays, "task": task})
         data.save_episode()
     data.finalize()
+    seconds = {name: [it / FPS for it in offsets] for name, offsets in OFFSETS.items()}
+    read = LeRobotDataset("test/robot", root=root, delta_timestamps=seconds)
+    steps = [read[index] for index in range(len(read))]
+    columns: Any = {name: np.stack([it[name] for it in steps]) for name in [*EXACT, CAMERA]}
+    np.savez(root.with_suffix(".npz"), **columns)
 
 
 def compare(root: Path) -> float:
     """Returns the largest difference of a pixel, in levels of 255. All other values must be equal."""
-    seconds = {name: [it / FPS for it in offsets] for name, offsets in OFFSETS.items()}
-    theirs = LeRobotDataset("test/robot", root=root, delta_timestamps=seconds)
-    numbers = [*ARRAYS, "timestamp", "frame_index", "episode_index", "index", "task_index"]
-    fields: dict[str, sl.Field] = {name: sl.Array(name, offsets=OFFSETS.get(name)) for name in numbers}
+    import shardline as sl
+
+    theirs = np.load(root.with_suffix(".npz"))
+    fields: dict[str, sl.Field] = {name: sl.Array(name, offsets=OFFSETS.get(name)) for name in NUMBERS}
     fields |= {CAMERA: sl.Video(CAMERA, offsets=OFFSETS[CAMERA], dtype="float32"), "task": sl.Text("task")}
-    (batch,) = sl.Loader(sl.Timesteps(root), len(theirs), fields=fields, shuffle=True, arrays="numpy")
-    largest = 0.0
-    for row, index in enumerate(batch["__index__"]):
-        expected = theirs[int(index)]
-        for name in [*numbers, "task", *(f"{it}_is_pad" for it in OFFSETS)]:
-            assert np.array_equal(batch[name][row], expected[name]), (index, name)
-        largest = max(largest, 255 * np.abs(batch[CAMERA][row] - expected[CAMERA].numpy()).max())
-    return largest
+    (batch,) = sl.Loader(sl.Timesteps(root), sum(LENGTHS), fields=fields, shuffle=True, arrays="numpy")
+    for name in EXACT:
+        assert np.array_equal(batch[name], theirs[name][batch["__index__"]]), name
+    return float(255 * np.abs(batch[CAMERA] - theirs[CAMERA][batch["__index__"]]).max())
 
 
 if __name__ == "__main__":
+    if sys.argv[1:2] == ["--write"]:
+        write(Path(sys.argv[2]), sys.argv[3])
+        sys.exit()
     for kind in ("video", "image"):
         with tempfile.TemporaryDirectory() as folder:
-            write(root := Path(folder, "robot"), kind)
+            root = Path(folder, "robot")
+            subprocess.run([sys.argv[1], __file__, "--write", root, kind], check=True)
             print(
                 f"{sum(LENGTHS)} steps with a camera as {kind}: pixels differ by at most {compare(root):.2f}"
             )

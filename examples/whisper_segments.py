@@ -19,12 +19,10 @@ import shardline as sl
 
 
 def index(recordings: Path, manifest: Path, work: Path) -> sl.Rows:
-    if not (work / "shardline.json").exists():
-        shardtool = Path(sysconfig.get_path("scripts"), "shardtool")
-        subprocess.run(
-            [shardtool, "pack", recordings, work, "--segments", manifest, "--in-place"], check=True
-        )
-    segments = sl.Clips(work)
+    shardtool = Path(sysconfig.get_path("scripts"), "shardtool")
+    flags = ["--segments", str(manifest), "--in-place", "--overwrite"]
+    subprocess.run([shardtool, "pack", recordings, work / "index", *flags], check=True)
+    segments = sl.Clips(work / "index")
     rows: sl.Rows = segments.subset(segments.column("seconds") <= 30)
     return rows
 

@@ -82,7 +82,8 @@ pub fn values_in(member: &[u8], is_gzipped: bool, paths: &[String]) -> Result<Op
     paths.iter().zip(found).map(value).collect::<Result<_>>().map(Some)
 }
 
-fn parse_value(literal: &str) -> Result<Value<'static>> {
+/// Parses a single value of JSON, which must not be empty.
+pub fn parse_value(literal: &str) -> Result<Value<'static>> {
     let unfit = |why: &str| error!(Data, "{} {why}", text::excerpt(literal));
     match literal.as_bytes()[0] {
         b'n' => Ok(Value::Missing),

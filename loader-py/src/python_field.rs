@@ -4,6 +4,7 @@ use std::io::Cursor;
 
 use loader_base::{Result, error};
 use loader_core::codec::{ArrayType, Cell, Codec, Cost, Input, Needs, Outcome, Output};
+use loader_core::rows::Extent;
 use loader_format::{Dtype, Scalar};
 use pyo3::buffer::PyBuffer;
 use pyo3::prelude::*;
@@ -88,6 +89,10 @@ impl Codec for PythonCodec {
         let failure = Failure::default();
         let clip =
             self.clip_of.as_ref().and_then(|field| loader_fields::video::clip_of(input.per_sample, field));
+        let channel = match input.segment.map(|it| &it.extent) {
+            Some(Extent::Span { span, .. }) => span.channel,
+            _ => None,
+        };
         let file = match input.open_member {
             _ if self.takes != Takes::File => None,
             Some(open) => Some(InputFile::new(Box::new(open()?), &failure)),
@@ -98,7 +103,7 @@ impl Codec for PythonCodec {
             let value = match self.takes {
                 Takes::Bytes => self.decode.call1(py, (PyBytes::new(py, input.data), input.key.value())),
                 Takes::File => {
-                    self.decode.call1(py, (file, clip.map(|it| (it.start, it.seconds, it.origin))))
+                    self.decode.call1(py, (file, clip.map(|it| (it.start, it.seconds, it.origin, channel))))
                 }
             };
             Ok(write(value?.extract(py)?, cell))

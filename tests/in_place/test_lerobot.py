@@ -53,7 +53,8 @@ def test_a_folder_opens_with_its_own_names_and_order(options, tmp_path):
     assert list(zip(batch["__sample__"], batch["__start__"], strict=True)) == STEPS
     steps = sl.Timesteps(folder)
     assert steps.column("episode_index").tolist() == batch["__sample__"].tolist()
-    assert set(steps.column("task")) == {TASKS[0]}
+    places = zip(steps.column("episode_index"), steps.column("__start__"), strict=True)
+    assert steps.column("task").tolist() == [TASKS[task(*it)] for it in places]
     chosen = load(steps, 2, fields="auto").peek()
     assert (
         chosen[CAMERAS[0]].ndim == 4 and chosen["action"].shape == (2, 2) and chosen["task"] == [TASKS[0]] * 2

@@ -183,6 +183,65 @@ def test_the_sound_of_a_clip_of_video_is_that_of_its_span(tmp_path):
     )
 
 
+def test_a_segment_has_its_own_speaker_and_channel(tmp_path):
+    sound = by_soundfile(np.full((2000, 2), [5, -7], "i2"), 1000, "WAV")
+    segments = listed({"duration": 1, "speaker": "a"}, {"offset": 1, "speaker": "b", "channel_selector": 1})
+    sample = {"wav": sound, "mp4": film(np.arange(20) / 10), "json": {"speaker": "host"}}
+    folder = write_samples(tmp_path / "s", [{**sample, "segments.jsonl": segments}])
+    tool("index", folder, "--column", "speaker")
+    clips = sl.Clips(folder)
+    assert clips.column("speaker").tolist() == ["a", "b"]
+    with pytest.raises(ValueError, match="no column"):
+        clips.subset([0]).column("speakr")
+    fields = {"clip": sl.Video(frames=1), "x": sl.Audio("wav", like="clip", dtype="int16")}
+    assert load(clips, 2, fields=fields).peek()["x"][:, 0].tolist() == [-1, -7]
+
+
+def test_a_grid_allows_for_a_sound_that_ends_before_its_video(tmp_path):
+    data = film(np.arange(43) / 10, container="mov", sound=("pcm_f32le", voice(4, RATE), RATE))
+    clips = sl.Clips(write_samples(tmp_path / "s", [{"mov": data}]), seconds=2)
+    assert load(clips, 3, fields={"x": sl.Audio("mov")}).peek()["x_length"].tolist() == [32_000, 32_000, 1]
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "rate"), [("a.webm", "-c:a libopus", 48_000), ("a.mp3", "-ac 2 -b:a 8k", 24_000)]
+)
+def test_late_clips_of_unusual_sounds_are_where_the_whole_has_them(name, flags, rate, ffmpeg, tmp_path):
+    (tmp_path / "a.wav").write_bytes(FORMATS["wav"](voice(62, RATE)))
+    ffmpeg(tmp_path, f"-i a.wav -ar {rate} {flags} {name}")
+    folder = write_samples(tmp_path / "s", [{name[2:]: (tmp_path / name).read_bytes()}])
+    fields = {"x": sl.Audio(name[2:])}
+    (whole,), (_, late, _) = (
+        sounds(load(it, 1, fields=fields)) for it in (folder, sl.Clips(folder, seconds=30))
+    )
+    shifts = range(30 * rate - rate // 1000, 30 * rate + rate // 1000)
+    assert min(np.abs(late[:rate] - whole[at : at + rate]).max() for at in shifts) < 5e-3
+
+
+def test_clips_of_a_video_whose_times_go_back_where_it_was_joined(ffmpeg, tmp_path):
+    ffmpeg(
+        tmp_path, "-f lavfi -i testsrc2=s=128x72:r=25:d=4 -f lavfi -i sine=d=4 -preset veryfast -g 30 a.mp4"
+    )
+    ffmpeg(tmp_path, "-ss 0.7 -i a.mp4 -t 2.9 -c copy cut.mp4")
+    (tmp_path / "list.txt").write_text("file cut.mp4\nfile cut.mp4\n")
+    ffmpeg(tmp_path, "-f concat -i list.txt -c copy joined.mp4")
+    with av.open(tmp_path / "joined.mp4") as file:
+        true = {it.to_ndarray(format="rgb24").tobytes() for it in file.decode(video=0)}
+    folder = write_samples(tmp_path / "s", [{"mp4": (tmp_path / "joined.mp4").read_bytes()}])
+    for batch in load(sl.Clips(folder, seconds=1, stride=0.09), 1, fields={"x": sl.Video(fps=8)}):
+        assert {it.transpose(1, 2, 0).tobytes() for it in batch["x"][0]} <= true
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "transform": lambda it: it}])
+def test_neighbouring_rows_read_their_packets_once(options, tmp_path):
+    data = film(np.arange(100) / 10, size=(320, 240), gop=100)
+    clips = sl.Clips(write_samples(tmp_path / "s", [{"mp4": data}]), seconds=0.1)
+    loader = load(clips, 100, fields={"x": sl.Video(frames=1)}, **options)
+    (batch,) = loader
+    assert [number_in(it[0]) for it in batch["x"]] == list(range(100))
+    assert loader.stats().bytes < 10 * len(data)
+
+
 @pytest.mark.parametrize("kind", ["wav", "flac", "mp3", "opus"])
 def test_a_segment_from_a_store_fetches_little_more_than_its_own_bytes(kind, server, tmp_path):
     data = FORMATS[kind](voice(120, RATE))

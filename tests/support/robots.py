@@ -9,7 +9,6 @@ import pyarrow.parquet as pq
 from helpers import encoded, write_files
 from media import film, joined, numbered_frame
 
-
 CAMERAS = ["observation.images.Top", "observation.images.wrist"]
 TASKS = ["Pick up the cube", "Lege ihn zurück"]
 

@@ -74,6 +74,15 @@ MANIFESTS = {
             lines([cut("talk.1.wav", 0, 5), cut("talk.1.wav", 5, 3), cut("call.flac", 1, 6)]).encode()
         )
     },
+    "cuts of two channels": {
+        "m.jsonl": lines([cut("talk.1.wav", 0, 8), {**cut("call.flac", 0, 8), "channel": [0, 1]}])
+    },
+    "exported by Lhotse": {
+        **{f"m/{name}": text for name, text in KALDI.items()},
+        "m/wav.scp": "t talk.1.wav\n"
+        "c ffmpeg -threads 1 -i call.flac -ar 1000 -map_channel 0.0.1  -f wav -threads 1 pipe:1 |\n",
+        "m/segments": "u1 t 4.0 6.5\nu2 t 0.5 1.7\nu3 c 2 5\n",
+    },
     "supervisions": {
         "m_supervisions.jsonl": lines(supervision(*it) for it in SEGMENTS),
         "m_recordings.jsonl": lines(map(recording, ["talk.1.wav", "call.flac"])),
@@ -117,6 +126,7 @@ def test_whole_recordings_of_kaldi_and_events_with_an_onset(tmp_path):
     ]
 
 
+RAMP_WAV = AUDIO["audio/unused.wav"]
 CUT = cut("call.flac", 0, 8)
 MISTAKES = [
     (
@@ -131,6 +141,16 @@ MISTAKES = [
         "both mean",
     ),
     ({"m.csv": "file,start_ms,duration\ncall.flac,100,1\n"}, "m.csv", "times are not clear"),
+    ({"m.csv": "file,seg_start,seg_end,duration\ncall.flac,4,6,2\n"}, "m.csv", "times are not clear"),
+    ({"m.csv": "file,start,length\ncall.flac,4,2\n"}, "m.csv", "times are not clear"),
+    ({"m.csv": "file,from,duration\ncall.flac,4,2\ncall.flac,6,1\n"}, "m.csv", "times are not clear"),
+    ({"m.csv": "file,start,duration\ncall.flac,4,\n"}, "line 2: ", "where the segment ends"),
+    ({"m.csv": "file,start,end,channel\ncall.flac,1,2,A\ncall.flac,2,3,B\n"}, "m.csv", "channel_selector"),
+    (
+        {"m.csv": "file,start,end\ncall.flac,1,2\n", "in/audio/call.wav": RAMP_WAV},
+        "line 2: ",
+        "sound of either",
+    ),
     ({"m.csv": "file,start,end\ncall.flac,,1\n"}, "line 2: ", "where the segment begins"),
     ({"m.csv": "file,start,end\ncall.flac,soon,1\n"}, "line 2: ", "is not a time"),
     ({"m/wav.scp": "t sox talk.1.wav -t wav - speed 0.9 |"}, "line 1: ", "commands are not run"),
@@ -149,6 +169,12 @@ def test_a_manifest_that_would_give_wrong_segments_is_refused(files, place, caus
     done = pack(tmp_path, files, status=None)
     assert done.returncode and place in done.stderr and cause in done.stderr
     assert not (tmp_path / "out").exists()
+
+
+def test_verify_finds_times_that_are_not_in_seconds(tmp_path):
+    pack(tmp_path, {"m.csv": 'file,start,end\ncall.flac,1500,4000\ntalk.1.wav,"00:00:01,500",2\n'})
+    done = tool("verify", tmp_path / "out", "--decode", status=None)
+    assert done.returncode and "must be in seconds" in done.stdout and "talk" not in done.stdout
 
 
 def test_bad_rows_can_be_skipped(tmp_path):

@@ -15,6 +15,13 @@ UNEVEN = np.cumsum([0, *np.random.default_rng(0).choice([0.02, 0.05, 0.1, 0.4], 
 pytestmark = pytest.mark.usefixtures("ffmpeg_on_path")
 
 
+def test_a_broadcast_with_sound_can_be_transcoded(ffmpeg, tmp_path):
+    (tmp_path / "in").mkdir()
+    ffmpeg(tmp_path, "-f lavfi -i testsrc2=s=128x72:d=1 -f lavfi -i sine=d=1 -c:v libx264 -c:a aac in/a.ts")
+    tool("pack", tmp_path / "in", tmp_path / "out", "--video-size", 36)
+    assert load(tmp_path / "out", 1, fields={"x": sl.Audio("ts")}).peek()["x_length"][0] >= 44_100
+
+
 def test_every_frame_keeps_its_time_its_colour_and_its_sound(ffmpeg, tmp_path):
     sound = voice(6, 16_000)
     files = {

@@ -137,7 +137,7 @@ impl Decoder {
         ensure!(
             *shape == RowShape::Sample || !matches!(self.content, Content::Members(_)),
             Usage,
-            "{shape} need fields"
+            "{shape} need fields; fields=\"auto\" chooses some and shows them"
         );
         for PreparedField { field, needs, .. } in self.named() {
             let suits = matches!(needs.takes, Takes::Arrays(_)) != shape.is_of_one_sample();

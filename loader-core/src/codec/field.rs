@@ -141,6 +141,9 @@ impl Field {
             }
             true => "list every extension, with ; between them",
             false if self.extensions.is_empty() && has_video => "for a video's sound, name that member",
+            false if present.iter().any(|it| it == loader_format::seek::segments::EXTENSION) => {
+                "in the rows of sl.Clips(data), a segment has Text(\"txt\") and Text(\"json\", path=NAME)"
+            }
             false => "name one of those, or give the field a default",
         };
         error!(Sample, "there is no {wanted} member, only {}; {advice}", present.join(", "))

@@ -16,6 +16,8 @@ use crate::rows::{Extent, clamped_steps};
 const ROUNDING_SECONDS: f64 = 1e-3;
 /// Manifests round their times, so a segment may end this long after its recording does.
 const MAX_OVERSHOOT_SECONDS: f64 = 0.5;
+/// A grid is laid over the shortest recording of a sample, whose own sound may still be this much shorter.
+const MAX_GRID_OVERSHOOT_SECONDS: f64 = 1.0;
 /// The value that extends a field's random key to draw the place of its clip.
 const CLIP_TIME_DRAWS: u64 = 0;
 const MAX_FRAMES: f64 = 65_536.0;
@@ -81,6 +83,7 @@ pub struct PlannedFrames {
 /// Consecutive packets from a key frame on.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct PacketRun {
+    /// It has none, and no bytes, if the row before has just decoded it.
     pub packets: Vec<Packet>,
     /// If several rows of the batch need the run, this has a number that stands for it, and the count of those rows. The
     /// frames that any of them wants are then marked as wanted.
@@ -104,10 +107,16 @@ pub(super) fn salt_of(field: &str) -> u64 {
 }
 
 /// Returns the start and the seconds of a span in a recording that lasts so long. It refuses a span that is not there.
-pub fn span_within(span: Span, duration: f64) -> Result<(f64, f64)> {
+///
+/// A cell of a grid may lie just past the end, and then has no length.
+pub fn span_within(span: Span, is_listed: bool, duration: f64) -> Result<(f64, f64)> {
     let end = span.seconds.map_or(duration, |seconds| span.start + seconds);
+    if !is_listed && span.start >= duration && end <= duration + MAX_GRID_OVERSHOOT_SECONDS {
+        return Ok((duration, 0.0));
+    }
+    let most = if is_listed { MAX_OVERSHOOT_SECONDS } else { MAX_GRID_OVERSHOOT_SECONDS };
     ensure!(
-        span.start < duration && end <= duration + MAX_OVERSHOOT_SECONDS,
+        span.start < duration && end <= duration + most,
         Sample,
         "it lasts {duration:.2} s, and the row is its part from {:.2} s to {end:.2} s; correct the times, which must be \
          in seconds, or check that the recording is whole",
@@ -139,8 +148,8 @@ impl FrameChoice {
                 let numbers = clamped_steps(step, of, &self.offsets).map(|(number, _)| number).collect();
                 return Ok((Clip::default(), WantedFrames::Numbered { numbers, of }));
             }
-            Extent::Span { span, .. } => {
-                let (start, seconds) = span_within(span, duration)?;
+            Extent::Span { span, line } => {
+                let (start, seconds) = span_within(span, line.is_some(), duration)?;
                 (start, seconds, seconds.min(shortest - start))
             }
             Extent::Whole | Extent::Elements { .. } => (0.0, duration, shortest),

@@ -9,20 +9,29 @@ use loader_base::Result;
 use loader_format::Digester;
 use loader_format::index::{Entry, damaged};
 use loader_format::seek::{Chunk, Head};
+use serde::Deserialize;
 
 use crate::codec::parts::{Clip, PacketRun, PlannedFrames, WantedFrames, check_frame_count};
 use crate::dataset::Shard;
 use crate::fetch::tables::{Stop, Tables};
 
-/// A shared run holds its frames until all its rows have had them. This limits their number.
-const MAX_SHARED_FRAMES: usize = 256;
+/// A shared run holds its frames until all its rows have had them. This limits their pixels, each of which takes from
+/// 1.5 to 3 bytes.
+const MAX_SHARED_PIXELS: u64 = 64 << 20;
 
 /// The packets that one row needs of one video.
 pub struct ClipPackets {
     pub shard: Arc<Shard>,
     member: Entry,
+    frame_pixels: u64,
     frames: PlannedFrames,
     runs: Vec<Run>,
+}
+
+/// The part of a decoder's setup that planning needs.
+#[derive(Default, Deserialize)]
+struct Setup {
+    size: [u32; 2],
 }
 
 /// Consecutive packets of a chunk, from a key frame on.
@@ -32,6 +41,8 @@ struct Run {
     packets: Range<usize>,
     wanted: BTreeSet<usize>,
     shared: Option<(u64, u32)>,
+    /// Whether the row before has just decoded it, so that this row needs none of its bytes.
+    is_inherited: bool,
 }
 
 impl Run {
@@ -47,8 +58,12 @@ impl Run {
 
     fn describe(&self) -> PacketRun {
         let first = self.chunk.points[self.packets.start];
-        // A frame that is played before the first key frame refers to frames that the decoder has not had.
-        let decodable = self.packets.clone().filter(|&at| self.chunk.points[at].time >= first.time);
+        // A frame that is played before the first key frame refers to frames that the decoder has not had. That is not
+        // so after another key frame, where the times of a joined video may go back.
+        let next_key = self.packets.clone().skip(1).find(|&at| self.chunk.points[at].is_key);
+        let is_decodable =
+            |&at: &usize| self.chunk.points[at].time >= first.time || next_key.is_some_and(|key| at >= key);
+        let decodable = self.packets.clone().filter(|_| !self.is_inherited).filter(is_decodable);
         let packet = |at: usize| {
             let point = self.chunk.points[at];
             (point.offset - first.offset, point.size, point.time, self.wanted.contains(&at))
@@ -64,6 +79,7 @@ fn runs_of(chunk: &Arc<Chunk>, wanted: &[usize]) -> Vec<Run> {
         packets: chunk.key_of(at)..at + 1,
         wanted: [at].into(),
         shared: None,
+        is_inherited: false,
     };
     let mut runs: Vec<Run> = wanted.iter().map(alone).collect();
     runs.sort_by_key(|run| run.packets.start);
@@ -115,14 +131,17 @@ impl ClipPackets {
             times,
             runs: Vec::new(),
         };
-        Ok(Self { shard: shard.clone(), member, frames, runs })
+        let Setup { size: [width, height] } = serde_json::from_str(&frames.setup).unwrap_or_default();
+        let frame_pixels = u64::from(width) * u64::from(height);
+        Ok(Self { shard: shard.clone(), member, frame_pixels, frames, runs })
     }
 
-    /// Returns the description that the codec gets, and the bytes of each run in the shard.
+    /// Returns the description that the codec gets, and the bytes in the shard of each run that is not inherited.
     pub fn finish(mut self) -> (PlannedFrames, Vec<Entry>) {
         self.frames.runs = self.runs.iter().map(Run::describe).collect();
         let in_shard = |entry: Entry| Entry { offset: self.member.offset + entry.offset, ..entry };
-        (self.frames, self.runs.iter().map(|run| in_shard(run.chunk.range(run.packets.clone()))).collect())
+        let own = self.runs.iter().filter(|run| !run.is_inherited);
+        (self.frames, own.map(|run| in_shard(run.chunk.range(run.packets.clone()))).collect())
     }
 }
 
@@ -147,7 +166,9 @@ pub fn share_runs(clips: &mut [(usize, &mut ClipPackets)], batch: u64) -> Vec<us
             let run = &clips[at].1.runs[number];
             let takes_it = |(union, _): &&mut (Run, _)| {
                 run.packets.start < union.packets.end
-                    && union.wanted.union(&run.wanted).count() <= MAX_SHARED_FRAMES
+                    && (union.wanted.is_superset(&run.wanted)
+                        || union.wanted.union(&run.wanted).count() as u64
+                            <= MAX_SHARED_PIXELS / clips[at].1.frame_pixels.max(1))
             };
             match groups.last_mut().filter(takes_it) {
                 Some((union, users)) => {
@@ -163,10 +184,13 @@ pub fn share_runs(clips: &mut [(usize, &mut ClipPackets)], batch: u64) -> Vec<us
             let name = union.wanted.iter().fold(&mut name, |name, &at| name.number(at as u64)).finish();
             let rows = BTreeSet::from_iter(users.iter().map(|&(at, _)| clips[at].0));
             union.shared = Some((name.0 as u64, rows.len() as u32));
-            if union.packets.len() >= MANY_PACKETS {
-                followers.extend(rows.iter().filter(|&&row| row > 0 && rows.contains(&(row - 1))));
+            for (at, number) in users {
+                let row = clips[at].0;
+                let is_inherited =
+                    union.packets.len() >= MANY_PACKETS && row > 0 && rows.contains(&(row - 1));
+                followers.extend(is_inherited.then_some(row));
+                clips[at].1.runs[number] = Run { is_inherited, ..union.clone() };
             }
-            users.into_iter().for_each(|(at, number)| clips[at].1.runs[number] = union.clone());
         }
     }
     // Two runs of one clip may have become the same run.

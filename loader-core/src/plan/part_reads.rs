@@ -88,7 +88,12 @@ fn decode_head<'a>(shard: &Shard, piece: &'a Piece) -> Result<Head<'a>> {
 }
 
 /// Finds the bytes of a span of a sound.
-fn find_sound(tables: &mut Tables, recording: &Recording<'_>, span: Span) -> Result<Found, Stop> {
+fn find_sound(
+    tables: &mut Tables,
+    recording: &Recording<'_>,
+    span: Span,
+    is_listed: bool,
+) -> Result<Found, Stop> {
     let (shard, member) = (recording.shard.clone(), recording.member);
     let Some((head_end, piece)) = &recording.head else {
         let most =
@@ -98,7 +103,7 @@ fn find_sound(tables: &mut Tables, recording: &Recording<'_>, span: Span) -> Res
         return Ok(if (1.0..=most).contains(&(member.length as f64)) { whole } else { Found::Nothing });
     };
     let head = decode_head(&shard, piece)?;
-    let (start, seconds) = span_within(span, head.stream.seconds)?;
+    let (start, seconds) = span_within(span, is_listed, head.stream.seconds)?;
     // One tick at each end allows for rounding.
     let ticks = |seconds: f64| (seconds * head.stream.ticks_per_second).round() as i64;
     let (first, end) = (ticks(start - head.stream.lead_in), ticks(start + seconds) + 1);
@@ -173,7 +178,9 @@ impl PartPlanner {
                 (PartChoice::Frames(choice), Some(own), extent) => {
                     self.find_frames(tables, (row, extent), (choice, own), &recordings)
                 }
-                (PartChoice::Sound, Some(own), Extent::Span { span, .. }) => find_sound(tables, own, *span),
+                (PartChoice::Sound, Some(own), Extent::Span { span, line }) => {
+                    find_sound(tables, own, *span, line.is_some())
+                }
                 _ => Ok(Found::Nothing),
             };
             found.map_err(|stop| match stop {

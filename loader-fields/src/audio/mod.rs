@@ -72,6 +72,8 @@ struct LatestFrames(usize);
 #[derive(Clone, Copy)]
 struct Request {
     span: Option<Span>,
+    /// Whether a manifest has listed the span.
+    is_listed: bool,
     speed: f64,
     key: Key,
     most_bytes: u64,
@@ -106,10 +108,10 @@ fn resampler_for(rates: [u32; 2], kept: &mut Vec<Resampler>) -> &mut Resampler {
 }
 
 /// Returns the frames of a sound that a span takes. Without a span, those are all, however many it may have.
-fn frames_of_span(sound: &mut Sound<'_>, span: Option<Span>) -> Result<Range<u64>> {
+fn frames_of_span(sound: &mut Sound<'_>, span: Option<Span>, is_listed: bool) -> Result<Range<u64>> {
     let Some(span) = span else { return Ok(0..u64::MAX) };
     let (frames, rate) = (sound.frames()?, f64::from(sound.rate()));
-    let (start, seconds) = span_within(span, frames as f64 / rate)?;
+    let (start, seconds) = span_within(span, is_listed, frames as f64 / rate)?;
     let first = ((start * rate).round() as u64).min(frames - 1);
     Ok(first..frames.min(first + ((seconds * rate).round() as u64).max(1)))
 }
@@ -172,13 +174,13 @@ impl Audio {
     fn planes<'a>(
         &self,
         member: SoundSource<'_>,
-        Request { span, mut speed, key, most_bytes }: Request,
+        Request { span, is_listed, mut speed, key, most_bytes }: Request,
         scratch: &'a mut Scratch,
     ) -> Result<Option<&'a Planes>> {
         let Scratch { packet, decoded, resampled, resamplers, .. } = scratch;
         let Some(mut sound) = Sound::open(member)? else { return Ok(None) };
         // A span is treated as a sound of its own, so it gives what a file that was cut there would give.
-        let taken = frames_of_span(&mut sound, span)?;
+        let taken = frames_of_span(&mut sound, span, is_listed)?;
         let known = span.map(|_| taken.end - taken.start).or(sound.stated_frames());
         // A sound is not slowed down if it would then be too long for Whisper.
         let most_samples =
@@ -322,9 +324,10 @@ impl Codec for Audio {
             }
             None => open_member.map_or(SoundSource::InMemory(data), SoundSource::Deferred),
         };
-        let span = input
-            .segment
-            .and_then(|it| if let Extent::Span { span, .. } = it.extent { Some(span) } else { None });
+        let (span, is_listed) = match input.segment.map(|it| &it.extent) {
+            Some(Extent::Span { span, line }) => (Some(*span), line.is_some()),
+            _ => (None, false),
+        };
         let draw = |count: usize| input.row_key.with(SPEED_DRAWS).generator().below(count as u64) as usize;
         let speed = if self.speeds.is_empty() { 1.0 } else { self.speeds[draw(self.speeds.len())] };
 
@@ -332,7 +335,7 @@ impl Codec for Audio {
         let (mut interleaved, mut mel) =
             (std::mem::take(&mut scratch.interleaved), std::mem::take(&mut scratch.mel));
         let Some(planes) =
-            foreign(|| self.planes(member, Request { span, speed, key, most_bytes }, scratch))??
+            foreign(|| self.planes(member, Request { span, is_listed, speed, key, most_bytes }, scratch))??
         else {
             ensure!(self.has_default, Sample, "it has no sound; for an empty row, give default=0");
             return Ok(Outcome::NoValue);

@@ -3,7 +3,7 @@
 //! The member has a JSON object on each line, with the names that NeMo's manifests use. Its table has a record of one
 //! size for each line, so that a row finds its times and its own line without reading the member.
 
-use loader_base::Result;
+use loader_base::{Result, error};
 use serde::Deserialize;
 
 use crate::index::{Entry, damaged};
@@ -83,6 +83,13 @@ pub fn decode(table: &[u8], number: u64, member: Entry) -> Result<(Span, Entry)>
     let line = Entry { offset: member.offset + u64::from(offset), length: length.into(), crc };
     let is_inside = length > 0 && line.range().end <= member.range().end;
     (is_inside && span.is_valid()).then_some((span, line)).ok_or_else(damaged)
+}
+
+/// Returns the span of each line of a member.
+pub fn spans(member: &[u8]) -> Result<Vec<Span>> {
+    let table = encode(member).ok_or_else(|| error!(Sample, "a line of its {EXTENSION} is not a segment"))?;
+    let whole = Entry { offset: 0, length: member.len() as u64, crc: 0 };
+    (0..count(&table)).map(|number| Ok(decode(&table, number, whole)?.0)).collect()
 }
 
 /// Returns the text of a segment's line, if it has one.

@@ -17,6 +17,9 @@ const POINTS_PER_SECOND: f64 = 10.0;
 const MAX_SETUP: u64 = 32 << 10;
 /// The first frame of an MP3 that has sound lies within this many bytes after its tags.
 const MP3_START: u64 = 16 << 10;
+/// A frame of MP3 may begin hundreds of bytes back in earlier frames. Under this rate, those bytes span seconds.
+const THIN_MP3_BYTES_PER_SECOND: f64 = 1500.0;
+const THIN_MP3_LEAD_IN_SECONDS: f64 = 4.0;
 /// The size of the block of a FLAC file that describes its stream.
 const STREAM_INFO: u8 = 34;
 
@@ -94,7 +97,12 @@ pub fn table<'a>(
         }
         _ => bytes_at(&mut file, 0, Some(first).filter(|&size| size <= MAX_SETUP)?)?,
     };
-    let lead_in = if matches!(format, FORMAT_ID_MP3 | FORMAT_ID_OGG) { LEAD_IN_SECONDS } else { 0.0 };
+    let bytes_per_second = points.iter().map(|it| it.size).sum::<u64>() as f64 / seconds;
+    let lead_in = match format {
+        FORMAT_ID_MP3 if bytes_per_second < THIN_MP3_BYTES_PER_SECOND => THIN_MP3_LEAD_IN_SECONDS,
+        FORMAT_ID_MP3 | FORMAT_ID_OGG => LEAD_IN_SECONDS,
+        _ => 0.0,
+    };
     let stream = Stream { setup, ticks_per_second: ticks_per_second.round(), seconds, origin: 0.0, lead_in };
     super::encode(&stream, &points, open())
 }

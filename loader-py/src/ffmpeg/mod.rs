@@ -74,7 +74,8 @@ fn call<T>(
 
 impl Ffmpeg for PyAv {
     fn is_available(&self) -> bool {
-        let is_found = |py: Python<'_>| py.import("shardline._ffmpeg")?.call_method0("is_available")?.is_truthy();
+        let is_found =
+            |py: Python<'_>| py.import("shardline._ffmpeg")?.call_method0("is_available")?.is_truthy();
         attach(|py| is_found(py).unwrap_or(false)).unwrap_or(false)
     }
 

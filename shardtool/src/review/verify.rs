@@ -2,12 +2,14 @@
 
 use loader_base::progress::Progress;
 use loader_base::{Error, Kind, Result, interrupt, parallel, text};
+use loader_core::codec::parts::span_within;
 use loader_core::dataset::shard_columns::chosen_file;
 use loader_core::dataset::stream::{Stream, StreamedShard};
 use loader_fields::{audio, image};
 use loader_format::chosen::{self, Footer};
 use loader_format::measure::Medium;
 use loader_format::sample::Layout;
+use loader_format::seek::segments;
 use loader_format::{compression, name};
 use serde::Serialize;
 
@@ -74,6 +76,20 @@ impl Verified {
     }
 }
 
+/// Refuses a sample that lists a segment beyond the end of its longest recording. Each member comes after its extension.
+fn check_segments(members: Vec<(String, &[u8])>) -> Result<()> {
+    let Some((_, list)) = members.iter().find(|(extension, _)| extension == segments::EXTENSION) else {
+        return Ok(());
+    };
+    let seconds_of = |(extension, data): &(String, &[u8])| {
+        let medium =
+            Medium::of_member(extension, data).filter(|it| matches!(it, Medium::Audio | Medium::Video))?;
+        medium.describe(medium.ends_of(data)).0.seconds
+    };
+    let Some(seconds) = members.iter().filter_map(seconds_of).reduce(f64::max) else { return Ok(()) };
+    segments::spans(list)?.into_iter().try_for_each(|span| span_within(span, true, seconds).map(drop))
+}
+
 fn shard(shard: &StreamedShard, decode: bool, progress: &dyn Progress) -> Result<Verified> {
     let mut found =
         Verified { shards: 1, unindexed_shards: shard.listed.is_none().into(), ..Verified::default() };
@@ -90,6 +106,12 @@ fn shard(shard: &StreamedShard, decode: bool, progress: &dyn Progress) -> Result
                 let (key, extension) = (text::name(sample.key()), text::name(member.extension));
                 fault.at(format_args!("{}, sample {key:?}, member {extension}", shard.origin))
             })?;
+        }
+        if decode {
+            let checked =
+                check_segments(sample.members().map(|it| (name::extension(it.extension), it.data)).collect());
+            let key = text::name(sample.key());
+            found.record(checked, &|fault| fault.at(format_args!("{}, sample {key:?}", shard.origin)))?;
         }
         Ok(())
     });

@@ -98,6 +98,7 @@ impl VideoSurvey {
                     total.unwrap_or_default()
                 )
             }
+            None if check_program().is_ok() => "FFmpeg could not transcode those that were tried.".into(),
             None => "With the program ffmpeg installed, this would also say what that costs in disk.".into(),
         };
         let flag = size.map(|size| format!(" --video-size {size}")).unwrap_or_default();

@@ -11,7 +11,7 @@ use loader_format::{Digest, Digester, chosen};
 use loader_store::net;
 use serde::Deserialize;
 
-use super::{Numbering, SAMPLE, START, column_of};
+use super::{Numbering, SAMPLE, SAMPLES_AT_ONCE, START, check_index_version, column_of};
 use crate::dataset::selection::{Bitmap, bitmap_of_all};
 use crate::dataset::{Dataset, members};
 use crate::fetch::direct::{self, StoredMember};
@@ -22,8 +22,10 @@ use crate::rows::{Extent, RowCache, RowShape, Rows, Segment, columns};
 const ROUNDING_SECONDS: f64 = 1e-3;
 /// The recordings of one sample may differ by this much in length. The shortest then counts.
 const MAX_DIFFERENCE_SECONDS: f64 = 1.0;
-/// A column loads the lists of this many samples at a time.
-const SAMPLES_AT_ONCE: usize = 1024;
+/// A remainder of a video under this many seconds has no frame of its own at the usual rates.
+const SHORTEST_FRAME_SECONDS: f64 = 0.016;
+/// This many rows, spread over all, are read to tell whether segments have a value of some name.
+const PROBED_ROWS: u64 = 64;
 
 #[derive(Clone, Deserialize)]
 pub struct ClipOptions {
@@ -67,7 +69,7 @@ struct SegmentList {
 }
 
 impl Grid {
-    fn count(self, duration: f64) -> u64 {
+    fn count(self, duration: f64, least_remainder: f64) -> u64 {
         match self {
             // The loader reports or skips this row when it comes to it.
             _ if duration.is_nan() => 1,
@@ -76,7 +78,7 @@ impl Grid {
                 (((duration + ROUNDING_SECONDS - seconds) / stride).floor() + 1.0) as u64
             }
             Self::Stride { seconds, stride, .. } => {
-                let end = duration - ROUNDING_SECONDS;
+                let end = duration - least_remainder;
                 (1.0 + ((end - seconds) / stride).ceil()).min((end / stride).ceil()).max(1.0) as u64
             }
         }
@@ -172,6 +174,7 @@ fn listed_counts(dataset: &Dataset) -> Result<Vec<u64>> {
 
 impl Clips {
     pub fn new(dataset: Arc<Dataset>, options: ClipOptions) -> Result<Self> {
+        check_index_version(&dataset)?;
         let mut digester = Digester::default();
         digester.bytes("clips").digest(dataset.digest());
         let (counts, durations) = match options.grid {
@@ -181,7 +184,9 @@ impl Clips {
                     durations(&dataset, options.extension.as_deref(), &bitmap_of_all(dataset.samples()))?;
                 grid.add_to(&mut digester);
                 durations.iter().fold(&mut digester, |digester, seconds| digester.number(seconds.to_bits()));
-                (durations.iter().map(|&duration| grid.count(duration)).collect(), durations)
+                let has_video = dataset.members_with(SECONDS).into_iter().any(members::is_video);
+                let least = if has_video { SHORTEST_FRAME_SECONDS } else { ROUNDING_SECONDS };
+                (durations.iter().map(|&duration| grid.count(duration, least)).collect(), durations)
             }
         };
         Ok(Self {
@@ -340,12 +345,20 @@ impl Rows for Clips {
             let mut values = column_of(self.times(rows)?.into_iter().map(value))?;
             return values.widen(Some(ValueType::Float64)).map(|()| values);
         }
+        if self.options.grid.is_some() || [SAMPLE, chosen::KEY].contains(&name) {
+            return columns::values(self, name, rows);
+        }
+        // A value of the segments' own, such as their speaker, comes before that of their recording.
+        let probed = (0..self.count()).step_by(self.count().div_ceil(PROBED_ROWS) as usize).collect();
+        if self.listed_values(name, &probed).is_ok_and(|it| it.value_type().is_some()) {
+            return self.listed_values(name, rows);
+        }
         match columns::values(self, name, rows) {
-            // A name that the samples lack may be a value of the segments' own, such as their speaker.
-            Err(lacking) if self.options.grid.is_none() && lacking.kind() == loader_base::Kind::Usage => {
-                let values = self.listed_values(name, rows)?;
-                let is_found = values.value_type().is_some() || rows.len() < self.count();
-                is_found.then_some(values).ok_or(lacking)
+            Err(lacking) if lacking.kind() == loader_base::Kind::Usage => {
+                let advice = "the segments have no value of that name either, as clips[0][\"json\"] shows";
+                Some(self.listed_values(name, rows)?)
+                    .filter(|values| values.value_type().is_some())
+                    .ok_or_else(|| error!(Usage, "{lacking}; {advice}"))
             }
             other => other,
         }

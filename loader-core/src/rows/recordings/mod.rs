@@ -8,12 +8,14 @@ use loader_format::values::{Value, Values};
 
 pub use self::clips::{ClipOptions, Clips};
 pub use self::timesteps::Timesteps;
-use crate::dataset::{part_of, starts_of};
+use crate::dataset::{Dataset, part_of, shard_columns, starts_of};
 
 /// The columns that give each row's sample, and its time or its step there.
 pub const SAMPLE: &str = "__sample__";
 pub const START: &str = "__start__";
 const MAX_ROWS: u64 = 1 << 48;
+/// A column reads the members of this many samples at a time.
+const SAMPLES_AT_ONCE: usize = 1024;
 
 /// Numbers the parts of all samples, one sample after another.
 struct Numbering {
@@ -40,6 +42,11 @@ impl Numbering {
     fn parts_of(&self, sample: u64) -> u64 {
         self.firsts.get(sample as usize + 1).unwrap_or(&self.count) - self.firsts[sample as usize]
     }
+}
+
+/// Refuses a dataset with an index of version 1, which does not say where members are.
+fn check_index_version(dataset: &Dataset) -> Result<()> {
+    dataset.shard_without_columns().map_or(Ok(()), |shard| Err(shard_columns::old_index(shard)))
 }
 
 fn column_of(values: impl IntoIterator<Item = Value<'static>>) -> Result<Values> {

@@ -2,15 +2,17 @@
 
 use std::sync::Arc;
 
-use loader_base::{Result, ensure, error, text};
-use loader_format::index::columns::LENGTH;
+use loader_base::{Result, ensure, error, interrupt, text};
+use loader_format::chosen;
+use loader_format::index::columns::{BYTES, LENGTH};
 use loader_format::values::{Value, Values};
 use loader_format::{Digest, Digester};
 
-use super::{Numbering, SAMPLE, START, column_of};
-use crate::dataset::Dataset;
+use super::{Numbering, SAMPLE, SAMPLES_AT_ONCE, START, check_index_version, column_of};
 use crate::dataset::selection::Bitmap;
 use crate::dataset::strands::RUN_BYTES;
+use crate::dataset::{Dataset, members};
+use crate::fetch::direct::{self, StoredMember};
 use crate::rows::{Extent, RowCache, RowShape, Rows, Segment, columns};
 
 /// If the caller names no array, this one counts the steps wherever it exists.
@@ -39,6 +41,7 @@ fn lengths(dataset: &Dataset, extension: &str) -> Result<Vec<u64>> {
 impl Timesteps {
     /// `extension` names the array that counts the steps. Without it, that is the actions, or else all arrays must agree.
     pub fn new(dataset: Arc<Dataset>, extension: Option<&str>) -> Result<Self> {
+        check_index_version(&dataset)?;
         let mut arrays =
             Vec::from_iter(dataset.members_with(LENGTH).into_iter().filter(|it| it.ends_with("npy")));
         ensure!(
@@ -69,6 +72,45 @@ impl Timesteps {
         digester.bytes("timesteps").digest(dataset.digest());
         let digest = steps.iter().fold(&mut digester, |digester, &count| digester.number(count)).finish();
         Ok(Self { steps: Numbering::new(steps, "steps")?, dataset, digest })
+    }
+
+    /// Returns the line of each of these steps in `NAME.jsonl`, which takes reading that member. An episode that has
+    /// `NAME.txt` instead has that text in every step.
+    fn lines(&self, name: &str, rows: &Bitmap) -> Result<Values> {
+        let extensions = [format!("{name}.jsonl"), format!("{name}.txt")];
+        let (_net, mut cache) = (loader_store::net::lease(), RowCache::for_one_caller(Arc::default()));
+        let mut places = rows.iter().map(|row| self.steps.locate(row)).peekable();
+        let samples = Vec::from_iter(places.clone().map(|(sample, _)| sample).collect::<Bitmap>());
+        let mut values = Values::default();
+        for samples in samples.chunks(SAMPLES_AT_ONCE) {
+            interrupt::check()?;
+            let listed = cache.listed(&samples.iter().map(|&it| (&*self.dataset, it)).collect::<Vec<_>>())?;
+            let (mut stored, mut are_texts) = (Vec::new(), Vec::new());
+            for (&sample, listed) in samples.iter().zip(listed) {
+                let listed = listed?;
+                let found = members::find(&listed, &extensions);
+                are_texts.push(found.map(|(_, member)| *member.extension == *extensions[1]));
+                stored.extend(found.map(|(part, member)| StoredMember {
+                    shard: self.dataset.locate(sample).shard_of_part(part),
+                    entry: member.entry,
+                    key: listed[0].key.clone(),
+                }));
+            }
+            let mut read = direct::read_members(&Vec::from_iter(&stored), &Arc::default())?.into_iter();
+            for (&sample, is_text) in samples.iter().zip(are_texts) {
+                let member = is_text.and_then(|_| read.next()).transpose()?.unwrap_or_default();
+                let text = String::from_utf8_lossy(&member);
+                let lines: Vec<&str> = text.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
+                while let Some((_, step)) = places.next_if(|&(owner, _)| owner == sample) {
+                    values.push(&match lines.get(step as usize) {
+                        _ if is_text == Some(true) => Value::Text(member[..].into()),
+                        Some(line) => chosen::parse_value(line)?,
+                        None => Value::Missing,
+                    })?;
+                }
+            }
+        }
+        Ok(values)
     }
 }
 
@@ -110,6 +152,7 @@ impl Rows for Timesteps {
 
     fn column(&self, name: &str, rows: &Bitmap) -> Result<Values> {
         match name {
+            _ if self.dataset.members_with(BYTES).contains(&*format!("{name}.jsonl")) => self.lines(name, rows),
             START => column_of(rows.iter().map(|row| Value::Int(self.steps.locate(row).1 as i64))),
             _ => columns::values(self, name, rows),
         }

@@ -9,8 +9,9 @@ from .._errors import BadSampleError, DataError
 from .files import damage_as_bad_sample, open_file, start_of
 from .sound import read_stretch
 
-Clip = tuple[float, float, float]
-"""The start and the seconds of a clip, and the time of its video's first frame on the container's clock."""
+Clip = tuple[float, float, float, int | None]
+"""The start and the seconds of a clip, the time of its video's first frame on the container's clock, and the
+only channel that its segment takes."""
 
 
 @dataclass
@@ -35,10 +36,15 @@ class SoundDecoder:
                 raise DataError(
                     f"its rate is {stream.rate} Hz, and that of other samples {rate} Hz; give rate="
                 )
-            start, seconds, origin = clip
+            start, seconds, origin, channel = clip
             # A file of its own has its own clock, which in MP3 begins with the encoder's delay.
             origin = start_of(stream) if self.has_own_file else origin
-            return self._row(read_stretch(stream, origin + start, round(seconds * rate), rate))
+            planes = read_stretch(stream, origin + start, round(seconds * rate), rate)
+            if channel is not None and channel >= len(planes):
+                raise BadSampleError(
+                    f"its segment takes channel {channel}, counting from 0, and it has {len(planes)}"
+                )
+            return self._row(planes if channel is None else planes[channel : channel + 1])
 
     def silence(self) -> Any:
         return self._row(np.zeros((1, 0), np.float32))

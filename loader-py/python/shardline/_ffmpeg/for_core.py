@@ -48,7 +48,11 @@ def describe_video(file: Any) -> tuple[float, int, int, Any] | None:
         video = VideoStream(container)
         display = video.display()
     with open_file(file) as container:
-        return video.duration, *display.size, list_packets(video_streams(container)[0], video.origin, display)
+        packets = list_packets(video_streams(container)[0], video.origin, display)
+    times = [time / packets[1] for _, _, time, _, is_shown in packets[3] if is_shown] if packets else [0.0]
+    # The header of a video whose rate varies may state an end before its last frames.
+    seconds = video.duration if max(times) < video.duration else max(times) * (1 + 1 / len(times))
+    return seconds, *display.size, packets
 
 
 @damage_as_bad_sample()

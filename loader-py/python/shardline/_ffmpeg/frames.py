@@ -112,6 +112,9 @@ class VideoStream:
             for frame in packet.decode():
                 stated = frame.best_effort_timestamp if self._has_display_times else frame.dts
                 frame.pts = following if stated is None else stated
+                if frame.pts is None and not self._has_display_times:
+                    # The last frames have no times of their own, so the caller must begin further back.
+                    return
                 if frame.pts is None or frame.is_corrupt:
                     raise BadSampleError("one of its frames is damaged")
                 following = frame.pts + (frame.duration or 1)

@@ -114,6 +114,13 @@ class Sound:
         stream.codec_context.options = {"err_detect": "crccheck+explode"}
         return stream
 
+    def _first_time(self) -> float:
+        """Returns the time of its first sample. Opus begins earlier, with samples that are dropped."""
+        if self.codec != "opus":
+            return self._start
+        time, _ = next(_decode(self._stream(), self.rate, False), (None, None))
+        return self._start if time is None else time
+
     def _check_end(self, reached: float) -> None:
         if self._end is not None and reached + _END_SLACK_S < self._end:
             found, stated = reached - self._start, self._end - self._start
@@ -147,7 +154,7 @@ class Sound:
     def read(self, start: int, end: int, mixes_down: bool) -> Any:
         """Returns these frames, or those of them that it has, as contiguous float `[C, T]`."""
         if start > 0 and (stated := self._seekable_frames):
-            time, length = self._start + start / self.rate, min(end, stated) - start
+            time, length = self._first_time() + start / self.rate, min(end, stated) - start
             blocks = [read_stretch(self._stream(), time, length, self.rate, self._is_big_endian)]
             if blocks[0].shape[1] < length:
                 self._check_end(time + blocks[0].shape[1] / self.rate)

@@ -1,6 +1,5 @@
 """Clips of video, and the frames of an episode's steps."""
 
-
 import math
 import numbers
 from collections.abc import Iterable, Sequence

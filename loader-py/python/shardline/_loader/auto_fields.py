@@ -144,6 +144,13 @@ def _for_part(calls: dict[str, _Call], part: str | None) -> dict[str, _Call]:
         return {
             name: _Call(it.kind, it.member, {}) if it.kind == "Video" else it for name, it in calls.items()
         }
+    if part == "clip":
+        # As bytes, a recording that only some samples have would be the whole recording.
+        for name, it in calls.items():
+            medium = _native.medium_of(it.member.partition(";")[0])
+            if it.kind == "Bytes" and medium in ("audio", "video"):
+                frames = {"frames": _VIDEO_FRAMES} if medium == "video" else {}
+                calls[name] = _Call(_FIELDS[medium], it.member, {**frames, "default": 0})
     if part == "clip" and calls.pop("segments.jsonl", None):
         return calls | {
             "txt": _call("txt", "text", "txt", True),

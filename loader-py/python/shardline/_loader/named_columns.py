@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .. import _native
-from .._fields import Array, Boxes, Field, Float, Images, Int, Json, Points, Text
+from .._fields import Array, Boxes, Field, Float, Image, Images, Int, Json, Points, Text
 from .._fields.field import REQUIRED
+from .._log import log
 
 Layout = Mapping[str, Any]
 """What one manifest says: its `members` with their counts, its source `columns`, and more."""
@@ -59,7 +60,11 @@ def _found(name: str, field: Field, layouts: Sequence[Layout]) -> Field:
 def _refuse_unknown(name: str, field: Field, layouts: Sequence[Layout]) -> None:
     """Refuses a name that is neither a column nor a member, unless it may be a member that is not listed."""
     may_be_member = any("." in it for it in field._extensions) or not all(it["members"] for it in layouts)
-    if field._default is REQUIRED and not may_be_member:
+    if field._default is not REQUIRED and all(it["members"] for it in layouts):
+        log.warning(
+            "no source has %r, so the field %r gives its default in every row", field._extensions[0], name
+        )
+    elif field._default is REQUIRED and not may_be_member:
         columns = dict.fromkeys(column["name"] for layout in layouts for column in layout["columns"])
         raise ValueError(
             f"the field {name!r} names {field._extensions[0]!r}, which is no column or member; "
@@ -109,6 +114,10 @@ def _place(name: str, field: Field, wanted: str, layout: Layout, replaced: set[s
         )
     (column,) = columns
     members, kind = tuple(column.get("members", ())), column["kind"]
+    if kind == "video" and isinstance(field, Image | Array):
+        raise ValueError(
+            f"the field {name!r} names the video {column['name']!r}; read it with sl.Video"
+        )
     # The JSON keeps a label or a text as it was written. Its member has its number, or a layer's new value.
     if members == ("txt",):
         takes_member = isinstance(field, Text) and "txt" in replaced

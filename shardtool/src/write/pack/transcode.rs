@@ -59,7 +59,7 @@ impl Transcode {
         command.args(["-fps_mode", "passthrough", "-enc_time_base:v", "1:90000"]);
         command.args(["-c:v", "libx264", "-preset", "faster", "-tune", "fastdecode", "-threads", "1"]);
         command.args(["-g", &self.keyframe_interval.to_string(), "-crf", &self.quality.to_string()]);
-        command.args(["-strict", "experimental", "-fflags", "bitexact", "-f", "mp4", "file:/dev/stdout"]);
+        command.args(["-strict", "experimental", "-fflags", "+bitexact", "-f", "mp4", "file:/dev/stdout"]);
         let mut input = video.try_clone().map_err(failed)?;
         input.rewind().map_err(failed)?;
         command

@@ -11,7 +11,7 @@ use loader_format::json;
 use serde_json::Value;
 
 use super::classes::composed;
-use crate::write::pack::input::Input;
+use crate::write::pack::input::{File, Input};
 use crate::write::pack::listing::name_under;
 use crate::write::pack::plan::PlannedSample;
 use crate::write::pack::table::{Table, TableRow};
@@ -100,6 +100,10 @@ impl<'a> Names<'a> {
         names
     }
 
+    pub fn files_of(&self, sample: u32) -> &'a [File] {
+        self.input.files_of(&self.samples[sample as usize])
+    }
+
     /// Returns the name of one file, for messages.
     pub fn example(&self) -> std::borrow::Cow<'a, str> {
         text::name(&self.input.files[0].name)
@@ -158,8 +162,8 @@ impl<'a> Names<'a> {
     /// Otherwise a row whose file is missing would label a namesake in another folder.
     fn match_beside(&self, folder: &str, paths: &[String]) -> Option<Vec<Match>> {
         let prefix = format!("{folder}/");
-        let files_of = |sample: u32| self.input.files_of(&self.samples[sample as usize]);
-        let is_inside = |sample| files_of(sample).iter().any(|it| it.name.starts_with(prefix.as_bytes()));
+        let is_inside =
+            |sample| self.files_of(sample).iter().any(|it| it.name.starts_with(prefix.as_bytes()));
         let inside = |path: &String| {
             self.paths.find(&format!("{prefix}{path}")).or_else(|| match self.find(path).0 {
                 Match::One(sample) if !is_inside(sample) => Match::None,

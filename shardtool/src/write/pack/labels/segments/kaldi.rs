@@ -32,21 +32,42 @@ pub(super) fn folder_of(files: &[Location]) -> Result<Option<Location>> {
     Ok(Some(folder))
 }
 
-/// Returns the file that an entry of `wav.scp` stands for. Commands are never run, so only one that just decodes FLAC is
-/// understood.
-pub(super) fn file_of(entry: &str) -> Result<String> {
-    let Some(command) = entry.trim().strip_suffix('|') else { return Ok(entry.trim().into()) };
+/// Returns the file that an entry of `wav.scp` stands for, and the only channel that it takes.
+///
+/// Commands are never run. Two are understood: one that just decodes FLAC, and the one that Lhotse exports.
+pub(super) fn file_of(entry: &str) -> Result<(String, Option<u8>)> {
+    let Some(command) = entry.trim().strip_suffix('|') else { return Ok((entry.trim().into(), None)) };
     let words: Vec<&str> = command.split_whitespace().collect();
+    if let [
+        "ffmpeg",
+        "-threads",
+        _,
+        "-i",
+        file,
+        "-ar",
+        _,
+        "-map_channel",
+        map,
+        "-f",
+        "wav",
+        "-threads",
+        _,
+        "pipe:1",
+    ] = words[..]
+        && let Some(Ok(channel)) = map.strip_prefix("0.0.").map(str::parse)
+    {
+        return Ok((file.into(), Some(channel)));
+    }
     let is_harmless =
         |flag: &&str| flag.strip_prefix('-').is_some_and(|it| it.chars().all(|it| "cds".contains(it)));
     match words[..] {
         [program, ref flags @ .., file] if program.ends_with("flac") && flags.iter().all(is_harmless) => {
-            Ok(file.into())
+            Ok((file.into(), None))
         }
         _ => Err(error!(
             Data,
-            "its recording comes from the command {}, and commands are not run; write the path of a file in its place, \
-             since Audio decodes and resamples it",
+            "its recording comes from the command {}, and commands are not run; if it only decodes and resamples, \
+             write the path of its file in its place, and otherwise save its output as a file",
             text::excerpt(command)
         )),
     }
@@ -113,7 +134,8 @@ pub(super) fn read(folder: &Location, options: &TableOptions) -> Result<Manifest
             .ok_or_else(|| error!(Data, "{RECORDINGS} has no recording {}", text::excerpt(recording)))?;
         let values = maps.iter().filter_map(|(name, map)| Some((*name, *map.get(id)?))).chain([("id", id)]);
         let values: Map<String, Value> = values.map(|(name, value)| (name.into(), value.into())).collect();
-        Segment::new(file_of(entry)?, span, values)
+        let (file, channel) = file_of(entry)?;
+        Segment::new(file, Span { channel: channel.or(span.channel), ..span }, values)
     };
     let (rows, segments) = entries(listed.as_deref().unwrap_or(&recordings_text))
         .map(|(number, id, rest)| (TableRow { file: 0, number, cells: Vec::new() }, segment(id, rest)))

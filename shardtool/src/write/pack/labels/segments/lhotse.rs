@@ -97,8 +97,8 @@ impl Recording {
         let (source, channel) = self.sources.iter().find_map(|it| Some((it, in_source(it)?))).ok_or_else(|| {
             error!(Data, "it takes the channels {channels:?}, which are neither one channel of a file nor all of them")
         })?;
-        let file = match source.kind.as_str() {
-            "file" | "url" => source.source.clone(),
+        let (file, chosen) = match source.kind.as_str() {
+            "file" | "url" => (source.source.clone(), None),
             "command" => kaldi::file_of(&format!("{}|", source.source))?,
             other => {
                 return Err(error!(
@@ -112,7 +112,7 @@ impl Recording {
         if let Some(Value::Object(custom)) = values.remove("custom") {
             values = custom.into_iter().chain(values).collect();
         }
-        Segment::new(file, Span { start, seconds: Some(duration), channel }, values)
+        Segment::new(file, Span { start, seconds: Some(duration), channel: chosen.or(channel) }, values)
     }
 }
 
@@ -124,9 +124,12 @@ fn of_cut(cut: Cut, seen: &mut HashSet<(String, String, i64)>) -> Vec<Result<Seg
         return vec![recording.segment(whole)];
     }
     let placed = supervisions.into_iter().map(|mut it| {
-        // The cut says which channels are loaded.
-        (it.start, it.channel) =
-            (seconds_between(-whole.start, it.start).max(0.0), whole.channel.clone().or(it.channel));
+        it.start = seconds_between(-whole.start, it.start).max(0.0);
+        // A cut of several channels has the supervisions of each. Any other cut says itself which channel is loaded.
+        it.channel = match &whole.channel {
+            Some(Channels::Several(all)) if all.len() > 1 => it.channel.or(whole.channel.clone()),
+            own => own.clone().or(it.channel),
+        };
         it
     });
     let is_new = |it: &Stretch| {

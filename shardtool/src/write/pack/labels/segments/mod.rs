@@ -55,9 +55,10 @@ pub struct SegmentReport {
 impl SegmentReport {
     pub fn lines(&self) -> Vec<String> {
         let Self { source, format, segments, with_text, hours, example } = self;
+        let advice = if *with_text == 0 { " (--text-column chooses it in a table)" } else { "" };
         vec![
             format!("Read {source} as {format}"),
-            format!("  segments: {segments}, of which {with_text} have a text; {hours:.2} hours"),
+            format!("  segments: {segments}, of which {with_text} have a text{advice}; {hours:.2} hours"),
             format!("  for example: {example}"),
         ]
     }
@@ -111,6 +112,20 @@ fn read(files: &[Location], names: &Names<'_>, options: &Options) -> Result<Mani
     }
 }
 
+/// Returns a sound that has the name of the recording at `path`, but for its format.
+fn rival_sound<'a>(files: &'a [File], path: &str) -> Option<&'a File> {
+    let split =
+        |name: &str| name.to_lowercase().rsplit_once('.').map(|(stem, it)| (stem.to_owned(), it.to_owned()));
+    let (_, format) = split(path)?;
+    let recordings = files.iter().filter(|file| file.is_recording());
+    let named = recordings.filter_map(|file| Some((file, split(&text::name(&file.name))?))).collect_vec();
+    let (_, (stem, _)) = named.iter().find(|(_, (_, own))| *own == format)?;
+    let is_rival = |(file, (its_stem, own)): &&(&File, (String, String))| {
+        !file.is_video() && its_stem == stem && *own != format
+    };
+    named.iter().find(is_rival).map(|(file, _)| *file)
+}
+
 /// Returns the sample of each segment, or what is wrong with the segment.
 fn match_files(manifest: Manifest, names: &Names<'_>) -> Result<Vec<Result<(u32, Segment)>>> {
     let Manifest { mut table, segments, .. } = manifest;
@@ -125,7 +140,16 @@ fn match_files(manifest: Manifest, names: &Names<'_>) -> Result<Vec<Result<(u32,
         let located = |error: Error| error.at(format_args!("{table}, {}", table.place(row)));
         let segment = segment.map_err(located)?;
         let file = text::printable(&segment.file);
+        let rival = if let Match::One(sample) = found {
+            rival_sound(names.files_of(sample), &segment.file)
+        } else {
+            None
+        };
         let fault = match found {
+            _ if rival.is_some() => format!(
+                "{file} and {} are one sample, whose rows could get the sound of either; leave one out with --exclude",
+                text::name(&rival.expect("it was found").name)
+            ),
             Match::One(sample) if *paths.entry(sample).or_insert(cell) == cell => {
                 return Ok((sample, segment));
             }
@@ -173,7 +197,7 @@ pub(crate) fn by_segments(
         segments: found.len() as u64,
         with_text: found.iter().filter(|(_, it)| it.values.get(TEXT).is_some_and(Value::is_string)).count()
             as u64,
-        hours: found.iter().filter_map(|(_, it)| it.span.seconds).sum::<f64>() / SECONDS_IN_AN_HOUR,
+        hours: found.iter().filter_map(|(_, it)| it.span.seconds).sum::<f64>().abs() / SECONDS_IN_AN_HOUR,
         example: first.describe(),
     });
 

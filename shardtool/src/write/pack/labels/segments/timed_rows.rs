@@ -1,5 +1,6 @@
 //! Reads segments from a table that has a row for each, as NeMo's manifests do.
 
+use itertools::Itertools;
 use loader_base::{Result, ensure, error, text};
 use loader_format::json;
 use loader_format::seek::segments::{CHANNEL, DURATION, OFFSET, Span, TEXT};
@@ -14,7 +15,7 @@ use crate::write::pack::table::{Table, TableOptions, TableRow, columns};
 const NEMO_FILE: &str = "audio_filepath";
 /// A heading of times is one of these words, perhaps with one of [`UNITS`] before or after it.
 const STARTS: [&str; 4] = [OFFSET, "start", "begin", "onset"];
-const ENDS: [&str; 2] = ["end", "stop"];
+const ENDS: [&str; 3] = ["end", "stop", "finish"];
 const DURATIONS: [&str; 2] = [DURATION, "dur"];
 const UNITS: [&str; 7] = ["", "time", "timestamp", "s", "sec", "secs", "seconds"];
 
@@ -24,6 +25,8 @@ struct Columns {
     start: Option<usize>,
     end: Option<usize>,
     duration: Option<usize>,
+    /// NeMo's rows may leave out their times. In any other table, that would be a mistake.
+    is_nemo: bool,
 }
 
 /// Returns the column of one kind of time.
@@ -36,7 +39,11 @@ fn time_column(table: &Table, words: &[&str]) -> Option<usize> {
 
 /// Parses seconds, or a time such as `1:02:03.5`.
 fn seconds_of(cell: &Value) -> Result<Option<f64>> {
-    let written = json::as_text(cell);
+    let mut written = json::as_text(cell);
+    // Subtitles have a decimal comma, as in `00:00:01,500`.
+    if written.contains(':') {
+        written = written.replace(',', ".").into();
+    }
     let parts = || written.trim().split(':').map(|part| part.parse::<f64>().ok().filter(|it| it.is_finite()));
     let seconds =
         parts().try_fold(0.0, |sum, part| Some(sum * 60.0 + part?)).filter(|_| parts().count() <= 3);
@@ -71,20 +78,36 @@ impl Columns {
             .or(table.columns.iter().position(|it| it == NEMO_FILE));
         let file = file.map_or_else(|| find_file_column(table, names, &[text, start, end, duration]), Ok)?;
 
-        // A time in another unit, such as `start_ms`, must not be passed over in silence.
-        let lacking = [(start, &STARTS[..]), (end.or(duration), &ENDS), (end.or(duration), &DURATIONS)];
-        let words = || lacking.iter().filter(|(found, _)| found.is_none()).flat_map(|(_, words)| *words);
-        let doubtful =
-            table.columns.iter().find(|name| words().any(|word| columns::plain(name).starts_with(word)));
+        // A time under another name, such as `start_ms` or `seg_end`, must not be passed over in silence.
+        let is_nemo = table.columns[file] == NEMO_FILE;
+        let has_heading = |words: &[&str]| {
+            table.columns.iter().any(|name| words.iter().any(|word| columns::plain(name).contains(word)))
+        };
+        let repeats_files = || !table.rows.iter().map(|row| as_path(row.cell(file))).all_unique();
+        let lacks_start = start.is_none() && (has_heading(&STARTS) || (!is_nemo && repeats_files()));
+        let lacks_end =
+            end.or(duration).is_none() && (!is_nemo || has_heading(&DURATIONS) || start.is_none());
         ensure!(
-            doubtful.is_none() && start.or(end).or(duration).is_some(),
+            !lacks_start && !lacks_end,
             Usage,
             "{table}: its times are not clear from the columns {}; call them start, and end or duration, and write \
              seconds",
             text::first_so_many(table.columns.iter().map(|it| text::excerpt(it)), 20)
         );
+        // Programs count channels from 0 or from 1, and the word has other meanings too.
+        let channels = table.columns.iter().position(|name| columns::plain(name) == "channel");
+        let is_code =
+            |row: &TableRow| channels.is_some_and(|it| json::as_text(row.cell(it)).trim().len() == 1);
+        ensure!(
+            !table.rows.iter().all(is_code)
+                || table.rows.iter().map(|row| channels.map(|it| row.cell(it))).all_equal()
+                || table.columns.iter().any(|name| name == CHANNEL),
+            Usage,
+            "{table}: it is not clear what its channels mean; to take one channel of each recording, call that column \
+             {CHANNEL} and count from 0, or else give it another name"
+        );
         let text = text.or_else(|| columns::named_for_text(&table.columns, &[Some(file)]));
-        Ok(Self { file, text, start, end, duration })
+        Ok(Self { file, text, start, end, duration, is_nemo })
     }
 
     fn segment(&self, table: &Table, row: &TableRow) -> Result<Segment> {
@@ -95,7 +118,7 @@ impl Columns {
         ensure!(start.is_some() || may_lack_start, Data, "it does not say where the segment begins");
         let start = start.unwrap_or(0.0);
         ensure!(
-            end.or(duration).is_some() || self.end.is_none(),
+            end.or(duration).is_some() || (self.is_nemo && self.end.is_none()),
             Data,
             "it does not say where the segment ends"
         );
@@ -117,6 +140,7 @@ impl Columns {
         if let Some(words) = self.text.map(|column| row.cell(column)).filter(|it| !json::is_missing(it)) {
             values.insert(TEXT.into(), json::as_text(words).into());
         }
+        ensure!(!json::is_missing(row.cell(self.file)), Data, "it names no file; fill in its cell");
         Segment::new(as_path(row.cell(self.file)), Span { start, seconds, channel }, values)
     }
 }
@@ -131,7 +155,6 @@ pub(super) fn read(mut table: Table, names: &Names<'_>, options: &TableOptions) 
             if is_time { Reading::Measurement } else { Reading::LabelOrMeasurement },
         );
     }
-    let kind =
-        if table.columns[found.file] == NEMO_FILE { "a manifest of NeMo" } else { "a table of segments" };
+    let kind = if found.is_nemo { "a manifest of NeMo" } else { "a table of segments" };
     Ok(Manifest { kind, segments: table.rows.iter().map(|row| found.segment(&table, row)).collect(), table })
 }
