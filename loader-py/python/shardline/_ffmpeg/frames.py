@@ -99,8 +99,14 @@ class VideoStream:
     def _decode(self, packets: Iterator[Any], wanted: list[float]) -> Iterator[Any]:
         """Yields the packets' frames, but for some that are on screen at none of the `wanted` times."""
         recent: collections.deque[float] = collections.deque(maxlen=_REORDERED_FRAMES)
-        following = None
+        following, entries, interval = None, self._stream.index_entries, 0
+        if not self._has_display_times and len(entries) > 1:
+            # A frame of an AVI lasts one tick, even where most ticks have no frame.
+            interval = (entries[len(entries) - 1].timestamp - entries[0].timestamp) // (len(entries) - 1)
         for packet in self._decodable(packets):
+            # An AVI that is shorter than its decoder's delay gives no frame a time.
+            if not self._has_display_times and len(entries) and packet.dts == entries[0].timestamp:
+                following = packet.dts
             is_passed = False
             if wanted and self._has_display_times and packet.pts is not None:
                 time = packet.pts * self._tick - self.origin
@@ -117,7 +123,7 @@ class VideoStream:
                     return
                 if frame.pts is None or frame.is_corrupt:
                     raise BadSampleError("one of its frames is damaged")
-                following = frame.pts + (frame.duration or 1)
+                following = frame.pts + (interval or frame.duration or 1)
                 yield frame
 
     def _decode_from(self, time: float, wanted: list[float]) -> tuple[Any, Iterator[Any]]:
