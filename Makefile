@@ -7,7 +7,7 @@ SOURCES := Cargo.toml Cargo.lock pyproject.toml \
 	$(shell find loader-* shardtool -type f \( -name '*.rs' -o -name '*.py' -o -name '*.pyi' \
 		-o -name '*.toml' -o -name '*.html' \) -not -path '*/tests/*')
 
-.PHONY: demo dev test soak fuzz memcheck lint wheel install bench clean
+.PHONY: demo dev test test-trainers soak fuzz memcheck lint wheel install bench clean
 
 demo: $(VENV)/demo.done install
 	$(BIN)/python examples/demo.py
@@ -17,6 +17,12 @@ test: $(VENV)/dev.done build/writers/done install
 	cargo test --release --locked --workspace --lib --tests --exclude loader-py
 	$(BIN)/pytest --numprocesses 3 -m "not alone"
 	$(BIN)/pytest -m alone
+
+test-trainers: build/wheel/done | $(BIN)/uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python build/trainers
+	$(BIN)/uv pip install --quiet --python build/trainers/bin/python --group trainers \
+		--reinstall-package shardline build/wheel/*.whl
+	build/trainers/bin/pytest --confcutdir tests/other_trainers --timeout 900 tests/other_trainers
 
 # Only the project's own crates get other settings, so the dependencies are those of the release build.
 QUICK := $(foreach crate,$(wildcard loader-*) shardtool,$(foreach setting,opt-level=1 incremental=true codegen-units=64,\

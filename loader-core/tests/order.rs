@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use loader_core::order::{
     Batching, Cursor, EpochOrder, EpochShape, Order, Row, Schedule, Shuffle, State, Steps,
 };
+use loader_core::rows::growth::Epochs;
 use loader_format::Digest;
 
 const SHUFFLES: [Shuffle; 3] = [Shuffle::Off, Shuffle::Strands, Shuffle::Full];
@@ -124,9 +125,9 @@ fn random_batching(random: &mut fastrand::Rng, shuffle: Shuffle) -> Batching {
 }
 
 /// Each rank's rows for up to `most` steps of the cursor's iteration, and the place after them.
-fn walk(schedule: Schedule, mut at: Cursor, most: usize) -> (Vec<Vec<Vec<Row>>>, Cursor) {
+fn walk(schedule: &Schedule, mut at: Cursor, most: usize) -> (Vec<Vec<Vec<Row>>>, Cursor) {
     let rank = |rank| {
-        Steps::new(Schedule::new(Batching { rank, ..schedule.batching }, schedule.samples, 1).unwrap())
+        Steps::new(Schedule::new(Batching { rank, ..schedule.batching }, schedule.epochs.clone()).unwrap())
     };
     let (mut ranks, mut steps, iteration) =
         ((0..schedule.batching.world_size).map(rank).collect::<Vec<_>>(), Vec::new(), at.iteration);
@@ -150,13 +151,13 @@ fn steps_are_slices_of_the_order_dealt_to_ranks() {
     for case in 0..300 {
         let (samples, drop_last) = (random.u64(1..2500), random.bool());
         let batching = Batching { drop_last, ..random_batching(&mut random, SHUFFLES[case % 3]) };
-        let Ok(schedule) = Schedule::new(batching, samples, 1) else {
+        let Ok(schedule) = Schedule::new(batching, Epochs::alike(samples, 1)) else {
             assert!(drop_last && samples < batching.global());
             continue;
         };
         let mut order = whole(schedule.shape(schedule.start(2), 2));
         order.truncate((samples - if drop_last { samples % batching.global() } else { 0 }) as usize);
-        let (steps, after) = walk(schedule, schedule.start(2), usize::MAX);
+        let (steps, after) = walk(&schedule, schedule.start(2), usize::MAX);
         assert_eq!((steps.len() as u64, after), (schedule.steps().unwrap(), schedule.start(3)));
         assert_eq!(steps.len(), order.len().div_ceil(batching.stride() as usize));
         for (step, slice) in steps.iter().zip(order.chunks(batching.stride() as usize)) {
@@ -181,9 +182,10 @@ fn an_epoch_stays_exact_through_any_changes_of_topology() {
         let (samples, mut state, mut seen) = (random.u64(1..3000), None::<State>, Vec::new());
         while state.as_ref().is_none_or(|state| state.epoch == 0) {
             let schedule =
-                Schedule::new(random_batching(&mut random, SHUFFLES[case % 3]), samples, 1).unwrap();
+                Schedule::new(random_batching(&mut random, SHUFFLES[case % 3]), Epochs::alike(samples, 1))
+                    .unwrap();
             let at = state.as_ref().map_or(schedule.start(0), |state| schedule.resume(state).unwrap());
-            let (steps, after) = walk(schedule, at, random.usize(..40));
+            let (steps, after) = walk(&schedule, at, random.usize(..40));
             seen.extend(steps);
             state = Some(State::new(Digest(0), &schedule, after));
         }
@@ -196,8 +198,8 @@ fn a_place_in_a_trillion_samples_costs_no_more_than_any_other() {
     for shuffle in SHUFFLES {
         let batching =
             Batching { rank: 5, world_size: 1024, shuffle, steps: Some(1000), ..Batching::new(256) };
-        let schedule = Schedule::new(batching, 1_000_000_000_000, 4096).unwrap();
-        let rows = Steps::new(schedule).rows(schedule.start(3000));
+        let schedule = Schedule::new(batching, Epochs::alike(1_000_000_000_000, 4096)).unwrap();
+        let rows = Steps::new(schedule.clone()).rows(schedule.start(3000));
         assert_eq!(rows.iter().map(|row| row.id.index).collect::<BTreeSet<_>>().len(), 256);
     }
 }

@@ -18,6 +18,8 @@ pub struct TokenLayout {
     length: usize,
     /// Whether the rows of a batch are joined into one, without padding.
     flat: bool,
+    /// Each document is padded to a multiple of this many places.
+    multiple_of: usize,
 }
 
 #[derive(Deserialize)]
@@ -56,28 +58,52 @@ impl TokenLayout {
         }
     }
 
-    /// Returns a cell's bytes for the row's tokens, and those for its padding.
+    /// Returns a cell's bytes for the whole row.
+    fn room<'a>(self, row: &RowView<'_>, dtype: Dtype, cell: &'a mut Cell<'_>) -> Result<&'a mut [u8]> {
+        match self.flat {
+            true => cell.reserve_array(ArrayType { dtype, shape: vec![self.lengths(row).sum()] }),
+            false => cell.reserve(self.length * dtype.size()),
+        }
+    }
+
+    /// Returns a cell's bytes for the row's tokens, and those for its padding. Its documents must have no padding.
     pub fn reserve<'a>(
         self,
         row: &RowView<'_>,
         dtype: Dtype,
         cell: &'a mut Cell<'_>,
     ) -> Result<[&'a mut [u8]; 2]> {
-        let out = match self.flat {
-            true => cell.reserve_array(ArrayType { dtype, shape: vec![row.tokens()] })?,
-            false => cell.reserve(self.length * dtype.size())?,
-        };
-        Ok(out.split_at_mut(row.tokens() * dtype.size()).into())
+        Ok(self.room(row, dtype, cell)?.split_at_mut(row.tokens() * dtype.size()).into())
     }
 
-    /// Returns the lengths of the row's documents. Its padding counts as another, so that nothing attends to it.
+    /// Moves the documents, which lie one after another at the start of `out`, to their places, and pads the rest.
+    fn spread(self, row: &RowView<'_>, dtype: Dtype, out: &mut [u8], pad: impl Fn() -> Scalar) -> Result<()> {
+        let fill = |gap: &mut [u8]| if gap.is_empty() { Ok(()) } else { dtype.fill(pad(), gap) };
+        let (mut from, mut end) = (row.tokens() * dtype.size(), out.len());
+        if self.multiple_of > 1 {
+            let mut to = self.padded_lengths(row).sum::<usize>() * dtype.size();
+            for (length, padded) in segment_lengths(row).rev().zip(self.padded_lengths(row).rev()) {
+                let bytes = length * dtype.size();
+                (from, to) = (from - bytes, to - padded * dtype.size());
+                out.copy_within(from..from + bytes, to);
+                fill(&mut out[to + bytes..std::mem::replace(&mut end, to)])?;
+            }
+        }
+        fill(&mut out[from..end])
+    }
+
+    fn padded_lengths(self, row: &RowView<'_>) -> impl DoubleEndedIterator<Item = usize> {
+        segment_lengths(row).map(move |length| length.next_multiple_of(self.multiple_of))
+    }
+
+    /// Returns the places that each document takes. The row's padding counts as another, so that nothing attends to it.
     pub fn lengths(self, row: &RowView<'_>) -> impl Iterator<Item = usize> {
-        let padding = Some(self.length - row.tokens()).filter(|&padding| padding > 0 && !self.flat);
-        segment_lengths(row).chain(padding)
+        let padding = self.length - self.padded_lengths(row).sum::<usize>();
+        self.padded_lengths(row).chain(Some(padding).filter(|&padding| padding > 0 && !self.flat))
     }
 }
 
-fn segment_lengths(row: &RowView<'_>) -> impl Iterator<Item = usize> {
+fn segment_lengths(row: &RowView<'_>) -> impl DoubleEndedIterator<Item = usize> {
     row.segments.iter().map(|&length| length as usize)
 }
 
@@ -111,11 +137,9 @@ impl Codec for Tokens {
 
     fn decode(&self, input: Input<'_>, cell: &mut Cell<'_>) -> Result<Outcome> {
         let row = input.view;
-        let [tokens, padding] = self.shape.reserve(row, self.dtype, cell)?;
-        convert(row, &self.array, self.dtype, tokens)?;
-        if !padding.is_empty() {
-            self.dtype.fill(Scalar::parse(&self.pad).expect("it was checked"), padding)?;
-        }
+        let out = self.shape.room(row, self.dtype, cell)?;
+        convert(row, &self.array, self.dtype, &mut out[..row.tokens() * self.dtype.size()])?;
+        self.shape.spread(row, self.dtype, out, || Scalar::parse(&self.pad).expect("it was checked"))?;
         Ok(Outcome::Written)
     }
 
@@ -143,12 +167,10 @@ impl Codec for Positions {
             cpu::vectorised(|| places.for_each(|(position, out)| *out = (position as i64).to_le_bytes()));
         };
         let row = input.view;
-        let [tokens, padding] = self.shape.reserve(row, Dtype::Int64, cell)?;
-        let mut rest = tokens.as_chunks_mut().0;
-        for length in segment_lengths(row) {
+        let mut rest = self.shape.room(row, Dtype::Int64, cell)?.as_chunks_mut().0;
+        for length in self.shape.lengths(row) {
             count_up(rest.split_off_mut(..length).expect("there is room for the row"));
         }
-        count_up(padding.as_chunks_mut().0);
         Ok(Outcome::Written)
     }
 
@@ -190,13 +212,13 @@ impl Codec for Labels {
 
     fn decode(&self, input: Input<'_>, cell: &mut Cell<'_>) -> Result<Outcome> {
         let row = input.view;
-        let [tokens, padding] = self.shape.reserve(row, Dtype::Int64, cell)?;
-        padding.as_chunks_mut().0.fill(IGNORED.to_le_bytes());
+        let out = self.shape.room(row, Dtype::Int64, cell)?;
         // A repeated row is learnt in its own turn.
         if input.row.pad {
-            tokens.as_chunks_mut().0.fill(IGNORED.to_le_bytes());
+            out.as_chunks_mut().0.fill(IGNORED.to_le_bytes());
             return Ok(Outcome::Written);
         }
+        let tokens = &mut out[..row.tokens() * size_of::<Int64>()];
         convert(row, &self.array, Dtype::Int64, tokens)?;
 
         let mut rest = tokens.as_chunks_mut().0;
@@ -221,6 +243,7 @@ impl Codec for Labels {
                 labels.rotate_left(1);
             }
         }
+        self.shape.spread(row, Dtype::Int64, out, || Scalar::Int(IGNORED.into()))?;
         Ok(Outcome::Written)
     }
 

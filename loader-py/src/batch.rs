@@ -60,14 +60,15 @@ pub struct Row {
     source: u16,
     index: u64,
     epoch: u64,
+    place: u32,
     pad: bool,
     bucket: u16,
 }
 
 impl Row {
     pub fn core(&self) -> order::Row {
-        let Self { source, index, epoch, pad, bucket } = *self;
-        order::Row { id: order::RowId { source, index, epoch }, pad, bucket }
+        let Self { source, index, epoch, place, pad, bucket } = *self;
+        order::Row { id: order::RowId { source, index, epoch, place }, pad, bucket }
     }
 }
 
@@ -75,12 +76,12 @@ impl Row {
 impl Row {
     /// Rebuilds a row for pickle. Nothing else makes one in Python.
     #[new]
-    fn new(source: u16, index: u64, epoch: u64, pad: bool, bucket: u16) -> Self {
-        Self { source, index, epoch, pad, bucket }
+    fn new(source: u16, index: u64, epoch: u64, place: u32, pad: bool, bucket: u16) -> Self {
+        Self { source, index, epoch, place, pad, bucket }
     }
 
-    fn __getnewargs__(&self) -> (u16, u64, u64, bool, u16) {
-        (self.source, self.index, self.epoch, self.pad, self.bucket)
+    fn __getnewargs__(&self) -> (u16, u64, u64, u32, bool, u16) {
+        (self.source, self.index, self.epoch, self.place, self.pad, self.bucket)
     }
 }
 
@@ -153,7 +154,7 @@ impl Batch {
     fn rows(&self) -> Vec<Row> {
         self.rows
             .iter()
-            .map(|row| Row::new(row.id.source, row.id.index, row.id.epoch, row.pad, row.bucket))
+            .map(|row| Row::new(row.id.source, row.id.index, row.id.epoch, row.id.place, row.pad, row.bucket))
             .collect()
     }
 

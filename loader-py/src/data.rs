@@ -16,7 +16,7 @@ use loader_core::driver::{self, RandomAccess};
 use loader_core::rows::blend::{Amounts, Blend, Change};
 use loader_core::rows::recordings::{Clips, Timesteps};
 use loader_core::rows::timeline::Timeline;
-use loader_core::rows::tokens::TokenRows;
+use loader_core::rows::tokens::{DocumentRows, TokenRows};
 use loader_core::rows::vision::VisionRows;
 use loader_core::rows::{self, RowShape, Rows, Samples, views};
 use loader_format::index::columns::BYTES;
@@ -66,7 +66,7 @@ impl Data {
         }
     }
 
-    fn dataset(&self) -> Result<&Arc<Dataset>> {
+    pub fn dataset(&self) -> Result<&Arc<Dataset>> {
         Samples::behind(self.rows()?).ok_or_else(|| {
             error!(Usage, "these rows are not whole samples; use the dataset that they are made from")
         })
@@ -163,7 +163,19 @@ impl Data {
 
     fn token_rows(&self, py: Python<'_>, options: &Bound<'_, PyAny>) -> PyResult<Self> {
         let options = from_plain_values(options)?;
-        detached(py, || Ok(Self::of_rows(Arc::new(TokenRows::new(self.dataset()?.clone(), &options)?))))
+        detached(py, || Ok(Self::of_rows(Arc::new(TokenRows::of(self.rows()?, &options)?))))
+    }
+
+    fn documents(&self, py: Python<'_>, extension: Option<&str>, length: Option<u64>) -> PyResult<Self> {
+        detached(py, || {
+            Ok(Self::of_rows(Arc::new(DocumentRows::new(self.dataset()?.clone(), extension, length)?)))
+        })
+    }
+
+    /// Returns the dataset as it was when it had this digest, if samples have only been appended since.
+    fn before_append(&self, py: Python<'_>, digest: String) -> PyResult<Option<Self>> {
+        let (rows::Data::Rows(rows), Ok(digest)) = (&self.core, digest.try_into()) else { return Ok(None) };
+        detached(py, || Ok(rows.before_append(digest)?.map(Self::of_rows)))
     }
 
     fn vision_rows(
@@ -174,7 +186,7 @@ impl Data {
     ) -> PyResult<Self> {
         let (options, vision) = (from_plain_values(options)?, from_plain_values(vision)?);
         detached(py, || {
-            Ok(Self::of_rows(Arc::new(VisionRows::new(self.dataset()?.clone(), &options, vision)?)))
+            Ok(Self::of_rows(Arc::new(VisionRows::new(self.dataset()?.clone(), &options, Arc::new(vision))?)))
         })
     }
 
@@ -203,11 +215,11 @@ impl Data {
         self.core.vision().map(|vision| vision.description.clone())
     }
 
-    /// Returns the length of the rows and the extension of their member, if the rows are tokens.
+    /// Returns the length of the rows, the extension of their member and their `multiple_of`, if the rows are tokens.
     #[getter]
-    fn token_row(&self) -> Option<(u64, &str)> {
-        let RowShape::Tokens { length, extension } = self.core.shape() else { return None };
-        Some((*length, extension))
+    fn token_row(&self) -> Option<(u64, &str, u64)> {
+        let RowShape::Tokens { length, extension, multiple_of } = self.core.shape() else { return None };
+        Some((*length, extension, *multiple_of))
     }
 
     #[getter]
@@ -300,7 +312,7 @@ impl Data {
     }
 
     fn number_of_key(&self, py: Python<'_>, key: &[u8]) -> PyResult<Option<u64>> {
-        detached(py, || self.dataset()?.number_of_key(key))
+        detached(py, || Ok(self.dataset()?.find_key(key)?.map(|(number, _)| number)))
     }
 
     /// Describes the members and the source columns of each manifest, or of streamed rows. Bare tars that are streamed have neither.

@@ -13,7 +13,7 @@ use shardtool::Step;
 use crate::bench::TakenStep;
 use crate::call::{attached, detached, drop_detached};
 use crate::data::Data;
-use crate::pipeline::{Cursor, Pipeline, Prefetcher};
+use crate::pipeline::{Cursor, EpochList, Pipeline, Prefetcher};
 use crate::settings::{self, Settings};
 use crate::stats::{Report, duration};
 
@@ -31,11 +31,6 @@ impl Drop for Driver {
     fn drop(&mut self) {
         drop_detached(self.0.take());
     }
-}
-
-/// Converts a state to the JSON that users keep it in.
-fn state_text(state: &State) -> String {
-    serde_json::json!(state).to_string()
 }
 
 #[pymethods]
@@ -79,6 +74,19 @@ impl Driver {
         detached(py, || self.core().set_rank(rank, world_size))
     }
 
+    fn replace_data(&self, py: Python<'_>, data: &Data, fields: Option<&Bound<'_, PyAny>>) -> PyResult<()> {
+        let fields = settings::fields(fields)?;
+        detached(py, || self.core().replace_data(&data.core, fields))
+    }
+
+    fn set_list(&self, py: Python<'_>, list: &EpochList) -> PyResult<()> {
+        detached(py, || self.core().set_list(list.0.clone()))
+    }
+
+    fn source_progress(&self, py: Python<'_>) -> PyResult<Vec<(u64, f64)>> {
+        detached(py, || self.core().source_progress())
+    }
+
     fn hold_position(&self) {
         self.core().hold_position();
     }
@@ -99,7 +107,7 @@ impl Driver {
     }
 
     fn state(&self) -> String {
-        state_text(&self.core().state())
+        self.core().state().to_json()
     }
 
     fn load_state(&self, py: Python<'_>, state: &str) -> PyResult<()> {
@@ -109,7 +117,7 @@ impl Driver {
     /// Returns the arguments of `restore`.
     fn snapshot(&self) -> (String, bool, bool, bool) {
         let Snapshot { state, is_chosen, is_loaded, has_begun } = self.core().snapshot();
-        (state_text(&state), is_chosen, is_loaded, has_begun)
+        (state.to_json(), is_chosen, is_loaded, has_begun)
     }
 
     fn restore(

@@ -41,7 +41,7 @@ mod _native {
         columns::ColumnValues,
         data::Data,
         driver::{Driver, Iteration},
-        pipeline::{Cursor, Pipeline, Prefetcher, Substitutes},
+        pipeline::{Cursor, EpochList, Pipeline, Prefetcher, Substitutes},
         single_rows::{MemberFile, take_member_reads},
         stats::{Recorder, Report},
         telemetry::Watch,

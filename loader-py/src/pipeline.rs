@@ -46,6 +46,46 @@ impl Cursor {
     fn step(&self) -> u64 {
         self.0.step
     }
+
+    /// Returns the digest of the caller's list that it is in the middle of.
+    #[getter]
+    fn list_digest(&self) -> Option<u64> {
+        (self.0.position > 0).then_some(self.0.listed.digest)
+    }
+}
+
+/// The rows that the caller has listed for one epoch.
+#[pyclass(frozen, module = "shardline._native")]
+pub struct EpochList(pub Arc<order::EpochList>);
+
+#[pymethods]
+impl EpochList {
+    /// `rows` holds uint64 values.
+    #[new]
+    fn new(py: Python<'_>, epoch: u64, rows: PyBuffer<u8>) -> PyResult<Self> {
+        attached(py, || {
+            let rows = bytes_of(&rows)?.as_chunks().0.iter().map(|bytes| u64::from_ne_bytes(*bytes));
+            Ok(Self(order::EpochList::new(epoch, rows.collect()).into()))
+        })
+    }
+
+    fn __getnewargs__(&self) -> (u64, Vec<u8>) {
+        (self.0.epoch, self.0.rows.iter().flat_map(|row| row.to_ne_bytes()).collect())
+    }
+
+    #[getter]
+    fn epoch(&self) -> u64 {
+        self.0.epoch
+    }
+
+    #[getter]
+    fn digest(&self) -> u64 {
+        self.0.digest
+    }
+
+    fn __len__(&self) -> usize {
+        self.0.rows.len()
+    }
 }
 
 #[pyclass(frozen, module = "shardline._native")]
@@ -69,6 +109,17 @@ impl Pipeline {
     #[getter]
     fn timeline(&self) -> Option<String> {
         self.0.data().blend().map(|blend| blend.timeline().to_json())
+    }
+
+    /// Returns how its data has changed during the run, for the settings of another pipeline.
+    #[getter]
+    fn history<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        Ok(pythonize::pythonize(py, &self.0.settings().history)?)
+    }
+
+    #[getter]
+    fn epoch_list(&self) -> Option<EpochList> {
+        self.0.settings().list.clone().map(EpochList)
     }
 
     #[getter]

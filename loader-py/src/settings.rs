@@ -5,10 +5,12 @@ use std::sync::Arc;
 use loader_core::codec::{Field, Fields, Stacking};
 use loader_core::driver::{self, OnError};
 use loader_core::order::{Batching, Buckets, Shuffle};
+use loader_core::rows::growth::History;
 use loader_fields::NamedCodec;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
+use crate::pipeline::EpochList;
 use crate::python_field::PythonCodec;
 
 /// `Settings` of `_native.pyi`.
@@ -33,6 +35,9 @@ pub struct Settings {
     undecoded: bool,
     #[pyo3(from_py_with = from_plain_values)]
     buckets: Option<Buckets>,
+    list: Option<Py<EpochList>>,
+    #[pyo3(from_py_with = from_plain_values)]
+    history: History,
 }
 
 impl From<Settings> for driver::Settings {
@@ -67,6 +72,8 @@ impl From<Settings> for driver::Settings {
                 portion,
             },
             buckets: given.buckets.map(Into::into),
+            list: given.list.map(|list| list.get().0.clone()),
+            history: given.history,
             stays_cold: false,
             threads: given.threads,
             memory: given.memory,

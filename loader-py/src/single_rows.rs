@@ -106,7 +106,7 @@ impl MemberFile {
         meter: Option<&Meter>,
     ) -> PyResult<Self> {
         let (row, meter) =
-            (RowId { source, index, epoch: 0 }, meter.map(|it| it.0.clone()).unwrap_or_default());
+            (RowId { source, index, epoch: 0, place: 0 }, meter.map(|it| it.0.clone()).unwrap_or_default());
         let file = detached(py, || fetch::MemberFile::open(&data.core, row, &extensions, &meter))?;
         Ok(Self { size: file.size(), file: Mutex::new(file) })
     }

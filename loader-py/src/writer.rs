@@ -5,9 +5,10 @@ use loader_base::{Result, ensure, error};
 use loader_store::{Locator, StorageOptions};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
-use shardtool::write::{self, Existing, WriterOptions, WriterPart};
+use shardtool::write::{self, Existing, LayerOptions, WriterOptions, WriterPart};
 
 use crate::call::detached;
+use crate::data::Data;
 
 #[pyclass(frozen, module = "shardline._native")]
 pub struct Writer {
@@ -26,11 +27,15 @@ struct Settings {
     overwrite: bool,
     append: bool,
     part: Option<(u64, u64)>,
+    layer_of: Option<Py<Data>>,
+    replace: Vec<String>,
 }
 
 impl Settings {
     fn resolve(self, locator: &mut Locator) -> Result<WriterOptions> {
-        let Self { shard_size, classes, columns, tokenizer, overwrite, append, part } = self;
+        let Self { shard_size, classes, columns, tokenizer, overwrite, append, part, layer_of, replace } =
+            self;
+        let base = layer_of.map(|data| data.get().dataset().cloned()).transpose()?;
         let existing = match (append, overwrite) {
             (true, _) => Existing::Append,
             (false, true) => Existing::Replace,
@@ -44,6 +49,7 @@ impl Settings {
             existing,
             overwrite_advice: "add to it with append=True, or replace it with overwrite=True",
             part: part.map(|(number, count)| WriterPart { number, count }),
+            layer: base.map(|base| LayerOptions { base, replace }),
         })
     }
 }

@@ -39,7 +39,7 @@ impl Heads {
             _ => Err(error!(Data, "a sample has no tokens; leave it out with a subset")),
         };
         let sample_lengths = column.iter().map(length_of).collect::<Result<_>>()?;
-        let shape = RowShape::Tokens { length, extension: "tokens.npy".into() };
+        let shape = RowShape::Tokens { length, extension: "tokens.npy".into(), multiple_of: 1 };
         Ok(Self { dataset, shape, length, sample_lengths })
     }
 }

@@ -147,7 +147,7 @@ fn converted(view: &RowView<'_>, extension: &str, dtype: Dtype) -> Result<Vec<u8
 impl ChatFormat {
     /// Returns the format of the data's rows, if any of them have images.
     pub fn of(data: &Data) -> Option<Self> {
-        let RowShape::Tokens { length, extension } = data.shape() else { return None };
+        let RowShape::Tokens { length, extension, .. } = data.shape() else { return None };
         Some(Self {
             vision: Vision::clone(&*data.vision()?),
             length: *length as usize,

@@ -82,9 +82,9 @@ impl Dataset {
         Ok(self.key_table.get_or_init(|| KeyTable { entries, number_mask }))
     }
 
-    /// Returns the number of the sample with this key, if there is one. The first call reads all keys, and keeps 8 bytes
-    /// for each.
-    pub fn number_of_key(&self, key: &[u8]) -> Result<Option<u64>> {
+    /// Returns the number of the sample with this key, if there is one, and the key as it is stored. The first call reads
+    /// all keys, and keeps 8 bytes for each.
+    pub fn find_key(&self, key: &[u8]) -> Result<Option<(u64, Box<[u8]>)>> {
         let KeyTable { entries, number_mask } = self.key_table()?;
         let plain = plain_key(key);
         let hash = xxh3_64(&plain) & !number_mask;
@@ -94,7 +94,7 @@ impl Dataset {
             let number = entry & number_mask;
             let listed = self.listed(self.visit(number)?, &Arc::default())?;
             if plain_key(&listed[0].key) == plain
-                && let Some(first) = found.replace(number)
+                && let Some((first, _)) = found.replace((number, listed[0].key.clone()))
             {
                 let key = text::name(key);
                 return Err(error!(

@@ -76,11 +76,26 @@ impl Layer {
 fn not_a_layer() -> loader_base::Error {
     error!(
         Usage,
-        "only a whole layer can be joined; make one with `shardtool layer BASE SOURCE DST`, and name DST"
+        "only a whole layer can be joined; make one with `shardtool layer BASE SOURCE DST` or \
+         Writer(DST, layer_of=BASE), and name DST"
     )
 }
 
+fn not_one_dataset() -> loader_base::Error {
+    error!(Usage, "a layer belongs to one dataset; make and join it before you concatenate that with others")
+}
+
 impl Dataset {
+    /// Returns the dataset that a layer for these samples belongs to, which has no subset and no layers.
+    pub fn base(self: &Arc<Self>) -> Result<&Arc<Self>> {
+        match &self.view {
+            View::Shards { .. } => Ok(self),
+            View::Joined { base, .. } => Ok(base),
+            View::Subset { parent, .. } => parent.base(),
+            View::Concatenated { .. } => Err(not_one_dataset()),
+        }
+    }
+
     /// Returns whether this dataset starts with the shards that a layer was made for. Later shards do not matter.
     fn begins_with(&self, base: LayerBase) -> bool {
         let first = self.shards().get(..base.shards as usize).unwrap_or_default();
@@ -103,12 +118,7 @@ impl Dataset {
                     ..parent.with_view(view)
                 });
             }
-            View::Concatenated { .. } => {
-                return Err(error!(
-                    Usage,
-                    "a layer belongs to one dataset; join it before you concatenate that with others"
-                ));
-            }
+            View::Concatenated { .. } => return Err(not_one_dataset()),
         };
         layers.push(Layer::open(layer, &base)?);
         let digest =

@@ -194,6 +194,23 @@ impl Dataset {
         if are_whole { Self::of_shards(shards, all.classes, all.cache) } else { all }
     }
 
+    /// Returns the dataset as it was before some of its last shards were appended.
+    ///
+    /// `is_it` gets the digest and the number of samples of each dataset that it could have been.
+    pub fn before_append(&self, is_it: impl Fn(Digest, u64) -> bool) -> Option<Arc<Self>> {
+        let (mut numbering, mut samples) = (Digester::default(), 0);
+        let (_, earlier) = self.shards().split_last()?;
+        let last = earlier.iter().position(|shard| {
+            samples += shard.summary.samples;
+            samples > 0 && is_it(self.digest_with(numbering.digest(shard.summary.digest).finish()), samples)
+        })?;
+        let base =
+            Arc::new(Self::of_shards(earlier[..=last].to_vec(), self.classes.clone(), self.cache.clone()));
+        let View::Joined { layers, .. } = &self.view else { return Some(base) };
+        let joined = base.with_view(View::Joined { base: base.clone(), layers: layers.clone() });
+        Some(Arc::new(Self { layers: self.layers, stored_size: self.stored_size, ..joined }))
+    }
+
     pub fn samples(&self) -> u64 {
         self.samples
     }

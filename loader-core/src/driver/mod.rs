@@ -3,7 +3,7 @@
 //! | Part | Job | Lasts |
 //! | --- | --- | --- |
 //! | [`Driver`] | the position, and the statistics | as long as the loader |
-//! | [`Pipeline`] | a source, a decoder and a budget for one rank; nothing in it moves | until the rank or a blend's past changes |
+//! | [`Pipeline`] | a source, a decoder and a budget for one rank; nothing in it moves | until the rank, the data, the run's past or the caller's list changes |
 //! | [`Iteration`] | one pass: moves the position as batches are handed over, and counts bad samples | an epoch |
 //! | [`Prefetcher`] | threads that keep the batches after a cursor ready, in order | while nothing seeks |
 //!
@@ -40,12 +40,12 @@ pub use self::prefetcher::{Prefetcher, is_any_short_of_data};
 pub use self::random_access::{RandomAccess, RowPart, check_mask, read_part};
 pub use self::settings::{OnError, Settings};
 use crate::codec::Fields;
-use crate::order::{Batching, Cursor, Row, State, mix_state};
+use crate::order::{Batching, BlendOrder, Cursor, EpochList, Row, State, resumption};
 use crate::rows::Data;
-use crate::rows::blend::Blend;
+use crate::rows::growth::Epochs;
 
 pub struct Driver {
-    fields: Fields,
+    fields: ArcSwap<Fields>,
     pipeline: ArcSwap<Pipeline>,
     position: Mutex<Position>,
     local: PerProcess<Local>,
@@ -64,7 +64,12 @@ impl Driver {
         let pipeline = Pipeline::new(&data, &fields, settings)?;
         let position = Mutex::new(Position::new(pipeline.order().start(0)));
         let pipeline = ArcSwap::from_pointee(pipeline);
-        Ok(Arc::new(Self { fields, pipeline, position, local: PerProcess::default() }))
+        Ok(Arc::new(Self {
+            fields: ArcSwap::from_pointee(fields),
+            pipeline,
+            position,
+            local: PerProcess::default(),
+        }))
     }
 
     pub fn pipeline(&self) -> Arc<Pipeline> {
@@ -75,7 +80,8 @@ impl Driver {
     pub fn set_rank(&self, rank: u64, world_size: u64) -> Result<()> {
         let old = self.pipeline();
         let batching = Batching { rank, world_size, ..old.settings().batching };
-        let new = Pipeline::new(old.data(), &self.fields, Settings { batching, ..old.settings().clone() })?;
+        let new =
+            Pipeline::new(old.data(), &self.fields.load(), Settings { batching, ..old.settings().clone() })?;
         self.position.lock().carry_over(&old, &new)?;
         self.adopt(Arc::new(new));
         Ok(())
@@ -87,19 +93,50 @@ impl Driver {
         }
     }
 
-    /// Returns the pipeline that goes on from a state. The position of a blend's sources depends on their shares so far.
-    fn pipeline_after(&self, state: &State) -> Result<Arc<Pipeline>> {
+    /// Returns the pipeline that goes on from a state, and the state as that pipeline would have saved it.
+    fn pipeline_after(&self, state: &State, data: &Data, fields: &Fields) -> Result<(Arc<Pipeline>, State)> {
         let present = self.pipeline();
-        let Some(blend) = present.data().blend() else { return Ok(present) };
-        self.pipeline_of(state.resume_blend(blend)?)
+        let (state, data) = resumption::fit(state, data, &present.settings().batching)?;
+        let timeline = |data: &Data| data.blend().map(|blend| blend.timeline().clone());
+        let is_same = (data.digest(), timeline(&data)) == (present.data().digest(), timeline(present.data()));
+        if is_same && state.history == present.settings().history {
+            return Ok((present, state));
+        }
+        let settings = Settings { history: state.history.clone(), list: None, ..present.settings().clone() };
+        Ok((present.followed_by(&data, fields, settings)?, state))
     }
 
-    fn pipeline_of(&self, resumed: Blend) -> Result<Arc<Pipeline>> {
-        let present = self.pipeline();
-        if present.data().blend().is_some_and(|blend| resumed.timeline() == blend.timeline()) {
-            return Ok(present);
+    /// Goes on from the same position with data that has been appended to, and with fields that were made for it.
+    pub fn replace_data(&self, data: &Data, fields: Fields) -> Result<()> {
+        self.restore_on(&self.snapshot(), data, &fields)?;
+        self.fields.store(fields.into());
+        Ok(())
+    }
+
+    /// Gives it the rows of one epoch, if the caller lists them. Only the steps of that epoch can then be made.
+    pub fn set_list(&self, list: Arc<EpochList>) -> Result<()> {
+        let old = self.pipeline();
+        if old.settings().list.as_ref().is_none_or(|own| (own.epoch, own.digest) != (list.epoch, list.digest))
+        {
+            let settings = Settings { list: Some(list), ..old.settings().clone() };
+            self.adopt(old.followed_by(old.data(), &self.fields.load(), settings)?);
         }
-        Pipeline::new(&Data::Blended(resumed.into()), &self.fields, present.settings().clone()).map(Arc::new)
+        Ok(())
+    }
+
+    /// Returns the rows that the run has taken of each source of a blend, and how many epochs of that source they make.
+    pub fn source_progress(&self) -> Result<Vec<(u64, f64)>> {
+        let (pipeline, at) = (self.pipeline(), self.cursor());
+        let Some(blend) = pipeline.data().blend() else { return Ok(Vec::new()) };
+        let sizes = Epochs::of_sources(pipeline.data(), &pipeline.settings().history);
+        let order = BlendOrder::new(blend.clone(), sizes.clone(), pipeline.batching(), at.lanes);
+        let row = self.samples_seen().map_or(at.position, |seen| seen as u64);
+        let progress = |(source, epochs): (usize, &Epochs)| {
+            let rows = order.drawn(source, row)?.rows;
+            let (epoch, position) = epochs.locate(rows.into());
+            Ok((rows, epoch as f64 + position as f64 / epochs.version(epoch).rows as f64))
+        };
+        sizes.iter().enumerate().map(progress).collect()
     }
 
     /// Returns the position of the next batch.
@@ -156,15 +193,7 @@ impl Driver {
     }
 
     pub fn load_state(&self, state: &State) -> Result<()> {
-        let present = self.pipeline();
-        let may_be_of_mix = state.blend.as_deref().is_none_or(|past| past == mix_state::VOUCHED_FOR);
-        let (state, pipeline) = match present.data().blend().filter(|_| may_be_of_mix) {
-            Some(blend) => {
-                let (state, blend) = mix_state::migrate(state, blend, &present.settings().batching)?;
-                (state, self.pipeline_of(blend)?)
-            }
-            None => (state.clone(), self.pipeline_after(state)?),
-        };
+        let (pipeline, state) = self.pipeline_after(state, self.pipeline().data(), &self.fields.load())?;
         let at = pipeline.resume(&state)?;
         self.position.lock().load(at);
         self.adopt(pipeline);
@@ -177,8 +206,12 @@ impl Driver {
     }
 
     pub fn restore(&self, snapshot: &Snapshot) -> Result<()> {
-        let pipeline = self.pipeline_after(&snapshot.state)?;
-        *self.position.lock() = Position::restore(snapshot, &pipeline)?;
+        self.restore_on(snapshot, self.pipeline().data(), &self.fields.load())
+    }
+
+    fn restore_on(&self, snapshot: &Snapshot, data: &Data, fields: &Fields) -> Result<()> {
+        let (pipeline, state) = self.pipeline_after(&snapshot.state, data, fields)?;
+        *self.position.lock() = Position::restore(&Snapshot { state, ..*snapshot }, &pipeline)?;
         self.adopt(pipeline);
         Ok(())
     }

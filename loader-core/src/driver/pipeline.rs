@@ -15,7 +15,7 @@ use super::budget::Budget;
 use super::{Batch, OnError, Settings};
 use crate::codec::{Decoder, Fields, Stacking};
 use crate::fetch::FetchedBatch;
-use crate::order::{ANY_BLEND, Batching, Cursor, MAX_COUNT, Order, Row, State};
+use crate::order::{ANY_BLEND, Batching, Cursor, MAX_COUNT, Order, Row, Shuffle, State};
 use crate::plan::{self, BatchPlan, Contents, Read, Source, StepOutline, Wanted};
 use crate::rows::{Data, RowShape};
 
@@ -32,7 +32,7 @@ pub struct Pipeline {
     undecoded: Option<Arc<Decoder>>,
     pub(super) budget: Budget,
     threads: usize,
-    local: PerProcess<Local>,
+    local: Arc<PerProcess<Local>>,
 }
 
 /// Holds what a forked child must not share with its parent.
@@ -45,7 +45,9 @@ struct Local {
 /// Returns the most rows that a batch can have.
 fn batch_rows(data: &Data, batching: &Batching) -> u64 {
     let portions = batching.portion.map_or(1, |(_, count)| count);
-    let epoch = data.count().filter(|_| batching.steps.is_none() && data.blend().is_none());
+    let may_repeat =
+        batching.steps.is_some() || data.blend().is_some() || batching.shuffle == Shuffle::Listed;
+    let epoch = data.count().filter(|_| !may_repeat);
     batching.batch_size.div_ceil(portions).min(epoch.unwrap_or(u64::MAX))
 }
 
@@ -75,7 +77,7 @@ impl Pipeline {
         let mut budget =
             Budget::new(settings.memory, batch_rows(data, &batching), row_size.unwrap_or(0), cost, threads)?;
         decoder.limits = budget.limits;
-        let source = plan::open_source(data, wanted, batching, settings.buckets.clone(), budget.memory)?;
+        let source = plan::open_source(data, wanted, settings.ordering(), budget.memory)?;
         // The Ray actors that make portions do not know how many of them share a machine.
         if settings.memory.is_none()
             && batching.portion.is_none()
@@ -93,8 +95,13 @@ impl Pipeline {
             undecoded,
             budget,
             threads,
-            local: PerProcess::default(),
+            local: Arc::default(),
         })
+    }
+
+    /// Returns a pipeline that takes over from this one, with its counts and its ring.
+    pub(super) fn followed_by(&self, data: &Data, fields: &Fields, settings: Settings) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self { local: self.local.clone(), ..Self::new(data, fields, settings)? }))
     }
 
     pub fn data(&self) -> &Data {
@@ -134,7 +141,7 @@ impl Pipeline {
         // A blend may resume with other sources, so its past names them and its digest does not.
         let reached = at.window.first_free(at.position, at.lanes);
         let blend = self.data.blend().map(|blend| blend.timeline().before(reached).to_json());
-        State { blend, ..State::new(self.digest, self.order(), at) }
+        State { blend, history: self.settings.history.clone(), ..State::new(self.digest, self.order(), at) }
     }
 
     pub(super) fn resume(&self, state: &State) -> Result<Cursor> {

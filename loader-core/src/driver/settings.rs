@@ -5,12 +5,17 @@ use std::sync::Arc;
 use loader_base::{Error, Kind};
 
 use crate::codec::Stacking;
-use crate::order::{Batching, Buckets};
+use crate::order::{Batching, Buckets, EpochList, Ordering};
+use crate::rows::growth::History;
 
 #[derive(Clone)]
 pub struct Settings {
     pub batching: Batching,
     pub buckets: Option<Arc<Buckets>>,
+    /// If the caller lists the rows, this is the list of one epoch. The driver sets it.
+    pub list: Option<Arc<EpochList>>,
+    /// How the data has changed during the run. The driver takes it from a state.
+    pub history: History,
     /// The number of decoding threads. It does not affect the order of the rows.
     pub threads: Option<usize>,
     pub memory: Option<u64>,
@@ -39,11 +44,18 @@ impl OnError {
 }
 
 impl Settings {
+    pub(super) fn ordering(&self) -> Ordering<'_> {
+        let Self { batching, buckets, list, history, .. } = self;
+        Ordering { batching: *batching, buckets: buckets.as_ref(), list: list.as_ref(), history }
+    }
+
     /// Returns the settings for whole batches, in which no sample may be bad.
     pub fn new(batching: Batching) -> Self {
         Self {
             batching,
             buckets: None,
+            list: None,
+            history: History::new(),
             threads: None,
             memory: None,
             on_error: OnError::Raise,

@@ -8,17 +8,20 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use loader_base::random::{Key, Purpose};
+use loader_base::{Result, interrupt};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::rotation::{CIRCLE, Rotation};
 use super::{Batching, EpochOrder, EpochShape, Row};
 use crate::dataset::strands::run_length;
 use crate::rows::blend::{Blend, Source};
+use crate::rows::growth::Epochs;
 use crate::rows::timeline::Stage;
 
 /// A pure function from position to row. It remembers how far each lane is, which changes no result.
 pub struct BlendOrder {
     blend: Arc<Blend>,
+    sizes: Arc<[Epochs]>,
     batching: Batching,
     lanes: u64,
     rotation: Rotation,
@@ -43,15 +46,30 @@ struct LaneProgress {
     draws: HashMap<usize, u64>,
 }
 
+/// What a run has taken of one source.
+#[derive(Default)]
+pub(crate) struct Drawn {
+    pub rows: u64,
+    /// The furthest position that any lane has taken of the source's joined epochs.
+    pub last: Option<u128>,
+}
+
 /// Returns the shape of one epoch of one source. It depends on the source's name, and not on the other sources.
-pub(crate) fn source_shape(source: &Source, batching: &Batching, lanes: u64, epoch: u64) -> EpochShape {
+pub(crate) fn source_shape(
+    (source, sizes): (&Source, &Epochs),
+    batching: &Batching,
+    lanes: u64,
+    epoch: u64,
+) -> EpochShape {
+    let own_seed = Key::new(batching.seed, 0, Purpose::Blend).with(xxh3_64(source.name.as_bytes())).value();
+    let version = sizes.version(epoch);
     EpochShape {
-        samples: source.rows.count(),
+        samples: version.rows,
         shuffle: batching.shuffle,
-        seed: Key::new(batching.seed, 0, Purpose::Blend).with(xxh3_64(source.name.as_bytes())).value(),
+        seed: if sizes.was_alone { batching.seed } else { own_seed },
         epoch,
         lanes,
-        run: run_length(source.rows.count(), source.rows.nominal_size(), lanes),
+        run: run_length(version.rows, version.nominal_size, lanes),
     }
 }
 
@@ -69,8 +87,10 @@ fn arcs(blend: &Blend, stage: &Stage) -> Vec<Sector> {
 }
 
 impl BlendOrder {
-    pub fn new(blend: Arc<Blend>, batching: Batching, lanes: u64) -> Self {
+    /// `sizes` has the epochs of each source. Only [`row`](Self::row) needs them.
+    pub fn new(blend: Arc<Blend>, sizes: Arc<[Epochs]>, batching: Batching, lanes: u64) -> Self {
         Self {
+            sizes,
             batching,
             lanes,
             rotation: Rotation::new(lanes, Key::new(batching.seed, 0, Purpose::Blend)),
@@ -124,14 +144,26 @@ impl BlendOrder {
         self.arcs.iter().enumerate().map(in_stage).sum()
     }
 
+    /// Returns what the positions before `row` have taken of a source.
+    pub(crate) fn drawn(&self, source: usize, row: u64) -> Result<Drawn> {
+        let mut drawn = Drawn::default();
+        for lane in 0..self.lanes.min(row) {
+            interrupt::check()?;
+            let draws = self.count_draws(lane, (row - lane).div_ceil(self.lanes), source);
+            let last =
+                draws.checked_sub(1).map(|draw| u128::from(draw) * u128::from(self.lanes) + u128::from(lane));
+            drawn = Drawn { rows: drawn.rows + draws, last: drawn.last.max(last) };
+        }
+        Ok(drawn)
+    }
+
     fn row_of_source(&mut self, number: usize, position: u64) -> Row {
-        let source = &self.blend.sources()[number];
-        let count = source.rows.count();
-        let epoch = position / count;
+        let source = (&self.blend.sources()[number], &self.sizes[number]);
+        let (epoch, position) = self.sizes[number].locate(position.into());
         let order = &mut self.epochs[number][(epoch % 2) as usize];
         order.take_if(|order| order.shape().epoch != epoch);
         let order = order
             .get_or_insert_with(|| EpochOrder::new(source_shape(source, &self.batching, self.lanes, epoch)));
-        Row::new(number as u16, order.sample(position % count), epoch)
+        Row::new(number as u16, order.sample(position), epoch)
     }
 }

@@ -13,17 +13,17 @@ const FEW_RUNS: usize = 32;
 
 /// `0..samples` cut into contiguous parts, of which the first few hold one more.
 #[derive(Clone, Copy)]
-struct Partition {
+pub(super) struct Partition {
     short: u64,
     longer: u64,
 }
 
 impl Partition {
-    fn new(samples: u64, parts: u64) -> Self {
+    pub(super) fn new(samples: u64, parts: u64) -> Self {
         Self { short: samples / parts, longer: samples % parts }
     }
 
-    fn part(self, number: u64) -> Range<u64> {
+    pub(super) fn part(self, number: u64) -> Range<u64> {
         let start = number * self.short + number.min(self.longer);
         start..start + self.short + u64::from(number < self.longer)
     }
@@ -101,7 +101,7 @@ impl EpochOrder {
             strands_in_a_lane: STRANDS.div_ceil(shape.lanes),
             key: key(match shape.shuffle {
                 Shuffle::Off | Shuffle::Strands => Purpose::Round,
-                Shuffle::Full => Purpose::Full,
+                Shuffle::Full | Shuffle::Listed => Purpose::Full,
             }),
             strand_key: key(Purpose::Strand),
             lanes: HashMap::default(),
@@ -118,6 +118,7 @@ impl EpochOrder {
             Shuffle::Off => self.strands.part(lane).start + draw,
             Shuffle::Strands => self.draw(lane, draw),
             Shuffle::Full => Permutation::new(self.key, self.shape.samples).get(position),
+            Shuffle::Listed => unreachable!("a list has an order of its own"),
         }
     }
 

@@ -61,7 +61,7 @@ pub(crate) fn migrate(saved: &State, blend: &Blend, batching: &Batching) -> Resu
     ensure!(
         size.is_some() || saved.blend.is_some(),
         Usage,
-        "the state is not that of a Blend; a run that is to gain sources must begin as one. If a Mix of release 0.2 saved \
+        "the state is not that of a Blend, or of a run on one of this Blend's sources. If a Mix of release 0.2 saved \
          it, give the Blend the same sources in the same order with the same amounts, or skip this check by loading \
          {{**state, \"blend\": {VOUCHED_FOR:?}}}"
     );

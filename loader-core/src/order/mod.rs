@@ -4,7 +4,9 @@
 mod blend;
 mod buckets;
 mod epoch;
-pub(crate) mod mix_state;
+mod listed;
+mod mix_state;
+pub(crate) mod resumption;
 mod rotation;
 mod schedule;
 mod sequence;
@@ -14,14 +16,17 @@ mod substitutes;
 
 use std::fmt;
 
+pub(crate) use blend::BlendOrder;
 pub use buckets::Buckets;
-pub(crate) use buckets::Window;
 pub use epoch::{EpochOrder, EpochShape};
+pub use listed::EpochList;
+use listed::ListPlace;
 use loader_base::Result;
 pub(crate) use schedule::MAX_COUNT;
+use schedule::own_portion;
 pub use schedule::{Batching, Cursor, Row, RowId, Schedule, Steps};
-pub use sequence::Sequence;
 pub(crate) use sequence::StepRows;
+pub use sequence::{Ordering, Sequence};
 use serde::{Deserialize, Serialize};
 pub(crate) use state::ANY_BLEND;
 pub use state::State;
@@ -93,6 +98,8 @@ pub enum Shuffle {
     Strands,
     /// A permutation of all samples.
     Full,
+    /// The caller lists the rows of each epoch.
+    Listed,
 }
 
 /// All that the rest of the core asks of a shuffle, so that the compiler asks it of a new one.
@@ -100,7 +107,7 @@ impl Shuffle {
     pub(crate) fn is_random(self) -> bool {
         match self {
             Self::Off => false,
-            Self::Strands | Self::Full => true,
+            Self::Strands | Self::Full | Self::Listed => true,
         }
     }
 
@@ -109,7 +116,7 @@ impl Shuffle {
     pub(crate) fn keeps_lanes(self) -> bool {
         match self {
             Self::Off | Self::Strands => true,
-            Self::Full => false,
+            Self::Full | Self::Listed => false,
         }
     }
 
@@ -117,7 +124,7 @@ impl Shuffle {
     pub(crate) fn draws_in_rounds(self) -> bool {
         match self {
             Self::Strands => true,
-            Self::Off | Self::Full => false,
+            Self::Off | Self::Full | Self::Listed => false,
         }
     }
 }
@@ -126,9 +133,10 @@ impl Shuffle {
 impl fmt::Display for Shuffle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
-            Self::Off => "False",
-            Self::Strands => "True",
-            Self::Full => "\"full\"",
+            Self::Off => "shuffle=False",
+            Self::Strands => "shuffle=True",
+            Self::Full => "shuffle=\"full\"",
+            Self::Listed => "order=",
         })
     }
 }

@@ -6,8 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use super::buckets::{SavedWindow, Window};
 use super::epoch::{EpochOrder, EpochShape};
-use super::{Order, Shuffle, State};
+use super::{ListPlace, Order, Shuffle, State};
 use crate::dataset::strands::{run_length, strand_count};
+use crate::rows::growth::Epochs;
 
 /// The most lanes, and so the largest global batch.
 pub(crate) const MAX_LANES: u64 = 1 << 32;
@@ -85,6 +86,35 @@ impl Batching {
     pub fn global(&self) -> u64 {
         self.global_batch_size.unwrap_or(self.stride())
     }
+
+    /// Returns the number of lanes that an epoch begins with.
+    pub(super) fn lanes(&self) -> u64 {
+        if self.shuffle.is_random() { self.global() } else { self.world_size }
+    }
+
+    /// Returns where an epoch of so many rows stops if it is entered at `position`.
+    ///
+    /// A state from the middle of a global batch keeps the boundaries that it had, if it `may_align` and can.
+    pub(super) fn end(&self, rows: u64, position: u64, may_align: bool) -> u64 {
+        if !self.drop_last || self.steps.is_some() {
+            return rows;
+        }
+        let origin = if may_align && position.is_multiple_of(self.stride()) { 0 } else { position };
+        (rows - (rows - origin) % self.global()).max(position)
+    }
+
+    /// Divides the rows of a batch into `count` contiguous portions, and returns the portion of each.
+    pub(super) fn owners(&self, rows: usize, count: u64) -> Vec<u64> {
+        (0..rows as u64).map(|row| row * count / self.batch_size).collect()
+    }
+}
+
+/// Returns the rows of a batch that one portion owns. A batch is never empty, so a portion with none reads a stand-in.
+pub(super) fn own_portion(rows: &[Row], owners: impl IntoIterator<Item = u64>, portion: u64) -> Vec<Row> {
+    let owned = rows.iter().zip(owners).filter(|(_, owner)| *owner == portion).map(|(row, _)| *row);
+    Some(owned.collect::<Vec<_>>())
+        .filter(|it| !it.is_empty())
+        .unwrap_or_else(|| vec![Row { pad: true, ..rows[0] }])
 }
 
 /// A place between two steps. It is the same on every rank.
@@ -104,6 +134,8 @@ pub struct Cursor {
     pub(crate) end: u64,
     /// The position within the present window, if there are buckets.
     pub(crate) window: Window,
+    /// Which list it is in, if the caller lists the rows.
+    pub listed: ListPlace,
 }
 
 /// Says which row is meant.
@@ -114,13 +146,17 @@ pub struct RowId {
     /// Its number among the rows of that source.
     pub index: u64,
     pub epoch: u64,
+    /// If the caller lists the rows, this is its place in the list counting from 1, so that a row which comes twice has
+    /// other random draws. Otherwise it is 0.
+    pub place: u32,
 }
 
 impl RowId {
     /// Returns the key of all random draws for this row. Saved states depend on how it is made.
     #[inline]
     pub(crate) fn random_key(self, seed: u64) -> Key {
-        Key::new(seed, self.epoch, Purpose::Sample).with(u64::from(self.source) << 48 | self.index)
+        let key = Key::new(seed, self.epoch, Purpose::Sample).with(u64::from(self.source) << 48 | self.index);
+        if self.place == 0 { key } else { key.with(self.place.into()) }
     }
 }
 
@@ -136,7 +172,7 @@ pub struct Row {
 
 impl Row {
     pub fn new(source: u16, index: u64, epoch: u64) -> Self {
-        Self { id: RowId { source, index, epoch }, pad: false, bucket: 0 }
+        Self { id: RowId { source, index, epoch, place: 0 }, pad: false, bucket: 0 }
     }
 
     /// Returns the row of the same source with this index, as a stand-in for this one.
@@ -145,16 +181,16 @@ impl Row {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Schedule {
     pub batching: Batching,
-    pub samples: u64,
-    mean_size: u64,
+    pub epochs: Epochs,
 }
 
 impl Schedule {
-    pub fn new(batching: Batching, samples: u64, mean_size: u64) -> Result<Self> {
+    pub fn new(batching: Batching, epochs: Epochs) -> Result<Self> {
         batching.check()?;
+        let samples = epochs.present().rows;
         ensure!(samples > 0, Data, "the dataset has no samples; check the source");
         ensure!(
             !batching.drop_last || batching.steps.is_some() || samples >= batching.global(),
@@ -163,73 +199,58 @@ impl Schedule {
              batch, or drop_last=False",
             batching.global()
         );
-        let schedule = Self { batching, samples, mean_size };
+        let schedule = Self { batching, epochs };
         schedule.warn_of_uneven_drops();
         Ok(schedule)
     }
 
     /// Creates the schedule of a blend, which has no end. `batching` must have steps.
     pub fn endless(batching: Batching) -> Result<Self> {
-        Self::new(batching, ENDLESS, 1)
+        Self::new(batching, Epochs::alike(ENDLESS, 1))
+    }
+
+    fn samples(&self, epoch: u64) -> u64 {
+        self.epochs.version(epoch).rows
     }
 
     /// Warns if `drop_last` always drops from the same part of the data. The last round of an epoch holds only the longer
     /// strands, which come first in storage.
     fn warn_of_uneven_drops(&self) {
-        let global = self.batching.global();
-        let dropped = self.samples % global;
+        let (global, samples) = (self.batching.global(), self.epochs.present().rows);
+        let dropped = samples % global;
         let is_dropping = self.batching.drop_last && self.batching.steps.is_none() && dropped > 0;
         if !is_dropping || !self.batching.shuffle.draws_in_rounds() || self.batching.portion.is_some() {
             return;
         }
         let strands = strand_count(global);
-        let strand_length = self.samples.div_ceil(strands);
-        let longer_in_a_lane = (self.samples % strands).div_ceil(global);
+        let strand_length = samples.div_ceil(strands);
+        let longer_in_a_lane = (samples % strands).div_ceil(global);
         let one_in = strand_length * longer_in_a_lane;
         if one_in <= OFTEN_DROPPED {
             log::warn!(
-                "drop_last leaves out {dropped} of {} samples in each epoch, and always from the same {}, each of \
+                "drop_last leaves out {dropped} of {samples} samples in each epoch, and always from the same {}, each of \
                  which is missing from one epoch in {one_in}; shuffle=\"full\" spreads that over all samples",
-                self.samples,
                 dropped * one_in
             );
         }
     }
 
-    fn lanes(&self) -> u64 {
-        if self.batching.shuffle.is_random() { self.batching.global() } else { self.batching.world_size }
-    }
-
     /// Returns the number of strands that this rank reads at once.
     pub(crate) fn open_strands(&self) -> u64 {
-        match self.batching.shuffle {
-            Shuffle::Off => 1,
-            Shuffle::Strands | Shuffle::Full => strand_count(self.lanes()) / self.batching.world_size,
-        }
+        let Batching { shuffle, world_size, .. } = self.batching;
+        if shuffle.is_random() { strand_count(self.batching.lanes()) / world_size } else { 1 }
     }
 
     fn epoch_start(&self, epoch: u64) -> Cursor {
-        let (lanes, end) = (self.lanes(), self.end(0, self.lanes()));
-        let run = run_length(self.samples, self.mean_size, lanes);
-        Cursor { epoch, position: 0, lanes, run, iteration: epoch, step: 0, end, window: Window::default() }
-    }
-
-    /// Returns where an epoch stops if it is entered at `position`.
-    fn end(&self, position: u64, lanes: u64) -> u64 {
-        let (global, stride) = (self.batching.global(), self.batching.stride());
-        if !self.batching.drop_last || self.batching.steps.is_some() {
-            return self.samples;
-        }
-        // A state from the middle of a global batch keeps the boundaries that it had, if it can.
-        let aligned =
-            position.is_multiple_of(stride) && (lanes == global || !self.batching.shuffle.is_random());
-        let origin = if aligned { 0 } else { position };
-        (self.samples - (self.samples - origin) % global).max(position)
+        let (lanes, version) = (self.batching.lanes(), self.epochs.version(epoch));
+        let (run, end) =
+            (run_length(version.rows, version.nominal_size, lanes), self.batching.end(version.rows, 0, true));
+        Cursor { epoch, lanes, run, iteration: epoch, end, ..Cursor::default() }
     }
 
     /// Returns the number of positions before this one, in all epochs.
     fn absolute(&self, at: Cursor) -> u128 {
-        u128::from(at.epoch) * u128::from(self.samples) + u128::from(at.position)
+        self.epochs.rows_before(at.epoch) + u128::from(at.position)
     }
 
     /// Warns of a seek in a run whose batch size has changed. A state does not say which step had which batch size.
@@ -247,10 +268,8 @@ impl Schedule {
 
     /// Moves along the endless stream of joined epochs.
     fn moved(&self, from: Cursor, positions: u128) -> Cursor {
-        let reached = u128::from(from.position) + positions;
-        let (epochs, position) =
-            (reached / u128::from(self.samples), (reached % u128::from(self.samples)) as u64);
-        let base = if epochs == 0 { from } else { self.epoch_start(from.epoch.wrapping_add(epochs as u64)) };
+        let (epoch, position) = self.epochs.locate(self.absolute(from).saturating_add(positions));
+        let base = if epoch == from.epoch { from } else { self.epoch_start(epoch) };
         Cursor { position, iteration: from.iteration, step: from.step, ..base }
     }
 
@@ -283,8 +302,7 @@ impl Schedule {
     /// Returns which of `count` portions each row of the batch at `at` is in. A portion keeps its lanes.
     pub fn owners(&self, at: Cursor, count: u64) -> Vec<u64> {
         let (first, stop, height) = self.positions(at);
-        let mut owners: Vec<u64> =
-            (0..height as u64).map(|row| row * count / self.batching.batch_size).collect();
+        let mut owners = self.batching.owners(height, count);
         self.shuffle_rows(
             at,
             first,
@@ -295,15 +313,16 @@ impl Schedule {
 
     /// Returns this rank's rows in the step at `at`, given the row at a position of an epoch.
     pub fn rows(&self, at: Cursor, mut row_at: impl FnMut(EpochShape, u64) -> Row) -> Vec<Row> {
-        let Self { batching, samples, .. } = *self;
+        let batching = self.batching;
         let (world_size, (first, stop, height)) = (batching.world_size, self.positions(at));
         let mut rows = Vec::with_capacity(height);
         let mut shape = self.shape(at, at.epoch);
         let mut origin = 0;
         for position in (first..stop).step_by(world_size as usize) {
-            if position - origin >= samples {
-                origin = position - position % samples;
-                shape = self.shape(at, at.epoch + position / samples);
+            if position - origin >= shape.samples {
+                let (epoch, in_epoch) =
+                    self.epochs.locate(self.epochs.rows_before(at.epoch) + u128::from(position));
+                (origin, shape) = (position - in_epoch, self.shape(at, epoch));
             }
             rows.push(row_at(shape, position - origin));
         }
@@ -313,22 +332,18 @@ impl Schedule {
             let next = first + rows.len() as u64 * world_size;
             rows.push(Row {
                 pad: true,
-                ..row_at(shape, next.checked_sub(world_size).unwrap_or(next % samples))
+                ..row_at(shape, next.checked_sub(world_size).unwrap_or(next % shape.samples))
             });
         }
         let Some((portion, count)) = batching.portion else { return rows };
-        let owned = rows.iter().zip(self.owners(at, count)).filter(|(_, owner)| *owner == portion);
-        // A batch is never empty, so a portion with no row reads a stand-in.
-        Some(owned.map(|(row, _)| *row).collect::<Vec<_>>())
-            .filter(|owned| !owned.is_empty())
-            .unwrap_or_else(|| vec![Row { pad: true, ..rows[0] }])
+        own_portion(&rows, self.owners(at, count), portion)
     }
 
     /// Returns the order of `epoch`, which is the cursor's own or a later one.
     pub fn shape(&self, at: Cursor, epoch: u64) -> EpochShape {
         let Cursor { lanes, run, .. } = if epoch == at.epoch { at } else { self.epoch_start(epoch) };
         EpochShape {
-            samples: self.samples,
+            samples: self.samples(epoch),
             shuffle: self.batching.shuffle,
             seed: self.batching.seed,
             epoch,
@@ -344,7 +359,12 @@ impl Order for Schedule {
     }
 
     fn steps(&self) -> Option<u64> {
-        self.batching.steps.or_else(|| Some(self.epoch_start(0).end.div_ceil(self.batching.stride())))
+        self.count_steps(Cursor { epoch: u64::MAX, ..Cursor::default() }).ok()?
+    }
+
+    fn count_steps(&self, from: Cursor) -> Result<Option<u64>> {
+        let end = self.batching.end(self.samples(from.epoch), 0, true);
+        Ok(self.batching.steps.or(Some(end.div_ceil(self.batching.stride()))))
     }
 
     fn start(&self, iteration: u64) -> Cursor {
@@ -367,7 +387,7 @@ impl Order for Schedule {
                 Cursor { iteration, step: 0, ..self.moved(from, steps * u128::from(self.batching.stride())) }
             }
             // A blend keeps its lanes for the whole run.
-            None if self.samples == ENDLESS && iteration > 0 => {
+            None if self.samples(0) == ENDLESS && iteration > 0 => {
                 Cursor { lanes: from.lanes, ..self.start(iteration) }
             }
             None => self.start(iteration),
@@ -405,7 +425,8 @@ impl Order for Schedule {
 
     fn resume(&self, state: &State) -> Result<Cursor> {
         let State { epoch, position, lanes, run, iteration, step, .. } = *state;
-        ensure!(position < self.samples, Usage, "the state's position is past the end of the dataset");
+        let samples = self.samples(epoch);
+        ensure!(position < samples, Usage, "the state's position is past the end of the dataset");
         let buckets = state.buckets.as_deref().map(SavedWindow::from_json).transpose()?;
         ensure!(
             buckets.is_none_or(|window| position == 0 && !window.has_begun()),
@@ -428,22 +449,15 @@ impl Order for Schedule {
         let fresh = self.epoch_start(epoch);
         let (lanes, run) = if position == 0 { (fresh.lanes, fresh.run) } else { (lanes, run) };
         if !lanes.is_multiple_of(world_size) && shuffle.keeps_lanes() {
-            let begun = if self.samples == ENDLESS { "the blend".into() } else { format!("epoch {epoch}") };
+            let begun = if samples == ENDLESS { "the blend".into() } else { format!("epoch {epoch}") };
             log::warn!(
                 "{begun} began with {lanes} lanes, which {world_size} ranks cannot divide; until it \
                  ends, ranks share lanes and read more than their own share"
             );
         }
-        Ok(Cursor {
-            epoch,
-            position,
-            lanes,
-            run,
-            iteration,
-            step,
-            end: self.end(position, lanes),
-            window: Window::default(),
-        })
+        let end =
+            self.batching.end(samples, position, lanes == self.batching.global() || !shuffle.is_random());
+        Ok(Cursor { epoch, position, lanes, run, iteration, step, end, ..Cursor::default() })
     }
 }
 
@@ -455,7 +469,7 @@ pub struct Steps {
 
 impl Steps {
     pub fn new(schedule: Schedule) -> Self {
-        Self { schedule, order: EpochOrder::new(schedule.shape(schedule.start(0), 0)) }
+        Self { order: EpochOrder::new(schedule.shape(schedule.start(0), 0)), schedule }
     }
 
     /// Returns this rank's rows in the step at `at`.

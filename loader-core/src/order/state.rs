@@ -4,11 +4,9 @@ use loader_base::{Result, ensure, error};
 use loader_format::Digest;
 use serde::{Deserialize, Serialize};
 
-use super::buckets::SavedWindow;
 use super::schedule::{MAX_COUNT, MAX_LANES};
-use super::{Batching, Cursor, Order, Shuffle};
-use crate::rows::blend::Blend;
-use crate::rows::timeline::Timeline;
+use super::{Batching, Cursor, ListPlace, Order, Shuffle};
+use crate::rows::growth::{History, SourceHistory};
 
 const VERSION: u64 = 1;
 /// What a blend's state has for its dataset.
@@ -36,11 +34,24 @@ pub struct State {
     /// Only for buckets: their window and the place in it, as JSON text.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub buckets: Option<String>,
+    #[serde(skip)]
+    pub history: History,
+    #[serde(skip)]
+    pub listed: ListPlace,
+}
+
+/// What only some runs have. It follows the digest in the text of `dataset`, since it must bring no keys of its own.
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+struct Extras {
+    #[serde(default, skip_serializing_if = "History::is_empty")]
+    history: History,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    order: Option<ListPlace>,
 }
 
 impl State {
     pub fn new(dataset: Digest, order: &dyn Order, at: Cursor) -> Self {
-        let Cursor { epoch, position, lanes, run, iteration, step, .. } = at;
+        let Cursor { epoch, position, lanes, run, iteration, step, listed, .. } = at;
         let Batching { seed, shuffle, .. } = *order.batching();
         let world_size = order.tied_world_size();
         Self {
@@ -57,29 +68,42 @@ impl State {
             world_size,
             blend: None,
             buckets: order.saved_buckets(at),
+            history: History::new(),
+            listed,
         }
     }
 
-    /// Returns the blend that goes on from this state, which is then [checked](Self::check) against [`ANY_BLEND`].
-    pub(crate) fn resume_blend(&self, blend: &Blend) -> Result<Blend> {
-        let past = self.blend.as_ref().ok_or_else(|| error!(Usage, "the state is not that of a Blend"))?;
-        // A window that has begun keeps the shares that it was drawn with.
-        let buckets = self.buckets.as_deref().map(SavedWindow::from_json).transpose()?;
-        let row = buckets.map_or(self.position, |window| window.first_free(self.position, self.lanes));
-        blend.resumed(&Timeline::from_json(past)?, row)
+    pub fn to_json(&self) -> String {
+        let order = Some(self.listed).filter(|listed| *listed != ListPlace::default());
+        let (extras, mut value) = (Extras { history: self.history.clone(), order }, serde_json::json!(self));
+        if extras != Extras::default() {
+            value["dataset"] = format!("{} {}", self.dataset, serde_json::json!(extras)).into();
+        }
+        value.to_string()
     }
 
     pub fn from_json(text: &str) -> Result<Self> {
         let invalid =
             |cause| error!(Usage, "this is not a Shardline state ({cause}); pass what state_dict() returned");
-        let value: serde_json::Value = serde_json::from_str(text).map_err(invalid)?;
+        let mut value: serde_json::Value = serde_json::from_str(text).map_err(invalid)?;
         if let Some(version) = value["version"].as_u64().filter(|&version| version != VERSION) {
             return Err(error!(
                 Usage,
                 "the state has version {version}, and this release reads {VERSION}; upgrade Shardline"
             ));
         }
-        serde_json::from_value(value).map_err(invalid)
+        let mut extras = Extras::default();
+        if let Some((digest, text)) = value["dataset"].as_str().and_then(|text| text.split_once(' ')) {
+            extras = serde_json::from_str(text).map_err(invalid)?;
+            value["dataset"] = digest.to_owned().into();
+        }
+        ensure!(
+            extras.history.values().all(SourceHistory::is_possible),
+            Usage,
+            "the state holds numbers that no loader saves; use another checkpoint"
+        );
+        let state: Self = serde_json::from_value(value).map_err(invalid)?;
+        Ok(Self { history: extras.history, listed: extras.order.unwrap_or_default(), ..state })
     }
 
     /// Refuses a state that would mean other samples here than where it was saved.
@@ -93,7 +117,8 @@ impl State {
             self.dataset == dataset,
             Usage,
             "the state is for another dataset (digest {}, not {dataset}): the shards, their order, a layer, \
-             a subset or the options of the rows differ. Open the same data, which --overwrite keeps in \
+             a subset or the options of the rows differ. A run can follow only samples that are appended at the very end, \
+             and not through a subset. Open the same data, which --overwrite keeps in \
              .shardline-previous, or start afresh with set_epoch({}). A state of release 0.2's Mix loads into a \
              Blend of its sources",
             self.dataset,
@@ -103,8 +128,7 @@ impl State {
         ensure!(
             (seed, shuffle) == (batching.seed, batching.shuffle),
             Usage,
-            "the state was saved with seed={seed} and shuffle={shuffle}, but this loader has seed={} and \
-             shuffle={}; make the loader with the saved values",
+            "the state was saved with seed={seed} and {shuffle}, but this loader has seed={} and {}; make the loader with the saved values",
             batching.seed,
             batching.shuffle
         );

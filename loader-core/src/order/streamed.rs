@@ -4,7 +4,7 @@
 
 use loader_base::{Result, ensure};
 
-use super::{Batching, Cursor, Order, State, Window};
+use super::{Batching, Cursor, Order, State};
 
 const LARGEST_BUFFER: u64 = 256 << 20;
 
@@ -56,7 +56,7 @@ impl Order for StreamSchedule {
             iteration: 0,
             step: 0,
             end: u64::MAX,
-            window: Window::default(),
+            ..Cursor::default()
         };
         self.seek_iteration(origin, iteration)
     }
@@ -106,15 +106,6 @@ impl Order for StreamSchedule {
              {ranks}; run `shardtool index` to make later states resume at any world size"
         );
         let iteration = if self.batching.steps.is_some() { iteration } else { epoch };
-        Ok(Cursor {
-            epoch,
-            position,
-            lanes: 1,
-            run,
-            iteration,
-            step,
-            end: u64::MAX,
-            window: Window::default(),
-        })
+        Ok(Cursor { epoch, position, lanes: 1, run, iteration, step, end: u64::MAX, ..Cursor::default() })
     }
 }

@@ -38,8 +38,9 @@ pub use self::segment_reads::ElementRun;
 pub(crate) use self::segment_reads::SegmentLists;
 use crate::dataset::Shard;
 use crate::dataset::members::MemberChoice;
-use crate::order::{Batching, Buckets, Cursor, Order, Row, Sequence, StepRows};
+use crate::order::{Cursor, Order, Ordering, Row, Sequence, Shuffle, StepRows};
 use crate::rows::Data;
+use crate::rows::growth::Epochs;
 
 /// A window of plans may be this many rows longer than was asked, in order to end where a window of buckets does.
 const MAX_EXTRA_ROWS: u64 = 1 << 14;
@@ -199,15 +200,17 @@ pub enum Wanted {
 pub fn open_source(
     data: &Data,
     wanted: Wanted,
-    batching: Batching,
-    buckets: Option<Arc<Buckets>>,
+    ordering: Ordering<'_>,
     memory: u64,
 ) -> Result<Box<dyn Source>> {
-    if let (Data::Streamed(stream), None) = (data, &buckets) {
-        return Ok(Box::new(streamed::StreamedSource::new(stream.clone(), batching, memory)?));
+    if let Data::Streamed(stream) = data
+        && ordering.buckets.is_none()
+        && ordering.batching.shuffle != Shuffle::Listed
+    {
+        return Ok(Box::new(streamed::StreamedSource::new(stream.clone(), ordering.batching, memory)?));
     }
-    let sequence = Sequence::new(data, batching, buckets)?;
-    Ok(Box::new(numbered::NumberedSource::new(data.clone(), wanted, sequence)))
+    let (sequence, sizes) = (Sequence::new(data, ordering)?, Epochs::of_sources(data, ordering.history));
+    Ok(Box::new(numbered::NumberedSource::new(data.clone(), sizes, wanted, sequence)))
 }
 
 impl WindowSize {

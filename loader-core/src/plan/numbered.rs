@@ -19,6 +19,7 @@ use super::{
 use crate::dataset::Dataset;
 use crate::dataset::strands::RUN_BYTES;
 use crate::order::{Batching, Cursor, Order, Row, Sequence, Shuffle, StepRows};
+use crate::rows::growth::Epochs;
 use crate::rows::{Data, RowShape};
 
 /// The pages of indexes that are kept for each strand, in bytes, and the bounds on those of all strands.
@@ -35,6 +36,7 @@ const MIN_FULL_SHUFFLE_PAGES: u64 = 6 << 20;
 
 pub struct NumberedSource {
     data: Data,
+    sizes: Arc<[Epochs]>,
     wanted: Wanted,
     sequence: Sequence,
     /// Plans substitutes. It is made for the first one.
@@ -42,8 +44,8 @@ pub struct NumberedSource {
 }
 
 impl NumberedSource {
-    pub fn new(data: Data, wanted: Wanted, sequence: Sequence) -> Self {
-        Self { data, wanted, sequence, substitutes: PerProcess::default() }
+    pub fn new(data: Data, sizes: Arc<[Epochs]>, wanted: Wanted, sequence: Sequence) -> Self {
+        Self { data, sizes, wanted, sequence, substitutes: PerProcess::default() }
     }
 
     fn dataset(&self) -> &Dataset {
@@ -52,7 +54,7 @@ impl NumberedSource {
 
     fn page_sizes(&self, memory: u64) -> PageSizes {
         let (parts, strands) = (self.dataset().most_parts(), self.sequence.open_strands());
-        let is_full = self.sequence.batching().shuffle == Shuffle::Full;
+        let is_full = !self.sequence.batching().shuffle.keeps_lanes();
         let bytes = |factor: u64| match is_full {
             true => share(FULL_SHUFFLE_FRACTION, memory).max(MIN_FULL_SHUFFLE_PAGES) as usize,
             false => (parts * factor * (strands * PAGES_PER_STRAND).clamp(MIN_PAGES, MAX_PAGES)) as usize,
@@ -115,7 +117,7 @@ impl Source for NumberedSource {
             open_strands: self.sequence.open_strands(),
             run_bytes: self.order().start(0).run.saturating_mul(mean_size).min(RUN_BYTES),
             reads_runs: self.sequence.batching().shuffle.keeps_lanes(),
-            may_read_ahead: true,
+            may_read_ahead: self.sequence.batching().shuffle != Shuffle::Listed,
             may_fill_page_cache: true,
             has_in_place: self.dataset().catalogs().iter().any(|catalog| catalog.has_in_place),
         }
@@ -127,7 +129,8 @@ impl Source for NumberedSource {
             sequence: self.sequence.clone(),
             steps: self.sequence.step_rows(),
             at,
-            rows: RowPlanner::new(&self.data, &self.wanted, self.page_sizes(memory), memory, meter.clone()),
+            rows: RowPlanner::new(&self.data, &self.wanted, self.page_sizes(memory), memory, meter.clone())
+                .in_epochs(self.sizes.clone()),
             meter,
             _net: net::lease(),
         })
@@ -140,7 +143,7 @@ impl Source for NumberedSource {
     fn outline(&self, at: Cursor, portions: u64) -> Result<StepOutline> {
         let rows = self.sequence.step_rows().rows(at)?;
         Ok(StepOutline {
-            owners: self.sequence.owners(at, &rows, portions),
+            owners: self.sequence.owners(at, &rows, portions)?,
             rows,
             after: self.sequence.advance(at)?,
         })
@@ -165,8 +168,9 @@ impl Source for NumberedSource {
         };
         let planner = self.substitutes.get();
         let mut planner = planner.lock();
-        let planner = planner
-            .get_or_insert_with(|| RowPlanner::for_one_caller(&self.data, &self.wanted, meter.clone()));
+        let planner = planner.get_or_insert_with(|| {
+            RowPlanner::for_one_caller(&self.data, &self.wanted, meter.clone()).in_epochs(self.sizes.clone())
+        });
         planner.plan_row(BatchPlan::new(plan.at, plan.after), row).map(Some)
     }
 

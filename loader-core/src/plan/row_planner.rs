@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
+use foldhash::HashMap;
 use loader_base::stats::Meter;
 use loader_base::{Error, Result};
+use loader_format::Digest;
 
 use super::member_reads::MemberPlanner;
 use super::part_reads::PartPlanner;
@@ -14,6 +16,7 @@ use crate::dataset::Dataset;
 use crate::dataset::lookup::ShardList;
 use crate::dataset::pages::{DEFAULT_GENERATION, IndexPages};
 use crate::order::Row;
+use crate::rows::growth::{self, Epochs};
 use crate::rows::{Data, MEMORY_FOR_ONE_CALLER, RowCache, RowShape, Rows, Segment, checked_segments};
 
 /// Rows are prepared about this many at a time. What those need must fit in the cache together, and rows that are
@@ -64,8 +67,33 @@ pub struct PageSizes {
     pub is_random: bool,
 }
 
+/// The rows of each source, in each version that has been needed.
+struct Versions {
+    /// The present rows of each source come first.
+    rows: Vec<Arc<dyn Rows>>,
+    /// It is empty if no source has an earlier version.
+    sizes: Arc<[Epochs]>,
+    places: HashMap<Digest, usize>,
+}
+
+impl Versions {
+    /// Returns the place in `rows` of the version that a row belongs to.
+    #[inline]
+    fn place_of(&mut self, row: Row) -> Result<usize> {
+        let source = usize::from(row.id.source);
+        let Some(version) = self.sizes.get(source).and_then(|it| it.earlier_version(row.id.epoch)) else {
+            return Ok(source);
+        };
+        if !self.places.contains_key(&version.digest) {
+            self.rows.push(growth::rebuild(&*self.rows[source], version)?);
+            self.places.insert(version.digest, self.rows.len() - 1);
+        }
+        Ok(self.places[&version.digest])
+    }
+}
+
 pub struct RowPlanner {
-    sources: Vec<Arc<dyn Rows>>,
+    versions: Versions,
     reads: Box<dyn ReadPlanner>,
     cache: RowCache,
     prepared_rows: usize,
@@ -96,7 +124,7 @@ impl RowPlanner {
         };
         let prepared_rows = if sizes.is_random { PREPARED_RANDOM_ROWS } else { PREPARED_ROWS };
         Self {
-            sources: data.sources(),
+            versions: Versions { rows: data.sources(), sizes: [].into(), places: HashMap::default() },
             reads,
             cache: RowCache::new(memory, member_pages(), meter),
             prepared_rows,
@@ -110,9 +138,17 @@ impl RowPlanner {
         Self::new(data, wanted, sizes, MEMORY_FOR_ONE_CALLER, meter)
     }
 
+    /// Makes it take each row from the version of its source that the row's epoch has.
+    pub(super) fn in_epochs(mut self, sizes: Arc<[Epochs]>) -> Self {
+        if sizes.iter().any(|it| !it.earlier().is_empty()) {
+            self.versions.sizes = sizes;
+        }
+        self
+    }
+
     pub fn segments(&mut self, source: u16, row: u64) -> Result<Vec<Segment>> {
         let mut segments = Vec::new();
-        checked_segments(&*self.sources[usize::from(source)], row, &mut self.cache, &mut segments)
+        checked_segments(&*self.versions.rows[usize::from(source)], row, &mut self.cache, &mut segments)
             .map(|()| segments)
     }
 
@@ -133,7 +169,8 @@ impl RowPlanner {
             plan.rows.reserve(rows.len());
             self.reads.begin_step(plan, rows.len());
             for &row in rows {
-                let source = &*self.sources[usize::from(row.id.source)];
+                let place = self.versions.place_of(row)?;
+                let source = &*self.versions.rows[place];
                 match checked_segments(source, row.id.index, &mut self.cache, &mut segments) {
                     Ok(()) => {
                         let next = WindowRow { step, row, dataset: source.dataset(), segments: &segments };
@@ -151,11 +188,16 @@ impl RowPlanner {
     }
 
     fn prepare<'a>(&mut self, rows: impl Iterator<Item = &'a Row>) -> Result<()> {
-        let mut by_source = vec![Vec::new(); self.sources.len()];
-        rows.for_each(|row| by_source[usize::from(row.id.source)].push(row.id.index));
-        self.sources
+        let mut by_version = vec![Vec::new(); self.versions.rows.len()];
+        for &row in rows {
+            let place = self.versions.place_of(row)?;
+            by_version.resize(self.versions.rows.len(), Vec::new());
+            by_version[place].push(row.id.index);
+        }
+        self.versions
+            .rows
             .iter()
-            .zip(by_source)
-            .try_for_each(|(source, rows)| source.prepare(&rows, &mut self.cache))
+            .zip(by_version)
+            .try_for_each(|(it, rows)| it.prepare(&rows, &mut self.cache))
     }
 }

@@ -173,7 +173,8 @@ impl Blend {
 
     /// Returns the blend whose own order starts at `row`, after a run that read the data with this digest.
     pub(crate) fn begun_after(&self, digest: Digest, row: u64) -> Self {
-        Self { timeline: Timeline::of_other_data(digest).followed_by(row, &self.given), ..self.clone() }
+        let past = Timeline::of_one_source(&format!("the Mix {digest}"), digest);
+        Self { timeline: past.followed_by(row, &self.given), ..self.clone() }
     }
 
     /// Warns if past `changes` override new `shares`. A caller who changes `shares` on a resume expects them to hold from
@@ -211,7 +212,7 @@ impl Blend {
                 digest.is_none_or(|digest| digest == part.digest),
                 Usage,
                 "the source {name:?} is not the data that the state was saved with (digest {}): its shards, subset, \
-                 length or cuts differ; open the same data, or give the new data a new name",
+                 length or cuts differ, and not by an append alone; open the same data, or give the new data a new name",
                 part.digest
             );
         }

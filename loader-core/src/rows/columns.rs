@@ -45,17 +45,21 @@ fn measured(
     Ok(numbers)
 }
 
+/// Returns the value that each row's sample has in a column. Each row must lie in one sample.
+pub fn of_samples(rows: &(impl Rows + ?Sized), name: &str, numbers: &Bitmap) -> Result<Values> {
+    let known: Option<Vec<u64>> = numbers.iter().map(|row| rows.sample_of(row)).collect();
+    let samples = known.map_or_else(|| measured(rows, numbers, |segments| segments[0].sample), Ok)?;
+    if name == SAMPLE {
+        return whole_numbers(samples);
+    }
+    let distinct = Selection::new(samples.iter().copied().collect());
+    let places = samples.iter().map(|&sample| distinct.position(sample).expect("it was selected") as usize);
+    rows.dataset().column_of(name, distinct.bitmap())?.take(places)
+}
+
 pub fn values(rows: &(impl Rows + ?Sized), name: &str, numbers: &Bitmap) -> Result<Values> {
     if rows.shape().is_of_one_sample() {
-        let known: Option<Vec<u64>> = numbers.iter().map(|row| rows.sample_of(row)).collect();
-        let samples = known.map_or_else(|| measured(rows, numbers, |segments| segments[0].sample), Ok)?;
-        if name == SAMPLE {
-            return whole_numbers(samples);
-        }
-        let distinct = Selection::new(samples.iter().copied().collect());
-        let places =
-            samples.iter().map(|&sample| distinct.position(sample).expect("it was selected") as usize);
-        return rows.dataset().column_of(name, distinct.bitmap())?.take(places);
+        return of_samples(rows, name, numbers);
     }
     let counts = match name {
         DOCUMENTS => measured(rows, numbers, |segments| segments.len() as u64)?,
@@ -78,7 +82,7 @@ pub fn values(rows: &(impl Rows + ?Sized), name: &str, numbers: &Bitmap) -> Resu
     whole_numbers(counts)
 }
 
-fn whole_numbers(counts: Vec<u64>) -> Result<Values> {
+pub fn whole_numbers(counts: Vec<u64>) -> Result<Values> {
     let mut values = Values::default();
     values.widen(Some(ValueType::Int64))?;
     counts.into_iter().try_for_each(|count| values.push(&Value::Int(count as i64))).map(|()| values)

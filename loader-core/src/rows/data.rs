@@ -86,7 +86,7 @@ impl Data {
 
     /// Returns the dataset and the number of a row's first sample, unless the data is streamed.
     pub fn first_sample(&self, source: u16, row: u64) -> Result<Option<(&Arc<Dataset>, u64)>> {
-        let Some(rows) = self.source(source) else { return Ok(None) };
+        let Some(rows) = self.source(source).filter(|rows| row < rows.count()) else { return Ok(None) };
         if let Some(sample) = rows.sample_of(row) {
             return Ok(Some((rows.dataset(), sample)));
         }

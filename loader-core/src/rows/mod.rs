@@ -7,6 +7,7 @@ pub mod blend;
 mod cache;
 mod columns;
 mod data;
+pub mod growth;
 pub mod recordings;
 mod samples;
 pub(crate) mod sort_column;
@@ -74,6 +75,11 @@ pub trait Rows: Any + Send + Sync {
         }
     }
 
+    /// Returns these rows as they were when they had another digest, if samples have only been appended since.
+    fn before_append(&self, _digest: Digest) -> Result<Option<Arc<dyn Rows>>> {
+        Ok(None)
+    }
+
     /// Returns the number that is the key of a row of tokens. A row that is a whole sample has that sample's key.
     fn key(&self, row: u64) -> u64 {
         row
@@ -116,8 +122,9 @@ pub enum RowShape {
     Clip,
     /// A row is one step of an episode.
     Step,
-    /// A row is parts of the arrays with this extension, with at most `length` elements in all.
-    Tokens { length: u64, extension: String },
+    /// A row is parts of the arrays with this extension, with at most `length` elements in all. Fields pad each
+    /// part to a multiple of `multiple_of`, and the row has room for that.
+    Tokens { length: u64, extension: String, multiple_of: u64 },
 }
 
 impl RowShape {
@@ -185,7 +192,12 @@ impl fmt::Display for RowShape {
             Self::Sample => f.write_str("whole samples"),
             Self::Clip => f.write_str("clips"),
             Self::Step => f.write_str("steps of episodes"),
-            Self::Tokens { length, extension } => write!(f, "rows of {length} tokens from {extension}"),
+            Self::Tokens { length, extension, multiple_of: 1 } => {
+                write!(f, "rows of {length} tokens from {extension}")
+            }
+            Self::Tokens { length, extension, multiple_of } => {
+                write!(f, "rows of {length} tokens from {extension} with multiple_of={multiple_of}")
+            }
         }
     }
 }
@@ -204,9 +216,10 @@ pub(crate) fn checked_segments(
         RowShape::Sample => matches!(out[..], [Segment { extent: Extent::Whole, .. }]),
         RowShape::Clip => matches!(out[..], [Segment { extent: Extent::Span { .. }, .. }]),
         RowShape::Step => matches!(out[..], [Segment { extent: Extent::Step { step, of }, .. }] if step < of),
-        RowShape::Tokens { length, .. } => {
+        RowShape::Tokens { length, multiple_of, .. } => {
             let is_inside = |it: &Segment| matches!(&it.extent, Extent::Elements { range, of } if !range.is_empty() && range.end <= *of);
-            out.iter().all(is_inside) && (1..=*length).contains(&out.iter().map(Segment::length).sum())
+            let padded = out.iter().map(|it| it.length().next_multiple_of(*multiple_of));
+            out.iter().all(is_inside) && (1..=*length).contains(&padded.sum())
         }
     };
     let samples = rows.dataset().samples();

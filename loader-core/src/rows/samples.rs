@@ -46,6 +46,10 @@ impl Rows for Samples {
         Some(row)
     }
 
+    fn before_append(&self, digest: Digest) -> Result<Option<Arc<dyn Rows>>> {
+        Ok(self.0.before_append(|earlier, _| earlier == digest).map(|it| Arc::new(Self(it)) as _))
+    }
+
     fn column(&self, name: &str, rows: &Bitmap) -> Result<Values> {
         self.0.column_of(name, rows)
     }

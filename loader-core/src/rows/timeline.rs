@@ -81,10 +81,20 @@ impl Timeline {
         Self(stages)
     }
 
-    /// Returns the timeline of a run that has so far read other data, which no blend has as a source.
-    pub(crate) fn of_other_data(digest: Digest) -> Self {
-        let sources = [(format!("the Mix {digest}"), SourceShare { digest, share: 1.0 })].into();
-        Self(vec![Stage { from: 0, sources }])
+    pub(crate) fn of_one_source(name: &str, digest: Digest) -> Self {
+        Self(vec![Stage { from: 0, sources: [(name.into(), SourceShare { digest, share: 1.0 })].into() }])
+    }
+
+    /// Returns the digest of a source, if it has ever had a share.
+    pub(crate) fn digest_of(&self, name: &str) -> Option<Digest> {
+        self.0.iter().rev().find_map(|stage| Some(stage.sources.get(name)?.digest))
+    }
+
+    pub(crate) fn set_digest(&mut self, name: &str, digest: Digest) {
+        self.0
+            .iter_mut()
+            .filter_map(|stage| stage.sources.get_mut(name))
+            .for_each(|part| part.digest = digest);
     }
 
     pub fn from_json(text: &str) -> Result<Self> {

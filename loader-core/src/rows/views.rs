@@ -75,6 +75,16 @@ fn selected_from(rows: &Arc<dyn Rows>) -> Option<(Arc<dyn Rows>, Arc<Selection>)
     Some((Arc::new(Samples(parent.clone())), selection.clone()))
 }
 
+/// Returns the rows that are no subset behind these rows, and the numbers that these have there, unless that is all.
+pub(super) fn whole_and_chosen(rows: &Arc<dyn Rows>) -> (Arc<dyn Rows>, Option<Bitmap>) {
+    let (mut whole, mut chosen) = (rows.clone(), None::<Bitmap>);
+    while let Some((parent, selection)) = selected_from(&whole) {
+        let in_parent = |numbers: Bitmap| numbers.iter().map(|row| selection.number(row)).collect();
+        (whole, chosen) = (parent, Some(chosen.map_or_else(|| selection.bitmap().clone(), in_parent)));
+    }
+    (whole, chosen)
+}
+
 pub fn encode_subset(rows: &Arc<dyn Rows>) -> Result<Vec<u8>> {
     let ancestors: Vec<_> =
         std::iter::successors(selected_from(rows), |(parent, _)| selected_from(parent)).collect();

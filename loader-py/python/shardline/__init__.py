@@ -39,7 +39,7 @@ from ._loader import Loader
 from ._recording_rows import Clips, Timesteps
 from ._rows import Rows
 from ._stats import Measured, Stats, measure, trace
-from ._token_rows import Packed, Windows
+from ._token_rows import Documents, Packed, Windows
 from ._vision import VisionConfig
 from ._writer import Writer
 
@@ -57,6 +57,7 @@ __all__ = [
     "Clips",
     "DataError",
     "Dataset",
+    "Documents",
     "Field",
     "File",
     "Float",

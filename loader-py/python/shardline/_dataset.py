@@ -34,6 +34,8 @@ class Dataset(Rows):
     tokens and signatures go with it to workers and Ray actors, but not into a pickle that is saved.
     """
 
+    _may_lack_layer = False
+
     def __new__(cls, source: Any = None, *_: Any, **options: Any) -> Any:
         items = source if isinstance(source, list | tuple) else [source]
         if items and all(isinstance(it, Rows) and not isinstance(it, Dataset) for it in items):
@@ -122,7 +124,7 @@ class Dataset(Rows):
     def join(
         self, layer: "Dataset | Path", *, missing: Literal["raise", "keep", "drop"] = "raise"
     ) -> "Dataset":
-        """The same samples, with the members of a layer from `shardtool layer` added or put in their place.
+        """The same samples, with the members of a layer added or put in their place.
 
         If the layer lacks samples, `missing` must say whether to `"keep"` them or to `"drop"` them.
         A layer that is given by name is opened with this dataset's cache and storage options.
@@ -134,6 +136,7 @@ class Dataset(Rows):
                 layer, cache=base.cache, cache_size=base.cache_size, storage_options=dict(base.options)
             )
         joined = _blank()._begin(Derivation("join", [self, layer]))
+        joined._may_lack_layer = missing == "keep"
         if missing == "drop" and (covered := joined._data.subset_of_covered()):
             return joined._subset_with(covered)
         if missing == "raise" and (lacking := len(joined) - joined._data.count_covered()):

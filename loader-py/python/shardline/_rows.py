@@ -68,6 +68,11 @@ class Derivation:
         return self.parents[0]._recipe.opening
 
 
+def at_version(data: _native.Data, digest: str) -> _native.Data | None:
+    """Returns the data as it was when it had this digest, unless more than an append has changed it since."""
+    return data if data.digest == digest else data.before_append(digest)
+
+
 class Readable(checks.FixedArguments):
     """Anything that a loader can read. It is pickled as the recipe that makes it."""
 
@@ -84,8 +89,10 @@ class Readable(checks.FixedArguments):
         # A shallow copy hands over the state without pickling it.
         recipe = state["_recipe"]
         self._begin(recipe.whole if isinstance(recipe, Private) else recipe)
-        if self._data.digest != state["_data"]:
+        data = at_version(self._data, state["_data"])
+        if data is None:
             raise DataError("the dataset has changed since it was pickled; open it again")
+        self._data = data
 
     def __bool__(self) -> bool:
         return True

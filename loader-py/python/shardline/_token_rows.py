@@ -8,16 +8,41 @@ from ._rows import Derivation, Rows
 from ._vision import VisionConfig
 
 
+class Documents(Rows):
+    """One row for each document, however many `pack` has bundled in a sample.
+
+        documents = sl.Documents("shards/text")
+        rows = sl.Packed(documents.subset(scores > 0.5), 2048)
+
+    `Packed` and `Windows` make their rows from a subset of it as if only those documents had been packed. A
+    Loader gives each document in a row of its own, with its number in `__index__`. It has the columns
+    `length`, `__sample__` and `__start__`, which is its first token in that sample.
+
+    Args:
+        data: A `Dataset`, or what `Dataset` takes.
+        length: The tokens in a row of a Loader, which cuts longer documents. By default no document is cut,
+            and rows are as long as the longest sample. It does not affect `Packed` or `Windows`.
+        ext: The tokens, if the samples have several arrays.
+    """
+
+    def __init__(self, data: Dataset | Source, length: int | None = None, *, ext: str | None = None) -> None:
+        arguments = {
+            "extension": None if ext is None else checks.extension("ext", ext),
+            "length": checks.optional_integer("length", length, 1),
+        }
+        self._begin(Derivation("documents", [as_readable(data)], arguments))
+
+
 class _TokenRows(Rows):
     def _cut(
         self,
-        data: Dataset | Source,
+        data: Rows | Source,
         length: int,
         ext: str | None,
         method: Any,
         regroup: int,
         vision: VisionConfig | None = None,
-        **more: bool,
+        **more: int,
     ) -> None:
         options = {
             "extension": None if ext is None else checks.extension("ext", ext),
@@ -53,7 +78,7 @@ class Windows(_TokenRows):
 
     def __init__(
         self,
-        data: Dataset | Source,
+        data: Rows | Source,
         length: int,
         *,
         ext: str | None = None,
@@ -70,6 +95,9 @@ class Packed(_TokenRows):
     mask refuse that, since an answer would be cut off from its question. `ext` names the tokens, if the
     samples have several arrays. A `regroup` other than 0 gives the documents other neighbours.
 
+    `multiple_of` pads each document to a multiple of so many tokens, as context parallelism needs. That
+    padding belongs to its document in `Positions` and `Boundaries`, and has no labels.
+
     With `vision`, the documents are chats with images, and each image counts as the tokens that the model
     makes of it. The rows then get even shares of image tokens. A chat is never split, so one that is too long
     is an error unless `too_long` is `"drop"` or `"truncate"`. Read such rows with `vision_lm()`.
@@ -77,12 +105,13 @@ class Packed(_TokenRows):
 
     def __init__(
         self,
-        data: Dataset | Source,
+        data: Rows | Source,
         length: int,
         *,
         ext: str | None = None,
         too_long: Literal["split", "truncate", "drop", "raise"] | None = None,
         regroup: int = 0,
+        multiple_of: int = 1,
         vision: VisionConfig | None = None,
     ) -> None:
         if not isinstance(vision, VisionConfig | None):
@@ -91,4 +120,8 @@ class Packed(_TokenRows):
             )
         checks.choice("too_long", too_long, None, "split", "truncate", "drop", "raise")
         method = {"packed": {"too_long": too_long or "split"}}
-        self._cut(data, length, ext, method, regroup, vision, is_too_long_chosen=too_long is not None)
+        more = {
+            "is_too_long_chosen": too_long is not None,
+            "multiple_of": checks.integer("multiple_of", multiple_of, 1),
+        }
+        self._cut(data, length, ext, method, regroup, vision, **more)

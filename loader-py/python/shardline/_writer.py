@@ -6,7 +6,7 @@ import json
 import numbers
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
 from types import TracebackType
 from typing import Any, Self
 
@@ -14,6 +14,7 @@ import numpy as np
 
 from . import _bfloat16, _native
 from . import _checks as checks
+from ._dataset import Dataset, Source, as_readable
 from ._log import log
 from ._rows import Path
 
@@ -35,6 +36,10 @@ class Writer(checks.FixedArguments):
 
     With `part=(rank, world_size)`, many processes write one dataset. It appears when one of them calls
     `Writer.finish`, after all have closed their Writers.
+
+    With `layer_of`, the shards are a layer for that dataset, which `Dataset.join` adds to it. Samples must
+    have its keys and come in its order, as from a Loader that does not shuffle, and any may be left out. A
+    member that the dataset has too is an error, unless `replace` names it.
     """
 
     def __init__(
@@ -48,6 +53,8 @@ class Writer(checks.FixedArguments):
         part: tuple[int, int] | None = None,
         append: bool = False,
         overwrite: bool = False,
+        layer_of: Dataset | Source | None = None,
+        replace: Iterable[str] = (),
         storage_options: Mapping[str, object] | None = None,
     ) -> None:
         if re.search(r"%\d*d.*\.tar", os.fspath(destination)):
@@ -57,7 +64,12 @@ class Writer(checks.FixedArguments):
             raise ValueError("give a Writer append=True or overwrite=True, not both")
         if not isinstance(tokenizer, str | os.PathLike | None):
             raise TypeError(f"tokenizer must be a path or hf://OWNER/NAME, not {type(tokenizer).__name__}")
+        replaced = [checks.extension("replace", it) for it in checks.names("replace", replace)]
+        if replaced and layer_of is None:
+            raise ValueError("replace names members of a layer's base, so it needs layer_of")
         settings: _native.WriterSettings = {
+            "layer_of": None if layer_of is None else as_readable(layer_of)._data,
+            "replace": replaced,
             "shard_size": checks.size("shard_size", shard_size),
             "classes": None if classes is None else [str(name) for name in classes],
             "columns": checks.names("columns", columns),
@@ -93,6 +105,20 @@ class Writer(checks.FixedArguments):
                     raise TypeError(f"sample {key!r}, member {extension!r}: {error}") from error
         self._writer.write(str(key).encode("utf-8", "surrogateescape"), members)
 
+    def write_batch(self, batch: Mapping[str, Any], members: Mapping[str, Any]) -> None:
+        """Adds a sample for each row of a Loader's batch, with that row's key. It leaves out `__pad__` rows.
+
+            writer.write_batch(batch, {"embedding.npy": vectors, "new.json": {"score": scores}})
+
+        Each member has a value for each row, or is a dict of such values, which gives each row a dict.
+        """
+        if not isinstance(batch, Mapping) or not {"__key__", "__pad__"} <= batch.keys():
+            raise TypeError("write_batch needs a Loader's batch, which has __key__ and __pad__")
+        rows = _by_row("members", members, len(batch["__key__"]))
+        for key, is_pad, row in zip(batch["__key__"], batch["__pad__"].tolist(), rows, strict=True):
+            if not is_pad:
+                self.write({**row, "__key__": key})
+
     def _encode(self, extension: str, value: Any) -> bytes:
         value = _bfloat16.to_numpy(value)
         is_bare = extension.removesuffix(".gz").rpartition(".")[2] in _BARE
@@ -119,6 +145,21 @@ class Writer(checks.FixedArguments):
             self.close()
         else:
             self._writer.abandon()
+
+
+def _by_row(name: str, values: Any, count: int) -> Any:
+    if isinstance(values, Mapping):
+        columns = {name: _by_row(name, column, count) for name, column in values.items()}
+        return [{name: column[row] for name, column in columns.items()} for row in range(count)]
+    values = _bfloat16.to_numpy(values)
+    if (
+        isinstance(values, str | bytes)
+        or getattr(values, "ndim", 1) == 0
+        or not isinstance(values, Sized)
+        or len(values) != count
+    ):
+        raise ValueError(f"{name!r} must have a value for each of the batch's {count} rows")
+    return values
 
 
 def _checked_part(part: Any) -> tuple[int, int]:

@@ -4,7 +4,7 @@ use loader_format::encoding::{self, Encoding};
 
 use crate::arguments::{self, Columns, Storage};
 use crate::terminal::Terminal;
-use crate::write::layer::{KeyCount, Layered, Options, RowOptions, layer};
+use crate::write::layer::{KeyCount, Options, RowOptions, layer};
 use crate::write::pack::TableOptions;
 
 /// Make a layer: tars that add members to a dataset's samples, or replace them, joined by key
@@ -20,7 +20,7 @@ pub struct Layer {
     /// The folder or prefix for the layer
     #[arg(value_name = "DST")]
     destination: String,
-    /// Take only these members of the source, such as txt,json
+    /// Take only these members of the source, such as txt,json. The base's json is replaced only if it is named here
     #[arg(long, value_name = "EXT", value_delimiter = ',', value_parser = extension)]
     only: Vec<String>,
     /// Call each member PREFIX.EXT, so that it does not replace the base's
@@ -78,17 +78,6 @@ fn warn_of(keys: &KeyCount, noun: &str, what: &str) {
     }
 }
 
-/// Warns if the layer replaces the base's `json`. A table's other columns become `json` without being asked to.
-fn warn_of_replaced_json(report: &Layered) {
-    let columns = first_few(report.table_columns.iter().filter(|(_, role)| role == "json").map(|it| &it.0));
-    if !columns.is_empty() && report.replaced.iter().any(|extension| extension == "json") {
-        log::warn!(
-            "each sample's json is replaced by one that has only {columns}; to keep the old one, give --prefix new \
-             or --only txt; --text-column chooses a column for txt"
-        );
-    }
-}
-
 impl Layer {
     pub fn run(self, terminal: &Terminal) -> Result<()> {
         let folder = self.storage.locator()?.parse(&self.destination)?;
@@ -114,7 +103,6 @@ impl Layer {
         let report = layer(&[self.base], &self.source, &folder, &options, terminal)?;
         warn_of(&report.lacking, "sample", "of the base got nothing from the source");
         warn_of(&report.unmatched, "key", "of the source matched no sample of the base");
-        warn_of_replaced_json(&report);
         let mut lines = vec![format!("Made a layer for {} in {folder}", count(report.samples, "sample"))];
         lines.extend(report.table_columns.iter().map(|(name, role)| format!("  column {name}: {role}")));
         for (extension, &samples) in &report.members {

@@ -8,6 +8,7 @@ use loader_base::stats::Meter;
 use loader_base::{Result, ensure, parallel};
 use loader_core::dataset::{Dataset, Shard};
 use loader_core::order::{Batching, Order, Schedule};
+use loader_core::rows::growth::Epochs;
 use loader_format::index::Entry;
 use loader_store::net;
 use serde::Serialize;
@@ -27,7 +28,7 @@ pub struct Staged {
 
 /// Returns the samples that these ranks read in every epoch, when shuffled by strands or not at all.
 pub fn share(dataset: &Dataset, batching: Batching, ranks: Range<u64>) -> Result<Vec<Range<u64>>> {
-    let schedule = Schedule::new(batching, dataset.samples(), dataset.mean_size())?;
+    let schedule = Schedule::new(batching, Epochs::alike(dataset.samples(), dataset.mean_size()))?;
     let shape = schedule.shape(schedule.start(0), 0);
     let mut ranges: Vec<_> = ranks.flat_map(|rank| shape.share(rank, batching.world_size)).collect();
     ranges.sort_unstable_by_key(|range| range.start);

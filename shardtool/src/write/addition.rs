@@ -4,19 +4,24 @@
 //! A part ends by leaving a receipt, and [`finish_parts`] publishes them all once every receipt is there.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
+use itertools::Itertools;
 use loader_base::{Result, ensure, error, parallel, text};
+use loader_core::dataset::selection::Bitmap;
 use loader_core::dataset::{Catalog, source};
 use loader_format::Digest;
 use loader_format::index::IndexedShard;
-use loader_format::manifest::{self, ColumnList, Listing, Manifest, Tokenizer, UNFINISHED};
+use loader_format::manifest::{
+    self, ColumnList, LAYER_SUBSET, LayerBase, Listing, Manifest, Tokenizer, UNFINISHED,
+};
 use loader_format::values::ValueType;
 use loader_store::{Access, FolderLock, Location, net};
 use serde::{Deserialize, Serialize};
 
 use super::folder::{self, files_of, part_shard_name, shard_name};
 use super::shard::index_of;
-use super::{WriterOptions, columns};
+use super::{WriterOptions, columns, coverage};
 
 const RECEIPT: &str = "shardline.part-";
 /// Holds how often the parts have been started afresh, if they ever were.
@@ -46,6 +51,7 @@ struct Terms {
     old: Option<Digest>,
     classes: Option<Vec<String>>,
     columns: Vec<String>,
+    layer_of: Option<LayerBase>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -57,6 +63,9 @@ struct Receipt {
     /// The number in [`RERUNS`] when the part ended.
     #[serde(default)]
     reruns: u64,
+    /// If the part belongs to a layer, these are the runs of the base's samples that it has.
+    #[serde(default)]
+    covered: Vec<Range<u64>>,
 }
 
 pub struct Addition {
@@ -128,7 +137,7 @@ impl Terms {
 }
 
 impl Addition {
-    pub fn begin(folder: &Location, options: WriterOptions) -> Result<Self> {
+    pub fn begin(folder: &Location, options: WriterOptions, layer_of: Option<LayerBase>) -> Result<Self> {
         let WriterOptions { part, existing, overwrite_advice, classes, columns, mut tokenizer, .. } = options;
         let lock = folder::lock(folder, part.map_or(Access::Exclusive, |part| Access::Part(part.number)))?;
         let folder = &lock.folder().clone();
@@ -139,7 +148,8 @@ impl Addition {
             _ => folder::old_manifest(folder)?,
         };
         let parts = part.map_or(1, |part| part.count);
-        let mut terms = Terms { parts, existing, old: old.as_ref().map(Manifest::digest), classes, columns };
+        let mut terms =
+            Terms { parts, existing, old: old.as_ref().map(Manifest::digest), classes, columns, layer_of };
         if existing == Existing::Append {
             if let Some(unlisted) = folder::unlisted_tar(&found, old.as_ref()) {
                 return Err(error!(
@@ -182,11 +192,17 @@ impl Addition {
         self.lock.folder().join(self.name(number))
     }
 
-    pub fn end(self, shards: Vec<IndexedShard>) -> Result<()> {
+    pub fn end(self, shards: Vec<IndexedShard>, covered: &Bitmap) -> Result<()> {
         let shards = (0..).map(|number| self.name(number)).zip(shards).collect();
-        let Some(part) = self.part else { return publish(&self.lock, &self.terms, self.tokenizer, shards) };
+        let Some(part) = self.part else {
+            return publish(&self.lock, &self.terms, self.tokenizer, shards, covered);
+        };
         let reruns = reruns_in(self.lock.folder())?;
-        let receipt = Receipt { terms: self.terms, tokenizer: self.tokenizer, shards, reruns };
+        let join = |run: Range<u64>, next: Range<u64>| {
+            if run.end == next.start { Ok(run.start..next.end) } else { Err((run, next)) }
+        };
+        let covered = covered.iter().map(|number| number..number + 1).coalesce(join).collect();
+        let receipt = Receipt { terms: self.terms, tokenizer: self.tokenizer, shards, reruns, covered };
         let receipt = serde_json::json!(receipt).to_string();
         self.lock.confirm()?;
         self.lock.folder().join(receipt_name(part.number)).put(receipt.as_bytes(), true)
@@ -207,6 +223,7 @@ fn publish(
     terms: &Terms,
     tokenizer: Option<Tokenizer>,
     added: Vec<(String, IndexedShard)>,
+    covered: &Bitmap,
 ) -> Result<()> {
     let folder = lock.folder();
     let old = folder::old_manifest(folder)?;
@@ -224,7 +241,10 @@ fn publish(
     let columns = columns::settle(&with_indexes.collect::<Vec<_>>(), true)?;
     let listings = shards.into_iter().map(|(listing, _)| listing).collect();
     let mut new = Manifest::new(listings, columns, terms.classes.clone());
-    new.tokenizer = tokenizer;
+    (new.tokenizer, new.layer_of) = (tokenizer, terms.layer_of);
+    if let Some(subset) = terms.layer_of.and_then(|base| coverage::saved_subset(base, covered)) {
+        folder.join(format!("{LAYER_SUBSET}{}", new.digest())).put(&subset, true)?;
+    }
     new.source_columns = kept.map(|old| old.source_columns.clone()).unwrap_or_default();
     if let Some(old) = old.as_ref().filter(|_| terms.existing == Existing::Replace) {
         folder::retire(folder, old, new.digest(), false, true)?;
@@ -272,7 +292,7 @@ pub fn finish_parts(folder: &Location) -> Result<()> {
 
     let reruns = reruns_in(folder)?;
     let mut shards = Vec::new();
-    let mut tokenizer = None;
+    let (mut tokenizer, mut covered) = (None, Bitmap::new());
     for (part, receipt) in
         parallel::map(0..terms.parts, parallel::io_threads(), read)?.into_iter().enumerate()
     {
@@ -291,6 +311,15 @@ pub fn finish_parts(folder: &Location) -> Result<()> {
         tokenizer = common_tokenizer(tokenizer, receipt.tokenizer)
             .map_err(|error| error.at(format_args!("part {part} in {folder}")))?;
         shards.extend(receipt.shards);
+        for run in receipt.covered {
+            ensure!(
+                covered.max() < Some(run.start) && terms.layer_of.is_some_and(|base| run.end <= base.samples),
+                Data,
+                "part {part} in {folder} has samples that do not come after those of the parts before it; give each \
+                 rank's Loader no shuffle, and each Writer that loader's rank as its part"
+            );
+            covered.insert_range(run);
+        }
     }
     // A call that was interrupted may have done all but clear up.
     let has_them = |now: &Manifest| {
@@ -300,7 +329,7 @@ pub fn finish_parts(folder: &Location) -> Result<()> {
     };
     match folder::old_manifest(folder)?.filter(has_them) {
         Some(published) => folder::clear_up(folder, None, &published)?,
-        None => publish(&lock, &terms, tokenizer, shards)?,
+        None => publish(&lock, &terms, tokenizer, shards, &covered)?,
     }
     folder::remove(folder, receipts)?;
     folder.join(RERUNS).remove()

@@ -2,6 +2,7 @@
 
 mod addition;
 mod columns;
+mod coverage;
 mod destination;
 mod folder;
 pub mod index;
@@ -14,6 +15,7 @@ pub mod tokenizer;
 mod writer;
 
 pub use addition::{Existing, WriterPart, finish_parts};
+pub use coverage::LayerOptions;
 use loader_base::text;
 pub use writer::{Writer, WriterOptions};
 

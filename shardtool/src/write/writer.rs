@@ -13,11 +13,13 @@ use loader_store::Location;
 use loader_store::net::{self, Net};
 
 use super::addition::{Addition, Existing, WriterPart};
+use super::coverage::{self, Coverage, LayerOptions};
 use super::destination::{Description, Destination, WriteMode};
 use super::shard::{Block, ShardFile};
 
 /// Small samples are gathered up to this size, to save system calls.
 const BLOCK: usize = 1 << 20;
+const LAYER_ADVICE: &str = "replace it with overwrite=True";
 
 pub struct WriterOptions {
     pub shard_size: u64,
@@ -30,6 +32,8 @@ pub struct WriterOptions {
     /// Ends the error about a dataset that is already there. It names the caller's own flag or keyword.
     pub overwrite_advice: &'static str,
     pub part: Option<WriterPart>,
+    /// Makes the shards a layer. Samples must then have keys of its base, and come in that order.
+    pub layer: Option<LayerOptions>,
 }
 
 impl Default for WriterOptions {
@@ -42,6 +46,7 @@ impl Default for WriterOptions {
             existing: Existing::Refuse,
             overwrite_advice: super::folder::OVERWRITE_ADVICE,
             part: None,
+            layer: None,
         }
     }
 }
@@ -54,6 +59,7 @@ enum WriteTarget {
 /// Writes samples into shards. They cannot be opened as a dataset until [`finish`](Self::finish) is called.
 pub struct Writer {
     target: WriteTarget,
+    coverage: Option<Coverage>,
     shard_size: u64,
     columns: Vec<String>,
     /// For each column, its type and the last value that decided which others it can hold.
@@ -73,11 +79,25 @@ impl Writer {
         let WriterOptions { shard_size, existing, overwrite_advice, .. } = options;
         ensure!(shard_size > 0, Usage, "shard_size must be more than 0");
         super::warn_of_shard_size(shard_size);
+        let _net = net::lease();
+        // A filter must not go by the base's old score where the loader gives a new one.
+        if let Some(layer) = options.layer.as_ref().filter(|it| it.replace.iter().any(|it| it == "json")) {
+            options.columns.extend(layer.base.base()?.chosen_names());
+        }
+        let coverage = options.layer.take().map(Coverage::new).transpose()?;
+        if let Some(coverage) = &coverage {
+            ensure!(
+                existing != Existing::Append,
+                Usage,
+                "a layer cannot be appended to; write it again, or another"
+            );
+            coverage::check_folder(coverage.base(), folder, existing == Existing::Replace, LAYER_ADVICE)?;
+        }
+        let layer_of = coverage.as_ref().map(|it| coverage::layer_base(it.base()));
         options.columns = chosen::checked_names(options.columns)?;
         let mut columns = options.columns.clone();
-        let _net = net::lease();
         let target = if options.part.is_some() || existing == Existing::Append {
-            let addition = Addition::begin(folder, options)?;
+            let addition = Addition::begin(folder, options, layer_of)?;
             columns = addition.columns().to_vec();
             WriteTarget::Addition(addition)
         } else {
@@ -87,7 +107,10 @@ impl Writer {
             let plan = Digest(loader_base::process::unique_number());
             let destination = Destination::begin_with_advice(folder, plan, mode, overwrite_advice)?;
             let WriterOptions { classes, tokenizer, .. } = options;
-            WriteTarget::Whole(destination, Description { classes, tokenizer, ..Description::default() })
+            WriteTarget::Whole(
+                destination,
+                Description { classes, tokenizer, layer_of, ..Description::default() },
+            )
         };
         let mut type_examples = vec![Values::default(); columns.len()];
         if let WriteTarget::Addition(addition) = &target {
@@ -97,6 +120,7 @@ impl Writer {
         }
         Ok(Self {
             target,
+            coverage,
             shard_size,
             type_examples,
             columns,
@@ -113,6 +137,11 @@ impl Writer {
     /// Adds a sample. If it is refused, nothing has changed and writing may go on.
     pub fn write(&mut self, key: &[u8], members: &[(&str, &[u8])]) -> Result<()> {
         self.check_whole()?;
+        if let Some((number, key)) = self.coverage.as_ref().map(|it| it.find(key, members)).transpose()? {
+            self.write_stored(&key, members)?;
+            self.coverage.iter_mut().for_each(|it| _ = it.covered.insert(number));
+            return Ok(());
+        }
         let (shown, key) = (text::name(key), name::escape(key));
         let inside = key.split(|&byte| byte == b'/').all(|part| !matches!(part, b"" | b".."));
         ensure!(
@@ -247,9 +276,15 @@ impl Writer {
         if let Err(error) = ended {
             return self.abandon().and(Err(error));
         }
+        let covered = self.coverage.map(|it| it.covered);
         match self.target {
-            WriteTarget::Whole(destination, description) => destination.publish(&self.shards, description),
-            WriteTarget::Addition(addition) => addition.end(self.shards),
+            WriteTarget::Whole(destination, mut description) => {
+                if let Some((base, covered)) = description.layer_of.zip(covered) {
+                    description.layer_subset = coverage::saved_subset(base, &covered);
+                }
+                destination.publish(&self.shards, description)
+            }
+            WriteTarget::Addition(addition) => addition.end(self.shards, &covered.unwrap_or_default()),
         }
     }
 

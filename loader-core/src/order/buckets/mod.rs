@@ -25,10 +25,11 @@ use self::lane::LaneWindow;
 use super::blend::BlendOrder;
 use super::schedule::ENDLESS;
 use super::substitutes::MAX_ATTEMPTS;
-use super::{Batching, Cursor, EpochOrder, EpochShape, Row};
+use super::{Batching, Cursor, EpochOrder, EpochShape, Row, own_portion};
 use crate::dataset::strands::strand_count;
 use crate::dataset::weighted_mean;
 use crate::rows::blend::Blend;
+use crate::rows::growth::Epochs;
 use crate::rows::sort_column::SortColumn;
 use crate::rows::{Data, Rows};
 
@@ -73,11 +74,12 @@ pub struct SavedWindow {
 pub struct BucketOrder {
     options: Arc<Buckets>,
     batching: Batching,
-    samples: u64,
-    mean_size: u64,
+    /// The epochs that a cursor moves through. A blend has one, which never ends.
+    epochs: Epochs,
     blend: Option<Arc<Blend>>,
-    /// One, or one for each source of the blend, with its number of samples.
-    columns: Vec<(SortColumn, u64)>,
+    /// There is one of each for each source.
+    columns: Vec<SortColumn>,
+    sizes: Arc<[Epochs]>,
     has_text: bool,
     /// The settings for cutting any window that has not begun.
     cut: Cut,
@@ -131,7 +133,12 @@ impl Window {
 }
 
 impl BucketOrder {
-    pub fn new(data: &Data, options: Arc<Buckets>, mut batching: Batching) -> Result<Self> {
+    pub fn new(
+        data: &Data,
+        sizes: Arc<[Epochs]>,
+        options: Arc<Buckets>,
+        mut batching: Batching,
+    ) -> Result<Self> {
         batching.check()?;
         let (sources, blend) = (data.sources(), data.blend().cloned());
         ensure!(
@@ -139,10 +146,20 @@ impl BucketOrder {
             Usage,
             "buckets need a column, which a streamed dataset lacks; run `shardtool index`"
         );
-        let column_of =
-            |rows: &Arc<dyn Rows>| Ok((SortColumn::new(rows.clone(), &options.column)?, rows.count()));
+        let keeps_its_rows = |sizes: &Epochs| {
+            sizes
+                .earlier()
+                .iter()
+                .all(|it| data.shape().is_of_one_sample() && it.rows <= sizes.present().rows)
+        };
+        ensure!(
+            sizes.iter().all(keeps_its_rows),
+            Usage,
+            "an append changes the last rows of tokens, which buckets have sorted; finish the run on the data as it was"
+        );
+        let column_of = |rows: &Arc<dyn Rows>| SortColumn::new(rows.clone(), &options.column);
         let columns = sources.iter().map(column_of).collect::<Result<Vec<_>>>()?;
-        let has_text = columns.iter().any(|(column, _)| column.is_text());
+        let has_text = columns.iter().any(SortColumn::is_text);
         let is_measure = options.budget.is_some() || !options.sizes.is_empty();
         ensure!(
             !is_measure || !has_text,
@@ -170,14 +187,15 @@ impl BucketOrder {
         ensure!(cut.is_possible(), Usage, "the budget, power and window of buckets must be above 0");
         ensure!(draws <= MAX_DRAWS, Usage, "a window may hold at most {MAX_DRAWS} samples");
 
-        let samples = if blend.is_some() { ENDLESS } else { sources[0].count() };
-        ensure!(samples > 0, Data, "the dataset has no samples; check the source");
         let mean_size = weighted_mean(sources.iter().map(|rows| (rows.count(), rows.nominal_size())));
+        let epochs = if blend.is_some() { Epochs::alike(ENDLESS, mean_size) } else { sizes[0].clone() };
+        let samples = epochs.present().rows;
+        ensure!(samples > 0, Data, "the dataset has no samples; check the source");
         let order = Self {
             options,
             batching,
-            samples,
-            mean_size,
+            epochs,
+            sizes,
             blend,
             columns,
             has_text,
@@ -192,6 +210,15 @@ impl BucketOrder {
         Ok(order)
     }
 
+    fn samples(&self, epoch: u64) -> u64 {
+        self.epochs.version(epoch).rows
+    }
+
+    /// Returns the number of rows in the epoch of its source that a row is in.
+    fn source_rows(&self, row: Row) -> u64 {
+        self.sizes[usize::from(row.id.source)].version(row.id.epoch).rows
+    }
+
     /// Returns the number of strands that this rank reads at once.
     pub(crate) fn open_strands(&self) -> u64 {
         let lanes = self.epoch_start(0).lanes;
@@ -202,7 +229,7 @@ impl BucketOrder {
     /// Returns the number of rows that each lane has in a window. The last window of an epoch has fewer.
     fn draws(&self, at: Cursor) -> u64 {
         let Cut { draws, batch_size, budget, drop_last, .. } = at.window.cut;
-        let left = self.samples.saturating_sub(at.position);
+        let left = self.samples(at.epoch).saturating_sub(at.position);
         match (drop_last, budget) {
             (false, _) => left.div_ceil(at.lanes),
             (true, Some(_)) => left / at.lanes,
@@ -214,10 +241,13 @@ impl BucketOrder {
     /// Returns what these lanes draw for a window, one lane after another. A lane that is one short repeats a sample.
     fn draw(&self, at: Cursor, lanes: impl Iterator<Item = u64>) -> Result<Vec<(Row, f32)>> {
         let Batching { shuffle, seed, .. } = self.batching;
-        let Cursor { epoch, run, .. } = at;
+        let (Cursor { epoch, run, .. }, samples) = (at, self.samples(at.epoch));
         let mut epoch_order =
-            EpochOrder::new(EpochShape { samples: self.samples, shuffle, seed, epoch, lanes: at.lanes, run });
-        let mut blend_order = self.blend.clone().map(|blend| BlendOrder::new(blend, self.batching, at.lanes));
+            EpochOrder::new(EpochShape { samples, shuffle, seed, epoch, lanes: at.lanes, run });
+        let mut blend_order = self
+            .blend
+            .clone()
+            .map(|blend| BlendOrder::new(blend, self.sizes.clone(), self.batching, at.lanes));
         self.blend.iter().try_for_each(|blend| blend.check_has_sources_from(at.position))?;
         let mut row_at = |position| match &mut blend_order {
             Some(order) => order.row(position),
@@ -228,15 +258,14 @@ impl BucketOrder {
         for lane in lanes {
             interrupt::check()?;
             let positions = (0..self.draws(at)).map(|draw| at.position + draw * at.lanes + lane);
-            rows.extend(positions.map(|position| match position < self.samples {
+            rows.extend(positions.map(|position| match position < samples {
                 true => row_at(position),
-                false => Row {
-                    pad: true,
-                    ..row_at(position.checked_sub(at.lanes).unwrap_or(position % self.samples))
-                },
+                false => {
+                    Row { pad: true, ..row_at(position.checked_sub(at.lanes).unwrap_or(position % samples)) }
+                }
             }));
         }
-        for (source, (column, _)) in self.columns.iter().enumerate() {
+        for (source, column) in self.columns.iter().enumerate() {
             column.load(
                 rows.iter().filter(|row| usize::from(row.id.source) == source).map(|row| row.id.index),
             )?;
@@ -247,7 +276,7 @@ impl BucketOrder {
 
     #[inline]
     fn value_of(&self, row: Row) -> f32 {
-        self.columns[usize::from(row.id.source)].0.get(row.id.index)
+        self.columns[usize::from(row.id.source)].get(row.id.index)
     }
 
     /// Returns the number of batches that each lane has in a window, which is the most that any lane needs.
@@ -324,17 +353,13 @@ impl BucketOrder {
         let stand_in = Row { pad: true, ..rows[0] };
         let rows = if is_own { rows } else { &[stand_in] };
         let Some((portion, count)) = self.batching.portion else { return Ok(rows.to_vec()) };
-        let owned: Vec<Row> =
-            rows.iter().copied().filter(|&row| self.owner(at, row, count) == portion).collect();
-        // A batch is never empty, so a portion with no row reads a stand-in.
-        Ok(if owned.is_empty() { vec![stand_in] } else { owned })
+        Ok(own_portion(rows, rows.iter().map(|&row| self.owner(at, row, count)), portion))
     }
 
     /// Returns which of `count` portions a row is in. Each portion has its own part of every strand.
     pub fn owner(&self, at: Cursor, row: Row, count: u64) -> u64 {
-        let (source, index) = (usize::from(row.id.source), row.id.index);
         let parts = u128::from(strand_count(at.lanes)) * u128::from(count);
-        (u128::from(index) * parts / u128::from(self.columns[source].1) % u128::from(count)) as u64
+        (u128::from(row.id.index) * parts / u128::from(self.source_rows(row)) % u128::from(count)) as u64
     }
 
     /// Returns the sample to try in place of a bad one, or `None` when there are no more to try.
@@ -347,11 +372,11 @@ impl BucketOrder {
             return Ok(Some(row));
         }
         let (source, index) = (usize::from(bad.id.source), bad.id.index);
-        let (column, samples) = &self.columns[source];
+        let (column, samples) = (&self.columns[source], self.source_rows(bad));
         let key = Key::new(self.batching.seed, bad.id.epoch, Purpose::Substitute);
-        let distances = Permutation::new(key, *samples);
+        let distances = Permutation::new(key, samples);
         let mut passed_over = attempt - window.substitutes(turn, bad).count() as u64;
-        for place in 0..MAX_ATTEMPTS.min(*samples) {
+        for place in 0..MAX_ATTEMPTS.min(samples) {
             let other = (index + distances.get(place)) % samples;
             column.load([other].into_iter())?;
             match (window.admits(column.get(other)), passed_over) {

@@ -9,15 +9,15 @@ use crate::order::{Batching, Cursor, MAX_COUNT, Order, State};
 impl BucketOrder {
     pub(super) fn epoch_start(&self, epoch: u64) -> Cursor {
         let lanes = self.batching.global() / self.batching.batch_size;
+        let version = self.epochs.version(epoch);
         Cursor {
             epoch,
-            position: 0,
             lanes,
-            run: run_length(self.samples, self.mean_size, lanes),
+            run: run_length(version.rows, version.nominal_size, lanes),
             iteration: epoch,
-            step: 0,
-            end: self.samples,
+            end: version.rows,
             window: Window { cut: self.cut, ..Window::default() },
+            ..Cursor::default()
         }
     }
 
@@ -88,7 +88,7 @@ impl BucketOrder {
         let is_possible = cut.is_possible()
             && cut.draws.max(turns) <= MAX_DRAWS
             && before < MAX_COUNT
-            && state.position < self.samples
+            && state.position < self.samples(state.epoch)
             && state.position.is_multiple_of(state.lanes);
         ensure!(is_possible, Usage, "the state holds numbers that no loader saves; use another checkpoint");
         if taken == 0 {
@@ -130,7 +130,7 @@ impl Order for BucketOrder {
     fn iteration_rows(&self) -> Option<u64> {
         let Batching { steps, batch_size, world_size, .. } = self.batching;
         match steps {
-            None => Some(self.samples.div_ceil(world_size)),
+            None => Some(self.epochs.present().rows.div_ceil(world_size)),
             Some(steps) => self.cut.budget.is_none().then(|| steps.saturating_mul(batch_size)),
         }
     }
@@ -181,9 +181,9 @@ impl Order for BucketOrder {
         let Window { turns, taken, .. } = at.window;
         let batches = turns * at.lanes;
         (taken == 0 || taken < batches).then_some(())?;
-        let samples = (self.draws(at) * at.lanes).min(self.samples - at.position);
+        let samples = (self.draws(at) * at.lanes).min(self.samples(at.epoch) - at.position);
         let in_window = u128::from(samples) * u128::from(taken) / u128::from(batches.max(1));
-        Some(u128::from(at.epoch) * u128::from(self.samples) + u128::from(at.position) + in_window)
+        Some(self.epochs.rows_before(at.epoch) + u128::from(at.position) + in_window)
     }
 
     fn tied_world_size(&self) -> u64 {

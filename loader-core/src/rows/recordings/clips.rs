@@ -56,7 +56,6 @@ pub struct Clips {
     options: ClipOptions,
     /// On a grid, the seconds of each sample. They are NaN for a sample that has none.
     durations: Vec<f64>,
-    digest: Digest,
 }
 
 /// What the index says of a sample's segments.
@@ -175,27 +174,27 @@ fn listed_counts(dataset: &Dataset) -> Result<Vec<u64>> {
 impl Clips {
     pub fn new(dataset: Arc<Dataset>, options: ClipOptions) -> Result<Self> {
         check_index_version(&dataset)?;
-        let mut digester = Digester::default();
-        digester.bytes("clips").digest(dataset.digest());
         let (counts, durations) = match options.grid {
             None => (listed_counts(&dataset)?, Vec::new()),
             Some(grid) => {
                 let durations =
                     durations(&dataset, options.extension.as_deref(), &bitmap_of_all(dataset.samples()))?;
-                grid.add_to(&mut digester);
-                durations.iter().fold(&mut digester, |digester, seconds| digester.number(seconds.to_bits()));
                 let has_video = dataset.members_with(SECONDS).into_iter().any(members::is_video);
                 let least = if has_video { SHORTEST_FRAME_SECONDS } else { ROUNDING_SECONDS };
                 (durations.iter().map(|&duration| grid.count(duration, least)).collect(), durations)
             }
         };
-        Ok(Self {
-            clips: Numbering::new(counts, "clips")?,
-            digest: digester.finish(),
-            dataset,
-            options,
-            durations,
-        })
+        Ok(Self { clips: Numbering::new(counts, "clips")?, dataset, options, durations })
+    }
+
+    /// Returns the digest that the clips would have on the first samples, which have this digest.
+    fn digest_on(&self, dataset: Digest, samples: u64) -> Digest {
+        let mut digester = Digester::default();
+        digester.bytes("clips").digest(dataset).number(self.clips.parts_before(samples));
+        if let Some(grid) = self.options.grid {
+            grid.add_to(digester.bytes(self.options.extension.as_deref().unwrap_or_default()));
+        }
+        digester.finish()
     }
 
     /// Loads the lists of these samples, with the requests side by side.
@@ -288,7 +287,13 @@ impl Rows for Clips {
     }
 
     fn digest(&self) -> Digest {
-        self.digest
+        self.digest_on(self.dataset.digest(), self.dataset.samples())
+    }
+
+    fn before_append(&self, digest: Digest) -> Result<Option<Arc<dyn Rows>>> {
+        let earlier =
+            self.dataset.before_append(|dataset, samples| self.digest_on(dataset, samples) == digest);
+        earlier.map(|it| Ok(Arc::new(Self::new(it, self.options.clone())?) as _)).transpose()
     }
 
     fn shape(&self) -> &RowShape {

@@ -39,8 +39,13 @@ impl Numbering {
         (sample as u64, part)
     }
 
+    /// Returns the number of parts in so many samples from the first on.
+    fn parts_before(&self, samples: u64) -> u64 {
+        *self.firsts.get(samples as usize).unwrap_or(&self.count)
+    }
+
     fn parts_of(&self, sample: u64) -> u64 {
-        self.firsts.get(sample as usize + 1).unwrap_or(&self.count) - self.firsts[sample as usize]
+        self.parts_before(sample + 1) - self.parts_before(sample)
     }
 }
 

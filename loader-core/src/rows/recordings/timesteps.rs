@@ -21,7 +21,8 @@ const ACTIONS: &str = "action.npy";
 pub struct Timesteps {
     dataset: Arc<Dataset>,
     steps: Numbering,
-    digest: Digest,
+    /// The array that counts the steps.
+    extension: String,
 }
 
 /// Returns the length of an array in each sample.
@@ -68,10 +69,16 @@ impl Timesteps {
                 arrays[0]
             );
         }
-        let mut digester = Digester::default();
-        digester.bytes("timesteps").digest(dataset.digest());
-        let digest = steps.iter().fold(&mut digester, |digester, &count| digester.number(count)).finish();
-        Ok(Self { steps: Numbering::new(steps, "steps")?, dataset, digest })
+        Ok(Self { steps: Numbering::new(steps, "steps")?, extension: arrays[0].into(), dataset })
+    }
+
+    /// Returns the digest that the steps would have on the first samples, which have this digest.
+    fn digest_on(&self, dataset: Digest, samples: u64) -> Digest {
+        Digester::default()
+            .bytes("timesteps")
+            .digest(dataset)
+            .number(self.steps.parts_before(samples))
+            .finish()
     }
 
     /// Returns the line of each of these steps in `NAME.jsonl`, which takes reading that member. An episode that has
@@ -124,7 +131,13 @@ impl Rows for Timesteps {
     }
 
     fn digest(&self) -> Digest {
-        self.digest
+        self.digest_on(self.dataset.digest(), self.dataset.samples())
+    }
+
+    fn before_append(&self, digest: Digest) -> Result<Option<Arc<dyn Rows>>> {
+        let earlier =
+            self.dataset.before_append(|dataset, samples| self.digest_on(dataset, samples) == digest);
+        earlier.map(|it| Ok(Arc::new(Self::new(it, Some(&self.extension))?) as _)).transpose()
     }
 
     fn shape(&self) -> &RowShape {
@@ -152,7 +165,9 @@ impl Rows for Timesteps {
 
     fn column(&self, name: &str, rows: &Bitmap) -> Result<Values> {
         match name {
-            _ if self.dataset.members_with(BYTES).contains(&*format!("{name}.jsonl")) => self.lines(name, rows),
+            _ if self.dataset.members_with(BYTES).contains(&*format!("{name}.jsonl")) => {
+                self.lines(name, rows)
+            }
             START => column_of(rows.iter().map(|row| Value::Int(self.steps.locate(row).1 as i64))),
             _ => columns::values(self, name, rows),
         }

@@ -13,7 +13,7 @@ use loader_format::index::columns::{BYTES, LENGTH};
 use loader_format::values::{Value, Values};
 use loader_store::net;
 
-use super::{LENGTHS, remembered};
+use super::{ChosenDocuments, LENGTHS, remembered};
 use crate::dataset::{Dataset, shard_columns};
 use crate::rows::check_one_tokenizer;
 
@@ -29,6 +29,8 @@ pub struct Corpus {
     /// Whether any sample may hold several documents.
     pub has_bundles: bool,
     pub is_local: bool,
+    /// If only some documents are used, the sequence consists of those.
+    pub chosen: Option<ChosenDocuments>,
     /// The first sample of each section, and then the end. A section is the samples that come from one shard.
     first_samples: Vec<u64>,
     /// The first token of each section, and then the end.
@@ -93,7 +95,11 @@ fn first_samples(dataset: &Dataset) -> Vec<u64> {
 }
 
 impl Corpus {
-    pub fn open(dataset: Arc<Dataset>, extension: Option<&str>) -> Result<Self> {
+    pub fn open(
+        dataset: Arc<Dataset>,
+        extension: Option<&str>,
+        chosen: Option<ChosenDocuments>,
+    ) -> Result<Self> {
         let extension = checked_extension(&dataset, extension)?;
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let mut corpus = Self {
@@ -105,6 +111,7 @@ impl Corpus {
             first_tokens: vec![0],
             is_local: dataset.is_local(),
             dataset,
+            chosen,
         };
         for total in corpus.section_totals()? {
             corpus.first_tokens.push(corpus.tokens().saturating_add(total));
@@ -117,6 +124,11 @@ impl Corpus {
     /// once from the indexes.
     fn section_totals(&self) -> Result<Vec<u64>> {
         let sections = 0..self.first_samples.len() - 1;
+        if self.chosen.is_some() {
+            return sections
+                .map(|section| Ok(self.lengths(section, &Arc::default())?.iter().sum()))
+                .collect();
+        }
         if let Some(listed) = sections.clone().map(|section| self.listed_total(section)).collect() {
             return Ok(listed);
         }
@@ -163,8 +175,18 @@ impl Corpus {
         self.first_samples[section]
     }
 
+    /// Returns the number of tokens in each sample.
+    pub fn sample_lengths(&self) -> Result<Vec<u64>> {
+        let (_net, meter) = (net::lease(), Arc::default());
+        let sections = 0..self.first_samples.len() - 1;
+        Ok(parallel::map(sections, self.threads(), |section| self.lengths(section, &meter))?.concat())
+    }
+
     /// Returns the number of tokens in each of a section's samples.
     fn lengths(&self, section: usize, meter: &Arc<Meter>) -> Result<Vec<u64>> {
+        if let Some(chosen) = &self.chosen {
+            return Ok(self.samples_of(section).map(|sample| chosen.kept_tokens[sample as usize]).collect());
+        }
         let mut columns: HashMap<u64, Values> = HashMap::default();
         let length = |number: u64| {
             let mut length = None;

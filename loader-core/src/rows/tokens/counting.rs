@@ -55,15 +55,14 @@ pub fn count(corpus: &Corpus, packing: &Packing) -> Result<Vec<u64>> {
 
 fn count_group(corpus: &Corpus, packing: &Packing, group: u64, documents: &[Document]) -> Result<Counted> {
     let long = || documents.iter().filter(|it| it.tokens.end - it.tokens.start > packing.length);
-    if let Some(Document { sample, sample_start, tokens, .. }) =
+    if let Some(Document { sample, offset, tokens, .. }) =
         long().next().filter(|_| packing.too_long == TooLong::Raise)
     {
         return Err(error!(
             Data,
-            "{}: the document at its token {} has {} tokens, and a row holds {}; give too_long=\"split\", \"truncate\" or \
+            "{}: the document at its token {offset} has {} tokens, and a row holds {}; give too_long=\"split\", \"truncate\" or \
              \"drop\"",
             corpus.dataset.describe(*sample, &Arc::default()),
-            tokens.start - sample_start,
             tokens.end - tokens.start,
             packing.length
         ));

@@ -19,15 +19,16 @@ const KEPT_BOUNDS_FRACTION: f64 = 0.05;
 
 pub struct Document {
     pub sample: u64,
-    /// Where its sample begins and ends in the corpus.
-    pub sample_start: u64,
-    pub sample_end: u64,
+    /// The tokens that its sample has stored, and the first of them that is its own.
+    pub sample_length: u64,
+    pub offset: u64,
     /// Its place in the corpus, which is never empty.
     pub tokens: Range<u64>,
 }
 
-/// Where each of some consecutive parts begins in the corpus, and then where the last one ends.
-type Bounds = Arc<[u64]>;
+/// Where each of some consecutive parts begins, and then where the last one ends. Those of samples count from the start
+/// of the corpus, and those of documents from the start of their sample.
+pub type Bounds = Arc<[u64]>;
 
 #[derive(Default)]
 struct KeptBounds {
@@ -101,11 +102,16 @@ impl<'a> Documents<'a> {
             let wanted = stretches
                 .iter()
                 .flat_map(|stretch| documents.samples_in(stretch).unwrap_or_default())
+                .map(|(sample, whole)| (sample, documents.stored_length(sample, &whole)))
                 .collect();
-            let load = |lacking: &[_], cache: &mut _| load_bundles(corpus, lacking, cache);
-            documents.samples = kept_or_loaded(corpus, wanted, cache, |kept| &mut kept.samples, load)?;
+            documents.samples = bounds_in_samples(corpus, wanted, cache)?;
         }
         Ok(documents)
+    }
+
+    /// Returns the tokens that a sample has stored, given its place in the corpus.
+    fn stored_length(&self, sample: u64, whole: &Range<u64>) -> u64 {
+        self.corpus.chosen.as_ref().map_or(whole.end - whole.start, |chosen| chosen.stored_tokens(sample))
     }
 
     /// Returns the samples that have any of these tokens, each with its place in the corpus.
@@ -123,23 +129,51 @@ impl<'a> Documents<'a> {
     pub fn find(&self, tokens: &Range<u64>) -> Result<Vec<Document>> {
         let mut documents = Vec::new();
         for (sample, whole) in self.samples_in(tokens)? {
-            let document =
-                |tokens| Document { sample, sample_start: whole.start, sample_end: whole.end, tokens };
-            match self.samples.get(&sample) {
-                Some(bounds) => {
-                    documents.extend(overlapping(&bounds.clone()?, tokens).map(|(_, it)| document(it)))
+            let sample_length = self.stored_length(sample, &whole);
+            let document = |stored: Range<u64>, start: u64| Document {
+                sample,
+                sample_length,
+                offset: stored.start,
+                tokens: start..start + stored.end - stored.start,
+            };
+            match (self.samples.get(&sample).cloned().transpose()?, &self.corpus.chosen) {
+                (None, _) => documents.push(document(0..sample_length, whole.start)),
+                (Some(bounds), None) => {
+                    let wanted = tokens.start.saturating_sub(whole.start)..tokens.end - whole.start;
+                    documents.extend(
+                        overlapping(&bounds, &wanted)
+                            .map(|(_, it)| document(it.clone(), whole.start + it.start)),
+                    );
                 }
-                None => documents.push(document(whole.clone())),
+                (Some(bounds), Some(chosen)) => {
+                    let mut end = whole.start;
+                    for stored in chosen.places(sample, &bounds).filter(|it| !it.is_empty()) {
+                        let next = document(stored, end);
+                        end = next.tokens.end;
+                        documents
+                            .extend((next.tokens.start < tokens.end && end > tokens.start).then_some(next));
+                    }
+                }
             }
         }
         Ok(documents)
     }
 }
 
+/// Returns the bounds of the documents in these samples, each of which comes with its number of tokens.
+pub fn bounds_in_samples(
+    corpus: &Corpus,
+    samples: Vec<(u64, u64)>,
+    cache: &mut RowCache,
+) -> Result<HashMap<u64, Result<Bounds>>> {
+    let load = |lacking: &[_], cache: &mut _| load_bundles(corpus, lacking, cache);
+    kept_or_loaded(corpus, samples, cache, |kept| &mut kept.samples, load)
+}
+
 /// Reads the lengths of the documents in these samples, and returns their bounds.
 fn load_bundles(
     corpus: &Corpus,
-    samples: &[(u64, Range<u64>)],
+    samples: &[(u64, u64)],
     cache: &mut RowCache,
 ) -> Result<Vec<Result<Bounds>>> {
     let dataset = &*corpus.dataset;
@@ -157,30 +191,27 @@ fn load_bundles(
     let mut files =
         direct::read_members(&members.iter().flatten().flatten().collect::<Vec<_>>(), &cache.meter)?
             .into_iter();
-    let bounds = |((sample, whole), member): (&(u64, Range<u64>), Result<Option<_>>)| {
+    let bounds = |((sample, tokens), member): (&(u64, u64), Result<Option<_>>)| {
         if member?.is_none() {
-            return Ok([whole.start, whole.end].into());
+            return Ok([0, *tokens].into());
         }
-        bounds_of(corpus, whole, &files.next().expect("each member was read")?)
+        bounds_of(corpus, *tokens, &files.next().expect("each member was read")?)
             .map_err(|error| error.at(format_args!("{}, {LENGTHS}", dataset.describe(*sample, &cache.meter))))
     };
     Ok(samples.iter().zip(members).map(bounds).collect())
 }
 
-fn bounds_of(corpus: &Corpus, sample: &Range<u64>, lengths_file: &[u8]) -> Result<Bounds> {
-    let mut bounds = vec![sample.start];
-    let mut end = sample.start;
+fn bounds_of(corpus: &Corpus, tokens: u64, lengths_file: &[u8]) -> Result<Bounds> {
+    let (mut bounds, mut end) = (vec![0], 0u64);
     for length in npy::lengths(lengths_file)? {
         end = end.saturating_add(length);
         bounds.push(end);
     }
     ensure!(
-        end == sample.end,
+        end == tokens,
         Sample,
-        "its lengths add up to {}, but {} has {} tokens; write the sample again",
-        end - sample.start,
-        corpus.extension,
-        sample.end - sample.start
+        "its lengths add up to {end}, but {} has {tokens} tokens; write the sample again",
+        corpus.extension
     );
     Ok(bounds.into())
 }

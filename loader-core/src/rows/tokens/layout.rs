@@ -59,13 +59,8 @@ struct StoredSegment {
 impl Group {
     pub fn new(Layout { pieces, ends }: Layout, documents: &[Document]) -> Self {
         let segment = |DocumentPiece { document, length, start }| {
-            let Document { sample, sample_start, sample_end, .. } = documents[document as usize];
-            StoredSegment {
-                sample,
-                sample_length: sample_end - sample_start,
-                start: start - sample_start,
-                length,
-            }
+            let Document { sample, sample_length, offset, ref tokens } = documents[document as usize];
+            StoredSegment { sample, sample_length, start: offset + start - tokens.start, length }
         };
         Self { segments: pieces.into_iter().map(segment).collect(), unused_rows: ends.len(), ends }
     }

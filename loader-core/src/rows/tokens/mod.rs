@@ -10,6 +10,7 @@
 
 pub(super) mod corpus;
 mod counting;
+mod document_rows;
 mod documents;
 mod layout;
 pub(super) mod packing;
@@ -19,18 +20,20 @@ mod windows;
 use std::ops::Range;
 use std::sync::Arc;
 
-use loader_base::{Kind, Result, ensure};
+use loader_base::{Kind, Result, ensure, error};
 use loader_format::index::columns::BYTES;
 use loader_format::{Digest, Digester};
 use serde::Deserialize;
 
 use self::corpus::Corpus;
+use self::document_rows::ChosenDocuments;
+pub use self::document_rows::DocumentRows;
 use self::documents::Documents;
 use self::layout::Group;
 pub(crate) use self::packing::TooLong;
 use self::packing::{NOMINAL_ROW_BYTES, Packing};
 use self::windows::Windows;
-use super::{NOMINAL_TOKEN_BYTES, RowCache, RowShape, Rows, Segment};
+use super::{NOMINAL_TOKEN_BYTES, RowCache, RowShape, Rows, Samples, Segment};
 use crate::dataset::{Dataset, auto_index, part_of, starts_of};
 use crate::sized_lru::SizedLru;
 
@@ -58,6 +61,8 @@ pub struct RowOptions {
     /// Whether the caller chose what becomes of long documents. It does not affect the rows.
     #[serde(default)]
     pub is_too_long_chosen: bool,
+    /// Each packed document takes a multiple of this many places.
+    pub multiple_of: Option<u64>,
 }
 
 #[derive(Clone, Copy, Deserialize)]
@@ -69,6 +74,7 @@ pub enum Method {
 
 pub struct TokenRows {
     corpus: Corpus,
+    options: RowOptions,
     shape: RowShape,
     digest: Digest,
     count: u64,
@@ -99,16 +105,30 @@ impl RowOptions {
         if let Method::Windows { overlap } = self.method {
             ensure!(overlap < length, Usage, "overlap must be less than the length, {length}, not {overlap}");
         }
+        let unit = self.multiple_of();
+        ensure!(
+            length.is_multiple_of(unit),
+            Usage,
+            "length must be a multiple of multiple_of, {unit}, not {length}"
+        );
         Ok(())
     }
 
-    fn digest(&self, corpus: &Corpus) -> Digest {
+    pub(super) fn multiple_of(&self) -> u64 {
+        self.multiple_of.unwrap_or(1)
+    }
+
+    /// Returns the digest of the rows, given that of their documents.
+    fn digest(&self, documents: Digest, extension: &str) -> Digest {
         let mut digester = Digester::default();
         match self.method {
             Method::Windows { overlap } => digester.bytes("windows").number(overlap),
             Method::Packed { too_long } => digester.bytes("packed").number(too_long as u64),
         };
-        digester.digest(corpus.dataset.digest()).bytes(&corpus.extension);
+        if self.multiple_of() > 1 {
+            digester.bytes("multiple of").number(self.multiple_of());
+        }
+        digester.digest(documents).bytes(extension);
         digester.number(self.length).number(self.regroup).finish()
     }
 }
@@ -118,16 +138,49 @@ fn counts_name(rows: Digest) -> Digest {
     Digester::default().digest(rows).bytes("tokens, long documents, rows").finish()
 }
 
+/// Refuses tokens that are not divided into documents. `kind` names the rows that need them to be.
+fn check_divided(dataset: &Dataset, kind: &str) -> Result<()> {
+    let Some(advice) = dataset.catalogs().iter().find_map(|catalog| catalog.undivided.as_ref()) else {
+        return Ok(());
+    };
+    Err(error!(
+        Usage,
+        "flat files of tokens do not say where their documents end, which {kind} must know; use Windows, or {advice}"
+    ))
+}
+
 impl TokenRows {
     pub fn new(dataset: Arc<Dataset>, options: &RowOptions) -> Result<Self> {
-        options.check()?;
-        if let Method::Packed { .. } = options.method
-            && let Some(advice) = dataset.catalogs().iter().find_map(|catalog| catalog.undivided.as_ref())
-        {
-            return Err(loader_base::error!(
+        Self::of_chosen(dataset, options, None)
+    }
+
+    /// Makes rows of samples, or of documents.
+    pub fn of(parent: &Arc<dyn Rows>, options: &RowOptions) -> Result<Self> {
+        if let Some(dataset) = Samples::behind(parent) {
+            return Self::new(dataset.clone(), options);
+        }
+        let (dataset, extension, chosen) = DocumentRows::behind(parent)?.ok_or_else(|| {
+            error!(
                 Usage,
-                "flat files of tokens do not say where their documents end, which Packed must know; use Windows, or {advice}"
-            ));
+                "these rows are not whole samples or Documents; use the dataset that they are made from"
+            )
+        })?;
+        ensure!(
+            options.extension.as_ref().is_none_or(|given| *given == extension),
+            Usage,
+            "these documents are those of {extension}; give ext= to Documents"
+        );
+        Self::of_chosen(dataset, &RowOptions { extension: Some(extension), ..options.clone() }, chosen)
+    }
+
+    fn of_chosen(
+        dataset: Arc<Dataset>,
+        options: &RowOptions,
+        chosen: Option<ChosenDocuments>,
+    ) -> Result<Self> {
+        options.check()?;
+        if let Method::Packed { .. } = options.method {
+            check_divided(&dataset, "Packed")?;
         }
         ensure!(
             !(super::vision::has_images(&dataset) && dataset.members_with(BYTES).contains(MASK)),
@@ -135,8 +188,10 @@ impl TokenRows {
             "these chats have images, which the rows would lack; use \
              sl.Packed(data, length, vision=sl.VisionConfig.from_pretrained(MODEL))"
         );
-        let corpus = Corpus::open(dataset, options.extension.as_deref())?;
-        let (all_tokens, length, digest) = (corpus.tokens(), options.length, options.digest(&corpus));
+        let documents = chosen.as_ref().map_or(dataset.digest(), |chosen| chosen.digest);
+        let corpus = Corpus::open(dataset, options.extension.as_deref(), chosen)?;
+        let (all_tokens, length, digest) =
+            (corpus.tokens(), options.length, options.digest(documents, &corpus.extension));
         ensure!(all_tokens < MAX_TOKENS, Data, "there may be at most 2**48 tokens, not {all_tokens}");
         let (count, tokens, cut) = match options.method {
             Method::Windows { overlap } => {
@@ -144,7 +199,7 @@ impl TokenRows {
                 (windows.rows(), all_tokens, Cut::Windows(windows))
             }
             Method::Packed { too_long } => {
-                let packing = Packing::new(all_tokens, length, too_long, options.regroup);
+                let packing = Packing::new(all_tokens, options, too_long);
                 let counts = remembered::numbers(counts_name(digest), || counting::count(&corpus, &packing))?;
                 let (&[tokens, long_documents], rows) =
                     counts.split_first_chunk().expect("the totals come first");
@@ -164,8 +219,13 @@ impl TokenRows {
                 "too_long leaves out {lost} of {all_tokens} tokens, from documents that are longer than {length}"
             );
         }
-        let shape = RowShape::Tokens { length, extension: corpus.extension.clone() };
-        Ok(Self { corpus, shape, digest, count, tokens, cut })
+        let shape = RowShape::Tokens {
+            length,
+            extension: corpus.extension.clone(),
+            multiple_of: options.multiple_of(),
+        };
+        let options = RowOptions { extension: Some(corpus.extension.clone()), ..options.clone() };
+        Ok(Self { corpus, options, shape, digest, count, tokens, cut })
     }
 
     /// Returns the number of tokens that are in any row.
@@ -281,6 +341,13 @@ impl Rows for TokenRows {
             Cut::Windows(windows) => windows.length * NOMINAL_TOKEN_BYTES,
             Cut::Packed { .. } => NOMINAL_ROW_BYTES,
         }
+    }
+
+    fn before_append(&self, digest: Digest) -> Result<Option<Arc<dyn Rows>>> {
+        let Corpus { dataset, extension, chosen, .. } = &self.corpus;
+        let earlier =
+            dataset.before_append(|it, _| chosen.is_none() && self.options.digest(it, extension) == digest);
+        earlier.map(|it| Ok(Arc::new(Self::new(it, &self.options)?) as _)).transpose()
     }
 
     fn check_keeps_chats(&self, mask: &str, is_named: bool) -> Result<()> {

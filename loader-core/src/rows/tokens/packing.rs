@@ -8,6 +8,7 @@ use std::ops::Range;
 use loader_base::random::{Key, Purpose};
 use serde::Deserialize;
 
+use super::RowOptions;
 use super::documents::Document;
 use super::layout::{DocumentPiece, Layout};
 
@@ -32,6 +33,7 @@ pub enum TooLong {
 pub struct Packing {
     pub length: u64,
     pub too_long: TooLong,
+    multiple_of: u32,
     key: Key,
     is_regrouped: bool,
     /// How much the first group's stretch lacks, which moves all later ones.
@@ -40,10 +42,11 @@ pub struct Packing {
 }
 
 impl Packing {
-    pub fn new(tokens: u64, length: u64, too_long: TooLong, regroup: u64) -> Self {
+    pub fn new(tokens: u64, options: &RowOptions, too_long: TooLong) -> Self {
+        let (length, regroup, multiple_of) = (options.length, options.regroup, options.multiple_of() as u32);
         let key = Key::new(regroup, 0, Purpose::Regroup);
         let shift = if regroup == 0 { 0 } else { key.generator().below(GROUP_ROWS * length) };
-        Self { length, too_long, key, is_regrouped: regroup != 0, shift, tokens }
+        Self { length, too_long, multiple_of, key, is_regrouped: regroup != 0, shift, tokens }
     }
 
     pub fn groups(&self) -> u64 {
@@ -93,12 +96,13 @@ impl Packing {
         // Each row's room and number, the least room first.
         let mut rooms: Vec<(u32, u32)> = Vec::new();
         for &piece in pieces {
-            let best = rooms.partition_point(|&(room, _)| room < piece.length);
+            let size = piece.length.next_multiple_of(self.multiple_of);
+            let best = rooms.partition_point(|&(room, _)| room < size);
             if best == rooms.len() {
                 rooms.push((self.length as u32, rooms.len() as u32));
             }
             let (room, row) = rooms[best];
-            let filled = (room - piece.length, row);
+            let filled = (room - size, row);
             let new_place = rooms[..best].partition_point(|&other| other < filled);
             rooms.copy_within(new_place..best, new_place + 1);
             rooms[new_place] = filled;

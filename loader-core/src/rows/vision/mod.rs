@@ -35,15 +35,30 @@ pub(super) fn has_images(dataset: &Dataset) -> bool {
 pub struct VisionRows {
     dataset: Arc<Dataset>,
     vision: Arc<Vision>,
-    length: u64,
+    /// They name the extension of the tokens, whether or not the caller did.
+    options: RowOptions,
     shape: RowShape,
-    digest: Digest,
     layout: Layout,
 }
 
+fn digest_on(dataset: Digest, options: &RowOptions, vision: &Vision) -> Digest {
+    let Method::Packed { too_long } = options.method else { unreachable!("only Packed takes vision=") };
+    let mut digester = Digester::default();
+    digester.bytes("vision").digest(dataset).bytes(options.extension.as_deref().unwrap_or_default());
+    digester.number(options.length).number(options.regroup).number(too_long as u64);
+    match vision.sizing {
+        Sizing::Fixed(tokens) => digester.number(tokens.into()),
+        Sizing::Native(it) => {
+            digester.number(it.multiple_of.into()).number(it.min_pixels).number(it.max_pixels)
+        }
+    };
+    digester.finish()
+}
+
 impl VisionRows {
-    pub fn new(dataset: Arc<Dataset>, options: &RowOptions, vision: Vision) -> Result<Self> {
+    pub fn new(dataset: Arc<Dataset>, options: &RowOptions, vision: Arc<Vision>) -> Result<Self> {
         options.check()?;
+        ensure!(options.multiple_of() == 1, Usage, "rows with images take no multiple_of");
         let Method::Packed { too_long } = options.method else { unreachable!("only Packed takes vision=") };
         ensure!(
             too_long != TooLong::Split || !options.is_too_long_chosen,
@@ -67,17 +82,8 @@ impl VisionRows {
                  use one model for both"
             );
         }
-        let length = options.length;
-        let mut digester = Digester::default();
-        digester.bytes("vision").digest(dataset.digest()).bytes(&extension).number(length);
-        digester.number(options.regroup).number(too_long as u64);
-        match vision.sizing {
-            Sizing::Fixed(tokens) => digester.number(tokens.into()),
-            Sizing::Native(it) => {
-                digester.number(it.multiple_of.into()).number(it.min_pixels).number(it.max_pixels)
-            }
-        };
-        let digest = digester.finish();
+        let options = &RowOptions { extension: Some(extension.clone()), ..options.clone() };
+        let (length, digest) = (options.length, digest_on(dataset.digest(), options, &vision));
         let packer = Packer { dataset: &dataset, extension: &extension, vision: &vision, options, too_long };
         let layout = Layout(remembered::numbers(digest, || packer.lay_out().map(|layout| layout.0))?);
         let totals = layout.totals();
@@ -91,8 +97,8 @@ impl VisionRows {
             let (long, all) = (totals.long_chats, text::count(dataset.samples(), "chat"));
             log::warn!("too_long {fate} {long} of {all}, which are longer than {length} tokens");
         }
-        let shape = RowShape::Tokens { length, extension };
-        Ok(Self { dataset, vision: vision.into(), length, shape, digest, layout })
+        let shape = RowShape::Tokens { length, extension, multiple_of: 1 };
+        Ok(Self { dataset, vision, options: options.clone(), shape, layout })
     }
 
     /// Returns the number of tokens that are in any row. A truncated chat counts as a whole row.
@@ -111,7 +117,13 @@ impl Rows for VisionRows {
     }
 
     fn digest(&self) -> Digest {
-        self.digest
+        digest_on(self.dataset.digest(), &self.options, &self.vision)
+    }
+
+    fn before_append(&self, digest: Digest) -> Result<Option<Arc<dyn Rows>>> {
+        let earlier =
+            self.dataset.before_append(|it, _| digest_on(it, &self.options, &self.vision) == digest);
+        earlier.map(|it| Ok(Arc::new(Self::new(it, &self.options, self.vision.clone())?) as _)).transpose()
     }
 
     fn shape(&self) -> &RowShape {
@@ -119,8 +131,9 @@ impl Rows for VisionRows {
     }
 
     fn segments(&self, row: u64, _: &mut RowCache, out: &mut Vec<Segment>) -> Result<()> {
-        let segment =
-            |(sample, tokens): (u64, u64)| Segment::elements(sample, 0..tokens.min(self.length), tokens);
+        let segment = |(sample, tokens): (u64, u64)| {
+            Segment::elements(sample, 0..tokens.min(self.options.length), tokens)
+        };
         out.extend(self.layout.row(row).map(segment));
         Ok(())
     }

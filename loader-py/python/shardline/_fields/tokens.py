@@ -24,8 +24,8 @@ class TokenField(NativeField):
     def _layout(self, context: Context) -> tuple[dict[str, Any], str]:
         """Returns the core's `TokenLayout` for the loader's rows, and the extension of their tokens."""
         assert context.data.token_row, "the loader has checked its fields"
-        length, extension = context.data.token_row
-        return {"length": length, "flat": self._is_flat}, extension
+        length, extension, multiple_of = context.data.token_row
+        return {"length": length, "flat": self._is_flat, "multiple_of": multiple_of}, extension
 
     def _declare(self, name: str, context: Context, **options: Any) -> dict[str, Declaration]:
         shape, extension = self._layout(context)

@@ -12,9 +12,7 @@ from .._stages.stage import Stage
 if TYPE_CHECKING:
     from .loader import Loader
 
-_HOW_TO_GO_ON = (
-    "a new one starts the next epoch or, after load_state_dict(state_dict()), the rest of this one"
-)
+_HOW_TO_GO_ON = "a new one starts the next epoch or, after loader.resume(), the rest of this one"
 _ENDED_WITH_AN_ERROR = "this iteration ended with an error; a new one goes on where this one stood"
 
 
@@ -27,6 +25,7 @@ class Iteration:
         self._core: _native.Iteration | None = None
         self._stage: Stage | None = None
         self._has_ended = False
+        self._is_paused = False
         self._error: Exception | None = None
         """What going on raises, if it ended before its last batch."""
         self._pid = os.getpid()
@@ -35,7 +34,7 @@ class Iteration:
 
     @property
     def is_running(self) -> bool:
-        return self._stage is not None
+        return self._stage is not None or self._is_paused
 
     def __iter__(self) -> Self:
         return self
@@ -84,6 +83,9 @@ class Iteration:
             raise self._error
         if not self._has_ended:
             self._pid = os.getpid()
+            if self._is_paused:
+                self._is_paused = False
+                self._loader._driver.hold_position()
             try:
                 begun = self._loader._begin(self)
             except BaseException:
@@ -99,14 +101,20 @@ class Iteration:
 
     def cut_off(self, reason: str) -> None:
         """Ends it so that going on is an error, and never looks like the end of the epoch."""
-        if self._stage:
+        if self.is_running:
             self._error = ClosedError(f"{reason} during this iteration; {_HOW_TO_GO_ON}")
             self.close()
+
+    def pause(self) -> None:
+        """Drops what it has read ahead. Its next batch then comes from the loader as that is by then."""
+        if self._stage:
+            self.close()
+            self._core, self._has_ended, self._is_paused = None, False, True
 
     def close(self) -> None:
         """Stops the threads and processes that work for this iteration."""
         stage, self._stage = self._stage, None
-        self._has_ended = True
+        self._has_ended, self._is_paused = True, False
         if self._pid != os.getpid():
             return
         if prefetcher := self._core and self._core.take_prefetcher():

@@ -9,7 +9,9 @@ from typing import Any, Literal, NoReturn, Self, cast
 
 from .. import _checks as checks
 from .. import _lightning, _native, _ranks
+from .._agreement import Agreement
 from .._batch.columns import Columns
+from .._blend import Blend
 from .._buckets import Buckets
 from .._dataset import Dataset, Source, as_readable
 from .._fields import Field, Tokens
@@ -30,7 +32,9 @@ from .auto_fields import auto_fields
 from .fields import check_fields_suit, checked_fields, refuse_conflicting_classes
 from .iteration import Iteration
 from .named_columns import with_columns_found
-from .samplers import BatchSampler, Sampler
+from .orders import EpochLists, Order, checked_order
+from .reopening import check_same_version, reopened, source_names
+from .samplers import BatchSampler, Sampler, sampler_for
 
 _loaders: "weakref.WeakSet[Loader]" = weakref.WeakSet()
 
@@ -63,6 +67,10 @@ class Loader(checks.FixedArguments):
             member or column its natural field, and logs the dict that it has chosen.
         shuffle: True draws at random from about 1,024 parts of the dataset, in long reads. "full" is a
             uniform permutation, for local NVMe.
+        order: In place of `shuffle`, a function of the epoch and a numpy generator. It returns the row
+            numbers of that epoch for all ranks, and may repeat rows. Each step takes the next of them, and
+            each rank a contiguous part of those. It must return the same on every rank, and may be called
+            more than once for an epoch.
         seed: With the epoch, it decides the order and all augmentation.
         drop_last: Leave out a last global batch that is short.
         buckets: A `Buckets`, for batches of samples that are alike in length or shape.
@@ -90,6 +98,8 @@ class Loader(checks.FixedArguments):
     _trainer_split: Split | None = None
     """The share that a trainer has chosen, which counts if the caller has chosen none."""
     _checks_classes = True
+    _needs_one_length = False
+    """Whether its trainer asks for its length only once."""
 
     def __init__(
         self,
@@ -99,6 +109,7 @@ class Loader(checks.FixedArguments):
         split: str | None = None,
         fields: Mapping[str, Field] | Literal["auto"] | None = None,
         shuffle: bool | Literal["full"] = False,
+        order: Order | None = None,
         seed: int = 0,
         drop_last: bool = False,
         buckets: Buckets | None = None,
@@ -122,7 +133,8 @@ class Loader(checks.FixedArguments):
         del self._arguments["self"], self._arguments["data"], self._arguments["split"]
         if not isinstance(buckets, Buckets | None):
             raise TypeError(f'buckets must be such as sl.Buckets("seconds"), not {buckets!r}')
-        self._fields = None if fields == "auto" else checked_fields(fields)
+        given_fields = None if fields == "auto" else checked_fields(fields)
+        self._order = checked_order(order, shuffle)
         self._functions = Functions(transform, collate_fn, batch_transform)
         self._workers = checks.integer("num_workers", num_workers, 0, 1024)
         self._max_skipped = checks.real("max_skipped", max_skipped)
@@ -142,31 +154,40 @@ class Loader(checks.FixedArguments):
             "skip": checks.choice("on_error", on_error, "raise", "skip") == "skip",
             "unstacked": self._functions.take_samples,
         }
+        if order is not None:
+            self._settings["shuffle"] = "listed"
         self._as_tensors = checks.choice("arrays", arrays, "torch", "numpy") == "torch"
         self._device = _checked_device(device, self._as_tensors)
         self._placement = rank, world_size, group
         find_split(*self._placement)
         self._dataset = as_readable(data) if split is None else Dataset(cast(Source, data), split=split)
-        if fields == "auto":
-            self._fields = auto_fields(self._dataset)
-        self._arguments["fields"] = self._fields
-        if self._fields is not None:
-            self._fields = with_columns_found(self._fields, self._dataset._data)
-            self._fields = fitted_to_family(self._fields, self._dataset._data, batch_size)
-        elif self._dataset._data.token_row:
-            self._fields = {"tokens": Tokens()}
-        check_fields_suit(self._fields or {}, self._dataset)
+        self._arguments["fields"] = auto_fields(self._dataset) if fields == "auto" else given_fields
+        self._fields = self._fields_for(self._dataset)
         self._buckets = buckets._options_at(slowest_speed((self._fields or {}).values())) if buckets else None
-        if self._checks_classes:
-            refuse_conflicting_classes(self._fields, self._dataset)
         self._open()
+
+    def _fields_for(self, dataset: Readable) -> dict[str, Field] | None:
+        """Returns the caller's fields as they apply to this data, and refuses those that do not suit it."""
+        fields, data = self._arguments["fields"], dataset._data
+        if fields is not None:
+            fields = fitted_to_family(with_columns_found(fields, data), data, self.batch_size)
+        elif data.token_row:
+            fields = {"tokens": Tokens()}
+        check_fields_suit(fields or {}, dataset)
+        if self._checks_classes:
+            refuse_conflicting_classes(fields, dataset)
+        return cast(dict[str, Field] | None, fields)
+
+    def _columns_for(self, dataset: Readable, fields: dict[str, Field] | None) -> Columns:
+        sizes = self._buckets["sizes"] if self._buckets else []
+        is_shuffled = self._settings["shuffle"] != "off"
+        context = Context(fields or {}, dataset._data, sizes, is_shuffled, self._as_tensors)
+        return Columns(context, fields is not None, self._functions.take_samples)
 
     def _open(self) -> None:
         """Makes all that is not pickled."""
-        sizes = self._buckets["sizes"] if self._buckets else []
-        is_shuffled = self._settings["shuffle"] != "off"
-        context = Context(self._fields or {}, self._dataset._data, sizes, is_shuffled, self._as_tensors)
-        self._columns = Columns(context, self._fields is not None, self._functions.take_samples)
+        self._columns = self._columns_for(self._dataset, self._fields)
+        self._lists = EpochLists(self._order, self._settings["seed"]) if self._order is not None else None
         for name, output in self._columns.outputs.items():
             if output.joining == "none" and self._functions.take_samples:
                 raise ValueError(
@@ -197,6 +218,8 @@ class Loader(checks.FixedArguments):
             "undecoded": self._workers > 0,
             "max_skipped": self._max_skipped,
             "buckets": self._buckets,
+            "list": None,
+            "history": {},
         }
 
     def _adopt_split(self, split: Split) -> None:
@@ -221,6 +244,40 @@ class Loader(checks.FixedArguments):
             self._driver.set_rank(split.rank, split.world_size)
             self._adopt_split(split)
         self._split, self._local_ranks = split, local_ranks
+
+    @property
+    def _agreement(self) -> Agreement:
+        return Agreement(self._split, self._placement[2])
+
+    def _follow_order(self, epoch: int, digest: int | None) -> None:
+        """Gives the core an epoch's rows, if the caller lists them. `digest` is that of a cursor's list."""
+        if self._lists:
+            self._driver.set_list(self._lists.preview(epoch, digest))
+
+    def _follow_position(self, epoch: int | None = None) -> None:
+        """Prepares the core for questions about an epoch, by default the present one."""
+        self._follow_split()
+        at = self._driver.cursor
+        is_present = epoch is None or epoch == at.iteration
+        self._follow_order(at.iteration if epoch is None else epoch, at.list_digest if is_present else None)
+
+    def _begin_order(self, lists: EpochLists) -> None:
+        at = self._driver.upcoming(False)
+        rows = lists.begin(at.iteration, at.list_digest)
+        question = f"order of epoch {at.iteration} from step {at.step} in {source_names(self._dataset)}"
+        if self._agreement.differs(question, str(rows.digest)):
+            raise ValueError(
+                f"order has given epoch {at.iteration} another array here than on another rank; it must draw "
+                "only from its rng, and whatever else it reads, such as weights, must be the same on all ranks"
+            )
+        if len(rows) != lists.first_length and (
+            self._needs_one_length or _lightning.is_fetching_for_training()
+        ):
+            raise ValueError(
+                f"order has given epoch {at.iteration} {len(rows)} rows and an earlier one {lists.first_length}, "
+                "but this trainer takes all epochs to have one length; return as many rows for each"
+            )
+        self._driver.set_list(rows)
 
     @property
     def dataset(self) -> Any:
@@ -259,7 +316,7 @@ class Loader(checks.FixedArguments):
     @property
     def sampler(self) -> Sampler:
         """For trainers that call `loader.sampler.set_epoch`."""
-        return Sampler(self.set_epoch)
+        return sampler_for(self.set_epoch)
 
     @property
     def batch_sampler(self) -> BatchSampler:
@@ -272,7 +329,7 @@ class Loader(checks.FixedArguments):
 
     def __len__(self) -> int:
         """The steps in a whole epoch, or `steps`: the same on every rank. A budget makes them vary."""
-        self._follow_split()
+        self._follow_position()
         steps = self._driver.steps()
         if steps is None:
             raise TypeError(
@@ -315,9 +372,65 @@ class Loader(checks.FixedArguments):
 
     def seek(self, step: int) -> None:
         """Makes the next iteration begin at this step of the present epoch. What lies before is not read."""
-        self._follow_split()
+        self._follow_position()
         self._driver.seek(checks.integer("step", step))
         self._cut_off("the loader was moved")
+
+    def resume(self) -> Self:
+        """Makes the next loop go on after the last batch that was handed out, and returns the loader.
+
+        Without it, a loop that follows a `break` begins the next epoch.
+        """
+        self._driver.hold_position()
+        self._cut_off("another loop was resumed")
+        return self
+
+    def refresh(self, data: Readable | Source | None = None) -> int:
+        """Picks up samples that have been appended, and returns the number of rows that the data has gained.
+
+        An epoch that has begun is finished on the old samples, and the next one has them all. In a `Blend`
+        that holds for the epochs of each source. It may be called inside a loop over the loader.
+
+        Call it on every rank at the same step. All take the samples that the first of them has found.
+
+        Args:
+            data: The data with its new samples, in place of opening the same names again. Ranks that
+                torch.distributed has not numbered cannot compare what they find, so they must give this.
+        """
+        self._follow_split()
+        if self._dataset._data.count is None:
+            raise TypeError("a streamed dataset cannot be refreshed; `shardtool index` or `pack` it")
+        if data is None and self._split.world_size > 1 and not self._agreement:
+            raise ValueError(
+                "these ranks cannot compare what they find; leave out rank and world_size under "
+                "torch.distributed, or give refresh a dataset that you know to be the same on all ranks"
+            )
+        old, new = (
+            self._dataset,
+            reopened(self._dataset, self._agreement) if data is None else as_readable(data),
+        )
+        if new._data.digest == old._data.digest:
+            return 0
+        fields = self._fields_for(new)
+        columns = self._columns_for(new, fields)
+        try:
+            self._driver.replace_data(new._data, columns.specs)
+        except ValueError as error:
+            raise ValueError(f"the loader cannot follow how its data has changed: {error}") from None
+        self._dataset, self._fields, self._columns = new, fields, columns
+        for iteration in list(self._iterations):
+            iteration.pause()
+        return (new._data.count or 0) - (old._data.count or 0)
+
+    def source_progress(self) -> dict[str, dict[str, float]]:
+        """Says for each source of a `Blend` how many `rows` all ranks have taken, and how many `epochs` those make.
+
+        Under buckets the figures are approximate, since a window is drawn before its batches are taken.
+        """
+        if not isinstance(self._dataset, Blend):
+            raise TypeError("only a Blend has sources; for other data, see samples_seen and epoch")
+        progress = zip(self._dataset.sources, self._driver.source_progress(), strict=True)
+        return {name: {"rows": rows, "epochs": epochs} for name, (rows, epochs) in progress}
 
     def samples_at(self, step: int, *, epoch: int | None = None) -> list[int]:
         """The `__index__` that is planned for this rank's batch at a step. Nothing is read or moved.
@@ -332,10 +445,8 @@ class Loader(checks.FixedArguments):
         return [source for source, _ in self._planned_at(step, epoch)]
 
     def _planned_at(self, step: int, epoch: int | None) -> list[tuple[int, int]]:
-        self._follow_split()
-        return self._driver.samples_at(
-            checks.optional_integer("epoch", epoch, 0), checks.integer("step", step)
-        )
+        self._follow_position(epoch := checks.optional_integer("epoch", epoch, 0))
+        return self._driver.samples_at(epoch, checks.integer("step", step))
 
     def _cut_off(self, reason: str) -> None:
         for iteration in list(self._iterations):
@@ -348,7 +459,10 @@ class Loader(checks.FixedArguments):
         return dict(json.loads(self._driver.state()))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Makes the next iteration go on from a state, which any world size may have saved."""
+        """Makes the next iteration go on from a state, which any world size may have saved.
+
+        The data may have been appended to since, or have become a source of a `Blend`.
+        """
         if not isinstance(state, Mapping):
             raise TypeError(f"a state is the dict that state_dict() returned, not {type(state).__name__}")
         self._follow_split()
@@ -384,6 +498,7 @@ class Loader(checks.FixedArguments):
         refuse_dataloader_worker()
         self._follow_split()
         at = self._driver.upcoming(any(iteration.is_running for iteration in self._iterations))
+        self._follow_order(at.iteration, at.list_digest)
         prefetchers: list[_native.Prefetcher] = []
 
         def start_prefetcher() -> _native.Prefetcher:
@@ -463,6 +578,7 @@ class Loader(checks.FixedArguments):
             "_iterations",
             "_metrics",
             "_driver",
+            "_lists",
             "_pad",
             "_checkpoint_clock",
             "_trainer_split",
@@ -488,9 +604,13 @@ class Loader(checks.FixedArguments):
         refuse_dataloader_worker()
         self._refuse_unknown_length_under_lightning()
         self._follow_split()
-        if self._infers_split and not self._is_split_checked:
-            _ranks.refuse_doubtful(self._split)
+        if not self._is_split_checked:
+            if self._infers_split:
+                _ranks.refuse_doubtful(self._split)
+            check_same_version(self._dataset, self._agreement)
             self._is_split_checked = True
+        if self._lists:
+            self._begin_order(self._lists)
         self._is_state_unused = False
         core = self._driver.begin()
         if core is None:

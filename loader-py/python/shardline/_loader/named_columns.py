@@ -115,9 +115,7 @@ def _place(name: str, field: Field, wanted: str, layout: Layout, replaced: set[s
     (column,) = columns
     members, kind = tuple(column.get("members", ())), column["kind"]
     if kind == "video" and isinstance(field, Image | Array):
-        raise ValueError(
-            f"the field {name!r} names the video {column['name']!r}; read it with sl.Video"
-        )
+        raise ValueError(f"the field {name!r} names the video {column['name']!r}; read it with sl.Video")
     # The JSON keeps a label or a text as it was written. Its member has its number, or a layer's new value.
     if members == ("txt",):
         takes_member = isinstance(field, Text) and "txt" in replaced

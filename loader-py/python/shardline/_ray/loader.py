@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, Self
 
@@ -63,14 +63,7 @@ class Loader(_loader.Loader):
         self._actors: list[Any] = []
         self._past_reports: list[_native.Report] = []
         self._received = 0
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """As `shardline.Loader.load_state_dict`."""
-        timeline = self._driver.pipeline.timeline
-        super().load_state_dict(state)
-        # Where a blend's sources stand depends on its past, which the actors were told when they started.
-        if self._driver.pipeline.timeline != timeline:
-            self._stop_actors()
+        self._served: object = None
 
     def _start_actors(self) -> list[Any]:
         options = {
@@ -85,6 +78,8 @@ class Loader(_loader.Loader):
         # A collate_fn runs here, and only needs the actors to give samples.
         transform = self._functions.transform or (dict if self._functions.take_samples else None)
         settings = [self._core_settings(self._split, (number, self._count)) for number in range(self._count)]
+        for it in settings:
+            it["list"], it["history"] = self._driver.pipeline.epoch_list, self._driver.pipeline.history
         context = dataclasses.replace(self._columns.context, data=None)  # type: ignore[arg-type]
         timeline, has_fields = self._driver.pipeline.timeline, self._fields is not None
         return [
@@ -98,7 +93,13 @@ class Loader(_loader.Loader):
         workers: int,
         pinner: Pinner | None,
     ) -> Stage:
-        self._actors = self._actors or self._start_actors()
+        # The actors were told all this when they started.
+        pipeline = self._driver.pipeline
+        rows = pipeline.epoch_list and (pipeline.epoch_list.epoch, pipeline.epoch_list.digest)
+        served = self._dataset._data.digest, pipeline.timeline, pipeline.history, rows
+        if served != self._served:
+            self._stop_actors()
+        self._actors, self._served = self._actors or self._start_actors(), served
         transformer = Transformer(self._driver.pipeline, self._columns, self._functions)
         # The stage must not keep the loader alive, or dropping the loader would not stop it.
         loader = weakref.ref(self)

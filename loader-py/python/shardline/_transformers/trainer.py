@@ -263,6 +263,7 @@ class TrainerMixin(_Base):
                 "under a budget epochs differ in length, and the Trainer's cannot; give the Loader steps="
             )
         self._adopt(loader)
+        loader._needs_one_length = True
         len(loader)
         self._train_batch_size = loader.batch_size
         return TrainingBatches(

@@ -17,9 +17,7 @@ use loader_core::dataset::Dataset;
 use loader_core::dataset::selection::Bitmap;
 use loader_format::chosen;
 use loader_format::index::columns::BYTES;
-use loader_format::manifest::LayerBase;
 use loader_format::name::plain_key;
-use loader_format::subset::{self, Step};
 use loader_format::values::Value;
 use loader_store::{Location, StorageOptions, local, net};
 use prost::Message;
@@ -31,7 +29,7 @@ use self::sorter::{RUN_RECORDS, Record, Sorted, Sorter};
 use self::sources::{Source, SourceSample};
 use super::pack::Keys;
 use super::pack::formats::spool::Spool;
-use super::{Existing, Writer, WriterOptions, folder};
+use super::{Existing, Writer, WriterOptions, coverage, folder};
 
 const EXAMPLES: usize = 5;
 
@@ -121,19 +119,8 @@ pub fn layer(
     progress: &dyn Progress,
 ) -> Result<Layered> {
     let _net = net::lease();
-    let found = folder::names(folder)?;
-    let holds_dataset = folder::holds_dataset(folder, &found, options.overwrite, folder::OVERWRITE_ADVICE)?;
     let base = crate::open::indexed(base, options.storage.clone(), None)?;
-    ensure!(
-        base.catalogs().iter().all(|catalog| catalog.folder.identity() != folder.identity()),
-        Usage,
-        "the layer needs a folder of its own, not that of its base"
-    );
-    ensure!(
-        !holds_dataset || folder::old_manifest(folder)?.is_some_and(|old| old.layer_of.is_some()),
-        Exists,
-        "{folder} holds a dataset that is not a layer, and --overwrite replaces only a layer; choose another folder"
-    );
+    coverage::check_folder(&base, folder, options.overwrite, folder::OVERWRITE_ADVICE)?;
     let source = Source::find(source, options)?;
 
     let mut join = Join {
@@ -201,6 +188,8 @@ impl Join<'_> {
     fn stage(&mut self, source: &Source, mut spool: Spool, progress: &dyn Progress) -> Result<SpooledSource> {
         let Options { only, prefix, .. } = self.options;
         let mut sorter = self.sorter()?;
+        let keeps_json =
+            self.base.members_with(BYTES).contains("json") && !only.iter().any(|it| it == "json");
         let Self { scratch, columns, unseen_columns, skipped_extensions, .. } = self;
         let table_columns = source.read(self.options, scratch, &mut |mut sample| {
             for skipped in
@@ -218,6 +207,12 @@ impl Join<'_> {
             }
             // A filter must not go by the base's old score where the loader gives a new one.
             if let Some(json) = sample.members.iter().find(|member| member.extension == "json") {
+                ensure!(
+                    !keeps_json,
+                    Usage,
+                    "the source's json, which holds a table's other columns, would replace that of the base; keep both \
+                     with --prefix new, leave it out as with --only txt, or replace it by naming json in --only"
+                );
                 columns.extend(unseen_columns.extract_if(.., |path| has_value(&json.data, path)));
             }
             let bytes = sample.encode_to_vec();
@@ -318,15 +313,9 @@ impl Join<'_> {
         let columns = base.column_names();
         let is_in_base = |extension: &&String| columns.contains(&format!("{extension}.{BYTES}"));
         report.replaced = report.members.keys().filter(is_in_base).cloned().collect();
-        covered.optimize();
         let description = writer.description().expect("a layer is written whole");
-        description.layer_of = Some(LayerBase {
-            digest: base.digest(),
-            shards: base.shards().len() as u64,
-            samples: base.samples(),
-        });
-        description.layer_subset = (report.lacking.count > 0)
-            .then(|| subset::encode(&[Step { parent: base.digest(), numbers: &covered }]));
+        description.layer_of = Some(coverage::layer_base(base));
+        description.layer_subset = coverage::saved_subset(coverage::layer_base(base), &covered);
         Ok(())
     }
 }
