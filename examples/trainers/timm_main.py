@@ -1,6 +1,6 @@
 """Runs `train.py` of timm 1.0.32, unchanged, on the shards of labelled images in DATA/train and DATA/val.
 
-    torchrun --nproc-per-node 8 examples/trainers/timm_main.py path/to/train.py --data-dir DATA --val-split val
+    torchrun --nproc-per-node 8 examples/trainers/timm_main.py TIMM/train.py --data-dir DATA --val-split val
 
 It takes timm's own flags. timm's transforms run in `--workers` processes, so all its augmentations apply.
 """

@@ -294,6 +294,22 @@ def test_a_blend_of_tokens_resumes_with_other_shares(store, tmp_path, flat):
         assert served.stats().tokens == local.stats().tokens > 0
 
 
+@pytest.mark.parametrize(
+    "options", [{"shuffle": True}, {"order": lambda epoch, rng: rng.choice(12, 9 + epoch)}]
+)
+def test_actors_follow_an_append_and_an_order(store, tmp_path, options):
+    rows = sl.Packed(write_unevenly(tmp_path / "s", documents(random_lengths(0, 90, 9)), 0, 40), 32)
+    local = sl.Loader(rows, 4, **options)
+    with shardline.ray.Loader(rows, 4, actors=2, **options) as served:
+        running = [iter(served), iter(local)]
+        assert_same(*map(next, running))
+        with sl.Writer(tmp_path / "s", append=True) as writer:
+            writer.write({"__key__": "new", "tokens.npy": np.arange(70, dtype="u2")})
+        assert served.refresh() == local.refresh() > 0
+        assert_same(*map(list, running))
+        assert_same(list(served), list(local))
+
+
 @pytest.mark.parametrize("has_video", [False, True])
 def test_buckets_of_sound_and_video_come_as_they_do_locally(store, tmp_path, has_video):
     film = media.film(np.arange(20) / 10)

@@ -285,6 +285,72 @@ def test_the_draws_of_recordings_pages_and_substitutes_are_what_they_were(tmp_pa
     )
 
 
+def observed_parts(folder):
+    """The stored recordings have seek tables. The sound counts its own samples, and the video its frames."""
+    sound, video = sl.Audio(dtype="int16", speed=(0.5, 1)), sl.Video(frames=2, seconds=0.4)
+    cases = {
+        "segments": (sl.Clips(folder), {"x": sound, "text": sl.Text("txt")}),
+        "grid": (sl.Clips(folder, seconds=1, ext="mp4"), {"x": video}),
+        "steps": (sl.Timesteps(folder), {"x": sl.Video(offsets=[-1, 0])}),
+    }
+    found = {}
+    for name, (rows, fields) in cases.items():
+        loader = load(rows, 3, fields=fields, shuffle=True, seed=7, rank=1, world_size=2)
+        batch = next(iter(loader))
+        if name == "segments":
+            values = [batch["text"], batch["x_length"].tolist(), np.round(batch["x"][:, 100], -2).tolist()]
+        else:
+            values = [[media.number_in(frame) for frame in row] for row in batch["x"]]
+        found[name] = {"rows": batch["__index__"].tolist(), "values": values, "state": loader.state_dict()}
+    return found
+
+
+def test_stored_seek_tables_and_the_orders_of_parts_are_what_they_were():
+    assert observed_parts(GOLDEN / "parts") == json.loads((GOLDEN / "parts.json").read_text())
+
+
+def observed_growth(folder):
+    """Each run takes some steps, and goes on after an append. The last one goes on as a blend."""
+
+    def append(numbers):
+        with sl.Writer(folder, append=folder.exists()) as writer:
+            for number in numbers:
+                writer.write(
+                    {"__key__": number, "tokens.npy": np.arange(1 + number**2 % 23, dtype="<u2") + number}
+                )
+
+    def take(data, state, options):
+        loader = load(
+            data, 4, fields={"x": sl.Tokens(), "at": sl.Positions()}, seed=7, rank=1, world_size=2, **options
+        )
+        if state:
+            loader.load_state_dict(state)
+        batches = [
+            [it["x"].tolist(), it["at"].tolist()] for it in itertools.islice(loader, 30 if state else 5)
+        ]
+        return {"batches": digest(batches), "state": loader.state_dict()}
+
+    joined, chosen = {"shuffle": True, "steps": 99}, range(0, 200, 3)
+    blend = lambda: sl.Blend(
+        {"a": sl.Packed(folder, 32, multiple_of=4), "b": sl.Packed(few, 32, multiple_of=4)}
+    )
+    runs = {
+        "packed": (lambda: sl.Packed(folder, 32, multiple_of=4), joined),
+        "blend": (blend, joined),
+        "listed": (lambda: sl.Documents(folder, 32), {"order": lambda *_: np.arange(90) ** 2 % 200}),
+    }
+    append(range(200))
+    few = sl.Documents(folder).subset(chosen)
+    states = {name: take(data(), None, options)["state"] for name, (data, options) in runs.items()}
+    append(range(200, 260))
+    found = {name: take(data(), states[name], options) for name, (data, options) in runs.items()}
+    return {**found, "before": states, "packed, then a blend": take(blend(), states["packed"], joined)}
+
+
+def test_the_orders_after_an_append_are_what_they_were(tmp_path):
+    assert observed_growth(tmp_path / "s") == json.loads((GOLDEN / "growth.json").read_text())
+
+
 def pack_tokens(folder):
     """The buffer is small enough for several piles."""
     rows = [

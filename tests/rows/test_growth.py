@@ -9,8 +9,9 @@ import pickle
 import numpy as np
 import pytest
 
+import launching
 import shardline as sl
-from helpers import indices, load, real_rows
+from helpers import ROOT, indices, load, real_rows
 from media import by_soundfile
 
 MEMBERS = {
@@ -210,3 +211,13 @@ def test_changes_that_are_not_an_append_are_refused(tmp_path):
     assert kept.refresh() == 1 and real_rows(kept.resume()) == list(range(2, 8)) and len(kept) == 5
     with pytest.raises(ValueError, match="cannot compare"):
         load(first, 2, rank=0, world_size=2).refresh()
+
+
+def test_ranks_agree_on_the_samples_and_the_order_or_one_of_them_says_so(tmp_path):
+    append(tmp_path / "s", 8)
+    launching.run(ROOT / "tests/jobs/agrees_on_data.py", tmp_path, ranks=2)
+    first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
+    assert first["gained"] == second["gained"] == 4 and first["errors"] == [1, 1]
+    for epoch, size in enumerate([8, 12]):
+        assert sorted(first["epochs"][epoch] + second["epochs"][epoch]) == list(range(size))
+    assert "another array here" in second["errors"][0] and "other samples" in second["errors"][1]

@@ -34,7 +34,7 @@ class Agreement:
         return self._store is not None
 
     def first_value(self, question: str, own: str) -> str:
-        """Returns the value of the rank that has asked first. Each time that a question is asked counts alone."""
+        """Returns the value of the rank that has asked first. A question that is asked again is a new one."""
         if self._store is None:
             return own
         name = hashlib.sha256(f"{self._ranks} {question}".encode(errors="replace")).hexdigest()

@@ -268,14 +268,14 @@ class Loader(checks.FixedArguments):
         if self._agreement.differs(question, str(rows.digest)):
             raise ValueError(
                 f"order has given epoch {at.iteration} another array here than on another rank; it must draw "
-                "only from its rng, and whatever else it reads, such as weights, must be the same on all ranks"
+                "only from its rng, and whatever else it reads, such as weights, must be the same everywhere"
             )
         if len(rows) != lists.first_length and (
             self._needs_one_length or _lightning.is_fetching_for_training()
         ):
             raise ValueError(
-                f"order has given epoch {at.iteration} {len(rows)} rows and an earlier one {lists.first_length}, "
-                "but this trainer takes all epochs to have one length; return as many rows for each"
+                f"order has given epoch {at.iteration} {len(rows)} rows and an earlier one "
+                f"{lists.first_length}, but this trainer needs epochs of one length; return as many for each"
             )
         self._driver.set_list(rows)
 
@@ -423,7 +423,7 @@ class Loader(checks.FixedArguments):
         return (new._data.count or 0) - (old._data.count or 0)
 
     def source_progress(self) -> dict[str, dict[str, float]]:
-        """Says for each source of a `Blend` how many `rows` all ranks have taken, and how many `epochs` those make.
+        """Returns the `rows` and the `epochs` that all ranks have taken of each source of a `Blend`.
 
         Under buckets the figures are approximate, since a window is drawn before its batches are taken.
         """

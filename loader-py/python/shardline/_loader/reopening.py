@@ -95,5 +95,3 @@ def _remade(old: Readable, newest: dict[int, _native.Data]) -> Readable:
     new = object.__new__(type(old))
     vars(new).update(vars(old))
     return new._begin(recipe, data)
-
-
