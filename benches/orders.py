@@ -60,7 +60,10 @@ def requests(data: Path, rounds: int) -> None:
         for name, options in [("shuffle=True", {"shuffle": True}), ("order=", {"order": groups_of(remote)})]:
             with sl.Loader(remote, BATCH // 8, rank=0, world_size=8, arrays="numpy", **options) as loader:
                 rows = sum(len(batch["__index__"]) for batch in loader)
-                report(f"requests for each photo on one of 8 ranks, {name}", loader.stats().remote_requests / rows)
+                report(
+                    f"requests for each photo on one of 8 ranks, {name}",
+                    loader.stats().remote_requests / rows,
+                )
 
 
 if __name__ == "__main__":

@@ -66,8 +66,12 @@ impl Driver {
         self.core().samples_seen()
     }
 
-    fn steps(&self, py: Python<'_>) -> PyResult<Option<u64>> {
-        detached(py, || self.core().steps())
+    fn steps(&self, py: Python<'_>, at: &Cursor) -> PyResult<Option<u64>> {
+        detached(py, || self.core().steps(at.0))
+    }
+
+    fn rows_in(&self, epoch: u64) -> u64 {
+        self.core().rows_in(epoch)
     }
 
     fn set_rank(&self, py: Python<'_>, rank: u64, world_size: u64) -> PyResult<()> {

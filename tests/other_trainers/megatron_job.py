@@ -6,6 +6,10 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.distributed as dist
+
+# This release of Megatron-Core names a function that torch 2.16 no longer has, and compiles its kernels with it.
+torch.jit.script = torch.compile = lambda function=None, **_: function or (lambda it: it)
+
 from megatron.core import parallel_state
 from megatron.core.num_microbatches_calculator import get_num_microbatches, init_num_microbatches_calculator
 from megatron.core.rerun_state_machine import RerunDataIterator

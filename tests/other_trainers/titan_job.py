@@ -5,22 +5,23 @@ import sys
 import types
 
 import torch
+from torch.distributed.fsdp import FSDPModule
 from torchtitan.tools import utils
 
 nothing = lambda *_: None
 utils.device_type = "cpu"
 utils.device_module = types.SimpleNamespace(
-    **dict.fromkeys(
-        ["set_device", "current_device", "reset_peak_memory_stats", "empty_cache", "synchronize"], nothing
-    ),
+    **dict.fromkeys(["set_device", "reset_peak_memory_stats", "empty_cache", "synchronize"], nothing),
     get_device_name=lambda _: "CPU",
     get_device_properties=lambda _: types.SimpleNamespace(total_memory=1 << 30),
     memory_stats=lambda _: collections.defaultdict(int),
     device_count=lambda: 1,
+    current_device=lambda: 0,
 )
 
 
-def attend(_, *rows, attention_metadata, scale=None, enable_gqa=False, **__):
+def attend(self, q_THK, k_THK, v_THV, *, attention_metadata, scale=None, enable_gqa=False, **_):
+    rows = q_THK, k_THK, v_THV
     places = torch.arange(len(rows[0]))
     document = torch.bucketize(places, attention_metadata.cu_seq_q, right=True)
     sees = (document[:, None] == document) & (places[:, None] >= places)
@@ -37,6 +38,12 @@ def main():
     from torchtitan_recipes.tests.models.llama3 import llama3_debugmodel
 
     VarlenInnerAttention.forward = attend
+    # Gloo cannot multiply while it sums.
+    divide = FSDPModule.set_gradient_divide_factor
+    FSDPModule.set_gradient_divide_factor = lambda module, factor: (
+        divide(module, factor),
+        module.set_force_sum_reduction_for_comms(True),
+    )
     HuggingFaceTokenizer.__init__ = lambda *_, **__: None
     config = llama3_debugmodel(seq_len=32)
     config.dataloader = ShardlineLoader.Config(data=sys.argv[1], global_batch_size=8, max_num_documents=32)

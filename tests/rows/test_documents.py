@@ -41,7 +41,9 @@ def test_a_subset_of_documents_gives_the_rows_of_packing_only_those(bundle, tmp_
 
     first = np.flatnonzero((RNG.random(400) < 0.7) & (np.arange(400) // 50 != 3))
     documents.subset(first).subset(range(5, len(first))).save(tmp_path / "kept")
-    kept = documents.load_subset(tmp_path / "kept")
+    uncut = sl.Documents(tmp_path / "all")
+    assert load(uncut, 2).peek()["tokens"].shape == (2, max(map(len, DOCUMENTS)))
+    kept = uncut.load_subset(tmp_path / "kept")
     alone = write(tmp_path / "alone", [DOCUMENTS[it] for it in first[5:]], 7)
     fields = {**FIELDS, "weight": sl.Tokens("weight.npy")}
     for rows in (

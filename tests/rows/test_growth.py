@@ -1,6 +1,7 @@
 """Runs on data that is appended to, and runs that become a blend."""
 
 import collections
+import contextlib
 import itertools
 import json
 import logging
@@ -192,6 +193,72 @@ def test_a_plain_run_goes_on_as_a_source_of_a_blend(shuffle, grows, tmp_path):
     }
 
 
+def test_an_order_is_told_the_rows_of_each_epoch(tmp_path):
+    folder = append(tmp_path / "s", 8)
+    options = {"order": lambda epoch, rng, rows: rng.permutation(rows)}
+    loader, blind = load(folder, 4, **options), load(folder, 4, order=lambda epoch, rng: range(8))
+    first, state = real_rows([next(iter(loader))]), loader.state_dict()
+    assert len(loader) == 2
+    append(folder, 8)
+    resumed = load(folder, 4, **options)
+    resumed.load_state_dict(state)
+    assert loader.refresh() == 8 and len(loader) == 4
+    assert sorted(first + real_rows(resumed)) == list(range(8))
+    assert sorted(real_rows(resumed)) == sorted(real_rows(loader)) == list(range(16))
+    with pytest.raises(TypeError, match="third parameter"):
+        blind.refresh()
+    blind.set_epoch(5)
+    assert blind.samples_seen == 40
+
+
+def test_a_blend_that_has_grown_goes_back_to_where_its_loop_began(tmp_path):
+    loader = load(sl.Blend({"a": append(tmp_path / "a", 12), "b": append(tmp_path / "b", 8)}), 4)
+    list(loader), list(loader)
+    append(tmp_path / "a", 16)
+    loader.refresh()
+    first = indices([next(iter(loader))])
+    loader.set_epoch(2)
+    assert loader.samples_seen == 40 and indices([next(iter(loader))]) == first
+
+
+def test_a_refresh_does_not_move_a_loop_into_the_epoch_that_is_set_for_later(tmp_path):
+    loader = load(append(tmp_path / "s", 12), 4)
+    next(batches := iter(loader))
+    loader.set_epoch(1)
+    append(tmp_path / "s", 4)
+    loader.refresh()
+    with pytest.raises(sl.ShardlineError, match="after set_epoch"):
+        next(batches)
+    assert real_rows(loader) == list(range(16))
+
+
+@pytest.mark.parametrize("steps", [None, 4])
+def test_lightning_never_cuts_a_grown_epoch_short(steps, tmp_path):
+    import lightning
+    import torch
+
+    folder, seen = append(tmp_path / "s", 16), []
+    loader = load(folder, 4, steps=steps)
+
+    class Model(lightning.LightningModule):
+        def training_step(self, batch):
+            seen.extend(batch["__index__"].tolist())
+
+        def on_train_epoch_end(self):
+            if self.current_epoch == 0:
+                append(folder, 16)
+                loader.refresh()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+
+    quietly = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = lightning.Trainer(accelerator="cpu", max_epochs=3, **quietly)
+    with contextlib.nullcontext() if steps else pytest.raises(ValueError, match="steps="):
+        trainer.fit(Model(), loader)
+    assert seen == [*range(16), *range(32 if steps else 0)]
+
+
 def test_changes_that_are_not_an_append_are_refused(tmp_path):
     first, second = append(tmp_path / "first", 8), append(tmp_path / "second", 8)
     both, chosen = load([first, second], 2), load(sl.Dataset(first).subset([1, 2]), 2)
@@ -209,6 +276,8 @@ def test_changes_that_are_not_an_append_are_refused(tmp_path):
             loader.refresh()
     assert real_rows(batches) == list(range(2, 16))
     assert kept.refresh() == 1 and real_rows(kept.resume()) == list(range(2, 8)) and len(kept) == 5
+    with pytest.raises(ValueError, match="cannot follow"):
+        load(first, 2).refresh(append(tmp_path / "other", 3, "tokens"))
     with pytest.raises(ValueError, match="cannot compare"):
         load(first, 2, rank=0, world_size=2).refresh()
 

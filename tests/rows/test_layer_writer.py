@@ -78,3 +78,19 @@ def test_mistakes_are_refused_and_the_base_stays(base, tmp_path):
     with pytest.raises(sl.DataError, match="do not come after"):
         sl.Writer.finish(tmp_path / "parts")
     assert contents(tmp_path / "base") == before
+
+
+def test_a_member_of_a_joined_layer_is_kept_and_a_row_without_values_is_left_out(tmp_path):
+    with sl.Writer(tmp_path / "base") as writer:
+        for number in range(3):
+            writer.write({"__key__": number, "cls": number})
+    batch = sl.Loader(tmp_path / "base", 3).peek()
+    with sl.Writer(tmp_path / "first", layer_of=tmp_path / "base") as writer:
+        writer.write_batch(batch, {"new.txt": ["a", None, "c"]})
+    joined = sl.Dataset(tmp_path / "base").join(tmp_path / "first", missing="drop")
+    assert [it["new.txt"] for it in joined] == [b"a", b"c"]
+    with (
+        pytest.raises(ValueError, match=r"has new\.txt too"),
+        sl.Writer(tmp_path / "b", layer_of=joined) as writer,
+    ):
+        writer.write_batch(batch, {"new.txt": ["x", "y", "z"]})

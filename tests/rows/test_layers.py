@@ -241,8 +241,7 @@ def test_what_pandas_and_excel_add_to_a_table_is_left_out(base, tmp_path, table)
 
 def test_a_joined_column_has_what_the_loader_gives(base, tmp_path):
     table = "key,n,x\n00000,50,1\n00001,,2\n00002,,\n"
-    joined, warnings = layer_of(base, tmp_path / "over", table)
-    assert "json is replaced by one that has only n, x" in warnings
+    joined, _ = layer_of(base, tmp_path / "over", table, "--only", "json")
     (batch,) = load(joined.subset(range(4)), 4, fields={"json": sl.Json("json")})
     assert joined.column("n")[:4].tolist() == [it.get("n") for it in batch["json"]] == [50, None, 2, 3]
 
@@ -265,13 +264,15 @@ def test_a_replaced_image_does_not_keep_the_size_of_the_old(tmp_path):
 
 @pytest.mark.parametrize("nothing", ["nan", "NA", "#N/A"])
 def test_a_missing_score_does_not_make_text_of_the_others(base, tmp_path, nothing):
-    joined, _ = layer_of(base, tmp_path, f"key,aes\n00000,0.5\n00001,{nothing}\n", "--column", "aes")
+    table = f"key,aes\n00000,0.5\n00001,{nothing}\n"
+    joined, _ = layer_of(base, tmp_path, table, "--column", "aes", "--only", "json")
     assert (joined.column("aes")[:2].tolist(), joined[1]["txt"]) == ([0.5, None], b"old 00001")
 
 
 @pytest.mark.parametrize("cell", ["#DIV/0!", "1,135"])
 def test_a_cell_that_makes_text_of_scores_is_named(base, tmp_path, cell):
-    _, warnings = layer_of(base, tmp_path, f"key;text;aes\n00000;a;0,5\n00001;b;{cell}\n00002;c;0,25\n")
+    table = f"key;text;aes\n00000;a;0,5\n00001;b;{cell}\n00002;c;0,25\n"
+    _, warnings = layer_of(base, tmp_path, table, "--prefix", "new")
     assert "column aes is taken as text, since line 3" in warnings and cell in warnings
 
 

@@ -141,6 +141,15 @@ def test_trainer_resumes_from_every_checkpoint_and_reads_only_what_is_left(split
     torch.testing.assert_close(trainer.model.state_dict(), unbroken.model.state_dict(), rtol=0, atol=0)
 
 
+def test_trainer_refuses_to_cut_short_the_epochs_of_data_that_has_grown(splits, tmp_path, job):
+    data = shutil.copytree(splits[0], tmp_path / "data")
+    job.make_trainer(data, splits[1], tmp_path / "run", batch_size=32, save_steps=1, max_steps=1).train()
+    with sl.Writer(data, append=True) as writer:
+        writer.write({**sl.Dataset(data)[0], "__key__": "new"})
+    with pytest.raises(ValueError, match="the data has grown"):
+        job.make_trainer(data, splits[1], tmp_path / "run", batch_size=32).train(True)
+
+
 def test_trainer_resumes_buckets_under_a_budget_and_insists_on_steps(splits, tmp_path, job):
     def trainer(name, steps):
         made = job.make_trainer(*splits, tmp_path / name, num_train_epochs=2, save_steps=3)

@@ -144,10 +144,18 @@ impl Driver {
         self.position.lock().cursor()
     }
 
-    /// Returns the number of steps in the present iteration, if it can be known. Buckets with a budget read their column
+    /// Returns the number of steps in a cursor's iteration, if it can be known. Buckets with a budget read their column
     /// for it.
-    pub fn steps(&self) -> Result<Option<u64>> {
-        self.pipeline().order().count_steps(self.cursor())
+    pub fn steps(&self, at: Cursor) -> Result<Option<u64>> {
+        self.pipeline().order().count_steps(at)
+    }
+
+    /// Returns the number of rows that the data has in an epoch. Those of a blend are the present ones of all sources.
+    pub fn rows_in(&self, epoch: u64) -> u64 {
+        let pipeline = self.pipeline();
+        let epoch = if pipeline.data().blend().is_some() { u64::MAX - 1 } else { epoch };
+        let sources = Epochs::of_sources(pipeline.data(), &pipeline.settings().history);
+        sources.iter().map(|source| source.version(epoch).rows).sum()
     }
 
     pub fn has_begun(&self) -> bool {
@@ -211,6 +219,10 @@ impl Driver {
 
     fn restore_on(&self, snapshot: &Snapshot, data: &Data, fields: &Fields) -> Result<()> {
         let (pipeline, state) = self.pipeline_after(&snapshot.state, data, fields)?;
+        if data.digest() != self.pipeline().data().digest() {
+            // Other data is refused even if no position has to be restored.
+            pipeline.resume(&state)?;
+        }
         *self.position.lock() = Position::restore(&Snapshot { state, ..*snapshot }, &pipeline)?;
         self.adopt(pipeline);
         Ok(())

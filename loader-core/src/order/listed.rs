@@ -49,12 +49,18 @@ impl ListedOrder {
         batching.check()?;
         if let Some(EpochList { epoch, rows, .. }) = list.as_deref() {
             let count = epochs.version(*epoch).rows;
+            let advice = match epochs.earlier_version(*epoch) {
+                Some(_) => {
+                    ", since it began before an append; give order a third parameter, `rows`, which gets that number"
+                }
+                None => "",
+            };
             let last =
                 rows.iter().max().ok_or_else(|| error!(Usage, "order has given epoch {epoch} no rows"))?;
             ensure!(
                 *last < count,
                 Usage,
-                "order has given epoch {epoch} the row {last}, but the rows of that epoch are 0 to {}",
+                "order has given epoch {epoch} the row {last}, but the rows of that epoch are 0 to {}{advice}",
                 count - 1
             );
             ensure!(
@@ -65,7 +71,8 @@ impl ListedOrder {
                 batching.global()
             );
         }
-        Ok(Self { batching, list, usual_rows: epochs.present().rows })
+        let usual_rows = list.as_ref().map_or(epochs.present().rows, |list| list.rows.len() as u64);
+        Ok(Self { batching, list, usual_rows })
     }
 
     /// Returns the list of a cursor's epoch, and the cursor with what it must know of that list.

@@ -388,7 +388,13 @@ impl Order for Schedule {
             }
             // A blend keeps its lanes for the whole run.
             None if self.samples(0) == ENDLESS && iteration > 0 => {
-                Cursor { lanes: from.lanes, ..self.start(iteration) }
+                // Its loops grow with its sources, so the way back is counted from here.
+                self.warn_of_other_batches(from, 0);
+                let loops = u128::from(from.iteration - iteration);
+                let steps = loops * u128::from(self.batching.steps.unwrap_or(0)) + u128::from(from.step);
+                let back = steps * u128::from(self.batching.stride());
+                let position = u128::from(from.position).saturating_sub(back) as u64;
+                Cursor { lanes: from.lanes, position, ..self.start(iteration) }
             }
             None => self.start(iteration),
         }

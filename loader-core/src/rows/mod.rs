@@ -52,6 +52,11 @@ pub trait Rows: Any + Send + Sync {
     /// Returns a digest of the dataset and of every option that changes a row. A state resumes only on the same digest.
     fn digest(&self) -> Digest;
 
+    /// Returns a digest that leaves out the options which do not change what a row's number means.
+    fn numbering(&self) -> Digest {
+        self.digest()
+    }
+
     fn shape(&self) -> &RowShape;
 
     /// Adds a row's segments to `out`, which is empty. An error of the kind `Sample` makes this one row bad.

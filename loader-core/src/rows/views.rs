@@ -64,7 +64,7 @@ pub fn concatenate(parts: Vec<Arc<dyn Rows>>) -> Result<Arc<dyn Rows>> {
 
 /// Returns the digest by which a saved subset knows its parent. Layers do not change it.
 fn numbering(rows: &Arc<dyn Rows>) -> Digest {
-    Samples::behind(rows).map_or_else(|| rows.digest(), |dataset| dataset.numbering())
+    Samples::behind(rows).map_or_else(|| rows.numbering(), |dataset| dataset.numbering())
 }
 
 fn selected_from(rows: &Arc<dyn Rows>) -> Option<(Arc<dyn Rows>, Arc<Selection>)> {

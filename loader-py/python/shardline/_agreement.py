@@ -6,6 +6,7 @@ A collective would hang in a job where only some ranks have a loader, as under p
 import collections
 import contextlib
 import hashlib
+import os
 import sys
 from typing import Any
 
@@ -18,7 +19,10 @@ _asked: collections.Counter[str] = collections.Counter()
 class Agreement:
     """The ranks that divide one loader's data among them."""
 
-    def __init__(self, split: Split, group: Any) -> None:
+    def __init__(self, split: Split, group: Any, about: str) -> None:
+        """`about` tells the loader from others that read the same data."""
+        # The store outlives workers that torchrun starts again.
+        self._about = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT')} {split.world_size} {about}"
         distributed = sys.modules.get("torch.distributed")
         self._store: Any = None
         self._ranks = "all"
@@ -37,7 +41,7 @@ class Agreement:
         """Returns the value of the rank that has asked first. A question that is asked again is a new one."""
         if self._store is None:
             return own
-        name = hashlib.sha256(f"{self._ranks} {question}".encode(errors="replace")).hexdigest()
+        name = hashlib.sha256(f"{self._ranks} {self._about} {question}".encode(errors="replace")).hexdigest()
         _asked[name] += 1
         return bytes(self._store.compare_set(f"shardline/{name}/{_asked[name]}", "", own)).decode()
 

@@ -28,6 +28,11 @@ def running_trainer() -> Any:
     return next((frame.f_locals.get("self") for frame in _frames_in("trainer.trainer")), None)
 
 
+def is_planning_training() -> bool:
+    """Whether this call comes from where Lightning decides how many batches its epochs have."""
+    return any(frame.f_code.co_name == "setup_data" for frame in _frames_in("loops.fit_loop"))
+
+
 def is_fetching_for_training() -> bool:
     """Whether this call comes from Lightning's own use of a training loader."""
     trainer = running_trainer()

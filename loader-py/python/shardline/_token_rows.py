@@ -21,7 +21,7 @@ class Documents(Rows):
     Args:
         data: A `Dataset`, or what `Dataset` takes.
         length: The tokens in a row of a Loader, which cuts longer documents. By default no document is cut,
-            and rows are as long as the longest sample. It does not affect `Packed` or `Windows`.
+            and rows are as long as the longest one. It does not affect `Packed`, `Windows` or a saved subset.
         ext: The tokens, if the samples have several arrays.
     """
 

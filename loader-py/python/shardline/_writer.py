@@ -110,13 +110,16 @@ class Writer(checks.FixedArguments):
 
             writer.write_batch(batch, {"embedding.npy": vectors, "new.json": {"score": scores}})
 
-        Each member has a value for each row, or is a dict of such values, which gives each row a dict.
+        Each member has a value for each row, or is a dict of such values, which gives each row a dict. A
+        row whose members are all None is left out too.
         """
         if not isinstance(batch, Mapping) or not {"__key__", "__pad__"} <= batch.keys():
             raise TypeError("write_batch needs a Loader's batch, which has __key__ and __pad__")
+        if not isinstance(members, Mapping) or not members or "__key__" in members:
+            raise TypeError("members must be a dict with values for each extension; keys come from the batch")
         rows = _by_row("members", members, len(batch["__key__"]))
         for key, is_pad, row in zip(batch["__key__"], batch["__pad__"].tolist(), rows, strict=True):
-            if not is_pad:
+            if not is_pad and any(value is not None for value in row.values()):
                 self.write({**row, "__key__": key})
 
     def _encode(self, extension: str, value: Any) -> bytes:

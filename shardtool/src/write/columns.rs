@@ -41,7 +41,10 @@ fn common_types(shards: &[(Location, &IndexedShard)]) -> Types {
             common_type(so_far, own).map_err(|error| error.at(chosen_file(index)))
         });
         match common {
-            Ok(None) => log::warn!("no sample's json has a value at {name:?}; check the column's name"),
+            Ok(None) => log::warn!(
+                "no sample's json has a value at {name:?}; check the column's name, which is a path inside `json` or \
+                 else inside the first member like `new.json`, and does not begin with that member's name"
+            ),
             Ok(Some(_)) => {}
             Err(ref error) => log::warn!("the column {name:?} is left out: {error}"),
         }

@@ -55,10 +55,10 @@ pub(super) fn check_folder(base: &Dataset, folder: &Location, overwrite: bool, a
 
 impl Coverage {
     pub fn new(LayerOptions { base, replace }: LayerOptions) -> Result<Self> {
-        let base = base.base()?.clone();
+        // The members of layers that have been joined to it count too.
         let members = base.members_with(BYTES).into_iter().map(|it| it.trim_end_matches(".gz").to_owned());
         let protected = members.filter(|it| !replace.contains(it)).collect();
-        Ok(Self { base, protected, covered: Bitmap::new() })
+        Ok(Self { base: base.base()?.clone(), protected, covered: Bitmap::new() })
     }
 
     pub fn base(&self) -> &Dataset {
@@ -74,8 +74,8 @@ impl Coverage {
             ensure!(
                 !self.protected.iter().any(|it| it == plain),
                 Usage,
-                "the base has {plain} too, and the layer's would replace it; call the new one new.{plain}, or give \
-                 the Writer replace=[{plain:?}]"
+                "the base has {plain} too, and the layer's would replace it; put a word before its name, as in \
+                 new.{plain}, or give the Writer replace=[{plain:?}]"
             );
         }
         let (number, stored) = self

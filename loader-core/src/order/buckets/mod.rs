@@ -205,7 +205,8 @@ impl BucketOrder {
         ensure!(
             order.draws(order.epoch_start(0)) > 0,
             Usage,
-            "drop_last would drop all {samples} samples; use a smaller batch, or drop_last=False"
+            "drop_last would drop all {} samples of epoch 0; use a smaller batch, or drop_last=False",
+            order.samples(0)
         );
         Ok(order)
     }

@@ -60,7 +60,7 @@ impl ChosenDocuments {
 }
 
 impl DocumentRows {
-    /// Without a `limit`, rows are as long as the longest sample.
+    /// Without a `limit`, rows are as long as the longest document.
     pub fn new(dataset: Arc<Dataset>, extension: Option<&str>, limit: Option<u64>) -> Result<Self> {
         check_divided(&dataset, "Documents")?;
         let corpus = Corpus::open(dataset, extension, None)?;
@@ -70,7 +70,7 @@ impl DocumentRows {
             false => Values::missing(tokens.len()),
         };
         let counts = counts.iter().map(|count| if let Value::Int(count) = count { count as u64 } else { 1 });
-        let length = limit.unwrap_or(tokens.iter().copied().max().unwrap_or(1).min(MAX_LENGTH));
+        let length = limit.map_or_else(|| longest_document(&corpus, &tokens), Ok)?;
         ensure!(
             (1..=MAX_LENGTH).contains(&length),
             Usage,
@@ -141,10 +141,40 @@ impl DocumentRows {
     }
 
     fn digest_on(&self, dataset: Digest) -> Digest {
-        let mut digester = Digester::default();
-        digester.bytes("documents").digest(dataset).bytes(&self.corpus.extension);
-        digester.number(self.limit.unwrap_or(0)).finish()
+        digest_of(dataset, &self.corpus.extension, self.limit)
     }
+}
+
+fn digest_of(dataset: Digest, extension: &str, limit: Option<u64>) -> Digest {
+    Digester::default()
+        .bytes("documents")
+        .digest(dataset)
+        .bytes(extension)
+        .number(limit.unwrap_or(0))
+        .finish()
+}
+
+/// Returns the length of a row that cuts no document, given the tokens of each sample.
+fn longest_document(corpus: &Corpus, tokens: &[u64]) -> Result<u64> {
+    let read = || {
+        let (_net, mut cache) = (net::lease(), RowCache::for_one_caller(Arc::default()));
+        let mut longest = 0;
+        for (first, sizes) in (0..).step_by(SAMPLES_AT_ONCE).zip(tokens.chunks(SAMPLES_AT_ONCE)) {
+            let samples = (first..).zip(sizes.iter().copied());
+            interrupt::check()?;
+            for (sample, bounds) in bounds_in_samples(corpus, samples.collect(), &mut cache)? {
+                // A sample whose lengths cannot be read fails with its rows, and counts as one document here.
+                let bounds = bounds.unwrap_or_else(|_| [0, tokens[sample as usize]].into());
+                longest = bounds.windows(2).map(|pair| pair[1] - pair[0]).fold(longest, u64::max);
+            }
+        }
+        Ok(vec![longest])
+    };
+    let longest = match corpus.has_bundles {
+        true => remembered::numbers(digest_of(corpus.dataset.digest(), &corpus.extension, None), read)?.pop(),
+        false => tokens.iter().copied().max(),
+    };
+    Ok(longest.unwrap_or(1).clamp(1, MAX_LENGTH))
 }
 
 fn place_in(bounds: &[u64], number: usize) -> Result<Range<u64>> {
@@ -167,6 +197,10 @@ impl Rows for DocumentRows {
 
     fn digest(&self) -> Digest {
         self.digest_on(self.corpus.dataset.digest())
+    }
+
+    fn numbering(&self) -> Digest {
+        digest_of(self.corpus.dataset.digest(), &self.corpus.extension, None)
     }
 
     fn shape(&self) -> &RowShape {

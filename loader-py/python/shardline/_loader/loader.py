@@ -70,7 +70,8 @@ class Loader(checks.FixedArguments):
         order: In place of `shuffle`, a function of the epoch and a numpy generator. It returns the row
             numbers of that epoch for all ranks, and may repeat rows. Each step takes the next of them, and
             each rank a contiguous part of those. It must return the same on every rank, and may be called
-            more than once for an epoch.
+            more than once for an epoch. A third parameter, `rows`, gets the number of rows that the data has
+            in that epoch.
         seed: With the epoch, it decides the order and all augmentation.
         drop_last: Leave out a last global batch that is short.
         buckets: A `Buckets`, for batches of samples that are alike in length or shape.
@@ -100,6 +101,8 @@ class Loader(checks.FixedArguments):
     _checks_classes = True
     _needs_one_length = False
     """Whether its trainer asks for its length only once."""
+    _planned_rows: int | None = None
+    """The rows that the data had when such a trainer asked."""
 
     def __init__(
         self,
@@ -187,7 +190,6 @@ class Loader(checks.FixedArguments):
     def _open(self) -> None:
         """Makes all that is not pickled."""
         self._columns = self._columns_for(self._dataset, self._fields)
-        self._lists = EpochLists(self._order, self._settings["seed"]) if self._order is not None else None
         for name, output in self._columns.outputs.items():
             if output.joining == "none" and self._functions.take_samples:
                 raise ValueError(
@@ -206,6 +208,9 @@ class Loader(checks.FixedArguments):
         split = find_split(*self._placement)
         self._local_ranks = _native.assume_local_ranks(_ranks.guess_local_ranks())
         self._driver = _native.Driver(self._dataset._data, self._columns.specs, self._core_settings(split))
+        self._lists = None
+        if self._order is not None:
+            self._lists = EpochLists(self._order, self._settings["seed"], self._driver.rows_in)
         self._adopt_split(split)
         _loaders.add(self)
 
@@ -247,7 +252,8 @@ class Loader(checks.FixedArguments):
 
     @property
     def _agreement(self) -> Agreement:
-        return Agreement(self._split, self._placement[2])
+        about = [self._settings["seed"], self._settings["shuffle"], self.batch_size, *(self._fields or ())]
+        return Agreement(self._split, self._placement[2], str(about))
 
     def _follow_order(self, epoch: int, digest: int | None) -> None:
         """Gives the core an epoch's rows, if the caller lists them. `digest` is that of a cursor's list."""
@@ -328,9 +334,11 @@ class Loader(checks.FixedArguments):
         """For Accelerate, which copies it into a DataLoader before it gets to `batch_sampler`."""
 
     def __len__(self) -> int:
-        """The steps in a whole epoch, or `steps`: the same on every rank. A budget makes them vary."""
-        self._follow_position()
-        steps = self._driver.steps()
+        """The steps in the whole of the running or the next loop. They are the same on every rank."""
+        at = self._upcoming()
+        if _lightning.is_planning_training() or (self._needs_one_length and self._planned_rows is None):
+            self._planned_rows = self._driver.rows_in(at.iteration)
+        steps = self._driver.steps(at)
         if steps is None:
             raise TypeError(
                 "a streamed dataset has no length; pass steps=, or `shardtool index` or `pack` it"
@@ -352,6 +360,22 @@ class Loader(checks.FixedArguments):
                 "do not tell; give the Loader steps="
             )
 
+    def _refuse_growth_that_a_trainer_misses(self) -> None:
+        """A trainer that has planned shorter epochs would leave out the rest of each."""
+        if self._settings["steps"] is not None or self._lists or self._dataset._data.count is None:
+            return
+        if self._needs_one_length:
+            lengths = {self._planned_rows, *map(self._driver.rows_in, (0, 2**48))}
+        elif _lightning.is_fetching_for_training():
+            lengths = {self._planned_rows, self._driver.rows_in(self._driver.upcoming(False).iteration)}
+        else:
+            return
+        if len(lengths - {None}) > 1:
+            raise ValueError(
+                "the data has grown, but this trainer keeps the length that it planned for an epoch; give "
+                "the Loader steps=, with the length that it has had so far, and resume from the checkpoint"
+            )
+
     def __getitem__(self, index: object) -> NoReturn:
         raise TypeError(
             "a Loader makes batches itself, so iterate over it and do not wrap it in a DataLoader; "
@@ -368,6 +392,9 @@ class Loader(checks.FixedArguments):
                 self.epoch,
                 epoch,
             )
+        if self._lists and epoch != self.epoch:
+            # `samples_seen` counts the epochs in between with the length of this one.
+            self._follow_position(epoch)
         self._driver.set_epoch(epoch)
 
     def seek(self, step: int) -> None:
@@ -400,6 +427,11 @@ class Loader(checks.FixedArguments):
         self._follow_split()
         if self._dataset._data.count is None:
             raise TypeError("a streamed dataset cannot be refreshed; `shardtool index` or `pack` it")
+        if self._lists and not self._lists.follows_growth:
+            raise TypeError(
+                "order cannot know of new rows; give it a third parameter, rows, which gets their number in "
+                "each epoch, as in lambda epoch, rng, rows: rng.permutation(rows)"
+            )
         if data is None and self._split.world_size > 1 and not self._agreement:
             raise ValueError(
                 "these ranks cannot compare what they find; leave out rank and world_size under "
@@ -418,6 +450,11 @@ class Loader(checks.FixedArguments):
         except ValueError as error:
             raise ValueError(f"the loader cannot follow how its data has changed: {error}") from None
         self._dataset, self._fields, self._columns = new, fields, columns
+        if self._lists:
+            self._lists.forget_preview()
+        # A running loop has taken a step, unless `set_epoch` has moved the loader on.
+        if self.step == 0:
+            self._cut_off("the data was refreshed after set_epoch")
         for iteration in list(self._iterations):
             iteration.pause()
         return (new._data.count or 0) - (old._data.count or 0)
@@ -494,11 +531,16 @@ class Loader(checks.FixedArguments):
         """Returns the next batch, without moving and without changing `pad`."""
         return self._peek().batch
 
-    def _peek(self) -> Delivery:
-        refuse_dataloader_worker()
+    def _upcoming(self) -> _native.Cursor:
+        """Returns the place of the next batch, and prepares the core for questions about its epoch."""
         self._follow_split()
         at = self._driver.upcoming(any(iteration.is_running for iteration in self._iterations))
         self._follow_order(at.iteration, at.list_digest)
+        return at
+
+    def _peek(self) -> Delivery:
+        refuse_dataloader_worker()
+        at = self._upcoming()
         prefetchers: list[_native.Prefetcher] = []
 
         def start_prefetcher() -> _native.Prefetcher:
@@ -603,6 +645,7 @@ class Loader(checks.FixedArguments):
         """Starts an iteration, unless a loaded state has left nothing of it."""
         refuse_dataloader_worker()
         self._refuse_unknown_length_under_lightning()
+        self._refuse_growth_that_a_trainer_misses()
         self._follow_split()
         if not self._is_split_checked:
             if self._infers_split:

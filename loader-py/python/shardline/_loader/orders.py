@@ -1,5 +1,6 @@
 """Calls a loader's `order` function, and keeps the arrays that are in use."""
 
+import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -7,12 +8,13 @@ import numpy as np
 
 from .. import _native
 
-Order = Callable[[int, np.random.Generator], Any]
+Order = Callable[..., Any]
 
 
 class EpochLists:
-    def __init__(self, order: Order, seed: int) -> None:
-        self._order, self._seed = order, seed
+    def __init__(self, order: Order, seed: int, rows_in: Callable[[int], int]) -> None:
+        self._order, self._seed, self._rows_in = order, seed, rows_in
+        self.follows_growth = _takes_rows(order)
         self._begun: _native.EpochList | None = None
         self._previewed: _native.EpochList | None = None
         self.first_length: int | None = None
@@ -31,14 +33,30 @@ class EpochLists:
         self._begun = self._make(epoch) if found is None else found
         return self._begun
 
+    def forget_preview(self) -> None:
+        self._previewed = None
+
     def _kept(self, epoch: int, digest: int | None) -> _native.EpochList | None:
         kept = (it for it in (self._begun, self._previewed) if it is not None and it.epoch == epoch)
         return next((it for it in kept if digest in (None, it.digest)), None)
 
     def _make(self, epoch: int) -> _native.EpochList:
-        rows = _checked_rows(self._order(epoch, np.random.default_rng([self._seed, epoch])))
+        more = {"rows": self._rows_in(epoch)} if self.follows_growth else {}
+        rows = _checked_rows(self._order(epoch, np.random.default_rng([self._seed, epoch]), **more))
         self.first_length = self.first_length or len(rows)
         return _native.EpochList(epoch, rows.view(np.uint8).data)
+
+
+def _takes_rows(order: Order) -> bool:
+    signature = inspect.signature(order)
+    # One with a default is the caller's own, as from `functools.partial`.
+    rows = signature.parameters.get("rows")
+    takes_rows = rows is not None and rows.default is rows.empty
+    try:
+        signature.bind(0, None, **({"rows": 0} if takes_rows else {}))
+    except TypeError:
+        raise TypeError(f"order must take (epoch, rng) or (epoch, rng, rows), not {signature}") from None
+    return takes_rows
 
 
 def checked_order(order: Any, shuffle: Any) -> Order | None:

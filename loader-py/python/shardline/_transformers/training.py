@@ -45,6 +45,7 @@ class TrainingBatches:
 
     def set_epoch(self, epoch: int) -> None:
         loader = self._loader
+        loader._refuse_growth_that_a_trainer_misses()
         if not self._is_restored:
             loader.set_epoch(epoch)
             loader.seek(self.skipped)
