@@ -69,7 +69,7 @@ bench: $(VENV)/bench.done build/writers/done install
 	-UV=$(abspath $(BIN))/uv PYTHON=$(abspath $(BIN))/python sh benches/ffcv.sh $(abspath build/ffcv)
 	$(BIN)/python benches/make_data.py $(DATA)
 	$(BIN)/python benches/peers.py --data $(DATA) --chart docs/peers.svg
-	for name in ceilings disk columns orders limits remote packing tokenising token_rows chats in_place recordings clips recipes fast_decoding checkpoints waits cluster gpu; do $(BIN)/python benches/$$name.py --data $(DATA); done
+	for name in ceilings disk columns orders limits remote packing tokenising token_rows chats in_place recordings clips recipes image_formats fast_decoding checkpoints waits cluster gpu; do $(BIN)/python benches/$$name.py --data $(DATA); done
 
 # zig links against glibc 2.17, whatever this machine has.
 wheel: $(VENV)/wheel.done

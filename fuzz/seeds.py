@@ -17,7 +17,12 @@ from helpers import ROOT, encoded, load, picture, write_tar
 
 SEPARATOR = b"\n--next--\n"
 GOLDEN = ROOT / "tests/golden"
-NOTES = {"a": [1, 2.5], "b": "é\n", "c": [{"bbox": [1, 2, 3, 4], "points": [1, 2, 2]}]}
+MASKS = [[[1, 2, 4, 2, 4, 6]], {"size": [5, 6], "counts": [5, 6, 19]}, {"size": [5, 6], "counts": "56c0"}]
+NOTES = {
+    "a": [1, 2.5],
+    "b": "é\n",
+    "c": [{"bbox": [1, 2, 3, 4], "points": [1, 2, 2], "mask": it} for it in MASKS],
+}
 
 
 def npy(array):
@@ -28,14 +33,19 @@ def npy(array):
 def jpegs():
     kinds = [{"subsampling": it} for it in range(3)]
     kinds += [{"optimize": True, "quality": 98}, {"restart_marker_blocks": 2}, {"progressive": True}]
+    kinds += [{"progressive": True, "restart_marker_blocks": 2, "subsampling": 0, "quality": 98}]
     colour = [encoded(picture(70, 45), "JPEG", **it) for it in kinds]
     others = [encoded(picture(40, 33).convert(mode), "JPEG") for mode in ("L", "CMYK")]
     return colour + others + [it.read_bytes() for it in (ROOT / "tests/data").glob("*.jpg")]
 
 
 def images():
-    modes = {"PNG": "1 P LA RGB I;16", "GIF": "P", "BMP": "P RGB", "WEBP": "RGB", "TIFF": "1 P RGB CMYK I;16"}
+    modes = {"PNG": "1 P LA RGB I;16", "GIF": "P", "BMP": "P RGB", "TIFF": "1 P RGB CMYK I;16"}
     plain = [encoded(picture(9, 7).convert(mode), it) for it in modes for mode in modes[it].split()]
+    kinds = [{}, {"lossless": True}, {"save_all": True, "append_images": [picture(20, 18, 1)]}]
+    plain += [
+        encoded(picture(20, 18).convert(mode), "WEBP", **it) for it in kinds for mode in ("RGB", "RGBA")
+    ]
     return plain + [encoded(picture(16, 16), "TIFF", compression=it) for it in ("jpeg", "tiff_lzw")]
 
 

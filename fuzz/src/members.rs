@@ -106,7 +106,13 @@ fn annotated(kind: &str, path: Option<&str>) -> Arc<Driver> {
         }
         _ => options["has_visibility"] = true.into(),
     }
-    driver(vec![photo, Field { draws_like: Some("photo".into()), ..field(json!({ kind: options }), path) }])
+    let following = |kind: &str, path| Field {
+        draws_like: Some("photo".into()),
+        ..field(json!({ kind: options }), path)
+    };
+    let masks = (kind == "boxes" && path.is_some())
+        .then(|| Field { name: "masks".into(), ..following("boxmasks", Some("c.mask")) });
+    driver([photo, following(kind, path)].into_iter().chain(masks).collect())
 }
 
 pub fn npy(input: &[u8]) {

@@ -46,6 +46,7 @@ register! {
     Boxes => image::annotations::Boxes,
     BoxIndex => image::annotations::BoxIndex,
     BoxLabels => image::annotations::BoxLabels,
+    BoxMasks => image::instances::BoxMasks,
     Bytes => bytes::Bytes,
     File => file::File,
     FrameTimes => video::FrameTimes,

@@ -223,9 +223,12 @@ pub enum Origin {
     StandIn,
 }
 
+/// The bytes of each range that was planned for a row.
+pub type FetchedParts<'a> = &'a [Cow<'a, [u8]>];
+
 impl<'a> Input<'a> {
     /// Parses the description of the parts, and returns it with the bytes of the others, if any parts were planned.
-    pub fn planned<T: Deserialize<'a>>(&self) -> Result<Option<(T, &'a [Cow<'a, [u8]>])>> {
+    pub fn planned<T: Deserialize<'a>>(&self) -> Result<Option<(T, FetchedParts<'a>)>> {
         let Some((described, others)) = self.parts.split_first() else { return Ok(None) };
         let parsed = serde_json::from_slice(described);
         parsed.map(|it| Some((it, others))).map_err(|cause| error!(Internal, "a plan is not valid ({cause})"))

@@ -71,12 +71,21 @@ pub struct Matrix {
 
 /// For each field of boxes in a sample so far, which of them it kept.
 #[derive(Default)]
-struct KeptBoxes(Vec<(String, Vec<bool>)>);
+pub(super) struct KeptBoxes(Vec<(String, Vec<bool>)>);
 
 impl KeptBoxes {
-    fn of(&self, field: &str) -> &[bool] {
+    pub fn of(&self, field: &str) -> &[bool] {
         self.0.iter().find(|(name, _)| name == field).map_or(&[], |(_, is_kept)| is_kept)
     }
+}
+
+/// The value at a field's path, and what the JSON around it says about it.
+pub(super) struct Annotations {
+    pub value: Value,
+    /// The width and height of the image that COCO's annotations were made for.
+    pub stated_size: Option<[f64; 2]>,
+    /// For each object, whether it has a true `iscrowd` beside the value.
+    is_crowd: Vec<bool>,
 }
 
 /// An array of any shape, and what the JSON around it says about it.
@@ -84,9 +93,7 @@ impl KeptBoxes {
 struct Numbers {
     shape: Vec<usize>,
     values: Vec<f64>,
-    /// The width and height of the image that COCO's annotations were made for.
     stated_size: Option<[f64; 2]>,
-    /// For each object, whether it has a true `iscrowd` beside these numbers.
     is_crowd: Vec<bool>,
 }
 
@@ -102,6 +109,50 @@ fn select(value: &Value, path: &[&str]) -> Option<Value> {
     }
 }
 
+impl Annotations {
+    pub fn read(input: &Input<'_>) -> Result<Option<Self>> {
+        let root: Value = serde_json::from_str(&json::mark_non_finite(&text::unicode(input.data)?)?)
+            .map_err(|cause| error!(Sample, "it is neither .npy nor valid JSON ({cause})"))?;
+        let path: Vec<&str> = input.path.into_iter().flat_map(|path| path.split('.')).collect();
+        let Some(value) = select(&root, &path) else { return Ok(None) };
+        let side = |name: &str| {
+            root[name].as_f64().filter(|&side| side > 0.0 && path.first() == Some(&"annotations"))
+        };
+        let crowd_path: Vec<&str> =
+            path[..path.len().saturating_sub(1)].iter().copied().chain(["iscrowd"]).collect();
+        let crowd = select(&root, &crowd_path).unwrap_or_default();
+        let is_true = |flag: &Value| *flag == 1 || *flag == 1.0 || *flag == true;
+        Ok(Some(Self {
+            value,
+            stated_size: side("width").zip(side("height")).map(Into::into),
+            is_crowd: crowd.as_array().into_iter().flatten().map(is_true).collect(),
+        }))
+    }
+}
+
+/// Returns how many of the stored numbers span the width and the height of an image of this size.
+///
+/// Images are often made smaller after they were annotated, so the size that COCO states comes first.
+pub(super) fn extent(
+    stated_size: Option<[f64; 2]>,
+    [width, height]: [f64; 2],
+    is_relative: bool,
+) -> Result<[f64; 2]> {
+    let Some([stated_width, stated_height]) = stated_size else {
+        return Ok(if is_relative { [1.0; 2] } else { [width, height] });
+    };
+    // Rounding each side by up to a pixel changes the proportions this much.
+    let slack = 1.0 / width.min(stated_width) + 1.0 / height.min(stated_height);
+    let is_turned = [width, height] == [stated_height, stated_width] && width != height;
+    ensure!(
+        !is_turned && (width * stated_height / (height * stated_width)).ln().abs() <= slack,
+        Sample,
+        "it was annotated at {stated_width}x{stated_height}, but the image is {width}x{height}; correct the \
+         width and height, or if EXIF turns the image and the annotations ignore that, give it exif=False"
+    );
+    Ok(if is_relative { [1.0; 2] } else { [stated_width, stated_height] })
+}
+
 impl Numbers {
     fn read(input: &Input<'_>) -> Result<Option<Self>> {
         if input.data.starts_with(MAGIC) {
@@ -111,44 +162,17 @@ impl Numbers {
             ensure!(values.iter().all(|it| it.is_finite()), Sample, "it holds a number that is not finite");
             return Ok(Some(Self { shape: array.shape, values, ..Self::default() }));
         }
-        let root: Value = serde_json::from_str(&json::mark_non_finite(&text::unicode(input.data)?)?)
-            .map_err(|cause| error!(Sample, "it is neither .npy nor valid JSON ({cause})"))?;
-        let path: Vec<&str> = input.path.into_iter().flat_map(|path| path.split('.')).collect();
-        let Some(value) = select(&root, &path) else { return Ok(None) };
+        let Some(Annotations { value, stated_size, is_crowd }) = Annotations::read(input)? else {
+            return Ok(None);
+        };
         let firsts = std::iter::successors(value.as_array(), |items| items.first()?.as_array());
-        let side = |name: &str| {
-            root[name].as_f64().filter(|&side| side > 0.0 && path.first() == Some(&"annotations"))
-        };
-        let crowd_path: Vec<&str> =
-            path[..path.len().saturating_sub(1)].iter().copied().chain(["iscrowd"]).collect();
-        let crowd = select(&root, &crowd_path).unwrap_or_default();
-        let is_true = |flag: &Value| *flag == 1 || *flag == 1.0 || *flag == true;
-        let mut numbers = Self {
-            shape: firsts.map(Vec::len).collect(),
-            values: Vec::new(),
-            stated_size: side("width").zip(side("height")).map(Into::into),
-            is_crowd: crowd.as_array().into_iter().flatten().map(is_true).collect(),
-        };
+        let mut numbers =
+            Self { shape: firsts.map(Vec::len).collect(), values: Vec::new(), stated_size, is_crowd };
         numbers.add(&value, 0).map(|()| Some(numbers))
     }
 
-    /// Returns how many of these numbers span the width and the height of an image of this size.
-    ///
-    /// Images are often made smaller after they were annotated, so the size that COCO states comes first.
-    fn extent(&self, [width, height]: [f64; 2], is_relative: bool) -> Result<[f64; 2]> {
-        let Some([stated_width, stated_height]) = self.stated_size.filter(|_| !self.values.is_empty()) else {
-            return Ok(if is_relative { [1.0; 2] } else { [width, height] });
-        };
-        // Rounding each side by up to a pixel changes the proportions this much.
-        let slack = 1.0 / width.min(stated_width) + 1.0 / height.min(stated_height);
-        let is_turned = [width, height] == [stated_height, stated_width] && width != height;
-        ensure!(
-            !is_turned && (width * stated_height / (height * stated_width)).ln().abs() <= slack,
-            Sample,
-            "it was annotated at {stated_width}x{stated_height}, but the image is {width}x{height}; correct the \
-             width and height, or if EXIF turns the image and the annotations ignore that, give it exif=False"
-        );
-        Ok(if is_relative { [1.0; 2] } else { [stated_width, stated_height] })
+    fn extent(&self, size: [f64; 2], is_relative: bool) -> Result<[f64; 2]> {
+        extent(self.stated_size.filter(|_| !self.values.is_empty()), size, is_relative)
     }
 
     fn add(&mut self, value: &Value, depth: usize) -> Result<()> {
@@ -170,7 +194,11 @@ impl Numbers {
 }
 
 /// Returns the size of the image that a field is like, and its views.
-fn image_of(framing: &Framing, input: &mut Input<'_>, bucket: usize) -> Result<([f64; 2], Vec<View>)> {
+pub(super) fn image_of(
+    framing: &Framing,
+    input: &mut Input<'_>,
+    bucket: usize,
+) -> Result<([f64; 2], Vec<View>)> {
     let size = input.per_sample.get::<SampleImages>().sizes.of(input.key);
     let size = size.ok_or_else(|| error!(Sample, "the image that it is like is missing"))?;
     Ok((size.map(f64::from), framing.views(size, input.key, bucket)?))
@@ -187,7 +215,7 @@ fn write_kept(values: &[f64], is_kept: &[bool], cell: &mut Cell<'_>) -> Result<O
     write_as(Dtype::Int64, &kept, vec![kept.len()], cell)
 }
 
-fn check_is_a_share(place: f64) -> Result<()> {
+pub(super) fn check_is_a_share(place: f64) -> Result<()> {
     ensure!(
         place <= LARGEST_SHARE,
         Data,
@@ -197,17 +225,17 @@ fn check_is_a_share(place: f64) -> Result<()> {
 }
 
 /// Takes places along one axis from the stored form to the output's pixels, and back to that form.
-struct Scale {
-    factor: f64,
-    shift: f64,
-    window: f64,
+pub(super) struct Scale {
+    pub factor: f64,
+    pub shift: f64,
+    pub window: f64,
     unit: f64,
 }
 
 impl Scale {
     /// Returns the scales for x and y. `extent` is the image's width and height in the stored numbers, and `size` the same
     /// in pixels.
-    fn both(view: &View, size: [f64; 2], extent: [f64; 2], relative: bool) -> [Self; 2] {
+    pub fn both(view: &View, size: [f64; 2], extent: [f64; 2], relative: bool) -> [Self; 2] {
         let windows = [view.x.window, view.y.window].map(f64::from);
         std::array::from_fn(|axis| {
             let ([factor, shift], window) = (view.mapping()[axis], windows[axis]);
@@ -216,7 +244,7 @@ impl Scale {
         })
     }
 
-    fn apply(&self, place: f64) -> f64 {
+    pub fn apply(&self, place: f64) -> f64 {
         place * self.factor + self.shift
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use loader_base::Result;
+use loader_base::{Result, error};
 use loader_format::orientation::Orientation;
 
 use super::Image;
@@ -25,7 +25,7 @@ pub struct DecodeBuffers {
 struct DecoderOutputs {
     general: Vec<u8>,
     #[cfg(target_arch = "x86_64")]
-    baseline: (super::baseline::BaselineBuffers, Vec<u8>),
+    cropped_jpeg: (super::cropped_jpeg::Buffers, Vec<u8>),
 }
 
 /// Returns the view of an image, given its width and height.
@@ -38,7 +38,7 @@ struct LazyView<'a> {
     view: Option<View>,
 }
 
-/// The columns and rows of a JPEG that are needed, at one `shrink`th of its size.
+/// The columns and rows of an image that are needed, at one `shrink`th of its size.
 struct Region {
     area: [Range<u32>; 2],
     #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
@@ -71,13 +71,13 @@ impl LazyView<'_> {
 
     fn decode_jpeg<'a>(&mut self, data: &[u8], buffers: &'a mut DecoderOutputs) -> Result<Raster<'a>> {
         #[cfg(target_arch = "x86_64")]
-        if let Some(frame) = super::baseline::BaselineFrame::read(data) {
+        if let Some(frame) = super::cropped_jpeg::Frame::read(data) {
             let size = frame.size.map(|side| side as u32);
             formats::check_size(size[0], size[1], data.len())?;
             let orientation = Orientation::of_exif(frame.exif);
             let Region { area, shrink } = self.region(size, orientation, true)?;
-            let (scratch, out) = &mut buffers.baseline;
-            if let Some(pixels) = super::baseline::decode(&frame, &area, shrink, scratch, out) {
+            let (scratch, out) = &mut buffers.cropped_jpeg;
+            if let Some(pixels) = super::cropped_jpeg::decode(&frame, &area, shrink, scratch, out) {
                 return Ok(Raster { size, ..Raster::new(pixels, orientation) });
             }
         }
@@ -97,12 +97,22 @@ pub fn decode<'a>(
 ) -> Result<(Pixels<'a>, View)> {
     let DecodeBuffers { decoded, converted, upright } = buffers;
     let mut lazy_view = LazyView { image, choose, view: None };
+    let area = &mut |size, orientation| Ok(lazy_view.region(size, orientation, false)?.area);
     let raster = match data {
         [0xff, 0xd8, 0xff, ..] => lazy_view.decode_jpeg(data, decoded),
-        [0x89, b'P', b'N', b'G', ..] => formats::png::decode(data, image.mode, &mut decoded.general),
+        [0x89, b'P', b'N', b'G', ..] => formats::png::decode(data, image.mode, area, &mut decoded.general),
+        [b'R', b'I', b'F', b'F', _, _, _, _, b'W', b'E', b'B', b'P', ..] => {
+            formats::webp::decode(data, image.mode, area, &mut decoded.general)
+        }
+        [b'B', b'M', ..] => formats::bmp::decode(data, image.mode, &mut decoded.general),
         [b'G', b'I', b'F', b'8', ..] => formats::gif::decode(data, image.mode, &mut decoded.general),
         _ if formats::tiff::is_tiff(data) => formats::tiff::decode(data, image.mode, &mut decoded.general),
-        _ => formats::other::decode(data, image.mode, &mut decoded.general),
+        _ => Err(error!(
+            Sample,
+            "it is not a JPEG, PNG, WebP, GIF, BMP or TIFF image (it has {} bytes, and begins \"{}\")",
+            data.len(),
+            data[..data.len().min(12)].escape_ascii()
+        )),
     }?;
     let mut pixels = raster.pixels.convert(image.mode, image.background, converted)?;
     if raster.orientation != Orientation::UPRIGHT && (image.exif || raster.is_always_turned) {

@@ -7,14 +7,15 @@
 
 pub(crate) mod annotations;
 mod augment;
-#[cfg(target_arch = "x86_64")]
-mod baseline;
 mod cached;
+#[cfg(target_arch = "x86_64")]
+mod cropped_jpeg;
 mod decode;
 mod formats;
 pub(crate) mod frames;
 mod framing;
 mod geometry;
+pub(crate) mod instances;
 mod output;
 pub(crate) mod patches;
 mod pixels;

@@ -35,6 +35,9 @@ pub struct Resampler {
     general: Resizer,
     /// The pixels that the general resizer reads.
     cropped: Vec<u8>,
+    /// Whether the present image is scaled along its rows first, and those rows at their new width.
+    widens_first: bool,
+    widened: Vec<u8>,
     #[cfg(target_arch = "x86_64")]
     tiles: super::tiles::Tiles,
 }
@@ -48,7 +51,8 @@ impl Resampler {
         interpolation: Interpolation,
         out: &mut [u8],
     ) -> Result<()> {
-        if self.in_tiles(pixels, view, interpolation, out).is_none() {
+        self.widens_first = must_widen_first(pixels, view, interpolation);
+        if self.widens_first || self.in_tiles(pixels, view, interpolation, out).is_none() {
             self.in_general(pixels, view, interpolation, out)?;
         }
         if view.vflip {
@@ -146,10 +150,50 @@ impl Resampler {
             Interpolation::Bicubic => FilterType::CatmullRom,
             Interpolation::Lanczos => FilterType::Lanczos3,
         };
-        let options =
-            ResizeOptions::new().resize_alg(ResizeAlg::Convolution(filter)).crop(left, top, width, height);
-        self.general.resize_typed(&source, &mut target, &options).ok()
+        let options = ResizeOptions::new().resize_alg(ResizeAlg::Convolution(filter));
+        if !self.widens_first {
+            return self
+                .general
+                .resize_typed(&source, &mut target, &options.crop(left, top, width, height))
+                .ok();
+        }
+        let widened =
+            ring::scratch(&mut self.widened, window[0] as usize * rows.len() * pixels.channels).ok()?;
+        let mut widened = TypedImage::<P>::from_buffer(window[0], size[1], widened).ok()?;
+        self.general
+            .resize_typed(&source, &mut widened, &options.crop(left, 0.0, width, size[1].into()))
+            .ok()?;
+        self.general
+            .resize_typed(&widened, &mut target, &options.crop(0.0, top, window[0].into(), height))
+            .ok()
     }
+}
+
+/// Returns whether a grey or RGB image must be scaled along its rows first, to have Pillow's pixels.
+///
+/// The other order is faster, and as a rule gives the same. But a filter with negative weights overshoots at a sharp edge,
+/// and each pass clips. That shows in an image which is full of such edges, such as a dithered one.
+fn must_widen_first(pixels: &Pixels<'_>, view: &View, interpolation: Interpolation) -> bool {
+    const ROWS_LOOKED_AT: usize = 16;
+    const SHARP_STEP: u8 = 96;
+    const ONE_SHARP_IN: usize = 25;
+    // Pillow itself takes the other order if the image loses more than twice as many rows as columns.
+    let [columns_lost, rows_lost] = [view.x, view.y].map(|it| i64::from(it.length) - i64::from(it.scaled));
+    let channels = pixels.channels;
+    if interpolation.radius() <= 1.0 || !matches!(channels, 1 | 3) || rows_lost > (2 * columns_lost).max(0) {
+        return false;
+    }
+    let [columns, rows] = view.needed(interpolation.radius(), pixels.zoom);
+    let (mut sharp, mut all) = (0, 0);
+    for y in rows.clone().step_by(rows.len().div_ceil(ROWS_LOOKED_AT)) {
+        let first =
+            (y - pixels.top) as usize * pixels.width as usize + (columns.start - pixels.left) as usize;
+        let row = &pixels.data[first * channels..][..columns.len() * channels];
+        let is_sharp = |(one, next): (&u8, &u8)| u32::from(one.abs_diff(*next) > SHARP_STEP);
+        sharp += row.iter().zip(&row[channels..]).map(is_sharp).sum::<u32>() as usize;
+        all += row.len();
+    }
+    sharp * ONE_SHARP_IN > all
 }
 
 /// Fills `out` with rows of `width` pixels, the first of which is at this place in the whole image.

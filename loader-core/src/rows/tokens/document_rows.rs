@@ -22,6 +22,9 @@ use crate::rows::{NOMINAL_TOKEN_BYTES, RowCache, RowShape, Rows, Segment, column
 /// The lengths of this many samples' documents are read together.
 const SAMPLES_AT_ONCE: usize = 256;
 
+/// A dataset, the extension of its tokens, and which of its documents are used unless all are.
+pub(super) type Origin = (Arc<Dataset>, String, Option<ChosenDocuments>);
+
 pub struct DocumentRows {
     corpus: Corpus,
     numbers: Arc<DocumentNumbers>,
@@ -87,9 +90,7 @@ impl DocumentRows {
 
     /// Returns the dataset and the extension of the tokens, if these rows are documents. If they are a subset of those,
     /// it also says which.
-    pub(super) fn behind(
-        rows: &Arc<dyn Rows>,
-    ) -> Result<Option<(Arc<Dataset>, String, Option<ChosenDocuments>)>> {
+    pub(super) fn behind(rows: &Arc<dyn Rows>) -> Result<Option<Origin>> {
         let (whole, chosen) = views::whole_and_chosen(rows);
         let Some(own) = (&*whole as &dyn Any).downcast_ref::<Self>() else { return Ok(None) };
         let chosen = chosen.map(|chosen| own.choose(chosen)).transpose()?;

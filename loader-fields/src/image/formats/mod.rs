@@ -1,11 +1,15 @@
 //! The file formats. Each gives the pixels that Pillow gives, as grey, grey and alpha, RGB or RGBA.
 
+pub(crate) mod bmp;
 pub(crate) mod gif;
 pub(crate) mod jpeg;
 mod jpeg_markers;
-pub(crate) mod other;
+
 pub mod png;
 pub(crate) mod tiff;
+pub(crate) mod webp;
+
+use std::ops::Range;
 
 use loader_base::{Result, ensure};
 use loader_format::orientation::Orientation;
@@ -17,6 +21,9 @@ use super::{MAX_PIXELS, Mode};
 /// page can be denser than that, but is never so large, and a header that lies costs gigabytes.
 const LARGE_IMAGE: u64 = 1 << 26;
 const MAX_PIXELS_PER_BYTE: u64 = 1 << 15;
+
+/// Returns the columns and rows that are needed, given the width and height of the stored image.
+pub type ChooseArea<'a> = &'a mut dyn FnMut([u32; 2], Orientation) -> Result<[Range<u32>; 2]>;
 
 /// What a decoder gives.
 pub struct Raster<'a> {

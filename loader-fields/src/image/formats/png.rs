@@ -1,4 +1,4 @@
-//! PNG, through the png crate.
+//! PNG through the png crate, which stops after the last row that is needed.
 
 use std::io::Cursor;
 
@@ -7,7 +7,7 @@ use loader_base::{Error, Result, ensure, error, ring};
 use loader_format::orientation::Orientation;
 use png::{ColorType, DecodingError, Transformations};
 
-use super::{Raster, check_size, narrow, unpack_bits};
+use super::{ChooseArea, Raster, check_size, narrow, unpack_bits};
 use crate::image::Mode;
 use crate::image::pixels::Pixels;
 
@@ -21,8 +21,31 @@ fn damaged(cause: DecodingError) -> Error {
     }
 }
 
-pub fn decode<'a>(data: &[u8], mode: Mode, buffer: &'a mut Vec<u8>) -> Result<Raster<'a>> {
-    let mut decoder = png::Decoder::new(Cursor::new(data));
+/// Returns whether all chunks up to the last one are there, and match their checksums.
+fn is_intact(data: &[u8]) -> Option<bool> {
+    let mut rest = data.get(8..)?;
+    loop {
+        let (length, after) = rest.split_first_chunk()?;
+        let (chunk, after) = after.split_at_checked(4 + u32::from_be_bytes(*length) as usize)?;
+        let (checksum, after) = after.split_first_chunk()?;
+        let matches = crc32fast::hash(chunk) == u32::from_be_bytes(*checksum);
+        if !matches || chunk.starts_with(b"IEND") {
+            return Some(matches);
+        }
+        rest = after;
+    }
+}
+
+pub fn decode<'a>(
+    data: &[u8],
+    mode: Mode,
+    choose: ChooseArea<'_>,
+    buffer: &'a mut Vec<u8>,
+) -> Result<Raster<'a>> {
+    let (mut decoder, is_intact) = (png::Decoder::new(Cursor::new(data)), is_intact(data) == Some(true));
+    if is_intact {
+        decoder.ignore_checksums(true);
+    }
     decoder.set_ignore_text_chunk(true);
     decoder.set_ignore_iccp_chunk(true);
     let header = foreign(|| decoder.read_header_info().cloned())?.map_err(damaged)?;
@@ -38,13 +61,25 @@ pub fn decode<'a>(data: &[u8], mode: Mode, buffer: &'a mut Vec<u8>) -> Result<Ra
     });
 
     let mut reader = foreign(|| decoder.read_info())?.map_err(damaged)?;
-    let pixels = width as usize * height as usize;
     let size = reader.output_buffer_size().unwrap_or(usize::MAX);
     ensure!(size / MAX_EXPANSION <= data.len(), Sample, "the PNG is cut short");
+    // Whether an image is bad must not depend on its crop, so a file that may be bad is decoded whole. The modes of 16
+    // bits refuse any pixel in colour.
+    let orientation = Orientation::of_file(data);
+    let may_stop = is_intact && !header.interlaced && !mode.is_wide() && !reader.info().is_animated();
+    let rows = if may_stop { choose([width, height], orientation)?[1].end } else { height };
+    let (pixels, line_size) = (width as usize * rows as usize, size / height as usize);
+    let size = line_size * rows as usize;
     let out = ring::scratch(buffer, size.max(pixels))?;
-    let frame = foreign(|| reader.next_frame(&mut out[..size]))?.map_err(damaged)?;
+    if rows == height {
+        foreign(|| reader.next_frame(&mut out[..size]))?.map_err(damaged)?;
+    } else {
+        let mut lines = out[..size].chunks_exact_mut(line_size);
+        foreign(|| lines.try_for_each(|line| reader.read_row(line).map(drop)))?.map_err(damaged)?;
+    }
 
-    let pixel_bytes = match (frame.color_type.samples(), frame.bit_depth as usize) {
+    let (colour, depth) = reader.output_color_type();
+    let pixel_bytes = match (colour.samples(), depth as usize) {
         (channels, 16) => narrow(&mut out[..size], channels, mode, u16::from_be_bytes)?,
         (2, _) if mode.is_wide() => {
             (0..pixels).for_each(|at| out[2 * at + 1] = 0);
@@ -54,9 +89,12 @@ pub fn decode<'a>(data: &[u8], mode: Mode, buffer: &'a mut Vec<u8>) -> Result<Ra
         (_, bits) => {
             // As in Pillow's arrays, grey of 2 or 4 bits is spread up to 255, and all else is kept.
             let gain = if is_grey && bits > 1 { 255 / ((1 << bits) - 1) } else { 1 };
-            unpack_bits(out, [width as usize, height as usize], frame.line_size, bits, gain);
+            unpack_bits(out, [width as usize, rows as usize], line_size, bits, gain);
             1
         }
     };
-    Ok(Raster::new(Pixels::whole(out, pixel_bytes, width, height), Orientation::of_file(data)))
+    Ok(Raster {
+        size: [width, height],
+        ..Raster::new(Pixels::whole(out, pixel_bytes, width, rows), orientation)
+    })
 }

@@ -122,7 +122,7 @@ class PacketDecoders:
         wanted = {time for _, _, time, is_wanted in packets if is_wanted}
         with damage_as_bad_sample():
             # A decoder that fails or is left in the middle of a run is not used again.
-            decoder, display = self._idle.pop(setup, None) or _open_decoder(setup)
+            decoder, display = self._idle.pop(setup) if setup in self._idle else _open_decoder(setup)
             for frame in _frames(decoder, memoryview(data), packets):
                 if frame.is_corrupt:
                     raise BadSampleError("one of its frames is damaged")
@@ -141,7 +141,7 @@ def _frames(decoder: Any, data: memoryview, packets: list[tuple[int, int, int, b
     for offset, size, time, is_wanted in packets:
         # A packet that is made this way has the zeros after its end that decoders read into.
         packet = av.Packet(size)
-        packet.update(data[offset : offset + size])
+        packet.update(data[offset : offset + size])  # type: ignore[arg-type]
         # A PNG that is not marked as a key frame would be added to the frame before it.
         packet.pts, packet.is_keyframe = time, offset == 0 or decoder.name == "png"
         # The decoder still takes those that others refer to.

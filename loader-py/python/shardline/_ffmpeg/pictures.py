@@ -85,7 +85,7 @@ class Display:
                     "chroma_zoom": _CHROMA_ZOOMS[name],
                 }
                 return Picture(width, height, [(it, it.line_size) for it in frame.planes], colour)
-        pixels = self._reformatter.reformat(
+        pixels: Any = self._reformatter.reformat(
             frame, *self._stored, "rgb24", interpolation="BICUBIC", threads=1
         ).to_ndarray()
         pixels = pixels.swapaxes(0, 1) if self._is_transposed else pixels

@@ -66,7 +66,8 @@ def cut_video(
             raise BadSampleError("it is not an MP4 with video")
         stream = container.streams.video[0]
         packets = (it for it in container.demux(stream) if it.size)
-        step, held = 1 / fps / float(stream.time_base), []
+        step = 1 / fps / float(stream.time_base)
+        held: list[Any] = []
         for seconds, count in stretches:
             start = seconds / float(stream.time_base)
             first, end = start - step / 2, start + (count - 0.5) * step
@@ -101,7 +102,7 @@ def join_images(images: Sequence[bytes], fps: float) -> bytes:
     if len(codecs) != 1:
         raise BadSampleError("its images must be all PNG or all JPEG")
     decoder: Any = av.CodecContext.create(codecs[0], "r")
-    (first,) = [*decoder.decode(av.Packet(images[0])), *decoder.decode(None)]
+    (first,) = decoder.decode(av.Packet(images[0])) + decoder.decode(None)
     rate = Fraction(fps).limit_denominator(1001)
     with _new_mp4(file := io.BytesIO()) as container:
         stream = container.add_mux_stream(codecs[0], rate, width=first.width, height=first.height)

@@ -26,7 +26,7 @@ class _Places(NativeField):
         self._options = options
         super().__init__(checked_extensions(ext), default, CODEC_FILLS, path)
 
-    def _following(self, codec: str, name: str, context: Context) -> Declaration:
+    def _following(self, codec: str, name: str, context: Context, **more: Any) -> Declaration:
         """Returns its column, which follows the crop and the flips of its image."""
         lead_name, lead = lead_of(name, self._like, context.fields)
         framing = lead._framing(context)
@@ -35,7 +35,7 @@ class _Places(NativeField):
                 f'field "{name}" cannot follow several views; make each view a field, or use Geometry'
             )
         options = {**self._options, "name": name, "framing": framing}
-        return self._column({codec: options}, _LIST, draws_like=lead_name, order=_AFTER_IMAGES)
+        return self._column({codec: options}, _LIST, draws_like=lead_name, order=_AFTER_IMAGES, **more)
 
 
 class Boxes(_Places):
@@ -46,8 +46,11 @@ class Boxes(_Places):
     a member that ends in `npy` or `json`; those of the boxes that are kept come in `NAME_labels`.
     `relative` boxes are shares of the width and height, as they are stored and as they come.
 
-    `NAME_index` gives the place of each kept box among those that are stored, so that masks or keypoints can
-    be matched to it. Boxes that COCO marks with `iscrowd` are left out, unless `crowd` is True.
+    `masks` is the path of COCO's polygons or run lengths, such as `"annotations.segmentation"`. `NAME_masks`
+    then has a uint8 `[N, H, W]` for each row, which is 1 where the object of each kept box is.
+
+    `NAME_index` gives the place of each kept box among those that are stored, so that keypoints can be
+    matched to it. Boxes that COCO marks with `iscrowd` are left out, unless `crowd` is True.
 
     `ext` names the member, or choices such as `"a;b"`. `default` stands in for one that is missing.
     """
@@ -60,6 +63,7 @@ class Boxes(_Places):
         path: str | None = None,
         format: Literal["xywh", "xyxy", "cxcywh"] = "xywh",
         labels: str | None = None,
+        masks: str | None = None,
         relative: bool = False,
         min_size: float = 1.0,
         crowd: bool = False,
@@ -67,7 +71,9 @@ class Boxes(_Places):
     ) -> None:
         if not isinstance(labels, str | None):
             raise TypeError(f'labels must be a path or a member such as "cls.npy", not {labels!r}')
-        self._labels = labels
+        if not isinstance(masks, str | None):
+            raise TypeError(f'masks must be a path such as "annotations.segmentation", not {masks!r}')
+        self._labels, self._masks = labels, masks
         options = {
             "format": checks.choice("format", format, "xywh", "xyxy", "cxcywh"),
             "relative": checks.flag("relative", relative),
@@ -80,6 +86,8 @@ class Boxes(_Places):
         super()._enter(column)
         if self._labels is not None and self._labels.lower().rpartition(".")[2] not in _MEMBER_ENDINGS:
             self._labels = f"{column}.{self._labels}"
+        if self._masks is not None:
+            self._masks = f"{column}.{self._masks}"
 
     def _declare(self, name: str, context: Context) -> dict[str, Declaration]:
         def of_kept_boxes(codec: str, extensions: list[str], path: str | None) -> Declaration:
@@ -98,6 +106,9 @@ class Boxes(_Places):
                 (checked_extensions(self._labels), None) if is_member else (self._extensions, self._labels)
             )
             columns[f"{name}_labels"] = of_kept_boxes("boxlabels", *place)
+        if self._masks is not None:
+            more = {"path": self._masks, "missing": {"member": []}}
+            columns[f"{name}_masks"] = self._following("boxmasks", name, context, **more)
         return columns
 
 

@@ -151,7 +151,8 @@ def _for_part(calls: dict[str, _Call], part: str | None) -> dict[str, _Call]:
             if it.kind == "Bytes" and medium in ("audio", "video"):
                 frames = {"frames": _VIDEO_FRAMES} if medium == "video" else {}
                 calls[name] = _Call(_FIELDS[medium], it.member, {**frames, "default": 0})
-    if part == "clip" and calls.pop("segments.jsonl", None):
+    if part == "clip" and "segments.jsonl" in calls:
+        del calls["segments.jsonl"]
         return calls | {
             "txt": _call("txt", "text", "txt", True),
             "json": _call("json", "json", "json", False),

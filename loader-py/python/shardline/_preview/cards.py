@@ -108,7 +108,7 @@ class Cards:
         return Card([tile for some in tiles.values() for tile in some], [it for it in captions if it])
 
     def _tiles(self, name: str, value: Any) -> list[Tile]:
-        field = self._fields.get(name)
+        field = self._fields.get(name, self._fields.get(name.removesuffix("_masks")))
         return [] if isinstance(field, Mask | Boxes | Points) else list(map(Tile, _pictures(value, field)))
 
     def _mask_tiles(self, name: str, field: Mask, labels: Any, tiles: dict[str, list[Tile]]) -> list[Tile]:

@@ -1,14 +1,15 @@
 //! Huffman decoding. Each code's length decides where the next begins, so the speed is that of one
 //! chain of look-ups; all else is kept off that chain.
 
-use super::frame::BaselineFrame;
+use super::frame::{Headers, ScanHeader};
 use super::idct::PLACES;
 
 /// The bits that one look-up sees. Its tables must stay in the first-level cache.
 const LOOK: u32 = 11;
 const SKIP_LOOK: u32 = 12;
 /// A run that is past the end of any block.
-const END: u32 = 64;
+pub const END: u32 = 64;
+pub const END_MARKER: [u8; 2] = [0xff, 0xd9];
 /// Zeros after the data, more than a unit can take, so that running out is checked once for each.
 const SLACK: usize = 2048;
 
@@ -21,27 +22,27 @@ pub struct Scan {
 }
 
 impl Scan {
-    pub fn read(&mut self, mut data: &[u8]) -> Option<()> {
+    /// Takes the scan at the start of `data`, and returns the rest from the marker that ends it.
+    pub fn read<'a>(&mut self, mut data: &'a [u8]) -> Option<&'a [u8]> {
         self.bytes.clear();
         self.bytes.try_reserve(data.len() + SLACK).ok()?;
         self.starts = vec![0];
-        loop {
+        let rest = loop {
             let at = memchr::memchr(0xff, data)?;
             let marker = *data.get(at + 1)?;
             self.bytes.extend_from_slice(&data[..at + usize::from(marker == 0)]);
-            data = &data[at + 2..];
             match marker {
                 0 => {}
                 0xd0..=0xd7 if usize::from(marker & 7) == (self.starts.len() - 1) % 8 => {
                     self.starts.push(self.bytes.len())
                 }
-                0xd9 => break,
-                _ => return None,
+                _ => break &data[at..],
             }
-        }
+            data = &data[at + 2..];
+        };
         self.starts.push(self.bytes.len());
         self.bytes.resize(self.bytes.len() + SLACK, 0);
-        Some(())
+        Some(rest)
     }
 
     pub fn interval(&self, number: usize) -> Option<Bits<'_>> {
@@ -55,9 +56,17 @@ impl Scan {
     }
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Dc,
+    Ac,
+    /// The AC codes of a progressive file. One whose run is `END + n` is followed by `n` bits, and ends many blocks.
+    Band,
+}
+
 pub struct HuffmanTable {
     stored: Vec<u8>,
-    is_ac: bool,
+    kind: Kind,
     /// By the next bits: the length of the code and its value together, then the run of zeros, then the
     /// mask of the value's bits. It is 0 if the code is longer.
     entries: [u32; 1 << LOOK],
@@ -70,19 +79,22 @@ pub struct HuffmanTable {
 }
 
 impl HuffmanTable {
-    fn new(stored: &[u8], is_ac: bool) -> Option<Box<Self>> {
+    fn new(stored: &[u8], kind: Kind) -> Option<Box<Self>> {
         let (entries, skips, bounds) = ([0; _], [[0, 127]; _], [(0, 0); _]);
         let mut table =
-            Box::new(Self { stored: stored.into(), is_ac, entries, skips, bounds, all: Vec::new() });
+            Box::new(Self { stored: stored.into(), kind, entries, skips, bounds, all: Vec::new() });
         let (mut symbols, mut code) = (stored[16..].iter(), 0u32);
         for (length, &count) in (1..=16).zip(stored) {
             let shift = table.all.len() as i32 - code as i32;
             for &symbol in symbols.by_ref().take(count.into()) {
                 let (run, size) = (u32::from(symbol >> 4), u32::from(symbol & 15));
-                (size <= 11 && code < 1 << length && (is_ac || run == 0)).then_some(())?;
-                let entry = (length + size)
-                    | if size == 0 && run != 15 { END } else { run } << 8
-                    | ((1 << size) - 1) << 16;
+                (size <= 11 && code < 1 << length && (kind != Kind::Dc || run == 0)).then_some(())?;
+                let (run, size) = match (size == 0 && run != 15, kind) {
+                    (true, Kind::Band) => (END + run, run),
+                    (true, _) => (END, 0),
+                    (false, _) => (run, size),
+                };
+                let entry = (length + size) | run << 8 | ((1 << size) - 1) << 16;
                 if let Some(spare) = LOOK.checked_sub(length) {
                     table.entries[(code << spare) as usize..][..1 << spare].fill(entry);
                 }
@@ -92,7 +104,7 @@ impl HuffmanTable {
             table.bounds[length as usize] = (code << (16 - length), shift);
             code <<= 1;
         }
-        for start in (0..1u32 << SKIP_LOOK).filter(|_| is_ac) {
+        for start in (0..1u32 << SKIP_LOOK).take_while(|_| kind == Kind::Ac) {
             let (mut used, mut covered) = (0, 0);
             while used < SKIP_LOOK && covered < 48 {
                 let entry = table.entries[(start << (32 - SKIP_LOOK + used) >> (32 - LOOK)) as usize];
@@ -128,19 +140,27 @@ impl HuffmanTable {
 pub struct HuffmanTables(Vec<Box<HuffmanTable>>);
 
 impl HuffmanTables {
-    /// Returns the DC and AC table of each component.
-    pub fn prepare(&mut self, frame: &BaselineFrame<'_>) -> Option<Vec<(&HuffmanTable, &HuffmanTable)>> {
-        let find = |tables: &[Box<HuffmanTable>], stored: &[u8], is_ac| {
-            tables.iter().position(|it| it.is_ac == is_ac && it.stored == stored)
+    /// Returns a table of each kind for the scan's first component, then for its second, and so on.
+    pub(super) fn prepare(
+        &mut self,
+        headers: &Headers<'_>,
+        scan: &ScanHeader,
+        kinds: &[Kind],
+    ) -> Option<Vec<&HuffmanTable>> {
+        let find = |tables: &[Box<HuffmanTable>], stored: &[u8], kind| {
+            tables.iter().position(|it| it.kind == kind && it.stored == stored)
         };
-        for (stored, is_ac) in frame.components.iter().flat_map(|it| [(it.dc, false), (it.ac, true)]) {
-            let table = find(&self.0, stored, is_ac)
-                .map_or_else(|| HuffmanTable::new(stored, is_ac), |at| Some(self.0.remove(at)))?;
+        let wanted = || scan.parts.iter().flat_map(|part| kinds.iter().map(|&kind| (part.1, kind)));
+        for (numbers, kind) in wanted() {
+            let stored = headers.code(numbers, kind)?;
+            let table = find(&self.0, stored, kind)
+                .map_or_else(|| HuffmanTable::new(stored, kind), |at| Some(self.0.remove(at)))?;
             self.0.truncate(11);
             self.0.insert(0, table);
         }
-        let get = |stored, is_ac| Some(&*self.0[find(&self.0, stored, is_ac)?]);
-        frame.components.iter().map(|it| get(it.dc, false).zip(get(it.ac, true))).collect()
+        wanted()
+            .map(|(numbers, kind)| Some(&*self.0[find(&self.0, headers.code(numbers, kind)?, kind)?]))
+            .collect()
     }
 }
 
@@ -179,6 +199,33 @@ impl Bits<'_> {
     /// Returns the run of zeros, and the value after it.
     #[inline(always)]
     fn symbol(&mut self, table: &HuffmanTable) -> Option<(usize, i16)> {
+        self.symbol_and_bits(table).map(|(run, value, _)| (run, value))
+    }
+
+    /// Returns the same for a scan of a progressive file, and the bits that the value is stored as.
+    #[inline(always)]
+    pub(crate) fn band_symbol(&mut self, table: &HuffmanTable) -> Option<(usize, i16, u32)> {
+        self.refill()?;
+        self.symbol_and_bits(table)
+    }
+
+    /// Takes fewer than 64 plain bits, and returns them after those of `earlier`.
+    #[inline(always)]
+    pub(crate) fn append_to(&mut self, mut earlier: u64, mut count: u32) -> Option<u64> {
+        loop {
+            let now = count.min(self.count);
+            earlier = earlier << now | self.held >> 1 >> (63 - now);
+            self.drop_bits(now as u8);
+            count -= now;
+            if count == 0 {
+                return Some(earlier);
+            }
+            self.refill()?;
+        }
+    }
+
+    #[inline(always)]
+    fn symbol_and_bits(&mut self, table: &HuffmanTable) -> Option<(usize, i16, u32)> {
         let entry = table.entry(self.held)?;
         let (mask, bits) = (entry >> 16, self.held.wrapping_shr(entry.wrapping_neg()) as u32);
         self.drop_bits(entry as u8);
@@ -187,7 +234,7 @@ impl Bits<'_> {
             bits & mask,
             (bits & mask).wrapping_sub(mask),
         );
-        Some((usize::from((entry >> 8) as u8), value as i16))
+        Some((usize::from((entry >> 8) as u8), value as i16, bits & mask))
     }
 
     #[inline(always)]

@@ -1,4 +1,4 @@
-//! WebP and BMP, through the image crate.
+//! BMP, through the image crate.
 
 use std::io::Cursor;
 
@@ -12,18 +12,8 @@ use crate::image::pixels::Pixels;
 use crate::image::{MAX_PIXELS, Mode};
 
 pub fn decode<'a>(data: &[u8], mode: Mode, buffer: &'a mut Vec<u8>) -> Result<Raster<'a>> {
-    let format =
-        image::guess_format(data).ok().filter(|it| matches!(it, ImageFormat::WebP | ImageFormat::Bmp));
-    let format = format.ok_or_else(|| {
-        let start = data[..data.len().min(12)].escape_ascii();
-        error!(
-            Sample,
-            "it is not a JPEG, PNG, WebP, GIF, BMP or TIFF image (it has {} bytes, and begins \"{start}\")",
-            data.len()
-        )
-    })?;
     let damaged = |cause: image::ImageError| error!(Sample, "the image cannot be decoded ({cause})");
-    let mut reader = ImageReader::with_format(Cursor::new(data), format);
+    let mut reader = ImageReader::with_format(Cursor::new(data), ImageFormat::Bmp);
     let mut limits = image::Limits::default();
     limits.max_alloc = Some(8 * MAX_PIXELS);
     reader.limits(limits);
@@ -31,7 +21,7 @@ pub fn decode<'a>(data: &[u8], mode: Mode, buffer: &'a mut Vec<u8>) -> Result<Ra
     let (width, height) = decoder.dimensions();
     check_size(width, height, data.len())?;
 
-    // These decoders give a palette's colours, from which its indices cannot be told.
+    // This decoder gives a palette's colours, from which its indices cannot be told.
     let channels = usize::from(decoder.color_type().channel_count());
     ensure!(
         mode != Mode::Labels || channels == 1,
@@ -39,7 +29,7 @@ pub fn decode<'a>(data: &[u8], mode: Mode, buffer: &'a mut Vec<u8>) -> Result<Ra
         "its palette indices cannot be read; save the mask as a PNG"
     );
     let out = ring::scratch(buffer, decoder.total_bytes() as usize)?;
-    // An animation's first frame may not cover the canvas.
+    // Runs may leave pixels out.
     out.fill(0);
     foreign(|| decoder.read_image(out))?.map_err(damaged)?;
     Ok(Raster::new(Pixels::whole(out, channels, width, height), Orientation::of_file(data)))
