@@ -62,6 +62,22 @@ def test_each_kept_box_has_the_mask_of_its_object(tmp_path, form, crop):
     assert len(differences) > 20 and max(differences) <= most
 
 
+def test_the_preview_shows_the_masks(tmp_path):
+    data, widths = write_samples(tmp_path / "s", [sample(5, "polygons")]), []
+    for options in (BOXES, {**BOXES, "masks": None}):
+        load(data, 1, fields={"image": sl.Image("jpg"), "b": sl.Boxes("json", **options)}).preview(
+            tmp_path / "a.png"
+        )
+        widths.append(PIL.Image.open(tmp_path / "a.png").width)
+    assert widths[0] > widths[1]
+
+
+def test_json_that_is_stored_as_text_is_not_taken_for_no_boxes(tmp_path):
+    data = write_samples(tmp_path / "s", [{"png": encoded(picture(8, 4)), "json": {"annotations": "[]"}}])
+    with pytest.raises(sl.DataError, match="is text"):
+        load(data, 1, fields={"image": sl.Image("png"), "b": sl.Boxes("json", **BOXES, default=[])}).peek()
+
+
 def with_mask(folder, segmentation, **more):
     objects = [{"bbox": [2, 1, 4, 2], "segmentation": segmentation}]
     samples = [{"png": encoded(picture(8, 4)), "json": {"annotations": objects, **more}}]

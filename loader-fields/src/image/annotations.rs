@@ -114,7 +114,17 @@ impl Annotations {
         let root: Value = serde_json::from_str(&json::mark_non_finite(&text::unicode(input.data)?)?)
             .map_err(|cause| error!(Sample, "it is neither .npy nor valid JSON ({cause})"))?;
         let path: Vec<&str> = input.path.into_iter().flat_map(|path| path.split('.')).collect();
-        let Some(value) = select(&root, &path) else { return Ok(None) };
+        let Some(value) = select(&root, &path) else {
+            let is_text = |&end: &usize| select(&root, &path[..end]).is_some_and(|it| it.is_string());
+            return match (1..path.len()).find(is_text) {
+                Some(end) => Err(error!(
+                    Data,
+                    "the value at {:?} is text, which a path cannot enter; store JSON as bytes, or as a struct",
+                    path[..end].join(".")
+                )),
+                None => Ok(None),
+            };
+        };
         let side = |name: &str| {
             root[name].as_f64().filter(|&side| side > 0.0 && path.first() == Some(&"annotations"))
         };

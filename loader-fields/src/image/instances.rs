@@ -132,6 +132,7 @@ impl BoxMasks {
         stated_size: Option<[f64; 2]>,
         pixels: &mut [u8],
     ) -> Result<()> {
+        ensure!(!object.is_null(), Sample, "one of its objects has no mask; give each a list of polygons");
         let shown = || text::excerpt(&object.to_string()).to_string();
         let scales = |extent| Scale::both(view, size, extent, false);
         let segmentation = Segmentation::deserialize(object).map_err(|_| {
@@ -165,7 +166,10 @@ impl BoxMasks {
                 let lengths =
                     counts.into_lengths().filter(|it| (1..=MAX_PIXELS).contains(&all) && covers(it));
                 let lengths = lengths.ok_or_else(|| {
-                    error!(Sample, "the counts of a mask do not add up to its size of {width}x{height}")
+                    error!(
+                        Sample,
+                        "the counts of a mask are damaged, or do not add up to its size of {width}x{height}"
+                    )
                 })?;
                 let extent = extent(Some([width, height].map(f64::from)), size, false)?;
                 Canvas { pixels, scales: scales(extent), extent }.draw_runs(&lengths);

@@ -22,7 +22,8 @@ fn check(status: VP8StatusCode) -> Result<()> {
     match status {
         VP8StatusCode::VP8_STATUS_OK => Ok(()),
         VP8StatusCode::VP8_STATUS_NOT_ENOUGH_DATA => Err(error!(Sample, "the WebP is cut short")),
-        other => Err(error!(Sample, "the WebP is damaged ({other:?})")),
+        // libwebp reports some kinds of damage as a lack of memory.
+        _ => Err(error!(Sample, "the WebP is damaged")),
     }
 }
 

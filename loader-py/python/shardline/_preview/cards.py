@@ -102,7 +102,14 @@ class Cards:
             if isinstance(field, Mask) and value is not None:
                 tiles[name] = self._mask_tiles(name, field, as_array(value), tiles)
             elif isinstance(field, Boxes | Points):
-                for tile in tiles.get(field._like, []):
+                images = tiles.get(field._like, [])
+                if isinstance(field, Boxes) and field._masks and f"{name}_masks" in sample:
+                    masks = as_array(sample[f"{name}_masks"])
+                    numbers = (masks * np.arange(1, len(masks) + 1)[:, None, None]).max(0, initial=0)
+                    tiles[name] = [
+                        Tile(it.pixels, numbers) for it in images if it.pixels.shape[:2] == numbers.shape
+                    ]
+                for tile in images:
                     self._annotate(tile, name, field, sample)
         captions = [self._caption(name, value) for name, value in sample.items()]
         return Card([tile for some in tiles.values() for tile in some], [it for it in captions if it])
