@@ -93,7 +93,7 @@ fn heads(options: &OpenOptions) -> (Arc<dyn Rows>, TempDir) {
 }
 
 fn driver(data: Data) -> Arc<Driver> {
-    let shape = json!({"length": LENGTH, "flat": false});
+    let shape = json!({"length": LENGTH, "flat": false, "multiple_of": 1});
     let codec = json!({"tokens": {"shape": shape, "array": "tokens.npy", "dtype": "uint16", "pad": "0"}});
     let field = json!({"name": "x", "extensions": [], "missing": "error", "codec": codec});
     let field = serde_json::from_value::<Field<NamedCodec>>(field).unwrap().resolve(NamedCodec::into_codec);

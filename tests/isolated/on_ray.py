@@ -295,7 +295,7 @@ def test_a_blend_of_tokens_resumes_with_other_shares(store, tmp_path, flat):
 
 
 @pytest.mark.parametrize(
-    "options", [{"shuffle": True}, {"order": lambda epoch, rng: rng.choice(12, 9 + epoch)}]
+    "options", [{"shuffle": True}, {"order": lambda epoch, rng, rows: rng.choice(rows, 9 + epoch)}]
 )
 def test_actors_follow_an_append_and_an_order(store, tmp_path, options):
     rows = sl.Packed(write_unevenly(tmp_path / "s", documents(random_lengths(0, 90, 9)), 0, 40), 32)

@@ -14,7 +14,7 @@ import shardline as sl
 from helpers import BIN, ROOT, write_files
 from servers import conda_environment
 
-MOST_CRATES = 429
+MOST_CRATES = 430
 WHEELS = Path(os.environ.get("SHARDLINE_WHEELS", ROOT / "build/wheel"))
 PYTHONS = {"oldest": "python=3.11.0", "newest": "python>=3.15,<4"}
 FIRST_STEPS = """

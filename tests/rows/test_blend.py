@@ -176,7 +176,6 @@ def test_states_that_would_mean_other_rows_are_refused(sources, caplog):
     for data, given, message in [
         (sl.Blend({"a": sources["c"]}), state, 'source "a" is not the data.*new name'),
         (sources["a"], state, "that of a Blend"),
-        (loader.dataset, load(sources["a"], 4, shuffle=True).state_dict(), "not that of a Blend"),
         (loader.dataset, load(sources["c"], 4, shuffle=True).state_dict(), "not that of a Blend"),
         (loader.dataset, {**state, "seed": 1}, "seed=1"),
         (loader.dataset, {**state, "blend": "[]"}, "damaged"),

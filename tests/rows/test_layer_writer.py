@@ -94,3 +94,12 @@ def test_a_member_of_a_joined_layer_is_kept_and_a_row_without_values_is_left_out
         sl.Writer(tmp_path / "b", layer_of=joined) as writer,
     ):
         writer.write_batch(batch, {"new.txt": ["x", "y", "z"]})
+
+
+def test_scores_in_bfloat16_are_written_as_json_numbers(tmp_path):
+    import torch
+
+    with sl.Writer(tmp_path / "s") as writer:
+        batch = {"__key__": ["a", "b"], "__pad__": torch.zeros(2, dtype=torch.bool)}
+        writer.write_batch(batch, {"json": {"score": torch.tensor([0.5, -3.0]).bfloat16()}})
+    assert [it["json"] for it in sl.Dataset(tmp_path / "s")] == [b'{"score": 0.5}', b'{"score": -3.0}']

@@ -216,6 +216,7 @@ def _encode(extension: str, value: Any) -> bytes:
 def _plain(value: Any) -> Any:
     if not hasattr(value, "tolist"):
         raise TypeError(f"{type(value).__name__} cannot be written as JSON")
-    if isinstance(array := _bfloat16.to_numpy(value), np.ndarray) and array.dtype == _bfloat16.CODE:
-        return _bfloat16.to_float32(array).tolist()
+    array = _bfloat16.to_numpy(value)
+    if isinstance(array, np.ndarray | np.generic) and array.dtype == _bfloat16.CODE:
+        return _bfloat16.to_float32(np.asarray(array)).tolist()
     return value.tolist()
