@@ -9,7 +9,7 @@ const LOOK: u32 = 11;
 const SKIP_LOOK: u32 = 12;
 /// A run that is past the end of any block.
 pub const END: u32 = 64;
-pub const END_MARKER: [u8; 2] = [0xff, 0xd9];
+
 /// Zeros after the data, more than a unit can take, so that running out is checked once for each.
 const SLACK: usize = 2048;
 

@@ -1,6 +1,7 @@
 //! The headers of an 8-bit, grey or YCbCr JPEG with Huffman codes.
 
 use super::entropy::Kind;
+use crate::image::formats::jpeg_markers::wide;
 
 pub struct Component<'a> {
     id: u8,
@@ -43,10 +44,6 @@ pub(super) struct ScanHeader {
     pub band: [u8; 2],
     /// The lowest bit that earlier scans have coded, or 0 if there are none, and the lowest bit that it codes.
     pub bits: [u8; 2],
-}
-
-fn wide(bytes: &[u8], at: usize) -> Option<usize> {
-    Some(u16::from_be_bytes(*bytes.get(at..)?.first_chunk()?).into())
 }
 
 impl<'a> Headers<'a> {

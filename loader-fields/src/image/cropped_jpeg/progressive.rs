@@ -6,10 +6,11 @@
 use std::hint::select_unpredictable;
 use std::ops::Range;
 
-use super::entropy::{Bits, END, END_MARKER, HuffmanTable, Kind, Scan};
+use super::entropy::{Bits, END, HuffmanTable, Kind, Scan};
 use super::frame::ScanHeader;
 use super::idct::{self, PLACES};
 use super::{BlockBuffers, Frame, Plane, Units};
+use crate::image::formats::jpeg::END_MARKER;
 
 /// A lowest bit which says that no scan has coded a coefficient.
 const UNCODED: u8 = u8::MAX;

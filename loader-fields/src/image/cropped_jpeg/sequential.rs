@@ -1,7 +1,8 @@
 //! The one scan of a sequential JPEG. Blocks outside the crop are stepped over several codes at a time.
 
-use super::entropy::{Bits, END_MARKER, HuffmanTable, Kind};
+use super::entropy::{Bits, HuffmanTable, Kind};
 use super::{BlockBuffers, Frame, Plane, Units, idct};
+use crate::image::formats::jpeg::END_MARKER;
 
 /// A block's component, and its DC and AC tables.
 type Codes<'a> = (usize, &'a HuffmanTable, &'a HuffmanTable);

@@ -17,7 +17,7 @@ use crate::image::pixels::Pixels;
 
 /// What programs fill a file up with.
 const PADDING: [u8; 3] = [0x00, 0xff, b' '];
-const END_MARKER: [u8; 2] = [0xff, 0xd9];
+pub(crate) const END_MARKER: [u8; 2] = [0xff, 0xd9];
 /// More than the coded data of one unit can take.
 const FILLER_BYTES: usize = 4096;
 

@@ -34,7 +34,8 @@ pub struct Outline {
     pub has_end: bool,
 }
 
-fn wide(bytes: &[u8], at: usize) -> Option<usize> {
+/// Reads a big-endian number of two bytes.
+pub(crate) fn wide(bytes: &[u8], at: usize) -> Option<usize> {
     Some(u16::from_be_bytes(*bytes.get(at..)?.first_chunk()?).into())
 }
 

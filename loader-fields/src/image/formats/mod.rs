@@ -3,7 +3,7 @@
 pub(crate) mod bmp;
 pub(crate) mod gif;
 pub(crate) mod jpeg;
-mod jpeg_markers;
+pub(crate) mod jpeg_markers;
 
 pub mod png;
 pub(crate) mod tiff;

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NoReturn, Self, cast
 
 from .. import _checks as checks
-from .. import _lightning, _native, _ranks
+from .. import _native, _ranks
 from .._agreement import Agreement
 from .._batch.columns import Columns
 from .._blend import Blend
@@ -28,6 +28,7 @@ from .._stages.transform import Functions, OnThread, Transformer
 from .._stages.workers import InWorkers
 from .._stats import CheckpointClock, Stats
 from .._vision import vision_of
+from . import epoch_lengths
 from .auto_fields import auto_fields
 from .fields import check_fields_suit, checked_fields, refuse_conflicting_classes
 from .iteration import Iteration
@@ -276,13 +277,7 @@ class Loader(checks.FixedArguments):
                 f"order has given epoch {at.iteration} another array here than on another rank; it must draw "
                 "only from its rng, and whatever else it reads, such as weights, must be the same everywhere"
             )
-        if len(rows) != lists.first_length and (
-            self._needs_one_length or _lightning.is_fetching_for_training()
-        ):
-            raise ValueError(
-                f"order has given epoch {at.iteration} {len(rows)} rows and an earlier one "
-                f"{lists.first_length}, but this trainer needs epochs of one length; return as many for each"
-            )
+        epoch_lengths.refuse_uneven_order(self, at.iteration, len(rows), lists.first_length)
         self._driver.set_list(rows)
 
     @property
@@ -336,8 +331,7 @@ class Loader(checks.FixedArguments):
     def __len__(self) -> int:
         """The steps in the whole of the running or the next loop. They are the same on every rank."""
         at = self._upcoming()
-        if _lightning.is_planning_training() or (self._needs_one_length and self._planned_rows is None):
-            self._planned_rows = self._driver.rows_in(at.iteration)
+        epoch_lengths.note_planned_length(self, at.iteration)
         steps = self._driver.steps(at)
         if steps is None:
             raise TypeError(
@@ -350,31 +344,6 @@ class Loader(checks.FixedArguments):
 
     def __iter__(self) -> Iterator[Any]:
         return Iteration(self)
-
-    def _refuse_unknown_length_under_lightning(self) -> None:
-        """This waits for the first batch, because Lightning hides an error from `iter` behind its own."""
-        has_no_length = self._dataset._data.count is None and self._settings["steps"] is None
-        if (has_no_length or self._varies_in_length) and _lightning.is_fetching_for_training():
-            raise ValueError(
-                "Lightning needs to know the length of every epoch, which a stream and buckets with a budget "
-                "do not tell; give the Loader steps="
-            )
-
-    def _refuse_growth_that_a_trainer_misses(self) -> None:
-        """A trainer that has planned shorter epochs would leave out the rest of each."""
-        if self._settings["steps"] is not None or self._lists or self._dataset._data.count is None:
-            return
-        if self._needs_one_length:
-            lengths = {self._planned_rows, *map(self._driver.rows_in, (0, 2**48))}
-        elif _lightning.is_fetching_for_training():
-            lengths = {self._planned_rows, self._driver.rows_in(self._driver.upcoming(False).iteration)}
-        else:
-            return
-        if len(lengths - {None}) > 1:
-            raise ValueError(
-                "the data has grown, but this trainer keeps the length that it planned for an epoch; give "
-                "the Loader steps=, with the length that it has had so far, and resume from the checkpoint"
-            )
 
     def __getitem__(self, index: object) -> NoReturn:
         raise TypeError(
@@ -644,8 +613,8 @@ class Loader(checks.FixedArguments):
     def _begin(self, iteration: Iteration) -> tuple[_native.Iteration, Stage] | None:
         """Starts an iteration, unless a loaded state has left nothing of it."""
         refuse_dataloader_worker()
-        self._refuse_unknown_length_under_lightning()
-        self._refuse_growth_that_a_trainer_misses()
+        epoch_lengths.refuse_unknown_length(self)
+        epoch_lengths.refuse_growth(self)
         self._follow_split()
         if not self._is_split_checked:
             if self._infers_split:

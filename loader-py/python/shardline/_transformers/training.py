@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from .._loader import Loader
+from .._loader.epoch_lengths import refuse_growth
 from .rows import without_padding
 
 ModelInputs = Callable[[Any], dict[str, Any]]
@@ -45,7 +46,7 @@ class TrainingBatches:
 
     def set_epoch(self, epoch: int) -> None:
         loader = self._loader
-        loader._refuse_growth_that_a_trainer_misses()
+        refuse_growth(loader)
         if not self._is_restored:
             loader.set_epoch(epoch)
             loader.seek(self.skipped)
