@@ -7,7 +7,7 @@ SOURCES := Cargo.toml Cargo.lock pyproject.toml \
 	$(shell find loader-* shardtool -type f \( -name '*.rs' -o -name '*.py' -o -name '*.pyi' \
 		-o -name '*.toml' -o -name '*.html' \) -not -path '*/tests/*')
 
-.PHONY: demo dev test test-trainers soak fuzz memcheck lint wheel install bench clean
+.PHONY: demo dev docs test test-trainers test-arm soak fuzz memcheck lint wheel install bench clean
 
 demo: $(VENV)/demo.done install
 	$(BIN)/python examples/demo.py
@@ -24,6 +24,13 @@ test-trainers: build/wheel/done | $(BIN)/uv
 		--reinstall-package shardline build/wheel/*.whl
 	build/trainers/bin/pytest --confcutdir tests/other_trainers --timeout 900 tests/other_trainers
 
+# These tests cover the code that differs between processors, and the values that must not.
+ARM_TESTS ?= $(addprefix tests/,project/test_golden.py loader/test_order.py $(addprefix fields/test_,\
+	audio.py augment.py cropped_decoding.py fields.py image_formats.py images.py members.py portable.py))
+test-arm: $(VENV)/build.done
+	sh tests/support/arm.sh $(abspath build/arm $(BIN))
+	build/arm/bin/python -m pytest --numprocesses 2 --timeout 1200 $(ARM_TESTS)
+
 # Only the project's own crates get other settings, so the dependencies are those of the release build.
 QUICK := $(foreach crate,$(wildcard loader-*) shardtool,$(foreach setting,opt-level=1 incremental=true codegen-units=64,\
 	--config profile.release.package.$(crate).$(setting)))
@@ -31,6 +38,12 @@ dev: $(VENV)/dev.done $(VENV)/build.done
 	rm -rf build/dev $(VENV)/install.done
 	$(BIN)/maturin build --release --interpreter $(BIN)/python --out build/dev --auditwheel skip $(QUICK)
 	$(INSTALL) --reinstall-package shardline build/dev/*.whl
+
+# The pages link to examples and to files at the top, so the site is built from a copy with the same layout.
+docs: $(VENV)/docs.done
+	rm -rf build/manual && mkdir -p build/manual
+	cp -R *.md NOTICE docs examples build/manual
+	$(BIN)/mkdocs build --strict
 
 SEED ?= 0
 soak: $(VENV)/dev.done install

@@ -5,7 +5,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from common import ROOT, in_new_process, interleaved, packed, report, run_cases, warm
+from common import ROOT, in_new_process, interleaved, packed, report, run_cases, sized, warm
 
 EPOCHS = """
     import torch
@@ -23,7 +23,7 @@ def speed(
     batch: int,
     extension: str | None,
     threads: int | None = None,
-    seconds: float = 2,
+    seconds: float = sized(2, 0),
     steps: int | None = None,
 ) -> float:
     return float(
@@ -114,11 +114,13 @@ def batch_wait(data: Path, rounds: int) -> None:
 
 def scaling(data: Path, rounds: int) -> None:
     """Doubles the threads, up to the machine's cores."""
-    counts = [2**power for power in range(len(os.sched_getaffinity(0)).bit_length())]
+    counts = [2**power for power in range(sized(len(os.sched_getaffinity(0)), 2).bit_length())]
     workloads = [("decoded", "photos", 64, None), ("raw", "photos", 64, "jpg"), ("raw", "small", 256, "bin")]
-    for kind, name, batch, extension in workloads:
+    for kind, name, batch, extension in sized(workloads, workloads[:1]):
         warm(source := packed(data, name))
-        runs = {str(n): functools.partial(speed, source, batch, extension, n, steps=200) for n in counts}
+        runs = {
+            str(n): functools.partial(speed, source, batch, extension, n, steps=sized(200, 2)) for n in counts
+        }
         speeds = interleaved(runs, rounds)
         for n in counts[1:]:
             report(

@@ -41,16 +41,3 @@ def draw_peers(results: dict[str, dict[str, Any]], path: Path) -> None:
         bars(axes, title, dict(speeds), [name == "Shardline" for name, _ in speeds])
     figure.supxlabel("Samples a second, shuffled, from the page cache", fontsize=9)
     save(figure, path)
-
-
-def draw_waits(latency: dict[str, float], utilisation: dict[str, float], path: Path) -> None:
-    figure, (left, right) = plt.subplots(1, 2, figsize=(10, 2.2), layout="constrained")
-    bars(left, "Photos a second, 30 ms to each first byte", latency, ["hards" in name for name in latency])
-    bars(
-        right,
-        "Utilisation of one simulated accelerator, cold disk",
-        utilisation,
-        [True] * len(utilisation),
-        "%",
-    )
-    save(figure, path)

@@ -16,7 +16,7 @@ import torch
 import transformers
 
 import shardline as sl
-from common import interleaved, report, run_cases, shardtool
+from common import interleaved, report, run_cases, shardtool, sized
 from corpus import texts
 from vision_models import saved
 
@@ -37,7 +37,7 @@ def balance(data: Path, rounds: int) -> None:
     with tempfile.TemporaryDirectory(dir=data) as folder:
         vision = model_in(Path(folder, "model"))
         with sl.Writer(Path(folder, "shards")) as writer:
-            for number in range(40_000):
+            for number in range(sized(40_000, 1000)):
                 images = rng.lognormal(5.9, 0.7, rng.choice([0, 1, 1, 1, 1, 1, 2, 4])).clip(64, 1280) // 8
                 ids = [vision.image_token_id] * len(images) + [100] * max(8, int(rng.lognormal(5, 1)))
                 members = {f"{place}.png": files[int(it)] for place, it in enumerate(images)}

@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any
 
 import shardline as sl
-from common import interleaved, repeated, report, run_cases, timed
+from common import interleaved, repeated, report, run_cases, sized, timed
 from scripted import Scripted
 
 LINK_BYTES_PER_S = 50e6
 LOADER_SHARE, BATCH, MEMORY = 0.7, 32, "256MB"
 # Each file fills the ten connections that boto3 gives an upload.
-FILES, FILE_SIZE = 8, 80 << 20
+FILES, FILE_SIZE = 8, sized(80 << 20, 1 << 20)
 WARM_S = 16
 DESTINATION = "s3://bucket/run"
 # As the ranks of a node would, each with boto3's defaults.

@@ -11,7 +11,7 @@ import soundfile
 
 import shardline as sl
 from clip_contenders import CAMERAS, FPS, FRAMES, RATE, SECONDS
-from common import ROOT, files_in, interleaved, report, run_cases, shardtool, warm
+from common import ROOT, files_in, interleaved, report, run_cases, shardtool, sized, warm
 from make_data import fetch_scenes
 from media import joined, voice
 from peers import QUIET
@@ -19,7 +19,7 @@ from robots import write_lerobot
 from scripted import Scripted
 
 FFMPEG = ROOT / "build/ffmpeg"
-VIDEO_SECONDS, SCENES, COPIES = 10, 4, 2
+VIDEO_SECONDS, SCENES, COPIES = sized((10, 4, 2), (3, 1, 2))
 EPISODES, EPISODE_STEPS = 12, 150
 # These are LeRobot's own settings.
 ROBOT_ENCODING = "-c:v libsvtav1 -g 2 -crf 30 -preset 12"
@@ -212,7 +212,7 @@ def from_a_store(data: Path, rounds: int) -> None:
         source = f"{server.url}/{packed(files, 'shards').name}"
         # What it fetches ahead for a further epoch counts too, so it runs for many.
         loader = sl.Loader(source, 1, fields=fields, shuffle=True, arrays="numpy")
-        batches = [batch for _ in range(40) for batch in loader]
+        batches = [batch for _ in range(sized(40, 2)) for batch in loader]
         fetched, index = server.sent(".tar"), server.sent(".slx")
     needed = 0
     for batch in batches:

@@ -17,6 +17,7 @@ from common import (
     report,
     run_cases,
     shardtool,
+    sized,
     warm,
 )
 from scripted import Scripted
@@ -64,7 +65,7 @@ def filtering(data: Path, rounds: int) -> None:
 
 
 def one_member(data: Path, rounds: int) -> None:
-    count, wanted = 2000, 10_000
+    count, wanted = sized(2000, 50), 10_000
     with tempfile.TemporaryDirectory(dir=data) as folder, Scripted(Path(folder)) as server:
         with sl.Writer(f"{folder}/d") as writer:
             for number in range(count):

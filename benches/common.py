@@ -10,13 +10,21 @@ import textwrap
 import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+T = TypeVar("T")
 ROOT = Path(__file__).parents[1]
 SHARDTOOL = Path(sys.executable).with_name("shardtool")
 
+IS_QUICK = os.environ.get("BENCH_QUICK") == "1"
+"""The tests run the benchmarks on tiny data, only to see that they work."""
+
 # The benchmarks use the same servers as the tests.
 sys.path.append(str(ROOT / "tests/support"))
+
+
+def sized(full: T, quick: T) -> T:
+    return quick if IS_QUICK else full
 
 
 def arguments(description: str | None, cases: Iterable[str]) -> argparse.ArgumentParser:

@@ -11,9 +11,9 @@ import PIL.Image
 import torchvision.transforms as T
 
 import shardline as sl
-from common import files_in, interleaved, report, run_cases
+from common import files_in, interleaved, report, run_cases, sized
 
-PHOTOS, EPOCHS, SIDE = 128, 8, 224
+PHOTOS, EPOCHS, SIDE = sized(128, 4), 8, 224
 # How each is saved, and the least ratio that it should reach.
 FORMATS: dict[str, tuple[dict[str, Any], float]] = {
     "baseline JPEG": ({"format": "JPEG", "quality": 85}, 3.6),

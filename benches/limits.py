@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import shardline as sl
-from common import in_new_process, interleaved, packed, repeated, report, run_cases, warm
+from common import in_new_process, interleaved, packed, repeated, report, run_cases, sized, warm
 from odd_inputs import CASES
 from scripted import Fault, Request, Scripted
 
@@ -68,7 +68,7 @@ def refusals(data: Path, rounds: int) -> None:
 
 def many_columns(data: Path, rounds: int) -> None:
     def seconds_for_a_value(columns: int) -> float:
-        values, samples = json.dumps({f"c{n}": n for n in range(columns)}), 200_000 // columns
+        values, samples = json.dumps({f"c{n}": n for n in range(columns)}), sized(200_000, 2000) // columns
         with (
             tempfile.TemporaryDirectory(dir=data) as work,
             sl.Writer(work, columns=json.loads(values)) as writer,

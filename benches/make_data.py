@@ -15,6 +15,8 @@ from pathlib import Path
 import PIL.Image
 import webdataset
 
+from common import IS_QUICK, sized
+
 DEBIAN = ["mate-backgrounds", "lomiri-wallpapers-16.04"]
 PYPI = ["scikit-image==0.26.0", "scikit-learn==1.9.1"]
 # Those with fine detail, which compress about as ImageNet does.
@@ -49,10 +51,17 @@ SHAPES = {
     (400, 300): 1,
     (500, 500): 1,
 }
-COUNTS = {"photos": 10_000, "photos85": 4_000, "photos12mp": 192, "small": 200_000}
+COUNTS = sized(
+    {"photos": 10_000, "photos85": 4_000, "photos12mp": 192, "small": 200_000},
+    {"photos": 260, "photos12mp": 1, "small": 2_000},
+)
 
 
 def fetch_scenes(folder: Path) -> list[Path]:
+    if IS_QUICK:
+        folder.mkdir(parents=True, exist_ok=True)
+        PIL.Image.effect_mandelbrot((2500, 1800), (-2, -1, 1, 1), 20).save(folder / "made-up.jpg")
+        return [folder / "made-up.jpg"]
     if not (folder / "done").exists():
         folder.mkdir(parents=True, exist_ok=True)
         subprocess.run(["apt-get", "download", *DEBIAN], cwd=folder, check=True)

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from common import ROOT, arguments, packed, report, warm
+from common import ROOT, arguments, packed, report, sized, warm
 
 Result = dict[str, float]
 
@@ -88,7 +88,12 @@ def run(data: Path, workload: Workload, title: str, workers: int, is_trial: bool
         "variant": variant,
     }
     order = json.dumps(
-        {"contender": contender, "job": job, "seconds": 1.5 if is_trial else 2, "is_trial": is_trial}
+        {
+            "contender": contender,
+            "job": job,
+            "seconds": sized(1.5 if is_trial else 2, 0.01),
+            "is_trial": is_trial,
+        }
     )
     preload = {"LD_PRELOAD": f"{home}/lib-env/lib/libstdc++.so.6"} if environment == "ffcv" else {}
     if contender == "spdl_io":

@@ -1,7 +1,7 @@
 """Each loader's way through three vision recipes. `recipes.py` runs one in a process of its own.
 
 Each gives a function for one epoch, which tells the samples in each batch. All run on one thread with no workers,
-which costs them the least CPU time. `randaugment` and `dino` give normalised float32, and `detection` uint8.
+which costs them the least CPU time. `randaugment` and `dino` give normalised float32, and the others uint8.
 """
 
 import json
@@ -14,21 +14,30 @@ from typing import Any
 
 import numpy as np
 
+from common import sized
+
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 BATCH, SIDE, DETECTION_SIDE, ZOOM = 16, 224, 640, (0.1, 2.0)
 JITTER, KERNEL, SIGMA = (0.4, 0.4, 0.2, 0.1), 9, (0.1, 2.0)
 # The side, scale, views, and chances of blurring and of solarising.
 DINO_CROPS = [(224, (0.4, 1.0), 1, 1.0, 0.0), (224, (0.4, 1.0), 1, 0.1, 0.2), (96, (0.05, 0.4), 8, 0.5, 0.0)]
-WARM_BATCHES, CPU_SECONDS = 8, 2
+WARM_BATCHES, CPU_SECONDS = sized((8, 2), (1, 0.001))
 Epoch = Callable[[], Iterator[int]]
 
 
-def listed(data: Path) -> list[tuple[str, list[list[float]], list[int]]]:
-    """Each photo's path, boxes and their classes."""
+def listed(data: Path) -> list[tuple[str, list[list[float]], list[int], Any]]:
+    """Each photo's path, its boxes, their classes and their outlines."""
     return [
         (f"{data}/photos-files/{name}", *rest)
         for name, *rest in json.loads((data / "boxes.json").read_text())
     ]
+
+
+def drawn(outlines: Any, height: int, width: int) -> Any:
+    """Returns the masks as `[N, H, W]`, as torchvision's wrapper for COCO draws them."""
+    from pycocotools import mask
+
+    return np.stack([mask.decode(mask.merge(mask.frPyObjects(it, height, width))) for it in outlines])
 
 
 def shardline(data: Path, recipe: str) -> Epoch:
@@ -53,7 +62,8 @@ def shardline(data: Path, recipe: str) -> Epoch:
             fields[f"crops{number}"] = crops(side, steps, scale=scale, views=views, interpolation="bicubic")
     else:
         fields["image"] = sl.Image(size=DETECTION_SIDE, crop="pad", zoom=ZOOM, hflip=0.5)
-        fields["boxes"] = sl.Boxes("json", path="boxes", like="image", labels="classes")
+        member, masks = ("masks.json", "outlines") if recipe == "instances" else ("json", None)
+        fields["boxes"] = sl.Boxes(member, path="boxes", like="image", labels="classes", masks=masks)
     loader = sl.Loader(data / "boxes-shards", BATCH, fields=fields, shuffle=True, threads=1, arrays="numpy")
     return lambda: (len(batch["__key__"]) for batch in loader)
 
@@ -74,7 +84,7 @@ def through_dataloader(data: Path, recipe: str, prepare: Callable[..., Any]) -> 
         images, boxes = zip(*samples, strict=True)
         return torch.stack(images), boxes
 
-    collate = with_boxes if recipe == "detection" else None
+    collate = with_boxes if recipe in ("detection", "instances") else None
     loader = torch.utils.data.DataLoader(Photos(), BATCH, shuffle=True, collate_fn=collate)
     return lambda: (len(batch[0]) for batch in loader)
 
@@ -104,14 +114,17 @@ def torchvision(data: Path, recipe: str, with_pillow: bool = False) -> Epoch:
     ]
     detect = v2.Compose([*jitter, v2.RandomHorizontalFlip(), v2.SanitizeBoundingBoxes(), v2.ToImage()])
 
-    def prepare(path: str, boxes: Any, classes: Any) -> Any:
+    def prepare(path: str, boxes: Any, classes: Any, outlines: Any) -> Any:
         image = PIL.Image.open(path) if with_pillow else io.decode_jpeg(io.read_file(path))
         if recipe == "randaugment":
             return classify(image), classes[0]
         if recipe == "dino":
             return [view(image) for view in dino]
         placed = tv_tensors.BoundingBoxes(boxes, format="xywh", canvas_size=v2.functional.get_size(image))
-        return detect(image, {"boxes": placed, "labels": torch.tensor(classes)})
+        target = {"boxes": placed, "labels": torch.tensor(classes)}
+        if recipe == "instances":
+            target["masks"] = tv_tensors.Mask(drawn(outlines, *placed.canvas_size))
+        return detect(image, target)
 
     return through_dataloader(data, recipe, prepare)
 
@@ -171,14 +184,19 @@ def albumentations(data: Path, recipe: str) -> Epoch:
         [jitter, crop, A.HorizontalFlip()], A.BboxParams("coco", ["classes"], min_width=1, min_height=1)
     )
 
-    def prepare(path: str, boxes: Any, classes: Any) -> Any:
+    def prepare(path: str, boxes: Any, classes: Any, outlines: Any) -> Any:
         image = cv2.imread(path, cv2.IMREAD_COLOR_RGB)
         if recipe == "randaugment":
             return classify(image=image)["image"], classes[0]
         if recipe == "dino":
             return [view(image=image)["image"] for view in dino]
-        done = detect(image=image, bboxes=np.array(boxes), classes=classes)
-        return torch.from_numpy(np.ascontiguousarray(done["image"])), (done["bboxes"], done["classes"])
+        masks = {"masks": drawn(outlines, *image.shape[:2])} if recipe == "instances" else {}
+        done = detect(image=image, bboxes=np.array(boxes), classes=classes, **masks)
+        return torch.from_numpy(np.ascontiguousarray(done["image"])), (
+            done["bboxes"],
+            done["classes"],
+            done.get("masks"),
+        )
 
     return through_dataloader(data, recipe, prepare)
 

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import os
 import random
 import subprocess
@@ -11,12 +12,22 @@ from pathlib import Path
 import PIL.Image
 
 import shardline as sl
-from common import ROOT, interleaved, report, run_cases, warm
+from common import IS_QUICK, ROOT, interleaved, report, run_cases, sized, warm
 from peers import QUIET
 
 DATALOADERS = ["torchvision", "torchvision_on_pillow"]
 PEERS = [*DATALOADERS, "albumentations", "dali"]
-BOXES, CLASSES = 7, 80
+BOXES, CLASSES, CORNERS = 7, 80, 24
+
+
+def outline(box: list[float]) -> list[list[float]]:
+    """Returns a polygon in COCO's form that just fits the box, with about as many corners as COCO's have."""
+    left, top, width, height = box
+    angles = [2 * math.pi * corner / CORNERS for corner in range(CORNERS)]
+    corners = [
+        (left + width * (1 + math.cos(it)) / 2, top + height * (1 + math.sin(it)) / 2) for it in angles
+    ]
+    return [[round(number, 2) for corner in corners for number in corner]]
 
 
 def annotate(data: Path) -> None:
@@ -31,8 +42,10 @@ def annotate(data: Path) -> None:
             boxes = [[round(side * rng.uniform(0.05, 0.45), 2) for side in sides] for _ in range(BOXES)]
             classes = rng.choices(range(CLASSES), k=BOXES)
             notes = {"boxes": boxes, "classes": classes}
-            writer.write({"__key__": path.stem, "jpg": path.read_bytes(), "json": notes, "cls": classes[0]})
-            listed.append([f"{path.parent.name}/{path.name}", boxes, classes])
+            outlines = list(map(outline, boxes))
+            members = {"jpg": path.read_bytes(), "json": notes, "masks.json": {**notes, "outlines": outlines}}
+            writer.write({"__key__": path.stem, "cls": classes[0], **members})
+            listed.append([f"{path.parent.name}/{path.name}", boxes, classes, outlines])
     (data / "boxes.json").write_text(json.dumps(listed))
 
 
@@ -45,18 +58,21 @@ def run(data: Path, recipe: str, name: str) -> float:
     )
 
 
-def compare(data: Path, rounds: int, recipe: str, over_dataloader: float) -> None:
+def compare(data: Path, rounds: int, recipe: str, over_dataloader: float, peers: list[str] = PEERS) -> None:
     annotate(data)
     warm(data / "boxes-shards")
     warm(data / "photos-files")
     costs = interleaved(
-        {name: functools.partial(run, data, recipe, name) for name in ["shardline", *PEERS]}, rounds
+        {name: functools.partial(run, data, recipe, name) for name in ["shardline", *sized(peers, [])]},
+        rounds,
     )
     for name, cost in costs.items():
         report(f"{recipe}: {name}", cost, "CPU µs a sample")
+    if IS_QUICK:
+        return
     for title, names, least in [
         ("DataLoader", DATALOADERS, over_dataloader),
-        ("the fastest peer", PEERS, 2.5),
+        ("the fastest peer", peers, 2.5),
     ]:
         report(
             f"{recipe}: over {title}", min(costs[it] for it in names) / costs["shardline"], "x", least=least
@@ -75,5 +91,10 @@ def detection(data: Path, rounds: int) -> None:
     compare(data, rounds, "detection", 4)
 
 
+def instances(data: Path, rounds: int) -> None:
+    """Detection with a mask for each box, which the peers draw with pycocotools. DALI's CPU operators cannot."""
+    compare(data, rounds, "instances", 4, PEERS[:-1])
+
+
 if __name__ == "__main__":
-    run_cases(__doc__, randaugment, dino, detection)
+    run_cases(__doc__, randaugment, dino, detection, instances)

@@ -15,7 +15,7 @@ import numpy as np
 import soundfile
 
 import shardline as sl
-from common import ROOT, in_new_process, packed, repeated, report, run_cases, warm
+from common import ROOT, in_new_process, packed, repeated, report, run_cases, sized, warm
 from peers import QUIET
 from recording_contenders import BUDGET, FRAMES, MOST_ROWS, SECONDS
 from scripted import Scripted
@@ -24,7 +24,7 @@ from scripted import Scripted
 FORMATS = [("flac", 16_000), ("wav", 44_100), ("mp3", 48_000)]
 CLIPS, SHORTEST, LONGEST = 240, 1, 30
 LISTED_SAMPLES = 100_000
-FILMS, FILM_RATE, FILM_SIZE, FILM_SECONDS, LONG_FILM_SECONDS = 48, 25, (640, 360), 10, 600
+FILMS, FILM_RATE, FILM_SIZE, FILM_SECONDS, LONG_FILM_SECONDS = 48, 25, (640, 360), sized(10, 3), sized(600, 6)
 
 
 def run(data: Path, name: str) -> Any:

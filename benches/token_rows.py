@@ -16,13 +16,24 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import shardline as sl
-from common import ROOT, in_new_process, interleaved, repeated, report, run_cases, timed, warm
+from common import (
+    IS_QUICK,
+    ROOT,
+    in_new_process,
+    interleaved,
+    repeated,
+    report,
+    run_cases,
+    sized,
+    timed,
+    warm,
+)
 from minio import Minio
 from peers import QUIET
 from scripted import Scripted
 from token_contenders import BATCH, LENGTH
 
-DOCUMENTS, MEDIAN_LENGTH, SPREAD, VOCABULARY = 220_000, 500, 1.1, 50_257
+DOCUMENTS, MEDIAN_LENGTH, SPREAD, VOCABULARY = sized(220_000, 3000), 500, 1.1, 50_257
 SAMPLE_TOKENS, PARQUET_FILES = 500_000, 8
 PEERS = ("litdata", "grain", "zephon", "megatron")
 
@@ -54,7 +65,8 @@ def corpus(data: Path) -> Path:
     for number, part in enumerate(np.array_split(np.arange(len(pieces)), PARQUET_FILES)):
         table = pa.table({"input_ids": pieces.take(part)})
         pq.write_table(table, data / f"tokens-parquet/{number}.parquet", row_group_size=1000)
-    run(data, "write_litdata")
+    if not IS_QUICK:
+        run(data, "write_litdata")
 
     firsts = np.searchsorted(starts, np.arange(SAMPLE_TOKENS, starts[-1] - SAMPLE_TOKENS, SAMPLE_TOKENS))
     with sl.Writer(shards, overwrite=True) as writer:
@@ -167,7 +179,7 @@ def fetched(data: Path, rounds: int) -> None:
 
 def shares(data: Path, rounds: int) -> None:
     weights = np.array([670, 150, 45, 45, 45, 25, 19, 1])
-    names, rows, steps = list("abcdefgh"), sl.Windows(corpus(data), LENGTH), 1000
+    names, rows, steps = list("abcdefgh"), sl.Windows(corpus(data), LENGTH), sized(1000, 320)
     blend = sl.Blend(dict.fromkeys(names, rows), shares=dict(zip(names, weights, strict=True)))
 
     def most_off(counts: Any, span: int) -> float:

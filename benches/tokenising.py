@@ -10,12 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
-from common import command_usage, in_new_process, interleaved, report, run_cases, shardtool, timed
+from common import command_usage, in_new_process, interleaved, report, run_cases, shardtool, sized, timed
 
 TEXT_BYTES = 24_000_000
 MEAN_DOCUMENT = 3000
 SHORT_DOCUMENT = 400
-FLAT_TOKENS = 1_000_000_000
+FLAT_TOKENS = sized(1_000_000_000, 1_000_000)
 
 
 def gpt2(data: Path) -> Path:

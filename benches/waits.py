@@ -3,8 +3,7 @@
 import shutil
 from pathlib import Path
 
-from charts import draw_waits
-from common import ROOT, in_new_process, interleaved, packed, report, run_cases, shardtool, warm
+from common import in_new_process, interleaved, packed, report, run_cases, shardtool, warm
 from scripted import Scripted
 
 
@@ -56,7 +55,7 @@ SHARDS = """
 """
 
 
-def plots(data: Path, rounds: int) -> None:
+def loose_files(data: Path, rounds: int) -> None:
     with Scripted(data) as server:
         server.delay_s, given = 0.03, {"files": data / "photos-files", "port": server.server_port}
         runs = {
@@ -74,21 +73,21 @@ def plots(data: Path, rounds: int) -> None:
         )
     for name, speed in speeds.items():
         report(f"30 ms to first byte. {name}", speed, "samples/s")
-    busy = {}
+
+
+def workloads(data: Path, rounds: int) -> None:
     for workload, steps in {"resnet50": 40, "unet3d": 16, "cosmoflow": 2000}.items():
         result = shardtool(
             "bench", data / workload, "--workload", workload, "--generate", "--cold", "--steps", steps
         )
         shutil.rmtree(data / workload)
-        busy[workload] = 100 * result["utilization"]
         report(
             f"{workload}, cold: utilisation (bottleneck: {result['bottleneck']})",
-            busy[workload],
+            100 * result["utilization"],
             "%",
             least=100 * result["target"],
         )
-    draw_waits(speeds, busy, ROOT / "docs/waits.svg")
 
 
 if __name__ == "__main__":
-    run_cases(__doc__, statistics, plots)
+    run_cases(__doc__, statistics, loose_files, workloads)

@@ -12,7 +12,7 @@ from seeds import seeds
 
 HOME = ROOT / "build/fuzz"
 PROGRAM = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "release/fuzz"
-LIMITS = ["-timeout=30", "-rss_limit_mb=6000", "-max_len=16384"]
+LIMITS = ["-timeout=30", "-rss_limit_mb=6000", "-max_len=32768"]
 
 
 def fuzz(target, seconds):

@@ -1,5 +1,6 @@
 """Small, sound inputs for each fuzz target to begin from."""
 
+import base64
 import gzip
 import io
 import json
@@ -14,6 +15,7 @@ import media
 import shardline as sl
 from corpus import write_megatron
 from helpers import ROOT, encoded, load, picture, write_tar
+from robots import write_lerobot
 
 SEPARATOR = b"\n--next--\n"
 GOLDEN = ROOT / "tests/golden"
@@ -128,6 +130,30 @@ def manifests():
     ]
 
 
+def chats():
+    image = "data:image/png;base64," + base64.b64encode(encoded(picture(4, 4))).decode()
+    call = {"type": "function", "function": {"name": "f", "arguments": '{"x": 1e-7}'}}
+    forms = [
+        [{"role": "user", "content": [{"type": "image", "image": image}, {"type": "text", "text": "a"}]}],
+        [{"role": "user", "content": "a"}, {"role": "assistant", "content": "", "tool_calls": [call]}],
+        [
+            {"from": "human", "value": "a"},
+            {"from": "function_call", "value": '{"name": "f", "arguments": {}}'},
+        ],
+    ]
+    config = b'{"model_type": "llava", "image_token_index": 2}'
+    answer = {"role": "assistant", "content": "a", "weight": 1}
+    return [
+        json.dumps({"messages": [*it, answer], "tools": []}).encode() + SEPARATOR + config for it in forms
+    ]
+
+
+def robot(scratch):
+    write_lerobot(scratch, [2, 1], as_images=True, size=(16, 16))
+    files = ["meta/info.json", "meta/tasks.parquet", "meta/episodes/*/*", "data/*/*"]
+    return [SEPARATOR.join(next(scratch.glob(it)).read_bytes() for it in files)]
+
+
 def seeds(scratch):
     tars, other_archives = archives(scratch)
     megatron = write_megatron(scratch / "m", [[[1, 2], [3]], [[4]]])
@@ -160,6 +186,8 @@ def seeds(scratch):
         "columns": [bytes(1500)],
         "seek-table": [b"\0" + struct.pack("<4d", 10, 1, 0, 0) + b"\1\0\1\7", bytes(5) + b"\7\3\0abcd" * 4],
         "segments": manifests(),
+        "chats": chats(),
+        "lerobot": robot(scratch / "robot"),
         "in-place": [bytes(300)],
         "manifest": [(GOLDEN / "index-2/layer/shardline.json").read_bytes(), json.dumps(wids).encode()],
         "subset": [(GOLDEN / "index-2/kept.subset").read_bytes()[:-4]],

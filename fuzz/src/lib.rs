@@ -9,7 +9,7 @@ use loader_base::{Kind, Result};
 
 pub type Target = fn(&[u8]);
 
-const TARGETS: [(&str, Target); 24] = [
+const TARGETS: [(&str, Target); 26] = [
     ("jpeg", members::image),
     ("image", members::image),
     ("audio", members::audio),
@@ -27,6 +27,8 @@ const TARGETS: [(&str, Target); 24] = [
     ("table", sources::table),
     ("segments", sources::segments),
     ("jsonl", sources::json_lines),
+    ("chats", sources::chats),
+    ("lerobot", sources::lerobot),
     ("parquet", sources::parquet),
     ("tfrecord", sources::tfrecord),
     ("mds", sources::mds),

@@ -67,6 +67,52 @@ pub fn json_lines(input: &[u8]) {
     pack(&files, "a.jsonl", with_tokens(tokens));
 }
 
+/// The first file is the chats, and the second is the model's `config.json`.
+pub fn chats(input: &[u8]) {
+    const TOKENIZER: &str = r#"{
+        "added_tokens": [
+            {"id": 1, "content": "</s>", "special": true, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false},
+            {"id": 2, "content": "<image>", "special": true, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false}
+        ],
+        "pre_tokenizer": {"type": "Whitespace"},
+        "model": {"type": "WordLevel", "vocab": {"?": 0, "</s>": 1, "<image>": 2, "a": 3}, "unk_token": "?"}
+    }"#;
+    const TEMPLATE: &str = "{{ tools | tojson }}{% for turn in messages %}{{ turn.role }}: \
+        {% if turn.content is string %}{{ turn.content }}{% else %}{% for part in turn.content %}\
+        {{ '<image>' if part.type == 'image' else part.text }}{% endfor %}{% endif %}\
+        {% for call in turn.tool_calls %}{{ call | tojson }}{% endfor %}</s>{% endfor %}\
+        {% if add_generation_prompt %}assistant: {% endif %}";
+    let (chats, config) = two_files(input);
+    let files = [
+        ("a.jsonl", chats),
+        ("model/config.json", if config.is_empty() { b"{}" } else { config }),
+        ("model/tokenizer.json", TOKENIZER.as_bytes()),
+        ("model/chat_template.jinja", TEMPLATE.as_bytes()),
+    ];
+    pack(&files, "a.jsonl", |folder| {
+        let tokenizer = Some(folder.join("model").display().to_string());
+        let tokens =
+            TokenOptions { tokenizer, chat_column: Some("messages".into()), ..TokenOptions::default() };
+        Options { tokens, ..Options::default() }
+    });
+}
+
+/// The input is four files of a dataset.
+pub fn lerobot(mut input: &[u8]) {
+    let names = [
+        "in/meta/info.json",
+        "in/meta/tasks.parquet",
+        "in/meta/episodes/chunk-000/file-000.parquet",
+        "in/data/chunk-000/file-000.parquet",
+    ];
+    let files = names.map(|name| {
+        let (file, rest) = two_files(input);
+        input = rest;
+        (name, file)
+    });
+    pack(&files, "in", |_| Options::default());
+}
+
 pub fn parquet(input: &[u8]) {
     pack(&[("a.parquet", input)], "a.parquet", |_| Options::default());
 }

@@ -1,19 +1,34 @@
 //! Hints to the processor, and its wider instructions.
 
+use std::sync::LazyLock;
+
+use fearless_simd::Simd;
+
 const CACHE_LINE: usize = 64;
 
-/// Returns whether code for AVX2, BMI2 and FMA may run. `SHARDLINE_PORTABLE=1` says no, and so takes the paths of other
-/// processors.
+/// The vector instructions that the fast paths use on this architecture. A value is proof that the processor has them.
 #[cfg(target_arch = "x86_64")]
+pub type VectorUnit = fearless_simd::Avx2;
+#[cfg(target_arch = "aarch64")]
+pub type VectorUnit = fearless_simd::Neon;
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+pub type VectorUnit = fearless_simd::Fallback;
+
+/// Returns the processor's vector unit, unless it has none or `SHARDLINE_PORTABLE=1` turns it off.
 #[inline]
-pub fn has_avx2() -> bool {
-    static HAS_AVX2: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
-        crate::process::env_switch("SHARDLINE_PORTABLE") != Some(true)
-            && is_x86_feature_detected!("avx2")
-            && is_x86_feature_detected!("bmi2")
-            && is_x86_feature_detected!("fma")
-    });
-    *HAS_AVX2
+pub fn vector_unit() -> Option<VectorUnit> {
+    static UNIT: LazyLock<Option<VectorUnit>> =
+        LazyLock::new(|| detect().filter(|_| crate::process::env_switch("SHARDLINE_PORTABLE") != Some(true)));
+    *UNIT
+}
+
+fn detect() -> Option<VectorUnit> {
+    #[cfg(target_arch = "x86_64")]
+    return fearless_simd::Level::new().as_avx2();
+    #[cfg(target_arch = "aarch64")]
+    return fearless_simd::Level::new().as_neon();
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    None
 }
 
 /// Starts to bring values into the CPU's cache.
@@ -40,22 +55,25 @@ fn prefetch_line(address: *const i8) {
     unsafe { _mm_prefetch::<_MM_HINT_T1>(address) }
 }
 
-#[cfg(not(target_arch = "x86_64"))]
+#[cfg(target_arch = "aarch64")]
+#[allow(unsafe_code)]
+#[inline]
+fn prefetch_line(address: *const i8) {
+    // SAFETY: every 64-bit ARM processor has the instruction, which changes no memory and cannot fault.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags))
+    }
+}
+
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
 fn prefetch_line(_: *const i8) {}
 
 /// Runs `work` with the widest vectors that this processor has. It must be inlined here to gain from them, and so
 /// must the loops that it calls.
 #[inline(always)]
-#[allow(unsafe_code)]
 pub fn vectorised<T>(work: impl FnOnce() -> T) -> T {
-    #[cfg(target_arch = "x86_64")]
-    if has_avx2() {
-        #[target_feature(enable = "avx2,fma")]
-        fn with_avx2<T>(work: impl FnOnce() -> T) -> T {
-            work()
-        }
-        // SAFETY: the processor has both features.
-        return unsafe { with_avx2(work) };
+    match vector_unit() {
+        Some(unit) => unit.vectorize(work),
+        None => work(),
     }
-    work()
 }

@@ -8,6 +8,11 @@ pub fn share(fraction: f64, bytes: u64) -> u64 {
     (bytes as f64 * fraction.min(1.0)) as u64
 }
 
+/// Returns the size of a page. It is 4 KiB on x86-64, and 64 KiB on many ARM servers.
+pub fn page_size() -> usize {
+    rustix::param::page_size()
+}
+
 /// Returns the memory that the machine has available, or the limit of this process's cgroup if that is less.
 pub fn available() -> Option<u64> {
     let machine = fs::read_to_string("/proc/meminfo").ok()?;

@@ -14,7 +14,8 @@ use offset_allocator::{Allocation, Allocator};
 use crate::sync::Mutex;
 use crate::{Result, ring};
 
-/// What direct reads need of their memory, offsets and lengths, on any usual disk.
+/// What direct reads need of their memory, offsets and lengths, on any usual disk. It depends on the disk's sectors, and
+/// not on the size of a page.
 pub const ALIGNMENT: u64 = 4096;
 const UNIT: usize = ALIGNMENT as usize;
 /// Smaller buffers come from the allocator, so that small samples share no lock.

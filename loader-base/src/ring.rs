@@ -11,13 +11,13 @@ use std::sync::{Arc, Weak};
 
 use memmap2::MmapMut;
 
+use crate::memory::page_size;
 use crate::sync::Mutex;
 use crate::{Error, Result, error, text};
 
-const PAGE: usize = 4096;
 const HUGE_PAGE: usize = 2 << 20;
-/// A slot under this size takes ordinary memory, and not pages of the ring.
-const SMALL_SLOT: usize = 16 << 10;
+/// A slot of fewer pages than this takes ordinary memory, because rounding it up to whole pages would waste too much.
+const MIN_SLOT_PAGES: usize = 4;
 /// Locking a mapping faults all of it in at once, on one thread, and a larger one may be only partly used.
 const MAX_LOCKED: usize = 64 << 20;
 const MAX_SPARE_SLOTS: usize = 256;
@@ -144,12 +144,12 @@ impl Ring {
 
     /// Returns a slot of the ring or, if it is small, of ordinary memory.
     pub fn allocate(self: &Arc<Self>, length: usize) -> Result<Slot> {
-        if length < SMALL_SLOT { Ok(Slot::ordinary(length)) } else { self.take(length) }
+        if length < MIN_SLOT_PAGES * page_size() { Ok(Slot::ordinary(length)) } else { self.take(length) }
     }
 
     /// Takes a slot of `length` bytes, which hold whatever its last user left.
     pub fn take(self: &Arc<Self>, length: usize) -> Result<Slot> {
-        let needed = length.max(1).next_multiple_of(PAGE);
+        let needed = length.max(1).next_multiple_of(page_size());
         let mut spare = self.spare.lock();
         // The latest is the likeliest to be in the CPU's cache.
         let found = spare.iter().rposition(|map| (needed..=2 * needed).contains(&map.len()));

@@ -12,6 +12,8 @@ extern crate self as loader_base;
 mod error;
 #[path = "../src/interrupt.rs"]
 mod interrupt;
+#[path = "../src/memory.rs"]
+mod memory;
 #[path = "../src/stats/mod.rs"]
 mod stats;
 #[path = "../src/text.rs"]
@@ -54,7 +56,8 @@ fn on_threads(count: u8, work: impl Fn(u8) + Clone + Send + 'static) {
 #[test]
 fn no_two_live_slots_share_memory_and_spares_stay_bounded() {
     explore(|| {
-        let ring = ring::Ring::new(2 * 4096);
+        let page = memory::page_size() as u64;
+        let ring = ring::Ring::new(2 * page);
         let shared = ring.clone();
         on_threads(3, move |number| {
             for _ in 0..2 {
@@ -64,7 +67,7 @@ fn no_two_live_slots_share_memory_and_spares_stay_bounded() {
                 assert_eq!(slot.bytes(), [number; 100]);
             }
         });
-        assert!((4096..=2 * 4096).contains(&ring.mapped()));
+        assert!((page..=2 * page).contains(&ring.mapped()));
     });
 }
 

@@ -1,16 +1,15 @@
 //! Slots and pooled buffers.
 
+use loader_base::memory::page_size;
 use loader_base::pool::{Buffer, Pool};
 use loader_base::ring::{Ring, Slot};
-
-const PAGE: usize = 4096;
 
 #[test]
 fn a_slot_is_reused_only_after_it_is_dropped() {
     let ring = Ring::new(1 << 20);
     let first = ring.take(5000).unwrap();
     let address = first.raw().0;
-    assert!((address.as_ptr() as usize).is_multiple_of(PAGE));
+    assert!((address.as_ptr() as usize).is_multiple_of(page_size()));
     let second = ring.take(5000).unwrap();
     assert_ne!(second.raw().0, address);
     drop(first);
@@ -19,17 +18,17 @@ fn a_slot_is_reused_only_after_it_is_dropped() {
 
 #[test]
 fn spare_slots_stay_within_their_limit() {
-    let ring = Ring::new(3 * PAGE as u64);
-    drop((0..10).map(|_| ring.take(PAGE).unwrap()).collect::<Vec<_>>());
-    assert_eq!(ring.mapped(), 3 * PAGE as u64);
+    let ring = Ring::new(3 * page_size() as u64);
+    drop((0..10).map(|_| ring.take(page_size()).unwrap()).collect::<Vec<_>>());
+    assert_eq!(ring.mapped(), 3 * page_size() as u64);
 }
 
 #[test]
 fn spare_slots_that_do_not_fit_make_room_for_a_new_one() {
-    let ring = Ring::new(64 * PAGE as u64);
-    drop((0..64).map(|_| ring.take(PAGE).unwrap()).collect::<Vec<_>>());
-    let large = ring.take(60 * PAGE).unwrap();
-    assert_eq!(ring.mapped(), 64 * PAGE as u64);
+    let ring = Ring::new(64 * page_size() as u64);
+    drop((0..64).map(|_| ring.take(page_size()).unwrap()).collect::<Vec<_>>());
+    let large = ring.take(60 * page_size()).unwrap();
+    assert_eq!(ring.mapped(), 64 * page_size() as u64);
     drop(large);
 }
 

@@ -88,7 +88,7 @@ pub fn copy_and_sum(earlier: u32, source: &[u8], out: &mut [u8], reuse: Reuse) -
 #[allow(unsafe_code)]
 pub unsafe fn copy_and_sum_raw(earlier: u32, source: *const u8, out: &mut [u8], reuse: Reuse) -> u32 {
     #[cfg(target_arch = "x86_64")]
-    if loader_base::cpu::has_avx2() && is_x86_feature_detected!("vpclmulqdq") {
+    if loader_base::cpu::vector_unit().is_some() && is_x86_feature_detected!("vpclmulqdq") {
         // SAFETY: the processor has the features, and the caller vouches for the source.
         return unsafe {
             match reuse == Reuse::Later && out.len() >= PIECE {

@@ -11,11 +11,14 @@ use crate::json::{mark_non_finite, unmark_non_finite};
 
 /// Returns the JSON text of the value at `path`, if there is one.
 ///
-/// A path is keys and list positions joined by dots. A key may have dots of its own.
+/// A path is keys and list positions joined by dots. A key may have dots of its own. A path also enters a string that
+/// holds JSON, which is how tables often store it.
 pub fn select<'a>(text: &'a str, path: Option<&str>) -> Result<Option<Cow<'a, str>>> {
     Ok(match mark_non_finite(text)? {
-        Cow::Borrowed(standard) => select_in_standard(standard, path)?.map(Cow::from),
-        Cow::Owned(marked) => select_in_standard(&marked, path)?.map(|value| unmark_non_finite(value).into()),
+        Cow::Borrowed(standard) => select_in_standard(standard, path)?,
+        Cow::Owned(marked) => {
+            select_in_standard(&marked, path)?.map(|value| unmark_non_finite(&value).into())
+        }
     })
 }
 
@@ -24,13 +27,13 @@ pub(crate) fn select_each(text: &str, paths: &[String]) -> Result<Vec<Option<Str
     let marked = mark_non_finite(text)?;
     let mut root = Node::parse(&marked)?;
     let is_marked = matches!(marked, Cow::Owned(_));
-    let unmarked = |value: &str| if is_marked { unmark_non_finite(value) } else { value.into() };
+    let unmarked = |value: Cow<'_, str>| if is_marked { unmark_non_finite(&value) } else { value.into() };
     Ok(paths.iter().map(|path| root.find(path).map(unmarked)).collect())
 }
 
-fn select_in_standard<'a>(text: &'a str, path: Option<&str>) -> Result<Option<&'a str>> {
+fn select_in_standard<'a>(text: &'a str, path: Option<&str>) -> Result<Option<Cow<'a, str>>> {
     let mut root = Node::parse(text)?;
-    Ok(path.map_or(Some(root.value.get()), |path| root.find(path)))
+    Ok(path.map_or(Some(root.value.get().into()), |path| root.find(path)))
 }
 
 /// A value, and its children once a path has led into it.
@@ -67,8 +70,12 @@ impl<'a> Node<'a> {
         }
     }
 
-    fn find(&mut self, path: &str) -> Option<&'a str> {
-        let whole = self.child(path).map(|child| child.value.get());
+    fn find(&mut self, path: &str) -> Option<Cow<'a, str>> {
+        if self.value.get().starts_with('"') {
+            let inner: String = serde_json::from_str(self.value.get()).ok()?;
+            return Some(select(&inner, Some(path)).ok()??.into_owned().into());
+        }
+        let whole = self.child(path).map(|child| child.value.get().into());
         let mut dots = path.match_indices('.');
         whole.or_else(|| dots.find_map(|(dot, _)| self.child(&path[..dot])?.find(&path[dot + 1..])))
     }

@@ -1,5 +1,6 @@
 //! `shardline._native`: a thin binding. The package's Python code checks arguments and builds tensors.
 
+mod avif;
 mod batch;
 mod bench;
 mod buffer;
@@ -53,6 +54,7 @@ mod _native {
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         crate::call::install_logger();
         loader_format::ffmpeg::provide(&crate::ffmpeg::PyAv);
+        loader_fields::image::provide_avif_decoder(crate::avif::decode);
         // A panic becomes an error at its batch, and must not be printed as well.
         loader_base::error::silence_panics();
         module.add("VERSION", env!("CARGO_PKG_VERSION"))?;

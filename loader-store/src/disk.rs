@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use bytes::Bytes;
+use loader_base::memory::page_size;
 use loader_base::pool::{ALIGNMENT, Buffer, Pool};
 use loader_base::{Error, Result};
 
@@ -48,7 +49,9 @@ pub fn read(
 
 /// Writes these parts one after another from `offset` on. `file` must be the caller's own, as for [`read`].
 ///
-/// With `is_direct`, the whole blocks among them go past the page cache, unless the disk refuses their alignment.
+/// With `is_direct`, the whole pages among them go past the page cache, unless the disk refuses their alignment. Whole
+/// blocks would not do where pages are larger: a neighbour's write through the cache could bring a stale copy of the same
+/// page into memory meanwhile.
 pub fn write(file: &File, offset: u64, parts: Vec<Bytes>, is_direct: bool) -> io::Result<()> {
     let end = offset + parts.iter().map(|part| part.len() as u64).sum::<u64>();
     let write_range = |range: Range<u64>| {
@@ -61,7 +64,8 @@ pub fn write(file: &File, offset: u64, parts: Vec<Bytes>, is_direct: bool) -> io
         });
         write_vectored(file, &mut inside.filter(|bytes| !bytes.is_empty()).collect::<Vec<_>>(), range.start)
     };
-    let blocks = offset.next_multiple_of(ALIGNMENT)..end / ALIGNMENT * ALIGNMENT;
+    let page = page_size() as u64;
+    let blocks = offset.next_multiple_of(page)..end / page * page;
     if is_direct
         && blocks.start + MIN_DIRECT_WRITE <= blocks.end
         && local::is_on_a_disk(file)

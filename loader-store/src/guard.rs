@@ -38,11 +38,12 @@ pub struct Guard(());
 
 impl Guard {
     pub fn install() -> Self {
+        // The handler may call only what is safe in a signal, so it gets the size from here.
+        PAGE_SIZE.store(loader_base::memory::page_size(), SeqCst);
         let ours = on_bus_error as Handler as usize;
         // SAFETY: zeros are a valid `sigaction`, both pointers are to one, and the handler has the three
-        // arguments that SA_SIGINFO promises. sysconf takes no pointers.
+        // arguments that SA_SIGINFO promises.
         let action = unsafe {
-            PAGE_SIZE.store(libc::sysconf(libc::_SC_PAGESIZE) as usize, SeqCst);
             let mut new: libc::sigaction = std::mem::zeroed();
             let mut old: libc::sigaction = std::mem::zeroed();
             new.sa_sigaction = ours;

@@ -5,10 +5,11 @@ import struct
 
 import numpy as np
 import PIL.Image
+import PIL.ImageOps
 import pytest
 
 import shardline as sl
-from helpers import ROOT, encoded, load, picture, write_samples
+from helpers import ROOT, encoded, load, output_of, picture, python, write_samples
 from test_images import decoded, difference, opened
 
 DEEP = np.linspace(300, 60_000, 40 * 30).astype(np.uint16).reshape(30, 40)
@@ -136,3 +137,48 @@ def test_a_gif_that_is_too_short_for_its_size_is_refused_and_a_blank_page_is_not
         ours(file[:6] + struct.pack("<HH", 16384, 16384) + file[10:], size=8)
     page = PIL.Image.new("L", (3000, 3000), 255)
     assert ours(encoded(page, "JPEG", progressive=True, optimize=True), size=8).min() == 255
+
+
+def avif(image, orientation=1):
+    exif = PIL.Image.Exif()
+    exif[0x0112] = orientation
+    return encoded(image, "AVIF", exif=exif, speed=10)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_an_avif_is_as_in_pillow_and_has_the_size_that_the_index_gives(tmp_path, orientation):
+    file = avif(picture(64, 40), orientation)
+    data = sl.Dataset(write_samples(tmp_path / "s", [{"avif": file}]))
+    upright = PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(file)))
+    assert difference(decoded(data, sl.Image())[0], upright) == 0
+    assert difference(decoded(data, sl.Image(size=(20, 24)))[0], upright.resize((24, 20), 2)) < 1
+    assert difference(decoded(data, sl.Image(exif=False))[0], PIL.Image.open(io.BytesIO(file))) == 0
+    assert (data.column("avif.width")[0], data.column("avif.height")[0]) == upright.size
+
+
+@pytest.mark.parametrize("stored", ["L", "RGBA"])
+def test_an_avif_may_be_grey_or_transparent(ours, stored):
+    image = picture(33, 21)
+    image.putalpha(image.getchannel("G"))
+    file = avif(image.convert(stored))
+    for mode in ("L", "RGB", "RGBA"):
+        assert difference(ours(file, mode=mode, background=None), opened(file, mode)) == 0
+
+
+def test_a_damaged_avif_is_a_bad_sample(ours):
+    file = avif(picture(64, 40))
+    for cut in (40, 200, len(file) - 20):
+        with pytest.raises(sl.DataError, match="AVIF is damaged"):
+            ours(file[:cut])
+
+
+def test_avif_images_are_not_skipped_for_want_of_pillow(tmp_path):
+    data = write_samples(tmp_path / "s", [{"avif": avif(picture(16, 16))}] * 4)
+    code = """
+        sys.modules["PIL"] = None
+        try:
+            sl.Loader(sys.argv[1], 2, fields={"x": sl.Image()}, arrays="numpy", on_error="skip").peek()
+        except sl.DataError as error:
+            print(error)
+    """
+    assert "install shardline[avif]" in output_of(python(code, data))

@@ -72,8 +72,10 @@ def test_the_preview_shows_the_masks(tmp_path):
     assert widths[0] > widths[1]
 
 
-def test_json_that_is_stored_as_text_is_not_taken_for_no_boxes(tmp_path):
-    data = write_samples(tmp_path / "s", [{"png": encoded(picture(8, 4)), "json": {"annotations": "[]"}}])
+def test_text_that_is_not_json_is_not_taken_for_no_boxes(tmp_path):
+    data = write_samples(
+        tmp_path / "s", [{"png": encoded(picture(8, 4)), "json": {"annotations": "[{'bbox': []}]"}}]
+    )
     with pytest.raises(sl.DataError, match="is text"):
         load(data, 1, fields={"image": sl.Image("png"), "b": sl.Boxes("json", **BOXES, default=[])}).peek()
 

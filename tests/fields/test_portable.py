@@ -1,8 +1,7 @@
-"""`SHARDLINE_PORTABLE=1` takes the code that processors other than x86-64 take, which must agree with the fast paths."""
+"""`SHARDLINE_PORTABLE=1` takes the code for processors without AVX2 or NEON, which must agree with the fast paths."""
 
 import os
 import pickle
-import platform
 
 import numpy as np
 import pytest
@@ -12,12 +11,12 @@ from helpers import encoded, load, output_of, picture, python, write_samples
 from shardline import augment
 from token_models import documents, random_lengths, write_unevenly
 
-pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86-64 has other paths")
-
 CROP = {"crop": "random_resized", "hflip": 0.5}
-# These go through our own JPEG decoder or our own resizer, whose twins are libraries that round differently.
+# The portable JPEG decoder does not fuse multiplications, and the portable resizer is a library. Both round differently.
 CLOSE = {
     "decoded": sl.Image("jpg"),
+    "reduced": sl.Image("jpg", size=20, fast=True),
+    "not reduced": sl.Image("jpg", size=20),
     "cut": sl.Image("jpg", size=40, crop="random"),
     "decoded and scaled": sl.Image("jpg", size=48, **CROP),
     "bilinear": sl.Image("png", size=(40, 56), **CROP),
@@ -69,9 +68,12 @@ def test_pixels_are_within_a_level_on_average(batches, name):
     assert max(it.mean() for it in differences(batches, name)) < 1
 
 
-@pytest.mark.parametrize("name", ["decoded", "bilinear"])
-def test_the_switch_takes_other_code(batches, name):
-    assert any(it.any() for it in differences(batches, name))
+def test_the_switch_takes_other_code(batches):
+    assert any(it.any() for it in differences(batches, "bilinear"))
+
+
+def test_fast_reduces_with_and_without_vectors(batches):
+    assert all((batch["reduced"] != batch["not reduced"]).any() for batch in batches)
 
 
 @pytest.mark.parametrize("name", EQUAL)

@@ -160,3 +160,18 @@ def test_a_mistyped_column_gets_the_list_of_columns(table):
 def test_auto_on_rows_of_tokens_feeds_a_language_model(tmp_path, caplog):
     corpus.write_megatron(tmp_path / "c", [[range(1, 9)]] * 3)
     assert chosen(sl.Packed(tmp_path / "c.idx", 8), caplog)["input_ids"].tolist() == [[*range(1, 9)]] * 3
+
+
+@pytest.mark.parametrize("column", ["meta", "json"])
+def test_a_path_enters_a_column_of_json_text(tmp_path, column):
+    notes = ['{"size": {"id": 7}, "boxes": [[1, 1, 4, 4]], "score": NaN}', '{"name": "none"}']
+    table = {"image": pyarrow.array([image(10)] * 2, tables.IMAGE), column: notes}
+    pyarrow.parquet.write_table(pyarrow.table(table), tmp_path / "a.parquet")
+    fields = {
+        "image": sl.Image("image"),
+        "id": sl.Int(column, path="size.id", default=-1),
+        "boxes": sl.Boxes(column, path="boxes", like="image", default=[]),
+    }
+    batch = load(tmp_path / "a.parquet", 2, fields=fields).peek()
+    assert batch["id"].tolist() == [7, -1]
+    assert [it.tolist() for it in batch["boxes"]] == [[[1, 1, 4, 4]], []]

@@ -16,10 +16,11 @@ HOME = Path(__file__).parents[2] / "build/minio"
 
 
 class Minio:
-    def __init__(self, program: Path, folder: Path) -> None:
+    def __init__(self, program: Path, folder: Path, host: str = "127.0.0.1") -> None:
+        """Another `host` is only for a network namespace that nothing else can reach."""
         with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            self.address = f"127.0.0.1:{probe.getsockname()[1]}"
+            probe.bind((host, 0))
+            self.address = f"{host}:{probe.getsockname()[1]}"
         self.program, self.folder, self.url = program, folder, f"http://{self.address}"
 
     @staticmethod

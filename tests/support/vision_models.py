@@ -164,10 +164,14 @@ def chats(count, image_counts=(0, 1, 1, 2), unresized_by=None):
     return rows
 
 
-def pack(rows, model, destination, *flags):
-    """Packs chats from Parquet, in the form in which `datasets` stores them."""
+def write_parquet(rows, path):
+    """Writes chats in the form in which `datasets` stores them."""
     stored = [{**it, "images": [{"bytes": image, "path": None} for image in it["images"]]} for it in rows]
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(stored), source := f"{destination}.parquet")
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(stored), path)
+
+
+def pack(rows, model, destination, *flags):
+    write_parquet(rows, source := f"{destination}.parquet")
     tool(
         "pack", source, destination, "--tokenizer", model, "--chat-column", "messages", "--no-shuffle", *flags
     )

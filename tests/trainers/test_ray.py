@@ -1,5 +1,6 @@
-"""Runs `isolated/on_ray.py` in a network namespace of its own: see `benches/cluster.py`."""
+"""Runs each file of `tests/isolated` in a network namespace of its own: see `benches/cluster.py`."""
 
+import shutil
 import subprocess
 import sys
 
@@ -10,7 +11,10 @@ from helpers import ROOT
 
 
 @pytest.mark.timeout(900)
-def test_on_a_cluster_of_two_nodes(minio_server, tmp_path_factory):
+@pytest.mark.parametrize("name", ["on_ray", "on_hosts"])
+def test_on_a_cluster(name, minio_server, tmp_path_factory):
+    if name == "on_hosts" and not shutil.which("ip"):
+        pytest.skip("the command ip is not installed")
     if not can_isolate():
         pytest.skip("this user may not make a network namespace")
     inner = [
@@ -21,7 +25,7 @@ def test_on_a_cluster_of_two_nodes(minio_server, tmp_path_factory):
         "no:cacheprovider",
         "--basetemp",
         tmp_path_factory.mktemp("ray"),
-        "tests/isolated/on_ray.py",
+        f"tests/isolated/{name}.py",
     ]
     done = subprocess.run([*ISOLATED, sys.executable, *inner], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-8000:]

@@ -119,7 +119,12 @@ impl Driver {
         if old.settings().list.as_ref().is_none_or(|own| (own.epoch, own.digest) != (list.epoch, list.digest))
         {
             let settings = Settings { list: Some(list), ..old.settings().clone() };
-            self.adopt(old.followed_by(old.data(), &self.fields.load(), settings)?);
+            let new = old.followed_by(old.data(), &self.fields.load(), settings)?;
+            // Each list needs a new prefetcher. Unmapping the shards and faulting them in again would take a third of a
+            // warm epoch's time, so it inherits them.
+            let parked = self.unpark().and_then(|(_, prefetcher)| Arc::into_inner(prefetcher));
+            new.swap_files(parked.and_then(Prefetcher::into_files));
+            self.adopt(new);
         }
         Ok(())
     }
@@ -251,6 +256,7 @@ impl Driver {
 
     /// Stops what was reading ahead for another iteration.
     pub fn rest(&self) {
+        self.pipeline().swap_files(None);
         drop(self.unpark());
     }
 

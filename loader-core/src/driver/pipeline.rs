@@ -7,6 +7,7 @@ use loader_base::process::{self, PerProcess};
 use loader_base::random::{Key, Purpose};
 use loader_base::ring::{self, Ring};
 use loader_base::stats::{Meter, Report, Waits};
+use loader_base::sync::Mutex;
 use loader_base::{Error, Result, ensure, interrupt};
 use loader_format::Digest;
 
@@ -14,7 +15,7 @@ use super::assembler::Assembler;
 use super::budget::Budget;
 use super::{Batch, OnError, Settings};
 use crate::codec::{Decoder, Fields, Stacking};
-use crate::fetch::FetchedBatch;
+use crate::fetch::{FetchedBatch, ShardFiles};
 use crate::order::{ANY_BLEND, Batching, Cursor, MAX_COUNT, Order, Row, Shuffle, State};
 use crate::plan::{self, BatchPlan, Contents, Read, Source, StepOutline, Wanted};
 use crate::rows::{Data, RowShape};
@@ -40,6 +41,8 @@ pub struct Pipeline {
 struct Local {
     ring: OnceLock<Arc<Ring>>,
     meter: Arc<Meter>,
+    /// The files that the last epoch's prefetcher has left for the next one.
+    files: Mutex<Option<ShardFiles>>,
 }
 
 /// Returns the most rows that a batch can have.
@@ -131,6 +134,11 @@ impl Pipeline {
 
     pub fn meter(&self) -> Arc<Meter> {
         self.local.get().meter.clone()
+    }
+
+    /// Replaces the files that wait for the next prefetcher, and returns those that did.
+    pub(super) fn swap_files(&self, files: Option<ShardFiles>) -> Option<ShardFiles> {
+        std::mem::replace(&mut self.local.get().files.lock(), files)
     }
 
     pub(super) fn decoder_of_prefetchers(&self) -> &Arc<Decoder> {

@@ -15,7 +15,7 @@ use loader_base::{Error, Result, interrupt};
 use super::assembler::{Assembler, DecodeTask, FinishedTask, SizedBatch};
 use super::queue::{Queue, Taken};
 use super::{Batch, Pipeline};
-use crate::fetch::Fetcher;
+use crate::fetch::{Fetcher, ShardFiles};
 use crate::order::Cursor;
 use crate::plan::WindowSize;
 
@@ -43,6 +43,8 @@ struct Shared {
     queue: Queue<SizedBatch, DecodeTask, FinishedTask, Batch>,
     /// When the caller last waited for storage.
     starved: Mutex<Option<Instant>>,
+    /// The files that the planning thread had open when it ended.
+    files: Mutex<Option<ShardFiles>>,
 }
 
 /// Dropping it stops its threads.
@@ -67,6 +69,7 @@ impl Prefetcher {
             assembler,
             queue: Queue::new(at.iteration),
             starved: Mutex::default(),
+            files: Mutex::default(),
         });
         let running = RUNNING.get();
         running.lock().retain(|other| other.strong_count() > 0);
@@ -137,6 +140,13 @@ impl Prefetcher {
         }
     }
 
+    /// Stops it, and returns the files that it has opened and mapped.
+    pub(super) fn into_files(self) -> Option<ShardFiles> {
+        let shared = self.shared.clone();
+        drop(self);
+        shared.files.lock().take()
+    }
+
     /// Ends the threads' work, and any wait in [`next`](Self::next).
     pub fn stop(&self) {
         if self.pid == std::process::id() {
@@ -167,9 +177,13 @@ impl Shared {
         let mut pattern = source.access_pattern();
         pattern.may_fill_page_cache &= !self.pipeline.settings().stays_cold;
         let mut fetcher = Fetcher::new(pattern, budget.spans(), self.pipeline.meter());
+        if let Some(files) = self.pipeline.swap_files(None) {
+            fetcher.inherit_files(files);
+        }
         loop {
             let next = planner.at();
             let Some(steps) = self.queue.wait_for_room(|opened| self.steps_allowed(next, opened)) else {
+                *self.files.lock() = Some(fetcher.into_files());
                 return;
             };
             self.queue.push(guarded(|| {

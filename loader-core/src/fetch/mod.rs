@@ -42,6 +42,7 @@ use loader_base::Error;
 pub(crate) use self::array_member::ArrayMember;
 use self::budget::Piece;
 use self::files::ShardFile;
+pub(crate) use self::files::ShardFiles;
 pub use self::member_file::{MemberFile, MemberReads};
 use self::page_cache::DiskPolicy;
 pub(crate) use self::router::Fetcher;

@@ -137,6 +137,16 @@ impl Fetcher {
         }
     }
 
+    /// Goes on with the files that an earlier fetcher has opened and mapped.
+    pub(crate) fn inherit_files(&mut self, files: ShardFiles) {
+        self.files = files;
+    }
+
+    /// Gives up the files that it has opened and mapped.
+    pub(crate) fn into_files(self) -> ShardFiles {
+        self.files
+    }
+
     /// Returns the number of rows that the next window should have.
     pub(crate) fn window_rows(&self) -> u64 {
         self.next_rows.min(longest_window(&self.pattern, self.budget))

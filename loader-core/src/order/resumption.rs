@@ -20,8 +20,11 @@ pub(crate) fn fit(state: &State, data: &Data, batching: &Batching) -> Result<(St
         }
         Data::Rows(_) | Data::Streamed(_) => return Ok((state.clone(), data.clone())),
         Data::Blended(blend) => match state.blend.as_deref() {
-            None if let Some(state) = as_blend(state, blend, batching)? => of_blend(&state, blend, batching)?,
-            None | Some(mix_state::VOUCHED_FOR) => mix_state::migrate(state, blend, batching)?,
+            None => match as_blend(state, blend, batching)? {
+                Some(state) => of_blend(&state, blend, batching)?,
+                None => mix_state::migrate(state, blend, batching)?,
+            },
+            Some(mix_state::VOUCHED_FOR) => mix_state::migrate(state, blend, batching)?,
             Some(_) => of_blend(state, blend, batching)?,
         },
     };

@@ -97,7 +97,7 @@ struct Numbers {
     is_crowd: Vec<bool>,
 }
 
-/// Returns the value at a path. A name takes that value of each object in a list.
+/// Returns the value at a path. A name takes that value of each object in a list, and a string is entered if it holds JSON.
 fn select(value: &Value, path: &[&str]) -> Option<Value> {
     let Some((name, rest)) = path.split_first() else { return Some(value.clone()) };
     match (value, name.parse::<usize>()) {
@@ -105,6 +105,7 @@ fn select(value: &Value, path: &[&str]) -> Option<Value> {
         (Value::Array(items), Err(_)) => {
             Some(items.iter().map(|it| select(it, path).unwrap_or_default()).collect())
         }
+        (Value::String(text), _) => select(&json::parse(text)?, path),
         _ => select(value.get(name)?, rest),
     }
 }
@@ -115,11 +116,14 @@ impl Annotations {
             .map_err(|cause| error!(Sample, "it is neither .npy nor valid JSON ({cause})"))?;
         let path: Vec<&str> = input.path.into_iter().flat_map(|path| path.split('.')).collect();
         let Some(value) = select(&root, &path) else {
-            let is_text = |&end: &usize| select(&root, &path[..end]).is_some_and(|it| it.is_string());
+            let is_prose = |text: &str| json::parse(text).is_none();
+            let is_text = |&end: &usize| {
+                select(&root, &path[..end]).is_some_and(|it| it.as_str().is_some_and(is_prose))
+            };
             return match (1..path.len()).find(is_text) {
                 Some(end) => Err(error!(
-                    Data,
-                    "the value at {:?} is text, which a path cannot enter; store JSON as bytes, or as a struct",
+                    Sample,
+                    "the value at {:?} is text and not valid JSON, so a path cannot enter it",
                     path[..end].join(".")
                 )),
                 None => Ok(None),

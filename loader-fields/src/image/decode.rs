@@ -24,7 +24,6 @@ pub struct DecodeBuffers {
 #[derive(Default)]
 struct DecoderOutputs {
     general: Vec<u8>,
-    #[cfg(target_arch = "x86_64")]
     cropped_jpeg: (super::cropped_jpeg::Buffers, Vec<u8>),
 }
 
@@ -41,7 +40,6 @@ struct LazyView<'a> {
 /// The columns and rows of an image that are needed, at one `shrink`th of its size.
 struct Region {
     area: [Range<u32>; 2],
-    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
     shrink: usize,
 }
 
@@ -70,7 +68,6 @@ impl LazyView<'_> {
     }
 
     fn decode_jpeg<'a>(&mut self, data: &[u8], buffers: &'a mut DecoderOutputs) -> Result<Raster<'a>> {
-        #[cfg(target_arch = "x86_64")]
         if let Some(frame) = super::cropped_jpeg::Frame::read(data) {
             let size = frame.size.map(|side| side as u32);
             formats::check_size(size[0], size[1], data.len())?;
@@ -107,9 +104,10 @@ pub fn decode<'a>(
         [b'B', b'M', ..] => formats::bmp::decode(data, image.mode, &mut decoded.general),
         [b'G', b'I', b'F', b'8', ..] => formats::gif::decode(data, image.mode, &mut decoded.general),
         _ if formats::tiff::is_tiff(data) => formats::tiff::decode(data, image.mode, &mut decoded.general),
+        _ if formats::avif::is_avif(data) => formats::avif::decode(data, &mut decoded.general),
         _ => Err(error!(
             Sample,
-            "it is not a JPEG, PNG, WebP, GIF, BMP or TIFF image (it has {} bytes, and begins \"{}\")",
+            "it is not a JPEG, PNG, WebP, AVIF, GIF, BMP or TIFF image (it has {} bytes, and begins \"{}\")",
             data.len(),
             data[..data.len().min(12)].escape_ascii()
         )),

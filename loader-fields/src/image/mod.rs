@@ -8,7 +8,6 @@
 pub(crate) mod annotations;
 mod augment;
 mod cached;
-#[cfg(target_arch = "x86_64")]
 mod cropped_jpeg;
 mod decode;
 mod formats;
@@ -23,7 +22,7 @@ mod records;
 mod resample;
 pub(crate) mod several;
 mod shared;
-#[cfg(target_arch = "x86_64")]
+mod simd;
 mod tiles;
 
 use loader_base::random::Key;
@@ -35,15 +34,16 @@ use loader_format::{Dtype, Scalar};
 use serde::Deserialize;
 
 use self::augment::Augmentations;
+pub use self::formats::avif::{DecodedAvif, provide_avif_decoder};
 use self::framing::Framing;
-
 use self::geometry::{Crop, Geometry, View, view_key};
 use self::pixels::Pixels;
 use self::resample::Interpolation;
 use self::shared::{SampleImages, SharedPixels};
 
 /// What a field with no extension takes, by priority.
-pub const EXTENSIONS: [&str; 10] = ["jpg", "jpeg", "png", "webp", "jfif", "jpe", "bmp", "gif", "tif", "tiff"];
+pub const EXTENSIONS: [&str; 11] =
+    ["jpg", "jpeg", "png", "webp", "jfif", "jpe", "bmp", "gif", "tif", "tiff", "avif"];
 const USUAL_MEMBERS: UsualMembers = UsualMembers { noun: "image", extensions: &EXTENSIONS };
 pub(crate) const MAX_PIXELS: u64 = 1 << 28;
 const DECODE_NS_PER_BYTE: f64 = 8.0;

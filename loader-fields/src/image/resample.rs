@@ -10,6 +10,7 @@ use serde::Deserialize;
 
 use super::geometry::{Axis, View};
 use super::pixels::Pixels;
+use super::tiles::{Scale, TileJob, Tiles};
 
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -38,8 +39,7 @@ pub struct Resampler {
     /// Whether the present image is scaled along its rows first, and those rows at their new width.
     widens_first: bool,
     widened: Vec<u8>,
-    #[cfg(target_arch = "x86_64")]
-    tiles: super::tiles::Tiles,
+    tiles: Tiles,
 }
 
 impl Resampler {
@@ -89,14 +89,8 @@ impl Resampler {
         Ok(())
     }
 
-    #[cfg(not(target_arch = "x86_64"))]
-    fn in_tiles(&mut self, _: &Pixels<'_>, _: &View, _: Interpolation, _: &mut [u8]) -> Option<()> {
-        None
-    }
-
     /// Resizes in tiles, or returns `None` if that is not possible. Alpha needs the general resizer, which weights colours
     /// by it.
-    #[cfg(target_arch = "x86_64")]
     fn in_tiles(
         &mut self,
         pixels: &Pixels<'_>,
@@ -104,7 +98,6 @@ impl Resampler {
         interpolation: Interpolation,
         out: &mut [u8],
     ) -> Option<()> {
-        use super::tiles::{Scale, TileJob};
         let (channels, stride) = (pixels.channels, pixels.width as usize * pixels.channels);
         (matches!(interpolation, Interpolation::Bilinear | Interpolation::Bicubic)
             && matches!(channels, 1 | 3))

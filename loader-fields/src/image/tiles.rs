@@ -1,13 +1,14 @@
-//! Scales and flips grey or RGB pixels with AVX2, in about half the time of the general resizer.
+//! Scales and flips grey or RGB pixels with vector instructions, in about half the time of the general resizer.
 //!
 //! Blending whole rows suits vectors, and blending neighbours in a row does not. So 32 rows are scaled
 //! down the image, turned on their side, scaled again in the same way, and turned back.
 
-use std::arch::x86_64::*;
-
-use bytemuck::{cast, pod_read_unaligned};
+use fearless_simd::prelude::*;
+use fearless_simd::{i16x16, u8x16, u8x32};
+use loader_base::cpu;
 
 use super::resample::Interpolation;
+use super::simd::PixelSimd;
 
 const SIDE: usize = 32;
 /// Each tap is rounded to a 64th of a level, and with more taps than this that would show.
@@ -71,37 +72,45 @@ pub struct TileJob<'a> {
     pub flip: bool,
 }
 
+/// One row or column of a tile. It is aligned, so that no load of it spans two cache lines.
+#[derive(Clone, Copy, Default)]
+#[repr(align(32))]
+struct Line([u8; SIDE]);
+
 #[derive(Default)]
 pub struct Tiles {
     across: Taps,
     down: Taps,
-    rows: Vec<__m256i>,
-    columns: Vec<__m256i>,
-    made: Vec<__m256i>,
+    rows: Vec<Line>,
+    columns: Vec<Line>,
+    made: Vec<Line>,
 }
 
 impl Tiles {
     /// Writes all of `out`, unless the processor or the job does not suit.
-    #[allow(unsafe_code)]
     pub fn run(&mut self, job: &TileJob<'_>, interpolation: Interpolation, out: &mut [u8]) -> Option<()> {
         let is_wide = job.across.pixels.min(job.across.count) * job.channels >= SIDE;
-        (is_wide && loader_base::cpu::has_avx2()).then_some(())?;
+        let simd = cpu::vector_unit().filter(|_| is_wide)?;
         self.across.fill(job.across, interpolation)?;
         self.down.fill(job.down, interpolation)?;
-        // SAFETY: the processor has AVX2, which is all that the function needs.
-        unsafe { if job.channels == 3 { self.scale::<3>(job, out) } else { self.scale::<1>(job, out) } };
+        simd.vectorize(
+            #[inline(always)]
+            || match job.channels {
+                3 => self.scale::<_, 3>(simd, job, out),
+                _ => self.scale::<_, 1>(simd, job, out),
+            },
+        );
         Some(())
     }
 
-    #[target_feature(enable = "avx2")]
-    fn scale<const CHANNELS: usize>(&mut self, job: &TileJob<'_>, out: &mut [u8]) {
+    #[inline(always)]
+    fn scale<S: PixelSimd, const CHANNELS: usize>(&mut self, simd: S, job: &TileJob<'_>, out: &mut [u8]) {
         let Self { across, down, rows, columns, made } = self;
-        let zero = _mm256_setzero_si256();
         let (from, to) = (job.across.pixels * CHANNELS, job.across.count * CHANNELS);
         let tiles = from.div_ceil(SIDE);
-        rows.resize(SIDE * tiles, zero);
-        columns.resize(from, zero);
-        made.resize(to, zero);
+        rows.resize(SIDE * tiles, Line::default());
+        columns.resize(from, Line::default());
+        made.resize(to, Line::default());
         for (band, out) in down.places.chunks(SIDE).zip(out.chunks_mut(SIDE * to)) {
             for ((first, weights), row) in band.iter().zip(rows.chunks_exact_mut(tiles)) {
                 let (source, weights) = (&job.source[first * job.stride..], &down.weights[weights.clone()]);
@@ -109,29 +118,29 @@ impl Tiles {
                 let (triples, rest) = row.split_at_mut(from / (3 * SIDE) * 3);
                 for (triple, start) in triples.as_chunks_mut::<3>().0.iter_mut().zip((0..).step_by(3 * SIDE))
                 {
-                    *triple = blend(weights, |tap| load(&source[tap * job.stride + start..]));
+                    *triple = blend(simd, weights, |tap| load(&source[tap * job.stride + start..]));
                 }
-                for (vector, start) in rest.iter_mut().zip(starts(from).skip(triples.len())) {
-                    [*vector] = blend(weights, |tap| load(&source[tap * job.stride + start..]));
+                for (line, start) in rest.iter_mut().zip(starts(from).skip(triples.len())) {
+                    [*line] = blend(simd, weights, |tap| load(&source[tap * job.stride + start..]));
                 }
             }
             for (tile, start) in starts(from).enumerate() {
                 let turned = &mut columns[start..][..SIDE];
-                turn(|row| rows[row * tiles + tile], |column, vector| turned[column] = vector);
+                transpose(simd, |row| rows[row * tiles + tile], |column, line| turned[column] = line);
             }
             for (at, (first, weights)) in across.places.iter().enumerate() {
                 let at = if job.flip { job.across.count - 1 - at } else { at };
                 let source = &columns.as_chunks::<CHANNELS>().0[*first..][..weights.len()];
-                made.as_chunks_mut().0[at] = blend(&across.weights[weights.clone()], |tap| source[tap]);
+                made.as_chunks_mut().0[at] = blend(simd, &across.weights[weights.clone()], |tap| source[tap]);
             }
             for start in starts(to) {
                 let tile = &made[start..][..SIDE];
-                let write = |row: usize, vector| {
+                let write = |row: usize, line: Line| {
                     if let Some(out) = out.get_mut(row * to + start..row * to + start + SIDE) {
-                        out.copy_from_slice(&cast::<__m256i, [u8; SIDE]>(vector));
+                        out.copy_from_slice(&line.0);
                     }
                 };
-                turn(|column| tile[column], write);
+                transpose(simd, |column| tile[column], write);
             }
         }
     }
@@ -142,53 +151,52 @@ fn starts(bytes: usize) -> impl Iterator<Item = usize> {
     (0..bytes.div_ceil(SIDE)).map(move |tile| (tile * SIDE).min(bytes - SIDE))
 }
 
-#[inline]
-fn load<const N: usize>(bytes: &[u8]) -> [__m256i; N] {
-    let bytes = &bytes[..N * SIDE];
-    std::array::from_fn(|at| pod_read_unaligned(&bytes[at * SIDE..][..SIDE]))
+#[inline(always)]
+fn load<const N: usize>(bytes: &[u8]) -> [Line; N] {
+    let lines = &bytes.as_chunks::<SIDE>().0[..N];
+    std::array::from_fn(|at| Line(lines[at]))
 }
 
-#[inline]
-#[target_feature(enable = "avx2")]
-fn blend<const N: usize>(weights: &[i16], load: impl Fn(usize) -> [__m256i; N]) -> [__m256i; N] {
-    let (zero, mut sums) = (_mm256_setzero_si256(), [[_mm256_set1_epi16(32); 2]; N]);
+/// Returns the weighted sums of the lines that `load` gives for each tap. Sums are kept in 64ths of a level.
+#[inline(always)]
+fn blend<S: PixelSimd, const N: usize>(
+    simd: S,
+    weights: &[i16],
+    load: impl Fn(usize) -> [Line; N],
+) -> [Line; N] {
+    let mut sums = [[i16x16::splat(simd, 32); 2]; N];
     for (tap, &weight) in weights.iter().enumerate() {
-        let (levels, weight) = (load(tap), _mm256_set1_epi16(weight));
-        let times = |half| _mm256_mulhrs_epi16(_mm256_slli_epi16::<7>(half), weight);
-        for ([low, high], &levels) in sums.iter_mut().zip(&levels) {
-            *low = _mm256_adds_epi16(*low, times(_mm256_unpacklo_epi8(levels, zero)));
-            *high = _mm256_adds_epi16(*high, times(_mm256_unpackhi_epi8(levels, zero)));
+        let (lines, weight) = (load(tap), i16x16::splat(simd, weight));
+        for (sums, line) in sums.iter_mut().zip(&lines) {
+            let [low, high] = simd.widen_bytes(u8x32::load_array_ref(simd, &line.0));
+            sums[0] = sums[0].saturating_add(simd.multiply_fractions(low << 7, weight));
+            sums[1] = sums[1].saturating_add(simd.multiply_fractions(high << 7, weight));
         }
     }
-    let mut blended = [zero; N];
-    for (vector, &[low, high]) in blended.iter_mut().zip(&sums) {
-        *vector = _mm256_packus_epi16(_mm256_srai_epi16::<6>(low), _mm256_srai_epi16::<6>(high));
+    let mut blended = [Line::default(); N];
+    for (line, &[low, high]) in blended.iter_mut().zip(&sums) {
+        simd.narrow_bytes([low >> 6, high >> 6]).store_array(&mut line.0);
     }
     blended
 }
 
 /// Transposes 32 by 32 bytes. Four perfect shuffles do that to 16 rows, in each half of the vectors.
-#[inline]
-#[target_feature(enable = "avx2")]
-fn turn(load: impl Fn(usize) -> __m256i, mut store: impl FnMut(usize, __m256i)) {
+#[inline(always)]
+fn transpose<S: PixelSimd>(simd: S, load: impl Fn(usize) -> Line, mut store: impl FnMut(usize, Line)) {
     for half in [0, 16] {
-        let mut rows = [_mm256_setzero_si256(); 16];
+        let mut rows = [u8x32::splat(simd, 0); 16];
         for (at, row) in rows.iter_mut().enumerate() {
-            let (upper, lower) = (load(at), load(at + 16));
-            *row = match half {
-                0 => _mm256_permute2x128_si256::<0x20>(upper, lower),
-                _ => _mm256_permute2x128_si256::<0x31>(upper, lower),
-            };
+            let upper = u8x16::from_slice(simd, &load(at).0[half..][..16]);
+            *row = upper.combine(u8x16::from_slice(simd, &load(at + 16).0[half..][..16]));
         }
         for _ in 0..4 {
             let before = rows;
             for at in 0..8 {
-                rows[2 * at] = _mm256_unpacklo_epi8(before[at], before[at + 8]);
-                rows[2 * at + 1] = _mm256_unpackhi_epi8(before[at], before[at + 8]);
+                [rows[2 * at], rows[2 * at + 1]] = simd.interleave_in_halves(before[at], before[at + 8]);
             }
         }
         for (at, row) in rows.into_iter().enumerate() {
-            store(half + at, row);
+            store(half + at, Line(*row));
         }
     }
 }

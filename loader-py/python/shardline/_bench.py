@@ -13,7 +13,10 @@ from ._loader.iteration import Iteration
 
 
 class Verdict:
-    """Whether a loader kept up. It prints as `shardtool bench` does."""
+    """The result of `bench`. It prints as `shardtool bench` does.
+
+    Its attributes are `utilization`, `samples_per_s`, `bottleneck` and `advice`.
+    """
 
     def __init__(self, lines: list[str], figures: dict[str, Any]) -> None:
         self._lines = lines
@@ -25,7 +28,7 @@ class Verdict:
         self.advice: str = figures["advice"]
 
     def to_dict(self) -> dict[str, Any]:
-        """What `shardtool bench --json` gives."""
+        """Returns the figures that `shardtool bench --json` prints."""
         return dict(self._figures)
 
     def __repr__(self) -> str:
@@ -40,9 +43,17 @@ def bench(
     target: float = 0.9,
     html: str | os.PathLike[str] | None = None,
 ) -> Verdict:
-    """Runs a copy of the loader against a sleep for each step, for an epoch or at most `seconds`.
+    """Measures whether a loader keeps up with a training step of a given length.
 
-    The loader itself does not move. `html` names a page to write.
+    It runs a copy of the loader on this rank alone, and sleeps in place of each step. The loader itself does
+    not move.
+
+    Args:
+        loader: The loader to measure.
+        step_ms: The length of one training step, in milliseconds.
+        seconds: The time limit. The run also ends after one epoch.
+        target: The fraction of the time that should go to training steps and not to waiting.
+        html: The path of a report to write.
     """
     if not isinstance(loader, Loader):
         raise TypeError(f"bench takes a Loader, not {type(loader).__name__}; for others, use sl.measure")

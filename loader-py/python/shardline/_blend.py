@@ -11,15 +11,22 @@ Amounts = Mapping[str, float]
 
 
 class Blend(Readable):
-    """Named datasets as one endless stream, in which every batch holds their `shares`.
+    """Mixes named datasets into one endless stream, in which every batch has the same shares of them.
 
-    `repeats` gives each source a share in proportion to its size times that number; with neither, each is
-    repeated once. `changes` gives new shares, or new repeats, from a row on. Rows count over all ranks.
+        blend = sl.Blend({"web": web, "code": code}, shares={"web": 0.75, "code": 0.25})
 
-    A run may resume with other shares, or with sources added or removed: each goes on where it stood.
+    A run may resume with other shares, or with sources added or removed. Each source then continues where it
+    stopped.
 
-    Labels are refused if the sources number their classes differently. If each source is meant to have
-    classes of its own, which you tell apart by `__source__`, give `own_classes=True`.
+    Args:
+        sources: A dict from names to datasets or rows. Rows of tokens must have one length and one tokenizer.
+        shares: Each source's share of the rows. The shares need not add up to 1.
+        repeats: An alternative to `shares`. Each source gets a share in proportion to its size times this
+            number. If neither is given, the shares follow the sizes.
+        changes: A dict from row numbers to the new shares, or the new repeats, that apply from that row on.
+            Rows are counted over all ranks, as in `Loader.samples_seen`.
+        own_classes: Whether the sources may number their classes differently. You must then tell the sources
+            apart by `__source__`. By default, reading such labels is an error.
     """
 
     def __init__(
@@ -54,7 +61,7 @@ class Blend(Readable):
 
     @property
     def sources(self) -> dict[str, Any]:
-        """Its datasets by name, in the order in which `__source__` numbers them."""
+        """The datasets by name, in the order in which `__source__` numbers them."""
         assert isinstance(self._recipe, Derivation)
         return dict(zip(self._recipe.arguments["names"], self._recipe.parents, strict=True))
 

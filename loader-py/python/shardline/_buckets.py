@@ -10,13 +10,22 @@ _NOT_RATIOS = ("width", "height", "seconds", "length", "bytes")
 
 
 class Buckets(checks.FixedArguments):
-    """Makes each batch of samples that are close in `column`, such as `"seconds"`, `"length"` or `"aspect"`.
+    """Makes each batch from samples of similar length or shape. Pass it to a loader as `buckets=`.
 
-    Each rank sorts `window` samples at a time. With a `budget`, a batch's rows times its longest value to the
-    `power` never pass that, and `batch_size` is the most rows. With `sizes`, each a (height, width), a batch
-    takes the one nearest to its median, for fields with `size="bucket"`.
+        sl.Buckets("seconds", budget=600)
+        sl.Buckets("aspect", sizes=[(512, 512), (448, 576), (576, 448)])
 
-    If an `Audio` field has a `speed` under 1, the budget holds even when every row draws the slowest.
+    Args:
+        column: The column to sort by, such as `"seconds"`, `"length"` or `"aspect"`. A column of text brings
+            equal values together.
+        budget: The limit on a batch's number of rows times its longest value. The loader's `batch_size` is
+            then the maximum number of rows. Values count as they are stored, before any crop, and at the
+            slowest `speed` of an `Audio` field.
+        power: The power to which the longest value is raised for the budget. Use 2 for the cost of attention.
+        sizes: A list of (height, width) pairs, for fields with `size="bucket"`. Each batch takes the pair
+            that is nearest to its median shape.
+        window: The number of samples that each rank sorts at a time. A larger window needs less padding, but
+            makes the batches of different epochs more alike.
     """
 
     def __init__(

@@ -12,9 +12,9 @@ import numpy as np
 # alone what has a `to` when it moves a batch, and copies a dataclass whole when it changes the precision.
 @dataclass(init=False, eq=False, repr=False)
 class ByteColumn(Sequence[memoryview | None]):
-    """A sequence of memoryviews into one buffer, with `None` for a sample that lacks the member.
+    """The bytes of a batch's rows, as a sequence of memoryviews into one buffer.
 
-    Row `i` is `data[offsets[i]:offsets[i + 1]]`.
+    Row `i` is `data[offsets[i]:offsets[i + 1]]`. A sample that lacks the member gives `None`.
     """
 
     def __init__(self, data: Any, offsets: Any, missing: Sequence[int], as_tensors: bool) -> None:
@@ -26,16 +26,16 @@ class ByteColumn(Sequence[memoryview | None]):
 
     @cached_property
     def data(self) -> Any:
-        """All rows end to end, as a uint8 array."""
+        """The bytes of all rows, joined into one uint8 array."""
         return self._array(self._data, "u1")
 
     @cached_property
     def offsets(self) -> Any:
-        """Where each row starts and the last one ends, as an int64 array."""
+        """The start of each row in `data`, followed by the end of the last row, as an int64 array."""
         return self._array(self._offsets, "i8")
 
     def to(self, *_arguments: object, **_options: object) -> Self:
-        """The column itself: bytes stay on the host when a trainer moves their batch."""
+        """Returns the column itself, so that bytes stay on the host when a trainer moves the batch."""
         return self
 
     def __len__(self) -> int:

@@ -22,17 +22,30 @@ _Fetched = tuple[Path, str | None, int]
 
 
 class Checkpoints(checks.FixedArguments):
-    """Checkpoints in `destination`, a folder or a URL, by way of `staging`, a folder on each node's disk.
+    """Saves checkpoints to a local disk, and uploads them in the background.
 
-    `save` returns once the files are in staging. They are then drained, while this node's loaders can spare
-    the bandwidth and at no more than `rate` bytes a second for each rank. A checkpoint exists once every
-    rank's files are stored, and the newest `keep` stay. `staging_size` limits what a rank stages.
+        checkpoints = sl.Checkpoints("s3://bucket/run", staging="/nvme/staging")
+        step, folder = checkpoints.restore(loader=loader)
+        with checkpoints.save(step, loader=loader) as folder:
+            torch.save(model.state_dict(), folder / "model.pt")
 
-    Once `wait` has returned for a step, a restart restores that step or a later one of the same run, with
-    every file. A job holds the destination from its first save on, and any other that saves there raises.
+    The upload, which is called a drain, gives way to the loaders on the same node. A checkpoint exists once
+    every rank's files are stored. After `wait` has returned for a step, a restart restores that step or a
+    later one of the same run, with every file.
 
-    Every rank makes it, after `init_process_group`, and every rank calls each method. Making it finishes the
-    drains that a killed job left in staging.
+    Create it on every rank after `init_process_group`, and call each method on every rank. Creating it
+    finishes the drains that a killed job has left in `staging`.
+
+    Args:
+        destination: A folder, or an `s3://`, `gs://` or `az://` URL. A job locks it at its first save, and
+            any other job that saves there gets an error.
+        staging: A folder on each node's own disk. It needs room for one checkpoint, and holds up to three.
+        keep: How many of the newest checkpoints to keep, or `None` to keep all. Only files that a save has
+            written are ever removed.
+        rate: The maximum number of bytes that a rank uploads in a second, such as `"200MB"`.
+        staging_size: The maximum number of bytes that a rank keeps in `staging`. The default is the free
+            space. One checkpoint is always allowed.
+        storage_options: Credentials and other options for `destination`, as for `Dataset`.
     """
 
     def __init__(
@@ -76,9 +89,18 @@ class Checkpoints(checks.FixedArguments):
 
     @contextlib.contextmanager
     def save(self, step: int, *, loader: Any = None) -> Iterator[Path]:
-        """An empty folder, whose files are saved with the loader's position if the block ends well.
+        """Returns a context manager that gives an empty folder, and saves the files written to it.
 
-        It first raises the error of any drain that has failed, and waits if two drains are unfinished.
+        If the block raises an exception, nothing is saved. A file that is written after the block fails the
+        save, unless you call `finish_after`. Links are refused, empty folders are left out, and at least one
+        rank must write a file.
+
+        The call first raises the error of any drain that has failed. It waits if two drains are unfinished,
+        or if staging is full.
+
+        Args:
+            step: The training step, which names the checkpoint.
+            loader: A loader whose position is saved with the files.
         """
         step = checks.integer("step", step)
         if self._unrestored:
@@ -108,10 +130,10 @@ class Checkpoints(checks.FixedArguments):
         self._clock.saves += 1
 
     def finish_after(self, future: Any) -> None:
-        """Lets the files of the present save be written after its block, until `future` is done.
+        """Lets the files of the current save be written after its block has ended, until `future` is done.
 
-        Call it inside the block, with what `dcp.async_save` or an executor's `submit` has returned. If the
-        future fails, nothing is saved, and its error is raised by the next `save`, `wait` or `close`.
+        Call it inside the block, with the result of `dcp.async_save` or of an executor's `submit`. If the
+        future fails, nothing is saved, and the next `save`, `wait` or `close` raises its error.
         """
         if self._futures is None:
             raise RuntimeError("call finish_after inside the with block of save")
@@ -127,11 +149,15 @@ class Checkpoints(checks.FixedArguments):
         return None if is_shared and self._team.rank > 0 else json.dumps(loader.state_dict())
 
     def restore(self, *, loader: Any = None, step: int | None = None) -> tuple[int, Path | None]:
-        """The step and folder of the newest whole checkpoint, or `(0, None)`. It moves the loader there.
+        """Returns the step and the folder of the newest complete checkpoint, or `(0, None)` if there is none.
 
-        The folder has all ranks' files, and lasts until the next save or restore. A damaged checkpoint
-        is passed over with a warning. `step` asks for that one alone. `loader=False` restores the files of a
-        checkpoint that has a loader's position, without that.
+        The folder has the files of all ranks, and lasts until the next `save` or `restore`. A damaged
+        checkpoint is skipped with a warning.
+
+        Args:
+            loader: The loader to move to the saved position. If a position was saved and you want only the
+                files, pass `False`.
+            step: The step to restore, in place of the newest.
         """
         wanted = checks.optional_integer("step", step)
         wants_state = loader is not None and loader is not False
@@ -189,14 +215,14 @@ class Checkpoints(checks.FixedArguments):
         return loader
 
     def wait(self) -> None:
-        """Returns once all that has been saved is durable, or raises the reason why it is not."""
+        """Waits until every save is stored at the destination, and raises an error if one has failed."""
         with self._clock.timing("save_s"):
             self._team.each(self._writing.wait)
             self._team.each(self._core.wait)
             self._team.each(self._core.confirm)
 
     def close(self) -> None:
-        """Waits for this rank's drains, as a normal exit does, and stops. It needs no other rank."""
+        """Waits for this rank's drains, and then stops. It needs no other rank, and also runs at exit."""
         try:
             if self._finish.detach():
                 _wait_for_all(self._core, self._writing)

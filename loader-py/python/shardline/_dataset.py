@@ -14,24 +14,33 @@ Source = Path | Sequence[Path | Rows]
 
 
 class Dataset(Rows):
-    """The samples of WebDataset shards, Parquet or token files, by number.
+    """The samples of WebDataset shards, Parquet files or token files, which can be read by number.
 
-    `source` is a folder or prefix, a manifest, a tar, a glob, a brace pattern or a list of those: local,
-    `s3://`, `gs://`, `az://`, `hf://` or `http(s)://`. `cache` is a local folder that all processes of a node
-    share, of at most `cache_size`. Shards that cannot be indexed are streamed, unless `stream` is False.
+        data = sl.Dataset("s3://bucket/train", cache="/nvme/cache")
 
-    Local Parquet, token files, LeRobot datasets and folders of long recordings are indexed on first use, and
-    are read where they are. Remote Parquet is streamed. `split` chooses files by their names, as the Hub
-    does, and is needed if there are several.
+    Local tars, Parquet, token files, LeRobot datasets and folders of long recordings are indexed on first
+    use, and are read where they are. Compressed tars, and remote tars or Parquet without an index, are
+    streamed.
 
-    The list may also hold datasets and subsets, which are then joined end to end. Those keep the options that
-    they were opened with. A list of token rows is joined in the same way, and gives `Rows`.
+    A dataset can be pickled and forked, so it also works as a map-style dataset in torch's DataLoader. Its
+    credentials go with it to workers and Ray actors, but not into a pickle that you save.
 
-    Credentials are found as each cloud's own tools find them. `storage_options` may give others, and
-    `endpoint`, `region`, `profile`, `anonymous`, `token`, `ca_bundle`, `retry_timeout` or `read_timeout`.
-
-    It can be pickled and forked, so it also serves as a map-style dataset for torch's DataLoader. Keys,
-    tokens and signatures go with it to workers and Ray actors, but not into a pickle that is saved.
+    Args:
+        source: A folder or prefix, a manifest, a wids descriptor, a file, a glob, a brace pattern such as
+            `"shard-{000..127}.tar"`, or `"pipe:COMMAND"`. It may be local, or begin with `s3://`, `gs://`,
+            `az://`, `hf://` or `http(s)://`. A list of sources, or several joined by `::`, is read end to
+            end. The list may also hold datasets and subsets, which keep their own options, or rows of tokens,
+            in which case the result is `Rows`.
+        cache: A local folder in which to keep what has been read. All processes of a node share it. The
+            default is the variable `SHARDLINE_CACHE`.
+        cache_size: The size limit of the cache, such as `"500GB"`. The default is the variable
+            `SHARDLINE_CACHE_SIZE`, or else 80% of the free space.
+        stream: `True` always streams the source, and `False` raises an error in place of streaming it.
+        split: `"train"`, `"validation"`, `"test"` or another split, which is chosen by the names of the
+            files. It is required if the source has several splits. `"all"` reads them as one dataset.
+        storage_options: Options for a remote source, such as `endpoint`, `region`, `profile`, `anonymous`,
+            `token`, `ca_bundle`, `retry_timeout` or `read_timeout`. By default, credentials are found as each
+            cloud's own tools find them.
     """
 
     _may_lack_layer = False
@@ -109,9 +118,15 @@ class Dataset(Rows):
         keys: Iterable[str] | None = None,
         missing: Literal["raise", "drop"] = "raise",
     ) -> "Dataset":
-        """Returns the samples with these numbers or keys, or where this mask is true, in their own order.
+        """Returns a dataset with some of the samples, in their stored order.
 
-        A masked or null entry of a mask is false. `missing` says what to do with keys that no sample has.
+        `__index__` then counts within the subset.
+
+        Args:
+            indices_or_mask: Sample numbers without duplicates, or a boolean mask. A masked or null entry of a
+                mask counts as false.
+            keys: The keys of the samples, in place of their numbers.
+            missing: `"raise"` or `"drop"`, for keys that no sample has.
         """
         checks.choice("missing", missing, "raise", "drop")
         if (indices_or_mask is None) == (keys is None):
@@ -124,10 +139,12 @@ class Dataset(Rows):
     def join(
         self, layer: "Dataset | Path", *, missing: Literal["raise", "keep", "drop"] = "raise"
     ) -> "Dataset":
-        """The same samples, with the members of a layer added or put in their place.
+        """Returns the same samples with the members of a layer, which replace any of the same name.
 
-        If the layer lacks samples, `missing` must say whether to `"keep"` them or to `"drop"` them.
-        A layer that is given by name is opened with this dataset's cache and storage options.
+        Args:
+            layer: The layer, or its path or URL. A path is opened with this dataset's cache and storage
+                options.
+            missing: What to do with samples that the layer lacks: `"raise"`, `"keep"` or `"drop"`.
         """
         checks.choice("missing", missing, "raise", "keep", "drop")
         if not isinstance(layer, Readable):

@@ -2,19 +2,23 @@
 
 
 class ShardlineError(Exception):
-    """The base of Shardline's errors. A wrong argument raises `ValueError` or `TypeError` instead."""
+    """The base class of Shardline's errors. A wrong argument raises `ValueError` or `TypeError` instead."""
 
 
 class DataError(ShardlineError):
-    """A shard, index, manifest or sample is damaged, or is not what the fields ask for."""
+    """A shard, index, manifest or sample is damaged, or does not hold what a field asks for."""
 
 
 class StorageError(ShardlineError):
-    """The storage failed, or refused."""
+    """A file system or a store has failed, or has refused a request.
+
+    For a file that is missing, denied or in the way, the error is also a `FileNotFoundError`, a
+    `PermissionError` or a `FileExistsError`.
+    """
 
 
 class Skip(Exception):
-    """Raise it in a transform, or in a field's `decode`, to have the sample counted as bad and replaced."""
+    """Raise this in a transform, or in a field's `decode`, to have the sample replaced as a bad one."""
 
 
 class BadSampleError(DataError):

@@ -8,24 +8,25 @@ from ._rows import Derivation, Rows
 
 
 class Clips(Rows):
-    """Stretches of the samples' recordings. In each row, `Audio` and `Video` fields give that span.
+    """Rows that are parts of recordings. In each row, `Audio` and `Video` fields give that span of time.
 
         sl.Clips("shards/talks")                        # the segments that `shardtool pack --segments` stored
         sl.Clips(videos, seconds=2, count=5)            # evenly spaced, for evaluation
         sl.Clips(recordings, seconds=30, stride=30)     # every part once an epoch
 
     A stored segment has its own `txt` and `json`. A batch has the number of each row's sample in
-    `__sample__`, and its time there in `__start__`. Those two and `seconds` are also columns, beside those of
-    the samples.
+    `__sample__`, and the row's start time in `__start__`. The rows have those two and `seconds` as columns,
+    as well as the columns of their samples.
 
     Args:
-        data: A `Dataset`, or what `Dataset` takes. To mix several, put each one's `Clips` in a `Blend`.
-        seconds: The length of each clip. A shorter recording gives shorter clips.
-        count: The clips of each recording, from its start to its end. A single one is in the middle. Without
-            `seconds`, they divide the recording among them.
-        stride: The seconds from one clip to the next, which by default are `seconds`.
-        drop_last: Leave out a recording's last clip if it is shorter than `seconds`.
-        ext: The recording whose length counts, if those of a sample differ.
+        data: A `Dataset`, or any source that `Dataset` takes. To mix several, put the `Clips` of each in a
+            `Blend`.
+        seconds: The duration of each clip. A shorter recording gives shorter clips.
+        count: The number of clips in each recording, which are spaced evenly from its start to its end. A
+            single clip is in the middle. Without `seconds`, the clips divide the recording among them.
+        stride: The time from the start of one clip to the start of the next. The default is `seconds`.
+        drop_last: Whether to leave out a recording's last clip if it is shorter than `seconds`.
+        ext: The member whose duration counts, if the recordings of a sample differ in length.
     """
 
     def __init__(

@@ -104,7 +104,7 @@ class Readable(checks.FixedArguments):
 
 
 class Rows(Readable):
-    """Numbered rows. This is the base of `Dataset` and of the rows made from one, and their subsets' type."""
+    """Numbered rows. This is the base class of `Dataset`, and of the kinds of row that are made from one."""
 
     def _subset_with(self, data: _native.Data) -> Any:
         return Rows.__new__(Rows)._begin(Derivation("decode_subset", [self]), data)
@@ -131,13 +131,14 @@ class Rows(Readable):
 
     @property
     def columns(self) -> list[str]:
-        """The names that `column` and `table` take."""
+        """The names of the columns that `column` and `table` can return."""
         return self._data.column_names
 
     def column(self, name: str) -> "npt.NDArray[Any]":
-        """Returns one value for each row, without reading the rows. It is a masked array if any row lacks it.
+        """Returns an array with one value for each row, without reading the rows themselves.
 
-        A bare name such as `width` stands for `jpg.width` or `png.width`, if no sample has both.
+        It is a masked array if any row lacks the value. A short name such as `"width"` stands for `jpg.width`
+        or `png.width`, as long as no sample has both.
         """
         if not isinstance(name, str):
             raise TypeError(f"column takes one name, not {name!r}; for several, use table")
@@ -145,7 +146,7 @@ class Rows(Readable):
         return array
 
     def table(self, columns: Iterable[str] | None = None) -> Any:
-        """Returns these columns, or all, as a pyarrow Table with `__index__` and `__key__`."""
+        """Returns the given columns, or all, as a pyarrow Table that also has `__index__` and `__key__`."""
         if importlib.util.find_spec("pyarrow") is None:
             raise ModuleNotFoundError("table needs pyarrow; install shardline[arrow], or use column")
         names = self.columns if columns is None else checks.names("columns", columns)
@@ -154,18 +155,18 @@ class Rows(Readable):
         return _columns.to_arrow(len(self), values)
 
     def subset(self, indices_or_mask: Any) -> Any:
-        """Returns the rows with these numbers, or where this mask is true, in their own order.
+        """Returns the rows that have these numbers, or where this mask is true, in their stored order.
 
-        A masked or null entry of a mask is false.
+        A masked or null entry of a mask counts as false.
         """
         return self._subset_with(_subsets.by_numbers_or_mask(self._data, len(self), indices_or_mask))
 
     def save(self, path: Path, *, storage_options: Mapping[str, object] | None = None) -> None:
-        """Writes which rows this subset has to a small file, for `load_subset`."""
+        """Writes the row numbers of this subset to a small file, which `load_subset` reads."""
         self._data.save_subset(os.fspath(path), self._storage_options(storage_options))
 
     def load_subset(self, path: Path, *, storage_options: Mapping[str, object] | None = None) -> Any:
-        """Returns a saved subset of these rows. It does not matter which layers they had then."""
+        """Returns a subset of these rows that was written by `save`, with any layers or none."""
         return self._subset_with(
             self._data.load_subset(os.fspath(path), self._storage_options(storage_options))
         )

@@ -57,7 +57,7 @@ def _checkpoint_rows(figures: dict[str, Any]) -> list[str]:
 
 
 class Stats:
-    """A loader's figures so far. It prints as a table, and each key of `to_dict()` is an attribute."""
+    """A loader's statistics. It prints as a table, and each key of `to_dict()` is also an attribute."""
 
     def __init__(self, report: _native.Report, clock: CheckpointClock | None = None) -> None:
         self._table = str(report)
@@ -73,7 +73,7 @@ class Stats:
             self._table = "\n".join([*rows, *_checkpoint_rows(self._figures), advice])
 
     def to_dict(self) -> dict[str, float]:
-        """Every number, in one flat dict for TensorBoard or W&B."""
+        """Returns all the numbers in one flat dict, for TensorBoard or W&B."""
         return dict(self._figures)
 
     def __getattr__(self, name: str) -> float:
@@ -93,7 +93,7 @@ def _flatten(prefix: str, figures: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 class Measured(Generic[T]):
-    """Any loader's batches, with the wait for each recorded. Other attributes are the loader's own."""
+    """The wrapper that `measure` returns. It passes on the batches and the attributes of its loader."""
 
     def __init__(self, iterable: Iterable[T]) -> None:
         self._iterable, self._recorder = iterable, _native.Recorder()
@@ -124,12 +124,12 @@ class Measured(Generic[T]):
         return getattr(self._iterable, name)
 
     def stats(self) -> Stats:
-        """The wait figures of `Loader.stats()`."""
+        """Returns the same figures about waiting as `Loader.stats()` does."""
         return Stats(self._recorder.report())
 
 
 def measure(iterable: Iterable[T]) -> Measured[T]:
-    """Wraps any loader, so that `.stats()` tells how long its batches were waited for."""
+    """Wraps any other loader, so that its `stats()` tell how long the caller has waited for batches."""
     if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
         raise TypeError(f"measure takes something to iterate over, not {type(iterable).__name__}")
     return Measured(iterable)

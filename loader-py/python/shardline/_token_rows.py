@@ -9,20 +9,20 @@ from ._vision import VisionConfig
 
 
 class Documents(Rows):
-    """One row for each document, however many `pack` has bundled in a sample.
+    """Rows that are single documents, however many `pack` has bundled into one sample.
 
         documents = sl.Documents("shards/text")
         rows = sl.Packed(documents.subset(scores > 0.5), 2048)
 
-    `Packed` and `Windows` make their rows from a subset of it as if only those documents had been packed. A
-    Loader gives each document in a row of its own, with its number in `__index__`. It has the columns
-    `length`, `__sample__` and `__start__`, which is its first token in that sample.
+    `Packed` and `Windows` treat a subset of it as if only those documents had been packed. A `Loader` gives
+    each document in a row of its own, with its number in `__index__`. The columns are `length`, `__sample__`
+    and `__start__`, which is the position of the document's first token in its sample.
 
     Args:
-        data: A `Dataset`, or what `Dataset` takes.
-        length: The tokens in a row of a Loader, which cuts longer documents. By default no document is cut,
-            and rows are as long as the longest one. It does not affect `Packed`, `Windows` or a saved subset.
-        ext: The tokens, if the samples have several arrays.
+        data: A `Dataset`, or any source that `Dataset` takes.
+        length: The number of tokens in each row of a `Loader`, which cuts longer documents. The default is
+            the length of the longest document. It does not affect `Packed`, `Windows` or a saved subset.
+        ext: The member that holds the tokens, if the samples have several arrays and none is `tokens.npy`.
     """
 
     def __init__(self, data: Dataset | Source, length: int | None = None, *, ext: str | None = None) -> None:
@@ -70,10 +70,17 @@ class _TokenRows(Rows):
 
 
 class Windows(_TokenRows):
-    """All documents joined in storage order, and cut into rows of `length` tokens. The last row is padded.
+    """Rows of tokens that are cut from all documents, joined in their stored order.
 
-    Each row begins with the last `overlap` tokens of the one before. `ext` names the tokens, if the samples
-    have several arrays. A `regroup` other than 0 moves the cuts.
+    Only the last row is padded. The rows have the columns `length`, which leaves out padding, and
+    `documents`.
+
+    Args:
+        data: A `Dataset`, a subset of `Documents`, or any source that `Dataset` takes.
+        length: The number of tokens in each row.
+        ext: The member that holds the tokens, if the samples have several arrays and none is `tokens.npy`.
+        overlap: The number of tokens that each row repeats from the end of the row before.
+        regroup: A seed that moves the cuts. A saved state resumes only with the same value.
     """
 
     def __init__(
@@ -89,18 +96,26 @@ class Windows(_TokenRows):
 
 
 class Packed(_TokenRows):
-    """Rows of `length` tokens that are filled with whole documents, and then padded.
+    """Rows of tokens that are filled with whole documents, and then padded.
 
-    `too_long` says what becomes of a document that no row can hold. By default it is split, but labels with a
-    mask refuse that, since an answer would be cut off from its question. `ext` names the tokens, if the
-    samples have several arrays. A `regroup` other than 0 gives the documents other neighbours.
+    Documents are placed by best fit, within groups of about 256 rows. A document that fits in a row is never
+    cut. The rows have the column `documents` and, unless they have images, `length`, which leaves out
+    padding.
 
-    `multiple_of` pads each document to a multiple of so many tokens, as context parallelism needs. That
-    padding belongs to its document in `Positions` and `Boundaries`, and has no labels.
-
-    With `vision`, the documents are chats with images, and each image counts as the tokens that the model
-    makes of it. The rows then get even shares of image tokens. A chat is never split, so one that is too long
-    is an error unless `too_long` is `"drop"` or `"truncate"`. Read such rows with `vision_lm()`.
+    Args:
+        data: A `Dataset`, a subset of `Documents`, or any source that `Dataset` takes.
+        length: The number of tokens in each row.
+        ext: The member that holds the tokens, if the samples have several arrays and none is `tokens.npy`.
+        too_long: What to do with a document that is longer than a row: `"split"`, `"truncate"`, `"drop"` or
+            `"raise"`. By default it is split. If it has a loss mask or images, you must choose, because a
+            split would part an answer from its question.
+        regroup: A seed that gives the documents other neighbours. A saved state resumes only with the same
+            value.
+        multiple_of: Pad each document to a multiple of this many tokens, as context parallelism needs. That
+            padding has no labels, and belongs to its document in `Positions` and `Boundaries`.
+        vision: The model's `VisionConfig`, if the documents are chats with images. Each image then counts as
+            the tokens that the model makes of it, and the rows get even shares of image tokens. Such chats
+            cannot be split. Read the rows with `vision_lm()`.
     """
 
     def __init__(

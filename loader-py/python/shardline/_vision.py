@@ -32,7 +32,7 @@ _CLASS_TOKENS = {"clip_vision_model": 1, "siglip_vision_model": 0}
 
 @dataclass(frozen=True)
 class VisionConfig:
-    """Says how a vision-language model turns images into tokens. Make one with `from_pretrained`."""
+    """Describes how a vision-language model turns images into tokens. Create it with `from_pretrained`."""
 
     model_type: str
     """The model's family, as its `config.json` names it."""

@@ -24,22 +24,29 @@ _IMAGE_FORMATS = {"jpg": "JPEG", "jpeg": "JPEG", "png": "PNG", "webp": "WEBP", "
 
 
 class Writer(checks.FixedArguments):
-    """Writes samples, in the order given, to shards with indexes and a manifest.
+    """Writes samples to shards with indexes and a manifest, in the order in which they are given.
 
-    The dataset appears when the `with` block ends, or at `close()`. If the block raises, what was
-    written is removed. `columns` are paths into each sample's `json` that are kept as columns. `append`
-    adds the samples after those of the dataset that is there. `tokenizer`, a `tokenizer.json` or
-    `hf://OWNER/NAME`, is only recorded, so that tokens of different tokenizers are never joined.
+        with sl.Writer("shards/train") as writer:
+            writer.write({"__key__": "a", "jpg": photo, "cls": 3})
 
-    `destination` is a folder or a URL, with `storage_options` as for `Dataset`. A dataset that is there is
-    an error, unless `overwrite`. No shard grows past `shard_size`. `classes` names the numbers in `cls`.
+    The dataset appears when the `with` block ends, or at `close()`. If the block raises an exception,
+    everything that was written is removed.
 
-    With `part=(rank, world_size)`, many processes write one dataset. It appears when one of them calls
-    `Writer.finish`, after all have closed their Writers.
-
-    With `layer_of`, the shards are a layer for that dataset, which `Dataset.join` adds to it. Samples must
-    have its keys and come in its order, as from a Loader that does not shuffle, and any may be left out. A
-    member that the dataset has too is an error, unless `replace` names it.
+    Args:
+        destination: A folder or a URL.
+        shard_size: The maximum size of a shard.
+        classes: The names of the class numbers in `cls`.
+        columns: Paths into each sample's `json`, whose values are also stored as columns.
+        tokenizer: A `tokenizer.json`, its folder, or `hf://OWNER/NAME`. It is only recorded, so that the
+            tokens of different tokenizers are never joined.
+        part: `(rank, world_size)`, if several processes write one dataset. The dataset appears when one of
+            them calls `Writer.finish`, after all have closed their writers.
+        append: Whether to add the samples after those of an existing dataset, with its columns and classes.
+        overwrite: Whether to replace an existing dataset. By default, an existing dataset is an error.
+        layer_of: The dataset for which to write a layer, which `Dataset.join` adds to it. Samples must have
+            that dataset's keys and come in its order, and any may be left out.
+        replace: The members of `layer_of` that the layer may replace. Replacing any other is an error.
+        storage_options: Credentials and other options for `destination`, as for `Dataset`.
     """
 
     def __init__(
@@ -84,11 +91,21 @@ class Writer(checks.FixedArguments):
 
     @staticmethod
     def finish(destination: Path, *, storage_options: Mapping[str, object] | None = None) -> None:
-        """Publishes what all parts have written, in the order of their ranks. Call it once."""
+        """Publishes what all parts have written, in the order of their ranks. Call it in one process only."""
         _native.Writer.finish_parts(os.fspath(destination), checks.storage_options(storage_options))
 
     def write(self, sample: Mapping[str, Any]) -> None:
-        """Adds a sample: its `__key__`, and a value for each extension. `None` adds no member."""
+        """Adds a sample, which is a dict with a `__key__` and a value for each extension.
+
+        Bytes are stored as they are, and text and numbers are stored as text. `None` adds no member. Other
+        values are encoded according to the extension:
+
+        - `json` takes a JSON value, or its text.
+        - `npy` takes an array or a tensor. bfloat16 is stored as ml_dtypes and JAX store it.
+        - `bin`, `raw`, `tok` and `tokens` take an array, and store its elements without their type.
+        - `jpg`, `png`, `webp` and `tiff` take an image.
+        - An extension that ends in `.gz` is also compressed.
+        """
         if not isinstance(sample, Mapping):
             raise TypeError(f"a sample must be a dict, not {type(sample).__name__}")
         key = sample.get("__key__")
@@ -106,12 +123,16 @@ class Writer(checks.FixedArguments):
         self._writer.write(str(key).encode("utf-8", "surrogateescape"), members)
 
     def write_batch(self, batch: Mapping[str, Any], members: Mapping[str, Any]) -> None:
-        """Adds a sample for each row of a Loader's batch, with that row's key. It leaves out `__pad__` rows.
+        """Adds one sample for each row of a loader's batch, under that row's key.
 
             writer.write_batch(batch, {"embedding.npy": vectors, "new.json": {"score": scores}})
 
-        Each member has a value for each row, or is a dict of such values, which gives each row a dict. A
-        row whose members are all None is left out too.
+        Rows that `__pad__` marks are left out, and so are rows whose members are all `None`.
+
+        Args:
+            batch: The batch, which gives the keys.
+            members: A dict from extensions to values, with one value for each row. A dict of such values
+                gives each row a dict.
         """
         if not isinstance(batch, Mapping) or not {"__key__", "__pad__"} <= batch.keys():
             raise TypeError("write_batch needs a Loader's batch, which has __key__ and __pad__")

@@ -29,7 +29,7 @@ _MAX_KERNEL = 1023
 
 
 class Augmentation(checks.FixedArguments):
-    """The base class of augmentations. The core runs only those of this module."""
+    """The base class of augmentations. `Image` accepts only the classes of this module."""
 
     _moves_pixels: ClassVar[bool] = False
 
@@ -48,7 +48,11 @@ class Augmentation(checks.FixedArguments):
 
 
 class ColorJitter(Augmentation):
-    """Changes four properties in a random order. A number is the largest change, and a pair is a range."""
+    """Changes the brightness, contrast, saturation and hue at random, as torchvision's ColorJitter does.
+
+    Each property takes the largest change as a number, or a range as a pair. The changes are made in a random
+    order. `p` is the probability that the step is applied.
+    """
 
     def __init__(
         self,
@@ -69,7 +73,7 @@ class ColorJitter(Augmentation):
 
 
 class Grayscale(Augmentation):
-    """Gives each channel the grey level. With `p`, it is torchvision's RandomGrayscale."""
+    """Makes the image grey with the probability `p`, as torchvision's RandomGrayscale does."""
 
     def __init__(self, num_output_channels: int = _COLOURS, *, p: float = 1.0) -> None:
         if num_output_channels != _COLOURS:
@@ -80,7 +84,13 @@ class Grayscale(Augmentation):
 
 
 class GaussianBlur(Augmentation):
-    """`kernel_size` is odd, or an odd width and height. `sigma` is fixed, or drawn from a range."""
+    """Blurs the image, as torchvision's GaussianBlur does.
+
+    Args:
+        kernel_size: An odd number, or an odd width and height.
+        sigma: The standard deviation, or a range to draw it from.
+        p: The probability that the step is applied.
+    """
 
     def __init__(
         self, kernel_size: int | Sequence[int], sigma: _Range = (0.1, 2.0), *, p: float = 1.0
@@ -96,7 +106,12 @@ class GaussianBlur(Augmentation):
 
 
 class Solarize(Augmentation):
-    """Inverts the levels from `threshold` up, which is on the scale from 0 to 255."""
+    """Inverts the bright pixels, as torchvision's RandomSolarize does.
+
+    Args:
+        threshold: The lowest level that is inverted, on the scale from 0 to 255.
+        p: The probability that the step is applied.
+    """
 
     def __init__(self, threshold: float, p: float = 1.0) -> None:
         level = checks.real("threshold", threshold)
@@ -106,7 +121,16 @@ class Solarize(Augmentation):
 
 
 class RandAugment(Augmentation):
-    """`num_ops` of fourteen operations, all at one `magnitude`. `fill` is the level where no pixel lands."""
+    """Applies operations that are drawn from a set of fourteen, as torchvision's RandAugment does.
+
+    Args:
+        num_ops: The number of operations to apply.
+        magnitude: The strength of all operations.
+        num_magnitude_bins: The number of possible strengths.
+        interpolation: The filter of the operations that rotate, shear or shift the image.
+        fill: The pixel value for the area that those operations leave empty.
+        p: The probability that the step is applied.
+    """
 
     _moves_pixels = True
 
@@ -127,7 +151,10 @@ class RandAugment(Augmentation):
 
 
 class TrivialAugment(Augmentation):
-    """torchvision's TrivialAugmentWide: one of the fourteen operations, at a random magnitude."""
+    """Applies one of fourteen operations at a random strength, as torchvision's TrivialAugmentWide does.
+
+    The arguments are those of `RandAugment`.
+    """
 
     _moves_pixels = True
 
@@ -144,9 +171,15 @@ class TrivialAugment(Augmentation):
 
 
 class RandomErasing(Augmentation):
-    """Overwrites a rectangle of the output, after any normalising, so it comes last.
+    """Overwrites a random rectangle, as torchvision's RandomErasing does.
 
-    `value` is one number, one for each channel, or `"random"` for normal noise.
+    It works on the normalised output, so it must be the last step.
+
+    Args:
+        p: The probability that the step is applied.
+        scale: The range of the rectangle's area, as a fraction of the image.
+        ratio: The range of the rectangle's aspect ratio.
+        value: One number, one number for each channel, or `"random"` for normal noise.
     """
 
     def __init__(

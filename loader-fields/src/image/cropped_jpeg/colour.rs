@@ -4,6 +4,7 @@
 use std::ops::Range;
 
 use super::Plane;
+use crate::image::simd::PixelSimd;
 
 #[derive(Default)]
 pub struct ColourBuffers {
@@ -66,8 +67,8 @@ fn pixel(luma: u8, blue: u8, red: u8) -> [u8; 3] {
     [level(times(red, 22970)), level(times(blue, -5638) + times(red, -11700) + 1), level(times(blue, 29032))]
 }
 
-#[target_feature(enable = "avx2")]
-fn to_rgb(luma: &[u8], blue: &[u8], red: &[u8], out: &mut [[u8; 3]]) {
+#[inline(always)]
+fn to_rgb(simd: impl PixelSimd, luma: &[u8], blue: &[u8], red: &[u8], out: &mut [[u8; 3]]) {
     const LANES: usize = 32;
     let (width, mut start) = (out.len(), 0);
     if width < LANES {
@@ -82,38 +83,14 @@ fn to_rgb(luma: &[u8], blue: &[u8], red: &[u8], out: &mut [[u8; 3]]) {
             [channels[0][lane], channels[1][lane], channels[2][lane]] =
                 pixel(luma[lane], blue[lane], red[lane]);
         }
-        interleave(&channels, out[at..][..LANES].as_flattened_mut());
+        simd.store_rgb(&channels, &mut out[at..].as_chunks_mut().0[0]);
         start += LANES;
     }
 }
 
-#[inline]
-#[target_feature(enable = "avx2")]
-fn interleave(channels: &[[u8; 32]; 3], out: &mut [u8]) {
-    use std::arch::x86_64::{__m128i, _mm256_or_si256, _mm256_shuffle_epi8};
-
-    use bytemuck::cast;
-    /// For each third of 16 pixels and each channel, which pixel each byte takes, if any.
-    const PICKS: [[[u8; 32]; 3]; 3] = {
-        let (mut picks, mut at) = ([[[0x80; 32]; 3]; 3], 0);
-        while at < 48 {
-            picks[at / 16][at % 3][at % 16] = (at / 3) as u8;
-            picks[at / 16][at % 3][at % 16 + 16] = (at / 3) as u8;
-            at += 1;
-        }
-        picks
-    };
-    for (third, picks) in PICKS.iter().enumerate() {
-        let picked = |channel: usize| _mm256_shuffle_epi8(cast(channels[channel]), cast(picks[channel]));
-        let halves: [__m128i; 2] = cast(_mm256_or_si256(_mm256_or_si256(picked(0), picked(1)), picked(2)));
-        for (half, bytes) in halves.into_iter().enumerate() {
-            out[48 * half + 16 * third..][..16].copy_from_slice(&cast::<_, [u8; 16]>(bytes));
-        }
-    }
-}
-
-#[target_feature(enable = "avx2")]
+#[inline(always)]
 pub fn convert(
+    simd: impl PixelSimd,
     planes: &[Plane<'_>],
     sampling: [usize; 2],
     area: &[Range<u32>; 2],
@@ -135,6 +112,6 @@ pub fn convert(
                 continue;
             }
         };
-        to_rgb(luma, blue, red, out.as_chunks_mut().0);
+        to_rgb(simd, luma, blue, red, out.as_chunks_mut().0);
     }
 }

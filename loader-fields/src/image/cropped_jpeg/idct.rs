@@ -1,8 +1,11 @@
 //! The inverse DCT, in floats, by the factorisation of Arai, Agui and Nakajima.
 
-use std::arch::x86_64::*;
+use std::f32::consts::SQRT_2;
 
-use bytemuck::cast;
+use fearless_simd::prelude::*;
+use fearless_simd::{f32x8, i16x16, i32x8};
+
+use crate::image::simd::{PixelSimd, clamp_to_bytes};
 
 /// The place of each coefficient, by its order in the file. Blocks are kept column by column, which
 /// saves transposing them once. Past the last is a place outside the block.
@@ -24,6 +27,9 @@ pub(crate) static PLACES: [u8; 128] = {
     places
 };
 
+/// Samples are stored less 128. The half makes their truncation round to the nearest level, as libjpeg does.
+const MIDDLE_LEVEL: f32 = 128.5;
+
 /// The quantisation steps, times the factors that the transform leaves out.
 pub struct Scales([[f32; 8]; 8]);
 
@@ -41,69 +47,47 @@ impl Scales {
     }
 }
 
+#[inline(always)]
+fn sum_and_difference<S: Simd>(a: f32x8<S>, b: f32x8<S>) -> (f32x8<S>, f32x8<S>) {
+    (a + b, a - b)
+}
+
 /// Computes eight transforms of eight points.
-#[inline]
-#[target_feature(enable = "avx2,fma")]
-fn pass(v: [__m256; 8]) -> [__m256; 8] {
-    let both = |a, b| (_mm256_add_ps(a, b), _mm256_sub_ps(a, b));
-    let times_minus = |a, factor, b| _mm256_fmsub_ps(a, _mm256_set1_ps(factor), b);
+#[inline(always)]
+fn pass<S: Simd>(v: [f32x8<S>; 8]) -> [f32x8<S>; 8] {
+    let both = sum_and_difference::<S>;
     let ((sum04, gap04), (sum26, gap26)) = (both(v[0], v[4]), both(v[2], v[6]));
-    let ((even0, even3), (even1, even2)) =
-        (both(sum04, sum26), both(gap04, times_minus(gap26, std::f32::consts::SQRT_2, sum26)));
+    let ((even0, even3), (even1, even2)) = (both(sum04, sum26), both(gap04, gap26.mul_sub(SQRT_2, sum26)));
 
     let ((sum53, gap53), (sum17, gap17)) = (both(v[5], v[3]), both(v[1], v[7]));
     let (odd0, middle) = both(sum17, sum53);
-    let shared = _mm256_mul_ps(_mm256_add_ps(gap53, gap17), _mm256_set1_ps(1.847_759));
-    let odd1 = _mm256_sub_ps(_mm256_fnmadd_ps(gap53, _mm256_set1_ps(2.613_126), shared), odd0);
-    let odd2 = times_minus(middle, std::f32::consts::SQRT_2, odd1);
-    let odd3 = _mm256_sub_ps(_mm256_fnmadd_ps(gap17, _mm256_set1_ps(1.082_392_2), shared), odd2);
+    let shared = (gap53 + gap17) * 1.847_759;
+    let odd1 = gap53.mul_add(-2.613_126, shared) - odd0;
+    let odd2 = middle.mul_sub(SQRT_2, odd1);
+    let odd3 = gap17.mul_add(-1.082_392_2, shared) - odd2;
 
     let (a, b, c, d) = (both(even0, odd0), both(even1, odd1), both(even2, odd2), both(even3, odd3));
     [a.0, b.0, c.0, d.0, d.1, c.1, b.1, a.1]
 }
 
-#[inline]
-#[target_feature(enable = "avx2,fma")]
-fn transposed(v: [__m256; 8]) -> [__m256; 8] {
-    let quarter = |a, b, c, d| {
-        let (low, high) = (
-            (_mm256_unpacklo_ps(a, b), _mm256_unpacklo_ps(c, d)),
-            (_mm256_unpackhi_ps(a, b), _mm256_unpackhi_ps(c, d)),
-        );
-        [
-            _mm256_shuffle_ps::<0x44>(low.0, low.1),
-            _mm256_shuffle_ps::<0xee>(low.0, low.1),
-            _mm256_shuffle_ps::<0x44>(high.0, high.1),
-            _mm256_shuffle_ps::<0xee>(high.0, high.1),
-        ]
-    };
-    let (top, bottom, mut out) = (quarter(v[0], v[1], v[2], v[3]), quarter(v[4], v[5], v[6], v[7]), v);
-    for at in 0..4 {
-        (out[at], out[at + 4]) = (
-            _mm256_permute2f128_ps::<0x20>(top[at], bottom[at]),
-            _mm256_permute2f128_ps::<0x31>(top[at], bottom[at]),
-        );
-    }
-    out
+#[inline(always)]
+fn two_rows<S: Simd>(upper: f32x8<S>, lower: f32x8<S>) -> i16x16<S> {
+    i32x8::truncate_from(upper).saturating_narrow(i32x8::truncate_from(lower))
 }
 
-#[inline]
-#[target_feature(enable = "avx2,fma")]
-fn samples(block: &[i16; 64], scales: &Scales) -> [[u8; 8]; 8] {
-    let mut columns = [_mm256_setzero_ps(); 8];
-    for ((column, stored), scales) in columns.iter_mut().zip(block.as_chunks::<8>().0).zip(scales.0) {
-        *column = _mm256_mul_ps(_mm256_cvtepi32_ps(_mm256_cvtepi16_epi32(cast(*stored))), cast(scales));
+#[inline(always)]
+fn samples<S: PixelSimd>(simd: S, block: &[i16; 64], scales: &Scales) -> [[u8; 8]; 8] {
+    let mut columns = [f32x8::splat(simd, 0.0); 8];
+    for (pair, stored) in block.as_chunks::<16>().0.iter().enumerate() {
+        let (even, odd) = i16x16::load_array_ref(simd, stored).widen();
+        columns[2 * pair] = f32x8::float_from(even) * f32x8::load_array_ref(simd, &scales.0[2 * pair]);
+        columns[2 * pair + 1] = f32x8::float_from(odd) * f32x8::load_array_ref(simd, &scales.0[2 * pair + 1]);
     }
-    columns[0] = _mm256_add_ps(columns[0], _mm256_setr_ps(128.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0));
-    let rows = pass(transposed(pass(columns)));
-    let two = |at: usize| _mm256_packs_epi32(_mm256_cvtps_epi32(rows[at]), _mm256_cvtps_epi32(rows[at + 1]));
-    let four = |at| {
-        _mm256_permutevar8x32_epi32(
-            _mm256_packus_epi16(two(at), two(at + 2)),
-            _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7),
-        )
-    };
-    cast([four(0), four(4)])
+    columns[0] += f32x8::load_array(simd, [MIDDLE_LEVEL, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0]);
+    let rows = pass(simd.transpose(pass(columns)));
+    let upper = clamp_to_bytes(two_rows(rows[0], rows[1]), two_rows(rows[2], rows[3]));
+    let lower = clamp_to_bytes(two_rows(rows[4], rows[5]), two_rows(rows[6], rows[7]));
+    bytemuck::cast([*upper, *lower])
 }
 
 /// Writes the mean of each square of `SHRINK` samples.
@@ -123,14 +107,20 @@ fn write<const SHRINK: usize>(samples: &[[u8; 8]; 8], out: &mut [u8], stride: us
 }
 
 /// Writes a block's samples, and leaves its coefficients zero.
-#[inline]
-#[target_feature(enable = "avx2,fma")]
-pub fn transform(block: &mut [i16; 64], scales: &Scales, shrink: usize, out: &mut [u8], stride: usize) {
+#[inline(always)]
+pub fn transform(
+    simd: impl PixelSimd,
+    block: &mut [i16; 64],
+    scales: &Scales,
+    shrink: usize,
+    out: &mut [u8],
+    stride: usize,
+) {
     if shrink == 8 {
-        out[0] = f32::from(block[0]).mul_add(scales.0[0][0], 128.5) as u8;
+        out[0] = (f32::from(block[0]) * scales.0[0][0] + MIDDLE_LEVEL) as u8;
         return;
     }
-    let samples = samples(block, scales);
+    let samples = samples(simd, block, scales);
     *block = [0; 64];
     match shrink {
         1 => write::<1>(&samples, out, stride),

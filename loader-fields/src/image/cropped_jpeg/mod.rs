@@ -12,11 +12,12 @@ mod sequential;
 
 use std::ops::Range;
 
-use loader_base::{cpu, ring};
+use loader_base::ring;
 
 use self::entropy::{HuffmanTables, Scan};
 pub use self::frame::Frame;
 use super::pixels::Pixels;
+use super::simd::with_simd;
 
 #[derive(Default)]
 pub struct Buffers {
@@ -54,20 +55,7 @@ struct Units {
 }
 
 /// Decodes these columns and rows of the image at one `shrink`th of its size. `shrink` is 1, 2, 4 or 8.
-#[allow(unsafe_code)]
 pub fn decode<'a>(
-    frame: &Frame<'_>,
-    area: &[Range<u32>; 2],
-    shrink: usize,
-    buffers: &mut Buffers,
-    out: &'a mut Vec<u8>,
-) -> Option<Pixels<'a>> {
-    // SAFETY: the processor has the features that the function is compiled for.
-    cpu::has_avx2().then(|| unsafe { decode_area(frame, area, shrink, buffers, out) })?
-}
-
-#[target_feature(enable = "avx2,bmi2,fma")]
-fn decode_area<'a>(
     frame: &Frame<'_>,
     area: &[Range<u32>; 2],
     shrink: usize,
@@ -109,7 +97,7 @@ fn decode_area<'a>(
 
     let (width, height) = (area[0].len(), area[1].len());
     let out = ring::scratch(out, width * height * count).ok()?;
-    colour::convert(&planes, sampling, area, colour, out);
+    with_simd!(simd => colour::convert(simd, &planes, sampling, area, colour, out));
     let zoom = [1.0 / shrink as f64; 2];
     Some(Pixels {
         left: area[0].start,

@@ -6,11 +6,14 @@
 use std::hint::select_unpredictable;
 use std::ops::Range;
 
+use loader_base::cpu;
+
 use super::entropy::{Bits, END, HuffmanTable, Kind, Scan};
 use super::frame::ScanHeader;
 use super::idct::{self, PLACES};
 use super::{BlockBuffers, Frame, Plane, Units};
 use crate::image::formats::jpeg::END_MARKER;
+use crate::image::simd::with_simd;
 
 /// A lowest bit which says that no scan has coded a coefficient.
 const UNCODED: u8 = u8::MAX;
@@ -40,7 +43,6 @@ struct Reader<'a> {
     left: usize,
 }
 
-#[target_feature(enable = "avx2,bmi2,fma")]
 pub(super) fn fill(
     frame: &Frame<'_>,
     units: &Units,
@@ -66,18 +68,20 @@ pub(super) fn fill(
         if is_dc {
             let kinds: &[Kind] = if header.bits[0] == 0 { &[Kind::Dc] } else { &[] };
             let codes = tables.prepare(&headers, &header, kinds)?;
-            read_dc(reader, &header, &codes, [all[0], rows], &mut components)?;
+            cpu::vectorised(
+                #[inline(always)]
+                || read_dc(reader, &header, &codes, [all[0], rows], &mut components),
+            )?;
         } else if units.shrink < 8 {
             let (code, blocks) =
                 (tables.prepare(&headers, &header, &[Kind::Band])?[0], &mut components[header.parts[0].0]);
-            // SAFETY: every processor with AVX2 and BMI2 also has BMI1 and POPCNT.
-            #[allow(unsafe_code)]
-            unsafe {
-                match header.bits[0] {
+            cpu::vectorised(
+                #[inline(always)]
+                || match header.bits[0] {
                     0 => read_band::<false>(reader, &header, code, rows, blocks),
                     _ => read_band::<true>(reader, &header, code, rows, blocks),
-                }
-            }?;
+                },
+            )?;
         }
         if rest.starts_with(&END_MARKER) {
             break;
@@ -89,12 +93,12 @@ pub(super) fn fill(
     for (blocks, plane) in components.iter_mut().zip(planes) {
         // libjpeg smooths an image whose scans leave bits out.
         (blocks.lowest_bits == [0; 64]).then_some(())?;
-        for (y, row) in blocks.inside.chunks_exact_mut(blocks.columns.len()).enumerate() {
+        with_simd!(simd => for (y, row) in blocks.inside.chunks_exact_mut(blocks.columns.len()).enumerate() {
             for (x, block) in row.iter_mut().enumerate() {
-                let at = (y * plane.stride + x) * side;
-                idct::transform(block, &plane.scales, units.shrink, &mut plane.data[at..], plane.stride);
+                let out = &mut plane.data[(y * plane.stride + x) * side..];
+                idct::transform(simd, block, &plane.scales, units.shrink, out, plane.stride);
             }
-        }
+        });
     }
     Some(())
 }
@@ -168,8 +172,7 @@ impl Blocks<'_> {
 }
 
 /// Reads the first bits of the DC coefficients or, if there are no `codes`, one more bit of each.
-#[inline(never)]
-#[target_feature(enable = "avx2,bmi2")]
+#[inline(always)]
 fn read_dc(
     mut reader: Reader<'_>,
     header: &ScanHeader,
@@ -215,8 +218,7 @@ struct Band<'a> {
     ended: u32,
 }
 
-#[inline(never)]
-#[target_feature(enable = "avx2,bmi1,bmi2,popcnt")]
+#[inline(always)]
 fn read_band<const REFINES: bool>(
     mut reader: Reader<'_>,
     header: &ScanHeader,

@@ -1,13 +1,15 @@
 //! The one scan of a sequential JPEG. Blocks outside the crop are stepped over several codes at a time.
 
+use loader_base::cpu;
+
 use super::entropy::{Bits, HuffmanTable, Kind};
 use super::{BlockBuffers, Frame, Plane, Units, idct};
 use crate::image::formats::jpeg::END_MARKER;
+use crate::image::simd::with_simd;
 
 /// A block's component, and its DC and AC tables.
 type Codes<'a> = (usize, &'a HuffmanTable, &'a HuffmanTable);
 
-#[target_feature(enable = "avx2,bmi2,fma")]
 pub(super) fn fill(
     frame: &Frame<'_>,
     units: &Units,
@@ -54,13 +56,13 @@ pub(super) fn fill(
         column += 1;
         if column == columns.end && row >= rows.start {
             let in_row = coefficients.as_chunks_mut::<64>().0.chunks_exact_mut(blocks.len());
-            for (unit, coefficients) in in_row.take(columns.len()).enumerate() {
+            with_simd!(simd => for (unit, coefficients) in in_row.take(columns.len()).enumerate() {
                 for (block, &(component, [x, y])) in coefficients.iter_mut().zip(&blocks) {
                     let (plane, [across, down]) = (&mut planes[component], frame.shape(component));
                     let at = (((row - rows.start) * down + y) * plane.stride + unit * across + x) * side;
-                    idct::transform(block, &plane.scales, shrink, &mut plane.data[at..], plane.stride);
+                    idct::transform(simd, block, &plane.scales, shrink, &mut plane.data[at..], plane.stride);
                 }
-            }
+            });
         }
         if column == all[0] {
             (column, row) = (0, row + 1);
@@ -71,28 +73,38 @@ pub(super) fn fill(
 
 // The two functions below are kept apart from their caller, so that the bits stay in registers.
 #[inline(never)]
-#[target_feature(enable = "avx2,bmi2")]
 fn read_unit<'a>(
-    mut bits: Bits<'a>,
+    bits: Bits<'a>,
     codes: &[Codes<'_>],
     predicted: &mut [i16; 3],
     out: &mut [i16],
     with_ac: bool,
 ) -> Option<Bits<'a>> {
-    for (at, &(component, dc, ac)) in codes.iter().enumerate() {
-        let block = out[at * 64..].first_chunk_mut()?;
-        block[0] = bits.dc(dc, &mut predicted[component])?;
-        if with_ac { bits.ac(ac, block)? } else { bits.skip_ac(ac)? }
-    }
-    Some(bits)
+    cpu::vectorised(
+        #[inline(always)]
+        move || {
+            let mut bits = bits;
+            for (at, &(component, dc, ac)) in codes.iter().enumerate() {
+                let block = out[at * 64..].first_chunk_mut()?;
+                block[0] = bits.dc(dc, &mut predicted[component])?;
+                if with_ac { bits.ac(ac, block)? } else { bits.skip_ac(ac)? }
+            }
+            Some(bits)
+        },
+    )
 }
 
 #[inline(never)]
-#[target_feature(enable = "avx2,bmi2")]
-fn skip_unit<'a>(mut bits: Bits<'a>, codes: &[Codes<'_>], predicted: &mut [i16; 3]) -> Option<Bits<'a>> {
-    for &(component, dc, ac) in codes {
-        bits.dc(dc, &mut predicted[component])?;
-        bits.skip_ac(ac)?;
-    }
-    Some(bits)
+fn skip_unit<'a>(bits: Bits<'a>, codes: &[Codes<'_>], predicted: &mut [i16; 3]) -> Option<Bits<'a>> {
+    cpu::vectorised(
+        #[inline(always)]
+        move || {
+            let mut bits = bits;
+            for &(component, dc, ac) in codes {
+                bits.dc(dc, &mut predicted[component])?;
+                bits.skip_ac(ac)?;
+            }
+            Some(bits)
+        },
+    )
 }

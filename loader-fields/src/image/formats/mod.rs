@@ -1,5 +1,6 @@
 //! The file formats. Each gives the pixels that Pillow gives, as grey, grey and alpha, RGB or RGBA.
 
+pub(crate) mod avif;
 pub(crate) mod bmp;
 pub(crate) mod gif;
 pub(crate) mod jpeg;

@@ -39,20 +39,27 @@ class _Places(NativeField):
 
 
 class Boxes(_Places):
-    """A list with a float32 `[N, 4]` for each row, in the stored `format` and the pixels of the image `like`.
+    """Reads bounding boxes, and moves them with the crop and the flips of an image.
 
-    They come from a `.npy` member, or from JSON at `path`, where a name takes that value of each object in
-    a list. They are clipped, and dropped when a side is under `min_size` pixels. `labels` is another path, or
-    a member that ends in `npy` or `json`; those of the boxes that are kept come in `NAME_labels`.
-    `relative` boxes are shares of the width and height, as they are stored and as they come.
+        sl.Boxes("json", path="annotations.bbox", like="image", labels="cls.npy")
 
-    `masks` is the path of COCO's polygons or run lengths, such as `"annotations.segmentation"`. `NAME_masks`
-    then has a uint8 `[N, H, W]` for each row, which is 1 where the object of each kept box is.
+    A batch has a list with a float32 `[N, 4]` for each row, in the stored format and in the pixels of the
+    output image. Boxes are clipped to the crop. `NAME_index` gives the position of each kept box among the
+    stored ones, which you can use to pick the matching keypoints.
 
-    `NAME_index` gives the place of each kept box among those that are stored, so that keypoints can be
-    matched to it. Boxes that COCO marks with `iscrowd` are left out, unless `crowd` is True.
-
-    `ext` names the member, or choices such as `"a;b"`. `default` stands in for one that is missing.
+    Args:
+        ext: The extension of a `.npy` or JSON member, or the name of a source column.
+        like: The name of the `Image` field to follow.
+        path: The path to the boxes in the JSON. A name in it takes that value from each object of a list.
+        format: `"xywh"`, `"xyxy"` or `"cxcywh"`.
+        labels: The path to each box's class number, or a member that ends in `npy` or `json`. The labels of
+            the kept boxes come in `NAME_labels`.
+        masks: The path to COCO's polygons or run lengths, such as `"annotations.segmentation"`. `NAME_masks`
+            then has a uint8 `[N, H, W]` for each row, which is 1 where each kept object is.
+        relative: Whether the numbers are fractions of the width and height, both as stored and in the batch.
+        min_size: A box is dropped if one of its sides is shorter than this many pixels after the crop.
+        crowd: Whether to keep the boxes that COCO marks with `iscrowd`.
+        default: The boxes of a sample that lacks the member or the path, such as `[]`.
     """
 
     def __init__(
@@ -113,16 +120,21 @@ class Boxes(_Places):
 
 
 class Points(_Places):
-    """A list with a float32 `[..., 2]` for each row, in the pixels of the image `like`. None is dropped.
+    """Reads keypoints, and moves them with the crop and the flips of an image.
 
-    They are read as `Boxes` are. Flat lists are cut into points. With `format="xyv"` each has a third number,
-    which becomes 0 outside the crop. That is the default for COCO's `annotations.keypoints`, and `"xy"` is
-    for any other path.
+    A batch has a list with a float32 `[..., 2]` or `[..., 3]` for each row, in the pixels of the output
+    image. No point is dropped. A flat list of numbers is cut into points.
 
-    `flip_order` is the order of an object's points in a mirrored image, in which its left eye is the right
-    one. An image that is flipped needs it. For points that have no left and right, give `"same"`.
-
-    `ext` names the member, or choices such as `"a;b"`. `default` stands in for one that is missing.
+    Args:
+        ext: The extension of a `.npy` or JSON member, or the name of a source column.
+        like: The name of the `Image` field to follow.
+        path: The path to the points in the JSON, as for `Boxes`.
+        format: `"xy"`, or `"xyv"` if each point has a visibility, which becomes 0 outside the crop. The
+            default is `"xyv"` for COCO's `annotations.keypoints`, and otherwise `"xy"`.
+        flip_order: The order of an object's points after a flip, such as `[0, 2, 1]` for a nose and two eyes.
+            It is required if the image may be flipped. Pass `"same"` for points that have no left and right.
+        relative: Whether the numbers are fractions of the width and height, both as stored and in the batch.
+        default: The points of a sample that lacks the member or the path, such as `[]`.
     """
 
     def __init__(
@@ -162,7 +174,14 @@ class Points(_Places):
 
 
 class Geometry(NativeField):
-    """`[B, 2, 3]`, or `[B, N, 2, 3]` for views: `matrix @ (x, y, 1)` is a stored place in the output."""
+    """Gives the affine matrix that maps a point of the stored image to the output of an `Image` field.
+
+    A batch is float32 `[B, 2, 3]`, or `[B, N, 2, 3]` if the image has views. The point `(x, y)` moves to
+    `matrix @ (x, y, 1)`.
+
+    Args:
+        like: The name of the `Image` field.
+    """
 
     def __init__(self, like: str) -> None:
         self._like = checked_like(like)

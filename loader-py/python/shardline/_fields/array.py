@@ -14,17 +14,25 @@ from .steps import checked_offsets, offsets_in, padding_marks
 
 
 class Array(NativeField):
-    """Stacked `.npy` members, or bare little-endian elements of `raw_dtype`.
+    """Reads `.npy` members, and stacks them into one array. Nothing is ever unpickled.
 
-    `dtype` converts, and refuses a value that does not fit. `pad` fills the first axis up to `length`
-    or to the batch's longest, and the lengths come in `NAME_length`. A longer array is an error unless
-    `truncate` keeps its `"start"` or a `"random"` slice.
+    In a row of `Timesteps`, it gives the array's row for that step.
 
-    In a row of `Timesteps` it gives the array's row for that step. `offsets` gives those of several steps as
-    `[B, N, ...]`, counted from the row's own. They are clamped to the episode, and `NAME_is_pad` marks the
-    clamped ones. There, `pad` and `length` fill up each step's value.
-
-    `ext` names the member, or choices such as `"a;b"`. `default` stands in for one that is missing.
+    Args:
+        ext: The extension of the member to read, such as `"npy"`, or the name of a source column. Separate
+            choices with `;`.
+        dtype: The type to convert to. A value that does not fit is an error. With `arrays="numpy"`,
+            `"bfloat16"` needs the ml_dtypes package.
+        raw_dtype: The type of the elements, if the member holds bare little-endian elements and no header.
+        length: The length to pad the first axis to. By default it is that of the batch's longest row.
+        pad: The value to pad the first axis with. Each row's own length then comes in `NAME_length`. In a row
+            of `Timesteps`, each step's value is padded.
+        truncate: `"start"` keeps the start of an array that is longer than `length`, and `"random"` keeps a
+            random slice. By default such an array is an error.
+        offsets: In a row of `Timesteps`, the steps to take, counted from the row's own. A batch is then `[B,
+            N, ...]`. Offsets are clamped to the episode, and `NAME_is_pad` marks the clamped ones.
+        default: The value for a sample that lacks the member. Without it, such a sample is an
+            error.
     """
 
     def __init__(

@@ -16,23 +16,32 @@ _MAX_SPEEDS = 16
 
 
 class Audio(NativeField):
-    """Sound as `[B, T]`, or with other `channels` than 1 as `[B, C, T]`, padded with zeros.
+    """Decodes and resamples sound.
 
-    Each row's own length comes in `NAME_length`. The format is told by the content, and all but the
-    usual kinds need `shardline[video]`. `rate` resamples. One channel is the mean of all, and `channels=None`
-    keeps them. Floats go from -1 to 1. A `transform` gets each sound without padding.
+    A batch is `[B, T]`, or `[B, C, T]` if `channels` is not 1, and is padded with zeros. Each row's own
+    length comes in `NAME_length`. With `rate` and `seconds`, T is always their product. A `transform` gets
+    each sound without padding. In a row of `Clips`, the sound is that row's span.
 
-    `seconds` keeps at most so much, from the start or from where `crop` says. All sounds of a sample that are
-    cropped at `"random"` are cropped at the same time, and each `"independent"` one at a time of its own.
+    The content decides the format. Kinds other than the usual WAV, AIFF, FLAC, MP3, Vorbis, Opus, AAC and
+    ALAC need `shardline[video]`.
 
-    In a row of `Clips`, the sound is that row's span.
-
-    `speed` lists factors such as `(0.9, 1.0, 1.1)`, of which each row draws one. It changes the pitch too, as
-    in Kaldi. `features` gives a `LogMel` as `[B, M, T]` in place of the sound, and `NAME_length` then counts
-    its frames.
-
-    `like` names a `Video` field, and gives the sound of the same clip. `default=0` gives an empty row for
-    a sample with no sound.
+    Args:
+        ext: The extension of the member to read, or the name of a source column. By default, any usual
+            extension of a sound file is taken. For the sound of a video, name its extension, as in
+            `"wav;mp4"`.
+        rate: The sample rate to resample to. Without it, samples with different rates are an error.
+        channels: 1 gives the mean of all channels, and `None` keeps them as they are. Any other number needs
+            that many channels, or repeats a single one.
+        seconds: The maximum duration to keep.
+        crop: Which part to keep: the `"start"`, which is the default, the `"center"`, or a `"random"` part.
+            All random crops of one sample share one time. `"independent"` is a random crop with a time of its
+            own.
+        dtype: `float16`, `float32` or `float64` for values from -1 to 1, or `int16`.
+        speed: Speed factors from 0.25 to 4, such as `(0.9, 1.0, 1.1)`. Each row draws one of them for all its
+            sounds. The pitch changes too, as in Kaldi.
+        features: A `LogMel` to give in place of the sound, as `[B, M, T]`. `NAME_length` then counts frames.
+        like: The name of a `Video` field. The sound is then that of the same clip, with silence in any gaps.
+        default: 0 gives an empty row for a sample that has no sound.
     """
 
     def __init__(

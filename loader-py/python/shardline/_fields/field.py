@@ -29,7 +29,7 @@ CODEC_FILLS = {"fill": "0"}
 
 
 class Field(checks.FixedArguments):
-    """The base of all fields. To write one in Python, subclass it and define `decode`.
+    """The base class of all fields. To decode a format of your own, subclass it and define `decode`.
 
         class PointCloud(sl.Field):
             def __init__(self):
@@ -37,15 +37,17 @@ class Field(checks.FixedArguments):
 
             def decode(self, data: memoryview, rng: np.random.Generator) -> np.ndarray: ...
 
-    `decode` gets the member's bytes. If it returns arrays of one shape and type for a batch, they are
-    stacked, and otherwise the batch has a list. `rng` depends only on the seed, the epoch, the row and the
-    field's name. Raise `Skip` to have the sample counted as bad and replaced.
+    `decode` gets the member's bytes, and a generator that depends only on the seed, the epoch, the row and
+    the field's name. If it returns arrays of one shape and type for a whole batch, they are stacked.
+    Otherwise the batch has a list. Raise `Skip` to have the sample replaced as a bad one.
 
-    It runs on several threads at once, or in the loader's `num_workers` processes.
+    `decode` runs on several threads at once, or in the loader's `num_workers` processes.
 
     Args:
-        ext: The member's extension, or choices such as `"ply;pcd"`.
-        default: The value for a sample that lacks the member, which is otherwise an error.
+        ext: The extension of the member to read, such as `"ply"`, or the name of a source column. Separate
+            choices with `;`.
+        default: The finished value for a sample that lacks the member. Give it the type and the shape that
+            `decode` returns. Without it, such a sample is an error.
     """
 
     def __init__(self, ext: Extensions, *, default: Any = REQUIRED) -> None:

@@ -25,11 +25,17 @@ def _open_dataset(digest: str) -> _native.Data | None:
 
 
 class File(NativeField):
-    """A list of seekable, read-only binary files. Their reads are ranged, cached and checked.
+    """Gives each row a seekable, read-only binary file, which reads only the parts that you use.
 
-    A member of a streamed dataset, or of one whose indexes have version 1, is read whole.
+    Reads go through the cache, and are checked in blocks of 64 KiB. They are not made ahead of time, so use
+    the file in a transform. A member is read whole if it has at most 256 KiB, if its dataset is streamed, or
+    if its index has version 1.
 
-    `ext` names the member, or choices such as `"a;b"`. `default` stands in for one that is missing.
+    Args:
+        ext: The extension of the member to read, such as `"tiff"`, or the name of a source column. Separate
+            choices with `;`.
+        default: The value for a sample that lacks the member. Without it, such a sample is an
+            error.
     """
 
     def __init__(self, ext: Extensions, *, default: Any = REQUIRED) -> None:

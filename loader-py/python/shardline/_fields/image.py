@@ -35,36 +35,57 @@ class _Picture(Framed):
 
 
 class Image(_Picture):
-    """Images as `[B, C, H, W]`, channels-last in memory, or with no `size` a list of `[C, H, W]`.
+    """Decodes, crops and augments images.
 
-    `size` alone resizes to exactly that. `crop="random_resized"` is torchvision's RandomResizedCrop,
-    with `scale` and `ratio`; `"center"` and `"random"` crop after `Resize(resize)`, if that is given.
-    `"cover"` scales an image until it covers `size`, and `"pad"` until it just fits; both keep the middle.
-    `"spread"` is `"center"` for several `views`, which lie evenly from one end of the image to the other.
-    `fill` is the level of padding. `zoom` is a range for a further factor, and the image then lies anywhere.
-    `size="bucket"` is the size that the loader's `Buckets` choose for the batch.
+        sl.Image(size=224, crop="random_resized", hflip=0.5, mean=0.5, std=0.5)
 
-    `max_pixels`, `min_pixels` and `multiple_of` keep each image near its own size and proportions, as models
-    of native resolution take it. An image is scaled only as far as its area must lie between the two limits,
-    and each side is rounded to the multiple.
+    With a `size`, a batch is `[B, C, H, W]`, and channels-last in memory. Without one, it is a list of `[C,
+    H, W]`. Pixels are uint8, unless `mean`, `std` or `dtype` asks for floats.
 
-    `hflip` and `vflip` are the chances of flips, and `augment` lists steps from `shardline.augment`. `views`
-    gives `[B, N, C, H, W]`, each with its own draws. `like` names another field whose crops and flips this
-    one shares.
+    The content decides the format, which may be JPEG, PNG, WebP, GIF, BMP, TIFF or AVIF. AVIF needs
+    `shardline[avif]`. In the modes `"RGB"` and `"L"`, 16-bit values are scaled to 8 bits.
 
-    With `mean`, `std` or a float `dtype`, pixels are floats on the scale from 0 to 1, and otherwise uint8, or
-    uint16 in the 16-bit grey mode `"I;16"`.
-
-    `fast` decodes a JPEG at a fraction of its size where the output is that much smaller, which changes
-    pixels slightly. `cache` keeps decoded pixels in the dataset's cache, with a shorter side of at most
-    `cache_side`.
-
-    `ext` names the member, or choices such as `"jpg;png"`, and by default is any image's. `default` stands in
-    for one that is missing. `interpolation` is `"bilinear"`, `"bicubic"`, `"lanczos"` or `"nearest"`.
-
-    A photo is turned upright by its EXIF orientation, unless `exif` is False. In the modes `"RGB"` and `"L"`,
-    16-bit values are scaled to 8 bits, and transparent pixels are laid on `background`. That is a level or
-    an RGB colour, or None to drop the alpha channel as Pillow's `convert` does.
+    Args:
+        ext: The extension of the member to read, or the name of a source column. Separate choices with `;`,
+            as in `"jpg;png"`. By default, any usual extension of an image is taken.
+        size: The side or the (height, width) of the output. Without `crop`, the image is resized to exactly
+            this. `"bucket"` is the size that the loader's `Buckets` choose for each batch.
+        crop: How to bring the image to `size`. `"random_resized"` is torchvision's RandomResizedCrop.
+            `"center"` and `"random"` are CenterCrop and RandomCrop. `"cover"` scales the image until it
+            covers `size`, and keeps the middle. `"pad"` scales it until it just fits, and pads around it.
+            `"spread"` spaces several `views` evenly from one end of the image to the other.
+        resize: The size for torchvision's Resize, which comes before a `"center"`, `"random"` or `"spread"`
+            crop.
+        max_pixels: In place of `size`, keep each image's proportions, and scale it down to at most this area.
+        min_pixels: In place of `size`, keep each image's proportions, and scale it up to at least this area.
+        multiple_of: In place of `size`, round each side to a multiple of this number, as Qwen-VL does.
+        scale: The range of the area of a `"random_resized"` crop, by default 0.08 to 1 of the image.
+        ratio: The range of the aspect ratio of a `"random_resized"` crop, by default 3/4 to 4/3.
+        zoom: For `"cover"` and `"pad"`, the range of a further random scale factor. The image is then placed
+            at random.
+        fill: The pixel value of padding.
+        hflip: The probability of a horizontal flip.
+        vflip: The probability of a vertical flip.
+        views: The number of crops to make of each image, each with its own random draws. A batch is then `[B,
+            N, C, H, W]`.
+        augment: A list of steps from `shardline.augment`, which are applied after the crop and the flips.
+        dtype: `float32`, `float16` or `bfloat16`, for pixels on the scale from 0 to 1.
+        interpolation: `"bilinear"`, `"bicubic"`, `"lanczos"` or `"nearest"`. The first three antialias.
+        mode: `"RGB"`, `"L"` for grey, `"RGBA"`, or `"I;16"` for grey as uint16.
+        mean: The mean to subtract, on the scale from 0 to 1. Give one number, or one for each channel.
+        std: The standard deviation to divide by, in the same form as `mean`.
+        exif: Whether to turn a photo upright by its EXIF orientation. A TIFF is always turned, as in Pillow.
+        background: The grey level or RGB colour to lay transparent pixels on. `None` drops the alpha channel,
+            as Pillow's `convert` does.
+        like: The name of another image field, whose crop and flips this one shares. The two images must have
+            the same size.
+        output: `"pil"` gives Pillow images, for use in a transform.
+        fast: Whether to decode a JPEG at 1/2, 1/4 or 1/8 of its size if the output is that much smaller. This
+            changes the pixels slightly.
+        cache: Whether to keep decoded pixels in the dataset's cache. Batches never depend on what is cached.
+        cache_side: The limit on the shorter side of cached pixels. Without it, batches equal uncached ones.
+        default: What to use for a sample that lacks the member: a pixel value, the bytes of an image file or,
+            if there is no `size`, `None`.
     """
 
     def __init__(
@@ -155,12 +176,17 @@ class Image(_Picture):
 
 
 class Mask(_Picture):
-    """Labels as int64 `[B, H, W]`, with palette indices and 16-bit values kept.
+    """Decodes segmentation masks to int64 `[B, H, W]`.
 
-    `like` names an `Image` field whose crop and flip the mask shares, by nearest neighbour. `fill` is the
-    label of padding, such as -100 or 255; without it, a crop that pads is an error.
+    The palette indices of a PNG, GIF or TIFF are kept, and so are 16-bit values.
 
-    `ext` names the member, or choices such as `"a;b"`. `default` stands in for one that is missing.
+    Args:
+        ext: The extension of the member to read, such as `"mask.png"`, or the name of a source column.
+            Separate choices with `;`.
+        like: The name of an `Image` field. The mask follows its crop and flips, by nearest neighbour.
+        fill: The label of padding, such as -100 or 255. Without it, a crop that pads is an error.
+        exif: Whether to turn the mask upright by its EXIF orientation.
+        default: The label, or the bytes of an image file, to use for a sample that lacks the member.
     """
 
     def __init__(

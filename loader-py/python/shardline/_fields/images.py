@@ -15,14 +15,18 @@ _NOT_FOR_SEVERAL = ("views", "like", "cache", "cache_side", "default")
 
 
 class Images(NativeField):
-    """All of a sample's images whose extensions end as `pattern` does, in name order, with 2 before 10.
+    """Decodes all the images of each sample, however many it has.
 
-    `"*.jpg"` takes `doc.0.jpg` and `doc.1.jpg`, and no pattern takes all images. The name of a Parquet
-    column takes its list of images.
+    The images come in the order of their names, with `2.jpg` before `10.jpg`, and a bare `jpg` first. Each
+    has its own random draws.
 
-    With a `size`, those of a batch come as one `[N, C, H, W]`, in which row i has those from
-    `NAME_offsets[i]` up to the next offset. Without, each row is a list of `[C, H, W]`. The other arguments
-    are those of `Image`, and each image has its own draws.
+    With a `size`, the images of a batch are one `[N, C, H, W]`. Row `i` has those from `NAME_offsets[i]` up
+    to `NAME_offsets[i + 1]`. Without a `size`, each row is a list of `[C, H, W]`.
+
+    Args:
+        pattern: The ending of the extensions to take, or the name of a source column that holds a list of
+            images. For example, `"*.jpg"` takes `doc.0.jpg` and `doc.1.jpg`. By default all images are taken.
+        **options: The arguments of `Image`, except `views`, `like`, `cache` and `default`.
     """
 
     def __init__(self, pattern: Extensions | None = None, **options: Any) -> None:

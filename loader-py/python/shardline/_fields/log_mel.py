@@ -30,11 +30,15 @@ def _to_hertz(mels: Any, scale: str) -> Any:
 
 
 class LogMel(checks.FixedArguments):
-    """A log-mel spectrogram, for the `features` of `Audio`.
+    """A log-mel spectrogram. Pass it to `Audio` as `features=`.
 
-    It is `log(MelSpectrogram(...)(sound) + log_offset)`, with the arguments and defaults of torchaudio's
-    `MelSpectrogram` and a Hann window. Without a `sample_rate` it takes the `rate` of its field, or else
-    16,000. A batch is padded with zeros. `LogMel.whisper()` gives Whisper's features.
+    It computes `log(MelSpectrogram(...)(sound) + log_offset)`, with a Hann window. The other arguments have
+    the meanings and the defaults of torchaudio's `MelSpectrogram`. A batch is padded with zeros.
+
+    Args:
+        sample_rate: The rate to which the sound is resampled first. The default is the field's `rate`, or
+            else 16,000.
+        log_offset: The number that is added before the logarithm.
     """
 
     def __init__(
@@ -75,10 +79,13 @@ class LogMel(checks.FixedArguments):
 
     @classmethod
     def whisper(cls, n_mels: int = 80) -> Self:
-        """Returns Whisper's `input_features`, as `[B, n_mels, 3000]`. Large-v3 and turbo take 128 bands.
+        """Returns the features that Whisper takes as `input_features`, of the shape `[B, n_mels, 3000]`.
 
-        A sound is filled up with silence to 30 seconds, and a longer one is a bad sample. A sound that
-        `speed` would make longer than that is played as it was recorded.
+        Each sound is padded with silence to 30 seconds. A longer one is a bad sample, because cutting it
+        would part it from its text. A sound that `speed` would make too long keeps its own speed.
+
+        Args:
+            n_mels: The number of bands. Large-v3 and turbo take 128.
         """
         features = cls(_USUAL_RATE, 400, hop_length=160, n_mels=n_mels, norm="slaney", mel_scale="slaney")
         features._is_whisper = True

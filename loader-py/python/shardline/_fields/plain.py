@@ -13,9 +13,13 @@ from .field import REQUIRED, Extensions, NativeField, checked_extensions, dtype_
 
 
 class Bytes(NativeField):
-    """The member's bytes as they are stored, in a `ByteColumn`.
+    """Gives the bytes of a member as they are stored, in a `ByteColumn`.
 
-    `ext` names the member, or choices such as `"a;b"`. `default` stands in for one that is missing.
+    Args:
+        ext: The extension of the member to read, such as `"bin"`, or the name of a source column. Separate
+            choices with `;`.
+        default: The value for a sample that lacks the member. Without it, such a sample is an
+            error.
     """
 
     def __init__(self, ext: Extensions, *, default: Any = REQUIRED) -> None:
@@ -31,9 +35,14 @@ class Bytes(NativeField):
 
 
 class Int(NativeField):
-    """An int64 array, from decimal text or from the JSON value at `path`.
+    """Reads a whole number from decimal text or from JSON. A batch is an int64 array.
 
-    `ext` names the member, or choices such as `"a;b"`. `default` stands in for one that is missing.
+    Args:
+        ext: The extension of the member to read, such as `"cls"`, or the name of a source column. Separate
+            choices with `;`.
+        path: The path to the value in a JSON member, such as `"label.id"` or `"boxes.0"`.
+        default: The value for a sample that lacks the member or the path. Without it, such a sample is an
+            error.
     """
 
     def __init__(self, ext: Extensions, *, path: str | None = None, default: Any = REQUIRED) -> None:
@@ -45,9 +54,15 @@ class Int(NativeField):
 
 
 class Float(NativeField):
-    """A float32 array, or `dtype`, from decimal text or from the JSON value at `path`.
+    """Reads a real number from decimal text or from JSON. A batch is an array.
 
-    `ext` names the member, or choices such as `"a;b"`. `default` stands in for one that is missing.
+    Args:
+        ext: The extension of the member to read, such as `"json"`, or the name of a source column. Separate
+            choices with `;`.
+        path: The path to the value in a JSON member, such as `"quality.score"`.
+        dtype: The type of the array.
+        default: The value for a sample that lacks the member or the path. Without it, such a sample is an
+            error.
     """
 
     def __init__(
@@ -63,9 +78,14 @@ class Float(NativeField):
 
 
 class Text(NativeField):
-    """A list of str, from UTF-8 or from the JSON string at `path`.
+    """Reads UTF-8 text, or a string from JSON. A batch is a list of `str`.
 
-    `ext` names the member, or choices such as `"a;b"`. `default` stands in for one that is missing.
+    Args:
+        ext: The extension of the member to read, such as `"txt"`, or the name of a source column. Separate
+            choices with `;`.
+        path: The path to the string in a JSON member, such as `"captions.0"`.
+        default: The value for a sample that lacks the member or the path. Without it, such a sample is an
+            error.
     """
 
     def __init__(self, ext: Extensions, *, path: str | None = None, default: Any = REQUIRED) -> None:
@@ -79,9 +99,14 @@ class Text(NativeField):
 
 
 class Json(NativeField):
-    """A list of parsed JSON values, or of those at `path`.
+    """Parses JSON. A batch is a list of the values.
 
-    `ext` names the member, or choices such as `"a;b"`. `default` stands in for one that is missing.
+    Args:
+        ext: The extension of the member to read, such as `"json"`, or the name of a source column. Separate
+            choices with `;`.
+        path: The path to the value to return, in place of the whole member.
+        default: The value for a sample that lacks the member or the path. Without it, such a sample is an
+            error.
     """
 
     def __init__(self, ext: Extensions, *, path: str | None = None, default: Any = REQUIRED) -> None:

@@ -38,9 +38,13 @@ class TokenField(NativeField):
 
 
 class Tokens(TokenField):
-    """The rows' tokens as `[B, length]`, filled up with `pad`.
+    """Gives the tokens of rows such as `Packed` and `Windows`, as `[B, length]`.
 
-    `ext` may name any other array that is as long as the tokens, which then follows the same cuts.
+    Args:
+        ext: Another array to read in place of the tokens. It must be as long as they are, and is cut at the
+            same places.
+        dtype: The type of the batch.
+        pad: The value that fills the rest of a row.
     """
 
     def __init__(self, ext: str | None = None, dtype: Any = "int64", pad: float = 0) -> None:
@@ -50,20 +54,23 @@ class Tokens(TokenField):
 
 
 class Positions(TokenField):
-    """`[B, length]`, starting again from 0 at each document, and where the padding begins."""
+    """Gives each token's position in its document, as `[B, length]`. A row's padding starts from 0 too."""
 
     def __init__(self) -> None:
         super().__init__("positions")
 
 
 class Labels(TokenField):
-    """The tokens, with -100 wherever nothing is to be learnt.
+    """Gives the tokens as labels, with -100 wherever there is nothing to learn.
 
-    That is at padding, at each document's first token, in the rows that `__pad__` marks, and where the mask
-    is 0. The mask is the samples' `mask.npy` if they have one. `mask` names another array, and False
-    uses none.
+    A label is -100 at padding, at the first token of each document, in the rows that `__pad__` marks, and
+    wherever the mask is 0.
 
-    transformers' models shift labels themselves. For others, `shift` puts each label one place earlier.
+    Args:
+        mask: The member that holds the mask, or `False` to use none. By default, `mask.npy` is used if the
+            samples have it.
+        shift: Whether to move each label one place earlier. Leave it off for transformers' models, which
+            shift the labels themselves.
     """
 
     def __init__(self, mask: str | Literal[False] | None = None, shift: bool = False) -> None:
@@ -87,9 +94,9 @@ class Labels(TokenField):
 
 
 class Boundaries(TokenField):
-    """Where each document begins in the flattened batch, and then its end, as int32.
+    """Gives the start of each document in the flattened batch, followed by the batch's end, as int32.
 
-    A row's padding counts as a document. The longest one's length comes in `NAME_longest`.
+    A row's padding counts as a document. The length of the longest document comes in `NAME_longest`.
     """
 
     def __init__(self) -> None:
@@ -111,15 +118,18 @@ class PackingInput(TokenField):
 def causal_lm(
     mask: str | Literal[False] | None = None, flat: bool = False, *, boundaries: bool = True
 ) -> dict[str, Field]:
-    """Returns the fields with which `model(**batch)` gives the loss of each document by itself.
+    """Returns the fields for a causal language model, which keep the documents of a row apart.
 
-    They are `input_ids`, `labels` and `position_ids`, and the arguments that make transformers keep documents
-    apart: `use_cache=False`, `cu_seq_lens_q`, `cu_seq_lens_k`, `max_length_q`, `max_length_k` and `seq_idx`.
+    With them, `model(**batch)` gives the same loss as the documents would one at a time. They are
+    `input_ids`, `labels` and `position_ids`, and the arguments that transformers needs in order to separate
+    documents: `use_cache=False`, `cu_seq_lens_q`, `cu_seq_lens_k`, `max_length_q`, `max_length_k` and
+    `seq_idx`.
 
     Args:
-        mask: As for `Labels`. By default a stored `mask.npy` is used.
-        flat: Join the batch into one row without padding.
-        boundaries: False gives only the first three fields, for a model that takes no others.
+        mask: The loss mask, as for `Labels`. By default a stored `mask.npy` is used.
+        flat: Whether to join the batch into one row without padding, as transformers'
+            `DataCollatorWithFlattening` does.
+        boundaries: `False` gives only the first three fields, for a model that takes no others.
     """
     is_flat = checks.flag("flat", flat)
     fields: dict[str, TokenField] = {

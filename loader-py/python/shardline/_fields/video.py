@@ -19,27 +19,36 @@ _MAX_FRAMES = 1 << 16
 
 
 class Video(NativeField):
-    """Frames as `[B, T, C, H, W]`, from a clip of `seconds`, or else from the whole video or a row's span.
+    """Decodes the frames of a clip to RGB. It needs `shardline[video]`.
 
-    `frames` are spread evenly over the clip, or they come at `fps` for as long as it lasts. Any two of
-    `frames`, `fps` and `seconds` decide the third. Rows that differ in shape come as a list.
+        sl.Video(frames=16, seconds=2, size=224, crop="random_resized")
 
-    `crop_time` says where the clip lies. By default that is `"random"` if the loader shuffles, and otherwise
-    `"center"`. All videos of a sample are cropped at the same time, unless it is `"independent"`.
+    A batch is `[B, T, C, H, W]`, or a list if its rows differ in shape. Each frame is the one that a player
+    shows at its time, and `NAME_times` says when it first appeared. A video that is too short repeats its
+    last frame. In a row of `Clips`, the frames come from that row's span. In a row of `Timesteps`, a batch
+    has the frame of each row's step, as `[B, C, H, W]`.
 
-    Each frame is the one that is on screen at its time, as a player shows it, and `NAME_times` says when it
-    appeared. A video that is too short repeats its last frame. An HDR video is a bad sample, unless `hdr` is
-    True, which gives its values as they are stored.
+    The arguments that are not listed here are those of `Image`. All frames of a clip get the same crop, flips
+    and augmentations.
 
-    In a row of `Timesteps` it gives the frame of that step as `[B, C, H, W]`. `offsets` gives those of
-    several steps, counted from the row's own. They are clamped to the episode, and `NAME_is_pad` marks the
-    clamped ones.
-
-    `default` is a level such as 0, which fills the frames of a sample that lacks the video. Their times are
-    NaN. The other arguments are those of `Image`. All frames of a clip get the same crop, flips and
-    augmentations, and `views` gives `[B, N, T, C, H, W]` from one decode.
-
-    It needs `shardline[video]`.
+    Args:
+        ext: The extension of the member to read, or the name of a source column. By default, any usual
+            extension of a video is taken.
+        frames: The number of frames, which are spread evenly over the clip. Any two of `frames`, `fps` and
+            `seconds` decide the third.
+        fps: The number of frames to take in each second. Alone, it gives as many frames as the video has time
+            for.
+        seconds: The duration of the clip. By default the clip is the whole video.
+        offsets: In a row of `Timesteps`, the steps to take, counted from the row's own. Offsets are clamped
+            to the episode, and `NAME_is_pad` marks the clamped ones.
+        crop_time: Where the clip lies: at a `"random"` time, at the `"start"` or at the `"center"`. The
+            default is random if the loader shuffles, and otherwise the centre. All videos of a sample share
+            one time. `"independent"` is a random time of the field's own.
+        hdr: Whether to give the values of an HLG or PQ video as they are stored. By default, such a video is
+            a bad sample.
+        views: The number of crops to make from one decode. A batch is then `[B, N, T, C, H, W]`.
+        default: A pixel value, such as 0, for the frames of a sample that lacks the video. Their times are
+            NaN.
     """
 
     def __init__(

@@ -104,19 +104,24 @@ def vision_lm(
     fast: bool = False,
     blank_image: bool = True,
 ) -> dict[str, Field]:
-    """Returns the fields with which `model(**batch)` gives the loss of each chat by itself, with its images.
+    """Returns the fields for a vision-language model, which keep the chats of a row apart.
 
-    They are those of `causal_lm()` and `pixel_values`. The Qwen families also get `image_grid_thw` and
-    `mm_token_type_ids`, and `position_ids` of the shape `[4, B, length]`. Gemma 3 gets `token_type_ids`.
-    LLaVA gets only `use_cache` of the arguments that keep chats apart, and a batch of several rows is flat.
+    With them, `model(**batch)` gives the same loss as the chats would one at a time. They are the fields of
+    `causal_lm()`, and `pixel_values`. The rest depends on the model's family:
+
+    - The Qwen families also get `image_grid_thw` and `mm_token_type_ids`, and their `position_ids` have the
+      shape `[4, B, length]`.
+    - Gemma 3 also gets `token_type_ids`.
+    - LLaVA gets only `use_cache` of the arguments that separate chats, and a batch of several rows is always
+      flat.
 
     Args:
-        mask: As for `Labels`. By default only the assistant's tokens are learnt.
-        flat: Join the batch into one row without padding.
+        mask: The loss mask, as for `Labels`. By default only the assistant's tokens are learnt.
+        flat: Whether to join the batch into one row without padding.
         dtype: The type of `pixel_values`: `"float32"`, `"bfloat16"` or `"float16"`.
-        fast: Decode a large JPEG at a fraction of its size, which changes its pixels slightly.
-        blank_image: Give a batch that has no image a blank one, which has no effect on the loss. Without it,
-            a rank would skip the vision tower, and DDP and FSDP would fail or hang.
+        fast: Whether to decode a large JPEG at a fraction of its size, which changes its pixels slightly.
+        blank_image: Whether to add a blank image to a batch that has none. It does not affect the loss.
+            Without it, a rank would skip the vision tower, and DDP and FSDP would fail or hang.
     """
     fields = causal_lm(mask, flat)
     own = {"position_ids": MultimodalPositions(), "pixel_values": PixelValues(dtype, fast, blank_image)}

@@ -48,53 +48,65 @@ def _close_all() -> None:
 
 
 class Loader(checks.FixedArguments):
-    """Batches from shards: each sample once an epoch, in an order that a saved state resumes.
+    """Iterates over batches of a dataset, with each sample once an epoch, in an order that can be resumed.
 
         fields = {"image": sl.Image(size=224, crop="random_resized"), "label": sl.Int("cls")}
         for batch in sl.Loader("shards/train", 256, fields=fields, shuffle=True):
             train_step(batch["image"], batch["label"])
 
-    A batch is a dict with an entry for each field, `__key__`, `__index__`, and `__pad__`, which is true for a
-    row that fills the batch or stands in for a bad sample. A `Blend` adds `__source__`, the number of each
-    row's source. `Clips` and `Timesteps` add `__sample__`, the number of each row's sample, and `__start__`,
-    its time or step there. Each new iteration starts the next epoch, unless the loader raised an error in the
-    last one. It then goes on where it stood.
+    Each `for` loop is the next epoch. If the loader raises an error, the next loop continues at the batch
+    that failed. A loader takes its own rank's share of the data, so do not wrap it in a DataLoader.
+
+    A batch is a dict with one entry for each field. It also has these entries:
+
+    - `__key__` is a list with the key of each row.
+    - `__index__` has the number of each row in the dataset.
+    - `__pad__` is true for a row that only fills the batch, or that replaces a bad sample.
+    - `__source__` has the number of each row's source, if the data is a `Blend`.
+    - `__sample__` and `__start__` have the number of each row's sample, and the row's time or step in it, if
+      the data is `Clips` or `Timesteps`.
 
     Args:
-        data: A path or URL of shards, Parquet or tokens, a `Dataset`, rows made from one, or a `Blend`.
-        batch_size: The rows of one rank's batch, or under a budget the most.
-        split: The split to take of a path or URL, as for `Dataset`.
-        fields: What to decode, by name. Without it, each extension is a `Bytes` field. "auto" gives each
-            member or column its natural field, and logs the dict that it has chosen.
-        shuffle: True draws at random from about 1,024 parts of the dataset, in long reads. "full" is a
-            uniform permutation, for local NVMe.
-        order: In place of `shuffle`, a function of the epoch and a numpy generator. It returns the row
-            numbers of that epoch for all ranks, and may repeat rows. Each step takes the next of them, and
-            each rank a contiguous part of those. It must return the same on every rank, and may be called
-            more than once for an epoch. A third parameter, `rows`, gets the number of rows that the data has
-            in that epoch.
-        seed: With the epoch, it decides the order and all augmentation.
-        drop_last: Leave out a last global batch that is short.
-        buckets: A `Buckets`, for batches of samples that are alike in length or shape.
-        transform: Gets each sample's dict. It may raise `Skip`.
-        collate_fn: Gets the list of a batch's samples.
-        batch_transform: Gets each whole batch.
-        num_workers: Forked processes for those three functions, and for fields that are written in
-            Python. With 0 they run on threads.
-        on_error: "skip" logs a bad sample and replaces it by a good one.
-        max_skipped: The share of an epoch that may be skipped.
-        rank, world_size: By default those of torch.distributed, or of torchrun's variables.
-        group: The ranks that need different data, as a process group or a `DeviceMesh`. In a mesh with
-            several dimensions, the data-parallel ones are found by their names.
-        global_batch_size: The samples of one optimiser step, over all ranks. While it stays, any number of
-            ranks gets the same global batches.
-        steps: Join the epochs into one stream, and end each iteration after so many of this rank's batches.
-        threads: Decoding threads, by default this rank's share of the cores.
-        memory: The budget for reads and batches in the making, such as "2GB". By default 1 GiB, or
-            five batches if that is more. For a large dataset in a remote store, the ranks of a node
-            may together take an eighth of its available memory.
-        device: Move every tensor there, a batch ahead.
-        arrays: "numpy" gives arrays in place of tensors, and needs no torch.
+        data: A `Dataset`, rows that are made from one, a `Blend`, or any path or URL that `Dataset` takes.
+        batch_size: The number of rows in one rank's batch. With a budget in `buckets`, it is the maximum.
+        split: The split to read, if `data` is a path or a URL. See `Dataset`.
+        fields: A dict from names in the batch to the fields that decode them. By default, each extension in
+            the batch's samples becomes a `Bytes` field. `"auto"` gives each member or column its natural
+            field, and logs the dict that it has chosen.
+        shuffle: `True` draws at random from about 1,024 places in the dataset at a time, which allows long
+            reads. `"full"` is a uniform permutation, which suits only a fast local disk.
+        order: A function `order(epoch, rng)` that returns the row numbers of an epoch for all ranks. It
+            replaces `shuffle`, and may repeat rows. It must return the same array on every rank, and may be
+            called more than once for an epoch. If it has a third parameter, that gets the number of rows in
+            the data for that epoch.
+        seed: The seed of the order and of all augmentation. It must be the same on every rank.
+        drop_last: Whether to leave out the last global batch of an epoch if it is short.
+        buckets: A `Buckets`, which makes each batch from samples of similar length or shape.
+        transform: A function that gets each sample's dict, and returns the new sample. It may raise `Skip`.
+        collate_fn: A function that gets the list of a batch's samples, and returns the batch.
+        batch_transform: A function that gets each whole batch, and returns the new batch.
+        num_workers: The number of forked processes that run those three functions, and the fields that are
+            written in Python. With 0, they run on threads.
+        on_error: `"raise"` stops at a bad sample. `"skip"` logs it, and replaces it with a good one.
+        max_skipped: The fraction of a rank's epoch that may be skipped before the loader raises an error.
+        rank: This process's number among those that divide the data. By default it comes from
+            torch.distributed, or from torchrun's variables.
+        world_size: The number of processes that divide the data. Give it together with `rank`.
+        group: A process group or a `DeviceMesh` of the ranks that need different data. In a mesh with several
+            dimensions, the data-parallel ones are found by their names.
+        global_batch_size: The number of samples in one optimiser step, over all ranks. It is a multiple of
+            `batch_size * world_size`, which is the default. While it stays the same, any number of ranks gets
+            the same global batches.
+        steps: Treat the data as an endless stream of full batches, and end each `for` loop after this many.
+            The next loop continues where the last one stopped.
+        threads: The number of decoding threads, by default this rank's share of the cores. It does not affect
+            the sample order.
+        memory: The budget for read-ahead and for batches in progress, in bytes or as text such as `"2GB"`.
+            The default is 1 GiB, or five batches if that is more. For a large dataset in a remote store, the
+            ranks of a node may by default take up to an eighth of its available memory. The budget must hold
+            two batches of mean size.
+        device: The device to move every tensor to, one batch ahead of the training loop.
+        arrays: `"torch"` gives tensors. `"numpy"` gives arrays, and does not need torch.
     """
 
     _trainer_split: Split | None = None
@@ -282,54 +294,58 @@ class Loader(checks.FixedArguments):
 
     @property
     def dataset(self) -> Any:
-        """The dataset that it reads."""
+        """The data that the loader reads. After `refresh()`, it includes the new samples."""
         return self._dataset
 
     @property
     def batch_size(self) -> int:
-        """The rows in each of this rank's batches."""
+        """The number of rows in each of this rank's batches."""
         return int(self._settings["batch_size"])
 
     @property
     def epoch(self) -> int:
-        """The epoch that it stands in, also after a `break`. Under `steps=`, each loop counts as one."""
+        """The number of the current epoch, from 0. With `steps=`, each `for` loop counts as one epoch.
+
+        It moves on as soon as the last batch of an epoch has been returned.
+        """
         return self._driver.cursor.iteration
 
     @property
     def step(self) -> int:
-        """The batches of `epoch` that have been handed out, counted at the present batch size."""
+        """The number of batches of the current epoch that have been returned, at the current batch size."""
         return self._driver.cursor.step
 
     @property
     def samples_seen(self) -> int | None:
-        """The samples before the next batch, over all epochs and ranks.
+        """The number of samples before the next batch, over all epochs and all ranks.
 
-        Unlike `step`, it does not go back when a run resumes with a larger batch. It counts the samples that
-        an epoch left out too, and is None for a streamed dataset without `steps=`.
+        Use it to name checkpoints. Unlike `step`, it keeps increasing when you resume with a larger batch
+        size. It also counts the samples that an epoch has left out. It is `None` for a streamed dataset
+        without `steps=`.
         """
         return self._driver.samples_seen
 
     @property
     def pad(self) -> Any:
-        """The latest batch's `__pad__`, on the CPU, whatever shape a transform gave the batch."""
+        """The `__pad__` of the latest batch, on the CPU. Use it if a transform has removed that entry."""
         return None if self._pad is None else self._columns.wrap(self._pad)
 
     @property
     def sampler(self) -> Sampler:
-        """For trainers that call `loader.sampler.set_epoch`."""
+        """An object with `set_epoch`, for trainers that call `loader.sampler.set_epoch`."""
         return sampler_for(self.set_epoch)
 
     @property
     def batch_sampler(self) -> BatchSampler:
-        """For trainers that look at a DataLoader's. It cannot be iterated."""
+        """A placeholder for trainers that inspect a DataLoader's batch sampler. It cannot be iterated."""
         return BatchSampler()
 
     @property
     def prefetch_factor(self) -> None:
-        """For Accelerate, which copies it into a DataLoader before it gets to `batch_sampler`."""
+        """Always `None`. Accelerate reads this attribute of a DataLoader."""
 
     def __len__(self) -> int:
-        """The steps in the whole of the running or the next loop. They are the same on every rank."""
+        """Returns the number of batches in the whole of the current or the next loop, on every rank."""
         at = self._upcoming()
         epoch_lengths.note_planned_length(self, at.iteration)
         steps = self._driver.steps(at)
@@ -352,7 +368,7 @@ class Loader(checks.FixedArguments):
         )
 
     def set_epoch(self, epoch: int) -> None:
-        """Makes the next iteration this epoch. A state just loaded for that epoch keeps its position."""
+        """Makes the next loop read this epoch. If a state of that epoch was just loaded, its step is kept."""
         epoch = checks.integer("epoch", epoch)
         if self._is_state_unused and self.step and epoch > self.epoch:
             log.warning(
@@ -367,31 +383,36 @@ class Loader(checks.FixedArguments):
         self._driver.set_epoch(epoch)
 
     def seek(self, step: int) -> None:
-        """Makes the next iteration begin at this step of the present epoch. What lies before is not read."""
+        """Makes the next loop begin at this step of the current epoch.
+
+        The earlier steps are not read, unless the dataset is streamed. A loop that is still running raises an
+        error at its next batch.
+        """
         self._follow_position()
         self._driver.seek(checks.integer("step", step))
         self._cut_off("the loader was moved")
 
     def resume(self) -> Self:
-        """Makes the next loop go on after the last batch that was handed out, and returns the loader.
+        """Makes the next loop continue after the latest batch, and returns the loader.
 
-        Without it, a loop that follows a `break` begins the next epoch.
+        Without this call, a loop that follows a `break` begins the next epoch.
         """
         self._driver.hold_position()
         self._cut_off("another loop was resumed")
         return self
 
     def refresh(self, data: Readable | Source | None = None) -> int:
-        """Picks up samples that have been appended, and returns the number of rows that the data has gained.
+        """Picks up samples that have been appended to the data, and returns the number of new rows.
 
-        An epoch that has begun is finished on the old samples, and the next one has them all. In a `Blend`
-        that holds for the epochs of each source. It may be called inside a loop over the loader.
+        An epoch that has begun is finished on the old samples, and the next epoch has all of them. In a
+        `Blend`, this applies to the epochs of each source. You may call this method inside a loop over the
+        loader.
 
-        Call it on every rank at the same step. All take the samples that the first of them has found.
+        Call it on every rank at the same step. All ranks then use the samples that the first of them found.
 
         Args:
-            data: The data with its new samples, in place of opening the same names again. Ranks that
-                torch.distributed has not numbered cannot compare what they find, so they must give this.
+            data: The data with its new samples. By default, the same paths are opened again. It is required
+                if you gave `rank` and `world_size`, because such ranks cannot compare what they find.
         """
         self._follow_split()
         if self._dataset._data.count is None:
@@ -429,9 +450,9 @@ class Loader(checks.FixedArguments):
         return (new._data.count or 0) - (old._data.count or 0)
 
     def source_progress(self) -> dict[str, dict[str, float]]:
-        """Returns the `rows` and the `epochs` that all ranks have taken of each source of a `Blend`.
+        """Returns the `rows` and the `epochs` that all ranks have taken from each source of a `Blend`.
 
-        Under buckets the figures are approximate, since a window is drawn before its batches are taken.
+        With buckets the figures are estimates, because samples are drawn before they are batched.
         """
         if not isinstance(self._dataset, Blend):
             raise TypeError("only a Blend has sources; for other data, see samples_seen and epoch")
@@ -439,15 +460,19 @@ class Loader(checks.FixedArguments):
         return {name: {"rows": rows, "epochs": epochs} for name, (rows, epochs) in progress}
 
     def samples_at(self, step: int, *, epoch: int | None = None) -> list[int]:
-        """The `__index__` that is planned for this rank's batch at a step. Nothing is read or moved.
+        """Returns the `__index__` of this rank's batch at a step, without reading data or moving the loader.
 
-        Without `epoch` it is `loader.epoch`, which is already the next epoch once the last batch is out.
-        A bad or skipped sample is listed as itself, and not as its substitute.
+        A bad sample is listed as itself, and not as its substitute. Streamed datasets are not supported.
+
+        Args:
+            step: The number of the batch in its epoch, from 0.
+            epoch: The epoch. The default is `loader.epoch`, which is already the next epoch once the last
+                batch has been returned.
         """
         return [sample for _, sample in self._planned_at(step, epoch)]
 
     def sources_at(self, step: int, *, epoch: int | None = None) -> list[int]:
-        """The `__source__` of each row that `samples_at` lists."""
+        """Returns the `__source__` of each row that `samples_at` lists."""
         return [source for source, _ in self._planned_at(step, epoch)]
 
     def _planned_at(self, step: int, epoch: int | None) -> list[tuple[int, int]]:
@@ -459,15 +484,18 @@ class Loader(checks.FixedArguments):
             iteration.cut_off(reason)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch handed out: a few plain values, the same on every rank."""
+        """Returns the position after the latest batch, as a few plain values that are equal on every rank."""
         if not self._driver.has_begun:
             self._follow_split()
         return dict(json.loads(self._driver.state()))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Makes the next iteration go on from a state, which any world size may have saved.
+        """Makes the next loop continue from a state, which may have been saved on any number of ranks.
 
-        The data may have been appended to since, or have become a source of a `Blend`.
+        The data may have been appended to since then, or may have become a source of a `Blend`.
+
+        Raises:
+            ValueError: If the state belongs to other data, or to another `seed` or `shuffle`.
         """
         if not isinstance(state, Mapping):
             raise TypeError(f"a state is the dict that state_dict() returned, not {type(state).__name__}")
@@ -497,7 +525,7 @@ class Loader(checks.FixedArguments):
             )
 
     def peek(self) -> Any:
-        """Returns the next batch, without moving and without changing `pad`."""
+        """Returns the next batch without moving the loader."""
         return self._peek().batch
 
     def _upcoming(self) -> _native.Cursor:
@@ -525,12 +553,15 @@ class Loader(checks.FixedArguments):
             stage.close()
 
     def preview(self, path: str | os.PathLike[str], rows: int = 16, *, tokenizer: Any = None) -> None:
-        """Draws the next batch's first `rows` as the model sees them, with labels, masks, boxes and points.
+        """Saves a picture of the next batch as the model will see it, without moving the loader.
 
-        For rows of tokens it draws each document with its images, and marks the tokens that are learnt.
-        Give the model's `tokenizer` or processor to see text, and not ids.
+        It shows labels, masks, boxes and points. For rows of tokens, it shows each document with its images,
+        and marks the tokens that have labels. It needs Pillow.
 
-        It needs Pillow, and does not move the loader.
+        Args:
+            path: The image file to write.
+            rows: The maximum number of rows to draw.
+            tokenizer: The model's tokenizer or processor. With it, tokens are shown as text and not as ids.
         """
         from .._preview.cards import Cards
         from .._preview.drawing import page, sheet
@@ -548,9 +579,9 @@ class Loader(checks.FixedArguments):
         sheet(cards).save(path)
 
     def replace(self, **changes: Any) -> Self:
-        """A loader with other arguments, such as `fields`, that goes on from this one's position.
+        """Returns a loader with some arguments changed, which continues from this loader's position.
 
-        This one stays as it is, so close it if it is in the middle of an epoch.
+        This loader is not affected, so close it if it is in the middle of an epoch.
         """
         loader = self._remade(**changes)
         loader.load_state_dict(self.state_dict())
@@ -560,7 +591,7 @@ class Loader(checks.FixedArguments):
         return type(self)(**{"data": self._dataset, **self._arguments, **changes})
 
     def stats(self) -> Stats:
-        """How long batches have been waited for since the loader was made, and on what."""
+        """Returns how long the caller has waited for batches since the loader was made, and why."""
         return Stats(self._driver.report(), self._checkpoint_clock)
 
     def serve_metrics(self, port: int = 0, host: str = "127.0.0.1") -> str:
@@ -571,7 +602,7 @@ class Loader(checks.FixedArguments):
         return f"http://{self._metrics.address}/metrics"
 
     def close(self) -> None:
-        """Stops all threads and processes. Iterating again starts new ones, at the next epoch."""
+        """Stops all threads and processes. Another loop starts them again, at the next epoch."""
         self._cut_off("the loader was closed")
         self._metrics = None
         self._driver.rest()

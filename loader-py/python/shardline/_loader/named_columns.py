@@ -103,8 +103,16 @@ def columns_named(wanted: str, layout: Layout) -> list[dict[str, Any]]:
     return [] if is_other_member else columns
 
 
+def _column_behind_json(field: Field, wanted: str, layout: Layout) -> list[dict[str, Any]]:
+    """Returns any column called `json`, if the field's path leads nowhere in the member of that name."""
+    path, names = getattr(field, "_path", None), [column["name"] for column in layout["columns"]]
+    if wanted != "json" or path is None or any(f"{path}.".startswith(f"{name}.") for name in names):
+        return []
+    return [column for column in layout["columns"] if column["name"] == "json"]
+
+
 def _place(name: str, field: Field, wanted: str, layout: Layout, replaced: set[str]) -> _Place | None:
-    columns = columns_named(wanted, layout)
+    columns = columns_named(wanted, layout) or _column_behind_json(field, wanted, layout)
     if not columns:
         return ((wanted,), None) if wanted in layout["members"] else None
     if len(columns) > 1:

@@ -96,9 +96,10 @@ def _in_parts(function: Callable[..., dict[str, Any]], *arguments: Any) -> list[
 def pack(
     source: Path, destination: Path, *, storage_options: Options = None, **options: Any
 ) -> dict[str, Any]:
-    """`shardtool pack`, with a task for each shard or pile. Each flag is a keyword, as in `shard_size="1GB"`.
+    """Runs `shardtool pack` on a Ray cluster, and returns what `--json` prints.
 
-    It returns what `--json` prints. The shards are byte for byte those of the command.
+    Each flag is a keyword argument, as in `shard_size="1GB"`. The shards have the same bytes as those that
+    the command writes.
     """
     pairs = [f"{key}={value}" for key, value in checks.storage_options(storage_options)]
     keywords = _keywords({"storage_option": pairs}) + _keywords(options)
@@ -120,7 +121,7 @@ def index(
     columns: Iterable[str] = (),
     storage_options: Options = None,
 ) -> dict[str, Any]:
-    """`shardtool index`, with the tars shared out. It returns what `--json` prints."""
+    """Runs `shardtool index` on a Ray cluster, and returns what `--json` prints."""
     storage = checks.storage_options(storage_options)
     names = [_absolute(name) for name in pinned_names(source, storage)]
     folder = _absolute(output) if output else None
@@ -131,8 +132,11 @@ def index(
 
 
 def verify(source: Source, *, decode: bool = False, storage_options: Options = None) -> dict[str, Any]:
-    """`shardtool verify`, with the shards shared out. It returns what `--json` prints, or raises
-    `DataError` with every fault."""
+    """Runs `shardtool verify` on a Ray cluster, and returns what `--json` prints.
+
+    Raises:
+        DataError: If any shard is damaged. The message lists every fault.
+    """
     storage = checks.storage_options(storage_options)
     names = [_absolute(name) for name in pinned_names(source, storage)]
     parts = _in_parts(_verify, names, bool(decode), storage)

@@ -23,11 +23,16 @@ _REPORT_TIMEOUT_S = 10
 
 
 class Loader(_loader.Loader):
-    """`shardline.Loader`, with the same batches and state, served by `actors` Ray actors.
+    """A `shardline.Loader` that reads and decodes in Ray actors. It has the same batches and state.
 
-    Each actor owns some of this rank's lanes, and has `threads` and `memory` of its own. `actor_options`
-    go to Ray, such as `{"resources": {"cpu_node": 1}}`. `collate_fn` and `batch_transform` run on a
-    thread of this process.
+    `transform` runs in the actors. `collate_fn` and `batch_transform` run on a thread of this process.
+
+    Args:
+        data: The data, as for `shardline.Loader`. It cannot be streamed.
+        batch_size: The number of rows in one rank's batch.
+        actors: The number of actors for this rank. Each has its own `threads` and `memory`.
+        actor_options: Ray's options for each actor, such as `{"num_cpus": 8}`.
+        **options: The other arguments of `shardline.Loader`.
     """
 
     def __init__(
@@ -118,12 +123,12 @@ class Loader(_loader.Loader):
         return []
 
     def stats(self) -> Stats:
-        """As `shardline.Loader.stats`, with the actors' reads and memory, and what the network carried."""
+        """Returns the statistics of `shardline.Loader.stats`, with the actors' reads, memory and traffic."""
         actors = self._past_reports + self._actor_reports()
         return Stats(self._driver.report().served_by(actors, self._received), self._checkpoint_clock)
 
     def close(self) -> None:
-        """Ends the actors. Iterating again starts new ones."""
+        """Stops the actors. Another loop starts new ones."""
         super().close()
         self._stop_actors()
 

@@ -182,7 +182,7 @@ class TrainerMixin(_Base):
         return {name: it for name, it in inputs.items() if name in wanted or (takes_any and _is_numeric(it))}
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
-        """As transformers' `train`. Resuming also restores the Loader's position."""
+        """Trains as transformers' `train` does. A resume also restores the loader's position."""
         self._is_position_restored = False
         if (
             isinstance(self.train_dataset, Loader)
@@ -244,7 +244,7 @@ class TrainerMixin(_Base):
         return _replaced(self, _issue_warnings_after_load=load_again)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """As transformers' `save_model`. In a checkpoint it also saves the Loader's position."""
+        """Saves the model. In a checkpoint, it also saves the loader's position."""
         super().save_model(output_dir, _internal_call)
         # This comes before trainer_state.json, so a checkpoint that can be resumed has it.
         is_checkpoint = _internal_call and output_dir is not None and self.is_in_train
@@ -253,7 +253,7 @@ class TrainerMixin(_Base):
             Path(str(output_dir), STATE_FILE).write_text(json.dumps(self.train_dataset.state_dict()))
 
     def get_train_dataloader(self) -> Any:
-        """The batches of `train_dataset`."""
+        """Returns the batches of `train_dataset`."""
         loader = self.train_dataset
         if not isinstance(loader, Loader):
             return super().get_train_dataloader()
@@ -278,7 +278,7 @@ class TrainerMixin(_Base):
         return dataloader
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
-        """As transformers' step. A loss that is a mean over rows is weighted by this rank's real rows."""
+        """Takes one step. A loss that is a mean over rows is weighted by this rank's real rows."""
         if not isinstance(inputs, CountedInputs):
             return super().training_step(model, inputs, num_items_in_batch)
         self._check_packing(model, inputs, self.train_dataset)
@@ -306,7 +306,7 @@ class TrainerMixin(_Base):
         return EvaluationBatches(own, self._model_inputs, self.accelerator, self._keeps_rows(own))
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
-        """The batches of a dataset, of a name in `eval_dataset`, or of `eval_dataset` itself."""
+        """Returns the batches of the given dataset or name, or by default those of `eval_dataset`."""
         own: Any = self.eval_dataset
         given = own if eval_dataset is None else eval_dataset
         data = own[given] if isinstance(given, str) else given
@@ -316,14 +316,14 @@ class TrainerMixin(_Base):
         return super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        """The batches to predict on."""
+        """Returns the batches to predict on."""
         if isinstance(test_dataset, Loader):
             return self._evaluation_batches(test_dataset)
         _refuse_dataset(test_dataset)
         return super().get_test_dataloader(test_dataset)
 
     def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
-        """As transformers' loop, without the rows that only fill a batch."""
+        """Runs transformers' evaluation loop, without the rows that only fill a batch."""
         if not isinstance(dataloader, EvaluationBatches):
             return super().evaluation_loop(dataloader, *arguments, **options)
         compute_metrics = sorting = self.compute_metrics
@@ -348,7 +348,7 @@ class TrainerMixin(_Base):
         )
 
     def prediction_step(self, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
-        """As transformers' step. The model sees no padding, so that none is in the loss."""
+        """Runs transformers' prediction step. Rows that only fill a batch are kept from the model."""
         batches = self._evaluation
         if batches is None:
             return super().prediction_step(model, inputs, *arguments, **options)

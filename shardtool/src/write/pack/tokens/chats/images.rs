@@ -101,7 +101,7 @@ fn load(source: Source, number: usize, root: &Location) -> Result<ChatImage> {
         (Some(extension), Some(1..), Some(1..)) => Ok(ChatImage { extension, bytes, placements }),
         _ => Err(error!(
             Data,
-            "its image {} is damaged, or not JPEG, PNG, WebP, GIF, BMP or TIFF; replace it",
+            "its image {} is damaged, or not JPEG, PNG, WebP, AVIF, GIF, BMP or TIFF; replace it",
             number + 1
         )),
     }
