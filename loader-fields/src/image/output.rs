@@ -1,10 +1,12 @@
 //! From a view's decoded pixels to its bytes in the slot: scaled, padded, augmented and normalised.
 
+use std::ops::Range;
+
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 use half::{bf16, f16};
 use loader_base::random::Key;
 use loader_base::{Result, error, ring};
-use loader_format::{Dtype, Scalar};
+use loader_format::Dtype;
 
 use super::augment::Planar;
 use super::geometry::{Draws, View};
@@ -34,19 +36,45 @@ impl Image {
         if self.mode.is_wide() { bytes.into() } else { vec![bytes[0]; self.mode.bytes()] }
     }
 
-    /// Puts the rows of a view's visible part in their place in its window, whose other bytes stay.
-    fn place_visible(view: &View, pixel_bytes: usize, visible: &[u8], out: &mut [u8]) {
-        let [left, top] = [(view.x, view.flip), (view.y, view.vflip)].map(|(axis, is_flipped)| {
-            if is_flipped {
-                axis.window as usize - axis.visible().len() - axis.margin()
-            } else {
-                axis.margin()
-            }
+    /// Fills the padding around a view's visible part, and returns the rows of the window that have pixels and the
+    /// place of those in each row. `padding` is one whole row.
+    fn pad<'a>(view: &View, padding: &[u8], out: &'a mut [u8]) -> (&'a mut [u8], Range<usize>) {
+        let [columns, rows] = [(view.x, view.flip), (view.y, view.vflip)].map(|(axis, is_flipped)| {
+            let length = axis.visible().len();
+            let start =
+                if is_flipped { axis.window as usize - length - axis.margin() } else { axis.margin() };
+            start..start + length
         });
-        let rows = out.chunks_exact_mut(view.x.window as usize * pixel_bytes).skip(top);
-        for (out, row) in rows.zip(visible.chunks_exact(view.x.visible().len() * pixel_bytes)) {
-            out[left * pixel_bytes..][..row.len()].copy_from_slice(row);
+        let pixel_bytes = padding.len() / view.x.window as usize;
+        let visible = columns.start * pixel_bytes..columns.end * pixel_bytes;
+        for (y, row) in out.chunks_exact_mut(padding.len()).enumerate() {
+            let kept = if rows.contains(&y) { visible.clone() } else { 0..0 };
+            row[..kept.start].copy_from_slice(&padding[..kept.start]);
+            row[kept.end..].copy_from_slice(&padding[kept.end..]);
         }
+        (&mut out[rows.start * padding.len()..rows.end * padding.len()], visible)
+    }
+
+    /// Fills `out` with a padded view. `write` makes its visible part, in `spare` unless that has whole rows.
+    fn write_padded(
+        view: &View,
+        pixel: &[u8],
+        spare: &mut Vec<u8>,
+        out: &mut [u8],
+        write: impl FnOnce(&View, &mut [u8]) -> Result<()>,
+    ) -> Result<()> {
+        let padding = pixel.repeat(view.x.window as usize);
+        let (rows, columns) = Self::pad(view, &padding, out);
+        let inner = View { x: view.x.unpadded(), y: view.y.unpadded(), ..*view };
+        if columns.len() == padding.len() {
+            return write(&inner, rows);
+        }
+        let visible = ring::scratch(spare, columns.len() * inner.y.window as usize)?;
+        write(&inner, visible)?;
+        for (out, row) in rows.chunks_exact_mut(padding.len()).zip(visible.chunks_exact(columns.len())) {
+            out[columns.clone()].copy_from_slice(row);
+        }
+        Ok(())
     }
 
     /// Fills `out` with the view's resampled and padded pixels.
@@ -60,14 +88,8 @@ impl Image {
         if !view.is_padded() {
             return scale(view, buffers, out);
         }
-        let padding = self.padding().repeat(view.x.window as usize);
-        out.chunks_exact_mut(padding.len()).for_each(|row| row.copy_from_slice(&padding));
-        let inner = View { x: view.x.unpadded(), y: view.y.unpadded(), ..*view };
-        let visible_bytes = inner.x.window as usize * inner.y.window as usize * self.mode.bytes();
         let mut spare = std::mem::take(&mut buffers.unpadded);
-        let visible = ring::scratch(&mut spare, visible_bytes)?;
-        scale(&inner, buffers, visible)?;
-        Self::place_visible(view, self.mode.bytes(), visible, out);
+        Self::write_padded(view, &self.padding(), &mut spare, out, |inner, out| scale(inner, buffers, out))?;
         buffers.unpadded = spare;
         Ok(())
     }
@@ -110,12 +132,8 @@ impl Image {
         let fill = self.fill.ok_or_else(|| {
             error!(Data, "its crop reaches past the mask; give fill= a label for that, such as one that the loss ignores")
         })?;
-        let inner = View { x: view.x.unpadded(), y: view.y.unpadded(), ..*view };
-        let mut labels = ring::zeroed(self.array(inner.x.window, inner.y.window).bytes() as u64)?;
-        self.write(pixels, &inner, Key::ROOT, buffers, &mut labels)?;
-        Dtype::Int64.fill(Scalar::Int(fill.into()), out)?;
-        Self::place_visible(view, Dtype::Int64.size(), &labels, out);
-        Ok(())
+        let write = |inner: &View, out: &mut [u8]| self.write(pixels, inner, Key::ROOT, buffers, out);
+        Self::write_padded(view, &fill.to_le_bytes(), &mut Vec::new(), out, write)
     }
 
     /// Writes one view into all of `out`. `key` is the random key of the view.

@@ -112,21 +112,23 @@ impl Tiles {
         columns.resize(from, Line::default());
         made.resize(to, Line::default());
         for (band, out) in down.places.chunks(SIDE).zip(out.chunks_mut(SIDE * to)) {
-            for ((first, weights), row) in band.iter().zip(rows.chunks_exact_mut(tiles)) {
+            for (row, (first, weights)) in band.iter().enumerate() {
                 let (source, weights) = (&job.source[first * job.stride..], &down.weights[weights.clone()]);
                 // Three tiles at a time keep the multipliers busy.
-                let (triples, rest) = row.split_at_mut(from / (3 * SIDE) * 3);
+                let (triples, rest) = rows.as_chunks_mut::<SIDE>().0.split_at_mut(from / (3 * SIDE) * 3);
                 for (triple, start) in triples.as_chunks_mut::<3>().0.iter_mut().zip((0..).step_by(3 * SIDE))
                 {
-                    *triple = blend(simd, weights, |tap| load(&source[tap * job.stride + start..]));
+                    [triple[0][row], triple[1][row], triple[2][row]] =
+                        blend(simd, weights, |tap| load(&source[tap * job.stride + start..]));
                 }
-                for (line, start) in rest.iter_mut().zip(starts(from).skip(triples.len())) {
-                    [*line] = blend(simd, weights, |tap| load(&source[tap * job.stride + start..]));
+                for (tile, start) in rest.iter_mut().zip(starts(from).skip(triples.len())) {
+                    [tile[row]] = blend(simd, weights, |tap| load(&source[tap * job.stride + start..]));
                 }
             }
             for (tile, start) in starts(from).enumerate() {
                 let turned = &mut columns[start..][..SIDE];
-                transpose(simd, |row| rows[row * tiles + tile], |column, line| turned[column] = line);
+                let tile = &rows[tile * SIDE..][..SIDE];
+                transpose(simd, |row| tile[row], |column, line| turned[column] = line);
             }
             for (at, (first, weights)) in across.places.iter().enumerate() {
                 let at = if job.flip { job.across.count - 1 - at } else { at };
@@ -183,20 +185,29 @@ fn blend<S: PixelSimd, const N: usize>(
 /// Transposes 32 by 32 bytes. Four perfect shuffles do that to 16 rows, in each half of the vectors.
 #[inline(always)]
 fn transpose<S: PixelSimd>(simd: S, load: impl Fn(usize) -> Line, mut store: impl FnMut(usize, Line)) {
-    for half in [0, 16] {
-        let mut rows = [u8x32::splat(simd, 0); 16];
-        for (at, row) in rows.iter_mut().enumerate() {
-            let upper = u8x16::from_slice(simd, &load(at).0[half..][..16]);
-            *row = upper.combine(u8x16::from_slice(simd, &load(at + 16).0[half..][..16]));
+    transpose_half::<S, 0>(simd, &load, &mut store);
+    transpose_half::<S, 16>(simd, &load, &mut store);
+}
+
+/// Turns the 16 columns from `FIRST` on into rows.
+#[inline(always)]
+fn transpose_half<S: PixelSimd, const FIRST: usize>(
+    simd: S,
+    load: &impl Fn(usize) -> Line,
+    store: &mut impl FnMut(usize, Line),
+) {
+    let mut rows = [u8x32::splat(simd, 0); 16];
+    for (at, row) in rows.iter_mut().enumerate() {
+        let upper = u8x16::from_slice(simd, &load(at).0[FIRST..][..16]);
+        *row = upper.combine(u8x16::from_slice(simd, &load(at + 16).0[FIRST..][..16]));
+    }
+    for _ in 0..4 {
+        let before = rows;
+        for at in 0..8 {
+            [rows[2 * at], rows[2 * at + 1]] = simd.interleave_in_halves(before[at], before[at + 8]);
         }
-        for _ in 0..4 {
-            let before = rows;
-            for at in 0..8 {
-                [rows[2 * at], rows[2 * at + 1]] = simd.interleave_in_halves(before[at], before[at + 8]);
-            }
-        }
-        for (at, row) in rows.into_iter().enumerate() {
-            store(half + at, Line(*row));
-        }
+    }
+    for (at, row) in rows.iter().enumerate() {
+        store(FIRST + at, Line(**row));
     }
 }
