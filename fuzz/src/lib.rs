@@ -42,13 +42,13 @@ pub fn target(name: &str) -> Target {
     TARGETS.iter().find(|(known, _)| *known == name).unwrap_or_else(|| panic!("there is no target {name}")).1
 }
 
-/// The value, unless the input was refused.
+/// Returns the value, or `None` if the input was refused. An internal error fails the run.
 #[track_caller]
 fn accepted<T>(outcome: Result<T>) -> Option<T> {
     outcome.inspect_err(|error| assert_ne!(error.kind(), Kind::Internal, "{error}")).ok()
 }
 
-/// An input that stands for two files has this between them.
+/// This separates the files of an input that stands for several.
 const SEPARATOR: &[u8] = b"\n--next--\n";
 
 fn two_files(input: &[u8]) -> (&[u8], &[u8]) {
@@ -60,7 +60,7 @@ fn two_files(input: &[u8]) -> (&[u8], &[u8]) {
 
 #[cfg(test)]
 mod tests {
-    /// Their options are JSON, which the compiler does not check.
+    /// The targets' options are JSON, which the compiler does not check.
     #[test]
     fn every_target_can_be_set_up() {
         for (_, target) in super::TARGETS {

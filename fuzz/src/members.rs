@@ -14,9 +14,9 @@ use serde_json::{Value, json};
 use crate::accepted;
 use crate::stored::DATASET;
 
-/// Larger images are sound, but slow.
+/// Larger images are valid, but would slow the fuzzer down.
 const MOST_PIXELS: i64 = 1 << 13;
-/// What boxes and points lie on.
+/// The image that fuzzed boxes and points belong to.
 const PHOTO: &[u8] = include_bytes!("../../tests/data/arithmetic.jpg");
 
 /// A field over the fuzzed member.

@@ -11,7 +11,7 @@ use shardtool::write::pack::{Labels, Options, PackJob, TokenOptions};
 
 use crate::{accepted, two_files};
 
-/// Spares each run the start of a runtime.
+/// Keeps the runtime alive, so that each run need not start one.
 static NET: LazyLock<Arc<Net>> = LazyLock::new(net::lease);
 
 /// Writes the files, and reads `source` among them as a dry run does.
@@ -117,7 +117,7 @@ pub fn parquet(input: &[u8]) {
     pack(&[("a.parquet", input)], "a.parquet", |_| Options::default());
 }
 
-/// The input as a file, and as the one record of a file whose checksums fit.
+/// Tries the input as a whole file, and as the only record of a file with valid checksums.
 pub fn tfrecord(input: &[u8]) {
     let masked = |bytes: &[u8]| crc32c(bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes();
     let length = (input.len() as u64).to_le_bytes();

@@ -39,7 +39,7 @@ fn write(folder: &Path, samples: &[&Members<'_>]) -> loader_base::Result<Data> {
     Opened::open(&[folder.display().to_string()], &OpenOptions::default()).map(Data::from)
 }
 
-/// The one from which `seeds.py` takes its states.
+/// The dataset from which `seeds.py` takes its states.
 pub static DATASET: LazyLock<Written> = LazyLock::new(|| {
     let folder = tempfile::tempdir().unwrap();
     let sample: &Members<'_> = &[("txt", b"a")];
@@ -156,7 +156,7 @@ pub fn columns(input: &[u8]) {
     }
 }
 
-/// Ours, or a wids descriptor.
+/// Reads the input as our manifest, or as a wids descriptor.
 pub fn manifest(input: &[u8]) {
     // That key, which gzip or an escape could hide, would have other files or hosts read.
     let text = String::from_utf8_lossy(input);

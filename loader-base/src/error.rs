@@ -28,7 +28,7 @@ pub enum Kind {
     Interrupted,
     /// Code that the caller gave has failed. The error's source is what that code raised.
     Callback,
-    /// A fault of ours.
+    /// A bug in Shardline.
     Internal,
 }
 

@@ -16,7 +16,7 @@ pub mod text;
 pub mod trace;
 pub mod type_map;
 
-// The tests of interleavings put other locks here.
+// The tests of interleavings replace these locks with shuttle's.
 use std::sync as locks;
 
 pub use error::{Error, Kind, Result};

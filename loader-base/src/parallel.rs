@@ -11,15 +11,15 @@ use crate::error::guarded;
 use crate::sync::Mutex;
 use crate::{Error, Result, interrupt};
 
-/// Each item that waits has a channel, of about a kilobyte.
+/// Limits the items that wait, because each has a channel of about a kilobyte.
 const MAX_AHEAD: usize = 1 << 14;
 
-/// Threads for work that mostly waits on storage.
+/// Returns the number of threads for work that mostly waits on storage.
 pub fn io_threads() -> usize {
     (crate::process::cores() * 2).clamp(4, 32)
 }
 
-/// Threads for small reads from many shards, each of which is a round trip unless they are local.
+/// Returns the number of threads for small reads from many shards. Each remote read is a round trip.
 pub fn read_threads(is_local: bool) -> usize {
     const REMOTE_THREADS: usize = 32;
     if is_local { io_threads() } else { REMOTE_THREADS }

@@ -21,7 +21,7 @@ const UNIT: usize = ALIGNMENT as usize;
 /// Smaller buffers come from the allocator, so that small samples share no lock.
 const SMALLEST: usize = 32 << 10;
 
-/// The default has no memory of its own. Neither it nor a full pool fails: they ask the allocator.
+/// A pool of buffers. If it is full, or is the default pool with no memory of its own, it asks the allocator.
 #[derive(Clone, Default)]
 pub struct Pool(Option<Arc<Arena>>);
 

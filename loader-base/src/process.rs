@@ -92,7 +92,7 @@ const MAX_DEFAULT_THREADS: usize = 64;
 struct Cores {
     /// The least of the affinity mask and the cgroup's quota.
     usable: usize,
-    /// This may be one rank's own, from a launcher that binds ranks.
+    /// The cores that the process may run on. A launcher that binds ranks gives each rank its own.
     in_affinity_mask: usize,
     /// The cores of the cgroup, or else of the machine.
     in_cpuset: usize,
@@ -116,7 +116,7 @@ fn cores_in_affinity_mask() -> usize {
 fn cores_in_cpuset() -> usize {
     let own = std::fs::read_to_string("/proc/self/cpuset").unwrap_or_default();
     let own = own.trim();
-    // Versions 2 and 1 of cgroups, and version 1 as a container sees it.
+    // These are the files of cgroups version 2, of version 1, and of version 1 as a container sees it.
     let files = [
         format!("/sys/fs/cgroup{own}/cpuset.cpus.effective"),
         format!("/sys/fs/cgroup/cpuset{own}/cpuset.effective_cpus"),

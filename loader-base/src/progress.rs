@@ -11,7 +11,7 @@ pub trait Progress: Sync {
     fn advance(&self, _bytes: u64) {}
 }
 
-/// Nobody is looking.
+/// Discards all progress.
 impl Progress for () {}
 
 /// Reports on work that nobody has asked for by name, such as a first index. Quick work logs nothing.

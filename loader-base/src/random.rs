@@ -58,7 +58,7 @@ impl Key {
     }
 }
 
-/// SplitMix64.
+/// The SplitMix64 random number generator.
 #[derive(Clone)]
 pub struct Generator(u64);
 
@@ -100,7 +100,7 @@ impl Permutation {
     const ROUNDS: u64 = 8;
 
     pub fn new(key: Key, size: u64) -> Self {
-        // Halves under four bits mix visibly badly.
+        // The permutation mixes badly if each half of a number has fewer than four bits.
         let half = (u64::BITS - size.saturating_sub(1).leading_zeros()).div_ceil(2).max(4);
         Self { key: key.0, size, half }
     }

@@ -82,7 +82,7 @@ unsafe impl Sync for PinnedBuffer {}
 
 pub struct Ring {
     pid: u32,
-    /// The most that is kept for reuse.
+    /// The most bytes of unused slots that are kept for reuse.
     spare_limit: u64,
     spare: Mutex<Vec<MmapMut>>,
     pinned: Mutex<Vec<PinnedBuffer>>,
@@ -151,7 +151,7 @@ impl Ring {
     pub fn take(self: &Arc<Self>, length: usize) -> Result<Slot> {
         let needed = length.max(1).next_multiple_of(page_size());
         let mut spare = self.spare.lock();
-        // The latest is the likeliest to be in the CPU's cache.
+        // The slot that was freed last is the likeliest to be in the CPU's cache.
         let found = spare.iter().rposition(|map| (needed..=2 * needed).contains(&map.len()));
         let reused = found.map(|at| spare.remove(at));
         // Where batches differ in size, spare slots that fit none would add up. They make room for the new slot.
@@ -170,7 +170,8 @@ impl Ring {
     fn map(&self, length: usize) -> Result<MmapMut> {
         let length = if length >= HUGE_PAGE { length.next_multiple_of(HUGE_PAGE) } else { length };
         let map = MmapMut::map_anon(length).map_err(|_| no_memory(length as u64))?;
-        // Both only make it faster, and the limit on locked memory is often 8 MiB.
+        // Huge pages and locking are only for speed, so their failure is ignored. The limit on locked memory is often 8
+        // MiB.
         #[cfg(target_os = "linux")]
         let _ = map.advise(memmap2::Advice::HugePage);
         if length <= MAX_LOCKED {
@@ -231,7 +232,7 @@ impl Slot {
         self.pinned_size
     }
 
-    /// Zeros from the allocator, for a column too small to be worth whole pages.
+    /// Returns a zeroed slot from the allocator, for a column that is too small to be worth whole pages.
     pub fn ordinary(length: usize) -> Self {
         let mut words = vec![0u64; length.div_ceil(8)];
         let start = NonNull::new(words.as_mut_ptr().cast()).expect("a vector's pointer is never null");

@@ -12,7 +12,7 @@ use crate::locks;
 #[derive(Default)]
 pub struct Mutex<T>(locks::Mutex<T>);
 
-/// It is empty only inside the calls that let go of the lock for a while.
+/// A held lock. The inner guard is `None` only inside the calls that release the lock for a while.
 pub struct MutexGuard<'a, T>(&'a Mutex<T>, Option<locks::MutexGuard<'a, T>>);
 
 impl<T> Mutex<T> {

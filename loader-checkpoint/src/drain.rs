@@ -38,9 +38,9 @@ pub struct State {
     stored: Option<(Name, RankPart)>,
     /// The first error that has not yet been reported to the caller.
     pub failure: Option<Error>,
-    /// The latest part that has been copied, or has failed to be, if it is still staged.
+    /// The latest part whose copy has finished or failed, if it is still in staging.
     pub spare: Option<Name>,
-    /// The latest part that has been copied, until its checkpoint is seen to exist, and when it was saved.
+    /// The latest part that has been copied, and when it was saved. It is cleared once its checkpoint is known to exist.
     pub awaited: Option<(Name, u64)>,
     /// The number of parts copied since one of this run's recent checkpoints was last seen to exist.
     lead: u32,

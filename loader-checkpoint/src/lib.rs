@@ -159,7 +159,7 @@ impl Place {
     }
 }
 
-/// A checkpoint as one rank gets it.
+/// A restored checkpoint, as one rank sees it.
 pub struct Restored {
     pub folder: PathBuf,
     pub state: Option<String>,
@@ -174,7 +174,7 @@ struct Adopted {
     newest: Name,
 }
 
-/// One rank of one run. Dropping it stops the drain where it is.
+/// The checkpoints of one rank in one run. Dropping it stops any drain at once.
 pub struct Checkpoints {
     drain: Arc<Drain>,
     run: RunId,

@@ -17,7 +17,7 @@ pub struct DrainThrottle {
     /// A file whose modification time is when a loader on this node was last short of data.
     signal: File,
     bytes_per_s: Option<u64>,
-    /// When the rate allows the next piece.
+    /// The time at which the rate limit allows the next piece to be sent.
     due: Mutex<Instant>,
 }
 

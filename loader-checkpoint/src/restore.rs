@@ -80,7 +80,7 @@ impl Fetch<'_> {
 
     /// Fetches a file from another run's staging if an intact copy is there, and otherwise from the destination.
     fn bring(&self, wanted: WantedFile<'_>) -> Result<()> {
-        // Another rank may have brought it meanwhile, and be linking to it now.
+        // Another rank may have fetched the file meanwhile, and may be linking to it now.
         if self.is_here(wanted) {
             return Ok(());
         }

@@ -26,7 +26,7 @@ pub struct RunFolder(pub PathBuf);
 #[derive(Serialize, Deserialize)]
 struct Seal {
     part: RankPart,
-    /// Until the files have checksums, they can be trusted only while this boot lasts.
+    /// The boot in which the files were written, if they have no checksums yet. They can be trusted only in that boot.
     unchecked_in: Option<String>,
     /// When each file was last written.
     changed: Vec<i64>,

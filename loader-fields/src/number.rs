@@ -9,7 +9,7 @@ use serde::Deserialize;
 use super::text::unicode;
 
 const DECODE_NS: f64 = 50.0;
-/// So many digits always fit in 32 bits.
+/// A number with at most this many digits always fits in 32 bits.
 const SHORT_DIGITS: usize = 9;
 
 #[derive(Deserialize)]

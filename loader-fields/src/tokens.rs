@@ -27,7 +27,7 @@ pub struct Tokens {
     shape: TokenLayout,
     array: String,
     dtype: Dtype,
-    /// As text, so that it may be NaN.
+    /// The value of padding. It is text so that it may be NaN.
     pad: String,
 }
 

@@ -33,7 +33,7 @@ pub const MAX_SIZE: u64 = 16 << 30;
 const MAX_COLUMNS: usize = 1024;
 const MAX_GUNZIPPED: u64 = 128 << 20;
 const NOTE_KEY: &str = "shardline";
-/// The footer's length, and `PAR1`.
+/// The size of a Parquet file's trailer, which is the footer's length and `PAR1`.
 const TRAILER: usize = 8;
 
 #[derive(Serialize, Deserialize)]
@@ -44,7 +44,7 @@ struct Note {
 
 #[derive(Serialize, Deserialize)]
 struct NotedColumn {
-    /// `None` if the shard has no value, and so does not tell.
+    /// The column's type, or `None` if the shard has no value for it.
     #[serde(rename = "type")]
     value_type: Option<ValueType>,
     checksum: u32,

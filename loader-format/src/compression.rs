@@ -107,14 +107,14 @@ pub fn plain<'a>(mut input: impl BufRead + Send + 'a) -> Result<Box<dyn BufRead 
             let streams = Streams::new(input, |input| Ok(BzDecoder::new(input)), BzDecoder::into_inner);
             buffered(streams.map_err(failed)?)
         }
-        // Padding is part of this format.
+        // The xz format allows padding between streams, so its decoder handles that.
         Some(Compression::Xz) => buffered(lzma_rust2::XzReader::new_mem_limit(input, true, MAX_XZ_KIB)),
     })
 }
 
 /// Decompresses a gzip member into `out`, unless it holds more than `most` bytes.
 pub fn gunzip(bytes: &[u8], most: u64, out: &mut Vec<u8>) -> Result<()> {
-    /// Up to this size it is done in one pass.
+    /// A member of up to this size is decompressed in one pass.
     const SMALL: u64 = 32 << 20;
     let damaged = |cause| error!(Sample, "it is not whole gzip data ({cause})");
     let decoder = || gzip_streams(bytes).expect("creating a gzip decoder does not fail");

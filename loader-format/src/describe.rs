@@ -70,7 +70,7 @@ pub fn describe(
 #[derive(Default)]
 struct JsonMember {
     extension: Option<String>,
-    /// Empty if it is too large to be held.
+    /// The member's bytes. They are empty if it is too large to be held.
     bytes: Vec<u8>,
 }
 

@@ -176,7 +176,7 @@ impl Dtype {
             out.copy_from_slice(bytes);
             return Ok(());
         }
-        // Tokens take these conversions.
+        // These are the conversions that tokens need, so they have fast paths.
         match (self, to) {
             (Self::Uint16, Self::Int64) => widen(bytes, out, u16::from_le_bytes),
             (Self::Uint32, Self::Int64) => widen(bytes, out, u32::from_le_bytes),

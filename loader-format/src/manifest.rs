@@ -11,7 +11,7 @@ use super::values::ValueType;
 use super::{Digest, Digester};
 
 pub const NAME: &str = "shardline.json";
-/// Stands in a folder while it is being written, so that nobody reads the shards so far as a whole.
+/// This file marks a folder that is being written, so that nobody takes the shards so far for a whole dataset.
 pub const UNFINISHED: &str = "shardline.unfinished";
 /// The prefix of the file that lists the samples that a partial layer covers. The layer's digest follows it.
 pub const LAYER_SUBSET: &str = "shardline.subset-";
@@ -84,7 +84,7 @@ pub struct LayerBase {
 /// The tokenizer that made a dataset's tokens.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tokenizer {
-    /// For people: a file's name, or a repository's.
+    /// A readable name, such as that of a file or a repository.
     pub name: String,
     /// Equal for tokenizers that give the same tokens the same numbers, however their files are laid out.
     pub digest: Digest,

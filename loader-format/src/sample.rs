@@ -116,7 +116,7 @@ pub struct Sample<'a> {
 
 #[derive(Clone, Copy)]
 pub struct Member<'a> {
-    /// As written, in any letter case.
+    /// The extension as it is written, in any letter case.
     pub extension: &'a [u8],
     pub data: &'a [u8],
 }

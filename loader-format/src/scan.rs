@@ -134,7 +134,7 @@ impl<R: BufRead> Walker<R> {
 /// Describes a failed read at `offset` of a file that may be compressed.
 pub fn read_error(offset: u64, cause: io::Error) -> Error {
     match cause.kind() {
-        // These come from a decompressor.
+        // These kinds of error come from a decompressor.
         io::ErrorKind::UnexpectedEof => error!(Data, "the compressed data ends early; {CUT}"),
         io::ErrorKind::InvalidData | io::ErrorKind::InvalidInput => {
             error!(Data, "the compressed data is damaged ({cause}); restore the file")
@@ -156,7 +156,7 @@ pub struct Scanned {
 pub struct Keep {
     pub pool: Pool,
     pub largest: u64,
-    /// False where there is no index to compare checksums with. Entries then have none.
+    /// Whether to compute checksums. It is false if there is no index to compare them with.
     pub checksums: bool,
 }
 
@@ -254,7 +254,8 @@ impl<R: BufRead> Scanner<R> {
             );
             // A header may lie, so a large buffer grows only as its bytes come.
             if (open.sample.bytes.len() + open.sample.bytes.room()) < length as usize && length <= 64 << 20 {
-                // The slack is for the small members that usually follow, and keeps many members linear.
+                // The slack is for the small members that usually follow. Growing by a fraction keeps the time linear for
+                // many members.
                 let slack = if length > 16 << 10 { 4096 } else { 0 }.max(open.sample.bytes.len() as u64 / 4);
                 let mut larger = pool.reserved(length + slack)?;
                 larger.extend_from_slice(&open.sample.bytes);

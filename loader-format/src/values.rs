@@ -31,7 +31,7 @@ pub enum Value<'a> {
 
 #[derive(Clone, Default)]
 pub struct Values {
-    /// `None` while every value is missing.
+    /// The type of the values, or `None` while every value is missing.
     value_type: Option<ValueType>,
     /// For each row the bits of its number, or where its text ends.
     words: Vec<u64>,

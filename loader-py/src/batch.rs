@@ -46,7 +46,7 @@ pub struct Batch {
 #[pyclass(frozen, get_all, module = "shardline._native")]
 pub struct RaggedColumn {
     data: Py<Buffer>,
-    /// As int64.
+    /// The offsets of the rows, as int64.
     offsets: Py<Buffer>,
     missing: Vec<usize>,
     /// Each row's type and shape, if the rows are arrays.

@@ -88,7 +88,7 @@ fn check_interrupts(py: Python<'_>) -> PyResult<()> {
     pass_on_warnings(py)
 }
 
-/// Runs `work`, which may wait.
+/// Runs `work` without the GIL, because it may wait.
 pub fn detached<T: Send>(py: Python<'_>, work: impl FnOnce() -> Result<T> + Send) -> PyResult<T> {
     let (result, signal) = py.detach(|| {
         let signal = Rc::new(RefCell::new(None));
@@ -107,14 +107,14 @@ pub fn detached<T: Send>(py: Python<'_>, work: impl FnOnce() -> Result<T> + Send
     result.map_err(|error| exception(py, &error))
 }
 
-/// Runs `work`, which is quick.
+/// Runs `work` with the GIL held, so it must be quick.
 pub fn attached<T>(py: Python<'_>, work: impl FnOnce() -> Result<T>) -> PyResult<T> {
     let result = guarded(work);
     pass_on_warnings(py)?;
     result.map_err(|error| exception(py, &error))
 }
 
-/// Drops something that may wait for its threads.
+/// Drops a value without the GIL, because dropping it may wait for its threads.
 pub fn drop_detached<T: Send>(value: T) {
     Python::try_attach(|py| py.detach(|| drop(value)));
 }

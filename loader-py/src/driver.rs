@@ -17,7 +17,7 @@ use crate::pipeline::{Cursor, EpochList, Pipeline, Prefetcher};
 use crate::settings::{self, Settings};
 use crate::stats::{Report, duration};
 
-/// It is empty only while it is dropped.
+/// The core's driver. It is `None` only while it is being dropped.
 #[pyclass(frozen, module = "shardline._native")]
 pub struct Driver(Option<Arc<driver::Driver>>);
 
@@ -208,7 +208,7 @@ impl Iteration {
         self.core().take_prefetcher().map(Prefetcher::new)
     }
 
-    /// Says whether that was the last batch. Warnings run Python code, so no borrow lasts until them.
+    /// Returns whether that was the last batch. Warnings run Python code, so every borrow must end before they are logged.
     fn advance(
         this: &Bound<'_, Self>,
         after: &Cursor,

@@ -272,7 +272,7 @@ impl Substitutes {
     }
 }
 
-/// It is empty only while it is dropped.
+/// The core's prefetcher. It is `None` only while it is being dropped.
 #[pyclass(frozen, module = "shardline._native")]
 pub struct Prefetcher(Option<Arc<driver::Prefetcher>>);
 

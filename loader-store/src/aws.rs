@@ -264,7 +264,7 @@ impl Credentials {
         }
         let why = match cause {
             CredentialsError::CredentialsNotLoaded(_) => String::new(),
-            // Only the first cause: deeper ones quote files and the output of credential programs.
+            // Only the first cause is shown, because deeper ones quote files and the output of credential programs.
             _ => cause.source().map(|cause| format!(" ({})", first_line(cause))).unwrap_or_default(),
         };
         Failure::Fatal(error!(

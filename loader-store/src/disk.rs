@@ -32,7 +32,7 @@ pub fn read(
             parts.iter().map(|part| Blocks::new(part, &options.pool)).collect::<Result<Vec<_>>>()?;
         match blocks.chunk_by_mut(Blocks::touches).try_for_each(|run| read_run(file, run)) {
             Ok(()) => return Ok(blocks.into_iter().map(Blocks::into_part).collect()),
-            // The file system takes the flag but not the read, as when its blocks are larger than ours.
+            // The file system accepts the flag but refuses the read, as it does if its blocks are larger than ours.
             Err(cause) if cause.kind() == io::ErrorKind::InvalidInput && set_direct(file, false) => {}
             Err(cause) => return Err(failed(cause)),
         }
@@ -107,7 +107,7 @@ fn request_ahead(file: &File, span: Range<u64>) {
     );
 }
 
-/// Says whether the file system agreed.
+/// Turns direct mode on or off, and returns whether the file system agreed.
 #[cfg(target_os = "linux")]
 fn set_direct(file: &File, is_direct: bool) -> bool {
     use rustix::fs::{OFlags, fcntl_setfl};

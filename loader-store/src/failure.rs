@@ -32,7 +32,7 @@ pub enum Failure {
     Fatal(Error),
     /// The range starts past the end of the object.
     Unsatisfiable,
-    /// The reply is about another version than earlier ones, or from a replica that calls it so.
+    /// The reply is about another version of the object than earlier replies, or comes from a replica with another ETag.
     OtherVersion,
     /// The request's condition does not hold.
     Unmet,

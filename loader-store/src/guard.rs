@@ -21,7 +21,7 @@ thread_local! {
 /// A handler that ours has replaced. They form a list, the latest first, which is never freed.
 struct Replaced {
     action: libc::sigaction,
-    /// Whether it has had the latest fault that was not ours.
+    /// Whether this handler has already been offered the latest fault that was not ours.
     was_tried: AtomicBool,
     earlier: *const Replaced,
 }
@@ -85,7 +85,8 @@ extern "C" fn on_bus_error(signal: c_int, info: *mut siginfo_t, context: *mut c_
     if is_fault && (start..end).contains(&address) && put_zeros(address, end) {
         return;
     }
-    // A handler that came after ours has had our fault, and raised it again. The copy will now repeat it.
+    // A handler that was installed after ours has received our fault, and raised it again. The copy will now repeat the
+    // fault.
     if !is_fault && start < end {
         return;
     }

@@ -47,7 +47,7 @@ pub use reader::Reader;
 pub use relocation::{Relocation, Role};
 pub use upload::Upload;
 
-/// What reads text from users and servers, with no request. It is public for the fuzz targets.
+/// The functions that parse text from users and servers, and make no request. They are public for the fuzz targets.
 pub mod parsers {
     pub use super::address::Address;
     pub use super::azure::connection_string;

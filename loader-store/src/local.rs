@@ -150,7 +150,7 @@ pub fn changed(metadata: &fs::Metadata) -> i64 {
     metadata.mtime().wrapping_mul(1_000_000_000).wrapping_add(metadata.mtime_nsec())
 }
 
-/// What is under a folder.
+/// The files and folders under a root folder.
 #[derive(Default)]
 pub struct Tree {
     pub files: Vec<Listed>,

@@ -28,7 +28,7 @@ pub struct Listed {
     /// Its path under the listed folder.
     pub name: Box<[u8]>,
     pub size: u64,
-    /// A time that moves when the file is written.
+    /// A timestamp that changes whenever the file is written.
     pub changed: i64,
 }
 
@@ -80,7 +80,7 @@ impl Locator {
     }
 }
 
-/// Never shows a URL's query.
+/// Shows the location without a URL's query, which may hold a signature.
 impl fmt::Display for Location {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -155,7 +155,7 @@ impl Location {
         matches!((self, other), (Self::Remote(a), Self::Remote(b)) if a.shares_store(b))
     }
 
-    /// Tells this location from all others, and holds no secret.
+    /// Returns a text that identifies this location, and holds no secret.
     pub fn identity(&self) -> String {
         match self {
             Self::Local(path) => path.display().to_string(),

@@ -55,7 +55,7 @@ pub struct Object {
     /// The tag of the first reply.
     version: OnceLock<String>,
     has_other_version: AtomicBool,
-    /// Set for a file whose every piece the caller checks. Any other must keep its first tag.
+    /// This is set if the caller checks every piece of the file. Otherwise the file must keep its first ETag.
     relocation: Option<Relocation>,
     /// Whether a shard refers to this file. Its pieces are then checked too, but it is never put aside.
     is_source: bool,
@@ -125,7 +125,8 @@ impl Object {
         self.relocation.as_ref().and_then(Relocation::found).map_or(Cow::Borrowed(&self.location), Cow::Owned)
     }
 
-    /// Says whether its dataset was overwritten. It is then read from where it was put aside.
+    /// Returns whether the object's dataset was overwritten. The object is then read from the folder that keeps the old
+    /// dataset.
     pub async fn relocate(&self) -> bool {
         match &self.in_place.as_ref().map_or(self, |it| &it.file).relocation {
             Some(relocation) => relocation.search(&self.location).await,

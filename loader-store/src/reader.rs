@@ -108,7 +108,7 @@ async fn pump(
             let mut chunk = match reply.body.next().await {
                 None if seen >= before => return Ok(true),
                 None => return Err(Failure::Transient("the reply ended early".into())),
-                // Having got further than before, this is a new outage with a new time limit.
+                // This attempt got further than the last, so the failure counts as a new outage with a new time limit.
                 Some(Err(Failure::Transient(_))) if seen > before => return Ok(false),
                 Some(chunk) => chunk?,
             };

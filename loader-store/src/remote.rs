@@ -32,7 +32,7 @@ pub struct Remote {
     fence: Option<Arc<Fence>>,
 }
 
-/// What became of a write with a condition.
+/// The outcome of a conditional write.
 pub enum Written {
     Done,
     Refused,
@@ -117,7 +117,7 @@ impl Remote {
             true => percent_decode_str(name).decode_utf8_lossy().into_owned(),
             false => name.to_owned(),
         };
-        // A version is of one object, and not of its neighbours.
+        // A version belongs to one object, so it is not passed on to neighbouring objects.
         let query = self.version_parameter().map_or_else(|| self.query.clone(), |_| self.signature().into());
         (Self { key: folder.to_owned(), query, ..self.clone() }, name)
     }
@@ -268,7 +268,8 @@ impl Remote {
                 (Err(Failure::Fatal(error)), PutMode::Update(_)) if error.kind() == Kind::NotFound => {
                     Ok(Written::Refused)
                 }
-                // Some stores call a header that they do not know a bad request. A real refusal comes again.
+                // Some stores answer an unknown header with "bad request". If the refusal has another cause, the plain
+                // write will get it too.
                 (Err(Failure::Fatal(error)), _) if error.kind() == Kind::Denied => Ok(Written::Unsupported),
                 (Err(Failure::Unsupported(_)), _) => Ok(Written::Unsupported),
                 (Err(failure), _) => Err(failure),

@@ -17,7 +17,7 @@ pub const WARN_AFTER: Duration = Duration::from_secs(3);
 /// suspended, which is not the store's fault.
 const TICK: Duration = Duration::from_millis(250);
 const MAX_RENEWALS: u32 = 3;
-/// Replicas may give the same bytes different tags. This many tries find one among several.
+/// Replicas may give the same bytes different ETags. This many tries are enough to reach the first replica again.
 const MAX_OTHER_VERSIONS: u32 = 40;
 
 /// What to do about a failure that may pass.

@@ -24,7 +24,7 @@ pub fn requested_wait(status: StatusCode, headers: &HeaderMap) -> Option<Duratio
     let text = |name: &str| headers.get(name)?.to_str().ok().map(str::trim);
     let is_refusal = matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE);
     let retry_after = text(header::RETRY_AFTER.as_str()).filter(|_| is_refusal).and_then(|value| {
-        // A date is by the server's clock.
+        // A date in the reply is compared with the server's clock, and not with ours.
         let now = text(header::DATE.as_str()).and_then(|date| httpdate::parse_http_date(date).ok());
         let until = httpdate::parse_http_date(value).ok();
         seconds(value).or_else(|| until?.duration_since(now.unwrap_or_else(SystemTime::now)).ok())

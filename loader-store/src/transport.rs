@@ -98,7 +98,7 @@ impl Transport {
         wait.inspect(|&wait| throttle::pause(host, wait));
 
         if let Some(to) = redirect_of(request, &response) {
-            // An unread body would close the connection.
+            // The body is read and dropped, because leaving it unread would close the connection.
             let _ = http_body_util::Limited::new(response.into_body(), UPLOAD_PIECE).collect().await;
             return Ok(Answer::Redirect(to));
         }
@@ -143,7 +143,7 @@ impl Transport {
         let limit = silence.mul_f64(1.0 + SILENCES_FOR_BUFFERS * unseen);
 
         let mut response = pin!(self.client.execute(outgoing));
-        // A small body is taken at once, which says nothing of the server.
+        // The kernel accepts a small body at once, which does not show that the server is alive.
         let mut seen = request.body.len().min(UPLOAD_PIECE) as u64;
         loop {
             match tokio::time::timeout(limit, &mut response).await {

@@ -24,7 +24,7 @@ use super::failure::Failure;
 use super::transport::{Answer, Request, Transport};
 use super::{StorageOptions, hub, throttle};
 
-/// Links take a kilobyte or two each.
+/// This limits the links that are kept, because each takes a kilobyte or two.
 const MAX_LINKS: usize = 1 << 15;
 /// How long a request waits for another that is asking for the same link.
 const WAIT_FOR_LINK: Duration = Duration::from_secs(3);

@@ -175,3 +175,14 @@ def test_a_path_enters_a_column_of_json_text(tmp_path, column):
     batch = load(tmp_path / "a.parquet", 2, fields=fields).peek()
     assert batch["id"].tolist() == [7, -1]
     assert [it.tolist() for it in batch["boxes"]] == [[[1, 1, 4, 4]], []]
+
+
+def test_a_column_called_json_is_never_confused_with_the_row(tmp_path):
+    pyarrow.parquet.write_table(pyarrow.table({"json": ['{"id": 1}'], "id": [100]}), tmp_path / "a.parquet")
+    for field in (sl.Int("json", path="id"), sl.Text("json")):
+        with pytest.raises(ValueError, match="may be the column of that name"):
+            load(tmp_path / "a.parquet", 1, fields={"x": field})
+    fields = {"inner": sl.Int("json", path="json.id"), "outer": sl.Int("id")}
+    batch = load(tmp_path / "a.parquet", 1, fields=fields).peek()
+    assert (batch["inner"][0], batch["outer"][0]) == (1, 100)
+    assert load(tmp_path / "a.parquet", 1, fields="auto").peek()["json"] == ['{"id": 1}']

@@ -3,6 +3,8 @@
 import itertools
 import json
 import pickle
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -136,3 +138,18 @@ def test_a_mistake_is_named(data, options, message):
 def test_a_blend_is_refused_with_what_to_use_instead(data):
     with pytest.raises(ValueError, match=r"sl.Dataset\(\[first, second\]\)"):
         load(sl.Blend({"a": data}), 2, order=weighted)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_shards_stay_mapped_between_epochs_until_the_loader_is_closed(tmp_path):
+    folder = write_numbered(tmp_path / "s", 40, shard_size="20KB")
+
+    def mapped():
+        return {
+            it.split()[-1] for it in Path("/proc/self/maps").read_text().splitlines() if str(folder) in it
+        }
+
+    with load(folder, 4, order=lambda epoch, rng: [0] if epoch else range(40)) as loader:
+        assert len(list(loader)) == 10 and len(all_shards := mapped()) > 1
+        assert len(list(loader)) == 1 and mapped() == all_shards
+    assert not mapped()

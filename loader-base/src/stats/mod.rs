@@ -30,7 +30,7 @@ pub struct Percentiles {
 
 impl Times {
     pub fn record(&mut self, time: Duration) {
-        // Growing can fail only for a time of centuries.
+        // The histogram grows as needed, so recording could fail only for a time of centuries.
         let _ = self.0.record(time.as_nanos() as u64);
     }
 
@@ -114,7 +114,7 @@ pub struct Waits {
     /// The sum of all deliveries.
     total: Delivery,
     first: Option<Delivery>,
-    /// In the units of the buckets' column: what batches were padded with, and all that they held.
+    /// The padding of all batches, and their whole size, in the units of the buckets' column.
     padding: f64,
     room: f64,
 }
@@ -141,7 +141,7 @@ impl std::ops::Add for TokenCounts {
     }
 }
 
-/// One batch, as the trainer met it.
+/// The size and the timing of one batch that was handed to the trainer.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Delivery {
     /// The time since the batch before it was handed over.
@@ -174,7 +174,7 @@ impl Waits {
         self.room += room;
     }
 
-    /// Counts time that ended in no batch, as an epoch's last step does.
+    /// Counts time after which no batch was delivered, such as the last step of an epoch.
     pub fn add_time(&mut self, worked: Duration, waited: Duration) {
         self.total.worked += worked;
         self.total.waited += waited;
@@ -185,7 +185,7 @@ impl Waits {
         let (wall_s, wait_s) = ((total.waited + total.worked).as_secs_f64(), total.waited.as_secs_f64());
         let share = |part: f64, whole: f64| if whole > 0.0 { part / whole } else { 0.0 };
         let (remote, file, cache) = (meter.remote.report(), meter.file.report(), meter.cache.report());
-        // Starting up is paid once, so it has no say in what limits a long run.
+        // The first batch is left out, because starting up says nothing about what limits a long run.
         let first_batch_s = first.waited.as_secs_f64();
         let steady_wait_share = share(wait_s - first_batch_s, wall_s - first_batch_s);
         Report {

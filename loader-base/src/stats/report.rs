@@ -7,17 +7,17 @@ use serde::{Deserialize, Serialize};
 use super::{Percentiles, TrafficReport};
 use crate::text::size;
 
-/// Under this share of the time, waiting is not worth anyone's effort.
+/// If waiting takes less than this fraction of the time, no bottleneck is reported.
 const NEGLIGIBLE: f64 = 0.05;
 
-/// Seconds, by what was waited on.
+/// Seconds of waiting, divided by their cause.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Causes {
     pub storage: f64,
     pub decode: f64,
     pub python: f64,
     pub device: f64,
-    /// Between Ray actors and the trainer.
+    /// The time on the network between Ray's actors and the trainer.
     pub network: f64,
 }
 
@@ -43,7 +43,7 @@ pub enum Bottleneck {
     Python,
     Device,
     Network,
-    /// Somebody else's loader, which cannot be seen into.
+    /// Another library's loader, whose causes of waiting are unknown.
     Loader,
 }
 
@@ -67,21 +67,21 @@ pub struct Report {
     pub batches: u64,
     pub samples: u64,
     pub bytes: u64,
-    /// In rows of tokens, without padding.
+    /// The tokens that were delivered, without padding.
     pub tokens: u64,
     /// The tokens that have a label other than -100.
     pub labelled_tokens: u64,
     /// The tokens that stand for images.
     pub image_tokens: u64,
-    /// The share of those rows' places that held a token.
+    /// The fraction of the places in rows of tokens that held a token.
     pub fill: f64,
-    /// With buckets, the share of a batch that fills its rows up to the longest, going by their column.
+    /// With buckets, the fraction of the batches that is padding, according to the buckets' column.
     pub padding: f64,
     pub bad_samples: u64,
     pub wall_s: f64,
     pub wait_s: f64,
     pub wait_share: f64,
-    /// The same, leaving out the first batch.
+    /// The fraction of the time that went to waiting, without the first batch.
     pub steady_wait_share: f64,
     pub wait_ms: Percentiles,
     pub wait_on_s: Causes,
@@ -93,13 +93,13 @@ pub struct Report {
     pub file: TrafficReport,
     pub cache: TrafficReport,
     pub cache_hit_rate: f64,
-    /// What Ray actors sent to the trainer.
+    /// The bytes that Ray's actors sent to the trainer.
     pub network_bytes: u64,
     pub memory_bytes: u64,
     /// The part of `memory_bytes` that is pinned.
     pub pinned_bytes: u64,
     pub memory_limit_bytes: u64,
-    /// 0 for somebody else's loader.
+    /// The number of decoding threads, or 0 for another library's loader.
     pub threads: usize,
     pub bottleneck: Bottleneck,
     pub advice: String,
@@ -169,7 +169,7 @@ impl fmt::Display for TrafficReport {
     }
 }
 
-/// A short table.
+/// Prints the report as a short table.
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut row = |name: &str, value: fmt::Arguments<'_>| writeln!(f, "{name:<13}{value}");

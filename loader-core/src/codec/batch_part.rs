@@ -56,7 +56,7 @@ impl BatchPart {
         self.columns.iter_mut().for_each(|(_, column)| column.fill_with_missing(rows));
     }
 
-    /// Forgets what was written of a row that failed, which took `stored_bytes`.
+    /// Discards the output of a row that failed. `stored_bytes` is that row's size in its shard.
     pub(super) fn abandon_row(&mut self, stored_bytes: u64) {
         self.progress.done -= stored_bytes;
         let rows = self.rows();

@@ -15,7 +15,7 @@ const SIZE_CLASSES: usize = 8;
 /// `GENEROUS_ROOM` if that is more.
 const MAX_GROWTH: usize = 4;
 const GENEROUS_ROOM: usize = 256 << 20;
-/// Parts of this many bytes in all are copied together by several threads.
+/// If the parts have at least this many bytes in all, several threads join them.
 const PARALLEL_COPY: usize = 32 << 20;
 
 pub enum ColumnPart {
@@ -216,7 +216,7 @@ pub struct Cell<'a> {
     /// Which of the buckets' sizes the batch takes.
     pub bucket: usize,
     pub(super) column: &'a mut ColumnPart,
-    /// Counted from the start of the part.
+    /// The row's number, counted from the start of the part.
     pub(super) row: usize,
     pub(super) progress: TaskProgress,
     pub(super) ring: &'a Arc<Ring>,

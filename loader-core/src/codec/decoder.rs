@@ -26,7 +26,7 @@ use crate::plan::{BatchPlan, Contents, Read, RowCost, VariableSize, Wanted};
 use crate::rows::tokens::MASK;
 use crate::rows::{Data, Extent, RowShape, Segment};
 
-/// Parsing a sample's tar headers, and keeping its key.
+/// The time that it takes to parse a sample's tar headers and to keep its key.
 const SAMPLE_NS: f64 = 200.0;
 
 /// What a batch holds of each sample.
@@ -39,7 +39,7 @@ pub enum Fields {
     Encoded,
 }
 
-/// Which arrays of varying size become one.
+/// Says which arrays of varying size are stacked into one.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Stacking {
     All,
@@ -117,7 +117,7 @@ impl Decoder {
         Ok(decoder)
     }
 
-    /// Gives the fields that ask for it a cache, which `open` makes for so many fields.
+    /// Gives a cache to the fields that ask for one. `open` gets the number of those fields, and opens the cache.
     pub(crate) fn open_cache(&mut self, open: impl FnOnce(u64) -> Option<Records>) -> Result<()> {
         let options: Vec<_> = self.named().iter().filter_map(|it| it.needs.cache_option).collect();
         let Some(option) = options.first() else { return Ok(()) };

@@ -13,7 +13,8 @@ use super::{Cell, Codec, Needs, Output, Takes};
 #[derive(Clone, Deserialize)]
 pub struct Field<C = Arc<dyn Codec>> {
     pub name: String,
-    /// In lower case, by priority. With none, the codec's usual members are taken.
+    /// The extensions to look for, in lower case and in order of priority. If there are none, the codec's usual members are
+    /// taken.
     pub extensions: Vec<String>,
     /// The place of the value inside a JSON member.
     pub path: Option<String>,
@@ -36,11 +37,11 @@ impl<C> Field<C> {
 #[serde(rename_all = "lowercase")]
 pub enum Missing {
     Error,
-    /// Nothing: the row is marked, and the caller fills it.
+    /// The row is only marked as missing, and the caller fills it.
     Mark,
-    /// This number, as text so that it may be NaN, in every element.
+    /// Every element gets this number. It is text so that it may be NaN.
     Fill(String),
-    /// These bytes, decoded as the member would be.
+    /// These bytes are decoded in place of the member.
     Member(Vec<u8>),
 }
 

@@ -145,7 +145,7 @@ pub enum Output {
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Joining {
-    /// End to end, as a batch of one row.
+    /// The rows are joined end to end, into a batch of one row.
     Flat,
     /// Along their first axis.
     FirstAxis,
@@ -153,7 +153,7 @@ pub enum Joining {
     /// the variants below.
     Offsets,
     Longest,
-    /// The longest becomes a further column.
+    /// The offsets are given, and the longest length becomes a further column.
     OffsetsAndLongest,
     /// The number of each token's document in the batch, as int32 with one row for each of the batch's rows.
     DocumentNumbers,
@@ -174,7 +174,7 @@ pub struct Cost {
 pub struct UsualMembers {
     /// What such a member is called, as in "there is no image member".
     pub noun: &'static str,
-    /// By priority.
+    /// The extensions, in order of priority.
     pub extensions: &'static [&'static str],
 }
 
@@ -204,7 +204,7 @@ pub struct Input<'a> {
     pub key: Key,
     /// The source of the draws that all fields of the row share.
     pub row_key: Key,
-    /// If other fields can share this decode.
+    /// This is set if other fields can share this decode.
     pub sharing: Option<Sharing<'a>>,
     /// The cache, if [`Needs::cache_option`] asked for it.
     pub records: Option<&'a Records>,

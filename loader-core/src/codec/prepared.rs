@@ -19,7 +19,7 @@ pub struct PreparedField {
     pub output: Output,
     /// The extensions that its member may have, by priority.
     pub extensions: Vec<String>,
-    /// Keeps its random draws apart from those of other fields.
+    /// Keeps this field's random draws apart from those of other fields.
     pub salt: u64,
     /// The first of the fields that share its decode, if there are several.
     pub shared_decode: Option<usize>,

@@ -68,7 +68,7 @@ pub fn folder() -> Result<PathBuf> {
 /// The change time is used because the modification time can be set back.
 fn index_path(tar: &Path, folder: &Path) -> Result<(PathBuf, String)> {
     let (file, metadata) = local::open(tar)?;
-    // Tars on two file systems can agree in all the numbers.
+    // Tars on two file systems can have the same inode, size and time, so the start of the file counts too.
     let mut start = vec![0; metadata.len().min(NAMING_BYTES) as usize];
     local::read_at(&file, tar, &mut start, 0)?;
     let mut name = Digester::default();

@@ -12,7 +12,7 @@ use super::Dataset;
 use super::columns::Column;
 use super::selection::{Bitmap, bitmap_of_all};
 
-/// For each sample a hash of its key, with its number in the low bits, in order.
+/// A sorted table with one entry for each sample: a hash of its key, with its number in the low bits.
 pub(super) struct KeyTable {
     entries: Vec<u64>,
     number_mask: u64,

@@ -42,7 +42,7 @@ struct PageId {
     page: u64,
 }
 
-/// Who waits for a sample's record, and where in its page that is.
+/// The reads that wait for a page, each with the place of its sample's record in that page.
 type Waiters<W> = Vec<(W, usize)>;
 
 pub struct Lookup<P, W> {

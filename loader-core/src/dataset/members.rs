@@ -37,7 +37,7 @@ pub struct MemberChoice {
     pub seed: u64,
     /// The bytes that are fetched of the average sample.
     pub mean_size: u64,
-    /// Whether there is so little else that a disk or a store is asked for whole samples.
+    /// Whether whole samples are fetched, because the members that are not needed are too small to be worth skipping.
     pub fetches_samples: bool,
 }
 

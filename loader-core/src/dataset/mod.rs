@@ -87,7 +87,7 @@ enum View {
 pub struct Place<'a> {
     pub shard: &'a Arc<Shard>,
     pub row: u64,
-    /// Goes up by one from a sample to the next that is used, whatever a subset leaves out between them.
+    /// The sample's number among those that are used. Unlike its row, it has no gaps where a subset leaves samples out.
     pub ordinal: u64,
     layers: &'a [Layer],
     /// Its number in the dataset that the layers were made for.

@@ -22,7 +22,7 @@ use crate::dataset::stream::{Form, Origin, Stream, StreamedShard};
 pub struct OpenOptions {
     pub cache: Option<cache::Settings>,
     pub storage: StorageOptions,
-    /// `None` streams only what cannot be indexed.
+    /// Whether to stream the source. With `None`, only a source that cannot be indexed is streamed.
     pub stream: Option<bool>,
     pub split: Option<Split>,
 }
@@ -304,7 +304,7 @@ impl Opener<'_> {
 
     /// Adds a tar that was named by itself. It still has its index if the manifest beside it lists it.
     fn add_tar(&mut self, tar: Location) -> Result<()> {
-        // The manifest is about the latest version.
+        // The manifest describes the latest version of a tar, so it does not apply to a URL that names a version.
         if tar.is_versioned() {
             self.classes.push(None);
             self.tars.push((Origin::File(tar), None));
@@ -323,7 +323,7 @@ impl Opener<'_> {
         let found = match &self.folders[&folder.to_string()] {
             Some(ListedFolder { neighbours, catalog }) => match neighbours.listing(&name) {
                 Some(listing) => Some(indexed(listing, catalog, &mut self.locator)?),
-                // It may be half of a dataset that is replacing this one.
+                // Tars without a manifest may be an unfinished dataset that is replacing this one.
                 None => source::refuse_unfinished(&folder).map(|()| None)?,
             },
             None => None,

@@ -17,7 +17,7 @@ use super::Shard;
 /// A strand soon asks for the entries that follow, so this many are brought into the CPU's cache.
 const ENTRIES_AHEAD: usize = 4;
 pub(crate) const DEFAULT_GENERATION: usize = 6 << 20;
-/// The bookkeeping of a page, which matters if it has few entries.
+/// The bytes of bookkeeping for a page, which matter if it has few entries.
 const PAGE_OVERHEAD: usize = 96;
 const MAX_SPILL: u64 = 4 << 30;
 

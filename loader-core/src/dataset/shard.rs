@@ -92,7 +92,7 @@ impl Blob {
 }
 
 pub struct Shard {
-    /// Unique in the process.
+    /// A number that no other shard in this process has.
     pub id: u64,
     pub summary: Summary,
     pub data: Blob,
@@ -194,7 +194,7 @@ impl Shard {
             loaded.map_err(|error| self.index_error(error))
         };
         match load().await {
-            // As for samples, the network, the cache or an overwrite may be at fault.
+            // The network, the cache or an overwrite may have caused the damage, so the source is read once more.
             Err(error) if error.kind() == Kind::Data => {
                 self.index.object.relocate().await;
                 load().await

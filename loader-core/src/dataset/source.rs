@@ -19,7 +19,7 @@ const HIDDEN_PREFIX: &str = ".shardline-";
 const BRACES_ADVICE: &str =
     "a web server cannot be listed, so name its shards with braces, as in shard-{000..127}.tar";
 const SHARD_SUFFIXES: [&str; 6] = [".tar", ".tar.gz", ".tgz", ".tar.zst", ".tar.zstd", ".tzst"];
-/// These are too slow to train from, so one that lies among shards is a download or a backup.
+/// These archives are too slow to train from. One that lies among shards is therefore taken for a download or a backup.
 const ARCHIVE_SUFFIXES: [&str; 5] = [".tar.xz", ".txz", ".tar.bz2", ".tbz2", ".tbz"];
 
 pub enum Item {
@@ -243,7 +243,7 @@ fn expand_glob(
     let mut names: Vec<_> =
         files.iter().map(|file| text::name(&file.name)).filter(|name| is_named(name)).collect();
     ensure!(!names.is_empty(), NotFound, "no file matches {pattern}; check the pattern");
-    // `shard-*` also matches indexes and other tools' files, which are not meant.
+    // A pattern such as `shard-*` also matches indexes and other tools' files, which the user does not mean.
     keep_tars(&mut names);
     // What a listing has is a file, whatever its name.
     let as_file = |item| if let Item::Folder(file) = item { Item::Tar(file) } else { item };

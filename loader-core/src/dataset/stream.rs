@@ -17,7 +17,7 @@ pub enum Origin {
     Command(String),
 }
 
-/// Never shows a whole command, which may hold a token.
+/// Shows only the start of a command, because the rest may hold a token.
 impl fmt::Display for Origin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

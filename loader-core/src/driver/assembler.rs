@@ -31,7 +31,7 @@ pub struct Batch {
     pub bytes: u64,
     /// The tokens in the rows that count, if they are rows of tokens.
     pub tokens: TokenCounts,
-    /// Of the time that it took to make, the share that went to storage. The rest went to decoding.
+    /// The fraction of the time to make the batch that went to storage. The rest went to decoding.
     pub storage_share: f64,
     /// The part of the caller's wait for it that went to storage.
     pub storage_wait: Duration,
@@ -79,7 +79,7 @@ pub struct Assembler {
     cost: RowCost,
     ring: Arc<Ring>,
     meter: Arc<Meter>,
-    /// The bytes of variable size that a stored byte has lately given, as the bits of a float.
+    /// The recent ratio of variable-size output to stored bytes, as the bits of a float.
     expansion: AtomicU64,
 }
 
@@ -307,7 +307,7 @@ impl Assembly for Assembler {
         let mut faults: Vec<String> =
             tasks.iter().flat_map(|task| &task.bad_chats).map(Error::to_string).collect();
         for Replacement { position, fault, substitute } in tasks.iter().flat_map(|task| &task.replacements) {
-            // A row that only fills the batch has been counted in its own turn.
+            // A row that only pads the batch repeats another, whose fault is counted there.
             if !rows[*position].pad {
                 faults.push(fault.to_string());
             }

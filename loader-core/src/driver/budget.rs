@@ -16,13 +16,13 @@ const USABLE_FRACTION: f64 = 0.65;
 /// The default holds at least this many batches, so that two which are larger than the mean can be made at once.
 const DEFAULT_BATCHES: u64 = 5;
 const MAX_BATCH_BYTES: u64 = 1 << 46;
-/// Batches are made ahead: one for each thread and this many more, and at least `MIN_DEPTH`.
+/// The batches in progress are one for each thread and this many more, but at least `MIN_DEPTH`.
 const BATCHES_BEYOND_THREADS: u64 = 2;
 const MIN_DEPTH: u64 = 4;
 /// Tiny batches are made this many bytes ahead, up to `MAX_TINY_DEPTH` of them, so that threads wake less often.
 const TINY_BATCHES_BYTES: u64 = 8 << 20;
 const MAX_TINY_DEPTH: u64 = 32;
-/// The batches that a trainer holds: the one that it works on, and the one before.
+/// The number of batches that a trainer holds: the current one and the one before.
 const HELD_BATCHES: u64 = 2;
 /// The ring may keep at least this fraction of the memory for reuse.
 const MIN_SPARE_FRACTION: f64 = 0.125;

@@ -63,7 +63,7 @@ impl Iteration {
         Ok(self.prefetcher.insert(prefetcher).clone())
     }
 
-    /// Moves the position past a batch, unless its `faults` are too many.
+    /// Moves the position past a batch. It fails if the batch's `faults` exceed the limit on skipped samples.
     pub fn advance(&mut self, after: Cursor, rows: u64, faults: &[String]) -> Result<()> {
         self.skips.count(rows, faults)?;
         if self.pipeline.settings().buckets.is_some() {
@@ -80,7 +80,7 @@ impl Iteration {
         Ok(())
     }
 
-    /// Counts a batch that is handed over now. How long the trainer worked before it is filled in here.
+    /// Records a batch that is being handed over, and fills in how long the trainer worked before it.
     pub fn record(&mut self, delivery: Delivery) -> Delivery {
         let now = Instant::now();
         let since_last = self.handed.replace(now).map(|handed| now - handed);

@@ -146,7 +146,7 @@ impl Pipeline {
     }
 
     pub(super) fn state(&self, at: Cursor) -> State {
-        // A blend may resume with other sources, so its past names them and its digest does not.
+        // A blend may resume with other sources, so the state names them in its timeline and not in its digest.
         let reached = at.window.first_free(at.position, at.lanes);
         let blend = self.data.blend().map(|blend| blend.timeline().before(reached).to_json());
         State { blend, history: self.settings.history.clone(), ..State::new(self.digest, self.order(), at) }
@@ -159,7 +159,7 @@ impl Pipeline {
 
     /// Returns the place of another step of the iteration that `from` is in.
     pub(super) fn at_step(&self, from: Cursor, step: u64) -> Result<Cursor> {
-        // A step that has been reached is there, and counting them all may take a whole column.
+        // A step that has already been reached must exist. Counting all steps could mean reading a whole column.
         let is_reached = step <= from.step && self.order().steps().is_none();
         let steps = if is_reached { None } else { self.order().count_steps(from)? }.unwrap_or(MAX_COUNT);
         ensure!(
@@ -179,7 +179,7 @@ impl Pipeline {
         self.source.shard_of(row)
     }
 
-    /// Says that an error is about the batch whose first row this is.
+    /// Adds to an error the shard in which its batch begins. `first` is that batch's first row.
     pub(super) fn in_batch(&self, error: Error, first: Row) -> Error {
         error.at(format_args!("the batch that begins in {}", self.shard_of(first)))
     }
@@ -275,7 +275,7 @@ impl Pipeline {
     }
 }
 
-/// Batches of one row, each decoded afresh.
+/// Yields the substitutes for a row, each as a batch of one row.
 pub struct Substitutes {
     pipeline: Arc<Pipeline>,
     plan: Arc<BatchPlan>,

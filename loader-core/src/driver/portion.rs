@@ -11,7 +11,7 @@ use super::{Batch, Pipeline};
 use crate::codec::{Portion, PortionLayout};
 use crate::order::{Cursor, Row};
 
-/// All of a portion but the bytes of its slots.
+/// Everything in a portion except the bytes of its slots.
 #[derive(Serialize, Deserialize)]
 pub struct PortionHeader {
     rows: Vec<Row>,

@@ -15,7 +15,7 @@ pub struct Position {
 
 #[derive(Clone, Copy)]
 enum NextStart {
-    /// The next epoch, or this one if none of it has been taken.
+    /// The next iteration is the next epoch, or the current epoch if none of its batches has been taken.
     Following,
     /// The caller has set the epoch.
     Epoch(Cursor),
@@ -80,7 +80,8 @@ impl Position {
         }
     }
 
-    /// Moves to the start of a new iteration, and gives that unless no step is left of it.
+    /// Moves to the start of a new iteration, and returns that position. It returns `None` if the iteration has no steps
+    /// left.
     pub fn begin(&mut self, order: &dyn Order) -> Option<Cursor> {
         let start = self.next_start(order);
         *self =

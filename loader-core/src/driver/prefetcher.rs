@@ -19,11 +19,11 @@ use crate::fetch::{Fetcher, ShardFiles};
 use crate::order::Cursor;
 use crate::plan::WindowSize;
 
-/// The most batches that are read of an epoch which has not been asked for.
+/// At most this many batches of the next epoch are read before the caller asks for it.
 const STEPS_PAST_THE_END: usize = 4;
 /// A wait of this long is logged, and again each time that it doubles.
 const STALL: Duration = Duration::from_secs(10);
-/// A read from a dead mount may never return, and closing must.
+/// Closing waits only this long for the threads, because a read from a dead mount may never return.
 const PATIENCE: Duration = Duration::from_millis(300);
 /// After waiting this long for storage, a prefetcher counts as short of data for a while.
 const NOTICEABLE_WAIT: Duration = Duration::from_millis(2);
@@ -47,11 +47,11 @@ struct Shared {
     files: Mutex<Option<ShardFiles>>,
 }
 
-/// Dropping it stops its threads.
+/// Makes batches ahead of the caller. Dropping it stops its threads.
 pub struct Prefetcher {
     shared: Arc<Shared>,
     threads: Vec<JoinHandle<()>>,
-    /// Hangs up when the last thread ends.
+    /// This channel is disconnected when the last thread ends.
     alive: Receiver<()>,
     pid: u32,
 }
@@ -116,7 +116,7 @@ impl Prefetcher {
         loop {
             if let Some(taken) = self.shared.queue.take(interrupt::SLICE) {
                 let Taken { batch, planned } = taken?;
-                // Until a step is planned, it waits for an index or a stream.
+                // The time before a step was planned counts as storage, because the planner waits for an index or a stream.
                 let unplanned = planned.saturating_duration_since(asked);
                 let making = asked.elapsed().saturating_sub(unplanned);
                 let storage_wait = unplanned + making.mul_f64(batch.storage_share);

@@ -22,7 +22,7 @@ const WATCH_TIME: Duration = Duration::from_secs(10);
 const SHORTEST_NAP: Duration = Duration::from_millis(1);
 const LONGEST_NAP: Duration = Duration::from_millis(100);
 
-/// How jobs become batches. All but `need` are called without the lock.
+/// Turns jobs into batches. Every method except `need` is called without the queue's lock.
 pub trait Assembly {
     type Job;
     type Task;
@@ -48,14 +48,14 @@ pub trait Assembly {
     fn finish(&self, job: &Self::Job, parts: Vec<Self::Part>) -> Result<(Self::Batch, u64)>;
 }
 
-/// The memory that a job will take, and the limits on all started batches with it.
+/// The memory that a job will take, and the limits that apply to all started batches once it has joined them.
 pub struct Need {
     pub bytes: u64,
     pub max_bytes: u64,
     pub max_batches: usize,
 }
 
-/// A batch as it leaves.
+/// A finished batch, as the caller takes it from the queue.
 pub struct Taken<B> {
     pub batch: B,
     pub planned: Instant,
@@ -78,7 +78,7 @@ struct State<J, T, P, B> {
     /// The latest iteration that the caller has begun.
     opened: u64,
     started: VecDeque<Started<J, T, P, B>>,
-    /// The batches that have left, by which a started one is found again.
+    /// The number of batches that the caller has taken. A started batch's place in the queue is counted from it.
     taken: usize,
     last_taken: Instant,
     /// How many batches had started when memory last refused another.
@@ -98,7 +98,7 @@ struct Started<J, T, P, B> {
 }
 
 enum Stage<J, T, P, B> {
-    /// Until it has been split, it has no tasks and no parts.
+    /// The batch is being decoded. It has no tasks and no parts until it has been split.
     Decoding {
         job: Arc<J>,
         tasks: VecDeque<(usize, T)>,
@@ -142,7 +142,7 @@ impl<J, T, P, B> State<J, T, P, B> {
         None
     }
 
-    /// Keeps a task's part. After the batch's last task, it gives all of them.
+    /// Stores the part that a task has made. After the batch's last task, it returns all parts.
     fn complete(&mut self, number: usize, index: usize, part: Result<P>) -> Option<Result<Vec<P>>> {
         let stage = &mut self.batch(number).stage;
         let Stage::Decoding { parts, .. } = stage else {
@@ -190,7 +190,7 @@ impl<J, T, P, B> Queue<J, T, P, B> {
     /// Ends every wait.
     pub fn stop(&self) {
         self.is_stopped.store(true, Relaxed);
-        // Taking the lock first means that no waiter is between its look and its sleep.
+        // Taking the lock first ensures that no waiter has checked the flag and is about to sleep.
         drop(self.state.lock());
         for waiters in [&self.planner_may_go_on, &self.has_work, &self.is_ready] {
             waiters.notify_all();
@@ -244,7 +244,7 @@ impl<J, T, P, B> Queue<J, T, P, B> {
                     guarded(|| assembly.decode(&job, task, &mut workspace))
                 });
                 if let Some(parts) = state.complete(batch, index, part) {
-                    // The job goes with the closure, which frees its spans.
+                    // The job is moved into the closure, so its spans are freed as soon as the batch is finished.
                     let result =
                         MutexGuard::unlocked(&mut state, || guarded(move || assembly.finish(&job, parts?)));
                     self.deliver(&mut state, batch, result);

@@ -29,7 +29,7 @@ pub struct Settings {
     pub stays_cold: bool,
 }
 
-/// What a bad sample leads to.
+/// What to do about a bad sample.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum OnError {
     Raise,

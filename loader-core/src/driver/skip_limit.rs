@@ -4,7 +4,7 @@ use loader_base::{Result, ensure};
 
 /// This many bad samples are each logged. After that, a line is logged whenever their number doubles.
 const LOGGED_IN_FULL: u64 = 20;
-/// An epoch of unknown length is taken to have the samples so far, and at least these.
+/// If an epoch's length is unknown, the limit is based on the samples so far, but on at least this many.
 const LEAST_EPOCH: u64 = 1000;
 /// Keeps a product such as 0.07 × 100 from rounding up to 8.
 const ROUNDING_ERROR: f64 = 5e-7;

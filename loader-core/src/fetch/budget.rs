@@ -72,7 +72,7 @@ impl ByteBudget {
             Ok(parts) => pieces.iter().zip(parts).for_each(|(piece, bytes)| drop(piece.bytes.set(Ok(bytes)))),
             Err(error) => pieces.iter().for_each(|piece| drop(piece.bytes.set(Err(error.clone())))),
         }
-        // Taking the lock first means that no waiter is between its look and its sleep.
+        // Taking the lock first ensures that no waiter has checked its piece and is about to sleep.
         drop(self.bytes.lock());
         self.arrived.notify_all();
     }

@@ -15,10 +15,10 @@ use loader_base::random::{Key, Purpose};
 use super::config::CONFIG;
 use crate::plan::ShardRange;
 
-/// The bounds on the longest span of a window.
+/// The lower and the upper bound on the length limit of a window's spans.
 const MIN_SPAN_LIMIT: u64 = 1 << 20;
 const MAX_SPAN_LIMIT: u64 = 16 << 20;
-/// Even a window that is all one range is shared by this many requests.
+/// A window is split into at least this many requests, even if it is one contiguous range.
 const MIN_SPANS: u64 = 16;
 /// A longer gap is more than tar headers, and ends a piece so that its bytes take no memory.
 const MAX_GAP_IN_A_PIECE: u64 = 4 << 10;
@@ -42,9 +42,9 @@ pub struct Request {
     pub step: u32,
     /// Its place among the window's reads.
     pub index: u32,
-    /// How many reads it serves from there on.
+    /// The number of consecutive reads that it serves, starting from `index`.
     pub reads: u32,
-    /// Counts up each time that a sample is needed again too late to share the earlier read.
+    /// This increases each time that a sample is needed again too late to share its earlier read.
     repeat: u32,
     /// Whether it is a block of which rows take parts. Other windows need the blocks around it, so no span reads through those.
     pub is_block: bool,
@@ -95,7 +95,7 @@ pub struct PlannedSpan {
     last_step: u32,
     /// The most steps between its first and last use.
     lifetime: u32,
-    /// The least that must be in memory at its first step.
+    /// The bytes of the span that must be in memory at its first step.
     pub allowance: u64,
 }
 
@@ -160,7 +160,7 @@ fn bytes_at_each_step(spans: &[PlannedSpan], requests: &[Request], steps: u32) -
     changes.into_iter().map(add).collect()
 }
 
-/// Sets apart the requests for one sample that are over a lifetime from each other.
+/// Gives separate reads to the requests for one sample that are more than `lifetime` steps apart.
 fn separate_repeats(requests: &mut [Request], lifetime: u32) {
     let has_repeats = |requests: &[Request]| requests.iter().any(|request| request.repeat > 0);
     if has_repeats(requests) {

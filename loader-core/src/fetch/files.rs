@@ -16,7 +16,7 @@ use crate::dataset::Shard;
 /// Open files take at most this fraction of the process's descriptors. A mapping takes none.
 const DESCRIPTOR_FRACTION: f64 = 0.125;
 const MAX_OPEN: usize = 2048;
-/// A process may have 65,530 mappings of any kind.
+/// This stays well under Linux's default limit of 65,530 mappings for a process.
 const MAX_MAPPED: usize = 4096;
 /// A file that this many windows have not used gives its place to another.
 const IDLE_WINDOWS: u64 = 2;
@@ -83,7 +83,7 @@ impl ShardFile {
             (_, Some(cached)) => File::open(cached.path()).ok(),
             (_, None) => shard.location().path().and_then(|path| local::open_any(path).ok()),
         };
-        // The mapping is all that is left of a file that has lost its name.
+        // If the file has been deleted, it can be read only through the mapping, so it counts as warm.
         reopened.is_none_or(|file| {
             local::read_no_further(&file);
             page_cache::has(&file, offset)

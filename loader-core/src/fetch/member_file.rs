@@ -40,7 +40,7 @@ pub struct MemberFile {
     /// The checksums of the blocks from `first_checksum` on.
     checksums: Vec<u32>,
     first_checksum: u64,
-    /// What the caller has read without seeking.
+    /// The range that the caller has read since its last seek.
     sequence: Range<u64>,
     /// The position of its `Read` and `Seek` implementations.
     position: u64,
@@ -125,7 +125,7 @@ impl MemberFile {
         self.held_start + self.held.len() as u64
     }
 
-    /// Reads the blocks under `bytes`, but for those at their start that it already has.
+    /// Reads the blocks that cover `bytes`, except any at the start that it already holds.
     fn hold(&mut self, bytes: Range<u64>) -> Result<()> {
         if !has_block_checksums(self.size()) {
             let read = || direct::read(&self.shard, &self.member.entry, Some(&self.key), &self.meter);
@@ -157,7 +157,8 @@ impl MemberFile {
             return Ok(bytes);
         }
 
-        // The network, the cache or an overwrite may be at fault, so both are read once more from their source.
+        // The network, the cache or an overwrite may have caused the damage, so the checksums and the blocks are read again
+        // from the source.
         self.shard.data.object.relocate_blocking()?;
         self.shard.index.object.relocate_blocking()?;
         self.shard.forget_index();

@@ -15,7 +15,7 @@ pub struct Pipe {
 }
 
 pub fn run(command: &str) -> Result<BufReader<Pipe>> {
-    // Its own process group lets us end the whole pipeline, and nothing else.
+    // The command gets a process group of its own, so that we can end its whole pipeline and nothing else.
     let spawned = Command::new("sh")
         .arg("-c")
         .arg(command)

@@ -30,7 +30,7 @@ const MIN_UNMAPPED: u64 = 4 << 20;
 /// count is prime, so that each of a row's members has its turn.
 const SMALL_READ: u64 = 32 << 10;
 const SMALL_READS_PER_TIMING: u64 = 31;
-/// This much of a read is brought into the CPU's cache beforehand. The processor foresees the rest.
+/// This much of a read is prefetched into the CPU's cache. The processor's own prefetcher fetches the rest.
 const PREFETCHED_BYTES: u64 = 4096;
 
 pub struct Reader {
@@ -294,7 +294,7 @@ impl Reader {
         let _span = start.and_then(|_| span!("read", shard = %shard.location(), bytes));
         let outcome = work(self)?;
         let latency = start.map(|start| start.elapsed());
-        // A task's first read is always timed, and stands only for itself.
+        // A task's first read is always timed, and is not used to estimate the others.
         let stands_for = if is_large || earlier_reads == 0 { 1 } else { SMALL_READS_PER_TIMING as u32 };
         latency.inspect(|&latency| self.storage_time += latency * stands_for);
         // A store counts its own reads.

@@ -177,7 +177,7 @@ impl Fetcher {
         Ok(routing.into_batches(files))
     }
 
-    /// Maps or opens the window's shards that are on this machine, as many as may be kept so.
+    /// Maps or opens the window's local shards, as far as the limits on open and mapped files allow.
     fn open_files(&mut self, routing: &mut Routing) -> WindowFiles {
         let open = |shard: &Arc<Shard>| {
             shard.data.cache().inspect(|cache| cache.claim(self.pattern.share));
@@ -298,7 +298,7 @@ struct Residency<'a> {
     shards: &'a [Arc<Shard>],
     files: &'a [Option<Arc<ShardFile>>],
     share: Share,
-    /// Made when the first copy in the cache is looked at.
+    /// This is installed when the first cached copy is looked at.
     guard: Option<Guard>,
     /// Whether the other shares that have been met in each shard are being read.
     other_shares: HashMap<(u32, Share), bool>,

@@ -116,7 +116,8 @@ impl ShardReader {
 impl Drop for ShardReader {
     fn drop(&mut self) {
         self.stop.store(true, Relaxed);
-        // The thread ends its command before it hangs up. Exiting sooner would leave that running.
+        // The thread ends its command before it closes the channel. If the process exited sooner, that command would keep
+        // running.
         while self.chunks.recv_timeout(3 * interrupt::SLICE).is_ok() {}
     }
 }
@@ -177,7 +178,7 @@ impl ShuffleBuffer {
         if self.context.stream.is_converted() {
             wanted = wanted.min(OPEN_CONVERTED_FILES.div_ceil(self.context.batching.world_size) as usize);
         }
-        // Between them, the readers hold no more than the buffer may.
+        // All readers together hold no more bytes than the shuffle buffer may.
         let ahead = self.max_bytes / OPEN_SHARDS as u64 / 2;
         while self.readers.len() < wanted {
             let Some((shard, stamp)) = self.unopened.pop_front() else { break };

@@ -60,7 +60,7 @@ struct Shared {
     /// Limits the bytes that shards in place have in flight to `staging_units`.
     staging: Arc<Semaphore>,
     staging_units: u64,
-    /// The largest class of size that has been read, and the least time that one took.
+    /// The largest size class that has been read, and the shortest time that a request of that class took.
     quickest: Mutex<Option<(u32, Duration)>>,
 }
 
@@ -97,7 +97,7 @@ impl Shared {
 pub struct Span {
     pub shard: Arc<Shard>,
     pub pieces: Vec<Arc<Piece>>,
-    /// The ranges in the pieces that reads need, if there is a cache to tell.
+    /// The parts of the pieces that reads will use. They are listed only if there is a cache.
     pub used: Vec<Range<u64>>,
     /// Whether the page cache has it, so that the disk must not be asked directly.
     pub is_warm: bool,
@@ -105,7 +105,7 @@ pub struct Span {
     pub allowance: u64,
 }
 
-/// Dropping it abandons whatever is on its way.
+/// Fetches spans in the background. Dropping it abandons the requests that are in flight.
 pub struct SpanFetcher {
     shared: Arc<Shared>,
     windows: mpsc::UnboundedSender<Vec<Span>>,
@@ -189,7 +189,8 @@ async fn read(
     match read.unwrap_or_else(failed) {
         Ok(Fetched { parts, writes }) => {
             shared.budget.fill(&pieces, Ok(parts));
-            // The readers go on. Holding the pieces keeps their bytes in the budget until the cache has them.
+            // The readers need not wait for this. Holding the pieces keeps their bytes in the budget until the cache has
+            // them.
             writes.finish().await;
         }
         Err(error) => shared.budget.fill(&pieces, Err(error)),

@@ -25,16 +25,16 @@ pub struct BlendOrder {
     batching: Batching,
     lanes: u64,
     rotation: Rotation,
-    /// For each stage of the timeline, in their order on the circle.
+    /// The sources' arcs for each stage of the timeline, in their order on the circle.
     arcs: Vec<Vec<Sector>>,
     progress: HashMap<u64, LaneProgress>,
-    /// For each source, an even epoch and an odd one, since lanes do not all leave an epoch at once.
+    /// Each source's order for an even epoch and for an odd one, because the lanes do not all leave an epoch at once.
     epochs: Vec<[Option<EpochOrder>; 2]>,
 }
 
 /// A source's arc of the circle.
 struct Sector {
-    /// `None` if the blend no longer has it.
+    /// The source's number, or `None` if the blend no longer has it.
     source: Option<usize>,
     points: Range<u64>,
 }
@@ -42,7 +42,7 @@ struct Sector {
 #[derive(Default)]
 struct LaneProgress {
     round: u64,
-    /// How often it has drawn from a source before that round, where that has been worked out.
+    /// How often the lane has drawn from each source before that round, for the sources where this has been computed.
     draws: HashMap<usize, u64>,
 }
 

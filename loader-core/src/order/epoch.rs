@@ -85,7 +85,7 @@ struct Lane {
     runs: Vec<Run>,
 }
 
-/// The draws `draws` from a strand give consecutive samples from `first`.
+/// A stretch of a strand's draws that gives consecutive samples, starting with `first`.
 #[derive(Clone, Default)]
 struct Run {
     draws: Range<u64>,

@@ -51,7 +51,7 @@ impl ListedOrder {
             let count = epochs.version(*epoch).rows;
             let advice = match epochs.earlier_version(*epoch) {
                 Some(_) => {
-                    ", since it began before an append; give order a third parameter, `rows`, which gets that number"
+                    ", since it began before an append; give order a third parameter, `rows`, and return only numbers below it"
                 }
                 None => "",
             };

@@ -32,7 +32,7 @@ pub(crate) use state::ANY_BLEND;
 pub use state::State;
 pub(crate) use streamed::StreamSchedule;
 
-/// How a position moves. The driver knows an order only by this.
+/// Moves a cursor through the steps. The driver knows an order only by this trait.
 pub trait Order {
     fn batching(&self) -> &Batching;
 
@@ -102,7 +102,7 @@ pub enum Shuffle {
     Listed,
 }
 
-/// All that the rest of the core asks of a shuffle, so that the compiler asks it of a new one.
+/// These methods match on every variant, so the compiler lists what must be decided for a new shuffle.
 impl Shuffle {
     pub(crate) fn is_random(self) -> bool {
         match self {
@@ -129,7 +129,7 @@ impl Shuffle {
     }
 }
 
-/// As a Python caller writes it.
+/// Shows the shuffle as a Python caller writes it.
 impl fmt::Display for Shuffle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {

@@ -10,9 +10,9 @@ use std::ops::Range;
 
 use loader_base::random::Key;
 
-/// The points on the circle.
+/// The number of points on the circle.
 pub(crate) const CIRCLE: u64 = 1 << 63;
-/// The circle over the golden ratio.
+/// The circle's length divided by the golden ratio.
 const GOLDEN_TURN: u64 = 0x4f1b_bcdc_bfa5_3e0b;
 
 #[derive(Clone, Copy)]

@@ -15,10 +15,10 @@ pub(crate) const MAX_LANES: u64 = 1 << 32;
 /// The bound on epochs, iterations and steps, which keeps their arithmetic in range.
 pub(crate) const MAX_COUNT: u64 = 1 << 48;
 
-/// The positions of a blend, whose one epoch never ends.
+/// The number of positions in a blend, whose single epoch never ends.
 pub(super) const ENDLESS: u64 = 1 << 62;
 
-/// A sample that is left out of one epoch in this many is seen markedly less than the others.
+/// A warning is given if `drop_last` leaves a sample out of at least one epoch in this many.
 const OFTEN_DROPPED: u64 = 10;
 
 /// The caller's choices that shape the order.
@@ -130,7 +130,7 @@ pub struct Cursor {
     pub iteration: u64,
     /// The steps taken in this iteration.
     pub step: u64,
-    /// Where the epoch stops: short of its last sample under `drop_last`.
+    /// The position at which the epoch stops. Under `drop_last`, that may be before its last sample.
     pub(crate) end: u64,
     /// The position within the present window, if there are buckets.
     pub(crate) window: Window,
@@ -292,7 +292,7 @@ impl Schedule {
         (first, stop, (stop - at.position).div_ceil(world_size) as usize)
     }
 
-    /// Puts a step's rows, from the order of their positions, in the order of the batch.
+    /// Reorders a step's rows from the order of their positions to the order of the batch.
     fn shuffle_rows<T>(&self, at: Cursor, first: u64, rows: &mut [T]) {
         if self.batching.shuffle.draws_in_rounds() {
             Key::new(self.batching.seed, at.epoch, Purpose::Rows).with(first).generator().shuffle(rows);
@@ -328,7 +328,7 @@ impl Schedule {
         }
         self.shuffle_rows(at, first, &mut rows);
         if rows.len() < height {
-            // The rank's own latest position, so that it reads nothing outside its share.
+            // Padding repeats the rank's own latest position, so that the rank reads nothing outside its share.
             let next = first + rows.len() as u64 * world_size;
             rows.push(Row {
                 pad: true,

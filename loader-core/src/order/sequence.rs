@@ -30,7 +30,7 @@ pub enum Sequence {
     Listed(Arc<ListedOrder>),
 }
 
-/// Lists the rows of steps, which is cheapest one after another.
+/// Lists the rows of steps. It is fastest if the steps are asked for in order.
 pub struct StepRows {
     sequence: Sequence,
     epochs: Option<Steps>,

@@ -9,7 +9,7 @@ use super::{Batching, Cursor, ListPlace, Order, Shuffle};
 use crate::rows::growth::{History, SourceHistory};
 
 const VERSION: u64 = 1;
-/// What a blend's state has for its dataset.
+/// The digest that the state of any blend has in place of its dataset's.
 pub(crate) const ANY_BLEND: Digest = Digest(0xb1e4d);
 
 /// Its keys never vary and none is null, since torch.distributed.checkpoint loads into the keys of

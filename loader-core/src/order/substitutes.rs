@@ -8,7 +8,7 @@ use loader_base::random::{Key, Permutation, Purpose};
 
 use super::EpochShape;
 
-/// Past this many bad samples in a row, the fault is in the fields or the dataset.
+/// After this many bad substitutes in a row, the search stops, because the fields or the whole dataset must be wrong.
 pub(super) const MAX_ATTEMPTS: u64 = 10_000;
 
 impl EpochShape {

@@ -8,20 +8,21 @@ use super::BatchPlan;
 const COPY_NS_PER_BYTE: f64 = 0.25;
 /// Work is handed to threads in pieces of about this length, which makes taking the queue's lock negligible.
 const TASK_NS: f64 = 4e6;
-/// Parts of a column of variable size must be copied together. That is worth it for work of this many copies.
+/// The parts of a variable-size column must be copied to join them. A batch is split only if its work costs at least this
+/// many such copies.
 const WORTH_A_COPY: f64 = 8.0;
 
 /// How large the outputs are whose size is not known before a row is decoded.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum VariableSize {
-    /// There are none.
+    /// The size of every output is known.
     #[default]
     None,
     /// They are members as they are stored, whose sizes the plan has.
     Planned,
-    /// About as large as the stored bytes, at most.
+    /// The outputs are at most about as large as the stored bytes.
     AsStored,
-    /// Any multiple of the stored bytes, as a whole image is.
+    /// The outputs may be any multiple of the stored bytes, as a whole decoded image is.
     Expanded,
 }
 

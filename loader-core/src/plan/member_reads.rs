@@ -22,7 +22,7 @@ use crate::fetch::config::CONFIG;
 use crate::order::Row;
 use crate::rows::RowCache;
 
-/// What a row costs in memory, and each of its members.
+/// The memory that the plan takes for a row, and for each of its members.
 const PLAN_BYTES_PER_ROW: u64 = 120;
 const PLAN_BYTES_PER_MEMBER: u64 = 80;
 /// A batch reserves this many bytes for each of its keys.

@@ -53,7 +53,7 @@ pub struct BatchPlan {
     /// The reads of all rows, in their order.
     pub reads: Vec<Read>,
     pub contents: Contents,
-    /// The shards that the reads name by their place here. The plans of one window share the list.
+    /// The shards, which each read names by their place in this list. The plans of one window share the list.
     pub shards: Arc<[Arc<Shard>]>,
 }
 
@@ -80,7 +80,7 @@ pub enum Read {
     Range(ShardRange),
     /// A checksummed block, and the bytes of it that are needed. Other rows may need the rest.
     Part(ShardRange, Range<u32>),
-    /// Bytes that are at hand, and checked.
+    /// The bytes have already been read and checked.
     Ready(Buffer),
     /// Its index could not be read. The error waits for its row, so that earlier batches still come.
     Failed(Error),
@@ -93,7 +93,7 @@ pub struct ShardRange {
     /// one.
     pub ordinal: u64,
     pub entry: Entry,
-    /// The rest of a member's sample, if that is fetched with it.
+    /// The bytes of the member's sample that are fetched before and after it.
     pub before: u32,
     pub after: u32,
 }
@@ -112,17 +112,17 @@ pub struct AccessPattern {
     pub mean_size: u64,
     /// The bytes that all ranks of this node read, taking all epochs together.
     pub node_bytes: u64,
-    /// What a cache is told of this rank's samples.
+    /// Identifies this rank's share of the samples to the cache.
     pub share: Share,
     /// The memory that planning a row takes.
     pub plan_bytes_per_row: u64,
-    /// The places that are read from at once.
+    /// The number of places in the dataset that are read from at once.
     pub open_strands: u64,
     /// The bytes that are read from one of those places before the order moves on to another.
     pub run_bytes: u64,
     /// Whether neighbouring samples are needed at about the same time.
     pub reads_runs: bool,
-    /// Whether the next epoch may be begun before it is asked for. A stream would run its commands.
+    /// Whether the next epoch may be started before the caller asks for it. That would run a stream's commands too early.
     pub may_read_ahead: bool,
     /// Whether data that fits in memory may be kept there for later epochs.
     pub may_fill_page_cache: bool,

@@ -14,7 +14,7 @@ use crate::dataset::stream::Stream;
 use crate::fetch::shuffle_buffer::{ShuffleBuffer, StreamContext, StreamedSample};
 use crate::order::{Batching, Cursor, Order, Row, StreamSchedule};
 
-/// Reading this many samples again takes long enough to be worth a word.
+/// A resume that must read this many samples again is logged, because it takes long.
 const LONG_REPLAY: u64 = 100_000;
 const PAST_THE_END: &str = "the position is past the end of the streamed dataset";
 
@@ -110,7 +110,7 @@ struct StreamPlanner {
     context: StreamContext,
     schedule: StreamSchedule,
     at: Cursor,
-    /// `None` before an epoch's first step.
+    /// The shuffle buffer, which is `None` before an epoch's first step.
     buffer: Option<ShuffleBuffer>,
     /// Samples that were drawn to tell whether a batch is the last.
     ahead: VecDeque<StreamedSample>,
@@ -138,7 +138,7 @@ impl StreamPlanner {
         }
     }
 
-    /// Reads up to the position.
+    /// Reads the stream again up to the saved position.
     fn replay(&self) -> Result<ShuffleBuffer> {
         let mut buffer = self.begin_epoch(self.at.epoch);
         if self.at.position > LONG_REPLAY {

@@ -61,7 +61,8 @@ impl Source {
     }
 }
 
-/// Weights in the order of the sources, with their sum taken in that of their names.
+/// Makes a stage from weights that are in the order of the sources. They are summed in the order of the names, so that
+/// rounding does not depend on the former.
 fn stage(sources: &[Source], from: u64, weights: &[f64]) -> Result<Stage> {
     let is_valid =
         weights.iter().all(|weight| (0.0..1e30).contains(weight)) && weights.iter().any(|&it| it > 0.0);
@@ -143,7 +144,7 @@ impl Blend {
         &self.dataset
     }
 
-    /// Stands for its sources, as they are numbered.
+    /// Returns a digest of the sources, in the order in which they are numbered.
     pub fn digest(&self) -> Digest {
         let mut digester = Digester::default();
         digester.bytes("blend");
@@ -219,7 +220,7 @@ impl Blend {
         Ok(Self { timeline, ..self.clone() })
     }
 
-    /// Refuses a row after which the run drew from a source that is gone.
+    /// Refuses to go back to a row if the run has drawn from a source after it that the blend no longer has.
     pub(crate) fn check_has_sources_from(&self, row: u64) -> Result<()> {
         let stages = &self.timeline.stages()[self.timeline.stage_of(row)..];
         let mut names = stages.iter().flat_map(|stage| stage.sources.keys());

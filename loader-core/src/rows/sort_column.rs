@@ -14,13 +14,13 @@ use crate::dataset::selection::Bitmap;
 const BLOCK: u64 = 512;
 /// Reading takes several times the memory of what is kept, so it takes this many blocks at a time.
 const BLOCKS_AT_ONCE: usize = 4096;
-/// Width over height, unless a column has this name.
+/// This name means the width divided by the height, unless the data has a column of that name.
 const ASPECT: &str = "aspect";
 
 pub struct SortColumn {
     rows: Arc<dyn Rows>,
     name: String,
-    /// Those of the width and the height, if it is their ratio.
+    /// The columns of the width and the height, if the value is their ratio.
     sides: Option<[String; 2]>,
     blocks: Box<[OnceLock<Box<[f32]>>]>,
 }
@@ -68,7 +68,7 @@ impl SortColumn {
         Ok(widths.iter().zip(heights.iter()).map(ratio).collect())
     }
 
-    /// Reads what is lacking of these samples' values.
+    /// Reads the values of these samples, unless they have been read before.
     pub fn load(&self, samples: impl Iterator<Item = u64>) -> Result<()> {
         let mut lacking: Vec<u64> = samples
             .map(|sample| sample / BLOCK)

@@ -21,7 +21,7 @@ pub struct Stage {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SourceShare {
     pub digest: Digest,
-    /// Those of a stage add up to 1.
+    /// The source's share. The shares of a stage add up to 1.
     pub share: f64,
 }
 

@@ -119,7 +119,7 @@ impl<'a> NativeSound<'a> {
         out: &mut Planes,
     ) -> Result<()> {
         let format = self.recording.format();
-        // Their packets are found by searching, so a damaged one shows only as a gap in time.
+        // The packets of these formats are found by searching, so a damaged one shows only as a gap in time.
         let has_exact_times = matches!(format, FORMAT_ID_FLAC | FORMAT_ID_OGG);
         let stated = self.stated_frames();
         let is_to_the_end = wanted.end >= stated.unwrap_or(u64::MAX);

@@ -14,7 +14,8 @@ pub(crate) const INT16_SCALE: f32 = 32_768.0;
 pub type Planes = Vec<Vec<f32>>;
 
 pub enum PacketDecoder {
-    /// The commonest kind of WAV, with its channels. The library takes several times as long over it.
+    /// 16-bit PCM with this many channels, which is the commonest kind of WAV. The library would take several times as
+    /// long.
     Int16(usize),
     Opus(Box<OpusMSDecoder>, Vec<f32>),
     Other(Box<dyn AudioDecoder>, u32),
@@ -49,7 +50,7 @@ impl PacketDecoder {
         if sound.codec == CODEC_ID_PCM_S16LE && channels > 0 {
             return Ok(Self::Int16(channels));
         }
-        // The library would also cut a stream at a length that it has only guessed.
+        // Gapless decoding is off, because the library would also cut a stream at a length that it has only guessed.
         let options = AudioDecoderOptions::default().gapless(false);
         Ok(Self::Other(symphonia::default::get_codecs().make_audio_decoder(sound, &options)?, rate))
     }

@@ -23,10 +23,10 @@ pub struct Resampler {
     pub rates: [u32; 2],
     input: Side,
     output: Side,
-    /// For each frequency that is kept, from 0 up.
+    /// The filter's gain at each frequency that is kept, from 0 up.
     gains: Vec<f32>,
     scratch: Vec<Complex32>,
-    /// The samples of two blocks that reach past an end.
+    /// A zero-padded copy of the samples, for two blocks that reach past an end of the sound.
     padded: Vec<f32>,
 }
 
@@ -36,7 +36,7 @@ struct Side {
     block: Vec<Complex32>,
     /// The samples at each end that are only there for the filter.
     margin: u64,
-    /// The samples between them.
+    /// The number of samples between the two margins.
     step: u64,
 }
 

@@ -16,7 +16,7 @@ use super::shared::SampleImages;
 use crate::{npy, text};
 
 const PARSE_COST: Cost = Cost { fixed_ns: 0.0, ns_per_stored_byte: 5.0, expands: false };
-/// A share may lie a little outside its image. One beyond this is a number of pixels.
+/// A relative coordinate may lie a little outside its image. A larger value than this must be a number of pixels.
 const LARGEST_SHARE: f64 = 2.0;
 
 #[derive(Deserialize)]
@@ -25,7 +25,7 @@ pub struct Boxes {
     /// The field's name, which its labels and its index use to find it.
     name: String,
     format: BoxFormat,
-    /// Whether places are shares of the width and height.
+    /// Whether coordinates are fractions of the width and height.
     relative: bool,
     /// The shortest side of a box that is kept, in the output's pixels.
     min_size: f64,
@@ -69,7 +69,7 @@ pub struct Matrix {
     framing: Framing,
 }
 
-/// For each field of boxes in a sample so far, which of them it kept.
+/// Records, for each field of boxes in a sample so far, which boxes it has kept.
 #[derive(Default)]
 pub(super) struct KeptBoxes(Vec<(String, Vec<bool>)>);
 
@@ -238,7 +238,7 @@ pub(super) fn check_is_a_share(place: f64) -> Result<()> {
     Ok(())
 }
 
-/// Takes places along one axis from the stored form to the output's pixels, and back to that form.
+/// Converts coordinates along one axis from their stored form to the output's pixels, and back.
 pub(super) struct Scale {
     pub factor: f64,
     pub shift: f64,

@@ -9,7 +9,7 @@ use super::geometry::{Crop, Geometry, View, view_key};
 #[derive(Clone, Deserialize)]
 pub struct Framing {
     pub geometry: Geometry,
-    /// The sizes of the buckets, if each batch takes one of those. The geometry has the first.
+    /// The buckets' sizes, if each batch takes one of them. `geometry` then has the first.
     #[serde(default)]
     pub sizes: Vec<[u32; 2]>,
     /// The number of views. If it is given, the output has an axis for them.

@@ -55,7 +55,7 @@ pub struct Geometry {
     pub hflip: f64,
     #[serde(default)]
     pub vflip: f64,
-    /// A further factor on the scale that covers or fits. The image then lies anywhere.
+    /// The range of a further random factor on the scale that covers or fits. The image is then placed at random.
     #[serde(default)]
     pub zoom: Option<[f64; 2]>,
 }
@@ -71,7 +71,7 @@ pub struct Axis {
     pub window: u32,
 }
 
-/// What is taken from one image.
+/// The crop, the scale and the flips that are applied to one image.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct View {
     pub x: Axis,

@@ -41,14 +41,14 @@ use self::pixels::Pixels;
 use self::resample::Interpolation;
 use self::shared::{SampleImages, SharedPixels};
 
-/// What a field with no extension takes, by priority.
+/// The extensions that a field without an `ext` takes, in order of priority.
 pub const EXTENSIONS: [&str; 11] =
     ["jpg", "jpeg", "png", "webp", "jfif", "jpe", "bmp", "gif", "tif", "tiff", "avif"];
 const USUAL_MEMBERS: UsualMembers = UsualMembers { noun: "image", extensions: &EXTENSIONS };
 pub(crate) const MAX_PIXELS: u64 = 1 << 28;
 const DECODE_NS_PER_BYTE: f64 = 8.0;
 const RESAMPLE_NS_PER_BYTE: f64 = 2.0;
-/// Setting up a decoder, which is most of the work for a tiny image.
+/// The time to set up a decoder, which is most of the work for a tiny image.
 const SETUP_NS: f64 = 10_000.0;
 /// The random key for a geometry that draws nothing.
 const NO_DRAWS: Key = Key::ROOT;

@@ -12,7 +12,7 @@ use loader_store::cache::Records;
 use super::pixels::Pixels;
 
 const BAND: usize = 16;
-/// The image's width and height, those of the stored pixels, and a checksum.
+/// The size of a record's head, which has the image's width and height, those of the stored pixels, and a checksum.
 const HEAD: usize = 20;
 
 /// Ties a checksum to its record, and to its place there.

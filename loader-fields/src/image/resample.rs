@@ -108,7 +108,7 @@ impl Resampler {
             Scale { start, length, pixels: held.len(), count: axis.window as usize }
         };
         let (across, down) = (scale(view.x, pixels.zoom[0], &columns), scale(view.y, pixels.zoom[1], &rows));
-        // Pixels that are only cut out are quicker copied.
+        // If nothing is scaled, the general resizer is faster, because it only copies.
         [across, down].iter().any(|it| it.length != it.count as f64).then_some(())?;
         let first =
             (rows.start - pixels.top) as usize * stride + (columns.start - pixels.left) as usize * channels;
@@ -204,7 +204,7 @@ fn cut_out(pixels: &Pixels<'_>, [left, top]: [u32; 2], width: u32, out: &mut [u8
 fn edges(axis: Axis, zoom: f64, held: &Range<u32>) -> (f64, f64) {
     let [start, end] =
         [axis.visible().start, axis.visible().end].map(|edge| axis.edge(edge, zoom) - f64::from(held.start));
-    // Rounding must not put the end a hair outside the image.
+    // Rounding must not put the end slightly outside the image.
     (start, if start + (end - start) > held.len() as f64 { end - start - 1e-6 } else { end - start })
 }
 

@@ -85,11 +85,10 @@ impl PixelSimd for Fallback {}
 #[cfg(target_arch = "aarch64")]
 #[allow(unsafe_code)]
 mod neon {
-    use std::arch::aarch64::{vqrdmulhq_s16, vst3q_u8};
+    use std::arch::aarch64::{uint8x16x3_t, vqrdmulhq_s16, vst3q_u8};
 
-    use bytemuck::cast;
     use fearless_simd::prelude::*;
-    use fearless_simd::{Neon, i16x8, i16x16};
+    use fearless_simd::{Neon, i16x8, i16x16, u8x16};
 
     impl super::PixelSimd for Neon {
         #[inline(always)]
@@ -104,10 +103,10 @@ mod neon {
 
         #[inline(always)]
         fn store_rgb(self, channels: &[[u8; 32]; 3], out: &mut [[u8; 3]; 32]) {
-            let halves: [[[u8; 16]; 2]; 3] = cast(*channels);
             for (half, out) in out.as_chunks_mut::<16>().0.iter_mut().enumerate() {
-                let [red, green, blue] = [0, 1, 2].map(|channel| cast(halves[channel][half]));
-                let channels = std::arch::aarch64::uint8x16x3_t(red, green, blue);
+                let [red, green, blue] =
+                    channels.each_ref().map(|it| u8x16::from_slice(self, &it[16 * half..][..16]).into());
+                let channels = uint8x16x3_t(red, green, blue);
                 // SAFETY: `self` shows that the processor has NEON, and the store writes the 48 bytes of `out`.
                 unsafe { vst3q_u8(out.as_mut_ptr().cast(), channels) };
             }

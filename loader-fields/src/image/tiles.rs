@@ -24,7 +24,7 @@ pub struct Scale {
     pub count: usize,
 }
 
-/// For each pixel that is made, the first that it is made from and its weights.
+/// The filter taps of each output pixel: its first source pixel, and its weights.
 #[derive(Default)]
 struct Taps {
     places: Vec<(usize, std::ops::Range<usize>)>,
@@ -63,7 +63,7 @@ impl Taps {
 }
 
 pub struct TileJob<'a> {
-    /// From the first pixel of the first row.
+    /// The source pixels, starting with the first pixel of the first row.
     pub source: &'a [u8],
     pub stride: usize,
     pub channels: usize,

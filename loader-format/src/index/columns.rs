@@ -116,7 +116,7 @@ impl ColumnWriter {
 /// Collects the built-in columns.
 #[derive(Default)]
 pub(super) struct ColumnWriters {
-    /// For each extension, one for each of [`MEASURES`].
+    /// For each extension, there is one writer for each of [`MEASURES`].
     by_extension: HashMap<String, [ColumnWriter; MEASURES.len()]>,
     label: ColumnWriter,
 }

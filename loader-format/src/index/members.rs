@@ -17,7 +17,7 @@ use crate::tar::{BLOCK, padded};
 pub const CHECKED_BLOCK: u64 = 64 << 10;
 /// A member of up to this size is cheap to read whole.
 const MAX_WITHOUT_BLOCKS: u64 = 256 << 10;
-/// More than this before a sample's first member is not its header, but other files of the tar.
+/// If more than this comes before a sample's first member, it is other files of the tar and not that member's header.
 const MAX_HEADERS: u64 = 64 << 10;
 const OFFSET: usize = size_of::<u64>();
 const CHECKSUM: usize = size_of::<u32>();
@@ -28,7 +28,7 @@ pub fn has_block_checksums(member_length: u64) -> bool {
 
 #[derive(Clone)]
 pub struct ListedMember {
-    /// In lower case.
+    /// The extension, in lower case.
     pub extension: Arc<str>,
     pub entry: Entry,
     /// The number of its first block checksum, if it has those.
@@ -287,7 +287,8 @@ impl MemberBlocks {
             open.previous_end = start + offset + length;
             if has_block_checksums(length) {
                 wire::put_number(&mut open.records, (self.checksums.len() / CHECKSUM) as u64);
-                // The member's own checksum ties them to this data, since a few are read without the rest.
+                // Each block's checksum is mixed with the member's own. That ties it to this data, because a few are read
+                // without the rest.
                 self.checksums.extend(member.block_checksums.iter().flat_map(|it| (it ^ crc).to_le_bytes()));
             }
         }

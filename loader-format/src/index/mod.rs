@@ -21,7 +21,7 @@ use self::members::MemberPage;
 pub use self::members::{CHECKED_BLOCK, has_block_checksums};
 use super::{Digest, array, crc32c};
 
-/// What is added to a shard's name. Other tools already use `.idx`.
+/// The suffix that is added to a shard's name. It is not `.idx`, because other tools already use that.
 pub const SUFFIX: &str = ".slx";
 pub const HEADER: usize = 64;
 pub const BLOCK_ENTRIES: u64 = 256;
@@ -32,7 +32,7 @@ pub(crate) const MAX_PIECE: u64 = 1 << 30;
 /// The bytes of the checksum that follows each piece.
 pub(crate) const PIECE_CHECKSUM: u64 = 4;
 const MAX_SIZE: u64 = 1 << 40;
-/// A column takes memory for every sample of its shard.
+/// This limits the samples of a shard, because a column takes memory for each of them.
 const MAX_SAMPLES: u64 = 1 << 28;
 const ENTRY: usize = 20;
 const BLOCK: u64 = BLOCK_ENTRIES * ENTRY as u64 + 4;

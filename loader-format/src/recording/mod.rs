@@ -238,9 +238,9 @@ impl<'a> Recording<'a> {
 #[derive(Clone, Copy)]
 pub struct OpusHead {
     pub channels: u8,
-    /// The frames before the first sound.
+    /// The number of frames to skip before the first sound.
     pub delay: u16,
-    /// In 256ths of a decibel.
+    /// The output gain, in 256ths of a decibel.
     pub gain: i16,
     pub mapping_family: u8,
 }

@@ -8,7 +8,7 @@ CODE = "V2"
 
 
 def to_numpy(value: Any) -> Any:
-    """A tensor as an array, and any array of bfloat16 as opaque pairs of bytes. All else is as it was."""
+    """Converts a tensor to an array, and bfloat16 to opaque pairs of bytes. Other values stay as they are."""
     if hasattr(value, "detach"):
         import torch
 

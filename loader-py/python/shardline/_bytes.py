@@ -72,7 +72,7 @@ class ByteColumn(Sequence[memoryview | None]):
 
 
 def wrapper(as_tensors: bool) -> Callable[[Any], Any]:
-    """What makes the caller's kind of array from a numpy array, without a copy."""
+    """Returns the function that turns a numpy array into the caller's kind of array, without a copy."""
     if not as_tensors:
         return np.asarray
     try:

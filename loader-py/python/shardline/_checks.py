@@ -90,7 +90,7 @@ def names(name: str, value: Any) -> list[str]:
 
 
 def size(name: str, value: Size) -> int:
-    """Bytes, from a number or from text such as "256MB"."""
+    """Returns a number of bytes, given a number or text such as "256MB"."""
     if isinstance(value, str):
         try:
             return _native.parse_size(value)
@@ -100,7 +100,7 @@ def size(name: str, value: Size) -> int:
 
 
 def number_text(name: str, value: Any) -> str:
-    """A number as text, which carries NaN and 64-bit integers through JSON."""
+    """Returns a number as text, which carries NaN and 64-bit integers through JSON."""
     if isinstance(value, numbers.Integral):
         return str(int(value))
     if isinstance(value, numbers.Real):

@@ -35,7 +35,7 @@ def to_numpy(column: _native.ColumnValues) -> Any:
     missing = _missing(column)
     if not missing.any():
         return values
-    # Whoever takes the mask off finds NaN, and not a score of 0.
+    # A caller who removes the mask then finds NaN, and not a score of 0.
     if column.value_type == "float64":
         values[missing] = np.nan
     return np.ma.MaskedArray(values, missing)

@@ -1,4 +1,4 @@
-"""Datasets: what exists, apart from any order."""
+"""Datasets, which hold numbered samples and have no order of their own."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence

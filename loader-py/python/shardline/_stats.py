@@ -97,7 +97,7 @@ class Measured(Generic[T]):
 
     def __init__(self, iterable: Iterable[T]) -> None:
         self._iterable, self._recorder = iterable, _native.Recorder()
-        # From Python 3.12, a trainer's check for these no longer sees what `__getattr__` gives.
+        # From Python 3.12 on, a trainer's check for these methods does not see what `__getattr__` returns.
         for name in ("state_dict", "load_state_dict"):
             if hasattr(iterable, name):
                 setattr(self, name, getattr(iterable, name))

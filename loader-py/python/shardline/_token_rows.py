@@ -57,12 +57,12 @@ class _TokenRows(Rows):
 
     @property
     def length(self) -> int:
-        """The tokens that a row holds."""
+        """The number of tokens in a row, including padding."""
         return self._length
 
     @property
     def tokens(self) -> int:
-        """The tokens of its documents that are in a row, each counted once."""
+        """The number of the documents' tokens that are in any row. Each is counted once."""
         return self._data.tokens or 0
 
     def __repr__(self) -> str:

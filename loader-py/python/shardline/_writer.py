@@ -148,7 +148,7 @@ class Writer(checks.FixedArguments):
         is_bare = extension.removesuffix(".gz").rpartition(".")[2] in _BARE
         if is_bare and isinstance(value, np.ndarray) and value.ndim and _bfloat16.holds_numbers(value):
             dtype = value.dtype.newbyteorder("<")
-            # It is numpy's default, so the caller may not know that it is what a reader must ask for.
+            # int64 is numpy's default, so the caller may not know that a reader must ask for this type.
             if extension not in self._bare and dtype == np.int64:
                 log.warning('%s is written as bare int64, so read it with raw_dtype="int64"', extension)
             if (first := self._bare.setdefault(extension, dtype)) != dtype:

@@ -24,7 +24,7 @@ const RECORDS_SUFFIX: &str = "records";
 const SHARE_PREFIX: &str = "share-";
 /// The unit of `st_blocks`.
 const STAT_BLOCK: u64 = 512;
-/// How exactly a file's time says when it was last used.
+/// A file's time of last use is updated at most this often.
 const TOUCH_EVERY: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]

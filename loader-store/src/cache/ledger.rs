@@ -28,12 +28,12 @@ const AREA: u64 = 1 << 60;
 const CLAIMS: u64 = AREA;
 const LEASES: u64 = 2 * AREA;
 const HEARTBEATS: u64 = 4 * AREA;
-/// Stands for a total that was lost, and is over any limit.
+/// This stands for a total that was lost. It is larger than any limit.
 const UNKNOWN: u64 = AREA;
-/// What the ledger itself takes.
+/// The disk space that the ledger itself takes.
 const OWN_SIZE: u64 = 4096;
 pub const HEARTBEAT: Duration = Duration::from_millis(100);
-/// A process that misses this many is taken to be suspended.
+/// A process that misses this many heartbeats is taken to be suspended.
 const MISSED_HEARTBEATS: u64 = 5;
 
 /// An open ledger file. It cannot see the locks that were taken through itself.
@@ -49,7 +49,7 @@ pub struct Claim(u64);
 #[derive(Clone, Copy)]
 pub struct Totals {
     pub bytes: u64,
-    /// All that has ever been leased, which gives each lease bytes of its own to lock.
+    /// The bytes that have ever been leased. Counting them gives each lease a range of its own to lock.
     leased: u64,
 }
 
@@ -149,7 +149,8 @@ impl Ledger {
         })
     }
 
-    /// Gives a new ledger its totals, before any dataset's folder puts them in doubt.
+    /// Writes the totals of a new ledger. This must happen before any dataset's folder exists, or they would need a
+    /// recount.
     pub fn begin(&self, patience: Duration) -> io::Result<()> {
         match self.totals() {
             Some(_) => Ok(()),

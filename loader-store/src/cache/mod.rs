@@ -70,7 +70,7 @@ impl Settings {
 pub struct Share(u16);
 
 impl Share {
-    /// For what is read outside an epoch, such as indexes. It is kept while the dataset is open.
+    /// The share of bytes that are read outside an epoch, such as indexes. They are kept while the dataset is open.
     pub const NONE: Self = Self(1);
 
     pub fn new(name: Digest) -> Self {
@@ -169,7 +169,7 @@ impl Cache {
         }
     }
 
-    /// Waits for the writes that were put off until there is room, and says whether `bytes` more may fit.
+    /// Waits for the writes that were deferred for lack of room, and returns whether `bytes` more may fit.
     pub fn settle(&self, bytes: u64) -> Result<bool> {
         while self.space().is_evicting() {
             interrupt::sleep(SETTLE_POLL)?;

@@ -44,7 +44,7 @@ pub struct Wanted {
     /// The ranges in the parts that will be used, in their order. The cache need not have the rest.
     pub used: Vec<Range<u64>>,
     pub share: Share,
-    /// Whether what the cache has of them was found to be wrong.
+    /// Whether the cached copy of these parts was found to be damaged.
     pub is_repair: bool,
 }
 
@@ -54,7 +54,7 @@ pub struct Fetched {
     pub writes: Writes,
 }
 
-/// They go on if this is dropped.
+/// The writes that put fetched bytes into the cache. They continue if this is dropped.
 #[derive(Default)]
 pub struct Writes(Option<(Arc<Cache>, Vec<JoinHandle<()>>)>);
 
@@ -63,7 +63,7 @@ pub struct Writes(Option<(Arc<Cache>, Vec<JoinHandle<()>>)>);
 struct Look {
     hits: Vec<(usize, Bytes)>,
     to_fetch: Vec<usize>,
-    /// Holds the locks on those, if they are to be stored.
+    /// Holds the locks on the parts to fetch, if those are to be stored.
     store: Option<(SparseCopy, FetchInProgress)>,
 }
 
@@ -219,7 +219,7 @@ impl Cached {
         try_join_all(requests).await.map(|replies| replies.into_iter().flatten().collect())
     }
 
-    /// Reads the parts that are here, and takes on those of the others that nobody else is fetching.
+    /// Reads the parts that are cached, and claims those of the others that nobody else is fetching.
     fn look(&self, wanted: &Wanted, parts: Vec<usize>, is_patient: bool, options: &ReadOptions) -> Look {
         let copy = self.open().filter(|_| !wanted.is_repair);
         let hits = copy.and_then(|copy| self.read_hits(&copy, wanted, &parts, options)).unwrap_or_default();
@@ -246,7 +246,7 @@ impl Cached {
         if !copy.try_lock(wanted.span_of(absent))? && is_patient && !space.has_a_suspended_fetcher() {
             to_fetch.retain(|&part| copy.try_lock(wanted.parts[part].clone()).unwrap_or(true));
         }
-        // Another reader may have stored some since the look. The next one will find them.
+        // Another reader may have stored some parts meanwhile. The next look will find them.
         if is_patient && !to_fetch.is_empty() {
             let stored = Table::read(&copy, wanted.span_of(&to_fetch));
             to_fetch.retain(|&part| !stored.has(wanted.used_of(part)));
@@ -281,7 +281,7 @@ impl Cached {
         Some(hits.into_iter().zip(read).collect())
     }
 
-    /// Tags these bytes for our share, unless they are in another that is being read.
+    /// Marks these bytes as belonging to our share, unless they belong to another share that is being read.
     fn adopt(&self, mut table: Table, ranges: &[Range<u64>], share: Share) -> io::Result<()> {
         if share == Share::NONE {
             return Ok(());

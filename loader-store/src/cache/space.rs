@@ -23,7 +23,7 @@ const LEASE: u64 = 64 << 20;
 const MAX_LEASE_FRACTION: f64 = 1.0 / 256.0;
 /// Eviction begins when less than this fraction is free, so that it ends before space runs out. It frees twice as much.
 const MIN_FREE_FRACTION: f64 = 0.05;
-/// By default the cache may take this share of the space that it could have.
+/// By default the cache may take this percentage of the space that is available to it.
 const DEFAULT_PERCENT: u64 = 80;
 const MAX_DEFERRED: u64 = 64 << 20;
 /// Deferred writes are given up after this many evictions in a row have made room for none of them.
@@ -50,7 +50,7 @@ struct State {
     fetches: usize,
     heartbeat: Option<Tick>,
     is_evicting: bool,
-    /// When eviction last fell short.
+    /// The last time at which eviction could not free enough space.
     exhausted: Option<Instant>,
     deferred: Vec<DeferredWrite>,
 }
@@ -262,7 +262,7 @@ impl Space {
             state.exhausted = (!has_room).then(Instant::now);
             if !has_room || state.deferred.is_empty() {
                 state.is_evicting = false;
-                // These may hold the last reference to a dataset, whose end takes the lock.
+                // These writes may hold the last reference to a dataset, and dropping that takes the lock.
                 let abandoned = std::mem::take(&mut state.deferred);
                 drop(state);
                 return drop(abandoned);

@@ -13,7 +13,7 @@ use super::Share;
 use super::lock::{self, Unlocking};
 use crate::{Guard, Mapping};
 
-/// A tar's block, so that no two samples or members share one.
+/// A sector is one block of a tar, so no two samples or members share one.
 const SECTOR: u64 = 512;
 const TAG: u64 = size_of::<u16>() as u64;
 pub const ABSENT: u16 = 0;
@@ -92,7 +92,7 @@ impl SparseCopy {
         (absent as u64 * SECTOR).min(bytes.end - bytes.start)
     }
 
-    /// Takes on fetching these bytes, unless somebody else has.
+    /// Claims these bytes for fetching, unless somebody else has claimed them.
     pub fn try_lock(&self, bytes: Range<u64>) -> io::Result<bool> {
         lock::try_exclusive(self.file(), bytes)
     }

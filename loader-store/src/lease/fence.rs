@@ -18,7 +18,7 @@ static FOLDERS: LazyLock<PerProcess<Mutex<Fenced>>> = LazyLock::new(PerProcess::
 
 /// Says whether a lease's holder may write. Each request that changes the store asks first.
 pub struct Fence {
-    /// When the last renewal began, unless the lease is lost.
+    /// The start of the last renewal, or the error if the lease has been lost.
     pub(super) renewed: Mutex<Result<Instant>>,
 }
 

@@ -27,7 +27,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// Without conditional writes, a rival who found the lease free must have written it within this time.
 const SETTLING_TIME: Duration = Duration::from_secs(2);
 
-/// What became of a lease that was watched.
+/// The outcome of watching another holder's lease.
 pub enum Observed {
     Free,
     Held,
@@ -202,7 +202,7 @@ impl Drop for Lease {
             return std::mem::forget(self.renewing.take());
         }
         let release = async {
-            // A renewal that is under way lands first, or it could bring the lease back.
+            // Any renewal in progress must finish first, or it could bring the lease back.
             let claim = self.claim.lock().await;
             self.renewing = None;
             if claim.read_own().await?.is_some() { claim.object.remove().await } else { Ok(()) }

@@ -54,7 +54,7 @@ pub struct Bench {
     /// Meanwhile write bursts of this size beside the shards, and remove them
     #[arg(long, value_name = "SIZE", value_parser = arguments::size)]
     checkpoint: Option<u64>,
-    /// Write those bursts to this local folder, and drain them from there while rank 0's reads can spare it
+    /// Stage the bursts of --checkpoint in this local folder, and drain them in the background
     #[arg(long, value_name = "DIR", requires = "checkpoint")]
     staging: Option<PathBuf>,
     /// Find the most ranks whose utilisation stays above the target

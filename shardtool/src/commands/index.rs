@@ -17,7 +17,7 @@ pub struct Index {
     source: SourceArguments,
     #[command(flatten)]
     columns: Columns,
-    /// Write them here, not beside the tars; this folder is then a source
+    /// Write the indexes and the manifest here, and not beside the tars; then open this folder as the dataset
     #[arg(long, value_name = "DIR")]
     output: Option<String>,
     /// Replace the manifest, and read every tar again

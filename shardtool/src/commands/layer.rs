@@ -31,10 +31,10 @@ pub struct Layer {
     keys: crate::write::pack::Keys,
     #[command(flatten)]
     columns: Columns,
-    /// The most that a shard may hold
+    /// The maximum size of a shard
     #[arg(long, value_name = "SIZE", default_value = "256MB", value_parser = arguments::size)]
     shard_size: u64,
-    /// Replace the layer at DST, which stays whole until the new one is
+    /// Replace the layer at DST; the old one stays whole until the new one is finished
     #[arg(long)]
     overwrite: bool,
     #[command(flatten)]

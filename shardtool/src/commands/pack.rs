@@ -8,7 +8,7 @@ use crate::arguments::{self, Columns, Storage};
 use crate::terminal::Terminal;
 use crate::write::pack::{Format, Keys, Options, PackJob, Share, Split, Transcode};
 
-/// Packing one split of a corpus skips all the others, which would bury the summary.
+/// Only this many skipped samples are listed, because a long list would bury the summary.
 const SKIPS_SHOWN: usize = 20;
 
 /// Pack files, archives or another format into shards, with their indexes and a manifest
@@ -23,7 +23,7 @@ pub struct Pack {
     /// The folder or prefix for the shards
     #[arg(value_name = "DST")]
     destination: String,
-    /// The size to aim for; shards are evened out below it
+    /// The maximum size of a shard; shards are made equally large
     #[arg(long, value_name = "SIZE", default_value = "256MB", value_parser = arguments::size)]
     shard_size: u64,
     /// The seed of the shuffle
@@ -35,7 +35,7 @@ pub struct Pack {
     /// Leave large files, large values of Parquet, and tokens where they are; DST then refers to SRC and keeps its order
     #[arg(long, conflicts_with = "seed")]
     in_place: bool,
-    /// How much is shuffled at once of rows, text, tokens or compressed tars, in a temporary file [default: 2GB]
+    /// How many bytes of rows, text, tokens or compressed tars to shuffle at a time, in a temporary file [default: 2GB]
     #[arg(long, value_name = "SIZE", value_parser = arguments::size)]
     shuffle_buffer: Option<u64>,
     /// What SRC holds [default: told from the names of its files]
@@ -59,13 +59,13 @@ pub struct Pack {
     /// Extensions that every sample needs, such as jpg,txt; a sample without them is bad
     #[arg(long, value_name = "EXT", value_delimiter = ',')]
     require: Vec<String>,
-    /// Leave out and list bad samples, where they would stop the command
+    /// Leave out and list bad samples, in place of stopping at them
     #[arg(long)]
     skip_bad: bool,
     /// Report what would be packed, and write nothing
     #[arg(long)]
     dry_run: bool,
-    /// Replace the dataset at DST, which stays whole until the new one is
+    /// Replace the dataset at DST; the old one stays whole until the new one is finished
     #[arg(long)]
     overwrite: bool,
     /// Do not wait for the disk; a power cut may then lose shards

@@ -11,7 +11,7 @@ use crate::terminal::Terminal;
 pub struct Verify {
     #[command(flatten)]
     source: SourceArguments,
-    /// Also decode every image and sound, and read every packet of each video
+    /// Also decode every image, every sound, and every frame of each video
     #[arg(long)]
     decode: bool,
     /// Check only the Ith of each N shards, counting from 0

@@ -17,7 +17,7 @@ pub struct Distribution {
     pub missing: u64,
     /// For numbers: the least, the 5th, 50th and 95th percentiles, and the greatest.
     pub percentiles: Option<[f64; PERCENTILES.len()]>,
-    /// For all else: the commonest values, and their counts.
+    /// For other types: the commonest values, and their counts.
     pub commonest: Vec<(String, u64)>,
 }
 

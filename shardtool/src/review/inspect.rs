@@ -27,7 +27,7 @@ const MAX_BYTES: u64 = 500_000_000;
 const COLUMN_SHARDS: usize = 64;
 const MAX_COLUMNS: usize = 60;
 const MAX_MEMBER_SETS: usize = 10;
-/// A member that this share of the samples has is expected of all.
+/// If this percentage of the samples has a member, the others are reported as lacking it.
 const USUAL_PERCENT: u64 = 90;
 const SMALL_SHARD: u64 = 50_000_000;
 const LARGE_SHARD: u64 = 2_000_000_000;
@@ -54,7 +54,7 @@ pub struct Extension {
 pub struct Inspected {
     pub streamed: bool,
     pub shards: u64,
-    /// Unknown for a streamed dataset that was not read to its end.
+    /// The number of samples. It is unknown for a streamed dataset that was not read to its end.
     pub samples: Option<u64>,
     pub bytes: Option<u64>,
     pub smallest_shard: Option<u64>,

@@ -17,7 +17,7 @@ pub struct Unpacked {
     pub samples: u64,
     pub files: u64,
     pub bytes: u64,
-    /// Samples whose key an earlier one had, which got `~1`, `~2` and so on after it.
+    /// The samples that repeat an earlier key. Their names get `~1`, `~2` and so on.
     pub renamed: u64,
     /// What was wrong with each sample or shard that was not written.
     pub faults: Vec<String>,
@@ -58,7 +58,7 @@ impl Unpacked {
 }
 
 pub(crate) fn unpack(stream: &Stream, folder: &Location, progress: &dyn Progress) -> Result<Unpacked> {
-    // An empty folder has no file to lose, and no link to follow out of it. We never make a link.
+    // An empty folder has no file to overwrite, and no link that leads out of it. This command never makes a link.
     let is_empty = match folder.path() {
         Some(path) => {
             !path.is_file() && std::fs::read_dir(path).map_or(true, |mut entries| entries.next().is_none())

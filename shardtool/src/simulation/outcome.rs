@@ -12,7 +12,7 @@ use super::Pace;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Step {
-    /// When the batches were all there.
+    /// The time at which every rank had its batch.
     pub at_s: f64,
     pub delivery: Delivery,
     pub is_last: bool,
@@ -45,7 +45,7 @@ pub struct Swept {
 pub struct EpochCost {
     pub bytes: u64,
     pub requests: u64,
-    /// Scaled from the steps that were taken, which were not one whole epoch.
+    /// Whether the cost is extrapolated, because the steps that were taken were not one whole epoch.
     pub is_estimate: bool,
 }
 
@@ -89,7 +89,7 @@ impl Outcome {
         let steady = waits.report(&Meter::default());
 
         let wall_s = (last.at_s - first.at_s).max(steady.wait_s).max(f64::MIN_POSITIVE);
-        // A sleep overshoots, which is no fault of the loader's and gives it that much more time.
+        // A sleep lasts longer than it is asked to. The loader gets that extra time too, so it counts as computing.
         let compute_s = if pace.step.is_zero() { 0.0 } else { wall_s - steady.wait_s };
         let utilization = compute_s / wall_s;
         let bottleneck = Bottleneck::of(1.0 - utilization, steady.wait_on_s);

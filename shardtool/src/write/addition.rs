@@ -28,7 +28,7 @@ const RECEIPT: &str = "shardline.part-";
 const RERUNS: &str = "shardline.reruns";
 const MARKER: &[u8] = b"Shards are still being added to this folder.\n";
 
-/// What is to become of a dataset that is already there.
+/// Says what to do with a dataset that is already at the destination.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Existing {
     Refuse,
@@ -321,7 +321,7 @@ pub fn finish_parts(folder: &Location) -> Result<()> {
             covered.insert_range(run);
         }
     }
-    // A call that was interrupted may have done all but clear up.
+    // An earlier call may have been interrupted after it had done everything except cleaning up.
     let has_them = |now: &Manifest| {
         let last = now.shards.iter().rev().map(|listing| (&listing.name, listing.summary()));
         !shards.is_empty()

@@ -57,7 +57,7 @@ pub struct Destination {
 }
 
 impl Destination {
-    /// Fails as [`begin`](Self::begin) would, before any time is spent on a plan.
+    /// Checks for the errors that [`begin`](Self::begin) would give, before any time is spent on a plan.
     pub fn check(folder: &Location, overwrite: bool) -> Result<()> {
         holds_dataset(folder, &names(folder)?, overwrite, OVERWRITE_ADVICE).map(drop)
     }
@@ -105,7 +105,7 @@ impl Destination {
             return Ok(());
         }
         if mode.shared && marker.is_none() {
-            // Parts begin together, and perhaps of different plans.
+            // Several parts may begin at once, and may have different plans.
             file.create(&ours, mode.sync)?;
             marker = file.read_if_present(MAX_MARKER)?.filter(|marker| *marker != ours);
         }

@@ -38,7 +38,7 @@ pub struct Indexed {
     pub bytes: u64,
     /// Shards whose index an earlier run had finished.
     pub kept_shards: u64,
-    /// Members of no sample, in the shards that were read.
+    /// The number of members that belong to no sample, in the shards that were read.
     pub stray_members: u64,
     /// The names of the manifest's columns.
     pub columns: Vec<String>,
@@ -323,7 +323,7 @@ pub fn index(
     let _net = net::lease();
     let (work, lock) = IndexJob::find(sources, locator, options)?;
     let tars = &work.tars;
-    // A column that no sample has was a typo, and is not carried on.
+    // A column that no sample has was probably a typo, so it is dropped.
     let earlier = work.old.iter().flat_map(|(_, old)| &old.columns.chosen).filter(|(_, it)| it.is_some());
     let columns = chosen::checked_names(earlier.map(|(name, _)| name).chain(&options.columns).cloned())?;
     if let Some(tar) = tars.first().filter(|tar| tar.is_web())

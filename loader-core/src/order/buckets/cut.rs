@@ -9,7 +9,7 @@ use crate::rows::sort_column::rounded_up;
 /// The smallest budget that gives no more batches is found to this many binary digits.
 const SEARCH_STEPS: u32 = 24;
 
-/// All that decides a window's batches. It stays with a window that has begun, whatever the loader is resumed with.
+/// The settings that decide a window's batches. A window that has begun keeps them, even if the loader resumes with others.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Cut {
     /// The samples that each lane draws for a whole window.
@@ -20,7 +20,7 @@ pub struct Cut {
     pub drop_last: bool,
 }
 
-/// Its numbers are checked to be finite.
+/// Equality is total, because the floats are checked to be finite.
 impl Eq for Cut {}
 
 impl Cut {

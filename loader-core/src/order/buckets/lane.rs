@@ -9,11 +9,11 @@ use crate::order::Row;
 
 pub struct LaneWindow {
     cut: Cut,
-    /// From the longest down, and equal ones as they were drawn. The bad ones come last.
+    /// The rows from the longest to the shortest, with equal ones in the order of their draws. Bad rows come last.
     rows: Vec<Row>,
     values: Vec<f32>,
     good: usize,
-    /// In the order in which they are taken.
+    /// The ranges of `rows` that form batches, in the order in which they are taken.
     batches: Vec<Range<usize>>,
 }
 
@@ -63,7 +63,7 @@ impl LaneWindow {
         Some(Self { cut, rows, values, good, batches })
     }
 
-    /// Keeps a window of an unshuffled order from the longest down.
+    /// Takes the batches from the longest to the shortest, as an unshuffled order does.
     pub(crate) fn unshuffled(mut self) -> Self {
         self.batches.sort_unstable_by_key(|batch| batch.start);
         self

@@ -48,7 +48,7 @@ pub struct Buckets {
     pub budget: Option<f64>,
     power: f64,
     window: u64,
-    /// Heights and widths.
+    /// The height and the width of each size that a batch may take.
     sizes: Vec<[u32; 2]>,
 }
 
@@ -58,7 +58,7 @@ pub struct Window {
     cut: Cut,
     /// The batches of each lane, or 0 if none has been taken or they have not been counted.
     turns: u64,
-    /// Batches of all lanes: those that are taken from here, and those of the epoch's earlier windows.
+    /// The batches that all lanes have taken from this window, and from the epoch's earlier windows.
     taken: u64,
     before: u64,
 }

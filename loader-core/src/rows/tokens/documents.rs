@@ -22,7 +22,7 @@ pub struct Document {
     /// The tokens that its sample has stored, and the first of them that is its own.
     pub sample_length: u64,
     pub offset: u64,
-    /// Its place in the corpus, which is never empty.
+    /// The document's range in the corpus. It is never empty.
     pub tokens: Range<u64>,
 }
 

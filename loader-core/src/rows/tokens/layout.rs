@@ -17,7 +17,7 @@ pub struct DocumentPiece {
 
 #[derive(Default)]
 pub struct Layout {
-    /// Those of all rows, in their order.
+    /// The pieces of all rows, in their order.
     pub pieces: Vec<DocumentPiece>,
     /// Where each row's pieces end.
     ends: Vec<u32>,

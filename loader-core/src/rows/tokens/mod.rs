@@ -78,7 +78,7 @@ pub struct TokenRows {
     shape: RowShape,
     digest: Digest,
     count: u64,
-    /// The tokens that are in any row.
+    /// The number of tokens in all rows together.
     tokens: u64,
     cut: Cut,
 }

@@ -12,7 +12,7 @@ use super::RowOptions;
 use super::documents::Document;
 use super::layout::{DocumentPiece, Layout};
 
-/// A group's stretch would fill this many rows. Larger groups fill their rows better, and take more memory.
+/// A group has about as many tokens as this many rows. Larger groups fill their rows better, but take more memory.
 pub(crate) const GROUP_ROWS: u64 = 256;
 /// The order takes a group to have 1 MiB, so that a run holds several however long the rows are.
 pub(crate) const NOMINAL_ROW_BYTES: u64 = (1 << 20) / GROUP_ROWS;
@@ -36,7 +36,7 @@ pub struct Packing {
     multiple_of: u32,
     key: Key,
     is_regrouped: bool,
-    /// How much the first group's stretch lacks, which moves all later ones.
+    /// The first group is this many tokens short, which moves the start of every later group.
     shift: u64,
     tokens: u64,
 }
@@ -93,7 +93,7 @@ impl Packing {
         pieces: &[DocumentPiece],
         mut place: impl FnMut(usize, DocumentPiece),
     ) -> usize {
-        // Each row's room and number, the least room first.
+        // This holds the free space and the number of each row, sorted by free space.
         let mut rooms: Vec<(u32, u32)> = Vec::new();
         for &piece in pieces {
             let size = piece.length.next_multiple_of(self.multiple_of);

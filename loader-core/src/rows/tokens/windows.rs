@@ -7,14 +7,14 @@ use loader_base::random::{Key, Purpose};
 use super::documents::Document;
 use super::layout::{DocumentPiece, Layout};
 
-/// The rows of about this many tokens are laid out together. It changes no row.
+/// The rows of about this many tokens are laid out together. The value does not affect any row.
 const GROUP_TOKENS: u64 = 1 << 19;
 
 pub struct Windows {
     pub length: u64,
-    /// From the start of a row to that of the next.
+    /// The number of tokens from the start of one row to the start of the next.
     stride: u64,
-    /// How much the first row lacks, which moves all later cuts.
+    /// The first row is this many tokens short, which moves every later cut.
     shift: u64,
     tokens: u64,
 }

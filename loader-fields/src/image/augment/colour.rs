@@ -118,7 +118,7 @@ pub(crate) fn autocontrast(image: &mut Planar) {
 
 pub(crate) fn equalize(image: &mut Planar) {
     for plane in image.planes() {
-        // Neighbours are often equal, and would wait for each other in one table.
+        // Neighbouring pixels are often equal. With a single table, each count would have to wait for the one before.
         let mut tables = [[0u32; 256]; 4];
         let (fours, rest) = plane.as_chunks::<4>();
         for levels in fours {

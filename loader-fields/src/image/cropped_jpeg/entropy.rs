@@ -4,13 +4,13 @@
 use super::frame::{Headers, ScanHeader};
 use super::idct::PLACES;
 
-/// The bits that one look-up sees. Its tables must stay in the first-level cache.
+/// The number of bits that one look-up decodes. The tables must stay small enough for the first-level cache.
 const LOOK: u32 = 11;
 const SKIP_LOOK: u32 = 12;
 /// A run that is past the end of any block.
 pub const END: u32 = 64;
 
-/// Zeros after the data, more than a unit can take, so that running out is checked once for each.
+/// This many zeros follow the data. That is more than one unit can consume, so the end is checked only once for each unit.
 const SLACK: usize = 2048;
 
 /// The coded data, without its stuffed bytes and restart markers.
@@ -135,7 +135,7 @@ impl HuffmanTable {
     }
 }
 
-/// The latest tables, since most images have the same ones.
+/// The most recently used Huffman tables. They are kept because most images have the same ones.
 #[derive(Default)]
 pub struct HuffmanTables(Vec<Box<HuffmanTable>>);
 
@@ -180,7 +180,7 @@ impl Bits<'_> {
         self.next - (self.count / 8) as usize <= self.end
     }
 
-    /// Leaves at least 56 bits, which is two codes with their values.
+    /// Loads bits until at least 56 are held, which is enough for two codes with their values.
     #[inline(always)]
     fn refill(&mut self) -> Option<()> {
         self.held |=
@@ -244,7 +244,7 @@ impl Bits<'_> {
         Some(*predicted)
     }
 
-    /// Takes a coefficient, and gives its place in the block's order.
+    /// Decodes one coefficient into the block, and returns its place in zigzag order.
     #[inline(always)]
     fn coefficient(&mut self, table: &HuffmanTable, after: usize, block: &mut [i16; 128]) -> Option<usize> {
         let (run, value) = self.symbol(table)?;
@@ -267,7 +267,7 @@ impl Bits<'_> {
         Some(())
     }
 
-    /// Steps over some coefficients, and gives the place of the last.
+    /// Steps over some coefficients, and returns the place of the last one.
     #[inline(always)]
     fn skip(&mut self, table: &HuffmanTable, after: usize) -> Option<usize> {
         let [length, covered] = table.skips[(self.held >> (64 - SKIP_LOOK)) as usize];

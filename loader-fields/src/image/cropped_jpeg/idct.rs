@@ -35,7 +35,7 @@ pub struct Scales([[f32; 8]; 8]);
 
 impl Scales {
     pub fn new(steps: &[u8; 64]) -> Self {
-        // 1, and then the square root of 2 times the cosine of k sixteenths of a half turn.
+        // The first factor is 1, and factor k is sqrt(2) * cos(k * pi / 16).
         const FACTORS: [f32; 8] =
             [1.0, 1.387_039_9, 1.306_563, 1.175_875_5, 1.0, 0.785_694_96, 0.541_196_1, 0.275_899_38];
         let mut scales = [[0.0; 8]; 8];

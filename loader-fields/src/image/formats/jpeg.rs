@@ -15,10 +15,10 @@ use super::check_size;
 use super::jpeg_markers::{self, FrameHeader};
 use crate::image::pixels::Pixels;
 
-/// What programs fill a file up with.
+/// The bytes with which programs pad a file.
 const PADDING: [u8; 3] = [0x00, 0xff, b' '];
 pub(crate) const END_MARKER: [u8; 2] = [0xff, 0xd9];
-/// More than the coded data of one unit can take.
+/// This is more than the coded data of one unit can take.
 const FILLER_BYTES: usize = 4096;
 
 pub struct Jpeg<'a> {

@@ -108,7 +108,7 @@ impl FrameHeader {
         let (units, blocks) = self.units_and_blocks(&ids);
         let (length, restarts) = coded_data(rest)?;
         if length == rest.len() {
-            // Whether it is cut short is for the caller to find.
+            // The caller checks whether the file is cut short.
             return Ok(length);
         }
         ensure!(

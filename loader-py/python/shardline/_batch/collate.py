@@ -79,7 +79,7 @@ class Collator:
 
     def _join_numbers(self, rows: list[Any], output: Output) -> Any:
         array = np.array(rows)
-        # No one type holds them all, and floats would round them.
+        # No integer type holds all these values, and floats would round them.
         if array.dtype.kind in "fO" and all(isinstance(row, int | np.integer) for row in rows):
             return rows
         if array.dtype.kind == "f" and not isinstance(rows[0], np.floating):
@@ -90,7 +90,7 @@ class Collator:
         every_name = dict.fromkeys(it for row in rows for it in row)
         names = [it for it in every_name if it not in (*RESERVED, "__seed__")]
         if name is None and not self._columns.outputs:
-            # Such a sample may also have members that no other has.
+            # A substitute may also have members that no other sample has.
             members = [it for it in names if all(isinstance(row.get(it), bytes | None) for row in rows)]
             rows = [{**dict.fromkeys(members), **row} for row in rows]
         _check_alike(rows, keys, name, lambda row: f"the keys {[it for it in names if it in row]}")

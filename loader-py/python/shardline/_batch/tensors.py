@@ -12,7 +12,8 @@ from .._bytes import ByteColumn
 
 
 def _rebuilt(container: Any, visit: Callable[[Any], Any]) -> Any:
-    """A copy of a dict, list, tuple or dataclass with `visit` applied to its items. All else is as it was."""
+    """Returns a copy of a dict, list, tuple or dataclass with `visit` applied to its items, or any other
+    value as it is."""
     if isinstance(container, Mapping):
         items = {key: item if key == "__key__" else visit(item) for key, item in container.items()}
         if not isinstance(container, MutableMapping):
@@ -59,7 +60,7 @@ def map_tensors(
             return change(item)
         if method and not isinstance(item, Mapping | type) and callable(getattr(item, method, None)):
             result = call(item) if call else None
-            # Some change themselves, and return nothing.
+            # Some objects change themselves in place, and return nothing.
             return item if result is None else result
         return _rebuilt(item, visit)
 
@@ -67,7 +68,7 @@ def map_tensors(
 
 
 def is_cuda_started() -> bool:
-    """Even asking torch whether there is a GPU would start the driver, and break a later fork."""
+    """Returns whether CUDA is in use. Asking torch for a GPU would start the driver, and break a later fork."""
     torch = sys.modules.get("torch")
     return bool(torch and torch.cuda.is_initialized())
 

@@ -113,7 +113,7 @@ class VideoStream:
                 next_wanted = wanted[min(bisect.bisect_left(wanted, time), len(wanted) - 1)]
                 is_passed = any(time < other <= next_wanted for other in recent)
                 recent.append(time)
-            # The decoder still takes those that others refer to.
+            # The decoder still decodes the frames that other frames refer to.
             self._stream.codec_context.skip_frame = "NONREF" if is_passed else "DEFAULT"
             for frame in packet.decode():
                 stated = frame.best_effort_timestamp if self._has_display_times else frame.dts

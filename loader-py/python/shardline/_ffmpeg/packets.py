@@ -144,7 +144,7 @@ def _frames(decoder: Any, data: memoryview, packets: list[tuple[int, int, int, b
         packet.update(data[offset : offset + size])  # type: ignore[arg-type]
         # A PNG that is not marked as a key frame would be added to the frame before it.
         packet.pts, packet.is_keyframe = time, offset == 0 or decoder.name == "png"
-        # The decoder still takes those that others refer to.
+        # The decoder still decodes the frames that other frames refer to.
         decoder.skip_frame = "DEFAULT" if is_wanted else "NONREF"
         yield from decoder.decode(packet)
     yield from decoder.decode(None)

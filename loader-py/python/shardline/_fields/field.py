@@ -143,7 +143,7 @@ def checked_extensions(ext: Any, usual_number: str | None = None) -> list[str]:
 
 
 def padded(array: Any, length: int, pad: float) -> Any:
-    """A numpy array or a tensor, with its first axis filled up to this length."""
+    """Returns a numpy array or a tensor with its first axis padded to this length."""
     if len(array) >= length:
         return array
     shape = (length, *array.shape[1:])

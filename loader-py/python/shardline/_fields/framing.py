@@ -1,4 +1,4 @@
-"""How a field frames its image, and how one that is `like` it takes that over."""
+"""Describes how a field crops its image, and passes that on to the fields that are `like` it."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -12,7 +12,7 @@ Crop = Literal["random_resized", "center", "random", "spread", "cover", "pad"]
 
 
 class Framed(NativeField):
-    """A field whose codec is the core's image, which others can be like."""
+    """A field that crops an image, and that other fields can name with `like`."""
 
     _options: dict[str, Any]
     """The options of the core's `Image` codec."""
@@ -45,7 +45,7 @@ def checked_like(like: Any) -> str:
 
 
 def lead_of(name: str, like: str, fields: Mapping[str, Field]) -> tuple[str, Framed]:
-    """The field that chooses the crop for one that is like another, and its name."""
+    """Returns the name and the field that choose the crop for a field that has `like`."""
     for _ in fields:
         lead = fields.get(like)
         if not isinstance(lead, Framed):

@@ -222,7 +222,7 @@ def _channels_first(array: Any) -> Any:
 
 
 def _pillow(array: Any) -> Any:
-    """An image for `[H, W, C]`, and lists for any axes before those."""
+    """Returns a Pillow image for `[H, W, C]`, and lists of them for any further axes in front."""
     import PIL.Image
 
     pixels = np.asarray(array)

@@ -27,7 +27,7 @@ class Iteration:
         self._has_ended = False
         self._is_paused = False
         self._error: Exception | None = None
-        """What going on raises, if it ended before its last batch."""
+        """The error to raise at the next batch, if the iteration was ended early."""
         self._pid = os.getpid()
         self._turn = threading.Lock()
         """Lets threads that share this iteration take their batches one at a time."""
@@ -100,7 +100,7 @@ class Iteration:
         raise StopIteration
 
     def cut_off(self, reason: str) -> None:
-        """Ends it so that going on is an error, and never looks like the end of the epoch."""
+        """Ends the iteration so that continuing it is an error, and never looks like the end of the epoch."""
         if self.is_running:
             self._error = ClosedError(f"{reason} during this iteration; {_HOW_TO_GO_ON}")
             self.close()

@@ -1,4 +1,4 @@
-"""The loader. Its position, skip limit and statistics are all the core's driver's."""
+"""The loader. The core's driver holds its position, its skip limit and its statistics."""
 
 import atexit
 import json
@@ -77,7 +77,7 @@ class Loader(checks.FixedArguments):
             reads. `"full"` is a uniform permutation, which suits only a fast local disk.
         order: A function `order(epoch, rng)` that returns the row numbers of an epoch for all ranks. It
             replaces `shuffle`, and may repeat rows. It must return the same array on every rank, and may be
-            called more than once for an epoch. If it has a third parameter, that gets the number of rows in
+            called more than once for an epoch. If it has a parameter `rows` without a default, that gets the number of rows in
             the data for that epoch.
         seed: The seed of the order and of all augmentation. It must be the same on every rank.
         drop_last: Whether to leave out the last global batch of an epoch if it is short.
@@ -201,7 +201,7 @@ class Loader(checks.FixedArguments):
         return Columns(context, fields is not None, self._functions.take_samples)
 
     def _open(self) -> None:
-        """Makes all that is not pickled."""
+        """Creates the parts of the loader that are not pickled."""
         self._columns = self._columns_for(self._dataset, self._fields)
         for name, output in self._columns.outputs.items():
             if output.joining == "none" and self._functions.take_samples:
@@ -419,8 +419,8 @@ class Loader(checks.FixedArguments):
             raise TypeError("a streamed dataset cannot be refreshed; `shardtool index` or `pack` it")
         if self._lists and not self._lists.follows_growth:
             raise TypeError(
-                "order cannot know of new rows; give it a third parameter, rows, which gets their number in "
-                "each epoch, as in lambda epoch, rng, rows: rng.permutation(rows)"
+                "order cannot know of new rows; give it a third parameter that is called rows and has no "
+                "default, as in lambda epoch, rng, rows: rng.permutation(rows)"
             )
         if data is None and self._split.world_size > 1 and not self._agreement:
             raise ValueError(
@@ -438,7 +438,11 @@ class Loader(checks.FixedArguments):
         try:
             self._driver.replace_data(new._data, columns.specs)
         except ValueError as error:
-            raise ValueError(f"the loader cannot follow how its data has changed: {error}") from None
+            raise ValueError(
+                "the loader cannot follow how its data has changed, and goes on with the old data. It follows "
+                "only samples that are appended at the very end, and not through a subset; after any other "
+                "change, make a new Loader"
+            ) from error
         self._dataset, self._fields, self._columns = new, fields, columns
         if self._lists:
             self._lists.forget_preview()

@@ -103,16 +103,25 @@ def columns_named(wanted: str, layout: Layout) -> list[dict[str, Any]]:
     return [] if is_other_member else columns
 
 
-def _column_behind_json(field: Field, wanted: str, layout: Layout) -> list[dict[str, Any]]:
-    """Returns any column called `json`, if the field's path leads nowhere in the member of that name."""
-    path, names = getattr(field, "_path", None), [column["name"] for column in layout["columns"]]
-    if wanted != "json" or path is None or any(f"{path}.".startswith(f"{name}.") for name in names):
+def _column_called_json(name: str, field: Field, wanted: str, layout: Layout) -> list[dict[str, Any]]:
+    """Returns any column that is called `json`, if the field means that and not the member with the row."""
+    found = [
+        it for it in layout["columns"] if it["name"] == wanted == "json" and it["kind"] not in OWN_MEMBERS
+    ]
+    if not found or not isinstance(field, Int | Float | Text | Json | Boxes | Points):
         return []
-    return [column for column in layout["columns"] if column["name"] == "json"]
+    first = (field._path or "").partition(".")[0]
+    # A column whose own name means another member can be reached only by its path.
+    if not first or columns_named(first.lower(), layout):
+        raise ValueError(
+            f'in the field {name!r}, "json" may be the column of that name, or the member with the whole row; '
+            'for the column, begin the path with "json", and for any other column, name it in place of "json"'
+        )
+    return [] if any(it["name"] == first for it in layout["columns"]) else found
 
 
 def _place(name: str, field: Field, wanted: str, layout: Layout, replaced: set[str]) -> _Place | None:
-    columns = columns_named(wanted, layout) or _column_behind_json(field, wanted, layout)
+    columns = columns_named(wanted, layout) or _column_called_json(name, field, wanted, layout)
     if not columns:
         return ((wanted,), None) if wanted in layout["members"] else None
     if len(columns) > 1:

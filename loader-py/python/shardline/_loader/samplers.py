@@ -1,4 +1,4 @@
-"""What stands where trainers look for a DataLoader's samplers."""
+"""Placeholders for the samplers that trainers expect a DataLoader to have."""
 
 import functools
 import sys
@@ -7,7 +7,7 @@ from typing import NoReturn
 
 
 class Sampler:
-    """Stands where trainers look for a DistributedSampler."""
+    """A placeholder for the DistributedSampler that trainers look for."""
 
     def __init__(self, set_epoch: Callable[[int], None]) -> None:
         self.set_epoch = set_epoch
@@ -32,7 +32,7 @@ def sampler_for(set_epoch: Callable[[int], None]) -> Sampler:
 
 
 class BatchSampler:
-    """Stands where trainers look for a DataLoader's, and tells one that would use it what to do instead."""
+    """A placeholder for a DataLoader's batch sampler. Using it raises an error that says what to do."""
 
     def _refuse(self) -> NoReturn:
         raise TypeError(

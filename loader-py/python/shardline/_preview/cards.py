@@ -13,17 +13,18 @@ from .._fields.framing import Framed, lead_of
 
 _WHITE = 255
 _IMAGE_CHANNELS = (1, 3, 4)
-# A smaller array that no field explains, such as a matrix or a box, is taken for no picture.
+# An array with a shorter side than this, such as a matrix or a box, is not drawn unless its field is an
+# image.
 _LEAST_SIDE = 8
 
 
 @dataclasses.dataclass
 class Tile:
     pixels: Any
-    """uint8 `[H, W, 3]`."""
+    """The pixels, as uint8 `[H, W, 3]`."""
     mask: Any = None
     boxes: list[tuple[list[float], int | None, str]] = dataclasses.field(default_factory=list)
-    """The corners, label and caption of each."""
+    """The corners, the label and the caption of each box."""
     points: list[list[float]] = dataclasses.field(default_factory=list)
 
 

@@ -62,7 +62,7 @@ def _tile(tile: Tile) -> Picture:
 
 
 def _flow(pictures: list[Picture], gap: int) -> Picture:
-    """Side by side, going on below where the sheet ends."""
+    """Returns the pictures side by side, and starts a new line where the sheet ends."""
     places, x, y, bottom, right = [], 0, 0, 0, 0
     for picture in pictures:
         if x and x + picture.width > _SHEET_WIDTH:

@@ -18,7 +18,7 @@ _PARTS_PER_CPU = 4
 
 
 def results(references: Any) -> Any:
-    """`ray.get`, but a task's exception arrives as itself."""
+    """Does what `ray.get` does, but raises a task's exception as its original type."""
     try:
         return ray.get(references)
     except ray.exceptions.RayTaskError as error:
@@ -32,7 +32,7 @@ def _cpus() -> int:
 
 
 def _run_all(function: Callable[..., Any], arguments: Iterable[tuple[Any, ...]]) -> list[Any]:
-    """The results in order. Only a few tasks exist ahead of the cluster, since each carries its file list."""
+    """Yields the results in order. Few tasks are submitted ahead, because each carries its list of files."""
     most, task = 2 * _cpus(), ray.remote(max_retries=5, scheduling_strategy="SPREAD")(function)
     references: list[Any] = []
     running: list[Any] = []
@@ -83,7 +83,7 @@ def _write_shard(task: str, threads: int, options: list[tuple[str, str]]) -> str
 
 
 def _run_tasks(packing: _native.Packing, numbers: list[int], storage: list[tuple[str, str]]) -> list[str]:
-    # Tasks that are fewer than the CPUs share them out.
+    # If there are fewer tasks than CPUs, each task gets several threads.
     threads = max(1, _cpus() // max(1, len(numbers)))
     return _run_all(_write_shard, ((packing.task(number), threads, storage) for number in numbers))
 

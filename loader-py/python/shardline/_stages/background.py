@@ -105,7 +105,7 @@ class Background:
         self._room.release()
         delivery, asked, came = item
         claim(delivery.gpu_tensors)
-        # Of the wait for the core, only what overlapped the trainer's own wait counts.
+        # The wait for the core counts only as far as it overlapped the trainer's own wait.
         overlap = max(0.0, came - max(asked, since)) / max(came - asked, 1e-9)
         delivery.storage_s *= overlap
         delivery.decode_s *= overlap

@@ -69,7 +69,7 @@ class Pinner:
 
 
 def pinner(device: Any, pipeline: _native.Pipeline) -> Pinner | None:
-    """A pinner if batches are bound for a GPU: the caller has named one, or has started CUDA."""
+    """Returns a pinner if batches will go to a GPU, because the caller has named one or has started CUDA."""
     is_wanted = is_cuda_started() if device is None else device.type == "cuda"
     return Pinner(device, pipeline) if is_wanted else None
 
@@ -103,7 +103,7 @@ class PinnedSupply:
 
 
 class Copier:
-    """Copies at once, which is all that most devices allow."""
+    """Copies a batch synchronously, which is all that most devices allow."""
 
     def __init__(self, device: Any) -> None:
         self._device = device
@@ -119,7 +119,7 @@ class Copier:
 
 @functools.cache
 def _side_stream(index: int) -> Any:
-    """One for each GPU: torch caches freed memory by stream, so each new one would hold more."""
+    """Returns the GPU's one side stream. torch caches freed memory by stream, so more would hold more."""
     import torch
 
     cuda: Any = torch.cuda

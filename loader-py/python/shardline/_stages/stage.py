@@ -1,4 +1,4 @@
-"""What every stage gives, and must be able to do."""
+"""The interface of a stage, and the batch that it delivers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,14 +28,14 @@ class Delivery:
     tokens: tuple[int, int, int] = 0, 0, 0
     """All its tokens, those that have a label, and those of images."""
     gpu_tensors: Sequence[Any] = ()
-    """Those that a transform made, on a stream of its own."""
+    """The GPU tensors that a transform has made on a stream of its own."""
 
 
 class Stage(Protocol):
     def next(self) -> Delivery: ...
 
     def poll(self) -> Delivery | None:
-        """The next batch, if it is ready."""
+        """Returns the next batch if it is ready."""
 
     def close(self) -> None:
-        """Ends whatever the stage started. The prefetcher is not its own."""
+        """Stops whatever the stage has started. The prefetcher belongs to the iteration, and is left alone."""

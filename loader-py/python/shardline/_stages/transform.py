@@ -49,7 +49,7 @@ class Functions:
 
     @property
     def take_samples(self) -> bool:
-        """Whether batches must be taken apart for them."""
+        """Whether a batch must be split into samples for these functions."""
         return self.transform is not None or self.collate_fn is not None
 
 
@@ -81,7 +81,7 @@ class Transformer:
         return Transformed(whole, np.array([origin["__pad__"] for origin in origins]), skipped)
 
     def each(self, batch: _native.Batch) -> tuple[list[Any], list[Sample], list[str]]:
-        """The transformed samples, their reserved keys, and the reasons for any skips."""
+        """Returns the transformed samples, their reserved keys, and the reasons for any skips."""
         results, origins, skipped, replaced = [], [], [], 0
         for at, (sample, row) in enumerate(self._samples(batch)):
             if self.cancelled():

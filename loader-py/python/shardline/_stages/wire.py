@@ -60,7 +60,7 @@ class Stacked:
 
 
 def _plain(value: Any) -> Any:
-    """The numpy view of an array or tensor that holds nothing else, or None."""
+    """Returns a numpy view of a plain array or tensor, or None for any other value."""
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor):
         try:
@@ -140,7 +140,7 @@ def send(channel: socket.socket, file: File, value: Any) -> None:
 
 
 def receive(channel: socket.socket, allocate: Callable[[int], Any]) -> tuple[File, Any]:
-    """The next value, and its file to use again. Raises `EOFError` once the other side has gone."""
+    """Returns the next value, and its file for reuse. Raises `EOFError` once the other side has gone."""
     try:
         message, descriptors, _, _ = socket.recv_fds(channel, 8, 1)
     except ConnectionError:

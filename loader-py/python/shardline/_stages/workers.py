@@ -41,7 +41,7 @@ class WorkerTraceback(Exception):
 
 
 def _portable(error: BaseException) -> tuple[Any, ...]:
-    """An exception in parts, since many classes cannot be pickled, or come back changed."""
+    """Returns an exception in parts, because many classes cannot be pickled, or come back changed."""
 
     def survivor(value: Any) -> Any:
         try:
@@ -93,7 +93,7 @@ def _signal_name(number: int) -> str:
 
 
 def _keep_memory() -> None:
-    """Saves a worker page faults, which otherwise take a fifth of its time."""
+    """Makes the allocator keep freed memory. Page faults otherwise take a fifth of a worker's time."""
     # glibc would hand each batch's samples back to the system. These are its trim and mmap thresholds.
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(-1, 512 << 20)
@@ -214,7 +214,7 @@ class InWorkers(Background):
         )
         process = multiprocessing.get_context("fork").Process(target=_serve, args=arguments, daemon=True)
         with theirs, warnings.catch_warnings():
-            # Python warns of forking beside threads. The core's are built for it.
+            # Python warns about forking while threads run. The core's threads are safe to fork beside.
             warnings.filterwarnings("ignore", ".*multi-threaded.*fork", DeprecationWarning)
             process.start()
         ours.settimeout(_LOOK_EVERY_S)
@@ -226,7 +226,7 @@ class InWorkers(Background):
         def take(fed: Fed) -> None:
             turn = next(turns)
             samples: Any = fed.batch.columns.popitem()[1]
-            # If the worker has died, the receiver says so in its turn.
+            # If the worker has died, the receiving thread reports that when it reaches this batch.
             with contextlib.suppress(ConnectionError):
                 work = (
                     fed.batch.at,

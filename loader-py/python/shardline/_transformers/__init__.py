@@ -1,1 +1,1 @@
-"""What stands behind `shardline.transformers`."""
+"""The implementation of `shardline.transformers`."""

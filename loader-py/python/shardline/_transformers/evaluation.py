@@ -126,9 +126,9 @@ class EvaluationBatches(DataLoaderStateMixin):  # type: ignore[misc]
         return take_rows(outputs, places, self.real_row_count)
 
     def gather(self, value: Any) -> Any:
-        """The value's rows from all ranks, without those that do not count."""
+        """Returns the value's rows from all ranks, without the rows that do not count."""
         if self.expects_loss:
-            # The Trainer repeats the loss by its own setting of the batch size.
+            # The Trainer repeats the loss according to its own setting of the batch size, and not ours.
             self.expects_loss = False
             value = value[:1].repeat(len(self._pad))
         elif self._is_flat:

@@ -246,7 +246,7 @@ class TrainerMixin(_Base):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Saves the model. In a checkpoint, it also saves the loader's position."""
         super().save_model(output_dir, _internal_call)
-        # This comes before trainer_state.json, so a checkpoint that can be resumed has it.
+        # The position is written before trainer_state.json, so every checkpoint that can be resumed has it.
         is_checkpoint = _internal_call and output_dir is not None and self.is_in_train
         if is_checkpoint and isinstance(self.train_dataset, Loader) and self.args.should_save:
             os.makedirs(str(output_dir), exist_ok=True)
@@ -300,7 +300,7 @@ class TrainerMixin(_Base):
     def _evaluation_batches(self, loader: Loader) -> EvaluationBatches:
         if isinstance(loader.dataset, Blend):
             raise TypeError("a Blend never ends; evaluate on a dict with a Loader for each of its sources")
-        # Evaluating on the training data must not move the training.
+        # Evaluating on the training loader must not change its position.
         own = copy.copy(loader) if loader is self.train_dataset else loader
         self._adopt(own)
         return EvaluationBatches(own, self._model_inputs, self.accelerator, self._keeps_rows(own))

@@ -28,7 +28,7 @@ class TrainingBatches:
         self._model_inputs = model_inputs
         self._is_restored = is_restored
         self.skipped = 0
-        """The batches of its first epoch that the Trainer takes to be done."""
+        """The number of batches of its first epoch that the Trainer considers done."""
         self.dataset = loader.dataset
         self.batch_size = loader.batch_size
 

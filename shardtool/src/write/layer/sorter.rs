@@ -11,9 +11,9 @@ use itertools::Itertools;
 
 pub type Record = [u64; 4];
 
-/// 16 MiB of records.
+/// This many records take 16 MiB.
 pub(crate) const RUN_RECORDS: usize = 1 << 19;
-/// 32 KiB of each run are held while merging.
+/// While merging, this many records of each run are held, which is 32 KiB.
 const READ_RECORDS: u64 = 1 << 10;
 const RECORD_BYTES: u64 = size_of::<Record>() as u64;
 

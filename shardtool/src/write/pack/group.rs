@@ -144,7 +144,7 @@ fn rank_folders(files: &[File]) -> HashMap<Box<[u8]>, usize> {
 /// Sorts files as torchvision's ImageFolder does: by top folder, then by folder, then by name.
 pub fn sort(files: &mut [File]) {
     let ranks = rank_folders(files);
-    // Numbers settle most comparisons, without a look at the names, which are all over memory.
+    // Comparing these numbers settles most comparisons, without reading the names, which are scattered in memory.
     let rough_place = |file: &File| {
         let (folder, stem) = folder_and_stem(file);
         let mut start = [0; size_of::<u64>()];

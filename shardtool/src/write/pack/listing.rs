@@ -350,7 +350,7 @@ impl Lister<'_> {
         let before = containers.len();
         containers.retain(|(_, format, name)| match format {
             _ if is_filtered => self.filter.admits(name.as_bytes()),
-            // It is named by its index.json, which a pattern for members must not leave out.
+            // An MDS dataset is found by its index.json, which a pattern for members must not leave out.
             Format::Mds => true,
             _ => !self.filter.excludes(name.as_bytes()),
         });

@@ -55,7 +55,7 @@ const DEFAULT_SHUFFLE_BUFFER: u64 = 2_000_000_000;
 #[derive(Clone)]
 pub struct Options {
     pub shard_size: u64,
-    /// `None` keeps the files in the order of their names.
+    /// The seed of the shuffle. With `None`, the files keep the order of their names.
     pub seed: Option<u64>,
     /// Whether large values stay in their source files. The samples then keep their order, whatever the seed.
     pub in_place: bool,
@@ -232,7 +232,7 @@ impl Packed {
         Ok(())
     }
 
-    /// Faults stop the job unless the caller has chosen to pass over them.
+    /// Records faults if the caller has chosen to skip them, and otherwise fails with them.
     fn skip(&mut self, faults: Vec<Error>, options: &Options) -> Result<()> {
         if let Some(first) = faults.first().filter(|_| !options.skip_bad) {
             let others = if faults.len() > 1 {
@@ -263,7 +263,7 @@ pub struct PackJob {
     work: Work,
     options: Options,
     packed: Packed,
-    /// `None` in a dry run.
+    /// The destination, or `None` in a dry run.
     destination: Option<Destination>,
     _net: Arc<Net>,
 }

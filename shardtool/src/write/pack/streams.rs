@@ -20,7 +20,7 @@ use super::plan::PlannedSample;
 const KEPT_OPEN: usize = 4;
 const SKIP_STEP: u64 = 4 << 20;
 
-/// Puts the tars in a random order, and each one's samples as it has them.
+/// Puts the tars in a random order, and keeps each tar's samples in their stored order.
 pub(crate) fn sort_by_tar(samples: &mut [PlannedSample], input: &Input, key: Key) {
     let order = Permutation::new(key, input.containers.len() as u64);
     samples.sort_by_cached_key(|sample| {
@@ -36,7 +36,7 @@ pub(crate) fn sort_by_tar(samples: &mut [PlannedSample], input: &Input, key: Key
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 struct TarExtent {
     container: u32,
-    /// In the decompressed tar.
+    /// The member's offset in the decompressed tar.
     offset: u64,
     size: u64,
 }
@@ -102,7 +102,7 @@ impl Streams {
         Ok(origins)
     }
 
-    /// Brings all streamed members of `input` within reach.
+    /// Copies all streamed members of `input` to the spool, so that they can be read in any order.
     pub(crate) fn spool(&mut self, input: &mut Input, mut spool: Spool) -> Result<()> {
         let place = |origin, size| match origin {
             Origin::Streamed { container, offset } => Some(TarExtent { container, offset, size }),

@@ -192,7 +192,7 @@ impl RowReader for Lines {
             if line.is_empty() {
                 break;
             }
-            // Files that were joined with `cat` have their marks in the middle.
+            // Files that were joined with `cat` have their byte order marks in the middle.
             if line.starts_with(BOM) {
                 line.drain(..BOM.len());
             }

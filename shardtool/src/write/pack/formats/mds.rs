@@ -15,7 +15,7 @@ use super::record::{self, Cell};
 pub(crate) const INDEX: &str = "index.json";
 /// Offsets in a shard have 32 bits.
 const MAX_SHARD: u64 = 1 << 32;
-/// numpy's limit.
+/// This is numpy's limit on the axes of an array.
 const MAX_AXES: usize = 64;
 
 #[derive(Deserialize)]

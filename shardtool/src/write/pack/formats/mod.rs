@@ -39,7 +39,7 @@ use super::input::{File, Input, Origin};
 use super::{Options, Packed};
 
 const COMPRESSIONS: [&str; 5] = [".gz", ".zst", ".zstd", ".xz", ".bz2"];
-/// What is taken off a container's name, in this order, to leave the start of its keys.
+/// These suffixes are removed from a container's name, in this order. What is left begins the keys of its samples.
 const SUFFIXES: [&str; 12] = [
     ".gz",
     ".zst",

@@ -68,7 +68,7 @@ pub struct Row {
     pub content: Content,
 }
 
-/// A row as its file has it. Making sense of it is left to other threads.
+/// A row in the form in which its file stores it. Other threads parse it.
 pub enum Content {
     Line(Vec<u8>),
     /// A row, the schema of its columns, and the places of the values that stay in the file.

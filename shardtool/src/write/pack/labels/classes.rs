@@ -20,7 +20,7 @@ use crate::write::pack::table::columns::plain;
 const LIST_SEPARATORS: [char; 4] = [',', ';', '|', ' '];
 /// Classes that are numbered by their names are listed from 0, so a huge number would be a huge list.
 const MAX_CLASS_NUMBER: i64 = 10_000_000;
-/// With fewer labels than this, each may well be of its own class.
+/// With fewer labels than this, it is not suspicious if every label differs.
 pub(crate) const LABELS_FOR_A_PATTERN: u64 = 20;
 
 #[derive(Clone, Default, Serialize, Deserialize)]

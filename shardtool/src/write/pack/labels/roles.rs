@@ -12,7 +12,7 @@ use crate::write::pack::table::{Syntax, Table, TableOptions, TableRow, coco, col
 const TRIAL_ROWS: usize = 50_000;
 /// A cell of this many words is a sentence.
 const SENTENCE_WORDS: usize = 3;
-/// With this many rows that nearly all differ, two words are enough.
+/// If there are this many rows and nearly all differ, cells of two words count as sentences too.
 const MANY_ROWS: usize = 20;
 
 pub struct Roles {
@@ -169,7 +169,7 @@ fn prefer<'a>(candidates: &mut Vec<Candidate<'a>>, test: impl Fn(&Candidate<'a>)
 pub(super) fn find_file_column(table: &Table, names: &Names<'_>, taken: &[Option<usize>]) -> Result<usize> {
     let candidates_in = |rows: &[TableRow]| -> Vec<Candidate<'_>> {
         let free = (0..table.columns.len()).filter(|column| !taken.contains(&Some(*column)));
-        // COCO's ids and sizes are numbers of its own.
+        // COCO's ids and sizes are its own numbers, and never labels.
         let free =
             free.filter(|&column| table.syntax != Syntax::Coco || table.values(column).any(Value::is_string));
         free.filter_map(|column| Candidate::of(table, rows, column, names)).collect()

@@ -32,7 +32,7 @@ pub trait ShuffleBuffer {
 /// The shards of one pile.
 pub struct Output<'a> {
     pub settings: &'a Settings,
-    /// `None` in a dry run.
+    /// Where the shards go, or `None` in a dry run.
     pub(super) target: Option<&'a Target>,
     pub pile: usize,
     receipt: Receipt,

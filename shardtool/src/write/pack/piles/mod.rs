@@ -69,7 +69,7 @@ pub struct PiledPack {
     piles: Vec<Vec<Piece>>,
     settings: Settings,
     recipe: Recipe,
-    /// `None` in a dry run.
+    /// Where the shards go, or `None` in a dry run.
     target: Option<Target>,
     /// The numbers of this run's piles, each with its receipt once it is finished.
     ours: Vec<(usize, Option<Receipt>)>,

@@ -13,7 +13,7 @@ use crate::write::pack::input::{File, Input};
 use crate::write::pack::plan::Plan;
 use crate::write::pack::{Options, Packed, copy};
 
-/// About what planning takes for each member, with its name.
+/// The approximate memory that planning takes for each member, including its name.
 const MEMORY_OF_A_MEMBER: u64 = 200;
 
 #[derive(Clone, Serialize, Deserialize)]

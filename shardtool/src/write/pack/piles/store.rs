@@ -17,7 +17,7 @@ use crate::write::shard::{index_of, size_of_tar, stored_index};
 /// A wrong flag may make every row bad, so only this many of a pile's faults are kept.
 const MAX_LISTED: usize = 1000;
 
-/// What has become of a pile's rows.
+/// Counts the rows of a pile that were written or skipped.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Tally {
     pub samples: u64,

@@ -25,7 +25,7 @@ fn cells_of(content: Content, file: &SourceFile) -> Result<Vec<(String, Cell)>> 
 
 pub(super) struct Worker<'a> {
     pub settings: &'a Settings,
-    /// `None` in a dry run.
+    /// Where the shards go, or `None` in a dry run.
     pub target: Option<&'a Target>,
     pub scratch: Spool,
     pub threads: usize,
@@ -48,7 +48,7 @@ impl Worker<'_> {
             for (origin, cells) in rows {
                 match cells {
                     Ok(cells) => survey.note(&cells, label_column, classes),
-                    // It is listed when the pile is written.
+                    // The fault is listed later, when the pile is written.
                     Err(error) => drop(origin.skip_or_fail(error, self.settings.skip_bad)?),
                 }
             }

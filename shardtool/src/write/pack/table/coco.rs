@@ -19,7 +19,7 @@ pub(crate) const CAPTIONS: &str = "captions";
 #[derive(Deserialize)]
 struct Coco<'a> {
     images: Vec<Map<String, Value>>,
-    /// Parsed one at a time, since their polygons take twenty times the memory as values.
+    /// The annotations are parsed one at a time, because their polygons take twenty times the memory once parsed.
     #[serde(borrow, default)]
     annotations: Vec<&'a RawValue>,
     #[serde(default)]

@@ -16,7 +16,7 @@ const NO_FILES: IsFile<'static> = &|_| false;
 
 /// The properties that are found in the first piece and reused for the later pieces.
 struct Dialect {
-    /// `None` for JSON.
+    /// The delimiter, or `None` for JSON.
     delimiter: Option<u8>,
     encoding: &'static Encoding,
     header: Option<Vec<String>>,

@@ -30,7 +30,7 @@ fn parse(text: &str, delimiter: u8, quoting: bool) -> impl Iterator<Item = Parse
     std::iter::from_fn(move || {
         let start = reader.position().clone();
         let mut fields = csv::StringRecord::new();
-        // Text in memory, with rows of any width, gives no error.
+        // The reader cannot fail, because the text is in memory and rows may have any width.
         reader.read_record(&mut fields).ok().filter(|&found| found)?;
         let span = &text[start.byte() as usize..reader.position().byte() as usize];
         let raw = span.trim_start_matches(['\r', '\n']);

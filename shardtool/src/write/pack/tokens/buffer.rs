@@ -16,7 +16,7 @@ use crate::write::pack::piles::{Output, ShuffleBuffer, Tally};
 use crate::write::pack::plan;
 use crate::write::shard::Block;
 
-/// Documents are bundled into samples of about this many bytes, beside which a tar's headers are nothing.
+/// Documents are bundled into samples of about this many bytes, which makes the size of a tar's headers negligible.
 const BUNDLE: u64 = 1_000_000;
 /// Smaller shards get smaller bundles, so that they can still be evened out.
 const FEWEST_BUNDLES_IN_A_SHARD: u64 = 4;

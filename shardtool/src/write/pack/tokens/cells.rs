@@ -67,7 +67,7 @@ pub(crate) fn text_of(column: &str, cell: Cell) -> Result<String> {
         Cell::Blob(bytes, ..) => String::from_utf8(bytes)
             .map_err(|_| error!(Data, "its column {column:?} is not valid UTF-8; save its text as UTF-8")),
         other => Err(match other.into_value() {
-            // All rows will be alike, so this is no record to skip.
+            // Every row will have the same fault, so it is a usage error and not a bad record.
             Value::Array(turns)
                 if turns.iter().any(|turn| turn.get("role").or(turn.get("from")).is_some()) =>
             {

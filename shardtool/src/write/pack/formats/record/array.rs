@@ -5,7 +5,7 @@ use loader_format::{Dtype, Scalar, json, npy};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-/// What a column's numbers have been.
+/// The types and shapes of the numbers that a column has had so far.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct ArraySurvey {
     declared: Option<Dtype>,

@@ -15,7 +15,7 @@ use crate::write::pack::formats::parquet::ListedClasses;
 use crate::write::pack::labels::classes::{ClassOptions, LabelSurvey};
 use crate::write::pack::table::columns;
 
-/// A list of more numbers than this is tokens or a vector: no labels, and slow to read from JSON.
+/// A list of more numbers than this is taken for tokens or a vector. It holds no labels, and is slow to read from JSON.
 pub(crate) const LONG_LIST: usize = 256;
 /// A name of more bytes than this is text, whatever its column is called.
 const LONG_NAME: usize = 256;
@@ -128,7 +128,8 @@ impl Column {
         self.lists.merge(&other.lists);
     }
 
-    /// Bytes of no known kind begin like a JPEG once in a while, and are still bytes.
+    /// Returns whether the column holds media. Arbitrary bytes begin like a JPEG now and then, so a few matches do not
+    /// count.
     pub(crate) fn holds_media(&self) -> bool {
         2 * self.media >= self.blobs.max(1)
     }
