@@ -12,14 +12,15 @@ def statistics(data: Path, rounds: int) -> None:
     code = """
         loader = sl.Loader(source, 256, shuffle=True)
         sum(1 for _ in range(5) for _ in loader)
-        batch_s, record, clock = loader.stats().wall_s / loader.stats().batches, loader._driver.begin().record, time.perf_counter
+        batch_s, clock = loader.stats().wall_s / loader.stats().batches, time.perf_counter
+        delivery, record = loader._peek(), loader._driver.begin().record
         start = clock()
         for _ in range(100_000):
             # A batch reads the clock 4 times here, and about 36 times and two histograms in the core.
             for _ in range(40):
                 clock()
-            record(1e-5, (0.0, 0.0, 0.0, 0.0, 0.0), 256, 10**6, 0, 0)
-            record(1e-5, (0.0, 0.0, 0.0, 0.0, 0.0), 256, 10**6, 0, 0)
+            record(delivery, 1e-5)
+            record(delivery, 1e-5)
         result = 100 * (clock() - start) / 100_000 / batch_s
     """
     warm(source := packed(data, "small"))

@@ -1,6 +1,7 @@
 """torchrun and Ray on separate hosts, with MinIO as the store, and one host lost. `test_ray.py` starts this."""
 
 import json
+from pathlib import Path
 
 import pytest
 import ray
@@ -27,6 +28,8 @@ def stored(tmp_path_factory):
     ):
         for name, value in {**minio.environment, **QUIET, "NO_PROXY": "*", "no_proxy": "*"}.items():
             patch.setenv(name, value)
+        # With this variable off, Ray would listen on loopback alone.
+        patch.delenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER")
         yield f"s3://{minio.bucket(shards)}", shards
 
 
@@ -72,7 +75,8 @@ def test_an_epoch_is_unchanged_when_a_host_of_actors_is_lost(stored, hosts, tmp_
     url, shards = stored
     small = {"object_store_memory": 100 << 20}
     quick = {"health_check_period_ms": 1000, "health_check_timeout_ms": 5000}
-    ray.init(
+    head = ray.init(
+        "local",
         num_cpus=0,
         include_dashboard=False,
         _node_ip_address=GATEWAY,
@@ -89,8 +93,15 @@ def test_an_epoch_is_unchanged_when_a_host_of_actors_is_lost(stored, hosts, tmp_
                 **small,
             }
             flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+            # Nodes would otherwise take each other's sockets in Ray's folder.
+            assert (
+                host.start(
+                    "mount", "-t", "tmpfs", "ray", Path(head.address_info["session_dir"]).parent
+                ).wait()
+                == 0
+            )
             host.start(BIN / "ray", "start", "--block", "--num-cpus=2", "--disable-usage-stats", *flags)
-        eventually(lambda: ray.cluster_resources().get("CPU") == 4, 120)
+        eventually(lambda: ray.cluster_resources().get("CPU") == 4)
 
         data = sl.Dataset(f"{url}/data", cache=tmp_path / "nvme/cache")
         spread = {"num_cpus": 1, "scheduling_strategy": "SPREAD"}

@@ -33,4 +33,6 @@ rm -rf "$arm/wheel"
 "$arm/bin/cross" "$host/maturin" build --release --target $target --compatibility manylinux_2_28 --out "$arm/wheel" \
     --ignore-rust-version
 "$host/uv" pip install --quiet --python "$host/python" --python-platform aarch64-manylinux_2_28 --python-version 3.11 \
-    --target "$arm/python/lib/python3.11/site-packages" --compile-bytecode --group arm --reinstall-package shardline "$arm"/wheel/*.whl
+    --target "$arm/python/lib/python3.11/site-packages" --group arm --reinstall-package shardline "$arm"/wheel/*.whl
+# Compiling torch's modules under emulation would take minutes. A few files of other packages do not compile.
+"$host/python" -m compileall -qq -j 0 -x '/tests?/' "$arm/python/lib/python3.11" || true

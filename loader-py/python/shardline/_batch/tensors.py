@@ -68,7 +68,7 @@ def map_tensors(
 
 
 def is_cuda_started() -> bool:
-    """Returns whether CUDA is in use. Asking torch for a GPU would start the driver, and break a later fork."""
+    """Returns whether CUDA is in use, without starting the driver, which would break a later fork."""
     torch = sys.modules.get("torch")
     return bool(torch and torch.cuda.is_initialized())
 

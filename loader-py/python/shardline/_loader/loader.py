@@ -77,8 +77,8 @@ class Loader(checks.FixedArguments):
             reads. `"full"` is a uniform permutation, which suits only a fast local disk.
         order: A function `order(epoch, rng)` that returns the row numbers of an epoch for all ranks. It
             replaces `shuffle`, and may repeat rows. It must return the same array on every rank, and may be
-            called more than once for an epoch. If it has a parameter `rows` without a default, that gets the number of rows in
-            the data for that epoch.
+            called more than once for an epoch. If it has a parameter `rows` without a default, that gets the
+            number of rows in the data for that epoch.
         seed: The seed of the order and of all augmentation. It must be the same on every rank.
         drop_last: Whether to leave out the last global batch of an epoch if it is short.
         buckets: A `Buckets`, which makes each batch from samples of similar length or shape.
@@ -439,9 +439,9 @@ class Loader(checks.FixedArguments):
             self._driver.replace_data(new._data, columns.specs)
         except ValueError as error:
             raise ValueError(
-                "the loader cannot follow how its data has changed, and goes on with the old data. It follows "
-                "only samples that are appended at the very end, and not through a subset; after any other "
-                "change, make a new Loader"
+                "the loader cannot follow how its data has changed, and goes on with the old data. It "
+                "follows only samples that are appended at the very end, and not through a subset; after any "
+                "other change, make a new Loader"
             ) from error
         self._dataset, self._fields, self._columns = new, fields, columns
         if self._lists:

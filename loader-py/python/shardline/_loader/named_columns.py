@@ -111,11 +111,11 @@ def _column_called_json(name: str, field: Field, wanted: str, layout: Layout) ->
     if not found or not isinstance(field, Int | Float | Text | Json | Boxes | Points):
         return []
     first = (field._path or "").partition(".")[0]
-    # A column whose own name means another member can be reached only by its path.
-    if not first or columns_named(first.lower(), layout):
+    # A column whose name means another member or several columns can be reached only by its path.
+    if not first or len(columns_named(first.lower(), layout)) == 1:
         raise ValueError(
-            f'in the field {name!r}, "json" may be the column of that name, or the member with the whole row; '
-            'for the column, begin the path with "json", and for any other column, name it in place of "json"'
+            f'in the field {name!r}, "json" may be the column of that name, or the member with the whole '
+            'row; for the column, begin the path with "json", and name any other column in place of "json"'
         )
     return [] if any(it["name"] == first for it in layout["columns"]) else found
 

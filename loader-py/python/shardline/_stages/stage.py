@@ -38,4 +38,4 @@ class Stage(Protocol):
         """Returns the next batch if it is ready."""
 
     def close(self) -> None:
-        """Stops whatever the stage has started. The prefetcher belongs to the iteration, and is left alone."""
+        """Stops whatever the stage has started. It leaves the iteration's prefetcher alone."""
