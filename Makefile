@@ -27,9 +27,11 @@ test-trainers: build/wheel/done | $(BIN)/uv
 # These tests cover the code that differs between processors, and the values that must not.
 ARM_TESTS ?= $(addprefix tests/,project/test_golden.py loader/test_order.py $(addprefix fields/test_,\
 	audio.py augment.py cropped_decoding.py fields.py image_formats.py images.py members.py portable.py))
+# qemu aborts when a forked child starts a thread, so the tests with worker processes are left out.
+ARM_FORKS := workers or transform or reads_only_its_part or batch_of_empty_sounds or other_libraries_read
 test-arm: $(VENV)/build.done
 	sh tests/support/arm.sh $(abspath build/arm $(BIN))
-	build/arm/bin/python -m pytest --numprocesses 2 --timeout 1200 $(ARM_TESTS)
+	build/arm/bin/python -m pytest --numprocesses 2 --timeout 1200 -k "not ($(ARM_FORKS))" $(ARM_TESTS)
 
 # Only the project's own crates get other settings, so the dependencies are those of the release build.
 QUICK := $(foreach crate,$(wildcard loader-*) shardtool,$(foreach setting,opt-level=1 incremental=true codegen-units=64,\

@@ -23,12 +23,14 @@ plugins:
             docstring_section_style: list
             docstring_options: { warn_missing_types: false }
             filters: ["!^_", "^__(len|getitem|contains)__$"]
+            inherited_members: [classes, length, tokens]
             merge_init_into_class: true
             separate_signature: true
+            show_bases: false
             show_root_heading: true
             show_source: false
 nav:
-  - Shardline: README.md
+  - Overview: README.md
   - Get started:
       - docs/use-the-loader.md
       - docs/migrate.md
