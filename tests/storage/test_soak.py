@@ -1,4 +1,5 @@
-from soak import KINDS, soak
+from soak import soak
+from soak_data import KINDS
 
 
 def test_a_short_chaos_run_delivers_exact_epochs(tmp_path):

@@ -1,9 +1,9 @@
 """A seeded chaos run: `python tests/support/soak.py SECONDS [SEED]`.
 
-Jobs read from a failing server, through one small cache that is being damaged. The elastic jobs take turns: each is
-killed again and again, and resumes on another number of ranks. They read samples, a blend of rows of tokens, buckets over
-a joined subset, and mapped local shards whose pages keep being dropped. The steady job is one process that lives
-throughout, so that a leak shows. Beside them, writers race to overwrite another dataset on that server, and are killed.
+Jobs read from a failing server through one small cache that is being damaged, or from local shards whose pages keep
+being dropped. There is an elastic job for each kind of row in `soak_data.py`. They take turns: each is killed again and
+again, and resumes on another number of ranks. The steady job is one process that lives throughout, so that a leak
+shows. Beside them, writers race to overwrite another dataset on that server, and are killed.
 The seed fixes the draws; timing still varies.
 """
 
@@ -20,47 +20,18 @@ import sys
 import tarfile
 import tempfile
 import time
-import zlib
 from pathlib import Path
 
-import numpy as np
 import psutil
 
 import shardline as sl
+from soak_data import KINDS, LARGEST, LOCAL_KINDS, make_loader, rows_of, write_datasets
 
-SAMPLES, GLOBAL_BATCH, LARGEST = 2000, 48, 30_000
 CACHE_SIZE = 12_000_000
 FAULTS = ["cut", "stall", "drop", "flip", 429, 500, 503, "wait", "expire"]
 SHARDTOOL = Path(sys.executable).with_name("shardtool")
 RIVALS, RIVAL_SAMPLES = 3, 60
 LONGEST_SILENCE_S, SHORTEST_LINK_S = 60, 10
-KINDS = ["samples", "tokens", "buckets", "mapped"]
-
-
-def make_loader(kind, root, world_size, opening, **options):
-    """`opening` has the datasets' arguments. Buckets keep twelve lanes, and other kinds their global batch."""
-    dataset = lambda name: sl.Dataset(f"{root}/{name}", **opening)
-    options |= {"world_size": world_size, "shuffle": True, "arrays": "numpy"}
-    if kind == "tokens":
-        sources = {"packed": sl.Packed(dataset("tokens"), 256), "windows": sl.Windows(dataset("tokens"), 256)}
-        return sl.Loader(
-            sl.Blend(sources), GLOBAL_BATCH // world_size, fields={"bin": sl.Tokens()}, **options
-        )
-    if kind == "buckets":
-        joined = dataset("shards").join(dataset("layer"))
-        data = joined.subset(joined.column("bin.bytes") > LARGEST // 4)
-        buckets = sl.Buckets("bin.bytes", budget=6 * LARGEST, window=100)
-        fields = {"bin": sl.Bytes("bin"), "txt": sl.Text("txt")}
-        return sl.Loader(data, 12, fields=fields, buckets=buckets, global_batch_size=12 * 12, **options)
-    # With a field, members are read and not whole samples.
-    fields = {"bin": sl.Bytes("bin")} if world_size % 2 == 0 or kind == "mapped" else None
-    return sl.Loader(dataset("shards"), GLOBAL_BATCH // world_size, fields=fields, **options)
-
-
-def rows_of(batch):
-    """The number and the checksum of each row that counts."""
-    rows = zip(batch["__index__"].tolist(), batch["bin"], batch["__pad__"], strict=True)
-    return [[number, zlib.crc32(data)] for number, data, is_padding in rows if not is_padding]
 
 
 def rank_main(job):
@@ -74,12 +45,12 @@ def rank_main(job):
         "cache_size": CACHE_SIZE,
         "storage_options": {"read_timeout": 1},
     }
-    root, opening = (job["work"], {}) if kind == "mapped" else (job["url"], cached)
+    root, opening = (job["work"], {}) if kind in LOCAL_KINDS else (job["url"], cached)
     loader = make_loader(kind, root, opening=opening, **job["options"])
     loader.load_state_dict(job["state"])
     while True:
         for batch in loader:
-            for row, key in enumerate(batch["__key__"] if kind != "tokens" else ()):
+            for row, key in enumerate(batch["__key__"] if kind in ("samples", "buckets", "mapped") else ()):
                 assert batch["bin"][row] == source[f"{key}.bin"], f"sample {key} is wrong"
                 if kind == "buckets":
                     assert batch["txt"][row] == key
@@ -119,10 +90,10 @@ class Job:
         expected = self.clean.state_dict() | ({"step": states[0]["step"]} if self.kind == "buckets" else {})
         assert all(state == expected for state in states), (states, expected)
         self.state = states[0]
-        self.seen += [number for number, _ in rows]
+        self.seen += [number for number, *_ in rows]
         if self.state["iteration"] > self.epochs:
-            # A blend has no epochs.
-            if self.kind != "tokens":
+            # A blend has no epochs, and the ordered job repeats rows.
+            if self.kind not in ("tokens", "ordered"):
                 everything = list(range(len(self.clean.dataset)))
                 assert sorted(self.seen) == everything, f"epoch {self.epochs} of {self.kind} was not exact"
             self.seen, self.epochs = [], self.epochs + 1
@@ -238,7 +209,7 @@ def damage(cache, rng, counts):
 
 
 def drop_pages(work, rng):
-    with rng.choice(sorted(work.glob("shards/*.tar"))).open("rb") as file:
+    with rng.choice(sorted([*work.glob("shards/*.tar"), work / "table.parquet"])).open("rb") as file:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
@@ -252,8 +223,9 @@ def script(rng, counts):
         chosen = rng.choice(FAULTS) if rng.random() < 0.05 else None
         first, _, last = request.headers.get("Range", "bytes=0-0").removeprefix("bytes=").partition("-")
         # A sample that fails its checksum is read once more by itself, and a second failure is an error. Such
-        # a read of tokens is as large as their others, so only the cache damages those.
-        if chosen == "flip" and (int(last) - int(first) < LARGEST + 1024 or "/tokens/" in request.path):
+        # a read of other rows may be as large as their first, so only the cache damages those.
+        is_of_samples = "/shards/" in request.path or "/layer/" in request.path or "/raced/" in request.path
+        if chosen == "flip" and (int(last) - int(first) < LARGEST + 1024 or not is_of_samples):
             return None
         counts["requests"] += 1
         counts.update([f"store {chosen}"] if chosen else [])
@@ -278,25 +250,6 @@ def check_flat(usage):
         assert late <= early + slack, f"{name} grew from {early} to {late}"
         found[name] = [early, late]
     return found
-
-
-def write_datasets(work, rng):
-    with sl.Writer(work / "shards", shard_size="5MB") as writer, sl.Writer(work / "captions") as captions:
-        for number in range(SAMPLES):
-            key = f"{number:06d}"
-            writer.write({"__key__": key, "bin": rng.randbytes(rng.randint(1, LARGEST))})
-            captions.write({"__key__": key, "txt": key})
-    subprocess.run(
-        [SHARDTOOL, "layer", work / "shards", work / "captions", work / "layer"],
-        check=True,
-        capture_output=True,
-    )
-    with sl.Writer(work / "tokens", shard_size="2MB") as writer:
-        # Some are over 256 KiB, and so are checked in blocks.
-        for number in range(40):
-            lengths = np.array([rng.randint(1, 600) for _ in range(rng.choice([1, 5, 30, 600]))], "u4")
-            tokens = np.frombuffer(rng.randbytes(2 * int(lengths.sum())), "u2")
-            writer.write({"__key__": number, "tokens.npy": tokens, "lengths.npy": lengths})
 
 
 def soak(work, seconds, seed):
