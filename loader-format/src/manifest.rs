@@ -246,7 +246,7 @@ impl Manifest {
         let invalid = |cause| {
             error!(
                 Data,
-                "it is not a valid manifest ({cause}); restore it, or run `shardtool index --overwrite`; a list of files and their labels is for `shardtool pack FOLDER DST --labels FILE`"
+                "it is not a valid manifest ({cause}); restore it, or run `shardtool index --overwrite`; a list of files and their labels is for `shardtool pack FOLDER DST --labels FILE`, and a list of segments, such as NeMo's, is for `--segments FILE`"
             )
         };
         // The version is read alone first: a later one may change everything else.

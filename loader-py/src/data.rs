@@ -68,7 +68,11 @@ impl Data {
 
     pub fn dataset(&self) -> Result<&Arc<Dataset>> {
         Samples::behind(self.rows()?).ok_or_else(|| {
-            error!(Usage, "these rows are not whole samples; use the dataset that they are made from")
+            error!(
+                Usage,
+                "these rows are not whole samples, which Documents, Clips, Timesteps, vision=, layers and keys need; \
+                 use the dataset that they are made from, or a subset of that"
+            )
         })
     }
 

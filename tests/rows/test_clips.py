@@ -288,3 +288,29 @@ def test_tars_that_are_indexed_later_give_the_same_clips(talks, tmp_path):
     (tmp_path / tar.name).write_bytes(tar.read_bytes())
     tool("index", tmp_path)
     assert list(sl.Clips(tmp_path)) == list(sl.Clips(talks))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        {"start": 0.1, "end": 0.2},
+        {"start_time": 0.1, "duration": 0.1},
+        {"offset": 0.1, "endTime": 0.2},
+        {"seg_begin": 100},
+    ],
+)
+def test_times_under_other_names_are_refused_and_not_read_as_the_whole_recording(tmp_path, line):
+    sound = by_soundfile(voice(1, 16_000), 16_000, "WAV")
+    folder = write_samples(tmp_path / "s", [{"wav": sound, "segments.jsonl": listed(line)}])
+    with pytest.raises(sl.DataError, match="called offset and duration"):
+        sl.Clips(folder)
+    done = tool("verify", folder, "--decode", status=None)
+    assert done.returncode and "called offset and duration" in done.stdout + done.stderr
+
+
+def test_automatic_fields_suit_both_the_segments_and_a_grid_of_the_same_recordings(tmp_path):
+    sound = by_soundfile(voice(1, 16_000), 16_000, "WAV")
+    line = {"duration": 0.5, "gender": "f", "end": 0.5}
+    folder = write_samples(tmp_path / "s", [{"wav": sound, "segments.jsonl": listed(line)}])
+    assert load(sl.Clips(folder), 1, fields="auto").peek()["json"] == [line]
+    assert load(sl.Clips(folder, seconds=0.25), 4, fields="auto").peek()["wav"].shape[-1] == 4000

@@ -183,6 +183,19 @@ def test_a_store_a_cache_and_little_memory_give_the_same_batches(kind, large, mi
     assert stats.cache_hit_rate > 0.99
 
 
+@pytest.mark.parametrize("arrays", ["numpy", "torch"])
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("more", [{}, {"batch_transform": dict}])
+def test_a_transform_keeps_what_separates_the_documents(large, arrays, workers, more):
+    view = sl.Packed(large[0], 256, too_long="split").subset(range(16))
+    plain = list(load(view, 8, fields=sl.causal_lm()))
+    options = {"arrays": arrays, "num_workers": workers, **more}
+    batches = sl.Loader(view, 8, fields=sl.causal_lm(), transform=dict, **options)
+    np.testing.assert_equal(
+        [{name: np.asarray(it) for name, it in batch.items()} for batch in batches], plain
+    )
+
+
 def test_workers_and_transforms_get_rows_of_tokens(large):
     view = sl.Packed(large[0], 256, too_long="split").subset(range(40))
     plain = list(load(view, 8, fields=FIELDS))

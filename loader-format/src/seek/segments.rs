@@ -3,8 +3,11 @@
 //! The member has a JSON object on each line, with the names that NeMo's manifests use. Its table has a record of one
 //! size for each line, so that a row finds its times and its own line without reading the member.
 
+use std::collections::BTreeMap;
+
 use loader_base::{Result, error};
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use crate::index::{Entry, damaged};
 use crate::{array, crc32c, json};
@@ -15,6 +18,8 @@ pub const OFFSET: &str = "offset";
 pub const DURATION: &str = "duration";
 pub const TEXT: &str = "text";
 pub const CHANNEL: &str = "channel_selector";
+/// What an error says about a member that is refused.
+pub const RULE: &str = "each line must be a JSON object whose times are seconds, and are called offset and duration, not start and end";
 
 /// The start and the seconds as float64, the line's offset, length and checksum, and the channel plus one.
 const RECORD: usize = 29;
@@ -24,6 +29,20 @@ struct Line {
     offset: Option<f64>,
     duration: Option<f64>,
     channel_selector: Option<u8>,
+    #[serde(flatten)]
+    others: BTreeMap<String, IgnoredAny>,
+}
+
+impl Line {
+    /// Whether it gives a time only under another name, so that the default would be the wrong part of the recording.
+    fn misnames_a_time(&self) -> bool {
+        let has = |words: &[&str]| {
+            let mut names = self.others.keys().map(|name| name.to_lowercase());
+            names.any(|name| name.trim_end_matches("time").split('_').any(|it| words.contains(&it)))
+        };
+        (self.offset.is_none() && has(&["start", "begin", "onset"]))
+            || (self.duration.is_none() && has(&["end", "stop", "dur"]))
+    }
 }
 
 /// A stretch of time in a sample's recordings.
@@ -58,7 +77,7 @@ pub(crate) fn encode(member: &[u8]) -> Option<Vec<u8>> {
             seconds: parsed.duration,
             channel: parsed.channel_selector,
         };
-        span.is_valid().then_some(())?;
+        (span.is_valid() && !parsed.misnames_a_time()).then_some(())?;
         let offset = u32::try_from(line.as_ptr().addr() - member.as_ptr().addr()).ok()?;
         table.extend([span.start, span.seconds.unwrap_or(f64::NAN)].map(f64::to_le_bytes).concat());
         table.extend(
@@ -87,7 +106,8 @@ pub fn decode(table: &[u8], number: u64, member: Entry) -> Result<(Span, Entry)>
 
 /// Returns the span of each line of a member.
 pub fn spans(member: &[u8]) -> Result<Vec<Span>> {
-    let table = encode(member).ok_or_else(|| error!(Sample, "a line of its {EXTENSION} is not a segment"))?;
+    let table =
+        encode(member).ok_or_else(|| error!(Sample, "a line of its {EXTENSION} is not a segment; {RULE}"))?;
     let whole = Entry { offset: 0, length: member.len() as u64, crc: 0 };
     (0..count(&table)).map(|number| Ok(decode(&table, number, whole)?.0)).collect()
 }

@@ -163,9 +163,9 @@ fn listed_counts(dataset: &Dataset) -> Result<Vec<u64>> {
         (Value::Missing, _) => Ok(0),
         _ => Err(error!(
             Data,
-            "{}: the index lacks the segments of its {list}; each line must be a JSON object whose offset and duration \
-             are seconds. If that is so, run `shardtool index --overwrite`",
-            dataset.describe(sample, &Arc::default())
+            "{}: the index lacks the segments of its {list}; {}. If that is so, run `shardtool index --overwrite`",
+            dataset.describe(sample, &Arc::default()),
+            segments::RULE
         )),
     };
     (0..).zip(sizes.iter().zip(counts.iter())).map(count).collect()

@@ -153,10 +153,8 @@ def _for_part(calls: dict[str, _Call], part: str | None) -> dict[str, _Call]:
                 calls[name] = _Call(_FIELDS[medium], it.member, {**frames, "default": 0})
     if part == "clip" and "segments.jsonl" in calls:
         del calls["segments.jsonl"]
-        return calls | {
-            "txt": _call("txt", "text", "txt", True),
-            "json": _call("json", "json", "json", False),
-        }
+        # A segment has these two of its own. A clip on a grid has them only if its recording does.
+        return calls | {name: _call(name, _kind_of(name), name, True) for name in ("txt", "json")}
     return calls
 
 

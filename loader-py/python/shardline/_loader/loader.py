@@ -440,8 +440,9 @@ class Loader(checks.FixedArguments):
         except ValueError as error:
             raise ValueError(
                 "the loader cannot follow how its data has changed, and goes on with the old data. It "
-                "follows only samples that are appended at the very end, and not through a subset; after any "
-                "other change, make a new Loader"
+                "follows only shards that are appended at the very end. It cannot follow a subset, new files "
+                "in a folder that is read in place, a list of Packed or other rows, or rows of tokens in "
+                "buckets. After such a change, make a new Loader"
             ) from error
         self._dataset, self._fields, self._columns = new, fields, columns
         if self._lists:

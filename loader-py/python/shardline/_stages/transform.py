@@ -64,6 +64,11 @@ class Transformer:
         """True in a worker process, whose global generators nothing else draws from."""
         self.cancelled: Callable[[], bool] = bool
 
+    @property
+    def reads_its_batches(self) -> bool:
+        """Whether anything here uses a batch's arrays after they have been collated."""
+        return self.functions.batch_transform is not None or bool(self._columns.derived)
+
     def __call__(self, batch: _native.Batch) -> Transformed:
         start = perf_counter()
         result = self._transform(batch)

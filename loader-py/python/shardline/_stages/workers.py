@@ -151,7 +151,7 @@ def _serve(
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)
     transformer.seeds_globally = True
-    if transformer.functions.batch_transform is None:
+    if not transformer.reads_its_batches:
         transformer.collator.stack = wire.stack_later
     while True:
         try:
