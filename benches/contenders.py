@@ -477,7 +477,7 @@ def measure(make: Callable[[Job], Epoch], job: Job, seconds: float, is_trial: bo
     start, batches = time.perf_counter(), epoch()
     next(batches)
     began, cpu, samples = time.perf_counter(), cpu_seconds(), 0
-    while time.perf_counter() - began < seconds:
+    while not samples or time.perf_counter() - began < seconds:
         for count in batches:
             samples += count
             if is_trial and time.perf_counter() - began > seconds:

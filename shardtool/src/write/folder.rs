@@ -117,12 +117,20 @@ pub(crate) fn holds_dataset(folder: &Location, found: &Names, overwrite: bool, a
     ensure!(!holds || overwrite, Exists, "{folder} already holds a dataset; choose another folder, {advice}");
 
     let old = if has_manifest { old_manifest(folder)? } else { None };
-    let listed: Option<Names> = old.map(|old| old.shards.into_iter().map(|it| it.name).collect());
+    let listed: Option<Names> = old.as_ref().map(|old| old.shards.iter().map(|it| it.name.clone()).collect());
     // Where the manifest is missing or damaged, a shard of ours still has its index.
     let is_known = |name: &String| {
         listed.as_ref().map_or_else(|| found.contains(&format!("{name}{SUFFIX}")), |it| it.contains(name))
     };
     finished_tars(found).filter(|name| is_ours(name) && !is_known(name)).min().map_or(Ok(holds), |name| {
+        // A rival may have begun to switch the shards after the names were listed. Its manifest then lists the staged
+        // names. It removes its marker only after it has written the final manifest, so the marker is looked for first.
+        let is_switching = names(folder)?.contains(UNFINISHED);
+        ensure!(
+            !is_switching && old_manifest(folder)? == old,
+            Exists,
+            "another process is writing to {folder}; wait for it to end"
+        );
         Err(error!(
             Data,
             "{folder} holds {name}, which no manifest lists; move or delete it, or run `shardtool index --overwrite` \
