@@ -176,3 +176,8 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("there is no CUDA GPU")
+
+
+def pytest_collection_modifyitems(items):
+    """Starts the clusters first. They take minutes, and at the end the other workers would be idle."""
+    items.sort(key=lambda item: not item.name.startswith("test_on_a_cluster"))
