@@ -25,11 +25,11 @@ from pathlib import Path
 import psutil
 
 import shardline as sl
+from helpers import BIN
 from soak_data import KINDS, LARGEST, LOCAL_KINDS, make_loader, rows_of, write_datasets
 
 CACHE_SIZE = 12_000_000
 FAULTS = ["cut", "stall", "drop", "flip", 429, 500, 503, "wait", "expire"]
-SHARDTOOL = Path(sys.executable).with_name("shardtool")
 RIVALS, RIVAL_SAMPLES = 3, 60
 LONGEST_SILENCE_S, SHORTEST_LINK_S = 60, 10
 
@@ -149,7 +149,7 @@ def run_writers(work, url, rng, is_over, counts):
 
     def start(rival):
         command = [
-            SHARDTOOL,
+            BIN / "shardtool",
             "pack",
             work / f"rival-{rival}",
             "s3://raced/set",

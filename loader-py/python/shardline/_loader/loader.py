@@ -173,7 +173,7 @@ class Loader(checks.FixedArguments):
         if order is not None:
             self._settings["shuffle"] = "listed"
         self._as_tensors = checks.choice("arrays", arrays, "torch", "numpy") == "torch"
-        self._device = _checked_device(device, self._as_tensors)
+        self._device = devices.checked(device, self._as_tensors)
         self._placement = rank, world_size, group
         find_split(*self._placement)
         self._dataset = as_readable(data) if split is None else Dataset(cast(Source, data), split=split)
@@ -722,21 +722,3 @@ class SampleReader(Loader):
     """Serves iteration over a `Dataset`, which gives samples as stored, whatever their labels mean."""
 
     _checks_classes = False
-
-
-def _checked_device(device: Any, as_tensors: bool) -> Any:
-    if device is None:
-        return None
-    if not as_tensors:
-        raise ValueError('device needs arrays="torch"')
-    import torch
-
-    try:
-        device = torch.device(device)
-    except (RuntimeError, TypeError) as error:
-        raise ValueError(f"device={device!r} is not a device: {error}") from None
-    if device.type == "cuda" and not torch.cuda.is_available():
-        raise ValueError(
-            f"device={str(device)!r}, but torch finds no CUDA GPU; leave device out to stay on the CPU"
-        )
-    return device

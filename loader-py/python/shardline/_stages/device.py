@@ -188,3 +188,22 @@ class OnDevice:
     def close(self) -> None:
         self._ahead = None
         self._inner.close()
+
+
+def checked(device: Any, as_tensors: bool) -> Any:
+    """Returns the `torch.device` that a loader's `device` argument names, or None."""
+    if device is None:
+        return None
+    if not as_tensors:
+        raise ValueError('device needs arrays="torch"')
+    import torch
+
+    try:
+        device = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f"device={device!r} is not a device: {error}") from None
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise ValueError(
+            f"device={str(device)!r}, but torch finds no CUDA GPU; leave device out to stay on the CPU"
+        )
+    return device
