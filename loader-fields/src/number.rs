@@ -42,7 +42,7 @@ fn read(data: &[u8], path: Option<&str>) -> Result<Option<Scalar>> {
         return short_label(data).map_or_else(|| parse(unicode(data)?.trim()), Ok).map(Some);
     }
     let json = unicode(data)?;
-    let value = json_path::select(&json, path)?.filter(|value| unquoted(value) != "null");
+    let value = json_path::select_single(&json, path)?.filter(|value| unquoted(value) != "null");
     value.map(|value| parse(&value)).transpose()
 }
 

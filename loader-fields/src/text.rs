@@ -25,7 +25,7 @@ pub(super) fn unicode(data: &[u8]) -> Result<Cow<'_, str>> {
 }
 
 fn string_at(json: &str, path: Option<&str>) -> Result<Option<String>> {
-    let Some(value) = json_path::select(json, path)? else { return Ok(None) };
+    let Some(value) = json_path::select_single(json, path)? else { return Ok(None) };
     if NON_FINITE.contains(&&*value) {
         return Ok(Some(value.into()));
     }

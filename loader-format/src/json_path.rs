@@ -9,10 +9,12 @@ use serde_json::value::RawValue;
 
 use crate::json::{mark_non_finite, unmark_non_finite};
 
+const EMPTY_LIST: &str = "[]";
+
 /// Returns the JSON text of the value at `path`, if there is one.
 ///
 /// A path is keys and list positions joined by dots. A key may have dots of its own. A path also enters a string that
-/// holds JSON, which is how tables often store it.
+/// holds JSON, which is how tables often store it. A key that meets a list gives a list, with that value of each item.
 pub fn select<'a>(text: &'a str, path: Option<&str>) -> Result<Option<Cow<'a, str>>> {
     Ok(match mark_non_finite(text)? {
         Cow::Borrowed(standard) => select_in_standard(standard, path)?,
@@ -22,13 +24,18 @@ pub fn select<'a>(text: &'a str, path: Option<&str>) -> Result<Option<Cow<'a, st
     })
 }
 
-/// Does what [`select`] does for each of several paths. Every list and object on their way is parsed once.
+/// Does what [`select`] does for a reader of single values, to which an empty list holds none.
+pub fn select_single<'a>(text: &'a str, path: Option<&str>) -> Result<Option<Cow<'a, str>>> {
+    Ok(select(text, path)?.filter(|value| value != EMPTY_LIST))
+}
+
+/// Does what [`select_single`] does for each of several paths. Every list and object on their way is parsed once.
 pub(crate) fn select_each(text: &str, paths: &[String]) -> Result<Vec<Option<String>>> {
     let marked = mark_non_finite(text)?;
     let mut root = Node::parse(&marked)?;
     let is_marked = matches!(marked, Cow::Owned(_));
     let unmarked = |value: Cow<'_, str>| if is_marked { unmark_non_finite(&value) } else { value.into() };
-    Ok(paths.iter().map(|path| root.find(path).map(unmarked)).collect())
+    Ok(paths.iter().map(|path| root.find(path).filter(|value| value != EMPTY_LIST).map(unmarked)).collect())
 }
 
 fn select_in_standard<'a>(text: &'a str, path: Option<&str>) -> Result<Option<Cow<'a, str>>> {
@@ -77,6 +84,20 @@ impl<'a> Node<'a> {
         }
         let whole = self.child(path).map(|child| child.value.get().into());
         let mut dots = path.match_indices('.');
-        whole.or_else(|| dots.find_map(|(dot, _)| self.child(&path[..dot])?.find(&path[dot + 1..])))
+        whole
+            .or_else(|| dots.find_map(|(dot, _)| self.child(&path[..dot])?.find(&path[dot + 1..])))
+            .or_else(|| self.find_in_items(path))
+    }
+
+    /// Returns a list with the value of each item, and null for items that lack it. If all of them do, there is no value.
+    fn find_in_items(&mut self, path: &str) -> Option<Cow<'a, str>> {
+        let is_position = path.split('.').next()?.parse::<usize>().is_ok();
+        let Some(Children::List(items)) = self.children.as_mut().filter(|_| !is_position) else {
+            return None;
+        };
+        let found: Vec<_> = items.iter_mut().map(|item| item.find(path)).collect();
+        let values: Vec<&str> = found.iter().map(|value| value.as_deref().unwrap_or("null")).collect();
+        let is_found = found.is_empty() || found.iter().any(Option::is_some);
+        is_found.then(|| format!("[{}]", values.join(",")).into())
     }
 }

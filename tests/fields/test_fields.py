@@ -90,6 +90,27 @@ def test_paths_into_json(read):
             read(field, text)
 
 
+def test_a_name_in_a_path_picks_from_each_item_of_a_list(read):
+    objects = [{"label": "cat", "parts": [{"id": 1}, {"id": 2}]}, {"parts": []}, '{"label": "dog"}']
+    text = json.dumps({"objects": objects, "none": []})
+    expected = {
+        "objects.label": ["cat", None, "dog"],
+        "objects.parts.id": [[1, 2], [], None],
+        "objects.0.parts.id": [1, 2],
+        "none.label": [],
+        "objects.colour": "absent",
+        "objects.3.label": "absent",
+    }
+    assert {path: read(sl.Json("m", path=path, default="absent"), text)[0] for path in expected} == expected
+    assert read(sl.Text("m", path="none.label", default="absent"), text) == ["absent"]
+    for field in (
+        sl.Int("m", path="objects.0.parts.id", default=-1),
+        sl.Text("m", path="objects.label", default=""),
+    ):
+        with pytest.raises(sl.DataError, match="is not"):
+            read(field, text)
+
+
 def test_json_as_it_is_really_saved(read):
     value = {"é": [1, 2.5, None, 2**70]}
     text = json.dumps(value, ensure_ascii=False, indent=1)
