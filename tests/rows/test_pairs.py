@@ -11,7 +11,7 @@ import pytest
 import shardline as sl
 from helpers import load, tool, write_samples
 from scripted import Scripted
-from token_models import documents, random_lengths
+from token_models import IGNORED, documents, random_lengths
 
 SAMPLES, BATCH, STEPS, ROW, LAYER_SHIFT = 150, 4, 7, 16, 100_000
 DOCUMENTS = documents(random_lengths(0, SAMPLES, 8))
@@ -86,19 +86,34 @@ def opened(store, view, pair):
     return VIEWS[view](data, f"{root}/layer")
 
 
+def fields_for(has_rows_of_tokens):
+    return sl.causal_lm() if has_rows_of_tokens else {"input_ids": sl.Array("tokens.npy", pad=0)}
+
+
 def loaders(data, view, pair):
-    field = sl.Tokens() if view in TOKEN_VIEWS else sl.Array("tokens.npy", pad=0)
-    options = {"fields": {"tokens": field}, "shuffle": True, "threads": 2}
+    options = {"fields": fields_for(view in TOKEN_VIEWS), "shuffle": True, "threads": 2}
     for feature in sorted(pair & set(OPTIONS)):
         options |= OPTIONS[feature]
     ranks = 3 if "ranks" in pair else 1
     return [load(data, BATCH, rank=rank, world_size=ranks, **options) for rank in range(ranks)]
 
 
+def check_boundaries(batch):
+    """The arguments for attention must describe the rows that the batch has."""
+    positions = batch["position_ids"].ravel()
+    starts = np.flatnonzero(positions == 0)
+    assert batch["use_cache"] is False
+    assert batch["cu_seq_lens_q"].tolist() == [*starts, len(positions)]
+    assert batch["max_length_q"] == positions.max() + 1
+    assert (batch["labels"].ravel()[starts] == IGNORED).all()
+
+
 def rows_of(batch):
     """Each row's source, number, tokens, and whether it only fills the batch."""
     sources = batch.get("__source__", np.zeros_like(batch["__index__"])).tolist()
-    tokens = [row[row > 0].tolist() for row in batch["tokens"]]
+    tokens = [row[row > 0].tolist() for row in batch["input_ids"]]
+    if "position_ids" in batch:
+        check_boundaries(batch)
     return list(zip(sources, batch["__index__"].tolist(), tokens, batch["__pad__"].tolist(), strict=True))
 
 
@@ -187,13 +202,7 @@ def test_each_view_of_a_view_is_right_or_refused(store, view, nesting):
             NESTINGS[nesting](inner)
         return
     data = NESTINGS[nesting](inner)
-    field = (
-        sl.Tokens()
-        if view in TOKEN_VIEWS or nesting in ("Windows", "Packed")
-        else sl.Array("tokens.npy", pad=0)
-    )
-    rows = [
-        row for batch in load(data, BATCH, fields={"tokens": field}, shuffle=True) for row in rows_of(batch)
-    ]
+    fields = fields_for(view in TOKEN_VIEWS or nesting in ("Windows", "Packed"))
+    rows = [row for batch in load(data, BATCH, fields=fields, shuffle=True) for row in rows_of(batch)]
     look_up = stored_tokens(data, nesting)
     assert rows and all(tokens == look_up(source, number) for source, number, tokens, _ in rows)
