@@ -108,7 +108,7 @@ impl Failure {
             (_, "ExpiredToken" | "TokenRefreshRequired" | "InvalidToken", _) => Self::Expired(said),
             (429, ..) | (_, "SlowDown" | "ServerBusy", _) => Self::Throttled { said, wait },
             (503, ..) if wait.is_some() => Self::Throttled { said, wait },
-            (408 | 500 | 502..=599, ..)
+            (408 | 500 | 502..=506 | 508..=599, ..)
             | (_, "InternalError" | "RequestTimeout" | "ConditionalRequestConflict", _) => {
                 Self::Transient(said)
             }
@@ -168,6 +168,7 @@ fn refusal(status: u16, code: &str, said: &str) -> Error {
              name is right"
         ),
         (404 | 410, _) => error!(NotFound, "it does not exist ({said}); check the name"),
+        (507, _) => error!(Storage, "the store is full ({said}); free some space and try again"),
         _ => Error::new(Kind::Storage, said),
     }
 }

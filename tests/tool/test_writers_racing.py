@@ -207,6 +207,21 @@ def test_a_job_reads_on_through_an_overwrite(request, store, new_size, tmp_path,
         assert checked(load(source, 100), new_size, salt=1) == list(range(1200))
 
 
+def test_a_full_store_ends_an_overwrite_at_once_and_the_old_dataset_stays(server, rivals, monkeypatch):
+    """With less than 1% of its disk free, MinIO still takes uploads, but refuses to copy an object."""
+    monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+    tool("pack", rivals[0], "s3://bucket/p", *SMALL)
+    full = 507, {}, b"<Error><Code>XMinioStorageFull</Code></Error>"
+    server.script = lambda request: full if request.headers["x-amz-copy-source"] else None
+    error = tool("pack", rivals[1], "s3://bucket/p", *SMALL, "--overwrite", status=1).stderr
+    assert "the store is full" in error and "free some space" in error
+    assert winner("s3://bucket/p") == 0
+
+    server.script = lambda request: None
+    tool("pack", rivals[1], "s3://bucket/p", *SMALL, "--overwrite")
+    assert winner("s3://bucket/p") == 1
+
+
 def test_only_the_last_dataset_is_kept_aside_and_the_command_says_so(rivals, tmp_path):
     kept = lambda: sorted(path.name for path in (tmp_path / ".shardline-previous").glob("*.old"))
     shards = tool_json("pack", rivals[0], tmp_path, *SMALL)["shards"]
