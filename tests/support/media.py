@@ -1,8 +1,10 @@
 """Sounds and videos, as soundfile and PyAV write them."""
 
+import functools
 import io
 import tempfile
 import types
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import av
@@ -91,6 +93,19 @@ def joined(films, starts):
     return file.getvalue()
 
 
+def on_another_thread(function):
+    """Under root, SVT-AV1 gives the calling thread real-time priority. All later tests of that process, and
+    their children, would inherit it and starve the rest of the machine."""
+
+    @functools.wraps(function)
+    def call(*arguments, **options):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(function, *arguments, **options).result()
+
+    return call
+
+
+@on_another_thread
 def film(
     times, container="mp4", codec="libx264", size=(64, 48), sound=None, rotation=0, gop=12, first=0, **options
 ):
