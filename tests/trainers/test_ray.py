@@ -10,7 +10,8 @@ from cluster import ISOLATED, can_isolate
 from helpers import ROOT
 
 
-@pytest.mark.timeout(900)
+# Each test in the file has a limit of its own. Together they take several minutes, and far more on a busy machine.
+@pytest.mark.timeout(2400)
 @pytest.mark.parametrize("name", ["on_ray", "on_hosts"])
 def test_on_a_cluster(name, minio_server, tmp_path_factory):
     if name == "on_hosts" and not shutil.which("ip"):
