@@ -2,7 +2,7 @@
 
 use loader_base::Result;
 use loader_core::codec::{Cell, Codec, Cost, Input, Outcome, Output};
-use loader_format::json_path;
+use loader_format::json_path::{self, Unmatched};
 use serde::Deserialize;
 
 use super::text::unicode;
@@ -24,7 +24,8 @@ impl Codec for Json {
 
     fn decode(&self, input: Input<'_>, cell: &mut Cell<'_>) -> Result<Outcome> {
         let text = unicode(input.data)?;
-        let Some(value) = json_path::select(&text, input.path)? else { return Ok(Outcome::NoValue) };
+        let found = json_path::select(&text, input.path, Unmatched::MissingUnlessEmpty)?;
+        let Some(value) = found else { return Ok(Outcome::NoValue) };
         cell.write(value.as_bytes())?;
         Ok(Outcome::Written)
     }

@@ -3,7 +3,8 @@
 use loader_base::text::excerpt;
 use loader_base::{Result, error};
 use loader_core::codec::{ArrayType, Cell, Codec, Cost, Input, Needs, Outcome, Output};
-use loader_format::{Dtype, Scalar, json_path};
+use loader_format::json_path::{self, Unmatched};
+use loader_format::{Dtype, Scalar};
 use serde::Deserialize;
 
 use super::text::unicode;
@@ -42,7 +43,7 @@ fn read(data: &[u8], path: Option<&str>) -> Result<Option<Scalar>> {
         return short_label(data).map_or_else(|| parse(unicode(data)?.trim()), Ok).map(Some);
     }
     let json = unicode(data)?;
-    let value = json_path::select_single(&json, path)?.filter(|value| unquoted(value) != "null");
+    let value = json_path::select(&json, path, Unmatched::Missing)?.filter(|value| unquoted(value) != "null");
     value.map(|value| parse(&value)).transpose()
 }
 

@@ -6,7 +6,7 @@ use loader_base::text::excerpt;
 use loader_base::{Result, error};
 use loader_core::codec::{Cell, Codec, Cost, Input, Origin, Outcome, Output};
 use loader_format::json::NON_FINITE;
-use loader_format::json_path;
+use loader_format::json_path::{self, Unmatched};
 use serde::Deserialize;
 
 /// The time to decode a caption of ordinary length.
@@ -25,7 +25,7 @@ pub(super) fn unicode(data: &[u8]) -> Result<Cow<'_, str>> {
 }
 
 fn string_at(json: &str, path: Option<&str>) -> Result<Option<String>> {
-    let Some(value) = json_path::select_single(json, path)? else { return Ok(None) };
+    let Some(value) = json_path::select(json, path, Unmatched::Missing)? else { return Ok(None) };
     if NON_FINITE.contains(&&*value) {
         return Ok(Some(value.into()));
     }

@@ -22,8 +22,9 @@ use parquet::schema::types::Type;
 use serde::{Deserialize, Serialize};
 
 use super::index::Summary;
+use super::json_path::{self, Unmatched};
 use super::values::{Value, ValueType, Values};
-use super::{Digest, array, compression, json, json_path};
+use super::{Digest, array, compression, json};
 
 /// Hugging Face's `datasets` passes over folders that are named like this.
 pub const FOLDER: &str = "__columns__";
@@ -72,7 +73,10 @@ pub fn values_in(member: &[u8], is_gzipped: bool, paths: &[String]) -> Result<Op
         return Ok(None);
     }
     let Ok(document) = str::from_utf8(if is_gzipped { &plain } else { member }) else { return Ok(None) };
-    let Ok(found) = json_path::select_each(document.trim_start_matches('\u{feff}'), paths) else {
+    let wanted = paths.iter().map(|path| Some(path.as_str()));
+    let Ok(found) =
+        json_path::select_each(document.trim_start_matches('\u{feff}'), wanted, Unmatched::Missing)
+    else {
         return Ok(None);
     };
     let value = |(path, found): (&String, Option<String>)| {

@@ -9,38 +9,41 @@ use serde_json::value::RawValue;
 
 use crate::json::{mark_non_finite, unmark_non_finite};
 
-const EMPTY_LIST: &str = "[]";
+/// What a key gives when it meets a list in which no item has it.
+#[derive(Clone, Copy)]
+pub enum Unmatched {
+    /// There is no value. This suits readers of single values.
+    Missing,
+    /// An empty list gives an empty list, and any other list gives no value.
+    MissingUnlessEmpty,
+    /// It gives a null for each item, so that the reader can refuse the list instead of using a default.
+    Nulls,
+}
 
 /// Returns the JSON text of the value at `path`, if there is one.
 ///
 /// A path is keys and list positions joined by dots. A key may have dots of its own. A path also enters a string that
 /// holds JSON, which is how tables often store it. A key that meets a list gives a list, with that value of each item.
-pub fn select<'a>(text: &'a str, path: Option<&str>) -> Result<Option<Cow<'a, str>>> {
+pub fn select<'a>(text: &'a str, path: Option<&str>, unmatched: Unmatched) -> Result<Option<Cow<'a, str>>> {
     Ok(match mark_non_finite(text)? {
-        Cow::Borrowed(standard) => select_in_standard(standard, path)?,
+        Cow::Borrowed(standard) => Node::parse(standard)?.at(path, unmatched),
         Cow::Owned(marked) => {
-            select_in_standard(&marked, path)?.map(|value| unmark_non_finite(&value).into())
+            Node::parse(&marked)?.at(path, unmatched).map(|value| unmark_non_finite(&value).into())
         }
     })
 }
 
-/// Does what [`select`] does for a reader of single values, to which an empty list holds none.
-pub fn select_single<'a>(text: &'a str, path: Option<&str>) -> Result<Option<Cow<'a, str>>> {
-    Ok(select(text, path)?.filter(|value| value != EMPTY_LIST))
-}
-
-/// Does what [`select_single`] does for each of several paths. Every list and object on their way is parsed once.
-pub(crate) fn select_each(text: &str, paths: &[String]) -> Result<Vec<Option<String>>> {
+/// Does what [`select`] does for each of several paths. Every list and object on their way is parsed once.
+pub fn select_each<'a>(
+    text: &str,
+    paths: impl IntoIterator<Item = Option<&'a str>>,
+    unmatched: Unmatched,
+) -> Result<Vec<Option<String>>> {
     let marked = mark_non_finite(text)?;
     let mut root = Node::parse(&marked)?;
     let is_marked = matches!(marked, Cow::Owned(_));
     let unmarked = |value: Cow<'_, str>| if is_marked { unmark_non_finite(&value) } else { value.into() };
-    Ok(paths.iter().map(|path| root.find(path).filter(|value| value != EMPTY_LIST).map(unmarked)).collect())
-}
-
-fn select_in_standard<'a>(text: &'a str, path: Option<&str>) -> Result<Option<Cow<'a, str>>> {
-    let mut root = Node::parse(text)?;
-    Ok(path.map_or(Some(root.value.get().into()), |path| root.find(path)))
+    Ok(paths.into_iter().map(|path| root.at(path, unmatched).map(unmarked)).collect())
 }
 
 /// A value, and its children once a path has led into it.
@@ -77,27 +80,36 @@ impl<'a> Node<'a> {
         }
     }
 
-    fn find(&mut self, path: &str) -> Option<Cow<'a, str>> {
+    /// Returns the value at a path, or without a path this value itself.
+    fn at(&mut self, path: Option<&str>, unmatched: Unmatched) -> Option<Cow<'a, str>> {
+        path.map_or(Some(self.value.get().into()), |path| self.find(path, unmatched))
+    }
+
+    fn find(&mut self, path: &str, unmatched: Unmatched) -> Option<Cow<'a, str>> {
         if self.value.get().starts_with('"') {
             let inner: String = serde_json::from_str(self.value.get()).ok()?;
-            return Some(select(&inner, Some(path)).ok()??.into_owned().into());
+            return Some(select(&inner, Some(path), unmatched).ok()??.into_owned().into());
         }
         let whole = self.child(path).map(|child| child.value.get().into());
         let mut dots = path.match_indices('.');
         whole
-            .or_else(|| dots.find_map(|(dot, _)| self.child(&path[..dot])?.find(&path[dot + 1..])))
-            .or_else(|| self.find_in_items(path))
+            .or_else(|| dots.find_map(|(dot, _)| self.child(&path[..dot])?.find(&path[dot + 1..], unmatched)))
+            .or_else(|| self.find_in_items(path, unmatched))
     }
 
-    /// Returns a list with the value of each item, and null for items that lack it. If all of them do, there is no value.
-    fn find_in_items(&mut self, path: &str) -> Option<Cow<'a, str>> {
+    /// Returns a list with the value of each item, and null for items that lack it.
+    fn find_in_items(&mut self, path: &str, unmatched: Unmatched) -> Option<Cow<'a, str>> {
         let is_position = path.split('.').next()?.parse::<usize>().is_ok();
         let Some(Children::List(items)) = self.children.as_mut().filter(|_| !is_position) else {
             return None;
         };
-        let found: Vec<_> = items.iter_mut().map(|item| item.find(path)).collect();
+        let found: Vec<_> = items.iter_mut().map(|item| item.find(path, unmatched)).collect();
         let values: Vec<&str> = found.iter().map(|value| value.as_deref().unwrap_or("null")).collect();
-        let is_found = found.is_empty() || found.iter().any(Option::is_some);
-        is_found.then(|| format!("[{}]", values.join(",")).into())
+        let has_value = match unmatched {
+            Unmatched::MissingUnlessEmpty if found.is_empty() => true,
+            Unmatched::Missing | Unmatched::MissingUnlessEmpty => found.iter().any(Option::is_some),
+            Unmatched::Nulls => true,
+        };
+        has_value.then(|| format!("[{}]", values.join(",")).into())
     }
 }

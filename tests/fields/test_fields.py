@@ -106,6 +106,8 @@ def test_a_name_in_a_path_picks_from_each_item_of_a_list(read):
     for field in (
         sl.Int("m", path="objects.0.parts.id", default=-1),
         sl.Text("m", path="objects.label", default=""),
+        sl.Int("m", path="none", default=-1),
+        sl.Text("m", path="objects.1.parts", default=""),
     ):
         with pytest.raises(sl.DataError, match="is not"):
             read(field, text)

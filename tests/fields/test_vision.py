@@ -142,6 +142,20 @@ def test_points_change_places_in_a_mirror_and_are_hidden_outside(scenes):
         points([0, 2, 1])
 
 
+def test_boxes_follow_paths_as_other_fields_do(tmp_path):
+    def boxes(text, path):
+        folder = write_samples(tmp_path / path, [{"png": scene()["png"], "json": text.encode()}])
+        field = sl.Boxes("json", path=path, like="image", default=[])
+        return first(folder, {"image": sl.Image("png"), "boxes": field}, 1)["boxes"][0].tolist()
+
+    assert boxes('{"v1.0": [{"bbox": [1, 2, 3, 4], "score": NaN}]}', "v1.0.bbox") == [[1, 2, 3, 4]]
+    assert boxes('{"empty": []}', "empty.bbox") == boxes("{}", "absent.bbox") == []
+    with pytest.raises(sl.DataError, match="check that each object has the path"):
+        boxes('{"objects": [{"bbox": [1, 2, 3, 4]}]}', "objects.box")
+    with pytest.raises(sl.DataError, match="not valid JSON"):
+        boxes('{"huge": [[1, 2, 3, 1e999]]}', "huge")
+
+
 def test_pixels_are_not_taken_for_shares(scenes):
     points = sl.Points("json", path="annotations.eyes", like="image", format="xyv", relative=True)
     for field in (coco_boxes(relative=True), points):

@@ -4,6 +4,7 @@
 
 use loader_base::{Result, ensure, error};
 use loader_core::codec::{ArrayType, Cell, Codec, Cost, Input, Needs, Outcome, Output};
+use loader_format::json_path::{self, Unmatched};
 use loader_format::npy::MAGIC;
 use loader_format::{Dtype, Scalar, json};
 use serde::Deserialize;
@@ -97,51 +98,45 @@ struct Numbers {
     is_crowd: Vec<bool>,
 }
 
-/// Returns the value at a path. A name takes that value of each object in a list, and a string is entered if it holds JSON.
-fn select(value: &Value, path: &[&str]) -> Option<Value> {
-    let Some((name, rest)) = path.split_first() else { return Some(value.clone()) };
-    match (value, name.parse::<usize>()) {
-        (Value::Array(items), Ok(position)) => select(items.get(position)?, rest),
-        (Value::Array(items), Err(_)) => {
-            Some(items.iter().map(|it| select(it, path).unwrap_or_default()).collect())
-        }
-        (Value::String(text), _) => select(&json::parse(text)?, path),
-        _ => select(value.get(name)?, rest),
-    }
-}
-
 impl Annotations {
     pub fn read(input: &Input<'_>) -> Result<Option<Self>> {
-        let root: Value = serde_json::from_str(&json::mark_non_finite(&text::unicode(input.data)?)?)
-            .map_err(|cause| error!(Sample, "it is neither .npy nor valid JSON ({cause})"))?;
-        let path: Vec<&str> = input.path.into_iter().flat_map(|path| path.split('.')).collect();
-        let Some(value) = select(&root, &path) else {
-            let is_prose = |text: &str| json::parse(text).is_none();
-            let is_text = |&end: &usize| {
-                select(&root, &path[..end]).is_some_and(|it| it.as_str().is_some_and(is_prose))
-            };
-            return match (1..path.len()).find(is_text) {
-                Some(end) => Err(error!(
-                    Sample,
-                    "the value at {:?} is text and not valid JSON, so a path cannot enter it",
-                    path[..end].join(".")
-                )),
-                None => Ok(None),
-            };
+        let (document, path) = (text::unicode(input.data)?, input.path.unwrap_or_default());
+        let crowd_path = path.rfind('.').map_or("", |dot| &path[..=dot]).to_owned() + "iscrowd";
+        let mut paths = vec![input.path];
+        paths.extend(input.path.map(|_| Some(&*crowd_path)));
+        if path.split('.').next() == Some("annotations") {
+            paths.extend([Some("width"), Some("height")]);
+        }
+        let mut found = json_path::select_each(&document, paths, Unmatched::Nulls)?.into_iter();
+        let Some(text) = found.next().flatten() else {
+            return refuse_path_into_prose(&document, path).map(|()| None);
         };
-        let side = |name: &str| {
-            root[name].as_f64().filter(|&side| side > 0.0 && path.first() == Some(&"annotations"))
-        };
-        let crowd_path: Vec<&str> =
-            path[..path.len().saturating_sub(1)].iter().copied().chain(["iscrowd"]).collect();
-        let crowd = select(&root, &crowd_path).unwrap_or_default();
+        let value = serde_json::from_str(&json::mark_non_finite(&text)?)
+            .map_err(|cause| error!(Sample, "its annotations are not valid JSON ({cause})"))?;
+        let mut values = found.map(|text| json::parse(&text?));
+        let crowd = values.next().flatten().unwrap_or_default();
+        let mut side = || values.next()??.as_f64().filter(|&side| side > 0.0);
         let is_true = |flag: &Value| *flag == 1 || *flag == 1.0 || *flag == true;
         Ok(Some(Self {
             value,
-            stated_size: side("width").zip(side("height")).map(Into::into),
+            stated_size: side().zip(side()).map(Into::into),
             is_crowd: crowd.as_array().into_iter().flatten().map(is_true).collect(),
         }))
     }
+}
+
+/// Refuses a path that has no value because it runs into text that is not JSON.
+fn refuse_path_into_prose(document: &str, path: &str) -> Result<()> {
+    for start in path.match_indices('.').map(|(dot, _)| &path[..dot]) {
+        let found = json_path::select(document, Some(start), Unmatched::Missing)?;
+        let text = found.and_then(|found| serde_json::from_str::<String>(&found).ok());
+        ensure!(
+            text.is_none_or(|text| json::parse(&text).is_some()),
+            Sample,
+            "the value at {start:?} is text and not valid JSON, so a path cannot enter it"
+        );
+    }
+    Ok(())
 }
 
 /// Returns how many of the stored numbers span the width and the height of an image of this size.

@@ -10,6 +10,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use crate::index::{Entry, damaged};
+use crate::json_path::{self, Unmatched};
 use crate::{array, crc32c, json};
 
 pub const EXTENSION: &str = "segments.jsonl";
@@ -114,6 +115,6 @@ pub fn spans(member: &[u8]) -> Result<Vec<Span>> {
 
 /// Returns the text of a segment's line, if it has one.
 pub fn text_of(line: &[u8]) -> Option<String> {
-    let value = crate::json_path::select(str::from_utf8(line).ok()?, Some(TEXT)).ok()??;
+    let value = json_path::select(str::from_utf8(line).ok()?, Some(TEXT), Unmatched::Missing).ok()??;
     serde_json::from_str(&value).ok()
 }
