@@ -17,7 +17,9 @@ const MAX_EXPANSION: usize = 1032 * 32;
 fn damaged(cause: DecodingError) -> Error {
     match cause {
         DecodingError::IoError(_) => error!(Sample, "the PNG is cut short"),
-        _ => error!(Sample, "the PNG is damaged ({cause})"),
+        // The decoder describes a broken format with the debug text of its own types.
+        DecodingError::Format(_) => error!(Sample, "the PNG is damaged"),
+        _ => error!(Sample, "the PNG cannot be decoded ({cause})"),
     }
 }
 
