@@ -22,17 +22,16 @@ from .._log import log
 from .._ranks import Split, find_split, refuse_dataloader_worker
 from .._rows import Readable
 from .._stages import device as devices
-from .._stages.direct import Direct, Pinned
+from .._stages.local import local_stage
 from .._stages.stage import Delivery, Stage
-from .._stages.transform import Functions, OnThread, Transformer
-from .._stages.workers import InWorkers
+from .._stages.transform import Functions
 from .._stats import CheckpointClock, Stats
-from .._vision import vision_of
 from . import epoch_lengths
 from .auto_fields import auto_fields
 from .fields import check_fields_suit, checked_fields, refuse_conflicting_classes
 from .iteration import Iteration
 from .named_columns import with_columns_found
+from .options import checked_max_skipped, core_options
 from .orders import EpochLists, Order, checked_order
 from .reopening import check_same_version, reopened, source_names
 from .samplers import BatchSampler, Sampler, sampler_for
@@ -153,25 +152,8 @@ class Loader(checks.FixedArguments):
         self._order = checked_order(order, shuffle)
         self._functions = Functions(transform, collate_fn, batch_transform)
         self._workers = checks.integer("num_workers", num_workers, 0, 1024)
-        self._max_skipped = checks.real("max_skipped", max_skipped)
-        if not 0 <= self._max_skipped <= 1:
-            raise ValueError(f"max_skipped is a share of the samples, from 0 to 1, not {max_skipped!r}")
-        self._settings: _native.Options = {
-            "batch_size": checks.integer("batch_size", batch_size, 1),
-            "global_batch_size": checks.optional_integer("global_batch_size", global_batch_size, 1),
-            "shuffle": {False: "off", True: "strands", "full": "full"}[
-                checks.choice("shuffle", shuffle, False, True, "full")
-            ],
-            "seed": checks.integer("seed", seed, -(2**63), 2**64 - 1) % 2**64,
-            "drop_last": checks.flag("drop_last", drop_last),
-            "steps": checks.optional_integer("steps", steps, 1),
-            "threads": checks.optional_integer("threads", threads, 1),
-            "memory": None if memory is None else checks.size("memory", memory),
-            "skip": checks.choice("on_error", on_error, "raise", "skip") == "skip",
-            "unstacked": self._functions.take_samples,
-        }
-        if order is not None:
-            self._settings["shuffle"] = "listed"
+        self._max_skipped = checked_max_skipped(max_skipped)
+        self._settings = core_options(self._arguments, unstacked=self._functions.take_samples)
         self._as_tensors = checks.choice("arrays", arrays, "torch", "numpy") == "torch"
         self._device = devices.checked(device, self._as_tensors)
         self._placement = rank, world_size, group
@@ -568,20 +550,10 @@ class Loader(checks.FixedArguments):
             rows: The maximum number of rows to draw.
             tokenizer: The model's tokenizer or processor. With it, tokens are shown as text and not as ids.
         """
-        from .._preview.cards import Cards
-        from .._preview.drawing import page, sheet
-        from .._preview.token_rows import documents
+        from .._preview.batch import picture_of
 
         most = checks.integer("rows", rows, 1)
-        delivery = self._peek()
-        if self._dataset._data.token_row:
-            page(documents(delivery.batch, most, vision_of(self._dataset._data), tokenizer)).save(path)
-            return
-        found, count = Cards(delivery.batch, self._fields or {}, self._dataset.classes), len(delivery.pad)
-        cards = [found.card(row, count) for row in range(min(most, count))]
-        if not any(card.tiles for card in cards):
-            raise ValueError("the batch has no picture to draw; give the Loader a field such as sl.Image()")
-        sheet(cards).save(path)
+        picture_of(self._peek(), self._dataset, self._fields or {}, most, tokenizer).save(path)
 
     def replace(self, **changes: Any) -> Self:
         """Returns a loader with some arguments changed, which continues from this loader's position.
@@ -691,16 +663,7 @@ class Loader(checks.FixedArguments):
         pinner: devices.Pinner | None,
     ) -> Stage:
         pipeline = self._driver.pipeline
-        if self._functions or workers:
-            transformer = Transformer(pipeline, self._columns, self._functions)
-            if workers:
-                return InWorkers(start_prefetcher(), transformer, pinner, workers)
-            return OnThread(start_prefetcher(), transformer, pinner)
-        if pinner is None:
-            return Direct(start_prefetcher(), self._columns)
-        supply = devices.PinnedSupply(pipeline, pinner)
-        supply.stock()
-        return Pinned(start_prefetcher(), self._columns, supply)
+        return local_stage(pipeline, start_prefetcher, self._columns, self._functions, workers, pinner)
 
     def _note_padding(self, delivery: Delivery) -> None:
         self._pad = delivery.pad
