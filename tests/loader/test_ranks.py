@@ -1,5 +1,6 @@
 """The rank that a loader takes under launchers and trainers, and its place after errors and among threads."""
 
+import collections
 import json
 import threading
 
@@ -10,6 +11,8 @@ import torch
 import shardline as sl
 from helpers import ROOT, indices, load, real_rows, write_samples
 from launching import run
+from shardline import _agreement
+from shardline._ranks import Split
 
 LAUNCHES = {
     "srun": {"SLURM_NTASKS": "4", "SLURM_PROCID": "0", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "4"},
@@ -153,3 +156,18 @@ def test_a_shard_that_is_named_twice_is_refused(tmp_path):
     folder = write_samples(tmp_path / "s", [{"txt": "a"}])
     with pytest.raises(ValueError, match="more than once"):
         sl.Dataset([folder, folder / "shard-000000.tar"])
+
+
+def test_ranks_that_torchrun_starts_again_do_not_compare_with_their_former_selves(monkeypatch):
+    def first_value_of_a_new_process(restarts, own):
+        monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", str(restarts))
+        monkeypatch.setattr(_agreement, "_asked", collections.Counter())
+        return _agreement.Agreement(Split(0, 2, "torchrun"), None, "loader").first_value("version", own)
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        found = [first_value_of_a_new_process(*it) for it in [(0, "old"), (0, "other"), (1, "appended")]]
+    finally:
+        torch.distributed.destroy_process_group()
+    assert found == ["old", "old", "appended"]

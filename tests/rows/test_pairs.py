@@ -108,11 +108,11 @@ def check_boundaries(batch):
     assert (batch["labels"].ravel()[starts] == IGNORED).all()
 
 
-def rows_of(batch):
+def rows_of(batch, has_documents):
     """Each row's source, number, tokens, and whether it only fills the batch."""
     sources = batch.get("__source__", np.zeros_like(batch["__index__"])).tolist()
     tokens = [row[row > 0].tolist() for row in batch["input_ids"]]
-    if "position_ids" in batch:
+    if has_documents:
         check_boundaries(batch)
     return list(zip(sources, batch["__index__"].tolist(), tokens, batch["__pad__"].tolist(), strict=True))
 
@@ -131,7 +131,7 @@ def stored_tokens(data, view):
     return look_up
 
 
-def rest_after_two_steps(first, second, pair):
+def rest_after_two_steps(first, second, view, pair):
     """What the second loader gives from the place that the first has reached."""
     first.set_epoch(0)
     list(itertools.islice(first, 2))
@@ -141,13 +141,13 @@ def rest_after_two_steps(first, second, pair):
         second.load_state_dict(first.state_dict())
     if "pickle" in pair:
         second = pickle.loads(pickle.dumps(second))
-    return [rows_of(batch) for batch in second]
+    return [rows_of(batch, view in TOKEN_VIEWS) for batch in second]
 
 
 def check(store, view, pair, look_up):
     data = opened(store, view, pair)
     ranks = loaders(data, view, pair)
-    epochs = [[rows_of(batch) for batch in loader] for loader in ranks]
+    epochs = [[rows_of(batch, view in TOKEN_VIEWS) for batch in loader] for loader in ranks]
     assert len({len(epoch) for epoch in epochs}) == 1
 
     rows = [row for epoch in epochs for batch in epoch for row in batch]
@@ -156,7 +156,7 @@ def check(store, view, pair, look_up):
         numbers = sorted(number for _, number, _, is_padding in rows if not is_padding)
         everything = list(range(SAMPLES if view == "stream" else len(data)))
         assert numbers == (sorted(set(numbers)) if "drop_last" in pair else everything)
-    assert rest_after_two_steps(ranks[-1], loaders(data, view, pair)[-1], pair) == epochs[-1][2:]
+    assert rest_after_two_steps(ranks[-1], loaders(data, view, pair)[-1], view, pair) == epochs[-1][2:]
 
 
 @pytest.mark.parametrize("view", VIEWS)
@@ -202,7 +202,8 @@ def test_each_view_of_a_view_is_right_or_refused(store, view, nesting):
             NESTINGS[nesting](inner)
         return
     data = NESTINGS[nesting](inner)
-    fields = fields_for(view in TOKEN_VIEWS or nesting in ("Windows", "Packed"))
-    rows = [row for batch in load(data, BATCH, fields=fields, shuffle=True) for row in rows_of(batch)]
+    has_documents = view in TOKEN_VIEWS or nesting in ("Windows", "Packed")
+    loader = load(data, BATCH, fields=fields_for(has_documents), shuffle=True)
+    rows = [row for batch in loader for row in rows_of(batch, has_documents)]
     look_up = stored_tokens(data, nesting)
     assert rows and all(tokens == look_up(source, number) for source, number, tokens, _ in rows)
