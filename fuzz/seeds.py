@@ -10,6 +10,7 @@ import tarfile
 import zipfile
 
 import numpy as np
+import PIL.PngImagePlugin
 
 import media
 import shardline as sl
@@ -48,6 +49,10 @@ def images():
     plain += [
         encoded(picture(20, 18).convert(mode), "WEBP", **it) for it in kinds for mode in ("RGB", "RGBA")
     ]
+    texts, xmp = PIL.PngImagePlugin.PngInfo(), b'tiff:Orientation="6"'
+    texts.add_text("Raw profile type exif", "\nexif\n10\n4d4d002a000000080000\n", zip=True)
+    texts.add_itxt("XML:com.adobe.xmp", xmp)
+    plain += [encoded(picture(9, 7), "PNG", pnginfo=texts), encoded(picture(9, 7), "WEBP", xmp=xmp)]
     return plain + [encoded(picture(16, 16), "TIFF", compression=it) for it in ("jpeg", "tiff_lzw")]
 
 

@@ -8,6 +8,7 @@ pub mod describe;
 mod dtype;
 pub mod encoding;
 pub mod ffmpeg;
+pub mod image_metadata;
 pub mod in_place;
 pub mod index;
 pub mod json;

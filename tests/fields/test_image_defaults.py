@@ -8,6 +8,7 @@ import struct
 import numpy as np
 import PIL.Image
 import PIL.ImageOps
+import PIL.PngImagePlugin
 import pytest
 
 import shardline as sl
@@ -51,6 +52,41 @@ def test_photos_and_their_columns_are_upright_in_every_crop(format, options, tmp
             < limit
         )
     assert read(tmp_path / "stored", files[10], exif=False).shape == (141, 203, 3)
+
+
+def png_with_text(image, keyword, text, *, international, compressed):
+    info = PIL.PngImagePlugin.PngInfo()
+    (info.add_itxt if international else info.add_text)(keyword, text, zip=compressed)
+    return encoded(image, "PNG", pnginfo=info)
+
+
+def test_the_orientation_is_found_wherever_pillow_finds_it(tmp_path):
+    image = picture(48, 32)
+    (exif := PIL.Image.Exif())[0x112] = 6
+    (other_exif := PIL.Image.Exif())[0x131] = "an editor"
+    digits = exif.tobytes().hex("\n", -18)
+    attribute, element = '<a tiff:Orientation="6"/>', "<tiff:Orientation>8</tiff:Orientation>"
+    texts = [("XML:com.adobe.xmp", attribute), ("Raw profile type exif", f"\nexif\n      32\n{digits}\n")]
+    files = [
+        png_with_text(image, *text, international=international, compressed=compressed)
+        for text in texts
+        for international in (False, True)
+        for compressed in (False, True)
+    ]
+    for format, options in [("JPEG", {}), ("JPEG", {"progressive": True}), ("WEBP", {"lossless": True})]:
+        files.append(encoded(image, format, xmp=attribute.encode(), **options))
+        files += [
+            encoded(image, format, xmp=element.encode(), exif=it, **options) for it in (exif, other_exif)
+        ]
+    files.append(turned(image, 6).replace(b"\xff\xe1", b"\0stray\xff\xff\xe1", 1))
+
+    data = sl.Dataset(write_samples(tmp_path / "s", [{"jpg": it} for it in files]))
+    # The last file has damaged headers, so the index has no size for it.
+    assert set(zip(data.column("width")[:-1], data.column("height")[:-1], strict=True)) == {(32, 48)}
+    found = load(data, len(files), fields={"x": sl.Image()}).peek()["x"]
+    for ours, file in zip(found, files, strict=True):
+        upright = PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(file)))
+        assert np.abs(ours.transpose(1, 2, 0).astype(int) - np.asarray(upright)).mean() < 1
 
 
 def test_a_mask_that_was_drawn_on_the_upright_photo_meets_its_object(tmp_path):

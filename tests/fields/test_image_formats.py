@@ -139,15 +139,16 @@ def test_a_gif_that_is_too_short_for_its_size_is_refused_and_a_blank_page_is_not
     assert ours(encoded(page, "JPEG", progressive=True, optimize=True), size=8).min() == 255
 
 
-def avif(image, orientation=1):
+def avif(image, orientation=1, **options):
     exif = PIL.Image.Exif()
     exif[0x0112] = orientation
-    return encoded(image, "AVIF", exif=exif, speed=10)
+    return encoded(image, "AVIF", exif=exif, speed=10, **options)
 
 
+@pytest.mark.parametrize("xmp", [b"", b'<a tiff:Orientation="6"/>'])
 @pytest.mark.parametrize("orientation", range(1, 9))
-def test_an_avif_is_as_in_pillow_and_has_the_size_that_the_index_gives(tmp_path, orientation):
-    file = avif(picture(64, 40), orientation)
+def test_an_avif_is_as_in_pillow_and_has_the_size_that_the_index_gives(tmp_path, orientation, xmp):
+    file = avif(picture(64, 40), orientation, xmp=xmp)
     data = sl.Dataset(write_samples(tmp_path / "s", [{"avif": file}]))
     upright = PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(file)))
     assert difference(decoded(data, sl.Image())[0], upright) == 0

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use loader_base::{Result, error};
+use loader_format::image_metadata::is_avif;
 use loader_format::orientation::Orientation;
 
 use super::Image;
@@ -71,7 +72,7 @@ impl LazyView<'_> {
         if let Some(frame) = super::cropped_jpeg::Frame::read(data) {
             let size = frame.size.map(|side| side as u32);
             formats::check_size(size[0], size[1], data.len())?;
-            let orientation = Orientation::of_exif(frame.exif);
+            let orientation = Orientation::of_file(data);
             let Region { area, shrink } = self.region(size, orientation, true)?;
             let (scratch, out) = &mut buffers.cropped_jpeg;
             if let Some(pixels) = super::cropped_jpeg::decode(&frame, &area, shrink, scratch, out) {
@@ -104,7 +105,7 @@ pub fn decode<'a>(
         [b'B', b'M', ..] => formats::bmp::decode(data, image.mode, &mut decoded.general),
         [b'G', b'I', b'F', b'8', ..] => formats::gif::decode(data, image.mode, &mut decoded.general),
         _ if formats::tiff::is_tiff(data) => formats::tiff::decode(data, image.mode, &mut decoded.general),
-        _ if formats::avif::is_avif(data) => formats::avif::decode(data, &mut decoded.general),
+        _ if is_avif(data) => formats::avif::decode(data, &mut decoded.general),
         _ => Err(error!(
             Sample,
             "it is not a JPEG, PNG, WebP, AVIF, GIF, BMP or TIFF image (it has {} bytes, and begins \"{}\")",

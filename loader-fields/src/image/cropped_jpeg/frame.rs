@@ -18,7 +18,6 @@ pub struct Frame<'a> {
     pub(super) is_progressive: bool,
     /// The headers up to the first scan.
     pub(super) headers: Headers<'a>,
-    pub exif: Option<&'a [u8]>,
 }
 
 /// What the segments have said so far.
@@ -29,7 +28,6 @@ pub(super) struct Headers<'a> {
     codes: [[Option<&'a [u8]>; 4]; 2],
     /// The marker and the body of the frame header.
     described: Option<(u8, &'a [u8])>,
-    exif: Option<&'a [u8]>,
     /// The units between restart markers, or 0.
     restart: usize,
     scan_header: &'a [u8],
@@ -71,7 +69,6 @@ impl<'a> Headers<'a> {
                     }
                 }
                 0xdd => self.restart = wide(body, 0)?,
-                0xe1 if body.starts_with(b"Exif\0\0") => self.exif = self.exif.or(Some(body)),
                 // Adobe's marker may say that the components are not YCbCr.
                 0xee if body.starts_with(b"Adobe") && body.get(11) != Some(&1) => return None,
                 0xe0..=0xef | 0xfe => {}
@@ -126,8 +123,8 @@ impl<'a> Frame<'a> {
         let components: Vec<_> = listed.iter().map(component).collect::<Option<_>>()?;
         // libjpeg upsamples the narrowest images in another way.
         let is_usual = components.len() == usize::from(count) && size[0] >= 8 && size[1] > 0;
-        let (is_progressive, exif) = (marker == 0xc2, headers.exif);
-        is_usual.then_some(Self { size, sampling, components, is_progressive, headers, exif })
+        let is_progressive = marker == 0xc2;
+        is_usual.then_some(Self { size, sampling, components, is_progressive, headers })
     }
 
     /// Returns a component's blocks in a unit, across and down.

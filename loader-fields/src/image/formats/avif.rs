@@ -26,15 +26,6 @@ pub fn provide_avif_decoder(decoder: AvifDecoder) {
     DECODER.get_or_init(|| decoder);
 }
 
-/// Returns whether the first box names AVIF among its brands. HEIC files share the container, and some of the brands.
-pub fn is_avif(data: &[u8]) -> bool {
-    let Some(([length, [b'f', b't', b'y', b'p']], rest)) = data.as_chunks::<4>().0.split_first_chunk() else {
-        return false;
-    };
-    let brands = (u32::from_be_bytes(*length) as usize / 4).saturating_sub(2);
-    rest.iter().take(brands).any(|brand| matches!(brand, b"avif" | b"avis"))
-}
-
 pub fn decode<'a>(data: &[u8], buffer: &'a mut Vec<u8>) -> Result<Raster<'a>> {
     let decoder = DECODER
         .get()

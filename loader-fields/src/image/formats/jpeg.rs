@@ -37,7 +37,7 @@ impl<'a> Jpeg<'a> {
         let (width, height) = decoder.dimensions().ok_or_else(|| failure(frame, "it has no size"))?;
         let (width, height) = (width as u32, height as u32);
         check_size(width, height, data.len())?;
-        let orientation = Orientation::of_exif(decoder.exif().map(Vec::as_slice));
+        let orientation = Orientation::of_file(data);
 
         let outline = outline?;
         let mut jpeg = Self { data: data.into(), frame: outline.frame, width, height, orientation };
