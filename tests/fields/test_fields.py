@@ -90,6 +90,12 @@ def test_paths_into_json(read):
             read(field, text)
 
 
+@pytest.mark.parametrize("path", ["objects[*].id", "objects[].id", "objects.*.id", "$.objects[*].id"])
+def test_a_wildcard_in_a_path_does_not_give_the_default(path):
+    with pytest.raises(ValueError, match=r"write 'objects\.id'"):
+        sl.Json("m", path=path, default=[])
+
+
 def test_a_name_in_a_path_picks_from_each_item_of_a_list(read):
     objects = [{"label": "cat", "parts": [{"id": 1}, {"id": 2}]}, {"parts": []}, '{"label": "dog"}']
     text = json.dumps({"objects": objects, "none": []})

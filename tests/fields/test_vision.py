@@ -152,6 +152,10 @@ def test_boxes_follow_paths_as_other_fields_do(tmp_path):
     assert boxes('{"empty": []}', "empty.bbox") == boxes("{}", "absent.bbox") == []
     with pytest.raises(sl.DataError, match="check that each object has the path"):
         boxes('{"objects": [{"bbox": [1, 2, 3, 4]}]}', "objects.box")
+    with pytest.raises(sl.DataError, match=r'holds "cat" among .* give classes as their numbers'):
+        boxes('{"named": [[1, 2, 3, "cat"]]}', "named")
+    with pytest.raises(sl.DataError, match="extend the path to the numbers"):
+        boxes('{"whole": [{"bbox": [1, 2, 3, 4]}]}', "whole")
     with pytest.raises(sl.DataError, match="not valid JSON"):
         boxes('{"huge": [[1, 2, 3, 1e999]]}', "huge")
 

@@ -2,6 +2,7 @@
 //!
 //! Places are measured from the edges of pixels, as COCO's and torchvision's boxes are.
 
+use loader_base::text::excerpt;
 use loader_base::{Result, ensure, error};
 use loader_core::codec::{ArrayType, Cell, Codec, Cost, Input, Needs, Outcome, Output};
 use loader_format::json_path::{self, Unmatched};
@@ -193,11 +194,19 @@ impl Numbers {
                 self.values.extend(number.as_f64());
                 Ok(())
             }
-            _ => Err(error!(
-                Sample,
-                "it holds {} among what must be lists of numbers, all of one length; check that each object has the path",
-                loader_base::text::excerpt(&value.to_string())
-            )),
+            _ => {
+                let advice = match value {
+                    Value::Null => "check that each object has the path",
+                    Value::String(_) => "store numbers and not text, and give classes as their numbers",
+                    Value::Object(_) => "extend the path to the numbers, or store them as a list",
+                    _ => "store one flat list of objects",
+                };
+                let found = excerpt(&value.as_str().map_or_else(|| value.to_string(), str::to_owned));
+                Err(error!(
+                    Sample,
+                    "it holds {found} among what must be lists of numbers, all of one length; {advice}"
+                ))
+            }
         }
     }
 }
@@ -304,7 +313,7 @@ impl Codec for Boxes {
         ensure!(
             matches!(shape[..], [0] | [4] | [_, 4]),
             Sample,
-            "its shape is {shape:?}, and boxes need [N, 4]; store any classes apart, for labels="
+            "its shape is {shape:?}, and boxes need [N, 4]; store one flat list of them, and any classes apart for labels="
         );
         let are_shares = values.iter().all(|&it| it <= 1.0) && values.iter().any(|&it| it.fract() != 0.0);
         ensure!(

@@ -174,7 +174,7 @@ class Points(_Places):
 
 
 class Geometry(NativeField):
-    """Gives the affine matrix that maps a point of the stored image to the output of an `Image` field.
+    """Gives the affine matrix that maps a point of the upright image to the output of an `Image` field.
 
     A batch is float32 `[B, 2, 3]`, or `[B, N, 2, 3]` if the image has views. The point `(x, y)` moves to
     `matrix @ (x, y, 1)`.

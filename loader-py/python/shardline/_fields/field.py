@@ -2,6 +2,7 @@
 
 import copy
 import enum
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,8 @@ from .. import _checks as checks
 from .declaration import Callback, Context, Declaration, Output
 
 Extensions = str | Sequence[str]
+# The wildcards and the root of JSONPath and jq. They would be taken for keys, and so give the default.
+_QUERY_SYNTAX = re.compile(r"\[\*\]|\[\](?=\.)|\.\*(?=\.)|^\*\.|^\$\.")
 
 
 class _Unset(enum.Enum):
@@ -88,6 +91,11 @@ class NativeField(Field):
     ) -> None:
         if not isinstance(path, str | None):
             raise TypeError(f'path must be text such as "label.id", not {path!r}')
+        if path and default is not REQUIRED and _QUERY_SYNTAX.search(path):
+            plain = _QUERY_SYNTAX.sub("", path).lstrip(".")
+            raise ValueError(
+                f"a path is names and positions with dots between them; write {plain!r}, not {path!r}"
+            )
         self._extensions = extensions
         self._default = default
         self._missing = "error" if default is REQUIRED else missing
