@@ -97,11 +97,11 @@ fn jpeg_segment<'a>(mut rest: &'a [u8], mark: &[u8]) -> Option<&'a [u8]> {
     }
 }
 
-/// Gives each chunk's name and body. `parse` takes a chunk's header, and gives its name, its length and its padding.
-fn chunks(
-    mut rest: &[u8],
-    parse: fn(&[u8; 8]) -> ([u8; 4], u32, usize),
-) -> impl Iterator<Item = ([u8; 4], &[u8])> {
+/// Takes a chunk's header, and gives its name, its length and its padding.
+type ParseHeader = fn(&[u8; 8]) -> ([u8; 4], u32, usize);
+
+/// Gives each chunk's name and body.
+fn chunks(mut rest: &[u8], parse: ParseHeader) -> impl Iterator<Item = ([u8; 4], &[u8])> {
     iter::from_fn(move || {
         let (header, after) = rest.split_first_chunk()?;
         let (name, length, padding) = parse(header);
