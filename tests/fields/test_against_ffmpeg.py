@@ -4,6 +4,7 @@ The command also writes the files. Each is checked whole, in crops, by its colum
 """
 
 import struct
+import subprocess
 
 import numpy as np
 import pytest
@@ -371,11 +372,21 @@ def test_hdr_is_refused_unless_it_is_asked_for(transfer, ffmpeg, tmp_path):
     assert load(folder, 1, fields={"x": sl.Video(frames=1, hdr=True)}).peek()["x"].shape == (1, 1, 3, 64, 96)
 
 
+def with_a_damaged_frame(ffmpeg, file):
+    """Noise sometimes gives another valid frame, so this takes the first damage that FFmpeg itself reports."""
+    for frame in range(50, 70):
+        bad = file.with_stem(f"bad-{frame}")
+        ffmpeg(file.parent, f"-i {file.name} -c copy -bsf:v noise=amount=eq(n\\,{frame})*20 {bad.name}")
+        decode = [ffmpeg.folder / "ffmpeg", "-nostdin", "-v", "error", "-i", bad, "-f", "null", "-"]
+        if subprocess.run(decode, capture_output=True).stderr:
+            return bad.read_bytes()
+    pytest.fail("FFmpeg has found no damage in any frame")
+
+
 @pytest.mark.parametrize("kind", ["h264 mp4", "open groups mkv", "mpeg4 avi", "h264 ts"])
 def test_verify_finds_damage_inside_frames(kind, ffmpeg, tmp_path):
     file = make(ffmpeg, tmp_path, VIDEOS[kind])
-    ffmpeg(tmp_path, f"-i {file.name} -c copy -bsf:v noise=amount=eq(n\\,50)*20 bad{file.suffix}")
-    folder = write_samples(tmp_path / "s", [{file.suffix[1:]: (tmp_path / f"bad{file.suffix}").read_bytes()}])
+    folder = write_samples(tmp_path / "s", [{file.suffix[1:]: with_a_damaged_frame(ffmpeg, file)}])
     with pytest.raises(sl.DataError, match="damaged"):
         load(folder, 1, fields={"x": sl.Video(frames=100)}).peek()
     assert "damaged" in tool("verify", folder, "--decode", status=1).stdout
