@@ -74,7 +74,7 @@ lint: $(VENV)/dev.done
 	$(BIN)/ruff check
 	$(BIN)/mypy
 
-# It takes two to three hours, and 50 GB in DATA. A peer that fails to install is left out.
+# It takes two to three hours, and over 80 GB in DATA. A peer that fails to install is left out.
 DATA ?= build/data
 bench: $(VENV)/bench.done build/writers/done install
 	-$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python build/peers
